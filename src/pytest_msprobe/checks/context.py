@@ -1,0 +1,52 @@
+"""What a check needs to know about the test that it runs in."""
+
+from __future__ import annotations
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+_LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "triton", "torch_npu")
+
+
+@dataclass(frozen=True)
+class Context:
+    root: Path
+    golden: Path
+    repro: Path
+    seed: int
+
+    def show(self, path: Path) -> str:
+        return show(path, self.root)
+
+    def environment(self) -> dict[str, str]:
+        facts = {"python": platform.python_version(), "machine": f"{platform.system()} {platform.machine()}"}
+        return (
+            facts
+            | {"seed": str(self.seed)}
+            | {name: version for name in _LIBRARIES if (version := _installed(name))}
+        )
+
+
+def _installed(name: str) -> str | None:
+    """Installed, and not merely imported: what other tests have loaded must not change a golden's bytes."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def show(path: Path, root: Path) -> str:
+    """Relative to the project where that is short, and never with the name of the home folder."""
+    if path.is_relative_to(root):
+        return path.relative_to(root).as_posix()
+    if path.is_relative_to(Path.home()):
+        return (
+            Path(os.path.relpath(path, root)).as_posix()
+            if root.is_relative_to(Path.home())
+            else f"~/{path.relative_to(Path.home()).as_posix()}"
+        )
+    return path.as_posix()

@@ -1,0 +1,28 @@
+"""The two ways a check fails, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class MsprobeError(Exception):
+    """The check could not be made: a bad option, rule or golden, or a file that cannot be written."""
+
+
+class NumericalMismatch(AssertionError):
+    """The run differs from its golden. ``report`` names the op at fault."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the likeliest spelling, or else the choices."""
+    known = sorted(set(choices))
+    close = difflib.get_close_matches(str(word), known, n=1)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    if not known:
+        return "There is nothing to choose from."
+    return f"Choose from {', '.join(map(repr, known[:12]))}{', ...' if len(known) > 12 else '.'}"

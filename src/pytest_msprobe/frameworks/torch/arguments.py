@@ -1,0 +1,155 @@
+"""Take a call's arguments and results apart into slots, and put them together again."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+_SIMPLE = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    EllipsisType,
+    slice,
+    range,
+    torch.device,
+    np.number,
+    np.bool_,
+    *CONSTANTS,
+)
+_DEVICE = re.compile(r"(cpu|cuda|npu|xpu|mps|hpu|mtia|meta)(:\d+)?")
+_HARMLESS_TEXT = re.compile(r"[a-z_]{0,12}")
+_LONGEST_LIST = 32
+
+
+def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+
+
+def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    args = [value for key, value in arguments.items() if key.isdigit()]
+    return args, {key: value for key, value in arguments.items() if not key.isdigit()}
+
+
+def leaves(value: Any, slot: str, objects: int = 0) -> Iterator[tuple[str, Any]]:
+    """``objects`` is how many levels of plain objects, such as a key-value cache, to look into."""
+    prefix = f"{slot}." if slot else ""
+    if isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from leaves(item, f"{prefix}{position}", objects)
+    elif isinstance(value, dict):
+        for position, (key, item) in enumerate(value.items()):
+            yield from leaves(item, f"{prefix}{_key(key, position)}", objects)
+    elif (
+        objects
+        and not isinstance(
+            value, torch.Tensor | torch.nn.Module | type | ModuleType | FunctionType | MethodType
+        )
+        and hasattr(value, "__dict__")
+    ):
+        yield from leaves(vars(value), slot, objects - 1)
+    else:
+        yield slot, value
+
+
+def _key(key: object, position: int) -> object:
+    return key if isinstance(key, str | int) else position
+
+
+def tensors_in(value: Any, slot: str, objects: int = 0) -> dict[str, torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return {slot: value}
+    return {name: leaf for name, leaf in leaves(value, slot, objects) if isinstance(leaf, torch.Tensor)}
+
+
+def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any]) -> Any:
+    """The same nest of lists, tuples and dicts, with ``change`` applied to each leaf."""
+    prefix = f"{slot}." if slot else ""
+    if isinstance(value, dict):
+        return {
+            key: rebuild(item, f"{prefix}{_key(key, n)}", change)
+            for n, (key, item) in enumerate(value.items())
+        }
+    if not isinstance(value, list | tuple):
+        return change(slot, value)
+    items = [rebuild(item, f"{prefix}{position}", change) for position, item in enumerate(value)]
+    if isinstance(value, list):
+        return items
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+def is_simple(leaf: object) -> bool:
+    """Whether a call can be repeated with it, with no risk of changing the user's state."""
+    return isinstance(leaf, (*_SIMPLE, torch.Tensor, torch.Generator))
+
+
+def is_device(leaf: object) -> bool:
+    return isinstance(leaf, torch.device) or (isinstance(leaf, str) and bool(_DEVICE.fullmatch(leaf)))
+
+
+def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
+    """The arguments that are not tensors, as JSON. Devices are left out: a golden travels between them."""
+    found = {}
+    for key, value in sorted(arguments.items()):
+        if key in ("device", "pin_memory") or isinstance(value, torch.Tensor):
+            continue
+        if not (
+            isinstance(value, list | tuple)
+            and value
+            and all(isinstance(item, torch.Tensor) for item in value)
+        ):
+            found[key] = _literal(value, native)
+    return found
+
+
+def _literal(value: Any, native: bool) -> Any:
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if is_device(value):
+        return "<device>"
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, str):  # text that a user's own function takes may be a path or a key
+        return (
+            str(value) if (native and len(value) <= 64) or _HARMLESS_TEXT.fullmatch(value) else _hashed(value)
+        )
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, list | tuple):
+        items = [_literal(item, native) for item in value]
+        return items if len(items) <= _LONGEST_LIST else _hashed(repr(items))
+    if isinstance(value, dict):
+        return _hashed(repr([(_key(k, n), _literal(v, native)) for n, (k, v) in enumerate(value.items())]))
+    if isinstance(value, slice):
+        return "<{}:{}:{}>".format(
+            *("" if x is None else _literal(x, native) for x in (value.start, value.stop, value.step))
+        )
+    if isinstance(value, (complex, range, EllipsisType, *CONSTANTS)):
+        return f"<{value}>"
+    return "<tensor>" if isinstance(value, torch.Tensor) else f"<{type(value).__name__}>"
+
+
+def _hashed(text: str) -> str:
+    return f"<#{xxhash.xxh3_64_hexdigest(text.encode(errors='replace'))[:8]}>"
+
+
+def from_literal(value: Any) -> Any:
+    """The inverse, for numbers, text and lists of them. Raises ValueError for the rest."""
+    if isinstance(value, list):
+        return [from_literal(item) for item in value]
+    if isinstance(value, str) and value.startswith("<"):
+        raise ValueError(value)
+    return float(value) if value in ("inf", "-inf", "nan") else value

@@ -1,0 +1,142 @@
+"""What is known about a torch function before it runs."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from pytest_msprobe.frameworks.torch import environment, private
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# They compute nothing. Skipping them unseen matters: a quarter of the calls in generate() are of this sort.
+_IGNORED = _names("""
+    size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
+    is_complex is_signed is_conj is_neg is_inference is_same_size is_set_to is_shared is_pinned is_coalesced
+    get_device data_ptr const_data_ptr untyped_storage storage _typed_storage _is_view dim_order len hash dir
+    item tolist numpy array array_wrap dlpack dlpack_device repr format bool_ float_ int_ index_ complex_ contains
+    is_nonzero equal allclose result_type promote_types can_cast device set delete setstate reduce_ex
+    requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook share_memory_ detach_
+    record_stream _set_grad_enabled _has_compatible_shallow_copy_type _parse_to
+    _record_function_enter _record_function_enter_new _record_function_exit
+    _local_scalar_dense lift_fresh lift_fresh_copy sym_size sym_stride sym_numel
+""")
+_TENSOR_PROPERTIES = _names("T mT H mH real imag")
+# They take Python data, so what they return is an input to the run, and no kernel's work.
+_CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
+_BLANK = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_VIEWS = _names("""
+    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t T mT permute expand expand_as
+    narrow select slice split split_with_sizes chunk unbind detach alias as_strided movedim swapaxes _unsafe_view
+""")
+_OVERWRITE = _names("""
+    copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_ constant_
+    kaiming_uniform_ _foreach_zero_ _foreach_copy_ resize_ resize_as_
+""")
+_FORM_OF_SECOND = _names("type_as view_as reshape_as expand_as to resize_as_")
+_IGNORES_INPUT_AT_BETA_0 = _names("addmm addmv addr addbmm baddbmm")
+_RANDOM = re.compile(
+    r"rand|dropout|bernoulli|normal|uniform|nomial|poisson|exponential|geometric|cauchy|gumbel|rrelu|gamma"
+    r"|dirichlet|fractional|attention|lstm|gru|rnn"
+)
+_SCATTERS = re.compile(r"^_?(index_|scatter|masked_|put_|fill_diagonal_|tri[lu]_|resize_)")
+# Outputs that are workspace, in part unwritten.
+_SCRATCH = {
+    "mkldnn_rnn_layer": ("out.3",),
+    "_cudnn_rnn": ("out.3", "out.4"),
+    "_ctc_loss": ("out.1",),
+    "_embedding_bag": ("out.1", "out.2", "out.3"),
+    "_embedding_bag_forward_only": ("out.1", "out.2", "out.3"),
+    "cudnn_batch_norm": ("out.3",),
+    "_scaled_dot_product_efficient_attention": ("out.1", "out.2", "out.3"),
+    "_scaled_dot_product_flash_attention": ("out.6", "out.7", "out.8"),
+    "_scaled_dot_product_cudnn_attention": ("out.6", "out.7", "out.8"),
+}
+_DUNDERS = {
+    "radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv", "itruediv": "div_", "floordiv": "floor_divide",
+    "mod": "remainder", "rand": "and", "ror": "or", "rxor": "xor",
+    **{f"i{name}": f"{name}_" for name in _names("add sub mul div pow mod floordiv and or xor lshift rshift")},
+    **{name: f"{name}_" for name in _names("bool float int index complex")},
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    kernel: str = ""
+    native: bool = True  # torch's own, so free of side effects beyond its arguments
+    ignored: bool = False
+    constructor: bool = False
+    view: bool = False
+    blank: bool = False
+    random: bool = True
+    scatters: bool = False  # it writes only some elements of its first argument
+    writes: frozenset[str] = frozenset()  # "first", "all" or the slots themselves
+    unread: frozenset[str] = frozenset()
+    scratch: tuple[str, ...] = ()
+    family: str | None = None
+
+    def reads(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
+        if argument == first and self.name in _IGNORES_INPUT_AT_BETA_0:
+            return bool(kwargs.get("beta", 1) != 0)
+        return argument not in self.unread and not (argument == first and "first" in self.unread)
+
+    def declares_write(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
+        if argument == first and ("first" in self.writes or kwargs.get("inplace") is True):
+            return True
+        return argument in self.writes or "all" in self.writes
+
+
+def custom(name: str) -> Function:
+    return Function(name, native=False)
+
+
+@lru_cache(maxsize=4096)
+def describe(func: Any, kernel_level: bool = False) -> Function:
+    name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
+    writes, unread = {"out"}, {"out"}
+    if name == "__get__":
+        name = getattr(func.__self__, "__name__", "")
+        if name not in _TENSOR_PROPERTIES:
+            return Function(name, ignored=True)
+    elif isinstance(func, private.OpOverload):
+        name, native = func.overloadpacket.__name__, func.namespace in ("aten", "prims")
+        kernel = str(func) if kernel_level else ""
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                writes |= {str(position), argument.name}
+                unread |= {argument.name} if argument.is_out else set()
+    elif isinstance(func, private.OpPacket):
+        native = str(func).startswith(("aten.", "prims."))
+    elif isinstance(func, private.HigherOrderOp) or "distributed" in (
+        getattr(func, "__module__", None) or ""
+    ):
+        native = False
+    if name.startswith("__") and name.endswith("__"):
+        name = _DUNDERS.get(name[2:-2], name[2:-2])
+    if name.endswith("_") or name == "setitem":
+        writes.add("all" if name.startswith(("_fused_", "_amp_")) else "first")
+    if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":
+        unread.add("first")
+    if name in _FORM_OF_SECOND:
+        unread |= {"1", "other"}
+    return Function(
+        name,
+        kernel,
+        native,
+        ignored=name in _IGNORED or (kernel_level and name in ("detach", "alias")),
+        constructor=name in _CONSTRUCTORS,
+        view=name in _VIEWS,
+        blank=name in _BLANK,
+        random=not native or bool(_RANDOM.search(name)),
+        scatters=bool(_SCATTERS.search(name)),
+        writes=frozenset(writes),
+        unread=frozenset(unread),
+        scratch=_SCRATCH.get(name, ()),
+        family=environment.family(name),
+    )

@@ -1,0 +1,122 @@
+"""Read any tensor as a NumPy array, with as little of torch as possible: its kernels are the suspects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.trace.dtypes import NAMES
+from pytest_msprobe.trace.records import Array, numpy_dtype
+
+_NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    if tensor.is_quantized:
+        return "float32"
+    return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor beneath vmap and grad transforms."""
+    while private.is_wrapped(tensor):
+        tensor = private.unwrap(tensor)
+    return tensor
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it is numbers in a storage, described by sizes and strides alone."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def shape_of(tensor: torch.Tensor, array: Array | None) -> tuple[int, ...]:
+    if array is not None:
+        return array.shape
+    try:
+        return tuple(int(size) for size in tensor.shape)
+    except (RuntimeError, TypeError):
+        return ()
+
+
+class _Window:
+    """``Tensor.numpy()`` would make the storage unresizable for good, so lend NumPy the address instead."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        size = tensor.element_size()
+        self._storage = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * size for step in tensor.stride()),
+            "typestr": f"|V{size}",
+        }
+
+
+def extent(shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> int:
+    """One past the last storage element that a view touches."""
+    return (
+        0
+        if 0 in shape
+        else offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    )
+
+
+def read(tensor: torch.Tensor) -> Array | None:
+    """A read-only view of a CPU tensor, a copy of any other; None if it has no values."""
+    if not is_strided(tensor):
+        return _read_unusual(tensor)
+    if tensor.dtype not in _NAMES or tensor.is_meta:
+        return None
+    dtype = numpy_dtype(_NAMES[tensor.dtype])
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    if not tensor.is_cpu:
+        tensor = tensor.detach().cpu()
+    needed = (
+        extent(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())) * tensor.element_size()
+    )
+    if tensor._is_zerotensor():
+        return np.zeros(tuple(tensor.shape), dtype)
+    if tensor.untyped_storage().nbytes() < needed:  # freed, as sharded parameters are between uses
+        return None
+    array = np.asarray(_Window(tensor)).view(dtype)
+    if tensor.is_conj():
+        array = np.conj(array)
+    return np.asarray(-array if tensor.is_neg() else array)
+
+
+def _read_unusual(tensor: Any) -> Array | None:
+    if hasattr(tensor, "__tensor_flatten__"):  # jagged, distributed and other wrappers
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        parts = [part for part in parts if isinstance(part, torch.Tensor) and part.dtype == tensor.dtype]
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        parts = [
+            part
+            for part in vars(tensor).values()
+            if isinstance(part, torch.Tensor) and part.dtype == tensor.dtype
+        ]
+    elif tensor.is_nested:
+        parts = list(tensor.detach().unbind())
+    elif tensor.is_quantized:
+        parts = [tensor.dequantize()]
+    elif tensor.layout is torch.sparse_coo and tensor.numel() > 1 << 26:  # too large to fill in
+        parts = [tensor.detach().coalesce().values()]
+    else:
+        parts = [tensor.detach().to_dense()]
+    arrays = [array for part in parts if (array := read(part)) is not None]
+    if not arrays or len(arrays) < len(parts):
+        return None
+    return arrays[0] if len(arrays) == 1 else np.concatenate([array.reshape(-1) for array in arrays])
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """Shares the array's memory."""
+    if array.dtype.name == "bfloat16" or array.dtype.name.startswith("float8"):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)

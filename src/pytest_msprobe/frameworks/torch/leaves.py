@@ -1,0 +1,89 @@
+"""Record the gradients that reach parameters and inputs."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks.torch.backward import Backward, Inbox
+from pytest_msprobe.frameworks.torch.recorder import Recorder
+
+
+@dataclass(eq=False)
+class _Leaf:
+    tensor: weakref.ref[torch.Tensor]
+    name: str  # empty for the stand-ins that checkpointing makes
+    module: str
+    inbox: Inbox = field(default_factory=Inbox)
+    handles: list[Any] = field(default_factory=list)
+
+
+class Leaves:
+    """A leaf's gradient can arrive while the call that sent it has nodes left to run, so it waits in line."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.backward = Backward(recorder, self.inbox, self._drain)
+        self._leaves: dict[int, _Leaf] = {}
+        self._unnamed: Counter[str] = Counter()
+        self._waiting: dict[_Leaf, tuple[torch.Tensor, list[int]]] = {}
+        self._earlier: dict[_Leaf, list[int]] = {}
+
+    def inbox(self, tensor: torch.Tensor) -> Inbox:
+        leaf = self._leaves.get(id(tensor))
+        if leaf is None or leaf.tensor() is not tensor:
+            recorder, lane = self._recorder, self._recorder.lane()
+            name = recorder.values.names.get(id(tensor), (None, ""))[1]
+            module = name.rpartition(".")[0]
+            if not name and not lane.endswith("backward"):
+                name = f"{lane}{'.' * bool(lane)}input{self._unnamed[lane]}"
+                self._unnamed[lane] += 1
+            leaf = self._leaves[id(tensor)] = _Leaf(weakref.ref(tensor), name, module)
+            if tensor.requires_grad:
+                leaf.handles.append(tensor.register_hook(partial(recorder.quietly, self._arriving, leaf)))
+                leaf.handles.append(
+                    tensor.register_post_accumulate_grad_hook(partial(recorder.quietly, self._stored, leaf))
+                )
+        return leaf.inbox
+
+    def _arriving(self, leaf: _Leaf, grad: torch.Tensor | None) -> None:
+        if leaf in self._waiting:
+            self.backward.settle()
+        tensor = leaf.tensor()
+        if grad is not None and tensor is not None:
+            self._waiting[leaf] = grad, []
+            kernel_level = self._recorder.options.level == "kernel"  # there the sum is an op
+            self._earlier[leaf] = (
+                []
+                if tensor.grad is None or kernel_level
+                else [self._recorder.values.look_up(tensor.grad).value]
+            )
+
+    def _stored(self, leaf: _Leaf, tensor: torch.Tensor) -> None:
+        if tensor.grad is not None and leaf in self._earlier:
+            self._waiting[leaf] = tensor.grad, self._earlier.pop(leaf)
+        if self.backward.idle:
+            self._drain()
+
+    def _drain(self) -> None:
+        recorder, waiting, self._waiting = self._recorder, self._waiting, {}
+        for leaf, (grad, earlier) in waiting.items():
+            reading = self.backward.arrive(leaf.inbox, 0, grad, earlier=earlier)
+            if leaf.name:
+                scope = replace(recorder.scope(), module=leaf.module, call=-1, lane=recorder.thread.lane)
+                recorder.observe(
+                    "gradient", f"{leaf.name}.grad", "grad", scope, {"grad": reading}, "backward"
+                )
+
+    def close(self) -> None:
+        self.backward.close()
+        for leaf in self._leaves.values():
+            for handle in leaf.handles:
+                handle.remove()
+        self._leaves.clear()
+        self._waiting.clear()

@@ -1,0 +1,100 @@
+"""The two torch modes through which calls reach the recorder."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_msprobe.frameworks.torch import private
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_FUSING = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
+
+
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        return self._handler(func, args, kwargs or {})
+
+    def __exit__(self, *_: object) -> None:
+        """A mode that the test entered later and has not left yet stays where it is."""
+        for mode in [private.pop_mode() for _ in private.function_modes()][::-1]:
+            if mode is not self:
+                private.push_mode(mode)
+
+
+class KernelMode(private.DispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        keys = torch._C.DispatchKey
+        if isinstance(func, private.OpOverload) and _is_whole_composite(func):
+            # Under inference_mode these arrive undecomposed; op.decompose() would change their bits.
+            with self:
+                return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+        # Without these keys a kernel's inner calls ignore lazy conjugation, and complex pinv is wrong.
+        excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.Conjugate).remove(keys.Negative)  # type: ignore[attr-defined]
+        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+            return self._handler(func, args, kwargs)
+
+
+def _is_whole_composite(func: Any) -> bool:
+    if (
+        not torch.is_inference_mode_enabled()
+        or func.namespace != "aten"
+        or not torch._C._dispatch_has_kernel(func.name())
+    ):
+        return False
+    keys = ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd", "NestedTensorCPU")
+    return [torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in keys][:3] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@contextmanager
+def _without_recorders() -> Iterator[None]:
+    modes = [private.pop_mode() for _ in private.function_modes()][::-1]
+    others = [mode for mode in modes if not isinstance(mode, FunctionMode)]
+    for mode in others:
+        private.push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in others:
+            private.pop_mode()
+        for mode in modes:
+            private.push_mode(mode)
+
+
+def keeping_fused_paths(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Attention layers leave their fused kernel when they find a mode. It is what users ship, so hide ours."""
+
+    def answer(tensors: Any) -> bool:
+        if sys._getframe(1).f_globals.get("__name__") not in (*_FUSING, __name__):
+            return has_torch_function(tensors)
+        with _without_recorders():
+            return has_torch_function(tensors)
+
+    return answer

@@ -1,0 +1,52 @@
+"""The private parts of torch that the adapter relies on, probed in one place."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from typing import Any
+
+import torch
+
+from pytest_msprobe.errors import MsprobeError
+
+_REQUIRED = object()
+
+
+def probe(path: str, default: Any = _REQUIRED) -> Any:
+    """``module:attribute``; a missing one is a clear error unless there is a default."""
+    module, _, attribute = path.partition(":")
+    try:
+        return reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        if default is not _REQUIRED:
+            return default
+        raise MsprobeError(
+            f"torch {torch.__version__} has no {path.replace(':', '.')}, which pytest-msprobe needs. "
+            "It works with torch 2.6 to 2.13; for a later one, upgrade pytest-msprobe."
+        ) from None
+
+
+Guard = Callable[[], AbstractContextManager[Any]]
+
+sequence_number: Callable[[], int] = probe("torch.autograd:_get_sequence_nr")
+graph_task: Callable[[], int] = probe("torch:_C._current_graph_task_id")
+current_node: Callable[[], Any] = probe("torch:_C._current_autograd_node")
+keeps_graph: Callable[[], bool] = probe("torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+function_modes: Callable[[], list[Any]] = probe("torch.overrides:_get_current_function_mode_stack")
+push_mode: Callable[[Any], None] = probe("torch.overrides:_push_mode")
+pop_mode: Callable[[], Any] = probe("torch.overrides:_pop_mode")
+no_function_modes: Guard = probe("torch:_C.DisableTorchFunction")
+no_dispatch_modes: Guard = probe("torch:_C._DisableTorchDispatch")
+no_transforms: Guard = probe("torch:_C._DisableFuncTorch", nullcontext)
+is_wrapped: Callable[[Any], bool] = probe("torch:_C._functorch.is_functorch_wrapped_tensor", lambda _: False)
+unwrap: Callable[[Any], Any] = probe("torch:_C._functorch.get_unwrapped", None)
+StorageWeakRef: Any = probe("torch.multiprocessing.reductions:StorageWeakRef")
+DispatchMode: Any = probe("torch.utils._python_dispatch:TorchDispatchMode")
+OpOverload: Any = probe("torch._ops:OpOverload")
+OpPacket: Any = probe("torch._ops:OpOverloadPacket")
+HigherOrderOp: Any = probe("torch._ops:HigherOrderOperator")
+FunctionBase: Any = probe("torch.autograd.function:_SingleLevelFunction")
+FunctionNode: Any = probe("torch.autograd.function:BackwardCFunction")

@@ -1,0 +1,222 @@
+"""Write a recorded call as torch source code."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from pytest_msprobe.frameworks.torch import arguments, private
+from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot
+from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.trace.fingerprint import flatten
+from pytest_msprobe.trace.records import Array
+
+_HOMES = ("nn.functional", "", "Tensor", "linalg", "fft", "special", "sparse", "nn.init", "_C._nn", "_VF")
+_REAL = "tensor.detach().cpu().double().numpy().ravel()"
+_COMPLEX = "tensor.detach().cpu().resolve_conj().numpy().astype('c16' if tensor.is_complex() else 'f8').ravel().view('f8')"
+
+
+def write_case(
+    snapshot: Snapshot, memories: list[Array], layouts: Mapping[str, Layout], slot: str, root: Path
+) -> Case:
+    names = _variables(snapshot)
+    data: dict[str, Array] = {}
+    body = _tensor_lines(snapshot, memories, layouts, names, data)
+    passed = dict(names)
+    for written in snapshot.written:  # autograd forbids writing to a leaf
+        base, copy = f"base.{written}", f"{names[written]}_written"
+        if base in snapshot.needs_grad:
+            view, passed[base] = layouts[written], f"{names[base]}_written"
+            body.append(f"{passed[base]} = {names[base]}.clone()")
+            body.append(
+                f"{copy} = {passed[base]}.as_strided({view.shape}, {view.stride}, {view.offset - layouts[base].offset})"
+            )
+            passed[written] = copy
+        elif written in snapshot.needs_grad:
+            body.append(f"{copy} = {names[written]}.clone()")
+            passed[written] = copy
+    passed |= {alias: passed[first] for alias, first in snapshot.same.items()}
+    callee, imports, search_path = _callee(snapshot, root)
+    listed = ", ".join(
+        _argument(key, _source(value, key, passed, data)) for key, value in snapshot.arguments.items()
+    )
+    body += [f"import {module}" for module in imports]
+    body += _state_lines(snapshot, data, f"result = {callee}({listed})")
+
+    def output(name: str) -> str:
+        if name.startswith("after."):
+            argument = name.removeprefix("after.")
+            return passed.get(f"base.{argument}", passed[argument]) if snapshot.backward else passed[argument]
+        return "result" + "".join(
+            f"[{part if part.isdigit() else repr(part)}]" for part in name.split(".")[1:]
+        )
+
+    if snapshot.backward:
+        roots, grads = (
+            ", ".join(parts)
+            for parts in (map(output, snapshot.backward), (names[f"grad.{s}"] for s in snapshot.backward))
+        )
+        body.append(
+            f"[gradient] = torch.autograd.grad([{roots}], [{names[slot.removeprefix('grad.')]}], [{grads}])"
+        )
+    before = None
+    if (
+        (stray := slot.removeprefix("after.")) in snapshot.strays
+        and slot.startswith("after.")
+        and not snapshot.backward
+    ):
+        memory, layout = memories[layouts[stray].memory], layouts[stray]
+        before = flatten(
+            as_strided(memory[layout.offset :], layout.shape, [n * memory.itemsize for n in layout.stride])
+        )
+    any_complex = any(layout.dtype.startswith("complex") for layout in layouts.values()) or re.search(
+        "fft|complex|polar|eig|stft", callee
+    )
+    return Case(
+        ["import torch", "from safetensors.torch import load_file"],
+        body,
+        "gradient" if snapshot.backward else output(slot),
+        _COMPLEX if any_complex else _REAL,
+        data,
+        before,
+        search_path,
+    )
+
+
+def _variables(snapshot: Snapshot) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for slot in snapshot.tensors:
+        name = re.sub("[^A-Za-z0-9]+", "_", slot)
+        name = name if name.startswith("grad_") else f"x{name}" if name[0].isdigit() else f"x_{name}"
+        names[slot] = name if name not in names.values() else f"{name}_{len(names)}"
+    return names
+
+
+def _tensor_lines(
+    snapshot: Snapshot,
+    memories: list[Array],
+    layouts: Mapping[str, Layout],
+    names: Mapping[str, str],
+    data: dict[str, Array],
+) -> list[str]:
+    own = {slot: layout for slot, layout in layouts.items() if slot not in snapshot.same}
+    users = Counter(layout.memory for layout in own.values())
+    lines = []
+    for slot, layout in own.items():
+        key = names[slot] if users[layout.memory] == 1 else f"shared{layout.memory}"
+        memory, pairs = memories[layout.memory], layout.dtype.startswith("complex")
+        source = (
+            f"data[{key!r}]{f'.view(torch.{layout.dtype})' if pairs else ''}.to({layout.device!r}, copy=True)"
+        )
+        if users[layout.memory] > 1:
+            lines += [] if key in data else [f"{key} = {source}"]
+            source = key
+        data[key] = flatten(memory)
+        source += f".as_strided({layout.shape}, {layout.stride}, {layout.offset})"
+        source += ".conj()" * layout.conj + "._neg_view()" * layout.neg
+        lines.append(f"{names[slot]} = {source}{'.data.requires_grad_()' * (slot in snapshot.needs_grad)}")
+    return lines
+
+
+def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[str]:
+    lines, device = [], snapshot.device.type
+    if torch.are_deterministic_algorithms_enabled():
+        lines.append(
+            f"torch.use_deterministic_algorithms(True, warn_only={torch.is_deterministic_algorithms_warn_only_enabled()})"
+        )
+    if snapshot.generator is not None:
+        data["generator"] = snapshot.generator.numpy()
+        lines.append(
+            f"torch{'' if device == 'cpu' else f'.{device}'}.set_rng_state(data['generator'].clone())"
+        )
+    contexts = ["torch.no_grad()"] if snapshot.needs_grad and not snapshot.grad_enabled else []
+    contexts += [f"torch.autocast({device!r}, torch.{snapshot.autocast})"] if snapshot.autocast else []
+    return [*lines, f"with {', '.join(contexts)}:", f"    {call}"] if contexts else [*lines, call]
+
+
+def _argument(key: str, source: str) -> str:
+    if key.isdigit():
+        return source
+    return (
+        f"{key}={source}" if key.isidentifier() and not keyword.iskeyword(key) else f"**{{{key!r}: {source}}}"
+    )
+
+
+def _source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
+    """Built from types that we know, so that no object's own ``repr`` becomes code."""
+    if isinstance(value, list | tuple):
+        items = ", ".join(_source(item, f"{slot}.{n}", names, data) for n, item in enumerate(value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
+        return (
+            "{"
+            + ", ".join(f"{k!r}: {_source(v, f'{slot}.{k}', names, data)}" for k, v in value.items())
+            + "}"
+        )
+    if slot in names:
+        return names[slot]
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if isinstance(value, torch.Generator):
+        data[f"generator{slot}"] = value.get_state().numpy()
+        return f"torch.Generator({str(value.device)!r}).set_state(data[{f'generator{slot}'!r}].clone())"
+    if isinstance(value, slice | range):
+        parts = ", ".join(_source(part, "", {}, data) for part in (value.start, value.stop, value.step))
+        return f"{type(value).__name__}({parts})"
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    if isinstance(value, complex):
+        return f"complex({_source(value.real, '', {}, data)}, {_source(value.imag, '', {}, data)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{float(value)}')"
+    if value is None or value is ... or isinstance(value, (bool, *arguments.CONSTANTS)):
+        return str(value)
+    for plain in (int, float, str):
+        if isinstance(value, plain):
+            return plain.__repr__(value)
+    raise NoRepro(f"its argument {slot} is a {type(value).__name__}, which cannot be written down")
+
+
+def _find(owner: object, path: str) -> Any:
+    return reduce(lambda found, name: getattr(found, name, None), filter(None, path.split(".")), owner)
+
+
+def _callee(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | None]:
+    """How to spell the function, what to import for it, and from where."""
+    func: Any = snapshot.func
+    name = getattr(func, "__name__", "")
+    if isinstance(func, private.OpOverload | private.OpPacket):
+        definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(getattr(func, "_name", ""))
+        home = getattr(getattr(definition, "_init_fn", None), "__module__", None)
+        return f"torch.ops.{func}", *(_importing(home, root) if home else ([], None))
+    if name == "__get__":
+        return f"torch.Tensor.{func.__self__.__name__}.__get__", [], None
+    for home in _HOMES if snapshot.function.native else ():
+        for candidate in (name, name.removeprefix(f"{home}_"), f"__{name}__"):
+            if _find(torch, f"{home}.{candidate}") == func:
+                return ".".join(filter(None, ("torch", home, candidate))), [], None
+    if snapshot.function.native and (public := torch.overrides.resolve_name(func)):
+        return public, [], None
+    owner = getattr(func, "__self__", None) if name == "apply" else func
+    module, qualified = getattr(owner, "__module__", ""), getattr(owner, "__qualname__", "<")
+    if not all(part.isidentifier() for part in f"{module}.{qualified}".split(".")) or module == "__main__":
+        raise NoRepro("the op is defined where it cannot be imported from")
+    return f"{module}.{qualified}{'.apply' * (owner is not func)}", *_importing(module, root)
+
+
+def _importing(module: str, root: Path) -> tuple[list[str], Path | None]:
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    if not file.is_relative_to(root) or "site-packages" in file.parts:
+        return [module], None
+    return [module], file.parents[module.count(".") + (file.stem == "__init__")]

@@ -1,0 +1,90 @@
+"""Everything it takes to repeat a call: its tensors with their layout, and the state around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.trace.records import Array
+
+_FAR = 1 << 20  # a view this deep in its storage does not bring along all that lies before it
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    func: Callable[..., Any]
+    function: Function
+    arguments: dict[str, Any]  # with None in place of each tensor
+    tensors: dict[str, torch.Tensor]
+    before: dict[str, Array]  # what some of the tensors held before the call
+    same: dict[str, str]  # slots that hold the very same tensor as an earlier one
+    needs_grad: tuple[str, ...]
+    device: torch.device
+    grad_enabled: bool
+    autocast: str | None
+    generator: torch.Tensor | None = None
+    written: tuple[str, ...] = ()
+    strays: tuple[str, ...] = ()  # those of the written that the op does not declare
+    backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
+
+
+@dataclass(frozen=True)
+class Layout:
+    memory: int
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    device: str
+    conj: bool
+    neg: bool
+
+
+def freeze(snapshot: Snapshot) -> tuple[list[Array], dict[str, Layout]]:
+    """Host copies of the storages as they were before the call. ``clone`` would lose gaps and offsets."""
+    groups: dict[Hashable, dict[str, torch.Tensor]] = {}
+    for slot, tensor in snapshot.tensors.items():
+        groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), {})[slot] = tensor
+    memories: list[Array] = []
+    layouts = {}
+    for group in groups.values():
+        places = {slot: (tuple(t.shape), t.stride(), int(t.storage_offset())) for slot, t in group.items()}
+        start = min(offset for _, _, offset in places.values())
+        start = (start // _PAGE - 1) * _PAGE if start > _FAR else 0
+        end = max(start, *(host.extent(*place) for place in places.values()))
+        sample = next(iter(group.values()))
+        span = sample.as_strided((end - start,), (1,), start)
+        span = span.conj() if span.is_conj() else span
+        memory = host.read(span._neg_view() if span.is_neg() else span)
+        if memory is None:
+            raise ValueError("its memory has been freed")
+        memories.append(memory := memory.copy())
+        for slot, tensor in group.items():
+            shape, stride, offset = places[slot]
+            offset = 0 if 0 in shape else offset - start
+            layouts[slot] = Layout(
+                len(memories) - 1,
+                host.dtype_name(tensor),
+                shape,
+                stride,
+                offset,
+                str(tensor.device),
+                tensor.is_conj(),
+                tensor.is_neg(),
+            )
+            view = as_strided(memory[offset:], shape, [step * memory.itemsize for step in stride])
+            if slot in snapshot.before and not tensor.is_conj() and not tensor.is_neg():
+                view[...] = snapshot.before[slot].view(memory.dtype).reshape(shape)
+            elif slot in snapshot.strays and memory.dtype.kind not in "biu":
+                view[...] = np.random.default_rng(0).uniform(
+                    0.5, 1.5, shape
+                )  # the op destroyed the real ones
+    return memories, {slot: layouts[slot] for slot in snapshot.tensors}

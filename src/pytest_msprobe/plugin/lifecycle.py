@@ -1,0 +1,121 @@
+"""Hooks that run where the tests run: seeding, the end of ``wrap``, and committing goldens."""
+
+from __future__ import annotations
+
+import random
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.plugin.checks import REPRO_MARK, REPROS, Checks
+from pytest_msprobe.plugin.settings import Settings
+
+
+@contextmanager
+def _generators() -> Iterator[Callable[[int], None]]:
+    """Yields a function that seeds them all. Later tests find them as they were."""
+    import numpy as np
+
+    from pytest_msprobe import frameworks
+
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        seeders = [
+            random.seed,
+            np.random.seed,
+            *(stack.enter_context(f.seeded()) for f in frameworks.installed()),
+        ]
+
+        def seed(number: int) -> None:
+            for seeder in seeders:
+                seeder(number)
+
+        yield seed
+
+
+class Lifecycle:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cleanup = ExitStack()
+        self._seed: Callable[[int], None] | None = None
+        self._checks: Checks | None = None
+        self._spoiled = False
+
+    def _seeder(self) -> Callable[[int], None]:
+        if self._seed is None:
+            self._seed = self._cleanup.enter_context(_generators())
+        return self._seed
+
+    @contextmanager
+    def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
+        self._seeder()(self._settings.seed)
+        self._checks = checks = Checks(item, self._settings)
+        self._cleanup.callback(checks.discard)
+        try:
+            yield checks
+        finally:
+            checks.end(completed=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
+        try:
+            with self._cleanup:
+                return (yield)
+        finally:
+            self._seed = self._checks = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._checks, self._spoiled = None, False
+        if "msprobe" in getattr(item, "fixturenames", ()):
+            self._seeder()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        """A fixture that is set up before ours may build the model. Each gets a seed of its own."""
+        if self._seed is not None and self._checks is None:
+            self._seed(zlib.crc32(fixturedef.argname.encode(), self._settings.seed))
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        completed = False
+        try:
+            result = yield
+            completed = True
+        finally:
+            if self._checks is not None:
+                self._checks.end(completed=completed)
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        self._spoiled |= not report.passed
+        if self._checks is not None and call.when == "teardown":
+            try:
+                if not self._spoiled:
+                    self._checks.commit()
+            except MsprobeError as error:
+                report.outcome, report.longrepr = "failed", str(error)
+            self._checks.discard()
+            report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
+        return report
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        """xdist does not tell the controller."""
+        if items and hasattr(items[0].config, "workeroutput"):
+            items[0].config.workeroutput["msprobe_deselected"] = True
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """pytest does not ask about a path that is named on the command line."""
+        return True if collection_path.name == REPROS and (collection_path / REPRO_MARK).exists() else None

@@ -1,0 +1,105 @@
+"""The command line, and the [tool.pytest-msprobe] table of pyproject.toml."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.verdict.rules import Rule, parse_rules
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+TABLE = "pytest-msprobe"
+KEYS = ("tolerance", "seed")
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path
+    record: bool
+    record_missing: bool
+    prune: bool
+    golden_dir: Path | None
+    out_dir: Path
+    report_all: bool
+    seed: int
+    rules: tuple[Rule, ...]
+
+
+def load_settings(config: pytest.Config) -> Settings:
+    def folder(flag: str) -> Path | None:
+        if (given := config.getoption(flag)) is None:
+            return None
+        path = (config.invocation_params.dir / Path(given).expanduser()).resolve()
+        if not given or (path.exists() and not path.is_dir()):
+            raise pytest.UsageError(
+                f"{flag}={given} is not a folder. Name one that exists or can be created."
+            )
+        return path
+
+    try:
+        seed, rules = read_project(config.rootpath / "pyproject.toml")
+    except MsprobeError as error:
+        raise pytest.UsageError(str(error)) from None
+    out = folder("--msprobe-out")
+    return Settings(
+        root=config.rootpath,
+        record=config.getoption("--msprobe-golden"),
+        record_missing=config.getoption("--msprobe-golden-missing"),
+        prune=config.getoption("--msprobe-prune"),
+        golden_dir=folder("--msprobe-dir"),
+        out_dir=out or config.rootpath / ".msprobe",
+        report_all=out is not None,
+        seed=seed,
+        rules=tuple(rules),
+    )
+
+
+def read_project(path: Path) -> tuple[int, list[Rule]]:
+    table, where = _table(path), f"{path.name}: [tool.{TABLE}]"
+    for key in table.keys() - set(KEYS):
+        raise MsprobeError(f"{where} has an unknown key {key!r}. {suggest(key, KEYS)}")
+    seed = table.get("seed", 0)
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise MsprobeError(f"{where}: seed takes a whole number from 0 to 2**32 - 1, not {seed!r}.")
+    return seed, parse_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]")
+
+
+def _table(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+    except OSError:
+        return {}
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if "probe" not in text.lower():  # a project that does not configure us is not ours to criticise
+        return {}
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise MsprobeError(f"{path.name} is not valid TOML: {error}.") from None
+    tools = document.get("tool", {})
+    strays = [f"tool.{name}" for name in tools if name != TABLE and _means_ours(name)]
+    strays += [name for name in document if _means_ours(name)]
+    for stray in strays:
+        raise MsprobeError(f"{path.name}: the table [{stray}] is not read. Rename it to [tool.{TABLE}].")
+    table = tools.get(TABLE, {})
+    if not isinstance(table, dict):
+        raise MsprobeError(
+            f"{path.name}: write [tool.{TABLE}] in single brackets, or [[tool.{TABLE}.tolerance]]."
+        )
+    return table
+
+
+def _means_ours(name: str) -> bool:
+    return name.lower() == "msprobe" or bool(difflib.get_close_matches(name.lower(), [TABLE], cutoff=0.88))

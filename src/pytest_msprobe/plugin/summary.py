@@ -1,0 +1,144 @@
+"""The end of the run. Under xdist only the controller does this, from what the reports carry."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_msprobe.checks.context import show
+from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
+
+if TYPE_CHECKING:
+    from pytest import TerminalReporter
+
+_LISTED = 10
+
+
+class Summary:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._outcomes: list[tuple[str, dict[str, Any]]] = []
+        self._files: set[str] = set()
+        self._finished = 0
+        self._partial: str | None = None
+        self._housekeeping: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._files.add(report.nodeid.partition("::")[0])
+        self._finished += report.when == "teardown"
+        if not report.passed:
+            self._partial = self._partial or ("a test was skipped" if report.skipped else "a test failed")
+        if outcome := getattr(report, "msprobe", None):
+            self._outcomes.append((report.nodeid, outcome))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._partial = "a test file was skipped or could not be collected"
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        if items:
+            self._partial = "tests were deselected"
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error or getattr(node, "workeroutput", {}).get("msprobe_deselected"):
+            self._partial = "a worker was lost" if error else "tests were deselected"
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        settings = self._settings
+        if not self._outcomes and not settings.prune:
+            return
+        partial = narrowed_by(self._config) or self._partial
+        if not partial and (exitstatus != pytest.ExitCode.OK or self._finished < session.testscollected):
+            partial = "the run did not get through its tests"
+        if partial:
+            self._housekeeping = (
+                [f"pruned nothing: this was a partial run ({partial})"] if settings.prune else []
+            )
+            return
+        used = {Path(path) for _, outcome in self._outcomes for path in outcome["used"]}
+        unused = unused_goldens(self._config, settings, {settings.root / file for file in self._files}, used)
+        if settings.prune:
+            self._housekeeping = self._prune(unused)
+        elif unused:
+            title = f"{_count(len(unused), 'unused golden')}; delete with --msprobe-prune:"
+            self._housekeeping = self._listing(title, (show(path, settings.root) for path in unused))
+
+    def _prune(self, unused: list[Path]) -> list[str]:
+        deleted, problems = [], []
+        for path in unused:
+            try:
+                path.unlink()
+                deleted.append(show(path, self._settings.root))
+            except OSError as error:
+                problems.append(f"cannot delete {show(path, self._settings.root)}: {error.strerror}")
+            with suppress(OSError):
+                path.parent.rmdir()
+        return (
+            self._listing(f"pruned {_count(len(deleted), 'unused golden')}{':' * bool(deleted)}", deleted)
+            + problems
+        )
+
+    def _listing(self, title: str, items: Iterable[str]) -> list[str]:
+        lines = [f"  {item}" for item in sorted(items)]
+        if len(lines) > _LISTED and self._config.get_verbosity() <= 0:
+            lines[_LISTED:] = [f"  and {len(lines) - _LISTED} more; -v lists them"]
+        return [title, *lines]
+
+    def _gather(self, key: str) -> list[Any]:
+        return [entry for _, outcome in self._outcomes for entry in outcome[key]]
+
+    def _results(self) -> list[str]:
+        lines, checks, written = [], self._gather("checks"), self._gather("written")
+        if checks:
+            failed, compared = sum(not passed for passed, _ in checks), sum(count for _, count in checks)
+            lines.append(
+                f"{_count(len(checks) - failed, 'check')} passed, {failed} failed; {_count(compared, 'tensor')} compared"
+            )
+        if written:
+            changed = [shown for shown, replaced in written if replaced]
+            same = f" ({len(written) - len(changed)} unchanged)" if len(changed) < len(written) else ""
+            lines += self._listing(
+                f"recorded {_count(len(written), 'golden')}{same}{':' * bool(changed)}", changed
+            )
+        if kept := self._gather("kept"):
+            lines += self._listing(
+                f"did not record {_count(len(kept), 'golden')}, as the test did not pass:", kept
+            )
+        if any(outcome.get("reports") for _, outcome in self._outcomes):
+            lines.append(
+                f"every op, as JSON: {show(self._settings.out_dir / 'reports', self._settings.root)}/"
+            )
+        return lines
+
+    def _warnings(self) -> list[str]:
+        matched: dict[str, bool] = defaultdict(bool)
+        for _, outcome in self._outcomes:
+            for rule, used in outcome["rules"].items():
+                matched[rule] |= used
+        lines = [
+            f"warning: a rule matches nothing in this run: {rule}"
+            for rule, used in matched.items()
+            if not used
+        ]
+        notes = [f"{test}: {note}" for test, outcome in self._outcomes for note in outcome["notes"]]
+        return lines + (self._listing(f"{_count(len(notes), 'note')}:", notes) if notes else [])
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        results, warnings = self._results(), self._warnings() + self._housekeeping
+        if results or warnings:
+            terminalreporter.section("msprobe")
+        for line in results:
+            terminalreporter.line(line)
+        for line in warnings:
+            terminalreporter.line("".join(c if c.isprintable() else "?" for c in line), yellow=True)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,66 @@
+"""Find the goldens that no test used, and know when that cannot be said."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pytest
+
+from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.store import location
+
+_NARROWING = {
+    "keyword": "-k",
+    "markexpr": "-m",
+    "lf": "--lf",
+    "stepwise": "--sw",
+    "deselect": "--deselect",
+    "ignore": "--ignore",
+    "ignore_glob": "--ignore-glob",
+    "maxfail": "-x or --maxfail",
+    "collectonly": "--collect-only",
+    "setuponly": "--setup-only",
+    "setupplan": "--setup-plan",
+    "showfixtures": "--fixtures",
+    "pyargs": "--pyargs",
+}
+
+
+def narrowed_by(config: pytest.Config) -> str | None:
+    """What on the command line leaves tests out, if anything does."""
+    for option, flag in _NARROWING.items():
+        if config.getoption(option, None):
+            return f"{flag} was given"
+    return "tests were chosen by name" if any("::" in argument for argument in config.args) else None
+
+
+def unused_goldens(config: pytest.Config, settings: Settings, ran: set[Path], used: set[Path]) -> list[Path]:
+    """Among the goldens of the test files that ran, and of those that are gone from the folders that ran."""
+    folders = {location.golden_folder(file, settings.root, settings.golden_dir) for file in ran}
+    for argument in config.args:
+        if (path := Path(os.path.normpath(config.invocation_params.dir / argument))).is_dir():
+            folders.update(_orphans(path, settings, config.getini("norecursedirs")))
+    found = (golden for folder in folders for golden in folder.glob(f"*{location.SUFFIX}"))
+    return sorted(golden for golden in found if golden not in used and golden.is_file())
+
+
+def _orphans(tests: Path, settings: Settings, skipped: list[str]) -> Iterator[Path]:
+    chosen = settings.golden_dir
+    if chosen is not None and not tests.is_relative_to(settings.root):
+        return
+    for top, children, _ in os.walk(tests if chosen is None else chosen / tests.relative_to(settings.root)):
+        folder = Path(top)
+        children[:] = [name for name in children if not any(fnmatch(name, pattern) for pattern in skipped)]
+        if chosen is None and (folder / "pyvenv.cfg").exists():
+            children.clear()
+        if chosen is None and folder.parent.name == location.FOLDER:
+            home = folder.parent.parent
+        elif chosen is not None and folder != chosen:
+            home = settings.root / folder.parent.relative_to(chosen)
+        else:
+            continue
+        if not (home / f"{folder.name}.py").exists():
+            yield folder

@@ -1,0 +1,45 @@
+"""The table of every op: one row for each tensor."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from pytest_msprobe.trace.dtypes import eps_of
+from pytest_msprobe.verdict.measure import Elementwise
+from pytest_msprobe.verdict.result import Row
+
+FIGURES = ("norm", "error", "input_error", "gain", "limit", *(field.name for field in fields(Elementwise)))
+COLUMNS = (
+    "name",
+    "kind",
+    "op",
+    "module",
+    "phase",
+    "step",
+    "location",
+    "tensor",
+    "dtype",
+    "shape",
+    "status",
+    *FIGURES,
+    "metric",
+    "rule",
+)
+
+
+def cells(row: Row) -> dict[str, Any]:
+    op, value, difference, ruling = row.op, row.value, row.difference, row.ruling
+    found: dict[str, Any] = dict.fromkeys(COLUMNS)
+    found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
+    found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}
+    found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error}
+    if value.summary and value.summary.sketch is not None:
+        found["norm"] = value.summary.norm
+    if ruling:
+        found |= {"limit": ruling.limit, "metric": ruling.metric, "rule": ruling.rule}
+    if difference:
+        found["error"] = difference.error
+        if row.input_error is not None and (base := max(row.input_error, eps_of(value.dtype))):
+            found["gain"] = difference.error / base
+        if difference.elements:
+            found |= asdict(difference.elements)
+    return found

@@ -1,0 +1,190 @@
+"""A failure, in one screen."""
+
+from __future__ import annotations
+
+import glob
+import math
+import shlex
+from collections import defaultdict
+from typing import Any
+
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Value
+from pytest_msprobe.verdict.result import Finding
+from pytest_msprobe.verdict.rules import quote
+
+_HEADLINES = {
+    "kernel": "computes another result from the same inputs",
+    "arguments": "is called with other arguments",
+    "inputs": "is given other inputs",
+    "parameters": "is given other parameters",
+    "structure": "is where the model changed",
+    "randomness": "drew other random numbers",
+    "non-finite": "is the first to give NaN or infinity",
+    "drift": "adds the most to a slow drift",
+}
+
+
+def render(report: Report) -> str:
+    finding, *others = report.verdict.findings
+    op = finding.op
+    kind = report.modules.get(op.scope.module) if op.scope.call >= 0 or op.scope.module else None
+    module = f"{op.scope.module or 'the model itself'} ({kind})" if kind else op.scope.module or "none"
+    entries = [
+        (
+            "op",
+            op.name
+            + (f" ({op.kernel})" if op.kernel else "")
+            + (f", step {op.scope.step}" if op.scope.step else ""),
+        ),
+        ("module", module),
+        ("source", op.location or "unknown"),
+        ("cause", finding.cause + (f": {finding.detail.lstrip('; ')}" if finding.detail else "")),
+        *(("changed", line) for line in _changes(finding)),
+        *(("error", line) for line in _error(finding, report)),
+        *(("also", line) for line in _others(finding, others)),
+        ("downstream", _downstream(report)),
+        ("environment", _environment(report)),
+        ("repro", f"pytest {shlex.quote(report.repro_note)}" if report.repro else report.repro_note),
+    ]
+    lines = [f"{op.op} ({op.phase}) {_HEADLINES[finding.cause]}"]
+    previous = ""
+    for label, text in entries:
+        if text:
+            lines.append(f"{label * (label != previous):<12} {text}")
+            previous = label
+    lines.append(
+        "If the change is intended, record again with --msprobe-golden"
+        + ("." if not (rule := _rule(report)) else ", or add to pyproject.toml:")
+    )
+    return "\n".join(map(printable, [*lines, *(f"  {line}" for line in rule)]))
+
+
+def printable(text: str) -> str:
+    """Names come from users and from files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _changes(finding: Finding) -> list[str]:
+    def show(value: Any) -> str:
+        return "(not given)" if value is ... else value[1:-1] if str(value).startswith("<") else repr(value)
+
+    lines = [
+        f"{'argument ' * key[0].isdigit()}{key}: {show(old)} -> {show(new)}"
+        for key, (old, new) in finding.changes.items()
+    ]
+    return lines[:4]
+
+
+def _nonfinite(value: Value) -> str:
+    counts = value.summary.nonfinite[:3] if value.summary and value.summary.nonfinite else (0, 0, 0)
+    return (
+        ", ".join(f"{n} {kind}" for n, kind in zip(counts, ("NaN", "+inf", "-inf"), strict=True) if n)
+        or "none"
+    )
+
+
+def _error(finding: Finding, report: Report) -> list[str]:
+    ruling, value, golden = finding.ruling, finding.value, finding.golden
+    if ruling is None or value is None:
+        return []
+    tensor = f"{finding.slot} {value.describe()}".strip()
+    if golden and golden.describe() != value.describe():
+        return [f"{tensor}, where the golden has {golden.describe()}"]
+    if golden and math.isinf(ruling.error) and value.summary and golden.summary:
+        if value.summary.nonfinite != golden.summary.nonfinite:
+            return [f"{tensor} has {_nonfinite(value)}; the golden has {_nonfinite(golden)}"]
+        return [f"{tensor} has another checksum; store='checksum' allows no difference"]
+    inputs = (
+        ""
+        if finding.input_error is None
+        else f"; its inputs {f'differ by {finding.input_error:.1e}' if finding.input_error else 'match'}"
+    )
+    sign = "<" if ruling.metric == "cosine" else ">"
+    figures = (
+        f"{ruling.error:.9g} {sign} limit {ruling.limit:.9g}"
+        if sign == "<"
+        else f"{ruling.error:.1e} {sign} limit {ruling.limit:.1e}"
+    )
+    lines = [f"{figures} ({ruling.metric} of {tensor}{inputs})", f"limit set by {ruling.rule}"]
+    for row in report.verdict.rows:
+        if (
+            row.op is finding.op
+            and row.slot == finding.slot
+            and row.difference
+            and (e := row.difference.elements)
+        ):
+            lines.append(
+                f"cosine {e.cosine:.8f}, Euclidean {e.euclidean:.1e}, max abs {e.max_abs:.1e}, max rel {e.max_rel:.1e}, "
+                f"{e.ulp:.0f} ULP, {e.within_1e3:.1%} within 1/1000, {e.within_5e3:.1%} within 5/1000"
+            )
+    return lines
+
+
+def _kind(finding: Finding) -> tuple[str, ...]:
+    by_op = finding.cause not in ("inputs", "parameters")
+    return (finding.cause, finding.op.op, finding.op.phase) if by_op else (finding.cause,)
+
+
+def _others(first: Finding, others: list[Finding]) -> list[str]:
+    groups: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
+    for finding in others:
+        groups[_kind(finding)].append(finding)
+    same = groups.pop(_kind(first), [])
+    lines = (
+        [f"the same in {len(same)} more {'place' if len(same) == 1 else 'places'}, next at {same[0].op.name}"]
+        if same
+        else []
+    )
+    for finding, *rest in list(groups.values())[:3]:
+        more = f", and {len(rest)} more like it" if rest else ""
+        lines.append(
+            f"a separate fault in {finding.op.name} (cause: {finding.cause}) at {finding.op.location}{more}"
+        )
+    return lines + ([f"{len(groups) - 3} more faults, listed in the report"] if len(groups) > 3 else [])
+
+
+def _downstream(report: Report) -> str:
+    count = len(
+        {id(row.op) for row in report.verdict.rows if row.status == "downstream" and row.op.kind == "op"}
+    )
+    return f"{count} later {'op differs' if count == 1 else 'ops differ'} as a result" if count else ""
+
+
+def _environment(report: Report) -> str:
+    changes = [
+        f"{key} {old or 'unset'} -> {new or 'unset'}" for key, (old, new) in report.environment.items()
+    ]
+    return "; ".join(changes) or "as when the golden was recorded"
+
+
+def _rule(report: Report) -> list[str]:
+    """A rule that covers every call of the op, since a rule counts inherited error too."""
+    finding = report.verdict.findings[0]
+    op = finding.op
+    if finding.ruling is None or finding.value is None or finding.cause == "drift":
+        return []
+    alike = [
+        f.ruling.error
+        for f in report.verdict.findings
+        if f.op.op == op.op and f.ruling and f.ruling.metric.startswith("relative L2")
+    ]
+    rows = [
+        row
+        for row in report.verdict.rows
+        if row.op.op == op.op and row.op.phase == op.phase and row.difference
+    ]
+    alike += [
+        row.difference.error for row in rows if row.difference and row.value.dtype == finding.value.dtype
+    ]
+    worst = max(alike, default=math.inf)
+    selectors = [f"op = {quote(glob.escape(op.op))}", f"phase = {quote(op.phase)}"]
+    if finding.value.dtype not in FLOATS or not 0 < worst < 0.25:
+        return ["[[tool.pytest-msprobe.tolerance]]", *selectors, "ignore = true"]
+    return [
+        "[[tool.pytest-msprobe.tolerance]]",
+        *selectors,
+        f"dtype = {quote(finding.value.dtype)}",
+        f"rel_l2 = {3 * worst:.1e}",
+    ]

@@ -1,0 +1,1 @@
+"""Single-op tests that reproduce a fault without the model."""

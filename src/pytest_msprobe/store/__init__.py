@@ -1,0 +1,1 @@
+"""Golden files: where they live, and their format."""

@@ -1,0 +1,1 @@
+"""Op and tensor records, and the fingerprints that stand in for tensors."""

@@ -1,0 +1,54 @@
+"""Dtypes by name, so that a trace means the same in every framework."""
+
+from typing import NamedTuple
+
+
+class Precision(NamedTuple):
+    eps: float  # the gap between 1 and the next number
+    tiny: float  # the smallest normal number
+
+
+FLOATS = {
+    "float64": Precision(2.0**-52, 2.0**-1022),
+    "complex128": Precision(2.0**-52, 2.0**-1022),
+    "float32": Precision(2.0**-23, 2.0**-126),
+    "complex64": Precision(2.0**-23, 2.0**-126),
+    "tf32": Precision(2.0**-10, 2.0**-126),  # a way to multiply float32, never a tensor's dtype
+    "float16": Precision(2.0**-10, 2.0**-14),
+    "bfloat16": Precision(2.0**-7, 2.0**-126),
+    "float8_e4m3fn": Precision(2.0**-3, 2.0**-6),
+    "float8_e4m3fnuz": Precision(2.0**-3, 2.0**-7),
+    "float8_e5m2": Precision(2.0**-2, 2.0**-14),
+    "float8_e5m2fnuz": Precision(2.0**-2, 2.0**-15),
+}
+DISCRETE = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+NAMES = (*(name for name in FLOATS if name != "tf32"), *DISCRETE)
+EPS32 = FLOATS["float32"].eps
+EPS64 = FLOATS["float64"].eps
+
+_SPELLINGS = {
+    "float64": "fp64 f64 double",
+    "float32": "fp32 f32 float single",
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16 bfp16",
+    "complex64": "cfloat c64",
+    "complex128": "cdouble c128",
+    "int64": "long i64",
+    "int32": "int i32",
+    "int16": "short i16",
+    "int8": "i8",
+    "uint8": "u8 byte",
+    "bool": "bool_ boolean",
+}
+_ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
+
+
+def canonical(spelling: object) -> str:
+    """``bf16``, ``BFloat16`` and ``torch.bfloat16`` all become ``bfloat16``."""
+    name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
+    return _ALIASES.get(name, name)
+
+
+def eps_of(dtype: str | None) -> float:
+    """Machine epsilon; 0 for integers and booleans, which do not round."""
+    return FLOATS[dtype].eps if dtype in FLOATS else 0.0

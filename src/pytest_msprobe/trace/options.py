@@ -1,0 +1,108 @@
+"""What a check captures, validated once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.trace.patterns import Pattern, spell
+
+LEVELS = {"module": "module", "api": "api", "mix": "mix", "kernel": "kernel"}
+LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}
+STORES = ("fingerprint", "tensor", "checksum", "structure")
+PHASES = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Options:
+    level: str = "mix"
+    store: str = "fingerprint"
+    ops: tuple[Pattern, ...] = ()
+    modules: tuple[Pattern, ...] = ()
+    between: tuple[Pattern, ...] = ()
+    phase: str | None = None
+    tokens: tuple[int, ...] = ()
+    tensors: tuple[Pattern, ...] = ()
+    dropout: bool = True
+    deterministic: bool = False
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Options:
+        names = [field.name for field in fields(cls)]
+        for key in given.keys() - names:
+            hint = suggest(key, [*names, "name", "tolerance", "strict"])
+            raise MsprobeError(f"Unknown option {key!r}. {hint}")
+        between = _patterns("between", given.get("between"))
+        if len(between) not in (0, 2):
+            raise MsprobeError("between= takes a first and a last name, as in between=('fc1', 'fc2').")
+        phase = given.get("phase")
+        options = cls(
+            level=LEVELS[_choice("level", given.get("level", "mix"), LEVELS)],
+            store=_choice("store", given.get("store", "fingerprint"), STORES),
+            ops=_patterns("ops", given.get("ops")),
+            modules=_patterns("modules", given.get("modules")),
+            between=between,
+            phase=None if phase is None else _choice("phase", phase, PHASES),
+            tokens=_tokens(given.get("tokens")),
+            tensors=_patterns("tensors", given.get("tensors")),
+            dropout=flag("dropout", given.get("dropout", True)),
+            deterministic=flag("deterministic", given.get("deterministic", False)),
+        )
+        if options.tensors and options.store not in ("fingerprint", "tensor"):
+            raise MsprobeError(f"tensors= needs store='fingerprint', not store={options.store!r}.")
+        return options
+
+    @property
+    def filtered(self) -> bool:
+        """Whether some ops of a watched phase are left out."""
+        return bool(self.ops or self.modules or self.between or self.tokens)
+
+    def recorded(self) -> dict[str, Any]:
+        """The options that decide what a golden holds. A check has to use the same ones."""
+        lists = {key: getattr(self, key) for key in ("ops", "modules", "between", "tensors")}
+        return {
+            "level": self.level,
+            "store": self.store,
+            "phase": self.phase,
+            "tokens": list(self.tokens) or None,
+            **{key: [spell(pattern) for pattern in patterns] or None for key, patterns in lists.items()},
+        }
+
+
+def flag(key: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise MsprobeError(f"{key}= takes True or False, not {value!r}.")
+    return value
+
+
+def _choice(key: str, value: object, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise MsprobeError(f"Unknown {key} {value!r}. {suggest(value, choices)}")
+    return value
+
+
+def _patterns(key: str, value: object) -> tuple[Pattern, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, set | frozenset) and key != "between":
+        value = sorted(value, key=str)
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not items or not all(isinstance(item, str | re.Pattern) for item in items):
+        raise MsprobeError(f"{key}= takes a glob, a compiled regular expression or a list of them.")
+    return items
+
+
+def _tokens(value: object) -> tuple[int, ...]:
+    match value:
+        case None:
+            return ()
+        case range(start=first, stop=stop, step=1) if 0 <= first < stop:
+            return first, stop - 1
+        case range():
+            pass
+        case [int(first), int(last)] if 0 <= first <= last:
+            return first, last
+    raise MsprobeError(f"tokens= takes the first and last token to watch, as in (2, 4), not {value!r}.")

@@ -1,0 +1,155 @@
+"""The trace: what one run computed, as a graph of ops and the values between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+Origin = Literal[
+    "op",  # an output of a recorded op
+    "derived",  # follows from ``parents`` with no op of its own: a sum of gradients, a written alias
+    "input",
+    "parameter",
+    "buffer",
+    "unwatched",  # made by an op that a filter left out
+    "blank",  # memory that nothing has written yet
+]
+EXTERNAL = ("input", "parameter", "buffer")
+
+Kind = Literal[
+    "op",  # computes its outputs from its inputs; the other kinds only observe values
+    "module",  # what a module took or returned, or a gradient of that
+    "output",  # what a whole model returned
+    "gradient",  # the gradient that reached a parameter or an input
+    "state",  # a parameter or buffer that the run changed, as it was left
+    "save",
+]
+
+
+class NonFinite(NamedTuple):
+    nan: int
+    posinf: int
+    neginf: int
+    positions: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Masked:
+    """The mask-sized elements of a tensor, kept apart so that they do not drown the rest."""
+
+    positions: str
+    norm: float
+    sketch: Array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Summary:
+    """A tensor's elements in logical order, whatever its shape and strides."""
+
+    digest: str
+    norm: float = 0.0
+    sketch: Array | None = None
+    whole: Array | None = None
+    nonfinite: NonFinite | None = None
+    masked: Masked | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    dtype: str
+    shape: tuple[int, ...]
+    summary: Summary | None = None
+    origin: Origin = "op"
+    name: str = ""
+    parents: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def describe(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """One call of one module. ``call`` is -1 outside every module."""
+
+    module: str = ""
+    call: int = -1
+    step: int = 0
+    lane: str = ""  # a worker thread, or code that runs inside the backward pass
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """``inputs`` and ``outputs`` map a slot (``"0"``, ``"weight"``, ``"out.1"``) to a value's index.
+
+    An output under the slot of an input is that argument after the call.
+    """
+
+    name: str
+    op: str
+    scope: Scope
+    kind: Kind = "op"
+    phase: str = "forward"
+    location: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, int] = field(default_factory=dict)
+    outputs: dict[str, int] = field(default_factory=dict)
+    forward: int | None = None  # the index of the call that a backward op belongs to
+    kernel: str = ""
+    device: str = "cpu"
+    autocast: str | None = None
+    precision: str | None = None  # a declared shortcut, such as tf32
+    generator: str | None = None  # a digest of the generator's state, if the op drew from it
+    partial: bool = False  # it reads tensors that ``inputs`` does not list
+
+
+def _no_tensor(summary: Summary, dtype: str) -> Array | None:
+    return None
+
+
+@dataclass
+class Trace:
+    ops: list[Op] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    modules: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    tensor: Callable[[Summary, str], Array | None] = _no_tensor
+
+    def add(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def elements(self, value: Value) -> Array | None:
+        """Every element of the value, flat, if the trace has them."""
+        if value.summary is None:
+            return None
+        whole = value.summary.whole
+        return self.tensor(value.summary, value.dtype) if whole is None else whole
+
+    def boundaries_only(self) -> Trace:
+        """The same ops, with summaries only where a module, a gradient or the outside meets them."""
+        kept = {index for op in self.ops if op.kind != "op" for index in op.outputs.values()}
+        values = [
+            value if index in kept or value.origin in EXTERNAL else replace(value, summary=None)
+            for index, value in enumerate(self.values)
+        ]
+        return replace(self, values=values)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16" or name.startswith("float8"):
+        import ml_dtypes  # slow to import, and most runs have no use for it
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)

@@ -1,0 +1,79 @@
+"""Which ops a check's filters let through."""
+
+from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.trace.options import Options
+from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, spell
+
+
+class Selection:
+    """Asked about each forward op in the order they run. A backward op follows its forward op."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._range = "before"
+        self._token = -1
+        self._used: set[tuple[str, Pattern]] = set()
+        self._ops: set[str] = set()
+        self._modules: set[str] = set()
+
+    def next_step(self) -> None:
+        self._range, self._token = "before", -1
+
+    def next_model_call(self) -> None:
+        self._token += 1
+        if self._range in ("last", "after"):
+            self._range = "before"
+
+    def admits(self, name: str, op: str, module: str) -> bool:
+        options = self._options
+        self._ops.add(op)
+        self._modules.add(module)
+        if not options.filtered:
+            return True
+        tests = [
+            not options.ops or self._any("ops", [p for p in options.ops if matches(p, op)]),
+            not options.modules
+            or self._any("modules", [p for p in options.modules if matches_module(p, module)]),
+            not options.between or self._in_range(name, op, module),
+            not options.tokens or options.tokens[0] <= max(self._token, 0) <= options.tokens[1],
+        ]
+        return all(tests)
+
+    def keeps_tensors(self, name: str, op: str, module: str) -> bool:
+        chosen = self._any("tensors", [p for p in self._options.tensors if _names(p, name, op, module)])
+        return chosen or self._options.store == "tensor"
+
+    def require_all_used(self) -> None:
+        """A filter that matches nothing is most likely a typing error."""
+        for key in ("ops", "modules", "between", "tensors"):
+            seen = {"ops": self._ops, "modules": self._modules}.get(key, self._ops | self._modules)
+            for position, pattern in enumerate(getattr(self._options, key)):
+                if (key, pattern) not in self._used:
+                    where = " after the first name" if key == "between" and position else ""
+                    hint = suggest(spell(pattern), seen - {"", spell(pattern)})
+                    raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
+        if self._options.tokens and max(self._token, 0) < self._options.tokens[0]:
+            raise MsprobeError(
+                f"tokens={self._options.tokens} starts after the last token: the model was called "
+                f"{self._token + 1} times, and tokens count from 0."
+            )
+
+    def _any(self, key: str, hits: list[Pattern]) -> bool:
+        self._used.update((key, pattern) for pattern in hits)
+        return bool(hits)
+
+    def _in_range(self, name: str, op: str, module: str) -> bool:
+        first, last = self._options.between
+        if self._range == "before" and _names(first, name, op, module):
+            self._used.add(("between", first))
+            self._range = "inside"
+        if self._range in ("inside", "last") and _names(last, name, op, module):
+            self._used.add(("between", last))
+            self._range = "last"
+        elif self._range == "last":
+            self._range = "after"
+        return self._range in ("inside", "last")
+
+
+def _names(pattern: Pattern, name: str, op: str, module: str) -> bool:
+    return matches(pattern, name) or matches(pattern, op) or matches_module(pattern, module)

@@ -1,0 +1,1 @@
+"""Align two traces, measure their differences and decide who is to blame."""

@@ -1,0 +1,300 @@
+"""The judge: takes the ops of a run one at a time, and decides which errors are an op's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Array, Op, Trace, Value
+from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.align import Aligner
+from pytest_msprobe.verdict.chain import CAUSE_OF, Chains
+from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.look import Witness
+from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.pair import Pair
+from pytest_msprobe.verdict.result import Finding, Row, Verdict
+from pytest_msprobe.verdict.rules import Rule, RuleBook
+
+LOOKS_AFTER_FAULT = 24  # the verdict is in by then, and second looks are slow
+
+
+class Judge:
+    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook) -> None:
+        self.actual, self.golden = actual, golden
+        self.verdict = Verdict()
+        self.ledger, self.aligner = Ledger(actual, golden), Aligner(golden)
+        self.chains = Chains(self.ledger)
+        self.respelled: list[Op] = []  # other arguments, the same result
+        self._rules = rules
+        self._boundaries_only = golden.options.get("level") == "module"
+        self._blamed: set[str] = set()
+        self._late_looks = 0
+
+    def feed(
+        self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
+    ) -> None:
+        """Judge the next op. ``arrays`` has the elements of its values, where they are at hand."""
+        op = self.actual.ops[index]
+        self.ledger.arrays = arrays or {}
+        self.ledger.actual.note(index)
+        partner = self._pick(op)
+        if partner is not None:
+            self.aligner.pair(index, op, partner)
+        if op.kind != "op":
+            theirs = {} if partner is None else self.golden.ops[partner].outputs
+            for slot, value in op.outputs.items():
+                if slot in theirs:
+                    self.observe(index, slot, value, theirs[slot])
+                else:
+                    self._unmatched(op, slot)
+        elif partner is None:
+            self.ledger.inherit(op)
+            self.chains.remember(index, witness)
+            for slot in op.outputs:
+                self._unmatched(op, slot)
+        else:
+            self._judge(index, self.golden.ops[partner], witness)
+        self.ledger.arrays = {}
+
+    def _pick(self, op: Op) -> int | None:
+        """The golden op that took the same inputs. An op with none is judged further downstream."""
+        ledger, expected = self.ledger, self.aligner.expected(op)
+        if op.kind != "op":
+            return expected if expected is not None else self._renamed(op)
+        lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).faulty or s.diverged}
+        fallback = None
+        for index in self.aligner.candidates(
+            op, (ledger.partner[v] for v in op.inputs.values() if v in ledger.partner)
+        ):
+            golden = self.golden.ops[index]
+            if golden.inputs.keys() != op.inputs.keys() or (lost and index != expected):
+                continue
+            changes, drift = ledger.changes(op, golden)
+            if changes and not lost and not self._same_result(op, golden, drift):
+                continue
+            pairs = [(v, golden.inputs[slot]) for slot, v in op.inputs.items() if v not in lost]
+            if index != expected:
+                if all(self.chains.assess(*pair).passed for pair in pairs):
+                    return index
+                continue
+            differing = [pair for pair in pairs if not self.chains.assess(*pair).passed]
+            if not differing:
+                return index
+            if all(self._from_outside(*pair) for pair in differing):
+                fallback = index
+        return fallback
+
+    def _renamed(self, op: Op) -> int | None:
+        """A result under a new name, as when a layer moves into a container."""
+        if op.kind not in ("gradient", "state"):
+            return None
+        for index in self.aligner.candidates(op, ()):
+            theirs = self.golden.ops[index].outputs
+            if theirs.keys() == op.outputs.keys() and all(
+                self.chains.assess(value, theirs[slot]).passed for slot, value in op.outputs.items()
+            ):
+                return index
+        return None
+
+    def _from_outside(self, ours: int, theirs: int) -> bool:
+        origin = self.actual.values[ours].origin
+        fresh = not self.ledger.standing(ours).measured and theirs not in self.ledger.measured_golden
+        return fresh and origin in CAUSE_OF and origin == self.golden.values[theirs].origin
+
+    def _same_result(self, op: Op, golden: Op, drift: float) -> bool:
+        inherited = max(merge(map(self.ledger.standing, op.inputs.values())).error, drift)
+        for slot, value in op.outputs.items():
+            difference = (
+                self.ledger.difference(value, golden.outputs[slot]) if slot in golden.outputs else None
+            )
+            if difference is None or difference.error > limits.gate(
+                inherited, self.actual.values[value].dtype
+            ):
+                return False
+        return True
+
+    def _unmatched(self, op: Op, slot: str) -> None:
+        value = op.outputs[slot]
+        if op.kind != "op" or not self._boundaries_only:
+            status = "downstream" if self.ledger.standing(value).faulty else "not compared"
+            self.verdict.rows.append(Row(op, slot, self.actual.values[value], status))
+
+    def _rule(self, op: Op, value: Value) -> Rule | None:
+        return self._rules.for_op(op, value.dtype)
+
+    def _accepts(self, rule: Rule | None, ours: int, theirs: int) -> bool:
+        """Whether a rule lets a difference pass that the automatic limits do not."""
+        difference = self.ledger.difference(ours, theirs)
+        if rule is None or difference is None or "ignore" in rule.limits:
+            return rule is not None
+        if difference.elements is None and rule.limits.keys() & {"cosine", "ulp"}:
+            return False
+        return self._apply(rule, ours, theirs, difference).passed
+
+    def _apply(self, rule: Rule, ours: int, theirs: int, difference: Difference) -> Ruling:
+        arrays = (None, None) if difference.elements is None else self.ledger.elements(ours, theirs)
+        return limits.apply_rule(rule, difference, self.golden.values[theirs], *arrays)
+
+    def _report(self, finding: Finding) -> bool:
+        """False if the op, or the forward call it belongs to, has been blamed already."""
+        name = finding.op.name.partition(".backward")[0]
+        if name in self._blamed:
+            return False
+        self._blamed.add(name)
+        self.verdict.findings.append(finding)
+        return True
+
+    def observe(self, index: int, slot: str, ours: int, theirs: int) -> None:
+        """Judge a value where it surfaces: a module's output, a gradient, the end of the run."""
+        ledger, op, value = self.ledger, self.actual.ops[index], self.actual.values[ours]
+        standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
+        rule, ruling = self._rule(op, value), None
+        if rule and standing.measured and "op" not in rule.selectors and "ignore" not in rule.limits:
+            rule = None  # the op that made this value has answered to the rule already
+        if difference is None:
+            status = self._unmeasured(value)
+        elif standing.faulty and not difference.identical:
+            status = "downstream"
+        elif rule and "ignore" in rule.limits:
+            status, standing = "ignored", replace(standing, excused=True)
+        else:
+            ruling = automatic = self.chains.assess(ours, theirs)
+            if rule:
+                ruling = self._apply(rule, ours, theirs, difference)
+                standing = replace(standing, excused=standing.excused or not automatic.passed)
+            status = "passed"
+            if not ruling.passed:
+                status, standing = self._trace_back(
+                    index, ours, theirs, ruling, standing, ruled=rule is not None
+                )
+            elif op.kind == "output" and not rule and not standing.excused:
+                status = self._check_ceiling(index, value, difference, standing)
+        self.verdict.rows.append(Row(op, slot, value, status, difference, ruling))
+        ledger.settle(ours, theirs, standing, op.phase)
+
+    def _trace_back(
+        self, index: int, ours: int, theirs: int, ruling: Ruling, standing: Standing, *, ruled: bool
+    ) -> tuple[str, Standing]:
+        if standing.diverged or (standing.excused and self.ledger.forked):
+            return "not compared", standing
+        finding = self.chains.blame(index, ours, theirs, ruling)
+        if not ruled and self._accepts(self._rule(finding.op, self.actual.values[ours]), ours, theirs):
+            return "passed", replace(standing, excused=True)
+        return "failed" if self._report(finding) else "downstream", replace(standing, faulty=True)
+
+    def _check_ceiling(self, index: int, value: Value, difference: Difference, standing: Standing) -> str:
+        limit = limits.ceiling(standing.eps)
+        if difference.error <= limit or value.dtype not in FLOATS:
+            return "passed"
+        steps = [(row.difference.error - (row.input_error or 0.0), row) for row in self.verdict.rows
+                 if row.difference and row.op.phase == "forward" and row.input_error is not None]  # fmt: skip
+        op = self.actual.ops[index]
+        worst = max(steps, key=lambda step: step[0])[1].op if steps else op
+        detail = f"no op fails alone, yet the error has grown too large by {op.name}; this op added the most"
+        ruling = Ruling(False, difference.error, limit, "the ceiling on a model's outputs")
+        return (
+            "failed"
+            if self._report(Finding(worst, "drift", detail, index, value, ruling=ruling))
+            else "downstream"
+        )
+
+    def _unmeasured(self, value: Value) -> str:
+        return "passed" if self.golden.options.get("store") == "structure" else "not compared"
+
+    def _judge(self, index: int, golden: Op, witness: Witness | None) -> None:
+        ledger, op = self.ledger, self.actual.ops[index]
+        for slot, ours in op.inputs.items():
+            if (ours, golden.inputs[slot]) not in ledger.paired:
+                self._admit(index, slot, ours, golden.inputs[slot])
+        changes, drift = ledger.changes(op, golden)
+        standings = {slot: ledger.standing(value) for slot, value in op.inputs.items()}
+        if changes and op.phase == "forward" and not merge(standings.values()).faulty:
+            self.respelled.append(op)
+        ledger.inherit(op)
+        call = Pair(ledger, index, golden, witness, standings, drift)
+        for slot in {**op.outputs, **golden.outputs}:
+            # An argument that only one side wrote is compared with the other side's, untouched.
+            untouched = slot.removeprefix("after.") if slot.startswith("after.") else ""
+            ours, theirs = (side.outputs.get(slot, side.inputs.get(untouched)) for side in (op, golden))
+            if ours is not None and theirs is not None:
+                self._judge_output(call, slot, ours, theirs)
+            elif ours is not None:
+                self._unmatched(op, slot)
+
+    def _admit(self, index: int, slot: str, ours: int, theirs: int) -> None:
+        """Measure an input that this pair of ops is the first to share."""
+        ledger, op, value = self.ledger, self.actual.ops[index], self.actual.values[ours]
+        standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
+        if difference is not None and self._from_outside(ours, theirs):
+            ruling, status = self.chains.assess(ours, theirs), "passed"
+            if ruling.passed:
+                pass
+            elif self._accepts(self._rule(op, value), ours, theirs):
+                standing = replace(standing, excused=True)
+            elif ledger.forked and not value.name:
+                status, standing = "not compared", replace(standing, excused=True)
+            else:
+                finding = replace(self.chains.outside(index, ours, theirs), ruling=ruling, slot=slot)
+                knock_on = bool(self.verdict.findings) and not value.name
+                status = "failed" if not knock_on and self._report(finding) else "downstream"
+                standing = replace(standing, faulty=True)
+            self.verdict.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
+        ledger.settle(ours, theirs, standing)
+
+    def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int) -> None:
+        ledger, op, value = self.ledger, call.op, self.actual.values[ours]
+        difference, inherited = ledger.difference(ours, theirs), call.inherited(slot)
+        if difference is None:
+            ledger.settle(ours, theirs, inherited)
+            self.chains.remember(call.index, call.witness)
+            if not self._boundaries_only:
+                self.verdict.rows.append(Row(op, slot, value, self._unmeasured(value)))
+            return
+        rule, status = self._rule(op, value), "passed"
+        gate = limits.gate(inherited.error, value.dtype)
+        suspect = difference.error > gate or difference.peak > limits.GAIN * max(
+            inherited.peak, 4 * limits.gate(0, value.dtype)
+        )
+        ruling = Ruling(True, difference.error, gate, "the error inherited from its inputs")
+        evidence = None
+        if rule and "ignore" in rule.limits:
+            status = "ignored"
+        elif rule:
+            ruling = self._apply(rule, ours, theirs, difference)
+        elif suspect and (not inherited.faulty or self._worth_a_late_look(difference, gate)):
+            evidence = call.examine(slot, theirs, difference)
+            ruling = evidence.ruling
+        own_fault = evidence is not None and evidence.reference is not None and not difference.mismatch
+        if status == "ignored" or difference.identical:
+            pass
+        elif inherited.faulty and not own_fault:
+            status = "downstream"
+        elif not ruling.passed and inherited.diverged and not own_fault:
+            status = "not compared"
+        elif not ruling.passed:
+            finding = call.finding(
+                slot, ours, theirs, ruling, evidence, inherited=not suspect and inherited.error > 0
+            )
+            status = (
+                "failed"
+                if self._report(finding) or finding.op.name == self.verdict.findings[-1].op.name
+                else "downstream"
+            )
+        jumped = suspect and (
+            rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
+        )
+        flags = replace(
+            inherited, faulty=status in ("failed", "downstream"), excused=inherited.excused or jumped
+        )
+        self.verdict.rows.append(Row(op, slot, value, status, difference, ruling, inherited.error))
+        ledger.settle(ours, theirs, flags, op.phase)
+
+    def _worth_a_late_look(self, difference: Difference, gate: float) -> bool:
+        """Downstream of a fault, only a much larger error of its own makes an op a second suspect."""
+        if difference.mismatch or difference.error < 4 * gate or self._late_looks >= LOOKS_AFTER_FAULT:
+            return False
+        self._late_looks += 1
+        return True

@@ -1,0 +1,188 @@
+"""What is known so far about each value of the running trace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.verdict.measure import Difference, measure
+
+LONGEST_CHAIN = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    error: float = 0.0  # measured against the golden, or else inherited from the nearest measured values
+    peak: float = 0.0
+    eps: float = 0.0  # the coarsest rounding upstream
+    measured: bool = False
+    faulty: bool = False  # it differs because of a fault that has been named
+    excused: bool = False  # a rule or a near tie upstream accounts for a large error
+    diverged: bool = False  # it differs in a way that no error figure describes: an index, a shape
+
+
+def merge(standings: Iterable[Standing]) -> Standing:
+    every = [Standing(), *standings]
+    return Standing(
+        error=max(s.error for s in every),
+        peak=max(s.peak for s in every),
+        eps=max(s.eps for s in every),
+        faulty=any(s.faulty for s in every),
+        excused=any(s.excused for s in every),
+        diverged=any(s.diverged for s in every),
+    )
+
+
+class Graph:
+    """A trace, and which op made each of its values."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.producer: dict[int, int] = {}
+
+    def note(self, index: int) -> None:
+        op = self.trace.ops[index]
+        if op.kind == "op":
+            for value in set(op.outputs.values()) - set(op.inputs.values()):
+                self.producer.setdefault(value, index)
+
+    def chain(self, value: int, known: Callable[[int], bool]) -> tuple[list[int], set[int]]:
+        """The ops between a value and its nearest known ancestors, in order; and those ancestors."""
+        ops: set[int] = set()
+        roots, seen, todo = set(), {value}, [value]
+        while todo and len(ops) < LONGEST_CHAIN:
+            current = todo.pop()
+            if known(current):
+                roots.add(current)
+                continue
+            sources = set(self.trace.values[current].parents)
+            if (index := self.producer.get(current)) is not None:
+                ops.add(index)
+                sources.update(self.trace.ops[index].inputs.values())
+            todo.extend(sources - seen)
+            seen |= sources
+        return sorted(ops), roots
+
+
+class Ledger:
+    def __init__(self, actual: Trace, golden: Trace) -> None:
+        self.actual, self.golden = Graph(actual), Graph(golden)
+        for index in range(len(golden.ops)):
+            self.golden.note(index)
+        self.arrays: Mapping[int, Array] = {}  # the tensors of the op being judged
+        self.partner: dict[int, int] = {}
+        self.paired: set[tuple[int, int]] = set()
+        self.measured_golden: set[int] = set()
+        self.worst = 0.0  # the largest healthy error in the forward pass
+        self.coarsest = 0.0
+        self.forked = False  # a near tie fell the other way, so control flow may differ from here
+        self._standings: dict[int, Standing] = {}
+        self._differences: dict[tuple[int, int], Difference] = {}
+
+    def elements(self, ours: int, theirs: int) -> tuple[Array | None, Array | None]:
+        value = self.actual.trace.values[ours]
+        array = self.arrays.get(ours, self.actual.trace.elements(value))
+        return array, None if array is None else self.golden.trace.elements(self.golden.trace.values[theirs])
+
+    def difference(self, ours: int, theirs: int) -> Difference | None:
+        if (ours, theirs) not in self._differences:
+            values = self.actual.trace.values[ours], self.golden.trace.values[theirs]
+            found = measure(*values)
+            if found is None:
+                return None
+            if not found.identical and not found.mismatch:
+                arrays = self.elements(ours, theirs)
+                found = found if arrays[1] is None else measure(*values, *arrays) or found
+            self._differences[ours, theirs] = found
+        return self._differences[ours, theirs]
+
+    def standing(self, index: int) -> Standing:
+        if index not in self._standings:
+            # Parents come first, and without recursion: a buffer may have been written a million times.
+            values, todo = self.actual.trace.values, [index]
+            while todo:
+                if missing := [p for p in values[todo[-1]].parents if p not in self._standings]:
+                    todo.extend(missing)
+                else:
+                    current = todo.pop()
+                    self._standings[current] = self._derive(current)
+        return self._standings[index]
+
+    def _derive(self, index: int) -> Standing:
+        values = self.actual.trace.values
+        value = values[index]
+        merged = merge(self._standings[parent] for parent in value.parents)
+        error = self.summed_error(index, lambda parent: self._standings[parent].error)
+        return replace(merged, error=error, eps=max(merged.eps, eps_of(value.dtype)))
+
+    def summed_error(self, index: int, error_of: Callable[[int], float]) -> float:
+        """Absolute errors add up, however much the parts cancel."""
+        values = self.actual.trace.values
+        value, total = values[index], 0.0
+        for parent in value.parents:
+            summary = values[parent].summary
+            total += (error_of(parent) + eps_of(value.dtype) / 4) * (summary.norm if summary else 0.0)
+        worst = max(map(error_of, value.parents), default=0.0)
+        own = value.summary.norm if value.summary else 0.0
+        return max(total / own, worst) if own and not math.isnan(total) else worst
+
+    def inherit(self, op: Op) -> None:
+        """For outputs with nothing to be measured against."""
+        inherited = merge(map(self.standing, op.inputs.values()))
+        for index in set(op.outputs.values()) - set(op.inputs.values()) - self._standings.keys():
+            eps = max(inherited.eps, eps_of(self.actual.trace.values[index].dtype))
+            self._standings[index] = replace(inherited, eps=eps)
+
+    def settle(self, ours: int, theirs: int, flags: Standing, phase: str = "") -> None:
+        """Pair two values, and make their difference the error that consumers inherit."""
+        self.paired.add((ours, theirs))
+        self.partner[ours] = theirs
+        difference, dtype = self.difference(ours, theirs), self.actual.trace.values[ours].dtype
+        if difference is None:
+            return
+        self.measured_golden.add(theirs)
+        eps = max(flags.eps, eps_of(dtype))
+        self.coarsest = max(self.coarsest, eps)
+        if difference.identical:
+            self._standings[ours] = Standing(eps=eps, measured=True)
+            return
+        diverged = not flags.faulty and (dtype not in FLOATS or difference.error > 1e30)
+        self.forked |= diverged
+        error = 0.0 if diverged else difference.error
+        excused = flags.excused or diverged
+        self._standings[ours] = Standing(error, difference.peak, eps, True, flags.faulty, excused, diverged)
+        if phase == "forward" and not flags.faulty:
+            self.worst = max(self.worst, error)
+
+    def changes(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
+        """The arguments that changed, as (old, new); and the error of those computed from tensors."""
+        changes: dict[str, tuple[Any, Any]] = {}
+        drift = 0.0
+        if op.arguments != golden.arguments:
+            for key in {**golden.arguments, **op.arguments}:
+                old, new = golden.arguments.get(key, ...), op.arguments.get(key, ...)
+                if old != new:
+                    gap = _computed_gap(old, new)
+                    if gap <= min(16 * max(self.worst, 1e-7), 0.05):
+                        drift = max(drift, gap)
+                    else:
+                        changes[key] = old, new
+        if op.autocast != golden.autocast:
+            changes["autocast"] = golden.autocast, op.autocast
+        return changes, drift
+
+
+def _computed_gap(old: object, new: object) -> float:
+    """A float with many digits came from ``item()`` and inherits its error; nobody types one."""
+    if (
+        isinstance(old, float)
+        and isinstance(new, float)
+        and old
+        and any(float(f"{x:.4g}") != x for x in (old, new))
+    ):
+        return abs(new - old) / abs(old)
+    return math.inf

@@ -1,0 +1,155 @@
+"""An op and its golden partner: what it inherits, what a second look says, and the cause if it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.records import Op
+from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.look import Evidence, Look, Witness
+from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.result import Finding
+
+
+class Pair:
+    def __init__(
+        self,
+        ledger: Ledger,
+        index: int,
+        golden: Op,
+        witness: Witness | None,
+        inputs: Mapping[str, Standing],
+        drift: float,
+    ) -> None:
+        self.index, self.op, self.witness = index, ledger.actual.trace.ops[index], witness
+        self._ledger, self._golden, self._inputs, self._drift = ledger, golden, inputs, drift
+        self._values = ledger.actual.trace.values
+
+    @cached_property
+    def _eps(self) -> float:
+        return max(limits.eps_behind(self._golden, self._ledger.golden.trace), eps_of(self.op.precision))
+
+    @cached_property
+    def _merged(self) -> Standing:
+        return merge(self._inputs.values())
+
+    @cached_property
+    def _lanes(self) -> dict[str, list[Standing]]:
+        """A list op such as ``_foreach_add_`` is many ops side by side, one per position."""
+        lanes: dict[str, list[Standing]] = {}
+        if self.op.op.startswith(("_foreach_", "_fused_")) and self.op.phase == "forward":
+            for slot, standing in self._inputs.items():
+                lanes.setdefault(slot.partition(".")[2], []).append(standing)
+        return lanes
+
+    def inherited(self, slot: str) -> Standing:
+        lane = self._lanes.get(slot.rpartition(".")[2])
+        merged = merge([*lane, *self._lanes.get("", ())]) if lane else self._merged
+        hidden = self._ledger.worst if self.op.partial else 0.0
+        return replace(merged, error=max(merged.error, self._drift, hidden), eps=max(merged.eps, self._eps))
+
+    @cached_property
+    def _look(self) -> Look | None:
+        if self.witness is None:
+            return None
+        errors = {slot: min(standing.error, 1.0) for slot, standing in self._inputs.items()}
+        dtypes = {slot: self._values[value].dtype for slot, value in self.op.inputs.items()}
+        return Look(self.witness, errors, dtypes, self._eps)
+
+    def _redrawn(self) -> bool:
+        return self.op.generator != self._golden.generator or bool(
+            self.op.generator and self.op.device != self._golden.device
+        )
+
+    def _stray_write(self, slot: str) -> bool:
+        return slot.startswith("after.") and slot not in self._golden.outputs
+
+    def examine(self, slot: str, theirs: int, difference: Difference) -> Evidence:
+        golden = self._ledger.golden.trace.values[theirs]
+        terms = limits.terms((self._values[value] for value in self.op.inputs.values()), golden)
+        # The second look cannot disturb a number among the arguments, or a result saved for backward.
+        saved = [
+            s.error
+            for name, s in self._inputs.items()
+            if name.startswith(("out", "after.")) and self.op.forward is not None
+        ]
+        floor = limits.rounding(self._eps, terms)
+        if (
+            self._look
+            and not self._redrawn()
+            and not self._stray_write(slot)
+            and difference.mismatch not in ("shape", "dtype")
+        ):
+            extra = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
+            if evidence := self._look.examine(slot, golden, difference, floor + extra):
+                return evidence
+        if difference.mismatch or golden.dtype not in FLOATS:
+            return Evidence(Ruling(False, difference.error, 0.0, "exact match"))
+        limit = limits.blind(self.inherited(slot).error, self._eps, terms)
+        return Evidence(
+            Ruling(
+                difference.error <= limit, difference.error, limit, "rounding and the gain of its input error"
+            )
+        )
+
+    def finding(
+        self, slot: str, ours: int, theirs: int, ruling: Ruling, evidence: Evidence | None, *, inherited: bool
+    ) -> Finding:
+        value, golden = self._values[ours], self._ledger.golden.trace.values[theirs]
+        difference = self._ledger.difference(ours, theirs)
+        assert difference is not None
+        changes = self._ledger.changes(self.op, self._golden)[0]
+        cause, detail = "kernel", evidence.detail if evidence else ""
+        if changes:
+            cause, detail = "arguments", "it is called with other arguments"
+        elif self._redrawn():
+            cause, detail = (
+                "randomness",
+                "the generator was in another state: something else drew from it first",
+            )
+            if self.op.device != self._golden.device:
+                detail = f"{self.op.device} and {self._golden.device} draw other numbers from one seed"
+        elif self._stray_write(slot):
+            detail = (
+                f"it overwrote its argument {slot.removeprefix('after.')}, which it left alone in the golden"
+            )
+        elif difference.mismatch == "non-finite":
+            now, then = (side.summary.nonfinite if side.summary else None for side in (value, golden))
+            had_none = all(
+                (s := self._values[v].summary) is None or not s.nonfinite for v in self.op.inputs.values()
+            )
+            cause = "non-finite" if now and (had_none or not then or now[:3] != then[:3]) else cause
+            detail = "NaN or infinity in other places than in the golden"
+        elif inherited:
+            cause, detail = (
+                "inputs",
+                "the op is sound: the error that its inputs brought along breaks the rule",
+            )
+        if cause in ("kernel", "non-finite") and any(
+            self._values[v].origin == "blank" for v in self.op.inputs.values()
+        ):
+            detail += "; one of its inputs is uninitialised memory"
+        if evidence is None and cause in ("kernel", "non-finite"):
+            evidence = self.examine(
+                slot, theirs, difference
+            )  # a rule decided, but the repro needs a reference
+        error = self.inherited(slot).error
+        return Finding(
+            self.op,
+            cause,
+            detail,
+            self.index,
+            value,
+            slot,
+            ruling,
+            error,
+            changes,
+            self.witness,
+            evidence,
+            golden,
+        )

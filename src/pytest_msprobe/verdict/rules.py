@@ -1,0 +1,139 @@
+"""Tolerance rules: the limits that a user sets in place of the automatic ones."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.trace import dtypes
+from pytest_msprobe.trace.options import PHASES
+from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, spell
+
+if TYPE_CHECKING:  # rules are read at start-up, before NumPy is wanted
+    from pytest_msprobe.trace.records import Op
+
+SELECTORS = ("op", "module", "phase", "dtype", "device", "test")
+NUMBERS = ("rtol", "atol", "rel_l2", "cosine", "ulp")
+SWITCHES = ("exact", "ignore")
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    source: str
+    selectors: Mapping[str, Pattern] = field(default_factory=dict)
+    limits: Mapping[str, float] = field(default_factory=dict)
+
+    def selects(self, facts: Mapping[str, str]) -> bool:
+        return all(_selects(key, pattern, facts[key]) for key, pattern in self.selectors.items())
+
+    def describe(self) -> str:
+        parts = [f"{key} = {quote(spell(value))}" for key, value in self.selectors.items()]
+        parts += [f"{key} = {'true' if v is True else f'{v:g}'}" for key, v in self.limits.items()]
+        return f"{self.source} ({', '.join(parts)})"
+
+    def require_store(self, store: str, has_tensors: bool, name: str) -> None:
+        """A limit that the golden cannot evaluate is an error, never skipped."""
+        for key in self.limits:
+            if key in ("cosine", "ulp"):
+                possible, remedy = has_tensors, "store='tensor', or name the op in tensors="
+            elif key == "exact":
+                possible, remedy = store != "structure", "store='checksum' or the default store"
+            else:
+                possible, remedy = key == "ignore" or store in ("fingerprint", "tensor"), "the default store"
+            if not possible:
+                raise MsprobeError(
+                    f"{self.describe()} sets {key} for {name}, which a {store} golden cannot evaluate. "
+                    f"Record with {remedy}; or use another limit."
+                )
+
+
+def quote(text: str) -> str:
+    """A string that TOML and Python both read back as ``text``."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _selects(key: str, pattern: Pattern, fact: str) -> bool:
+    if key == "module":
+        return matches_module(pattern, fact)
+    if key == "test":
+        bare = fact.partition("[")[0]
+        name = bare.rpartition("::")[2]
+        return any(matches(pattern, text) for text in (fact, bare, name, name + fact[len(bare) :]))
+    return matches(pattern, fact)
+
+
+def parse_rules(given: object, source: str) -> list[Rule]:
+    if given is None:
+        return []
+    if isinstance(given, Mapping):
+        return [_parse(given, source)]
+    if isinstance(given, Sequence) and all(isinstance(item, Mapping) for item in given):
+        return [_parse(item, f"{source}, rule {number}") for number, item in enumerate(given, 1)]
+    raise MsprobeError(
+        f"{source}: expected a rule such as {{'op': 'gelu', 'rel_l2': 1e-3}}, or a list of them."
+    )
+
+
+def _parse(table: Mapping[Any, Any], source: str) -> Rule:
+    selectors: dict[str, Pattern] = {}
+    limits: dict[str, float] = {}
+    for key, value in table.items():
+        if key in SELECTORS:
+            selectors[key] = _selector(key, value, source)
+        elif key in SWITCHES:
+            if not isinstance(value, bool):
+                raise MsprobeError(f"{source}: {key} takes true or false, without quotes, not {value!r}.")
+            if value:
+                limits[key] = True
+        elif key in NUMBERS:
+            top = 1 if key == "cosine" else math.inf
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= top:
+                span = "from 0 to 1" if key == "cosine" else "of 0 or more"
+                raise MsprobeError(f"{source}: {key} takes a number {span}, without quotes, not {value!r}.")
+            limits[key] = float(value)
+        else:
+            raise MsprobeError(
+                f"{source}: unknown key {key!r}. {suggest(key, SELECTORS + NUMBERS + SWITCHES)}"
+            )
+    if not limits and not table.keys() & set(SWITCHES):
+        raise MsprobeError(f"{source}: the rule sets no limit. Add one of {', '.join(NUMBERS + SWITCHES)}.")
+    if len(limits) > 1 and limits.keys() & set(SWITCHES):
+        raise MsprobeError(f"{source}: {' and '.join(limits)} contradict each other. Keep one of them.")
+    return Rule(source, selectors, limits)
+
+
+def _selector(key: str, value: object, source: str) -> Pattern:
+    if isinstance(value, re.Pattern):
+        return value
+    if key == "dtype" and not isinstance(value, list | tuple):
+        value = value if isinstance(value, str) and "[" in value else dtypes.canonical(value)
+    if not isinstance(value, str):
+        raise MsprobeError(f"{source}: {key} takes one glob in quotes, not {value!r}. Write a rule for each.")
+    if key in ("phase", "device"):
+        value = value.strip().lower().partition(":")[0]
+    known = {"phase": PHASES, "dtype": dtypes.NAMES}.get(key)
+    if known and not any(matches(value, name) for name in known):
+        raise MsprobeError(f"{source}: unknown {key} {value!r}. {suggest(value, known)}")
+    return value
+
+
+class RuleBook:
+    """The rules of one check. The last match wins; one with no limit restores the automatic ones."""
+
+    def __init__(self, rules: Sequence[Rule], test: str) -> None:
+        self.rules = tuple(rules)
+        self.used: set[Rule] = set()
+        self._test = test
+
+    def for_op(self, op: Op, dtype: str) -> Rule | None:
+        if not self.rules:
+            return None
+        facts = {"op": op.op, "module": op.scope.module, "phase": op.phase, "device": op.device}
+        hits = [rule for rule in self.rules if rule.selects({**facts, "dtype": dtype, "test": self._test})]
+        self.used.update(hits)
+        return hits[-1] if hits and hits[-1].limits else None
