@@ -1,6 +1,6 @@
 """Are faults caught and blamed rightly, and do healthy runs pass? Prints the tables of docs/benchmarks.md.
 
-    python benchmarks/detection.py [faults] [alarms] [--only GLOB] [--level LEVEL] [--verbose]
+python benchmarks/detection.py [faults] [alarms] [--only GLOB] [--level LEVEL] [--verbose]
 """
 
 import argparse
@@ -56,21 +56,37 @@ def faults(work, options):
     run(work, jobs, "--msprobe-golden")
     elsewhere = run(work, jobs, BENCHMARK_PLANT="1", **OTHER_KERNELS["avx2"], **OTHER_KERNELS["MKL"])
     results = run(work, jobs, BENCHMARK_PLANT="1")
-    print("| Fault | Model | Blamed | Cause | Error | Right | Repro | Right under other kernels |\n" + "|---" * 8 + "|")
+    print(
+        "| Fault | Model | Blamed | Cause | Error | Right | Repro | Right under other kernels |\n"
+        + "|---" * 8
+        + "|"
+    )
     right = right_elsewhere = repros = 0
     for scenario, result, other in zip(scenarios, results, elsewhere, strict=True):
         culprit, repro = result["culprit"] or {}, "-"
         if scenario.fault in KERNELS:
             works = bool(result["repro"]) and [
-                pytest("-p", "fixtures.faults", result["repro"], PLANT=fault).returncode for fault in (scenario.fault, "")
+                pytest("-p", "fixtures.faults", result["repro"], PLANT=fault).returncode
+                for fault in (scenario.fault, "")
             ] == [1, 0]
             repros, repro = repros + works, "yes" if works else "**no**"
         here, there = blamed_rightly(scenario, culprit), blamed_rightly(scenario, other["culprit"])
         right, right_elsewhere = right + here, right_elsewhere + there
         blamed = f"`{culprit['op']}` {culprit['phase']}" if culprit else "nothing"
         error = f"{culprit['error']:.1e}" if culprit.get("error") else "-"
-        cells = [scenario.fault, f"{scenario.architecture} {scenario.dtype}", blamed, culprit.get("cause", "-"), error]
-        print("|", " | ".join([*cells, "yes" if here else "**no**", repro, "yes" if there else "**no**"]), "|", flush=True)
+        cells = [
+            scenario.fault,
+            f"{scenario.architecture} {scenario.dtype}",
+            blamed,
+            culprit.get("cause", "-"),
+            error,
+        ]
+        print(
+            "|",
+            " | ".join([*cells, "yes" if here else "**no**", repro, "yes" if there else "**no**"]),
+            "|",
+            flush=True,
+        )
         if options.verbose and (not here or "no" in repro or not there):
             print(result["text"], other["text"], sep="\n\n", file=sys.stderr)
     kernel_faults = sum(scenario.fault in KERNELS for scenario in scenarios)
@@ -88,9 +104,20 @@ def alarms(work, options):
     for job, golden, *results in zip(jobs, recorded, *columns, strict=True):
         cells = [f"{result['output_error']:.0e}" if result["passed"] else "**alarm**" for result in results]
         size = f"{Path(golden['golden']).expanduser().stat().st_size / 1000:.0f} kB"
-        print("|", " | ".join([f"{job[0]} {job[1]}", str(min(r["compared"] for r in results)), size, *cells]).replace("0e+00", "0"), "|")
+        print(
+            "|",
+            " | ".join(
+                [f"{job[0]} {job[1]}", str(min(r["compared"] for r in results)), size, *cells]
+            ).replace("0e+00", "0"),
+            "|",
+        )
         for result in results if options.verbose else ():
-            print(*filter(None, [result["text"], *result["notes"]]), sep="\n", end="\n" * bool(result["text"] or result["notes"]), file=sys.stderr)
+            print(
+                *filter(None, [result["text"], *result["notes"]]),
+                sep="\n",
+                end="\n" * bool(result["text"] or result["notes"]),
+                file=sys.stderr,
+            )
     false = sum(not result["passed"] for column in columns for result in column)
     print(f"\nFalse alarms: {false} in {len(jobs) * len(columns)} checks.")
     return not false

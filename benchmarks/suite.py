@@ -24,7 +24,9 @@ def jobs():
 def test_step(msprobe, job):
     architecture, dtype, scenario = job
     model, step = ARCHITECTURES[architecture](getattr(torch, dtype))
-    fault = SCENARIO[scenario].planted(model) if scenario and os.environ.get("BENCHMARK_PLANT") else nullcontext()
+    fault = (
+        SCENARIO[scenario].planted(model) if scenario and os.environ.get("BENCHMARK_PLANT") else nullcontext()
+    )
     text = ""
     try:
         with fault, msprobe.golden(model, level=os.environ.get("BENCHMARK_LEVEL", "mix")) as check:

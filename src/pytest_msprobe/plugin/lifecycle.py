@@ -26,7 +26,7 @@ def _generators() -> Iterator[Callable[[int], None]]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        seeders = [
+        seeders: list[Callable[[int], object]] = [
             random.seed,
             np.random.seed,
             *(stack.enter_context(f.seeded()) for f in frameworks.installed()),

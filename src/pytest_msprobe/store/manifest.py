@@ -72,7 +72,8 @@ def encode(trace: Trace) -> tuple[dict[str, Any], dict[str, Array]]:
         ops.append(
             _plain(replace(op, inputs=inputs, outputs=outputs, forward=forward)) | {"scope": _plain(op.scope)}
         )
-    arrays, values, summaries = _Arrays(), [], []
+    arrays, values = _Arrays(), []
+    summaries: list[dict[str, Any]] = []
     digests: dict[str, int] = {}
     for value in (trace.values[index] for index in numbers):
         entry = _plain(

@@ -6,6 +6,7 @@ Such stretches come from refactors and changed arguments, and at the module leve
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -47,7 +48,7 @@ class Chains:
         difference, standing = ledger.difference(ours, theirs), ledger.standing(ours)
         value = self._actual.values[ours]
         if difference is None:
-            return Ruling(True, 0.0, 0.0, "shape and dtype")
+            return Ruling(not (standing.unpaired and value.origin == "blank"), 0.0, 0.0, "shape and dtype")
         limit, rule = limits.gate(standing.error, value.dtype), "the error inherited from upstream"
         if (ours, theirs) in ledger.paired or difference.identical:
             return Ruling(True, difference.error, max(limit, difference.error), rule)
@@ -115,7 +116,9 @@ class Chains:
         for slot, output in op.outputs.items():
             error = look.forecast(slot, values[output], ties=ties) if look else None
             terms = limits.terms((values[i] for i in op.inputs.values()), values[output])
-            noise = limits.rounding(own_eps, terms) / limits.GAIN
+            noise = (
+                limits.rounding(own_eps, terms) + limits.half_sums(values[output], op.phase, terms)
+            ) / limits.GAIN
             passed_on = max(errors.values(), default=0.0) if error is None else error
             self._forecasts[output, ties] = math.hypot(passed_on, noise), blind or error is None
 
@@ -156,22 +159,38 @@ class Chains:
                 last = self._actual.ops[working[-1]]
                 names = ", ".join(dict.fromkeys(self._actual.ops[i].op for i in working))
                 detail = f"it is one of {len(working)} ops ({names}); level='mix' tells which"
-                found = Finding(
-                    replace(seen_at, scope=last.scope, location=last.location), "kernel", detail, at
-                )
+                kind = self._actual.modules.get(last.scope.module, last.op)
+                module = replace(seen_at, op=kind, scope=last.scope, location=last.location)
+                found = Finding(module, "kernel", detail, at)
         if found is None and value.parents:
-            writer = self._ledger.actual.producer.get(value.parents[-1], at)
-            same = len(value.parents) == len(self._golden.values[theirs].parents)
-            detail = (
-                "memory that it wrote, or a sum that its gradient went into, differs though the parts agree"
+            found = self._bad_parts(at, ours, theirs)
+        if found is None and (ours, theirs) in self._ledger.paired:  # it broke a rule set for the record
+            maker = self._ledger.actual.producer.get(ours, at)
+            found = Finding(
+                self._actual.ops[maker], "inputs", "the op is sound, but its result breaks the rule", maker
             )
-            found = Finding(self._actual.ops[writer], "kernel" if same else "structure", detail, writer)
         found = found or Finding(seen_at, "structure", "it is another tensor than in the golden", at)
         if found.op.name != seen_at.name:
             found.detail += f"; seen at {seen_at.name}"
         found.ruling, found.value = found.ruling or ruling, found.value or value
         found.golden = found.golden or self._golden.values[theirs]
         return found
+
+    def _bad_parts(self, at: int, ours: int, theirs: int) -> Finding:
+        """For a derived value that differs although its parents do not."""
+        parents = self._actual.values[ours].parents
+        writer = self._ledger.actual.producer.get(parents[-1], at)
+        op = self._actual.ops[writer]
+        if len(parents) != len(self._golden.values[theirs].parents):
+            return Finding(
+                op, "structure", "its result is combined with other tensors than in the golden", writer
+            )
+        detail = (
+            "the sum that its gradient goes into is wrong"
+            if op.phase == "backward"
+            else "it wrote outside its output"
+        )
+        return Finding(op, "kernel", detail, writer)
 
     def outside(self, at: int, ours: int, theirs: int) -> Finding:
         """For a value that came from outside the watched code."""
@@ -181,8 +200,10 @@ class Chains:
         return Finding(self._actual.ops[at], CAUSE_OF[value.origin], detail, at, value, golden=golden)
 
     def _first_change(self, mine: list[int], gold: list[int], at: int) -> Finding | None:
-        ours = [i for i in mine if not _changes_nothing(self._actual.ops[i], self._actual)]
-        theirs = [i for i in gold if not _changes_nothing(self._golden.ops[i], self._golden)]
+        ours, theirs = (
+            _effective(mine, self._actual, gold, self._golden),
+            _effective(gold, self._golden, mine, self._actual),
+        )
         codes: dict[Hashable, int] = {}
         keys = [
             [
@@ -191,9 +212,10 @@ class Chains:
             ]
             for trace, side in ((self._actual, ours), (self._golden, theirs))
         ]
-        for tag, start, end, golden_start, golden_end in Indel.opcodes(*keys):
+        for edit in Indel.opcodes(*keys):
+            tag, start, golden_start = edit.tag, edit.src_start, edit.dest_start
             if tag == "equal":
-                for index, old in zip(ours[start:end], theirs[golden_start:golden_end], strict=True):
+                for index, old in zip(ours[start : edit.src_end], theirs[golden_start:], strict=False):
                     if found := self._compare_calls(index, self._golden.ops[old]):
                         return found
                 continue
@@ -235,8 +257,12 @@ class Chains:
             return None
         if changes:
             return Finding(op, "arguments", "it is called with other arguments", index, changes=changes)
-        if any(self._ledger.standing(a).measured and not self.assess(a, g).passed for a, g in inputs):
-            return Finding(op, "structure", "it is given other tensors than in the golden", index)
+        for ours, theirs in inputs:
+            known = self._ledger.standing(ours).measured or theirs in self._ledger.measured_golden
+            if (known or values[ours].parents) and not self.assess(ours, theirs).passed:
+                if not known:
+                    return self._bad_parts(index, ours, theirs)
+                return Finding(op, "structure", "it is given other tensors than in the golden", index)
         if op.generator != golden.generator:
             return Finding(op, "randomness", "the generator was in another state", index)
         return None
@@ -254,6 +280,16 @@ class Chains:
                         witness=self._witnesses[index], evidence=evidence,
                     )  # fmt: skip
         return None
+
+
+def _effective(ops: list[int], trace: Trace, others: list[int], other_trace: Trace) -> list[int]:
+    """Without the ops that change nothing, unless the other side has a working op of that name to spare."""
+
+    def working(indices: list[int], where: Trace) -> Counter[str]:
+        return Counter(where.ops[i].op for i in indices if not _changes_nothing(where.ops[i], where))
+
+    spare = working(others, other_trace) - working(ops, trace)
+    return [i for i in ops if trace.ops[i].op in spare or not _changes_nothing(trace.ops[i], trace)]
 
 
 def _changes_nothing(op: Op, trace: Trace) -> bool:

@@ -47,7 +47,7 @@ def _loose_ends(trace: Trace) -> list[tuple[int, str, int]]:
         elif op.kind == "op" and op.phase == "forward":
             used.update(set(op.inputs.values()) - set(op.outputs.values()))
     everywhere = any(trace.options.get(key) for key in ("ops", "modules", "between", "tokens"))
-    ends = {}
+    ends: dict[int, tuple[int, str, int]] = {}
     for index, op in enumerate(trace.ops):
         outside = everywhere or (
             op.scope.call < 0 and op.phase == "forward" and "backward" not in op.scope.lane
@@ -65,8 +65,8 @@ def _compare_loose_ends(judge: Judge) -> None:
     ledger = judge.ledger
     ours, theirs = _loose_ends(judge.actual), _loose_ends(judge.golden)
     by_shape: dict[tuple[int, ...], deque[tuple[int, str, int]]] = defaultdict(deque)
-    for end in sorted(ours, key=lambda end: ledger.standing(end[2]).measured):
-        by_shape[judge.actual.values[end[2]].shape].append(end)
+    for loose in sorted(ours, key=lambda end: ledger.standing(end[2]).measured):
+        by_shape[judge.actual.values[loose[2]].shape].append(loose)
     spare = {end: None for end in ours if not ledger.standing(end[2]).measured}
     for index, _, value in theirs:
         if value in ledger.measured_golden or judge.verdict.findings:

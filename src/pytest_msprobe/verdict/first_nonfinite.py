@@ -19,9 +19,9 @@ def _born_in(op: Op, trace: Trace) -> str | None:
     filled = [fill for fill in _FILLS if fill in op.arguments.values()]
     masked = any(value.summary and value.summary.masked for value in inputs)
     for value in inputs:
-        if value.origin != "op" and not value.parents and value.summary and value.summary.nonfinite:
-            if value.summary.nonfinite.nan:
-                return f"is given NaN in {value.name or 'an input'}"
+        found = value.summary.nonfinite if value.summary else None
+        if found and found.nan and value.origin != "op" and not value.parents:
+            return f"is given NaN in {value.name or 'an input'}"
     for summary in (trace.values[index].summary for index in op.outputs.values()):
         if summary is None or summary.nonfinite is None:
             continue

@@ -51,7 +51,7 @@ class Judge:
                 else:
                     self._unmatched(op, slot)
         elif partner is None:
-            self.ledger.inherit(op)
+            self.ledger.inherit(op, paired=False)
             self.chains.remember(index, witness)
             for slot in op.outputs:
                 self._unmatched(op, slot)
@@ -63,7 +63,7 @@ class Judge:
         """The golden op that took the same inputs. An op with none is judged further downstream."""
         ledger, expected = self.ledger, self.aligner.expected(op)
         if op.kind != "op":
-            return expected if expected is not None else self._renamed(op)
+            return self._pick_record(op, expected)
         lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).faulty or s.diverged}
         fallback = None
         for index in self.aligner.candidates(
@@ -87,17 +87,25 @@ class Judge:
                 fallback = index
         return fallback
 
-    def _renamed(self, op: Op) -> int | None:
-        """A result under a new name, as when a layer moves into a container."""
-        if op.kind not in ("gradient", "state"):
-            return None
-        for index in self.aligner.candidates(op, ()):
+    def _pick_record(self, op: Op, expected: int | None) -> int | None:
+        """By name, unless names have shifted, as they do when a layer moves or joins a container."""
+
+        def agrees(index: int) -> bool:
             theirs = self.golden.ops[index].outputs
-            if theirs.keys() == op.outputs.keys() and all(
+            return theirs.keys() == op.outputs.keys() and all(
                 self.chains.assess(value, theirs[slot]).passed for slot, value in op.outputs.items()
-            ):
-                return index
-        return None
+            )
+
+        standings = [self.ledger.standing(value) for value in op.outputs.values()]
+        if op.kind in ("output", "save") or any(s.faulty for s in standings):
+            return expected
+        if op.kind != "module":
+            return next(filter(agrees, self.aligner.candidates(op, ())), expected)
+        if expected is None or agrees(expected):
+            return expected
+        # A value that is right but in another place fails further on, if the change matters.
+        moved = all(s.measured for s in standings) or self.golden.ops[expected].op != op.op
+        return None if moved else expected
 
     def _from_outside(self, ours: int, theirs: int) -> bool:
         origin = self.actual.values[ours].origin
@@ -152,6 +160,8 @@ class Judge:
         ledger, op, value = self.ledger, self.actual.ops[index], self.actual.values[ours]
         standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
         rule, ruling = self._rule(op, value), None
+        if rule and op.kind != "save" and rule.selectors.get("op", op.op) != op.op:
+            rule = None  # a glob over ops is not meant for "grad" or "Linear"
         if rule and standing.measured and "op" not in rule.selectors and "ignore" not in rule.limits:
             rule = None  # the op that made this value has answered to the rule already
         if difference is None:
@@ -213,15 +223,15 @@ class Judge:
         standings = {slot: ledger.standing(value) for slot, value in op.inputs.items()}
         if changes and op.phase == "forward" and not merge(standings.values()).faulty:
             self.respelled.append(op)
-        ledger.inherit(op)
+        ledger.inherit(op, paired=True)
         call = Pair(ledger, index, golden, witness, standings, drift)
         for slot in {**op.outputs, **golden.outputs}:
             # An argument that only one side wrote is compared with the other side's, untouched.
             untouched = slot.removeprefix("after.") if slot.startswith("after.") else ""
-            ours, theirs = (side.outputs.get(slot, side.inputs.get(untouched)) for side in (op, golden))
-            if ours is not None and theirs is not None:
-                self._judge_output(call, slot, ours, theirs)
-            elif ours is not None:
+            now, then = (side.outputs.get(slot, side.inputs.get(untouched)) for side in (op, golden))
+            if now is not None and then is not None:
+                self._judge_output(call, slot, now, then)
+            elif now is not None:
                 self._unmatched(op, slot)
 
     def _admit(self, index: int, slot: str, ours: int, theirs: int) -> None:

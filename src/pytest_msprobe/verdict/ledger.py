@@ -20,6 +20,7 @@ class Standing:
     peak: float = 0.0
     eps: float = 0.0  # the coarsest rounding upstream
     measured: bool = False
+    unpaired: bool = False  # an op with no partner lies between it and the nearest measured values
     faulty: bool = False  # it differs because of a fault that has been named
     excused: bool = False  # a rule or a near tie upstream accounts for a large error
     diverged: bool = False  # it differs in a way that no error figure describes: an index, a shape
@@ -31,6 +32,7 @@ def merge(standings: Iterable[Standing]) -> Standing:
         error=max(s.error for s in every),
         peak=max(s.peak for s in every),
         eps=max(s.eps for s in every),
+        unpaired=any(s.unpaired for s in every),
         faulty=any(s.faulty for s in every),
         excused=any(s.excused for s in every),
         diverged=any(s.diverged for s in every),
@@ -130,12 +132,12 @@ class Ledger:
         own = value.summary.norm if value.summary else 0.0
         return max(total / own, worst) if own and not math.isnan(total) else worst
 
-    def inherit(self, op: Op) -> None:
+    def inherit(self, op: Op, *, paired: bool) -> None:
         """For outputs with nothing to be measured against."""
         inherited = merge(map(self.standing, op.inputs.values()))
         for index in set(op.outputs.values()) - set(op.inputs.values()) - self._standings.keys():
             eps = max(inherited.eps, eps_of(self.actual.trace.values[index].dtype))
-            self._standings[index] = replace(inherited, eps=eps)
+            self._standings[index] = replace(inherited, eps=eps, unpaired=inherited.unpaired or not paired)
 
     def settle(self, ours: int, theirs: int, flags: Standing, phase: str = "") -> None:
         """Pair two values, and make their difference the error that consumers inherit."""
@@ -154,7 +156,15 @@ class Ledger:
         self.forked |= diverged
         error = 0.0 if diverged else difference.error
         excused = flags.excused or diverged
-        self._standings[ours] = Standing(error, difference.peak, eps, True, flags.faulty, excused, diverged)
+        self._standings[ours] = Standing(
+            error,
+            difference.peak,
+            eps,
+            measured=True,
+            faulty=flags.faulty,
+            excused=excused,
+            diverged=diverged,
+        )
         if phase == "forward" and not flags.faulty:
             self.worst = max(self.worst, error)
 

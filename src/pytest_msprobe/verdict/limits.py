@@ -39,6 +39,14 @@ def rounding(eps: float, terms: float = 1) -> float:
     return 1.5 * eps + min(eps, EPS32) * (16 + math.sqrt(terms))
 
 
+def half_sums(output: Value, phase: str, terms: float) -> float:
+    """torch's own CPU kernels sum the gradients of biases and norm weights in the half type itself."""
+    eps = eps_of(output.dtype)
+    return (
+        eps * math.sqrt(terms) / 2 if eps > EPS32 and phase == "backward" and len(output.shape) <= 1 else 0.0
+    )
+
+
 def blind(inherited: float, eps: float, terms: float = 1) -> float:
     return BLIND_GAIN * inherited + rounding(eps, terms) * (2 if eps > EPS32 else 4)
 

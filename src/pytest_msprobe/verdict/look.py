@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ Arrays = Mapping[str, Array]
 REACH = 6.0  # how many times its measured error an input is pushed, to find the ties near it
 ROUNDS = 5  # pushes in opposite directions; each round finds a tie between two elements half the time
 SLACK = 3.0  # a fingerprint can overstate a distance, and a reference is only one sample
+NOISE = 0.5  # an output that its inputs' errors can move this far is noise, and proves nothing
 
 
 class Witness(Protocol):
@@ -44,6 +46,20 @@ class Evidence:
     reference: Array | None = None  # set if it sides with the golden, and so can be a repro's answer
     own_limit: float = 0.0  # a sound kernel's relative distance from the reference
     element_limit: float = 0.0  # set if single elements are wrong: the allowance for each
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What is known of an output before any rerun."""
+
+    terms: float  # the length of the sum behind each element
+    unseen: float = 0.0  # error from sources that a rerun cannot disturb
+    half_sums: float = 0.0  # the error of summing in a half type, where stock kernels are known to
+
+    @property
+    def cancellation(self) -> float:
+        """Rounding the partial sums does this many times the harm of rounding the inputs."""
+        return 8 + 2 * math.sqrt(self.terms)
 
 
 class Look:
@@ -119,6 +135,17 @@ class Look:
             steps[slot] = size * noise * (np.abs(body) + typical) / 2
         return steps
 
+    def _unlucky_disturbances(self) -> Iterator[Arrays]:
+        """Real errors are not spread evenly, and can lie where they do the most harm."""
+        yield self._disturbance(1, aligned=True)  # all leaning one way, they add up in a sum
+        steps = dict(self._disturbance(2))
+        for slot, step in steps.items():  # or they sit where the other operand is large
+            for other, x in self._inputs.items():
+                if other != slot and x.size == step.size:
+                    weighted = np.sign(step) * np.where(np.isfinite(x) & ~is_mask(x), x, 0.0)
+                    steps[slot] = weighted * (norm(step) / (norm(weighted) or 1.0))
+        yield steps
+
     def _displaced(self, steps: Arrays, sign: int = 1) -> Arrays:
         inputs = {slot: self._inputs[slot] + sign * step for slot, step in steps.items()}
         for slot, x in inputs.items():
@@ -130,9 +157,8 @@ class Look:
         """Widen, one run at a time, the envelope of outputs that the inputs' errors can produce."""
         if not any(self._errors.get(slot) for slot in self._inputs):
             return
-        for index in range(ROUNDS + 1):
-            # Errors that all lean one way add up in a sum, where random ones cancel.
-            steps = self._disturbance(1, aligned=True) if index == 1 else self._disturbance(REACH, ties=True)
+        random = (self._disturbance(REACH, ties=True) for _ in range(ROUNDS))
+        for steps in chain(islice(random, 1), self._unlucky_disturbances(), random):
             for sign in (1, -1):
                 for slot, moved in self._displaced(steps, sign).items():
                     self._envelope[slot] = np.maximum(self._envelope.get(slot, 0.0), moved)
@@ -144,13 +170,18 @@ class Look:
             if reach >= needed or next(self._pushes, "done") == "done":
                 return reach
 
-    def examine(self, slot: str, golden: Value, difference: Difference, floor: float) -> Evidence | None:
+    def examine(
+        self, slot: str, golden: Value, difference: Difference, allowed: Allowance
+    ) -> Evidence | None:
         """Judge one output. None if the op cannot be run again."""
         output = self._witness.outputs().get(slot)
         reference = (self._reference or {}).get(slot)
         if output is None or reference is None or reference.size != output.size:
             return None
-        theirs = _distance(reference, golden)
+        theirs, floor = (
+            _distance(reference, golden),
+            limits.rounding(self._eps, allowed.terms) + allowed.unseen,
+        )
         if difference.mismatch:
             sound = theirs <= limits.ceiling(self._eps) or difference.mismatch == "bits"
             ruling = Ruling(False, difference.error, 0.0, "exact match")
@@ -163,30 +194,30 @@ class Look:
 
         error, ours = difference.error, difference.gauge(_gap(output, reference), reference)
         if error > floor or ours > floor:
-            floor += 8 * size(self._conditioning) * self._repeatable
+            floor += allowed.cancellation * size(self._conditioning) * self._repeatable
         own_limit = floor + SLACK * theirs
+        if ours > own_limit and allowed.half_sums:
+            own_limit += min(allowed.half_sums, SLACK * size(self._jitter))
         if ours > own_limit:
-            detail = (
-                f"redone in float64 from the same inputs: this run is {ours:.1e} off, the golden {theirs:.1e}"
-            )
+            detail = f"against a rerun in float64, this run is {ours:.1e} off and the golden {theirs:.1e}"
             if not self._precise:
                 detail = f"run again on the same inputs, it gives a result {ours:.1e} away"
             return Evidence(Ruling(False, error, floor, "rounding"), detail, reference, own_limit)
-        if outliers := self._outliers(slot, output, reference, golden, difference):
+        if outliers := self._outliers(slot, output, reference, golden, difference, allowed):
             return outliers
-        limit = floor
+        limit = floor + allowed.half_sums
         if error > limit and self._repeatable:
             limit += self._reach(slot, difference, reference, error - limit)
         if error > limit and self._repeatable and min(ours, theirs) > floor / SLACK:
             limit += SLACK * min(ours, theirs, SLACK * size(self._jitter))
+        if limit >= NOISE:
+            limit = max(limit, error)
         ruling = Ruling(error <= limit, error, limit, "rounding and the reach of its input error")
         if ruling.passed:
             return Evidence(ruling)
         if not self._repeatable:
             return Evidence(ruling, "it gives another result each time it runs on the same inputs")
-        return Evidence(
-            ruling, "run again with its inputs disturbed by their error, it stays far from the golden"
-        )
+        return Evidence(ruling, "neither rounding nor the error of its inputs accounts for the difference")
 
     def _examine_discrete(
         self, slot: str, output: Array, reference: Array, difference: Difference, theirs: float
@@ -198,7 +229,7 @@ class Look:
         wrong = np.count_nonzero(output != reference)
         limit = 2 * difference.gauge(tied, reference) * (SLACK if wrong else 0) * self._repeatable
         if wrong and not limit and theirs < difference.error / 2:
-            detail = f"{wrong} of {output.size} elements differ from a rerun in float64, which sides with the golden"
+            detail = f"{wrong} of {output.size} elements differ from a rerun in float64"
             return Evidence(Ruling(False, difference.error, 0.0, "exact match"), detail, reference)
         if difference.error > limit and self._repeatable:
             limit += self._reach(slot, difference, reference, difference.error - limit)
@@ -206,28 +237,35 @@ class Look:
         return Evidence(Ruling(difference.error <= limit, difference.error, limit, rule))
 
     def _outliers(
-        self, slot: str, output: Array, reference: Array, golden: Value, difference: Difference
+        self,
+        slot: str,
+        output: Array,
+        reference: Array,
+        golden: Value,
+        difference: Difference,
+        allowed: Allowance,
     ) -> Evidence | None:
         """A few wrong elements can weigh less than the rounding of all the others."""
-        share = 8 * self._eps + 128 * min(self._eps, EPS32)
+        share = 8 * (self._eps + allowed.unseen) + 128 * min(self._eps, EPS32)
+        size = np.abs(reference) + difference.scale / math.sqrt(output.size)
         gap = _gap(output, reference)
-        allowance = share * (np.abs(reference) + difference.scale / math.sqrt(output.size))
-        wrong = gap > allowance
-        if wrong.any() and slot in self._conditioning:
-            wrong &= gap > allowance + 32 * self._conditioning[slot]
+        wrong = gap > share * size
+        if wrong.any() and (cancelled := self._conditioning.get(slot)) is not None:
+            typical = norm(cancelled) / math.sqrt(cancelled.size)
+            wrong &= gap > share * size + 4 * allowed.cancellation * (cancelled + typical)
         if not wrong.any():
             return None
+        # They count only if the golden does not share them, and the kernel's own noise is smaller.
+        worst = float((gap[wrong] / size[wrong]).max())
         mended = _distance(np.where(wrong, reference, output), golden)
-        if (
-            mended > _distance(output, golden) / 2
-            and difference.peak < float((gap / allowance)[wrong].max()) * share / 2
-        ):
+        if mended > _distance(output, golden) / 2 and difference.peak < worst / 2:
             return None
         if slot in self._jitter and norm(self._jitter[slot][wrong]) > norm(gap[wrong]) / 8:
             return None
-        worst = float((gap / allowance)[wrong].max()) * share
-        detail = f"{wrong.sum()} of {output.size} elements, the first at flat index {wrong.argmax()}, differ from float64"
-        ruling = Ruling(False, worst, share, "rounding", "relative error of the worst element")
+        detail = (
+            f"{wrong.sum()} of {output.size} elements are wrong, the first at flat index {wrong.argmax()}"
+        )
+        ruling = Ruling(False, worst, share, "rounding", "error of the worst element")
         return Evidence(ruling, detail, reference, element_limit=share)
 
     def forecast(self, slot: str, value: Value, *, ties: bool) -> float | None:

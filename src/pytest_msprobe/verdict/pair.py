@@ -11,7 +11,7 @@ from pytest_msprobe.trace.records import Op
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Evidence, Look, Witness
+from pytest_msprobe.verdict.look import Allowance, Evidence, Look, Witness
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.result import Finding
 
@@ -78,19 +78,20 @@ class Pair:
             for name, s in self._inputs.items()
             if name.startswith(("out", "after.")) and self.op.forward is not None
         ]
-        floor = limits.rounding(self._eps, terms)
         if (
             self._look
             and not self._redrawn()
             and not self._stray_write(slot)
             and difference.mismatch not in ("shape", "dtype")
         ):
-            extra = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
-            if evidence := self._look.examine(slot, golden, difference, floor + extra):
+            unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
+            allowed = Allowance(terms, unseen, limits.half_sums(golden, self.op.phase, terms))
+            if evidence := self._look.examine(slot, golden, difference, allowed):
                 return evidence
         if difference.mismatch or golden.dtype not in FLOATS:
             return Evidence(Ruling(False, difference.error, 0.0, "exact match"))
         limit = limits.blind(self.inherited(slot).error, self._eps, terms)
+        limit += limits.half_sums(golden, self.op.phase, terms)
         return Evidence(
             Ruling(
                 difference.error <= limit, difference.error, limit, "rounding and the gain of its input error"

@@ -29,7 +29,7 @@ _SIMPLE = (
     *CONSTANTS,
 )
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|mps|hpu|mtia|meta)(:\d+)?")
-_HARMLESS_TEXT = re.compile(r"[a-z_]{0,12}")
+_HARMLESS_TEXT = re.compile(r"[A-Za-z_]{0,16}")
 _LONGEST_LIST = 32
 
 
@@ -98,6 +98,11 @@ def is_device(leaf: object) -> bool:
     return isinstance(leaf, torch.device) or (isinstance(leaf, str) and bool(_DEVICE.fullmatch(leaf)))
 
 
+def may_be_private(leaf: object, native: bool) -> bool:
+    """Text that a user's own function takes may be a path or a key, unless it is one plain word."""
+    return isinstance(leaf, str) and not (native or is_device(leaf) or _HARMLESS_TEXT.fullmatch(leaf))
+
+
 def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
     """The arguments that are not tensors, as JSON. Devices are left out: a golden travels between them."""
     found = {}
@@ -120,10 +125,8 @@ def _literal(value: Any, native: bool) -> Any:
         return "<device>"
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, str):  # text that a user's own function takes may be a path or a key
-        return (
-            str(value) if (native and len(value) <= 64) or _HARMLESS_TEXT.fullmatch(value) else _hashed(value)
-        )
+    if isinstance(value, str):
+        return _hashed(value) if may_be_private(value, native) else str(value)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):

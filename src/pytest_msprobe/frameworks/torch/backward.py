@@ -131,9 +131,9 @@ class Backward:
                 exits.append((position, f"grad.{slot_of}", self.inbox(target), number))
             self._hook(node, group, entries.get(node, {}), exits)
 
-    def adopt(self, roots: Iterable[Any]) -> None:
+    def adopt(self, roots: Iterable[torch.Tensor]) -> None:
         """Give an op of its own to each node that no recorded call created."""
-        recorder, todo = self._recorder, list(roots)
+        recorder, todo = self._recorder, list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
         seen = set(todo)
         while todo:
             node = todo.pop()

@@ -53,7 +53,7 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
             with self:
                 return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
         # Without these keys a kernel's inner calls ignore lazy conjugation, and complex pinv is wrong.
-        excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.Conjugate).remove(keys.Negative)  # type: ignore[attr-defined]
+        excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.Conjugate).remove(keys.Negative)
         with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
             return self._handler(func, args, kwargs)
 
@@ -65,8 +65,8 @@ def _is_whole_composite(func: Any) -> bool:
         or not torch._C._dispatch_has_kernel(func.name())
     ):
         return False
-    keys = ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd", "NestedTensorCPU")
-    return [torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in keys][:3] == [
+    keys = ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd")
+    return [torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in keys] == [
         True,
         False,
         False,
@@ -89,7 +89,7 @@ def _without_recorders() -> Iterator[None]:
 
 
 def keeping_fused_paths(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """Attention layers leave their fused kernel when they find a mode. It is what users ship, so hide ours."""
+    """Attention layers give up their fused kernel, which is what users ship, if they find a mode."""
 
     def answer(tensors: Any) -> bool:
         if sys._getframe(1).f_globals.get("__name__") not in (*_FUSING, __name__):

@@ -18,10 +18,8 @@ from pytest_msprobe.trace.records import Origin, Scope
 
 def _inner(module: nn.Module) -> nn.Module:
     """A compiled module is a wrapper, which must not show in the paths."""
-    inner: nn.Module = (
-        module._modules.get("_orig_mod") or module if "_orig_mod" in module._modules else module
-    )
-    return inner
+    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+    return module if inner is None else inner
 
 
 def _roots(model: object) -> dict[str, nn.Module]:
@@ -29,7 +27,7 @@ def _roots(model: object) -> dict[str, nn.Module]:
         return {}
     if isinstance(model, nn.Module):
         return {"": model}
-    models = list(
+    models: list[Any] = list(
         model.values()
         if isinstance(model, Mapping)
         else model
@@ -72,11 +70,10 @@ class ModuleTree:
         if id(module) in self._paths:
             return
         self._paths[id(module)] = path, module
+        scripted = isinstance(module, torch.jit.ScriptModule)
         self._recorder.builder.trace.modules[path] = (
-            getattr(module, "original_name", None)
-            if isinstance(module, torch.jit.ScriptModule)
-            else type(module).__name__
-        )  # type: ignore[assignment]
+            str(module.original_name) if scripted else type(module).__name__
+        )
         prefix = f"{path}." if path else ""
         owned: Sequence[tuple[Origin, Mapping[str, Any]]] = (
             ("parameter", module._parameters),

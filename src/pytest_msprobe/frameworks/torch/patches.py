@@ -29,7 +29,9 @@ def unguarded(func: Any) -> Callable[..., Any]:
     ``redispatch_function`` does the same, but only in recent versions of torch.
     """
     func = inspect.unwrap(func)
-    guards = dict.fromkeys(("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"), _never)
+    guards = dict.fromkeys(
+        ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"), _never
+    )
     copy = FunctionType(
         func.__code__, func.__globals__ | guards, func.__name__, func.__defaults__, func.__closure__
     )

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -16,17 +16,15 @@ from pytest_msprobe.frameworks.protocol import Sink
 from pytest_msprobe.frameworks.torch import arguments, environment, host, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.replay import Replay
-from pytest_msprobe.frameworks.torch.snapshot import Snapshot
+from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
 from pytest_msprobe.frameworks.torch.values import Reading, ValueTable
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Kind, Op, Scope
 from pytest_msprobe.trace.source import Locator
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _SMALL = 1 << 13  # inputs up to this size are always copied: BatchNorm writes its statistics undeclared
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class ThreadState(threading.local):
@@ -73,8 +71,8 @@ class Recorder:
         """A forked child, such as a DataLoader's worker, inherits the recorder but must not use it."""
         return self.open and self.failure is None and os.getpid() == self._process
 
-    def quietly(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        """Hidden from every mode, one thread at a time. A failure is kept for the end, never raised in the model."""
+    def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Hidden from every mode, one thread at a time. A failure waits for the end of the check."""
         if not self.active:
             return None
         try:
@@ -84,7 +82,7 @@ class Recorder:
                 private.no_dispatch_modes(),
                 private.no_transforms(),
             ):
-                return work(*args, **kwargs)
+                return work(*args)
         except Exception as error:
             self.failure = error
             return None
@@ -99,13 +97,18 @@ class Recorder:
         return replace(scopes[-1] if scopes else Scope(), step=self.builder.step, lane=lane)
 
     def begin(
-        self, func: Callable[..., Any], function: Function, named: dict[str, Any], of: Call | None = None
+        self,
+        func: Callable[..., Any],
+        function: Function,
+        named: dict[str, Any],
+        backward: bool = False,
+        of: Call | None = None,
     ) -> Call:
-        """``of`` is the forward call, for a kernel that runs in its backward."""
+        """``backward`` marks a kernel of the backward pass, and ``of`` is the call that it belongs to."""
         tensors = arguments.tensors_in(named, "")
         first = next(iter(tensors), "").partition(".")[0]
         declared = [slot for slot in tensors if function.declares_write(slot.partition(".")[0], first, named)]
-        op, watched = self._identify(function, of)
+        op, watched = self._identify(function, backward, of)
         call = Call(op, function, named, tensors, declared, watched)
         if not watched:
             return call
@@ -135,10 +138,15 @@ class Recorder:
         if function.random:
             call.generator = _generator_state(named, call.device)
         if self.sink.replays:
-            call.snapshot = self._snapshot(func, call)
+            before = {
+                slot: r.flat for slot, r in call.inputs.items() if r.flat is not None and r.flat.flags.owndata
+            }
+            call.snapshot = take(
+                func, function, named, tensors, declared, before, call.device, _autocast(call)
+            )
         return call
 
-    def _identify(self, function: Function, of: Call | None) -> tuple[Op, bool]:
+    def _identify(self, function: Function, backward: bool, of: Call | None) -> tuple[Op, bool]:
         if of is not None:
             name = self.builder.name(of.op.scope, f"{of.op.name}.backward/{function.name}")
             scope = replace(of.op.scope, step=self.builder.step)
@@ -146,65 +154,12 @@ class Recorder:
             return op, of.watched and self.options.phase != "forward"
         scope = self.scope()
         name = self.builder.name(scope, f"{scope.module}/{function.name}" if scope.module else function.name)
-        backward = bool(function.kernel) and private.graph_task() >= 0
         watched = self.builder.selection.admits(name, function.name, scope.module)
         watched &= not (backward and self.options.phase == "forward")
         location = self.locator.here() if watched else ""
         return Op(
             name, function.name, scope, phase="backward" if backward else "forward", location=location
         ), watched
-
-    def _snapshot(self, func: Callable[..., Any], call: Call) -> Snapshot | None:
-        tensors, function = call.tensors, call.function
-        if not all(
-            type(t) in _PLAIN and host.is_strided(t) and not private.is_wrapped(t) and not t.is_meta
-            for t in tensors.values()
-        ):
-            return None
-        if not function.native:
-            # A user's own op may talk to other ranks, or change an object that it is given.
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                return None
-            if not all(arguments.is_simple(leaf) for _, leaf in arguments.leaves(call.named, "")):
-                return None
-        firsts: dict[int, str] = {}
-        same = {
-            slot: first for slot, t in tensors.items() if (first := firsts.setdefault(id(t), slot)) != slot
-        }
-        grad_enabled = torch.is_grad_enabled() and not function.kernel
-        held = dict(tensors)
-        for slot in call.declared:
-            if grad_enabled and (base := tensors[slot]._base) is not None and base.requires_grad:
-                held[f"base.{slot}"] = base
-        needs_grad = tuple(
-            s
-            for s, t in held.items()
-            if t.requires_grad and grad_enabled and s not in same and f"base.{s}" not in held
-        )
-        template = arguments.rebuild(
-            call.named,
-            "",
-            lambda slot, leaf: (
-                None if slot in tensors else leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
-            ),
-        )
-        before = {
-            slot: r.flat for slot, r in call.inputs.items() if r.flat is not None and r.flat.flags.owndata
-        }
-        assert call.device is not None
-        held = {slot: tensor.detach() for slot, tensor in held.items()}
-        return Snapshot(
-            func,
-            function,
-            template,
-            held,
-            before,
-            same,
-            needs_grad,
-            call.device,
-            grad_enabled,
-            _autocast(call),
-        )
 
     def end(self, call: Call, result: Any) -> None:
         function, tensors = call.function, call.tensors
@@ -242,8 +197,10 @@ class Recorder:
             state = call.generator if drew and not own else None
             call.snapshot = replace(call.snapshot, written=changed, strays=strays, generator=state)
         if call.outputs:
-            replay = call.snapshot and Replay(
-                call.snapshot, {slot: t.detach() for slot, t in call.results.items()}
+            replay = (
+                Replay(call.snapshot, {s: t.detach() for s, t in call.results.items()})
+                if call.snapshot
+                else None
             )
             # A large input that was overwritten unannounced has no copy of what it held.
             kept = [

@@ -30,6 +30,9 @@ _COMPLEX = "tensor.detach().cpu().resolve_conj().numpy().astype('c16' if tensor.
 def write_case(
     snapshot: Snapshot, memories: list[Array], layouts: Mapping[str, Layout], slot: str, root: Path
 ) -> Case:
+    for key, leaf in arguments.leaves(snapshot.arguments, ""):
+        if arguments.may_be_private(leaf, snapshot.function.native):
+            raise NoRepro(f"its argument {key} is text that may be private, and repros get passed around")
     names = _variables(snapshot)
     data: dict[str, Array] = {}
     body = _tensor_lines(snapshot, memories, layouts, names, data)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import arguments, host, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.trace.records import Array
 
@@ -34,6 +34,50 @@ class Snapshot:
     written: tuple[str, ...] = ()
     strays: tuple[str, ...] = ()  # those of the written that the op does not declare
     backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
+
+
+def take(
+    func: Callable[..., Any],
+    function: Function,
+    named: dict[str, Any],
+    tensors: dict[str, torch.Tensor],
+    declared: list[str],
+    before: dict[str, Array],
+    device: torch.device,
+    autocast: str | None,
+) -> Snapshot | None:
+    """None if the call cannot be repeated safely. Nothing is copied yet."""
+    if not all(map(_is_plain, tensors.values())) or not (function.native or _is_harmless(named)):
+        return None
+    firsts: dict[int, str] = {}
+    same = {slot: first for slot, t in tensors.items() if (first := firsts.setdefault(id(t), slot)) != slot}
+    grad_enabled = torch.is_grad_enabled() and not function.kernel
+    held = dict(tensors)
+    for slot in declared if grad_enabled else ():  # the gradient of a written view goes through its base
+        if (base := tensors[slot]._base) is not None and base.requires_grad:
+            held[f"base.{slot}"] = base
+    needs_grad = tuple(
+        slot
+        for slot, t in held.items()
+        if t.requires_grad and grad_enabled and slot not in same and f"base.{slot}" not in held
+    )
+
+    def keep(slot: str, leaf: Any) -> Any:
+        return None if slot in tensors else leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
+
+    template, held = arguments.rebuild(named, "", keep), {slot: t.detach() for slot, t in held.items()}
+    return Snapshot(func, function, template, held, before, same, needs_grad, device, grad_enabled, autocast)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not private.is_wrapped(tensor)
+    return ordinary and host.is_strided(tensor) and not tensor.is_meta
+
+
+def _is_harmless(named: dict[str, Any]) -> bool:
+    """A user's own op may talk to other ranks, or change an object that it is given."""
+    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return alone and all(arguments.is_simple(leaf) for _, leaf in arguments.leaves(named, ""))
 
 
 @dataclass(frozen=True)

@@ -133,13 +133,14 @@ class ValueTable:
             return reading
         if self._recognise(self._fill(reading)):
             return reading
-        origin, name, _ = self.names.get(id(reading.tensor), ("input", "", None))
+        known = self.names.get(id(reading.tensor))
+        name = known[1] if known else ""
         writes = tuple(value for epoch, value in memory.writes if bound is None or epoch > bound.epoch)
         if memory.unwatched:
             return self._add(reading, "unwatched", name)
         if writes and (bound or not name):
             return self._add(reading, "derived", parents=(bound.value, *writes) if bound else writes)
-        return self._add(reading, origin, name)
+        return self._add(reading, known[0] if known else "input", name)
 
     def elements(self, reading: Reading) -> Array | None:
         return self._fill(reading).flat
@@ -169,7 +170,7 @@ class ValueTable:
         return reading
 
     def overwrite(self, tensor: torch.Tensor, *, index: Any = ..., scattered: bool = False) -> Reading:
-        """The value of an argument that an op has written: at ``index``, or at unknown places if ``scattered``."""
+        """The value of a written argument. ``scattered`` means that it is not known where."""
         reading = self.locate(tensor)
         memory = reading.memory
         if memory is self._unusual:

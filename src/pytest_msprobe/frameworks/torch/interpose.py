@@ -1,0 +1,108 @@
+"""Calls that no mode sees: modules, autograd Functions, the user's own ops and compiled code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_msprobe.frameworks.protocol import CustomOp
+from pytest_msprobe.frameworks.torch import arguments, catalog, private
+from pytest_msprobe.frameworks.torch.aside import AsideThread
+from pytest_msprobe.frameworks.torch.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.patches import patched
+from pytest_msprobe.frameworks.torch.recorder import Recorder
+from pytest_msprobe.frameworks.torch.router import Router
+
+Patch = AbstractContextManager[None]
+
+
+def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Patch:
+    """Not hooks: those miss keyword arguments, survive in copies or turn fused layers off."""
+    original = nn.Module.__call__
+
+    def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if router.kernels or not isinstance(module, torch.jit.ScriptModule):
+            return original(module, *args, **kwargs)
+        name, call = str(module.original_name), functools.partial(original, module)
+        recorder.builder.note(
+            f"the TorchScript module {name} is recorded as one op; level='kernel' sees inside it"
+        )
+        own = {"own": dict(module.named_parameters()) | dict(module.named_buffers())}
+        return router.record(call, catalog.custom(name), call, args, kwargs, own)
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not router.is_listening() or isinstance(threading.current_thread(), AsideThread):
+            return original(module, *args, **kwargs)
+        if not router.is_watching():
+            if not modules.knows(module):
+                return original(module, *args, **kwargs)
+            with router.watching():
+                return call_module(module, *args, **kwargs)
+        scope = recorder.quietly(modules.enter, module, arguments.by_name(args, kwargs))
+        if scope is None:
+            return run(module, args, kwargs)
+        recorder.thread.scopes.append(scope)
+        try:
+            result = run(module, args, kwargs)
+        finally:
+            recorder.thread.scopes.pop()
+        recorder.quietly(modules.leave, scope, result)
+        return result
+
+    return patched(nn.Module, "__call__", call_module)
+
+
+def autograd_functions(router: Router) -> Patch:
+    """Beneath ``Function.apply``, so that an alias taken before the check is seen too."""
+    original = inspect.getattr_static(private.FunctionBase, "apply")
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        run = original.__get__(None, cls)
+        # One that is given code, as a checkpoint is, is a wrapper: the ops inside it are what counts.
+        wrapper = cls.__module__.startswith("torch.") or any(callable(value) for value in args)
+        if wrapper or not router.is_listening() or not router.is_watching():
+            return run(*args, **kwargs)
+        return router.record(cls.apply, catalog.custom(cls.__name__), run, args, kwargs)
+
+    return patched(private.FunctionBase, "apply", classmethod(apply))
+
+
+def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patch:
+    static = inspect.getattr_static(op.owner, op.name, None)
+    descriptor = (
+        static if isinstance(op.owner, type) and isinstance(static, staticmethod | classmethod) else None
+    )
+    func = descriptor.__func__ if descriptor else getattr(op.owner, op.name)
+    function = catalog.custom(op.name)
+
+    @functools.wraps(func)
+    def as_one_op(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        on_call()
+        if not router.is_listening() or not router.is_watching():
+            return func(*args, **kwargs)
+        return router.record(func, function, func, args, kwargs)
+
+    return patched(op.owner, op.name, type(descriptor)(as_one_op) if descriptor else as_one_op)
+
+
+def compiled_code(recorder: Recorder) -> Patch:
+    """Only to say so when the eager stance takes effect."""
+    choose = private.probe("torch._dynamo.eval_frame:_callback_from_stance", None)
+
+    def noticing(callback: Any) -> Any:
+        if callback:
+            recorder.builder.note("code under torch.compile ran eagerly, so the compiler was not checked")
+        return choose(callback)
+
+    return patched(inspect.getmodule(choose), "_callback_from_stance", noticing) if choose else nullcontext()

@@ -1,0 +1,164 @@
+"""Decide, for each call that torch shows us, whether and how it is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks.torch import arguments, catalog, private
+from pytest_msprobe.frameworks.torch.dropout import without_dropout
+from pytest_msprobe.frameworks.torch.leaves import Leaves
+from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
+from pytest_msprobe.frameworks.torch.patches import unguarded
+from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_PASSES = (torch.autograd.backward, torch.autograd.grad)
+_OPENED = (*_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
+_ROUNDED_OTHERWISE = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
+
+
+class Router:
+    def __init__(self, recorder: Recorder, leaves: Leaves) -> None:
+        self._recorder, self._options = recorder, recorder.options
+        self._leaves, self._backward = leaves, leaves.backward
+        self.kernels = recorder.options.level == "kernel"
+        self._mode = FunctionMode(self._on_function)
+        self._opened = {id(func): unguarded(func) for func in _OPENED}
+        self._owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Turn the modes on in this thread."""
+        with self._mode, KernelMode(self._on_kernel) if self.kernels else nullcontext():
+            yield
+
+    def is_watching(self) -> bool:
+        return any(mode is self._mode for mode in private.function_modes())
+
+    def is_listening(self) -> bool:
+        """False inside a call that is being recorded as one op, forward or backward."""
+        recorder = self._recorder
+        if not recorder.active or recorder.thread.inside_op:
+            return False
+        return self.kernels or private.graph_task() < 0 or not self._backward.inside_opaque_node()
+
+    def _on_function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        function = catalog.describe(func)
+        if function.ignored or not self._recorder.active:
+            return func(*args, **kwargs)
+        if not self._options.dropout:
+            positional, kwargs = arguments.split(
+                without_dropout(function.name, arguments.by_name(args, kwargs))
+            )
+            args = tuple(positional)
+        if id(func) in self._opened:
+            return self._open_up(func, args, kwargs)
+        data = args[1:] if function.name == "new_tensor" else args
+        from_python = function.constructor and not any(isinstance(value, torch.Tensor) for value in data)
+        if self.kernels or from_python or not self.is_listening():
+            return func(*args, **kwargs)
+        return self.record(func, function, func, args, kwargs)
+
+    def _open_up(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run the function's body with the mode on, so that the calls inside it are seen."""
+        __tracebackhide__ = True
+        quietly = self._recorder.quietly
+        if func not in _PASSES or not self.is_listening():
+            with self._mode:
+                return self._opened[id(func)](*args, **kwargs)
+        if not self.kernels and not self._options.filtered and self._options.phase != "forward":
+            quietly(self._backward.adopt, arguments.tensors_in(args[:1], "").values())
+        try:
+            with self._mode:
+                result = self._opened[id(func)](*args, **kwargs)
+            quietly(self._backward.settle)
+            if func is torch.autograd.grad:
+                quietly(self._captured, args[1] if len(args) > 1 else kwargs["inputs"], result)
+            return result
+        finally:
+            if private.graph_task() < 0:
+                quietly(self._backward.end_pass)
+
+    def _captured(self, inputs: Any, grads: Any) -> None:
+        """A gradient that was asked for by tensor reaches no node and no leaf."""
+        pairs = zip(arguments.leaves(inputs, ""), arguments.leaves(grads, ""), strict=False)
+        for (_, tensor), (_, grad) in pairs:
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None and grad is not None:
+                self._backward.arrive(self._backward.inbox(tensor.grad_fn), tensor.output_nr, grad)
+
+    def record(
+        self,
+        func: Any,
+        function: catalog.Function,
+        run: Any,
+        args: Args,
+        kwargs: Kwargs,
+        hidden: Kwargs | None = None,
+    ) -> Any:
+        """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
+        __tracebackhide__ = True
+        recorder = self._recorder
+        call = recorder.quietly(
+            recorder.begin, func, function, arguments.by_name(args, kwargs) | (hidden or {})
+        )
+        if call is None:
+            return run(*args, **kwargs)
+        call.snapshot = None if hidden is not None else call.snapshot
+        differentiable = call.watched and self._options.phase != "forward" and torch.is_grad_enabled()
+        sources = recorder.quietly(self._backward.sources, call) if differentiable else None
+        first = private.sequence_number()
+        recorder.thread.inside_op = True
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            recorder.thread.inside_op = False
+        created = range(first, private.sequence_number())
+        recorder.quietly(recorder.end, call, result)
+        if sources is not None and created:
+            recorder.quietly(self._backward.wire, call, sources, created)
+        return result
+
+    def _on_kernel(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        recorder, function = self._recorder, catalog.describe(func, True)
+        if function.ignored or not self.is_listening():
+            return func(*args, **kwargs)
+        if function.name in _ROUNDED_OTHERWISE:
+            recorder.builder.note(
+                f"watching kernels changes how torch rounds {function.name} or its gradient; level='mix' does not"
+            )
+        node = private.current_node()
+        # A checkpoint runs forward code during the backward pass, and turns gradients on for it.
+        again = (
+            torch.is_grad_enabled() and (isinstance(node, private.FunctionNode) or not private.keeps_graph())
+            if node
+            else False
+        )
+        backward = node is not None and not again
+        owner = self._owners.get(node._sequence_nr()) if backward else None
+        call = recorder.quietly(
+            recorder.begin, func, function, arguments.by_name(args, kwargs), backward, owner
+        )
+        result = func(*args, **kwargs)
+        if call is not None:
+            recorder.quietly(recorder.end, call, result)
+            if not backward:
+                recorder.quietly(self._own_node, call)
+        return result
+
+    def _own_node(self, call: Call) -> None:
+        """Autograd numbers a kernel's node just before the kernel runs."""
+        needing = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
+        if needing and torch.is_grad_enabled():
+            without_tensors = Call(call.op, call.function, {}, {}, [], call.watched, index=call.index)
+            self._owners.setdefault(private.sequence_number() - 1, without_tensors)
+        for tensor in needing:
+            if tensor._base is None and tensor.is_leaf and self._options.phase != "forward":
+                self._leaves.inbox(tensor)

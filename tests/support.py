@@ -1,0 +1,135 @@
+"""Drive a small user's project through pytester: record it, change something, check it."""
+
+import json
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+HEADER = """\
+import os
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fixtures.faults import KERNELS, aten, plant
+from fixtures.small import MLP, same_bits, scaled
+
+CHANGED = bool(os.environ.get("CHANGED"))
+
+
+def when_changed(context):
+    return context if CHANGED else nullcontext()
+
+"""
+
+
+class KeepLibraries:
+    """pytester forgets the modules that a run imports, and torch's cannot be imported twice."""
+
+    def __init__(self):
+        self._modules = {}
+
+    def pytest_unconfigure(self, config):
+        for name, module in list(sys.modules.items()):
+            if not str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(config.rootpath)):
+                self._modules[name] = module
+
+    def restore(self):
+        for name, module in self._modules.items():
+            sys.modules.setdefault(name, module)
+
+
+class Project:
+    def __init__(self, pytester, monkeypatch, libraries):
+        self._libraries = libraries
+        self.pytester, self.path, self._monkeypatch = pytester, pytester.path, monkeypatch
+        monkeypatch.setenv(
+            "PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        )
+        monkeypatch.setenv("COLUMNS", "200")
+        pytester.makeini("[pytest]")
+
+    def write(self, source, name="test_model"):
+        self.pytester.makepyfile(**{name: HEADER + textwrap.dedent(source)})
+        return self
+
+    def configure(self, text):
+        (self.path / "pyproject.toml").write_text(textwrap.dedent(text))
+
+    def run(self, *arguments, changed=False, separately=False, **environment):
+        with self._monkeypatch.context() as patch:
+            for key, value in {"CHANGED": "1" * changed, **environment}.items():
+                patch.setenv(key, value)
+            if separately:
+                return self.pytester.runpytest_subprocess(*arguments, timeout=300)
+            self._libraries.restore()
+            return self.pytester.runpytest_inprocess(*arguments, plugins=[self._libraries])
+
+    def record(self, *arguments, **options):
+        result = self.run("--msprobe-golden", *arguments, **options)
+        assert result.ret == 0
+        return result
+
+    def check(self, *arguments, **options):
+        """Runs the project's only check. Returns its report as a dict, with the printed text under "text"."""
+        for stale in self.path.glob("out/reports/*"):
+            stale.unlink()
+        result = self.run("--msprobe-out=out", *arguments, **options)
+        [file] = self.path.glob("out/reports/*.json")
+        report = json.loads(file.read_text())
+        assert result.ret == (0 if report["passed"] else 1)
+        return report | {"text": result.stdout.str()}
+
+    def passes(self, source=None, **options):
+        """Records, then checks."""
+        if source is not None:
+            self.write(source).record()
+        report = self.check(**options)
+        assert report["passed"]
+        assert report["compared"] > 0
+        return report
+
+    def blames(self, source, **expected):
+        """Records, passes unchanged, and fails with CHANGED set."""
+        self.passes(source)
+        report = self.check(changed=True)
+        assert not report["passed"]
+        assert {key: report["culprit"][key] for key in expected} == expected
+        return report
+
+    def reproduces(self, report, fault):
+        """The repro fails on an assertion under the fault, a context manager, and passes without it."""
+        assert report["repro"]
+        with fault:
+            result = self.run(report["repro"])
+        result.assert_outcomes(failed=1)
+        result.stdout.fnmatch_lines(["E *AssertionError*"])
+        self.run(report["repro"]).assert_outcomes(passed=1)
+        [file] = (self.path / report["repro"]).glob("*.py")
+        return file.read_text()
+
+    def error(self, *patterns, arguments=(), **options):
+        """One test fails, or the run is refused, with a message and none of our frames."""
+        result = self.run(*arguments, **options)
+        assert result.ret in (1, 4)
+        result.stdout.lines.extend(result.stderr.lines)
+        for pattern in patterns:
+            result.stdout.fnmatch_lines([pattern])
+        assert not any("pytest_msprobe/" in line and ".py:" in line for line in result.stdout.lines)
+        return result
+
+    def goldens(self):
+        return {path: path.read_bytes() for path in sorted(self.path.rglob("*.msprobe")) if path.is_file()}
+
+
+def ops(report, phase="forward", kind="op"):
+    """The names of the ops in a report, in order."""
+    rows = [row for row in report["ops"] if (row["phase"], row["kind"]) == (phase, kind)]
+    return [op for _, _, op in dict.fromkeys((row["step"], row["name"], row["op"]) for row in rows)]
