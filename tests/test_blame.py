@@ -2,7 +2,9 @@
 
 from fnmatch import fnmatch
 
+import numpy as np
 import pytest
+import torch
 
 from fixtures.architectures import PRETRAINED
 from fixtures.faults import KERNELS, aten, plant
@@ -116,6 +118,7 @@ def test_strict_fails_a_harmless_refactor(project):
         ("pass", "h = h.detach()", "linear", "structure"),
         ("h = h - h.sin()", "h = h.sin() - h", "sub", "structure"),
         ("h = h.softmax(1)", "h = h.softmax(0)", "softmax", "arguments"),
+        ("h = h.permute(1, 0)", "h = h.permute(0, 1)", "permute", "arguments"),
         ("h = h.permute(0, 1)", "h = h.permute(1, 0)", "permute", "arguments"),
         ("h = F.gelu(h)", "h = F.gelu(h, approximate='tanh')", "gelu", "arguments"),
         (
@@ -204,8 +207,10 @@ def test_independent_second_fault_is_listed(project):
     source = """
         def test(msprobe):
             model, x = MLP(), torch.randn(8, 32)
-            faults = scaled(aten.gelu.default, 1.0001), scaled(aten.exp.default), scaled(aten.sin.default, 1.1)
-            with when_changed(faults[0]), when_changed(faults[1]), when_changed(faults[2]), msprobe.golden(model):
+            first = when_changed(scaled(aten.gelu.default, 1.0001))
+            after = when_changed(scaled(aten.sin.default, 1.1))
+            beside = when_changed(scaled(aten.exp.default))
+            with first, after, beside, msprobe.golden(model):
                 model(x).sin().sum().backward()
                 x.exp()
     """
@@ -301,7 +306,7 @@ ONE_OP = """
 def one_op(project, faulty, op="exp.default", call="x.exp()", dtype="float32", options="", **how):
     source = ONE_OP.format(faulty, op=op, call=call, dtype=dtype, options=options, plant=how)
     report = project.blames(source, op=op.partition(".")[0], cause="kernel")
-    names = {"torch": __import__("torch")}
+    names = {"torch": torch, "np": np}
     exec(faulty, names)
     name, overload = op.split(".")
     return project.reproduces(report, plant(getattr(getattr(aten, name), overload), names["faulty"], **how))
@@ -318,7 +323,7 @@ def test_fault_that_float64_shares(project, store):
 def test_noise_in_every_dtype_does_not_explain_itself(project):
     one_op(
         project,
-        "faulty = lambda sound, x: sound(x) + 1e-3 * torch.from_numpy(__import__('numpy').random.default_rng().normal(size=x.shape)).to(x.dtype)",
+        "faulty = lambda sound, x: sound(x) + x.new_tensor(np.random.default_rng().random(x.shape)) / 1e3",
         dtypes=None,
     )
 
@@ -350,7 +355,7 @@ def test_half_accumulator_in_a_half_sum(project):
     ("op", "call"), [("argmax.default", "x.argmax(0)"), ("cumsum.default", "(x > 0).cumsum(1)")]
 )
 def test_one_wrong_integer(project, op, call):
-    faulty = "faulty = lambda sound, x, *a, **k: (r := sound(x, *a, **k)) + (torch.arange(r.numel()) == 9).view(r.shape)"
+    faulty = "faulty = lambda sound, *a, **k: sound(*a, **k).put_(torch.tensor(9), torch.tensor(1), True)"
     one_op(project, faulty, op, call, dtypes=None)
 
 
@@ -373,7 +378,8 @@ def test_fault_that_needs_its_surroundings_is_not_called_reproduced(project):
     source = """
         def test(msprobe):
             first = iter([1.01])
-            with when_changed(plant(aten.exp.default, lambda sound, x: sound(x) * next(first, 1))), msprobe.golden():
+            once = plant(aten.exp.default, lambda sound, x: sound(x) * next(first, 1))
+            with when_changed(once), msprobe.golden():
                 torch.randn(500).exp()
     """
     report = project.blames(source, op="exp", cause="kernel")

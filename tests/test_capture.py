@@ -32,7 +32,7 @@ def test_forward_fault_at_every_level(project, level, store):
     )
     assert report["culprit"]["location"].startswith("fixtures/small.py:")
     assert {fault["name"] for fault in report["other_faults"]} <= {"1.act/gelu"}
-    assert bool(ops(report)) == (level not in ("module", "L0"))
+    assert ("linear" in ops(report)) == (level not in ("module", "L0"))
     assert bool(names(report, "module")) == (level in ("module", "L0", "mix"))
 
 
@@ -238,7 +238,7 @@ def test_registered_function_is_one_op(project):
 
 def test_registering_a_name_that_is_not_there(project):
     project.write("def test(msprobe):\n    msprobe.register_op(F, 'gleu')").error(
-        "*'gleu' is none. Did you mean*"
+        "*no function named 'gleu'. Did you mean*"
     )
 
 
@@ -259,10 +259,10 @@ def test_token_range(project):
 def test_dropout_off(project, level):
     project.passes(f"""
         def test(msprobe):
-            layers = nn.ModuleList([nn.TransformerEncoderLayer(16, 2, 32), nn.GRU(16, 16, 2, dropout=0.5), nn.Dropout1d()])
+            first, rnn = nn.TransformerEncoderLayer(16, 2, 32), nn.GRU(16, 16, 2, dropout=0.5)
             x, norm = torch.randn(4, 8, 16), nn.BatchNorm1d(8)
-            run = lambda: layers[2](layers[1](layers[0](x))[0]) + F.scaled_dot_product_attention(x, x, x, None, 0.5)
-            with msprobe.golden(layers, dropout=False, level={level!r}):
+            run = lambda: F.scaled_dot_product_attention(F.dropout1d(rnn(first(x))[0]), x, x, None, 0.5)
+            with msprobe.golden([first, rnn], dropout=False, level={level!r}):
                 assert torch.equal(run(), run())
                 norm(x)
             assert norm.running_mean.any()

@@ -211,7 +211,7 @@ def test_every_check_has_its_own_golden(project, workers):
             def test(self, msprobe):
                 check(msprobe, 2)
 
-        IDS = ["a" * 400 + "1", "a" * 400 + "2", "模型", "模式", "Case", "case", "../../up", "a/b", "a::b", "CON"]
+        IDS = ["a" * 400 + "1", "a" * 400 + "2", "模型", "模式", "Up", "up", "../up", "a/b", "a::b", "CON"]
 
         @pytest.mark.parametrize("number", range(len(IDS)), ids=IDS)
         def test_ids(msprobe, number):
@@ -305,6 +305,14 @@ def test_no_pruning_after_a_partial_run(stale, arguments, test_b):
     assert len(stale.goldens()) == 3
     assert "pruned nothing: this was a partial run" in result.stdout.str()
     assert "unused golden" not in result.stdout.str()
+
+
+@XDIST
+def test_no_pruning_when_a_hook_drops_tests(stale, workers):
+    stale.pytester.makeconftest("def pytest_collection_modifyitems(items):\n    del items[0]")
+    result = stale.run("--msprobe-prune", *workers, changed=True, separately=bool(workers))
+    result.stdout.fnmatch_lines(["pruned nothing*tests were deselected*"])
+    assert len(stale.goldens()) == 3
 
 
 @pytest.mark.parametrize("body", ["pass", "torch.empty(3)"])

@@ -198,7 +198,7 @@ def test_nothing_stays_patched(project, ending):
             owners = (torch, torch.overrides, torch.Tensor, F, nn.Module, *torch.autograd.Function.__mro__,
                       threading.Thread, concurrent.futures.ThreadPoolExecutor, torch._dynamo.eval_frame)
             return (
-                [{{name: id(value) for name, value in vars(owner).items() if callable(value) or name == "apply"}} for owner in owners],
+                [{{k: id(v) for k, v in vars(o).items() if callable(v) or k == "apply"}} for o in owners],
                 torch.overrides._get_current_function_mode_stack(), _get_current_dispatch_mode_stack(),
                 [bool(p._backward_hooks or p._post_accumulate_grad_hooks) for p in model.parameters()],
                 torch.are_deterministic_algorithms_enabled(), dict(os.environ), threading.active_count(),
@@ -321,7 +321,7 @@ def test_uninitialised_memory_is_never_compared(project, level):
             return result
 
         def test(msprobe):
-            x, outside = torch.randn(4, 100), torch.from_numpy(np.random.default_rng().normal(size=100)).float()
+            x, outside = torch.randn(4, 100), torch.tensor(np.random.default_rng().random(100, 'f4'))
             with plant(aten.new_empty.default, garbage), msprobe.golden(level={level!r}):
                 rows = x.new_empty(4, 100)
                 rows[0] = x[0].exp()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +17,17 @@ class Context:
     golden: Path
     repro: Path
     seed: int
+    started_in: Path
 
     def show(self, path: Path) -> str:
         return show(path, self.root)
+
+    def command(self, test: Path) -> str:
+        """To run a test from where pytest was started."""
+        shown = show(test, self.started_in)
+        return (
+            f"pytest ~/{shlex.quote(shown[2:])}" if shown.startswith("~/") else f"pytest {shlex.quote(shown)}"
+        )
 
     def environment(self) -> dict[str, str]:
         facts = {"python": platform.python_version(), "machine": f"{platform.system()} {platform.machine()}"}

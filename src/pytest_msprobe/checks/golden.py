@@ -116,7 +116,7 @@ class _Checking(_Run):
         }
         modules = self._golden.modules | self._trace.modules
         return Report(
-            verdict, self._shown, False, modules, changes, *self._reproducer.outcome(verdict.findings)
+            verdict, self._shown, False, modules, changes, self._reproducer.outcome(verdict.findings)
         )
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import shutil
-from pathlib import Path
 from typing import cast
 
 from pytest_msprobe.checks.context import Context
 from pytest_msprobe.frameworks.protocol import Call, Framework
+from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.repro.write import try_repro, write_repro
 from pytest_msprobe.trace.records import Trace
@@ -32,13 +32,12 @@ class Reproducer:
         for finding in findings:
             finding.witness = finding.evidence = None
 
-    def outcome(self, findings: list[Finding]) -> tuple[Path | None, str]:
-        """The folder and how to spell it; or None and the reason."""
-        if not findings:
-            return None, ""
-        if self._problem:
-            return None, f"none: {self._problem}"
-        return self._context.repro, self._context.show(self._context.repro)
+    def outcome(self, findings: list[Finding]) -> Repro | str:
+        """The repro, or else the reason that there is none."""
+        context = self._context
+        if not findings or self._problem:
+            return self._problem
+        return Repro(context.repro, context.show(context.repro), context.command(context.repro))
 
     def _write(self, finding: Finding) -> str:
         """Why there is no repro, or nothing if there is one."""
@@ -56,7 +55,7 @@ class Reproducer:
         except NoRepro as error:
             return str(error)
         except OSError as error:
-            problem = f"cannot write {self._context.show(folder)} ({error.strerror}); choose a folder with --msprobe-out"
+            problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
         except Exception as error:
             problem = f"running the op on its own raised {type(error).__name__}"
         shutil.rmtree(folder, ignore_errors=True)

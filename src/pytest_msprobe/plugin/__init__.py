@@ -38,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_LIFECYCLE] = lifecycle = Lifecycle(settings)
     config.pluginmanager.register(lifecycle, "msprobe-lifecycle")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(config, settings), "msprobe-summary")
+        config.pluginmanager.register(Summary(config, settings, lifecycle), "msprobe-summary")
 
 
 @pytest.fixture

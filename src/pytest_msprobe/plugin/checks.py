@@ -54,9 +54,7 @@ class Checks:
 
         if not isinstance(name, str) or not callable(getattr(owner, name, None)):
             hint = suggest(name, (key for key in dir(owner) if not key.startswith("_")))
-            raise MsprobeError(
-                f"register_op takes a module or class, and the name of a function in it: {name!r} is none. {hint}"
-            )
+            raise MsprobeError(f"register_op(owner, name) finds no function named {name!r}. {hint}")
         if not any(op.owner is owner and op.name == name for op in self._custom):
             self._custom.append(CustomOp(owner, name))
 
@@ -80,12 +78,13 @@ class Checks:
             location.file_stem(self._label + suffix) + location.SUFFIX
         )
         stem = location.file_stem(self._label + suffix, self._test)
+        started_in = self._item.config.invocation_params.dir
         self.outcome["used"].append(str(golden))
         check = GoldenCheck(
             model,
             options,
             rules,
-            Context(settings.root, golden, settings.out_dir / REPROS / stem, settings.seed),
+            Context(settings.root, golden, settings.out_dir / REPROS / stem, settings.seed, started_in),
             record=settings.record or (settings.record_missing and not golden.exists()),
             strict=flag("strict", strict),
             custom=self._custom,

@@ -46,6 +46,7 @@ class Lifecycle:
         self._seed: Callable[[int], None] | None = None
         self._checks: Checks | None = None
         self._spoiled = False
+        self.dropped_tests = False
 
     def _seeder(self) -> Callable[[int], None]:
         if self._seed is None:
@@ -111,10 +112,17 @@ class Lifecycle:
             report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
         return report
 
-    def pytest_deselected(self, items: list[pytest.Item]) -> None:
-        """xdist does not tell the controller."""
-        if items and hasattr(items[0].config, "workeroutput"):
-            items[0].config.workeroutput["msprobe_deselected"] = True
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, Any, Any]:
+        """A plugin may drop tests without saying so, and xdist would not tell the controller if it did."""
+        collected = len(items)
+        result = yield
+        self.dropped_tests = len(items) < collected
+        if hasattr(config, "workeroutput"):
+            config.workeroutput["msprobe_dropped_tests"] = self.dropped_tests
+        return result
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         """pytest does not ask about a path that is named on the command line."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_msprobe.checks.context import show
+from pytest_msprobe.plugin.lifecycle import Lifecycle
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
 
@@ -21,8 +22,8 @@ _LISTED = 10
 
 
 class Summary:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._settings = config, settings
+    def __init__(self, config: pytest.Config, settings: Settings, lifecycle: Lifecycle) -> None:
+        self._config, self._settings, self._lifecycle = config, settings, lifecycle
         self._outcomes: list[tuple[str, dict[str, Any]]] = []
         self._files: set[str] = set()
         self._finished = 0
@@ -41,13 +42,9 @@ class Summary:
         if not report.passed:
             self._partial = "a test file was skipped or could not be collected"
 
-    def pytest_deselected(self, items: list[pytest.Item]) -> None:
-        if items:
-            self._partial = "tests were deselected"
-
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        if error or getattr(node, "workeroutput", {}).get("msprobe_deselected"):
+        if error or getattr(node, "workeroutput", {}).get("msprobe_dropped_tests"):
             self._partial = "a worker was lost" if error else "tests were deselected"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -55,6 +52,8 @@ class Summary:
         if not self._outcomes and not settings.prune:
             return
         partial = narrowed_by(self._config) or self._partial
+        if not partial and self._lifecycle.dropped_tests:
+            partial = "tests were deselected"
         if not partial and (exitstatus != pytest.ExitCode.OK or self._finished < session.testscollected):
             partial = "the run did not get through its tests"
         if partial:
@@ -99,7 +98,8 @@ class Summary:
         if checks:
             failed, compared = sum(not passed for passed, _ in checks), sum(count for _, count in checks)
             lines.append(
-                f"{_count(len(checks) - failed, 'check')} passed, {failed} failed; {_count(compared, 'tensor')} compared"
+                f"{_count(len(checks) - failed, 'check')} passed, {failed} failed; "
+                f"{_count(compared, 'tensor')} compared"
             )
         if written:
             changed = [shown for shown, replaced in written if replaced]

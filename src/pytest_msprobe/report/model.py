@@ -34,6 +34,13 @@ class Culprit:
         return cls(op.name, op.op, op.scope.module, op.phase, op.location, finding.cause, op.scope.step)
 
 
+@dataclass(frozen=True)
+class Repro:
+    folder: Path
+    shown: str
+    command: str
+
+
 @dataclass(repr=False, eq=False)
 class Report:
     """docs/reference.md lists the members that are public."""
@@ -45,8 +52,11 @@ class Report:
     environment: dict[str, tuple[str | None, str | None]] = field(
         default_factory=dict
     )  # changes, as (old, new)
-    repro: Path | None = None
-    repro_note: str = ""
+    reproduction: Repro | str = ""  # or why there is none
+
+    @property
+    def repro(self) -> Path | None:
+        return self.reproduction.folder if isinstance(self.reproduction, Repro) else None
 
     @property
     def passed(self) -> bool:
@@ -79,7 +89,7 @@ class Report:
             "golden": self.golden,
             "culprit": findings[0] if findings else None,
             "other_faults": findings[1:],
-            "repro": self.repro_note if self.repro else None,
+            "repro": self.reproduction.shown if isinstance(self.reproduction, Repro) else None,
             "notes": self.notes,
             "environment_changes": {
                 key: {"golden": old, "now": new} for key, (old, new) in self.environment.items()

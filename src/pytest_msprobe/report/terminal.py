@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import math
-import shlex
 from collections import defaultdict
 from typing import Any
 
@@ -46,7 +45,7 @@ def render(report: Report) -> str:
         *(("also", line) for line in _others(finding, others)),
         ("downstream", _downstream(report)),
         ("environment", _environment(report)),
-        ("repro", f"pytest {shlex.quote(report.repro_note)}" if report.repro else report.repro_note),
+        ("repro", f"none: {repro}" if isinstance(repro := report.reproduction, str) else repro.command),
     ]
     lines = [f"{op.op} ({op.phase}) {_HEADLINES[finding.cause]}"]
     previous = ""
@@ -115,10 +114,11 @@ def _error(finding: Finding, report: Report) -> list[str]:
             and row.difference
             and (e := row.difference.elements)
         ):
-            lines.append(
-                f"cosine {e.cosine:.8f}, Euclidean {e.euclidean:.1e}, max abs {e.max_abs:.1e}, max rel {e.max_rel:.1e}, "
-                f"{e.ulp:.0f} ULP, {e.within_1e3:.1%} within 1/1000, {e.within_5e3:.1%} within 5/1000"
-            )
+            lines += [
+                f"cosine {e.cosine:.8f}, Euclidean {e.euclidean:.1e}, max abs {e.max_abs:.1e}, "
+                f"max rel {e.max_rel:.1e}, {e.ulp:.3g} ULP",
+                f"{e.within_1e3:.1%} of elements within 1/1000, {e.within_5e3:.1%} within 5/1000",
+            ]
     return lines
 
 

@@ -22,7 +22,7 @@ DATA = "tensors.safetensors"
 
 
 def write_repro(folder: Path, finding: Finding, case: Case, golden: Array | None) -> Path:
-    """``golden`` holds the recorded elements of the failed output, if they were kept. Returns the test file."""
+    """``golden`` holds the failed output's recorded elements, if they were kept. Returns the test file."""
     checks, expected = _checks(finding, case, golden)
     op = finding.op
     where = f" in {op.scope.module}" if op.scope.module else ""
@@ -101,14 +101,18 @@ def _checks(finding: Finding, case: Case, golden: Array | None) -> tuple[list[st
         return [*lines, f"np.testing.assert_allclose(got, want, rtol={share:.3g}, atol={atol:.3g})"], {
             "want": want
         }
-    plain = "np.isfinite(want)" + (f" & (want > {fingerprint.MASK_BELOW:g})" if value.summary.masked else "")
-    limit = max(limit, 4 * FLOATS[value.dtype].eps if not limit else 0)
-    size = "np.linalg.norm(want[plain])" if np.any(want) else f"{max(value.summary.norm, 1e-30):.3g}"
+    limit = limit or 4 * FLOATS[value.dtype].eps
+    if value.summary.masked or not np.isfinite(want).all():
+        lines += [
+            f"plain = np.isfinite(want) & (want > {fingerprint.MASK_BELOW:g})  # masks would drown the rest",
+            f"np.testing.assert_allclose(got[~plain], want[~plain], rtol={limit:.3g})",
+            "got, want = got[plain], want[plain]",
+        ]
+    plain = want[np.isfinite(want) & (want > fingerprint.MASK_BELOW)]
+    size = "np.linalg.norm(want)" if plain.any() else f"{max(value.summary.norm, 1e-30):.3g}"
     return [
         *lines,
-        f"plain = {plain}",
-        f"np.testing.assert_allclose(got[~plain], want[~plain], rtol={limit:.3g})",
-        f"error = np.linalg.norm((got - want)[plain]) / {size}" if np.isfinite(want).any() else "error = 0.0",
+        f"error = np.linalg.norm(got - want) / {size}",
         f"assert error <= {limit:.3g}, f'relative L2 error {{error:.3g}}'",
     ], {"want": want}
 
@@ -126,12 +130,12 @@ def _fingerprint_checks(finding: Finding) -> tuple[list[str], dict[str, Array]]:
     )
     scale = fingerprint.VARIANCE * math.sqrt(summary.sketch.size) * (summary.norm or 1e-30)
     limit = finding.evidence.ruling.limit or 16 * FLOATS.get(value.dtype, (1e-15,))[0]
-    plain = "np.isfinite(got)"
+    plain, nonfinite = "np.isfinite(got)", sum(summary.nonfinite[:3]) if summary.nonfinite else 0
     if value.dtype in FLOATS:
         plain += f" & (got > {fingerprint.MASK_BELOW:g}) & (got < {fingerprint.MASK_ABOVE:g})"
     return [
         "# The golden keeps a random projection of the right answer, so project this one in the same way.",
-        f"assert np.count_nonzero(~np.isfinite(got)) == {sum(summary.nonfinite[:3]) if summary.nonfinite else 0}",
+        f"assert np.count_nonzero(~np.isfinite(got)) == {nonfinite}",
         f"rows = np.pad(np.where({plain}, got, 0), (0, {-size % width})).reshape(-1, {width})",
         "sketch = np.einsum('rk,krj->kj', rows @ data['columns'].numpy(), data['rows'].numpy()).ravel()",
         f"error = np.linalg.norm(sketch - data['want'].numpy()) / {scale:.6g}",

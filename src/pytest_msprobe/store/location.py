@@ -9,7 +9,7 @@ FOLDER = "goldens"
 
 
 def file_stem(label: str, owner: str = "") -> str:
-    """Readable, short and safe on every disk. The hash keeps apart labels that differ in case or beyond ASCII."""
+    """Short and safe on every disk. The hash keeps apart labels that differ in case or beyond ASCII."""
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", label.replace("::", "-")).strip("-")[:80].rstrip("-")
     digest = hashlib.sha256((owner + label).encode(errors="backslashreplace")).hexdigest()
     return f"{readable or 'check'}.{digest[:8]}"

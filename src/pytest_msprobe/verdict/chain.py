@@ -6,41 +6,33 @@ Such stretches come from refactors and changed arguments, and at the module leve
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Hashable
-from dataclasses import replace
-from typing import Any
 
-from rapidfuzz.distance import Indel
-
-from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
-from pytest_msprobe.trace.records import EXTERNAL, Op, Trace
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.records import EXTERNAL
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.ledger import Ledger
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Look, Witness, arguments_matter
-from pytest_msprobe.verdict.result import Finding
 
 KEPT = 128  # witnesses hold their op's tensors, so only the latest are kept
-CAUSE_OF = {"input": "inputs", "unwatched": "inputs", "parameter": "parameters", "buffer": "parameters"}
 
 
 class Chains:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
-        self._witnesses: dict[int, Witness] = {}
+        self.witnesses: dict[int, Witness] = {}
         self._forecasts: dict[tuple[int, bool], tuple[float, bool]] = {}
         self._rulings: dict[tuple[int, int], Ruling] = {}
 
     def remember(self, index: int, witness: Witness | None) -> None:
         if witness is not None:
-            self._witnesses[index] = witness
-            if len(self._witnesses) > KEPT:
-                del self._witnesses[next(iter(self._witnesses))]
+            self.witnesses[index] = witness
+            if len(self.witnesses) > KEPT:
+                del self.witnesses[next(iter(self.witnesses))]
 
     def forget(self) -> None:
-        self._witnesses.clear()
+        self.witnesses.clear()
 
     def assess(self, ours: int, theirs: int) -> Ruling:
         """Whether what is known upstream explains the difference between two values."""
@@ -70,13 +62,13 @@ class Chains:
             return self._rulings[ours, theirs]
         return Ruling(difference.error <= limit, difference.error, limit, rule)
 
-    def _stretches(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
+    def stretches(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
         ledger = self._ledger
         mine = ledger.actual.chain(ours, lambda value: ledger.standing(value).measured)[0]
         return mine, ledger.golden.chain(theirs, ledger.measured_golden.__contains__)[0]
 
     def _allowance(self, ours: int, theirs: int, error: float) -> float:
-        mine, gold = self._stretches(ours, theirs)
+        mine, gold = self.stretches(ours, theirs)
         value, inherited = self._actual.values[ours], self._ledger.standing(ours).error
         if self._one_argument_matters(mine, gold):
             return limits.gate(inherited, value.dtype)
@@ -111,7 +103,7 @@ class Chains:
         expected = {slot: self._expected(value, ties) for slot, value in op.inputs.items()}
         errors = {slot: error for slot, (error, _) in expected.items()}
         blind = any(blind for _, blind in expected.values())
-        look = self._look(index, errors)
+        look = self.look(index, errors)
         own_eps = min(limits.eps_behind(op, self._actual), eps)
         for slot, output in op.outputs.items():
             error = look.forecast(slot, values[output], ties=ties) if look else None
@@ -122,12 +114,12 @@ class Chains:
             passed_on = max(errors.values(), default=0.0) if error is None else error
             self._forecasts[output, ties] = math.hypot(passed_on, noise), blind or error is None
 
-    def _look(self, index: int, errors: dict[str, float]) -> Look | None:
-        if index not in self._witnesses:
+    def look(self, index: int, errors: dict[str, float]) -> Look | None:
+        if index not in self.witnesses:
             return None
         op = self._actual.ops[index]
         dtypes = {slot: self._actual.values[value].dtype for slot, value in op.inputs.items()}
-        return Look(self._witnesses[index], errors, dtypes, limits.eps_behind(op, self._actual))
+        return Look(self.witnesses[index], errors, dtypes, limits.eps_behind(op, self._actual))
 
     def _one_argument_matters(self, mine: list[int], gold: list[int]) -> bool:
         """One changed call, which changes the result, is no refactor: nothing can make up for it."""
@@ -139,174 +131,7 @@ class Chains:
             for i, op, old in pairs
             if op.phase == "forward" and (c := self._ledger.changes(op, old)[0])
         ]
-        if len(changed) != 1 or changed[0][0] not in self._witnesses:
+        if len(changed) != 1 or changed[0][0] not in self.witnesses:
             return False
         index, changes = changed[0]
-        return arguments_matter(self._witnesses[index], {key: old for key, (old, _) in changes.items()})
-
-    def blame(self, at: int, ours: int, theirs: int, ruling: Ruling) -> Finding:
-        """The first op on the way to a failed value that is not as it was in the golden."""
-        value, seen_at = self._actual.values[ours], self._actual.ops[at]
-        mine, gold = self._stretches(ours, theirs)
-        found = self._first_change(mine, gold, at) or self._first_inaccurate(mine)
-        if found is None and value.origin in CAUSE_OF and not self._ledger.standing(ours).measured:
-            found = self.outside(at, ours, theirs)
-        if found is None and mine:
-            working = [i for i in mine if not _moves_only(self._actual.ops[i], self._actual)] or mine
-            if len(working) == 1:
-                found = Finding(self._actual.ops[working[0]], "kernel", "its inputs agree", working[0])
-            else:
-                last = self._actual.ops[working[-1]]
-                names = ", ".join(dict.fromkeys(self._actual.ops[i].op for i in working))
-                detail = f"it is one of {len(working)} ops ({names}); level='mix' tells which"
-                kind = self._actual.modules.get(last.scope.module, last.op)
-                module = replace(seen_at, op=kind, scope=last.scope, location=last.location)
-                found = Finding(module, "kernel", detail, at)
-        if found is None and value.parents:
-            found = self._bad_parts(at, ours, theirs)
-        if found is None and (ours, theirs) in self._ledger.paired:  # it broke a rule set for the record
-            maker = self._ledger.actual.producer.get(ours, at)
-            found = Finding(
-                self._actual.ops[maker], "inputs", "the op is sound, but its result breaks the rule", maker
-            )
-        found = found or Finding(seen_at, "structure", "it is another tensor than in the golden", at)
-        if found.op.name != seen_at.name:
-            found.detail += f"; seen at {seen_at.name}"
-        found.ruling, found.value = found.ruling or ruling, found.value or value
-        found.golden = found.golden or self._golden.values[theirs]
-        return found
-
-    def _bad_parts(self, at: int, ours: int, theirs: int) -> Finding:
-        """For a derived value that differs although its parents do not."""
-        parents = self._actual.values[ours].parents
-        writer = self._ledger.actual.producer.get(parents[-1], at)
-        op = self._actual.ops[writer]
-        if len(parents) != len(self._golden.values[theirs].parents):
-            return Finding(
-                op, "structure", "its result is combined with other tensors than in the golden", writer
-            )
-        detail = (
-            "the sum that its gradient goes into is wrong"
-            if op.phase == "backward"
-            else "it wrote outside its output"
-        )
-        return Finding(op, "kernel", detail, writer)
-
-    def outside(self, at: int, ours: int, theirs: int) -> Finding:
-        """For a value that came from outside the watched code."""
-        value, golden = self._actual.values[ours], self._golden.values[theirs]
-        what = f"{value.origin} {value.name!r}" if value.name else "an input that no watched op made"
-        detail = f"{what} already differs before this op runs"
-        return Finding(self._actual.ops[at], CAUSE_OF[value.origin], detail, at, value, golden=golden)
-
-    def _first_change(self, mine: list[int], gold: list[int], at: int) -> Finding | None:
-        ours, theirs = (
-            _effective(mine, self._actual, gold, self._golden),
-            _effective(gold, self._golden, mine, self._actual),
-        )
-        codes: dict[Hashable, int] = {}
-        keys = [
-            [
-                codes.setdefault((trace.ops[i].op, trace.ops[i].phase, trace.ops[i].kernel), len(codes))
-                for i in side
-            ]
-            for trace, side in ((self._actual, ours), (self._golden, theirs))
-        ]
-        for edit in Indel.opcodes(*keys):
-            tag, start, golden_start = edit.tag, edit.src_start, edit.dest_start
-            if tag == "equal":
-                for index, old in zip(ours[start : edit.src_end], theirs[golden_start:], strict=False):
-                    if found := self._compare_calls(index, self._golden.ops[old]):
-                        return found
-                continue
-            new, old_op = next(iter(ours[start:]), None), next(iter(theirs[golden_start:]), None)
-            replaced = len(ours) - start == len(theirs) - golden_start
-            if new is not None and (tag == "delete" or replaced):
-                had = (
-                    f", which has {self._golden.ops[old_op].op} here"
-                    if replaced and old_op is not None
-                    else ""
-                )
-                return Finding(self._actual.ops[new], "structure", f"this op is not in the golden{had}", new)
-            if old_op is not None:
-                detail = "the golden has this op and this run does not"
-                return Finding(
-                    self._golden.ops[old_op], "structure", detail, ours[start] if new is not None else at
-                )
-        return None
-
-    def _compare_calls(self, index: int, golden: Op) -> Finding | None:
-        op, values = self._actual.ops[index], self._actual.values
-        changes: dict[str, tuple[Any, Any]] = self._ledger.changes(op, golden)[0]
-        for slot in op.inputs.keys() ^ golden.inputs.keys():
-            if not slot.startswith("grad."):
-                old = self._golden.values[golden.inputs[slot]].describe() if slot in golden.inputs else None
-                new = values[op.inputs[slot]].describe() if slot in op.inputs else None
-                changes[slot] = old or golden.arguments.get(slot, ...), new or op.arguments.get(slot, ...)
-        inputs = [(op.inputs[slot], golden.inputs[slot]) for slot in op.inputs if slot in golden.inputs]
-        for ours, theirs in inputs:
-            fresh = not self._ledger.standing(ours).measured and values[ours].origin in CAUSE_OF
-            if fresh and not (ruling := self.assess(ours, theirs)).passed:
-                return replace(self.outside(index, ours, theirs), ruling=ruling)
-        outputs = [
-            self._ledger.difference(op.outputs[s], golden.outputs[s])
-            for s in op.outputs
-            if s in golden.outputs
-        ]
-        if outputs and all(difference and difference.identical for difference in outputs):
-            return None
-        if changes:
-            return Finding(op, "arguments", "it is called with other arguments", index, changes=changes)
-        for ours, theirs in inputs:
-            known = self._ledger.standing(ours).measured or theirs in self._ledger.measured_golden
-            if (known or values[ours].parents) and not self.assess(ours, theirs).passed:
-                if not known:
-                    return self._bad_parts(index, ours, theirs)
-                return Finding(op, "structure", "it is given other tensors than in the golden", index)
-        if op.generator != golden.generator:
-            return Finding(op, "randomness", "the generator was in another state", index)
-        return None
-
-    def _first_inaccurate(self, mine: list[int]) -> Finding | None:
-        for index in mine:
-            op, values = self._actual.ops[index], self._actual.values
-            look = self._look(index, {})
-            for slot, output in op.outputs.items():
-                terms = limits.terms((values[i] for i in op.inputs.values()), values[output])
-                floor = 2 * limits.rounding(max(limits.eps_behind(op, self._actual), EPS32), terms)
-                if look and (evidence := look.own_error(slot, values[output], floor)):
-                    return Finding(
-                        op, "kernel", evidence.detail, index, values[output], slot,
-                        witness=self._witnesses[index], evidence=evidence,
-                    )  # fmt: skip
-        return None
-
-
-def _effective(ops: list[int], trace: Trace, others: list[int], other_trace: Trace) -> list[int]:
-    """Without the ops that change nothing, unless the other side has a working op of that name to spare."""
-
-    def working(indices: list[int], where: Trace) -> Counter[str]:
-        return Counter(where.ops[i].op for i in indices if not _changes_nothing(where.ops[i], where))
-
-    spare = working(others, other_trace) - working(ops, trace)
-    return [i for i in ops if trace.ops[i].op in spare or not _changes_nothing(trace.ops[i], trace)]
-
-
-def _changes_nothing(op: Op, trace: Trace) -> bool:
-    """Its outputs are its inputs, as with ``x + 0.0``."""
-
-    def form(index: int) -> Hashable:
-        value = trace.values[index]
-        return (value.summary.digest, value.shape) if value.summary else index
-
-    return {*map(form, op.outputs.values())} <= {*map(form, op.inputs.values())}
-
-
-def _moves_only(op: Op, trace: Trace) -> bool:
-    """Its outputs hold the same numbers as its inputs, as with a reshape or a transpose."""
-
-    def size(index: int) -> float:
-        summary = trace.values[index].summary
-        return float(f"{summary.norm:.6g}") if summary else math.nan
-
-    return {*map(size, op.outputs.values())} <= {*map(size, op.inputs.values())}
+        return arguments_matter(self.witnesses[index], {key: old for key, (old, _) in changes.items()})

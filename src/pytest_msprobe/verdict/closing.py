@@ -28,9 +28,9 @@ def close(judge: Judge, *, strict: bool) -> Verdict:
     if not verdict.findings and (strict or judge.golden.options.get("store") == "structure"):
         _require_same_ops(judge, added_ops, removed_ops, arguments=strict)
     for op in (judge.golden.ops[i] for i in removed):
-        if op.kind != "op" or judge.golden.options.get("level") != "module":
-            for slot, value in op.outputs.items():
-                verdict.rows.append(Row(op, slot, judge.golden.values[value], "missing"))
+        verdict.rows += [Row(op, slot, judge.golden.values[v], "missing") for slot, v in op.outputs.items()]
+    if judge.golden.options.get("level") == "module":
+        verdict.rows = [row for row in verdict.rows if row.op.kind != "op" or row.status == "failed"]
     if not verdict.findings:
         verdict.notes += _notes(judge, [judge.actual.ops[i] for i in added_ops], removed_ops)
     verdict.findings.sort(key=lambda finding: finding.position)
@@ -160,7 +160,8 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
     if judge.ledger.forked:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)
         notes.append(
-            f"an index or shape differs because of a near tie or a rule; {skipped} tensors after it were not compared"
+            "an index or a shape differs because of a near tie or a rule; "
+            f"{skipped} tensors after it were not compared"
         )
     limits = [
         (row.ruling.limit, eps_of(row.value.dtype))
@@ -170,7 +171,7 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
     blunt = sum(limit > (1e-3 if eps <= EPS32 else 0.25) for limit, eps in limits)
     if blunt > len(limits) / 10:
         notes.append(
-            f"inherited error blunts the check of {blunt} of {len(limits)} tensors (see the table's limit column); "
+            f"inherited error blunts the check of {blunt} of {len(limits)} tensors (see their limits); "
             "a golden from this machine resolves smaller faults"
         )
     return notes

@@ -9,7 +9,8 @@ from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import Aligner
-from pytest_msprobe.verdict.chain import CAUSE_OF, Chains
+from pytest_msprobe.verdict.blame import CAUSE_OF, Blame
+from pytest_msprobe.verdict.chain import Chains
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Witness
@@ -27,9 +28,9 @@ class Judge:
         self.verdict = Verdict()
         self.ledger, self.aligner = Ledger(actual, golden), Aligner(golden)
         self.chains = Chains(self.ledger)
+        self._blame = Blame(self.ledger, self.chains)
         self.respelled: list[Op] = []  # other arguments, the same result
         self._rules = rules
-        self._boundaries_only = golden.options.get("level") == "module"
         self._blamed: set[str] = set()
         self._late_looks = 0
 
@@ -51,6 +52,8 @@ class Judge:
                 else:
                     self._unmatched(op, slot)
         elif partner is None:
+            if (expected := self.aligner.expected(op)) is not None:
+                self._blame.stand_ins[index] = expected
             self.ledger.inherit(op, paired=False)
             self.chains.remember(index, witness)
             for slot in op.outputs:
@@ -126,9 +129,8 @@ class Judge:
 
     def _unmatched(self, op: Op, slot: str) -> None:
         value = op.outputs[slot]
-        if op.kind != "op" or not self._boundaries_only:
-            status = "downstream" if self.ledger.standing(value).faulty else "not compared"
-            self.verdict.rows.append(Row(op, slot, self.actual.values[value], status))
+        status = "downstream" if self.ledger.standing(value).faulty else "not compared"
+        self.verdict.rows.append(Row(op, slot, self.actual.values[value], status))
 
     def _rule(self, op: Op, value: Value) -> Rule | None:
         return self._rules.for_op(op, value.dtype)
@@ -165,7 +167,7 @@ class Judge:
         if rule and standing.measured and "op" not in rule.selectors and "ignore" not in rule.limits:
             rule = None  # the op that made this value has answered to the rule already
         if difference is None:
-            status = self._unmeasured(value)
+            status = self._unmeasured()
         elif standing.faulty and not difference.identical:
             status = "downstream"
         elif rule and "ignore" in rule.limits:
@@ -190,7 +192,7 @@ class Judge:
     ) -> tuple[str, Standing]:
         if standing.diverged or (standing.excused and self.ledger.forked):
             return "not compared", standing
-        finding = self.chains.blame(index, ours, theirs, ruling)
+        finding = self._blame.trace_back(index, ours, theirs, ruling)
         if not ruled and self._accepts(self._rule(finding.op, self.actual.values[ours]), ours, theirs):
             return "passed", replace(standing, excused=True)
         return "failed" if self._report(finding) else "downstream", replace(standing, faulty=True)
@@ -211,7 +213,7 @@ class Judge:
             else "downstream"
         )
 
-    def _unmeasured(self, value: Value) -> str:
+    def _unmeasured(self) -> str:
         return "passed" if self.golden.options.get("store") == "structure" else "not compared"
 
     def _judge(self, index: int, golden: Op, witness: Witness | None) -> None:
@@ -247,7 +249,7 @@ class Judge:
             elif ledger.forked and not value.name:
                 status, standing = "not compared", replace(standing, excused=True)
             else:
-                finding = replace(self.chains.outside(index, ours, theirs), ruling=ruling, slot=slot)
+                finding = replace(self._blame.outside(index, ours, theirs), ruling=ruling, slot=slot)
                 knock_on = bool(self.verdict.findings) and not value.name
                 status = "failed" if not knock_on and self._report(finding) else "downstream"
                 standing = replace(standing, faulty=True)
@@ -260,8 +262,7 @@ class Judge:
         if difference is None:
             ledger.settle(ours, theirs, inherited)
             self.chains.remember(call.index, call.witness)
-            if not self._boundaries_only:
-                self.verdict.rows.append(Row(op, slot, value, self._unmeasured(value)))
+            self.verdict.rows.append(Row(op, slot, value, self._unmeasured()))
             return
         rule, status = self._rule(op, value), "passed"
         gate = limits.gate(inherited.error, value.dtype)

@@ -17,7 +17,7 @@ class AsideThread(threading.Thread):
 
 
 def aside(work: Callable[[], T]) -> T:
-    """Modes, autocast, grad mode, saved-tensor hooks and transforms are all per thread: a new one has none."""
+    """Modes, autocast, grad mode and transforms all belong to a thread, and a new one has none."""
     outcome: dict[str, Any] = {}
 
     def run() -> None:

@@ -18,25 +18,26 @@ def _names(text: str) -> frozenset[str]:
 _IGNORED = _names("""
     size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_inference is_same_size is_set_to is_shared is_pinned is_coalesced
-    get_device data_ptr const_data_ptr untyped_storage storage _typed_storage _is_view dim_order len hash dir
-    item tolist numpy array array_wrap dlpack dlpack_device repr format bool_ float_ int_ index_ complex_ contains
-    is_nonzero equal allclose result_type promote_types can_cast device set delete setstate reduce_ex
-    requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook share_memory_ detach_
-    record_stream _set_grad_enabled _has_compatible_shallow_copy_type _parse_to
-    _record_function_enter _record_function_enter_new _record_function_exit
-    _local_scalar_dense lift_fresh lift_fresh_copy sym_size sym_stride sym_numel
+    get_device data_ptr const_data_ptr untyped_storage storage _typed_storage _is_view dim_order len hash
+    dir item tolist numpy array array_wrap dlpack dlpack_device repr format bool_ float_ int_ index_
+    complex_ contains is_nonzero equal allclose result_type promote_types can_cast device set delete
+    setstate reduce_ex requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
+    share_memory_ detach_ record_stream _set_grad_enabled _has_compatible_shallow_copy_type _parse_to
+    _record_function_enter _record_function_enter_new _record_function_exit _local_scalar_dense lift_fresh
+    lift_fresh_copy sym_size sym_stride sym_numel
 """)
 _TENSOR_PROPERTIES = _names("T mT H mH real imag")
 # They take Python data, so what they return is an input to the run, and no kernel's work.
 _CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
 _BLANK = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _VIEWS = _names("""
-    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t T mT permute expand expand_as
-    narrow select slice split split_with_sizes chunk unbind detach alias as_strided movedim swapaxes _unsafe_view
+    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t T mT permute expand
+    expand_as narrow select slice split split_with_sizes chunk unbind detach alias as_strided movedim
+    swapaxes _unsafe_view
 """)
 _OVERWRITE = _names("""
-    copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_ constant_
-    kaiming_uniform_ _foreach_zero_ _foreach_copy_ resize_ resize_as_
+    copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_
+    constant_ kaiming_uniform_ _foreach_zero_ _foreach_copy_ resize_ resize_as_
 """)
 _FORM_OF_SECOND = _names("type_as view_as reshape_as expand_as to resize_as_")
 _IGNORES_INPUT_AT_BETA_0 = _names("addmm addmv addr addbmm baddbmm")
@@ -58,11 +59,18 @@ _SCRATCH = {
     "_scaled_dot_product_cudnn_attention": ("out.6", "out.7", "out.8"),
 }
 _DUNDERS = {
-    "radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv", "itruediv": "div_", "floordiv": "floor_divide",
-    "mod": "remainder", "rand": "and", "ror": "or", "rxor": "xor",
-    **{f"i{name}": f"{name}_" for name in _names("add sub mul div pow mod floordiv and or xor lshift rshift")},
-    **{name: f"{name}_" for name in _names("bool float int index complex")},
-}  # fmt: skip
+    "radd": "add",
+    "rmul": "mul",
+    "truediv": "div",
+    "rtruediv": "rdiv",
+    "itruediv": "div_",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    **{f"r{name}": name for name in _names("and or xor")},
+    **{f"i{name}": f"{name}_" for name in _names("add sub mul div pow mod floordiv and or xor")},
+    **{f"i{name}": f"{name}_" for name in _names("lshift rshift")},
+    **{name: f"{name}_" for name in _names("bool float int index complex")},  # not x.float() and its like
+}
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
                 return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
         # Without these keys a kernel's inner calls ignore lazy conjugation, and complex pinv is wrong.
         excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.Conjugate).remove(keys.Negative)
-        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        included = torch._C._dispatch_tls_local_include_set()
+        with torch._C._ForceDispatchKeyGuard(included, excluded), private.no_function_modes():
             return self._handler(func, args, kwargs)
 
 

@@ -132,7 +132,7 @@ class Router:
             return func(*args, **kwargs)
         if function.name in _ROUNDED_OTHERWISE:
             recorder.builder.note(
-                f"watching kernels changes how torch rounds {function.name} or its gradient; level='mix' does not"
+                f"level='kernel' changes how torch rounds {function.name} or its gradient; 'mix' does not"
             )
         node = private.current_node()
         # A checkpoint runs forward code during the backward pass, and turns gradients on for it.

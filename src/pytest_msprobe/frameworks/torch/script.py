@@ -24,7 +24,10 @@ from pytest_msprobe.trace.records import Array
 
 _HOMES = ("nn.functional", "", "Tensor", "linalg", "fft", "special", "sparse", "nn.init", "_C._nn", "_VF")
 _REAL = "tensor.detach().cpu().double().numpy().ravel()"
-_COMPLEX = "tensor.detach().cpu().resolve_conj().numpy().astype('c16' if tensor.is_complex() else 'f8').ravel().view('f8')"
+_COMPLEX = (
+    "tensor.detach().cpu().resolve_conj().numpy()"
+    ".astype('c16' if tensor.is_complex() else 'f8').ravel().view('f8')"
+)
 
 
 def write_case(
@@ -42,9 +45,8 @@ def write_case(
         if base in snapshot.needs_grad:
             view, passed[base] = layouts[written], f"{names[base]}_written"
             body.append(f"{passed[base]} = {names[base]}.clone()")
-            body.append(
-                f"{copy} = {passed[base]}.as_strided({view.shape}, {view.stride}, {view.offset - layouts[base].offset})"
-            )
+            offset = view.offset - layouts[base].offset
+            body.append(f"{copy} = {passed[base]}.as_strided({view.shape}, {view.stride}, {offset})")
             passed[written] = copy
         elif written in snapshot.needs_grad:
             body.append(f"{copy} = {names[written]}.clone()")
@@ -135,9 +137,8 @@ def _tensor_lines(
 def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[str]:
     lines, device = [], snapshot.device.type
     if torch.are_deterministic_algorithms_enabled():
-        lines.append(
-            f"torch.use_deterministic_algorithms(True, warn_only={torch.is_deterministic_algorithms_warn_only_enabled()})"
-        )
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        lines.append(f"torch.use_deterministic_algorithms(True, warn_only={warn_only})")
     if snapshot.generator is not None:
         data["generator"] = snapshot.generator.numpy()
         lines.append(
