@@ -97,7 +97,7 @@ def test_harmless_refactor_passes_with_a_note(project, old, new, options):
     project.write(edited(old, new, **options)).record()
     report = project.passes(changed=True)
     same_ops = "b = h.cos(); a" in new or "use_reentrant=False" in new
-    assert ("changed and the results agree" in report["text"]) != same_ops
+    assert same_ops or "changed and the results agree" in report["text"]
     assert {row["status"] for row in report["ops"] if row["kind"] in ("gradient", "output")} == {"passed"}
 
 

@@ -32,7 +32,7 @@ def test_forward_fault_at_every_level(project, level, store):
     )
     assert report["culprit"]["location"].startswith("fixtures/small.py:")
     assert {fault["name"] for fault in report["other_faults"]} <= {"1.act/gelu"}
-    assert ("linear" in ops(report)) == (level not in ("module", "L0"))
+    assert ("add" in ops(report)) == (level not in ("module", "L0"))
     assert bool(names(report, "module")) == (level in ("module", "L0", "mix"))
 
 

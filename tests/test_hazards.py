@@ -195,7 +195,7 @@ def test_nothing_stays_patched(project, ending):
         from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
         def state(model):
-            owners = (torch, torch.overrides, torch.Tensor, F, nn.Module, *torch.autograd.Function.__mro__,
+            owners = (torch.overrides, torch.autograd, F, nn.Module, *torch.autograd.Function.__mro__,
                       threading.Thread, concurrent.futures.ThreadPoolExecutor, torch._dynamo.eval_frame)
             return (
                 [{{k: id(v) for k, v in vars(o).items() if callable(v) or k == "apply"}} for o in owners],

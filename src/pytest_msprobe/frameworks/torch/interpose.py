@@ -77,6 +77,22 @@ def autograd_functions(router: Router) -> Patch:
     return patched(private.FunctionBase, "apply", classmethod(apply))
 
 
+def backward_passes(router: Router) -> Patch:
+    """In older versions of torch, ``autograd.backward`` does not call the mode."""
+    original = torch.autograd.backward
+    if "has_torch_function" in inspect.unwrap(original).__code__.co_names:
+        return nullcontext()
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not router.is_watching():
+            return original(*args, **kwargs)
+        return router.run_pass(original, args, kwargs)
+
+    return patched(torch.autograd, "backward", backward)
+
+
 def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patch:
     static = inspect.getattr_static(op.owner, op.name, None)
     descriptor = (

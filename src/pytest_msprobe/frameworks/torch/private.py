@@ -45,6 +45,7 @@ is_wrapped: Callable[[Any], bool] = probe("torch:_C._functorch.is_functorch_wrap
 unwrap: Callable[[Any], Any] = probe("torch:_C._functorch.get_unwrapped", None)
 StorageWeakRef: Any = probe("torch.multiprocessing.reductions:StorageWeakRef")
 DispatchMode: Any = probe("torch.utils._python_dispatch:TorchDispatchMode")
+SEES_HIGHER_ORDER_OPS = hasattr(DispatchMode, "supports_higher_order_operators")
 OpOverload: Any = probe("torch._ops:OpOverload")
 OpPacket: Any = probe("torch._ops:OpOverloadPacket")
 HigherOrderOp: Any = probe("torch._ops:HigherOrderOperator")

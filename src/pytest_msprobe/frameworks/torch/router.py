@@ -58,30 +58,32 @@ class Router:
                 without_dropout(function.name, arguments.by_name(args, kwargs))
             )
             args = tuple(positional)
-        if id(func) in self._opened:
-            return self._open_up(func, args, kwargs)
+        if body := self._opened.get(id(func)):  # run it with the mode on, so that the calls inside are seen
+            with self._mode:
+                return self.run_pass(body, args, kwargs) if func in _PASSES else body(*args, **kwargs)
+        if self.kernels and isinstance(func, private.HigherOrderOp) and not private.SEES_HIGHER_ORDER_OPS:
+            with private.no_dispatch_modes():
+                return self.record(func, function, func, args, kwargs)
         data = args[1:] if function.name == "new_tensor" else args
         from_python = function.constructor and not any(isinstance(value, torch.Tensor) for value in data)
         if self.kernels or from_python or not self.is_listening():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
 
-    def _open_up(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Run the function's body with the mode on, so that the calls inside it are seen."""
+    def run_pass(self, run: Any, args: Args, kwargs: Kwargs) -> Any:
+        """``autograd.backward`` or ``autograd.grad``."""
         __tracebackhide__ = True
         quietly = self._recorder.quietly
-        if func not in _PASSES or not self.is_listening():
-            with self._mode:
-                return self._opened[id(func)](*args, **kwargs)
+        if not self.is_listening():
+            return run(*args, **kwargs)
         if not self.kernels and not self._options.filtered and self._options.phase != "forward":
-            quietly(self._backward.adopt, arguments.tensors_in(args[:1], "").values())
+            quietly(self._backward.adopt, arguments.tensors_in(args[:1] or kwargs, "").values())
         try:
-            with self._mode:
-                result = self._opened[id(func)](*args, **kwargs)
+            grads = run(*args, **kwargs)
             quietly(self._backward.settle)
-            if func is torch.autograd.grad:
-                quietly(self._captured, args[1] if len(args) > 1 else kwargs["inputs"], result)
-            return result
+            if grads is not None:
+                quietly(self._captured, args[1] if len(args) > 1 else kwargs["inputs"], grads)
+            return grads
         finally:
             if private.graph_task() < 0:
                 quietly(self._backward.end_pass)

@@ -52,6 +52,7 @@ class Watch:
             answer = keeping_fused_paths(torch.overrides.has_torch_function)
             stack.enter_context(patched(torch.overrides, "has_torch_function", answer))
             stack.enter_context(interpose.module_calls(recorder, router, self._modules))
+            stack.enter_context(interpose.backward_passes(router))
             if not router.kernels:
                 stack.enter_context(interpose.autograd_functions(router))
             for op in self._custom:

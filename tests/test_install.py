@@ -1,0 +1,51 @@
+"""A built wheel and a git URL each install, and work away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+TEST = """
+import pytest_msprobe, torch
+
+def test(msprobe):
+    assert "installed" in pytest_msprobe.__file__
+    model = msprobe.wrap(torch.nn.Linear(4, 4))
+    model(torch.randn(2, 4)).sum().backward()
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_install(tmp_path, way):
+    source, target, project = tmp_path / "source", tmp_path / "installed", tmp_path / "project"
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    if way == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+        [requirement] = tmp_path.glob("*-py3-none-any.whl")
+    else:
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"],
+        ):
+            run("git", *step, cwd=source)
+        requirement = f"pytest-msprobe[torch] @ git+{source.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, requirement)
+    shutil.rmtree(source, ignore_errors=True)
+    project.mkdir()
+    (project / "test_it.py").write_text(TEST)
+    options = {"cwd": project, "env": os.environ | {"PYTHONPATH": str(target)}}
+    run(sys.executable, "-m", "pytest", "--msprobe-golden", **options)
+    assert "1 check passed" in run(sys.executable, "-m", "pytest", **options)
