@@ -398,3 +398,151 @@ def test_repro_keeps_aliasing(project):
     repro = project.reproduces(project.blames(source, op="atan2"), scaled(aten.atan2.default))
     assert "x1 = shared0.as_strided((200,), (1,), 100)" in repro
     assert "pytest_msprobe" not in repro
+
+
+@pytest.mark.parametrize("level", ["mix", "module"])
+@pytest.mark.parametrize(
+    ("old", "new", "op"),
+    [
+        ("model(x)", "model(x).relu()", "relu"),
+        ("model(x).sum().backward()", "model(x).sum().backward(), model.fc1.bias.grad.zero_()", "zero_"),
+        ("model(x).softmax(0)", "model(x).softmax(1)", "softmax"),
+        ("model(x).std(0, unbiased=True) / 3", "model(x).std(0, unbiased=False) / 3", "std"),
+        ("torch.zeros_like(x), model(x)", "torch.zeros_like(x[0]), model(x)", "zeros_like"),
+    ],
+)
+def test_changes_after_the_model(project, old, new, op, level):
+    source = f"""
+        def test(msprobe):
+            model, x = MLP(), torch.randn(8, 32)
+            with msprobe.golden(model, level={level!r}):
+                ({new}) if CHANGED else ({old})
+    """
+    assert project.blames(source, op=op)["culprit"]["cause"] in ("structure", "arguments")
+
+
+@pytest.mark.parametrize("level", ["mix", "module"])
+@pytest.mark.parametrize(
+    ("old", "new", "op"),
+    [
+        ("h.softmax(0).tolist()", "h.softmax(1).tolist()", "softmax"),
+        ("self.aux = h.mean() * 2", "self.aux = h.mean() * 3", "mul"),
+        ("self.aux = h.mean()", "self.aux = h.sum()", "sum"),
+        ("torch.zeros(65, 64)[:64] = h.detach()", "torch.zeros(65, 64)[1:] = h.detach()", "setitem"),
+    ],
+)
+def test_results_that_leave_a_module_by_a_side_door(project, old, new, op, level):
+    project.blames(edited(old, new, f"level={level!r}"), op=op, module="0")
+
+
+def test_fault_in_the_loss_at_the_module_level(project):
+    source = """
+        def test(msprobe):
+            model, x = MLP(), torch.randn(8, 32)
+            with when_changed(scaled(aten.mse_loss.default)), msprobe.golden(model, level="module"):
+                F.mse_loss(model(x), x).item()
+    """
+    project.blames(source, op="mse_loss", cause="kernel")
+
+
+def test_gradient_left_over_from_before_the_check(project):
+    source = """
+        def test(msprobe):
+            model = MLP()
+            model.fc1.bias.grad = torch.full([64], 3.0 if CHANGED else 2.0)
+            with msprobe.golden(model):
+                model(torch.randn(8, 32)).sum().backward()
+    """
+    project.blames(source, name="fc1.bias.grad", cause="inputs")
+
+
+@pytest.mark.parametrize(
+    ("layer", "op", "position", "factor"),
+    [
+        ("LayerNorm(32)", "native_layer_norm_backward.default", 1, 2),
+        ("Linear(32, 32)", "sum.dim_IntList", 0, 1.2),
+    ],
+)
+def test_summed_gradient_in_bfloat16_that_float64_gets_wrong_too(project, layer, op, position, factor):
+    source = f"""
+        def faulty(sound, *args, **kwargs):
+            result = sound(*args, **kwargs)
+            (result[{position}] if isinstance(result, tuple) else result).mul_({factor})
+            return result
+
+        def test(msprobe):
+            model, x = nn.{layer}.bfloat16(), torch.randn(2, 4096, 32).bfloat16()
+            with when_changed(plant(aten.{op}, faulty, dtypes=None)), msprobe.golden(model):
+                model(x[0]).backward(x[1])
+    """
+    project.blames(source, phase="backward", cause="kernel")
+
+
+def test_optimizer_step_below_the_rounding_of_bfloat16(project):
+    source = """
+        def test(msprobe):
+            model, x = nn.Linear(32, 32).bfloat16(), torch.randn(8, 32).bfloat16()
+            optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+            skipped = plant(aten.addcdiv_.default, lambda sound, self, *args, **kwargs: self)
+            with when_changed(skipped), msprobe.golden(model):
+                model(x).square().sum().backward()
+                optimizer.step()
+    """
+    report = project.blames(source, op="addcdiv_", cause="kernel")
+    project.reproduces(report, plant(aten.addcdiv_.default, lambda sound, self, *args, **kwargs: self))
+
+
+def test_float64_model_from_float32_numbers(project):
+    project.write("""
+        def test(msprobe):
+            model, x = MLP(), torch.randn(8, 32)
+            model.fc1.weight.data *= 1 + CHANGED * 2**-23
+            model.double().fc2.weight.data *= 1 + float(os.environ.get("NUDGE", 0))
+            with msprobe.golden(model):
+                model(x.double()).sum().backward()
+    """).record()
+    project.passes(changed=True)
+    assert project.check(NUDGE="1e-9")["culprit"]["cause"] == "parameters"
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(-1, True), (-1.1, False)])
+def test_eigenvectors_may_have_either_sign(project, factor, passes):
+    project.write(f"""
+        def flipped(sound, *args, **kwargs):
+            values, vectors = sound(*args, **kwargs)
+            vectors[:, ::2] *= {factor}
+            return values, vectors
+
+        def test(msprobe):
+            x = torch.randn(12, 12)
+            with when_changed(plant(aten._linalg_eigh.default, flipped)), msprobe.golden():
+                values, vectors = torch.linalg.eigh(x + x.T)
+                vectors * values @ vectors.T
+    """).record()
+    assert project.check(changed=True)["passed"] == passes
+
+
+@pytest.mark.parametrize(
+    ("call", "context", "kernel"),
+    [
+        ("nn.LSTMCell(16, 16)(x[0])[0]", "nullcontext()", "tanh_backward"),
+        ("sum(nn.LSTMCell(16, 16)(x[0]))", "nullcontext()", "sigmoid_backward"),
+        ("nn.LSTM(16, 16)(x)[0]", "torch.backends.mkldnn.flags(enabled=False)", "tanh_backward"),
+        ("F.scaled_dot_product_attention(*[x[None]] * 3)", "sdpa_kernel(SDPBackend.MATH)", "bmm"),
+        (
+            "torch._weight_norm(x.bfloat16(), x[:, :1, :1].bfloat16())",
+            "nullcontext()",
+            "_weight_norm_interface",
+        ),
+    ],
+)
+def test_awkward_repros(project, call, context, kernel):
+    source = f"""
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        def test(msprobe):
+            x = torch.randn(4, 8, 16, requires_grad=True)
+            with when_changed(scaled(aten.{kernel}.default, 1.1)), {context}, msprobe.golden():
+                {call}.square().sum().backward()
+    """
+    project.reproduces(project.blames(source, cause="kernel"), scaled(getattr(aten, kernel).default, 1.1))

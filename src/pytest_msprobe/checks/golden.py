@@ -16,6 +16,7 @@ from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.ends import boundaries_only
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict.closing import close
@@ -72,7 +73,7 @@ class _Recording(_Run):
         if birth := first_nonfinite(trace):
             self.builder.note(message := f"the golden {self._shown} holds non-finite values: {birth}")
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
-        self._writer.finish(trace.boundaries_only() if boundaries else trace)
+        self._writer.finish(boundaries_only(trace) if boundaries else trace)
         return Report(Verdict(rows=rows, notes=list(self.builder.notes)), self._shown, True, trace.modules)
 
 

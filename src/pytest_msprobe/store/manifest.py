@@ -106,6 +106,8 @@ def _encode_summary(summary: Summary, arrays: _Arrays) -> dict[str, Any]:
         entry |= {"norm": summary.norm, "sketch": arrays.put(summary.sketch)}
     if summary.whole is not None:
         entry["whole"] = arrays.put(summary.whole)
+    if summary.widened:
+        entry["widened"] = True
     if summary.nonfinite:
         entry["nonfinite"] = summary.nonfinite
     if masked := summary.masked:
@@ -139,6 +141,7 @@ def decode(manifest: dict[str, Any], arrays: dict[str, Array]) -> Trace:
             Masked(m["positions"], float(m["norm"]), sketch(m["sketch"]))
             if (m := entry.get("masked"))
             else None,
+            bool(entry.get("widened")),
         )
         for entry in manifest["summaries"]
     ]

@@ -125,7 +125,12 @@ def summarise(flat: Array, dtype: str, checksum: str = "") -> Summary:
     whole = None
     if flat.size <= (WHOLE_FLOATS if floating else WHOLE_INTEGERS):
         whole = flat.astype(work if floating else np.int64)
-    return Summary(checksum, size, sketch.astype(work), whole, nonfinite, masked)
+    widened = (
+        floating
+        and flat.dtype == np.float64
+        and not (flat[:WIDTH].view(np.uint64) & np.uint64(2**29 - 1)).any()
+    )
+    return Summary(checksum, size, sketch.astype(work), whole, nonfinite, masked, widened)
 
 
 def _has_mask(flat: Array, work: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -59,6 +59,7 @@ class Summary:
     whole: Array | None = None
     nonfinite: NonFinite | None = None
     masked: Masked | None = None
+    widened: bool = False  # float64 that holds float32 numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,15 +137,6 @@ class Trace:
             return None
         whole = value.summary.whole
         return self.tensor(value.summary, value.dtype) if whole is None else whole
-
-    def boundaries_only(self) -> Trace:
-        """The same ops, with summaries only where a module, a gradient or the outside meets them."""
-        kept = {index for op in self.ops if op.kind != "op" for index in op.outputs.values()}
-        values = [
-            value if index in kept or value.origin in EXTERNAL else replace(value, summary=None)
-            for index, value in enumerate(self.values)
-        ]
-        return replace(self, values=values)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

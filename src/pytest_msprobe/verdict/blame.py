@@ -70,6 +70,9 @@ class Blame:
         op = self._actual.ops[writer]
         if len(parents) != len(self._golden.values[theirs].parents):
             return Finding(op, "structure", "its result is combined with other tensors than before", writer)
+        for part, golden in zip(parents, self._golden.values[theirs].parents, strict=True):
+            if self._actual.values[part].origin in CAUSE_OF and not self._chains.assess(part, golden).passed:
+                return self.outside(at, part, golden)  # as a gradient left over from before the check is
         if op.phase == "backward":
             return Finding(op, "kernel", "the sum that its gradient goes into is wrong", writer)
         return Finding(op, "kernel", "it wrote outside its output", writer)

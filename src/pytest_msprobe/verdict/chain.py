@@ -44,12 +44,14 @@ class Chains:
         limit, rule = limits.gate(standing.error, value.dtype), "the error inherited from upstream"
         if (ours, theirs) in ledger.paired or difference.identical:
             return Ruling(True, difference.error, max(limit, difference.error), rule)
-        if difference.mismatch or value.dtype not in FLOATS:
+        computed = value.origin in ("op", "derived") and not standing.measured
+        if difference.mismatch or not (value.dtype in FLOATS or computed):
             return Ruling(False, difference.error, 0.0, "exact match")
         if standing.measured:
             pass
         elif value.origin in EXTERNAL:
-            limit, rule = limits.external(value.dtype), "the rounding of inputs and weights"
+            limit = limits.external(limits.drawn_as(value, self._golden.values[theirs]))
+            rule = "the rounding of inputs and weights"
             if value.origin == "input":  # it may have been computed from earlier results, out of sight
                 limit = max(limit, min(16 * ledger.worst, limits.ceiling(ledger.coarsest)))
         elif value.origin == "unwatched":
@@ -64,7 +66,7 @@ class Chains:
 
     def stretches(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
         ledger = self._ledger
-        mine = ledger.actual.chain(ours, lambda value: ledger.standing(value).measured)[0]
+        mine = ledger.unmeasured_ancestry(ours)[0]
         return mine, ledger.golden.chain(theirs, ledger.measured_golden.__contains__)[0]
 
     def _allowance(self, ours: int, theirs: int, error: float) -> float:
@@ -76,14 +78,15 @@ class Chains:
         eps = max(
             [eps_of(value.dtype), *(limits.eps_behind(self._golden.ops[i], self._golden) for i in gold)]
         )
-        limit = limits.gate(inherited, value.dtype) + limits.rounding(eps)
+        floor = limits.rounding(eps) if value.dtype in FLOATS else 0.0
+        limit = limits.gate(inherited, value.dtype) + floor
         for ties in (False, True):
             if error > limit:
                 for index in mine:
                     self._forecast(index, eps, ties)
                 expected, blind = self._expected(ours, ties)
                 gain = limits.BLIND_GAIN if blind else limits.GAIN
-                limit = max(limit, gain * expected + limits.rounding(eps))
+                limit = max(limit, gain * expected + floor)
         return limit
 
     def _expected(self, index: int, ties: bool) -> tuple[float, bool]:
@@ -107,11 +110,15 @@ class Chains:
         own_eps = min(limits.eps_behind(op, self._actual), eps)
         for slot, output in op.outputs.items():
             error = look.forecast(slot, values[output], ties=ties) if look else None
-            terms = limits.terms((values[i] for i in op.inputs.values()), values[output])
-            noise = (
-                limits.rounding(own_eps, terms) + limits.half_sums(values[output], op.phase, terms)
-            ) / limits.GAIN
-            passed_on = max(errors.values(), default=0.0) if error is None else error
+            inputs = [values[i] for i in op.inputs.values()]
+            terms = limits.terms(inputs, values[output])
+            noise = limits.rounding(own_eps, terms) + limits.half_sums(op, inputs, values[output])
+            noise = noise / limits.GAIN if values[output].dtype in FLOATS else 0.0
+            # A rerun cannot disturb an index, so an index that may have jumped passes its error on.
+            unseen = [
+                e for s, e in errors.items() if error is None or values[op.inputs[s]].dtype not in FLOATS
+            ]
+            passed_on = max([error or 0.0, *unseen])
             self._forecasts[output, ties] = math.hypot(passed_on, noise), blind or error is None
 
     def look(self, index: int, errors: dict[str, float]) -> Look | None:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
-from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.trace.ends import RESULTS, End, final_results, loose_ends
+from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.verdict.align import WINDOW
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
-
-RESULTS = ("output", "gradient", "state", "save")
 
 
 def close(judge: Judge, *, strict: bool) -> Verdict:
@@ -38,70 +37,78 @@ def close(judge: Judge, *, strict: bool) -> Verdict:
     return verdict
 
 
-def _loose_ends(trace: Trace) -> list[tuple[int, str, int]]:
-    """Results that no op takes up and no model returns: the loss, or what a plain function computes."""
-    used = {parent for value in trace.values for parent in value.parents}
-    for op in trace.ops:
-        if op.kind in RESULTS:
-            used.update(op.outputs.values())
-        elif op.kind == "op" and op.phase == "forward":
-            used.update(set(op.inputs.values()) - set(op.outputs.values()))
-    everywhere = any(trace.options.get(key) for key in ("ops", "modules", "between", "tokens"))
-    ends: dict[int, tuple[int, str, int]] = {}
-    for index, op in enumerate(trace.ops):
-        outside = everywhere or (
-            op.scope.call < 0 and op.phase == "forward" and "backward" not in op.scope.lane
-        )
-        if op.kind == "op" and outside and used.isdisjoint(op.outputs.values()):
-            ends |= {
-                v: (index, slot, v)
-                for slot, v in op.outputs.items()
-                if v not in ends and trace.values[v].summary
-            }
-    return list(ends.values())
-
-
 def _compare_loose_ends(judge: Judge) -> None:
     ledger = judge.ledger
-    ours, theirs = _loose_ends(judge.actual), _loose_ends(judge.golden)
-    by_shape: dict[tuple[int, ...], deque[tuple[int, str, int]]] = defaultdict(deque)
-    for loose in sorted(ours, key=lambda end: ledger.standing(end[2]).measured):
-        by_shape[judge.actual.values[loose[2]].shape].append(loose)
-    spare = {end: None for end in ours if not ledger.standing(end[2]).measured}
-    for index, _, value in theirs:
-        if value in ledger.measured_golden or judge.verdict.findings:
+    ours, theirs = loose_ends(judge.actual), loose_ends(judge.golden)
+    spare = {end: None for end in ours if not ledger.standing(end.value).measured}
+    unmet = [end for end in theirs if end.value not in ledger.measured_golden]
+    _compare_inner_ends(judge, [end for end in spare if end.inner], [end for end in unmet if end.inner])
+    spare = {end: None for end in spare if not end.inner}
+    by_shape: dict[tuple[int, ...], deque[End]] = defaultdict(deque)
+    for loose in (*spare, *(end for end in ours if not end.inner and end not in spare)):
+        by_shape[judge.actual.values[loose.value].shape].append(loose)
+    for golden in unmet:
+        if golden.inner or judge.verdict.findings:
             continue
-        alike = by_shape[judge.golden.values[value].shape]
+        alike = by_shape[judge.golden.values[golden.value].shape]
         nearby = list(islice(alike, WINDOW))
-        end = next((end for end in nearby if judge.chains.assess(end[2], value).passed), None)
-        end = (
-            end or next((end for end in nearby if end in spare), None) or next(iter([*spare, *nearby]), None)
-        )
+        agreeing = (end for end in nearby if judge.chains.assess(end.value, golden.value).passed)
+        name = judge.golden.ops[golden.op].op
+        namesakes = (end for end in islice(spare, WINDOW) if judge.actual.ops[end.op].op == name)
+        end = next(chain(agreeing, (end for end in nearby if end in spare), namesakes, spare, nearby), None)
         if end is None:
-            judge.verdict.findings.append(_missing(judge, index, value))
+            judge.verdict.findings.append(_missing(judge, golden.op, golden.value))
             return
         if end in nearby:
             alike.remove(end)
         spare.pop(end, None)
-        judge.observe(*end, value)
-    # New ops on top of what used to be a final result change that result, unless they only look at it.
-    finals = {value for _, _, value in theirs}
-    for index, slot, value in spare:
-        for root in ledger.actual.chain(value, lambda v: ledger.standing(v).measured)[1]:
-            ends_there, new, old = (
-                ledger.partner[root] in finals,
-                judge.actual.values[value],
-                judge.actual.values[root],
+        judge.observe(end.op, end.slot, end.value, golden.value)
+    _compare_extensions(
+        judge, spare, final_results(judge.golden) | {end.value for end in theirs if not end.inner}
+    )
+
+
+def _compare_inner_ends(judge: Judge, ours: list[End], theirs: list[End]) -> None:
+    """Dead code may come and go. But what is still computed, and differs, may leave by a side door."""
+    by_scope: dict[Scope, deque[End]] = defaultdict(deque)
+    for end in ours:
+        by_scope[judge.actual.ops[end.op].scope].append(end)
+    for golden in theirs:
+        old, then = judge.golden.ops[golden.op], judge.golden.values[golden.value]
+        alike = [
+            end
+            for end in islice(by_scope[old.scope], WINDOW)
+            if (judge.actual.ops[end.op].op, end.slot) == (old.op, golden.slot)
+            or (eps_of(then.dtype) and judge.actual.values[end.value].describe() == then.describe())
+        ]
+        if alike and not judge.verdict.findings:
+            end = next(
+                (end for end in alike if judge.chains.assess(end.value, golden.value).passed), alike[0]
             )
-            if ends_there and new.shape == old.shape and bool(eps_of(new.dtype)) == bool(eps_of(old.dtype)):
-                judge.observe(index, slot, value, ledger.partner[root])
+            by_scope[old.scope].remove(end)
+            judge.observe(end.op, end.slot, end.value, golden.value)
+
+
+def _compare_extensions(judge: Judge, ends: Iterable[End], finals: set[int]) -> None:
+    """New ops on top of what was a final result change that result, unless they only reduce or test it."""
+    ledger, values = judge.ledger, judge.actual.values
+    for end in ends:
+        new = values[end.value]
+        for root in sorted(ledger.unmeasured_ancestry(end.value)[1]):
+            alike = new.shape == values[root].shape and bool(eps_of(new.dtype)) == bool(
+                eps_of(values[root].dtype)
+            )
+            if alike and ledger.partner[root] in finals and not judge.verdict.findings:
+                judge.observe(end.op, end.slot, end.value, ledger.partner[root])
                 break
 
 
 def _missing(judge: Judge, index: int, value: int) -> Finding:
     ops = judge.golden.ops
-    chain = judge.ledger.golden.chain(value, judge.ledger.measured_golden.__contains__)[0]
-    first = next((i for i in chain if i not in judge.aligner.taken), chain[-1] if chain else index)
+    ancestors = judge.ledger.golden.chain(value, judge.ledger.measured_golden.__contains__)[0]
+    first = next(
+        (i for i in ancestors if i not in judge.aligner.taken), ancestors[-1] if ancestors else index
+    )
     detail = "the golden has this and this run does not"
     if first != index:
         detail = f"this run lacks {ops[index].name}, which came from this op in the golden"
@@ -117,7 +124,12 @@ def _require_results(judge: Judge, added: list[int], removed: list[int]) -> None
             return
     for index in added:
         if actual[index].kind in RESULTS:
-            findings.append(Finding(actual[index], "structure", "the golden has no such result", index))
+            value = next(iter(actual[index].outputs.values()))
+            ancestors = judge.ledger.unmeasured_ancestry(value)[0]
+            first = next((i for i in ancestors if i not in judge.aligner.partner), index)
+            findings.append(
+                Finding(actual[first], "structure", f"the golden has no {actual[index].name}", first)
+            )
             return
     for index, partner in judge.aligner.partner.items():
         if actual[index].kind in RESULTS and (

@@ -269,6 +269,10 @@ class Judge:
         suspect = difference.error > gate or difference.peak > limits.GAIN * max(
             inherited.peak, 4 * limits.gate(0, value.dtype)
         )
+        if suspect and not rule and not inherited.faulty and call.has_unmeasured_input:
+            self.chains.remember(call.index, call.witness)
+            self.observe(call.index, slot, ours, theirs)
+            return
         ruling = Ruling(True, difference.error, gate, "the error inherited from its inputs")
         evidence = None
         if rule and "ignore" in rule.limits:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.verdict.limits import drawn_as
 from pytest_msprobe.verdict.measure import Difference, measure
 
 LONGEST_CHAIN = 2000
@@ -114,6 +115,9 @@ class Ledger:
                     self._standings[current] = self._derive(current)
         return self._standings[index]
 
+    def unmeasured_ancestry(self, index: int) -> tuple[list[int], set[int]]:
+        return self.actual.chain(index, lambda value: self.standing(value).measured)
+
     def _derive(self, index: int) -> Standing:
         values = self.actual.trace.values
         value = values[index]
@@ -152,6 +156,7 @@ class Ledger:
         if difference.identical:
             self._standings[ours] = Standing(eps=eps, measured=True)
             return
+        eps = max(eps, eps_of(drawn_as(self.actual.trace.values[ours], self.golden.trace.values[theirs])))
         diverged = not flags.faulty and (dtype not in FLOATS or difference.error > 1e30)
         self.forked |= diverged
         error = 0.0 if diverged else difference.error

@@ -39,16 +39,23 @@ def rounding(eps: float, terms: float = 1) -> float:
     return 1.5 * eps + min(eps, EPS32) * (16 + math.sqrt(terms))
 
 
-def half_sums(output: Value, phase: str, terms: float) -> float:
-    """torch's own CPU kernels sum the gradients of biases and norm weights in the half type itself."""
+def half_sums(op: Op, inputs: Iterable[Value], output: Value) -> float:
+    """torch's own CPU kernels sum the gradients of a norm's weight and bias in the half type itself."""
     eps = eps_of(output.dtype)
-    return (
-        eps * math.sqrt(terms) / 2 if eps > EPS32 and phase == "backward" and len(output.shape) <= 1 else 0.0
-    )
+    if eps <= EPS32 or op.phase != "backward" or "norm" not in op.op:
+        return 0.0
+    rows = max((value.size for value in inputs), default=0) / max(output.size, 1)
+    return min(eps * math.sqrt(rows) / 2, 0.25) if rows > 1 else 0.0
 
 
 def blind(inherited: float, eps: float, terms: float = 1) -> float:
     return BLIND_GAIN * inherited + rounding(eps, terms) * (2 if eps > EPS32 else 4)
+
+
+def drawn_as(actual: Value, golden: Value) -> str:
+    """The dtype in which an input or weight was made: ``model.double()`` only widens float32 numbers."""
+    widened = all(value.summary and value.summary.widened for value in (actual, golden))
+    return "float32" if widened else actual.dtype
 
 
 def external(dtype: str) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm, summarise
-from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.trace.records import Array, Value, numpy_dtype
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference, between
@@ -55,6 +55,8 @@ class Allowance:
     terms: float  # the length of the sum behind each element
     unseen: float = 0.0  # error from sources that a rerun cannot disturb
     half_sums: float = 0.0  # the error of summing in a half type, where stock kernels are known to
+    update: float = 0.0  # how far an in-place op moved this tensor in the golden
+    any_sign: bool = False
 
     @property
     def cancellation(self) -> float:
@@ -195,6 +197,12 @@ class Look:
         error, ours = difference.error, difference.gauge(_gap(output, reference), reference)
         if error > floor or ours > floor:
             floor += allowed.cancellation * size(self._conditioning) * self._repeatable
+        if allowed.any_sign and len(golden.shape) > 1 and max(error, ours) > 0.1:
+            magnitudes = difference.gauge(_gap(np.abs(output), np.abs(reference)), reference)
+            if magnitudes <= max(floor, limits.ceiling(self._eps)):
+                return Evidence(Ruling(True, error, max(error, floor), "the free sign of each vector"))
+        if lost := self._lost_update(reference, golden, error, allowed.update):
+            return lost
         own_limit = floor + SLACK * theirs
         if ours > own_limit and allowed.half_sums:
             own_limit += min(allowed.half_sums, SLACK * size(self._jitter))
@@ -205,19 +213,30 @@ class Look:
             return Evidence(Ruling(False, error, floor, "rounding"), detail, reference, own_limit)
         if outliers := self._outliers(slot, output, reference, golden, difference, allowed):
             return outliers
-        limit = floor + allowed.half_sums
-        if error > limit and self._repeatable:
-            limit += self._reach(slot, difference, reference, error - limit)
-        if error > limit and self._repeatable and min(ours, theirs) > floor / SLACK:
+        limit = floor
+        if error > limit + allowed.half_sums and self._repeatable:
+            limit += self._reach(slot, difference, reference, error - limit - allowed.half_sums)
+        if error > limit + allowed.half_sums and self._repeatable and min(ours, theirs) > floor / SLACK:
             limit += SLACK * min(ours, theirs, SLACK * size(self._jitter))
-        if limit >= NOISE:
-            limit = max(limit, error)
+        limit = max(limit, error) if limit >= NOISE else limit + allowed.half_sums
         ruling = Ruling(error <= limit, error, limit, "rounding and the reach of its input error")
         if ruling.passed:
             return Evidence(ruling)
         if not self._repeatable:
             return Evidence(ruling, "it gives another result each time it runs on the same inputs")
         return Evidence(ruling, "neither rounding nor the error of its inputs accounts for the difference")
+
+    def _lost_update(self, reference: Array, golden: Value, error: float, update: float) -> Evidence | None:
+        """An optimizer's step can be smaller than the rounding of the half-type tensor that it goes into."""
+        if not update or error < update / 2 or eps_of(golden.dtype) <= EPS32 or not self._precise:
+            return None
+        rounded = reference.astype(numpy_dtype(golden.dtype)).astype(np.float64)
+        if _distance(rounded, golden) > update / 8:
+            return None
+        detail = f"it should change its argument by {update:.1e}, as the golden and a rerun in float64 do"
+        return Evidence(
+            Ruling(False, error, update / 2, "half of the op's own update"), detail, rounded, update / 4
+        )
 
     def _examine_discrete(
         self, slot: str, output: Array, reference: Array, difference: Difference, theirs: float
@@ -246,19 +265,21 @@ class Look:
         allowed: Allowance,
     ) -> Evidence | None:
         """A few wrong elements can weigh less than the rounding of all the others."""
-        share = 8 * (self._eps + allowed.unseen) + 128 * min(self._eps, EPS32)
+        share = 8 * (self._eps + allowed.unseen + allowed.half_sums) + 128 * min(self._eps, EPS32)
         size = np.abs(reference) + difference.scale / math.sqrt(output.size)
         gap = _gap(output, reference)
         wrong = gap > share * size
         if wrong.any() and (cancelled := self._conditioning.get(slot)) is not None:
             typical = norm(cancelled) / math.sqrt(cancelled.size)
             wrong &= gap > share * size + 4 * allowed.cancellation * (cancelled + typical)
-        if not wrong.any():
+        if not 0 < wrong.mean() <= 0.1:  # many wrong elements show in the norm
             return None
         # They count only if the golden does not share them, and the kernel's own noise is smaller.
         worst = float((gap[wrong] / size[wrong]).max())
         mended = _distance(np.where(wrong, reference, output), golden)
-        if mended > _distance(output, golden) / 2 and difference.peak < worst / 2:
+        if mended > _distance(output, golden) / 2 and (
+            difference.peak < worst / 2 or any(self._errors.values())
+        ):
             return None
         if slot in self._jitter and norm(self._jitter[slot][wrong]) > norm(gap[wrong]) / 8:
             return None
@@ -278,6 +299,8 @@ class Look:
         if not ties:
             return typical
         reach = self._reach(slot, units, reference, math.inf)
+        if value.dtype not in FLOATS:
+            return reach
         # A smooth op's reach is a fixed multiple of its typical response, and must not compound.
         jumps = reach > 8 * REACH * typical and reach > 8 * self._eps
         cancelled = units.gauge(self._conditioning.get(slot, 0.0 * reference), reference)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -12,8 +13,10 @@ from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Allowance, Evidence, Look, Witness
-from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.measure import Difference, measure
 from pytest_msprobe.verdict.result import Finding
+
+_ANY_SIGN = re.compile(r"svd|(^|_)eig|(^|_)qr|lowrank|lobpcg")  # each vector is as right as its negative
 
 
 class Pair:
@@ -47,6 +50,18 @@ class Pair:
                 lanes.setdefault(slot.partition(".")[2], []).append(standing)
         return lanes
 
+    @cached_property
+    def has_unmeasured_input(self) -> bool:
+        """As at the module level, where an error may have arisen anywhere since the last boundary."""
+        own = set(self.op.outputs.values())
+        return any(
+            not self._inputs[slot].measured
+            and value not in own
+            and self._values[value].origin != "blank"
+            and self._values[value].summary is not None
+            for slot, value in self.op.inputs.items()
+        )
+
     def inherited(self, slot: str) -> Standing:
         lane = self._lanes.get(slot.rpartition(".")[2])
         merged = merge([*lane, *self._lanes.get("", ())]) if lane else self._merged
@@ -69,9 +84,22 @@ class Pair:
     def _stray_write(self, slot: str) -> bool:
         return slot.startswith("after.") and slot not in self._golden.outputs
 
+    def _update(self, slot: str, theirs: int) -> float:
+        """How far an in-place op moved its argument in the golden, if that exceeds inherited error."""
+        argument, values = slot.removeprefix("after."), self._ledger.golden.trace.values
+        if slot == argument or not self.op.op.endswith("_") or argument not in self._golden.inputs:
+            return 0.0
+        moved = measure(values[self._golden.inputs[argument]], values[theirs])
+        return (
+            moved.error
+            if moved and not moved.mismatch and moved.error > 8 * self._inputs[argument].error
+            else 0.0
+        )
+
     def examine(self, slot: str, theirs: int, difference: Difference) -> Evidence:
         golden = self._ledger.golden.trace.values[theirs]
-        terms = limits.terms((self._values[value] for value in self.op.inputs.values()), golden)
+        inputs = [self._values[value] for value in self.op.inputs.values()]
+        terms, half_sums = limits.terms(inputs, golden), limits.half_sums(self.op, inputs, golden)
         # The second look cannot disturb a number among the arguments, or a result saved for backward.
         saved = [
             s.error
@@ -85,13 +113,14 @@ class Pair:
             and difference.mismatch not in ("shape", "dtype")
         ):
             unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
-            allowed = Allowance(terms, unseen, limits.half_sums(golden, self.op.phase, terms))
+            allowed = Allowance(
+                terms, unseen, half_sums, self._update(slot, theirs), bool(_ANY_SIGN.search(self.op.op))
+            )
             if evidence := self._look.examine(slot, golden, difference, allowed):
                 return evidence
         if difference.mismatch or golden.dtype not in FLOATS:
             return Evidence(Ruling(False, difference.error, 0.0, "exact match"))
-        limit = limits.blind(self.inherited(slot).error, self._eps, terms)
-        limit += limits.half_sums(golden, self.op.phase, terms)
+        limit = limits.blind(self.inherited(slot).error, self._eps, terms) + half_sums
         return Evidence(
             Ruling(
                 difference.error <= limit, difference.error, limit, "rounding and the gain of its input error"

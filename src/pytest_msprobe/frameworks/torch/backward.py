@@ -6,7 +6,7 @@ Module backward hooks are of no use here: they change gradient bits, and fail on
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -29,6 +29,8 @@ class Inbox:
     """The gradients sent to each input of a node so far, as values of the trace."""
 
     parts: dict[int, list[int]] = field(default_factory=dict)
+    # For an output that also feeds another output of its call: the gradients from outside that call.
+    outer: dict[int, list[torch.Tensor]] = field(default_factory=dict)
     owned: bool = False
     opaque: bool = False  # Python code that belongs to its op, and is not recorded call by call
 
@@ -121,7 +123,7 @@ class Backward:
                     )
                 ):
                     if number in entries.get(target, ()):
-                        group.snapshot = None  # one output feeds another, so a replay would count it twice
+                        self.inbox(target).outer[number] = []
                     if target not in nodes:
                         nodes.add(target)
                         todo.append(target)
@@ -131,9 +133,12 @@ class Backward:
                 exits.append((position, f"grad.{slot_of}", self.inbox(target), number))
             self._hook(node, group, entries.get(node, {}), exits)
 
-    def adopt(self, roots: Iterable[torch.Tensor]) -> None:
+    def adopt(self, roots: Collection[torch.Tensor]) -> None:
         """Give an op of its own to each node that no recorded call created."""
         recorder, todo = self._recorder, list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
+        for root in roots:  # its gradient comes from the caller, and not through the inbox
+            if root.grad_fn:
+                self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
         seen = set(todo)
         while todo:
             node = todo.pop()
@@ -205,6 +210,9 @@ class Backward:
             slot = f"out.{number}" if entries is None else entries.get(number)
             if slot is None and number in inbox.parts:  # another call shares this node
                 slot, group.snapshot = f"shared{len(group.incoming)}", None
+            if number in inbox.outer:
+                parts, inbox.outer[number] = inbox.outer[number], []
+                grad = _total(parts) if parts else None
             if grad is not None and slot is not None:
                 group.incoming[f"grad.{slot}"] = reading = self.arrive(inbox, number, grad)
                 if self.on_arrival and slot in group.op.outputs:
@@ -241,6 +249,8 @@ class Backward:
         for slot, reading in readings.items():
             inbox, number = group.targets[slot]
             inbox.parts.setdefault(number, []).append(reading.value)
+            if number in inbox.outer:
+                inbox.outer[number].append(totals[slot])
             self._touched.add(inbox)
         scope = replace(group.op.scope, step=recorder.builder.step)
         op = replace(
@@ -264,6 +274,7 @@ class Backward:
     def end_pass(self) -> None:
         for inbox in self._touched:
             inbox.parts.clear()
+            inbox.outer = {number: [] for number in inbox.outer}
         self._touched.clear()
 
     def close(self) -> None:

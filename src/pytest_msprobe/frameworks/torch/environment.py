@@ -14,6 +14,12 @@ _VARIABLES = (
     "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS", "NVIDIA_TF32_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG",
 )  # fmt: skip
+_ATTENTION = {
+    "FLASH_ATTENTION": "flash",
+    "EFFICIENT_ATTENTION": "mem_efficient",
+    "CUDNN_ATTENTION": "cudnn",
+    "MATH": "math",
+}
 _PRODUCTS = {
     "matmul": re.compile(r"mm_?$|matmul|linear|einsum|tensordot|attention|transformer_encoder|^(add)?mv$"),
     "conv": re.compile(r"conv"),
@@ -94,6 +100,24 @@ def declared_precision(kind: str, device: str) -> str | None:
         setting = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision(), "")
         setting = setting if kind == "matmul" else ""
     return {"tf32": "tf32", "bf16": "bfloat16"}.get(setting)
+
+
+def switches(op: str) -> tuple[str, ...]:
+    """The choices of kernel that the test has made, as context managers in source code."""
+    backends: Any = torch.backends
+    found = [
+        f"torch.backends.{name}.flags(enabled=False)"
+        for name in ("mkldnn", "cudnn")
+        if not getattr(backends, name).enabled
+    ]
+    if op == "scaled_dot_product_attention":
+        allowed = [
+            name for name, switch in _ATTENTION.items() if getattr(backends.cuda, f"{switch}_sdp_enabled")()
+        ]
+        if len(allowed) < len(_ATTENTION):
+            listed = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in allowed)
+            found.append(f"torch.nn.attention.sdpa_kernel([{listed}])")
+    return tuple(found)
 
 
 def describe() -> dict[str, str]:

@@ -145,6 +145,13 @@ class ModuleTree:
         recorder = self._recorder
         self.refresh()
         for _, name, tensor in list(recorder.values.names.values()):
-            if not nn.parameter.is_lazy(tensor) and recorder.values.was_changed(tensor):
-                scope = Scope(name.rpartition(".")[0], step=recorder.builder.step)
+            if nn.parameter.is_lazy(tensor):
+                continue
+            scope = Scope(name.rpartition(".")[0], step=recorder.builder.step)
+            grad = tensor.grad if tensor.is_leaf else None
+            if grad is not None and recorder.values.was_changed(grad, in_place=True):  # as by clipping
+                recorder.observe(
+                    "state", f"{name}.grad.final", "state", scope, {"value": recorder.values.look_up(grad)}
+                )
+            if recorder.values.was_changed(tensor):
                 recorder.observe("state", name, "state", scope, {"value": recorder.values.look_up(tensor)})

@@ -179,7 +179,7 @@ class Recorder:
         float32 = any(reading.dtype == "float32" for reading in call.inputs.values())
         call.op = replace(
             call.op,
-            arguments=arguments.literals(call.named, function.native),
+            arguments=arguments.literals(call.named, function.native) | _forms(call),
             inputs={slot: reading.value for slot, reading in call.inputs.items()},
             outputs={slot: reading.value for slot, reading in call.outputs.items()},
             kernel=function.kernel,
@@ -281,6 +281,14 @@ class Recorder:
             keeps = self.builder.selection.keeps_tensors(name, op, scope.module)
             record = Op(name, op, scope, kind, phase, self.locator.here(), outputs=outputs, device=device)
             self.emit(record, None, readings.values() if keeps else ())
+
+
+def _forms(call: Call) -> dict[str, str]:
+    """``zeros_like(x)`` and ``view_as(x)`` do not read ``x``, but its shape is an argument."""
+    unread = call.tensors.keys() - call.inputs.keys() - set(call.declared)
+    if not call.function.name.endswith(("_like", "_as")):
+        return {}
+    return {slot: f"<like {list(host.shape_of(call.tensors[slot], None))}>" for slot in sorted(unread)}
 
 
 def _storage(tensor: torch.Tensor) -> int:

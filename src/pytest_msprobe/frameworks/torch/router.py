@@ -62,7 +62,7 @@ class Router:
             with self._mode:
                 return self.run_pass(body, args, kwargs) if func in _PASSES else body(*args, **kwargs)
         if self.kernels and isinstance(func, private.HigherOrderOp) and not private.SEES_HIGHER_ORDER_OPS:
-            with private.no_dispatch_modes():
+            with private.popped_dispatch_modes():
                 return self.record(func, function, func, args, kwargs)
         data = args[1:] if function.name == "new_tensor" else args
         from_python = function.constructor and not any(isinstance(value, torch.Tensor) for value in data)
@@ -132,7 +132,7 @@ class Router:
         recorder, function = self._recorder, catalog.describe(func, True)
         if function.ignored or not self.is_listening():
             return func(*args, **kwargs)
-        if function.name in _ROUNDED_OTHERWISE:
+        if function.name in _ROUNDED_OTHERWISE or function.kernel == "aten.masked_fill.Tensor":
             recorder.builder.note(
                 f"level='kernel' changes how torch rounds {function.name} or its gradient; 'mix' does not"
             )

@@ -7,7 +7,7 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,8 @@ from pytest_msprobe.trace.records import Array
 
 _HOMES = ("nn.functional", "", "Tensor", "linalg", "fft", "special", "sparse", "nn.init", "_C._nn", "_VF")
 _REAL = "tensor.detach().cpu().double().numpy().ravel()"
-_COMPLEX = (
-    "tensor.detach().cpu().resolve_conj().numpy()"
-    ".astype('c16' if tensor.is_complex() else 'f8').ravel().view('f8')"
-)
+_COMPLEX = "tensor.detach().cpu().to(torch.cdouble if tensor.is_complex() else float).resolve_conj().numpy()"
+_COMPLEX += ".ravel().view(float)"
 
 
 def write_case(
@@ -57,7 +55,7 @@ def write_case(
         _argument(key, _source(value, key, passed, data)) for key, value in snapshot.arguments.items()
     )
     body += [f"import {module}" for module in imports]
-    body += _state_lines(snapshot, data, f"result = {callee}({listed})")
+    calls = _state_lines(snapshot, data, f"result = {callee}({listed})")
 
     def output(name: str) -> str:
         if name.startswith("after."):
@@ -72,9 +70,10 @@ def write_case(
             ", ".join(parts)
             for parts in (map(output, snapshot.backward), (names[f"grad.{s}"] for s in snapshot.backward))
         )
-        body.append(
+        calls.append(
             f"[gradient] = torch.autograd.grad([{roots}], [{names[slot.removeprefix('grad.')]}], [{grads}])"
         )
+    body += _within(snapshot.switches, calls)
     before = None
     if (
         (stray := slot.removeprefix("after.")) in snapshot.strays
@@ -86,7 +85,7 @@ def write_case(
             as_strided(memory[layout.offset :], layout.shape, [n * memory.itemsize for n in layout.stride])
         )
     any_complex = any(layout.dtype.startswith("complex") for layout in layouts.values()) or re.search(
-        "fft|complex|polar|eig|stft", callee
+        "fft|complex|polar|[._]eig|stft", callee
     )
     return Case(
         ["import torch", "from safetensors.torch import load_file"],
@@ -146,7 +145,11 @@ def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[
         )
     contexts = ["torch.no_grad()"] if snapshot.needs_grad and not snapshot.grad_enabled else []
     contexts += [f"torch.autocast({device!r}, torch.{snapshot.autocast})"] if snapshot.autocast else []
-    return [*lines, f"with {', '.join(contexts)}:", f"    {call}"] if contexts else [*lines, call]
+    return lines + _within(contexts, [call])
+
+
+def _within(contexts: Sequence[str], lines: list[str]) -> list[str]:
+    return [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)] if contexts else lines
 
 
 def _argument(key: str, source: str) -> str:

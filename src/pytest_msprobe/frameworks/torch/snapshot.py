@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from pytest_msprobe.frameworks.torch import arguments, host, private
+from pytest_msprobe.frameworks.torch import arguments, environment, host, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.trace.records import Array
 
@@ -30,6 +30,7 @@ class Snapshot:
     device: torch.device
     grad_enabled: bool
     autocast: str | None
+    switches: tuple[str, ...]
     generator: torch.Tensor | None = None
     written: tuple[str, ...] = ()
     strays: tuple[str, ...] = ()  # those of the written that the op does not declare
@@ -66,7 +67,19 @@ def take(
         return None if slot in tensors else leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
 
     template, held = arguments.rebuild(named, "", keep), {slot: t.detach() for slot, t in held.items()}
-    return Snapshot(func, function, template, held, before, same, needs_grad, device, grad_enabled, autocast)
+    return Snapshot(
+        func,
+        function,
+        template,
+        held,
+        before,
+        same,
+        needs_grad,
+        device,
+        grad_enabled,
+        autocast,
+        environment.switches(function.name),
+    )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

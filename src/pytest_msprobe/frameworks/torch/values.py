@@ -219,9 +219,10 @@ class ValueTable:
             memory.unwatched, memory.blank = True, blank or (memory.blank and not written)
             memory.epoch += written
 
-    def was_changed(self, tensor: torch.Tensor) -> bool:
-        """Whether a watched op wrote it or made it."""
-        return host.is_strided(tensor) and bool(self.locate(tensor).memory.writes)
+    def was_changed(self, tensor: torch.Tensor, *, in_place: bool = False) -> bool:
+        """Whether a watched op wrote it; or made it, unless ``in_place``."""
+        writes = self.locate(tensor).memory.writes if host.is_strided(tensor) else []
+        return any(epoch or not in_place for epoch, _ in writes)
 
     def _mark_written(self, reading: Reading, index: Any, whole: bool) -> None:
         memory, tensor = reading.memory, reading.tensor
