@@ -4,6 +4,8 @@ import json
 import os
 from contextlib import nullcontext
 from pathlib import Path
+from time import perf_counter
+from timeit import timeit
 
 import pytest
 import torch
@@ -20,6 +22,10 @@ def jobs():
     return json.loads(os.environ["BENCHMARK_JOBS"])
 
 
+def add_zero(module, args, output):
+    return output + 0.0 if isinstance(output, torch.Tensor) and output.is_floating_point() else None
+
+
 @pytest.mark.parametrize("job", jobs(), ids=lambda job: job[2] or f"{job[0]}-{job[1]}")
 def test_step(msprobe, job):
     architecture, dtype, scenario = job
@@ -27,13 +33,21 @@ def test_step(msprobe, job):
     fault = (
         SCENARIO[scenario].planted(model) if scenario and os.environ.get("BENCHMARK_PLANT") else nullcontext()
     )
-    text = ""
+    if os.environ.get("BENCHMARK_ADD_ZERO"):
+        for module in model.modules():
+            if not list(module.children()):
+                module.register_forward_hook(add_zero)
+    text, plain = "", 0.0
+    for _ in range(2 * bool(os.environ.get("BENCHMARK_TIME"))):  # the first is a warm-up
+        plain = timeit(step, number=1)
+        model.zero_grad()
+    start = perf_counter()
     try:
         with fault, msprobe.golden(model, level=os.environ.get("BENCHMARK_LEVEL", "mix")) as check:
             step()
     except NumericalMismatch as mismatch:
         text = str(mismatch)
-    report = check.report.to_dict()
+    report = {"plain": plain, "watched": perf_counter() - start} | check.report.to_dict()
     errors = [row["error"] for row in report.pop("ops") if row["error"] and row["kind"] == "output"]
     result = report | {"job": job, "text": text, "output_error": max(errors, default=0.0)}
     with Path(os.environ["BENCHMARK_RESULTS"]).open("a") as file:

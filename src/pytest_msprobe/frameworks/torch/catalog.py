@@ -84,7 +84,7 @@ class Function:
     blank: bool = False
     random: bool = True
     scatters: bool = False  # it writes only some elements of its first argument
-    writes: frozenset[str] = frozenset()  # "first", "all" or the slots themselves
+    writes: frozenset[str] = frozenset()  # "first", or the arguments themselves
     unread: frozenset[str] = frozenset()
     scratch: tuple[str, ...] = ()
     family: str | None = None
@@ -97,7 +97,7 @@ class Function:
     def declares_write(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
         if argument == first and ("first" in self.writes or kwargs.get("inplace") is True):
             return True
-        return argument in self.writes or "all" in self.writes
+        return argument in self.writes
 
 
 def custom(name: str) -> Function:
@@ -128,7 +128,7 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
     if name.startswith("__") and name.endswith("__"):
         name = _DUNDERS.get(name[2:-2], name[2:-2])
     if name.endswith("_") or name == "setitem":
-        writes.add("all" if name.startswith(("_fused_", "_amp_")) else "first")
+        writes |= {"first", "2", "3", "4"} if name.startswith("_fused_") else {"first"}  # optimizer state
     if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":
         unread.add("first")
     if name in _FORM_OF_SECOND:
