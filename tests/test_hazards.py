@@ -706,3 +706,18 @@ def test_layout_fault_needs_its_strides(project):
     assert "as_strided((2, 15, 17), (0, 2, 30), 90)" in project.reproduces(
         report, KERNELS["offset_ignored"]()
     )
+
+
+def test_copying_tensors_leaves_no_addresses_in_the_golden(project):
+    project.write("""
+        import copy
+
+        def test(msprobe):
+            model = nn.BatchNorm1d(4)
+            with msprobe.golden(model, strict=True):
+                copy.deepcopy(model)(torch.randn(8, 4))
+    """).record()
+    first = project.goldens()
+    project.passes()
+    project.record()
+    assert project.goldens() == first

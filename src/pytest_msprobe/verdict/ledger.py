@@ -23,7 +23,7 @@ class Standing:
     measured: bool = False
     unpaired: bool = False  # an op with no partner lies between it and the nearest measured values
     faulty: bool = False  # it differs because of a fault that has been named
-    excused: bool = False  # a rule or a near tie upstream accounts for a large error
+    excused: bool = False  # from the ceiling: a rule, a near tie or training accounts for a large error
     diverged: bool = False  # it differs in a way that no error figure describes: an index, a shape
 
 
@@ -160,7 +160,8 @@ class Ledger:
         diverged = not flags.faulty and (dtype not in FLOATS or difference.error > 1e30)
         self.forked |= diverged
         error = 0.0 if diverged else difference.error
-        excused = flags.excused or diverged
+        # Training feeds every flipped tie back into the weights, and no ceiling holds after that.
+        excused = flags.excused or diverged or phase == "backward"
         self._standings[ours] = Standing(
             error,
             difference.peak,

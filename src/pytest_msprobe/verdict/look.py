@@ -304,7 +304,8 @@ class Look:
         # A smooth op's reach is a fixed multiple of its typical response, and must not compound.
         jumps = reach > 8 * REACH * typical and reach > 8 * self._eps
         cancelled = units.gauge(self._conditioning.get(slot, 0.0 * reference), reference)
-        return math.hypot(reach / limits.GAIN if jumps else typical, 2 * cancelled)
+        noisy = units.gauge(self._jitter.get(slot, 0.0 * reference), reference) if self._eps <= EPS32 else 0.0
+        return math.hypot(reach / limits.GAIN if jumps else typical, 2 * cancelled, noisy * self._repeatable)
 
     @cached_property
     def _typical(self) -> Arrays:

@@ -25,6 +25,7 @@ _IGNORED = _names("""
     share_memory_ detach_ record_stream _set_grad_enabled _has_compatible_shallow_copy_type _parse_to
     _record_function_enter _record_function_enter_new _record_function_exit _local_scalar_dense lift_fresh
     lift_fresh_copy sym_size sym_stride sym_numel
+    deepcopy
 """)
 _TENSOR_PROPERTIES = _names("T mT H mH real imag")
 # They take Python data, so what they return is an input to the run, and no kernel's work.
