@@ -328,6 +328,11 @@ def test_noise_in_every_dtype_does_not_explain_itself(project):
     )
 
 
+@pytest.mark.parametrize("spoil", ["t()", "double()"])
+def test_wrong_shape_or_dtype(project, spoil):
+    one_op(project, f"faulty = lambda sound, x: sound(x).{spoil}")
+
+
 def test_swapped_rows(project):
     one_op(project, "faulty = lambda sound, x: sound(x)[[1, 0, *range(2, len(x))]]")
 

@@ -625,6 +625,8 @@ def test_meta_and_empty_tensors(project):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_masks_do_not_drown_the_rest(project, mask, dtype):
     source = f"""
+        pytestmark = pytest.mark.filterwarnings("error")
+
         def off(sound, *args):
             result = sound(*args)
             return torch.where(args[1], result, result * 1.001)

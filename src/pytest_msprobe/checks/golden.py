@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 
+import numpy as np
+
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.reproduce import Reproducer
@@ -104,12 +106,14 @@ class _Checking(_Run):
 
     def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
-        self._judge.feed(index, call, arrays)
-        self._reproducer.follow(self._judge.verdict.findings)
+        with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
+            self._judge.feed(index, call, arrays)
+            self._reproducer.follow(self._judge.verdict.findings)
 
     def conclude(self) -> Report:
-        verdict = close(self._judge, strict=self._strict)
-        self._reproducer.follow(verdict.findings)
+        with np.errstate(all="ignore"):
+            verdict = close(self._judge, strict=self._strict)
+            self._reproducer.follow(verdict.findings)
         verdict.notes += self.builder.notes
         then, now = self._golden.environment, self._trace.environment
         changes = {

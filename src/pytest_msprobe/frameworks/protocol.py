@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.look import Witness
+from pytest_msprobe.verdict.reruns import Witness
 
 T = TypeVar("T")
 

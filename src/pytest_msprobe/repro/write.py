@@ -83,6 +83,9 @@ def _checks(finding: Finding, case: Case, golden: Array | None) -> tuple[list[st
         return ["np.testing.assert_array_equal(got, numbers(data['want']), 'an argument was overwritten')"], {
             "want": case.before
         }
+    if value and finding.value and value.describe() != finding.value.describe():
+        form = f"str({case.result}.dtype).rpartition('.')[2], tuple({case.result}.shape)"
+        return [f"assert ({form}) == ({value.dtype!r}, {value.shape})"], {}
     if evidence is None or value is None or value.summary is None:
         raise NoRepro("the golden holds no values to test it against")
     if evidence.reference is not None and math.isfinite(evidence.own_limit):

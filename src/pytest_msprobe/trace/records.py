@@ -75,6 +75,11 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def content(self) -> tuple[str, tuple[int, ...]] | None:
+        """Equal for two values that hold the same bits."""
+        return (self.summary.digest, self.shape) if self.summary else None
+
     def describe(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

@@ -138,7 +138,7 @@ class Blame:
             if not slot.startswith("grad."):
                 changes[slot] = _argument(golden, slot, self._golden), _argument(op, slot, self._actual)
         if changes:
-            return Finding(op, "arguments", "it is called with other arguments", index, changes=changes)
+            return Finding(op, "arguments", "the call is not the one in the golden", index, changes=changes)
         for ours, theirs in inputs:
             known = ledger.standing(ours).measured or theirs in ledger.measured_golden
             if (known or values[ours].parents) and not self._chains.assess(ours, theirs).passed:
@@ -177,8 +177,7 @@ def _changes_nothing(op: Op, trace: Trace) -> bool:
     """Its outputs are its inputs, as with ``x + 0.0``."""
 
     def form(index: int) -> Hashable:
-        value = trace.values[index]
-        return (value.summary.digest, value.shape) if value.summary else index
+        return trace.values[index].content or index
 
     return {*map(form, op.outputs.values())} <= {*map(form, op.inputs.values())}
 

@@ -12,7 +12,8 @@ from pytest_msprobe.trace.records import EXTERNAL
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.ledger import Ledger
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Look, Witness, arguments_matter
+from pytest_msprobe.verdict.look import Look, arguments_matter
+from pytest_msprobe.verdict.reruns import Reruns, Witness
 
 KEPT = 128  # witnesses hold their op's tensors, so only the latest are kept
 
@@ -126,7 +127,7 @@ class Chains:
             return None
         op = self._actual.ops[index]
         dtypes = {slot: self._actual.values[value].dtype for slot, value in op.inputs.items()}
-        return Look(self.witnesses[index], errors, dtypes, limits.eps_behind(op, self._actual))
+        return Look(Reruns(self.witnesses[index], errors, dtypes, limits.eps_behind(op, self._actual)))
 
     def _one_argument_matters(self, mine: list[int], gold: list[int]) -> bool:
         """One changed call, which changes the result, is no refactor: nothing can make up for it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain, islice
 
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
@@ -40,6 +40,7 @@ def close(judge: Judge, *, strict: bool) -> Verdict:
 def _compare_loose_ends(judge: Judge) -> None:
     ledger = judge.ledger
     ours, theirs = loose_ends(judge.actual), loose_ends(judge.golden)
+    _find_twins(judge, [end for end in theirs if end.value not in ledger.measured_golden and not end.inner])
     spare = {end: None for end in ours if not ledger.standing(end.value).measured}
     unmet = [end for end in theirs if end.value not in ledger.measured_golden]
     _compare_inner_ends(judge, [end for end in spare if end.inner], [end for end in unmet if end.inner])
@@ -66,6 +67,18 @@ def _compare_loose_ends(judge: Judge) -> None:
     _compare_extensions(
         judge, spare, final_results(judge.golden) | {end.value for end in theirs if not end.inner}
     )
+
+
+def _find_twins(judge: Judge, theirs: list[End]) -> None:
+    """What ends in the golden may be a step on the way now, as an optimizer's counter is in its fused form."""
+    twins: dict[Hashable, End] = {}
+    for index, op in enumerate(judge.actual.ops) if theirs else ():
+        for slot, value in op.outputs.items():
+            if op.kind == "op" and index not in judge.aligner.partner:
+                twins.setdefault(judge.actual.values[value].content, End(index, slot, value, False))
+    for golden in theirs:
+        if twin := twins.get(judge.golden.values[golden.value].content):
+            judge.observe(twin.op, twin.slot, twin.value, golden.value)
 
 
 def _compare_inner_ends(judge: Judge, ours: list[End], theirs: list[End]) -> None:

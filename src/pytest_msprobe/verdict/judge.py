@@ -13,9 +13,9 @@ from pytest_msprobe.verdict.blame import CAUSE_OF, Blame
 from pytest_msprobe.verdict.chain import Chains
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Witness
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.pair import Pair
+from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 

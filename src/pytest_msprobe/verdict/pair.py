@@ -12,8 +12,9 @@ from pytest_msprobe.trace.records import Op
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Allowance, Evidence, Look, Witness
+from pytest_msprobe.verdict.look import Allowance, Evidence, Look
 from pytest_msprobe.verdict.measure import Difference, measure
+from pytest_msprobe.verdict.reruns import Reruns, Witness
 from pytest_msprobe.verdict.result import Finding
 
 _ANY_SIGN = re.compile(r"svd|(^|_)eig|(^|_)qr|lowrank|lobpcg")  # each vector is as right as its negative
@@ -74,7 +75,7 @@ class Pair:
             return None
         errors = {slot: min(standing.error, 1.0) for slot, standing in self._inputs.items()}
         dtypes = {slot: self._values[value].dtype for slot, value in self.op.inputs.items()}
-        return Look(self.witness, errors, dtypes, self._eps)
+        return Look(Reruns(self.witness, errors, dtypes, self._eps))
 
     def _redrawn(self) -> bool:
         return self.op.generator != self._golden.generator or bool(
@@ -136,7 +137,7 @@ class Pair:
         changes = self._ledger.changes(self.op, self._golden)[0]
         cause, detail = "kernel", evidence.detail if evidence else ""
         if changes:
-            cause, detail = "arguments", "it is called with other arguments"
+            cause, detail = "arguments", "the call is not the one in the golden"
         elif self._redrawn():
             cause, detail = (
                 "randomness",

@@ -7,8 +7,9 @@ from typing import Any
 
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Evidence, Witness
+from pytest_msprobe.verdict.look import Evidence
 from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.reruns import Witness
 
 
 @dataclass
