@@ -70,7 +70,7 @@ def _compare_loose_ends(judge: Judge) -> None:
 
 
 def _find_twins(judge: Judge, theirs: list[End]) -> None:
-    """What ends in the golden may be a step on the way now, as an optimizer's counter is in its fused form."""
+    """What ends in the golden may be a step on the way now, as a fused optimizer's counter is."""
     twins: dict[Hashable, End] = {}
     for index, op in enumerate(judge.actual.ops) if theirs else ():
         for slot, value in op.outputs.items():
