@@ -41,7 +41,7 @@ def test_install(tmp_path, way):
             ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"],
         ):
             run("git", *step, cwd=source)
-        requirement = f"pytest-msprobe[torch] @ git+{source.as_uri()}"
+        requirement = f"git+{source.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, requirement)
     shutil.rmtree(source, ignore_errors=True)
     project.mkdir()
