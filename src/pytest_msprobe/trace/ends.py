@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import EXTERNAL, Trace
 
 RESULTS = ("output", "gradient", "state", "save")
@@ -37,7 +38,7 @@ def final_results(trace: Trace) -> set[int]:
 def loose_ends(trace: Trace) -> list[End]:
     """What is computed and neither used nor returned: a loss, a function's result, a number to log."""
     used = _taken_up(trace) | _results(trace)
-    filtered = any(trace.options.get(key) for key in ("ops", "modules", "between", "tokens"))
+    filtered = any(trace.options.get(key) for key in FILTERS)
     ends: dict[int, End] = {}
     for index, op in enumerate(trace.ops):
         forward = op.phase == "forward" and "backward" not in op.scope.lane

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from pytest_msprobe.errors import MsprobeError, suggest
@@ -14,6 +15,7 @@ LEVELS = {"module": "module", "api": "api", "mix": "mix", "kernel": "kernel"}
 LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}
 STORES = ("fingerprint", "tensor", "checksum", "structure")
 PHASES = ("forward", "backward")
+FILTERS = ("ops", "modules", "between", "tokens")
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,10 @@ class Options:
             raise MsprobeError(f"tensors= needs store='fingerprint', not store={options.store!r}.")
         return options
 
-    @property
+    @cached_property
     def filtered(self) -> bool:
         """Whether some ops of a watched phase are left out."""
-        return bool(self.ops or self.modules or self.between or self.tokens)
+        return any(getattr(self, key) for key in FILTERS)
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide what a golden holds. A check has to use the same ones."""

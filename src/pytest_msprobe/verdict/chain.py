@@ -68,7 +68,7 @@ class Chains:
     def stretches(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
         ledger = self._ledger
         mine = ledger.unmeasured_ancestry(ours)[0]
-        return mine, ledger.golden.chain(theirs, ledger.measured_golden.__contains__)[0]
+        return mine, ledger.unmeasured_golden_ops(theirs)
 
     def _allowance(self, ours: int, theirs: int, error: float) -> float:
         mine, gold = self.stretches(ours, theirs)

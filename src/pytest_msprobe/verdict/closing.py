@@ -118,7 +118,7 @@ def _compare_extensions(judge: Judge, ends: Iterable[End], finals: set[int]) -> 
 
 def _missing(judge: Judge, index: int, value: int) -> Finding:
     ops = judge.golden.ops
-    ancestors = judge.ledger.golden.chain(value, judge.ledger.measured_golden.__contains__)[0]
+    ancestors = judge.ledger.unmeasured_golden_ops(value)
     first = next(
         (i for i in ancestors if i not in judge.aligner.taken), ancestors[-1] if ancestors else index
     )

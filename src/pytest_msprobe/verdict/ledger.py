@@ -118,6 +118,9 @@ class Ledger:
     def unmeasured_ancestry(self, index: int) -> tuple[list[int], set[int]]:
         return self.actual.chain(index, lambda value: self.standing(value).measured)
 
+    def unmeasured_golden_ops(self, index: int) -> list[int]:
+        return self.golden.chain(index, self.measured_golden.__contains__)[0]
+
     def _derive(self, index: int) -> Standing:
         values = self.actual.trace.values
         value = values[index]
