@@ -1,0 +1,51 @@
+"""Activations, and the masked softmax."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from pytest_msprobe.frameworks.torch.references.shared import gradients
+
+
+def npu_fast_gelu(input: Tensor) -> Tensor:
+    return input * (1.702 * input).sigmoid()
+
+
+def npu_fast_gelu_backward(grad: Tensor, input: Tensor) -> Tensor:
+    return gradients(npu_fast_gelu, grad, input)[0]
+
+
+def npu_mish(input: Tensor) -> Tensor:
+    return F.mish(input)
+
+
+def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
+    return gradients(npu_mish, grad, input)[0]
+
+
+def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
+    gate, value = input.chunk(2, dim)
+    return F.silu(gate) * value
+
+
+def npu_swiglu_backward(grad_output: Tensor, input: Tensor, dim: int = -1) -> Tensor:
+    return gradients(lambda x: npu_swiglu(x, dim), grad_output, input)[0]
+
+
+def npu_scaled_masked_softmax(
+    x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False
+) -> Tensor:
+    return (x * scale).masked_fill(_hidden(mask, fixed_triu_mask), -10000).softmax(-1)
+
+
+def npu_scaled_masked_softmax_backward(
+    y_grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
+) -> Tensor:
+    # Not by autograd: the op is given a rounded `y`, which is the softmax of no `x`.
+    x_grad = y * (y_grad - (y * y_grad).sum(-1, keepdim=True))
+    return (x_grad * scale).masked_fill(_hidden(mask, fixed_triu_mask), 0)
+
+
+def _hidden(mask: Tensor, fixed_triu_mask: bool) -> Tensor:
+    if fixed_triu_mask:
+        raise NotImplementedError("torch_npu documents fixed_triu_mask=True as unfinished")
+    return mask.bool()

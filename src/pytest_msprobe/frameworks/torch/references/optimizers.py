@@ -1,0 +1,69 @@
+"""Optimizer steps, which read their state from `out` and write it back there."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def npu_apply_adam(
+    beta1_power: float,
+    beta2_power: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    use_locking: bool | None,
+    use_nesterov: bool | None,
+    *,
+    out: Sequence[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The powers are this step's. Unlike in torch.optim.Adam, epsilon meets `v` before its correction."""
+    var, m, v = out
+    power1, power2, rate, b1, b2, eps = _rounded(var, beta1_power, beta2_power, lr, beta1, beta2, epsilon)
+    _average(m, grad, b1)
+    _average(v, grad * grad, b2)
+    direction = b1 * m + (1 - b1) * grad if use_nesterov else m
+    var -= rate * (1 - power2).sqrt() / (1 - power1) * direction / (v.sqrt() + eps)
+    return var, m, v
+
+
+@torch.no_grad()
+def npu_apply_adam_w(
+    beta1_power: float,
+    beta2_power: float,
+    lr: float,
+    weight_decay: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    max_grad_norm: Tensor | None,
+    amsgrad: bool | None,
+    maximize: bool | None,
+    *,
+    out: Sequence[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The powers are the previous step's."""
+    if amsgrad:
+        raise NotImplementedError("only some chips support amsgrad=True")
+    var, m, v = out
+    power1, power2, rate, decay, b1, b2, eps = _rounded(
+        var, beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon
+    )
+    _average(m, -grad if maximize else grad, b1)
+    _average(v, grad * grad, b2)
+    var *= 1 - rate * decay
+    var -= rate * m / (1 - power1 * b1) / ((v / (1 - power2 * b2)).sqrt() + eps)
+    return var, m, v
+
+
+def _rounded(var: Tensor, *scalars: float) -> list[Tensor]:
+    """The op rounds its scalars to the state's dtype, which costs `1 - 0.999` three digits."""
+    return [torch.tensor(float(scalar), dtype=var.dtype) for scalar in scalars]
+
+
+def _average(state: Tensor, sample: Tensor, beta: Tensor) -> None:
+    state.copy_(beta * state + (1 - beta) * sample)
