@@ -109,11 +109,11 @@ class Project:
         assert report["repro"]
         with fault:
             result = self.run(report["repro"])
-        result.assert_outcomes(failed=1)
+        files = sorted((self.path / report["repro"]).glob("*.py"))
+        result.assert_outcomes(failed=len(files))
         result.stdout.fnmatch_lines(["E *AssertionError*"])
-        self.run(report["repro"]).assert_outcomes(passed=1)
-        [file] = (self.path / report["repro"]).glob("*.py")
-        return file.read_text()
+        self.run(report["repro"]).assert_outcomes(passed=len(files))
+        return files[0].read_text()
 
     def error(self, *patterns, arguments=(), **options):
         """One test fails, or the run is refused, with a message and none of our frames."""

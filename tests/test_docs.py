@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 
 import pytest_msprobe
-from pytest_msprobe.plugin.settings import read_project
+from pytest_msprobe.plugin.settings import Project, read_project
 from pytest_msprobe.report.table import COLUMNS
 from pytest_msprobe.trace.options import Options
 from tests.support import ROOT
@@ -36,7 +36,7 @@ def test_python_example(project, code):
 @pytest.mark.parametrize("code", examples("toml"))
 def test_toml_example(tmp_path, code):
     (tmp_path / "pyproject.toml").write_text(code)
-    assert read_project(tmp_path / "pyproject.toml")[1]
+    assert read_project(tmp_path / "pyproject.toml") != Project()
 
 
 def test_reference_names_everything(project):

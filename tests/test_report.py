@@ -87,9 +87,9 @@ def test_repros_are_not_collected_by_accident(project, arguments):
     project.pytester.makeini("[pytest]\nnorecursedirs = build")
     project.write(FAULTY).record()
     project.run(*arguments, changed=True)
-    [repro] = project.path.rglob("repros/*/test_*.py")
+    [repro] = project.path.rglob("repros/*/test_*_small.py")
     project.run().assert_outcomes(passed=1)
-    project.run(repro.parent.parent, "-p", "no:msprobe").assert_outcomes(passed=1)
+    project.run(repro.parent.parent, "-p", "no:msprobe").assert_outcomes(passed=2, skipped=1)
 
 
 def test_out_folder_that_cannot_be_written(project):
@@ -108,7 +108,7 @@ def test_names_stay_text(project):
     """
     report = project.blames(source, op="gelu")
     assert "\x1b" not in report["text"]
-    project.run(report["repro"]).assert_outcomes(passed=1)
+    project.run(report["repro"]).assert_outcomes(passed=3)
 
 
 def test_silent_and_light_when_unused(project):

@@ -172,7 +172,7 @@ def test_mistake_in_a_marker(project):
 def test_file_as_people_save_it(tmp_path, encoding, newline):
     path = tmp_path / "pyproject.toml"
     path.write_bytes(f'{TABLE}op = "gelu"  # 误差\nrtol = 1e-2\n'.replace("\n", newline).encode(encoding))
-    [rule] = read_project(path)[1]
+    [rule] = read_project(path).rules
     assert (rule.selectors, rule.limits) == ({"op": "gelu"}, {"rtol": 0.01})
 
 

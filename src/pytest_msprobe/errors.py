@@ -10,7 +10,7 @@ class MsprobeError(Exception):
 
 
 class NumericalMismatch(AssertionError):
-    """The run differs from its golden. ``report`` names the op at fault."""
+    """The run differs from its golden or its baseline. ``report`` names the op at fault."""
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)

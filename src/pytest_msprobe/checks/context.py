@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 _LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "triton", "torch_npu")
@@ -14,10 +14,14 @@ _LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "trit
 @dataclass(frozen=True)
 class Context:
     root: Path
-    golden: Path
     repro: Path
+    dumps: Path
     seed: int
+    shrink_seconds: float
     started_in: Path
+
+    def with_suffix(self, suffix: str) -> Context:
+        return replace(self, repro=self.repro.with_name(self.repro.name + suffix))
 
     def show(self, path: Path) -> str:
         return show(path, self.root)

@@ -3,43 +3,34 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from types import TracebackType
+from pathlib import Path
 
 import numpy as np
 
-from pytest_msprobe import frameworks
-from pytest_msprobe.checks.context import Context
+from pytest_msprobe.checks.check import NOTHING, Check, Run, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
-from pytest_msprobe.errors import MsprobeError, NumericalMismatch
-from pytest_msprobe.frameworks.protocol import Call, CustomOp, Framework, Recorder
-from pytest_msprobe.report import terminal
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.ends import boundaries_only
-from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict.closing import close
 from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.result import Row, Verdict
-from pytest_msprobe.verdict.rules import RuleBook
-
-_NOTHING = (
-    "Run the model inside the block, in this process, as model(x) and not model.forward(x); "
-    "and check that the filters and ignore rules leave something over."
-)
 
 
 class _Run:
-    """What recording and checking share."""
+    """What recording and judging share."""
 
-    def __init__(self, builder: Builder, rules: RuleBook, context: Context) -> None:
-        self.builder, self._rules, self._context = builder, rules, context
-        self._trace, self._shown = builder.trace, context.show(context.golden)
-        self._trace.environment = context.environment()
+    def __init__(self, builder: Builder, setup: Setup, shown: str) -> None:
+        self.builder, self._rules, self._shown = builder, setup.rules, shown
+        self._trace = builder.trace
+        self._trace.environment = setup.context.environment()
 
     def _require_store(self, op: Op, arrays: Mapping[int, Array]) -> None:
         store = self.builder.options.store
@@ -49,18 +40,22 @@ class _Run:
                 rule.require_store(store, store == "tensor" or index in arrays, op.name)
 
 
-class _Recording(_Run):
+class Recording(_Run):
+    """``keep`` is given the tensors that the options keep, by digest, and ``finish`` the trace."""
+
     replays = False
 
-    def __init__(self, writer: GoldenWriter, options: Options, rules: RuleBook, context: Context) -> None:
-        super().__init__(Builder(options), rules, context)
-        self._writer = writer
+    def __init__(
+        self, setup: Setup, shown: str, keep: Callable[[str, Array], None], finish: Callable[[Trace], None]
+    ) -> None:
+        super().__init__(Builder(setup.options), setup, shown)
+        self._keep, self._finish = keep, finish
 
     def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
         for value, flat in arrays.items():
             if (summary := self._trace.values[value].summary) and summary.whole is None:
-                self._writer.add_tensor(summary.digest, flat)
+                self._keep(summary.digest, flat)
 
     def conclude(self) -> Report:
         trace = self._trace
@@ -71,38 +66,39 @@ class _Recording(_Run):
             Row(op, slot, trace.values[value], "recorded") for op in ops for slot, value in op.outputs.items()
         ]
         if not any(row.value.summary or self.builder.options.store == "structure" for row in rows):
-            raise MsprobeError(f"The check recorded nothing, so it would compare nothing. {_NOTHING}")
+            raise MsprobeError(f"The check recorded nothing, so it would compare nothing. {NOTHING}")
         if birth := first_nonfinite(trace):
-            self.builder.note(message := f"the golden {self._shown} holds non-finite values: {birth}")
+            holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
+            self.builder.note(message := f"{holder} holds non-finite values: {birth}")
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
-        self._writer.finish(boundaries_only(trace) if boundaries else trace)
+        self._finish(boundaries_only(trace) if boundaries else trace)
         return Report(Verdict(rows=rows, notes=list(self.builder.notes)), self._shown, True, trace.modules)
 
 
-class _Checking(_Run):
+class Judging(_Run):
     replays = True
 
     def __init__(
         self,
         golden: Trace,
-        options: Options,
-        rules: RuleBook,
-        context: Context,
-        framework: Framework,
+        setup: Setup,
+        shown: str,
+        baseline: Baseline,
+        *,
         strict: bool,
-    ):
-        super().__init__(
-            Builder(options, (value.summary for value in golden.values if value.summary)), rules, context
-        )
-        for key, now in options.recorded().items():
+        any_dtype: bool = False,
+    ) -> None:
+        known = (value.summary for value in golden.values if value.summary)
+        super().__init__(Builder(setup.options, known), setup, shown)
+        for key, now in setup.options.recorded().items():
             if (then := golden.options.get(key)) != now:
                 raise MsprobeError(
-                    f"The golden {self._shown} was recorded with {key}={then!r}, and the check asks for "
+                    f"The golden {shown} was recorded with {key}={then!r}, and the check asks for "
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
         self._golden, self._strict = golden, strict
-        self._judge = Judge(self._trace, golden, rules)
-        self._reproducer = Reproducer(framework, context, golden)
+        self._judge = Judge(self._trace, golden, setup.rules, any_dtype=any_dtype)
+        self._reproducer = Reproducer(self._trace, setup, baseline, golden)
 
     def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
@@ -125,118 +121,32 @@ class _Checking(_Run):
         )
 
 
-class GoldenCheck:
-    """The context manager behind ``msprobe.golden``, and the handle that it yields."""
+def record(model: object, setup: Setup, path: Path, hand_over: Callable[[GoldenWriter], None]) -> Check:
+    """The golden is complete but not yet in place when it is handed over."""
 
-    def __init__(
-        self,
-        model: object,
-        options: Options,
-        rules: RuleBook,
-        context: Context,
-        *,
-        record: bool,
-        strict: bool,
-        custom: Sequence[CustomOp],
-        on_close: Callable[[Report | None, GoldenWriter | None], None],
-    ) -> None:
-        self._model, self._options, self._rules, self._context = model, options, rules, context
-        self._record, self._strict, self._custom, self._on_close = record, strict, custom, on_close
-        self._resources = ExitStack()
-        self._running: tuple[_Recording | _Checking, Recorder] | None = None
-        self._writer: GoldenWriter | None = None
-        self._report: Report | None = None
-        self.entered = False
+    def begin(stack: ExitStack) -> Run:
+        writer = GoldenWriter(path, shown := setup.context.show(path))
+        unfinished = stack.enter_context(ExitStack())
+        unfinished.callback(writer.discard)
 
-    @property
-    def running(self) -> bool:
-        return self._running is not None
+        def finish(trace: Trace) -> None:
+            writer.finish(trace)
+            unfinished.pop_all()
+            hand_over(writer)
 
-    @property
-    def report(self) -> Report:
-        __tracebackhide__ = True
-        if self._report is None:
-            raise MsprobeError("There is no report yet: read it after the with block has ended.")
-        return self._report
+        return Recording(setup, shown, writer.add_tensor, finish)
 
-    def step(self) -> None:
-        """End a training step: record the parameters and buffers that it changed, and count anew."""
-        __tracebackhide__ = True
-        self._recorder("step").step()
+    return Check(model, setup, begin)
 
-    def save(self, value: object, name: str) -> None:
-        """Check a tensor, array, number or nest of them under a name of your own, with its gradient."""
-        __tracebackhide__ = True
-        if not isinstance(name, str) or not name:
-            raise MsprobeError("save(value, name) takes the value first, then a name as text.")
-        self._recorder("save").save(value, name)
 
-    def _recorder(self, method: str) -> Recorder:
-        __tracebackhide__ = True
-        if self._running is None:
-            raise MsprobeError(f"{method}() works only inside the with block of its check.")
-        return self._running[1]
+def judge(model: object, setup: Setup, path: Path, baseline: Baseline, *, strict: bool) -> Check:
+    def begin(stack: ExitStack) -> Run:
+        shown = setup.context.show(path)
+        if not path.exists():
+            raise MsprobeError(
+                f"The golden {shown} is missing. Record it with --msprobe-golden-missing, or record "
+                "every golden again with --msprobe-golden."
+            )
+        return Judging(stack.enter_context(open_golden(path, shown)), setup, shown, baseline, strict=strict)
 
-    def __enter__(self) -> GoldenCheck:
-        __tracebackhide__ = True
-        if self.entered:
-            raise MsprobeError("A check runs once. Call msprobe.golden() again for another.")
-        self.entered = True
-        try:
-            self._start()
-        except MsprobeError as error:
-            raise error.with_traceback(None) from None
-        return self
-
-    def _start(self) -> None:
-        framework, context = frameworks.require(), self._context
-        shown = context.show(context.golden)
-        with ExitStack() as stack:
-            run: _Recording | _Checking
-            if self._record:
-                self._writer = GoldenWriter(context.golden, shown)
-                stack.callback(self._discard_unless_reported)
-                run = _Recording(self._writer, self._options, self._rules, context)
-            elif not context.golden.exists():
-                raise MsprobeError(
-                    f"The golden {shown} is missing. Record it with --msprobe-golden-missing, or record "
-                    "every golden again with --msprobe-golden."
-                )
-            else:
-                golden = stack.enter_context(open_golden(context.golden, shown))
-                run = _Checking(golden, self._options, self._rules, context, framework, self._strict)
-            recorder = framework.recorder(self._model, run.builder, run, self._custom, context.root)
-            recorder.start()
-            self._running, self._resources, self._model = (run, recorder), stack.pop_all(), None
-
-    def _discard_unless_reported(self) -> None:
-        if self._writer is not None and self._report is None:
-            self._writer.discard()
-            self._writer = None
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        __tracebackhide__ = True
-        try:
-            self._stop(completed=kind is None)
-        except MsprobeError as failure:
-            raise failure.with_traceback(None) from failure.__cause__
-        finally:
-            self._on_close(self._report, self._writer)
-        if self._report is not None and self._report.culprit is not None:
-            raise NumericalMismatch(terminal.render(self._report), self._report)
-        if self._report is not None and not self._report.passed:
-            raise MsprobeError(f"The check compared nothing. {_NOTHING}")
-
-    def _stop(self, *, completed: bool) -> None:
-        assert self._running is not None
-        (run, recorder), self._running = self._running, None
-        with self._resources:
-            try:
-                if completed:
-                    recorder.finish()
-            finally:
-                recorder.stop()
-            if completed:
-                self._report = run.conclude()
+    return Check(model, setup, begin)

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import shutil
+from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
-from pytest_msprobe.checks.context import Context
-from pytest_msprobe.frameworks.protocol import Call, Framework
+from pytest_msprobe import frameworks
+from pytest_msprobe.checks.check import Setup
+from pytest_msprobe.checks.trial import Attempt, Trial
+from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.report.model import Repro
-from pytest_msprobe.repro.case import NoRepro
-from pytest_msprobe.repro.write import try_repro, write_repro
+from pytest_msprobe.repro import expect
+from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.repro.write import try_repro, write_repro, write_search
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.verdict.result import Finding
+from pytest_msprobe.verdict.rules import RuleBook
+from pytest_msprobe.verdict.shadow.subject import NotRedone
 
 
 class Reproducer:
-    def __init__(self, framework: Framework, context: Context, golden: Trace) -> None:
-        self._framework, self._context, self._golden = framework, context, golden
+    def __init__(self, trace: Trace, setup: Setup, baseline: Baseline, golden: Trace | None = None) -> None:
+        self._trace, self._baseline, self._golden = trace, baseline, golden
+        self._context, self._rules = setup.context, setup.rules
         self._seen = 0
         self._subject: Finding | None = None
-        self._problem = ""
+        self._problem = self._shrunk = ""
 
     def follow(self, findings: list[Finding]) -> None:
         """Call after every op. Findings let go of their tensors here."""
@@ -28,16 +36,17 @@ class Reproducer:
         self._seen = len(findings)
         first = min(findings, key=lambda finding: finding.position)
         if first is not self._subject:
-            self._subject, self._problem = first, self._write(first)
+            self._subject, self._shrunk = first, ""
+            self._problem = self._write(first)
         for finding in findings:
-            finding.witness = finding.evidence = None
+            finding.witness = finding.evidence = finding.outcome = None
 
     def outcome(self, findings: list[Finding]) -> Repro | str:
         """The repro, or else the reason that there is none."""
         context = self._context
         if not findings or self._problem:
             return self._problem
-        return Repro(context.repro, context.show(context.repro), context.command(context.repro))
+        return Repro(context.repro, context.show(context.repro), context.command(context.repro), self._shrunk)
 
     def _write(self, finding: Finding) -> str:
         """Why there is no repro, or nothing if there is one."""
@@ -45,11 +54,13 @@ class Reproducer:
             return "no kernel is at fault"
         if finding.witness is None:
             return "this call cannot be run on its own"
-        folder, call = self._context.repro, cast(Call, finding.witness)
+        folder, call, aside = self._context.repro, cast(Call, finding.witness), frameworks.require().aside
         try:
-            elements = self._golden.elements(finding.golden) if finding.golden else None
-            file = write_repro(folder, finding, call.case(finding.slot, self._context.root), elements)
-            if self._framework.aside(lambda: try_repro(file)):
+            shutil.rmtree(folder, ignore_errors=True)
+            case = call.case(finding.slot, self._context.root, self._baseline)
+            file = write_repro(folder, finding.op, case, self._expectation(finding, case))
+            if aside(lambda: try_repro(file)):
+                aside(lambda: self._add_variants(finding, call, case))
                 return ""
             problem = "the op passes when it is run on its own, so the fault depends on what is around it"
         except NoRepro as error:
@@ -60,3 +71,48 @@ class Reproducer:
             problem = f"running the op on its own raised {type(error).__name__}"
         shutil.rmtree(folder, ignore_errors=True)
         return problem
+
+    def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
+        if finding.outcome is not None and finding.value is not None:
+            return expect.from_baseline(finding.outcome, finding.value, case)
+        elements = self._golden.elements(finding.golden) if self._golden and finding.golden else None
+        return expect.from_golden(finding, case, elements)
+
+    def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:
+        """Other inputs have no golden, so there are variants only if the baseline sees the fault too."""
+        folder, op, slot = self._context.repro, finding.op, finding.slot
+        if finding.golden and finding.value and finding.golden.describe() != finding.value.describe():
+            return
+        rules = self._rules if self._golden is None else RuleBook((), "")
+        trial = Trial(op, self._trace, call, self._baseline, rules)
+        with suppress(NotRedone, NoRepro):
+            outcome = finding.outcome or trial.as_it_ran().outcomes.get(slot)
+            if outcome is None or not outcome.failed or not self._context.shrink_seconds:
+                return
+            small = self._shrink(trial, slot, outcome.error)
+            if finding.value and not rules.for_op(op, finding.value.dtype):  # the repro has no rules
+                write_search(folder, op, small or case, "small" if small else "")
+
+    def _shrink(self, trial: Trial, slot: str, error: float) -> Case | None:
+        from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import
+
+        def same_fault(attempt: Attempt) -> bool:
+            """A much smaller error is more likely a limit that tiny tensors strain."""
+            outcome = attempt.outcomes.get(slot)
+            return outcome is not None and outcome.failed and outcome.error >= min(error, 1.0) / 4
+
+        context, sample = self._context, trial.call.sample()
+        found = shrink(sample, trial.failing(same_fault), context.shrink_seconds, context.seed)
+        if found is None:
+            return None
+        small, attempt = found
+        case = attempt.call.case(slot, context.root, self._baseline)
+        expectation = expect.from_baseline(attempt.outcomes[slot], attempt.values[slot], case)
+        file: Path = write_repro(context.repro, trial.op, case, expectation, "small")
+        if not try_repro(file):
+            file.unlink()
+            (context.repro / "small.safetensors").unlink()
+            return None
+        if small.elements < sample.elements:
+            self._shrunk = f"from {sample.elements:,} elements to {small.elements:,}: {small.describe()}"
+        return case

@@ -1,14 +1,24 @@
 """One adapter per framework, behind one protocol. Only an adapter imports its framework."""
 
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Framework
 
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_CANN_LIBRARIES = ("libhccl", "libascend", "libacl", "libge_", "libgraph")
+
 
 def installed() -> list[Framework]:
     if find_spec("torch") is None:
         return []
+    if problem := _load_torch():
+        raise MsprobeError(problem)
     from pytest_msprobe.frameworks.torch import Torch
 
     return [Torch()]
@@ -19,4 +29,51 @@ def require() -> Framework:
         return framework
     raise MsprobeError(
         "No framework is installed. Install torch 2.6 or later, or this package's torch extra."
+    )
+
+
+@functools.cache  # torch cannot be imported again after a failure
+def _load_torch() -> str | None:
+    """Importing torch imports any installed torch_npu, and fails if that does."""
+    try:
+        with autoload_preserved():
+            importlib.import_module("pytest_msprobe.frameworks.torch")
+    except RuntimeError as error:
+        if "backend extension: torch_npu" not in str(error):
+            raise
+        return (
+            f"torch cannot be imported. {torch_npu_failure(error.__cause__ or error)}. "
+            f"To run without the NPU, set {_AUTOLOAD}=0."
+        )
+    return None
+
+
+@contextmanager
+def autoload_preserved() -> Iterator[None]:
+    """torch_npu turns autoloading off while it loads, and leaves it off for child processes if it fails."""
+    before = os.environ.get(_AUTOLOAD)
+    try:
+        yield
+    finally:
+        os.environ.pop(_AUTOLOAD, None)
+        if before is not None:
+            os.environ[_AUTOLOAD] = before
+
+
+def torch_npu_failure(error: BaseException) -> str:
+    """Why torch_npu could not be imported and the way out, as a sentence without its full stop."""
+    detail = (str(error).strip() or type(error).__name__).splitlines()[0].partition(". ")[0].rstrip(".")
+    if "Two accelerators" in detail:
+        return (
+            f"torch_npu refuses to load beside another accelerator ({detail}): "
+            "use the CPU build of torch for the NPU, in an environment of its own"
+        )
+    if "cannot open shared object" in detail and any(name in detail for name in _CANN_LIBRARIES):
+        return (
+            f"torch_npu is installed but cannot find CANN ({detail}): "
+            "install CANN and run 'source set_env.sh' from its directory before starting pytest"
+        )
+    return (
+        f"torch_npu is installed but fails to load ({detail}): "
+        "install the torch_npu release that matches your versions of torch and CANN"
     )

@@ -4,21 +4,49 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pytest_msprobe.repro.case import Case
+from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.reruns import Witness
+from pytest_msprobe.verdict.shadow.subject import Subject
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """Where and how calls are done again."""
+
+    device: str = "cpu"
+    references: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by the op's name
+    portable: bool = False  # the user's own functions may be given the baseline's tensors
+
+
+@dataclass(frozen=True)
+class Side:
+    device: str
+    dtype: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.device} in {self.dtype}" if self.dtype else self.device
+
+
 class Call(Witness, Protocol):
-    def case(self, slot: str, root: Path) -> Case:
+    def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         """The call as source code that ends with the output ``slot``. Raises NoRepro."""
+
+    def against(self, baseline: Baseline) -> Subject: ...
+
+    def sample(self) -> Sample:
+        """Raises NotRedone if its arguments cannot be varied."""
+
+    def varied(self, sample: Sample, baseline: Baseline) -> Call:
+        """Make the call anew. Raises NotRedone if the baseline or the op refuses the sample."""
 
 
 class Sink(Protocol):
@@ -49,14 +77,36 @@ class Recorder(Protocol):
 
     def save(self, value: object, name: str) -> None: ...
 
+    def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Record one call as one op, on copies of its tensors; its backward too if any needs a gradient."""
+
 
 class Framework(Protocol):
     def seeded(self) -> AbstractContextManager[Callable[[int], None]]:
         """Yields a function that seeds every generator; their states are restored afterwards."""
 
     def recorder(
-        self, model: object, builder: Builder, sink: Sink, custom: Sequence[CustomOp], root: Path
+        self, model: object, builder: Builder, sink: Sink, custom: Sequence[CustomOp], root: Path, dumps: Path
     ) -> Recorder: ...
+
+    def prepare(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        side: Side,
+        backward: bool,
+    ) -> tuple[object, Callable[[], None]]:
+        """A copy of the model on that side, and a function that runs one step of it."""
+
+    def unavailable(self, device: str) -> str | None:
+        """Why the device cannot be used."""
+
+    def is_device(self, name: str) -> bool:
+        """Whether the name could be a device's, on a machine that had one."""
+
+    def name_of(self, op: object) -> str:
+        """What reports call the op."""
 
     def aside(self, work: Callable[[], T]) -> T:
         """Run out of sight of every recorder, and without a trace in the test's own state."""

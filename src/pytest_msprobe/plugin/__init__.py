@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 import pytest
 
+from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.checks import MARKER
 from pytest_msprobe.plugin.fixture import Msprobe
 from pytest_msprobe.plugin.lifecycle import Lifecycle
-from pytest_msprobe.plugin.settings import load_settings
+from pytest_msprobe.plugin.settings import Settings, load_settings
 from pytest_msprobe.plugin.summary import Summary
 
 _LIFECYCLE = pytest.StashKey[Lifecycle]()
+_SETTINGS = pytest.StashKey[Settings]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,19 +32,37 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option(
         "--msprobe-out", metavar="DIR", help="where reports and repros go (default: .msprobe/ in the rootdir)"
     )
+    option(
+        "--msprobe-device",
+        action="append",
+        metavar="NAMES",
+        help="the devices of the msprobe_device fixture, as in cpu,npu; one that is absent fails",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER}(**rule): a tolerance rule for this test's msprobe checks")
-    settings = load_settings(config)
+    config.stash[_SETTINGS] = settings = load_settings(config)
     config.stash[_LIFECYCLE] = lifecycle = Lifecycle(settings)
     config.pluginmanager.register(lifecycle, "msprobe-lifecycle")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(config, settings, lifecycle), "msprobe-summary")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    devices.parametrize(metafunc, metafunc.config.stash[_SETTINGS])
+
+
+@pytest.fixture
+def msprobe_device(request: pytest.FixtureRequest) -> str:
+    """Runs the test once for each device, and gives its name. An absent one skips, unless asked for."""
+    __tracebackhide__ = True
+    return devices.provide(request, request.config.stash[_SETTINGS])
+
+
 @pytest.fixture
 def msprobe(request: pytest.FixtureRequest) -> Iterator[Msprobe]:
-    """Seeds every generator, and checks a model op by op: see ``golden`` and ``wrap``."""
+    """Seeds every generator, and checks a model op by op: see ``golden``, ``shadow`` and ``compare``."""
     with request.config.stash[_LIFECYCLE].checks_of(request.node) as checks:
         yield Msprobe(checks)

@@ -1,16 +1,24 @@
-"""The object behind the ``msprobe`` fixture."""
+"""The object behind the ``msprobe`` fixture: it checks the arguments, and starts the checks."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.plugin.checks import Checks
+from pytest_msprobe.trace import dtypes
+from pytest_msprobe.trace.options import Options, flag
 
 if TYPE_CHECKING:
-    from pytest_msprobe.checks.golden import GoldenCheck
+    from pytest_msprobe.checks.check import Check
+    from pytest_msprobe.frameworks.protocol import Baseline, Side
+    from pytest_msprobe.report.model import Report
 
 Model = TypeVar("Model")
+Function = Callable[..., Any]
+
+_SIDE_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 class Msprobe:
@@ -27,18 +35,22 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         strict: bool = False,
+        per_device: bool = False,
         **capture: Any,
-    ) -> GoldenCheck:
+    ) -> Check:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
 
         ``model`` is a module, a list or dict of modules, or nothing for plain functions. ``capture`` takes
-        level, store, ops, modules, between, phase, tokens, tensors, dropout and deterministic.
+        level, store, ops, modules, exclude, between, phase, tokens, tensors, kernel_dump, dropout and
+        deterministic.
         """
         __tracebackhide__ = True
-        try:
-            return self._checks.new(model, name, tolerance, strict, capture)
-        except MsprobeError as error:
-            raise error.with_traceback(None) from None
+        checks = self._checks
+        with _Briefly():
+            options, suffix = Options.parse(capture, ("strict", "per_device")), checks.suffix("golden", name)
+            setup = checks.setup(options, tolerance, suffix)
+            strict, per_device = flag("strict", strict), flag("per_device", per_device)
+            return checks.track(checks.golden(model, setup, suffix, strict=strict, per_device=per_device))
 
     def wrap(self, model: Model, **options: Any) -> Model:
         """The same check as ``golden``, from now to the end of the test. Returns the model itself."""
@@ -46,7 +58,162 @@ class Msprobe:
         self._checks.keep_open(self.golden(model, **options))
         return model
 
+    def shadow(
+        self,
+        model: object = None,
+        *,
+        baseline: object = "cpu",
+        name: str | None = None,
+        tolerance: object = None,
+        **capture: Any,
+    ) -> Check:
+        """Watch a ``with`` block, and redo each op on the baseline from the same inputs, in float64."""
+        __tracebackhide__ = True
+        from pytest_msprobe.checks.shadow import shadow
+
+        checks = self._checks
+        with _Briefly():
+            setup = checks.setup(
+                Options.parse(capture, ("baseline",)), tolerance, checks.suffix("shadow", name)
+            )
+            return checks.track(shadow(model, setup, self._baseline(baseline)))
+
+    def compare(
+        self,
+        model: Function,
+        args: object = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        target: object,
+        baseline: object = "cpu",
+        reference: Function | None = None,
+        mapping: Mapping[str, str] | None = None,
+        backward: bool = False,
+        name: str | None = None,
+        tolerance: object = None,
+        **capture: Any,
+    ) -> Report:
+        """Run copies of the model on two sides, each a device, a dtype or a pair of both.
+
+        ``reference`` runs on the baseline in the model's place, and ``mapping`` names its modules.
+        """
+        __tracebackhide__ = True
+        from pytest_msprobe.checks.compare import Comparison, compare
+        from pytest_msprobe.trace.renaming import Renaming
+
+        checks = self._checks
+        with _Briefly():
+            _require_callable(model, "compare() takes a module or a function first")
+            if reference is not None:
+                _require_callable(reference, "reference= takes a module or a function")
+            elif mapping is not None:
+                raise MsprobeError("mapping= names the modules of a reference. Pass reference= too.")
+            theirs = self._side("baseline", baseline, "cpu")
+            ours = self._side("target", target, theirs.device)
+            # Devices draw other numbers from one seed, and a rewrite draws them in another order.
+            capture.setdefault("dropout", reference is None and ours.device == theirs.device)
+            options = Options.parse(capture, ("baseline", "reference", "mapping", "backward"))
+            positional = args if isinstance(args, tuple | list) else (args,)
+            comparison = Comparison(
+                model,
+                reference,
+                positional,
+                _keywords(kwargs),
+                ours,
+                theirs,
+                Renaming(mapping),
+                flag("backward", backward),
+            )
+            setup = checks.setup(options, tolerance, checks.suffix("compare", name))
+            return compare(comparison, setup, self._baseline("cpu"))
+
+    def fuzz(
+        self,
+        op: Function,
+        *example_args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        reference: Function | None = None,
+        baseline: object = "cpu",
+        examples: int = 100,
+        tolerance: object = None,
+    ) -> Report:
+        """Check one op against the baseline, on the example and on shapes, strides and values near it."""
+        __tracebackhide__ = True
+        from pytest_msprobe import frameworks
+        from pytest_msprobe.checks.fuzz import fuzz
+        from pytest_msprobe.frameworks.protocol import Baseline
+
+        checks = self._checks
+        with _Briefly():
+            _require_callable(op, "fuzz() takes the op first")
+            if isinstance(examples, bool) or not isinstance(examples, int) or examples < 1:
+                raise MsprobeError(f"examples= takes a whole number of 1 or more, not {examples!r}.")
+            name = frameworks.require().name_of(op)
+            if reference is not None:
+                _require_callable(reference, "reference= takes a function")
+            reference = reference or checks.references.get(name)
+            against = Baseline(
+                self._baseline(baseline).device, {name: reference} if reference else {}, portable=True
+            )
+            setup = checks.setup(Options(), tolerance, checks.suffix("fuzz", None))
+            return fuzz(op, example_args, _keywords(kwargs), setup, against, examples)
+
     def register_op(self, owner: object, name: str) -> None:
         """Record the function ``owner.name`` as one op in this test's later checks."""
         __tracebackhide__ = True
         self._checks.register(owner, name)
+
+    def register_reference(self, op: object, reference: Function) -> None:
+        """Give an op, or an op's name, plain code for this test's later checks to redo it with."""
+        __tracebackhide__ = True
+        self._checks.register_reference(op, reference)
+
+    def _baseline(self, given: object) -> Baseline:
+        __tracebackhide__ = True
+        from pytest_msprobe.frameworks.protocol import Baseline
+
+        if dtypes.canonical(given) in dtypes.NAMES or isinstance(given, tuple | list):
+            raise MsprobeError(
+                f"baseline= takes a device here, not {given!r}: ops are always redone in float64."
+            )
+        self._checks.require_device(str(given))
+        return Baseline(str(given), dict(self._checks.references))
+
+    def _side(self, key: str, given: object, default_device: str) -> Side:
+        __tracebackhide__ = True
+        from pytest_msprobe.frameworks.protocol import Side
+
+        parts = list(given) if isinstance(given, tuple | list) else [given]
+        kinds = [name for part in parts if (name := dtypes.canonical(part)) in dtypes.NAMES]
+        places = [str(part) for part in parts if dtypes.canonical(part) not in dtypes.NAMES]
+        if not parts or len(kinds) > 1 or len(places) > 1 or not set(kinds) <= set(_SIDE_DTYPES):
+            raise MsprobeError(
+                f"{key}= takes a device, a floating-point dtype or both, "
+                f"as in ('npu', 'bfloat16'), not {given!r}."
+            )
+        side = Side(places[0] if places else default_device, kinds[0] if kinds else None)
+        self._checks.require_device(side.device)
+        return side
+
+
+class _Briefly:
+    """A user who made a mistake needs our message, and none of our frames."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        __tracebackhide__ = True
+        if isinstance(error, MsprobeError):
+            raise error.with_traceback(None) from error.__cause__
+
+
+def _require_callable(value: object, rule: str) -> None:
+    if not callable(value):
+        raise MsprobeError(f"{rule}, not {type(value).__name__}.")
+
+
+def _keywords(kwargs: object) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise MsprobeError(f"kwargs takes a dict of keyword arguments, not {type(kwargs).__name__}.")
+    return dict(kwargs or {})

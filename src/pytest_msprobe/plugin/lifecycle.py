@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.checks import REPRO_MARK, REPROS, Checks
 from pytest_msprobe.plugin.settings import Settings
 
@@ -55,7 +56,7 @@ class Lifecycle:
 
     @contextmanager
     def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
-        self._seeder()(self._settings.seed)
+        self._seeder()(self._settings.project.seed)
         self._checks = checks = Checks(item, self._settings)
         self._cleanup.callback(checks.discard)
         try:
@@ -81,7 +82,7 @@ class Lifecycle:
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         """A fixture that is set up before ours may build the model. Each gets a seed of its own."""
         if self._seed is not None and self._checks is None:
-            self._seed(zlib.crc32(fixturedef.argname.encode(), self._settings.seed))
+            self._seed(zlib.crc32(fixturedef.argname.encode(), self._settings.project.seed))
         return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -98,10 +99,12 @@ class Lifecycle:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, call: pytest.CallInfo[None]
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         self._spoiled |= not report.passed
+        if report.skipped and call.when == "setup" and devices.was_absent(item):
+            report.msprobe_absent = devices.identity(item)[1]  # type: ignore[attr-defined]
         if self._checks is not None and call.when == "teardown":
             try:
                 if not self._spoiled:

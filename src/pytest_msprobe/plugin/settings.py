@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import math
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +22,16 @@ else:
     import tomli as tomllib
 
 TABLE = "pytest-msprobe"
-KEYS = ("tolerance", "seed")
+KEYS = ("tolerance", "seed", "devices", "shrink_seconds")
+_DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
+
+
+@dataclass(frozen=True)
+class Project:
+    seed: int = 0
+    rules: tuple[Rule, ...] = ()
+    devices: tuple[str, ...] = ("cpu", "cuda", "npu")
+    shrink_seconds: float = 10.0
 
 
 @dataclass(frozen=True)
@@ -32,8 +43,12 @@ class Settings:
     golden_dir: Path | None
     out_dir: Path
     report_all: bool
-    seed: int
-    rules: tuple[Rule, ...]
+    project: Project
+    named_devices: tuple[str, ...]  # on the command line
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.named_devices or self.project.devices
 
 
 def load_settings(config: pytest.Config) -> Settings:
@@ -48,7 +63,9 @@ def load_settings(config: pytest.Config) -> Settings:
         return path
 
     try:
-        seed, rules = read_project(config.rootpath / "pyproject.toml")
+        project = read_project(config.rootpath / "pyproject.toml")
+        lists = config.getoption("--msprobe-device") or ()
+        named = _devices(",".join(lists).split(","), "--msprobe-device", "cpu,npu") if lists else ()
     except MsprobeError as error:
         raise pytest.UsageError(str(error)) from None
     out = folder("--msprobe-out")
@@ -60,19 +77,37 @@ def load_settings(config: pytest.Config) -> Settings:
         golden_dir=folder("--msprobe-dir"),
         out_dir=out or config.rootpath / ".msprobe",
         report_all=out is not None,
-        seed=seed,
-        rules=tuple(rules),
+        project=project,
+        named_devices=named,
     )
 
 
-def read_project(path: Path) -> tuple[int, list[Rule]]:
+def _devices(given: object, where: str, example: str) -> tuple[str, ...]:
+    names = (
+        [name.strip().lower() if isinstance(name, str) else "" for name in given]
+        if isinstance(given, list)
+        else []
+    )
+    if not names or not all(map(_DEVICE.fullmatch, names)):
+        raise MsprobeError(f"{where} takes device names, as in {example}, not {given!r}.")
+    return tuple(dict.fromkeys(names))
+
+
+def read_project(path: Path) -> Project:
     table, where = _table(path), f"{path.name}: [tool.{TABLE}]"
     for key in table.keys() - set(KEYS):
         raise MsprobeError(f"{where} has an unknown key {key!r}. {suggest(key, KEYS)}")
     seed = table.get("seed", 0)
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise MsprobeError(f"{where}: seed takes a whole number from 0 to 2**32 - 1, not {seed!r}.")
-    return seed, parse_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]")
+    seconds = table.get("shrink_seconds", Project.shrink_seconds)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise MsprobeError(
+            f"{where}: shrink_seconds takes a number of 0 or more, without quotes, not {seconds!r}."
+        )
+    devices = _devices(table.get("devices", list(Project.devices)), f"{where}: devices", '["cpu", "npu"]')
+    rules = parse_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]")
+    return Project(seed, tuple(rules), devices, seconds)
 
 
 def _table(path: Path) -> dict[str, Any]:

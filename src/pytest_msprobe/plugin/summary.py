@@ -26,6 +26,7 @@ class Summary:
         self._config, self._settings, self._lifecycle = config, settings, lifecycle
         self._outcomes: list[tuple[str, dict[str, Any]]] = []
         self._files: set[str] = set()
+        self._absent: set[str] = set()  # tests that skipped some device
         self._finished = 0
         self._partial: str | None = None
         self._housekeeping: list[str] = []
@@ -33,7 +34,9 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._files.add(report.nodeid.partition("::")[0])
         self._finished += report.when == "teardown"
-        if not report.passed:
+        if absent := getattr(report, "msprobe_absent", None):
+            self._absent.add(absent)
+        elif not report.passed:
             self._partial = self._partial or ("a test was skipped" if report.skipped else "a test failed")
         if outcome := getattr(report, "msprobe", None):
             self._outcomes.append((report.nodeid, outcome))
@@ -52,6 +55,8 @@ class Summary:
         if not self._outcomes and not settings.prune:
             return
         partial = narrowed_by(self._config) or self._partial
+        if not partial and self._absent - {outcome["test"] for _, outcome in self._outcomes}:
+            partial = "a test found none of its devices"
         if not partial and self._lifecycle.dropped_tests:
             partial = "tests were deselected"
         if not partial and (exitstatus != pytest.ExitCode.OK or self._finished < session.testscollected):

@@ -39,6 +39,7 @@ class Repro:
     folder: Path
     shown: str
     command: str
+    shrunk: str = ""
 
 
 @dataclass(repr=False, eq=False)
@@ -46,13 +47,15 @@ class Report:
     """docs/reference.md lists the members that are public."""
 
     verdict: Verdict
-    golden: str
+    golden: str = ""
     recorded: bool = False
     modules: dict[str, str] = field(default_factory=dict)
     environment: dict[str, tuple[str | None, str | None]] = field(
         default_factory=dict
     )  # changes, as (old, new)
     reproduction: Repro | str = ""  # or why there is none
+    baseline: str = ""  # the device, in a check that has no golden
+    sides: str = ""  # of a comparison
 
     @property
     def repro(self) -> Path | None:
@@ -64,7 +67,7 @@ class Report:
 
     @property
     def compared(self) -> int:
-        return sum(row.status in COMPARED for row in self.verdict.rows)
+        return sum(row.calls for row in self.verdict.rows if row.status in COMPARED)
 
     @property
     def culprit(self) -> Culprit | None:
@@ -73,6 +76,21 @@ class Report:
     @property
     def notes(self) -> list[str]:
         return self.verdict.notes
+
+    @property
+    def coverage(self) -> dict[str, Any] | None:
+        if (coverage := self.verdict.coverage) is None:
+            return None
+        gaps = [
+            dict(zip(("op", "phase", "reason", "calls"), (*key, n), strict=True))
+            for key, n in coverage.skipped.items()
+        ]
+        return {
+            "calls": coverage.calls,
+            "compared": coverage.compared,
+            "operators": coverage.operators,
+            "not_compared": gaps,
+        }
 
     def to_dataframe(self) -> pd.DataFrame:
         import pandas as pd
@@ -86,7 +104,9 @@ class Report:
         document = {
             "passed": self.passed,
             "compared": self.compared,
-            "golden": self.golden,
+            "golden": self.golden or None,
+            "baseline": self.baseline or None,
+            "coverage": self.coverage,
             "culprit": findings[0] if findings else None,
             "other_faults": findings[1:],
             "repro": self.reproduction.shown if isinstance(self.reproduction, Repro) else None,
@@ -114,6 +134,7 @@ def _describe(finding: Finding) -> dict[str, Any]:
     changes = {key: {"golden": old, "now": new} for key, (old, new) in finding.changes.items()}
     figures = asdict(finding.ruling) if finding.ruling else {}
     judged = {key: figures.get(key) for key in ("error", "limit", "metric", "rule")}
+    judged |= {"count": finding.count, "worst": finding.worst and asdict(finding.worst)}
     return asdict(Culprit.of(finding)) | {"detail": finding.detail, "changed_arguments": changes} | judged
 
 

@@ -20,6 +20,7 @@ COLUMNS = (
     "dtype",
     "shape",
     "status",
+    "calls",
     *FIGURES,
     "metric",
     "rule",
@@ -31,7 +32,7 @@ def cells(row: Row) -> dict[str, Any]:
     found: dict[str, Any] = dict.fromkeys(COLUMNS)
     found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
     found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}
-    found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error}
+    found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error, "calls": row.calls}
     if value.summary and value.summary.sketch is not None:
         found["norm"] = value.summary.norm
     if ruling:

@@ -42,10 +42,14 @@ def render(report: Report) -> str:
         ("cause", finding.cause + (f": {finding.detail.lstrip('; ')}" if finding.detail else "")),
         *(("changed", line) for line in _changes(finding)),
         *(("error", line) for line in _error(finding, report)),
+        ("calls", _calls(finding)),
         *(("also", line) for line in _others(finding, others)),
         ("downstream", _downstream(report)),
-        ("environment", _environment(report)),
+        ("sides", report.sides),
+        *(("coverage", line) for line in _coverage(report)),
+        ("environment", _environment(report) if report.golden else ""),
         ("repro", f"none: {repro}" if isinstance(repro := report.reproduction, str) else repro.command),
+        ("shrunk", "" if isinstance(repro, str) else repro.shrunk),
     ]
     lines = [f"{op.op} ({op.phase}) {_HEADLINES[finding.cause]}"]
     previous = ""
@@ -53,10 +57,14 @@ def render(report: Report) -> str:
         if text:
             lines.append(f"{label * (label != previous):<12} {text}")
             previous = label
-    lines.append(
-        "If the change is intended, record again with --msprobe-golden"
-        + ("." if not (rule := _rule(report)) else ", or add to pyproject.toml:")
-    )
+    rule = _rule(report)
+    if report.golden:
+        ending = ", or add to pyproject.toml:" if rule else "."
+        lines.append(f"If the change is intended, record again with --msprobe-golden{ending}")
+    elif finding.cause == "parameters":
+        lines.append("Load the same weights into the model and its reference.")
+    elif rule:
+        lines.append("To accept this, add to pyproject.toml:")
     return "\n".join(map(printable, [*lines, *(f"  {line}" for line in rule)]))
 
 
@@ -89,11 +97,14 @@ def _error(finding: Finding, report: Report) -> list[str]:
     if ruling is None or value is None:
         return []
     tensor = f"{finding.slot} {value.describe()}".strip()
-    if golden and golden.describe() != value.describe():
-        return [f"{tensor}, where the golden has {golden.describe()}"]
+    other = "the golden" if report.golden else "the baseline"
+    if golden is None and finding.worst and math.isinf(ruling.error):
+        return [f"{tensor} is judged by {ruling.rule}"]
+    if golden and golden.describe() != value.describe() and (report.golden or golden.shape != value.shape):
+        return [f"{tensor}, where {other} has {golden.describe()}"]
     if golden and math.isinf(ruling.error) and value.summary and golden.summary:
         if value.summary.nonfinite != golden.summary.nonfinite:
-            return [f"{tensor} has {_nonfinite(value)}; the golden has {_nonfinite(golden)}"]
+            return [f"{tensor} has {_nonfinite(value)}; {other} has {_nonfinite(golden)}"]
         return [f"{tensor} has another checksum; store='checksum' allows no difference"]
     inputs = (
         ""
@@ -122,6 +133,23 @@ def _error(finding: Finding, report: Report) -> list[str]:
     return lines
 
 
+def _calls(finding: Finding) -> str:
+    if (worst := finding.worst) is None:
+        return ""
+    text = f"wrong in {finding.count} of {finding.calls}"
+    if finding.count > 1 and math.isfinite(worst.error):
+        text += f"; worst {worst.error:.1e} in {worst.name}, {worst.tensor}"
+    return text
+
+
+def _coverage(report: Report) -> list[str]:
+    if (coverage := report.verdict.coverage) is None:
+        return []
+    operators = f"{coverage.operators} operator{'s' * (coverage.operators != 1)}"
+    first = f"{coverage.compared} of {coverage.calls} calls ({operators}) were redone on {report.baseline}"
+    return [first, *(f"not compared: {gap}" for gap in coverage.gaps()[:3])]
+
+
 def _kind(finding: Finding) -> tuple[str, ...]:
     by_op = finding.cause not in ("inputs", "parameters")
     return (finding.cause, finding.op.op, finding.op.phase) if by_op else (finding.cause,)
@@ -138,7 +166,7 @@ def _others(first: Finding, others: list[Finding]) -> list[str]:
         else []
     )
     for finding, *rest in list(groups.values())[:3]:
-        more = f", and {len(rest)} more like it" if rest else ""
+        more = f", and {len(rest)} more like it" if rest else f", {_calls(finding)}" * bool(finding.worst)
         lines.append(
             f"a separate fault in {finding.op.name} (cause: {finding.cause}) at {finding.op.location}{more}"
         )

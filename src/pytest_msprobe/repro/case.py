@@ -19,3 +19,4 @@ class Case:
     data: dict[str, Array]
     before: Array | None = None  # if the output is an argument that should have stayed as it was
     search_path: Path | None = None  # where a user's own op is imported from
+    search: list[str] | None = None  # in place of ``body``: hands the call to ``msprobe.fuzz``

@@ -15,7 +15,7 @@ LEVELS = {"module": "module", "api": "api", "mix": "mix", "kernel": "kernel"}
 LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}
 STORES = ("fingerprint", "tensor", "checksum", "structure")
 PHASES = ("forward", "backward")
-FILTERS = ("ops", "modules", "between", "tokens")
+FILTERS = ("ops", "modules", "between", "tokens", "exclude")
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,20 @@ class Options:
     ops: tuple[Pattern, ...] = ()
     modules: tuple[Pattern, ...] = ()
     between: tuple[Pattern, ...] = ()
+    exclude: tuple[Pattern, ...] = ()
     phase: str | None = None
     tokens: tuple[int, ...] = ()
     tensors: tuple[Pattern, ...] = ()
+    kernel_dump: tuple[Pattern, ...] = ()
     dropout: bool = True
     deterministic: bool = False
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> Options:
+    def parse(cls, given: dict[str, Any], others: Iterable[str] = ()) -> Options:
+        """``others`` names the options that the check has taken for itself."""
         names = [field.name for field in fields(cls)]
         for key in given.keys() - names:
-            hint = suggest(key, [*names, "name", "tolerance", "strict"])
+            hint = suggest(key, [*names, "name", "tolerance", *others])
             raise MsprobeError(f"Unknown option {key!r}. {hint}")
         between = _patterns("between", given.get("between"))
         if len(between) not in (0, 2):
@@ -47,9 +50,11 @@ class Options:
             ops=_patterns("ops", given.get("ops")),
             modules=_patterns("modules", given.get("modules")),
             between=between,
+            exclude=_patterns("exclude", given.get("exclude")),
             phase=None if phase is None else _choice("phase", phase, PHASES),
             tokens=_tokens(given.get("tokens")),
             tensors=_patterns("tensors", given.get("tensors")),
+            kernel_dump=_patterns("kernel_dump", given.get("kernel_dump")),
             dropout=flag("dropout", given.get("dropout", True)),
             deterministic=flag("deterministic", given.get("deterministic", False)),
         )
@@ -64,7 +69,7 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide what a golden holds. A check has to use the same ones."""
-        lists = {key: getattr(self, key) for key in ("ops", "modules", "between", "tensors")}
+        lists = {key: getattr(self, key) for key in ("ops", "modules", "between", "exclude", "tensors")}
         return {
             "level": self.level,
             "store": self.store,

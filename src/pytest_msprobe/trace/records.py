@@ -136,6 +136,10 @@ class Trace:
         self.values.append(value)
         return len(self.values) - 1
 
+    def append(self, op: Op) -> int:
+        self.ops.append(op)
+        return len(self.ops) - 1
+
     def elements(self, value: Value) -> Array | None:
         """Every element of the value, flat, if the trace has them."""
         if value.summary is None:

@@ -36,6 +36,7 @@ class Selection:
             or self._any("modules", [p for p in options.modules if matches_module(p, module)]),
             not options.between or self._in_range(name, op, module),
             not options.tokens or options.tokens[0] <= max(self._token, 0) <= options.tokens[1],
+            not any(_names(pattern, name, op, module) for pattern in options.exclude),
         ]
         return all(tests)
 
@@ -43,9 +44,12 @@ class Selection:
         chosen = self._any("tensors", [p for p in self._options.tensors if _names(p, name, op, module)])
         return chosen or self._options.store == "tensor"
 
+    def dumps_kernels(self, name: str, op: str, module: str) -> bool:
+        return self._any("kernel_dump", [p for p in self._options.kernel_dump if _names(p, name, op, module)])
+
     def require_all_used(self) -> None:
         """A filter that matches nothing is most likely a typing error."""
-        for key in ("ops", "modules", "between", "tensors"):
+        for key in ("ops", "modules", "between", "tensors", "kernel_dump"):
             seen = {"ops": self._ops, "modules": self._modules}.get(key, self._ops | self._modules)
             for position, pattern in enumerate(getattr(self._options, key)):
                 if (key, pattern) not in self._used:

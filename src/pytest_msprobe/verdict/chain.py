@@ -79,6 +79,8 @@ class Chains:
         eps = max(
             [eps_of(value.dtype), *(limits.eps_behind(self._golden.ops[i], self._golden) for i in gold)]
         )
+        if self._ledger.any_dtype:
+            eps = max([eps, *(limits.eps_behind(self._actual.ops[i], self._actual) for i in mine)])
         floor = limits.rounding(eps) if value.dtype in FLOATS else 0.0
         limit = limits.gate(inherited, value.dtype) + floor
         for ties in (False, True):

@@ -197,6 +197,6 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
     if blunt > len(limits) / 10:
         notes.append(
             f"inherited error blunts the check of {blunt} of {len(limits)} tensors (see their limits); "
-            "a golden from this machine resolves smaller faults"
+            "msprobe.shadow, or a golden from this machine, resolves smaller faults"
         )
     return notes

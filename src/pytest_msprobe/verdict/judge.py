@@ -23,10 +23,10 @@ LOOKS_AFTER_FAULT = 24  # the verdict is in by then, and second looks are slow
 
 
 class Judge:
-    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook) -> None:
+    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, any_dtype: bool = False) -> None:
         self.actual, self.golden = actual, golden
         self.verdict = Verdict()
-        self.ledger, self.aligner = Ledger(actual, golden), Aligner(golden)
+        self.ledger, self.aligner = Ledger(actual, golden, any_dtype), Aligner(golden)
         self.chains = Chains(self.ledger)
         self._blame = Blame(self.ledger, self.chains)
         self.respelled: list[Op] = []  # other arguments, the same result

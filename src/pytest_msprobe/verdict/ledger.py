@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
+from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict.limits import drawn_as
 from pytest_msprobe.verdict.measure import Difference, measure
@@ -72,7 +73,8 @@ class Graph:
 
 
 class Ledger:
-    def __init__(self, actual: Trace, golden: Trace) -> None:
+    def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
+        self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types
         self.actual, self.golden = Graph(actual), Graph(golden)
         for index in range(len(golden.ops)):
             self.golden.note(index)
@@ -94,12 +96,17 @@ class Ledger:
     def difference(self, ours: int, theirs: int) -> Difference | None:
         if (ours, theirs) not in self._differences:
             values = self.actual.trace.values[ours], self.golden.trace.values[theirs]
+            if retyped := self.any_dtype and all(value.dtype in FLOATS for value in values):
+                coarser = max((value.dtype for value in values), key=eps_of)
+                values = replace(values[0], dtype=coarser), replace(values[1], dtype=coarser)
             found = measure(*values)
             if found is None:
                 return None
             if not found.identical and not found.mismatch:
                 arrays = self.elements(ours, theirs)
                 found = found if arrays[1] is None else measure(*values, *arrays) or found
+            if retyped and found.mask_error:  # each dtype has its own lowest number to mask with
+                found = replace(found, error=found.distance / found.scale, mask_error=0.0, peak=0.0)
             self._differences[ours, theirs] = found
         return self._differences[ours, theirs]
 
@@ -184,15 +191,21 @@ class Ledger:
         if op.arguments != golden.arguments:
             for key in {**golden.arguments, **op.arguments}:
                 old, new = golden.arguments.get(key, ...), op.arguments.get(key, ...)
-                if old != new:
+                if old != new and not (self.any_dtype and _follows_dtype(old) and _follows_dtype(new)):
                     gap = _computed_gap(old, new)
                     if gap <= min(16 * max(self.worst, 1e-7), 0.05):
                         drift = max(drift, gap)
                     else:
                         changes[key] = old, new
-        if op.autocast != golden.autocast:
+        if op.autocast != golden.autocast and not self.any_dtype:
             changes["autocast"] = golden.autocast, op.autocast
         return changes, drift
+
+
+def _follows_dtype(argument: object) -> bool:
+    if isinstance(argument, float):
+        return argument <= MASK_BELOW
+    return isinstance(argument, str) and canonical(argument.strip("<>")) in FLOATS
 
 
 def _computed_gap(old: object, new: object) -> float:

@@ -4,8 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from pytest_msprobe.trace.dtypes import EPS32, EPS64, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
+from pytest_msprobe.verdict import standards
 from pytest_msprobe.verdict.measure import Difference, allclose_ratio
 from pytest_msprobe.verdict.rules import Rule
 
@@ -55,7 +58,7 @@ def blind(inherited: float, eps: float, terms: float = 1) -> float:
 def drawn_as(actual: Value, golden: Value) -> str:
     """The dtype in which an input or weight was made: ``model.double()`` only widens float32 numbers."""
     widened = all(value.summary and value.summary.widened for value in (actual, golden))
-    return "float32" if widened else actual.dtype
+    return "float32" if widened else max(actual.dtype, golden.dtype, key=eps_of)
 
 
 def external(dtype: str) -> float:
@@ -77,7 +80,7 @@ def eps_behind(op: Op, trace: Trace) -> float:
     return max([eps_of(op.precision), *(eps_of(value.dtype) for value in values)])
 
 
-def terms(inputs: Iterable[Value], output: Value) -> float:
+def terms(inputs: Iterable[Value | Array], output: Value | Array) -> float:
     """A guess at the length of the sum behind each output element, for reductions and contractions."""
     second, first = sorted([1, 1, *(value.size for value in inputs)])[-2:]
     size = max(output.size, 1)
@@ -85,15 +88,31 @@ def terms(inputs: Iterable[Value], output: Value) -> float:
 
 
 def apply_rule(
-    rule: Rule, difference: Difference, form: Value, ours: Array | None, theirs: Array | None
+    rule: Rule,
+    difference: Difference,
+    form: Value,
+    ours: Array | None,
+    theirs: Array | None,
+    baseline: Array | None = None,
 ) -> Ruling:
-    """The rule's first limit that fails, or else its last."""
+    """The rule's first limit that fails, or else its last. ``baseline`` is a sound answer in ours' dtype."""
     source, limits = rule.describe(), rule.limits
     if difference.identical:
         return Ruling(True, 0.0, limits.get("rel_l2", limits.get("rtol", 0.0)), source)
-    if "exact" in limits or difference.mismatch:
+    if "exact" in limits or limits.get("standard") == "binary" or difference.mismatch:
         return Ruling(False, difference.error, 0.0, source)
     rulings = []
+    if "standard" in limits:
+        rule.require_store(
+            "fingerprint", ours is not None and theirs is not None, form.name or form.describe()
+        )
+        sides = [
+            np.asarray(side, np.float64) for side in (ours, theirs, theirs if baseline is None else baseline)
+        ]
+        found = standards.figures(limits["standard"], sides[0], sides[1], sides[2], form.dtype)
+        rulings += [
+            Ruling(figure.passed, figure.value, figure.limit, source, figure.metric) for figure in found
+        ]
     if "rel_l2" in limits:
         rulings.append(
             Ruling(difference.error <= limits["rel_l2"], difference.error, limits["rel_l2"], source)

@@ -74,6 +74,21 @@ def measure(
     return difference
 
 
+def exactly(ours: Array, theirs: Array, form: Value) -> Difference:
+    """From every element of both, as flat float64."""
+    finite = np.isfinite(theirs)
+    if np.array_equal(ours, theirs, equal_nan=True):
+        return IDENTICAL
+    if not np.array_equal(np.where(np.isfinite(ours), 0, ours), np.where(finite, 0, theirs), equal_nan=True):
+        return Difference(math.inf, mismatch="non-finite")
+    masked = is_mask(theirs) & (form.dtype in FLOATS)
+    rough = Difference(scale=norm(theirs[finite & ~masked]) or norm(ours[finite & ~masked]) or 1.0)
+    if masked.any():
+        size = norm(theirs[masked])
+        rough = replace(rough, mask_error=norm(ours[masked] - theirs[masked]) / size, mask_scale=size)
+    return _refine(rough, ours, theirs, form)
+
+
 def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     """The estimate from two fingerprints."""
     assert actual.sketch is not None and golden.sketch is not None

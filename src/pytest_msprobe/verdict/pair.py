@@ -17,7 +17,7 @@ from pytest_msprobe.verdict.measure import Difference, measure
 from pytest_msprobe.verdict.reruns import Reruns, Witness
 from pytest_msprobe.verdict.result import Finding
 
-_ANY_SIGN = re.compile(r"svd|(^|_)eig|(^|_)qr|lowrank|lobpcg")  # each vector is as right as its negative
+ANY_SIGN = re.compile(r"svd|(^|_)eig|(^|_)qr|lowrank|lobpcg")  # each vector is as right as its negative
 
 
 class Pair:
@@ -36,7 +36,11 @@ class Pair:
 
     @cached_property
     def _eps(self) -> float:
-        return max(limits.eps_behind(self._golden, self._ledger.golden.trace), eps_of(self.op.precision))
+        ledger = self._ledger
+        own = (
+            limits.eps_behind(self.op, ledger.actual.trace) if ledger.any_dtype else eps_of(self.op.precision)
+        )
+        return max(limits.eps_behind(self._golden, ledger.golden.trace), own)
 
     @cached_property
     def _merged(self) -> Standing:
@@ -115,7 +119,7 @@ class Pair:
         ):
             unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
             allowed = Allowance(
-                terms, unseen, half_sums, self._update(slot, theirs), bool(_ANY_SIGN.search(self.op.op))
+                terms, unseen, half_sums, self._update(slot, theirs), bool(ANY_SIGN.search(self.op.op))
             )
             if evidence := self._look.examine(slot, golden, difference, allowed):
                 return evidence

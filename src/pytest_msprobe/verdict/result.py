@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,17 @@ from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Evidence
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.reruns import Witness
+from pytest_msprobe.verdict.shadow.subject import Outcome
+
+
+@dataclass(frozen=True)
+class Worst:
+    """The call of a faulty op that is furthest off."""
+
+    name: str
+    location: str
+    tensor: str
+    error: float
 
 
 @dataclass
@@ -25,10 +37,15 @@ class Finding:
     ruling: Ruling | None = None
     input_error: float | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # argument: (old, new)
-    # The rest serves the repro, and is dropped once that is written.
+    # These serve the repro, and all but ``golden`` are dropped once that is written.
     witness: Witness | None = None
     evidence: Evidence | None = None
     golden: Value | None = None
+    outcome: Outcome | None = None
+    # A shadow check has one finding for all the faulty calls of an op; the fields above are of the first.
+    count: int = 1
+    calls: int = 0
+    worst: Worst | None = None
 
 
 @dataclass
@@ -42,6 +59,28 @@ class Row:
     difference: Difference | None = None
     ruling: Ruling | None = None
     input_error: float | None = None
+    calls: int = 1  # a shadow check keeps the worst of the calls from one place
+
+
+@dataclass(frozen=True)
+class Coverage:
+    compared: int  # calls
+    operators: int
+    skipped: dict[tuple[str, str, str], int]  # calls by op, phase and reason
+
+    @property
+    def calls(self) -> int:
+        return self.compared + sum(self.skipped.values())
+
+    def gaps(self) -> list[str]:
+        """The ops that were not compared, grouped by the reason."""
+        groups: dict[str, Counter[str]] = {}
+        for (op, _, reason), count in self.skipped.items():
+            groups.setdefault(reason, Counter())[op] += count
+        return [
+            f"{', '.join(f'{op} ({count}x)' for op, count in ops.items())}: {reason}"
+            for reason, ops in groups.items()
+        ]
 
 
 @dataclass
@@ -49,3 +88,4 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    coverage: Coverage | None = None

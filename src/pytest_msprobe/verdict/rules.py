@@ -20,26 +20,29 @@ if TYPE_CHECKING:  # rules are read at start-up, before NumPy is wanted
 SELECTORS = ("op", "module", "phase", "dtype", "device", "test")
 NUMBERS = ("rtol", "atol", "rel_l2", "cosine", "ulp")
 SWITCHES = ("exact", "ignore")
+STANDARDS = ("binary", "absolute", "ulp", "thousandths", "benchmark")
+LIMITS = (*NUMBERS, *SWITCHES, "standard")
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     source: str
     selectors: Mapping[str, Pattern] = field(default_factory=dict)
-    limits: Mapping[str, float] = field(default_factory=dict)
+    limits: Mapping[str, Any] = field(default_factory=dict)
 
     def selects(self, facts: Mapping[str, str]) -> bool:
         return all(_selects(key, pattern, facts[key]) for key, pattern in self.selectors.items())
 
     def describe(self) -> str:
         parts = [f"{key} = {quote(spell(value))}" for key, value in self.selectors.items()]
-        parts += [f"{key} = {'true' if v is True else f'{v:g}'}" for key, v in self.limits.items()]
+        parts += [f"{key} = {_spell_limit(value)}" for key, value in self.limits.items()]
         return f"{self.source} ({', '.join(parts)})"
 
     def require_store(self, store: str, has_tensors: bool, name: str) -> None:
         """A limit that the golden cannot evaluate is an error, never skipped."""
-        for key in self.limits:
-            if key in ("cosine", "ulp"):
+        for key, value in self.limits.items():
+            key = "exact" if value == "binary" else key
+            if key in ("cosine", "ulp", "standard"):
                 possible, remedy = has_tensors, "store='tensor', or name the op in tensors="
             elif key == "exact":
                 possible, remedy = store != "structure", "store='checksum' or the default store"
@@ -50,6 +53,10 @@ class Rule:
                     f"{self.describe()} sets {key} for {name}, which a {store} golden cannot evaluate. "
                     f"Record with {remedy}; or use another limit."
                 )
+
+
+def _spell_limit(value: Any) -> str:
+    return "true" if value is True else quote(value) if isinstance(value, str) else f"{value:g}"
 
 
 def quote(text: str) -> str:
@@ -81,7 +88,7 @@ def parse_rules(given: object, source: str) -> list[Rule]:
 
 def _parse(table: Mapping[Any, Any], source: str) -> Rule:
     selectors: dict[str, Pattern] = {}
-    limits: dict[str, float] = {}
+    limits: dict[str, Any] = {}
     for key, value in table.items():
         if key in SELECTORS:
             selectors[key] = _selector(key, value, source)
@@ -90,6 +97,10 @@ def _parse(table: Mapping[Any, Any], source: str) -> Rule:
                 raise MsprobeError(f"{source}: {key} takes true or false, without quotes, not {value!r}.")
             if value:
                 limits[key] = True
+        elif key == "standard":
+            limits[key] = value.strip().lower() if isinstance(value, str) else value
+            if limits[key] not in STANDARDS:
+                raise MsprobeError(f"{source}: unknown standard {value!r}. {suggest(value, STANDARDS)}")
         elif key in NUMBERS:
             top = 1 if key == "cosine" else math.inf
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= top:
@@ -97,12 +108,10 @@ def _parse(table: Mapping[Any, Any], source: str) -> Rule:
                 raise MsprobeError(f"{source}: {key} takes a number {span}, without quotes, not {value!r}.")
             limits[key] = float(value)
         else:
-            raise MsprobeError(
-                f"{source}: unknown key {key!r}. {suggest(key, SELECTORS + NUMBERS + SWITCHES)}"
-            )
+            raise MsprobeError(f"{source}: unknown key {key!r}. {suggest(key, SELECTORS + LIMITS)}")
     if not limits and not table.keys() & set(SWITCHES):
-        raise MsprobeError(f"{source}: the rule sets no limit. Add one of {', '.join(NUMBERS + SWITCHES)}.")
-    if len(limits) > 1 and limits.keys() & set(SWITCHES):
+        raise MsprobeError(f"{source}: the rule sets no limit. Add one of {', '.join(LIMITS)}.")
+    if len(limits) > 1 and limits.keys() & {*SWITCHES, "standard"}:
         raise MsprobeError(f"{source}: {' and '.join(limits)} contradict each other. Keep one of them.")
     return Rule(source, selectors, limits)
 

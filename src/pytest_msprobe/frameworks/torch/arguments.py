@@ -95,7 +95,9 @@ def is_simple(leaf: object) -> bool:
 
 
 def is_device(leaf: object) -> bool:
-    return isinstance(leaf, torch.device) or (isinstance(leaf, str) and bool(_DEVICE.fullmatch(leaf)))
+    if not isinstance(leaf, str):
+        return isinstance(leaf, torch.device)
+    return bool(_DEVICE.fullmatch(leaf)) or leaf.partition(":")[0] == torch._C._get_privateuse1_backend_name()
 
 
 def may_be_private(leaf: object, native: bool) -> bool:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pytest_msprobe.frameworks.torch import environment, private
+from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
 
 
 def _names(text: str) -> frozenset[str]:
@@ -46,6 +47,7 @@ _RANDOM = re.compile(
     r"rand|dropout|bernoulli|normal|uniform|nomial|poisson|exponential|geometric|cauchy|gumbel|rrelu|gamma"
     r"|dirichlet|fractional|attention|lstm|gru|rnn"
 )
+READS_STRIDES = re.compile(r"strided|^set_?$|^resize_|_reshape_alias")
 _SCATTERS = re.compile(r"^_?(index_|scatter|masked_|put_|fill_diagonal_|tri[lu]_|resize_)")
 # Outputs that are workspace, in part unwritten.
 _SCRATCH = {
@@ -105,6 +107,17 @@ def custom(name: str) -> Function:
     return Function(name, native=False)
 
 
+def given(op: Any) -> Function:
+    """A function that the user names, which unlike one that a mode shows us need not be torch's."""
+    owner = getattr(op, "__self__", op)
+    if isinstance(owner, type) and issubclass(owner, private.FunctionBase):
+        return custom(owner.__name__)
+    home = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
+    if isinstance(op, private.OpOverload | private.OpPacket) or home.partition(".")[0] == "torch":
+        return describe(getattr(op, "_opoverload", op))  # a custom_op holds the op that is dispatched
+    return custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
+
+
 @lru_cache(maxsize=4096)
 def describe(func: Any, kernel_level: bool = False) -> Function:
     name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
@@ -132,6 +145,8 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         writes |= {"first", "2", "3", "4"} if name.startswith("_fused_") else {"first"}  # optimizer state
     if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":
         unread.add("first")
+    if name in UPDATES_OUT:
+        unread.discard("out")
     if name in _FORM_OF_SECOND:
         unread |= {"1", "other"}
     return Function(

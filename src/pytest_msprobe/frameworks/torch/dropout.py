@@ -1,6 +1,11 @@
-"""Turn dropout off in a call's arguments, and leave the rest of training mode on."""
+"""Dropout: turn it off in a call's arguments, or do it again with a known mask."""
 
+from collections.abc import Callable
 from typing import Any
+
+import torch
+
+from pytest_msprobe.trace.records import Array
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _RATE = {
@@ -9,7 +14,26 @@ _RATE = {
 }
 
 
+def has_rate(name: str) -> bool:
+    return "dropout" in name or name in _RATE or name in _RECURRENT
+
+
+def is_masking(name: str) -> bool:
+    return "dropout" in name and "alpha" not in name
+
+
+def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:
+    def dropout(input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> Any:
+        kept = torch.from_numpy(mask).to(input.device)
+        factor = kept.to(input.dtype) * (1 / (1 - p) if p < 1 else 0.0)
+        result = input.mul_(factor) if in_place else input * factor
+        return (result, kept) if name == "native_dropout" else result
+
+    return dropout
+
+
 def without_dropout(name: str, named: dict[str, Any]) -> dict[str, Any]:
+    """The rest of training mode stays on."""
     keys: tuple[str, ...] = _RATE.get(name, ())
     if "dropout" in name:
         keys = ("1", "p")

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from pytest_msprobe.frameworks.torch import npu
+
 _VARIABLES = (
     "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS", "NVIDIA_TF32_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG",
@@ -20,6 +22,11 @@ _ATTENTION = {
     "CUDNN_ATTENTION": "cudnn",
     "MATH": "math",
 }
+_CUDA_HALF_SWITCHES = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 _PRODUCTS = {
     "matmul": re.compile(r"mm_?$|matmul|linear|einsum|tensordot|attention|transformer_encoder|^(add)?mv$"),
     "conv": re.compile(r"conv"),
@@ -63,6 +70,7 @@ def preserved_generators() -> Iterator[None]:
 
 @contextmanager
 def seeded() -> Iterator[Callable[[int], Any]]:
+    """A device that has not started keeps the seed until it does."""
     with preserved_generators():
         yield torch.manual_seed
 
@@ -73,13 +81,15 @@ def deterministic() -> Iterator[None]:
         was = torch.are_deterministic_algorithms_enabled()
         warned = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, was, warn_only=warned)
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(True)  # torch_npu's deterministic level follows this too
         for name, value in (("deterministic", True), ("benchmark", False)):
             stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
             setattr(torch.backends.cudnn, name, value)
-        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:  # cuBLAS refuses to be deterministic without it
-            stack.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # cuBLAS refuses to be deterministic without it
+        for name, text in (variables | (npu.DETERMINISTIC if npu.loaded() else {})).items():
+            if name not in os.environ:
+                stack.callback(os.environ.pop, name, None)
+                os.environ[name] = text
         yield
 
 
@@ -88,18 +98,53 @@ def family(op: str) -> str | None:
     return next((name for name, pattern in _PRODUCTS.items() if pattern.search(op)), None)
 
 
+def _cuda_switch(kind: str) -> tuple[str, Any]:
+    """What holds a family's TF32 switch, in source code and as an object."""
+    if kind == "matmul":
+        return "torch.backends.cuda.matmul", torch.backends.cuda.matmul
+    if hasattr(torch.backends.cudnn, kind) and hasattr(torch.backends.cudnn, "fp32_precision"):
+        return f"torch.backends.cudnn.{kind}", getattr(torch.backends.cudnn, kind)
+    return "torch.backends.cudnn", torch.backends.cudnn  # before torch 2.9
+
+
 def declared_precision(kind: str, device: str) -> str | None:
     """The coarser type in which the user allows float32 products to be computed."""
     backends: Any = torch.backends
+    if device == "npu":
+        return npu.declared_precision(kind)
     if device == "cuda":
-        switch = backends.cuda.matmul if kind == "matmul" else getattr(backends.cudnn, kind, backends.cudnn)
+        _, switch = _cuda_switch(kind)
         setting = getattr(switch, "fp32_precision", None) or ("tf32" if switch.allow_tf32 else "ieee")
+    elif device != "cpu":
+        return None
     elif hasattr(backends.mkldnn, kind):
         setting = getattr(backends.mkldnn, kind).fp32_precision
     else:  # before torch 2.9
         setting = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision(), "")
         setting = setting if kind == "matmul" else ""
     return {"tf32": "tf32", "bf16": "bfloat16"}.get(setting)
+
+
+def precision_switches(op: str, device: str) -> tuple[str, ...]:
+    """Statements that give another process the precision settings which govern the op now.
+
+    Defaults are spelled out too, since they differ between releases and between chips.
+    """
+    kind, device = family(op), device.partition(":")[0]
+    if kind is None or device not in ("cuda", "npu"):
+        return ()
+    if device == "npu":
+        return npu.precision_switches(kind)
+    holder, switch = _cuda_switch(kind)
+    tf32 = declared_precision(kind, device) == "tf32"
+    if hasattr(switch, "fp32_precision"):  # torch refuses a mix of this switch and the older one
+        found = [f'{holder}.fp32_precision = "{"tf32" if tf32 else "ieee"}"']
+    else:
+        found = [f"{holder}.allow_tf32 = {tf32}"]
+    found += [
+        f"{holder}.{name} = {getattr(switch, name)}" for name in _CUDA_HALF_SWITCHES if hasattr(switch, name)
+    ]
+    return tuple(found)
 
 
 def switches(op: str) -> tuple[str, ...]:
@@ -131,6 +176,7 @@ def describe() -> dict[str, str]:
         "default dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "cpu matmul precision": declared_precision("matmul", "cpu") or "float32",
     }
+    variables = list(_VARIABLES)
     for name, module in _accelerators():
         with suppress(AttributeError, RuntimeError):
             facts[f"{name} device"] = module.get_device_name()
@@ -139,4 +185,7 @@ def describe() -> dict[str, str]:
             facts |= {
                 f"cuda {kind} precision": declared_precision(kind, name) or "float32" for kind in _PRODUCTS
             }
-    return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        elif name == "npu" and npu.loaded():
+            facts |= npu.describe()
+            variables += npu.VARIABLES
+    return facts | {name: os.environ[name] for name in variables if name in os.environ}

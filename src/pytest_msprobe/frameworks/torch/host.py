@@ -20,6 +20,10 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
 
 
+def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
+    return numpy_dtype(dtype_name(tensor))
+
+
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The real tensor beneath vmap and grad transforms."""
     while private.is_wrapped(tensor):
@@ -46,12 +50,12 @@ def shape_of(tensor: torch.Tensor, array: Array | None) -> tuple[int, ...]:
 class _Window:
     """``Tensor.numpy()`` would make the storage unresizable for good, so lend NumPy the address instead."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, *, read_only: bool = True) -> None:
         size = tensor.element_size()
         self._storage = tensor.untyped_storage()
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.data_ptr(), True),
+            "data": (tensor.data_ptr(), read_only),
             "shape": tuple(tensor.shape),
             "strides": tuple(step * size for step in tensor.stride()),
             "typestr": f"|V{size}",
@@ -89,6 +93,20 @@ def read(tensor: torch.Tensor) -> Array | None:
     if tensor.is_conj():
         array = np.conj(array)
     return np.asarray(-array if tensor.is_neg() else array)
+
+
+def write(tensor: torch.Tensor, values: Array) -> None:
+    """Round the values into the tensor, unknown to autograd."""
+    if (now := read(tensor)) is None or not is_strided(tensor) or tensor.is_conj() or tensor.is_neg():
+        return
+    with np.errstate(all="ignore"):
+        values = values.astype(now.dtype)
+    if values.tobytes() == now.tobytes():
+        return
+    if tensor.is_cpu:
+        np.asarray(_Window(tensor, read_only=False)).view(now.dtype)[...] = values
+    else:
+        tensor.data.copy_(to_torch(values))
 
 
 def _read_unusual(tensor: Any) -> Array | None:

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from pytest_msprobe.frameworks.protocol import Sink
-from pytest_msprobe.frameworks.torch import arguments, environment, host, private
+from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
@@ -53,6 +53,7 @@ class Call:
     device: torch.device | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     index: int | None = None
+    flag_was_clear: bool = False  # an npu's saturation flag
 
 
 class Recorder:
@@ -135,6 +136,7 @@ class Recorder:
                 ):
                     reading.flat = reading.flat.copy()
         call.device = _device(named, tensors)
+        call.flag_was_clear = call.device.type == "npu" and npu.saturates() and not npu.overflowed()
         if function.random:
             call.generator = _generator_state(named, call.device)
         if self.sink.replays:
@@ -173,6 +175,11 @@ class Recorder:
         if not call.watched:
             return
         assert call.device is not None
+        if call.flag_was_clear and npu.overflowed():
+            self.builder.note(
+                f"{call.op.name.partition('#')[0]} at {call.op.location} overflowed: "
+                "the npu clamped a result and set its saturation flag"
+            )
         drew = call.generator is not None and _digest(call.generator) != _digest(
             _generator_state(call.named, call.device)
         )
@@ -252,9 +259,7 @@ class Recorder:
         arrays: dict[int, Array] = {
             r.value: flat for r in kept if (flat := self.values.elements(r)) is not None
         }
-        ops = self.builder.trace.ops
-        ops.append(op)
-        index = len(ops) - 1
+        index = self.builder.trace.append(op)
         self.sink.receive(index, replay, arrays)
         return index
 

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.torch import arguments, catalog, private
+from pytest_msprobe.frameworks.torch import arguments, catalog, npu, private
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
 from pytest_msprobe.frameworks.torch.patches import unguarded
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
+from pytest_msprobe.store.location import file_stem
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _PASSES = (torch.autograd.backward, torch.autograd.grad)
 _OPENED = (*_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
+_OWNERS = 1 << 15  # a check that must not grow keeps this many; older nodes' kernels go by their own names
 _ROUNDED_OTHERWISE = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
 
 
 class Router:
-    def __init__(self, recorder: Recorder, leaves: Leaves) -> None:
+    def __init__(self, recorder: Recorder, leaves: Leaves, dumps: Path) -> None:
+        self._dumps = dumps
         self._recorder, self._options = recorder, recorder.options
         self._leaves, self._backward = leaves, leaves.backward
         self.kernels = recorder.options.level == "kernel"
@@ -118,7 +122,7 @@ class Router:
         first = private.sequence_number()
         recorder.thread.inside_op = True
         try:
-            result = run(*args, **kwargs)
+            result = self._run(call, run, args, kwargs)
         finally:
             recorder.thread.inside_op = False
         created = range(first, private.sequence_number())
@@ -126,6 +130,27 @@ class Router:
         if sources is not None and created:
             recorder.quietly(self._backward.wire, call, sources, created)
         return result
+
+    def _run(self, call: Call | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        if call is None or not self._options.kernel_dump:
+            return run(*args, **kwargs)
+        dumping = ExitStack()
+        self._recorder.quietly(self._start_dump, call, dumping)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            with private.no_function_modes(), private.no_dispatch_modes():
+                dumping.close()
+
+    def _start_dump(self, call: Call, dumping: ExitStack) -> None:
+        op, builder = call.op, self._recorder.builder
+        if call.device is None or not builder.selection.dumps_kernels(op.name, op.op, op.scope.module):
+            return
+        if call.device.type == "npu":
+            dumping.enter_context(npu.kernel_dump(self._dumps / f"step{op.scope.step}" / file_stem(op.name)))
+        else:
+            builder.note(f"kernel_dump= needs an npu, and {op.op} ran on {call.device.type}")
 
     def _on_kernel(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -148,7 +173,7 @@ class Router:
         call = recorder.quietly(
             recorder.begin, func, function, arguments.by_name(args, kwargs), backward, owner
         )
-        result = func(*args, **kwargs)
+        result = self._run(call, func, args, kwargs)
         if call is not None:
             recorder.quietly(recorder.end, call, result)
             if not backward:
@@ -157,6 +182,8 @@ class Router:
 
     def _own_node(self, call: Call) -> None:
         """Autograd numbers a kernel's node just before the kernel runs."""
+        if len(self._owners) > _OWNERS and self._recorder.builder.forgets:
+            del self._owners[next(iter(self._owners))]
         needing = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
         if needing and torch.is_grad_enabled():
             without_tensors = Call(call.op, call.function, {}, {}, [], call.watched, index=call.index)

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 
-from pytest_msprobe.frameworks.torch import arguments, private
-from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.frameworks.torch import arguments, environment, private
+from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
@@ -29,7 +29,12 @@ _COMPLEX += ".ravel().view(float)"
 
 
 def write_case(
-    snapshot: Snapshot, memories: list[Array], layouts: Mapping[str, Layout], slot: str, root: Path
+    snapshot: Snapshot,
+    memories: list[Array],
+    layouts: Mapping[str, Layout],
+    slot: str,
+    root: Path,
+    baseline: Baseline | None,
 ) -> Case:
     for key, leaf in arguments.leaves(snapshot.arguments, ""):
         if arguments.may_be_private(leaf, snapshot.function.native):
@@ -37,6 +42,7 @@ def write_case(
     names = _variables(snapshot)
     data: dict[str, Array] = {}
     body = _tensor_lines(snapshot, memories, layouts, names, data)
+    search = _search(snapshot, list(body), names, data, root, baseline) if baseline else None
     passed = dict(names)
     for written in snapshot.written:  # autograd forbids writing to a leaf
         base, copy = f"base.{written}", f"{names[written]}_written"
@@ -50,7 +56,7 @@ def write_case(
             body.append(f"{copy} = {names[written]}.clone()")
             passed[written] = copy
     passed |= {alias: passed[first] for alias, first in snapshot.same.items()}
-    callee, imports, search_path = _callee(snapshot, root)
+    callee, imports, search_path = _callee(snapshot.func, snapshot.function.native, root)
     listed = ", ".join(
         _argument(key, _source(value, key, passed, data)) for key, value in snapshot.arguments.items()
     )
@@ -80,22 +86,54 @@ def write_case(
         and slot.startswith("after.")
         and not snapshot.backward
     ):
-        memory, layout = memories[layouts[stray].memory], layouts[stray]
-        before = flatten(
-            as_strided(memory[layout.offset :], layout.shape, [n * memory.itemsize for n in layout.stride])
-        )
+        before = flatten(view_of(memories, layouts[stray]))
     any_complex = any(layout.dtype.startswith("complex") for layout in layouts.values()) or re.search(
         "fft|complex|polar|[._]eig|stft", callee
     )
     return Case(
-        ["import torch", "from safetensors.torch import load_file"],
+        [
+            "import torch",
+            *["import torch_npu"] * (snapshot.device.type == "npu"),
+            "from safetensors.torch import load_file",
+        ],
         body,
         "gradient" if snapshot.backward else output(slot),
         _COMPLEX if any_complex else _REAL,
         data,
         before,
         search_path,
+        search,
     )
+
+
+def _search(
+    snapshot: Snapshot,
+    lines: list[str],
+    names: Mapping[str, str],
+    data: dict[str, Array],
+    root: Path,
+    baseline: Baseline,
+) -> list[str] | None:
+    """The call as the example of a search by ``msprobe.fuzz``."""
+    passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
+    callee, imports, search_path = _callee(snapshot.func, snapshot.function.native, root)
+    args, kwargs = arguments.split({k: _source(v, k, passed, data) for k, v in snapshot.arguments.items()})
+    listed = [callee, *args]
+    if kwargs:
+        listed.append(f"kwargs={{{', '.join(f'{key!r}: {source}' for key, source in kwargs.items())}}}")
+    if baseline.device != "cpu":
+        listed.append(f"baseline={baseline.device!r}")
+    if reference := baseline.references.get(snapshot.function.name):
+        try:
+            spelled, more, elsewhere = _callee(reference, False, root)
+        except NoRepro:
+            return None
+        if elsewhere not in (None, search_path):
+            return None
+        imports, listed = [*imports, *more], [*listed, f"reference={spelled}"]
+    lines += [f"import {module}" for module in dict.fromkeys(imports)]
+    call = f"msprobe.fuzz({', '.join(listed)})"
+    return lines + _within(snapshot.switches, _state_lines(snapshot, data, call))
 
 
 def _variables(snapshot: Snapshot) -> dict[str, str]:
@@ -128,13 +166,17 @@ def _tensor_lines(
             source = key
         data[key] = flatten(memory)
         source += f".as_strided({layout.shape}, {layout.stride}, {layout.offset})"
+        if layout.format is not None:
+            lines.append("torch.npu.config.allow_internal_format = True")
+            source = f"torch_npu.npu_format_cast({source}, {layout.format})"
         source += ".conj()" * layout.conj + "._neg_view()" * layout.neg
         lines.append(f"{names[slot]} = {source}{'.data.requires_grad_()' * (slot in snapshot.needs_grad)}")
     return lines
 
 
 def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[str]:
-    lines, device = [], snapshot.device.type
+    device = snapshot.device.type
+    lines = list(environment.precision_switches(snapshot.function.name, device))
     if torch.are_deterministic_algorithms_enabled():
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         lines.append(f"torch.use_deterministic_algorithms(True, warn_only={warn_only})")
@@ -199,9 +241,8 @@ def _find(owner: object, path: str) -> Any:
     return reduce(lambda found, name: getattr(found, name, None), filter(None, path.split(".")), owner)
 
 
-def _callee(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | None]:
+def _callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
     """How to spell the function, what to import for it, and from where."""
-    func: Any = snapshot.func
     name = getattr(func, "__name__", "")
     if isinstance(func, private.OpOverload | private.OpPacket):
         definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(getattr(func, "_name", ""))
@@ -209,11 +250,11 @@ def _callee(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | None
         return f"torch.ops.{func}", *(_importing(home, root) if home else ([], None))
     if name == "__get__":
         return f"torch.Tensor.{func.__self__.__name__}.__get__", [], None
-    for home in _HOMES if snapshot.function.native else ():
+    for home in _HOMES if native else ():
         for candidate in (name, name.removeprefix(f"{home}_"), f"__{name}__"):
             if _find(torch, f"{home}.{candidate}") == func:
                 return ".".join(filter(None, ("torch", home, candidate))), [], None
-    if snapshot.function.native and (public := torch.overrides.resolve_name(func)):
+    if native and (public := torch.overrides.resolve_name(func)):
         return public, [], None
     owner = getattr(func, "__self__", None) if name == "apply" else func
     module, qualified = getattr(owner, "__module__", ""), getattr(owner, "__qualname__", "<")

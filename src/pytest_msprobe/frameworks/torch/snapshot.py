@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
-from pytest_msprobe.frameworks.torch import arguments, environment, host, private
+from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.trace.records import Array
 
@@ -103,13 +103,33 @@ class Layout:
     device: str
     conj: bool
     neg: bool
+    format: int | None  # a device's private one, which the tensor is cast to
 
 
-def freeze(snapshot: Snapshot) -> tuple[list[Array], dict[str, Layout]]:
+Frozen = tuple[list[Array], dict[str, Layout]]
+
+
+def layout_of(tensor: torch.Tensor, memory: int, offset: int) -> Layout:
+    form = host.dtype_name(tensor), tuple(tensor.shape), tensor.stride(), offset
+    marks = tensor.is_conj(), tensor.is_neg(), npu.private_format(tensor)
+    return Layout(memory, *form, str(tensor.device), *marks)
+
+
+def view_of(memories: list[Array], layout: Layout) -> Array:
+    memory = memories[layout.memory]
+    return as_strided(
+        memory[layout.offset :], layout.shape, [step * memory.itemsize for step in layout.stride]
+    )
+
+
+def freeze(snapshot: Snapshot) -> Frozen:
     """Host copies of the storages as they were before the call. ``clone`` would lose gaps and offsets."""
     groups: dict[Hashable, dict[str, torch.Tensor]] = {}
     for slot, tensor in snapshot.tensors.items():
-        groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), {})[slot] = tensor
+        if npu.private_format(tensor) is None:
+            groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), {})[slot] = tensor
+        else:  # its strides say nothing of its storage
+            groups[slot] = {slot: tensor.cpu().contiguous()}
     memories: list[Array] = []
     layouts = {}
     for group in groups.values():
@@ -127,21 +147,13 @@ def freeze(snapshot: Snapshot) -> tuple[list[Array], dict[str, Layout]]:
         for slot, tensor in group.items():
             shape, stride, offset = places[slot]
             offset = 0 if 0 in shape else offset - start
-            layouts[slot] = Layout(
-                len(memories) - 1,
-                host.dtype_name(tensor),
-                shape,
-                stride,
-                offset,
-                str(tensor.device),
-                tensor.is_conj(),
-                tensor.is_neg(),
+            layouts[slot] = replace(
+                layout_of(snapshot.tensors[slot], len(memories) - 1, offset), stride=stride
             )
-            view = as_strided(memory[offset:], shape, [step * memory.itemsize for step in stride])
+            view = view_of(memories, layouts[slot])
             if slot in snapshot.before and not tensor.is_conj() and not tensor.is_neg():
                 view[...] = snapshot.before[slot].view(memory.dtype).reshape(shape)
             elif slot in snapshot.strays and memory.dtype.kind not in "biu":
-                view[...] = np.random.default_rng(0).uniform(
-                    0.5, 1.5, shape
-                )  # the op destroyed the real ones
+                # The op destroyed the real ones.
+                view[...] = np.random.default_rng(0).uniform(0.5, 1.5, shape)
     return memories, {slot: layouts[slot] for slot in snapshot.tensors}

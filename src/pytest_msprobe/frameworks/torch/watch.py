@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import CustomOp, Sink
-from pytest_msprobe.frameworks.torch import arguments, environment, host, interpose, private
+from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import keeping_fused_paths
@@ -26,7 +27,7 @@ from pytest_msprobe.trace.builder import Builder
 
 class Watch:
     def __init__(
-        self, model: object, builder: Builder, sink: Sink, custom: Sequence[CustomOp], root: Path
+        self, model: object, builder: Builder, sink: Sink, custom: Sequence[CustomOp], root: Path, dumps: Path
     ) -> None:
         self._builder, self._options = builder, builder.options
         self._recorder = Recorder(builder, sink, root)
@@ -35,7 +36,7 @@ class Watch:
         self._backward = self._leaves.backward
         if self._options.level == "module":
             self._backward.on_arrival = self._modules.gradient_arrived
-        self._router = Router(self._recorder, self._leaves)
+        self._router = Router(self._recorder, self._leaves, dumps)
         self._custom = () if self._router.kernels else tuple(custom)
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()
@@ -89,6 +90,19 @@ class Watch:
     def step(self) -> None:
         self._recorder.quietly(self._modules.record_state)
         self._recorder.quietly(self._builder.next_step)
+
+    def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        __tracebackhide__ = True
+        if isinstance(op, torch.nn.Module):
+            raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
+        op, function = getattr(op, "apply", getattr(op, "_opoverload", op)), catalog.given(op)
+        with private.no_function_modes():
+            new_args, new_kwargs = sides.copied_arguments(
+                args, kwargs, function.declares_write("0", "0", dict(kwargs))
+            )
+        result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
+        if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
+            sides.backpropagate(result)
 
     def save(self, value: object, name: str) -> None:
         __tracebackhide__ = True

@@ -1,0 +1,134 @@
+"""The context manager behind every check, and the handle that it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Protocol
+
+from pytest_msprobe import frameworks
+from pytest_msprobe.checks.context import Context
+from pytest_msprobe.errors import MsprobeError, NumericalMismatch
+from pytest_msprobe.frameworks.protocol import CustomOp, Recorder, Sink
+from pytest_msprobe.report import terminal
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.options import Options
+from pytest_msprobe.verdict.rules import RuleBook
+
+NOTHING = (
+    "Run the model inside the block, in this process, as model(x) and not model.forward(x); "
+    "and check that the filters and ignore rules leave something over."
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every check is given."""
+
+    options: Options
+    rules: RuleBook
+    context: Context
+    custom: Sequence[CustomOp]
+    on_report: Callable[[Report], None]
+
+
+class Run(Sink, Protocol):
+    builder: Builder
+
+    def conclude(self) -> Report: ...
+
+
+class Check:
+    """``begin`` makes the run; what it puts on the stack lasts until the run is concluded."""
+
+    def __init__(self, model: object, setup: Setup, begin: Callable[[ExitStack], Run]) -> None:
+        self._model, self._setup, self._begin = model, setup, begin
+        self._resources = ExitStack()
+        self._running: tuple[Run, Recorder] | None = None
+        self._report: Report | None = None
+        self.entered = False
+
+    @property
+    def running(self) -> bool:
+        return self._running is not None
+
+    @property
+    def report(self) -> Report:
+        __tracebackhide__ = True
+        if self._report is None:
+            raise MsprobeError("There is no report yet: read it after the with block has ended.")
+        return self._report
+
+    def step(self) -> None:
+        """End a training step: record the parameters and buffers that it changed, and count anew."""
+        __tracebackhide__ = True
+        self.recorder("step").step()
+
+    def save(self, value: object, name: str) -> None:
+        """Check a tensor, array, number or nest of them under a name of your own, with its gradient."""
+        __tracebackhide__ = True
+        if not isinstance(name, str) or not name:
+            raise MsprobeError("save(value, name) takes the value first, then a name as text.")
+        self.recorder("save").save(value, name)
+
+    def recorder(self, method: str) -> Recorder:
+        __tracebackhide__ = True
+        if self._running is None:
+            raise MsprobeError(f"{method}() works only inside the with block of its check.")
+        return self._running[1]
+
+    def __enter__(self) -> Check:
+        __tracebackhide__ = True
+        if self.entered:
+            raise MsprobeError(
+                "A check runs once. Call msprobe.golden() or msprobe.shadow() again for another."
+            )
+        self.entered = True
+        try:
+            self._start()
+        except MsprobeError as error:
+            raise error.with_traceback(None) from None
+        return self
+
+    def _start(self) -> None:
+        framework, context = frameworks.require(), self._setup.context
+        with ExitStack() as stack:
+            run = self._begin(stack)
+            recorder = framework.recorder(
+                self._model, run.builder, run, self._setup.custom, context.root, context.dumps
+            )
+            recorder.start()
+            self._running, self._resources, self._model = (run, recorder), stack.pop_all(), None
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        try:
+            self._stop(completed=kind is None)
+        except MsprobeError as failure:
+            raise failure.with_traceback(None) from failure.__cause__
+        if (report := self._report) is None:
+            return
+        self._setup.on_report(report)
+        if report.culprit is not None:
+            raise NumericalMismatch(terminal.render(report), report)
+        if not report.passed:
+            coverage = report.verdict.coverage
+            why = f"{'; '.join(coverage.gaps())}." if coverage and coverage.skipped else NOTHING
+            raise MsprobeError(f"The check compared nothing. {why}")
+
+    def _stop(self, *, completed: bool) -> None:
+        assert self._running is not None
+        (run, recorder), self._running = self._running, None
+        with self._resources:
+            try:
+                if completed:
+                    recorder.finish()
+            finally:
+                recorder.stop()
+            if completed:
+                self._report = run.conclude()

@@ -1,0 +1,58 @@
+"""A shadow check of one op, on an example and on shapes, strides and values near it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pytest_msprobe.checks.check import Check, Setup
+from pytest_msprobe.checks.shadow import Shadowing, passing_builder
+from pytest_msprobe.checks.trial import Attempt, Trial
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.repro import search
+from pytest_msprobe.verdict.shadow.subject import NotRedone
+
+
+class _Fuzzing(Shadowing):
+    def __init__(self, setup: Setup, baseline: Baseline, examples: int) -> None:
+        super().__init__(passing_builder(setup), setup, baseline)
+        self._examples = examples
+
+    def _try(self, index: int, trial: Trial) -> None:
+        super()._try(index, trial)
+        if self._tally.findings:
+            return
+        tried = 0
+
+        def count(attempt: Attempt) -> bool:
+            nonlocal tried
+            tried += 1
+            self._count(index, trial.op, attempt)
+            return attempt.failed
+
+        try:
+            search.explore(
+                trial.call.sample(), trial.failing(count), self._examples, self._setup.context.seed
+            )
+        except NotRedone as reason:
+            self.builder.note(f"{trial.op.op} was tried on the example alone: {reason}")
+            return
+        if tried < self._examples / 10 and not self._tally.findings:
+            self.builder.note(
+                f"{trial.op.op} or its baseline refused all but {tried} of {self._examples} examples"
+            )
+
+
+def fuzz(
+    op: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    setup: Setup,
+    baseline: Baseline,
+    examples: int,
+) -> Report:
+    __tracebackhide__ = True
+    with Check(None, setup, lambda _: _Fuzzing(setup, baseline, examples)) as check:
+        check.recorder("fuzz").call(op, args, kwargs)
+    return check.report

@@ -1,0 +1,90 @@
+"""The shadow check: every op is done again on the baseline, from the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pytest_msprobe import frameworks
+from pytest_msprobe.checks.check import Check, Setup
+from pytest_msprobe.checks.reproduce import Reproducer
+from pytest_msprobe.checks.trial import Attempt, Trial
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.shadow.tally import Tally
+
+
+class Shadowing:
+    replays = True
+
+    def __init__(self, builder: Builder, setup: Setup, baseline: Baseline) -> None:
+        self.builder, self._setup, self._baseline = builder, setup, baseline
+        self._tally, self._reproducer = Tally(), Reproducer(builder.trace, setup, baseline)
+        self._aside = frameworks.require().aside
+        self._seen: set[str] = set()
+        self._weak: dict[str, None] = {}
+
+    def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
+        trace = self.builder.trace
+        op = trace.ops[-1]
+        if op.kind != "op":
+            return
+        self._seen.add(op.op)
+        try:
+            if call is None:
+                raise NotRedone("it cannot be run again on its own")
+            trial = Trial(op, trace, call, self._baseline, self._setup.rules)
+            self._aside(lambda: self._try(index, trial))
+        except NotRedone as reason:
+            values = {slot: trace.values[value] for slot, value in op.outputs.items()}
+            self._tally.add(index, op, values, dict.fromkeys(values, Outcome(None, str(reason))))
+        self._reproducer.follow(self._tally.findings)
+
+    def _try(self, index: int, trial: Trial) -> None:
+        self._count(index, trial.op, trial.as_it_ran())
+
+    def _count(self, index: int, op: Op, attempt: Attempt) -> None:
+        if attempt.weak:
+            self._weak[op.op] = None
+        if finding := self._tally.add(index, op, attempt.values, attempt.outcomes):
+            finding.witness = attempt.call
+
+    def conclude(self) -> Report:
+        self.builder.selection.require_all_used()
+        verdict = self._tally.verdict()
+        verdict.notes += self.builder.notes
+        if verdict.coverage and verdict.coverage.skipped:
+            verdict.notes.append(f"not compared: {'; '.join(verdict.coverage.gaps())}")
+        if self._weak:
+            verdict.notes.append(
+                f"{', '.join(self._weak)}: redone by the same code, which finds lost precision but no wrong "
+                "formula; msprobe.register_reference gives an op other code"
+            )
+        verdict.notes += [
+            f"the reference for {name} was not used: no such op ran; a plain function needs register_op too"
+            for name in self._baseline.references.keys() - self._seen
+        ]
+        return Report(
+            verdict,
+            modules=self.builder.trace.modules,
+            reproduction=self._reproducer.outcome(verdict.findings),
+            baseline=self._baseline.device,
+        )
+
+
+def passing_builder(setup: Setup) -> Builder:
+    """Tensors are hashed, to see which an op overwrites, and then forgotten."""
+    if setup.options.level == "module":
+        raise MsprobeError(
+            "A shadow check judges ops, so level='module' has no meaning. Use modules= to choose."
+        )
+    return Builder(replace(setup.options, store="checksum", tensors=()), forgets=True)
+
+
+def shadow(model: object, setup: Setup, baseline: Baseline) -> Check:
+    builder = passing_builder(setup)
+    return Check(model, setup, lambda _: Shadowing(builder, setup, baseline))

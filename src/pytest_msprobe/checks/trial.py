@@ -1,0 +1,63 @@
+"""Judge one call against the baseline, and try it with other tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.repro.sample import Sample
+from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.verdict.rules import RuleBook
+from pytest_msprobe.verdict.shadow.call import Examination
+from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+
+
+@dataclass(frozen=True)
+class Attempt:
+    call: Call
+    values: Mapping[str, Value]
+    outcomes: Mapping[str, Outcome]
+    weak: bool
+
+    @property
+    def failed(self) -> bool:
+        return any(outcome.failed for outcome in self.outcomes.values())
+
+
+class Trial:
+    """Use it aside. Its methods raise NotRedone."""
+
+    def __init__(self, op: Op, trace: Trace, call: Call, baseline: Baseline, rules: RuleBook) -> None:
+        self.op, self.call, self._baseline, self._rules = op, call, baseline, rules
+        self._inputs = {slot: trace.values[index] for slot, index in op.inputs.items()}
+        self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
+
+    def as_it_ran(self) -> Attempt:
+        return self._judge(self.call, self._inputs)
+
+    def with_sample(self, sample: Sample) -> Attempt:
+        with np.errstate(all="ignore"):
+            return self._judge(self.call.varied(sample, self._baseline), {})
+
+    def failing(self, counts: Callable[[Attempt], bool]) -> Callable[[Sample], Attempt | None]:
+        def fails(sample: Sample) -> Attempt | None:
+            try:
+                attempt = self.with_sample(sample)
+            except NotRedone:
+                return None
+            return attempt if counts(attempt) else None
+
+        return fails
+
+    def _judge(self, call: Call, recorded: Mapping[str, Value]) -> Attempt:
+        subject = call.against(self._baseline)
+        forms = [*self._inputs.values(), *self._outputs.values()]
+        blank = [slot for slot, value in self._outputs.items() if value.origin == "blank"]
+        with np.errstate(all="ignore"):
+            examination = Examination(self.op, forms, subject, self._rules, blank=blank, recorded=recorded)
+            outcomes = examination.outcomes()
+        values = {slot: Value(array.dtype.name, array.shape) for slot, array in examination.answers.items()}
+        return Attempt(call, self._outputs | values, outcomes, subject.weak)

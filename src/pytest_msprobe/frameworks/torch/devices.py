@@ -1,0 +1,84 @@
+"""Whether a device can be used, and what it can hold."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from importlib.util import find_spec
+
+import torch
+
+from pytest_msprobe.frameworks import autoload_preserved, torch_npu_failure
+from pytest_msprobe.frameworks.torch import npu
+
+_VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+
+
+def unavailable(name: str) -> str | None:
+    """Why the device cannot be used and what to do about it, or None if it can."""
+    kind, _, index = name.partition(":")
+    if kind == "npu" and not npu.loaded() and (reason := _load_torch_npu()):
+        return reason
+    if not is_device(name):
+        return (
+            f"{name!r} is not a torch device: write a name such as cpu, cuda, cuda:1 or npu, "
+            "or first import the package that adds the device."
+        )
+    if kind == "meta":
+        return "The meta device holds no values to compare: choose a device that computes, such as cpu."
+    if not _is_built(kind):
+        return f"torch {torch.__version__} was built without {kind.upper()}: install a build that has it."
+    module = getattr(torch, kind, None)
+    if module is None or not hasattr(module, "device_count"):
+        return _try_allocating(name)
+    count = module.device_count() if getattr(module, "is_available", lambda: True)() else 0
+    visibility = f" and {_VISIBILITY[kind]}" if kind in _VISIBILITY else ""
+    if count == 0:
+        return f"torch finds no {kind} device: check the driver{visibility}."
+    if int(index or 0) >= count:  # not the torch.device's index, which wraps at 128
+        return f"There is no {name}: the last {kind} device that torch finds is {kind}:{count - 1}."
+    return None
+
+
+def is_device(name: str) -> bool:
+    """An npu counts before torch_npu has told torch of it."""
+    try:
+        torch.device(re.sub(r"^npu\b", "cpu", name))
+    except RuntimeError:
+        return False
+    return True
+
+
+def has_float64(device: torch.device) -> bool:
+    """False for a device that is not known to: an npu takes the dtype and computes in float32."""
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type in ("cpu", "cuda")
+
+
+def _is_built(kind: str) -> bool:
+    if kind == "xpu":
+        return getattr(torch.version, "xpu", None) is not None
+    return kind not in ("cuda", "mps") or bool(getattr(torch.backends, kind).is_built())
+
+
+def _try_allocating(name: str) -> str | None:
+    try:
+        torch.empty(1, device=name)
+    except Exception:  # each backend fails in its own way
+        return f"torch has no backend for {name}: install and import the package that provides it."
+    return None
+
+
+@functools.cache  # a second attempt would meet the modules that the first one left half made
+def _load_torch_npu() -> str | None:
+    if find_spec("torch_npu") is None:
+        return "The npu device needs torch_npu, which is not installed: pip install 'pytest-msprobe[npu]'."
+    try:
+        with autoload_preserved():
+            library = importlib.import_module("torch_npu")
+    except Exception as error:
+        return f"{torch_npu_failure(error)}."
+    library.npu.manual_seed_all(torch.initial_seed())  # it has missed any torch.manual_seed so far
+    return None

@@ -1,0 +1,154 @@
+"""Ascend devices, through torch_npu. Nothing here imports it: ``devices.unavailable("npu")`` does.
+
+torch_npu reads formats and the overflow flag with ops of its own, which an active mode sees.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_msprobe.errors import MsprobeError
+
+# What collectives and CANN's libraries read in place of torch's deterministic switch.
+DETERMINISTIC = {
+    "HCCL_DETERMINISTIC": "true",
+    "LCCL_DETERMINISTIC": "1",
+    "CLOSE_MATMUL_K_SHIFT": "1",
+    "ATB_LLM_LCOC_ENABLE": "0",
+}
+VARIABLES = (
+    *DETERMINISTIC, "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE", "FORCE_OVERFLOW_CHECK",
+    "ASCEND_LAUNCH_BLOCKING", "TASK_QUEUE_ENABLE", "TORCH_NPU_USE_COMPATIBLE_IMPL",
+)  # fmt: skip
+_ORDINARY_FORMATS = {-1: "UNDEFINED", 0: "NCHW", 1: "NHWC", 2: "ND", 30: "NCDHW", 35: "NC", 47: "NCL"}
+# HF32 has float32's range and at least TF32's digits.
+_CUBE_PRECISIONS = {"USE_HF32": "tf32", "USE_FP16": "float16", "ALLOW_FP32_DOWN_PRECISION": "float16"}
+
+
+def loaded() -> bool:
+    return sys.modules.get("torch_npu") is not None
+
+
+def _library() -> Any:
+    if not loaded():
+        raise MsprobeError("This needs an npu device, but torch_npu is not loaded. Import torch_npu first.")
+    return sys.modules["torch_npu"]
+
+
+def _option(name: str) -> str | None:
+    """Some switches have a public setter and no getter."""
+    read = getattr(_library()._C, "_npu_getOption", None)
+    value: bytes | None = read(name) if read else None
+    return value.decode() if value else None
+
+
+def saturates() -> bool:
+    """Whether the device clamps at the largest number instead of giving inf. This starts the device."""
+    return loaded() and not _library().npu.utils.is_support_inf_nan()
+
+
+def overflowed() -> bool:
+    """The saturation flag. Never clear it: a gradient scaler reads it to skip a step."""
+    return saturates() and bool(_library().npu.get_npu_overflow_flag())
+
+
+def private_format(tensor: torch.Tensor) -> int | None:
+    """CANN's number for a layout that sizes and strides do not describe, such as 29 for FRACTAL_NZ."""
+    if tensor.device.type != "npu" or not loaded():
+        return None
+    number = int(_library().get_npu_format(tensor))
+    return None if number in _ORDINARY_FORMATS else number
+
+
+def to_format(tensor: torch.Tensor, format: int) -> torch.Tensor:
+    """A tensor of the same values in that format, on any chip that has private formats."""
+    library = _library()
+    forbidden = _option("ALLOW_INTERNAL_FORMAT") == "disable"  # the default from the 910B on
+    if forbidden:  # or else the cast may only warn, and give an ordinary format
+        library.npu.config.allow_internal_format = True
+    try:
+        result: torch.Tensor = library.npu_format_cast(tensor, format)
+    finally:
+        if forbidden:
+            library.npu.config.allow_internal_format = False
+    return result
+
+
+@contextmanager
+def kernel_dump(directory: Path) -> Iterator[None]:
+    """Have CANN write the inputs and outputs of every kernel that runs inside, under the directory."""
+    runtime, directory = _library().npu, directory.resolve()
+    config = directory / "kernel_config.json"
+    settings = {"dump_path": str(directory), "dump_mode": "all", "dump_op_switch": "on", "dump_list": []}
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        config.write_text(json.dumps({"dump": settings}, indent=2), encoding="utf-8")
+    except OSError as error:
+        raise MsprobeError(f"Cannot write the kernel dump to {directory}: {error.strerror}.") from error
+    runtime.synchronize()  # kernels are queued, and earlier ones would be dumped too
+    runtime.init_dump()
+    try:
+        runtime.set_dump(str(config))
+        runtime.synchronize()
+        yield
+    finally:
+        try:
+            runtime.synchronize()
+        finally:  # even if a kernel has failed
+            runtime.finalize_dump()
+        runtime.synchronize()
+
+
+def _switch(kind: str) -> tuple[str, Any, Any]:
+    """The name and the holder of a family's HF32 switch, and the cube math type that overrides it."""
+    name = "conv" if kind == "conv" else "matmul"
+    switch = getattr(_library().npu, name)
+    return name, switch, getattr(switch, "cube_math_type", None)
+
+
+def declared_precision(kind: str) -> str | None:
+    if not loaded():
+        return None
+    _, switch, cube = _switch(kind)
+    if cube is not None:
+        return _CUBE_PRECISIONS.get(cube.name)
+    mode = _option("ACL_PRECISION_MODE")
+    # Chips before the 910B, which are those without bfloat16, multiply in float16 unless told not to.
+    if mode == "allow_fp32_to_fp16" or (mode is None and not _library().npu.is_bf16_supported()):
+        return "float16"
+    return "tf32" if switch.allow_hf32 else None
+
+
+def precision_switches(kind: str) -> tuple[str, ...]:
+    if not loaded():
+        return ()
+    name, switch, cube = _switch(kind)
+    found = [f"torch.npu.{name}.allow_hf32 = {switch.allow_hf32}"]
+    if cube is not None:
+        found.append(f"torch.npu.{name}.cube_math_type = torch.npu.CubeMathType.{cube.name}")
+    if mode := _option("ACL_PRECISION_MODE"):
+        found.append(f'torch.npu.set_option({{"ACL_PRECISION_MODE": "{mode}"}})')
+    return tuple(found)
+
+
+def describe() -> dict[str, str]:
+    library = _library()
+    _, matmul, cube = _switch("matmul")
+    cann_version = getattr(library.npu.utils, "get_cann_version", str)
+    return {
+        "torch_npu": str(library.__version__),
+        "cann": cann_version() or "unknown",
+        "npu matmul hf32": str(matmul.allow_hf32),
+        "npu conv hf32": str(library.npu.conv.allow_hf32),
+        "npu cube math type": "default" if cube is None else cube.name,
+        "npu precision mode": _option("ACL_PRECISION_MODE") or "default",
+        "npu overflow mode": "saturation" if saturates() else "inf_nan",
+        "npu internal formats": str(_option("ALLOW_INTERNAL_FORMAT") != "disable"),
+    }

@@ -1,0 +1,227 @@
+"""Do a call again on the baseline, for a shadow check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.frameworks.torch import arguments, catalog, devices, dropout, execute, host, npu, private
+from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
+from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
+from pytest_msprobe.frameworks.torch.references import BUILT_IN
+from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
+from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Way
+
+_LAST_BIT = {"own": 0, "high": 1, "low": -1}
+_NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
+
+
+def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] | None:
+    name = snapshot.function.name
+    return baseline.references.get(name) or BUILT_IN.get(name)
+
+
+class Redo:
+    """Use it aside."""
+
+    def __init__(
+        self, snapshot: Snapshot, results: Tensors, frozen: Callable[[], Frozen], baseline: Baseline
+    ) -> None:
+        self._snapshot, self._results, self._frozen = snapshot, results, frozen
+        self._baseline, self._portable = torch.device(baseline.device), baseline.portable
+        self._reference = reference_for(snapshot, baseline)
+        self._elsewhere = self._baseline.type != snapshot.device.type
+        self._manner: Manner | None = None  # the most precise one that works
+
+    @property
+    def independent(self) -> bool:
+        return self._elsewhere or self._reference is not None
+
+    @property
+    def weak(self) -> bool:
+        snapshot, manner = self._snapshot, self._manner
+        if self.independent or manner is None or snapshot.function.view or snapshot.generator is not None:
+            return False
+        floats = any(t.is_floating_point() or t.is_complex() for t in self._results.values())
+        return not snapshot.function.native or (floats and manner.floats is None)
+
+    @property
+    def saturates(self) -> bool:
+        return self._snapshot.device.type == "npu" and npu.saturates()
+
+    @cached_property
+    def _given(self) -> dict[str, Array]:
+        snapshot, found = self._snapshot, {}
+        for slot, tensor in snapshot.tensors.items():
+            if slot in snapshot.same:
+                continue
+            if slot in snapshot.before:
+                found[slot] = snapshot.before[slot].view(host.numpy_type(tensor)).reshape(tuple(tensor.shape))
+            elif (array := host.read(tensor)) is not None:
+                found[slot] = array
+            else:
+                raise NotRedone("one of its inputs has been freed, or has a dtype that cannot be read")
+        return found
+
+    def arguments(self) -> Arrays:
+        snapshot = self._snapshot
+        unread = set(snapshot.written) - set(snapshot.strays) - snapshot.before.keys()
+        return {slot: array for slot, array in self._given.items() if slot not in unread}
+
+    def answers(self) -> Arrays:
+        return execute.arrays(self._results)
+
+    def strays(self) -> Mapping[str, bool]:
+        snapshot = self._snapshot
+        return {} if snapshot.backward else {slot: slot in snapshot.before for slot in snapshot.strays}
+
+    def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
+        try:
+            if way == "device":
+                return self._run(self._snapshot, AS_IT_WAS, inputs or {})
+            if way in _LAST_BIT:
+                return self._own(_LAST_BIT[way])
+            if self._manner is None:
+                return self._first(inputs or {})
+            snapshot = self._on_baseline if way == "precise" else self._with_rounded_scalars()
+            return self._run(snapshot, self._manner, inputs or {})
+        except NotRedone:
+            raise
+        except Exception as error:
+            raise NotRedone(self._reason(error)) from None
+
+    def _reason(self, error: Exception) -> str:
+        """An error's own text may hold a path or a user's data, unless it is ours."""
+        if self._reference is None:
+            absent = isinstance(error, NotImplementedError) and self._elsewhere
+            return _NEEDS_REFERENCE if absent else f"the baseline raised {type(error).__name__}"
+        if isinstance(error, NotImplementedError) and self._reference in BUILT_IN.values():
+            return str(error).rstrip(".")
+        return f"its reference raised {type(error).__name__}"
+
+    def _first(self, inputs: Arrays) -> Arrays:
+        snapshot, failure = self._on_baseline, Exception()
+        for manner in self._manners():
+            try:
+                found = self._run(snapshot, manner, inputs)
+            except Exception as error:
+                failure = error
+            else:
+                self._manner = manner
+                return found
+        raise failure
+
+    def _manners(self) -> Iterator[Manner]:
+        snapshot, name, home = self._snapshot, self._snapshot.function.name, str(self._baseline)
+        if self._on_baseline.generator is not None and not (
+            "attention" in name and snapshot.device.type == "cpu"
+        ):
+            yield AS_IT_WAS  # another dtype draws other numbers
+            return
+        reinterprets = name == "view" and any(isinstance(v, torch.dtype) for v in snapshot.arguments.values())
+        copies = snapshot.function.view and not snapshot.backward
+        if self._reference or not (copies or reinterprets or TIED_TO_DTYPE.search(name)):
+            yield Manner(home if devices.has_float64(self._baseline) else "cpu", torch.float64)
+            if any(t.is_floating_point() and t.element_size() < 4 for t in snapshot.tensors.values()):
+                yield Manner(home, torch.float32)
+        yield Manner(home)
+
+    @cached_property
+    def _on_baseline(self) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot.generator is not None and dropout.is_masking(snapshot.function.name):
+            return replace(snapshot, func=self._same_mask(), generator=None)
+        if snapshot.generator is not None and self._elsewhere:
+            hint = "; dropout=False turns that off" * dropout.has_rate(snapshot.function.name)
+            raise NotRedone(f"it draws random numbers, and the baseline draws others{hint}")
+        if self._reference is not None:
+            return replace(snapshot, func=self._reference)
+        dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
+        if self._elsewhere and not snapshot.function.native and not (dispatched or self._portable):
+            raise NotRedone(_NEEDS_REFERENCE)  # it may hand the baseline's memory to the device
+        if (
+            snapshot.function.name == "rms_norm"
+            and snapshot.tensors[next(iter(snapshot.tensors))].element_size() < 8
+        ):
+            key = "3" if "3" in snapshot.arguments else "eps"
+            if snapshot.arguments.get(key) is None:  # the default is the dtype's own epsilon
+                return replace(snapshot, arguments=snapshot.arguments | {key: torch.finfo(torch.float32).eps})
+        return snapshot
+
+    def _same_mask(self) -> Callable[..., Any]:
+        """The device's dropout on ones shows which elements it keeps."""
+        snapshot = replace(self._snapshot, backward=(), needs_grad=())
+        first = next(iter(snapshot.tensors))
+        ones = {first: np.ones(tuple(snapshot.tensors[first].shape))}
+        kept = execute.run(snapshot, execute.laid_out(*self._frozen(), ones, AS_IT_WAS), AS_IT_WAS)
+        mask = next(iter(execute.arrays(kept).values())) != 0
+        return dropout.with_mask(snapshot.function.name, np.asarray(mask), bool(snapshot.written))
+
+    def _with_rounded_scalars(self) -> Snapshot:
+        snapshot = self._on_baseline
+        floats = [t.dtype for t in snapshot.tensors.values() if t.is_floating_point()] or [torch.float32]
+
+        def rounded(_: str, leaf: Any) -> Any:
+            return torch.tensor(leaf, dtype=floats[0]).item() if isinstance(leaf, float) else leaf
+
+        return replace(snapshot, arguments=arguments.rebuild(snapshot.arguments, "", rounded))
+
+    def _own(self, last_bit: int) -> Arrays:
+        with nullcontext() if self.independent and not last_bit else ideal_kernels(last_bit):
+            return self._run(self._on_baseline, Manner(str(self._baseline)), {})
+
+    @cached_property
+    def _aliased(self) -> bool:
+        snapshot = self._snapshot
+        places = {
+            s: t.untyped_storage()._cdata for s, t in snapshot.tensors.items() if s not in snapshot.same
+        }
+        return any(
+            places.get(slot) == place
+            for slot in snapshot.written
+            for other, place in places.items()
+            if other != slot
+        )
+
+    def _run(self, snapshot: Snapshot, manner: Manner, inputs: Arrays) -> Arrays:
+        """The baseline gets dense tensors where it can, so that a fault with strides cannot be shared."""
+        strided = catalog.READS_STRIDES.search(snapshot.function.name) or snapshot.generator is not None
+        if manner is AS_IT_WAS or strided or self._aliased:
+            tensors = execute.laid_out(*self._frozen(), inputs, manner)
+        else:
+            tensors = {
+                slot: self._dense(slot, inputs.get(slot, array), manner)
+                for slot, array in self._given.items()
+            }
+        # BatchNorm, for one, writes arguments that it does not declare.
+        declared = set(snapshot.written) - set(snapshot.strays)
+        watched = (
+            {}
+            if snapshot.backward
+            else {
+                slot: np.array(host.read(tensors[snapshot.same.get(slot, slot)]))
+                for slot in snapshot.tensors
+                if (slot in snapshot.strays or (slot in snapshot.before and not self._aliased))
+                and declared.isdisjoint((slot, snapshot.same.get(slot)))
+            }
+        )
+        found = execute.arrays(execute.run(snapshot, tensors, manner))
+        for slot, before in watched.items():
+            found[f"after.{slot}"] = after = np.asarray(host.read(tensors[slot]))
+            if before.tobytes() == after.tobytes():
+                del found[f"after.{slot}"]
+        return found
+
+    def _dense(self, slot: str, values: Array, manner: Manner) -> torch.Tensor:
+        """A tensor that the call was given on the host, such as the lengths of a CTC loss, stays there."""
+        own = self._snapshot.tensors[slot]
+        tensor = host.to_torch(np.array(values, manner.dtype(self._given[slot].dtype), order="C"))
+        return tensor if own.device.type != self._snapshot.device.type else tensor.to(manner.device)

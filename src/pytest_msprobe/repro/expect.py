@@ -1,0 +1,122 @@
+"""The assertions of a repro, on a flat float64 array named ``got``."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.trace import fingerprint
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.verdict.result import Finding
+from pytest_msprobe.verdict.shadow.subject import Outcome
+
+Expectation = tuple[list[str], dict[str, Array]]  # lines of code, and what they need in ``data``
+
+_EQUAL = "np.testing.assert_array_equal(got, want)"
+
+
+def _untouched(before: Array) -> Expectation:
+    line = "np.testing.assert_array_equal(got, numbers(data['want']), 'an argument was overwritten')"
+    return [line], {"want": before}
+
+
+def _want(source: str) -> str:
+    return f"want = numbers(data['want'])  # {source}"
+
+
+def _close(want: Array, limit: float, scale_of_zeros: float) -> list[str]:
+    plain, lines = np.isfinite(want) & (want > fingerprint.MASK_BELOW), []
+    if not plain.all():
+        lines = [
+            f"plain = np.isfinite(want) & (want > {fingerprint.MASK_BELOW:g})  # masks would drown the rest",
+            f"np.testing.assert_allclose(got[~plain], want[~plain], rtol={limit:.3g})",
+            "got, want = got[plain], want[plain]",
+        ]
+    size = "np.linalg.norm(want)" if want[plain].any() else f"{max(scale_of_zeros, 1e-30):.3g}"
+    return [
+        *lines,
+        f"error = np.linalg.norm(got - want) / {size}",
+        f"assert error <= {limit:.3g}, f'relative L2 error {{error:.3g}}'",
+    ]
+
+
+def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
+    if outcome.shape is not None:
+        if outcome.shape != value.shape:
+            return [f"assert tuple({case.result}.shape) == {outcome.shape}"], {}
+        return [f"assert str({case.result}.dtype).rpartition('.')[2] != {value.dtype!r}"], {}
+    if outcome.want is None:
+        assert case.before is not None
+        return _untouched(case.before)
+    data = {"want": fingerprint.flatten(outcome.want).astype(np.float64)}
+    first = _want("the same call on the baseline")
+    if value.dtype not in FLOATS:
+        return [first, _EQUAL], data
+    if outcome.allowed is None:
+        return [first, *_close(data["want"], outcome.limit or 4 * FLOATS[value.dtype].eps, 0.0)], data
+    return [
+        first,
+        "wrong = np.flatnonzero(np.abs(got - want) > numbers(data['allowed']))",
+        "assert not wrong.size, f'{wrong.size} wrong elements, the first at flat index {wrong[0]}'",
+    ], data | {"allowed": outcome.allowed}
+
+
+def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectation:
+    """``golden`` holds the failed output's recorded elements, if they were kept."""
+    evidence, value = finding.evidence, finding.golden
+    if case.before is not None:
+        return _untouched(case.before)
+    if value and finding.value and value.describe() != finding.value.describe():
+        form = f"str({case.result}.dtype).rpartition('.')[2], tuple({case.result}.shape)"
+        return [f"assert ({form}) == ({value.dtype!r}, {value.shape})"], {}
+    if evidence is None or value is None or value.summary is None:
+        raise NoRepro("the golden holds no values to test it against")
+    if evidence.reference is not None and math.isfinite(evidence.own_limit):
+        want, limit, source = evidence.reference, evidence.own_limit, "the same call in float64"
+    elif golden is not None:
+        want, limit, source = golden.astype(np.float64), evidence.ruling.limit, "from the golden"
+    else:
+        return _from_fingerprint(finding)
+    if value.dtype == "float16":
+        want = np.where(np.abs(want) >= 65520, np.copysign(np.inf, want), want)
+    if value.dtype not in FLOATS:
+        lines = [_EQUAL]
+    elif share := evidence.element_limit:
+        atol = share * value.summary.norm / math.sqrt(want.size)
+        lines = [f"np.testing.assert_allclose(got, want, rtol={share:.3g}, atol={atol:.3g})"]
+    else:
+        lines = _close(want, limit or 4 * FLOATS[value.dtype].eps, value.summary.norm)
+    return [_want(source), *lines], {"want": want}
+
+
+def _from_fingerprint(finding: Finding) -> Expectation:
+    """For a fault that float64 shares: the golden's fingerprint is all that knows the right answer."""
+    assert finding.golden and finding.golden.summary and finding.evidence
+    value, summary = finding.golden, finding.golden.summary
+    if summary.sketch is None:
+        raise NoRepro("a checksum golden holds no values to test it against")
+    width, size = fingerprint.WIDTH, value.size * (2 if value.dtype.startswith("complex") else 1)
+    rows = -(-size // width)
+    weights = np.concatenate(
+        [fingerprint.row_weights(b) for b in range(-(-rows // fingerprint.BLOCK))], axis=1
+    )
+    scale = fingerprint.VARIANCE * math.sqrt(summary.sketch.size) * (summary.norm or 1e-30)
+    limit = finding.evidence.ruling.limit or 16 * FLOATS.get(value.dtype, (1e-15,))[0]
+    plain, nonfinite = "np.isfinite(got)", sum(summary.nonfinite[:3]) if summary.nonfinite else 0
+    if value.dtype in FLOATS:
+        plain += f" & (got > {fingerprint.MASK_BELOW:g}) & (got < {fingerprint.MASK_ABOVE:g})"
+    return [
+        "# The golden keeps a random projection of the right answer, so project this one in the same way.",
+        f"assert np.count_nonzero(~np.isfinite(got)) == {nonfinite}",
+        f"rows = np.pad(np.where({plain}, got, 0), (0, {-size % width})).reshape(-1, {width})",
+        "sketch = np.einsum('rk,krj->kj', rows @ data['columns'].numpy(), data['rows'].numpy()).ravel()",
+        f"error = np.linalg.norm(sketch - data['want'].numpy()) / {scale:.6g}",
+        f"assert error <= {limit:.3g}, f'relative L2 error {{error:.3g}}'",
+    ], {
+        "want": summary.sketch.astype(np.float64),
+        "columns": fingerprint.column_weights("float64"),
+        "rows": weights[:, :rows],
+    }

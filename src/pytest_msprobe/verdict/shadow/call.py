@@ -1,0 +1,218 @@
+"""Judge every output of one call."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.fingerprint import digest, flatten, norm
+from pytest_msprobe.trace.records import Array, Op, Value
+from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.measure import exactly
+from pytest_msprobe.verdict.pair import ANY_SIGN
+from pytest_msprobe.verdict.rules import Rule, RuleBook
+from pytest_msprobe.verdict.shadow import freedom, gaps
+from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
+from pytest_msprobe.verdict.shadow.margin import Margin
+from pytest_msprobe.verdict.shadow.output import Floats, judge_discrete
+from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Outcome, Subject
+
+IGNORED = "a rule says to ignore it"
+UNSPECIFIED = "its value is unspecified"
+# They draw the same numbers in every dtype, so a replay that disagrees has found a fault.
+_DRAWS_ALIKE = re.compile("dropout|attention")
+
+
+class Examination:
+    """``forms`` describes the op's inputs and outputs, and ``blank`` names the outputs that nothing wrote.
+
+    ``recorded`` has the inputs as they were when the op ran.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        forms: Collection[Value],
+        subject: Subject,
+        rules: RuleBook,
+        *,
+        blank: Collection[str],
+        recorded: Mapping[str, Value],
+    ) -> None:
+        self._op, self._forms, self._subject, self._rules = op, forms, subject, rules
+        self._blank, self._recorded = blank, recorded
+        self._margin = Margin(op, subject)
+        self.answers = dict(subject.answers())
+
+    @cached_property
+    def _exact(self) -> Arrays:
+        return self._subject.redo("precise")
+
+    def outcomes(self) -> dict[str, Outcome]:
+        """Raises NotRedone."""
+        wanted = [slot for slot in self.answers if not self._ignores(slot) and slot not in self._blank]
+        found = {
+            slot: Outcome(None, UNSPECIFIED if slot in self._blank else IGNORED) for slot in self.answers
+        }
+        if not wanted:
+            return found
+        strays = {f"after.{slot}": known for slot, known in self._subject.strays().items()}
+        if overwritten := [slot for slot in strays if slot in wanted and slot not in self._exact]:
+            return {slot: _overwritten(slot) for slot in overwritten}
+        if not all(strays.values()):
+            raise NotRedone("it overwrites a large input, of which no copy was kept")
+        for slot in self._exact.keys() - self.answers.keys():
+            if slot.startswith("after.") and slot not in self._blank:  # it left alone what it should update
+                self.answers[slot] = self._subject.arguments()[slot.removeprefix("after.")]
+                wanted += [slot] * (not self._ignores(slot))
+        found |= {slot: self._judge(slot) for slot in wanted}
+        if any(outcome.failed for outcome in found.values()):
+            self._require_one_answer()
+            self._require_fresh_inputs()
+        return found
+
+    def _require_fresh_inputs(self) -> None:
+        """Backward is redone from the forward call's large inputs, of which no copies are kept."""
+        for slot, array in self._subject.arguments().items() if self._op.phase == "backward" else ():
+            then = self._recorded[slot].summary if slot in self._recorded else None
+            if then is not None and then.digest != digest(flatten(array), self._recorded[slot].dtype):
+                raise NotRedone("one of its inputs has been overwritten since it was read")
+
+    def _require_one_answer(self) -> None:
+        op = self._op
+        if op.generator is not None and not _DRAWS_ALIKE.search(op.op):
+            raise NotRedone("it draws other random numbers in higher precision")
+        if op.phase == "backward" and ANY_SIGN.search(op.op) and self._subject.independent:
+            raise NotRedone("its gradient depends on the free sign of its vectors")
+
+    def _rule(self, slot: str) -> Rule | None:
+        return self._rules.for_op(self._op, self.answers[slot].dtype.name)
+
+    def _ignores(self, slot: str) -> bool:
+        return (rule := self._rule(slot)) is not None and "ignore" in rule.limits
+
+    def _rounding(self, ours: Array) -> Rounding:
+        op, dtype = self._op, ours.dtype.name
+        mixed = [form.dtype for form in self._forms] if op.phase == "backward" or op.autocast else []
+        eps = max(map(eps_of, (dtype, op.precision, *mixed)))
+        terms = limits.terms(self._subject.arguments().values(), ours)
+        return Rounding(dtype, eps, terms)
+
+    def _judge(self, slot: str) -> Outcome:
+        ours, exact = self.answers[slot], self._exact.get(slot)
+        if exact is None:
+            return Outcome(None, UNSPECIFIED)
+        if wrong := self._wrong_form(ours, exact):
+            ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
+            return Outcome(ruling, wrong, error=math.inf, shape=exact.shape)
+        rounding = self._rounding(ours)
+        if rule := self._rule(slot):
+            return self._by_rule(rule, slot, ours, exact, rounding)
+        if lost := self._lost_update(slot, ours, exact):
+            return lost
+        if rounding.dtype in FLOATS and (error := gaps.within_rounding(ours, exact, rounding)) is not None:
+            return Outcome(Ruling(True, error, rounding.of_norm(ours.size), "rounding"), error=error)
+        outcome = self._closely(slot, ours, exact, rounding)
+        if outcome.failed and (other := self._as_another_right_answer(ours, exact, rounding)):
+            return other
+        return outcome
+
+    def _wrong_form(self, ours: Array, exact: Array) -> str:
+        if ours.shape != exact.shape:
+            return f"its shape is {list(ours.shape)} and should be {list(exact.shape)}"
+        op, given = self._op, [eps_of(x.dtype.name) for x in self._subject.arguments().values()]
+        asked = (
+            op.autocast or op.phase == "backward" or any("<torch." in str(v) for v in op.arguments.values())
+        )
+        coarser = (
+            exact.dtype == np.float64
+            and max(given, default=0) > 0
+            and not asked
+            and eps_of(ours.dtype.name) > max(*given, eps_of("float32"))
+        )
+        if coarser or (ours.dtype.name in FLOATS) != (exact.dtype.name in FLOATS):
+            return f"its dtype is {ours.dtype.name}, which its inputs do not call for"
+        return ""
+
+    def _closely(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
+        sound = self._margin.sound(slot, rounding)
+        if rounding.dtype not in FLOATS:
+            return judge_discrete(ours, exact, sound)
+        floats = self._floats(ours, exact, rounding)
+        outcome = floats.judge(sound)
+        if outcome.failed and math.isfinite(outcome.error):
+            noise = self._margin.noise(slot, floats.ours, floats.exact, rounding)
+            if noise is not None and not (excused := floats.widen(noise, "the kernel's own noise")).failed:
+                return excused
+        return outcome
+
+    def _floats(self, ours: Array, exact: Array, rounding: Rounding) -> Floats:
+        got = wide(ours)
+        want = gaps.overflowed(wide(exact), got, rounding.dtype, self._subject.saturates)
+        return Floats(got, want, ours.shape, rounding)
+
+    def _as_another_right_answer(self, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
+        first, discrete = next(iter(self._subject.arguments().values()), None), rounding.dtype not in FLOATS
+        got, want = freedom.canonical(self._op, first, ours, exact, discrete)
+        if got is ours:
+            return None
+        if discrete:
+            outcome = judge_discrete(got, want, iter(()))
+        else:
+            free = ANY_SIGN.search(self._op.op)  # vectors of near-equal eigenvalues turn easily
+            loose = replace(rounding, eps=max(rounding.eps, limits.ceiling(rounding.eps) if free else 0.0))
+            outcome = self._floats(got, want, loose).outcome()
+        return None if outcome.failed else outcome
+
+    def _lost_update(self, slot: str, ours: Array, exact: Array) -> Outcome | None:
+        """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
+        before = (
+            self._subject.arguments().get(slot.removeprefix("after.")) if slot.startswith("after.") else None
+        )
+        if (
+            before is None
+            or ours.dtype.name not in FLOATS
+            or self._op.op.strip("_") in ("copy", "fill", "zero")
+        ):
+            return None
+        if before.shape != ours.shape or not np.array_equal(before, ours):
+            return None
+        (eps, tiny), want = FLOATS[ours.dtype.name], wide(exact)
+        step, update = eps * np.maximum(np.abs(want), tiny / eps), np.nan_to_num(np.abs(want - wide(ours)))
+        if not (due := update > step).any():
+            return None
+        error = norm(update) / (norm(np.nan_to_num(want)) or 1.0)
+        detail = f"it left its argument as it was, and should have changed {due.sum()} of {due.size} elements"
+        ruling = Ruling(False, float(due.mean()), 0.0, "its own update", "share of wrong elements")
+        return Outcome(ruling, detail, "kernel", error, want, 0.0, np.where(due, step, np.inf))
+
+    def _by_rule(self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
+        got, want = wide(ours), wide(exact)
+        if rounding.dtype in FLOATS:
+            want = gaps.overflowed(want, got, rounding.dtype, self._subject.saturates)
+        rounded = wide(want.astype(flatten(ours).dtype))
+        form, standard = Value(rounding.dtype, ours.shape), rule.limits.get("standard")
+        own = (
+            self._margin.own(slot)
+            if standard in ("binary", "ulp", "benchmark") or "exact" in rule.limits
+            else None
+        )
+        baseline = rounded if own is None or own.shape != ours.shape else wide(own)
+        bitwise = standard == "binary" or "exact" in rule.limits
+        want = baseline if bitwise else want
+        difference = exactly(got, want, form)
+        ruling = limits.apply_rule(rule, difference, form, got, want, baseline)
+        limit = rule.limits.get("rel_l2", difference.error / 2 if math.isfinite(difference.error) else 1.0)
+        return Outcome(ruling, "", "kernel", difference.error, None if ruling.passed else want, float(limit))
+
+
+def _overwritten(slot: str) -> Outcome:
+    detail = f"it overwrites its argument {slot.removeprefix('after.')}, which the baseline leaves alone"
+    return Outcome(Ruling(False, math.inf, 0.0, "what the op may write"), detail, error=math.inf)

@@ -1,0 +1,72 @@
+"""A call under a shadow check, and what can be said of each of its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.limits import Ruling
+
+Arrays = Mapping[str, Array]
+
+Way = Literal[
+    "precise",  # on the baseline, in float64
+    "scalars",  # the same, with Python numbers rounded to the op's dtype
+    "own",  # as the baseline does it in the op's own dtypes
+    "high",  # the same, with the result of each kernel on the way off in its last bit
+    "low",  # and off in the other direction
+    "device",  # where and as it ran
+]
+
+
+class NotRedone(Exception):
+    """The call cannot be done again in that way; the message says why."""
+
+
+class Subject(Protocol):
+    """Arrays are keyed by slot, and keep their shape and dtype."""
+
+    @property
+    def independent(self) -> bool:
+        """Whether the baseline has other code for it than the device."""
+
+    @property
+    def weak(self) -> bool:
+        """Whether it was redone by the user's own code, or in its own precision on its own device."""
+
+    @property
+    def saturates(self) -> bool:
+        """Whether its device clamps at the largest number, where others give infinity."""
+
+    def arguments(self) -> Arrays:
+        """The tensors that it was given, as they were before the call."""
+
+    def answers(self) -> Arrays:
+        """What it returned, and the arguments that it changed."""
+
+    def strays(self) -> Mapping[str, bool]:
+        """The arguments that it changed unannounced, and whether their old values are still known."""
+
+    def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
+        """With some inputs replaced by float64 arrays. Raises NotRedone."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """``ruling`` is None if the output was not compared, and ``detail`` then says why."""
+
+    ruling: Ruling | None
+    detail: str = ""
+    cause: str = "kernel"
+    error: float = 0.0  # relative L2, whichever measure the ruling used
+    # For the repro of a failure: the right answer, and how far a sound kernel can be from it.
+    want: Array | None = None
+    limit: float = 0.0  # relative L2
+    allowed: Array | None = None  # for each element, in place of ``limit``
+    shape: tuple[int, ...] | None = None  # the right one, if the shape or the dtype is what is wrong
+
+    @property
+    def failed(self) -> bool:
+        return self.ruling is not None and not self.ruling.passed
