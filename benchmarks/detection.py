@@ -30,16 +30,25 @@ OTHER_KERNELS = {
 
 
 def pytest(*arguments, **environment):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--tb=short",
+        *map(str, arguments),
+    ]
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
-def run(work, jobs, *flags, **environment):
+def run(work, jobs, *flags, suite="benchmarks/suite.py", **environment):
     results = work / "results.jsonl"
     results.write_text("")
     places = f"--msprobe-dir={work / 'goldens'}", f"--msprobe-out={work / 'out'}"
     environment |= {"BENCHMARK_JOBS": json.dumps(jobs), "BENCHMARK_RESULTS": str(results)}
-    done = pytest("benchmarks/suite.py", *places, *flags, **environment)
+    done = pytest(suite, *places, *flags, **environment)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return [json.loads(line) for line in results.read_text().splitlines()]

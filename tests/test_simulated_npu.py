@@ -117,16 +117,6 @@ class TestDevice:
 
     @pytest.mark.parametrize("name", sorted(set(ARCHITECTURES) - {*PRETRAINED, "convnet_adamw"}))
     def test_gradients_agree_with_the_cpu(self, name, monkeypatch):
-        class Moved(TorchFunctionMode):
-            """Keeps the step's inputs, which were drawn on the CPU."""
-
-            def __torch_function__(self, function, types, args=(), kwargs=None):
-                def move(value):
-                    return value.npu() if isinstance(value, torch.Tensor) and value.is_cpu else value
-
-                args, kwargs = torch.utils._pytree.tree_map(move, (args, kwargs or {}))
-                return function(*args, **kwargs)
-
         def gradients():
             return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
@@ -137,8 +127,7 @@ class TestDevice:
         expected = gradients()
         model.zero_grad()
         model.to("npu")
-        with Moved():
-            step()
+        step()
         assert gradients().is_npu
         assert 0 < error(gradients(), expected) < 1e-4
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import arguments, catalog, host
+from pytest_msprobe.frameworks.torch import arguments, catalog, host, private
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 
@@ -59,7 +59,9 @@ def _ideally(
     for slot, tensor in (arguments.tensors_in(wide, "") | arguments.tensors_in(better, "result")).items():
         if slot in ours and ours[slot].shape == tensor.shape and (values := host.read(tensor)) is not None:
             if sign and slot not in given and values.dtype.kind in "fc":
-                unit = min(eps_of(host.dtype_name(ours[slot])), EPS32)
+                eps = eps_of(host.dtype_name(ours[slot]))
+                # Half types are computed in float32, but stock backward kernels round on the way.
+                unit = max(min(eps, EPS32), eps / 2 if private.graph_task() >= 0 else 0.0)
                 values = values * (1 + sign * unit * random.choice((-1.0, 1.0), values.shape))
             host.write(ours[slot], values)
     return result

@@ -118,13 +118,14 @@ class Recorder:
             and self.options.level != "module"
         )
         call.sizes = {slot: tensors[slot].numel() for slot in declared if function.name.startswith("resize_")}
+        written = {_storage(tensors[slot]) for slot in declared}
         for slot, tensor in tensors.items():
             if function.reads(slot.partition(".")[0], first, named):
                 call.inputs[slot] = reading = self.values.look_up(
                     tensor, trusting=function.view and not call.keeps
                 )
                 at_risk = (
-                    slot in declared
+                    (bool(written) and _storage(tensor) in written)
                     or not function.native
                     or (reading.flat is not None and reading.flat.size <= _SMALL)
                 )

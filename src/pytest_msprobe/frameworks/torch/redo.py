@@ -77,7 +77,8 @@ class Redo:
         return {slot: array for slot, array in self._given.items() if slot not in unread}
 
     def answers(self) -> Arrays:
-        return execute.arrays(self._results)
+        scratch = self._snapshot.function.scratch
+        return execute.arrays({slot: t for slot, t in self._results.items() if slot not in scratch})
 
     def strays(self) -> Mapping[str, bool]:
         snapshot = self._snapshot
@@ -127,7 +128,9 @@ class Redo:
             yield AS_IT_WAS  # another dtype draws other numbers
             return
         reinterprets = name == "view" and any(isinstance(v, torch.dtype) for v in snapshot.arguments.values())
-        copies = snapshot.function.view and not snapshot.backward
+        copies = snapshot.function.view and not (
+            snapshot.backward and name.startswith(("expand", "as_strided"))
+        )
         if self._reference or not (copies or reinterprets or TIED_TO_DTYPE.search(name)):
             yield Manner(home if devices.has_float64(self._baseline) else "cpu", torch.float64)
             if any(t.is_floating_point() and t.element_size() < 4 for t in snapshot.tensors.values()):
@@ -202,7 +205,7 @@ class Redo:
                 for slot, array in self._given.items()
             }
         # BatchNorm, for one, writes arguments that it does not declare.
-        declared = set(snapshot.written) - set(snapshot.strays)
+        declared = {snapshot.same.get(slot, slot) for slot in snapshot.written if slot not in snapshot.strays}
         watched = (
             {}
             if snapshot.backward
@@ -210,7 +213,7 @@ class Redo:
                 slot: np.array(host.read(tensors[snapshot.same.get(slot, slot)]))
                 for slot in snapshot.tensors
                 if (slot in snapshot.strays or (slot in snapshot.before and not self._aliased))
-                and declared.isdisjoint((slot, snapshot.same.get(slot)))
+                and snapshot.same.get(slot, slot) not in declared
             }
         )
         found = execute.arrays(execute.run(snapshot, tensors, manner))

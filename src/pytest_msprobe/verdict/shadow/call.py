@@ -28,6 +28,8 @@ IGNORED = "a rule says to ignore it"
 UNSPECIFIED = "its value is unspecified"
 # They draw the same numbers in every dtype, so a replay that disagrees has found a fault.
 _DRAWS_ALIKE = re.compile("dropout|attention")
+# They sum along an axis and keep it, so their shapes do not show the sum.
+_SUMS_IN_PLACE = re.compile("softmax|cross_entropy|cumsum")
 
 
 class Examination:
@@ -64,7 +66,8 @@ class Examination:
         if not wanted:
             return found
         strays = {f"after.{slot}": known for slot, known in self._subject.strays().items()}
-        if overwritten := [slot for slot in strays if slot in wanted and slot not in self._exact]:
+        unwanted = [slot for slot in strays if slot in wanted and slot not in self._exact]
+        if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
             return {slot: _overwritten(slot) for slot in overwritten}
         if not all(strays.values()):
             raise NotRedone("it overwrites a large input, of which no copy was kept")
@@ -78,6 +81,15 @@ class Examination:
             self._require_fresh_inputs()
         return found
 
+    def _only_rounded(self, slot: str) -> bool:
+        """instance_norm, for one, writes back the mean of several copies of its statistics."""
+        ours, before = self.answers[slot], self._subject.arguments()[slot.removeprefix("after.")]
+        dtype = ours.dtype.name
+        return (
+            dtype in FLOATS
+            and gaps.within_rounding(ours, before, Rounding(dtype, eps_of(dtype), 1)) is not None
+        )
+
     def _require_fresh_inputs(self) -> None:
         """Backward is redone from the forward call's large inputs, of which no copies are kept."""
         for slot, array in self._subject.arguments().items() if self._op.phase == "backward" else ():
@@ -89,7 +101,7 @@ class Examination:
         op = self._op
         if op.generator is not None and not _DRAWS_ALIKE.search(op.op):
             raise NotRedone("it draws other random numbers in higher precision")
-        if op.phase == "backward" and ANY_SIGN.search(op.op) and self._subject.independent:
+        if op.phase == "backward" and ANY_SIGN.search(op.op):
             raise NotRedone("its gradient depends on the free sign of its vectors")
 
     def _rule(self, slot: str) -> Rule | None:
@@ -102,7 +114,10 @@ class Examination:
         op, dtype = self._op, ours.dtype.name
         mixed = [form.dtype for form in self._forms] if op.phase == "backward" or op.autocast else []
         eps = max(map(eps_of, (dtype, op.precision, *mixed)))
-        terms = limits.terms(self._subject.arguments().values(), ours)
+        given = self._subject.arguments().values()
+        terms = limits.terms(given, ours)
+        if _SUMS_IN_PLACE.search(op.op):
+            terms = max([terms, *(size for array in given for size in array.shape)])
         return Rounding(dtype, eps, terms)
 
     def _judge(self, slot: str) -> Outcome:

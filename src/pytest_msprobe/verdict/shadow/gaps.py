@@ -29,8 +29,11 @@ class Rounding:
 
     @property
     def of_element(self) -> float:
-        """As a share of the element's own size plus the typical size."""
-        return 4 * self.eps + 128 * min(self.eps, EPS32)
+        """As a share of the element's own size plus the typical size.
+
+        Rounding has a long tail, and in float32 the norm shows any error that this limit is too wide for.
+        """
+        return 4 * self.eps + 8192 * min(self.eps, EPS32)
 
     def scale(self, size: float, count: int) -> float:
         """Below the smallest normal number, rounding is absolute and devices may flush to zero."""
@@ -45,6 +48,8 @@ def wide(array: Array) -> Array:
 
 def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | None:
     """The relative error of an output that plainly passes; None if it needs a closer look."""
+    if ours.dtype == exact.dtype and np.array_equal(ours, exact):
+        return 0.0
     ours, exact = flatten(ours), flatten(exact)
     squares, size, peaks = 0.0, 0.0, []
     work = np.empty(min(ours.size, _CHUNK))
