@@ -104,6 +104,17 @@ class Project:
         assert {key: report["culprit"][key] for key in expected} == expected
         return report
 
+    def shadow(self, body, options="", setup="", fault="nullcontext()", **run):
+        """The report of a shadow check on a few lines. `x` is a batch, and `model` an MLP."""
+        self.write(
+            "def test(msprobe):\n"
+            "    model, x = MLP(), torch.randn(64, 32, requires_grad=True)\n"
+            f"{textwrap.indent(textwrap.dedent(setup), ' ' * 4)}\n"
+            f"    with {fault}, msprobe.shadow(model, {options}):\n"
+            f"{textwrap.indent(textwrap.dedent(body), ' ' * 8)}"
+        )
+        return self.check(**run)
+
     def reproduces(self, report, fault):
         """The repro fails on an assertion under the fault, a context manager, and passes without it."""
         assert report["repro"]
@@ -127,6 +138,12 @@ class Project:
 
     def goldens(self):
         return {path: path.read_bytes() for path in sorted(self.path.rglob("*.msprobe")) if path.is_file()}
+
+
+def blamed(report):
+    """The op and phase of every fault in a report."""
+    faults = [report["culprit"], *report["other_faults"]] if report["culprit"] else []
+    return [(fault["op"], fault["phase"]) for fault in faults]
 
 
 def ops(report, phase="forward", kind="op"):

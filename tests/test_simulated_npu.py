@@ -24,7 +24,7 @@ needs_simulator = pytest.mark.skipif(not simulated_npu.supported(), reason="this
 
 
 def run_on_device(*arguments, **environment):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "fixtures.simulated_npu.plugin", "--noconftest"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "fixtures.simulated_npu.plugin"]
     done = subprocess.run(
         [*command, "-p", "no:cacheprovider", *arguments],
         cwd=ROOT,

@@ -40,7 +40,6 @@ class Checks:
         self._writers: list[GoldenWriter] = []
         # Plain data, so that it can travel from an xdist worker on the test's report.
         self.outcome: dict[str, Any] = {
-            "test": devices.identity(item)[1],
             "used": [],
             "written": [],
             "kept": [],

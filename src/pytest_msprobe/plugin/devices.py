@@ -35,7 +35,10 @@ def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
     __tracebackhide__ = True
     name = str(getattr(request, "param", settings.devices[0]))
     request.node.stash[_ABSENT] = True
-    require(name, settings)
+    try:
+        require(name, settings)
+    except MsprobeError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
     request.node.stash[_ABSENT] = False
     return name
 

@@ -112,6 +112,7 @@ class Lifecycle:
             except MsprobeError as error:
                 report.outcome, report.longrepr = "failed", str(error)
             self._checks.discard()
+            self._checks.outcome["ran"] = None if devices.was_absent(item) else devices.identity(item)[1]
             report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
         return report
 

@@ -55,7 +55,7 @@ class Summary:
         if not self._outcomes and not settings.prune:
             return
         partial = narrowed_by(self._config) or self._partial
-        if not partial and self._absent - {outcome["test"] for _, outcome in self._outcomes}:
+        if not partial and self._absent - {outcome["ran"] for _, outcome in self._outcomes}:
             partial = "a test found none of its devices"
         if not partial and self._lifecycle.dropped_tests:
             partial = "tests were deselected"

@@ -36,13 +36,14 @@ class Renaming:
 
     def applied(self, reference: Trace) -> Trace:
         _require((theirs for _, theirs in self._pairs), reference, "value", "reference")
+        paths = _paths(reference)
         rules = [
             (_prefix(theirs), ours.replace("%", "%%").replace("*", "%s")) for ours, theirs in self._pairs
         ]
 
         def rename(name: str) -> str:
             for pattern, template in rules:
-                if found := pattern.match(name):
+                if (found := pattern.match(name)) and found.group() in paths:
                     return template % found.groups() + name[found.end() :]
             return name
 

@@ -62,7 +62,7 @@ def measure(
         return Difference(math.inf, mismatch="dtype")
     if actual.summary is None or golden.summary is None:
         return None
-    if actual.summary.digest == golden.summary.digest:
+    if actual.summary.digest == golden.summary.digest or not golden.size:
         return IDENTICAL
     if actual.summary.sketch is None or golden.summary.sketch is None:
         return Difference(math.inf, mismatch="bits")

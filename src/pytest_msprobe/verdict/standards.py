@@ -63,10 +63,9 @@ def figures(standard: str, ours: Array, exact: Array, baseline: Array, dtype: st
     else:
         mine, others = (_errors(side, exact, small, constants) for side in (ours, baseline))
         for metric, error in mine.items():
-            ratio, limit = (
-                error / max(others[metric], constants.ratio_floor),
-                10 if "largest" in metric else 2,
-            )
+            by_chance = 1.5 / np.sqrt(ours.size) if metric == "error balance" else 0.0
+            ratio = error / max(others[metric], constants.ratio_floor, by_chance)
+            limit = 10 if "largest" in metric else 2
             yield Figure(f"ratio to the baseline's {metric}", ratio, limit, ratio <= limit)
 
 

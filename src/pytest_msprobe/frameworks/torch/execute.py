@@ -103,12 +103,12 @@ def run(
     outputs |= {
         f"after.{slot}": tensors[f"base.{slot}"] for slot in snapshot.written if f"base.{slot}" in leaves
     }
-    roots = [outputs[slot] for slot in snapshot.backward]
-    incoming = [
-        tensors[f"grad.{slot}"].to(root.device, root.dtype)
-        for slot, root in zip(snapshot.backward, roots, strict=True)
-    ]
-    grads = torch.autograd.grad(roots, list(leaves.values()), incoming, allow_unused=True)
+    # A reference need not give the statistics and workspace that a fused op returns beside its result.
+    roots = {
+        slot: outputs[slot] for slot in snapshot.backward if slot in outputs and outputs[slot].requires_grad
+    }
+    incoming = [tensors[f"grad.{slot}"].to(root.device, root.dtype) for slot, root in roots.items()]
+    grads = torch.autograd.grad(list(roots.values()), list(leaves.values()), incoming, allow_unused=True)
     return {f"grad.{slot}": grad for slot, grad in zip(leaves, grads, strict=True) if grad is not None}
 
 

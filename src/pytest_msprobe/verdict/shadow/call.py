@@ -112,13 +112,18 @@ class Examination:
 
     def _rounding(self, ours: Array) -> Rounding:
         op, dtype = self._op, ours.dtype.name
-        mixed = [form.dtype for form in self._forms] if op.phase == "backward" or op.autocast else []
+        # Fused attention works in its inputs' precision even for the float32 statistics that it returns.
+        as_inputs = op.phase == "backward" or op.autocast or "attention" in op.op
+        mixed = [form.dtype for form in self._forms] if as_inputs else []
         eps = max(map(eps_of, (dtype, op.precision, *mixed)))
         given = self._subject.arguments().values()
         terms = limits.terms(given, ours)
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
-        return Rounding(dtype, eps, terms)
+        # Another device is measured against the stock kernel itself.
+        stock = op.device == "cpu" and not self._subject.independent
+        known = limits.half_sums(op, self._forms, Value(dtype, ours.shape)) if stock else 0.0
+        return Rounding(dtype, eps, terms, known)
 
     def _judge(self, slot: str) -> Outcome:
         ours, exact = self.answers[slot], self._exact.get(slot)
@@ -206,7 +211,9 @@ class Examination:
         error = norm(update) / (norm(np.nan_to_num(want)) or 1.0)
         detail = f"it left its argument as it was, and should have changed {due.sum()} of {due.size} elements"
         ruling = Ruling(False, float(due.mean()), 0.0, "its own update", "share of wrong elements")
-        return Outcome(ruling, detail, "kernel", error, want, 0.0, np.where(due, step, np.inf))
+        return Outcome(
+            ruling, detail, "kernel", error, want, 0.0, np.where(due, np.maximum(step, update / 2), np.inf)
+        )
 
     def _by_rule(self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         got, want = wide(ours), wide(exact)

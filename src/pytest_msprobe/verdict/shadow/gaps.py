@@ -21,11 +21,12 @@ class Rounding:
     dtype: str
     eps: float  # of the coarsest arithmetic behind it
     terms: float  # the length of the sum behind each element
+    known: float = 0.0  # a further error that the stock kernel is known to make
 
     def of_norm(self, size: int) -> float:
         """Errors average out over many elements, and not over a few."""
         unit = min(self.eps, EPS32)
-        return self.eps * (1 + 1 / math.sqrt(max(size, 1))) + unit * (16 + math.sqrt(self.terms))
+        return self.eps * (1 + 1 / math.sqrt(max(size, 1))) + unit * (16 + math.sqrt(self.terms)) + self.known
 
     @property
     def of_element(self) -> float:
@@ -33,7 +34,7 @@ class Rounding:
 
         Rounding has a long tail, and in float32 the norm shows any error that this limit is too wide for.
         """
-        return 4 * self.eps + 8192 * min(self.eps, EPS32)
+        return 4 * (self.eps + self.known) + 8192 * min(self.eps, EPS32)
 
     def scale(self, size: float, count: int) -> float:
         """Below the smallest normal number, rounding is absolute and devices may flush to zero."""

@@ -68,6 +68,10 @@ class Margin:
             key = (size, sign)
             inputs = None if key in self._runs else self._nudged(size, coarse, 0, sign)
             yield "the effect of rounding on these inputs", self._run(key, "precise", inputs).get(slot)
+        # Where large partial sums cancel in the end, their rounding goes with the sum of the magnitudes.
+        size = min(rounding.eps or EPS32, EPS32) * (2 + rounding.terms**0.25)
+        raised = {slot: x + size * np.abs(x) for slot, x in self._nudged(0.0, 0.0, 0).items()}
+        yield "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
         for way in _LAST_BIT:
             yield "the rounding of its intermediate results", self._run(way, way).get(slot)
 
@@ -94,5 +98,6 @@ class Margin:
             got, want = (self._run((way, seed), way, inputs).get(slot) for way in _PAIR)
             if got is None or want is None or not wide(got).size == wide(want).size == ours.size:
                 return None
-            changes.append(gap(wide(got) - wide(want), ours - exact))
+            # Noise is as large as before, and other. A fault at one exact value is simply gone.
+            changes += [gap(wide(got) - wide(want), ours - exact), 1.5 * gap(wide(got), wide(want))]
         return min(changes, key=norm)

@@ -85,7 +85,7 @@ class Floats:
         smooth = np.where(group & ~steps, self._spread, 0.0)
         off = np.where(group & ~(steps & (self._off <= SLACK * self._spread)), self._off, 0.0)
         error, floor, measured = norm(off) / scale, rounding.of_norm(count), SLACK * norm(smooth) / scale
-        limit, source = (measured, self._source) if measured > floor else (floor, "rounding")
+        limit, source = max(measured, floor), self._source if measured > 2 * floor else "rounding"
         allowed = base + 3 * SLACK * (self._spread + norm(smooth) / math.sqrt(count))
         wrong = off > allowed
         few = 0 < wrong.sum() <= count / 2

@@ -23,7 +23,7 @@ def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
 
 
 def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
-    gate, value = input.chunk(2, dim)
+    gate, value = input.split([input.shape[dim] // 2] * 2, dim)  # unlike chunk, it refuses an odd size
     return F.silu(gate) * value
 
 

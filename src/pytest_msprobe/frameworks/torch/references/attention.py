@@ -43,6 +43,8 @@ def npu_fusion_attention(
     """The output, and softmax's maximum and sum. The rest are a reserved tensor and dropout's state."""
     _refuse_extras(keep_prob < 1 or dropout_mask is not None, padding_mask)
     layout = _Layout(input_layout, head_num, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
+    if "N" in input_layout and query.shape[input_layout.index("N")] != head_num:
+        raise NotImplementedError("head_num is not the number of the query's heads")
     masking = Masking(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
     outputs, peaks, totals = [], [], []
     for scores, values in _scores(query, key, value, pse, sink, scale, layout, masking):

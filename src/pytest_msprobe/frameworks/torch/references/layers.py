@@ -75,7 +75,7 @@ def npu_rotary_mul(
     if rotate is not None:
         turned = input @ rotate.detach().to(input.dtype)
     elif rotary_mode == "half":
-        first, second = input.chunk(2, -1)
+        first, second = input.unflatten(-1, (2, -1)).unbind(-2)
         turned = torch.cat((-second, first), -1)
     elif rotary_mode == "interleave":
         turned = torch.stack((-input[..., 1::2], input[..., ::2]), -1).flatten(-2)

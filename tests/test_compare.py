@@ -1,0 +1,144 @@
+"""Two dtypes, or a rewrite and its reference. tests/test_conformance.py compares devices."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from fixtures.architectures import ARCHITECTURES
+from fixtures.faults import KERNELS
+from fixtures.small import MLP
+from tests.support import blamed
+
+REWRITE = """
+    class Rewrite(nn.Module):
+        def __init__(self, original):
+            super().__init__()
+            self.up, self.scale, self.down = map(copy.deepcopy, (original.fc1, original.norm, original.fc2))
+
+        def forward(self, x):
+            hidden = self.up(x)
+            hidden = {activation}
+            return self.down(self.scale(hidden)) + x
+
+    def test(msprobe):
+        original = MLP()
+        rewrite = Rewrite(original)
+        {edit}
+        names = {names}
+        msprobe.compare(
+            rewrite, (torch.randn(8, 32),), target="cpu", reference=original, mapping=names, backward=True
+        )
+"""
+
+
+def rewrite(project, activation="F.gelu(hidden)", edit="", names=None):
+    names = names or {"up": "fc1", "scale": "norm", "down": "fc2"}
+    return project.write(
+        "\n    import copy\n" + REWRITE.format(activation=activation, edit=edit, names=names)
+    )
+
+
+def comparing(project, arguments, fault="nullcontext()"):
+    return project.write(f"""
+        def test(msprobe):
+            model, x = MLP(), torch.randn(256, 32)
+            with {fault}:
+                msprobe.compare({arguments})
+    """)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", torch.float16, ("cpu", "fp64")], ids=str)
+@pytest.mark.parametrize("name", ["convnet", "llama_eager_padded", "bert", "lstm"])
+def test_healthy_in_another_dtype(msprobe, name, dtype):
+    model, step = ARCHITECTURES[name](torch.float32)
+    calls = []
+    with model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
+        step()
+    report = msprobe.compare(model, *calls[0], target=dtype, backward=True)
+    table = report.to_dataframe()
+    gradients = table[table.kind == "gradient"]
+    assert len(gradients) == len(list(model.parameters()))
+    assert set(gradients.status) == {"passed"}
+
+
+def test_fault_beneath_the_inherited_error(project):
+    fault = "scaled(aten.native_layer_norm.default, 1.02, dtypes=[torch.bfloat16])"
+    report = comparing(project, "model, (x,), target=torch.bfloat16, backward=True", fault).check()
+    assert blamed(report) == [("layer_norm", "forward")]
+    assert "cpu in bfloat16 against cpu" in report["text"]
+
+
+def test_repro(project):
+    fault = "KERNELS['tail_unwritten'](dtypes=[torch.float16])"
+    report = comparing(project, "model, x, target='float16'", fault).check()
+    assert report["culprit"]["module"] == "act"
+    project.reproduces(report, KERNELS["tail_unwritten"]())
+
+
+def test_overflow_in_the_narrower_dtype(project):
+    report = comparing(project, "lambda x: (x * 300).square().mean(), x, target='float16'").check()
+    assert (report["culprit"]["op"], report["culprit"]["cause"]) == ("square", "non-finite")
+
+
+def test_the_model_is_left_as_it_was(msprobe):
+    model = nn.Sequential(nn.ReLU(inplace=True), MLP(), nn.BatchNorm1d(32), nn.Dropout())
+    model[1].fc1.weight.grad = torch.ones(64, 32)
+    x = torch.randn(16, 32)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    assert msprobe.compare(model, (x,), target=torch.bfloat16, backward=True).compared > 20
+    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == ["1.fc1.weight"]
+    assert model[1].fc1.weight.grad.eq(1).all()
+
+
+def test_equivalent_rewrite(project):
+    report = rewrite(project, "hidden * 0.5 * (1 + torch.erf(hidden / 2**0.5))").check()
+    assert report["passed"]
+    assert ("down.weight.grad", "passed") in [(row["name"], row["status"]) for row in report["ops"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "op", "cause"),
+    [
+        ({"activation": "F.gelu(hidden, approximate='tanh')"}, "gelu", "arguments"),
+        ({"activation": "F.silu(hidden)"}, "silu", "structure"),
+        ({"edit": "rewrite.scale.eps = 1e-3"}, "layer_norm", "arguments"),
+        ({"edit": "rewrite.down.reset_parameters()"}, "linear", "parameters"),
+    ],
+)
+def test_wrong_rewrite(project, change, op, cause):
+    report = rewrite(project, **change).check()
+    assert (report["culprit"]["op"], report["culprit"]["cause"]) == (op, cause)
+    assert "golden" not in report["text"].partition("NumericalMismatch")[2]
+
+
+def test_mapping_with_stars(msprobe):
+    reference = nn.Sequential(MLP(), MLP())
+    model = nn.Sequential()
+    model.add_module("layers", copy.deepcopy(reference))
+    report = msprobe.compare(
+        model, torch.randn(4, 32), target="cpu", reference=reference, mapping={"layers.*": "*"}, backward=True
+    )
+    assert "layers.1.fc2.bias.grad" in set(report.to_dataframe().query("status == 'passed'").name)
+
+
+def test_mapping_the_wrong_way_round(project):
+    rewrite(project, names={"fc1": "up"}).error("*the value 'up'*Keys name the model's parts*")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model, x, target='gpu'", "*'gpu' is not a torch device*"),
+        ("model, x, target=torch.int8", "*target= takes a device, a floating-point dtype or both*"),
+        ("model, x, target='cpu', mapping={'a': 'b'}", "*Pass reference= too*"),
+        ("model, x, target='cpu', reference=model, mapping=['a']", "*mapping= takes a dict*"),
+        ("model, x, [1], target='cpu'", "*kwargs takes a dict*"),
+        ("x, model, target='cpu'", "*takes a module or a function first, not Tensor*"),
+        ("torch.argmax, x, target='cpu', backward=True", "*needs an output that has a gradient*"),
+    ],
+)
+def test_mistakes(project, arguments, message):
+    comparing(project, arguments).error(message)

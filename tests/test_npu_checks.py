@@ -1,0 +1,130 @@
+"""What checks do about an npu's fused ops, formats, switches and flags, on the simulated device."""
+
+import sys
+
+import pytest
+import torch
+
+from pytest_msprobe import NumericalMismatch
+from tests.support import blamed
+from tests.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
+
+FUSED_FAULTS = {
+    "rms_norm_ignores_epsilon": ("npu_rms_norm", "forward"),
+    "rotary_pairs_interleaved": ("npu_rotary_mul", "forward"),
+    "swiglu_backward_halves_swapped": ("npu_swiglu", "backward"),
+    "attention_drops_mask": ("npu_fusion_attention", "forward"),
+    "attention_grad_skips_scale": ("npu_fusion_attention", "backward"),
+    "adam_w_skips_weight_decay": ("npu_apply_adam_w", "forward"),
+}
+
+
+@needs_simulator
+def test_on_the_simulated_device():
+    run_on_device(f"{__file__}::TestChecks")
+
+
+def fused_calls(dtype, only=None):
+    """A function that makes the sample calls of the fused ops, and their backward where they have one."""
+    from fixtures.simulated_npu import fused, fused_samples
+
+    calls = [call for call in fused_samples.samples("npu", dtype) if only in (None, call[0])]
+
+    def run():
+        for name, args, kwargs in calls:
+            if name in fused.DERIVATIVES:
+                args = [args[0].detach().requires_grad_(), *args[1:]]
+            result = getattr(sys.modules["torch_npu"], name)(*args, **kwargs)
+            first = result[0] if isinstance(result, tuple | list) else result
+            if first is not None and first.requires_grad:
+                first.backward(first.detach().cos())
+
+    return run, {name for name, _, _ in calls}
+
+
+class TestChecks:
+    __test__ = ON_DEVICE
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+    def test_sound_fused_ops(self, msprobe, dtype):
+        run, names = fused_calls(dtype)
+        with msprobe.shadow() as check:
+            run()
+        assert names <= set(check.report.to_dataframe().query("status == 'passed'").op)
+        assert check.report.coverage["not_compared"] == []
+
+    @pytest.mark.parametrize("fault", FUSED_FAULTS)
+    def test_faulty_fused_ops(self, project, fault):
+        from fixtures.simulated_npu import fused
+
+        setup = f"""
+            from fixtures.simulated_npu import fused
+            from tests.test_npu_checks import fused_calls
+            run, _ = fused_calls(torch.float32, {FUSED_FAULTS[fault][0]!r})
+        """
+        report = project.shadow("run()", setup=setup, fault=f"fused.plant({fault!r})")
+        assert blamed(report)[0] == FUSED_FAULTS[fault]
+        assert "import torch_npu" in project.reproduces(report, fused.plant(fault))
+
+    def test_hf32_widens_the_limit_only_if_declared(self, msprobe, monkeypatch, project):
+        from fixtures import simulated_npu
+
+        x = torch.randn(64, 64).npu()
+        with (
+            pytest.raises(NumericalMismatch, match=r"mm \(forward"),
+            simulated_npu.plant("silent_tf32"),
+            msprobe.shadow(),
+        ):
+            torch.mm(x, x)
+        monkeypatch.setattr(torch.npu.matmul, "allow_hf32", True)
+        with msprobe.shadow() as check:
+            torch.mm(x, x)
+        assert 1e-4 < check.report.to_dataframe().error[0] < 1e-3
+        report = project.shadow("x.npu() @ x.T.npu()", fault="scaled(aten.mm.default, device='npu')")
+        [file] = (project.path / report["repro"]).glob("*_small.py")
+        assert "torch.npu.matmul.allow_hf32 = True" in file.read_text()
+
+    def test_saturation(self, msprobe, monkeypatch):
+        monkeypatch.setenv("INF_NAN_MODE_FORCE_DISABLE", "1")
+        torch.npu.clear_npu_overflow_flag()
+        x = torch.full((4,), 6e4, dtype=torch.float16).npu()
+        with msprobe.shadow() as check:
+            assert (x.neg() * 2).min().item() == -65504
+        [note] = check.report.to_dict()["notes"]
+        assert note.startswith("mul at tests/test_npu_checks.py")
+        assert torch.npu.get_npu_overflow_flag()  # a gradient scaler still needs it
+        torch.npu.clear_npu_overflow_flag()
+
+    def test_private_format_reaches_the_repro(self, project):
+        from fixtures.faults import aten, plant
+
+        torch_npu = sys.modules["torch_npu"]
+
+        def faulty(sound, x):
+            return sound(x) * (2 if torch_npu.get_npu_format(x) == 29 else 1)
+
+        setup = "import torch_npu; torch.npu.config.allow_internal_format = True\n"
+        setup += "y = torch_npu.npu_format_cast(x.detach().npu(), 29)"
+        with plant(aten.exp.default, faulty, device="npu"):
+            report = project.shadow("y.exp()", setup=setup)
+        assert "npu_format_cast" in project.reproduces(report, plant(aten.exp.default, faulty, device="npu"))
+
+    def test_kernel_dump(self, project):
+        report = project.shadow("model.npu()(x.npu()); F.gelu(x)", "kernel_dump='gelu'")
+        dumped = [
+            path.name.partition(".")[0] for path in project.path.glob("out/kernels/*/step0/act-gelu.*/0/*")
+        ]
+        assert dumped == ["gelu"]
+        assert report["notes"] == ["kernel_dump= needs an npu, and gelu ran on cpu"]
+
+    def test_what_the_baseline_cannot_redo(self, project):
+        setup = """
+            class Twice(torch.autograd.Function):
+                forward = staticmethod(lambda ctx, x: x + x)
+            y = x.detach().npu()
+        """
+        report = project.shadow("Twice.apply(torch.rand_like(y)).double().sum()", setup=setup)
+        gaps = {gap["op"]: gap["reason"] for gap in report["coverage"]["not_compared"]}
+        assert gaps.keys() == {"Twice", "rand_like"}
+        assert "register_reference" in gaps["Twice"]
+        assert report["passed"]

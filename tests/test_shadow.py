@@ -1,0 +1,237 @@
+"""The shadow check, with the CPU as both device and baseline."""
+
+import sys
+from fnmatch import fnmatch
+
+import pytest
+import torch
+
+from fixtures.architectures import ARCHITECTURES, PRETRAINED
+from fixtures.faults import KERNELS, aten
+from fixtures.scenarios import SCENARIOS
+from fixtures.small import MLP, same_bits, scaled
+from tests.support import blamed
+
+STEP = "model(x).square().sum().backward()"
+FAULTS = {s.fault: s for s in SCENARIOS[::-1] if s.fault in KERNELS and s.architecture not in PRETRAINED}
+
+
+@pytest.mark.parametrize("scenario", FAULTS.values(), ids=FAULTS)
+def test_known_faults(project, scenario):
+    project.configure("[tool.pytest-msprobe]\nshrink_seconds = 0")
+    report = project.write(f"""
+        from fixtures.architectures import ARCHITECTURES
+
+        def test(msprobe):
+            model, step = ARCHITECTURES[{scenario.architecture!r}](torch.float32)
+            with KERNELS[{scenario.fault!r}](), msprobe.shadow(model):
+                step()
+    """).check()
+    culprit = report["culprit"]
+    assert (culprit["op"], culprit["phase"], culprit["cause"]) == (
+        scenario.op,
+        scenario.phase,
+        scenario.cause,
+    )
+    assert fnmatch(culprit["module"], scenario.module)
+    project.reproduces(report, KERNELS[scenario.fault]())
+
+
+@pytest.mark.parametrize("level", ["mix", "kernel"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["convnet_adamw", "vit", "gru", "decoder"])
+def test_healthy_models(msprobe, name, dtype, level):
+    model, step = ARCHITECTURES[name](dtype)
+    with msprobe.shadow(model, level=level) as check:
+        step()
+    assert check.report.coverage["compared"] == check.report.coverage["calls"] > 10
+
+
+def test_each_faulty_op_is_listed_once(project):
+    fault = "scaled(aten.gelu.default), KERNELS['norm_gradient_scaled']()"
+    report = project.shadow(f"for _ in range(3): {STEP}", fault=fault)
+    assert blamed(report) == [("gelu", "forward"), ("layer_norm", "backward")]
+    assert report["culprit"]["count"] == report["other_faults"][0]["count"] == 3
+    assert report["culprit"]["worst"]["error"] == pytest.approx(0.01, rel=1e-3)
+    assert "wrong in 3 of 3; worst 1.0e-02" in report["text"]
+    assert f"{report['coverage']['calls']} calls (8 operators) were redone on cpu" in report["text"]
+    assert "golden" not in report["text"].partition("NumericalMismatch")[2]
+    assert {row["op"] for row in report["ops"] if row["status"] == "failed"} == {"gelu", "layer_norm"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_one_wrong_element(project, dtype):
+    setup = f"""
+        x = (torch.rand(512, 512) + 1).to(torch.{dtype})
+
+        def faulty(sound, x):
+            result = sound(x)
+            result[77, 5] *= 1.25
+            return result
+    """
+    report = project.shadow("x.sqrt()", setup=setup, fault="plant(aten.sqrt.default, faulty)")
+    assert "1 of 262144 elements is wrong; [77, 5]" in report["text"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "F.layer_norm(x / 1000 + 100, [32]).square().sum().backward()",
+        "(x * 40).softmax(-1).mul(x.detach()).sum().backward()",
+        "(x + 8).tanh().sum().backward()",
+        "(x - x.mean()).sum()",
+        "x.round().topk(5).values.sum().backward()",
+        "x.detach().div(0).nan_to_num().sign().sort()",
+        "torch.linalg.svd(x, full_matrices=False).U.sum().backward()",
+        "F.rms_norm(x / 1000, [32]).sum().backward()",
+        "y = x.detach().repeat(8, 1); torch.mul(y, 3, out=y); y[1:].add_(y[:1])",
+        "y = x.repeat(8, 1) * 2; z = y.sigmoid(); y.zero_(); z.sum().backward()",
+        "y = x * 2; y[:, :4].mul_(x[:, 4:8]); y.sum().backward()",
+        "nn.BatchNorm1d(32)(x).square().sum().backward()",
+        "with torch.autocast('cpu', torch.bfloat16): model(x).float().square().sum().backward()",
+        "with torch.inference_mode(): model(x).view(torch.int32).sum()",
+        "torch.fft.rfft(x).conj().abs().sum().backward()",
+        "F.dropout(x.T, 0.3).sum().backward(); F.dropout2d(x.view(8, 8, 4, 8) * 1, inplace=True)",
+        "F.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=0.5).sum().backward()",
+        "torch.multinomial(torch.rand(4, 9), 2); torch.empty(9).normal_()",
+    ],
+)
+def test_hard_but_sound(project, body):
+    assert project.shadow(body)["passed"]
+
+
+def test_dropout_is_redone_with_its_mask(project):
+    report = project.shadow("F.dropout(x, 0.25)", fault="scaled(aten.div_.Scalar)")
+    assert blamed(report) == [("dropout", "forward")]
+
+
+@pytest.mark.parametrize("rows", [4, 4096], ids=["small", "large"])
+def test_undeclared_write(project, rows):
+    fault = "KERNELS['overwrites_input']()"
+    report = project.shadow("F.silu(y)", setup=f"y = torch.randn({rows}, 8)", fault=fault)
+    assert "it overwrites its argument 0" in report["text"]
+    project.reproduces(report, KERNELS["overwrites_input"]())
+
+
+def test_statistics_that_are_not_updated(project):
+    setup = """
+        def faulty(sound, x, weight, bias, mean, variance, *rest):
+            return sound(x, weight, bias, mean.clone(), variance, *rest)
+    """
+    report = project.shadow(
+        "nn.BatchNorm1d(32)(x)", "", setup, "plant(aten.native_batch_norm.default, faulty)"
+    )
+    assert blamed(report) == [("batch_norm", "forward")]
+
+
+def test_watching_changes_no_bit(msprobe):
+    def work():
+        model = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3)
+        out = model(torch.randn(5, 2, 16))
+        out.square().sum().backward()
+        return out, [parameter.grad for parameter in model.parameters()]
+
+    same_bits(msprobe.shadow(), work)
+
+
+@pytest.mark.parametrize(
+    ("options", "faults"),
+    [
+        ("ops='gelu'", [("gelu", "forward")]),
+        ("ops=['linear', 'layer_norm']", []),
+        ("exclude='gelu'", []),
+        ("exclude='fc*'", [("gelu", "forward")]),
+        ("modules='fc?'", []),
+        ("tolerance={'op': 'gelu', 'rel_l2': 0.02}", []),
+        ("tolerance={'op': 'gelu', 'ignore': True}", []),
+    ],
+)
+def test_allow_and_deny(project, options, faults):
+    report = project.shadow(STEP, options, fault="scaled(aten.gelu.default)")
+    assert (blamed(report), report["passed"]) == (faults, not faults)
+
+
+@pytest.mark.parametrize(
+    ("standard", "dtype", "passing", "failing"),
+    [
+        ("binary", "float", 1, 1 + 2e-7),
+        ("absolute", "float", 1 + 2e-7, 1 + 2e-6),
+        ("ulp", "float", 1 + 2e-6, 1 + 2e-5),
+        ("ulp", "half", 1, 1.002),
+        ("thousandths", "float", 1.0009, 1.0011),
+        ("benchmark", "float", 1, 1.001),
+        ("benchmark", "bfloat16", 1, 1.05),
+    ],
+)
+def test_standards(project, standard, dtype, passing, failing):
+    options, setup = f"tolerance={{'standard': {standard!r}}}", f"y = (torch.rand(4096) + 1).{dtype}()"
+    reports = [
+        project.shadow("y.reciprocal()", options, setup, f"scaled(aten.reciprocal.default, {factor})")
+        for factor in (passing, failing)
+    ]
+    assert [report["passed"] for report in reports] == [True, False]
+    assert f'standard = "{standard}"' in reports[1]["text"]
+
+
+OWN_OP = """
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2 * ctx.saved_tensors[0] ** 2
+"""
+
+
+def test_own_op_needs_a_reference_for_its_formula(project):
+    alone = project.shadow("Cube.apply(x).sum().backward()", setup=OWN_OP)
+    assert alone["passed"]
+    assert "Cube: redone by the same code" in alone["notes"][0]
+    setup = OWN_OP + "\n    msprobe.register_reference(Cube, lambda x: x * x * x)"
+    assert blamed(project.shadow("Cube.apply(x).sum().backward()", setup=setup)) == [("Cube", "backward")]
+
+
+def test_gaps_are_reported(project):
+    setup = "msprobe.register_reference('gelu', lambda x: 1 / 0); msprobe.register_reference('idle', abs)"
+    report = project.shadow("model(x); x.to_sparse().sum()", setup=setup)
+    reasons = {gap["op"]: gap["reason"] for gap in report["coverage"]["not_compared"]}
+    assert reasons == {"gelu": "its reference raised TypeError", "sum": "it cannot be run again on its own"}
+    assert "gelu (1x): its reference raised" in report["text"]
+    assert "the reference for idle was not used" in report["text"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("shadow(baseline='gpu')", "*'gpu' is not a torch device*"),
+        ("shadow(baseline=torch.float64)", "*baseline= takes a device*"),
+        ("shadow(basline='cpu')", "*Did you mean 'baseline'?"),
+        ("shadow(level='module')", "*level='module' has no meaning*"),
+        ("shadow(ops='gleu')", "*ops='gleu' matches nothing*"),
+        ("shadow(tolerance={'standard': 'upl'})", "*unknown standard 'upl'. Did you mean 'ulp'?"),
+        ("shadow(tolerance={'ignore': True})", "*compared nothing*"),
+    ],
+)
+def test_mistakes(project, call, message):
+    project.write(f"def test(msprobe):\n    with msprobe.{call}:\n        F.gelu(torch.ones(3))").error(
+        message
+    )
+
+
+def test_memory_does_not_grow(msprobe):
+    """Dead tensors are forgotten in batches, so the low points are what counts."""
+    model, x, blocks = MLP(), torch.randn(8, 32), []
+    with msprobe.shadow(model) as check:
+        for _ in range(450):
+            model(x).sum().backward()
+            blocks.append(sys.getallocatedblocks())
+    assert min(blocks[300:]) - min(blocks[150:300]) < check.report.coverage["calls"] / 3 / 2
+
+
+def test_a_fault_does_not_set_its_own_limit(project):
+    report = project.shadow("x.bfloat16().exp()", fault="scaled(aten.exp.default, 1.03)")
+    assert blamed(report) == [("exp", "forward")]
+    project.reproduces(report, scaled(aten.exp.default, 1.03))
