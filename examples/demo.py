@@ -31,8 +31,8 @@ def main():
     act(
         "Check with a tanh kernel that leaves its last 16 outputs unwritten", CHECK, faulty=True, passes=False
     )
-    [repro] = (ROOT / WORK).glob("repros/*/test_*.py")
-    print(f"\n### The repro needs neither the model nor the plugin\n{repro.read_text()}", end="")
+    [repro] = (ROOT / WORK).glob("repros/*/test_*_small.py")
+    print(f"\n### The shrunk repro needs neither the model nor the plugin\n{repro.read_text()}", end="")
     folder = [str(repro.parent.relative_to(ROOT))]
     act("It fails with the faulty kernel", folder, faulty=True, passes=False)
     act("And passes with the sound one", folder)

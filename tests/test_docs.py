@@ -29,7 +29,8 @@ def test_python_example(project, code):
     project.pytester.makepyfile(test_example=code)
     project.record()
     result = project.run()
-    result.assert_outcomes(passed=code.count("def test_"))
+    assert result.ret == 0
+    assert result.parseoutcomes()["passed"] >= code.count("def test_")
     assert "warning" not in result.stdout.str()
 
 
@@ -52,5 +53,5 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8")
         assert not anchor or anchor in [
-            title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
+            title.lower().replace(" ", "-").replace("'", "") for title in re.findall(r"^#+ (.*)", text, re.M)
         ]

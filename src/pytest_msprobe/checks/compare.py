@@ -56,9 +56,10 @@ class _Comparing:
         other = "the baseline" if comparison.reference is None else "the reference"
         for finding in report.verdict.findings:
             finding.detail = finding.detail.replace("the golden", other)
-        report.verdict.notes[:] = [
-            note.replace("the golden", other) for note in report.notes if "blunts" not in note
-        ]
+        # Casts come and go with the dtype, and the shadow sees what inherited error hides.
+        expected = ("inherited error", *("the ops changed",) * (comparison.reference is None))
+        notes = [note for note in report.notes if self._shadowing is None or not note.startswith(expected)]
+        report.verdict.notes[:] = [note.replace("the golden", other) for note in notes]
         if self._shadowing is not None:
             _merge(report, self._shadowing.conclude())
         whose = "" if comparison.reference is None else "the reference on "

@@ -42,6 +42,11 @@ def rounding(eps: float, terms: float = 1) -> float:
     return 1.5 * eps + min(eps, EPS32) * (16 + math.sqrt(terms))
 
 
+def partial_sums(terms: float) -> float:
+    """Where large partial sums cancel in the end, their rounding is this many epsilons of the magnitudes."""
+    return 2 + math.sqrt(math.sqrt(terms))
+
+
 def half_sums(op: Op, inputs: Iterable[Value], output: Value) -> float:
     """torch's own CPU kernels sum the gradients of a norm's weight and bias in the half type itself."""
     eps = eps_of(output.dtype)

@@ -75,6 +75,13 @@ class Look:
         error, ours = difference.error, difference.gauge(gap(output, reference), reference)
         if error > floor or ours > floor:
             floor += allowed.cancellation * size(self._runs.conditioning) * self._runs.repeatable
+        if error > floor or ours > floor:
+            floor += (
+                SLACK
+                * limits.partial_sums(allowed.terms)
+                * size(self._runs.magnitudes)
+                * self._runs.repeatable
+            )
         if allowed.any_sign and len(golden.shape) > 1 and max(error, ours) > 0.1:
             magnitudes = difference.gauge(gap(np.abs(output), np.abs(reference)), reference)
             if magnitudes <= max(floor, limits.ceiling(self._eps)):

@@ -87,6 +87,12 @@ class Reruns:
         return self._moved(self._rounded(min(self.eps, EPS32)), self.reference, precise=self.precise)
 
     @cached_property
+    def magnitudes(self) -> Arrays:
+        """The effect of raising every input by that rounding: large where the partial sums are."""
+        raised = {slot: x + min(self.eps, EPS32) * np.abs(x) for slot, x in self.inputs.items()}
+        return self._moved(raised, self.reference, precise=self.precise)
+
+    @cached_property
     def jitter(self) -> Arrays:
         """The noise of the kernel's own arithmetic, seen by changing the last bit of its inputs."""
         return self._moved(self._rounded(self.eps), self.witness.rerun({}, precise=False), precise=False)
@@ -97,7 +103,8 @@ class Reruns:
             if not (error := self._errors.get(slot, 0.0)):
                 continue
             body = np.where(np.isfinite(x) & ~is_mask(x), x, 0.0)
-            typical = norm(body) / math.sqrt(x.size)
+            # Below the smallest normal number, an error is measured against that number.
+            typical = max(norm(body) / math.sqrt(x.size), FLOATS[self._dtypes[slot]].tiny)
             # However few elements differ, each of them differs by at least its last bit.
             size = max(reach * error, eps_of(self._dtypes[slot]) if ties else 0.0)
             noise = (

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import arguments, catalog, host, private
+from pytest_msprobe.frameworks.torch import arguments, catalog, host
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 
@@ -21,9 +21,9 @@ from pytest_msprobe.trace.dtypes import EPS32, eps_of
 TIED_TO_DTYPE = re.compile(r"nan_to_num|nextafter|matrix_rank|pinv|lstsq|fake_quantize")
 
 
-def ideal_kernels(sign: int = 0) -> KernelMode:
+def ideal_kernels(sign: int, *, backward: bool) -> KernelMode:
     """With a ``sign``, each result is also off in its last bit or two; the other sign mirrors the errors."""
-    return KernelMode(partial(_ideally, sign, np.random.default_rng(0)))
+    return KernelMode(partial(_ideally, sign, backward, np.random.default_rng(0)))
 
 
 def _widen(_: str, leaf: Any) -> Any:
@@ -35,7 +35,12 @@ def _widen(_: str, leaf: Any) -> Any:
 
 
 def _ideally(
-    sign: int, random: np.random.Generator, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    sign: int,
+    backward: bool,
+    random: np.random.Generator,
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     function, named = catalog.describe(func, True), arguments.by_name(args, kwargs)
     given = arguments.tensors_in(named, "")
@@ -61,7 +66,7 @@ def _ideally(
             if sign and slot not in given and values.dtype.kind in "fc":
                 eps = eps_of(host.dtype_name(ours[slot]))
                 # Half types are computed in float32, but stock backward kernels round on the way.
-                unit = max(min(eps, EPS32), eps / 2 if private.graph_task() >= 0 else 0.0)
+                unit = max(min(eps, EPS32), eps / 2 if backward else 0.0)
                 values = values * (1 + sign * unit * random.choice((-1.0, 1.0), values.shape))
             host.write(ours[slot], values)
     return result

@@ -178,7 +178,11 @@ class Redo:
         return replace(snapshot, arguments=arguments.rebuild(snapshot.arguments, "", rounded))
 
     def _own(self, last_bit: int) -> Arrays:
-        with nullcontext() if self.independent and not last_bit else ideal_kernels(last_bit):
+        with (
+            nullcontext()
+            if self.independent and not last_bit
+            else ideal_kernels(last_bit, backward=bool(self._snapshot.backward))
+        ):
             return self._run(self._on_baseline, Manner(str(self._baseline)), {})
 
     @cached_property

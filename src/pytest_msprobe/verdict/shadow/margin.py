@@ -12,6 +12,7 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.verdict.limits import partial_sums
 from pytest_msprobe.verdict.reruns import gap
 from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
 from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Subject, Way
@@ -68,8 +69,7 @@ class Margin:
             key = (size, sign)
             inputs = None if key in self._runs else self._nudged(size, coarse, 0, sign)
             yield "the effect of rounding on these inputs", self._run(key, "precise", inputs).get(slot)
-        # Where large partial sums cancel in the end, their rounding goes with the sum of the magnitudes.
-        size = min(rounding.eps or EPS32, EPS32) * (2 + rounding.terms**0.25)
+        size = min(rounding.eps or EPS32, EPS32) * partial_sums(rounding.terms)
         raised = {slot: x + size * np.abs(x) for slot, x in self._nudged(0.0, 0.0, 0).items()}
         yield "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
         for way in _LAST_BIT:

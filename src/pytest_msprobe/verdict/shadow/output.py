@@ -74,6 +74,11 @@ class Floats:
     def _sound_error(self) -> float:
         return SLACK * norm(self._spread) / self._rounding.scale(norm(gap(self.exact, 0.0)), self.exact.size)
 
+    def _along_rows(self, spread: Array) -> Array:
+        """One element's spread can be small by chance, in a row that is ill-conditioned as a whole."""
+        width = self._shape[-1] if self._shape else 1
+        return np.repeat(spread.reshape(-1, width).mean(-1), width) if spread.size % width == 0 else spread
+
     def _judge_group(self, group: Array) -> Outcome:
         rounding, count = self._rounding, int(group.sum())
         size = np.where(group, np.abs(self.exact), 0.0)
@@ -86,7 +91,9 @@ class Floats:
         off = np.where(group & ~(steps & (self._off <= SLACK * self._spread)), self._off, 0.0)
         error, floor, measured = norm(off) / scale, rounding.of_norm(count), SLACK * norm(smooth) / scale
         limit, source = max(measured, floor), self._source if measured > 2 * floor else "rounding"
-        allowed = base + 3 * SLACK * (self._spread + norm(smooth) / math.sqrt(count))
+        allowed = base + 3 * SLACK * (
+            self._spread + norm(smooth) / math.sqrt(count) + self._along_rows(smooth)
+        )
         wrong = off > allowed
         few = 0 < wrong.sum() <= count / 2
         detail = _wrong(wrong, self.ours, self.exact, self._shape) if few else ""
