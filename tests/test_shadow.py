@@ -93,11 +93,29 @@ def test_one_wrong_element(project, dtype):
         "torch.fft.rfft(x).conj().abs().sum().backward()",
         "F.dropout(x.T, 0.3).sum().backward(); F.dropout2d(x.view(8, 8, 4, 8) * 1, inplace=True)",
         "F.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=0.5).sum().backward()",
+        "F.interpolate(x.repeat(2, 3)[None, None], (500, 375), mode='bilinear').square().sum().backward()",
+        "F.interpolate(torch.randn(1, 1, 60, 82, requires_grad=True), (222, 222)).square().sum().backward()",
+        "torch.ones(1 << 20).div(3).norm()",
+        "nn.BatchNorm2d(4)(torch.randn(16, 4, 112, 112).add(3).to(memory_format=torch.channels_last))",
+        "x.bfloat16()[torch.randint(4, (2048,))].mul(torch.randn(2048, 32).add(0.5)).sum().backward()",
         "torch.multinomial(torch.rand(4, 9), 2); torch.empty(9).normal_()",
     ],
 )
 def test_hard_but_sound(project, body):
     assert project.shadow(body)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("body", "kernel"),
+    [
+        ("F.interpolate(x[None, None], (100, 75), mode='bilinear')", "upsample_bilinear2d"),
+        ("F.interpolate(x[None, None], scale_factor=2)", "upsample_nearest2d"),
+        ("x.norm()", "linalg_vector_norm"),
+        ("nn.BatchNorm2d(4)(x.view(2, 4, 16, 16))", "native_batch_norm"),
+    ],
+)
+def test_known_errors_of_stock_kernels_hide_no_fault(project, body, kernel):
+    assert not project.shadow(body, fault=f"scaled(aten.{kernel}.default, 1.0002)")["passed"]
 
 
 def test_dropout_is_redone_with_its_mask(project):

@@ -137,7 +137,11 @@ def nearby(draw: st.DrawFn, sample: Sample) -> Sample:
     assume(elements <= max(4 * sample.elements, _ROOM))
     cut, random = _cut(sample, picks), np.random.default_rng(draw(st.integers(0, 255)))
     changes = [_PLAIN[-1], *(_like(random, scale) for scale in (1.0, 1 / 64, 8.0)), _PLAIN[2]]
-    values = {slot: _changed(cut.values[slot], draw(st.sampled_from(changes))) for slot in _floats(sample)}
+    values = {}
+    for slot in _floats(sample):  # repeated values would make every grown matrix singular
+        grown = any(np.greater(cut.values[slot].shape, sample.values[slot].shape))
+        fresh = _changed(cut.values[slot], _like(random, 1.0)) if grown else cut.values[slot]
+        values[slot] = _changed(fresh, draw(st.sampled_from(changes)))
     arrangements = {
         slot: own if sample.freedom != "any" else draw(_arrangements(own))
         for slot, own in sample.arrangements.items()

@@ -39,6 +39,7 @@ class Allowance:
     half_sums: float = 0.0  # the error of summing in a half type, where stock kernels are known to
     update: float = 0.0  # how far an in-place op moved this tensor in the golden
     any_sign: bool = False
+    shortcut: bool = False  # one of the two runs has declared one, such as TF32
 
     @property
     def cancellation(self) -> float:
@@ -82,6 +83,8 @@ class Look:
                 * size(self._runs.magnitudes)
                 * self._runs.repeatable
             )
+        if allowed.shortcut and (error > floor or ours > floor):
+            floor += SLACK * size(self._runs.shortened) * self._runs.repeatable
         if allowed.any_sign and len(golden.shape) > 1 and max(error, ours) > 0.1:
             magnitudes = difference.gauge(gap(np.abs(output), np.abs(reference)), reference)
             if magnitudes <= max(floor, limits.ceiling(self._eps)):

@@ -119,7 +119,12 @@ class Pair:
         ):
             unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
             allowed = Allowance(
-                terms, unseen, half_sums, self._update(slot, theirs), bool(ANY_SIGN.search(self.op.op))
+                terms,
+                unseen,
+                half_sums,
+                self._update(slot, theirs),
+                bool(ANY_SIGN.search(self.op.op)),
+                bool(self.op.precision or self._golden.precision),
             )
             if evidence := self._look.examine(slot, golden, difference, allowed):
                 return evidence

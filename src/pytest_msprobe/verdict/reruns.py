@@ -93,6 +93,11 @@ class Reruns:
         return self._moved(raised, self.reference, precise=self.precise)
 
     @cached_property
+    def shortened(self) -> Arrays:
+        """The effect of rounding the inputs to the op's own precision, as TF32 does."""
+        return self._moved(self._rounded(self.eps / 2), self.reference, precise=self.precise)
+
+    @cached_property
     def jitter(self) -> Arrays:
         """The noise of the kernel's own arithmetic, seen by changing the last bit of its inputs."""
         return self._moved(self._rounded(self.eps), self.witness.rerun({}, precise=False), precise=False)

@@ -18,7 +18,7 @@ from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.pair import ANY_SIGN
 from pytest_msprobe.verdict.rules import Rule, RuleBook
-from pytest_msprobe.verdict.shadow import freedom, gaps
+from pytest_msprobe.verdict.shadow import freedom, gaps, stock
 from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
 from pytest_msprobe.verdict.shadow.margin import Margin
 from pytest_msprobe.verdict.shadow.output import Floats, judge_discrete
@@ -120,9 +120,8 @@ class Examination:
         terms = limits.terms(given, ours)
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
-        # Another device is measured against the stock kernel itself.
-        stock = op.device == "cpu" and not self._subject.independent
-        known = limits.half_sums(op, self._forms, Value(dtype, ours.shape)) if stock else 0.0
+        alone = op.device == "cpu" and not self._subject.independent
+        known = stock.known_error(op, self._forms, given, ours) if alone else 0.0
         return Rounding(dtype, eps, terms, known)
 
     def _judge(self, slot: str) -> Outcome:

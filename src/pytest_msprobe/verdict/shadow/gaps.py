@@ -34,7 +34,7 @@ class Rounding:
 
         Rounding has a long tail, and in float32 the norm shows any error that this limit is too wide for.
         """
-        return 4 * (self.eps + self.known) + 8192 * min(self.eps, EPS32)
+        return 4 * self.eps + 16 * self.known + 8192 * min(self.eps, EPS32)
 
     def scale(self, size: float, count: int) -> float:
         """Below the smallest normal number, rounding is absolute and devices may flush to zero."""
