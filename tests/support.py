@@ -55,6 +55,7 @@ class Project:
         )
         monkeypatch.setenv("COLUMNS", "200")
         pytester.makeini("[pytest]")
+        self.configure("[tool.pytest-msprobe]\nshrink_seconds = 0")
 
     def write(self, source, name="test_model"):
         self.pytester.makepyfile(**{name: HEADER + textwrap.dedent(source)})
@@ -62,6 +63,11 @@ class Project:
 
     def configure(self, text):
         (self.path / "pyproject.toml").write_text(textwrap.dedent(text))
+
+    def shrinking(self):
+        """It takes seconds for each failure, and so is on only where it is the subject."""
+        self.configure("")
+        return self
 
     def run(self, *arguments, changed=False, separately=False, **environment):
         with self._monkeypatch.context() as patch:

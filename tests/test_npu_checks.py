@@ -62,6 +62,8 @@ class TestChecks:
             from tests.test_npu_checks import fused_calls
             run, _ = fused_calls(torch.float32, {FUSED_FAULTS[fault][0]!r})
         """
+        if "attention" not in fault:  # its stand-in is slow
+            project.shrinking()
         report = project.shadow("run()", setup=setup, fault=f"fused.plant({fault!r})")
         assert blamed(report)[0] == FUSED_FAULTS[fault]
         assert "import torch_npu" in project.reproduces(report, fused.plant(fault))
@@ -81,7 +83,7 @@ class TestChecks:
             torch.mm(x, x)
         assert 1e-4 < check.report.to_dataframe().error[0] < 1e-3
         report = project.shadow("x.npu() @ x.T.npu()", fault="scaled(aten.mm.default, device='npu')")
-        [file] = (project.path / report["repro"]).glob("*_small.py")
+        [file] = (project.path / report["repro"]).glob("*.py")
         assert "torch.npu.matmul.allow_hf32 = True" in file.read_text()
 
     def test_saturation(self, msprobe, monkeypatch):
@@ -106,7 +108,7 @@ class TestChecks:
         setup = "import torch_npu; torch.npu.config.allow_internal_format = True\n"
         setup += "y = torch_npu.npu_format_cast(x.detach().npu(), 29)"
         with plant(aten.exp.default, faulty, device="npu"):
-            report = project.shadow("y.exp()", setup=setup)
+            report = project.shrinking().shadow("y.exp()", setup=setup)
         assert "npu_format_cast" in project.reproduces(report, plant(aten.exp.default, faulty, device="npu"))
 
     def test_kernel_dump(self, project):

@@ -85,7 +85,7 @@ def test_junit_properties(project, workers):
 @pytest.mark.parametrize("arguments", [[], ["--msprobe-out=out"]])
 def test_repros_are_not_collected_by_accident(project, arguments):
     project.pytester.makeini("[pytest]\nnorecursedirs = build")
-    project.write(FAULTY).record()
+    project.shrinking().write(FAULTY).record()
     project.run(*arguments, changed=True)
     [repro] = project.path.rglob("repros/*/test_*_small.py")
     project.run().assert_outcomes(passed=1)
@@ -106,7 +106,7 @@ def test_names_stay_text(project):
             with when_changed(scaled(aten.gelu.default)), msprobe.golden(model, name=name):
                 model[name](torch.randn(8, 32))
     """
-    report = project.blames(source, op="gelu")
+    report = project.shrinking().blames(source, op="gelu")
     assert "\x1b" not in report["text"]
     project.run(report["repro"]).assert_outcomes(passed=3)
 

@@ -13,6 +13,11 @@ from pytest_msprobe.repro.sample import Arrangement
 from tests.support import blamed
 
 
+@pytest.fixture
+def project(project):
+    return project.shrinking()
+
+
 def tensors(project, report, name):
     return load_file(project.path / report["repro"] / f"{name}.safetensors")
 
@@ -57,6 +62,17 @@ def test_layout_is_kept_where_it_matters(project):
 def test_sizes_among_the_arguments_follow(project):
     report = project.shadow("model(x)", fault="scaled(aten.native_layer_norm.default)")
     assert tensors(project, report, "small")["x0"].size <= 2
+
+
+def test_the_fault_of_a_golden_check_is_shrunk_too(project):
+    source = """
+        def test(msprobe):
+            with when_changed(KERNELS["tail_unwritten"]()), msprobe.golden():
+                F.silu(torch.randn(256, 256))
+    """
+    report = project.blames(source, op="silu")
+    assert tensors(project, report, "small")["x0"].size == 1
+    project.reproduces(report, KERNELS["tail_unwritten"]())
 
 
 def test_no_budget_keeps_the_original_alone(project):

@@ -18,7 +18,7 @@ FAULTS = {s.fault: s for s in SCENARIOS[::-1] if s.fault in KERNELS and s.archit
 
 @pytest.mark.parametrize("scenario", FAULTS.values(), ids=FAULTS)
 def test_known_faults(project, scenario):
-    project.configure("[tool.pytest-msprobe]\nshrink_seconds = 0")
+    project.shrinking()
     report = project.write(f"""
         from fixtures.architectures import ARCHITECTURES
 

@@ -36,7 +36,11 @@ def known_error(op: Op, forms: Collection[Value], given: Collection[Array], ours
         return unit * largest.size / (128 * (ours.size if op.phase == "forward" else 1))
     half_sums = limits.half_sums(op, forms, Value(ours.dtype.name, ours.shape))
     if _SPATIAL_NORM.search(op.op) and largest.ndim > 2:  # running sums, if channels are last
-        return half_sums + 2 * unit * math.sqrt(largest.size / largest.shape[1])
+        error = 2 * unit * math.sqrt(largest.size / largest.shape[1])
+        if op.phase == "backward" and ours.ndim == 1:  # an error in the mean, times the sum of the gradient
+            grad = wide(floats[-1])
+            error *= 1 + abs(float(grad.sum())) / (4 * norm(grad) or math.inf)
+        return half_sums + (error if math.isfinite(error) else 0.0)
     if eps <= EPS32:
         return 0.0
     if op.op in ("sum", "mean") and ours.size == 1:  # each thread rounds its share to the half type

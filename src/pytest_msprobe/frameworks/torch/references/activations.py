@@ -23,7 +23,7 @@ def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
 
 
 def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
-    gate, value = input.split([input.shape[dim] // 2] * 2, dim)  # unlike chunk, it refuses an odd size
+    gate, value = input.split_with_sizes([input.shape[dim] // 2] * 2, dim)  # chunk would take an odd size
     return F.silu(gate) * value
 
 
