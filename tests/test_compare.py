@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fixtures.architectures import ARCHITECTURES
-from fixtures.faults import KERNELS
-from fixtures.small import MLP
+from fixtures.faults import KERNELS, aten
+from fixtures.small import MLP, scaled
 from tests.support import blamed
 
 REWRITE = """
@@ -91,6 +91,32 @@ def test_the_model_is_left_as_it_was(msprobe):
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
     assert [name for name, p in model.named_parameters() if p.grad is not None] == ["1.fc1.weight"]
     assert model[1].fc1.weight.grad.eq(1).all()
+
+
+@pytest.mark.parametrize("form", ["method", "closure"])
+def test_a_function_brings_copies_of_its_modules(msprobe, form):
+    model, scale = nn.Sequential(MLP(), nn.BatchNorm1d(32)), torch.randn(32, 32)
+    function = model.forward if form == "method" else lambda x: model(x) @ scale
+    assert msprobe.compare(function, torch.randn(16, 32), target="bfloat16", backward=True).compared > 20
+    assert model[1].num_batches_tracked == 0
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_rewrite_that_works_in_chunks(msprobe):
+    class Chunked(nn.Sequential):
+        def forward(self, x):
+            return torch.cat([self[0](part) for part in x.chunk(2)])
+
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+    assert msprobe.compare(
+        Chunked(layer), x, target="cpu", reference=nn.Sequential(layer), backward=True
+    ).passed
+
+
+def test_repro_at_the_module_level(project):
+    fault = "scaled(aten.gelu.default, 1.5, dtypes=[torch.bfloat16])"
+    report = comparing(project, "model, x, target='bfloat16', level='module'", fault).check()
+    project.reproduces(report, scaled(aten.gelu.default, 1.5))
 
 
 def test_equivalent_rewrite(project):

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fixtures.architectures import ARCHITECTURES
 from fixtures.faults import KERNELS
+from fixtures.small import MLP
 from tests.support import blamed
 from tests.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
 
@@ -82,6 +84,21 @@ def test_dropout_and_autocast(msprobe, msprobe_device):
             loss = model(x).square().sum()
         loss.backward()
     assert check.report.coverage["compared"] == check.report.coverage["calls"] > 9
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_training_with_checkpoints(msprobe, msprobe_device, foreach):
+    model = torch.nn.Sequential(MLP(), torch.nn.Dropout(), MLP()).to(msprobe_device)
+    optimizer, x = (
+        torch.optim.AdamW(model.parameters(), foreach=foreach),
+        torch.randn(8, 32).to(msprobe_device),
+    )
+    with msprobe.shadow(model) as check:
+        for _ in range(2):
+            checkpoint(model, x, use_reentrant=False).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    assert check.report.coverage["not_compared"] == []
 
 
 def test_fuzz(msprobe, msprobe_device):

@@ -145,6 +145,7 @@ def test_fuzz_own_function_against_its_reference(project):
             return x.sum(-1)
         """
     )
+    project.pytester.syspathinsert()
     call = "kernels.tiled_sum, torch.randn(2, 8), reference=kernels.plain_sum"
     report = fuzzing(project, call, "import kernels").check()
     assert blamed(report) == [("tiled_sum", "forward")]
@@ -165,7 +166,7 @@ def test_fuzz_leaves_its_example_alone(msprobe):
         ("torch.ones(2), torch.exp", "*takes the op first*"),
         ("nn.GELU(), torch.ones(2)", "*Check a module with msprobe.shadow*"),
         ("torch.exp, torch.ones(2), examples=0", "*examples= takes a whole number*"),
-        ("torch.exp, torch.ones(2), reference=lambda: 0", "*compared nothing*reference raised TypeError*"),
+        ("torch.exp, torch.ones(2), reference=lambda: 0", "*was compared: its reference raised TypeError*"),
     ],
 )
 def test_fuzz_mistakes(project, call, message):

@@ -98,6 +98,8 @@ def test_one_wrong_element(project, dtype):
         "torch.ones(1 << 20).div(3).norm()",
         "nn.BatchNorm2d(4)(torch.randn(16, 4, 112, 112).add(3).to(memory_format=torch.channels_last))",
         "x.bfloat16()[torch.randint(4, (2048,))].mul(torch.randn(2048, 32).add(0.5)).sum().backward()",
+        "torch.autograd.grad(model(x).sum(), model.fc1.bias)",
+        "nn.GRU(32, 8, 2, dropout=0.3)(x[:6])[0].sum().backward(); F.gumbel_softmax(x)[0, 0].backward()",
         "torch.multinomial(torch.rand(4, 9), 2); torch.empty(9).normal_()",
     ],
 )
@@ -212,11 +214,65 @@ def test_own_op_needs_a_reference_for_its_formula(project):
     assert blamed(project.shadow("Cube.apply(x).sum().backward()", setup=setup)) == [("Cube", "backward")]
 
 
+def test_a_broken_reference_is_an_error(project):
+    project.write("""
+        def test(msprobe):
+            msprobe.register_reference("gelu", lambda: 0)
+            with msprobe.shadow():
+                F.gelu(torch.ones(2).exp())
+    """).error("*No call of gelu was compared: its reference raised TypeError*")
+
+
+@pytest.mark.parametrize("returned", ["grad * 2, None", "None, None"])
+def test_missing_gradient(project, returned):
+    setup = f"""
+        class Add(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, a, b: 2 * a + b)
+            backward = staticmethod(lambda ctx, grad: ({returned}))
+        msprobe.register_reference(Add, lambda a, b: 2 * a + b)
+    """
+    report = project.shadow("Add.apply(x, x.exp()).sum().backward()", setup=setup)
+    assert blamed(report) == [("Add", "backward")]
+    assert "it gives no grad." in report["text"]
+
+
+@pytest.mark.parametrize(
+    ("body", "kernel", "code", "fault"),
+    [
+        (
+            "(x.tanh() + x).square().sum().backward()",
+            "tanh_backward.default",
+            "a[0].copy_(sound(*a))",
+            "tanh",
+        ),
+        ("F.gelu(x).sum().backward()", "gelu_backward.default", "(sound(*a), a[1].data.mul_(2))[0]", "gelu"),
+        ("torch.linalg.svd(x)", "_linalg_svd.default", "[(r := sound(*a))[0].abs(), *r[1:]]", "linalg_svd"),
+        ("torch.linalg.svd(x)", "_linalg_svd.default", "[(r := sound(*a))[0], -r[1], r[2]]", "linalg_svd"),
+        ("torch.arange(8.0).add(0.5).round()", "round.default", "a[0].add(0.5).floor()", "round"),
+        ("F.gumbel_softmax(x)", "_softmax.default", "sound(*a) * 1.01", "gumbel_softmax"),
+        ("x.exp()", "exp.default", "sound(*a) * (0.95 + a[0].view(torch.int32) % 2 / 10)", "exp"),
+        (
+            "F.interpolate(x[None, None], (96, 48))",
+            "upsample_nearest2d.default",
+            "sound(*a) * 1.01",
+            "interpolate",
+        ),
+    ],
+)
+def test_faults_that_look_like_freedom_or_noise(project, body, kernel, code, fault):
+    report = project.shadow(body, fault=f"plant(aten.{kernel}, lambda sound, *a, **_: {code})")
+    assert report["culprit"]["op"] == fault
+
+
 def test_gaps_are_reported(project):
-    setup = "msprobe.register_reference('gelu', lambda x: 1 / 0); msprobe.register_reference('idle', abs)"
+    setup = "def declines(x, **_): raise NotImplementedError\n"
+    setup += "msprobe.register_reference('gelu', declines); msprobe.register_reference('idle', abs)"
     report = project.shadow("model(x); x.to_sparse().sum()", setup=setup)
     reasons = {gap["op"]: gap["reason"] for gap in report["coverage"]["not_compared"]}
-    assert reasons == {"gelu": "its reference raised TypeError", "sum": "it cannot be run again on its own"}
+    assert reasons == {
+        "gelu": "its reference raised NotImplementedError",
+        "sum": "it cannot be run again on its own",
+    }
     assert "gelu (1x): its reference raised" in report["text"]
     assert "the reference for idle was not used" in report["text"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,7 +40,15 @@ class _Comparing:
     def __init__(self, other: Trace, comparison: Comparison, setup: Setup, baseline: Baseline) -> None:
         self._comparison, self._other = comparison, other
         across = comparison.target != comparison.baseline
-        self._judging = Judging(other, setup, "", baseline, strict=False, any_dtype=across)
+        self._judging = Judging(
+            other,
+            setup,
+            "",
+            baseline,
+            strict=False,
+            any_dtype=across,
+            rewritten=comparison.reference is not None,
+        )
         self.builder = self._judging.builder
         apart = replace(setup, context=setup.context.with_suffix("-op"))
         shadowed = across and setup.options.level != "module"
@@ -75,7 +84,9 @@ def _merge(report: Report, shadowed: Report) -> None:
     others = [f for f in others if f.cause != "drift" or not own]
     verdict.findings[:] = sorted([*own, *others], key=lambda finding: finding.position)
     if own and verdict.findings[0] is own[0]:
-        report.reproduction = shadowed.reproduction
+        report.reproduction, shadowed.reproduction = shadowed.reproduction, report.reproduction
+    if shadowed.repro is not None:
+        shutil.rmtree(shadowed.repro, ignore_errors=True)
     failed = {(finding.op.name, finding.slot) for finding in own}
     for row in verdict.rows:
         row.status = "failed" if (row.op.name, row.slot) in failed else row.status

@@ -32,16 +32,17 @@ class _Fuzzing(Shadowing):
             return attempt.failed
 
         try:
-            search.explore(
-                trial.call.sample(), trial.failing(count), self._examples, self._setup.context.seed
-            )
+            sample = trial.call.sample()
         except NotRedone as reason:
             self.builder.note(f"{trial.op.op} was tried on the example alone: {reason}")
             return
-        if tried < self._examples / 10 and not self._tally.findings:
-            self.builder.note(
-                f"{trial.op.op} or its baseline refused all but {tried} of {self._examples} examples"
-            )
+        examples = -(-self._examples // 10) if sample.freedom == "values" else self._examples
+        search.explore(sample, trial.failing(count), examples, self._setup.context.seed)
+        for why, times in trial.refusals.items():
+            if why.startswith("the op") or (tried < examples / 10 and not self._tally.findings):
+                self.builder.note(
+                    f"{times} examples of {trial.op.op} ({trial.op.phase}) were passed over: {why}"
+                )
 
 
 def fuzz(

@@ -87,6 +87,7 @@ class Judging(_Run):
         *,
         strict: bool,
         any_dtype: bool = False,
+        rewritten: bool = False,
     ) -> None:
         known = (value.summary for value in golden.values if value.summary)
         super().__init__(Builder(setup.options, known), setup, shown)
@@ -97,8 +98,8 @@ class Judging(_Run):
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
         self._golden, self._strict = golden, strict
-        self._judge = Judge(self._trace, golden, setup.rules, any_dtype=any_dtype)
-        self._reproducer = Reproducer(self._trace, setup, baseline, golden)
+        self._judge = Judge(self._trace, golden, setup.rules, any_dtype=any_dtype, rewritten=rewritten)
+        self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
 
     def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)

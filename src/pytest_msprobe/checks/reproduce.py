@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -22,7 +23,16 @@ from pytest_msprobe.verdict.shadow.subject import NotRedone
 
 
 class Reproducer:
-    def __init__(self, trace: Trace, setup: Setup, baseline: Baseline, golden: Trace | None = None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        setup: Setup,
+        baseline: Baseline,
+        golden: Trace | None = None,
+        *,
+        any_dtype: bool = False,
+    ) -> None:
+        self._any_dtype = any_dtype
         self._trace, self._baseline, self._golden = trace, baseline, golden
         self._context, self._rules = setup.context, setup.rules
         self._seen = 0
@@ -76,6 +86,8 @@ class Reproducer:
         if finding.outcome is not None and finding.value is not None:
             return expect.from_baseline(finding.outcome, finding.value, case)
         elements = self._golden.elements(finding.golden) if self._golden and finding.golden else None
+        if self._any_dtype and finding.golden and finding.value:
+            finding.golden = replace(finding.golden, dtype=finding.value.dtype)
         return expect.from_golden(finding, case, elements)
 
     def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:

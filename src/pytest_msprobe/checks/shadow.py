@@ -57,6 +57,14 @@ class Shadowing:
         self.builder.selection.require_all_used()
         verdict = self._tally.verdict()
         verdict.notes += self.builder.notes
+        compared = {row.op.op for row in verdict.rows if row.ruling}
+        for name, _, reason in verdict.coverage.skipped if verdict.coverage and not verdict.findings else ():
+            broken = reason.startswith("its reference raised") and "NotImplemented" not in reason
+            if broken and name in self._baseline.references.keys() - compared:
+                raise MsprobeError(
+                    f"No call of {name} was compared: {reason}. A reference must take the op's own "
+                    "arguments, keywords too, with its tensors in float64 on the baseline."
+                )
         if verdict.coverage and verdict.coverage.skipped:
             verdict.notes.append(f"not compared: {'; '.join(verdict.coverage.gaps())}")
         if self._weak:

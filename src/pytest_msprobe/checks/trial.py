@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ class Trial:
 
     def __init__(self, op: Op, trace: Trace, call: Call, baseline: Baseline, rules: RuleBook) -> None:
         self.op, self.call, self._baseline, self._rules = op, call, baseline, rules
+        self.refusals: Counter[str] = Counter()
         self._inputs = {slot: trace.values[index] for slot, index in op.inputs.items()}
         self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
 
@@ -46,7 +48,8 @@ class Trial:
         def fails(sample: Sample) -> Attempt | None:
             try:
                 attempt = self.with_sample(sample)
-            except NotRedone:
+            except NotRedone as reason:
+                self.refusals[str(reason)] += 1
                 return None
             return attempt if counts(attempt) else None
 

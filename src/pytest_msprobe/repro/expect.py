@@ -49,7 +49,8 @@ def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
             return [f"assert tuple({case.result}.shape) == {outcome.shape}"], {}
         return [f"assert str({case.result}.dtype).rpartition('.')[2] != {value.dtype!r}"], {}
     if outcome.want is None:
-        assert case.before is not None
+        if case.before is None:
+            raise NoRepro("there is no result to assert on")
         return _untouched(case.before)
     data = {"want": fingerprint.flatten(outcome.want).astype(np.float64)}
     first = _want("the same call on the baseline")

@@ -86,7 +86,7 @@ def smaller(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample,
     for axes in ties.values():
         top = _size(sample, axes) - 1
         count, end = up_to(top) + 1, up_to(top) + 1  # the end settles on the element that matters
-        picks |= dict.fromkeys(axes, range(max(end - count, 0), max(end, count)))
+        picks |= dict.fromkeys(axes, range(max(end - count, 0), end))
     cut = _cut(sample, picks)
     levels = {slot: up_to(len(_PLAIN) - 1) for slot in _floats(sample)}
     values = cut.values | {slot: _changed(cut.values[slot], _PLAIN[level]) for slot, level in levels.items()}

@@ -90,6 +90,8 @@ class Chains:
                 expected, blind = self._expected(ours, ties)
                 gain = limits.BLIND_GAIN if blind else limits.GAIN
                 limit = max(limit, gain * expected + floor)
+        if self._ledger.any_dtype and value.dtype in FLOATS:  # a half type's forecast can excuse anything
+            return min(limit, max(limits.ceiling(eps) / 2, limits.gate(inherited, value.dtype) + floor))
         return limit
 
     def _expected(self, index: int, ties: bool) -> tuple[float, bool]:

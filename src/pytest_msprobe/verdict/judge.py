@@ -23,7 +23,16 @@ LOOKS_AFTER_FAULT = 24  # the verdict is in by then, and second looks are slow
 
 
 class Judge:
-    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, any_dtype: bool = False) -> None:
+    def __init__(
+        self,
+        actual: Trace,
+        golden: Trace,
+        rules: RuleBook,
+        *,
+        any_dtype: bool = False,
+        rewritten: bool = False,
+    ) -> None:
+        self._rewritten = rewritten  # its modules may be called on other pieces of the data
         self.actual, self.golden = actual, golden
         self.verdict = Verdict()
         self.ledger, self.aligner = Ledger(actual, golden, any_dtype), Aligner(golden)
@@ -106,6 +115,12 @@ class Judge:
             return next(filter(agrees, self.aligner.candidates(op, ())), expected)
         if expected is None or agrees(expected):
             return expected
+        shapes = [
+            [trace.values[value].shape for value in side.outputs.values()]
+            for trace, side in ((self.actual, op), (self.golden, self.golden.ops[expected]))
+        ]
+        if self._rewritten and shapes[0] != shapes[1]:
+            return None
         # A value that is right but in another place fails further on, if the change matters.
         moved = all(s.measured for s in standings) or self.golden.ops[expected].op != op.op
         return None if moved else expected

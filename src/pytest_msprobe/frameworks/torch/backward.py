@@ -240,7 +240,8 @@ class Backward:
             {},
             0,
         )
-        if not outgoing:
+        # A shadow check asks the baseline whether there should have been a gradient.
+        if not outgoing and not (recorder.builder.forgets and group.snapshot and incoming):
             if group.op.partial:  # a checkpoint, still running: the nodes inside it came first
                 group.incoming = incoming
             return

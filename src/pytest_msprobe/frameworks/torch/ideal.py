@@ -19,6 +19,7 @@ from pytest_msprobe.trace.dtypes import EPS32, eps_of
 
 # What they compute depends on the dtype, so float64 gives another answer and not a better one.
 TIED_TO_DTYPE = re.compile(r"nan_to_num|nextafter|matrix_rank|pinv|lstsq|fake_quantize")
+_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"  # marked as random, but it has no dropout
 
 
 def ideal_kernels(sign: int, *, backward: bool) -> KernelMode:
@@ -47,9 +48,7 @@ def _ideally(
     about_layout = (
         function.view or getattr(func, "is_view", True) or catalog.READS_STRIDES.search(function.name)
     )
-    draws = (
-        torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in function.name
-    )
+    draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and function.name != _CPU_ATTENTION
     tied = function.blank or TIED_TO_DTYPE.search(function.name)
     if about_layout or draws or tied or not all(map(host.is_strided, given.values())):
         return func(*args, **kwargs)

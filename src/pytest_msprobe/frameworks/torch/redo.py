@@ -17,7 +17,8 @@ from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
-from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.fingerprint import digest, flatten
+from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Way
 
 _LAST_BIT = {"own": 0, "high": 1, "low": -1}
@@ -84,6 +85,28 @@ class Redo:
         snapshot = self._snapshot
         return {} if snapshot.backward else {slot: slot in snapshot.before for slot in snapshot.strays}
 
+    def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
+        snapshot, changed = self._snapshot, set()
+        for slot in self._given.keys() & recorded.keys() - set(snapshot.written):
+            now = host.read(snapshot.tensors[slot]) if slot in snapshot.before else self._given[slot]
+            if (then := recorded[slot].summary) and now is not None:
+                changed |= {slot} if then.digest != digest(flatten(now), recorded[slot].dtype) else set()
+        return changed
+
+    def overwritten_by_backward(self) -> list[str]:
+        snapshot = self._snapshot
+        if not snapshot.backward or not snapshot.function.native:  # a user's op may save memory that way
+            return []
+        tensors = execute.laid_out(*self._frozen(), {}, AS_IT_WAS)
+        before = {slot: array.tobytes() for slot, array in execute.arrays(tensors).items()}
+        try:
+            execute.run(snapshot, tensors, AS_IT_WAS)
+        except Exception as error:
+            raise NotRedone(self._reason(error)) from None
+        after = execute.arrays(tensors)
+        kept = [] if self._aliased else [slot for slot in self.arguments() if slot not in snapshot.written]
+        return [slot for slot in kept if after[slot].tobytes() != before[slot]]
+
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
         try:
             if way == "device":
@@ -93,7 +116,7 @@ class Redo:
             if self._manner is None:
                 return self._first(inputs or {})
             snapshot = self._on_baseline if way == "precise" else self._with_rounded_scalars()
-            return self._run(snapshot, self._manner, inputs or {})
+            return self._precisely(snapshot, self._manner, inputs or {})
         except NotRedone:
             raise
         except Exception as error:
@@ -112,13 +135,18 @@ class Redo:
         snapshot, failure = self._on_baseline, Exception()
         for manner in self._manners():
             try:
-                found = self._run(snapshot, manner, inputs)
+                found = self._precisely(snapshot, manner, inputs)
             except Exception as error:
                 failure = error
             else:
                 self._manner = manner
                 return found
         raise failure
+
+    def _precisely(self, snapshot: Snapshot, manner: Manner, inputs: Arrays) -> Arrays:
+        """A random op keeps its dtype, but the kernels around its draws can still be made exact."""
+        with ideal_kernels(0, backward=False) if manner is AS_IT_WAS else nullcontext():
+            return self._run(snapshot, manner, inputs)
 
     def _manners(self) -> Iterator[Manner]:
         snapshot, name, home = self._snapshot, self._snapshot.function.name, str(self._baseline)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -32,42 +35,76 @@ def _copied(model: nn.Module) -> nn.Module:
         ) from None
 
 
+class _Mover:
+    """Copies each tensor and module once, so that what was shared still is."""
+
+    def __init__(self, side: Side) -> None:
+        self._device, self._dtype = side.device, getattr(torch, side.dtype) if side.dtype else None
+        self._copies: dict[int, tuple[object, Any]] = {}
+        self.modules: list[nn.Module] = []
+        self.differentiate = False
+
+    def argument(self, _: str, value: Any) -> Any:
+        plain = arguments.is_simple(value) or callable(value)
+        return self._moved(value) if plain else copy.deepcopy(value)
+
+    def function(self, model: Any) -> Any:
+        """A method brings its module along, and a function the modules and tensors that it names."""
+        if isinstance(model, MethodType):
+            return MethodType(model.__func__, self._moved(model.__self__))
+        if isinstance(model, partial):
+            args, kwargs = arguments.rebuild((model.args, model.keywords), "", lambda _, v: self._moved(v))
+            return partial(self.function(model.func), *args, **kwargs)
+        if not isinstance(model, FunctionType):
+            return self._moved(model)
+        used = {name: self._moved(value) for name, value in inspect.getclosurevars(model).globals.items()}
+        cells = tuple(CellType(self._moved(cell.cell_contents)) for cell in model.__closure__ or ())
+        defaults = tuple(map(self._moved, model.__defaults__ or ()))
+        function = FunctionType(model.__code__, model.__globals__ | used, model.__name__, defaults, cells)
+        function.__kwdefaults__ = model.__kwdefaults__
+        return function
+
+    def _moved(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor | nn.Module):
+            return value
+        if id(value) not in self._copies:
+            new = self._tensor(value) if isinstance(value, torch.Tensor) else self._module(value)
+            self._copies[id(value)] = value, new
+        return self._copies[id(value)][1]
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        floating = tensor.is_floating_point()
+        new = tensor.detach().to(self._device, self._dtype if floating else None, copy=True)
+        return new.requires_grad_(tensor.requires_grad or (self.differentiate and floating))
+
+    def _module(self, original: nn.Module) -> nn.Module:
+        model = _copied(original)
+        for module in model.modules():  # Module.to leaves plain tensor attributes behind
+            own = vars(module)
+            own |= {key: self._moved(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
+        model.zero_grad()
+        model.to(self._device)
+        if self._dtype is not None:
+            model._apply(lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+        self.modules.append(model)
+        return model
+
+
 def prepare(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], side: Side, backward: bool
 ) -> tuple[object, Callable[[], None]]:
     """The model to watch, and the step to run while it is watched."""
-    dtype = getattr(torch, side.dtype) if side.dtype else None
-    moved: dict[int, torch.Tensor] = {}
-
-    def move(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf if arguments.is_simple(leaf) or callable(leaf) else copy.deepcopy(leaf)
-        if id(leaf) not in moved:
-            floating = leaf.is_floating_point()
-            moved[id(leaf)] = leaf.detach().to(side.device, dtype if floating else None, copy=True)
-            moved[id(leaf)].requires_grad_(leaf.requires_grad or (backward and floating and not has_weights))
-        return moved[id(leaf)]
-
-    has_weights = isinstance(model, nn.Module) and any(p.requires_grad for p in model.parameters())
-    if isinstance(model, nn.Module):
-        model = _copied(model)
-        for module in model.modules():  # Module.to leaves plain tensor attributes behind
-            vars(module).update(
-                {k: move("", v) for k, v in vars(module).items() if isinstance(v, torch.Tensor)}
-            )
-        for parameter in model.parameters():
-            parameter.grad = None
-        model = model.to(side.device)
-        if dtype is not None:
-            model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-    new_args, new_kwargs = arguments.rebuild((list(args), dict(kwargs)), "", move)
+    mover = _Mover(side)
+    model = mover.function(model)
+    mover.differentiate = backward and not any(p.requires_grad for m in mover.modules for p in m.parameters())
+    new_args, new_kwargs = arguments.rebuild((list(args), dict(kwargs)), "", mover.argument)
 
     def step() -> None:
         result = model(*new_args, **new_kwargs)
         if backward:
             backpropagate(result)
 
-    return model if isinstance(model, nn.Module) else None, step
+    return mover.modules[0] if len(mover.modules) == 1 else mover.modules, step
 
 
 def copied_arguments(

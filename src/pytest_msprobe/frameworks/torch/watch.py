@@ -103,6 +103,8 @@ class Watch:
         result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
         if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
             sides.backpropagate(result)
+        elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
+            self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
 
     def save(self, value: object, name: str) -> None:
         __tracebackhide__ = True

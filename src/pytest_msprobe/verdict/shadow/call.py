@@ -26,8 +26,6 @@ from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Outcome, Su
 
 IGNORED = "a rule says to ignore it"
 UNSPECIFIED = "its value is unspecified"
-# They draw the same numbers in every dtype, so a replay that disagrees has found a fault.
-_DRAWS_ALIKE = re.compile("dropout|attention")
 # They sum along an axis and keep it, so their shapes do not show the sum.
 _SUMS_IN_PLACE = re.compile("softmax|cross_entropy|cumsum")
 
@@ -63,19 +61,26 @@ class Examination:
         found = {
             slot: Outcome(None, UNSPECIFIED if slot in self._blank else IGNORED) for slot in self.answers
         }
-        if not wanted:
+        if self.answers and not wanted:
             return found
+        if spoiled := self._spoiled_by_backward():
+            return spoiled
         strays = {f"after.{slot}": known for slot, known in self._subject.strays().items()}
         unwanted = [slot for slot in strays if slot in wanted and slot not in self._exact]
         if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
             return {slot: _overwritten(slot) for slot in overwritten}
         if not all(strays.values()):
             raise NotRedone("it overwrites a large input, of which no copy was kept")
-        for slot in self._exact.keys() - self.answers.keys():
-            if slot.startswith("after.") and slot not in self._blank:  # it left alone what it should update
-                self.answers[slot] = self._subject.arguments()[slot.removeprefix("after.")]
+        absent = [slot for slot in self._exact if slot not in self.answers and slot not in self._blank]
+        for slot in absent:
+            if (stand_in := self._stand_in(slot)) is not None:
+                self.answers[slot] = stand_in
                 wanted += [slot] * (not self._ignores(slot))
         found |= {slot: self._judge(slot) for slot in wanted}
+        for slot in absent:
+            if slot in found and found[slot].failed and not slot.startswith("after."):
+                detail = f"it gives no {slot}, and the baseline does"
+                found[slot] = Outcome(found[slot].ruling, detail, error=found[slot].error)
         if any(outcome.failed for outcome in found.values()):
             self._require_one_answer()
             self._require_fresh_inputs()
@@ -90,19 +95,44 @@ class Examination:
             and gaps.within_rounding(ours, before, Rounding(dtype, eps_of(dtype), 1)) is not None
         )
 
+    def _stand_in(self, slot: str) -> Array | None:
+        """What it comes to that the op lacks an output; None if it is free to."""
+        if slot.startswith("after."):
+            return self._subject.arguments()[slot.removeprefix("after.")]
+        if slot.startswith("grad."):  # unless this backward pass had no use for it
+            missing = slot not in self._subject.redo("device")
+            return np.zeros_like(self._subject.arguments()[slot.removeprefix("grad.")]) if missing else None
+        # An argument that is returned counts as written, and a kernel's workspace is its own affair.
+        free = (
+            self._op.kernel
+            or self._op.op.startswith("_")
+            or any(s.startswith("after.") for s in self.answers)
+        )
+        return None if free or not self._subject.independent else np.zeros((0, 0), self._exact[slot].dtype)
+
+    @cached_property
+    def _changed_inputs(self) -> set[str]:
+        return self._subject.changed_since(self._recorded) if self._op.phase == "backward" else set()
+
+    def _spoiled_by_backward(self) -> dict[str, Outcome]:
+        """Any op since the forward call may have changed an input; a rerun has to show that this did."""
+        slots = self._subject.overwritten_by_backward() if self._changed_inputs else []
+        self.answers |= {f"after.{slot}": self._subject.arguments()[slot] for slot in slots}
+        return {f"after.{s}": _overwritten(f"after.{s}") for s in slots if not self._ignores(f"after.{s}")}
+
     def _require_fresh_inputs(self) -> None:
         """Backward is redone from the forward call's large inputs, of which no copies are kept."""
-        for slot, array in self._subject.arguments().items() if self._op.phase == "backward" else ():
-            then = self._recorded[slot].summary if slot in self._recorded else None
+        for slot, array in self._subject.arguments().items():
+            then = self._recorded[slot].summary if slot in self._changed_inputs else None
             if then is not None and then.digest != digest(flatten(array), self._recorded[slot].dtype):
                 raise NotRedone("one of its inputs has been overwritten since it was read")
 
     def _require_one_answer(self) -> None:
-        op = self._op
-        if op.generator is not None and not _DRAWS_ALIKE.search(op.op):
-            raise NotRedone("it draws other random numbers in higher precision")
+        op, first = self._op, next(iter(self._subject.arguments().values()), None)
         if op.phase == "backward" and ANY_SIGN.search(op.op):
             raise NotRedone("its gradient depends on the free sign of its vectors")
+        if "layer_norm" in op.op and first is not None and first.shape[-1:] == (1,):
+            raise NotRedone("it normalises single elements, which leaves nothing but rounding")
 
     def _rule(self, slot: str) -> Rule | None:
         return self._rules.for_op(self._op, self.answers[slot].dtype.name)
@@ -110,7 +140,7 @@ class Examination:
     def _ignores(self, slot: str) -> bool:
         return (rule := self._rule(slot)) is not None and "ignore" in rule.limits
 
-    def _rounding(self, ours: Array) -> Rounding:
+    def _rounding(self, ours: Array, exact: Array) -> Rounding:
         op, dtype = self._op, ours.dtype.name
         # Fused attention works in its inputs' precision even for the float32 statistics that it returns.
         as_inputs = op.phase == "backward" or op.autocast or "attention" in op.op
@@ -121,7 +151,7 @@ class Examination:
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
         alone = op.device == "cpu" and not self._subject.independent
-        known = stock.known_error(op, self._forms, given, ours) if alone else 0.0
+        known = stock.known_error(op, self._forms, given, ours, exact) if alone else 0.0
         return Rounding(dtype, eps, terms, known)
 
     def _judge(self, slot: str) -> Outcome:
@@ -131,7 +161,7 @@ class Examination:
         if wrong := self._wrong_form(ours, exact):
             ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
             return Outcome(ruling, wrong, error=math.inf, shape=exact.shape)
-        rounding = self._rounding(ours)
+        rounding = self._rounding(ours, exact)
         if rule := self._rule(slot):
             return self._by_rule(rule, slot, ours, exact, rounding)
         if lost := self._lost_update(slot, ours, exact):
@@ -168,7 +198,11 @@ class Examination:
         outcome = floats.judge(sound)
         if outcome.failed and math.isfinite(outcome.error):
             noise = self._margin.noise(slot, floats.ours, floats.exact, rounding)
-            if noise is not None and not (excused := floats.widen(noise, "the kernel's own noise")).failed:
+            if (
+                noise is not None
+                and floats.could_be_noise()
+                and not (excused := floats.widen(noise, "the kernel's own noise")).failed
+            ):
                 return excused
         return outcome
 
@@ -185,7 +219,8 @@ class Examination:
         if discrete:
             outcome = judge_discrete(got, want, iter(()))
         else:
-            free = ANY_SIGN.search(self._op.op)  # vectors of near-equal eigenvalues turn easily
+            # Vectors of near-equal eigenvalues turn easily.
+            free = ANY_SIGN.search(self._op.op) and first is not None and ours.ndim == first.ndim
             loose = replace(rounding, eps=max(rounding.eps, limits.ceiling(rounding.eps) if free else 0.0))
             outcome = self._floats(got, want, loose).outcome()
         return None if outcome.failed else outcome

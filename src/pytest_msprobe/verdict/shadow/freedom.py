@@ -18,7 +18,7 @@ _SELECTS = re.compile(r"^(arg|cum|nan)?(max|min|median)$|sort|topk|top_k|kthvalu
 def canonical(op: Op, first: Array | None, ours: Array, exact: Array, discrete: bool) -> tuple[Array, Array]:
     """``first`` is the op's first argument. Returns the arrays themselves if there is nothing to choose."""
     if ANY_SIGN.search(op.op) and not discrete:
-        return np.abs(ours), np.abs(exact)
+        return _aligned(op, first, ours, exact)
     if first is None or not _SELECTS.search(op.op) or op.arguments.get("stable") is True:
         return ours, exact
     if op.phase == "backward":
@@ -28,6 +28,16 @@ def canonical(op: Op, first: Array | None, ours: Array, exact: Array, discrete: 
     if discrete and ours.dtype.kind == "i" and _picks_equals(op, first, ours, exact):
         return exact, exact
     return ours, exact
+
+
+def _aligned(op: Op, first: Array | None, ours: Array, exact: Array) -> tuple[Array, Array]:
+    """Each row or each column may turn as a whole. Values may not, but complex ones come in any order."""
+    if ours.ndim < max(getattr(first, "ndim", 2), 2):
+        return (np.sort(ours), np.sort(exact)) if "eig" in op.op and ours.dtype.kind == "c" else (ours, exact)
+    got = ours.astype(np.result_type(ours.dtype, np.float64))
+    overlaps = ((got.conj() * exact).sum(axis, keepdims=True) for axis in (-2, -1))
+    turned = (got * np.where(overlap == 0, 1, overlap / np.abs(overlap)) for overlap in overlaps)
+    return min(turned, key=lambda array: float(np.abs(array - exact).sum())), exact
 
 
 def _by_value(first: Array, ours: Array, exact: Array) -> tuple[Array, Array]:

@@ -19,7 +19,9 @@ from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Subject, Wa
 
 # Their answer at a step is defined, so a nudge across the step excuses nothing.
 _DEFINED_AT_STEPS = re.compile(
-    r"(eq|ne|[lg][te]|(less|greater|not)(_equal)?|floor|ceil|trunc|to|_to_copy|long|int|bool|type)_?"
+    r"(eq|ne|[lg][te]|(less|greater|not)(_equal)?|floor|ceil|trunc|to|_to_copy|long|int|bool|type"
+    r"|round|frac|sign|sgn|heaviside|bucketize|searchsorted|remainder|fmod|clamp(_m..)?|clip|hardtanh|relu6?"
+    r"|leaky_relu|threshold|hardshrink|maximum|minimum|abs)(_|_backward)?"
 )
 # Sound kernels keep these sums in float32, so noise beyond that is the fault itself.
 _SUMS_WIDELY = re.compile(r"sum|mean|mm_?$|mv_?$|matmul|linear|dot|softmax|norm|var|std|conv\d|convolution$")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.limits import Ruling
@@ -70,6 +71,11 @@ class Floats:
         outcomes = [self._judge_group(group) for group in groups(self.exact, self._finite)]
         passed = Outcome(Ruling(True, 0.0, self._rounding.of_norm(self.ours.size), "rounding"))
         return max(outcomes, key=lambda outcome: (outcome.failed, outcome.error), default=passed)
+
+    def could_be_noise(self) -> bool:
+        """Sound kernels differ in how noisy they are, but not without bound."""
+        most = 6 if self._rounding.eps > EPS32 else 64
+        return self.outcome().error <= most * max(self._sound_error(), self._rounding.of_norm(self.ours.size))
 
     def _sound_error(self) -> float:
         return SLACK * norm(self._spread) / self._rounding.scale(norm(gap(self.exact, 0.0)), self.exact.size)

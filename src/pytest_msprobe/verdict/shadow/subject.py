@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.limits import Ruling
 
 Arrays = Mapping[str, Array]
@@ -48,6 +48,12 @@ class Subject(Protocol):
 
     def strays(self) -> Mapping[str, bool]:
         """The arguments that it changed unannounced, and whether their old values are still known."""
+
+    def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
+        """The arguments that no longer hold what they did, though the forward call does not write them."""
+
+    def overwritten_by_backward(self) -> list[str]:
+        """The arguments that a rerun of the backward pass changes."""
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
         """With some inputs replaced by float64 arrays. Raises NotRedone."""
