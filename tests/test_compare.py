@@ -9,6 +9,7 @@ from torch import nn
 from fixtures.architectures import ARCHITECTURES
 from fixtures.faults import KERNELS, aten
 from fixtures.small import MLP, scaled
+from pytest_msprobe import NumericalMismatch
 from tests.support import blamed
 
 REWRITE = """
@@ -100,6 +101,18 @@ def test_a_function_brings_copies_of_its_modules(msprobe, form):
     assert msprobe.compare(function, torch.randn(16, 32), target="bfloat16", backward=True).compared > 20
     assert model[1].num_batches_tracked == 0
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_an_inverted_mask_is_no_near_tie(msprobe):
+    x = torch.randn(8, 16)
+    x[0] /= 100
+    with pytest.raises(NumericalMismatch):
+        msprobe.compare(
+            lambda x: x.exp().masked_fill(x > 0, -1e4).softmax(-1),
+            x,
+            target="bfloat16",
+            reference=lambda x: x.exp().masked_fill(x < 0, -1e4).softmax(-1),
+        )
 
 
 def test_rewrite_that_works_in_chunks(msprobe):

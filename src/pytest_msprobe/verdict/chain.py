@@ -92,6 +92,9 @@ class Chains:
                 limit = max(limit, gain * expected + floor)
         if self._ledger.any_dtype and value.dtype in FLOATS:  # a half type's forecast can excuse anything
             return min(limit, max(limits.ceiling(eps) / 2, limits.gate(inherited, value.dtype) + floor))
+        if self._ledger.any_dtype and value.dtype == "bool" and value.summary:
+            trues = value.summary.norm**2  # near ties flip some of a mask, and never most of it
+            return min(limit, 0.7) if trues >= 16 else limit
         return limit
 
     def _expected(self, index: int, ties: bool) -> tuple[float, bool]:
