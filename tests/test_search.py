@@ -116,6 +116,7 @@ def test_fuzz_finds_what_the_example_hides(project, change):
     "call",
     [
         "F.layer_norm, torch.randn(4, 16, requires_grad=True), [16], kwargs={'eps': 1e-3}",
+        "F.layer_norm, torch.tensor([[1.0, 2.0]]), [2], torch.tensor([1.0, 2.0]), torch.tensor([1.0, 2.0])",
         "torch.matmul, torch.randn(3, 5).bfloat16(), torch.randn(5, 7).bfloat16().requires_grad_()",
         "F.embedding, torch.tensor([3, 9, 0]), torch.randn(10, 4, requires_grad=True)",
         "torch.Tensor.mul_, torch.randn(5, requires_grad=True), torch.randn(5)",

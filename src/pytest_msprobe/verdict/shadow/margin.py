@@ -26,6 +26,7 @@ _DEFINED_AT_STEPS = re.compile(
 # Sound kernels keep these sums in float32, so noise beyond that is the fault itself.
 _SUMS_WIDELY = re.compile(r"sum|mean|mm_?$|mv_?$|matmul|linear|dot|softmax|norm|var|std|conv\d|convolution$")
 _SCATTERS_GRADIENT = re.compile("norm|conv")
+_SMALL = 1 << 14
 _PAIR: tuple[Way, Way] = ("device", "precise")
 _LAST_BIT: tuple[Way, Way] = ("high", "low")
 
@@ -67,9 +68,11 @@ class Margin:
         # Rounding each partial sum does more harm than rounding each input.
         size = min(rounding.eps or EPS32, EPS32) * (8 + 2 * math.sqrt(rounding.terms)) / 3
         coarse = eps_of(self._op.precision)
-        for sign in (1, -1):
-            key = (size, sign)
-            inputs = None if key in self._runs else self._nudged(size, coarse, 0, sign)
+        # In a small tensor one element can carry the whole error, and one draw may spare it by chance.
+        small = max((x.size for x in self._subject.arguments().values()), default=0) <= _SMALL
+        for seed, sign in [(0, 1), (0, -1), *((seed, 1) for seed in range(3, 7) if small)]:
+            key = (size, seed, sign)
+            inputs = None if key in self._runs else self._nudged(size, coarse, seed, sign)
             yield "the effect of rounding on these inputs", self._run(key, "precise", inputs).get(slot)
         size = min(rounding.eps or EPS32, EPS32) * partial_sums(rounding.terms)
         raised = {slot: x + size * np.abs(x) for slot, x in self._nudged(0.0, 0.0, 0).items()}
