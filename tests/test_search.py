@@ -138,7 +138,7 @@ def test_fuzz_backward(project):
 
 def test_fuzz_own_function_against_its_reference(project):
     project.pytester.makepyfile(
-        kernels="""
+        tiled_sums="""
         def tiled_sum(x):
             return x[..., : x.shape[-1] // 4 * 4].sum(-1)
 
@@ -147,11 +147,11 @@ def test_fuzz_own_function_against_its_reference(project):
         """
     )
     project.pytester.syspathinsert()
-    call = "kernels.tiled_sum, torch.randn(2, 8), reference=kernels.plain_sum"
-    report = fuzzing(project, call, "import kernels").check()
+    call = "tiled_sums.tiled_sum, torch.randn(2, 8), reference=tiled_sums.plain_sum"
+    report = fuzzing(project, call, "import tiled_sums").check()
     assert blamed(report) == [("tiled_sum", "forward")]
     project.run(report["repro"]).assert_outcomes(failed=3)
-    project.pytester.makepyfile(kernels="tiled_sum = plain_sum = lambda x: x.sum(-1)")
+    project.pytester.makepyfile(tiled_sums="tiled_sum = plain_sum = lambda x: x.sum(-1)")
     project.run(report["repro"], separately=True).assert_outcomes(passed=3)
 
 
