@@ -38,7 +38,7 @@ class _Comparing:
     replays = True
 
     def __init__(self, other: Trace, comparison: Comparison, setup: Setup, baseline: Baseline) -> None:
-        self._comparison, self._other = comparison, other
+        self._comparison = comparison
         across = comparison.target != comparison.baseline
         self._judging = Judging(
             other,

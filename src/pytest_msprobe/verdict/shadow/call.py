@@ -196,13 +196,9 @@ class Examination:
             return judge_discrete(ours, exact, sound)
         floats = self._floats(ours, exact, rounding)
         outcome = floats.judge(sound)
-        if outcome.failed and math.isfinite(outcome.error):
+        if outcome.failed and math.isfinite(outcome.error) and floats.could_be_noise():
             noise = self._margin.noise(slot, floats.ours, floats.exact, rounding)
-            if (
-                noise is not None
-                and floats.could_be_noise()
-                and not (excused := floats.widen(noise, "the kernel's own noise")).failed
-            ):
+            if noise is not None and not (excused := floats.widen(noise, "the kernel's own noise")).failed:
                 return excused
         return outcome
 
