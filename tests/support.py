@@ -91,6 +91,10 @@ class Project:
         [file] = self.path.glob("out/reports/*.json")
         report = json.loads(file.read_text())
         assert result.ret == (0 if report["passed"] else 1)
+        compared = [
+            row["calls"] for row in report["ops"] if row["status"] in ("passed", "failed", "downstream")
+        ]
+        assert report["compared"] == sum(compared)
         return report | {"text": result.stdout.str()}
 
     def passes(self, source=None, **options):

@@ -53,7 +53,7 @@ def test_estimate_is_close_to_the_true_distance(damage):
 
 
 def test_weights_never_change():
-    weights = fingerprint.column_weights("float64"), fingerprint.row_weights(0), fingerprint.row_weights(3)
+    weights = fingerprint.column_weights(8), fingerprint.row_weights(0), fingerprint.row_weights(3)
     assert (
         hashlib.sha256(b"".join(w.astype("<f8").tobytes() for w in weights)).hexdigest()[:16]
         == "ee7de6eb6f0d57ec"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Protocol
@@ -39,6 +40,18 @@ class Run(Sink, Protocol):
     builder: Builder
 
     def conclude(self) -> Report: ...
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Watching makes about 30 times the objects that the model does, and each counts towards a collection."""
+    before = gc.get_threshold()
+    gc.set_threshold(ours := before[0] and max(before[0], 20_000))
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == ours:
+            gc.set_threshold(before[0])
 
 
 class Check:
@@ -96,6 +109,7 @@ class Check:
     def _start(self) -> None:
         framework, context = frameworks.require(), self._setup.context
         with ExitStack() as stack:
+            stack.enter_context(_fewer_collections())
             run = self._begin(stack)
             recorder = framework.recorder(
                 self._model, run.builder, run, self._setup.custom, context.root, context.dumps

@@ -6,6 +6,7 @@ import random
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.golden import Judging, Recording
 from pytest_msprobe.checks.shadow import Shadowing
-from pytest_msprobe.frameworks.protocol import Baseline, Call, Side
+from pytest_msprobe.frameworks.protocol import Baseline, Offer, Side
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
@@ -54,10 +55,11 @@ class _Comparing:
         shadowed = across and setup.options.level != "module"
         self._shadowing = Shadowing(self.builder, apart, baseline) if shadowed else None
 
-    def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
-        self._judging.receive(index, call, arrays)
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+        offer = offer and cache(offer)  # one copy of its inputs serves both
+        self._judging.receive(index, offer, arrays)
         if self._shadowing is not None:
-            self._shadowing.receive(index, call, arrays)
+            self._shadowing.receive(index, offer, arrays)
 
     def conclude(self) -> Report:
         comparison, report = self._comparison, self._judging.conclude()

@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 _LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "triton", "torch_npu")
@@ -42,6 +43,7 @@ class Context:
         )
 
 
+@cache  # each answer takes a search of the import path
 def _installed(name: str) -> str | None:
     """Installed, and not merely imported: what other tests have loaded must not change a golden's bytes."""
     from importlib import metadata

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from pytest_msprobe.checks.check import NOTHING, Check, Run, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.frameworks.protocol import Baseline, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.trace.builder import Builder
@@ -21,6 +22,7 @@ from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict.closing import close
 from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
 from pytest_msprobe.verdict.judge import Judge
+from pytest_msprobe.verdict.lockstep import Lockstep
 from pytest_msprobe.verdict.result import Row, Verdict
 
 
@@ -34,7 +36,7 @@ class _Run:
 
     def _require_store(self, op: Op, arrays: Mapping[int, Array]) -> None:
         store = self.builder.options.store
-        for index in op.outputs.values():
+        for index in op.outputs.values() if self._rules.rules else ():
             value = self._trace.values[index]
             if (rule := self._rules.for_op(op, value.dtype)) and value.origin != "blank":
                 rule.require_store(store, store == "tensor" or index in arrays, op.name)
@@ -51,7 +53,7 @@ class Recording(_Run):
         super().__init__(Builder(setup.options), setup, shown)
         self._keep, self._finish = keep, finish
 
-    def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
         for value, flat in arrays.items():
             if (summary := self._trace.values[value].summary) and summary.whole is None:
@@ -72,7 +74,7 @@ class Recording(_Run):
             self.builder.note(message := f"{holder} holds non-finite values: {birth}")
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
         self._finish(boundaries_only(trace) if boundaries else trace)
-        return Report(Verdict(rows=rows, notes=list(self.builder.notes)), self._shown, True, trace.modules)
+        return Report(Verdict(notes=list(self.builder.notes), _rows=rows), self._shown, True, trace.modules)
 
 
 class Judging(_Run):
@@ -89,8 +91,7 @@ class Judging(_Run):
         any_dtype: bool = False,
         rewritten: bool = False,
     ) -> None:
-        known = (value.summary for value in golden.values if value.summary)
-        super().__init__(Builder(setup.options, known), setup, shown)
+        super().__init__(Builder(setup.options, golden), setup, shown)
         for key, now in setup.options.recorded().items():
             if (then := golden.options.get(key)) != now:
                 raise MsprobeError(
@@ -98,19 +99,40 @@ class Judging(_Run):
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
         self._golden, self._strict = golden, strict
-        self._judge = Judge(self._trace, golden, setup.rules, any_dtype=any_dtype, rewritten=rewritten)
+        self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
+        self._new_judge = partial(
+            Judge, self._trace, golden, setup.rules, any_dtype=any_dtype, rewritten=rewritten
+        )
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
 
-    def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
+    @cached_property
+    def _judge(self) -> Judge:
+        """It first catches up with the ops that have agreed so far."""
+        judge, agreed, self._lockstep = self._new_judge(), self._lockstep, None
+        for index in range(agreed.length if agreed else 0):
+            judge.feed(index)
+        return judge
+
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
+        if self._lockstep is not None and self._lockstep.advance():
+            return
         with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
-            self._judge.feed(index, call, arrays)
+            self._judge.feed(index, offer and offer(), arrays)
             self._reproducer.follow(self._judge.verdict.findings)
 
-    def conclude(self) -> Report:
+    def _close(self) -> Verdict:
         with np.errstate(all="ignore"):
             verdict = close(self._judge, strict=self._strict)
             self._reproducer.follow(verdict.findings)
+        return verdict
+
+    def conclude(self) -> Report:
+        agreed, ignoring = self._lockstep, any("ignore" in rule.limits for rule in self._rules.used)
+        if agreed and agreed.complete and not ignoring and self.builder.options.level != "module":
+            verdict = Verdict.deferred(agreed.compared, lambda: self._close().rows)
+        else:
+            verdict = self._close()
         verdict.notes += self.builder.notes
         then, now = self._golden.environment, self._trace.environment
         changes = {

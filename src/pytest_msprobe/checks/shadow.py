@@ -10,7 +10,7 @@ from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.frameworks.protocol import Baseline, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op
@@ -28,14 +28,14 @@ class Shadowing:
         self._seen: set[str] = set()
         self._weak: dict[str, None] = {}
 
-    def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         trace = self.builder.trace
         op = trace.ops[-1]
         if op.kind != "op":
             return
         self._seen.add(op.op)
         try:
-            if call is None:
+            if (call := offer and offer()) is None:
                 raise NotRedone("it cannot be run again on its own")
             trial = Trial(op, trace, call, self._baseline, self._setup.rules)
             self._aside(lambda: self._try(index, trial))

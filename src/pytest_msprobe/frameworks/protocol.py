@@ -49,10 +49,14 @@ class Call(Witness, Protocol):
         """Make the call anew. Raises NotRedone if the baseline or the op refuses the sample."""
 
 
+# Most calls are never looked at again, so they are made ready only on demand. Ask before ``receive`` returns.
+Offer = Callable[[], Call | None] | None
+
+
 class Sink(Protocol):
     replays: bool  # whether it wants the calls, which hold on to their tensors
 
-    def receive(self, index: int, call: Call | None, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         """An op has joined the trace. ``arrays``, the tensors that the options keep, is valid only now."""
 
 

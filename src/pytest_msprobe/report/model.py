@@ -13,8 +13,6 @@ from pytest_msprobe.verdict.result import Finding, Verdict
 if TYPE_CHECKING:
     import pandas as pd
 
-COMPARED = ("passed", "failed", "downstream")
-
 
 @dataclass(frozen=True)
 class Culprit:
@@ -67,7 +65,7 @@ class Report:
 
     @property
     def compared(self) -> int:
-        return sum(row.calls for row in self.verdict.rows if row.status in COMPARED)
+        return self.verdict.compared
 
     @property
     def culprit(self) -> Culprit | None:

@@ -118,6 +118,6 @@ def _from_fingerprint(finding: Finding) -> Expectation:
         f"assert error <= {limit:.3g}, f'relative L2 error {{error:.3g}}'",
     ], {
         "want": summary.sketch.astype(np.float64),
-        "columns": fingerprint.column_weights("float64"),
+        "columns": fingerprint.column_weights(8),
         "rows": weights[:, :rows],
     }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import filecmp
-import json
 import os
 import zipfile
 import zlib
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -22,7 +22,7 @@ from pytest_msprobe.trace.records import Array, Summary, Trace, numpy_dtype
 
 _MANIFEST, _NUMBERS = "manifest.json", "numbers.safetensors"
 _DAMAGE = (
-    zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, EOFError, OSError,
+    zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, msgspec.MsgspecError, EOFError, OSError,
     ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError,
 )  # fmt: skip
 _REMEDY = "Restore it from version control, or record it again with --msprobe-golden."
@@ -74,11 +74,7 @@ class GoldenWriter:
 
     def finish(self, trace: Trace) -> None:
         document, arrays = manifest.encode(trace)
-        self._add(
-            _MANIFEST,
-            json.dumps(document, separators=(",", ":"), allow_nan=False).encode(),
-            zipfile.ZIP_DEFLATED,
-        )
+        self._add(_MANIFEST, document, zipfile.ZIP_DEFLATED)
         self._add(_NUMBERS, safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED)
         with self._writing():
             self._zip.close()
@@ -135,18 +131,20 @@ def open_golden(path: Path, shown: str) -> Iterator[Trace]:
 
 
 def _read(archive: zipfile.ZipFile, shown: str) -> Trace:
-    document = json.loads(archive.read(_MANIFEST))
-    if document["format"] != manifest.FORMAT or document["version"] < 1:
+    header = manifest.header(document := archive.read(_MANIFEST))
+    if header.format != manifest.FORMAT or header.version < 1:
         raise ValueError("it is not a golden file")
-    if document["version"] > manifest.VERSION:
+    if header.version > manifest.VERSION:
         raise MsprobeError(
-            f"The golden {shown} has format version {document['version']}, newer than the "
+            f"The golden {shown} has format version {header.version}, newer than the "
             f"{manifest.VERSION} that this release reads. Upgrade pytest-msprobe."
         )
-    if (damaged := archive.testzip()) is not None:
-        raise ValueError(f"bad checksum in {damaged}")
     trace = manifest.decode(document, safetensors.numpy.load(archive.read(_NUMBERS)))
     members = set(archive.namelist())
+    for name in members - {_MANIFEST, _NUMBERS}:
+        with archive.open(name) as member:  # reading it to the end verifies its checksum
+            while member.read(1 << 20):
+                pass
 
     def tensor(summary: Summary, dtype: str) -> Array | None:
         if _member(summary.digest) not in members:

@@ -2,53 +2,82 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from dataclasses import MISSING, fields, replace
-from typing import Any, get_args
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.fingerprint import COLUMNS, DRAWS
-from pytest_msprobe.trace.records import (
-    Array,
-    Kind,
-    Masked,
-    NonFinite,
-    Op,
-    Origin,
-    Scope,
-    Summary,
-    Trace,
-    Value,
-)
+from pytest_msprobe.trace.records import Array, Masked, NonFinite, Op, Origin, Summary, Trace, Value
 
-FORMAT, VERSION = "pytest-msprobe", 1
+FORMAT, VERSION = "pytest-msprobe", 2
+
+T = TypeVar("T")
+_Place = tuple[str, int, int]  # an array's name, and the start and length of a part of it
 
 
-def _plain(record: Any) -> dict[str, Any]:
-    """The fields that differ from their defaults."""
-    pairs = ((f.name, getattr(record, f.name), f.default) for f in fields(record))
-    return {
-        name: value
-        for name, value, default in pairs
-        if value != {} and (default is MISSING or value != default)
-    }
+class Header(Struct):
+    format: str
+    version: int
+
+
+class _Masked(Struct, gc=False):
+    positions: str
+    norm: float
+    sketch: _Place
+
+
+class _Summary(Struct, gc=False, omit_defaults=True):
+    digest: str
+    norm: float = 0.0
+    sketch: _Place | None = None
+    whole: _Place | None = None
+    widened: bool = False
+    nonfinite: NonFinite | None = None
+    holes: _Place | None = None
+    masked: _Masked | None = None
+    aliases: tuple[str, ...] = ()
+
+
+class _Value(Struct, gc=False, omit_defaults=True):
+    dtype: str
+    shape: tuple[int, ...]
+    summary: int | None = None
+    origin: Origin = "op"
+    name: str = ""
+    parents: tuple[int, ...] = ()
+
+
+class _Manifest(Header):
+    options: dict[str, Any]
+    environment: dict[str, str]
+    modules: dict[str, str]
+    ops: list[Op]
+    values: list[_Value]
+    summaries: list[_Summary]
 
 
 class _Arrays:
     def __init__(self) -> None:
-        self.parts: dict[str, list[Array]] = defaultdict(list)
-        self._sizes: dict[str, int] = defaultdict(int)
+        self.parts: dict[np.dtype[Any], list[Array]] = defaultdict(list)
+        self._sizes: dict[np.dtype[Any], int] = defaultdict(int)
 
-    def put(self, array: Array) -> list[Any]:
-        name = array.dtype.name
-        self.parts[name].append(array)
-        self._sizes[name] += array.size
-        return [name, self._sizes[name] - array.size, array.size]
+    def put(self, array: Array) -> _Place:
+        kind = array.dtype
+        self.parts[kind].append(array)
+        self._sizes[kind] += array.size
+        return kind.type.__name__, self._sizes[kind] - array.size, array.size
+
+    def put_any(self, array: Array | None) -> _Place | None:
+        return None if array is None else self.put(array)
 
 
-def encode(trace: Trace) -> tuple[dict[str, Any], dict[str, Array]]:
+def encode(trace: Trace) -> tuple[bytes, dict[str, Array]]:
     """Everything is numbered in order of use, thread by thread, so that timing leaves no mark."""
     order = sorted(
         range(len(trace.ops)), key=lambda index: trace.ops[index].scope.lane.removesuffix("backward")
@@ -57,7 +86,7 @@ def encode(trace: Trace) -> tuple[dict[str, Any], dict[str, Array]]:
     numbers: dict[int, int] = {}
 
     def number(index: int) -> int:
-        todo = [index]
+        todo = [] if index in numbers else [index]
         while todo:
             if missing := [parent for parent in trace.values[todo[-1]].parents if parent not in numbers]:
                 todo.extend(missing)
@@ -69,107 +98,95 @@ def encode(trace: Trace) -> tuple[dict[str, Any], dict[str, Array]]:
     for op in (trace.ops[index] for index in order):
         inputs, outputs = ({slot: number(v) for slot, v in side.items()} for side in (op.inputs, op.outputs))
         forward = None if op.forward is None else op_numbers[op.forward]
-        ops.append(
-            _plain(replace(op, inputs=inputs, outputs=outputs, forward=forward)) | {"scope": _plain(op.scope)}
-        )
-    arrays, values = _Arrays(), []
-    summaries: list[dict[str, Any]] = []
+        ops.append(replace(op, inputs=inputs, outputs=outputs, forward=forward))
+    aliases: dict[str, list[str]] = defaultdict(list)
+    for alias, digest in sorted(trace.aliases.items()):
+        aliases[digest].append(alias)
+    arrays, values, summaries = _Arrays(), [], list[_Summary]()
     digests: dict[str, int] = {}
     for value in (trace.values[index] for index in numbers):
-        entry = _plain(
-            replace(value, summary=None, parents=tuple(numbers[parent] for parent in value.parents))
-        )
-        if summary := value.summary:
-            if summary.digest not in digests:
-                digests[summary.digest] = len(summaries)
-                summaries.append(_encode_summary(summary, arrays))
-            entry["summary"] = digests[summary.digest]
-        values.append(entry)
-    header = {
-        "format": FORMAT,
-        "version": VERSION,
-        "options": trace.options,
-        "environment": trace.environment,
-    }
-    body = {
-        "modules": dict(sorted(trace.modules.items())),
-        "ops": ops,
-        "values": values,
-        "summaries": summaries,
-    }
-    return header | body, {name: np.concatenate(parts) for name, parts in sorted(arrays.parts.items())}
+        summary, parents = value.summary, tuple(numbers[parent] for parent in value.parents)
+        if summary and summary.digest not in digests:
+            digests[summary.digest] = len(summaries)
+            summaries.append(_encode_summary(summary, arrays, tuple(aliases.get(summary.digest, ()))))
+        place = digests[summary.digest] if summary else None
+        values.append(_Value(value.dtype, value.shape, place, value.origin, value.name, parents))
+    modules = dict(sorted(trace.modules.items()))
+    document = _Manifest(FORMAT, VERSION, trace.options, trace.environment, modules, ops, values, summaries)
+    flat = {kind.name: np.concatenate(parts) for kind, parts in arrays.parts.items()}
+    return _json(document), dict(sorted(flat.items()))
 
 
-def _encode_summary(summary: Summary, arrays: _Arrays) -> dict[str, Any]:
-    entry: dict[str, Any] = {"digest": summary.digest}
-    if summary.sketch is not None:
-        entry |= {"norm": summary.norm, "sketch": arrays.put(summary.sketch)}
-    if summary.whole is not None:
-        entry["whole"] = arrays.put(summary.whole)
-    if summary.widened:
-        entry["widened"] = True
-    if summary.nonfinite:
-        entry["nonfinite"] = summary.nonfinite
-    if masked := summary.masked:
-        entry["masked"] = {
-            "positions": masked.positions,
-            "norm": masked.norm,
-            "sketch": arrays.put(masked.sketch),
-        }
-    return entry
+def _json(document: _Manifest) -> bytes:
+    try:
+        return msgspec.json.encode(document)
+    except (UnicodeEncodeError, OverflowError):  # a file name that is not Unicode; a huge integer
+        return json.dumps(msgspec.to_builtins(document), separators=(",", ":")).encode()
 
 
-def decode(manifest: dict[str, Any], arrays: dict[str, Array]) -> Trace:
-    """Raises ValueError, TypeError or LookupError if the parts do not fit together."""
+def _parse(text: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:
+        return msgspec.convert(json.loads(text), kind)
 
-    def take(name: str, start: int, size: int) -> Array:
+
+def _encode_summary(summary: Summary, arrays: _Arrays, aliases: tuple[str, ...]) -> _Summary:
+    masked = summary.masked
+    return _Summary(
+        summary.digest,
+        summary.norm,
+        arrays.put_any(summary.sketch),
+        arrays.put_any(summary.whole),
+        summary.widened,
+        summary.nonfinite,
+        arrays.put_any(summary.holes),
+        None if masked is None else _Masked(masked.positions, masked.norm, arrays.put(masked.sketch)),
+        aliases,
+    )
+
+
+def header(text: bytes) -> Header:
+    return _parse(text, Header)
+
+
+def decode(text: bytes, arrays: dict[str, Array]) -> Trace:
+    """Raises ValueError or LookupError if the parts do not fit. Version 1 only lacks some optional fields."""
+    manifest = _parse(text, _Manifest)
+
+    def take(place: _Place, length: int | None = None) -> Array:
+        name, start, size = place
         part = arrays[name][start : start + size]
-        _require(start >= 0 and part.shape == (size,), "an array lies outside the stored numbers")
+        if start < 0 or part.shape != (size,) or length not in (None, size):
+            raise ValueError("an array lies outside the stored numbers, or has the wrong length")
         return part
 
-    def sketch(place: list[Any]) -> Array:
-        _require(place[2] == COLUMNS * DRAWS, "a fingerprint has the wrong length")
-        return take(*place)
-
-    summaries = [
-        Summary(
-            str(entry["digest"]),
-            float(entry.get("norm", 0.0)),
-            sketch(entry["sketch"]) if "sketch" in entry else None,
-            take(*entry["whole"]) if "whole" in entry else None,
-            NonFinite(*entry["nonfinite"]) if "nonfinite" in entry else None,
-            Masked(m["positions"], float(m["norm"]), sketch(m["sketch"]))
-            if (m := entry.get("masked"))
-            else None,
-            bool(entry.get("widened")),
+    trace = Trace(manifest.ops, [], manifest.modules, manifest.options, manifest.environment)
+    summaries, length = [], COLUMNS * DRAWS
+    for entry in manifest.summaries:
+        masked = entry.masked
+        summaries.append(
+            Summary(
+                entry.digest,
+                entry.norm,
+                take(entry.sketch, length) if entry.sketch else None,
+                take(entry.whole) if entry.whole else None,
+                entry.nonfinite,
+                Masked(masked.positions, masked.norm, take(masked.sketch, length)) if masked else None,
+                entry.widened,
+                take(entry.holes, length) if entry.holes else None,
+            )
         )
-        for entry in manifest["summaries"]
-    ]
-    trace = Trace(
-        modules=dict(manifest["modules"]),
-        options=dict(manifest["options"]),
-        environment=dict(manifest["environment"]),
-    )
-    for entry in manifest["values"]:
-        summary = summaries[entry["summary"]] if "summary" in entry else None
-        shape, parents = tuple(map(int, entry["shape"])), tuple(entry.get("parents", ()))
-        value = Value(**entry | {"shape": shape, "summary": summary, "parents": parents})
-        _require(
-            all(0 <= parent < len(trace.values) for parent in parents), "a value comes before its parent"
-        )
-        _require(
-            value.origin in get_args(Origin) and (value.dtype in NAMES or not summary),
-            "a value is of an unknown sort",
-        )
-        trace.add(value)
-    for entry in manifest["ops"]:
-        op = Op(**entry | {"scope": Scope(**entry["scope"])})
-        used = (*op.inputs.values(), *op.outputs.values())
-        _require(all(0 <= index < len(trace.values) for index in used), f"{op.name} refers to no value")
-        _require(
-            op.kind in get_args(Kind) and isinstance(op.arguments, dict), f"{op.name} is of an unknown sort"
-        )
-        trace.ops.append(op)
+        for alias in entry.aliases:
+            trace.aliases[alias] = entry.digest
+    for index, value in enumerate(manifest.values):
+        summary = None if value.summary is None else summaries[value.summary]
+        if value.parents:
+            _require(0 <= min(value.parents) <= max(value.parents) < index, "a value comes before its parent")
+        _require(value.dtype in NAMES or not summary, "a value is of an unknown sort")
+        trace.values.append(Value(value.dtype, value.shape, summary, value.origin, value.name, value.parents))
+    used = [index for op in trace.ops for side in (op.inputs, op.outputs) for index in side.values()]
+    _require(not used or 0 <= min(used) <= max(used) < len(trace.values), "an op refers to no value")
     return trace
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from pytest_msprobe.trace.fingerprint import summarise
 from pytest_msprobe.trace.options import Options
@@ -13,15 +12,16 @@ from pytest_msprobe.trace.selection import Selection
 
 
 class Builder:
-    def __init__(self, options: Options, known: Iterable[Summary] = (), *, forgets: bool = False) -> None:
+    def __init__(self, options: Options, golden: Trace | None = None, *, forgets: bool = False) -> None:
         self.options, self.forgets = options, forgets
         self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
         self.selection = Selection(options)
         self.step = 0
         self.notes: dict[str, None] = {}
         # A tensor with the bytes of one in the golden needs hashing and nothing more.
-        self._summaries = {summary.digest: summary for summary in known}
-        self._counts: Counter[Hashable] = Counter()
+        self._summaries = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
+        self.trace.aliases = dict(golden.aliases) if golden else {}
+        self._counts: dict[Hashable, int] = {}
 
     def next_step(self) -> None:
         self.step += 1
@@ -30,8 +30,9 @@ class Builder:
 
     def count(self, *key: Hashable) -> int:
         """How often this was asked before, in this step."""
-        self._counts[key] += 1
-        return self._counts[key] - 1
+        earlier = self._counts.get(key, 0)
+        self._counts[key] = earlier + 1
+        return earlier
 
     def name(self, scope: Scope, base: str) -> str:
         if self.forgets and ".backward" in base:  # it holds its forward op's number, so each is a new key
@@ -39,15 +40,18 @@ class Builder:
         earlier = self.count("name", scope.lane, base)
         return f"{base}#{earlier}" if earlier else base
 
-    def summary(self, digest: str | None, flat: Array | None, dtype: str) -> Summary | None:
-        if digest is None or flat is None:
-            return None
-        if self.forgets:
-            return Summary(digest)
-        if digest not in self._summaries:
-            plain = self.options.store == "checksum"
-            self._summaries[digest] = Summary(digest) if plain else summarise(flat, dtype, digest)
-        return self._summaries[digest]
+    def known(self, digest: str) -> Summary | None:
+        """The summary, if it takes no look at the elements."""
+        found = self._summaries.get(digest)
+        if found is None and self.options.store == "checksum":
+            found = Summary(digest)
+            if not self.forgets:
+                self._summaries[digest] = found
+        return found
+
+    def learn(self, digest: str, flat: Array, dtype: str) -> Summary:
+        found = self._summaries[digest] = summarise(flat, dtype, digest)
+        return found
 
     def note(self, text: str) -> None:
         self.notes[text] = None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import dataclasses
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import EXTERNAL, Trace
@@ -57,4 +59,4 @@ def boundaries_only(trace: Trace) -> Trace:
         value if index in kept or value.origin in EXTERNAL else replace(value, summary=None)
         for index, value in enumerate(trace.values)
     ]
-    return replace(trace, values=values)
+    return dataclasses.replace(trace, values=values)

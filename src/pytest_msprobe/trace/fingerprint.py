@@ -5,10 +5,14 @@ because the framework's own kernels are the suspects.
 """
 
 import hashlib
+import math
+import sys
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Masked, NonFinite, Summary
@@ -33,8 +37,8 @@ def _weights(label: str, *shape: int) -> Array:
 
 
 @lru_cache(maxsize=2)
-def column_weights(dtype: str) -> Array:
-    return _weights("columns", WIDTH, COLUMNS).astype(dtype)
+def column_weights(itemsize: int) -> Array:
+    return _weights("columns", WIDTH, COLUMNS).astype(f"f{itemsize}")
 
 
 @lru_cache(maxsize=512)
@@ -49,8 +53,12 @@ def flatten(array: Array) -> Array:
 
 
 def digest(flat: Array, dtype: str) -> str:
-    hasher = xxhash.xxh3_128(dtype.encode())
-    hasher.update(flat.view(np.uint8).data)
+    return digest_bytes(flat.view(np.uint8).data, dtype.encode())
+
+
+def digest_bytes(data: memoryview, label: bytes) -> str:
+    hasher = xxhash.xxh3_128(label)
+    hasher.update(data)
     return hasher.hexdigest()
 
 
@@ -73,55 +81,80 @@ def spread(sketch: Array) -> float:
     return norm(sketch.astype(np.float64)) / (VARIANCE * float(np.sqrt(sketch.size)))
 
 
-def _project(flat: Array, work: str) -> tuple[Array, float]:
-    """The sketch and the sum of squares, in one pass over cache-sized blocks."""
-    sketch, squares = np.zeros((COLUMNS, 1, DRAWS)), 0.0
-    columns = column_weights(work)
+def _blocks(flat: Array, work: str) -> Iterator[tuple[int, Array]]:
     for block, start in enumerate(range(0, flat.size, BLOCK * WIDTH)):
-        part = flat[start : start + BLOCK * WIDTH].astype(work, copy=False)
-        if part.size % WIDTH:
-            part = np.concatenate([part, np.zeros(-part.size % WIDTH, work)])
-        rows = part.reshape(-1, 1, WIDTH)
-        squares += float((rows @ rows.transpose(0, 2, 1)).sum(dtype=np.float64))
-        # Small products keep BLAS on one thread: its pool would fight the framework's for the cores.
-        stacked = part.reshape(-1, 16 if len(rows) % 16 == 0 else 1, WIDTH)
-        reduced = (stacked @ columns).reshape(-1, COLUMNS).T.astype(np.float64)
-        sketch += reduced[:, None, :] @ row_weights(block)[:, : len(rows)]
-    return sketch.reshape(-1), squares
+        yield block, flat[start : start + BLOCK * WIDTH].astype(work, copy=False)
 
 
-def _positions(*flags: Array) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(np.packbits(flag).tobytes() for flag in flags))
+def _rows(part: Array) -> Array:
+    if part.size % WIDTH:
+        part = np.concatenate([part, np.zeros(-part.size % WIDTH, part.dtype)])
+    return part.reshape(-1, WIDTH)
 
 
-def _set_apart(flat: Array) -> tuple[Array, NonFinite | None, Masked | None]:
-    """Zero the non-finite and the mask-sized elements, and describe each group."""
-    body = flat.astype(np.float64)
-    nonfinite = masked = None
-    if not (finite := np.isfinite(body)).all():
-        kinds = np.isnan(body), body == np.inf, body == -np.inf
-        nan, posinf, neginf = (int(kind.sum()) for kind in kinds)
-        nonfinite = NonFinite(nan, posinf, neginf, _positions(*kinds))
-        body[~finite] = 0
-    if (large := is_mask(body)).any():
-        # Float64's own minimum is a mask too, and sums of it must stay finite.
-        part = np.where(large, body, 0).clip(-1e290, 1e290)
-        masked = Masked(_positions(large), norm(part), _project(part, "float64")[0])
-        body[large] = 0
-    return body, nonfinite, masked
+def _project(rows: Array, block: int) -> Array:
+    """One block's share of the sketch."""
+    # Small products keep BLAS on one thread: its pool would fight the framework's for the cores.
+    stacked = rows.reshape(-1, math.gcd(len(rows), 16), WIDTH)
+    reduced = (stacked @ column_weights(rows.itemsize)).reshape(-1, COLUMNS).T
+    share: Array = reduced[:, None, :] @ row_weights(block)[:, : len(rows)]
+    return share.reshape(-1)
+
+
+def _plain(flat: Array, work: str, *, floating: bool) -> tuple[Array, float] | None:
+    """The sketch and the norm, in one pass over cache-sized blocks. None if elements need setting apart."""
+    sketch, total = np.zeros(COLUMNS * DRAWS), 0.0
+    for block, part in _blocks(flat, work):
+        rows = _rows(part)
+        squares = float((rows[:, None, :] @ rows[:, :, None]).sum(dtype=np.float64))
+        small = squares < MASK_BELOW**2
+        if (
+            floating
+            and not small
+            and not (squares < math.inf and part.min() > MASK_BELOW and part.max() < MASK_ABOVE)
+        ):
+            return None
+        sketch += _project(rows, block)
+        total += squares
+    if floating and not 1e-20 < total < math.inf and (total or flat.any()):
+        return None
+    return sketch, total**0.5
+
+
+def _positions(*bitmaps: list[Array]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for bitmap in bitmaps for part in bitmap))
+
+
+def _set_apart(flat: Array, checksum: str) -> Summary:
+    """The non-finite and the mask-sized elements count as zero, and each group is described for itself."""
+    sketch, masks, holes = np.zeros((3, COLUMNS * DRAWS))
+    size = mask_size = 0.0
+    counts, bitmaps = [0] * 4, [list[Array]() for _ in range(4)]
+    for block, part in _blocks(flat, "float64"):
+        flags = np.isnan(part), part == np.inf, part == -np.inf, is_mask(part)
+        found = [int(np.count_nonzero(flag)) for flag in flags]
+        for kind, flag in enumerate(flags):
+            counts[kind] += found[kind]
+            bitmaps[kind].append(np.packbits(flag))
+        if any(found[:3]):
+            holes += _project(_rows(flags[0] + 2.0 * flags[1] - flags[2]), block)
+        if found[3]:  # float64's own minimum is a mask too, and sums of it must stay finite
+            large = np.where(flags[3], part, 0).clip(-1e290, 1e290)
+            masks += _project(_rows(large), block)
+            mask_size = math.hypot(mask_size, norm(large))
+        body = np.where(flags[0] | flags[1] | flags[2] | flags[3], 0, part) if any(found) else part
+        sketch += _project(_rows(body), block)
+        size = min(math.hypot(size, norm(body)), sys.float_info.max)
+    nonfinite = (
+        NonFinite(counts[0], counts[1], counts[2], _positions(*bitmaps[:3])) if any(counts[:3]) else None
+    )
+    masked = Masked(_positions(bitmaps[3]), mask_size, masks) if counts[3] else None
+    return Summary(checksum, size, sketch, None, nonfinite, masked, holes=holes if nonfinite else None)
 
 
 def summarise(flat: Array, dtype: str, checksum: str = "") -> Summary:
     floating = dtype in FLOATS
     work = "float32" if eps_of(dtype) >= EPS32 and flat.dtype != np.float64 else "float64"
-    nonfinite = masked = None
-    with np.errstate(all="ignore"):
-        sketch, squares = _project(flat, work)
-        size = squares**0.5
-        plain = 1e-20 < squares < np.inf and (size < -MASK_BELOW or not _has_mask(flat, work))
-        if floating and not plain and (squares != 0 or flat.any()):
-            body, nonfinite, masked = _set_apart(flat)
-            sketch, size = _project(body, "float64")[0], norm(body)
     whole = None
     if flat.size <= (WHOLE_FLOATS if floating else WHOLE_INTEGERS):
         whole = flat.astype(work if floating else np.int64)
@@ -130,10 +163,9 @@ def summarise(flat: Array, dtype: str, checksum: str = "") -> Summary:
         and flat.dtype == np.float64
         and not (flat[:WIDTH].view(np.uint64) & np.uint64(2**29 - 1)).any()
     )
-    return Summary(checksum, size, sketch.astype(work), whole, nonfinite, masked, widened)
-
-
-def _has_mask(flat: Array, work: str) -> bool:
-    step = BLOCK * WIDTH
-    parts = (flat[start : start + step].astype(work, copy=False) for start in range(0, flat.size, step))
-    return any(part.min() <= MASK_BELOW or part.max() >= MASK_ABOVE for part in parts)
+    with np.errstate(all="ignore"):
+        if plain := _plain(flat, work, floating=floating):
+            return Summary(checksum, plain[1], plain[0].astype(work), whole, widened=widened)
+        odd = _set_apart(flat, checksum)
+        assert odd.sketch is not None
+        return replace(odd, sketch=odd.sketch.astype(work), whole=whole, widened=widened)

@@ -10,12 +10,13 @@ from typing import Any
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.trace.patterns import Pattern, spell
+from pytest_msprobe.trace.ranges import Ranges
 
 LEVELS = {"module": "module", "api": "api", "mix": "mix", "kernel": "kernel"}
 LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}
 STORES = ("fingerprint", "tensor", "checksum", "structure")
 PHASES = ("forward", "backward")
-FILTERS = ("ops", "modules", "between", "tokens", "exclude")
+FILTERS = ("ops", "modules", "between", "tokens", "micro_batches", "exclude")
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,14 @@ class Options:
     exclude: tuple[Pattern, ...] = ()
     phase: str | None = None
     tokens: tuple[int, ...] = ()
+    steps: Ranges | None = None
+    micro_batches: Ranges | None = None
+    ranks: Ranges | None = None
     tensors: tuple[Pattern, ...] = ()
     kernel_dump: tuple[Pattern, ...] = ()
     dropout: bool = True
     deterministic: bool = False
+    summaries: str = "host"
 
     @classmethod
     def parse(cls, given: dict[str, Any], others: Iterable[str] = ()) -> Options:
@@ -53,11 +58,19 @@ class Options:
             exclude=_patterns("exclude", given.get("exclude")),
             phase=None if phase is None else _choice("phase", phase, PHASES),
             tokens=_tokens(given.get("tokens")),
+            steps=Ranges.parse("steps", given.get("steps")),
+            micro_batches=Ranges.parse("micro_batches", given.get("micro_batches")),
+            ranks=Ranges.parse("ranks", given.get("ranks")),
             tensors=_patterns("tensors", given.get("tensors")),
             kernel_dump=_patterns("kernel_dump", given.get("kernel_dump")),
             dropout=flag("dropout", given.get("dropout", True)),
             deterministic=flag("deterministic", given.get("deterministic", False)),
+            summaries=_choice("summaries", given.get("summaries", "host"), ("host", "device")),
         )
+        if options.summaries == "device" and (options.tensors or options.store != "fingerprint"):
+            raise MsprobeError(
+                "summaries='device' makes fingerprints only. Leave out store= and tensors=, or summaries=."
+            )
         if options.tensors and options.store not in ("fingerprint", "tensor"):
             raise MsprobeError(f"tensors= needs store='fingerprint', not store={options.store!r}.")
         return options
@@ -75,6 +88,8 @@ class Options:
             "store": self.store,
             "phase": self.phase,
             "tokens": list(self.tokens) or None,
+            "steps": self.steps and str(self.steps),
+            "micro_batches": self.micro_batches and str(self.micro_batches),
             **{key: [spell(pattern) for pattern in patterns] or None for key, patterns in lists.items()},
         }
 

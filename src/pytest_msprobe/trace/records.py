@@ -1,13 +1,18 @@
-"""The trace: what one run computed, as a graph of ops and the values between them."""
+"""The trace: what one run computed, as a graph of ops and the values between them.
+
+A run makes millions of these records, and none is part of a cycle, so the garbage collector is spared them.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -40,8 +45,7 @@ class NonFinite(NamedTuple):
     positions: str
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Masked:
+class Masked(Struct, frozen=True, eq=False, gc=False):
     """The mask-sized elements of a tensor, kept apart so that they do not drown the rest."""
 
     positions: str
@@ -49,8 +53,7 @@ class Masked:
     sketch: Array
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Summary:
+class Summary(Struct, frozen=True, eq=False, gc=False):
     """A tensor's elements in logical order, whatever its shape and strides."""
 
     digest: str
@@ -60,10 +63,10 @@ class Summary:
     nonfinite: NonFinite | None = None
     masked: Masked | None = None
     widened: bool = False  # float64 that holds float32 numbers
+    holes: Array | None = None  # a sketch of where the non-finite elements are
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class Value(Struct, frozen=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     summary: Summary | None = None
@@ -84,8 +87,7 @@ class Value:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(Struct, frozen=True, gc=False, omit_defaults=True):
     """One call of one module. ``call`` is -1 outside every module."""
 
     module: str = ""
@@ -94,8 +96,16 @@ class Scope:
     lane: str = ""  # a worker thread, or code that runs inside the backward pass
 
 
-@dataclass(frozen=True, slots=True)
-class Op:
+class Collective(Struct, frozen=True, gc=False, omit_defaults=True):
+    """An op's communication. Every rank that takes part knows it by the same ``key``."""
+
+    name: str
+    group: tuple[int, ...]
+    key: str
+    alone: bool = True  # the op does nothing else
+
+
+class Op(Struct, gc=False, omit_defaults=True):
     """``inputs`` and ``outputs`` map a slot (``"0"``, ``"weight"``, ``"out.1"``) to a value's index.
 
     An output under the slot of an input is that argument after the call.
@@ -107,9 +117,9 @@ class Op:
     kind: Kind = "op"
     phase: str = "forward"
     location: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    inputs: dict[str, int] = field(default_factory=dict)
-    outputs: dict[str, int] = field(default_factory=dict)
+    arguments: dict[str, Any] = {}
+    inputs: dict[str, int] = {}
+    outputs: dict[str, int] = {}
     forward: int | None = None  # the index of the call that a backward op belongs to
     kernel: str = ""
     device: str = "cpu"
@@ -117,6 +127,7 @@ class Op:
     precision: str | None = None  # a declared shortcut, such as tf32
     generator: str | None = None  # a digest of the generator's state, if the op drew from it
     partial: bool = False  # it reads tensors that ``inputs`` does not list
+    collective: Collective | None = None
 
 
 def _no_tensor(summary: Summary, dtype: str) -> Array | None:
@@ -130,6 +141,8 @@ class Trace:
     modules: dict[str, str] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
+    # By a hash of a permuted tensor's layout and memory, the digest of its elements in logical order.
+    aliases: dict[str, str] = field(default_factory=dict)
     tensor: Callable[[Summary, str], Array | None] = _no_tensor
 
     def add(self, value: Value) -> int:
@@ -148,6 +161,7 @@ class Trace:
         return self.tensor(value.summary, value.dtype) if whole is None else whole
 
 
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16" or name.startswith("float8"):
         import ml_dtypes  # slow to import, and most runs have no use for it

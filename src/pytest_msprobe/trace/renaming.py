@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.trace.records import Trace
@@ -47,7 +49,7 @@ class Renaming:
                     return template % found.groups() + name[found.end() :]
             return name
 
-        return replace(
+        return dataclasses.replace(
             reference,
             ops=[
                 replace(op, name=rename(op.name), scope=replace(op.scope, module=rename(op.scope.module)))

@@ -15,32 +15,43 @@ class Selection:
         self._used: set[tuple[str, Pattern]] = set()
         self._ops: set[str] = set()
         self._modules: set[str] = set()
+        self._step = self._last_call = 0
+        self._ran = False  # whether this step has had an op
+        self._everything = not options.filtered
+        self.in_step = options.steps is None or 0 in options.steps  # whether this step is watched
 
     def next_step(self) -> None:
         self._range, self._token = "before", -1
+        self._step, self._ran = self._step + 1, False
+        self.in_step = self._options.steps is None or self._step in self._options.steps
 
     def next_model_call(self) -> None:
         self._token += 1
+        self._last_call = max(self._last_call, self._token)
         if self._range in ("last", "after"):
             self._range = "before"
 
     def admits(self, name: str, op: str, module: str) -> bool:
         options = self._options
+        self._ran = True
         self._ops.add(op)
         self._modules.add(module)
-        if not options.filtered:
-            return True
+        if self._everything or not self.in_step:
+            return self.in_step
         tests = [
             not options.ops or self._any("ops", [p for p in options.ops if matches(p, op)]),
             not options.modules
             or self._any("modules", [p for p in options.modules if matches_module(p, module)]),
             not options.between or self._in_range(name, op, module),
             not options.tokens or options.tokens[0] <= max(self._token, 0) <= options.tokens[1],
+            not options.micro_batches or max(self._token, 0) in options.micro_batches,
             not any(_names(pattern, name, op, module) for pattern in options.exclude),
         ]
         return all(tests)
 
     def keeps_tensors(self, name: str, op: str, module: str) -> bool:
+        if not self._options.tensors:
+            return self._options.store == "tensor"
         chosen = self._any("tensors", [p for p in self._options.tensors if _names(p, name, op, module)])
         return chosen or self._options.store == "tensor"
 
@@ -56,10 +67,22 @@ class Selection:
                     where = " after the first name" if key == "between" and position else ""
                     hint = suggest(spell(pattern), seen - {"", spell(pattern)})
                     raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
-        if self._options.tokens and max(self._token, 0) < self._options.tokens[0]:
+        steps, micro_batches = self._options.steps, self._options.micro_batches
+        last_step = self._step - (self._step > 0 and not self._ran)
+        if steps and steps.last > last_step:
+            raise MsprobeError(
+                f"steps='{steps}' goes beyond the last step, which is {last_step}. Steps count from 0, and "
+                "each call of the handle's step() ends one."
+            )
+        if micro_batches and micro_batches.last > self._last_call:
+            raise MsprobeError(
+                f"micro_batches='{micro_batches}' goes beyond the last one, which is {self._last_call}. Each "
+                "call of the model in a step is a micro-batch, and they count from 0."
+            )
+        if self._options.tokens and self._last_call < self._options.tokens[0]:
             raise MsprobeError(
                 f"tokens={self._options.tokens} starts after the last token: the model was called "
-                f"{self._token + 1} times, and tokens count from 0."
+                f"{self._last_call + 1} times, and tokens count from 0."
             )
 
     def _any(self, key: str, hits: list[Pattern]) -> bool:

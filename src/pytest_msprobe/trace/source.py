@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 _PACKAGE = Path(__file__).parent.parent
 _STDLIB = Path(os.__file__).parent
@@ -28,16 +28,25 @@ class Locator:
         self._root = root
         self._hidden = (_PACKAGE, *frameworks)
         self._files: dict[str, str | None] = {}
+        self._lines: dict[tuple[int, int], tuple[str, CodeType]] = {}  # holding the code keeps its id() taken
 
-    def here(self) -> str:
-        """``file:line`` of the innermost frame that is neither the framework's, Python's nor ours."""
-        frame: FrameType | None = sys._getframe(1)
+    def here(self, skip: int = 0) -> str:
+        """``file:line`` of the innermost frame that is neither the framework's, Python's nor ours.
+
+        ``skip`` frames above the caller's are known to be ours, and are not looked at.
+        """
+        frame: FrameType | None = sys._getframe(1 + skip)
         while frame is not None:
-            file = frame.f_code.co_filename
-            if file not in self._files:
-                self._files[file] = self._spell(Path(file))
-            if shown := self._files[file]:
-                return f"{shown}:{frame.f_lineno}"
+            code = frame.f_code
+            try:
+                shown = self._files[code.co_filename]
+            except KeyError:
+                shown = self._files[code.co_filename] = self._spell(Path(code.co_filename))
+            if shown:
+                key = id(code), frame.f_lasti
+                if key not in self._lines:
+                    self._lines[key] = f"{shown}:{frame.f_lineno}", code
+                return self._lines[key][0]
             frame = frame.f_back
         return ""
 

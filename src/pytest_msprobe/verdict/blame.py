@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 
+from msgspec import structs
 from rapidfuzz.distance import Indel
 
 from pytest_msprobe.trace.dtypes import EPS32
@@ -54,7 +55,7 @@ class Blame:
         if working:
             last, names = ops[working[-1]], ", ".join(dict.fromkeys(ops[i].op for i in working))
             kind = self._actual.modules.get(last.scope.module, last.op)
-            module = replace(ops[at], op=kind, scope=last.scope, location=last.location)
+            module = structs.replace(ops[at], op=kind, scope=last.scope, location=last.location)
             return Finding(module, "kernel", f"one of its ops ({names}); level='mix' tells which", at)
         if (ours, theirs) in self._ledger.paired:
             maker = self._ledger.actual.producer.get(ours, at)

@@ -27,9 +27,9 @@ def close(judge: Judge, *, strict: bool) -> Verdict:
     if not verdict.findings and (strict or judge.golden.options.get("store") == "structure"):
         _require_same_ops(judge, added_ops, removed_ops, arguments=strict)
     for op in (judge.golden.ops[i] for i in removed):
-        verdict.rows += [Row(op, slot, judge.golden.values[v], "missing") for slot, v in op.outputs.items()]
+        verdict.rows.extend(Row(op, s, judge.golden.values[v], "missing") for s, v in op.outputs.items())
     if judge.golden.options.get("level") == "module":
-        verdict.rows = [row for row in verdict.rows if row.op.kind != "op" or row.status == "failed"]
+        verdict.rows[:] = [row for row in verdict.rows if row.op.kind != "op" or row.status == "failed"]
     if not verdict.findings:
         verdict.notes += _notes(judge, [judge.actual.ops[i] for i in added_ops], removed_ops)
     verdict.findings.sort(key=lambda finding: finding.position)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
@@ -264,7 +266,9 @@ class Judge:
             elif ledger.forked and not value.name:
                 status, standing = "not compared", replace(standing, excused=True)
             else:
-                finding = replace(self._blame.outside(index, ours, theirs), ruling=ruling, slot=slot)
+                finding = dataclasses.replace(
+                    self._blame.outside(index, ours, theirs), ruling=ruling, slot=slot
+                )
                 knock_on = bool(self.verdict.findings) and not value.name
                 status = "failed" if not knock_on and self._report(finding) else "downstream"
                 standing = replace(standing, faulty=True)

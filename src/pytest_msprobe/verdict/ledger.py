@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW
@@ -16,8 +18,7 @@ from pytest_msprobe.verdict.measure import Difference, measure
 LONGEST_CHAIN = 2000
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
+class Standing(Struct, frozen=True, gc=False):
     error: float = 0.0  # measured against the golden, or else inherited from the nearest measured values
     peak: float = 0.0
     eps: float = 0.0  # the coarsest rounding upstream
@@ -29,16 +30,13 @@ class Standing:
 
 
 def merge(standings: Iterable[Standing]) -> Standing:
-    every = [Standing(), *standings]
-    return Standing(
-        error=max(s.error for s in every),
-        peak=max(s.peak for s in every),
-        eps=max(s.eps for s in every),
-        unpaired=any(s.unpaired for s in every),
-        faulty=any(s.faulty for s in every),
-        excused=any(s.excused for s in every),
-        diverged=any(s.diverged for s in every),
-    )
+    error = peak = eps = 0.0
+    unpaired = faulty = excused = diverged = False
+    for s in standings:
+        error, peak, eps = max(error, s.error), max(peak, s.peak), max(eps, s.eps)
+        unpaired, faulty = unpaired or s.unpaired, faulty or s.faulty
+        excused, diverged = excused or s.excused, diverged or s.diverged
+    return Standing(error, peak, eps, False, unpaired, faulty, excused, diverged)
 
 
 class Graph:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import is_mask, norm, spread
@@ -28,8 +30,7 @@ class Elementwise:
     within_5e3: float = 1.0
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(Struct, frozen=True, gc=False):
     error: float = 0.0  # relative L2; infinite with a mismatch
     distance: float = 0.0  # absolute L2, masks aside
     scale: float = 1.0  # what the distance is relative to

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.limits import Ruling
@@ -12,6 +15,8 @@ from pytest_msprobe.verdict.look import Evidence
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.shadow.subject import Outcome
+
+COMPARED = ("passed", "failed", "downstream")
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,7 @@ class Finding:
     worst: Worst | None = None
 
 
-@dataclass
-class Row:
+class Row(Struct, gc=False):
     """One tensor of one op."""
 
     op: Op
@@ -86,6 +90,24 @@ class Coverage:
 @dataclass
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     coverage: Coverage | None = None
+    _rows: list[Row] = field(default_factory=list)
+    _later: tuple[int, Callable[[], list[Row]]] | None = None
+
+    @classmethod
+    def deferred(cls, compared: int, rows: Callable[[], list[Row]]) -> Verdict:
+        """Few people read the table of a check that passed, so it is made when someone does."""
+        return cls(_later=(compared, rows))
+
+    @property
+    def rows(self) -> list[Row]:
+        if self._later is not None:
+            self._rows, self._later = self._later[1](), None
+        return self._rows
+
+    @property
+    def compared(self) -> int:
+        if self._later is not None:
+            return self._later[0]
+        return sum(row.calls for row in self._rows if row.status in COMPARED)

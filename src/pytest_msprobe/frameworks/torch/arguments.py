@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from itertools import count
 from types import EllipsisType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+
+from pytest_msprobe.frameworks.torch import host
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _SIMPLE = (
@@ -31,10 +34,17 @@ _SIMPLE = (
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|mps|hpu|mtia|meta)(:\d+)?")
 _HARMLESS_TEXT = re.compile(r"[A-Za-z_]{0,16}")
 _LONGEST_LIST = 32
+_POSITIONS = tuple(map(str, range(16)))
+_AS_THEY_ARE = frozenset((int, bool, type(None)))
+# Telling these from a tensor by their type is several times quicker than isinstance().
+ATOMS = _AS_THEY_ARE | {float, str, slice, EllipsisType, torch.Size, torch.device, *CONSTANTS}
 
 
 def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+    named = dict(zip(_POSITIONS if len(args) <= len(_POSITIONS) else map(str, count()), args, strict=False))
+    if kwargs:
+        named.update(kwargs)
+    return named
 
 
 def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -73,6 +83,28 @@ def tensors_in(value: Any, slot: str, objects: int = 0) -> dict[str, torch.Tenso
     return {name: leaf for name, leaf in leaves(value, slot, objects) if isinstance(leaf, torch.Tensor)}
 
 
+def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """A call's tensors by slot, and a copy of its arguments with None in their places."""
+    tensors: dict[str, torch.Tensor] = {}
+    rest: dict[str, Any] = {}
+
+    def take(slot: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            tensors[slot] = leaf
+            return None
+        return leaf
+
+    for key, value in named.items():
+        kind = type(value)
+        if kind in host.PLAIN:
+            tensors[key], rest[key] = value, None
+        elif kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
+            rest[key] = value
+        else:
+            rest[key] = rebuild(value, key, take)
+    return tensors, rest
+
+
 def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any]) -> Any:
     """The same nest of lists, tuples and dicts, with ``change`` applied to each leaf."""
     prefix = f"{slot}." if slot else ""
@@ -108,19 +140,36 @@ def may_be_private(leaf: object, native: bool) -> bool:
 def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
     """The arguments that are not tensors, as JSON. Devices are left out: a golden travels between them."""
     found = {}
-    for key, value in sorted(arguments.items()):
-        if key in ("device", "pin_memory") or isinstance(value, torch.Tensor):
+    for key, value in arguments.items():
+        if type(value) in host.PLAIN or key == "device" or key == "pin_memory":
             continue
-        if not (
-            isinstance(value, list | tuple)
-            and value
-            and all(isinstance(item, torch.Tensor) for item in value)
-        ):
+        if type(value) in _AS_THEY_ARE:
+            found[key] = value
+        elif type(value) in ATOMS or not _all_tensors(value):
             found[key] = _literal(value, native)
-    return found
+    return dict(sorted(found.items())) if len(found) > 1 else found
+
+
+def _all_tensors(value: Any) -> bool:
+    if not isinstance(value, (list, tuple)):
+        return isinstance(value, torch.Tensor)
+    return bool(value) and type(value[0]) not in ATOMS and all(isinstance(v, torch.Tensor) for v in value)
 
 
 def _literal(value: Any, native: bool) -> Any:
+    kind = type(value)
+    if kind in _AS_THEY_ARE or (kind is float and math.isfinite(value)):
+        return value
+    if isinstance(value, (list, tuple)):
+        items = [item if type(item) is int else _literal(item, native) for item in value]
+        return items if len(items) <= _LONGEST_LIST else _hashed(repr(items))
+    if kind is torch.dtype or kind is EllipsisType:
+        return f"<{value}>"
+    if kind is slice:
+        start, stop, step = (
+            "" if x is None else _literal(x, native) for x in (value.start, value.stop, value.step)
+        )
+        return f"<{start}:{stop}:{step}>"
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if is_device(value):
@@ -133,16 +182,9 @@ def _literal(value: Any, native: bool) -> Any:
         return value
     if isinstance(value, int):
         return int(value)
-    if isinstance(value, list | tuple):
-        items = [_literal(item, native) for item in value]
-        return items if len(items) <= _LONGEST_LIST else _hashed(repr(items))
     if isinstance(value, dict):
         return _hashed(repr([(_key(k, n), _literal(v, native)) for n, (k, v) in enumerate(value.items())]))
-    if isinstance(value, slice):
-        return "<{}:{}:{}>".format(
-            *("" if x is None else _literal(x, native) for x in (value.start, value.stop, value.step))
-        )
-    if isinstance(value, (complex, range, EllipsisType, *CONSTANTS)):
+    if isinstance(value, (complex, range, *CONSTANTS)):
         return f"<{value}>"
     return "<tensor>" if isinstance(value, torch.Tensor) else f"<{type(value).__name__}>"
 

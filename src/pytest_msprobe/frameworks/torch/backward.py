@@ -7,48 +7,48 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot
-from pytest_msprobe.frameworks.torch.values import Reading
 from pytest_msprobe.trace.records import Op
 
 Edge = tuple[Any, int]  # an autograd node, or a leaf's id(), and which of its inputs
 Grads = tuple[torch.Tensor | None, ...]
 
 
-@dataclass(eq=False)
-class Inbox:
+class Inbox(Struct, eq=False, gc=False):
     """The gradients sent to each input of a node so far, as values of the trace."""
 
-    parts: dict[int, list[int]] = field(default_factory=dict)
+    parts: dict[int, list[int]] = {}
     # For an output that also feeds another output of its call: the gradients from outside that call.
-    outer: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+    outer: dict[int, list[torch.Tensor]] = {}
     owned: bool = False
     opaque: bool = False  # Python code that belongs to its op, and is not recorded call by call
+    inside: _Group | None = None  # the call of a node that has no hook yet, as no gradient enters there
 
 
-@dataclass(eq=False)
-class _Group:
+class _Group(Struct, eq=False, weakref=True):
     """The nodes of one call. Their hooks hold it, so it must hold none of them, nor any tensor that does."""
 
     op: Op
     forward: int | None
     snapshot: Snapshot | None
     keeps: bool
-    nodes: int = 0
+    nodes: int = 0  # those through which gradients leave
     fired: int = 0
-    handles: list[Any] = field(default_factory=list)
-    incoming: dict[str, Reading] = field(default_factory=dict)
-    outgoing: dict[str, list[torch.Tensor]] = field(default_factory=dict)
-    targets: dict[str, tuple[Inbox, int]] = field(default_factory=dict)
+    handles: list[Any] = []
+    incoming: dict[str, Reading] = {}
+    outgoing: dict[str, list[torch.Tensor]] = {}
+    targets: dict[str, tuple[Inbox, int]] = {}
 
 
 class Backward:
@@ -57,7 +57,8 @@ class Backward:
     ):
         self._recorder, self._leaf_inbox, self._drain = recorder, leaf_inbox, drain
         self._key = object()  # ours alone, in the metadata of nodes
-        self._groups: weakref.WeakSet[_Group] = weakref.WeakSet()
+        self._groups: list[weakref.ref[_Group]] = []
+        self._sweep_at = 4096
         self._pending: dict[_Group, None] = {}
         self._touched: set[Inbox] = set()
         self.on_arrival: Callable[[int, Reading], None] | None = None
@@ -67,9 +68,12 @@ class Backward:
         return not self._pending
 
     def inbox(self, node: Any) -> Inbox:
-        if hasattr(node, "variable"):
+        if type(node) is private.LeafNode:
             return self._leaf_inbox(node.variable)
-        inbox: Inbox = node.metadata.get(self._key) or node.metadata.setdefault(self._key, Inbox())
+        metadata = node.metadata
+        inbox: Inbox | None = metadata.get(self._key)
+        if inbox is None:
+            inbox = metadata[self._key] = Inbox()
         return inbox
 
     def inside_opaque_node(self) -> bool:
@@ -105,73 +109,75 @@ class Backward:
                 entries.setdefault(node, {}).setdefault(tensor.output_nr, slot)
         if not entries:
             return
-        op = replace(call.op, inputs=call.op.inputs | call.op.outputs)
-        group = _Group(op, call.index, call.snapshot, call.keeps)
+        group = _Group(call.op, call.index, call.snapshot, call.keeps)
         nodes, todo, others = set(entries), list(entries), 0
         while todo:
             node, exits = todo.pop(), []
             for position, (target, number) in enumerate(node.next_functions):
                 if target is None:
                     continue
-                leaf = hasattr(target, "variable")
-                slot_of = sources.get((id(target.variable) if leaf else target, number))
+                leaf = target.variable if type(target) is private.LeafNode else None
+                inbox = self.inbox(target) if leaf is None else self._leaf_inbox(leaf)
+                slot_of = sources.get((target if leaf is None else id(leaf), number))
                 if (
                     slot_of is None
-                    and not leaf
-                    and (
-                        target in nodes or (target._sequence_nr() in created and not self.inbox(target).owned)
-                    )
+                    and leaf is None
+                    and (target in nodes or (target._sequence_nr() in created and not inbox.owned))
                 ):
                     if number in entries.get(target, ()):
-                        self.inbox(target).outer[number] = []
+                        inbox.outer[number] = []
                     if target not in nodes:
                         nodes.add(target)
                         todo.append(target)
                     continue
                 if slot_of is None:  # a tensor that is no argument, such as a weight that autocast has cached
                     slot_of, others, group.snapshot = f"other{others}", others + 1, None
-                exits.append((position, f"grad.{slot_of}", self.inbox(target), number))
+                exits.append((position, f"grad.{slot_of}", inbox, number))
+                if inbox.inside:
+                    self._hook_entry(target, inbox.inside, inbox, {})
             self._hook(node, group, entries.get(node, {}), exits)
+        self._enrol(group)
+        if group.snapshot is not None:
+            size = sum(reading.form.end for reading in call.inputs.values())
+            self._recorder.keeper.hold(group, 2 * size if call.before else size)
 
     def adopt(self, roots: Collection[torch.Tensor]) -> None:
         """Give an op of its own to each node that no recorded call created."""
-        recorder, todo = self._recorder, list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
+        todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
         for root in roots:  # its gradient comes from the caller, and not through the inbox
             if root.grad_fn:
                 self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
         seen = set(todo)
         while todo:
             node = todo.pop()
-            targets = [
-                (n, target, number)
-                for n, (target, number) in enumerate(node.next_functions)
-                if target is not None
-            ]
-            todo += [
-                target for target in dict.fromkeys(target for _, target, _ in targets) if target not in seen
-            ]
-            seen.update(target for _, target, _ in targets)
-            if not hasattr(node, "variable") and not self.inbox(node).owned:
-                name, scope = node.name().rpartition("::")[2].partition("Backward")[0], recorder.scope()
-                op = Op(
-                    recorder.builder.name(scope, name),
-                    name,
-                    scope,
-                    location=recorder.locator.here(),
-                    partial=True,
-                )
-                exits = [(n, f"grad.{n}", self.inbox(target), number) for n, target, number in targets]
-                self._hook(
-                    node,
-                    _Group(
-                        op,
-                        None,
-                        None,
-                        recorder.options.store == "tensor" and recorder.options.level != "module",
-                    ),
-                    None,
-                    exits,
-                )
+            edges = node.next_functions
+            for target, _ in edges:
+                if target is not None and target not in seen:
+                    seen.add(target)
+                    todo.append(target)
+            if type(node) is not private.LeafNode and not self.inbox(node).owned:
+                self._adopt(node, edges)
+
+    def _adopt(self, node: Any, edges: Iterable[Edge]) -> None:
+        recorder, options, exits = self._recorder, self._recorder.options, []
+        name, scope = node.name().rpartition("::")[2].partition("Backward")[0], recorder.scope()
+        op = Op(
+            recorder.builder.name(scope, name), name, scope, location=recorder.locator.here(), partial=True
+        )
+        for position, (target, number) in enumerate(edges):
+            if target is not None:
+                exits.append((position, f"grad.{position}", inbox := self.inbox(target), number))
+                if inbox.inside:
+                    self._hook_entry(target, inbox.inside, inbox, {})
+        group = _Group(op, None, None, options.store == "tensor" and options.level != "module")
+        self._hook(node, group, None, exits)
+        self._enrol(group)
+
+    def _enrol(self, group: _Group) -> None:
+        if len(self._groups) >= self._sweep_at:
+            self._groups = [reference for reference in self._groups if reference()]
+            self._sweep_at = 4096 + 2 * len(self._groups)
+        self._groups.append(weakref.ref(group))
 
     def _hook(
         self,
@@ -180,14 +186,19 @@ class Backward:
         entries: dict[int, str] | None,
         exits: list[tuple[int, str, Inbox, int]],
     ) -> None:
-        inbox, quietly = self.inbox(node), self._recorder.quietly
-        inbox.owned, inbox.opaque = True, entries is not None
-        group.nodes += 1
-        group.handles.append(
-            node.register_prehook(partial(quietly, self._before_node, group, inbox, entries))
-        )
-        group.handles.append(node.register_hook(partial(quietly, self._after_node, group, exits)))
-        self._groups.add(group)
+        inbox = self.inbox(node)
+        inbox.owned, inbox.opaque, inbox.inside = True, entries is not None, group
+        if entries or entries is None:
+            self._hook_entry(node, group, inbox, entries)
+        if exits:
+            group.nodes += 1
+            hook = partial(self._recorder.quietly, self._after_node, group, exits)
+            group.handles.append(node.register_hook(hook))
+
+    def _hook_entry(self, node: Any, group: _Group, inbox: Inbox, entries: dict[int, str] | None) -> None:
+        inbox.inside = None
+        hook = partial(self._recorder.quietly, self._before_node, group, inbox, entries)
+        group.handles.append(node.register_prehook(hook))
 
     def arrive(
         self, inbox: Inbox, number: int, grad: torch.Tensor, *, take: bool = True, earlier: Iterable[int] = ()
@@ -198,9 +209,10 @@ class Backward:
 
     def settle(self, but: _Group | None = None) -> None:
         """Autograd runs a call's nodes back to back, so any other call that has begun is complete."""
-        for group in [group for group in self._pending if group is not but]:
-            self._emit(group)
-        if self.idle:
+        for group in list(self._pending):
+            if group is not but:
+                self._emit(group)
+        if not self._pending:
             self._drain()
 
     def _before_node(self, group: _Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
@@ -224,7 +236,7 @@ class Backward:
         self._pending[group] = None
         for position, slot, inbox, number in exits:
             if (grad := grads[position]) is not None:
-                group.outgoing.setdefault(slot, []).append(grad)
+                group.outgoing.setdefault(slot, []).append(host.detached(grad))
                 group.targets[slot] = inbox, number
         group.fired += 1
         if group.fired >= group.nodes:
@@ -233,42 +245,40 @@ class Backward:
     def _emit(self, group: _Group) -> None:
         recorder = self._recorder
         del self._pending[group]
-        incoming, outgoing, group.incoming, group.outgoing, group.fired = (
-            group.incoming,
-            group.outgoing,
-            {},
-            {},
-            0,
-        )
+        incoming, outgoing = group.incoming, group.outgoing
+        group.incoming, group.outgoing, group.fired = {}, {}, 0
         # A shadow check asks the baseline whether there should have been a gradient.
         if not outgoing and not (recorder.builder.forgets and group.snapshot and incoming):
             if group.op.partial:  # a checkpoint, still running: the nodes inside it came first
                 group.incoming = incoming
             return
-        totals = {slot: _total(outgoing[slot]) for slot in sorted(outgoing)}
-        readings = {slot: recorder.values.produce(grad) for slot, grad in totals.items()}
-        for slot, reading in readings.items():
+        if not recorder.builder.selection.in_step:
+            return
+        totals, readings, inputs, outputs = {}, [], {}, {}
+        for slot in sorted(outgoing):
+            totals[slot] = total = _total(outgoing[slot])
+            readings.append(reading := recorder.values.produce(total))
+            outputs[slot] = reading.value
             inbox, number = group.targets[slot]
             inbox.parts.setdefault(number, []).append(reading.value)
             if number in inbox.outer:
-                inbox.outer[number].append(totals[slot])
+                inbox.outer[number].append(total)
             self._touched.add(inbox)
-        scope = replace(group.op.scope, step=recorder.builder.step)
+        for slot in sorted(incoming):
+            inputs[slot] = incoming[slot].value
+        forward, step = group.op, recorder.builder.step
+        scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
         op = replace(
-            group.op,
-            name=recorder.builder.name(scope, f"{group.op.name}.backward"),
+            forward,
+            name=recorder.builder.name(scope, f"{forward.name}.backward"),
             scope=scope,
             phase="backward",
             forward=group.forward,
-            inputs={slot: incoming[slot].value for slot in sorted(incoming)} | group.op.inputs,
-            outputs={slot: reading.value for slot, reading in readings.items()},
+            inputs=inputs | forward.inputs | forward.outputs,
+            outputs=outputs,
         )
-        replay, grads = None, {slot: incoming[slot].tensor for slot in sorted(incoming)}
-        if group.snapshot is not None and grads and all(map(host.is_strided, grads.values())):
-            tensors = group.snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
-            slots = tuple(slot.removeprefix("grad.") for slot in grads)
-            replay = Replay(replace(group.snapshot, tensors=tensors, backward=slots), totals)
-        recorder.emit(op, replay, [*incoming.values(), *readings.values()] if group.keeps else ())
+        replay = partial(_replay, group.snapshot, incoming, totals) if group.snapshot else None
+        recorder.emit(op, replay, [*incoming.values(), *readings] if group.keeps else ())
         if not private.keeps_graph():
             group.snapshot = None  # autograd lets go of its tensors here too
 
@@ -279,18 +289,29 @@ class Backward:
         self._touched.clear()
 
     def close(self) -> None:
-        for group in list(self._groups):
+        for group in filter(None, [reference() for reference in self._groups]):
             group.snapshot = None
             for handle in group.handles:
                 handle.remove()
         self._pending.clear()
 
 
+def _replay(
+    snapshot: Snapshot, incoming: Mapping[str, Reading], totals: dict[str, torch.Tensor]
+) -> Replay | None:
+    grads = {slot: incoming[slot].tensor for slot in sorted(incoming)}
+    if not grads or not all(map(host.is_strided, grads.values())):
+        return None
+    tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
+    slots = tuple(slot.removeprefix("grad.") for slot in grads)
+    return Replay(replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals)
+
+
 def _total(parts: list[torch.Tensor]) -> torch.Tensor:
     """An argument that the call used several times gets several gradients."""
     if len(parts) == 1:
-        return host.unwrapped(parts[0]).detach()
-    first, *rest = (host.unwrapped(part).detach() for part in parts)
+        return parts[0]
+    first, *rest = parts
     total = first.to(torch.promote_types(first.dtype, torch.float32))
     for part in rest:
         total = total + part

@@ -91,6 +91,7 @@ class Function:
     unread: frozenset[str] = frozenset()
     scratch: tuple[str, ...] = ()
     family: str | None = None
+    simple: bool = False  # given neither out= nor inplace=, it reads every argument and writes none
 
     def reads(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
         if argument == first and self.name in _IGNORES_INPUT_AT_BETA_0:
@@ -163,4 +164,5 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         unread=frozenset(unread),
         scratch=_SCRATCH.get(name, ()),
         family=environment.family(name),
+        simple=writes == unread == {"out"} and name not in _IGNORES_INPUT_AT_BETA_0,
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.torch import npu
+from pytest_msprobe.frameworks.torch import npu, private
 
 _VARIABLES = (
     "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "MKL_CBWR",
@@ -150,11 +150,11 @@ def precision_switches(op: str, device: str) -> tuple[str, ...]:
 def switches(op: str) -> tuple[str, ...]:
     """The choices of kernel that the test has made, as context managers in source code."""
     backends: Any = torch.backends
-    found = [
-        f"torch.backends.{name}.flags(enabled=False)"
-        for name in ("mkldnn", "cudnn")
-        if not getattr(backends, name).enabled
-    ]
+    found = []
+    if not private.mkldnn_enabled():
+        found.append("torch.backends.mkldnn.flags(enabled=False)")
+    if not private.cudnn_enabled():
+        found.append("torch.backends.cudnn.flags(enabled=False)")
     if op == "scaled_dot_product_attention":
         allowed = [
             name for name, switch in _ATTENTION.items() if getattr(backends.cuda, f"{switch}_sdp_enabled")()

@@ -12,12 +12,15 @@ from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 _NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    if tensor.is_quantized:
-        return "float32"
-    return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+    return "float32" if tensor.is_quantized else name_of(tensor.dtype)
 
 
 def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
@@ -29,6 +32,21 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while private.is_wrapped(tensor):
         tensor = private.unwrap(tensor)
     return tensor
+
+
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    """Another hold on its memory, which neither keeps its graph alive nor makes autograd copy it."""
+    tensor = unwrapped(tensor)
+    return tensor.detach() if type(tensor) in PLAIN else tensor
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Strided, and neither a subclass nor wrapped."""
+    return (
+        type(tensor) in PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or private.is_wrapped(tensor))
+    )
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -131,6 +149,14 @@ def _read_unusual(tensor: Any) -> Array | None:
     if not arrays or len(arrays) < len(parts):
         return None
     return arrays[0] if len(arrays) == 1 else np.concatenate([array.reshape(-1) for array in arrays])
+
+
+def like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    """The same view of another storage."""
+    twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+    twin.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    twin = twin.conj() if tensor.is_conj() else twin
+    return twin._neg_view() if tensor.is_neg() else twin
 
 
 def to_torch(array: Array) -> torch.Tensor:

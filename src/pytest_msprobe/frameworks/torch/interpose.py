@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from pytest_msprobe.frameworks.protocol import CustomOp
-from pytest_msprobe.frameworks.torch import arguments, catalog, private
+from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.aside import AsideThread
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.patches import patched
@@ -47,7 +47,7 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
                 return original(module, *args, **kwargs)
             with router.watching():
                 return call_module(module, *args, **kwargs)
-        scope = recorder.quietly(modules.enter, module, arguments.by_name(args, kwargs))
+        scope = recorder.quietly(modules.enter, module, args, kwargs)
         if scope is None:
             return run(module, args, kwargs)
         recorder.thread.scopes.append(scope)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
+from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.backward import Backward, Inbox
 from pytest_msprobe.frameworks.torch.recorder import Recorder
+from pytest_msprobe.trace.records import Scope
 
 
 @dataclass(eq=False)
@@ -55,8 +57,8 @@ class Leaves:
         if leaf in self._waiting:
             self.backward.settle()
         tensor = leaf.tensor()
-        if grad is not None and tensor is not None:
-            self._waiting[leaf] = grad, []
+        if grad is not None and tensor is not None and self._recorder.builder.selection.in_step:
+            self._waiting[leaf] = host.detached(grad), []  # else autograd would copy it to store it
             kernel_level = self._recorder.options.level == "kernel"  # there the sum is an op
             self._earlier[leaf] = (
                 []
@@ -71,11 +73,13 @@ class Leaves:
             self._drain()
 
     def _drain(self) -> None:
+        if not self._waiting:
+            return
         recorder, waiting, self._waiting = self._recorder, self._waiting, {}
         for leaf, (grad, earlier) in waiting.items():
             reading = self.backward.arrive(leaf.inbox, 0, grad, earlier=earlier)
             if leaf.name:
-                scope = replace(recorder.scope(), module=leaf.module, call=-1, lane=recorder.thread.lane)
+                scope = Scope(leaf.module, -1, recorder.builder.step, recorder.thread.lane)
                 recorder.observe(
                     "gradient", f"{leaf.name}.grad", "grad", scope, {"grad": reading}, "backward"
                 )

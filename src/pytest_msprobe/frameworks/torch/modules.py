@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.torch import arguments
+from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Recorder
-from pytest_msprobe.frameworks.torch.values import Reading
 from pytest_msprobe.trace.records import Origin, Scope
 
 
@@ -90,7 +90,7 @@ class ModuleTree:
     def knows(self, module: nn.Module) -> bool:
         return id(_inner(module)) in self._paths
 
-    def enter(self, module: nn.Module, named: Mapping[str, Any]) -> Scope | None:
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Scope | None:
         """None for a module that is no part of a model, such as a loss."""
         recorder, outermost = self._recorder, not self._recorder.thread.scopes
         if _inner(module) is not module:
@@ -111,7 +111,9 @@ class ModuleTree:
         path = self._paths[id(module)][0] if self.knows(module) else ""
         scope = Scope(path, recorder.builder.count("module", lane, path), recorder.builder.step, lane)
         if recorder.options.level == "module" and not outermost:
-            self._record("input", scope, arguments.tensors_in(dict(named), ""), outermost=False)
+            self._record(
+                "input", scope, arguments.tensors_in(arguments.by_name(args, kwargs), ""), outermost=False
+            )
         return scope
 
     def leave(self, scope: Scope, result: object) -> None:
@@ -128,6 +130,8 @@ class ModuleTree:
         self, side: str, scope: Scope, tensors: Mapping[str, torch.Tensor], *, outermost: bool
     ) -> None:
         recorder = self._recorder
+        if not recorder.builder.selection.in_step:
+            return
         readings = {slot: recorder.values.look_up(tensor, trusting=True) for slot, tensor in tensors.items()}
         name, kind = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
         recorder.observe("output" if outermost else "module", name, kind, scope, readings)
@@ -143,6 +147,8 @@ class ModuleTree:
 
     def record_state(self) -> None:
         recorder = self._recorder
+        if not recorder.builder.selection.in_step:
+            return
         self.refresh()
         for _, name, tensor in list(recorder.values.names.values()):
             if nn.parameter.is_lazy(tensor):

@@ -5,26 +5,41 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import xxhash
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.protocol import Sink
 from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.keeper import Keeper
+from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
-from pytest_msprobe.frameworks.torch.values import Reading, ValueTable
+from pytest_msprobe.frameworks.torch.values import ValueTable
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Kind, Op, Scope
 from pytest_msprobe.trace.source import Locator
 
 T = TypeVar("T")
 
+_CPU = torch.device("cpu")
 _SMALL = 1 << 13  # inputs up to this size are always copied: BatchNorm writes its statistics undeclared
+
+
+class _Process:
+    """Asking the system for the process's id would cost a call at every op."""
+
+    id = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_Process, "id", os.getpid()))
 
 
 class ThreadState(threading.local):
@@ -34,8 +49,7 @@ class ThreadState(threading.local):
         self.inside_op = False
 
 
-@dataclass
-class Call:
+class Call(Struct, gc=False):
     """A call in progress."""
 
     op: Op
@@ -44,14 +58,15 @@ class Call:
     tensors: dict[str, torch.Tensor]
     declared: list[str]
     watched: bool
-    inputs: dict[str, Reading] = field(default_factory=dict)
-    outputs: dict[str, Reading] = field(default_factory=dict)
-    results: dict[str, torch.Tensor] = field(default_factory=dict)
+    inputs: dict[str, Reading] = {}
+    outputs: dict[str, Reading] = {}
+    results: dict[str, torch.Tensor] = {}
+    before: dict[str, Array] = {}  # copies of the inputs that it may overwrite
     keeps: bool = False
     snapshot: Snapshot | None = None
     generator: torch.Tensor | None = None
-    device: torch.device | None = None
-    sizes: dict[str, int] = field(default_factory=dict)
+    device: torch.device = _CPU
+    sizes: dict[str, int] | None = None
     index: int | None = None
     flag_was_clear: bool = False  # an npu's saturation flag
 
@@ -60,42 +75,42 @@ class Recorder:
     def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
         self.builder, self.options, self.sink = builder, builder.options, sink
         self.values = ValueTable(builder)
+        self.keeper = Keeper(builder.note, spills=True)
         self.thread = ThreadState()
         self.locator = Locator(root, [Path(torch.__file__).parent])
         self.failure: Exception | None = None
         self.open = False
         self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._process = _Process.id
 
     @property
     def active(self) -> bool:
         """A forked child, such as a DataLoader's worker, inherits the recorder but must not use it."""
-        return self.open and self.failure is None and os.getpid() == self._process
+        return self.open and self.failure is None and _Process.id == self._process
 
     def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
         """Hidden from every mode, one thread at a time. A failure waits for the end of the check."""
-        if not self.active:
+        if not self.open or self.failure is not None or _Process.id != self._process:
             return None
         try:
-            with (
-                self._lock,
-                private.no_function_modes(),
-                private.no_dispatch_modes(),
-                private.no_transforms(),
-            ):
-                return work(*args)
+            with self._lock, private.no_function_modes():
+                if not private.count_dispatch_modes() and not private.transforms_active():
+                    return work(*args)
+                with private.no_dispatch_modes(), private.no_transforms():
+                    return work(*args)
         except Exception as error:
             self.failure = error
             return None
 
     def lane(self) -> str:
-        return self.thread.lane + "backward" * (private.graph_task() >= 0)
+        return self.thread.lane + "backward" if private.graph_task() >= 0 else self.thread.lane
 
     def scope(self) -> Scope:
-        lane, scopes = self.lane(), self.thread.scopes
-        if scopes and scopes[-1].lane == lane and scopes[-1].step == self.builder.step:
-            return scopes[-1]
-        return replace(scopes[-1] if scopes else Scope(), step=self.builder.step, lane=lane)
+        lane, scopes, step = self.lane(), self.thread.scopes, self.builder.step
+        if not scopes:
+            return Scope("", -1, step, lane)
+        scope = scopes[-1]
+        return scope if scope.lane == lane and scope.step == step else replace(scope, step=step, lane=lane)
 
     def begin(
         self,
@@ -106,9 +121,12 @@ class Recorder:
         of: Call | None = None,
     ) -> Call:
         """``backward`` marks a kernel of the backward pass, and ``of`` is the call that it belongs to."""
-        tensors = arguments.tensors_in(named, "")
-        first = next(iter(tensors), "").partition(".")[0]
-        declared = [slot for slot in tensors if function.declares_write(slot.partition(".")[0], first, named)]
+        tensors, template = arguments.separate(named)
+        declared, read = [], tensors
+        if not function.simple or "out" in named or "inplace" in named:
+            first = next(iter(tensors), "").partition(".")[0]
+            declared = [s for s in tensors if function.declares_write(s.partition(".")[0], first, named)]
+            read = {s: t for s, t in tensors.items() if function.reads(s.partition(".")[0], first, named)}
         op, watched = self._identify(function, backward, of)
         call = Call(op, function, named, tensors, declared, watched)
         if not watched:
@@ -117,106 +135,104 @@ class Recorder:
             self.builder.selection.keeps_tensors(op.name, op.op, op.scope.module)
             and self.options.level != "module"
         )
-        call.sizes = {slot: tensors[slot].numel() for slot in declared if function.name.startswith("resize_")}
-        written = {_storage(tensors[slot]) for slot in declared}
-        for slot, tensor in tensors.items():
-            if function.reads(slot.partition(".")[0], first, named):
-                call.inputs[slot] = reading = self.values.look_up(
-                    tensor, trusting=function.view and not call.keeps
-                )
-                at_risk = (
-                    (bool(written) and _storage(tensor) in written)
-                    or not function.native
-                    or (reading.flat is not None and reading.flat.size <= _SMALL)
-                )
-                if (
-                    at_risk
-                    and reading.flat is not None
-                    and not function.view
-                    and (self.sink.replays or call.keeps)
-                ):
-                    reading.flat = reading.flat.copy()
-        call.device = _device(named, tensors)
-        call.flag_was_clear = call.device.type == "npu" and npu.saturates() and not npu.overflowed()
+        self._read_inputs(call, read)
+        call.device = device = _device(named, tensors)
+        if device is not _CPU:
+            op.device = device.type
+            call.flag_was_clear = op.device == "npu" and npu.saturates() and not npu.overflowed()
         if function.random:
-            call.generator = _generator_state(named, call.device)
+            call.generator = _generator_state(named, device)
+        autocast = None if function.kernel else _autocast(op.device)
+        if autocast and any(reading.form.dtype != "int64" for reading in call.inputs.values()):
+            op.autocast = autocast
         if self.sink.replays:
-            before = {
-                slot: r.flat for slot, r in call.inputs.items() if r.flat is not None and r.flat.flags.owndata
-            }
             call.snapshot = take(
-                func, function, named, tensors, declared, before, call.device, _autocast(call)
+                func, function, template, tensors, call.inputs, declared, call.before, device, autocast
             )
         return call
+
+    def _read_inputs(self, call: Call, read: Mapping[str, torch.Tensor]) -> None:
+        function, look_up = call.function, self.values.look_up
+        if function.view:
+            for slot, tensor in read.items():
+                call.inputs[slot] = look_up(tensor, trusting=not call.keeps)
+            return
+        if function.name.startswith("resize_"):
+            call.sizes = {slot: call.tensors[slot].numel() for slot in call.declared}
+        written = {_storage(call.tensors[slot]) for slot in call.declared} if call.declared else ()
+        copies, copied = self.sink.replays or call.keeps, 0
+        for slot, tensor in read.items():
+            at_risk = not function.native or (bool(written) and _storage(tensor) in written)
+            call.inputs[slot] = reading = look_up(tensor, again=not at_risk)
+            if not copies or not reading.digest:
+                continue
+            if reading.form.size <= _SMALL and reading.address:
+                call.before[slot] = reading.flat = reading.copy()
+            elif (at_risk or reading.form.size <= _SMALL) and (flat := reading.elements()) is not None:
+                call.before[slot] = reading.flat = self.keeper.copy(flat, copied)
+                copied += flat.nbytes
 
     def _identify(self, function: Function, backward: bool, of: Call | None) -> tuple[Op, bool]:
         if of is not None:
             name = self.builder.name(of.op.scope, f"{of.op.name}.backward/{function.name}")
             scope = replace(of.op.scope, step=self.builder.step)
             op = Op(name, of.op.op, scope, phase="backward", location=of.op.location, forward=of.index)
-            return op, of.watched and self.options.phase != "forward"
+            return op, of.watched and self.options.phase != "forward" and self.builder.selection.in_step
         scope = self.scope()
         name = self.builder.name(scope, f"{scope.module}/{function.name}" if scope.module else function.name)
         watched = self.builder.selection.admits(name, function.name, scope.module)
         watched &= not (backward and self.options.phase == "forward")
-        location = self.locator.here() if watched else ""
-        return Op(
-            name, function.name, scope, phase="backward" if backward else "forward", location=location
-        ), watched
+        location = self.locator.here(skip=4) if watched else ""
+        return Op(name, function.name, scope, "op", "backward" if backward else "forward", location), watched
 
     def end(self, call: Call, result: Any) -> None:
-        function, tensors = call.function, call.tensors
-        written = {id(tensors[slot]) for slot in call.declared}
-        results = {slot: t for slot, t in arguments.tensors_in(result, "out").items() if id(t) not in written}
-        call.results = results | {f"after.{slot}": tensors[slot] for slot in call.declared}
-        if not call.watched or (self.options.phase == "backward" and call.op.phase == "forward"):
+        function, tensors, op = call.function, call.tensors, call.op
+        call.results = results = arguments.tensors_in(result, "out")
+        if call.declared:
+            written = {id(tensors[slot]) for slot in call.declared}
+            results = {slot: t for slot, t in results.items() if id(t) not in written}
+            call.results = results | {f"after.{slot}": tensors[slot] for slot in call.declared}
+        if not call.watched or (self.options.phase == "backward" and op.phase == "forward"):
             self._skip(call, results)
         else:
             self._read_outputs(call, results)
         if not call.watched:
             return
-        assert call.device is not None
+        self._describe(call)
+        if (snapshot := call.snapshot) is not None:
+            if call.results is not results:
+                snapshot.written = tuple(slot for slot in tensors if f"after.{slot}" in call.results)
+                snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)
+            if op.generator and not any(isinstance(v, torch.Generator) for v in call.named.values()):
+                snapshot.generator = call.generator
+        if call.outputs:
+            kept: list[Reading] = []
+            if call.keeps:  # a large input that was overwritten unannounced has no copy of what it held
+                kept = [
+                    r for s, r in call.inputs.items() if f"after.{s}" not in call.outputs or s in call.before
+                ]
+                kept += call.outputs.values()
+            call.index = self.emit(op, partial(Replay, snapshot, call.results) if snapshot else None, kept)
+
+    def _describe(self, call: Call) -> None:
+        function, op = call.function, call.op
+        op.arguments, op.kernel = arguments.literals(call.named, function.native), function.kernel
+        if len(call.inputs) < len(call.tensors):
+            op.arguments |= _forms(call)
+        for slot, reading in call.inputs.items():
+            op.inputs[slot] = reading.value
+        for slot, reading in call.outputs.items():
+            op.outputs[slot] = reading.value
+        if function.family and any(reading.form.dtype == "float32" for reading in call.inputs.values()):
+            op.precision = environment.declared_precision(function.family, op.device)
+        if call.generator is not None:
+            state = _digest(call.generator)
+            op.generator = None if state == _digest(_generator_state(call.named, call.device)) else state
         if call.flag_was_clear and npu.overflowed():
             self.builder.note(
-                f"{call.op.name.partition('#')[0]} at {call.op.location} overflowed: "
+                f"{op.name.partition('#')[0]} at {op.location} overflowed: "
                 "the npu clamped a result and set its saturation flag"
             )
-        drew = call.generator is not None and _digest(call.generator) != _digest(
-            _generator_state(call.named, call.device)
-        )
-        float32 = any(reading.dtype == "float32" for reading in call.inputs.values())
-        call.op = replace(
-            call.op,
-            arguments=arguments.literals(call.named, function.native) | _forms(call),
-            inputs={slot: reading.value for slot, reading in call.inputs.items()},
-            outputs={slot: reading.value for slot, reading in call.outputs.items()},
-            kernel=function.kernel,
-            device=call.device.type,
-            autocast=_autocast(call) if any(r.dtype != "int64" for r in call.inputs.values()) else None,
-            precision=environment.declared_precision(function.family, call.device.type)
-            if function.family and float32
-            else None,
-            generator=_digest(call.generator) if drew and call.generator is not None else None,
-        )
-        if call.snapshot is not None:
-            changed = tuple(slot for slot in tensors if f"after.{slot}" in call.results)
-            strays = tuple(slot for slot in changed if slot not in call.declared)
-            own = any(isinstance(value, torch.Generator) for value in call.named.values())
-            state = call.generator if drew and not own else None
-            call.snapshot = replace(call.snapshot, written=changed, strays=strays, generator=state)
-        if call.outputs:
-            replay = (
-                Replay(call.snapshot, {s: t.detach() for s, t in call.results.items()})
-                if call.snapshot
-                else None
-            )
-            # A large input that was overwritten unannounced has no copy of what it held.
-            kept = [
-                r
-                for slot, r in call.inputs.items()
-                if f"after.{slot}" not in call.outputs or (r.flat is not None and r.flat.flags.owndata)
-            ]
-            call.index = self.emit(call.op, replay, [*kept, *call.outputs.values()] if call.keeps else ())
 
     def _skip(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
         shared = {_storage(tensor) for tensor in call.tensors.values()}
@@ -228,38 +244,38 @@ class Recorder:
 
     def _read_outputs(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
         function, values = call.function, self.values
-        index = call.named["1"] if function.name == "setitem" else ...
-        if index is not ... and call.device != torch.device("cpu"):
+        changed = self._read_written(call) if call.declared else {}
+        if not function.view:
+            touched = {id(reading.memory) for reading in changed.values()} if changed else ()
+            for slot, reading in call.inputs.items():
+                if id(reading.memory) not in touched and not values.is_unchanged(reading):
+                    reading.memory.doubtful = True
+                    changed[f"after.{slot}"] = values.overwrite(call.tensors[slot])
+                    call.results = call.results | {f"after.{slot}": call.tensors[slot]}
+        base = None if changed else next(iter(call.inputs.values()), None)
+        for slot, tensor in results.items():
+            blank = function.blank or slot in function.scratch
+            call.outputs[slot] = values.produce(tensor, view_of=base, blank=blank)
+        if changed:
+            call.outputs |= changed
+
+    def _read_written(self, call: Call) -> dict[str, Reading]:
+        index, changed = call.named["1"] if call.function.name == "setitem" else ..., {}
+        if index is not ... and call.device is not _CPU:
             index = arguments.rebuild(
                 index, "", lambda _, leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
             )
         for slot in call.declared:
-            if call.tensors[slot].numel() > call.sizes.get(slot, float("inf")):
-                values.grow(call.tensors[slot])
-            scattered = function.scatters and slot != "out"
-            call.outputs[f"after.{slot}"] = values.overwrite(
-                call.tensors[slot], index=index, scattered=scattered
-            )
-        touched = [reading.memory for reading in call.outputs.values()]
-        for slot, reading in call.inputs.items():
-            if (
-                not function.view
-                and not any(reading.memory is memory for memory in touched)
-                and not values.is_unchanged(reading)
-            ):
-                call.outputs[f"after.{slot}"] = values.overwrite(call.tensors[slot])
-                call.results[f"after.{slot}"] = call.tensors[slot]
-        base = next(iter(call.inputs.values()), None) if not call.outputs else None
-        produced = {
-            slot: values.produce(tensor, view_of=base, blank=function.blank or slot in function.scratch)
-            for slot, tensor in results.items()
-        }
-        call.outputs = produced | call.outputs
+            tensor, scattered = call.tensors[slot], call.function.scatters and slot != "out"
+            if call.sizes and tensor.numel() > call.sizes[slot]:
+                self.values.grow(tensor)
+            changed[f"after.{slot}"] = self.values.overwrite(tensor, index=index, scattered=scattered)
+        return changed
 
-    def emit(self, op: Op, replay: Replay | None, kept: Iterable[Reading]) -> int:
-        arrays: dict[int, Array] = {
-            r.value: flat for r in kept if (flat := self.values.elements(r)) is not None
-        }
+    def emit(self, op: Op, replay: Callable[[], Replay | None] | None, kept: Iterable[Reading]) -> int:
+        arrays = (
+            {r.value: flat for r in kept if r.digest and (flat := r.elements()) is not None} if kept else {}
+        )
         index = self.builder.trace.append(op)
         self.sink.receive(index, replay, arrays)
         return index
@@ -274,18 +290,18 @@ class Recorder:
         phase: str = "forward",
     ) -> None:
         """Add a record that computes nothing. Under a filter, only what watched ops made is of interest."""
+        if not self.builder.selection.in_step:
+            return
         name, values = self.builder.name(scope, name), self.builder.trace.values
-        if kind != "save":
-            readings = {
-                slot: r
-                for slot, r in readings.items()
-                if values[r.value].origin in ("op", "derived") or not self.options.filtered
-            }
+        if kind != "save" and self.options.filtered:
+            readings = {s: r for s, r in readings.items() if values[r.value].origin in ("op", "derived")}
         if readings and (kind == "save" or self.options.phase in (None, phase)):
-            outputs = {slot: reading.value for slot, reading in readings.items()}
-            device = next(iter(readings.values())).tensor.device.type
+            record = Op(name, op, scope, kind, phase, self.locator.here(skip=2))
+            for slot, reading in readings.items():
+                record.outputs[slot] = reading.value
+            if not (first := next(iter(readings.values())).tensor).is_cpu:
+                record.device = first.device.type
             keeps = self.builder.selection.keeps_tensors(name, op, scope.module)
-            record = Op(name, op, scope, kind, phase, self.locator.here(), outputs=outputs, device=device)
             self.emit(record, None, readings.values() if keeps else ())
 
 
@@ -303,21 +319,18 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def _device(named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> torch.device:
-    devices = [tensor.device for tensor in tensors.values()]
-    if arguments.is_device(named.get("device")):
-        devices.append(torch.device(named["device"]))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    for tensor in tensors.values():
+        if not tensor.is_cpu:
+            return tensor.device
+    if "device" in named and arguments.is_device(named["device"]):
+        return device if (device := torch.device(named["device"])).type != "cpu" else _CPU
+    return _CPU
 
 
-def _autocast(call: Call) -> str | None:
-    kind = call.device.type if call.device else "cpu"
-    if (
-        call.function.kernel
-        or not torch.amp.is_autocast_available(kind)
-        or not torch.is_autocast_enabled(kind)
-    ):
-        return None
-    return str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+def _autocast(kind: str) -> str | None:
+    if (kind == "cpu" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
+        return str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+    return None
 
 
 def _generator_state(named: Mapping[str, Any], device: torch.device) -> torch.Tensor:

@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import execute, script, vary
 from pytest_msprobe.frameworks.torch.aside import aside
 from pytest_msprobe.frameworks.torch.redo import Redo
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
-from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot, freeze, view_of
+from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot, at_home, freeze, view_of
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 
 
-@dataclass
 class Replay:
     """Holds the call's tensors, detached, and copies them only when someone takes a second look."""
 
-    snapshot: Snapshot
-    results: dict[str, torch.Tensor] = field(default_factory=dict)
+    def __init__(self, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
+        self._snapshot, self.results = snapshot, {slot: t.detach() for slot, t in results.items()}
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return aside(lambda: at_home(self._snapshot)) if self._snapshot.homes else self._snapshot
 
     @cached_property
     def _frozen(self) -> Frozen:
-        return aside(lambda: freeze(self.snapshot))
+        snapshot = self.snapshot
+        return aside(lambda: freeze(snapshot))
 
     def inputs(self) -> Mapping[str, Array]:
         memories, layouts = self._frozen

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks.torch import arguments, catalog, npu, private
+from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
@@ -19,6 +20,7 @@ from pytest_msprobe.store.location import file_stem
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Sources = dict[Edge, str]
 
 _PASSES = (torch.autograd.backward, torch.autograd.grad)
 _OPENED = (*_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
@@ -43,7 +45,7 @@ class Router:
             yield
 
     def is_watching(self) -> bool:
-        return any(mode is self._mode for mode in private.function_modes())
+        return self._mode in map(private.mode_at, range(private.count_modes()))
 
     def is_listening(self) -> bool:
         """False inside a call that is being recorded as one op, forward or backward."""
@@ -55,9 +57,9 @@ class Router:
     def _on_function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         function = catalog.describe(func)
-        if function.ignored or not self._recorder.active:
+        if function.ignored or not self._recorder.open:
             return func(*args, **kwargs)
-        if not self._options.dropout:
+        if not self._options.dropout and self._recorder.active:
             positional, kwargs = arguments.split(
                 without_dropout(function.name, arguments.by_name(args, kwargs))
             )
@@ -68,8 +70,9 @@ class Router:
         if self.kernels and isinstance(func, private.HigherOrderOp) and not private.SEES_HIGHER_ORDER_OPS:
             with private.popped_dispatch_modes():
                 return self.record(func, function, func, args, kwargs)
-        data = args[1:] if function.name == "new_tensor" else args
-        from_python = function.constructor and not any(isinstance(value, torch.Tensor) for value in data)
+        from_python = function.constructor and not any(
+            isinstance(value, torch.Tensor) for value in args[function.name == "new_tensor" :]
+        )
         if self.kernels or from_python or not self.is_listening():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
@@ -80,7 +83,8 @@ class Router:
         quietly = self._recorder.quietly
         if not self.is_listening():
             return run(*args, **kwargs)
-        if not self.kernels and not self._options.filtered and self._options.phase != "forward":
+        whole = not self._options.filtered and self._recorder.builder.selection.in_step
+        if whole and not self.kernels and self._options.phase != "forward":
             quietly(self._backward.adopt, arguments.tensors_in(args[:1] or kwargs, "").values())
         try:
             grads = run(*args, **kwargs)
@@ -111,25 +115,32 @@ class Router:
         """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
         __tracebackhide__ = True
         recorder = self._recorder
-        call = recorder.quietly(
-            recorder.begin, func, function, arguments.by_name(args, kwargs) | (hidden or {})
-        )
-        if call is None:
+        begun = recorder.quietly(self._begin, func, function, arguments.by_name(args, kwargs), hidden)
+        if begun is None:
             return run(*args, **kwargs)
-        call.snapshot = None if hidden is not None else call.snapshot
-        differentiable = call.watched and self._options.phase != "forward" and torch.is_grad_enabled()
-        sources = recorder.quietly(self._backward.sources, call) if differentiable else None
-        first = private.sequence_number()
-        recorder.thread.inside_op = True
+        call, sources = begun
+        first, thread = private.sequence_number(), recorder.thread
+        thread.inside_op = True
         try:
-            result = self._run(call, run, args, kwargs)
+            result = self._run(call, run, args, kwargs) if self._options.kernel_dump else run(*args, **kwargs)
         finally:
-            recorder.thread.inside_op = False
-        created = range(first, private.sequence_number())
-        recorder.quietly(recorder.end, call, result)
-        if sources is not None and created:
-            recorder.quietly(self._backward.wire, call, sources, created)
+            thread.inside_op = False
+        recorder.quietly(self._end, call, result, sources, range(first, private.sequence_number()))
         return result
+
+    def _begin(
+        self, func: Any, function: catalog.Function, named: Kwargs, hidden: Kwargs | None
+    ) -> tuple[Call, Sources | None]:
+        call = self._recorder.begin(func, function, named | hidden if hidden else named)
+        if hidden is not None:
+            call.snapshot = None
+        differentiable = call.watched and self._options.phase != "forward" and torch.is_grad_enabled()
+        return call, self._backward.sources(call) if differentiable else None
+
+    def _end(self, call: Call, result: Any, sources: Sources | None, created: range) -> None:
+        self._recorder.end(call, result)
+        if sources is not None and created:
+            self._backward.wire(call, sources, created)
 
     def _run(self, call: Call | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -145,7 +156,7 @@ class Router:
 
     def _start_dump(self, call: Call, dumping: ExitStack) -> None:
         op, builder = call.op, self._recorder.builder
-        if call.device is None or not builder.selection.dumps_kernels(op.name, op.op, op.scope.module):
+        if not call.watched or not builder.selection.dumps_kernels(op.name, op.op, op.scope.module):
             return
         if call.device.type == "npu":
             dumping.enter_context(npu.kernel_dump(self._dumps / f"step{op.scope.step}" / file_stem(op.name)))

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct, structs
 from numpy.lib.stride_tricks import as_strided
 
-from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
+from pytest_msprobe.frameworks.torch import arguments, environment, host, npu
 from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.trace.records import Array
 
 _FAR = 1 << 20  # a view this deep in its storage does not bring along all that lies before it
 _PAGE = 4096
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(Struct, gc=False):
     func: Callable[..., Any]
     function: Function
     arguments: dict[str, Any]  # with None in place of each tensor
@@ -35,38 +36,47 @@ class Snapshot:
     written: tuple[str, ...] = ()
     strays: tuple[str, ...] = ()  # those of the written that the op does not declare
     backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
+    homes: dict[str, torch.device] = {}  # for tensors that the keeper has moved to disk
 
 
 def take(
     func: Callable[..., Any],
     function: Function,
-    named: dict[str, Any],
+    template: dict[str, Any],
     tensors: dict[str, torch.Tensor],
+    readings: Mapping[str, Reading],
     declared: list[str],
     before: dict[str, Array],
     device: torch.device,
     autocast: str | None,
 ) -> Snapshot | None:
     """None if the call cannot be repeated safely. Nothing is copied yet."""
-    if not all(map(_is_plain, tensors.values())) or not (function.native or _is_harmless(named)):
+    if not (function.native or _is_harmless(template)):
         return None
-    firsts: dict[int, str] = {}
-    same = {slot: first for slot, t in tensors.items() if (first := firsts.setdefault(id(t), slot)) != slot}
     grad_enabled = torch.is_grad_enabled() and not function.kernel
-    held = dict(tensors)
+    bases = {}
     for slot in declared if grad_enabled else ():  # the gradient of a written view goes through its base
         if (base := tensors[slot]._base) is not None and base.requires_grad:
-            held[f"base.{slot}"] = base
-    needs_grad = tuple(
-        slot
-        for slot, t in held.items()
-        if t.requires_grad and grad_enabled and slot not in same and f"base.{slot}" not in held
-    )
-
-    def keep(slot: str, leaf: Any) -> Any:
-        return None if slot in tensors else leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
-
-    template, held = arguments.rebuild(named, "", keep), {slot: t.detach() for slot, t in held.items()}
+            bases[f"base.{slot}"] = base
+    held, same, needs_grad, firsts = {}, {}, [], dict[int, str]()
+    for slot, tensor in tensors.items():
+        reading = readings.get(slot)
+        addressed = reading is not None and reading.address and reading.tensor is tensor
+        if not (type(tensor) in host.PLAIN if addressed else host.is_ordinary(tensor) and not tensor.is_meta):
+            return None
+        held[slot] = tensor.detach()
+        if (first := firsts.setdefault(id(tensor), slot)) != slot:
+            same[slot] = first
+        elif grad_enabled and tensor.requires_grad and not (bases and f"base.{slot}" in bases):
+            needs_grad.append(slot)
+    for slot, base in bases.items():
+        held[slot] = base.detach()
+        needs_grad.append(slot)
+    if function.random:
+        template = arguments.rebuild(
+            template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
+        )
+    switches = environment.switches(function.name)
     return Snapshot(
         func,
         function,
@@ -74,17 +84,26 @@ def take(
         held,
         before,
         same,
-        needs_grad,
+        tuple(needs_grad),
         device,
         grad_enabled,
         autocast,
-        environment.switches(function.name),
+        switches,
     )
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not private.is_wrapped(tensor)
-    return ordinary and host.is_strided(tensor) and not tensor.is_meta
+def at_home(snapshot: Snapshot) -> Snapshot:
+    """With every tensor on its own device again."""
+    tensors, storages = dict(snapshot.tensors), dict[int, torch.UntypedStorage]()
+    for slot, device in snapshot.homes.items():
+        if device.type != "cpu":
+            storage = tensors[slot].untyped_storage()
+            if storage._cdata not in storages:
+                storages[storage._cdata] = (
+                    torch.empty(0, dtype=torch.uint8).set_(storage).to(device).untyped_storage()
+                )
+            tensors[slot] = host.like(tensors[slot], storages[storage._cdata])
+    return structs.replace(snapshot, tensors=tensors, homes={})
 
 
 def _is_harmless(named: dict[str, Any]) -> bool:

@@ -6,108 +6,107 @@ version counter will do: both miss writes through ``.data``, NumPy and kernels t
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import math
+import weakref
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
 
-from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch import blanks, host
+from pytest_msprobe.frameworks.torch.reading import LARGE, Binding, Form, Memory, Reading, address_of, form_of
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Array, Origin, Value
-
-
-class _Binding(NamedTuple):
-    value: int
-    digest: str | None
-    epoch: int
-
-
-@dataclass
-class _Memory:
-    """One storage."""
-
-    reference: Any = None  # weak; while it exists, no other storage can have this one's address
-    views: dict[Hashable, _Binding] = field(default_factory=dict)
-    writes: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # (epoch, value) since it was last written whole
-    epoch: int = 0
-    unwatched: bool = False
-    blank: bool = False
-    written: Array | None = None  # which elements of a blank storage have been filled
-
-
-@dataclass
-class Reading:
-    """A tensor at one moment."""
-
-    tensor: torch.Tensor
-    memory: _Memory
-    key: Hashable
-    dtype: str
-    shape: tuple[int, ...]
-    flat: Array | None = None
-    digest: str | None = None
-    value: int = -1
+from pytest_msprobe.trace.records import Origin, Summary, Value
 
 
 class ValueTable:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._trace = builder, builder.trace
-        self._memories: dict[int, _Memory] = {}
-        self._unusual = _Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
+        self._memories: dict[int, Memory] = {}
+        self._unusual = Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
         self._sweep_at = 1024
+        self._hashes = builder.options.store != "structure"
         self.names: dict[int, tuple[Origin, str, torch.Tensor]] = {}  # by id()
 
     def locate(self, tensor: torch.Tensor) -> Reading:
+        if type(tensor) in host.PLAIN and tensor.is_cpu:
+            try:  # it takes longer to ask a tensor whether it is sparse, nested or wrapped
+                if (reading := self._locate_strided(tensor)).address:
+                    return reading
+            except RuntimeError:
+                pass
         tensor = host.unwrapped(tensor)
-        dtype = host.dtype_name(tensor)
-        if not host.is_strided(tensor):
-            return self._fill(Reading(tensor, self._unusual, None, dtype, ()))
-        storage = tensor.untyped_storage()
-        memory = self._memories.get(storage._cdata)
-        if memory is None:
-            if len(self._memories) >= self._sweep_at:
-                self._memories = {key: m for key, m in self._memories.items() if not m.reference.expired()}
-                self._sweep_at = 1024 + 2 * len(self._memories)
-            memory = self._memories[storage._cdata] = _Memory(private.StorageWeakRef(storage))
-        shape = tuple(tensor.shape)
-        key = (tensor.storage_offset(), shape, tensor.stride(), dtype, tensor.is_conj(), tensor.is_neg())
-        return Reading(tensor, memory, key, dtype, shape)
+        return self._locate_strided(tensor) if host.is_strided(tensor) else self._read_unusual(tensor)
 
-    def _fill(self, reading: Reading) -> Reading:
-        unusual = reading.memory is self._unusual
-        if reading.flat is not None or (self._builder.options.store == "structure" and not unusual):
-            return reading
-        array = None if self._is_blank(reading) else host.read(reading.tensor)
-        if array is not None:
-            reading.flat = fingerprint.flatten(array)
-            reading.digest = fingerprint.digest(reading.flat, reading.dtype)
-        if unusual:
-            reading.shape = host.shape_of(reading.tensor, array)
-            reading.key = (reading.shape, reading.dtype, reading.digest)
-        return reading
+    def _locate_strided(self, tensor: torch.Tensor) -> Reading:
+        storage = tensor.untyped_storage()
+        form = form_of(
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+        memory = self._memories.get(id(storage))
+        if memory is None or memory.reference() is not storage:
+            if len(self._memories) >= self._sweep_at:
+                self._memories = {key: m for key, m in self._memories.items() if m.reference() is not None}
+                self._sweep_at = 1024 + 2 * len(self._memories)
+            memory = self._memories[id(storage)] = Memory(weakref.ref(storage))
+        return Reading(tensor, memory, form, address_of(tensor, storage, form))
+
+    def _read_unusual(self, tensor: torch.Tensor) -> Reading:
+        array, dtype = host.read(tensor), host.dtype_name(tensor)
+        flat = None if array is None else fingerprint.flatten(array)
+        digest = None if flat is None else fingerprint.digest(flat, dtype)
+        shape = host.shape_of(tensor, array)
+        form = Form((shape, dtype, digest), dtype, shape, math.prod(shape))
+        return Reading(tensor, self._unusual, form, digest=digest, flat=flat)
+
+    def _hash(self, reading: Reading) -> None:
+        memory, form = reading.memory, reading.form
+        if reading.digest or not self._hashes or (memory.blank and blanks.is_blank(reading)):
+            return
+        if reading.address:
+            reading.guard = guard = reading.hash_span()
+            if form.span >= LARGE:
+                reading.sample = reading.take_sample()
+            if form.contiguous:
+                reading.digest = guard
+                return
+            # Gathering the elements costs far more than hashing them where they lie.
+            bound = memory.views.get(form.key)
+            reading.digest = (
+                bound.digest if bound and bound.guard == guard else self._trace.aliases.get(guard)
+            )
+        if reading.digest is None and (flat := reading.elements()) is not None:
+            reading.digest = fingerprint.digest(flat, form.dtype)
+            if reading.guard and form.span <= form.bytes and not self._builder.forgets:  # gaps hold anything
+                self._trace.aliases[reading.guard] = reading.digest
+
+    def _summary(self, reading: Reading) -> Summary | None:
+        if reading.digest is None or not self._hashes:
+            return None
+        summary = self._builder.known(reading.digest)
+        if summary is None and (flat := reading.elements()) is not None:
+            summary = self._builder.learn(reading.digest, flat, reading.form.dtype)
+        return summary
 
     def _add(
         self, reading: Reading, origin: Origin, name: str = "", parents: tuple[int, ...] = ()
     ) -> Reading:
-        structure = self._builder.options.store == "structure"
-        summary = None if structure else self._builder.summary(reading.digest, reading.flat, reading.dtype)
-        if self._is_blank(reading):
+        if reading.memory.blank and blanks.is_blank(reading):
             origin = "blank"
-        reading.value = self._trace.add(Value(reading.dtype, reading.shape, summary, origin, name, parents))
-        return self._bind(reading)
-
-    def _bind(self, reading: Reading) -> Reading:
-        reading.memory.views[reading.key] = _Binding(reading.value, reading.digest, reading.memory.epoch)
-        return reading
+        form = reading.form
+        value = Value(form.dtype, form.shape, self._summary(reading), origin, name, parents)
+        reading.value = self._trace.add(value)
+        return _bind(reading)
 
     def _recognise(self, reading: Reading) -> bool:
-        bound = reading.memory.views.get(reading.key)
+        """Hashes it, and says whether it is what it was."""
+        self._hash(reading)
+        bound = reading.memory.views.get(reading.form.key)
         if (
             bound is None
             or bound.digest != reading.digest
@@ -115,38 +114,67 @@ class ValueTable:
         ):
             return False
         reading.value = bound.value
-        self._bind(reading)
+        bound.epoch, bound.guard, bound.sample = reading.memory.epoch, reading.guard, reading.sample
         return True
 
-    def look_up(self, tensor: torch.Tensor, *, trusting: bool = False) -> Reading:
-        """The value of a tensor that is being used. ``trusting`` skips the hash if no write has been seen."""
+    def _recognise_by_sample(self, reading: Reading) -> bool:
+        """For a large tensor that nothing is known to have written. NumPy's hold makes a storage fixed."""
+        memory = reading.memory
+        bound = memory.views.get(reading.form.key)
+        if (
+            bound is None
+            or bound.sample is None
+            or bound.epoch != memory.epoch
+            or memory.doubtful
+            or not reading.address
+            or self._trace.values[bound.value].origin not in ("op", "parameter")
+            or not reading.tensor.untyped_storage().resizable()
+            or reading.take_sample() != bound.sample
+        ):
+            return False
+        reading.value, reading.digest = bound.value, bound.digest
+        reading.guard, reading.sample = bound.guard, bound.sample
+        return True
+
+    def look_up(self, tensor: torch.Tensor, *, trusting: bool = False, again: bool = False) -> Reading:
+        """The value of a tensor that is being used.
+
+        ``trusting`` skips the hash if no write has been seen. ``again`` promises ``is_unchanged`` after the
+        call, which hashes every byte, so that a sample will do for now.
+        """
         reading = self.locate(tensor)
         memory = reading.memory
-        bound = memory.views.get(reading.key)
-        if (
-            trusting
-            and bound
-            and bound.epoch == memory.epoch
-            and self._trace.values[bound.value].origin != "input"
-        ):
-            reading.value, reading.digest = bound.value, bound.digest
+        bound = memory.views.get(reading.form.key)
+        if bound is not None:
+            if trusting and bound.epoch == memory.epoch and self._trace.values[bound.value].origin != "input":
+                reading.value, reading.digest = bound.value, bound.digest
+                return reading
+            if again and bound.sample and self._recognise_by_sample(reading):
+                return reading
+        if self._recognise(reading):
             return reading
-        if self._recognise(self._fill(reading)):
-            return reading
+        memory.doubtful |= bound is not None and bound.epoch == memory.epoch
         known = self.names.get(id(reading.tensor))
         name = known[1] if known else ""
-        writes = tuple(value for epoch, value in memory.writes if bound is None or epoch > bound.epoch)
         if memory.unwatched:
             return self._add(reading, "unwatched", name)
+        writes = tuple(value for epoch, value in memory.writes if bound is None or epoch > bound.epoch)
         if writes and (bound or not name):
             return self._add(reading, "derived", parents=(bound.value, *writes) if bound else writes)
         return self._add(reading, known[0] if known else "input", name)
 
-    def elements(self, reading: Reading) -> Array | None:
-        return self._fill(reading).flat
-
     def is_unchanged(self, before: Reading) -> bool:
-        return before.digest is None or self._fill(self.locate(before.tensor)).digest == before.digest
+        if before.digest is None:
+            return True
+        tensor = before.tensor
+        if (
+            before.guard
+            and address_of(tensor, tensor.untyped_storage(), before.form) == before.address
+            and before.hash_span() == before.guard
+        ):
+            return True
+        self._hash(now := self.locate(tensor))
+        return now.digest == before.digest
 
     def produce(
         self, tensor: torch.Tensor, *, view_of: Reading | None = None, blank: bool = False
@@ -154,20 +182,28 @@ class ValueTable:
         """The value of an op's result."""
         reading = self.locate(tensor)
         memory = reading.memory
-        fresh = not memory.views and memory is not self._unusual
-        memory.blank |= blank and fresh
-        if view_of is not None and _same_elements(view_of, reading):
-            summary = self._trace.values[view_of.value].summary
-            reading.digest = view_of.digest
-            if not self._recognise(reading):
-                origin: Origin = "blank" if self._is_blank(reading) else "op"
-                reading.value = self._trace.add(Value(reading.dtype, reading.shape, summary, origin))
-            return self._bind(reading)
-        if not self._recognise(self._fill(reading)):
+        if not memory.views and memory is not self._unusual:
+            memory.blank |= blank
+            self._hash(reading)
+            memory.writes.append((0, self._add(reading, "op").value))
+        elif view_of is not None and _same_elements(view_of, reading):
+            self._reshape(view_of, reading)
+        elif not self._recognise(reading):
             self._add(reading, "op")
-        if fresh:
-            memory.writes.append((0, reading.value))
         return reading
+
+    def _reshape(self, base: Reading, reading: Reading) -> None:
+        """The same elements in the same order have the same summary."""
+        memory, form = reading.memory, reading.form
+        old, bound = memory.views[base.form.key], memory.views.get(form.key)
+        reading.digest, reading.guard, reading.sample = base.digest, old.guard, old.sample
+        if bound and bound.digest == base.digest and (base.digest or bound.epoch == memory.epoch):
+            reading.value = bound.value
+        else:
+            origin: Origin = "blank" if memory.blank and blanks.is_blank(reading) else "op"
+            summary = self._trace.values[base.value].summary
+            reading.value = self._trace.add(Value(form.dtype, form.shape, summary, origin))
+        _bind(reading)
 
     def overwrite(self, tensor: torch.Tensor, *, index: Any = ..., scattered: bool = False) -> Reading:
         """The value of a written argument. ``scattered`` means that it is not known where."""
@@ -175,14 +211,11 @@ class ValueTable:
         memory = reading.memory
         if memory is self._unusual:
             return reading if self._recognise(reading) else self._add(reading, "op")
-        whole = (
-            reading.tensor.numel() * reading.tensor.element_size()
-            >= reading.tensor.untyped_storage().nbytes()
-        )
+        whole = reading.form.bytes >= reading.tensor.untyped_storage().nbytes()
         if memory.blank and not scattered:
-            self._mark_written(reading, index, whole)
+            blanks.mark_written(reading, index, whole=whole)
         memory.epoch += 1
-        if not self._recognise(self._fill(reading)):
+        if not self._recognise(reading):
             self._add(reading, "op")
         if whole:
             memory.writes.clear()
@@ -197,17 +230,20 @@ class ValueTable:
 
     def gather(self, tensor: torch.Tensor, parts: list[int], *, complete: bool) -> Reading:
         """The value of a gradient that autograd has put together from ``parts``."""
-        reading = self._fill(self.locate(tensor))
-        if len(parts) <= 1 and self._recognise(reading):
+        reading = self.locate(tensor)
+        if len(parts) == 1 and reading.form.span >= LARGE and self._recognise_by_sample(reading):
+            return reading  # autograd has only passed it on
+        known = self._recognise(reading)
+        if known and len(parts) <= 1:
             return reading
         if len(parts) == 1:
             part = self._trace.values[parts[0]]
-            if part.shape == reading.shape and (part.summary and part.summary.digest) == reading.digest:
+            if part.shape == reading.form.shape and (part.summary and part.summary.digest) == reading.digest:
                 reading.value = parts[0]
-                return self._bind(reading)
+                return _bind(reading)
         if not complete:
             return self._add(reading, "unwatched")
-        if parts and self._recognise(reading) and reading.value > max(parts):
+        if known and reading.value > max(parts):
             return reading
         return self._add(reading, "derived", parents=tuple(parts)) if parts else self.look_up(tensor)
 
@@ -221,38 +257,23 @@ class ValueTable:
 
     def was_changed(self, tensor: torch.Tensor, *, in_place: bool = False) -> bool:
         """Whether a watched op wrote it; or made it, unless ``in_place``."""
-        writes = self.locate(tensor).memory.writes if host.is_strided(tensor) else []
+        tensor = host.unwrapped(tensor)
+        if not host.is_strided(tensor):
+            return False
+        memory = self._memories.get(id(storage := tensor.untyped_storage()))
+        writes = memory.writes if memory and memory.reference() is storage else ()
         return any(epoch or not in_place for epoch, _ in writes)
 
-    def _mark_written(self, reading: Reading, index: Any, whole: bool) -> None:
-        memory, tensor = reading.memory, reading.tensor
-        if whole and index is ...:
-            memory.blank, memory.written = False, None
-            return
-        if memory.written is None:
-            memory.written = np.zeros(tensor.untyped_storage().nbytes() // tensor.element_size(), bool)
-        if (flags := self._flags(reading)) is not None:
-            torch.from_numpy(flags)[index] = True
-            memory.blank = not memory.written.all()
 
-    def _flags(self, reading: Reading) -> Array | None:
-        written, tensor = reading.memory.written, reading.tensor
-        offset = int(tensor.storage_offset())
-        if written is None or host.extent(reading.shape, tensor.stride(), offset) > written.size:
-            return None
-        return as_strided(written[offset:], reading.shape, tensor.stride())
-
-    def _is_blank(self, reading: Reading) -> bool:
-        if not reading.memory.blank or 0 in reading.shape:
-            return False
-        flags = self._flags(reading)
-        return flags is None or not flags.all()
+def _bind(reading: Reading) -> Reading:
+    memory = reading.memory
+    memory.views[reading.form.key] = Binding(
+        reading.value, reading.digest, memory.epoch, reading.guard, reading.sample
+    )
+    return reading
 
 
 def _same_elements(base: Reading, view: Reading) -> bool:
-    """A reshape: the same elements in the same order, and so the same summary."""
-    a, b = base.tensor, view.tensor
-    if base.memory is not view.memory or base.memory.reference is None or base.dtype != view.dtype:
-        return False
-    alike = a.storage_offset() == b.storage_offset() and a.numel() == b.numel() and a.is_conj() == b.is_conj()
-    return alike and a.is_contiguous() and b.is_contiguous()
+    a, b = base.form, view.form
+    alike = a.contiguous and b.contiguous and a.offset == b.offset and a.size == b.size and a.dtype == b.dtype
+    return alike and base.memory is view.memory

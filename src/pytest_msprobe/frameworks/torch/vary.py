@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import arguments, catalog, execute, host
@@ -65,7 +66,7 @@ def perform(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Sna
     }
     tensors = {s: tensors[original.same.get(s, s)] for s in original.tensors if not s.startswith("grad.")}
     first = next(iter(tensors), "").partition(".")[0]
-    snapshot = replace(
+    snapshot = structs.replace(
         original,
         arguments=arguments.rebuild(original.arguments, "", sample.sizes.get),
         tensors=tensors,
@@ -99,7 +100,7 @@ def _forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
     )
     results = {slot: t for slot, t in outputs.items() if slot.startswith("after.") or id(t) not in written}
     results |= {f"after.{slot}": copies[slot] for slot in strays}
-    return replace(snapshot, written=snapshot.written + strays, strays=strays), results
+    return structs.replace(snapshot, written=snapshot.written + strays, strays=strays), results
 
 
 def _backward(
@@ -112,5 +113,5 @@ def _backward(
         for axis, size in enumerate(outputs[output].shape):
             values = np.take(values, np.arange(size), axis, mode="wrap")
         tensors[slot] = _tensor(original.tensors[slot], values, sample.arrangements[slot])
-    snapshot = replace(forward, tensors=tensors, backward=original.backward)
+    snapshot = structs.replace(forward, tensors=tensors, backward=original.backward)
     return snapshot, execute.run(snapshot, execute.laid_out(*freeze(snapshot), {}, AS_IT_WAS), AS_IT_WAS)

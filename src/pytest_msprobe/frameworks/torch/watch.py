@@ -59,6 +59,7 @@ class Watch:
             for op in self._custom:
                 stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
             follow_threads(stack, recorder, router.watching)
+            stack.callback(recorder.keeper.close)
             stack.callback(self._leaves.close)
             stack.enter_context(router.watching())
             recorder.open = True

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
+
+from msgspec import structs
 
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.measure import Difference
@@ -62,7 +63,7 @@ class Tally:
         key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, status)
         row = self._rows.get(key)
         if row is None or (row.difference and outcome.error > row.difference.error):
-            bare, calls = replace(op, inputs={}, outputs={}), row.calls if row else 0
+            bare, calls = structs.replace(op, inputs={}, outputs={}), row.calls if row else 0
             row = self._rows[key] = Row(bare, slot, value, status, difference, outcome.ruling, 0.0, calls)
         row.calls += 1
 
@@ -71,4 +72,4 @@ class Tally:
             finding.calls = self._compared[key]
         operators = len({name for name, _ in self._compared})
         coverage = Coverage(sum(self._compared.values()), operators, dict(self._skipped))
-        return Verdict(self.findings, list(self._rows.values()), coverage=coverage)
+        return Verdict(self.findings, coverage=coverage, _rows=list(self._rows.values()))

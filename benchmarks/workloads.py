@@ -1,0 +1,65 @@
+"""The workloads of benchmarks/speed.py. It also runs them under msprobe, in that release's environment:
+
+python benchmarks/workloads.py WORKLOAD TASK ROUNDS FOLDER
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from fixtures.architectures import ARCHITECTURES, tiny_llama
+
+WORKLOADS = {
+    "distilgpt2": ARCHITECTURES["distilgpt2"],
+    "resnet50": ARCHITECTURES["resnet50"],
+    "tiny_llama": tiny_llama,
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    return WORKLOADS[name](torch.float32)
+
+
+def timed(model, work):
+    model.zero_grad()
+    start = perf_counter()
+    work()
+    return perf_counter() - start
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+
+
+def under_msprobe(name, task, rounds, folder):
+    model, step = build(name)
+    plain = [timed(model, step) for _ in range(2 + 2 * rounds)][2:]  # importing msprobe patches torch
+
+    from msprobe.pytorch import PrecisionDebugger
+
+    debugger = PrecisionDebugger(task=task, dump_path=folder, level="mix")
+
+    def dump():
+        debugger.start(model=model)
+        step()
+        debugger.stop()
+        debugger.step()
+
+    times = []
+    for number in range(1 + rounds):
+        times.append(timed(model, dump))
+        written = size(Path(folder) / f"step{number}")
+        shutil.rmtree(Path(folder) / f"step{number}")
+    return {"plain": plain, "watched": times[1:] or times, "bytes": written}
+
+
+if __name__ == "__main__":
+    workload, task, rounds, folder = sys.argv[1:]
+    print("\n" + json.dumps(under_msprobe(workload, task, int(rounds), folder)))
