@@ -95,8 +95,7 @@ def test_round_trip(tmp_path, dtype, shape):
     trace = Trace([Op("x", "x", Scope(), outputs={"out": 0})], [value(array)])
     writer = GoldenWriter(tmp_path / "golden", "golden")
     writer.add_tensor(trace.values[0].summary.digest, fingerprint.flatten(array))
-    writer.finish(trace)
-    writer.commit()
+    writer.finish(trace).commit()
     with open_golden(tmp_path / "golden", "golden") as loaded:
         [stored] = loaded.values
         assert loaded.ops == trace.ops

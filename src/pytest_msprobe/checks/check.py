@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
@@ -11,12 +11,16 @@ from typing import Protocol
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.context import Context
+from pytest_msprobe.checks.team import Team
+from pytest_msprobe.checks.together import Together
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
-from pytest_msprobe.frameworks.protocol import CustomOp, Recorder, Sink
+from pytest_msprobe.frameworks.protocol import CustomOp, Offer, Recorder, Sink, Surroundings
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.options import Options
+from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.result import Verdict
 from pytest_msprobe.verdict.rules import RuleBook
 
 NOTHING = (
@@ -34,12 +38,29 @@ class Setup:
     context: Context
     custom: Sequence[CustomOp]
     on_report: Callable[[Report], None]
+    team: Team | None = None  # if this process is one of several ranks, or the only one in a process group
 
 
 class Run(Sink, Protocol):
     builder: Builder
 
     def conclude(self) -> Report: ...
+
+
+class _Idle:
+    """On a rank that is not watched."""
+
+    replays = False
+
+    def __init__(self, setup: Setup) -> None:
+        self.builder = Builder(setup.options)
+        self.builder.selection.switch_off()
+
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+        pass
+
+    def conclude(self) -> Report:
+        return Report(Verdict())
 
 
 @contextmanager
@@ -62,6 +83,7 @@ class Check:
         self._resources = ExitStack()
         self._running: tuple[Run, Recorder] | None = None
         self._report: Report | None = None
+        self._together: Together | None = None
         self.entered = False
 
     @property
@@ -103,19 +125,27 @@ class Check:
         try:
             self._start()
         except MsprobeError as error:
+            self._abandon(error)
             raise error.with_traceback(None) from None
         return self
 
     def _start(self) -> None:
-        framework, context = frameworks.require(), self._setup.context
+        framework, setup = frameworks.require(), self._setup
+        team, context = setup.team, setup.context
+        if team is not None and team.size > 1:
+            self._together = Together(team, context.topic, setup.options)
         with ExitStack() as stack:
             stack.enter_context(_fewer_collections())
-            run = self._begin(stack)
-            recorder = framework.recorder(
-                self._model, run.builder, run, self._setup.custom, context.root, context.dumps
-            )
+            run = self._begin(stack) if self._together is None or self._together.watched else _Idle(setup)
+            around = Surroundings(setup.custom, context.root, context.dumps, team.network if team else None)
+            recorder = framework.recorder(self._model, run.builder, run, around)
             recorder.start()
             self._running, self._resources, self._model = (run, recorder), stack.pop_all(), None
+
+    def _abandon(self, error: BaseException) -> None:
+        together, self._together = self._together, None
+        if together and (others := together.abandon(error)) and hasattr(error, "add_note"):
+            error.add_note(f"pytest-msprobe: {others}")
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -124,7 +154,10 @@ class Check:
         try:
             self._stop(completed=kind is None)
         except MsprobeError as failure:
+            self._abandon(failure)
             raise failure.with_traceback(None) from failure.__cause__
+        if kind is not None and not issubclass(kind, KeyboardInterrupt):
+            self._abandon(error or kind())
         if (report := self._report) is None:
             return
         self._setup.on_report(report)
@@ -145,4 +178,7 @@ class Check:
             finally:
                 recorder.stop()
             if completed:
-                self._report = run.conclude()
+                report = run.conclude()
+                together, self._together = self._together, None
+                whole = getattr(run, "judge_whole", None)
+                self._report = together.conclude(report, run.builder, whole) if together else report

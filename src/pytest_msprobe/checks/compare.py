@@ -97,6 +97,7 @@ def _merge(report: Report, shadowed: Report) -> None:
 
 def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     __tracebackhide__ = True
+    setup = replace(setup, options=replace(setup.options, summaries="host"))  # ops are redone there anyway
     framework, traces = frameworks.require(), list[Trace]()
     tensors: dict[str, Array] = {}
 

@@ -8,6 +8,10 @@ import shlex
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_msprobe.store.remote import Remote
 
 _LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "triton", "torch_npu")
 
@@ -20,6 +24,14 @@ class Context:
     seed: int
     shrink_seconds: float
     started_in: Path
+    topic: str = ""  # what all ranks call this check
+    tensor_store: str = ""
+    tensor_cache: Path = Path()
+
+    def remote(self) -> Remote | None:
+        from pytest_msprobe.store.remote import Remote
+
+        return Remote(self.tensor_store, self.tensor_cache) if self.tensor_store else None
 
     def with_suffix(self, suffix: str) -> Context:
         return replace(self, repro=self.repro.with_name(self.repro.name + suffix))

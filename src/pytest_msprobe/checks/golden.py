@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,16 +15,20 @@ from pytest_msprobe.checks.check import NOTHING, Check, Run, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline, Offer
-from pytest_msprobe.report.model import Report
+from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
+from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.ends import boundaries_only
+from pytest_msprobe.trace.pieces import Piece
 from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.verdict import micro_batches
 from pytest_msprobe.verdict.closing import close
 from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.lockstep import Lockstep
 from pytest_msprobe.verdict.result import Row, Verdict
+from pytest_msprobe.verdict.whole import WholeJudge
 
 
 class _Run:
@@ -33,6 +38,10 @@ class _Run:
         self.builder, self._rules, self._shown = builder, setup.rules, shown
         self._trace = builder.trace
         self._trace.environment = setup.context.environment()
+        if builder.options.summaries == "device" and any("exact" in r.limits for r in setup.rules.rules):
+            raise MsprobeError(
+                "A rule asks for exact bits, which summaries='device' cannot see. Leave one out."
+            )
 
     def _require_store(self, op: Op, arrays: Mapping[int, Array]) -> None:
         store = self.builder.options.store
@@ -134,42 +143,96 @@ class Judging(_Run):
         else:
             verdict = self._close()
         verdict.notes += self.builder.notes
+        micro_batches.locate(verdict.findings, self._trace)
+        return self._report(verdict, self._reproducer.outcome(verdict.findings))
+
+    def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
         then, now = self._golden.environment, self._trace.environment
         changes = {
             key: (then.get(key), now.get(key)) for key in {**then, **now} if then.get(key) != now.get(key)
         }
         modules = self._golden.modules | self._trace.modules
-        return Report(
-            verdict, self._shown, False, modules, changes, self._reproducer.outcome(verdict.findings)
+        return Report(verdict, self._shown, False, modules, changes, repro)
+
+
+class _JudgingAgainstOne(Judging):
+    """On several ranks, with the golden of a single process. Op by op, unless the ranks work together."""
+
+    def __init__(self, golden: Trace, setup: Setup, shown: str, baseline: Baseline, *, strict: bool) -> None:
+        super().__init__(golden, setup, shown, baseline, strict=strict)
+        self.builder.pieces = []
+        self._size = setup.team.size if setup.team else 1
+
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+        if self.builder.communicates:
+            self.builder.selection.switch_off()
+        else:
+            super().receive(index, offer, arrays)
+
+    def conclude(self) -> Report:
+        return self._report(Verdict(), "") if self.builder.communicates else super().conclude()
+
+    def judge_whole(self, pieces: Mapping[int, list[Piece]]) -> Report:
+        if self.builder.options.store not in ("fingerprint", "tensor"):
+            raise MsprobeError(
+                f"The golden {self._shown} is that of a single process, which "
+                f"store={self.builder.options.store!r} "
+                "cannot compare it with several ranks. Use the default store, or record on the ranks."
+            )
+        judge = WholeJudge(self._golden, pieces, self._rules)
+        with np.errstate(all="ignore"):
+            verdict = judge.judge()
+        if not any(row.slot != "initial" for row in verdict.rows) and not verdict.findings:
+            raise MsprobeError(
+                f"The golden {self._shown} is that of a single process, so only gradients and updated "
+                "parameters can be compared, and this check has none. Record it on the ranks."
+            )
+        verdict.notes.append(
+            "the golden is that of a single process: only parameters and gradients were compared"
         )
+        return replace(self._report(verdict, "it takes several ranks"), rank=judge.rank, size=self._size)
 
 
-def record(model: object, setup: Setup, path: Path, hand_over: Callable[[GoldenWriter], None]) -> Check:
-    """The golden is complete but not yet in place when it is handed over."""
+def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged], None] | None) -> Check:
+    """The golden is complete but not yet in place when it is handed over. With no taker, none is written."""
 
     def begin(stack: ExitStack) -> Run:
-        writer = GoldenWriter(path, shown := setup.context.show(path))
+        shown = setup.context.show(path)
+        if hand_over is None:
+            return Recording(setup, shown, lambda *_: None, lambda _: None)
+        writer = GoldenWriter(path, shown, setup.context.remote())
         unfinished = stack.enter_context(ExitStack())
         unfinished.callback(writer.discard)
 
         def finish(trace: Trace) -> None:
-            writer.finish(trace)
+            hand_over(writer.finish(trace))
             unfinished.pop_all()
-            hand_over(writer)
 
         return Recording(setup, shown, writer.add_tensor, finish)
 
     return Check(model, setup, begin)
 
 
-def judge(model: object, setup: Setup, path: Path, baseline: Baseline, *, strict: bool) -> Check:
+def judge(
+    model: object,
+    setup: Setup,
+    path: Path,
+    baseline: Baseline,
+    *,
+    strict: bool,
+    single: bool = False,
+    hint: str = "",
+) -> Check:
+    """``single`` means that the golden is that of one process, and this is one of several."""
+
     def begin(stack: ExitStack) -> Run:
         shown = setup.context.show(path)
         if not path.exists():
             raise MsprobeError(
-                f"The golden {shown} is missing. Record it with --msprobe-golden-missing, or record "
+                f"The golden {shown} is missing.{hint} Record it with --msprobe-golden-missing, or record "
                 "every golden again with --msprobe-golden."
             )
-        return Judging(stack.enter_context(open_golden(path, shown)), setup, shown, baseline, strict=strict)
+        golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
+        return (_JudgingAgainstOne if single else Judging)(golden, setup, shown, baseline, strict=strict)
 
     return Check(model, setup, begin)

@@ -90,7 +90,7 @@ def passing_builder(setup: Setup) -> Builder:
         raise MsprobeError(
             "A shadow check judges ops, so level='module' has no meaning. Use modules= to choose."
         )
-    return Builder(replace(setup.options, store="checksum", tensors=()), forgets=True)
+    return Builder(replace(setup.options, store="checksum", tensors=(), summaries="host"), forgets=True)
 
 
 def shadow(model: object, setup: Setup, baseline: Baseline) -> Check:

@@ -68,6 +68,37 @@ class CustomOp:
     name: str
 
 
+class Network(Protocol):
+    """The ranks of a distributed run. ``put`` and ``get`` raise ConnectionError if their store is gone."""
+
+    rank: int
+    size: int
+
+    def is_current(self) -> bool:
+        """False once its process group has been destroyed."""
+
+    def put(self, key: str, data: bytes) -> None: ...
+
+    def get(self, key: str) -> bytes | None:
+        """It does not wait."""
+
+    def launched(self) -> dict[str, int]:
+        """How many collectives this rank has started, by group, as in ``0,1``; or messages, as in ``0>1``."""
+
+    def sever(self) -> None:
+        """Make every collective fail that waits for this rank, or that it waits for."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    custom: Sequence[CustomOp]
+    root: Path
+    dumps: Path
+    network: Network | None
+
+
 class Recorder(Protocol):
     def start(self) -> None: ...
 
@@ -89,9 +120,17 @@ class Framework(Protocol):
     def seeded(self) -> AbstractContextManager[Callable[[int], None]]:
         """Yields a function that seeds every generator; their states are restored afterwards."""
 
-    def recorder(
-        self, model: object, builder: Builder, sink: Sink, custom: Sequence[CustomOp], root: Path, dumps: Path
-    ) -> Recorder: ...
+    def recorder(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> Recorder: ...
+
+    def connect(self) -> Network | None:
+        """None if this process is in no process group."""
+
+    def joined(
+        self, rank: int, size: int, folder: Path, backend: str, seconds: float
+    ) -> AbstractContextManager[None]:
+        """Be one of the ranks that meet in the folder."""
+
+    def backends(self) -> list[str]: ...
 
     def prepare(
         self,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_msprobe.plugin import devices
-from pytest_msprobe.plugin.checks import MARKER
-from pytest_msprobe.plugin.fixture import Msprobe
 from pytest_msprobe.plugin.lifecycle import Lifecycle
-from pytest_msprobe.plugin.settings import Settings, load_settings
+from pytest_msprobe.plugin.settings import MARKER, Settings, load_settings
 from pytest_msprobe.plugin.summary import Summary
+
+if TYPE_CHECKING:
+    from pytest_msprobe.plugin.fixture import Msprobe
 
 _LIFECYCLE = pytest.StashKey[Lifecycle]()
 _SETTINGS = pytest.StashKey[Settings]()
@@ -64,5 +66,7 @@ def msprobe_device(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def msprobe(request: pytest.FixtureRequest) -> Iterator[Msprobe]:
     """Seeds every generator, and checks a model op by op: see ``golden``, ``shadow`` and ``compare``."""
+    from pytest_msprobe.plugin.fixture import Msprobe
+
     with request.config.stash[_LIFECYCLE].checks_of(request.node) as checks:
         yield Msprobe(checks)

@@ -2,51 +2,92 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pytest
-
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.plugin import devices
+from pytest_msprobe.plugin.facts import Facts
+from pytest_msprobe.plugin.goldens import Goldens
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.store import location
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.verdict.rules import Rule, RuleBook, parse_rules
+from pytest_msprobe.verdict.rules import RuleBook, parse_rules
 
 if TYPE_CHECKING:
     from pytest_msprobe.checks.check import Check, Setup
+    from pytest_msprobe.checks.team import Team
     from pytest_msprobe.frameworks.protocol import CustomOp
     from pytest_msprobe.report.model import Report
-    from pytest_msprobe.store.golden import GoldenWriter
 
-MARKER = "msprobe_tolerance"
-REPROS, REPRO_MARK = "repros", ".msprobe-repros"
+_LISTS = ("used", "written", "kept", "checks", "notes")
 
 
 class Checks:
-    def __init__(self, item: pytest.Item, settings: Settings) -> None:
-        self._item, self.settings = item, settings
-        self._label, self._test = devices.identity(item, with_device=True)
+    def __init__(self, facts: Facts, settings: Settings, attempt: int = 0) -> None:
+        """``attempt`` counts the earlier runs of the same test."""
+        self.facts, self.settings, self._attempt = facts, settings, attempt
         self._names: Counter[tuple[str, str | None]] = Counter()
         self.references: dict[str, Callable[..., Any]] = {}
         self._custom: list[CustomOp] = []
         self._open: list[Check] = []
         self._wrapped: list[Check] = []
-        self._writers: list[GoldenWriter] = []
+        self._team: Team | None = None
+        self._teams, self._met, self._left, self._process = 0, False, False, os.getpid()
+        self.properties: list[tuple[str, object]] = []  # for JUnit
         # Plain data, so that it can travel from an xdist worker on the test's report.
-        self.outcome: dict[str, Any] = {
-            "used": [],
-            "written": [],
-            "kept": [],
-            "checks": [],
-            "notes": [],
-            "rules": {},
-        }
+        self.outcome: dict[str, Any] = {key: [] for key in _LISTS} | {"rules": {}}
+        self.goldens = Goldens(facts, settings, self.outcome)
+
+    def for_rank(self) -> Checks:
+        """A fresh one for a spawned rank, which goes on counting this test's checks."""
+        twin = Checks(self.facts, self.settings)
+        twin._names, twin.references, twin._custom = self._names.copy(), self.references, self._custom
+        return twin
+
+    def own_process(self) -> None:
+        self._process = os.getpid()
+        self.join()
+
+    def bare(self) -> Checks:
+        """What a spawned rank sends back."""
+        twin = copy.copy(self)
+        twin.references, twin._custom, twin._open, twin._wrapped, twin._team = {}, [], [], [], None
+        return twin
+
+    def absorb(self, ranks: Sequence[Checks]) -> None:
+        """All ranks have the same verdicts, so those of one will do."""
+        for number, twin in enumerate(ranks):
+            self._names |= twin._names
+            self.goldens.staged += twin.goldens.staged
+            for key in ("used", "kept") if number else _LISTS:
+                self.outcome[key] += twin.outcome[key]
+            self.properties += [] if number else twin.properties
+            self.outcome["reports"] = self.outcome.get("reports") or twin.outcome.get("reports")
+            for rule, used in twin.outcome["rules"].items():
+                self.outcome["rules"][rule] = self.outcome["rules"].get(rule) or used
+
+    def join(self) -> Team | None:
+        """With the other ranks, if this process is in a group. A test may make one group after another."""
+        from pytest_msprobe import frameworks
+        from pytest_msprobe.checks.team import Team
+
+        if self._team is not None and not self._team.network.is_current():
+            self._team.leave("", wait=False)
+            self._team = None
+        for framework in frameworks.installed() if self._team is None else ():
+            if (network := framework.connect()) is not None:
+                self._teams += 1
+                test = f"{location.file_stem('', self.facts.test)}/{self._attempt}/{self._teams}"
+                self._team = Team(network, test, self.settings.project.rank_timeout)
+        return self._team
 
     def register(self, owner: object, name: str) -> None:
         __tracebackhide__ = True
@@ -68,49 +109,38 @@ class Checks:
             )
         self.references[op if isinstance(op, str) else frameworks.require().name_of(op)] = reference
 
-    def setup(self, options: Options, tolerance: object, suffix: str) -> Setup:
+    def setup(self, options: Options, tolerance: object, suffix: str, *, together: bool = False) -> Setup:
+        """``together`` makes it one check across the ranks, if there are any."""
         from pytest_msprobe.checks.check import Setup
         from pytest_msprobe.checks.context import Context
 
-        settings, project = self.settings, self.settings.project
-        given = parse_rules(tolerance, f"tolerance= in {self._item.name.partition('[')[0]}")
-        rules = RuleBook([*project.rules, *self._marked(), *given], self._test)
-        stem, out = location.file_stem(self._label + suffix, self._test), settings.out_dir
-        started_in = self._item.config.invocation_params.dir
+        if os.getpid() != self._process:
+            raise MsprobeError(
+                "This msprobe belongs to the test's own process. Start ranks with msprobe.spawn."
+            )
+        facts, settings, project = self.facts, self.settings, self.settings.project
+        given = parse_rules(tolerance, f"tolerance= in {facts.name}")
+        rules = RuleBook([*project.rules, *facts.rules(), *given], facts.test)
+        topic, out = location.file_stem(facts.label + suffix, facts.test), settings.out_dir
+        team = self.join()
+        self._met |= together and team is not None
+        rank = team.rank if team and team.size > 1 else settings.launched_as or None
+        stem = topic if rank is None else f"{topic}-rank{rank}"
+        places = out / location.REPROS / stem, out / "kernels" / stem
         context = Context(
             settings.root,
-            out / REPROS / stem,
-            out / "kernels" / stem,
+            *places,
             project.seed,
             project.shrink_seconds,
-            started_in,
+            facts.started_in,
+            topic,
+            project.tensor_store,
+            settings.root / project.tensor_cache,
         )
-        return Setup(options, rules, context, self._custom, partial(self._closed, rules, stem))
-
-    def golden(self, model: object, setup: Setup, suffix: str, *, strict: bool, per_device: bool) -> Check:
-        from pytest_msprobe.checks import golden
-        from pytest_msprobe.frameworks.protocol import Baseline
-
-        settings, device = self.settings, devices.of(self._item)
-        folder = location.golden_folder(self._item.path, settings.root, settings.golden_dir)
-        stem = location.file_stem(devices.identity(self._item)[0] + suffix)
-        path = folder / (stem + location.SUFFIX)
-        if per_device:
-            if device is None:
-                raise MsprobeError("per_device=True needs the test to take the msprobe_device fixture.")
-            path = folder / f"{stem}.{device.partition(':')[0]}{location.SUFFIX}"
-            self.outcome["used"] += map(str, folder.glob(f"{stem}.*{location.SUFFIX}"))
-        self.outcome["used"].append(str(path))
-        if not settings.record and not (settings.record_missing and not path.exists()):
-            return golden.judge(model, setup, path, Baseline(references=self.references), strict=strict)
-        recorder = devices.recorder(self._item, settings, same_kind=per_device)
-        if device == recorder:
-            return golden.record(model, setup, path, self._writers.append)
-        self.outcome["notes"].append(
-            f"{recorder} records this golden for every device; to record on {device}, name it first in "
-            "--msprobe-device or pass per_device=True"
-        )
-        return golden.record(model, setup, path, lambda writer: writer.discard())
+        if together and (team is None or team.size == 1):
+            options = replace(options, ranks=None)  # as when the golden for a sharded run is recorded
+        closed = partial(self._closed, rules, stem)
+        return Setup(options, rules, context, self._custom, closed, team if together else None)
 
     def track(self, check: Check) -> Check:
         self._open.append(check)
@@ -131,16 +161,6 @@ class Checks:
             )
         return f"{prefix}::={name}"
 
-    def _marked(self) -> list[Rule]:
-        """The marker nearest to the test comes last, and so wins."""
-        markers = reversed(list(self._item.iter_markers(MARKER)))
-        given = [table for marker in markers for table in (*marker.args, *filter(None, [marker.kwargs]))]
-        return [
-            rule
-            for table in given
-            for rule in parse_rules(table, f"@pytest.mark.{MARKER} in {self._item.path.name}")
-        ]
-
     def require_device(self, name: str) -> None:
         __tracebackhide__ = True
         devices.require(name, self.settings)
@@ -154,7 +174,7 @@ class Checks:
             )
         self._wrapped.append(check.__enter__())
 
-    def end(self, *, completed: bool) -> None:
+    def end(self, error: BaseException | None) -> None:
         """Close what ``wrap`` left open. Each check gets its verdict, and the first failure is raised."""
         __tracebackhide__ = True
         failures: list[Exception] = []
@@ -162,16 +182,31 @@ class Checks:
         for check in reversed(checks):
             try:
                 if check.running:
-                    check.__exit__(None if completed else GeneratorExit, None, None)
-                elif completed and not check.entered:
+                    check.__exit__(type(error) if error else None, error, None)
+                elif error is None and not check.entered:
                     raise MsprobeError(
                         "msprobe.golden() does nothing by itself, nor does shadow(). "
                         "Write `with msprobe.golden(model):`."
                     )
             except Exception as failure:
                 failures.append(failure)
+        self._leave(error or (failures[-1] if failures else None))
         if failures:
             raise failures[-1]
+
+    def _leave(self, error: BaseException | None) -> None:
+        """Even a test with no check on this rank tells the others that it is over, lest they wait."""
+        from pytest_msprobe.checks.together import failure
+
+        left, self._left = self._left, True
+        if left or (team := self._team or self.join()) is None:
+            return
+        waits = (
+            team.size > 1 and (self._met or error is not None) and not isinstance(error, KeyboardInterrupt)
+        )
+        if (others := team.leave(failure(error) if error else "", wait=waits)) and self.goldens.staged:
+            self.goldens.discard()
+            self.outcome["notes"].append(others)
 
     def _closed(self, rules: RuleBook, stem: str, report: Report) -> None:
         for rule in rules.rules:
@@ -181,22 +216,22 @@ class Checks:
         self.outcome["notes"] += report.notes
         if not report.recorded:
             self.outcome["checks"].append([report.passed, report.compared])
-            self._item.user_properties.append(("msprobe_compared", report.compared))
+            self.properties.append(("msprobe_compared", report.compared))
         if report.passed and not self.settings.report_all:
             return
         document = report.to_dict()
         if culprit := document["culprit"]:
-            keys = ("op", "module", "phase", "location", "cause", "error", "limit")
+            keys = ("op", "module", "phase", "location", "cause", "rank", "error", "limit")
             facts = {
                 "culprit": culprit["name"],
                 **{key: culprit[key] for key in keys},
                 "repro": document["repro"],
             }
-            self._item.user_properties += [
+            self.properties += [
                 (f"msprobe_{key}", value) for key, value in facts.items() if value is not None
             ]
         self._write_report(
-            self.settings.out_dir / "reports" / f"{stem}.json", {"test": self._test, **document}
+            self.settings.out_dir / "reports" / f"{stem}.json", {"test": self.facts.test, **document}
         )
 
     def _write_report(self, path: Path, document: dict[str, Any]) -> None:
@@ -205,8 +240,8 @@ class Checks:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self.settings.report_all:  # the folder is ours, not one that the user chose
                 (out / ".gitignore").write_text("*\n")
-            if (out / REPROS).is_dir():
-                (out / REPROS / REPRO_MARK).write_text(
+            if (out / location.REPROS).is_dir():
+                (out / location.REPROS / location.REPRO_MARK).write_text(
                     "pytest collects the repros in this folder only when asked by name.\n"
                 )
             path.write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
@@ -215,15 +250,3 @@ class Checks:
             self.outcome["notes"].append(
                 f"cannot write the report ({error.strerror}); choose a folder with --msprobe-out"
             )
-
-    def commit(self) -> None:
-        """Only a test that passed replaces its goldens."""
-        while self._writers:
-            writer = self._writers.pop(0)
-            self.outcome["written"].append([writer.shown, writer.commit()])
-
-    def discard(self) -> None:
-        while self._writers:
-            writer = self._writers.pop()
-            writer.discard()
-            self.outcome["kept"].append(writer.shown)

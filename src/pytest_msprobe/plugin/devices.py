@@ -67,14 +67,17 @@ def of(item: pytest.Item) -> str | None:
     return str(params[FIXTURE]) if FIXTURE in params else None
 
 
-def recorder(item: pytest.Item, settings: Settings, *, same_kind: bool) -> str | None:
+def listed(item: pytest.Item, settings: Settings) -> tuple[str, ...]:
+    return tuple(next(_marked(item), settings.devices))
+
+
+def recorder(device: str | None, among: tuple[str, ...], *, same_kind: bool) -> str | None:
     """Of the devices that share a golden, the first that is present records it."""
     from pytest_msprobe import frameworks
 
-    device, listed = of(item), next(_marked(item), settings.devices)
-    if device is None or device not in listed:
+    if device is None or device not in among:
         return device
-    sharing = [name for name in listed if not same_kind or name.partition(":")[0] == device.partition(":")[0]]
+    sharing = [name for name in among if not same_kind or name.partition(":")[0] == device.partition(":")[0]]
     return next(name for name in sharing if name == device or not frameworks.require().unavailable(name))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.plugin.checks import Checks
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import Options, flag
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Model = TypeVar("Model")
 Function = Callable[..., Any]
 
+_MOST_RANKS = 64
 _SIDE_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
@@ -41,16 +42,20 @@ class Msprobe:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
 
         ``model`` is a module, a list or dict of modules, or nothing for plain functions. ``capture`` takes
-        level, store, ops, modules, exclude, between, phase, tokens, tensors, kernel_dump, dropout and
-        deterministic.
+        level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks, tensors,
+        kernel_dump, dropout, deterministic and summaries.
         """
         __tracebackhide__ = True
+        from pytest_msprobe.frameworks.protocol import Baseline
+
         checks = self._checks
         with _Briefly():
             options, suffix = Options.parse(capture, ("strict", "per_device")), checks.suffix("golden", name)
-            setup = checks.setup(options, tolerance, suffix)
+            setup = checks.setup(options, tolerance, suffix, together=True)
             strict, per_device = flag("strict", strict), flag("per_device", per_device)
-            return checks.track(checks.golden(model, setup, suffix, strict=strict, per_device=per_device))
+            baseline = Baseline(references=checks.references)
+            check = checks.goldens.check(model, setup, suffix, baseline, strict=strict, per_device=per_device)
+            return checks.track(check)
 
     def wrap(self, model: Model, **options: Any) -> Model:
         """The same check as ``golden``, from now to the end of the test. Returns the model itself."""
@@ -74,7 +79,7 @@ class Msprobe:
         checks = self._checks
         with _Briefly():
             setup = checks.setup(
-                Options.parse(capture, ("baseline",)), tolerance, checks.suffix("shadow", name)
+                Options.parse(capture, ("baseline",)), tolerance, checks.suffix("shadow", name), together=True
             )
             return checks.track(shadow(model, setup, self._baseline(baseline)))
 
@@ -157,6 +162,39 @@ class Msprobe:
             )
             setup = checks.setup(Options(), tolerance, checks.suffix("fuzz", None))
             return fuzz(op, example_args, _keywords(kwargs), setup, against, examples)
+
+    def spawn(
+        self,
+        function: Function,
+        *args: Any,
+        ranks: int = 2,
+        backend: str = "gloo",
+        record_alone: bool = False,
+    ) -> list[Any]:
+        """Call ``function(msprobe, *args)`` in ``ranks`` processes that form a group. Returns their results.
+
+        With ``record_alone``, goldens are recorded on a single rank, and many are checked against those.
+        """
+        __tracebackhide__ = True
+        from pytest_msprobe import frameworks
+        from pytest_msprobe.plugin.spawn import spawn
+
+        with _Briefly():
+            _require_callable(function, "spawn() takes a function first")
+            if isinstance(ranks, bool) or not isinstance(ranks, int) or not 1 <= ranks <= _MOST_RANKS:
+                raise MsprobeError(
+                    f"ranks= takes the number of processes, 1 to {_MOST_RANKS}, not {ranks!r}."
+                )
+            if backend not in (known := frameworks.require().backends()):
+                raise MsprobeError(f"This machine has no backend {backend!r}. {suggest(backend, known)}")
+            return spawn(
+                self._checks, function, args, ranks, backend, alone=flag("record_alone", record_alone)
+            )
+
+    def __reduce__(self) -> str:
+        raise MsprobeError(
+            "The msprobe fixture cannot go to another process. Start ranks with msprobe.spawn."
+        )
 
     def register_op(self, owner: object, name: str) -> None:
         """Record the function ``owner.name`` as one op in this test's later checks."""

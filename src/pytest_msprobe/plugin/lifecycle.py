@@ -7,18 +7,21 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.plugin import devices
-from pytest_msprobe.plugin.checks import REPRO_MARK, REPROS, Checks
 from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.store.location import REPRO_MARK, REPROS
+
+if TYPE_CHECKING:
+    from pytest_msprobe.plugin.checks import Checks
 
 
 @contextmanager
-def _generators() -> Iterator[Callable[[int], None]]:
+def generators() -> Iterator[Callable[[int], None]]:
     """Yields a function that seeds them all. Later tests find them as they were."""
     import numpy as np
 
@@ -47,22 +50,29 @@ class Lifecycle:
         self._seed: Callable[[int], None] | None = None
         self._checks: Checks | None = None
         self._spoiled = False
+        self._attempts: dict[str, int] = {}
         self.dropped_tests = False
 
     def _seeder(self) -> Callable[[int], None]:
         if self._seed is None:
-            self._seed = self._cleanup.enter_context(_generators())
+            self._seed = self._cleanup.enter_context(generators())
         return self._seed
 
     @contextmanager
     def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
+        from pytest_msprobe.plugin.checks import Checks
+        from pytest_msprobe.plugin.facts import Facts
+
         self._seeder()(self._settings.project.seed)
-        self._checks = checks = Checks(item, self._settings)
-        self._cleanup.callback(checks.discard)
+        self._attempts[item.nodeid] = attempt = self._attempts.get(item.nodeid, -1) + 1
+        self._checks = checks = Checks(Facts.of(item, self._settings), self._settings, attempt)
+        checks.properties = item.user_properties
+        self._cleanup.callback(checks.goldens.discard)
+        checks.join()
         try:
             yield checks
         finally:
-            checks.end(completed=False)
+            checks.end(RuntimeError("the test could not be set up"))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
@@ -88,13 +98,14 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        completed = False
         try:
             result = yield
-            completed = True
-        finally:
+        except BaseException as error:
             if self._checks is not None:
-                self._checks.end(completed=completed)
+                self._checks.end(error)
+            raise
+        if self._checks is not None:
+            self._checks.end(None)
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -108,10 +119,10 @@ class Lifecycle:
         if self._checks is not None and call.when == "teardown":
             try:
                 if not self._spoiled:
-                    self._checks.commit()
+                    self._checks.goldens.commit()
             except MsprobeError as error:
                 report.outcome, report.longrepr = "failed", str(error)
-            self._checks.discard()
+            self._checks.goldens.discard()
             self._checks.outcome["ran"] = None if devices.was_absent(item) else devices.identity(item)[1]
             report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
         return report

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import difflib
-import math
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-TABLE = "pytest-msprobe"
-KEYS = ("tolerance", "seed", "devices", "shrink_seconds")
+TABLE, MARKER = "pytest-msprobe", "msprobe_tolerance"
+KEYS = ("tolerance", "seed", "devices", "shrink_seconds", "rank_timeout", "tensor_store", "tensor_cache")
 _DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
 
 
@@ -32,6 +32,9 @@ class Project:
     rules: tuple[Rule, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda", "npu")
     shrink_seconds: float = 10.0
+    rank_timeout: float = 120.0
+    tensor_store: str = ""
+    tensor_cache: str = ".msprobe/tensors"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Settings:
     report_all: bool
     project: Project
     named_devices: tuple[str, ...]  # on the command line
+    launched_as: int = 0  # the rank, under a launcher such as torchrun
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -79,7 +83,22 @@ def load_settings(config: pytest.Config) -> Settings:
         report_all=out is not None,
         project=project,
         named_devices=named,
+        launched_as=_launched_as(),
     )
+
+
+def _launched_as() -> int:
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else 0
+
+
+def _seconds(table: dict[str, Any], key: str, where: str, least: float) -> float:
+    seconds = table.get(key, getattr(Project, key))
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not least <= seconds < 1e9:
+        raise MsprobeError(
+            f"{where}: {key} takes a number of {least:g} or more, without quotes, not {seconds!r}."
+        )
+    return seconds
 
 
 def _devices(given: object, where: str, example: str) -> tuple[str, ...]:
@@ -100,14 +119,24 @@ def read_project(path: Path) -> Project:
     seed = table.get("seed", 0)
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise MsprobeError(f"{where}: seed takes a whole number from 0 to 2**32 - 1, not {seed!r}.")
-    seconds = table.get("shrink_seconds", Project.shrink_seconds)
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-        raise MsprobeError(
-            f"{where}: shrink_seconds takes a number of 0 or more, without quotes, not {seconds!r}."
-        )
+    seconds = _seconds(table, "shrink_seconds", where, 0)
     devices = _devices(table.get("devices", list(Project.devices)), f"{where}: devices", '["cpu", "npu"]')
     rules = parse_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]")
-    return Project(seed, tuple(rules), devices, seconds)
+    store, cache = (_place(table, key, where, path.parent) for key in ("tensor_store", "tensor_cache"))
+    if "://" in cache:
+        raise MsprobeError(f"{where}: tensor_cache takes a folder on this machine, not a URL.")
+    return Project(
+        seed, tuple(rules), devices, seconds, _seconds(table, "rank_timeout", where, 1), store, cache
+    )
+
+
+def _place(table: dict[str, Any], key: str, where: str, root: Path) -> str:
+    """A URL; or a folder, which counts from the project's."""
+    if key not in table:
+        return str(getattr(Project, key))
+    if not isinstance(given := table[key], str) or not given.strip() or not given.isprintable():
+        raise MsprobeError(f"{where}: {key} takes a folder or a URL, in quotes.")
+    return given.strip() if "://" in given else str(root / Path(given.strip()).expanduser())
 
 
 def _table(path: Path) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         settings = self._settings
-        if not self._outcomes and not settings.prune:
+        if settings.launched_as or (not self._outcomes and not settings.prune):
             return
         partial = narrowed_by(self._config) or self._partial
         if not partial and self._absent - {outcome["ran"] for _, outcome in self._outcomes}:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from pytest_msprobe.report import table
 from pytest_msprobe.verdict.result import Finding, Verdict
@@ -25,11 +27,25 @@ class Culprit:
     step: int
     rank: int | None = None
     stage: str | None = None
+    micro_batch: int | None = None
 
-    @classmethod
-    def of(cls, finding: Finding) -> Culprit:
-        op = finding.op
-        return cls(op.name, op.op, op.scope.module, op.phase, op.location, finding.cause, op.scope.step)
+
+class Word(Struct):
+    """One rank's verdict, as the other ranks hear it."""
+
+    rank: int
+    compared: int
+    notes: list[str]
+    faults: list[dict[str, Any]] = []
+    position: int = 0  # of its first fault
+    follows: bool = False  # another rank's fault may have reached it by then
+    text: str = ""
+    recorded: bool = False
+    repro: tuple[str, str] | None = None  # the folder, and how it is shown
+
+    def order(self) -> tuple[int, ...]:
+        step = self.faults[0]["step"] if self.faults else 0
+        return not self.faults, self.follows, step, self.position, self.rank
 
 
 @dataclass(frozen=True)
@@ -54,26 +70,60 @@ class Report:
     reproduction: Repro | str = ""  # or why there is none
     baseline: str = ""  # the device, in a check that has no golden
     sides: str = ""  # of a comparison
+    rank: int | None = None
+    size: int = 1  # how many ranks there are
+    words: list[Word] = field(default_factory=list)  # of every rank, with the first at fault first
+    absences: str = ""  # what became of the ranks that gave none
 
     @property
     def repro(self) -> Path | None:
-        return self.reproduction.folder if isinstance(self.reproduction, Repro) else None
+        return Path(place[0]) if (place := self._repro) else None
+
+    @property
+    def _repro(self) -> tuple[str, str] | None:
+        if self.words:
+            return self.words[0].repro
+        own = self.reproduction
+        return (str(own.folder), own.shown) if isinstance(own, Repro) else None
 
     @property
     def passed(self) -> bool:
-        return not self.verdict.findings and (self.recorded or self.compared > 0)
+        return self.culprit is None and (self.recorded or self.compared > 0)
 
     @property
     def compared(self) -> int:
-        return self.verdict.compared
+        return sum(word.compared for word in self.words) if self.words else self.verdict.compared
 
     @property
     def culprit(self) -> Culprit | None:
-        return Culprit.of(self.verdict.findings[0]) if self.verdict.findings else None
+        if self.words and self.words[0].faults:
+            return Culprit(*(self.words[0].faults[0][key.name] for key in fields(Culprit)))
+        return self._culprit(self.verdict.findings[0]) if self.verdict.findings else None
+
+    def _culprit(self, finding: Finding) -> Culprit:
+        op = finding.op
+        place = op.name, op.op, op.scope.module, op.phase, op.location
+        return Culprit(*place, finding.cause, op.scope.step, self.rank, micro_batch=finding.micro_batch)
+
+    def faults(self) -> list[dict[str, Any]]:
+        if not self.words:
+            return [_strict(_describe(finding, self._culprit(finding))) for finding in self.verdict.findings]
+        return [
+            fault for word in self.words if word is self.words[0] or not word.follows for fault in word.faults
+        ]
 
     @property
     def notes(self) -> list[str]:
-        return self.verdict.notes
+        if not self.words:
+            return self.verdict.notes
+        ranks: dict[str, list[int]] = {}
+        for word in self.words:
+            for note in word.notes:
+                ranks.setdefault(note, []).append(word.rank)
+        return [
+            note if len(some) == len(self.words) else f"rank {', '.join(map(str, sorted(some)))}: {note}"
+            for note, some in ranks.items()
+        ]
 
     @property
     def coverage(self) -> dict[str, Any] | None:
@@ -98,7 +148,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, with paths relative to the project."""
-        findings = [_describe(finding) for finding in self.verdict.findings]
+        findings = self.faults()
         document = {
             "passed": self.passed,
             "compared": self.compared,
@@ -107,7 +157,8 @@ class Report:
             "coverage": self.coverage,
             "culprit": findings[0] if findings else None,
             "other_faults": findings[1:],
-            "repro": self.reproduction.shown if isinstance(self.reproduction, Repro) else None,
+            "repro": self._repro and self._repro[1],
+            "rank": self.rank,
             "notes": self.notes,
             "environment_changes": {
                 key: {"golden": old, "now": new} for key, (old, new) in self.environment.items()
@@ -128,12 +179,12 @@ class Report:
         return f"<Report: {outcome}, {self.compared} tensors compared>"
 
 
-def _describe(finding: Finding) -> dict[str, Any]:
+def _describe(finding: Finding, culprit: Culprit) -> dict[str, Any]:
     changes = {key: {"golden": old, "now": new} for key, (old, new) in finding.changes.items()}
     figures = asdict(finding.ruling) if finding.ruling else {}
     judged = {key: figures.get(key) for key in ("error", "limit", "metric", "rule")}
     judged |= {"count": finding.count, "worst": finding.worst and asdict(finding.worst)}
-    return asdict(Culprit.of(finding)) | {"detail": finding.detail, "changed_arguments": changes} | judged
+    return asdict(culprit) | {"detail": finding.detail, "changed_arguments": changes} | judged
 
 
 def _strict(value: Any) -> Any:

@@ -16,6 +16,7 @@ COLUMNS = (
     "phase",
     "step",
     "location",
+    "group",
     "tensor",
     "dtype",
     "shape",
@@ -33,6 +34,7 @@ def cells(row: Row) -> dict[str, Any]:
     found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
     found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}
     found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error, "calls": row.calls}
+    found["group"] = op.collective and op.collective.group
     if value.summary and value.summary.sketch is not None:
         found["norm"] = value.summary.norm
     if ruling:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.ranges import Ranges
 from pytest_msprobe.trace.records import Value
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import quote
@@ -21,11 +22,37 @@ _HEADLINES = {
     "structure": "is where the model changed",
     "randomness": "drew other random numbers",
     "non-finite": "is the first to give NaN or infinity",
+    "communication": "delivers another result across the ranks",
+    "parallelism": "differs from that of a single process",
     "drift": "adds the most to a slow drift",
 }
 
 
 def render(report: Report) -> str:
+    if not report.words:
+        return _render_own(report)
+    first, *others = report.words
+    headline, _, body = first.text.partition("\n")
+    groups: dict[str, list[int]] = defaultdict(list)
+    for word in others:
+        fault, own = word.faults[0] if word.faults else None, first.faults[0]
+        if fault is None or word.follows:
+            groups["no fault of their own" if len(others) > 1 else "no fault of its own"].append(word.rank)
+        else:
+            same = (fault["name"], fault["cause"]) == (own["name"], own["cause"])
+            groups["the same fault" if same else f"a separate fault in {fault['name']}"].append(word.rank)
+    parts = [f"{Ranges.parse('ranks', ranks)}: {what}" for what, ranks in groups.items()]
+    rank = first.faults[0]["rank"]
+    lines = [f"{'rank':<12} {'all' if rank is None else rank} of {report.size}"]
+    lines += [
+        f"{'other ranks' * (not n):<12} {part}"
+        for n, part in enumerate([*parts[:4], report.absences])
+        if part
+    ]
+    return "\n".join([headline, *map(printable, lines), body])
+
+
+def _render_own(report: Report) -> str:
     finding, *others = report.verdict.findings
     op = finding.op
     kind = report.modules.get(op.scope.module) if op.scope.call >= 0 or op.scope.module else None
@@ -35,7 +62,14 @@ def render(report: Report) -> str:
             "op",
             op.name
             + (f" ({op.kernel})" if op.kernel else "")
-            + (f", step {op.scope.step}" if op.scope.step else ""),
+            + (f", step {op.scope.step}" if op.scope.step else "")
+            + ("" if finding.micro_batch is None else f", micro-batch {finding.micro_batch}"),
+        ),
+        (
+            "group",
+            f"ranks {Ranges.parse('ranks', [r for r in op.collective.group if r >= 0])}"
+            if op.collective and op.collective.group
+            else "",
         ),
         ("module", module),
         ("source", op.location or "unknown"),
@@ -51,7 +85,8 @@ def render(report: Report) -> str:
         ("repro", f"none: {repro}" if isinstance(repro := report.reproduction, str) else repro.command),
         ("shrunk", "" if isinstance(repro, str) else repro.shrunk),
     ]
-    lines = [f"{op.op} ({op.phase}) {_HEADLINES[finding.cause]}"]
+    subject = op.name if op.op in ("grad", "state") and op.kind != "op" else f"{op.op} ({op.phase})"
+    lines = [f"{subject} {_HEADLINES[finding.cause]}"]
     previous = ""
     for label, text in entries:
         if text:
@@ -192,6 +227,8 @@ def _rule(report: Report) -> list[str]:
     finding = report.verdict.findings[0]
     op = finding.op
     if finding.ruling is None or finding.value is None or finding.cause == "drift":
+        return []
+    if finding.cause in ("communication", "parallelism") and finding.ruling.error >= 0.25:
         return []
     alike = [
         f.ruling.error

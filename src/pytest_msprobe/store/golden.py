@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import errno
-import filecmp
 import os
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
-import numpy as np
 import safetensors
 import safetensors.numpy
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.store import manifest
-from pytest_msprobe.trace.records import Array, Summary, Trace, numpy_dtype
+from pytest_msprobe.store import manifest, tensors
+from pytest_msprobe.store.remote import Remote
+from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.trace import bounds
+from pytest_msprobe.trace.records import Array, Summary, Trace
 
 _MANIFEST, _NUMBERS = "manifest.json", "numbers.safetensors"
 _DAMAGE = (
@@ -32,82 +33,63 @@ def _member(digest: str) -> str:
     return f"tensors/{digest}.safetensors"
 
 
-class GoldenWriter:
-    """Streams to a hidden file beside the golden. Only ``commit`` touches the golden itself."""
+def _entry(name: str) -> zipfile.ZipInfo:
+    info = zipfile.ZipInfo(name)  # its date is fixed, in 1980
+    info.create_system, info.external_attr = 3, 0o644 << 16
+    return info
 
-    def __init__(self, path: Path, shown: str) -> None:
-        self.path, self.shown = path, shown
-        self._staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        self._stored: set[str] = set()
-        with self._writing():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for leftover in path.parent.glob(f".{path.name}.*.partial"):  # from a run that was killed
-                leftover.unlink(missing_ok=True)
-            self._file = self._staged.open("wb")
+
+class GoldenWriter:
+    """Streams to a hidden file beside the golden, and full tensors to ``remote`` if there is one."""
+
+    def __init__(self, path: Path, shown: str, remote: Remote | None = None) -> None:
+        self._staged, self._remote = Staged.beside(path, shown), remote
+        self._tensors = tensors.TensorWriter(remote.open if remote else self._open_member)
+        with self._staged.writing():
+            self._file = self._staged.file.open("wb")
             self._zip = zipfile.ZipFile(self._file, "w")
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self.discard()
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            remedy = "Free some space" if full else "Make the folder writable"
-            raise MsprobeError(
-                f"Cannot write the golden {self.shown}: {error.strerror}. {remedy}, or choose another "
-                "with --msprobe-dir. An earlier golden, if there is one, is unchanged."
-            ) from None
-
-    def _add(self, name: str, data: bytes, compression: int) -> None:
-        info = zipfile.ZipInfo(name)  # its date is fixed, in 1980
-        info.create_system, info.external_attr = 3, 0o644 << 16
-        with self._writing():
-            self._zip.writestr(info, data, compression)
+    def _open_member(self, digest: str, size: int) -> AbstractContextManager[IO[bytes]]:
+        info = _entry(_member(digest))
+        info.file_size = size
+        return self._zip.open(info, "w")
 
     def add_tensor(self, digest: str, flat: Array) -> None:
-        if digest not in self._stored:
-            self._stored.add(digest)
-            self._add(
-                _member(digest), safetensors.numpy.save({"elements": _storable(flat)}), zipfile.ZIP_STORED
-            )
+        with self._staged.writing():
+            self._tensors.add(digest, flat)
 
-    def finish(self, trace: Trace) -> None:
-        document, arrays = manifest.encode(trace)
-        self._add(_MANIFEST, document, zipfile.ZIP_DEFLATED)
-        self._add(_NUMBERS, safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED)
-        with self._writing():
+    def finish(self, trace: Trace) -> Staged:
+        document, arrays = manifest.encode(trace, self._tensors.digests if self._remote else ())
+        if len(document) > bounds.MEMBER:
+            raise _too_large(self._staged.shown, f"its manifest takes {len(document) >> 30} GiB")
+        with self._staged.writing():
+            if failure := self._tensors.close():
+                raise failure
+            self._zip.writestr(_entry(_MANIFEST), document, zipfile.ZIP_DEFLATED)
+            self._zip.writestr(_entry(_NUMBERS), safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED)
             self._zip.close()
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
-
-    def commit(self) -> bool:
-        """Put the golden in place. False if the same bytes were there already."""
-        with self._writing():
-            filecmp.clear_cache()
-            if self.path.is_file() and filecmp.cmp(self.path, self._staged, shallow=False):
-                self._staged.unlink()
-                return False
-            self._staged.replace(self.path)
-        return True
+        return self._staged
 
     def discard(self) -> None:
-        for stream in ("_zip", "_file"):
-            with suppress(OSError, ValueError, AttributeError):
-                getattr(self, stream).close()
-        with suppress(OSError):
-            self._staged.unlink(missing_ok=True)
-            self.path.parent.rmdir()  # only if this would have been its first golden
+        self._tensors.close()
+        for stream in (self._zip, self._file):
+            with suppress(OSError, ValueError):
+                stream.close()
+        self._staged.discard()
 
 
-def _storable(flat: Array) -> Array:
-    """Safetensors has no name for some of the fp8 types."""
-    return flat.view(np.uint8) if flat.dtype.name.startswith("float8") else flat
+def _too_large(shown: str, why: str) -> MsprobeError:
+    return MsprobeError(
+        f"The golden {shown} is beyond the limits of {bounds.OPS:,} ops and {bounds.MEMBER >> 30} GiB: "
+        f"{why}. Record less with steps=, modules= or ops=."
+    )
 
 
 @contextmanager
-def open_golden(path: Path, shown: str) -> Iterator[Trace]:
+def open_golden(path: Path, shown: str, remote: Remote | None = None) -> Iterator[Trace]:
     """The trace loads full tensors on demand, for as long as the block lasts."""
     try:
         file = path.open("rb")
@@ -121,7 +103,7 @@ def open_golden(path: Path, shown: str) -> Iterator[Trace]:
             )
         try:
             archive = zipfile.ZipFile(file)
-            trace = _read(archive, shown)
+            trace = _read(archive, shown, remote)
         except _DAMAGE as error:
             problem = f"corrupt ({error})"
             if not zipfile.is_zipfile(file):
@@ -130,7 +112,12 @@ def open_golden(path: Path, shown: str) -> Iterator[Trace]:
         yield trace
 
 
-def _read(archive: zipfile.ZipFile, shown: str) -> Trace:
+def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
+    for info in archive.infolist():
+        if info.file_size > (bounds.MEMBER if info.filename in (_MANIFEST, _NUMBERS) else bounds.TENSOR):
+            raise _too_large(shown, f"{info.filename} takes {info.file_size >> 30} GiB")
+        if info.file_size > bounds.INFLATION * info.compress_size + (64 << 20):
+            raise ValueError(f"{info.filename} unpacks to over {bounds.INFLATION} times its size")
     header = manifest.header(document := archive.read(_MANIFEST))
     if header.format != manifest.FORMAT or header.version < 1:
         raise ValueError("it is not a golden file")
@@ -139,7 +126,14 @@ def _read(archive: zipfile.ZipFile, shown: str) -> Trace:
             f"The golden {shown} has format version {header.version}, newer than the "
             f"{manifest.VERSION} that this release reads. Upgrade pytest-msprobe."
         )
-    trace = manifest.decode(document, safetensors.numpy.load(archive.read(_NUMBERS)))
+    if len(document) > 8 * bounds.OPS and (count := document.count(b'"scope":')) > bounds.OPS:
+        raise _too_large(shown, f"it has {count:,} ops")
+    trace, elsewhere = manifest.decode(document, safetensors.numpy.load(archive.read(_NUMBERS)))
+    if elsewhere and remote is None:
+        raise MsprobeError(
+            f"The golden {shown} keeps its tensors in a store of their own. Name that as tensor_store under "
+            "[tool.pytest-msprobe] in pyproject.toml, or record again with --msprobe-golden."
+        )
     members = set(archive.namelist())
     for name in members - {_MANIFEST, _NUMBERS}:
         with archive.open(name) as member:  # reading it to the end verifies its checksum
@@ -147,13 +141,10 @@ def _read(archive: zipfile.ZipFile, shown: str) -> Trace:
                 pass
 
     def tensor(summary: Summary, dtype: str) -> Array | None:
-        if _member(summary.digest) not in members:
-            return None
-        # The NumPy loader of safetensors cannot read every dtype that it writes.
-        [(_, stored)] = safetensors.deserialize(archive.read(_member(summary.digest)))
-        return np.frombuffer(
-            stored["data"], {"complex64": "f4", "complex128": "f8"}.get(dtype) or numpy_dtype(dtype)
-        )
+        if remote is not None and summary.digest in elsewhere:
+            return remote.load(summary.digest, dtype, shown)
+        name = _member(summary.digest)
+        return tensors.elements(archive.read(name), dtype) if name in members else None
 
     trace.tensor = tensor
     return trace

@@ -6,6 +6,7 @@ from pathlib import Path
 
 SUFFIX = ".msprobe"
 FOLDER = "goldens"
+REPROS, REPRO_MARK = "repros", ".msprobe-repros"
 
 
 def file_stem(label: str, owner: str = "") -> str:
@@ -13,6 +14,10 @@ def file_stem(label: str, owner: str = "") -> str:
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", label.replace("::", "-")).strip("-")[:80].rstrip("-")
     digest = hashlib.sha256((owner + label).encode(errors="backslashreplace")).hexdigest()
     return f"{readable or 'check'}.{digest[:8]}"
+
+
+def of_rank(golden: Path, rank: int, size: int) -> Path:
+    return golden.with_suffix(f".rank{rank}of{size}{SUFFIX}")
 
 
 def golden_folder(test_file: Path, root: Path, chosen: Path | None) -> Path:

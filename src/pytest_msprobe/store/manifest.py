@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -42,6 +43,7 @@ class _Summary(Struct, gc=False, omit_defaults=True):
     holes: _Place | None = None
     masked: _Masked | None = None
     aliases: tuple[str, ...] = ()
+    remote: bool = False
 
 
 class _Value(Struct, gc=False, omit_defaults=True):
@@ -77,7 +79,7 @@ class _Arrays:
         return None if array is None else self.put(array)
 
 
-def encode(trace: Trace) -> tuple[bytes, dict[str, Array]]:
+def encode(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Array]]:
     """Everything is numbered in order of use, thread by thread, so that timing leaves no mark."""
     order = sorted(
         range(len(trace.ops)), key=lambda index: trace.ops[index].scope.lane.removesuffix("backward")
@@ -109,6 +111,7 @@ def encode(trace: Trace) -> tuple[bytes, dict[str, Array]]:
         if summary and summary.digest not in digests:
             digests[summary.digest] = len(summaries)
             summaries.append(_encode_summary(summary, arrays, tuple(aliases.get(summary.digest, ()))))
+            summaries[-1].remote = summary.digest in remote
         place = digests[summary.digest] if summary else None
         values.append(_Value(value.dtype, value.shape, place, value.origin, value.name, parents))
     modules = dict(sorted(trace.modules.items()))
@@ -150,8 +153,11 @@ def header(text: bytes) -> Header:
     return _parse(text, Header)
 
 
-def decode(text: bytes, arrays: dict[str, Array]) -> Trace:
-    """Raises ValueError or LookupError if the parts do not fit. Version 1 only lacks some optional fields."""
+def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
+    """The trace, and the digests of its tensors that are in a remote store.
+
+    Raises ValueError or LookupError if the parts do not fit. Version 1 only lacks some optional fields.
+    """
     manifest = _parse(text, _Manifest)
 
     def take(place: _Place, length: int | None = None) -> Array:
@@ -187,7 +193,7 @@ def decode(text: bytes, arrays: dict[str, Array]) -> Trace:
         trace.values.append(Value(value.dtype, value.shape, summary, value.origin, value.name, value.parents))
     used = [index for op in trace.ops for side in (op.inputs, op.outputs) for index in side.values()]
     _require(not used or 0 <= min(used) <= max(used) < len(trace.values), "an op refers to no value")
-    return trace
+    return trace, {entry.digest for entry in manifest.summaries if entry.remote}
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from pytest_msprobe.trace.fingerprint import summarise
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.passing import PassingTrace
+from pytest_msprobe.trace.pieces import Piece
 from pytest_msprobe.trace.records import Array, Scope, Summary, Trace
 from pytest_msprobe.trace.selection import Selection
 
@@ -17,6 +18,9 @@ class Builder:
         self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
         self.selection = Selection(options)
         self.step = 0
+        self.communicates = False  # whether the run is known to involve other ranks
+        self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
+        self.pieces: list[Piece] | None = None  # set to a list to have the parameters and gradients put there
         self.notes: dict[str, None] = {}
         # A tensor with the bytes of one in the golden needs hashing and nothing more.
         self._summaries = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
@@ -50,8 +54,11 @@ class Builder:
         return found
 
     def learn(self, digest: str, flat: Array, dtype: str) -> Summary:
-        found = self._summaries[digest] = summarise(flat, dtype, digest)
-        return found
+        return self.remember(summarise(flat, dtype, digest))
+
+    def remember(self, summary: Summary) -> Summary:
+        self._summaries[summary.digest] = summary
+        return summary
 
     def note(self, text: str) -> None:
         self.notes[text] = None

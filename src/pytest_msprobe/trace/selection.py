@@ -10,30 +10,35 @@ class Selection:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._range = "before"
+        self.range = "before"
         self._token = -1
         self._used: set[tuple[str, Pattern]] = set()
         self._ops: set[str] = set()
         self._modules: set[str] = set()
         self._step = self._last_call = 0
-        self._ran = False  # whether this step has had an op
+        self._off = False
+        self.ran = False  # whether this step has had an op
         self._everything = not options.filtered
         self.in_step = options.steps is None or 0 in options.steps  # whether this step is watched
 
     def next_step(self) -> None:
-        self._range, self._token = "before", -1
-        self._step, self._ran = self._step + 1, False
-        self.in_step = self._options.steps is None or self._step in self._options.steps
+        self.range, self._token = "before", -1
+        self._step, self.ran = self._step + 1, False
+        self.in_step = not self._off and (self._options.steps is None or self._step in self._options.steps)
+
+    def switch_off(self) -> None:
+        """Watch no op from now on."""
+        self._off, self.in_step = True, False
 
     def next_model_call(self) -> None:
         self._token += 1
         self._last_call = max(self._last_call, self._token)
-        if self._range in ("last", "after"):
-            self._range = "before"
+        if self.range in ("last", "after"):
+            self.range = "before"
 
     def admits(self, name: str, op: str, module: str) -> bool:
         options = self._options
-        self._ran = True
+        self.ran = True
         self._ops.add(op)
         self._modules.add(module)
         if self._everything or not self.in_step:
@@ -68,7 +73,7 @@ class Selection:
                     hint = suggest(spell(pattern), seen - {"", spell(pattern)})
                     raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
         steps, micro_batches = self._options.steps, self._options.micro_batches
-        last_step = self._step - (self._step > 0 and not self._ran)
+        last_step = self._step - (self._step > 0 and not self.ran)
         if steps and steps.last > last_step:
             raise MsprobeError(
                 f"steps='{steps}' goes beyond the last step, which is {last_step}. Steps count from 0, and "
@@ -91,15 +96,15 @@ class Selection:
 
     def _in_range(self, name: str, op: str, module: str) -> bool:
         first, last = self._options.between
-        if self._range == "before" and _names(first, name, op, module):
+        if self.range == "before" and _names(first, name, op, module):
             self._used.add(("between", first))
-            self._range = "inside"
-        if self._range in ("inside", "last") and _names(last, name, op, module):
+            self.range = "inside"
+        if self.range in ("inside", "last") and _names(last, name, op, module):
             self._used.add(("between", last))
-            self._range = "last"
-        elif self._range == "last":
-            self._range = "after"
-        return self._range in ("inside", "last")
+            self.range = "last"
+        elif self.range == "last":
+            self.range = "after"
+        return self.range in ("inside", "last")
 
 
 def _names(pattern: Pattern, name: str, op: str, module: str) -> bool:

@@ -8,7 +8,7 @@ _FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
 def first_nonfinite(trace: Trace) -> str | None:
     """A sentence about it, if there is one."""
     for op in trace.ops:
-        if op.kind == "op" and (found := _born_in(op, trace)):
+        if op.kind == "op" and not op.collective and (found := _born_in(op, trace)):
             return f"{op.name} at {op.location} {found}"
     return None
 

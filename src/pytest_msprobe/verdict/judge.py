@@ -17,8 +17,9 @@ from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.pair import Pair
+from pytest_msprobe.verdict.ranks import total_norm
 from pytest_msprobe.verdict.reruns import Witness
-from pytest_msprobe.verdict.result import Finding, Row, Verdict
+from pytest_msprobe.verdict.result import Awaited, Finding, Row, Share, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 
 LOOKS_AFTER_FAULT = 24  # the verdict is in by then, and second looks are slow
@@ -71,6 +72,11 @@ class Judge:
                 self._unmatched(op, slot)
         else:
             self._judge(index, self.golden.ops[partner], witness)
+        if op.collective:
+            given = merge(map(self.ledger.standing, op.inputs.values()))
+            norm = total_norm([self.actual.values[value] for value in op.inputs.values()])
+            share = Share(given.error, norm, given.faulty or partner is None, given.diverged)
+            self.verdict.shares[op.collective.key] = share
         self.ledger.arrays = {}
 
     def _pick(self, op: Op) -> int | None:
@@ -263,7 +269,7 @@ class Judge:
                 pass
             elif self._accepts(self._rule(op, value), ours, theirs):
                 standing = replace(standing, excused=True)
-            elif ledger.forked and not value.name:
+            elif (ledger.forked and not value.name) or self._may_be_noise(value):
                 status, standing = "not compared", replace(standing, excused=True)
             else:
                 finding = dataclasses.replace(
@@ -275,6 +281,12 @@ class Judge:
             self.verdict.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
         ledger.settle(ours, theirs, standing)
 
+    def _may_be_noise(self, value: Value) -> bool:
+        """Unwatched steps fill moments and biases from gradients that may be nothing but rounding."""
+        skipped = value.origin == "unwatched" and bool(self.golden.options.get("steps"))
+        finite = value.summary is not None and value.summary.nonfinite is None
+        return skipped and finite and (not value.name or len(value.shape) < 2)
+
     def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int) -> None:
         ledger, op, value = self.ledger, call.op, self.actual.values[ours]
         difference, inherited = ledger.difference(ours, theirs), call.inherited(slot)
@@ -284,6 +296,9 @@ class Judge:
             self.verdict.rows.append(Row(op, slot, value, self._unmeasured()))
             return
         rule, status = self._rule(op, value), "passed"
+        if op.collective and not rule and not difference.identical:
+            self._await(call, slot, ours, theirs, difference)
+            return
         gate = limits.gate(inherited.error, value.dtype)
         suspect = difference.error > gate or difference.peak > limits.GAIN * max(
             inherited.peak, 4 * limits.gate(0, value.dtype)
@@ -325,6 +340,16 @@ class Judge:
         )
         self.verdict.rows.append(Row(op, slot, value, status, difference, ruling, inherited.error))
         ledger.settle(ours, theirs, flags, op.phase)
+
+    def _await(self, call: Pair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
+        """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
+        op, inherited, golden = call.op, call.inherited(slot), self.golden.values[theirs]
+        row = Row(op, slot, self.actual.values[ours], "not compared", difference, None, inherited.error)
+        terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
+        self.verdict.rows.append(row)
+        self.verdict.awaited.append(Awaited(row, call.index, golden, inherited.eps, terms))
+        faulty = inherited.faulty or difference.mismatch is not None
+        self.ledger.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)
 
     def _worth_a_late_look(self, difference: Difference, gate: float) -> bool:
         """Downstream of a fault, only a much larger error of its own makes an op a second suspect."""

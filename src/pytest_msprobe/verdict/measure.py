@@ -98,11 +98,11 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     if form.dtype in ("float32", "complex64", "bfloat16"):
         floor /= FLOATS[form.dtype].eps
     scale = max(golden.norm or actual.norm, floor, 1e-300)
-    if actual.nonfinite != golden.nonfinite:
+    if not same_holes(actual, golden):
         return Difference(math.inf, scale=scale, mismatch="non-finite")
     delta = actual.sketch.astype(np.float64) - golden.sketch
     ours, theirs = actual.masked, golden.masked
-    if ours and theirs and ours.positions == theirs.positions:
+    if ours and theirs and _may_agree(ours.positions, theirs.positions):
         distance, mask_error = spread(delta), spread(ours.sketch - theirs.sketch) / theirs.norm
         return Difference(max(distance / scale, mask_error), distance, scale, mask_error, theirs.norm)
     # Masks in different places are just values: a lost mask is a large error, and an
@@ -113,6 +113,23 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
         delta, scale = delta - theirs.sketch, max(math.hypot(golden.norm, theirs.norm), floor)
     distance = spread(delta)
     return Difference(min(distance / scale, 1e300), distance, scale)
+
+
+def _may_agree(ours: str, theirs: str) -> bool:
+    """A summary from a device has no hash of positions."""
+    return ours == theirs or not (ours and theirs)
+
+
+def same_holes(actual: Summary, golden: Summary) -> bool:
+    """Whether NaN and infinity are in the same places."""
+    ours, theirs = actual.nonfinite, golden.nonfinite
+    if ours is None or theirs is None or (ours.positions and theirs.positions):
+        return ours == theirs
+    if ours[:3] != theirs[:3] or actual.holes is None or golden.holes is None:
+        return ours[:3] == theirs[:3]
+    return spread(actual.holes - golden.holes) < 0.05 + 64 * EPS32 * spread(
+        golden.holes
+    )  # one moved is about 1
 
 
 def _pairs(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:

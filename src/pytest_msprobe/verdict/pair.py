@@ -148,6 +148,12 @@ class Pair:
         cause, detail = "kernel", evidence.detail if evidence else ""
         if changes:
             cause, detail = "arguments", "the call is not the one in the golden"
+        elif self._golden.collective and not self.op.collective:
+            lacking = self._golden.collective
+            cause, detail = (
+                "communication",
+                f"it lacks the golden's {lacking.name} with ranks {list(lacking.group)}",
+            )
         elif self._redrawn():
             cause, detail = (
                 "randomness",

@@ -51,6 +51,7 @@ class Finding:
     count: int = 1
     calls: int = 0
     worst: Worst | None = None
+    micro_batch: int | None = None  # if its step has several
 
 
 class Row(Struct, gc=False):
@@ -64,6 +65,26 @@ class Row(Struct, gc=False):
     ruling: Ruling | None = None
     input_error: float | None = None
     calls: int = 1  # a shadow check keeps the worst of the calls from one place
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """A collective's result that differs. Only with the other ranks' inputs can it be judged."""
+
+    row: Row
+    position: int
+    golden: Value
+    eps: float
+    terms: float
+
+
+class Share(Struct, array_like=True):
+    """What one rank put into a collective."""
+
+    error: float
+    norm: float
+    faulty: bool = False
+    unbounded: bool = False  # a near tie has changed it in a way that no error figure describes
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,8 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     coverage: Coverage | None = None
+    awaited: list[Awaited] = field(default_factory=list)
+    shares: dict[str, Share] = field(default_factory=dict)  # by the collective's key
     _rows: list[Row] = field(default_factory=list)
     _later: tuple[int, Callable[[], list[Row]]] | None = None
 

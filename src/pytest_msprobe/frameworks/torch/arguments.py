@@ -13,7 +13,9 @@ import numpy as np
 import torch
 import xxhash
 
+from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.trace import bounds
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _SIMPLE = (
@@ -52,15 +54,24 @@ def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     return args, {key: value for key, value in arguments.items() if not key.isdigit()}
 
 
-def leaves(value: Any, slot: str, objects: int = 0) -> Iterator[tuple[str, Any]]:
+def _deeper(depth: int) -> int:
+    if depth >= bounds.NESTING:
+        raise MsprobeError(
+            f"An argument or result has lists, tuples or dicts more than {bounds.NESTING} deep, or contains "
+            "itself. Pass or return its tensors in a flatter form."
+        )
+    return depth + 1
+
+
+def leaves(value: Any, slot: str, objects: int = 0, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """``objects`` is how many levels of plain objects, such as a key-value cache, to look into."""
     prefix = f"{slot}." if slot else ""
     if isinstance(value, list | tuple):
         for position, item in enumerate(value):
-            yield from leaves(item, f"{prefix}{position}", objects)
+            yield from leaves(item, f"{prefix}{position}", objects, _deeper(depth))
     elif isinstance(value, dict):
         for position, (key, item) in enumerate(value.items()):
-            yield from leaves(item, f"{prefix}{_key(key, position)}", objects)
+            yield from leaves(item, f"{prefix}{_key(key, position)}", objects, _deeper(depth))
     elif (
         objects
         and not isinstance(
@@ -68,7 +79,7 @@ def leaves(value: Any, slot: str, objects: int = 0) -> Iterator[tuple[str, Any]]
         )
         and hasattr(value, "__dict__")
     ):
-        yield from leaves(vars(value), slot, objects - 1)
+        yield from leaves(vars(value), slot, objects - 1, depth)
     else:
         yield slot, value
 
@@ -105,17 +116,19 @@ def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[st
     return tensors, rest
 
 
-def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any]) -> Any:
+def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int = 0) -> Any:
     """The same nest of lists, tuples and dicts, with ``change`` applied to each leaf."""
     prefix = f"{slot}." if slot else ""
     if isinstance(value, dict):
         return {
-            key: rebuild(item, f"{prefix}{_key(key, n)}", change)
+            key: rebuild(item, f"{prefix}{_key(key, n)}", change, _deeper(depth))
             for n, (key, item) in enumerate(value.items())
         }
     if not isinstance(value, list | tuple):
         return change(slot, value)
-    items = [rebuild(item, f"{prefix}{position}", change) for position, item in enumerate(value)]
+    items = [
+        rebuild(item, f"{prefix}{position}", change, _deeper(depth)) for position, item in enumerate(value)
+    ]
     if isinstance(value, list):
         return items
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)

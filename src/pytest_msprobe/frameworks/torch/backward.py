@@ -19,7 +19,7 @@ from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot
-from pytest_msprobe.trace.records import Op
+from pytest_msprobe.trace.records import Collective, Op
 
 Edge = tuple[Any, int]  # an autograd node, or a leaf's id(), and which of its inputs
 Grads = tuple[torch.Tensor | None, ...]
@@ -45,6 +45,7 @@ class _Group(Struct, eq=False, weakref=True):
     keeps: bool
     nodes: int = 0  # those through which gradients leave
     fired: int = 0
+    collective: Collective | None = None
     handles: list[Any] = []
     incoming: dict[str, Reading] = {}
     outgoing: dict[str, list[torch.Tensor]] = {}
@@ -58,7 +59,7 @@ class Backward:
         self._recorder, self._leaf_inbox, self._drain = recorder, leaf_inbox, drain
         self._key = object()  # ours alone, in the metadata of nodes
         self._groups: list[weakref.ref[_Group]] = []
-        self._sweep_at = 4096
+        self._sweep_at = 256
         self._pending: dict[_Group, None] = {}
         self._touched: set[Inbox] = set()
         self.on_arrival: Callable[[int, Reading], None] | None = None
@@ -79,6 +80,14 @@ class Backward:
     def inside_opaque_node(self) -> bool:
         node = private.current_node()
         return isinstance(node, private.FunctionNode) and self.inbox(node).opaque
+
+    def attach(self, collective: Collective) -> bool:
+        """Whether a call's backward is running, to which the collective then belongs."""
+        if not self._pending or type(private.current_node()) is private.LeafNode:
+            return False
+        group = next(reversed(self._pending))
+        group.collective, group.snapshot = group.collective or collective, None
+        return True
 
     def sources(self, call: Call) -> dict[Edge, str]:
         """Where each argument's gradient will go. Asked before the call, which may redirect it."""
@@ -176,7 +185,7 @@ class Backward:
     def _enrol(self, group: _Group) -> None:
         if len(self._groups) >= self._sweep_at:
             self._groups = [reference for reference in self._groups if reference()]
-            self._sweep_at = 4096 + 2 * len(self._groups)
+            self._sweep_at = 256 + 2 * len(self._groups)
         self._groups.append(weakref.ref(group))
 
     def _hook(
@@ -276,7 +285,9 @@ class Backward:
             forward=group.forward,
             inputs=inputs | forward.inputs | forward.outputs,
             outputs=outputs,
+            collective=group.collective,
         )
+        group.collective = None
         replay = partial(_replay, group.snapshot, incoming, totals) if group.snapshot else None
         recorder.emit(op, replay, [*incoming.values(), *readings] if group.keeps else ())
         if not private.keeps_graph():

@@ -37,6 +37,12 @@ _VIEWS = _names("""
     expand_as narrow select slice split split_with_sizes chunk unbind detach alias as_strided movedim
     swapaxes _unsafe_view
 """)
+# Their gradients do not depend on the values of their floating-point inputs.
+_LINEAR = _VIEWS | _names("""
+    add add_ sub sub_ neg cat concat stack sum mean to float half bfloat16 type_as clone contiguous getitem
+    pad repeat roll flip
+""")
+_SCALES = _names("mul mul_ div div_ dropout")
 _OVERWRITE = _names("""
     copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_
     constant_ kaiming_uniform_ _foreach_zero_ _foreach_copy_ resize_ resize_as_
@@ -91,6 +97,9 @@ class Function:
     unread: frozenset[str] = frozenset()
     scratch: tuple[str, ...] = ()
     family: str | None = None
+    tracks: tuple[str, ...] = ()  # running statistics, which it writes without saying so
+    linear: bool = False
+    scales: bool = False  # linear if it takes only one tensor
     simple: bool = False  # given neither out= nor inplace=, it reads every argument and writes none
 
     def reads(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
@@ -119,10 +128,22 @@ def given(op: Any) -> Function:
     return custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
 
 
+def _statistics(func: Any, name: str) -> tuple[str, ...]:
+    if not re.search(r"(batch|instance)_norm(_legit)?$", name):
+        return ()
+    functional = getattr(func, "__module__", None) == "torch.nn.functional"
+    return "running_mean", "running_var", *(("1", "2") if functional else ("3", "4"))
+
+
 @lru_cache(maxsize=4096)
 def describe(func: Any, kernel_level: bool = False) -> Function:
     name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
     writes, unread = {"out"}, {"out"}
+    if (
+        getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
+        or getattr(func, "namespace", "") == "c10d"
+    ):
+        return Function(name, ignored=True)  # collectives are seen further down, where DDP's pass too
     if name == "__get__":
         name = getattr(func.__self__, "__name__", "")
         if name not in _TENSOR_PROPERTIES:
@@ -164,5 +185,8 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         unread=frozenset(unread),
         scratch=_SCRATCH.get(name, ()),
         family=environment.family(name),
+        tracks=_statistics(func, name),
+        linear=native and name in _LINEAR,
+        scales=native and name in _SCALES,
         simple=writes == unread == {"out"} and name not in _IGNORES_INPUT_AT_BETA_0,
     )

@@ -12,6 +12,7 @@ from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 _NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
+_DISTRIBUTED = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}  # slow to import
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -28,10 +29,16 @@ def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The real tensor beneath vmap and grad transforms."""
+    """The real tensor beneath vmap and grad transforms; or this rank's part of a distributed one."""
     while private.is_wrapped(tensor):
         tensor = private.unwrap(tensor)
+    if type(tensor) not in PLAIN and (inner := _DISTRIBUTED.get(type(tensor).__name__)):
+        return unwrapped(getattr(tensor, inner))
     return tensor
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ in _DISTRIBUTED
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:

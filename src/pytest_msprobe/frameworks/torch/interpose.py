@@ -22,6 +22,9 @@ from pytest_msprobe.frameworks.torch.router import Router
 
 Patch = AbstractContextManager[None]
 
+_COMMUNICATING = ("torch.distributed.tensor", "torch.distributed.nn")
+_SPELLED = {"_ToTorchTensor": "to_local", "_FromTorchTensor": "from_local", "Redistribute": "redistribute"}
+
 
 def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Patch:
     """Not hooks: those miss keyword arguments, survive in copies or turn fused layers off."""
@@ -69,10 +72,14 @@ def autograd_functions(router: Router) -> Patch:
         __tracebackhide__ = True
         run = original.__get__(None, cls)
         # One that is given code, as a checkpoint is, is a wrapper: the ops inside it are what counts.
-        wrapper = cls.__module__.startswith("torch.") or any(callable(value) for value in args)
-        if wrapper or not router.is_listening() or not router.is_watching():
+        own = cls.__module__.startswith("torch.") and not cls.__module__.startswith(_COMMUNICATING)
+        own &= cls.__name__ != "SyncBatchNorm"
+        wrapper = own or any(callable(value) for value in args)
+        if wrapper or not router.is_listening() or not router.is_watching() or router.is_plumbing():
             return run(*args, **kwargs)
-        return router.record(cls.apply, catalog.custom(cls.__name__), run, args, kwargs)
+        return router.record(
+            cls.apply, catalog.custom(_SPELLED.get(cls.__name__, cls.__name__)), run, args, kwargs
+        )
 
     return patched(private.FunctionBase, "apply", classmethod(apply))
 

@@ -21,7 +21,7 @@ from pytest_msprobe.frameworks.torch import host, npu, private
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot
 from pytest_msprobe.trace.records import Array
 
-BUFFER = 96 << 20
+BUFFER = 128 << 20
 _SEGMENT = 256 << 20
 _SPARE = 2 << 30  # of the disk, left for others
 _SLIGHT = 4096  # no more than the record of the op itself
@@ -65,6 +65,7 @@ class Keeper:
         self._note, self._spills = note, spills
         self._holders: list[weakref.ref[Holder]] = []
         self._disk = _Disk()
+        self._nothing: memoryview | None = None
         self._room = BUFFER
 
     def copy(self, flat: Array, so_far: int) -> Array:
@@ -156,6 +157,23 @@ class Keeper:
             assert holder.snapshot is not None
             old = _tensor(holder, slot)
             holder.snapshot.tensors[slot], holder.snapshot.homes[slot] = host.like(old, storage), old.device
+
+    def _zeros(self, size: int) -> Array:
+        """Pages that are never written take no memory."""
+        if self._nothing is None or len(self._nothing) < size:
+            self._nothing = np.zeros(max(size, 64 << 20), np.uint8).data
+        return np.frombuffer(self._nothing, np.uint8, size)
+
+
+def _needless(slots: list[tuple[Holder, str]]) -> bool:
+    """Whether no gradient depends on its values, as with the terms of a sum."""
+    for holder, slot in slots:
+        if (snapshot := holder.snapshot) is not None:
+            function, tensors = snapshot.function, snapshot.tensors
+            linear = function.linear or (function.scales and list(tensors) == ["0"])
+            if not linear or not tensors[slot].is_floating_point():
+                return False
+    return True
 
 
 def _tensor(holder: Holder, slot: str) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.backward import Backward, Inbox
+from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.trace.records import Scope
 
@@ -28,8 +29,9 @@ class _Leaf:
 class Leaves:
     """A leaf's gradient can arrive while the call that sent it has nodes left to run, so it waits in line."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, modules: ModuleTree) -> None:
+        self._recorder, self._modules = recorder, modules
+        self._latest: dict[str, int] = {}
         self.backward = Backward(recorder, self.inbox, self._drain)
         self._leaves: dict[int, _Leaf] = {}
         self._unnamed: Counter[str] = Counter()
@@ -41,6 +43,8 @@ class Leaves:
         if leaf is None or leaf.tensor() is not tensor:
             recorder, lane = self._recorder, self._recorder.lane()
             name = recorder.values.names.get(id(tensor), (None, ""))[1]
+            if not name and (shard := self._modules.shard_of(tensor)):
+                name = shard[0]
             module = name.rpartition(".")[0]
             if not name and not lane.endswith("backward"):
                 name = f"{lane}{'.' * bool(lane)}input{self._unnamed[lane]}"
@@ -68,7 +72,10 @@ class Leaves:
 
     def _stored(self, leaf: _Leaf, tensor: torch.Tensor) -> None:
         if tensor.grad is not None and leaf in self._earlier:
-            self._waiting[leaf] = tensor.grad, self._earlier.pop(leaf)
+            grad = tensor.grad
+            if self._recorder.distributed and not self.backward.idle and grad._is_view():
+                grad = grad.detach().clone()  # it lies in a bucket, which DDP is about to reduce
+            self._waiting[leaf] = grad, self._earlier.pop(leaf)
         if self.backward.idle:
             self._drain()
 
@@ -79,10 +86,16 @@ class Leaves:
         for leaf, (grad, earlier) in waiting.items():
             reading = self.backward.arrive(leaf.inbox, 0, grad, earlier=earlier)
             if leaf.name:
+                self._latest[leaf.name] = reading.value
                 scope = Scope(leaf.module, -1, recorder.builder.step, recorder.thread.lane)
                 recorder.observe(
                     "gradient", f"{leaf.name}.grad", "grad", scope, {"grad": reading}, "backward"
                 )
+
+    def take_latest(self) -> dict[str, int]:
+        """The value of each gradient that has arrived since this was last asked, by its leaf's name."""
+        latest, self._latest = self._latest, {}
+        return latest
 
     def close(self) -> None:
         self.backward.close()

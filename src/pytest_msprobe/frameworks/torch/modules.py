@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,26 @@ from msgspec.structs import replace
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.torch import arguments
+from pytest_msprobe.frameworks.torch import arguments, host
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.trace.records import Origin, Scope
 
 
 def _inner(module: nn.Module) -> nn.Module:
-    """A compiled module is a wrapper, which must not show in the paths."""
-    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
-    return module if inner is None else inner
+    """What compiles, checkpoints or replicates a module is a wrapper, which must not show in the paths."""
+    children = module._modules
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in children and (child := children[name]) is not None:
+            return _inner(child)
+    return _inner(module.module) if isinstance(module, nn.parallel.DistributedDataParallel) else module
+
+
+def _kind(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(module.original_name)
+    kind = type(module)
+    return kind.__bases__[-1].__name__ if kind.__bases__[0].__name__ == "FSDPModule" else kind.__name__
 
 
 def _roots(model: object) -> dict[str, nn.Module]:
@@ -42,11 +52,15 @@ def _roots(model: object) -> dict[str, nn.Module]:
             )
     if isinstance(model, Mapping):
         return {str(name): item for name, item in model.items()}
-    kinds = [type(_inner(item)).__name__ for item in models]
+    kinds = [_kind(_inner(item)) for item in models]
     return {
         kind + (str(n) if kinds.count(kind) > 1 else ""): item
         for n, (kind, item) in enumerate(zip(kinds, models, strict=True))
     }
+
+
+def _mesh(tensor: Any) -> object:
+    return tensor.device_mesh.mesh.shape, tensor.placements
 
 
 class ModuleTree:
@@ -56,7 +70,17 @@ class ModuleTree:
         self._given = bool(self._roots)
         self._paths: dict[int, tuple[str, nn.Module]] = {}
         self._boundaries: dict[int, list[tuple[str, str, Scope]]] = {}
+        self._finals: dict[str, int] = {}
+        self._by_path: dict[str, nn.Module] = {}
+        self._shards: dict[str, torch.Tensor] = {}
+        self._gathered: dict[int, tuple[str, torch.Tensor, torch.Tensor]] = {}
         self.refresh()
+
+    @property
+    def parallel(self) -> bool:
+        """Whether the model is plainly spread over ranks."""
+        replicated = nn.parallel.DistributedDataParallel
+        return bool(self._shards) or any(isinstance(root, replicated) for _, root in self._roots)
 
     def refresh(self) -> None:
         """Modules and tensors may have been added or replaced since the last call of the model."""
@@ -69,11 +93,8 @@ class ModuleTree:
         module = _inner(module)
         if id(module) in self._paths:
             return
-        self._paths[id(module)] = path, module
-        scripted = isinstance(module, torch.jit.ScriptModule)
-        self._recorder.builder.trace.modules[path] = (
-            str(module.original_name) if scripted else type(module).__name__
-        )
+        self._paths[id(module)], self._by_path[path] = (path, module), module
+        self._recorder.builder.trace.modules[path] = _kind(module)
         prefix = f"{path}." if path else ""
         owned: Sequence[tuple[Origin, Mapping[str, Any]]] = (
             ("parameter", module._parameters),
@@ -82,10 +103,40 @@ class ModuleTree:
         for origin, tensors in owned:
             for name, tensor in tensors.items():
                 if tensor is not None:
+                    if self._recorder.distributed:
+                        tensor = self._at_rest(prefix + name, tensor)
                     self._recorder.values.names.setdefault(id(tensor), (origin, prefix + name, tensor))
         for name, child in module._modules.items():
             if child is not None:
                 self._learn(prefix + name, child)
+
+    def _at_rest(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """While a module runs, FSDP puts a gathered parameter in the place of its shard."""
+        shard = self._shards.get(name)
+        if shard is None or (host.is_distributed(tensor) and _mesh(tensor) == _mesh(shard)):
+            if host.is_distributed(tensor):
+                self._shards[name] = tensor
+            return tensor
+        self._gathered.setdefault(id(tensor), (name, shard, tensor))
+        return shard
+
+    def shard_of(self, tensor: torch.Tensor) -> tuple[str, torch.Tensor] | None:
+        """The name and the shard of a parameter that FSDP has gathered."""
+        if (
+            not self._shards
+            or id(tensor) in self._recorder.values.names
+            or not isinstance(tensor, nn.Parameter)
+        ):
+            return None
+        scopes = self._recorder.thread.scopes
+        if id(tensor) not in self._gathered and scopes and (running := self._by_path.get(scopes[-1].module)):
+            for name, parameter in running.named_parameters(scopes[-1].module):
+                if parameter is tensor and name in self._shards:
+                    self._at_rest(name, tensor)
+        if id(tensor) not in self._gathered:
+            self.refresh()
+        found = self._gathered.get(id(tensor))
+        return found[:2] if found else None
 
     def knows(self, module: nn.Module) -> bool:
         return id(_inner(module)) in self._paths
@@ -98,8 +149,8 @@ class ModuleTree:
         if not self.knows(module):
             if not outermost or (self._given and next(module.parameters(), None) is None):
                 return None
-            self._roots.append((type(module).__name__, module))
-            self._learn(type(module).__name__, module)
+            self._roots.append((_kind(module), module))
+            self._learn(_kind(module), module)
         lane = recorder.lane()
         if (
             outermost
@@ -145,19 +196,31 @@ class ModuleTree:
             scope = replace(scope, step=self._recorder.builder.step)
             self._recorder.observe("module", f"{name}.backward", kind, scope, {"grad": reading}, "backward")
 
-    def record_state(self) -> None:
+    def record_gradients(self, only: Collection[int] | None = None) -> None:
+        """Those changed after the backward pass, as by clipping. ``only`` holds the id() of parameters."""
         recorder = self._recorder
-        if not recorder.builder.selection.in_step:
-            return
-        self.refresh()
-        for _, name, tensor in list(recorder.values.names.values()):
-            if nn.parameter.is_lazy(tensor):
-                continue
-            scope = Scope(name.rpartition(".")[0], step=recorder.builder.step)
-            grad = tensor.grad if tensor.is_leaf else None
-            if grad is not None and recorder.values.was_changed(grad, in_place=True):  # as by clipping
-                recorder.observe(
-                    "state", f"{name}.grad.final", "state", scope, {"value": recorder.values.look_up(grad)}
-                )
-            if recorder.values.was_changed(tensor):
-                recorder.observe("state", name, "state", scope, {"value": recorder.values.look_up(tensor)})
+        for _, name, tensor in self._named():
+            grad = tensor.grad if tensor.is_leaf and (only is None or id(tensor) in only) else None
+            if grad is not None and recorder.values.was_changed(grad, in_place=True):
+                reading = recorder.values.look_up(grad)
+                if self._finals.get(name) != reading.value:
+                    self._finals[name] = reading.value
+                    self._record_final(f"{name}.grad.final", name, reading)
+
+    def record_state(self) -> None:
+        self.record_gradients()
+        self._finals.clear()
+        for _, name, tensor in self._named(refresh=False):
+            if self._recorder.values.was_changed(tensor):
+                self._record_final(name, name, self._recorder.values.look_up(tensor))
+
+    def _named(self, *, refresh: bool = True) -> list[tuple[Origin, str, torch.Tensor]]:
+        if not self._recorder.builder.selection.in_step:
+            return []
+        if refresh:
+            self.refresh()
+        return [known for known in self._recorder.values.names.values() if not nn.parameter.is_lazy(known[2])]
+
+    def _record_final(self, title: str, name: str, reading: Reading) -> None:
+        scope = Scope(name.rpartition(".")[0], step=self._recorder.builder.step)
+        self._recorder.observe("state", title, "state", scope, {"value": reading})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -86,6 +86,7 @@ class Memory(Struct, gc=False):
     unwatched: bool = False
     blank: bool = False
     written: Array | None = None  # which elements of a blank storage have been filled
+    awaited: Callable[[], None] | None = None  # a collective is filling it; this records that if it is done
     doubtful: bool = False  # it has changed before without an op that said so
 
 

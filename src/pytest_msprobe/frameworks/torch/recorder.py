@@ -14,16 +14,19 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Sink
 from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.deferred import Deferred
 from pytest_msprobe.frameworks.torch.keeper import Keeper
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
 from pytest_msprobe.frameworks.torch.values import ValueTable
+from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Array, Kind, Op, Scope
+from pytest_msprobe.trace.records import Array, Collective, Kind, Op, Scope
 from pytest_msprobe.trace.source import Locator
 
 T = TypeVar("T")
@@ -47,6 +50,7 @@ class ThreadState(threading.local):
         self.scopes: list[Scope] = []
         self.lane = ""
         self.inside_op = False
+        self.collective: Collective | None = None  # the first that the running op has launched
 
 
 class Call(Struct, gc=False):
@@ -72,10 +76,12 @@ class Call(Struct, gc=False):
 
 
 class Recorder:
-    def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
+    def __init__(self, builder: Builder, sink: Sink, root: Path, *, distributed: bool) -> None:
         self.builder, self.options, self.sink = builder, builder.options, sink
-        self.values = ValueTable(builder)
-        self.keeper = Keeper(builder.note, spills=True)
+        self.distributed = distributed
+        self.values = ValueTable(builder, samples=not distributed)
+        self.keeper = Keeper(builder.note, spills=self.values.on_device is None)
+        self._deferred = Deferred(sink) if self.values.on_device else None
         self.thread = ThreadState()
         self.locator = Locator(root, [Path(torch.__file__).parent])
         self.failure: Exception | None = None
@@ -127,6 +133,10 @@ class Recorder:
             first = next(iter(tensors), "").partition(".")[0]
             declared = [s for s in tensors if function.declares_write(s.partition(".")[0], first, named)]
             read = {s: t for s, t in tensors.items() if function.reads(s.partition(".")[0], first, named)}
+        if self._deferred and function.tracks:  # with no hash to tell, take it that its statistics change
+            declared = declared + [
+                s for s, t in tensors.items() if s in function.tracks and t.ndim == 1 and _trains(named)
+            ]
         op, watched = self._identify(function, backward, of)
         call = Call(op, function, named, tensors, declared, watched)
         if not watched:
@@ -139,7 +149,9 @@ class Recorder:
         call.device = device = _device(named, tensors)
         if device is not _CPU:
             op.device = device.type
-            call.flag_was_clear = op.device == "npu" and npu.saturates() and not npu.overflowed()
+            call.flag_was_clear = (
+                op.device == "npu" and not self._deferred and npu.saturates() and not npu.overflowed()
+            )
         if function.random:
             call.generator = _generator_state(named, device)
         autocast = None if function.kernel else _autocast(op.device)
@@ -186,12 +198,15 @@ class Recorder:
         return Op(name, function.name, scope, "op", "backward" if backward else "forward", location), watched
 
     def end(self, call: Call, result: Any) -> None:
-        function, tensors, op = call.function, call.tensors, call.op
+        tensors, op = call.tensors, call.op
         call.results = results = arguments.tensors_in(result, "out")
         if call.declared:
             written = {id(tensors[slot]) for slot in call.declared}
             results = {slot: t for slot, t in results.items() if id(t) not in written}
             call.results = results | {f"after.{slot}": tensors[slot] for slot in call.declared}
+        if self.distributed:
+            op.collective, self.thread.collective = self.thread.collective, None
+            call.snapshot = None if op.collective else call.snapshot
         if not call.watched or (self.options.phase == "backward" and op.phase == "forward"):
             self._skip(call, results)
         else:
@@ -277,8 +292,22 @@ class Recorder:
             {r.value: flat for r in kept if r.digest and (flat := r.elements()) is not None} if kept else {}
         )
         index = self.builder.trace.append(op)
-        self.sink.receive(index, replay, arrays)
+        if index >= bounds.OPS and not self.builder.forgets:
+            raise MsprobeError(
+                f"The check is beyond the limit of {bounds.OPS:,} ops. "
+                "Watch less with steps=, modules= or ops=."
+            )
+        if self._deferred is None:
+            self.sink.receive(index, replay, arrays)
+        else:
+            self._deferred.add(index, replay and replay())
         return index
+
+    def flush(self) -> None:
+        """At the end of a step, the ops whose summaries are made on the device reach the sink."""
+        if self.values.on_device and self._deferred:
+            self.values.on_device.fetch()
+            self._deferred.deliver()
 
     def observe(
         self,
@@ -303,6 +332,10 @@ class Recorder:
                 record.device = first.device.type
             keeps = self.builder.selection.keeps_tensors(name, op, scope.module)
             self.emit(record, None, readings.values() if keeps else ())
+
+
+def _trains(named: Mapping[str, Any]) -> bool:
+    return bool(named.get("training", named.get("use_input_stats", named.get("5", False))))
 
 
 def _forms(call: Call) -> dict[str, str]:

@@ -87,7 +87,7 @@ class Redo:
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
         snapshot, changed = self._snapshot, set()
-        for slot in self._given.keys() & recorded.keys() - set(snapshot.written):
+        for slot in self._given.keys() & recorded.keys() - {*snapshot.written, *snapshot.zeroed}:
             now = host.read(snapshot.tensors[slot]) if slot in snapshot.before else self._given[slot]
             if (then := recorded[slot].summary) and now is not None:
                 changed |= {slot} if then.digest != digest(flatten(now), recorded[slot].dtype) else set()

@@ -12,22 +12,25 @@ import torch
 from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import execute, script, vary
+from pytest_msprobe.frameworks.torch import execute, host, script, vary
 from pytest_msprobe.frameworks.torch.aside import aside
 from pytest_msprobe.frameworks.torch.redo import Redo
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot, at_home, freeze, view_of
-from pytest_msprobe.repro.case import Case
+from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.shadow.subject import NotRedone
+
+_SHARDED = "it cannot be run on one rank's part of its tensors"
 
 
 class Replay:
     """Holds the call's tensors, detached, and copies them only when someone takes a second look."""
 
     def __init__(self, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
-        self._snapshot, self.results = snapshot, {slot: t.detach() for slot, t in results.items()}
+        self._snapshot, self.results = snapshot, {slot: host.detached(t) for slot, t in results.items()}
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -56,6 +59,8 @@ class Replay:
     def rerun(
         self, inputs: Mapping[str, Array], *, precise: bool, arguments: Mapping[str, Any] | None = None
     ) -> Mapping[str, Array] | None:
+        if not self._faithful:
+            return None
         snapshot, manner = (
             self.snapshot,
             execute.Manner("cpu", torch.float64) if precise else execute.AS_IT_WAS,
@@ -77,7 +82,30 @@ class Replay:
         except Exception:  # no float64 kernel, an argument that cannot be restored: the judge does without
             return None
 
+    @cached_property
+    def _faithful(self) -> bool:
+        """A call on DTensors is often the same call on their local parts, and then gives the same bits."""
+        snapshot = self.snapshot
+        if not snapshot.sharded:
+            return True
+        frozen = self._frozen
+
+        def same() -> bool:
+            again = execute.run(snapshot, execute.laid_out(*frozen, {}, execute.AS_IT_WAS), execute.AS_IT_WAS)
+            ours, theirs = execute.arrays(self.results), execute.arrays(again)
+            return all(
+                a.shape == theirs[slot].shape and a.tobytes() == theirs[slot].tobytes()
+                for slot, a in ours.items()
+            )
+
+        try:
+            return aside(same)
+        except Exception:
+            return False
+
     def against(self, baseline: Baseline) -> Redo:
+        if not self._faithful:
+            raise NotRedone(_SHARDED)
         return Redo(self.snapshot, self.results, lambda: self._frozen, baseline)
 
     def sample(self) -> Sample:
@@ -87,6 +115,8 @@ class Replay:
         return Replay(*vary.perform(self.snapshot, sample, baseline))
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
+        if not self._faithful:
+            raise NoRepro(_SHARDED)
         return script.write_case(self.snapshot, *self._frozen, slot, root, baseline)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.torch import arguments, catalog, npu, private
+from pytest_msprobe.frameworks.torch import arguments, callers, catalog, npu, private
 from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
@@ -36,6 +36,7 @@ class Router:
         self.kernels = recorder.options.level == "kernel"
         self._mode = FunctionMode(self._on_function)
         self._opened = {id(func): unguarded(func) for func in _OPENED}
+        self.after_pass: list[Callable[[], None]] = []
         self._owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
 
     @contextmanager
@@ -53,6 +54,10 @@ class Router:
         if not recorder.active or recorder.thread.inside_op:
             return False
         return self.kernels or private.graph_task() < 0 or not self._backward.inside_opaque_node()
+
+    def is_plumbing(self) -> bool:
+        """Whether DDP, FSDP or DTensor makes this call for its own ends."""
+        return self._recorder.distributed and callers.caller() != "model"
 
     def _on_function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -73,7 +78,7 @@ class Router:
         from_python = function.constructor and not any(
             isinstance(value, torch.Tensor) for value in args[function.name == "new_tensor" :]
         )
-        if self.kernels or from_python or not self.is_listening():
+        if self.kernels or from_python or not self.is_listening() or self.is_plumbing():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
 
@@ -89,6 +94,8 @@ class Router:
         try:
             grads = run(*args, **kwargs)
             quietly(self._backward.settle)
+            for follower in self.after_pass if private.graph_task() < 0 else ():
+                quietly(follower)
             if grads is not None:
                 quietly(self._captured, args[1] if len(args) > 1 else kwargs["inputs"], grads)
             return grads

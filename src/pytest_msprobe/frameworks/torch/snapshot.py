@@ -32,11 +32,15 @@ class Snapshot(Struct, gc=False):
     grad_enabled: bool
     autocast: str | None
     switches: tuple[str, ...]
+    sharded: bool = (
+        False  # ``tensors`` holds only this rank's parts, on which the call may mean another thing
+    )
     generator: torch.Tensor | None = None
     written: tuple[str, ...] = ()
     strays: tuple[str, ...] = ()  # those of the written that the op does not declare
     backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
     homes: dict[str, torch.device] = {}  # for tensors that the keeper has moved to disk
+    zeroed: tuple[str, ...] = ()  # inputs that it has let go, since the gradient does not depend on them
 
 
 def take(
@@ -59,12 +63,18 @@ def take(
         if (base := tensors[slot]._base) is not None and base.requires_grad:
             bases[f"base.{slot}"] = base
     held, same, needs_grad, firsts = {}, {}, [], dict[int, str]()
+    sharded = False
     for slot, tensor in tensors.items():
         reading = readings.get(slot)
         addressed = reading is not None and reading.address and reading.tensor is tensor
-        if not (type(tensor) in host.PLAIN if addressed else host.is_ordinary(tensor) and not tensor.is_meta):
-            return None
-        held[slot] = tensor.detach()
+        if addressed and type(tensor) in host.PLAIN:
+            held[slot] = tensor.detach()
+        else:
+            sharded |= (local := host.is_distributed(tensor))
+            own = host.unwrapped(tensor) if local else tensor
+            if not host.is_ordinary(own) or own.is_meta or (local and bases):
+                return None
+            held[slot] = own.detach()
         if (first := firsts.setdefault(id(tensor), slot)) != slot:
             same[slot] = first
         elif grad_enabled and tensor.requires_grad and not (bases and f"base.{slot}" in bases):
@@ -89,6 +99,7 @@ def take(
         grad_enabled,
         autocast,
         switches,
+        sharded,
     )
 
 

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pytest_msprobe.frameworks.torch import blanks, host
+from pytest_msprobe.frameworks.torch.on_device import DeviceSummaries
 from pytest_msprobe.frameworks.torch.reading import LARGE, Binding, Form, Memory, Reading, address_of, form_of
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
@@ -20,12 +22,16 @@ from pytest_msprobe.trace.records import Origin, Summary, Value
 
 
 class ValueTable:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, *, samples: bool) -> None:
+        self._samples = samples
+        self.on_stranger: Callable[[torch.Tensor, Reading], Reading | None] | None = None
         self._builder, self._trace = builder, builder.trace
         self._memories: dict[int, Memory] = {}
         self._unusual = Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
         self._sweep_at = 1024
-        self._hashes = builder.options.store != "structure"
+        self.on_device = DeviceSummaries(builder) if builder.options.summaries == "device" else None
+        self._summarises = builder.options.store != "structure"
+        self._hashes = self._summarises and self.on_device is None
         self.names: dict[int, tuple[Origin, str, torch.Tensor]] = {}  # by id()
 
     def locate(self, tensor: torch.Tensor) -> Reading:
@@ -54,6 +60,8 @@ class ValueTable:
                 self._memories = {key: m for key, m in self._memories.items() if m.reference() is not None}
                 self._sweep_at = 1024 + 2 * len(self._memories)
             memory = self._memories[id(storage)] = Memory(weakref.ref(storage))
+        elif memory.awaited is not None:
+            memory.awaited()
         return Reading(tensor, memory, form, address_of(tensor, storage, form))
 
     def _read_unusual(self, tensor: torch.Tensor) -> Reading:
@@ -66,11 +74,16 @@ class ValueTable:
 
     def _hash(self, reading: Reading) -> None:
         memory, form = reading.memory, reading.form
-        if reading.digest or not self._hashes or (memory.blank and blanks.is_blank(reading)):
+        if (
+            reading.digest
+            or not self._hashes
+            or memory.awaited
+            or (memory.blank and blanks.is_blank(reading))
+        ):
             return
         if reading.address:
             reading.guard = guard = reading.hash_span()
-            if form.span >= LARGE:
+            if form.span >= LARGE and self._samples:
                 reading.sample = reading.take_sample()
             if form.contiguous:
                 reading.digest = guard
@@ -86,7 +99,7 @@ class ValueTable:
                 self._trace.aliases[reading.guard] = reading.digest
 
     def _summary(self, reading: Reading) -> Summary | None:
-        if reading.digest is None or not self._hashes:
+        if reading.digest is None or not self._summarises:
             return None
         summary = self._builder.known(reading.digest)
         if summary is None and (flat := reading.elements()) is not None:
@@ -101,6 +114,13 @@ class ValueTable:
         form = reading.form
         value = Value(form.dtype, form.shape, self._summary(reading), origin, name, parents)
         reading.value = self._trace.add(value)
+        if (
+            self.on_device
+            and origin != "blank"
+            and reading.memory is not self._unusual
+            and not reading.memory.awaited
+        ):
+            self.on_device.launch(reading.value, reading.tensor, form)
         return _bind(reading)
 
     def _recognise(self, reading: Reading) -> bool:
@@ -154,7 +174,9 @@ class ValueTable:
         if self._recognise(reading):
             return reading
         memory.doubtful |= bound is not None and bound.epoch == memory.epoch
-        known = self.names.get(id(reading.tensor))
+        if self.on_stranger and (delivered := self.on_stranger(tensor, reading)):
+            return delivered
+        known = self.names.get(id(tensor)) or self.names.get(id(reading.tensor))
         name = known[1] if known else ""
         if memory.unwatched:
             return self._add(reading, "unwatched", name)
@@ -203,6 +225,8 @@ class ValueTable:
             origin: Origin = "blank" if memory.blank and blanks.is_blank(reading) else "op"
             summary = self._trace.values[base.value].summary
             reading.value = self._trace.add(Value(form.dtype, form.shape, summary, origin))
+            if self.on_device:
+                self.on_device.share(reading.value, base.value)
         _bind(reading)
 
     def overwrite(self, tensor: torch.Tensor, *, index: Any = ..., scattered: bool = False) -> Reading:
@@ -223,6 +247,20 @@ class ValueTable:
         memory.writes.append((memory.epoch, reading.value))
         return reading
 
+    def replaced(self, tensor: torch.Tensor, name: str = "") -> Reading:
+        """The value of a tensor that other ranks have filled, out of sight."""
+        reading = self.locate(tensor)
+        memory = reading.memory
+        memory.blank = memory.unwatched = False
+        self._hash(reading)
+        return self._add(reading, "op", name)
+
+    def last_value(self, tensor: torch.Tensor) -> int | None:
+        """What it held when it was last seen, whatever it holds now."""
+        reading = self.locate(tensor)
+        bound = reading.memory.views.get(reading.form.key)
+        return bound.value if bound else None
+
     def grow(self, tensor: torch.Tensor) -> None:
         """``resize_`` leaves the new elements unwritten."""
         memory = self.locate(tensor).memory
@@ -233,10 +271,11 @@ class ValueTable:
         reading = self.locate(tensor)
         if len(parts) == 1 and reading.form.span >= LARGE and self._recognise_by_sample(reading):
             return reading  # autograd has only passed it on
-        known = self._recognise(reading)
+        # Autograd adds up in place, which without a hash looks like no change.
+        known = self._recognise(reading) and (len(parts) <= 1 or not self.on_device)
         if known and len(parts) <= 1:
             return reading
-        if len(parts) == 1:
+        if len(parts) == 1 and not self.on_device:
             part = self._trace.values[parts[0]]
             if part.shape == reading.form.shape and (part.summary and part.summary.digest) == reading.digest:
                 reading.value = parts[0]

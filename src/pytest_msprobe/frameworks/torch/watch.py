@@ -5,39 +5,46 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.protocol import CustomOp, Sink
+from pytest_msprobe.frameworks.protocol import Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
+from pytest_msprobe.frameworks.torch.collectives import Collectives
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import keeping_fused_paths
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.network import Network
 from pytest_msprobe.frameworks.torch.patches import patched
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
+from pytest_msprobe.frameworks.torch.shards import Shards
 from pytest_msprobe.frameworks.torch.threads import follow_threads
 from pytest_msprobe.trace.builder import Builder
 
 
 class Watch:
-    def __init__(
-        self, model: object, builder: Builder, sink: Sink, custom: Sequence[CustomOp], root: Path, dumps: Path
-    ) -> None:
+    def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
         self._builder, self._options = builder, builder.options
-        self._recorder = Recorder(builder, sink, root)
-        self._modules = ModuleTree(model, self._recorder)
-        self._leaves = Leaves(self._recorder)
+        self._network = cast(Network | None, around.network)
+        self._recorder = recorder = Recorder(
+            builder, sink, around.root, distributed=self._network is not None
+        )
+        self._modules = ModuleTree(model, recorder)
+        self._leaves = Leaves(recorder, self._modules)
         self._backward = self._leaves.backward
         if self._options.level == "module":
             self._backward.on_arrival = self._modules.gradient_arrived
-        self._router = Router(self._recorder, self._leaves, dumps)
-        self._custom = () if self._router.kernels else tuple(custom)
+        self._router = Router(recorder, self._leaves, around.dumps)
+        self._collectives = Collectives(recorder, self._modules, self._leaves) if self._network else None
+        self._shards = None if builder.pieces is None else Shards(recorder, self._modules, builder.pieces)
+        self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
+        self._custom = () if self._router.kernels else tuple(around.custom)
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()
 
@@ -59,17 +66,30 @@ class Watch:
             for op in self._custom:
                 stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
             follow_threads(stack, recorder, router.watching)
+            if self._network and self._collectives:
+                stack.enter_context(self._network.listening(self._collectives.on_launch))
+            stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
             stack.callback(recorder.keeper.close)
             stack.callback(self._leaves.close)
             stack.enter_context(router.watching())
             recorder.open = True
             stack.callback(setattr, recorder, "open", False)
             self._undo = stack.pop_all()
+        if self._shards:
+            recorder.quietly(self._shards.start)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Gradients count as the optimizer sees them. Adam's update would hide that one has been scaled."""
+        if self._router.is_listening() and self._router.is_watching():
+            updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            self._recorder.quietly(self._modules.record_gradients, updated)
+            if self._shards:
+                self._recorder.quietly(self._shards.take_gradients, updated)
 
     def finish(self) -> None:
         recorder = self._recorder
         recorder.quietly(self._backward.settle)
-        recorder.quietly(self._modules.record_state)
+        recorder.quietly(self._end_step)
         self._builder.trace.environment |= environment.describe()
         for name in sorted(self._uncalled):
             self._builder.note(
@@ -89,8 +109,16 @@ class Watch:
         self._recorder.values.names.clear()
 
     def step(self) -> None:
-        self._recorder.quietly(self._modules.record_state)
+        self._recorder.quietly(self._end_step)
         self._recorder.quietly(self._builder.next_step)
+
+    def _end_step(self) -> None:
+        if self._collectives:
+            self._collectives.settle()
+        self._modules.record_state()
+        self._recorder.flush()
+        if self._shards:
+            self._shards.end_step()
 
     def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         __tracebackhide__ = True

@@ -1,0 +1,53 @@
+"""Ops that wait for the end of their step, when their summaries come from the device."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import torch
+
+from pytest_msprobe.frameworks.protocol import Sink
+from pytest_msprobe.frameworks.torch.keeper import BUFFER
+from pytest_msprobe.frameworks.torch.replay import Replay
+
+
+class Deferred:
+    """Calls are kept for a second look as long as they fit the buffer and their tensors stay as they were."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._ops: deque[tuple[int, Replay | None, list[int]]] = deque()
+        self._storages: set[int] = set()
+        self._room = BUFFER
+
+    def add(self, index: int, replay: Replay | None) -> None:
+        if replay is not None and not replay.snapshot.written and self._fits(replay):
+            self._ops.append((index, replay, _versions(replay)))
+        else:
+            self._ops.append((index, None, []))
+
+    def _fits(self, replay: Replay) -> bool:
+        storages = (tensor.untyped_storage() for tensor in _tensors(replay))
+        new = {s._cdata: s.nbytes() for s in storages if s._cdata not in self._storages}
+        if sum(new.values()) > self._room:
+            return False
+        self._room -= sum(new.values())
+        self._storages.update(new)
+        return True
+
+    def deliver(self) -> None:
+        self._storages, self._room = set(), BUFFER
+        while self._ops:
+            index, replay, versions = self._ops.popleft()
+            intact = replay is not None and _versions(replay) == versions
+            self._sink.receive(index, (lambda call=replay: call) if intact else None, {})  # type: ignore[misc]
+
+
+def _tensors(replay: Replay) -> list[torch.Tensor]:
+    return [
+        t for t in (*replay.snapshot.tensors.values(), *replay.results.values()) if t.layout is torch.strided
+    ]
+
+
+def _versions(replay: Replay) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in _tensors(replay)]

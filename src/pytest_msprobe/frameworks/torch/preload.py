@@ -1,0 +1,6 @@
+"""What every spawned rank would otherwise spend seconds importing."""
+
+import importlib
+
+for _name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"):
+    importlib.import_module(_name)

@@ -1,0 +1,57 @@
+"""A golden that is complete, in a hidden file beside its place. One rename puts it there."""
+
+from __future__ import annotations
+
+import errno
+import filecmp
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_msprobe.errors import MsprobeError
+
+
+@dataclass(frozen=True)
+class Staged:
+    path: Path
+    shown: str
+    file: Path
+
+    @classmethod
+    def beside(cls, path: Path, shown: str) -> Staged:
+        staged = cls(path, shown, path.with_name(f".{path.name}.{os.getpid()}.partial"))
+        with staged.writing():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            for leftover in path.parent.glob(f".{path.name}.*.partial"):  # from a run that was killed
+                leftover.unlink(missing_ok=True)
+        return staged
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.discard()
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = "Free some space" if full else "Make the folder writable"
+            raise MsprobeError(
+                f"Cannot write the golden {self.shown}: {error.strerror}. {remedy}, or choose another "
+                "with --msprobe-dir. An earlier golden, if there is one, is unchanged."
+            ) from None
+
+    def commit(self) -> bool:
+        """False if the same bytes were there already."""
+        with self.writing():
+            filecmp.clear_cache()
+            if self.path.is_file() and filecmp.cmp(self.path, self.file, shallow=False):
+                self.file.unlink()
+                return False
+            self.file.replace(self.path)
+        return True
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self.file.unlink(missing_ok=True)
+            self.path.parent.rmdir()  # only if this would have been its first golden
