@@ -320,7 +320,7 @@ def test_summaries_from_the_device_agree_with_the_hosts(project, name, dtype):
     host, device = project.passes(), project.passes(WHERE="device")
     assert device["compared"] >= host["compared"]
     assert not device["notes"]
-    assert max(row["error"] or 0 for row in device["ops"]) < (1e-14 if dtype == "float64" else 2e-6)
+    assert all((row["error"] or 0) < (1e-14 if row["dtype"] == "float64" else 2e-6) for row in device["ops"])
     project.record(WHERE="device")
     assert project.passes(WHERE="device")["compared"] == device["compared"]
     project.passes()
