@@ -1,6 +1,6 @@
 """Are faults caught and blamed rightly, and do healthy runs pass? Prints the tables of docs/benchmarks.md.
 
-python benchmarks/detection.py [faults] [alarms] [cost] [--only GLOB] [--level LEVEL] [--verbose]
+python benchmarks/detection.py [faults] [alarms] [--only GLOB] [--level LEVEL] [--verbose]
 """
 
 import argparse
@@ -11,12 +11,11 @@ import sys
 import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
-from statistics import median
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from fixtures.architectures import ARCHITECTURES, PRETRAINED  # noqa: E402
+from fixtures.architectures import ARCHITECTURES  # noqa: E402
 from fixtures.faults import KERNELS  # noqa: E402
 from fixtures.scenarios import SCENARIOS  # noqa: E402
 
@@ -136,30 +135,10 @@ def alarms(work, options):
     return not false and noted == len(jobs)
 
 
-def cost(work, options):
-    jobs = [[name, "float32", None] for name in PRETRAINED for _ in range(5)]
-    recording, checking = (
-        run(work, jobs, "--msprobe-golden", BENCHMARK_TIME="1"),
-        run(work, jobs, BENCHMARK_TIME="1"),
-    )
-    print("| Model | Plain step | Recording | Checking |\n" + "|---" * 4 + "|")
-    for name in PRETRAINED:
-        plain, record, check = (
-            median(result[key] for result in results if result["job"][0] == name)
-            for results, key in (
-                (recording + checking, "plain"),
-                (recording, "watched"),
-                (checking, "watched"),
-            )
-        )
-        print(f"| {name} | {plain:.2f} s | {record / plain:.1f} times | {check / plain:.1f} times |")
-    return all(result["passed"] for result in checking)
-
-
 def main():
-    parts = {"faults": faults, "alarms": alarms, "cost": cost}
+    parts = {"faults": faults, "alarms": alarms}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="faults|alarms|cost", default=list(parts))
+    parser.add_argument("parts", nargs="*", metavar="faults|alarms", default=list(parts))
     parser.add_argument("--only", default="*", help="a glob over fault-model-dtype, or over model-dtype")
     parser.add_argument("--level", default="mix")
     parser.add_argument("--verbose", action="store_true", help="print the reports behind every miss")

@@ -4,8 +4,6 @@ import json
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from time import perf_counter
-from timeit import timeit
 
 import pytest
 import torch
@@ -37,17 +35,13 @@ def test_step(msprobe, job):
         for module in model.modules():
             if not list(module.children()):
                 module.register_forward_hook(add_zero)
-    text, plain = "", 0.0
-    for _ in range(2 * bool(os.environ.get("BENCHMARK_TIME"))):  # the first is a warm-up
-        plain = timeit(step, number=1)
-        model.zero_grad()
-    start = perf_counter()
+    text = ""
     try:
         with fault, msprobe.golden(model, level=os.environ.get("BENCHMARK_LEVEL", "mix")) as check:
             step()
     except NumericalMismatch as mismatch:
         text = str(mismatch)
-    report = {"plain": plain, "watched": perf_counter() - start} | check.report.to_dict()
+    report = check.report.to_dict()
     errors = [row["error"] for row in report.pop("ops") if row["error"] and row["kind"] == "output"]
     result = report | {"job": job, "text": text, "output_error": max(errors, default=0.0)}
     with Path(os.environ["BENCHMARK_RESULTS"]).open("a") as file:

@@ -6,6 +6,7 @@ python benchmarks/workloads.py WORKLOAD TASK ROUNDS FOLDER
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -22,9 +23,21 @@ WORKLOADS = {
 }
 
 
+def checkpointed(dtype):
+    model, step = ARCHITECTURES["distilgpt2"](dtype, length=512)
+    model.train().gradient_checkpointing_enable()
+    return model, step
+
+
+LARGER = {
+    "resnet50, batch of 16": partial(ARCHITECTURES["resnet50"], batch=16),
+    "distilgpt2, 2 x 512, checkpointed": checkpointed,
+}
+
+
 def build(name):
     torch.manual_seed(0)
-    return WORKLOADS[name](torch.float32)
+    return (WORKLOADS | LARGER)[name](torch.float32)
 
 
 def timed(model, work):

@@ -1,0 +1,65 @@
+"""Do memory and time stay in bounds as a run grows? Prints the tables of docs/benchmarks.md.
+
+python benchmarks/scale.py [memory] [ops] [--sizes 10000 100000 1000000]
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks.detection import OTHER_KERNELS
+from benchmarks.speed import suite
+from benchmarks.workloads import LARGER
+
+# Otherwise glibc keeps freed tensors, and the peak of one and the same program varies by a tenth.
+RETURNING = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+CHANGES = ("none", "rounding", "other ops")
+
+
+def memory(work, options):
+    print("| Workload | Plain step | Record | Check | Check, other bits |\n" + "|---" * 5 + "|")
+    for name in ("distilgpt2", "resnet50", *LARGER):
+
+        def peak(*flags, watch=True, name=name, **environment):
+            job = {"workload": name, "watch": watch}
+            return suite(work, "test_memory", job, *flags, **RETURNING, **environment)[0]["peak"] / 1e6
+
+        plain, peaks = peak(watch=False), [peak("--msprobe-golden"), peak()]
+        peak("--msprobe-golden", **OTHER_KERNELS["default"])
+        cells = [f"+{watched - plain:,.0f} MB ({watched / plain - 1:.0%})" for watched in (*peaks, peak())]
+        print(f"| {name} | {plain:,.0f} MB | {' | '.join(cells)} |", flush=True)
+
+
+def ops(work, options):
+    print(
+        "\n| Ops | Record | Same bits | Other bits throughout | Other ops throughout |\n" + "|---" * 5 + "|"
+    )
+    base = suite(work, "test_ops", {"ops": 104, "change": "none"}, "--msprobe-golden")[0]
+    for count in options.sizes:
+        results = suite(work, "test_ops", {"ops": count, "change": "none"}, "--msprobe-golden")
+        results += [suite(work, "test_ops", {"ops": count, "change": change})[0] for change in CHANGES]
+        assert [result["passed"] for result in results] == [True, True, True, False]
+        cells = [
+            f"{1e6 * (r['seconds'] - base['seconds']) / count:.0f} µs, "
+            f"{(r['peak'] - base['peak']) / count / 1e3:.1f} kB"
+            for r in results
+        ]
+        print(f"| {count:,} | {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    parts = {"memory": memory, "ops": ops}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="memory|ops", default=list(parts))
+    parser.add_argument("--sizes", nargs="*", type=int, default=[10_000, 100_000, 1_000_000])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        for part in options.parts:
+            parts[part](Path(work), options)
+
+
+if __name__ == "__main__":
+    main()

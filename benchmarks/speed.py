@@ -1,0 +1,157 @@
+"""What does a check cost, beside the real msprobe? Prints the tables of docs/benchmarks.md.
+
+python benchmarks/speed.py [speed] [tensors] [startup] [--only GLOB] [--releases 26.2.0 8.2.1]
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from fnmatch import fnmatch
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from timeit import repeat
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks.detection import OTHER_KERNELS, ROOT, run
+from benchmarks.workloads import WORKLOADS, size
+from pytest_msprobe.store.golden import open_golden
+from pytest_msprobe.trace.records import numpy_dtype
+
+ROUNDS = {"distilgpt2": 7, "resnet50": 9, "tiny_llama": 31}
+
+
+def suite(work, test, job, *flags, **environment):
+    return run(work, job, *flags, suite=f"benchmarks/speed_suite.py::{test}", **environment)
+
+
+def environment_of(release):
+    """Its own packages come first. Beneath them are ours, so that it runs on the very same torch."""
+    home = ROOT / ".tox" / f"msprobe-{release}"
+    python = home / "bin" / "python"
+    if not (home / "ready").exists():
+        venv.create(home, clear=True, with_pip=True)
+        next(home.glob("lib/*/site-packages")).joinpath("beneath.pth").write_text(
+            sysconfig.get_path("purelib")
+        )
+        install = [
+            python,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-warn-conflicts",
+            f"mindstudio-probe=={release}",
+        ]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+        (home / "ready").touch()
+    return python
+
+
+def msprobe(work, release, name, task, rounds):
+    command = [
+        environment_of(release),
+        ROOT / "benchmarks/workloads.py",
+        name,
+        task,
+        str(rounds),
+        work / "dump",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    result = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"plain"')))
+    return median(result["watched"]) / median(result["plain"]), result["bytes"]
+
+
+def ratio(results):
+    """The first round warms up."""
+    return median(result["watched"] / result["plain"] for result in results[1:])
+
+
+def reading_once(golden):
+    """The bytes of the run's distinct tensors, and the time that one core takes to read as many."""
+    with open_golden(golden, "") as trace:
+        distinct = {value.summary.digest: value for value in trace.values if value.summary}
+    total = sum(value.size * numpy_dtype(value.dtype).itemsize for value in distinct.values())
+    return total, min(repeat(np.ones(math.ceil(total / 4), np.uint32).max, number=1, repeat=5))
+
+
+def speed(work, options):
+    titles = ["Workload", "Plain step", "Reading once", "Check", "Check, other bits", "Record"]
+    titles += [f"msprobe {release}" for release in options.releases]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    for name in (name for name in WORKLOADS if fnmatch(name, options.only)):
+        job, few = (
+            {"workload": name, "rounds": ROUNDS[name]},
+            {"workload": name, "rounds": ROUNDS[name] // 3 + 2},
+        )
+        (place := work / name).mkdir()
+        recorded = suite(place, "test_time", job, "--msprobe-golden")
+        checked = suite(place, "test_time", job)
+        total, seconds = reading_once(next(place.rglob("*.msprobe")))
+        suite(place, "test_time", few, "--msprobe-golden", **OTHER_KERNELS["default"])
+        differing = suite(place, "test_time", few)
+        plain = median(result["plain"] for result in recorded + checked)
+        cells = [name, f"{plain:.3f} s", f"{1 + seconds / plain:.2f} ({total / 1e6:,.0f} MB)"]
+        cells += [f"{ratio(results):.2f}" for results in (checked, differing, recorded)]
+        cells += [f"{msprobe(place, release, name, 'statistics', 3)[0]:.1f}" for release in options.releases]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def tensors(work, options):
+    job = {"workload": "distilgpt2", "options": {"store": "tensor"}}
+    (place := work / "tensors").mkdir()
+    [recorded], [checked] = suite(place, "test_time", job, "--msprobe-golden"), suite(place, "test_time", job)
+    times = [result["watched"] / result["plain"] for result in (recorded, checked)]
+    print(
+        f"\ndistilgpt2 in full: {size(place / 'goldens') / 1e9:.2f} GB; "
+        f"record {times[0]:.1f}, check {times[1]:.1f}."
+    )
+    for release in options.releases[:1]:
+        time, written = msprobe(place, release, "distilgpt2", "tensor", 0)
+        print(f"msprobe {release}: {written / 1e9:.2f} GB; dump {time:.1f}.")
+
+
+def startup(work, options):
+    """With and without the plugin, in turns, on a project with one empty test."""
+    (place := work / "startup").mkdir()
+    (place / "test_nothing.py").write_text("def test():\n    pass\n")
+    (place / "pyproject.toml").write_text("[tool.pytest.ini_options]\n")
+
+    def seconds(*flags):
+        start = perf_counter()
+        command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", *flags]
+        subprocess.run(command, cwd=place, check=True, capture_output=True)
+        return perf_counter() - start
+
+    pairs = [(seconds(), seconds("-p", "msprobe")) for _ in range(41)][1:]
+    added = median(loaded - bare for bare, loaded in pairs)
+    print(
+        f"\nThe plugin adds {1000 * added:.0f} ms "
+        f"to a run of {1000 * median(bare for bare, _ in pairs):.0f} ms."
+    )
+
+
+def main():
+    parts = {"speed": speed, "tensors": tensors, "startup": startup}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="speed|tensors|startup", default=list(parts))
+    parser.add_argument("--only", default="*", help="a glob over the workloads")
+    parser.add_argument("--releases", nargs="*", default=["26.2.0", "8.2.1"], help="of mindstudio-probe")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        for part in options.parts:
+            parts[part](Path(work), options)
+
+
+if __name__ == "__main__":
+    main()
