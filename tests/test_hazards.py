@@ -697,6 +697,21 @@ def test_gradient_hooks_and_accumulation(project):
     project.blames(source, op="mul", cause="arguments")
 
 
+def test_hook_that_changes_a_stored_gradient(project):
+    source = """
+        def halve(parameter):
+            parameter.grad.div_(3 if CHANGED else 2)
+
+        def test(msprobe):
+            model = MLP()
+            for parameter in model.parameters():
+                parameter.register_post_accumulate_grad_hook(halve)
+            with msprobe.golden(model):
+                model(torch.randn(8, 32)).sum().backward()
+    """
+    project.blames(source, op="div_", cause="arguments")
+
+
 def test_layout_fault_needs_its_strides(project):
     source = """
         def test(msprobe):

@@ -68,6 +68,45 @@ class TestChecks:
         assert blamed(report)[0] == FUSED_FAULTS[fault]
         assert "import torch_npu" in project.reproduces(report, fused.plant(fault))
 
+    def test_summaries_on_the_device_take_one_copy_a_step(self, project):
+        source = """
+            from fixtures.simulated_npu import kernels
+
+            def test(msprobe, monkeypatch):
+                model, x, fetched = MLP().npu(), torch.randn(64, 32).npu(), []
+                optimizer, lift = torch.optim.SGD(model.parameters(), lr=0.1), kernels._Launch.lift
+
+                def counting(launch, value, overflows):
+                    result = lift(launch, value, overflows)
+                    if not isinstance(result, torch.Tensor) or result.is_cpu:
+                        fetched.append(launch._op)
+                    return result
+
+                monkeypatch.setattr(kernels._Launch, "lift", counting)
+                where = os.environ.get("WHERE", "host")
+                fault = kernels.replaced([aten.gelu.default], lambda sound, *a, **k: sound(*a, **k) * 1.001)
+                with when_changed(fault), msprobe.golden(model, summaries=where) as check:
+                    for _ in range(3):
+                        model(x).square().mean().backward()
+                        optimizer.step()
+                        check.step()
+                assert len(fetched) == 3 if where == "device" else len(fetched) > 100
+        """
+        project.passes(source)
+        project.passes(WHERE="device")
+        assert blamed(project.check(WHERE="device", changed=True))[0] == ("gelu", "forward")
+
+    def test_inputs_come_back_from_the_disk(self, project, monkeypatch):
+        from fixtures.simulated_npu import kernels
+        from pytest_msprobe.frameworks.torch import keeper
+
+        monkeypatch.setattr(keeper, "BUFFER", 1024)
+        wrong = "kernels.replaced([aten.tanh_backward.default], lambda sound, *a: sound(*a) * 1.01)"
+        setup = "from fixtures.simulated_npu import kernels"
+        report = project.shadow("(x.npu().tanh() * 2).tanh().sum().backward()", setup=setup, fault=wrong)
+        assert blamed(report) == [("tanh", "backward")]
+        assert "npu" in project.reproduces(report, eval(wrong, {"kernels": kernels, "aten": torch.ops.aten}))
+
     def test_hf32_widens_the_limit_only_if_declared(self, msprobe, monkeypatch, project):
         from fixtures import simulated_npu
 

@@ -140,6 +140,73 @@ def test_against_a_single_process(project, way, size):
         assert "as they do without an all-reduce" in verdict(project, FAULT="missing")["text"]
 
 
+HALF = """
+        size, model, x = dist.get_world_size(), Net().bfloat16(), torch.randn(16, 24).bfloat16()
+        with msprobe.golden(model, {}):
+            model(x.chunk(size)[dist.get_rank()]).float().square().mean().backward()
+            for parameter in model.parameters():
+                if FAULT != "missing":
+                    dist.all_reduce(parameter.grad)
+                    parameter.grad /= size ** (2 if FAULT == "twice" else 1)
+            if FAULT == "nan" and dist.get_rank() == 1:
+                model.norm.bias.data[0] = torch.nan
+            dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_against_a_single_process_in_bfloat16(project):
+    spawned(project, HALF.format(""), "record_alone=True").record()
+    assert verdict(project)["passed"]
+    assert "as they do without an all-reduce" in verdict(project, FAULT="missing")["text"]
+    assert "as with a mean in place of a sum" in verdict(project, FAULT="twice")["text"]
+    assert culprit(verdict(project, FAULT="nan"), "name", "rank") == ("norm.bias", 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (HALF.format("modules='up'"), "*no filter but steps=*"),
+        (
+            "with msprobe.golden(m := Net()): dist.all_reduce(m(torch.ones(24)).detach())",
+            "*no backward pass*",
+        ),
+        ("train(msprobe, 'fsdp', ranks=0)", "*ranks= must name every rank that has a shard*"),
+    ],
+    ids=["filter", "forward", "shards"],
+)
+def test_what_a_single_process_cannot_vouch_for(project, body, message):
+    spawned(project, body, "record_alone=True").record()
+    project.error(message)
+
+
+def test_functional_collectives_stay_asynchronous(project):
+    body = """
+        import torch.distributed._functional_collectives as functional
+        groups, x = [dist.new_group([0, 1]) for _ in range(2)], torch.randn(200)
+        with when_changed(on_rank(1, scaled(aten.exp.default))), msprobe.golden():
+            order = groups[:: 1 - 2 * dist.get_rank()]
+            first, second = (functional.all_reduce(x.exp(), "sum", group) for group in order)
+            (first * second).sum()
+    """
+    spawned(project, body).record()
+    assert collectives(verdict(project)) == {("all_reduce", (0, 1))}
+    assert culprit(verdict(project, changed=True), "op", "rank", "location") == ("exp", 1, "test_model.py:30")
+
+
+def test_compressed_gradients_round_as_what_was_sent(project):
+    body = """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+        model = nn.parallel.DistributedDataParallel(Net())
+        model.register_comm_hook(None, fp16_compress_hook)
+        with when_changed(scaled(aten.gelu.default, 1 + 1e-6)), msprobe.golden(model):
+            model(torch.randn(8, 24)).square().sum().backward()
+    """
+    spawned(project, body).record()
+    report = verdict(project, changed=True)
+    assert report["passed"]
+    assert max(row["error"] for row in report["ops"] if row["group"]) > 1e-5
+
+
 EXCHANGES = """
         rank, x = dist.get_rank(), torch.randn(6, 40) * (dist.get_rank() + 1)
         pair = dist.new_group([0, 1])
@@ -221,7 +288,7 @@ def test_watching_changes_no_bit(project):
 @pytest.mark.parametrize(
     ("before", "inside", "message"),
     [
-        ("pass", "raise ValueError('bad batch')", "*ValueError: bad batch"),
+        ("pass", "raise ValueError('bad batch')", "E   *  ValueError: bad batch"),
         ("assert 1 == 2", "pass", "*assert 1 == 2"),
         ("pass", "os._exit(0)", "*Rank 1 exited with status 0."),
         ("pass", "os.kill(os.getpid(), 9)", "*Rank 1 was killed by signal 9."),
@@ -284,6 +351,14 @@ LAUNCHED = """
         with when_changed(on_rank(1, nan_in_gelu())):
             train(msprobe, "ddp")
 
+    @pytest.fixture
+    def data():
+        assert not (CHANGED and dist.get_rank() == 1), "no data"
+
+    def test_fixture_fails(group, data, msprobe):
+        with msprobe.golden():
+            torch.ones(3).exp()
+
     def test_rank_raises(msprobe, group):
         with msprobe.golden():
             x = torch.ones(3).exp()
@@ -316,11 +391,12 @@ def test_under_torchrun(project):
     project.write(LAUNCHED)
     recording = torchrun("--msprobe-golden")
     assert recording.returncode == 0, recording.stdout + recording.stderr
-    assert len(project.goldens()) == 1 + 3 * 2
+    assert len(project.goldens()) == 1 + 4 * 2
     printed = torchrun(changed="1").stdout
-    assert "3 failed, 1 passed" in printed
+    assert "4 failed, 1 passed" in printed
     assert "NumericalMismatch: gelu (forward) is the first to give NaN" in printed
     assert "rank         1 of 2" in printed
     assert "rank 1 raised AssertionError: bad batch" in printed or sys.version_info < (3, 11)
+    assert "no verdict: rank 1 raised AssertionError: no data" in printed
     assert "rank 1 has died" in printed
     assert not dist.is_initialized()

@@ -185,6 +185,20 @@ def test_bad_store(project, value, message):
     assert not project.goldens()
 
 
+def test_faults_throughout_are_not_all_examined(project, monkeypatch):
+    monkeypatch.setattr("pytest_msprobe.verdict.judge.SUSPECTS_AFTER_FAULT", 5)
+    source = """
+        def test(msprobe):
+            with when_changed(scaled(aten.exp.default)), msprobe.golden():
+                for _ in range(20):
+                    torch.randn(100).exp()
+    """
+    report = project.blames(source, name="exp")
+    assert [row["status"] for row in report["ops"] if row["op"] == "exp"] == ["failed"] * 6 + [
+        "not compared"
+    ] * 14
+
+
 def test_too_many_ops(project, monkeypatch):
     project.passes("""
         def test(msprobe):

@@ -1,6 +1,5 @@
 """The two ways a check fails, and the wording that their messages share."""
 
-import difflib
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +18,8 @@ class NumericalMismatch(AssertionError):
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the likeliest spelling, or else the choices."""
+    import difflib  # this module loads in every pytest run
+
     known = sorted(set(choices))
     close = difflib.get_close_matches(str(word), known, n=1)
     if close:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import shlex
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pytest_msprobe.store.location import show
 
 if TYPE_CHECKING:
     from pytest_msprobe.store.remote import Remote
@@ -64,16 +65,3 @@ def _installed(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
-
-
-def show(path: Path, root: Path) -> str:
-    """Relative to the project where that is short, and never with the name of the home folder."""
-    if path.is_relative_to(root):
-        return path.relative_to(root).as_posix()
-    if path.is_relative_to(Path.home()):
-        return (
-            Path(os.path.relpath(path, root)).as_posix()
-            if root.is_relative_to(Path.home())
-            else f"~/{path.relative_to(Path.home()).as_posix()}"
-        )
-    return path.as_posix()

@@ -173,19 +173,20 @@ class _JudgingAgainstOne(Judging):
         return self._report(Verdict(), "") if self.builder.communicates else super().conclude()
 
     def judge_whole(self, pieces: Mapping[int, list[Piece]]) -> Report:
-        if self.builder.options.store not in ("fingerprint", "tensor"):
+        options = self.builder.options
+        if options.filtered or options.phase or options.store not in ("fingerprint", "tensor"):
             raise MsprobeError(
-                f"The golden {self._shown} is that of a single process, which "
-                f"store={self.builder.options.store!r} "
-                "cannot compare it with several ranks. Use the default store, or record on the ranks."
+                f"The golden {self._shown} is that of a single process, so whole parameters and gradients "
+                "are compared. That takes fingerprints, both phases and no filter but steps=. Leave the "
+                "other options out, or record on the ranks."
             )
         judge = WholeJudge(self._golden, pieces, self._rules)
         with np.errstate(all="ignore"):
             verdict = judge.judge()
-        if not any(row.slot != "initial" for row in verdict.rows) and not verdict.findings:
+        if not any(row.slot == "gradient" for row in verdict.rows) and not verdict.findings:
             raise MsprobeError(
-                f"The golden {self._shown} is that of a single process, so only gradients and updated "
-                "parameters can be compared, and this check has none. Record it on the ranks."
+                f"The golden {self._shown} is that of a single process, so only gradients and "
+                "parameters are compared, and this check has no backward pass. Record it on the ranks."
             )
         verdict.notes.append(
             "the golden is that of a single process: only parameters and gradients were compared"

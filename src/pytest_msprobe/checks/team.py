@@ -15,13 +15,14 @@ from pytest_msprobe.frameworks.protocol import Network
 
 BEAT = 0.25  # seconds between a rank's signs of life
 SILENCE = 15.0  # a rank that gives none for this long is dead
+STUCK = 3.0  # a collective that lasts this long, while one of its ranks is at a meeting, waits for that one
 GRACE = 10.0  # how long a rank that has failed waits for one that is in no check
 _PART = 4 << 20  # a TCPStore takes 8 MB at most
 
 
 class _Beat(msgspec.Struct):
     count: int
-    launched: dict[str, int]
+    unfinished: dict[str, int]  # by group, the number of the collective that is under way
 
 
 class _Message(msgspec.Struct):
@@ -44,6 +45,8 @@ class Team:
         self.network, self.rank, self.size = network, network.rank, network.size
         self._prefix, self._timeout = f"pytest-msprobe/{test}", timeout
         self._heard: dict[int, tuple[int, float]] = {}
+        self._stuck: dict[tuple[str, int, str, int], float] = {}
+        self.failed_at: float | None = None
         self._lost: dict[int, str] = {}
         self._over, self._severed = threading.Event(), False
         self._pulse = threading.Thread(target=self._keep_beating, name="pytest-msprobe-pulse", daemon=True)
@@ -54,7 +57,10 @@ class Team:
     def _beat(self) -> None:
         self._beats += 1
         with suppress(ConnectionError):
-            beat = msgspec.msgpack.encode(_Beat(self._beats, self.network.launched()))
+            channels, launched = self.network.unfinished(), self.network.launched()
+            beat = msgspec.msgpack.encode(
+                _Beat(self._beats, {channel: launched[channel] for channel in channels})
+            )
             self.network.put(f"{self._prefix}/beat/{self.rank}", beat)
             if not self._severed and self.network.get(f"{self._prefix}/severed"):
                 self._sever()
@@ -75,6 +81,7 @@ class Team:
     ) -> Meeting:
         """Say ``data``, or that this rank has failed, and hear what the ranks ``among`` say."""
         meeting, started = Meeting(), time.monotonic()
+        self.failed_at = self.failed_at or (time.time() if error else None)
         waiting = set(range(self.size) if among is None else among) - {self.rank}
         if among is None or self.rank in among:
             meeting.absent |= {self.rank: error} if error else {}
@@ -127,7 +134,9 @@ class Team:
             self._lost[rank] = f"has died: it gave no sign of life for {SILENCE:g} seconds"
         elif waited > self._timeout:
             self._lost[rank] = f"did not get here within rank_timeout, {self._timeout:g} seconds"
-        elif (beat and self._waits_for_us(beat)) or (failed and not beat and waited > GRACE):
+        elif (beat and self._waits_for_us(topic, rank, beat, now)) or (
+            failed and not beat and waited > GRACE
+        ):
             if not self._severed and self._message(topic, rank) is None:
                 self._sever()
             return None if beat else "is not in this test's checks"  # once released, it speaks for itself
@@ -136,14 +145,14 @@ class Team:
         self._sever()
         return self._lost[rank]
 
-    def _waits_for_us(self, beat: _Beat) -> bool:
-        """Whether it has launched a collective that this rank, now at a meeting, has not."""
+    def _waits_for_us(self, topic: str, rank: int, beat: _Beat, now: float) -> bool:
+        """The counts tell a collective that is only slow, or a message that has not been picked up yet."""
         own = self.network.launched()
-        return any(
-            count > own.get(channel, 0) and str(self.rank) in channel.replace(">", ",").split(",")
-            for channel, count in beat.launched.items()
-            if not channel.startswith("-")
-        )
+        for channel, count in beat.unfinished.items():
+            ours = str(self.rank) in channel.replace(">", ",").split(",") and count > own.get(channel, 0)
+            if ours and now - self._stuck.setdefault((topic, rank, channel, count), now) > STUCK:
+                return True
+        return False
 
     def leave(self, error: str, *, wait: bool) -> str:
         """At the end of the test. Returns what became of the other ranks, if any of them failed."""

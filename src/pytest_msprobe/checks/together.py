@@ -62,7 +62,11 @@ class Together:
             _forget_repro(report)
             speakers = speakers[:1]  # they would all say the same
             if whole and self.watched:
-                report = whole({rank: statement.pieces or [] for rank, statement in statements.items()})
+                try:
+                    report = whole({rank: statement.pieces or [] for rank, statement in statements.items()})
+                except MsprobeError as error:
+                    self.team.meet(f"{self._topic}/2", error=failure(error), among=())
+                    raise
         elif self.watched and report.golden:
             reached = _settle(report, rank, {rank: s.account for rank, s in statements.items()})
         word = msgspec.msgpack.encode(_word(report, rank, reached))

@@ -85,6 +85,9 @@ class Network(Protocol):
     def launched(self) -> dict[str, int]:
         """How many collectives this rank has started, by group, as in ``0,1``; or messages, as in ``0>1``."""
 
+    def unfinished(self) -> list[str]:
+        """The groups, named in the same way, on which its latest one is still under way."""
+
     def sever(self) -> None:
         """Make every collective fail that waits for this rank, or that it waits for."""
 

@@ -41,6 +41,7 @@ class Checks:
         self._wrapped: list[Check] = []
         self._team: Team | None = None
         self._teams, self._met, self._left, self._process = 0, False, False, os.getpid()
+        self.failed_at: float | None = None  # when this rank told the others that it had failed
         self.properties: list[tuple[str, object]] = []  # for JUnit
         # Plain data, so that it can travel from an xdist worker on the test's report.
         self.outcome: dict[str, Any] = {key: [] for key in _LISTS} | {"rules": {}}
@@ -207,6 +208,7 @@ class Checks:
         if (others := team.leave(failure(error) if error else "", wait=waits)) and self.goldens.staged:
             self.goldens.discard()
             self.outcome["notes"].append(others)
+        self.failed_at = team.failed_at
 
     def _closed(self, rules: RuleBook, stem: str, report: Report) -> None:
         for rule in rules.rules:

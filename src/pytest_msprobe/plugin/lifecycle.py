@@ -58,14 +58,17 @@ class Lifecycle:
             self._seed = self._cleanup.enter_context(generators())
         return self._seed
 
-    @contextmanager
-    def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
+    def _new_checks(self, item: pytest.Item) -> Checks:
         from pytest_msprobe.plugin.checks import Checks
         from pytest_msprobe.plugin.facts import Facts
 
-        self._seeder()(self._settings.project.seed)
         self._attempts[item.nodeid] = attempt = self._attempts.get(item.nodeid, -1) + 1
-        self._checks = checks = Checks(Facts.of(item, self._settings), self._settings, attempt)
+        return Checks(Facts.of(item, self._settings), self._settings, attempt)
+
+    @contextmanager
+    def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
+        self._seeder()(self._settings.project.seed)
+        self._checks = checks = self._new_checks(item)
         checks.properties = item.user_properties
         self._cleanup.callback(checks.goldens.discard)
         checks.join()
@@ -114,6 +117,8 @@ class Lifecycle:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         self._spoiled |= not report.passed
+        if call.when == "setup" and call.excinfo and self._seed is not None:
+            self._tell_the_ranks(item, call.excinfo.value)
         if report.skipped and call.when == "setup" and devices.was_absent(item):
             report.msprobe_absent = devices.identity(item)[1]  # type: ignore[attr-defined]
         if self._checks is not None and call.when == "teardown":
@@ -126,6 +131,10 @@ class Lifecycle:
             self._checks.outcome["ran"] = None if devices.was_absent(item) else devices.identity(item)[1]
             report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
         return report
+
+    def _tell_the_ranks(self, item: pytest.Item, error: BaseException) -> None:
+        """Another fixture has failed or skipped, perhaps on this rank alone."""
+        (self._checks or self._new_checks(item)).end(error)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(

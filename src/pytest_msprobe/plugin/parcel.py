@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import runpy
 import sys
 from functools import cache
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -39,6 +41,11 @@ def pack(contents: object, test_file: Path) -> bytes:
         def persistent_id(self, value: object) -> tuple[str, str, str] | None:
             name = names.get(id(value))
             return (str(test_file), own["__name__"], name) if name and stays_behind(name) else None
+
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, CodeType):  # cloudpickle would drop its file, which reports name
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
 
     if module:
         cloudpickle.register_pickle_by_value(module)

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import codecs
-import difflib
 import os
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
 from pytest_msprobe.errors import MsprobeError, suggest
-from pytest_msprobe.verdict.rules import Rule, parse_rules
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+if TYPE_CHECKING:
+    from pytest_msprobe.verdict.rules import Rule
 
 TABLE, MARKER = "pytest-msprobe", "msprobe_tolerance"
 KEYS = ("tolerance", "seed", "devices", "shrink_seconds", "rank_timeout", "tensor_store", "tensor_cache")
-_DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(NamedTuple):
     seed: int = 0
     rules: tuple[Rule, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda", "npu")
@@ -37,8 +30,7 @@ class Project:
     tensor_cache: str = ".msprobe/tensors"
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     root: Path
     record: bool
     record_missing: bool
@@ -93,7 +85,7 @@ def _launched_as() -> int:
 
 
 def _seconds(table: dict[str, Any], key: str, where: str, least: float) -> float:
-    seconds = table.get(key, getattr(Project, key))
+    seconds = table.get(key, getattr(Project(), key))
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not least <= seconds < 1e9:
         raise MsprobeError(
             f"{where}: {key} takes a number of {least:g} or more, without quotes, not {seconds!r}."
@@ -107,20 +99,24 @@ def _devices(given: object, where: str, example: str) -> tuple[str, ...]:
         if isinstance(given, list)
         else []
     )
-    if not names or not all(map(_DEVICE.fullmatch, names)):
+    if not names or not all(re.fullmatch(r"[a-z][a-z0-9_]*(:\d+)?", name) for name in names):
         raise MsprobeError(f"{where} takes device names, as in {example}, not {given!r}.")
     return tuple(dict.fromkeys(names))
 
 
 def read_project(path: Path) -> Project:
     table, where = _table(path), f"{path.name}: [tool.{TABLE}]"
+    if not table:
+        return Project()
+    from pytest_msprobe.verdict.rules import parse_rules
+
     for key in table.keys() - set(KEYS):
         raise MsprobeError(f"{where} has an unknown key {key!r}. {suggest(key, KEYS)}")
     seed = table.get("seed", 0)
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise MsprobeError(f"{where}: seed takes a whole number from 0 to 2**32 - 1, not {seed!r}.")
     seconds = _seconds(table, "shrink_seconds", where, 0)
-    devices = _devices(table.get("devices", list(Project.devices)), f"{where}: devices", '["cpu", "npu"]')
+    devices = _devices(table.get("devices", list(Project().devices)), f"{where}: devices", '["cpu", "npu"]')
     rules = parse_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]")
     store, cache = (_place(table, key, where, path.parent) for key in ("tensor_store", "tensor_cache"))
     if "://" in cache:
@@ -133,7 +129,7 @@ def read_project(path: Path) -> Project:
 def _place(table: dict[str, Any], key: str, where: str, root: Path) -> str:
     """A URL; or a folder, which counts from the project's."""
     if key not in table:
-        return str(getattr(Project, key))
+        return str(getattr(Project(), key))
     if not isinstance(given := table[key], str) or not given.strip() or not given.isprintable():
         raise MsprobeError(f"{where}: {key} takes a folder or a URL, in quotes.")
     return given.strip() if "://" in given else str(root / Path(given.strip()).expanduser())
@@ -148,6 +144,10 @@ def _table(path: Path) -> dict[str, Any]:
     text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "probe" not in text.lower():  # a project that does not configure us is not ours to criticise
         return {}
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -166,4 +166,6 @@ def _table(path: Path) -> dict[str, Any]:
 
 
 def _means_ours(name: str) -> bool:
+    import difflib
+
     return name.lower() == "msprobe" or bool(difflib.get_close_matches(name.lower(), [TABLE], cutoff=0.88))

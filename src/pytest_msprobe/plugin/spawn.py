@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -40,7 +40,7 @@ class _Result:
     error: BaseException | None = None
     trace: str = ""
     skipped: bool = False
-    at: float = field(default_factory=time.time)
+    at: float = 0.0
 
 
 class RankError(Exception):
@@ -167,13 +167,12 @@ def _be_rank(rank: int, size: int, backend: str, folder: Path, environment: dict
             try:
                 result.value = function(Msprobe(checks), *args)
             except BaseException as error:
-                result.at = time.time()
                 checks.end(error)
                 raise
-            result.at = time.time()
             checks.end(None)
     except BaseException as error:
         result.error, result.trace = error, traceback.format_exc()
+        result.at = (result.checks and result.checks.failed_at) or time.time()
         result.skipped = isinstance(error, pytest.skip.Exception)
         if result.skipped or isinstance(error, pytest.fail.Exception):  # neither survives pickling
             result.error = AssertionError(str(error))

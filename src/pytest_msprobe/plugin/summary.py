@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_msprobe.checks.context import show
 from pytest_msprobe.plugin.lifecycle import Lifecycle
 from pytest_msprobe.plugin.settings import Settings
-from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
+from pytest_msprobe.store.location import show
 
 if TYPE_CHECKING:
     from pytest import TerminalReporter
@@ -54,6 +53,8 @@ class Summary:
         settings = self._settings
         if settings.launched_as or (not self._outcomes and not settings.prune):
             return
+        from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
+
         partial = narrowed_by(self._config) or self._partial
         if not partial and self._absent - {outcome["ran"] for _, outcome in self._outcomes}:
             partial = "a test found none of its devices"

@@ -1,6 +1,6 @@
 """Where goldens live. Standard library only: the plugin's summary uses it in every run."""
 
-import hashlib
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +11,8 @@ REPROS, REPRO_MARK = "repros", ".msprobe-repros"
 
 def file_stem(label: str, owner: str = "") -> str:
     """Short and safe on every disk. The hash keeps apart labels that differ in case or beyond ASCII."""
+    import hashlib
+
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", label.replace("::", "-")).strip("-")[:80].rstrip("-")
     digest = hashlib.sha256((owner + label).encode(errors="backslashreplace")).hexdigest()
     return f"{readable or 'check'}.{digest[:8]}"
@@ -27,3 +29,14 @@ def golden_folder(test_file: Path, root: Path, chosen: Path | None) -> Path:
     if test_file.is_relative_to(root):
         return chosen / test_file.relative_to(root).with_suffix("")
     return chosen / file_stem("/".join(test_file.parts[-3:]))
+
+
+def show(path: Path, root: Path) -> str:
+    """Relative to the project where that is short, and never with the name of the home folder."""
+    if path.is_relative_to(root):
+        return path.relative_to(root).as_posix()
+    if not path.is_relative_to(Path.home()):
+        return path.as_posix()
+    if root.is_relative_to(Path.home()):
+        return Path(os.path.relpath(path, root)).as_posix()
+    return f"~/{path.relative_to(Path.home()).as_posix()}"

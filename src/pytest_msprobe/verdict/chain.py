@@ -15,6 +15,8 @@ from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Look, arguments_matter
 from pytest_msprobe.verdict.reruns import Reruns, Witness
 
+UNLIKE = 0.05  # beyond this and the ceiling, two values are not worth a forecast to see if they are a pair
+MISSES = 64  # forecasts that may fail to make a pair, and one more for every 1,024 ops
 KEPT = 128  # witnesses hold their op's tensors, so only the latest are kept
 
 
@@ -24,6 +26,7 @@ class Chains:
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
         self.witnesses: dict[int, Witness] = {}
         self._forecasts: dict[tuple[int, bool], tuple[float, bool]] = {}
+        self._misses = 0
         self._rulings: dict[tuple[int, int], Ruling] = {}
 
     def remember(self, index: int, witness: Witness | None) -> None:
@@ -35,7 +38,19 @@ class Chains:
     def forget(self) -> None:
         self.witnesses.clear()
 
-    def assess(self, ours: int, theirs: int) -> Ruling:
+    def pairs(self, ours: int, theirs: int) -> bool:
+        """``assess`` for a search among candidates, in which a miss only puts the verdict off."""
+        ruling = self.assess(ours, theirs, forecast=False)
+        if ruling.passed or (ours, theirs) in self._rulings:
+            return ruling.passed
+        unlike = ruling.error > max(UNLIKE, limits.ceiling(self._ledger.standing(ours).eps))
+        if unlike or self._misses > MISSES + len(self._actual.ops) // 1024:
+            return False
+        passed = self.assess(ours, theirs).passed
+        self._misses += not passed and (ours, theirs) in self._rulings
+        return passed
+
+    def assess(self, ours: int, theirs: int, *, forecast: bool = True) -> Ruling:
         """Whether what is known upstream explains the difference between two values."""
         ledger = self._ledger
         difference, standing = ledger.difference(ours, theirs), ledger.standing(ours)
@@ -58,7 +73,7 @@ class Chains:
         elif value.origin == "unwatched":
             limit = limits.ceiling(max(ledger.coarsest, eps_of(value.dtype)))
             rule = "the ceiling for values from unwatched ops"
-        elif difference.error > limit:
+        elif difference.error > limit and (forecast or (ours, theirs) in self._rulings):
             if (ours, theirs) not in self._rulings:
                 limit = self._allowance(ours, theirs, difference.error)
                 self._rulings[ours, theirs] = Ruling(difference.error <= limit, difference.error, limit, rule)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from itertools import chain, islice
 
@@ -44,7 +44,9 @@ def _compare_loose_ends(judge: Judge) -> None:
     spare = {end: None for end in ours if not ledger.standing(end.value).measured}
     unmet = [end for end in theirs if end.value not in ledger.measured_golden]
     _compare_inner_ends(judge, [end for end in spare if end.inner], [end for end in unmet if end.inner])
-    spare = {end: None for end in spare if not end.inner}
+    spare = OrderedDict.fromkeys(
+        end for end in spare if not end.inner
+    )  # a dict gets slow as its front empties
     by_shape: dict[tuple[int, ...], deque[End]] = defaultdict(deque)
     for loose in (*spare, *(end for end in ours if not end.inner and end not in spare)):
         by_shape[judge.actual.values[loose.value].shape].append(loose)

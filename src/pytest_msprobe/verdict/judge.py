@@ -22,7 +22,9 @@ from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.result import Awaited, Finding, Row, Share, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 
-LOOKS_AFTER_FAULT = 24  # the verdict is in by then, and second looks are slow
+# Once there is a fault the verdict is in, and second looks are slow.
+LOOKS_AFTER_FAULT = 24  # at ops that inherit from it
+SUSPECTS_AFTER_FAULT = 256  # that do not
 
 
 class Judge:
@@ -44,7 +46,7 @@ class Judge:
         self.respelled: list[Op] = []  # other arguments, the same result
         self._rules = rules
         self._blamed: set[str] = set()
-        self._late_looks = 0
+        self._late_looks = self._late_suspects = 0
 
     def feed(
         self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
@@ -97,10 +99,10 @@ class Judge:
                 continue
             pairs = [(v, golden.inputs[slot]) for slot, v in op.inputs.items() if v not in lost]
             if index != expected:
-                if all(self.chains.assess(*pair).passed for pair in pairs):
+                if all(self.chains.pairs(*pair) for pair in pairs):
                     return index
                 continue
-            differing = [pair for pair in pairs if not self.chains.assess(*pair).passed]
+            differing = [pair for pair in pairs if not self.chains.pairs(*pair)]
             if not differing:
                 return index
             if all(self._from_outside(*pair) for pair in differing):
@@ -113,7 +115,7 @@ class Judge:
         def agrees(index: int) -> bool:
             theirs = self.golden.ops[index].outputs
             return theirs.keys() == op.outputs.keys() and all(
-                self.chains.assess(value, theirs[slot]).passed for slot, value in op.outputs.items()
+                self.chains.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
             )
 
         standings = [self.ledger.standing(value) for value in op.outputs.values()]
@@ -195,6 +197,8 @@ class Judge:
             status = "downstream"
         elif rule and "ignore" in rule.limits:
             status, standing = "ignored", replace(standing, excused=True)
+        elif not self.chains.assess(ours, theirs, forecast=False).passed and self._has_seen_enough(8):
+            status, standing = "not compared", replace(standing, faulty=True)
         else:
             ruling = automatic = self.chains.assess(ours, theirs)
             if rule:
@@ -224,6 +228,8 @@ class Judge:
         limit = limits.ceiling(standing.eps)
         if difference.error <= limit or value.dtype not in FLOATS:
             return "passed"
+        if any(finding.cause == "drift" for finding in self.verdict.findings):
+            return "downstream"
         steps = [(row.difference.error - (row.input_error or 0.0), row) for row in self.verdict.rows
                  if row.difference and row.op.phase == "forward" and row.input_error is not None]  # fmt: skip
         op = self.actual.ops[index]
@@ -303,6 +309,10 @@ class Judge:
         suspect = difference.error > gate or difference.peak > limits.GAIN * max(
             inherited.peak, 4 * limits.gate(0, value.dtype)
         )
+        if suspect and not inherited.faulty and self._has_seen_enough():
+            self.verdict.rows.append(Row(op, slot, value, "not compared", difference, None, inherited.error))
+            ledger.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
+            return
         if suspect and not rule and not inherited.faulty and call.has_unmeasured_input:
             self.chains.remember(call.index, call.witness)
             self.observe(call.index, slot, ours, theirs)
@@ -350,6 +360,11 @@ class Judge:
         self.verdict.awaited.append(Awaited(row, call.index, golden, inherited.eps, terms))
         faulty = inherited.faulty or difference.mismatch is not None
         self.ledger.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)
+
+    def _has_seen_enough(self, cost: int = 1) -> bool:
+        """Tracing a value back takes a second look at every op on the way, and so costs more."""
+        self._late_suspects += cost * bool(self.verdict.findings)
+        return self._late_suspects > SUSPECTS_AFTER_FAULT
 
     def _worth_a_late_look(self, difference: Difference, gate: float) -> bool:
         """Downstream of a fault, only a much larger error of its own makes an op a second suspect."""

@@ -13,7 +13,8 @@ from typing import get_args
 import numpy as np
 from msgspec.structs import replace
 
-from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.pieces import Piece, Role, total_sketch
 from pytest_msprobe.trace.records import Array, Op, Scope, Trace, Value
@@ -27,6 +28,7 @@ Key = tuple[int, Role, str]  # with the step and the parameter's name
 Copies = dict[tuple[int, ...], Piece]  # each whole copy, by the ranks that share it
 
 UPDATE = 0.25  # Adam turns a gradient's noise into a step, so a parameter may be off by this much of its path
+FACTOR = 0.1
 NOISE = 64  # a gradient is noise up to this many epsilons of the largest one's elements
 
 
@@ -90,7 +92,12 @@ def _assemble(pieces: Mapping[int, Sequence[Piece]]) -> dict[Key, Copies]:
 class WholeJudge:
     def __init__(self, golden: Trace, pieces: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:
         self._expected, self._actual, self._rules = expected(golden), _assemble(pieces), rules
-        self._size, self._steps_skipped = len(pieces), bool(golden.options.get("steps"))
+        self._steps_skipped = bool(golden.options.get("steps"))
+        self._split = any(piece.sharers for own in pieces.values() for piece in own)
+        if not all(self._actual.values()):
+            raise MsprobeError(
+                "With the golden of a single process, ranks= must name every rank that has a shard."
+            )
         self._eps = max(
             (limits.eps_behind(op, golden) for op in golden.ops if op.forward is not None), default=0.0
         )
@@ -118,6 +125,8 @@ class WholeJudge:
             copies = self._actual.get(key)
             if golden is not None and copies:
                 self._compare(key, op, golden, copies, position)
+            elif role == "initial":  # a model that was not given is met only when it runs
+                self._before |= {name: golden} if golden else {}
             elif role == "gradient" or copies is None:
                 lacking = "this run has none" if golden else "the golden has none"
                 if golden or any(any(piece.sketch) for piece in (copies or {}).values()):
@@ -134,8 +143,7 @@ class WholeJudge:
         step, role, name = key
         eps, size = max(self._eps, eps_of(golden.dtype)), _norm(golden)
         if role == "gradient":
-            noise = NOISE * min(eps, FLOATS["float32"].eps) * self._largest[step] * math.sqrt(golden.size)
-            if size <= 16 * noise:
+            if size <= 4 * (noise := self._noise(step, golden)):
                 self._noisy.add(name)
             return limits.ceiling(eps) * size + noise, "the ceiling for gradients of differing runs"
         before, self._before[name] = self._before.get(name), golden
@@ -152,22 +160,60 @@ class WholeJudge:
         scale, rule = _norm(golden) or 1.0, self._rules.for_op(op, golden.dtype)
         differences = {ranks: _difference(piece, golden, scale) for ranks, piece in copies.items()}
         ranks = max(differences, key=lambda some: differences[some].error)
-        difference, value = differences[ranks], Value(copies[ranks].dtype, copies[ranks].shape)
+        difference, piece = differences[ranks], copies[ranks]
         ruling = Ruling(difference.distance <= allowed, difference.error, allowed / scale, why)
-        if rule and "ignore" not in rule.limits:
-            ruling = limits.apply_rule(rule, difference, golden, None, None)
-        status = "passed" if ruling.passed else "failed"
+        status, detail = "passed", ""
         if rule and "ignore" in rule.limits:
             status = "ignored"
-        elif not ruling.passed and not rule and key[1] == "parameter" and key[2] in self._noisy:
-            status = "not compared"
-        elif not ruling.passed:
-            wrong = [some for some, other in differences.items() if other.distance > allowed]
-            alone = len(ranks) == 1 and len(wrong) < len(copies)
-            cause, detail = self._explain(key[1], golden, copies, ranks, allowed)
+        elif rule:
+            ruling = limits.apply_rule(rule, difference, golden, None, None)
+        elif not difference.mismatch:
+            ruling, detail = (
+                self._apart(key, golden, copies) or self._scaled(key, golden, piece) or (ruling, "")
+            )
+            if not ruling.passed and not detail and key[1] == "parameter" and key[2] in self._noisy:
+                status = "not compared"
+        value = Value(piece.dtype, piece.shape)
+        if status == "passed" and not ruling.passed:
+            wrong = sum(
+                other.distance > min(allowed, difference.distance / 4) for other in differences.values()
+            )
+            cause, detail = _explain(key[1], golden, piece, detail)
             finding = Finding(op, cause, detail, position, value, ruling=ruling, golden=golden)
+            alone = len(ranks) == 1 and wrong < len(copies)
             status = "failed" if self._blame(finding, ranks[0] if alone else None) else "downstream"
         self.verdict.rows.append(Row(op, key[1], value, status, difference, ruling))
+
+    def _noise(self, step: int, golden: Value) -> float:
+        eps = min(max(self._eps, eps_of(golden.dtype)), EPS32)
+        return NOISE * eps * self._largest[step] * math.sqrt(golden.size)
+
+    def _apart(self, key: Key, golden: Value, copies: Copies) -> tuple[Ruling, str] | None:
+        """An all-reduce gives every replica the same bits. Under DTensor each may compute its own."""
+        first, *others = (np.array(piece.sketch) for piece in copies.values())
+        distance, size = max((spread(other - first) for other in others), default=0.0), spread(first) or 1.0
+        limit = limits.rounding(max(self._eps, eps_of(golden.dtype))) * size
+        if self._split and key[1] != "initial":
+            limit = 4 * limit + (
+                self._noise(key[0], golden) if key[1] == "gradient" else UPDATE * self._path[key[2]]
+            )
+        if distance <= limit:
+            return None
+        detail = "the ranks' copies differ from each other, as they do without an all-reduce"
+        return Ruling(False, distance / size, limit / size, "rounding, between replicas"), detail
+
+    def _scaled(self, key: Key, golden: Value, piece: Piece) -> tuple[Ruling, str] | None:
+        """A factor stands out from rounding even where that is as large, as in the half types."""
+        ours, theirs = np.array(piece.sketch), _sketch(golden)
+        factor, distance = float(ours @ theirs / (theirs @ theirs or 1.0)), spread(ours - theirs)
+        plain = factor > 0 and abs(factor - 1) > FACTOR and spread(ours - factor * theirs) < distance / 3
+        if key[1] != "gradient" or not plain or distance <= self._noise(key[0], golden):
+            return None
+        times = max(factor, 1 / factor)
+        swapped = "a sum in place of a mean" if factor > 1 else "a mean in place of a sum"
+        hint = f", as with {swapped}" if times > 1.5 and abs(times / round(times) - 1) < 0.02 else ""
+        ruling = Ruling(False, abs(factor - 1), FACTOR, "the most that rounding scales a gradient")
+        return ruling, f"it is {factor:.3g} times the golden{hint}"
 
     def _blame(self, finding: Finding, rank: int | None) -> bool:
         """What follows the step's gradients, or the initial weights, follows from them."""
@@ -179,25 +225,15 @@ class WholeJudge:
         findings.append(finding)
         return True
 
-    def _explain(
-        self, role: Role, golden: Value, copies: Copies, ranks: tuple[int, ...], allowed: float
-    ) -> tuple[str, str]:
-        piece = copies[ranks]
-        if piece.shape != golden.shape:
-            return "structure", "only a DTensor says where its piece lies in the whole"
-        if role == "initial":
-            return "parameters", "it differs before the first step"
-        if piece.nonfinite:
-            return "parallelism", "it holds NaN or infinity; record a golden on the ranks to find the op"
-        sketch, theirs = np.array(piece.sketch), _sketch(golden)
-        if any(spread(sketch - other.sketch) > allowed for other in copies.values()):
-            return "parallelism", "the ranks' copies differ from each other, as they do without an all-reduce"
-        factor = float(sketch @ theirs / (theirs @ theirs or 1.0))
-        if factor > 0 and spread(sketch / factor - theirs) <= allowed:
-            whole = abs(max(factor, 1 / factor) / round(max(factor, 1 / factor)) - 1) < 0.01
-            swapped = "a sum in place of a mean" if factor > 1 else "a mean in place of a sum"
-            return "parallelism", f"it is {factor:.3g} times the golden{f', as with {swapped}' * whole}"
-        return "parallelism", "the ranks agree with each other, but not with the single process"
+
+def _explain(role: Role, golden: Value, piece: Piece, known: str) -> tuple[str, str]:
+    if piece.shape != golden.shape:
+        return "structure", "only a DTensor says where its piece lies in the whole"
+    if role == "initial":
+        return "parameters", "it differs before the first step"
+    if piece.nonfinite:
+        return "parallelism", "it holds NaN or infinity; record a golden on the ranks to find the op"
+    return "parallelism", known or "the ranks agree with each other, but not with the single process"
 
 
 def _sketch(value: Value) -> Array:

@@ -245,7 +245,8 @@ class Backward:
         self._pending[group] = None
         for position, slot, inbox, number in exits:
             if (grad := grads[position]) is not None:
-                group.outgoing.setdefault(slot, []).append(host.detached(grad))
+                # While we hold the tensor itself, autograd gives a leaf a copy, which its hooks may change.
+                group.outgoing.setdefault(slot, []).append(grad)
                 group.targets[slot] = inbox, number
         group.fired += 1
         if group.fired >= group.nodes:
@@ -321,8 +322,8 @@ def _replay(
 def _total(parts: list[torch.Tensor]) -> torch.Tensor:
     """An argument that the call used several times gets several gradients."""
     if len(parts) == 1:
-        return parts[0]
-    first, *rest = parts
+        return host.detached(parts[0])
+    first, *rest = map(host.detached, parts)
     total = first.to(torch.promote_types(first.dtype, torch.float32))
     for part in rest:
         total = total + part

@@ -26,7 +26,7 @@ _IGNORED = _names("""
     share_memory_ detach_ record_stream _set_grad_enabled _has_compatible_shallow_copy_type _parse_to
     _record_function_enter _record_function_enter_new _record_function_exit _local_scalar_dense lift_fresh
     lift_fresh_copy sym_size sym_stride sym_numel
-    deepcopy
+    deepcopy wait_tensor _wrap_tensor_autograd
 """)
 _TENSOR_PROPERTIES = _names("T mT H mH real imag")
 # They take Python data, so what they return is an input to the run, and no kernel's work.
@@ -98,6 +98,7 @@ class Function:
     scratch: tuple[str, ...] = ()
     family: str | None = None
     tracks: tuple[str, ...] = ()  # running statistics, which it writes without saying so
+    functional: bool = False  # a collective that returns before its result is there
     linear: bool = False
     scales: bool = False  # linear if it takes only one tensor
     simple: bool = False  # given neither out= nor inplace=, it reads every argument and writes none
@@ -186,6 +187,7 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         scratch=_SCRATCH.get(name, ()),
         family=environment.family(name),
         tracks=_statistics(func, name),
+        functional=isinstance(func, private.OpOverload | private.OpPacket) and "c10d_functional" in str(func),
         linear=native and name in _LINEAR,
         scales=native and name in _SCALES,
         simple=writes == unread == {"out"} and name not in _IGNORES_INPUT_AT_BETA_0,

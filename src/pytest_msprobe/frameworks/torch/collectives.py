@@ -6,18 +6,21 @@ FSDP become one op for each tensor that they deliver: a reduced gradient, a gath
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.torch import callers, private
+from pytest_msprobe.frameworks.torch import arguments, callers, host, private
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.network import Launch
 from pytest_msprobe.frameworks.torch.reading import Memory, Reading
-from pytest_msprobe.frameworks.torch.recorder import Recorder
+from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
+from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Collective, Op, Scope
 
 _REDUCING = ("all_reduce", "reduce_scatter")
@@ -29,7 +32,9 @@ class Collectives:
         self._builder, self._values = recorder.builder, recorder.values
         self._awaited: dict[str, tuple[Launch, Op, list[Reading]]] = {}
         self._latest: dict[str, tuple[int, ...]] = {}  # the group of each sort of collective of a wrapper
-        self._reduction: tuple[str, tuple[int, ...]] | None = None  # a wrapper's, in this backward pass
+        self._reduction: tuple[str, tuple[int, ...], str] | None = None  # a wrapper's, in this backward pass
+        self._counts: Counter[str] = Counter()
+        self._functional: tuple[Launch, Collective] | None = None
         self._values.on_stranger = self._delivered
         self._builder.communicates |= modules.parallel
 
@@ -45,16 +50,21 @@ class Collectives:
                 "level='kernel' cannot follow collectives. Use the default level across ranks."
             )
         builder.communicates = True
-        builder.crossings.append((launch.key, len(builder.trace.ops)))
+        self._counts[launch.channel] += 1
+        collective = Collective(launch.name, launch.group, f"{launch.channel}#{self._counts[launch.channel]}")
+        builder.crossings.append((collective.key, len(builder.trace.ops)))
         caller, api = callers.caller(), callers.python_api_frame()
         backward = self._leaves.backward
         in_python_op = recorder.thread.inside_op or (
             private.graph_task() >= 0 and backward.inside_opaque_node()
         )
         if caller == "model" and api and not in_python_op:
-            return self._begin_op(launch, waits=not api.f_locals.get("async_op", False))
+            return self._begin_op(launch, collective, waits=not api.f_locals.get("async_op", False))
         if caller != "wrapper":
-            collective = Collective(launch.name, launch.group, launch.key, alone=False)
+            if recorder.thread.functional:
+                self._functional = launch, collective
+                return None
+            collective = replace(collective, alone=False)
             if recorder.thread.inside_op:
                 recorder.thread.collective = recorder.thread.collective or collective
                 return launch.wait  # its result is about to be read
@@ -62,10 +72,11 @@ class Collectives:
                 return launch.wait
         self._latest[launch.name] = launch.group
         if launch.name in _REDUCING and private.graph_task() >= 0 and caller != "subclass":
-            self._reduction = self._reduction or (launch.name, launch.group)
+            sent = next(iter(launch.reads.values())).dtype  # a hook may have compressed it
+            self._reduction = self._reduction or (launch.name, launch.group, host.name_of(sent))
         return None
 
-    def _begin_op(self, launch: Launch, *, waits: bool) -> Callable[[], object]:
+    def _begin_op(self, launch: Launch, collective: Collective, *, waits: bool) -> Callable[[], object]:
         recorder, scope = self._recorder, self._recorder.scope()
         name = self._builder.name(scope, f"{scope.module}/{launch.name}" if scope.module else launch.name)
         watched = self._builder.selection.admits(name, launch.name, scope.module)
@@ -74,10 +85,21 @@ class Collectives:
                 self._values.lose_track(tensor, written=True)
             return lambda: None
         op = Op(name, launch.name, scope, location=recorder.locator.here(), arguments=launch.arguments)
-        op.collective = Collective(launch.name, launch.group, launch.key)
+        op.collective = collective
         op.device = next(iter((launch.reads | launch.writes).values()), torch.empty(0)).device.type
         op.inputs = {slot: self._values.look_up(tensor).value for slot, tensor in launch.reads.items()}
         return partial(self._launched, launch, op, waits)
+
+    def end_functional(self, call: Call, result: object) -> bool:
+        """A functional collective returns at once, with a tensor that is filled later. Whether it was one."""
+        found, self._functional = self._functional, None
+        if found is None or not call.watched or self._recorder.options.phase == "backward":
+            return False
+        (launch, call.op.collective), op = found, call.op
+        launch.writes, op.arguments = arguments.tensors_in(result, "out"), launch.arguments
+        op.inputs = {slot: reading.value for slot, reading in call.inputs.items()}
+        self._await(launch, op, waits=False)
+        return True
 
     def _launched(self, launch: Launch, op: Op, waits: bool) -> None:
         if waits and launch.name != "send":
@@ -87,11 +109,12 @@ class Collectives:
     def _await(self, launch: Launch, op: Op, waits: bool) -> None:
         """The result of an asynchronous collective is read when it is first used."""
         readings = [self._values.locate(tensor) for tensor in launch.writes.values()]
-        self._awaited[launch.key] = launch, op, readings
+        assert op.collective is not None
+        self._awaited[op.collective.key] = launch, op, readings
         for reading in readings:
             reading.memory.awaited = partial(self._arrived, reading.memory)
         if waits or not readings:
-            self._complete(launch.key)
+            self._complete(op.collective.key)
 
     def _filling(self, memory: Memory) -> list[str]:
         return [key for key, (_, _, into) in self._awaited.items() if any(r.memory is memory for r in into)]
@@ -128,7 +151,14 @@ class Collectives:
         )
 
     def _deliver(
-        self, name: str, sort: str, group: tuple[int, ...], inputs: list[int], reading: Reading, phase: str
+        self,
+        name: str,
+        sort: str,
+        group: tuple[int, ...],
+        inputs: list[int],
+        reading: Reading,
+        phase: str,
+        sent: str | None = None,
     ) -> None:
         builder, recorder = self._builder, self._recorder
         scope = Scope(name.removesuffix(".grad").rpartition(".")[0], -1, builder.step)
@@ -136,6 +166,7 @@ class Collectives:
         op = Op(title, sort, scope, "op", phase, recorder.locator.here(), {"group": list(group)})
         op.inputs = {str(position): value for position, value in enumerate(inputs)}
         op.outputs, op.device = {"out": reading.value}, reading.tensor.device.type
+        op.precision = sent if eps_of(sent) > eps_of(reading.form.dtype) else None
         op.collective = Collective(sort, group, f"{title}@{builder.step}")
         self._emit(op, {"out": reading})
 
@@ -164,7 +195,7 @@ class Collectives:
                 earlier = self._values.last_value(tensor.grad) if hasattr(tensor, "placements") else None
                 inputs = [own[name]] if earlier is None else [own[name], earlier]
                 reading = self._values.replaced(tensor.grad)
-                self._deliver(f"{name}.grad", *reduction, inputs, reading, "backward")
+                self._deliver(f"{name}.grad", *reduction[:2], inputs, reading, "backward", reduction[2])
                 scope = Scope(name.rpartition(".")[0], -1, self._builder.step)
                 recorder.observe(
                     "gradient", f"{name}.grad.reduced", "grad", scope, {"grad": reading}, "backward"

@@ -7,6 +7,7 @@ from collections import deque
 import torch
 
 from pytest_msprobe.frameworks.protocol import Sink
+from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.keeper import BUFFER
 from pytest_msprobe.frameworks.torch.replay import Replay
 
@@ -27,6 +28,8 @@ class Deferred:
             self._ops.append((index, None, []))
 
     def _fits(self, replay: Replay) -> bool:
+        if not all(map(host.is_strided, replay.results.values())):
+            return False
         storages = (tensor.untyped_storage() for tensor in _tensors(replay))
         new = {s._cdata: s.nbytes() for s in storages if s._cdata not in self._storages}
         if sum(new.values()) > self._room:
@@ -44,10 +47,11 @@ class Deferred:
 
 
 def _tensors(replay: Replay) -> list[torch.Tensor]:
-    return [
-        t for t in (*replay.snapshot.tensors.values(), *replay.results.values()) if t.layout is torch.strided
-    ]
+    return [*replay.snapshot.tensors.values(), *replay.results.values()]
 
 
 def _versions(replay: Replay) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in _tensors(replay)]
+    """FSDP frees and refills storages without a new version."""
+    tensors = _tensors(replay)
+    versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    return versions + [tensor.untyped_storage().data_ptr() for tensor in tensors]

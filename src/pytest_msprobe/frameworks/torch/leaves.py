@@ -55,6 +55,9 @@ class Leaves:
                 leaf.handles.append(
                     tensor.register_post_accumulate_grad_hook(partial(recorder.quietly, self._stored, leaf))
                 )
+                hooks = tensor._post_accumulate_grad_hooks
+                for key in list(hooks)[:-1]:  # the user's come after ours, and stay in their order
+                    hooks[key] = hooks.pop(key)
         return leaf.inbox
 
     def _arriving(self, leaf: _Leaf, grad: torch.Tensor | None) -> None:

@@ -54,7 +54,7 @@ class Launch:
 
     name: str
     group: tuple[int, ...]
-    key: str
+    channel: str  # its group, as in 0,1; or its sender and receiver, as in 0>1
     arguments: dict[str, Any]
     reads: dict[str, torch.Tensor]
     writes: dict[str, torch.Tensor]
@@ -82,6 +82,7 @@ class Network:
         self._world = private.probe("torch.distributed.distributed_c10d:_world")
         self._group = weakref.ref(dist.group.WORLD)
         self._launched: Counter[str] = Counter()
+        self._latest: dict[str, Any] = {}  # the work last started on each channel, until it is done
         self._listeners: list[Listener] = []
         self._library = torch.library.Library("c10d", "IMPL")
         # The last stop before a backend. DDP's reducer passes it too, although it never enters Python.
@@ -96,6 +97,7 @@ class Network:
 
     def close(self) -> None:
         self._library._destroy()
+        self._latest.clear()
 
     def put(self, key: str, data: bytes) -> None:
         with _store_errors():
@@ -107,6 +109,13 @@ class Network:
 
     def launched(self) -> dict[str, int]:
         return dict(self._launched)
+
+    def unfinished(self) -> list[str]:
+        for channel, work in list(self._latest.items()):
+            with suppress(RuntimeError):
+                if work.is_completed() and self._latest.get(channel) is work:
+                    del self._latest[channel]
+        return list(self._latest)
 
     def sever(self) -> None:
         for group, (backend, _) in list(self._world.pg_map.items()):
@@ -133,8 +142,8 @@ class Network:
         with private.no_function_modes():
             result = op.redispatch(keys & below, *args, **kwargs)
         boxed = result[-1] if isinstance(result, tuple) else result
-        if any(followers) and boxed is not None:
-            launch.work = dist.Work.unbox(boxed)
+        if boxed is not None:
+            launch.work = self._latest[launch.channel] = dist.Work.unbox(boxed)
         for follow in filter(None, followers):
             follow()
         return result
@@ -162,8 +171,9 @@ class Network:
         )
         if name == "broadcast":
             reads, writes = (reads, {}) if found["root"] == self.rank else ({}, writes)
-        key = f"{channel}#{self._launched[channel]}"
-        return Launch(name, ranks, key, {"group": list(ranks), **dict(sorted(found.items()))}, reads, writes)
+        return Launch(
+            name, ranks, channel, {"group": list(ranks), **dict(sorted(found.items()))}, reads, writes
+        )
 
 
 def _tensors(value: Any, slot: str) -> dict[str, torch.Tensor]:

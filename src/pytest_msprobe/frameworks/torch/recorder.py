@@ -50,6 +50,7 @@ class ThreadState(threading.local):
         self.scopes: list[Scope] = []
         self.lane = ""
         self.inside_op = False
+        self.functional = False  # the op is a functional collective
         self.collective: Collective | None = None  # the first that the running op has launched
 
 

@@ -37,6 +37,7 @@ class Router:
         self._mode = FunctionMode(self._on_function)
         self._opened = {id(func): unguarded(func) for func in _OPENED}
         self.after_pass: list[Callable[[], None]] = []
+        self.end_functional: Callable[[Call, object], bool] | None = None
         self._owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
 
     @contextmanager
@@ -127,11 +128,11 @@ class Router:
             return run(*args, **kwargs)
         call, sources = begun
         first, thread = private.sequence_number(), recorder.thread
-        thread.inside_op = True
+        thread.inside_op, thread.functional = True, function.functional
         try:
             result = self._run(call, run, args, kwargs) if self._options.kernel_dump else run(*args, **kwargs)
         finally:
-            thread.inside_op = False
+            thread.inside_op = thread.functional = False
         recorder.quietly(self._end, call, result, sources, range(first, private.sequence_number()))
         return result
 
@@ -145,6 +146,8 @@ class Router:
         return call, self._backward.sources(call) if differentiable else None
 
     def _end(self, call: Call, result: Any, sources: Sources | None, created: range) -> None:
+        if call.function.functional and self.end_functional and self.end_functional(call, result):
+            return
         self._recorder.end(call, result)
         if sources is not None and created:
             self._backward.wire(call, sources, created)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
@@ -180,7 +181,8 @@ class ValueTable:
         name = known[1] if known else ""
         if memory.unwatched:
             return self._add(reading, "unwatched", name)
-        writes = tuple(value for epoch, value in memory.writes if bound is None or epoch > bound.epoch)
+        since = bisect_right(memory.writes, (bound.epoch, math.inf)) if bound else 0
+        writes = tuple(value for _, value in memory.writes[since:])
         if writes and (bound or not name):
             return self._add(reading, "derived", parents=(bound.value, *writes) if bound else writes)
         return self._add(reading, known[0] if known else "input", name)
