@@ -6,6 +6,7 @@ python benchmarks/speed.py [speed] [tensors] [startup] [--only GLOB] [--releases
 import argparse
 import json
 import math
+import os
 import subprocess
 import sys
 import sysconfig
@@ -125,15 +126,16 @@ def startup(work, options):
     """With and without the plugin, in turns, on a project with one empty test."""
     (place := work / "startup").mkdir()
     (place / "test_nothing.py").write_text("def test():\n    pass\n")
-    (place / "pyproject.toml").write_text("[tool.pytest.ini_options]\n")
+    (place / "pyproject.toml").write_text('[dependency-groups]\ntest = ["pytest-msprobe"]\n')
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(work / "bytecode")}
 
     def seconds(*flags):
         start = perf_counter()
         command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", *flags]
-        subprocess.run(command, cwd=place, check=True, capture_output=True)
+        subprocess.run(command, cwd=place, env=environment, check=True, capture_output=True)
         return perf_counter() - start
 
-    pairs = [(seconds(), seconds("-p", "msprobe")) for _ in range(41)][1:]
+    pairs = [(seconds(), seconds("-p", "msprobe")) for _ in range(61)][1:]
     added = median(loaded - bare for bare, loaded in pairs)
     print(
         f"\nThe plugin adds {1000 * added:.0f} ms "

@@ -383,9 +383,11 @@ def test_goldens_and_reports_hold_no_secrets_or_home_paths(project):
 @pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "fixtures/formats").iterdir()))
 def test_stored_samples_still_open(project, version):
     shutil.copytree(ROOT / "fixtures/formats" / version, project.path, dirs_exist_ok=True)
-    project.run("test_sample.py").assert_outcomes(passed=4)
-    result = project.run("test_sample.py", "-p", "fixtures.faults", PLANT="other_gelu")
+    tests = {"1": 4, "2": 5}[version]
+    project.run("test_sample.py").assert_outcomes(passed=tests)
+    result = project.run("test_sample.py", "-p", "fixtures.faults", "-k", "not ranks", PLANT="other_gelu")
     result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines(["*NumericalMismatch: gelu (forward)*"])
-    project.run("repro", "-p", "fixtures.faults", PLANT="other_gelu").assert_outcomes(failed=1)
-    project.run("repro").assert_outcomes(passed=1)
+    repros = len(list(project.path.glob("repro/*.py")))
+    project.run("repro", "-p", "fixtures.faults", PLANT="other_gelu").assert_outcomes(failed=repros)
+    project.run("repro").assert_outcomes(passed=repros)

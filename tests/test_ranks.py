@@ -140,6 +140,14 @@ def test_against_a_single_process(project, way, size):
         assert "as they do without an all-reduce" in verdict(project, FAULT="missing")["text"]
 
 
+def test_pruning_keeps_the_goldens_of_ranks(project):
+    body = "with msprobe.golden(name=os.environ['NAME']): dist.all_reduce(torch.ones(3))"
+    spawned(project, body).record("--msprobe-prune", NAME="old")
+    assert len(project.goldens()) == 2
+    project.record("--msprobe-prune", NAME="new")
+    assert [path.name.partition(".")[0] for path in project.goldens()] == ["test-new"] * 2
+
+
 HALF = """
         size, model, x = dist.get_world_size(), Net().bfloat16(), torch.randn(16, 24).bfloat16()
         with msprobe.golden(model, {}):

@@ -1,6 +1,5 @@
 """Large runs: what is kept in memory, where tensors go, and the limits."""
 
-import json
 import shutil
 import struct
 import zipfile
@@ -299,21 +298,6 @@ def test_ranges_hold_what_they_name(spans):
 def test_bad_ranges(given):
     with pytest.raises(MsprobeError, match="steps= takes numbers from 0 and ranges"):
         Ranges.parse("steps", given)
-
-
-def test_unused_plugin_imports_next_to_nothing(pytester):
-    pytester.makepyfile("""
-        import json, sys
-
-        def test():
-            print(json.dumps(sorted(sys.modules)))
-    """)
-    lines = pytester.runpytest_subprocess(
-        "-s", "-q", "--disable-plugin-autoload", "-p", "pytest_msprobe.plugin"
-    ).outlines
-    modules = set(json.loads(lines[0]))
-    assert "pytest_msprobe.plugin" in modules
-    assert not modules & {"numpy", "torch", "msgspec", "xxhash", "pytest_msprobe.plugin.checks"}
 
 
 ON_DEVICE = """

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.lifecycle import Lifecycle
 from pytest_msprobe.plugin.settings import MARKER, Settings, load_settings
-from pytest_msprobe.plugin.summary import Summary
+from pytest_msprobe.plugin.tally import Tally
 
 if TYPE_CHECKING:
     from pytest_msprobe.plugin.fixture import Msprobe
@@ -48,18 +47,23 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_LIFECYCLE] = lifecycle = Lifecycle(settings)
     config.pluginmanager.register(lifecycle, "msprobe-lifecycle")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(config, settings, lifecycle), "msprobe-summary")
+        config.pluginmanager.register(Tally(config, settings, lifecycle), "msprobe-tally")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    devices.parametrize(metafunc, metafunc.config.stash[_SETTINGS])
+    if "msprobe_device" in metafunc.fixturenames:
+        from pytest_msprobe.plugin import devices
+
+        devices.parametrize(metafunc, metafunc.config.stash[_SETTINGS])
 
 
 @pytest.fixture
 def msprobe_device(request: pytest.FixtureRequest) -> str:
     """Runs the test once for each device, and gives its name. An absent one skips, unless asked for."""
     __tracebackhide__ = True
+    from pytest_msprobe.plugin import devices
+
     return devices.provide(request, request.config.stash[_SETTINGS])
 
 

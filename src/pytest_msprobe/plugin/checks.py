@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_msprobe import store
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.facts import Facts
@@ -127,7 +128,7 @@ class Checks:
         self._met |= together and team is not None
         rank = team.rank if team and team.size > 1 else settings.launched_as or None
         stem = topic if rank is None else f"{topic}-rank{rank}"
-        places = out / location.REPROS / stem, out / "kernels" / stem
+        places = out / store.REPROS / stem, out / "kernels" / stem
         context = Context(
             settings.root,
             *places,
@@ -242,8 +243,8 @@ class Checks:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self.settings.report_all:  # the folder is ours, not one that the user chose
                 (out / ".gitignore").write_text("*\n")
-            if (out / location.REPROS).is_dir():
-                (out / location.REPROS / location.REPRO_MARK).write_text(
+            if (out / store.REPROS).is_dir():
+                (out / store.REPROS / store.REPRO_MARK).write_text(
                     "pytest collects the repros in this folder only when asked by name.\n"
                 )
             path.write_text(json.dumps(document, allow_nan=False), encoding="utf-8")

@@ -25,7 +25,7 @@ def _marked(node: pytest.Item) -> Iterator[list[str]]:
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    if FIXTURE not in metafunc.fixturenames or next(_marked(metafunc.definition), None) is not None:
+    if next(_marked(metafunc.definition), None) is not None:
         return
     if all(definition.params is None for definition in metafunc._arg2fixturedefs.get(FIXTURE, ())):
         metafunc.parametrize(FIXTURE, settings.devices, indirect=True)

@@ -44,6 +44,7 @@ class Goldens:
         self._outcome["used"] += map(str, [single, *of_ranks])
         if (team := setup.team) and team.size > 1:
             path = location.of_rank(single, team.rank, team.size)
+            self._outcome["used"].append(str(path))
             recorded = any(other.name.endswith(f"of{team.size}{location.SUFFIX}") for other in of_ranks)
             if not settings.record and (self.single or (single.exists() and not recorded)):
                 return golden.judge(model, setup, single, baseline, strict=strict, single=True)

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.settings import Settings
-from pytest_msprobe.store.location import REPRO_MARK, REPROS
+from pytest_msprobe.store import REPRO_MARK, REPROS
 
 if TYPE_CHECKING:
     from pytest_msprobe.plugin.checks import Checks
@@ -117,6 +116,10 @@ class Lifecycle:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         self._spoiled |= not report.passed
+        if self._checks is None and report.passed:
+            return report
+        from pytest_msprobe.plugin import devices
+
         if call.when == "setup" and call.excinfo and self._seed is not None:
             self._tell_the_ranks(item, call.excinfo.value)
         if report.skipped and call.when == "setup" and devices.was_absent(item):

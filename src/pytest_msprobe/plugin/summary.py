@@ -1,4 +1,4 @@
-"""The end of the run. Under xdist only the controller does this, from what the reports carry."""
+"""The end of the run: unused goldens, and our section of the terminal."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_msprobe.plugin.lifecycle import Lifecycle
 from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
 from pytest_msprobe.store.location import show
 
 if TYPE_CHECKING:
@@ -21,54 +21,22 @@ _LISTED = 10
 
 
 class Summary:
-    def __init__(self, config: pytest.Config, settings: Settings, lifecycle: Lifecycle) -> None:
-        self._config, self._settings, self._lifecycle = config, settings, lifecycle
-        self._outcomes: list[tuple[str, dict[str, Any]]] = []
-        self._files: set[str] = set()
-        self._absent: set[str] = set()  # tests that skipped some device
-        self._finished = 0
-        self._partial: str | None = None
+    def __init__(
+        self, config: pytest.Config, settings: Settings, outcomes: list[tuple[str, dict[str, Any]]]
+    ) -> None:
+        self._config, self._settings, self._outcomes = config, settings, outcomes
         self._housekeeping: list[str] = []
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._files.add(report.nodeid.partition("::")[0])
-        self._finished += report.when == "teardown"
-        if absent := getattr(report, "msprobe_absent", None):
-            self._absent.add(absent)
-        elif not report.passed:
-            self._partial = self._partial or ("a test was skipped" if report.skipped else "a test failed")
-        if outcome := getattr(report, "msprobe", None):
-            self._outcomes.append((report.nodeid, outcome))
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self._partial = "a test file was skipped or could not be collected"
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
-        if error or getattr(node, "workeroutput", {}).get("msprobe_dropped_tests"):
-            self._partial = "a worker was lost" if error else "tests were deselected"
-
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+    def tidy(self, files: set[str], partial: str | None) -> None:
+        """List or delete the unused goldens, unless ``partial`` says why the run cannot tell."""
         settings = self._settings
-        if settings.launched_as or (not self._outcomes and not settings.prune):
-            return
-        from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
-
-        partial = narrowed_by(self._config) or self._partial
-        if not partial and self._absent - {outcome["ran"] for _, outcome in self._outcomes}:
-            partial = "a test found none of its devices"
-        if not partial and self._lifecycle.dropped_tests:
-            partial = "tests were deselected"
-        if not partial and (exitstatus != pytest.ExitCode.OK or self._finished < session.testscollected):
-            partial = "the run did not get through its tests"
-        if partial:
+        if partial := narrowed_by(self._config) or partial:
             self._housekeeping = (
                 [f"pruned nothing: this was a partial run ({partial})"] if settings.prune else []
             )
             return
         used = {Path(path) for _, outcome in self._outcomes for path in outcome["used"]}
-        unused = unused_goldens(self._config, settings, {settings.root / file for file in self._files}, used)
+        unused = unused_goldens(self._config, settings, {settings.root / file for file in files}, used)
         if settings.prune:
             self._housekeeping = self._prune(unused)
         elif unused:
@@ -136,7 +104,7 @@ class Summary:
         notes = [f"{test}: {note}" for test, outcome in self._outcomes for note in outcome["notes"]]
         return lines + (self._listing(f"{_count(len(notes), 'note')}:", notes) if notes else [])
 
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+    def write(self, terminalreporter: TerminalReporter) -> None:
         results, warnings = self._results(), self._warnings() + self._housekeeping
         if results or warnings:
             terminalreporter.section("msprobe")

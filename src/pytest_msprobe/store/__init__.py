@@ -1,1 +1,3 @@
-"""Golden files: where they live, and their format."""
+"""Golden files: where they live, and their format. This module loads in every pytest run."""
+
+REPROS, REPRO_MARK = "repros", ".msprobe-repros"

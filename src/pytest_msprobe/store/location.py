@@ -1,18 +1,16 @@
-"""Where goldens live. Standard library only: the plugin's summary uses it in every run."""
+"""Where goldens live."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
 
 SUFFIX = ".msprobe"
 FOLDER = "goldens"
-REPROS, REPRO_MARK = "repros", ".msprobe-repros"
 
 
 def file_stem(label: str, owner: str = "") -> str:
     """Short and safe on every disk. The hash keeps apart labels that differ in case or beyond ASCII."""
-    import hashlib
-
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", label.replace("::", "-")).strip("-")[:80].rstrip("-")
     digest = hashlib.sha256((owner + label).encode(errors="backslashreplace")).hexdigest()
     return f"{readable or 'check'}.{digest[:8]}"

@@ -11,12 +11,13 @@ from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import Aligner
-from pytest_msprobe.verdict.blame import CAUSE_OF, Blame
+from pytest_msprobe.verdict.blame import Blame
 from pytest_msprobe.verdict.chain import Chains
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.pair import Pair
+from pytest_msprobe.verdict.partners import Partners
 from pytest_msprobe.verdict.ranks import total_norm
 from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.result import Awaited, Finding, Row, Share, Verdict
@@ -37,11 +38,11 @@ class Judge:
         any_dtype: bool = False,
         rewritten: bool = False,
     ) -> None:
-        self._rewritten = rewritten  # its modules may be called on other pieces of the data
         self.actual, self.golden = actual, golden
         self.verdict = Verdict()
         self.ledger, self.aligner = Ledger(actual, golden, any_dtype), Aligner(golden)
         self.chains = Chains(self.ledger)
+        self._partners = Partners(actual, golden, self.ledger, self.aligner, self.chains, rewritten=rewritten)
         self._blame = Blame(self.ledger, self.chains)
         self.respelled: list[Op] = []  # other arguments, the same result
         self._rules = rules
@@ -55,7 +56,7 @@ class Judge:
         op = self.actual.ops[index]
         self.ledger.arrays = arrays or {}
         self.ledger.actual.note(index)
-        partner = self._pick(op)
+        partner = self._partners.pick(op)
         if partner is not None:
             self.aligner.pair(index, op, partner)
         if op.kind != "op":
@@ -80,77 +81,6 @@ class Judge:
             share = Share(given.error, norm, given.faulty or partner is None, given.diverged)
             self.verdict.shares[op.collective.key] = share
         self.ledger.arrays = {}
-
-    def _pick(self, op: Op) -> int | None:
-        """The golden op that took the same inputs. An op with none is judged further downstream."""
-        ledger, expected = self.ledger, self.aligner.expected(op)
-        if op.kind != "op":
-            return self._pick_record(op, expected)
-        lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).faulty or s.diverged}
-        fallback = None
-        for index in self.aligner.candidates(
-            op, (ledger.partner[v] for v in op.inputs.values() if v in ledger.partner)
-        ):
-            golden = self.golden.ops[index]
-            if golden.inputs.keys() != op.inputs.keys() or (lost and index != expected):
-                continue
-            changes, drift = ledger.changes(op, golden)
-            if changes and not lost and not self._same_result(op, golden, drift):
-                continue
-            pairs = [(v, golden.inputs[slot]) for slot, v in op.inputs.items() if v not in lost]
-            if index != expected:
-                if all(self.chains.pairs(*pair) for pair in pairs):
-                    return index
-                continue
-            differing = [pair for pair in pairs if not self.chains.pairs(*pair)]
-            if not differing:
-                return index
-            if all(self._from_outside(*pair) for pair in differing):
-                fallback = index
-        return fallback
-
-    def _pick_record(self, op: Op, expected: int | None) -> int | None:
-        """By name, unless names have shifted, as they do when a layer moves or joins a container."""
-
-        def agrees(index: int) -> bool:
-            theirs = self.golden.ops[index].outputs
-            return theirs.keys() == op.outputs.keys() and all(
-                self.chains.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
-            )
-
-        standings = [self.ledger.standing(value) for value in op.outputs.values()]
-        if op.kind in ("output", "save") or any(s.faulty for s in standings):
-            return expected
-        if op.kind != "module":
-            return next(filter(agrees, self.aligner.candidates(op, ())), expected)
-        if expected is None or agrees(expected):
-            return expected
-        shapes = [
-            [trace.values[value].shape for value in side.outputs.values()]
-            for trace, side in ((self.actual, op), (self.golden, self.golden.ops[expected]))
-        ]
-        if self._rewritten and shapes[0] != shapes[1]:
-            return None
-        # A value that is right but in another place fails further on, if the change matters.
-        moved = all(s.measured for s in standings) or self.golden.ops[expected].op != op.op
-        return None if moved else expected
-
-    def _from_outside(self, ours: int, theirs: int) -> bool:
-        origin = self.actual.values[ours].origin
-        fresh = not self.ledger.standing(ours).measured and theirs not in self.ledger.measured_golden
-        return fresh and origin in CAUSE_OF and origin == self.golden.values[theirs].origin
-
-    def _same_result(self, op: Op, golden: Op, drift: float) -> bool:
-        inherited = max(merge(map(self.ledger.standing, op.inputs.values())).error, drift)
-        for slot, value in op.outputs.items():
-            difference = (
-                self.ledger.difference(value, golden.outputs[slot]) if slot in golden.outputs else None
-            )
-            if difference is None or difference.error > limits.gate(
-                inherited, self.actual.values[value].dtype
-            ):
-                return False
-        return True
 
     def _unmatched(self, op: Op, slot: str) -> None:
         value = op.outputs[slot]
@@ -269,7 +199,7 @@ class Judge:
         """Measure an input that this pair of ops is the first to share."""
         ledger, op, value = self.ledger, self.actual.ops[index], self.actual.values[ours]
         standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
-        if difference is not None and self._from_outside(ours, theirs):
+        if difference is not None and self._partners.from_outside(ours, theirs):
             ruling, status = self.chains.assess(ours, theirs), "passed"
             if ruling.passed:
                 pass
