@@ -42,10 +42,10 @@ def pytest(*arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
-def run(work, jobs, *flags, suite="benchmarks/suite.py", **environment):
+def run(work, jobs, *flags, suite="benchmarks/suite.py", reports=True, **environment):
     results = work / "results.jsonl"
     results.write_text("")
-    places = f"--msprobe-dir={work / 'goldens'}", f"--msprobe-out={work / 'out'}"
+    places = [f"--msprobe-dir={work / 'goldens'}"] + [f"--msprobe-out={work / 'out'}"] * reports
     environment |= {"BENCHMARK_JOBS": json.dumps(jobs), "BENCHMARK_RESULTS": str(results)}
     done = pytest(suite, *places, *flags, **environment)
     if done.returncode:

@@ -27,11 +27,11 @@ from benchmarks.workloads import WORKLOADS, size
 from pytest_msprobe.store.golden import open_golden
 from pytest_msprobe.trace.records import numpy_dtype
 
-ROUNDS = {"distilgpt2": 7, "resnet50": 9, "tiny_llama": 31}
+ROUNDS = {"distilgpt2": 10, "resnet50": 14, "tiny_llama": 32}
 
 
 def suite(work, test, job, *flags, **environment):
-    return run(work, job, *flags, suite=f"benchmarks/speed_suite.py::{test}", **environment)
+    return run(work, job, *flags, suite=f"benchmarks/speed_suite.py::{test}", reports=False, **environment)
 
 
 def environment_of(release):

@@ -53,7 +53,7 @@ def size(folder):
 
 def under_msprobe(name, task, rounds, folder):
     model, step = build(name)
-    plain = [timed(model, step) for _ in range(2 + 2 * rounds)][2:]  # importing msprobe patches torch
+    plain = [timed(model, step) for _ in range(5 + 2 * rounds)][2:]  # importing msprobe patches torch
 
     from msprobe.pytorch import PrecisionDebugger
 
