@@ -147,7 +147,9 @@ class Ledger:
     def inherit(self, op: Op, *, paired: bool) -> None:
         """For outputs with nothing to be measured against."""
         inherited = merge(map(self.standing, op.inputs.values()))
-        for index in set(op.outputs.values()) - set(op.inputs.values()) - self._standings.keys():
+        for index in set(op.outputs.values()) - set(op.inputs.values()):
+            if index in self._standings:  # taking its keys from a set would go through all of them
+                continue
             eps = max(inherited.eps, eps_of(self.actual.trace.values[index].dtype))
             self._standings[index] = replace(inherited, eps=eps, unpaired=inherited.unpaired or not paired)
 
