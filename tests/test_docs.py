@@ -53,5 +53,6 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8")
         assert not anchor or anchor in [
-            title.lower().replace(" ", "-").replace("'", "") for title in re.findall(r"^#+ (.*)", text, re.M)
+            re.sub("[',]", "", title.lower().replace(" ", "-"))
+            for title in re.findall(r"^#+ (.*)", text, re.M)
         ]

@@ -1,5 +1,6 @@
 """The shadow check, with the CPU as both device and baseline."""
 
+import gc
 import sys
 from fnmatch import fnmatch
 
@@ -295,12 +296,15 @@ def test_mistakes(project, call, message):
     )
 
 
-def test_memory_does_not_grow(msprobe):
+def test_memory_does_not_grow(msprobe, request):
     """Dead tensors are forgotten in batches, so the low points are what counts."""
     model, x, blocks = MLP(), torch.randn(8, 32), []
+    gc.freeze()  # so that collecting is quick
+    request.addfinalizer(gc.unfreeze)
     with msprobe.shadow(model) as check:
         for _ in range(450):
             model(x).sum().backward()
+            gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert min(blocks[300:]) - min(blocks[150:300]) < check.report.coverage["calls"] / 3 / 2
 

@@ -21,7 +21,8 @@ class _Fuzzing(Shadowing):
 
     def _try(self, index: int, trial: Trial) -> None:
         super()._try(index, trial)
-        if self._tally.findings:
+        # What hooks and kernels written in Python call during the backward pass is not the op in question.
+        if self._tally.findings or "backward" in trial.op.scope.lane:
             return
         tried = 0
 

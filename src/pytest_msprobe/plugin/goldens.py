@@ -37,10 +37,10 @@ class Goldens:
         if per_device:
             if facts.device is None:
                 raise MsprobeError("per_device=True needs the test to take the msprobe_device fixture.")
-            self._outcome["used"] += map(str, folder.glob(f"{stem}.*{location.SUFFIX}"))
+            self._outcome["used"] += map(str, self._find(f"{stem}.*{location.SUFFIX}"))
             stem = f"{stem}.{facts.device.partition(':')[0]}"
         path = single = folder / (stem + location.SUFFIX)
-        of_ranks = sorted(folder.glob(f"{stem}.rank*of*{location.SUFFIX}"))
+        of_ranks = self._find(f"{stem}.rank*of*{location.SUFFIX}")
         self._outcome["used"] += map(str, [single, *of_ranks])
         if (team := setup.team) and team.size > 1:
             path = location.of_rank(single, team.rank, team.size)
@@ -53,6 +53,13 @@ class Goldens:
                 model, setup, path, self.staged.append if self._records(setup, per_device) else None
             )
         return golden.judge(model, setup, path, baseline, strict=strict, hint=_other_sizes(path, of_ranks))
+
+    def _find(self, pattern: str) -> list[Path]:
+        """A folder that cannot be listed is reported by whatever reads or writes the golden."""
+        try:
+            return sorted(self._folder.glob(pattern))
+        except OSError:
+            return []
 
     def _records(self, setup: Setup, per_device: bool) -> bool:
         facts = self._facts
@@ -68,7 +75,7 @@ class Goldens:
 
     def remove_leftovers(self, process: int) -> None:
         """What a rank had begun to record when it died."""
-        for file in self._folder.glob(f".*.{process}.partial"):
+        for file in self._find(f".*.{process}.partial"):
             file.unlink(missing_ok=True)
 
     def commit(self) -> None:
