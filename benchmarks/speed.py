@@ -27,7 +27,7 @@ from benchmarks.workloads import WORKLOADS, size
 from pytest_msprobe.store.golden import open_golden
 from pytest_msprobe.trace.records import numpy_dtype
 
-ROUNDS = {"distilgpt2": 10, "resnet50": 14, "tiny_llama": 32}
+ROUNDS = {"distilgpt2": 16, "resnet50": 14, "tiny_llama": 32}
 
 
 def suite(work, test, job, *flags, **environment):
