@@ -142,6 +142,25 @@ def test_read_only_folder(project):
     assert project.goldens() == first
 
 
+def test_another_process_removes_the_empty_folder(project):
+    project.write("""
+        from pathlib import Path
+
+        def test(msprobe, monkeypatch):
+            make = Path.mkdir
+
+            def make_and_lose(folder, *args, **kwargs):
+                monkeypatch.undo()
+                make(folder, *args, **kwargs)
+                folder.rmdir()
+
+            monkeypatch.setattr(Path, "mkdir", make_and_lose)
+            with msprobe.golden():
+                torch.ones(3).exp()
+    """).record()
+    assert len(project.goldens()) == 1
+
+
 def rewritten(change):
     def damage(path):
         with zipfile.ZipFile(path) as archive:

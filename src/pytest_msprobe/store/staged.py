@@ -12,6 +12,8 @@ from pathlib import Path
 
 from pytest_msprobe.errors import MsprobeError
 
+_RETRIES = 8
+
 
 @dataclass(frozen=True)
 class Staged:
@@ -23,10 +25,17 @@ class Staged:
     def beside(cls, path: Path, shown: str) -> Staged:
         staged = cls(path, shown, path.with_name(f".{path.name}.{os.getpid()}.partial"))
         with staged.writing():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for leftover in path.parent.glob(f".{path.name}.*.partial"):  # from a run that was killed
-                leftover.unlink(missing_ok=True)
-        return staged
+            for _ in range(_RETRIES):  # another rank or worker may remove the folder while it is empty
+                with suppress(FileNotFoundError, FileExistsError):
+                    return staged._create()
+            return staged._create()
+
+    def _create(self) -> Staged:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        for leftover in self.path.parent.glob(f".{self.path.name}.*.partial"):  # from a run that was killed
+            leftover.unlink(missing_ok=True)
+        self.file.touch()
+        return self
 
     @contextmanager
     def writing(self) -> Iterator[None]:
