@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 from fixtures import parallel
-from fixtures.parallel import WAYS
+
+FSDP_RUNS = hasattr(torch.cpu.Stream, "record_event")
+WAYS = [way for way in parallel.WAYS if FSDP_RUNS or way != "fsdp"]
+needs_fsdp = pytest.mark.skipif(not FSDP_RUNS, reason="FSDP2 does not run on the CPU in this torch")
 
 SPAWNED = """
     import torch.distributed as dist
@@ -59,7 +62,7 @@ def collectives(report):
         ("manual", 2, {"all_reduce"}),
         ("ddp", 4, {"all_reduce"}),
         ("ddp_views", 2, {"all_reduce"}),
-        ("fsdp", 2, {"all_gather", "reduce_scatter"}),
+        pytest.param("fsdp", 2, {"all_gather", "reduce_scatter"}, marks=needs_fsdp),
         ("tensor", 2, {"redistribute", "from_local"}),
     ],
 )
@@ -123,7 +126,9 @@ def test_all_reduce_missing_on_one_rank_hangs_nobody(project):
 
 
 @pytest.mark.parametrize(
-    ("way", "size"), [("manual", 2), ("ddp", 2), ("fsdp", 4), ("tensor", 2), ("both", 4)]
+    ("way", "size"),
+    [("manual", 2), ("ddp", 2), ("tensor", 2)]
+    + [pytest.param(way, 4, marks=needs_fsdp) for way in ("fsdp", "both")],
 )
 def test_against_a_single_process(project, way, size):
     fault = "on_rank(1, scaled(aten.gelu_backward.default, 1.2))"
@@ -178,7 +183,11 @@ def test_against_a_single_process_in_bfloat16(project):
             "with msprobe.golden(m := Net()): dist.all_reduce(m(torch.ones(24)).detach())",
             "*no backward pass*",
         ),
-        ("train(msprobe, 'fsdp', ranks=0)", "*ranks= must name every rank that has a shard*"),
+        pytest.param(
+            "train(msprobe, 'fsdp', ranks=0)",
+            "*ranks= must name every rank that has a shard*",
+            marks=needs_fsdp,
+        ),
     ],
     ids=["filter", "forward", "shards"],
 )
@@ -264,6 +273,7 @@ def test_chosen_ranks(project):
     assert "a rank that is not watched: 0, 3" in report["text"]
 
 
+@needs_fsdp
 def test_shadow_across_ranks(project):
     body = """
         from fixtures.parallel import spread
@@ -289,7 +299,7 @@ def test_watching_changes_no_bit(project):
 
         def test(msprobe):
             same = msprobe.spawn(lambda msprobe: [_both_ways(msprobe, way) for way in {WAYS}])
-            assert same == [[True] * 5] * 2
+            assert same == [[True] * {len(WAYS)}] * 2
     """).record()
 
 
@@ -404,7 +414,7 @@ def test_under_torchrun(project):
     assert "4 failed, 1 passed" in printed
     assert "NumericalMismatch: gelu (forward) is the first to give NaN" in printed
     assert "rank         1 of 2" in printed
-    assert "rank 1 raised AssertionError: bad batch" in printed or sys.version_info < (3, 11)
+    assert "rank 1 raised AssertionError: bad batch" in printed
     assert "no verdict: rank 1 raised AssertionError: no data" in printed
     assert "rank 1 has died" in printed
     assert not dist.is_initialized()

@@ -144,8 +144,8 @@ class Check:
 
     def _abandon(self, error: BaseException) -> None:
         together, self._together = self._together, None
-        if together and (others := together.abandon(error)) and hasattr(error, "add_note"):
-            error.add_note(f"pytest-msprobe: {others}")
+        if together and (others := together.abandon(error)):
+            getattr(error, "add_note", print)(f"pytest-msprobe: {others}")  # Python 3.10 has no notes
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None

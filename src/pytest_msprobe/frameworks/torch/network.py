@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_msprobe.frameworks.torch import arguments, private
+from pytest_msprobe.frameworks.torch import arguments, callers, private
 
 # The operator, the name that torch.distributed gives it, and the positions of what it reads and writes.
 _OPERATORS = {
@@ -157,8 +157,8 @@ class Network:
         except (KeyError, ValueError):  # a group that was made without torch.distributed
             ranks = tuple(range(self.size))
         found: dict[str, Any] = {}
-        if "reduce_op" in given:
-            found["op"] = _REDUCTIONS[min(given["reduce_op"].op(), len(_REDUCTIONS) - 1)]
+        if "reduce_op" in given and (kind := _reduction(given["reduce_op"])) is not None:
+            found["op"] = _REDUCTIONS[min(kind, len(_REDUCTIONS) - 1)]
         for key in given.keys() & {"root_rank", "src", "dst"}:
             found[key.removesuffix("_rank")] = ranks[given[key]]
         if name in ("send", "recv"):
@@ -174,6 +174,14 @@ class Network:
         return Launch(
             name, ranks, channel, {"group": list(ranks), **dict(sorted(found.items()))}, reads, writes
         )
+
+
+def _reduction(boxed: Any) -> int | None:
+    """In older torch the boxed one does not say, and only a call through torch.distributed can."""
+    if hasattr(boxed, "op"):
+        return int(boxed.op())
+    asked: Any = frame.f_locals.get("op") if (frame := callers.python_api_frame()) else None
+    return getattr(getattr(asked, "op", asked), "value", None)  # a ReduceOp, or a member of its enum
 
 
 def _tensors(value: Any, slot: str) -> dict[str, torch.Tensor]:
