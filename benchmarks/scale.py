@@ -5,13 +5,12 @@ python benchmarks/scale.py [memory] [ops] [--sizes 10000 100000 1000000]
 
 import argparse
 import sys
-import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks.detection import OTHER_KERNELS
-from benchmarks.speed import suite
+from benchmarks.speed import run_parts, suite
 from benchmarks.workloads import LARGER
 
 # Otherwise glibc keeps freed tensors, and the peak of one and the same program varies by a tenth.
@@ -51,14 +50,9 @@ def ops(work, options):
 
 
 def main():
-    parts = {"memory": memory, "ops": ops}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="memory|ops", default=list(parts))
     parser.add_argument("--sizes", nargs="*", type=int, default=[10_000, 100_000, 1_000_000])
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as work:
-        for part in options.parts:
-            parts[part](Path(work), options)
+    run_parts(parser, memory, ops)
 
 
 if __name__ == "__main__":

@@ -143,16 +143,21 @@ def startup(work, options):
     )
 
 
-def main():
-    parts = {"speed": speed, "tensors": tensors, "startup": startup}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="speed|tensors|startup", default=list(parts))
-    parser.add_argument("--only", default="*", help="a glob over the workloads")
-    parser.add_argument("--releases", nargs="*", default=["26.2.0", "8.2.1"], help="of mindstudio-probe")
+def run_parts(parser, *parts):
+    """Those that the command line names, or else all."""
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("parts", nargs="*", metavar="|".join(named), default=list(named))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         for part in options.parts:
-            parts[part](Path(work), options)
+            named[part](Path(work), options)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="*", help="a glob over the workloads")
+    parser.add_argument("--releases", nargs="*", default=["26.2.0", "8.2.1"], help="of mindstudio-probe")
+    run_parts(parser, speed, tensors, startup)
 
 
 if __name__ == "__main__":

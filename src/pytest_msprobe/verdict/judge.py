@@ -42,7 +42,7 @@ class Judge:
         self.verdict = Verdict()
         self.ledger, self.aligner = Ledger(actual, golden, any_dtype), Aligner(golden)
         self.chains = Chains(self.ledger)
-        self._partners = Partners(actual, golden, self.ledger, self.aligner, self.chains, rewritten=rewritten)
+        self._partners = Partners(self.ledger, self.aligner, self.chains, rewritten=rewritten)
         self._blame = Blame(self.ledger, self.chains)
         self.respelled: list[Op] = []  # other arguments, the same result
         self._rules = rules

@@ -1,6 +1,6 @@
 """Choose, among the golden's ops that could be an op's partner, the one that took the same inputs."""
 
-from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.trace.records import Op
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import Aligner
 from pytest_msprobe.verdict.blame import CAUSE_OF
@@ -9,17 +9,8 @@ from pytest_msprobe.verdict.ledger import Ledger, merge
 
 
 class Partners:
-    def __init__(
-        self,
-        actual: Trace,
-        golden: Trace,
-        ledger: Ledger,
-        aligner: Aligner,
-        chains: Chains,
-        *,
-        rewritten: bool,
-    ) -> None:
-        self._actual, self._golden = actual, golden
+    def __init__(self, ledger: Ledger, aligner: Aligner, chains: Chains, *, rewritten: bool) -> None:
+        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
         self._ledger, self._aligner, self._chains = ledger, aligner, chains
         self._rewritten = rewritten  # its modules may be called on other pieces of the data
 
