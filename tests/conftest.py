@@ -1,5 +1,5 @@
 import importlib
-import pkgutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -13,8 +13,10 @@ settings.load_profile("quick")
 # Loaded here, they are shared by the tests and by the runs that pytester makes in this process.
 for name in ["fixtures.small", "torch._dynamo", "pandas", "ml_dtypes", "safetensors.torch"]:
     importlib.import_module(name)
-for module in pkgutil.walk_packages(pytest_msprobe.__path__, "pytest_msprobe."):
-    importlib.import_module(module.name)
+source = Path(pytest_msprobe.__file__).parent
+for file in sorted(source.rglob("*.py")):
+    if "mindspore" not in (parts := file.relative_to(source.parent).with_suffix("").parts):
+        importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
 @pytest.fixture(scope="session")

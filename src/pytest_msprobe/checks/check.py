@@ -14,7 +14,7 @@ from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.team import Team
 from pytest_msprobe.checks.together import Together
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
-from pytest_msprobe.frameworks.protocol import CustomOp, Offer, Recorder, Sink, Surroundings
+from pytest_msprobe.frameworks.protocol import CustomOp, Framework, Offer, Recorder, Sink, Surroundings
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
@@ -78,8 +78,14 @@ def _fewer_collections() -> Iterator[None]:
 class Check:
     """``begin`` makes the run; what it puts on the stack lasts until the run is concluded."""
 
-    def __init__(self, model: object, setup: Setup, begin: Callable[[ExitStack], Run]) -> None:
-        self._model, self._setup, self._begin = model, setup, begin
+    def __init__(
+        self,
+        model: object,
+        setup: Setup,
+        begin: Callable[[ExitStack], Run],
+        framework: Framework | None = None,
+    ) -> None:
+        self._model, self._setup, self._begin, self._framework = model, setup, begin, framework
         self._resources = ExitStack()
         self._running: tuple[Run, Recorder] | None = None
         self._report: Report | None = None
@@ -100,7 +106,9 @@ class Check:
     def step(self) -> None:
         """End a training step: record the parameters and buffers that it changed, and count anew."""
         __tracebackhide__ = True
-        self.recorder("step").step()
+        self.recorder("step").end_step()
+        assert self._running is not None
+        self._running[0].builder.next_step()
 
     def save(self, value: object, name: str) -> None:
         """Check a tensor, array, number or nest of them under a name of your own, with its gradient."""
@@ -130,7 +138,7 @@ class Check:
         return self
 
     def _start(self) -> None:
-        framework, setup = frameworks.require(), self._setup
+        framework, setup = self._framework or frameworks.require(self._model), self._setup
         team, context = setup.team, setup.context
         if team is not None and team.size > 1:
             self._together = Together(team, context.topic, setup.options)

@@ -6,7 +6,7 @@ import random
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,13 @@ from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.golden import Judging, Recording
 from pytest_msprobe.checks.shadow import Shadowing
-from pytest_msprobe.frameworks.protocol import Baseline, Offer, Side
+from pytest_msprobe.checks.weights import paired
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.protocol import Baseline, Framework, Offer, Side
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
+from pytest_msprobe.verdict.port.dialects import is_statistic
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class _Comparing:
             strict=False,
             any_dtype=across,
             rewritten=comparison.reference is not None,
+            renaming=comparison.renaming,
         )
         self.builder = self._judging.builder
         apart = replace(setup, context=setup.context.with_suffix("-op"))
@@ -61,9 +65,12 @@ class _Comparing:
         if self._shadowing is not None:
             self._shadowing.receive(index, offer, arrays)
 
+    @property
+    def has_fault(self) -> bool:
+        return self._judging.has_fault
+
     def conclude(self) -> Report:
         comparison, report = self._comparison, self._judging.conclude()
-        comparison.renaming.require_targets(self.builder.trace)
         other = "the baseline" if comparison.reference is None else "the reference"
         for finding in report.verdict.findings:
             finding.detail = finding.detail.replace("the golden", other)
@@ -95,36 +102,87 @@ def _merge(report: Report, shadowed: Report) -> None:
     verdict.coverage = shadowed.verdict.coverage
 
 
-def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
-    __tracebackhide__ = True
-    setup = replace(setup, options=replace(setup.options, summaries="host"))  # ops are redone there anyway
-    framework, traces = frameworks.require(), list[Trace]()
-    tensors: dict[str, Array] = {}
+class _Side:
+    """A copy of a model, ready to run on one side."""
 
-    def run(model: Callable[..., Any], side: Side, own: Setup, begin: Callable[[Any], Any]) -> Report:
+    def __init__(
+        self, comparison: Comparison, model: Callable[..., Any], side: Side, owners: Sequence[Framework]
+    ) -> None:
+        """``owners`` has its framework, and then the other side's."""
+        self.framework, self._device = owners[0], side.device
+        args, kwargs = comparison.args, comparison.kwargs
+        with self.framework.on(side.device):
+            if type(owners[0]) is not type(owners[1]):
+                args, kwargs = nests.rebuild(
+                    (list(args), dict(kwargs)), "", partial(_carried, owners[0], owners[1])
+                )
+            self.model, self._step = self.framework.prepare(model, args, kwargs, side, comparison.backward)
+
+    def run(self, setup: Setup, run: Recording | _Comparing) -> Report:
         __tracebackhide__ = True
-        watched, step = framework.prepare(
-            model, comparison.args, comparison.kwargs, side, comparison.backward
-        )
-        states = random.getstate(), np.random.get_state()
+        framework, states = self.framework, (random.getstate(), np.random.get_state())
         try:
-            with framework.seeded() as seed, Check(watched, own, begin) as check:
+            with framework.on(self._device), framework.seeded() as seed:
                 seed(setup.context.seed)
-                step()
+                with Check(self.model, setup, lambda _: run, framework) as check:
+                    self._step_or_stumble(check, run)
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
         return check.report
+
+    def _step_or_stumble(self, check: Check, run: Recording | _Comparing) -> None:
+        """A layer of the wrong size makes a later one raise, and it is the first that the user needs."""
+        __tracebackhide__ = True
+        try:
+            self._step()
+        except Exception:
+            check.recorder("compare").end_step()
+            if not (isinstance(run, _Comparing) and run.has_fault):
+                raise
+
+
+def _carried(own: Framework, other: Framework, _: str, leaf: object) -> object:
+    array = leaf if isinstance(leaf, np.ndarray) else other.array(leaf)
+    return leaf if array is None else own.tensor(array)
+
+
+def _make_alike(port: _Side, reference: _Side, renaming: Renaming) -> str:
+    """Returns a note, if it has one. torch's modules start in training mode, and MindSpore's cells do not."""
+    ours, theirs = (side.framework.weights(side.model) for side in (port, reference))
+    port.framework.load(port.model, paired(ours, theirs, renaming))
+    mode = reference.framework.training(reference.model)
+    if mode is None or port.framework.training(port.model, mode) in (mode, None):
+        return ""
+    matters = any(is_statistic(weight.names[0]) for weight in theirs)
+    return f"the port was run in {'training' if mode else 'inference'} mode, as its reference is" * matters
+
+
+def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
+    __tracebackhide__ = True
+    setup = replace(setup, options=replace(setup.options, summaries="host"))  # ops are redone there anyway
+    model, given = comparison.model, (comparison.args, comparison.kwargs)
+    first = model if comparison.reference is None else comparison.reference
+    owners = frameworks.require(model, *given), frameworks.require(first, model, *given)
+    theirs = _Side(comparison, first, comparison.baseline, owners[::-1])
+    port = (
+        _Side(comparison, model, comparison.target, owners)
+        if type(owners[0]) is not type(owners[1])
+        else None
+    )
+    note = port and _make_alike(port, theirs, comparison.renaming)
+    traces, tensors = list[Trace](), dict[str, Array]()
 
     def keep(digest: str, flat: Array) -> None:
         if digest not in tensors:
             tensors[digest] = flat.copy()
 
     silent = replace(setup, on_report=lambda _: None, options=replace(setup.options, kernel_dump=()))
-    first = comparison.model if comparison.reference is None else comparison.reference
-    run(first, comparison.baseline, silent, lambda _: Recording(silent, "", keep, traces.append))
-    other = comparison.renaming.applied(traces.pop())
+    theirs.run(silent, Recording(silent, "", keep, traces.append))
+    del theirs  # the two copies need not be in memory together
+    other = traces.pop()
     other.tensor = lambda summary, _: tensors.get(summary.digest)
-    return run(
-        comparison.model, comparison.target, setup, lambda _: _Comparing(other, comparison, setup, baseline)
-    )
+    comparing = _Comparing(other, comparison, setup, baseline)
+    if note:
+        comparing.builder.note(note)
+    return (port or _Side(comparison, model, comparison.target, owners)).run(setup, comparing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.shadow import Shadowing, passing_builder
 from pytest_msprobe.checks.trial import Attempt, Trial
@@ -55,6 +56,7 @@ def fuzz(
     examples: int,
 ) -> Report:
     __tracebackhide__ = True
-    with Check(None, setup, lambda _: _Fuzzing(setup, baseline, examples)) as check:
+    framework = frameworks.require(args, kwargs, op)
+    with Check(None, setup, lambda _: _Fuzzing(setup, baseline, examples), framework) as check:
         check.recorder("fuzz").call(op, args, kwargs)
     return check.report

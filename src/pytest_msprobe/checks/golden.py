@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +22,14 @@ from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.ends import boundaries_only
 from pytest_msprobe.trace.pieces import Piece
 from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.verdict import micro_batches
 from pytest_msprobe.verdict.closing import close
 from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.lockstep import Lockstep
+from pytest_msprobe.verdict.port.dialects import framework_of
+from pytest_msprobe.verdict.port.judge import PortJudge
 from pytest_msprobe.verdict.result import Row, Verdict
 from pytest_msprobe.verdict.whole import WholeJudge
 
@@ -99,7 +102,9 @@ class Judging(_Run):
         strict: bool,
         any_dtype: bool = False,
         rewritten: bool = False,
+        renaming: Renaming | None = None,
     ) -> None:
+        golden = renaming.applied(golden) if renaming else golden
         super().__init__(Builder(setup.options, golden), setup, shown)
         for key, now in setup.options.recorded().items():
             if (then := golden.options.get(key)) != now:
@@ -109,10 +114,24 @@ class Judging(_Run):
                 )
         self._golden, self._strict = golden, strict
         self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
-        self._new_judge = partial(
-            Judge, self._trace, golden, setup.rules, any_dtype=any_dtype, rewritten=rewritten
-        )
+        self._any_dtype, self._rewritten = any_dtype, rewritten
+        self._renaming = renaming
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
+
+    def _new_judge(self) -> Judge:
+        traces, options = (self._trace, self._golden), self.builder.options
+        if set(map(framework_of, traces)) != {"torch", "mindspore"} or not self._trace.ops:
+            return Judge(*traces, self._rules, any_dtype=self._any_dtype, rewritten=self._rewritten)
+        if self._strict or options.level == "kernel" or options.store not in ("fingerprint", "tensor"):
+            raise MsprobeError(
+                "The two frameworks have other kernels and round otherwise. To check one against the other, "
+                "leave out strict=, level='kernel', and the stores 'checksum' and 'structure'."
+            )
+        return PortJudge(*traces, self._rules, any_dtype=self._any_dtype)
+
+    @property
+    def has_fault(self) -> bool:
+        return self._lockstep is None and bool(self._judge.verdict.findings)
 
     @cached_property
     def _judge(self) -> Judge:
@@ -132,7 +151,8 @@ class Judging(_Run):
 
     def _close(self) -> Verdict:
         with np.errstate(all="ignore"):
-            verdict = close(self._judge, strict=self._strict)
+            judge = self._judge
+            verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=self._strict)
             self._reproducer.follow(verdict.findings)
         return verdict
 
@@ -142,6 +162,8 @@ class Judging(_Run):
             verdict = Verdict.deferred(agreed.compared, lambda: self._close().rows)
         else:
             verdict = self._close()
+        if self._renaming:
+            self._renaming.require_targets(self._trace)
         verdict.notes += self.builder.notes
         micro_batches.locate(verdict.findings, self._trace)
         return self._report(verdict, self._reproducer.outcome(verdict.findings))
@@ -223,6 +245,7 @@ def judge(
     strict: bool,
     single: bool = False,
     hint: str = "",
+    renaming: Renaming | None = None,
 ) -> Check:
     """``single`` means that the golden is that of one process, and this is one of several."""
 
@@ -234,6 +257,8 @@ def judge(
                 "every golden again with --msprobe-golden."
             )
         golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
-        return (_JudgingAgainstOne if single else Judging)(golden, setup, shown, baseline, strict=strict)
+        if single:
+            return _JudgingAgainstOne(golden, setup, shown, baseline, strict=strict)
+        return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
     return Check(model, setup, begin)

@@ -9,7 +9,6 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Setup
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.frameworks.protocol import Baseline, Call
@@ -65,13 +64,13 @@ class Reproducer:
             return "no kernel is at fault"
         if finding.witness is None:
             return "this call cannot be run on its own"
-        folder, call, aside = self._context.repro, cast(Call, finding.witness), frameworks.require().aside
+        folder, call = self._context.repro, cast(Call, finding.witness)
         try:
             shutil.rmtree(folder, ignore_errors=True)
             case = call.case(finding.slot, self._context.root, self._baseline)
             file = write_repro(folder, finding.op, case, self._expectation(finding, case))
-            if aside(lambda: try_repro(file)):
-                aside(lambda: self._add_variants(finding, call, case))
+            if call.aside(lambda: try_repro(file)):
+                call.aside(lambda: self._add_variants(finding, call, case))
                 return ""
             problem = "the op passes when it is run on its own, so the fault depends on what is around it"
         except NoRepro as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.trial import Attempt, Trial
@@ -24,7 +23,6 @@ class Shadowing:
     def __init__(self, builder: Builder, setup: Setup, baseline: Baseline) -> None:
         self.builder, self._setup, self._baseline = builder, setup, baseline
         self._tally, self._reproducer = Tally(), Reproducer(builder.trace, setup, baseline)
-        self._aside = frameworks.require().aside
         self._seen: set[str] = set()
         self._weak: dict[str, None] = {}
 
@@ -38,7 +36,7 @@ class Shadowing:
             if (call := offer and offer()) is None:
                 raise NotRedone("it cannot be run again on its own")
             trial = Trial(op, trace, call, self._baseline, self._setup.rules)
-            self._aside(lambda: self._try(index, trial))
+            call.aside(lambda: self._try(index, trial))
         except NotRedone as reason:
             values = {slot: trace.values[value] for slot, value in op.outputs.items()}
             self._tally.add(index, op, values, dict.fromkeys(values, Outcome(None, str(reason))))

@@ -3,11 +3,15 @@
 import functools
 import importlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from typing import cast
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.both import OWNERS, Both, owner_of
+from pytest_msprobe.frameworks.patches import after_import
 from pytest_msprobe.frameworks.protocol import Framework
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -15,21 +19,53 @@ _CANN_LIBRARIES = ("libhccl", "libascend", "libacl", "libge_", "libgraph")
 
 
 def installed() -> list[Framework]:
-    if find_spec("torch") is None:
-        return []
-    if problem := _load_torch():
-        raise MsprobeError(problem)
-    from pytest_msprobe.frameworks.torch import Torch
+    """MindSpore takes seconds to import, so beside torch it counts only once someone has imported it."""
+    found: list[Framework] = []
+    if find_spec("torch") is not None:
+        if problem := _load_torch():
+            raise MsprobeError(problem)
+        from pytest_msprobe.frameworks.torch import Torch
 
-    return [Torch()]
+        found.append(Torch())
+    if sys.modules.get("mindspore") or (not found and find_spec("mindspore") is not None):
+        from pytest_msprobe.frameworks.mindspore import MindSpore
+
+        found.append(MindSpore())
+    return found
 
 
-def require() -> Framework:
-    for framework in installed():
-        return framework
-    raise MsprobeError(
-        "No framework is installed. Install torch 2.6 or later, or this package's torch extra."
-    )
+def require(*subjects: object) -> Framework:
+    """That of the first model, tensor or function that has one; or else all of them as one."""
+    if not (found := installed()):
+        raise MsprobeError(
+            "No framework is installed. Install torch 2.6 or later or MindSpore 2.10, as this package's "
+            "torch and mindspore extras do."
+        )
+    if len(found) == 1:
+        return found[0]
+    owner = next(filter(None, map(owner_of, subjects)), None)
+    return found[OWNERS.index(owner)] if owner else cast(Framework, Both(*found))
+
+
+@contextmanager
+def seeded() -> Iterator[Callable[[int], None]]:
+    """Yields a function that seeds every framework, even a MindSpore that is imported afterwards."""
+    with ExitStack() as stack:
+        seeders, latest = [stack.enter_context(f.seeded()) for f in installed()], list[int]()
+
+        def catch_up() -> None:
+            seeders.append(stack.enter_context(installed()[-1].seeded()))
+            for number in latest:
+                seeders[-1](number)
+
+        def seed(number: int) -> None:
+            latest[:] = [number]
+            for seeder in seeders:
+                seeder(number)
+
+        if "mindspore" not in sys.modules:
+            stack.enter_context(after_import("mindspore", catch_up))
+        yield seed
 
 
 @functools.cache  # torch cannot be imported again after a failure

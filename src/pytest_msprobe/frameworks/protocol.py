@@ -36,7 +36,17 @@ class Side:
         return f"{self.device} in {self.dtype}" if self.dtype else self.device
 
 
+@dataclass(frozen=True)
+class Weight:
+    names: tuple[str, ...]  # several, if it is tied
+    array: Array
+    learned: bool  # a parameter; and not a buffer, which the other framework may keep elsewhere
+
+
 class Call(Witness, Protocol):
+    def aside(self, work: Callable[[], T]) -> T:
+        """Run out of sight of every recorder, and without a trace in the test's own state."""
+
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         """The call as source code that ends with the output ``slot``. Raises NoRepro."""
 
@@ -111,7 +121,7 @@ class Recorder(Protocol):
     def finish(self) -> None:
         """Record how the run left its state, and raise whatever went wrong while watching."""
 
-    def step(self) -> None: ...
+    def end_step(self) -> None: ...
 
     def save(self, value: object, name: str) -> None: ...
 
@@ -154,5 +164,21 @@ class Framework(Protocol):
     def name_of(self, op: object) -> str:
         """What reports call the op."""
 
-    def aside(self, work: Callable[[], T]) -> T:
-        """Run out of sight of every recorder, and without a trace in the test's own state."""
+    def current(self) -> str | None:
+        """The device that ops run on, in a framework whose tensors do not choose that."""
+
+    def on(self, device: str) -> AbstractContextManager[None]:
+        """Make it the current one."""
+
+    def array(self, value: object) -> Array | None:
+        """None if it is not one of this framework's tensors."""
+
+    def tensor(self, array: Array) -> object: ...
+
+    def weights(self, model: object) -> list[Weight]:
+        """Of a model that ``prepare`` has made."""
+
+    def load(self, model: object, arrays: Mapping[str, Array]) -> None: ...
+
+    def training(self, model: object, mode: bool | None = None) -> bool | None:
+        """Whether it was in training mode, before ``mode`` was set. None if it has no modules."""

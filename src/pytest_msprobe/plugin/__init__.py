@@ -44,6 +44,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARKER}(**rule): a tolerance rule for this test's msprobe checks")
     config.stash[_SETTINGS] = settings = load_settings(config)
+    if settings.project.mindspore_dump:
+        from pytest_msprobe.frameworks import dump_settings
+
+        dump_settings.arm(settings.project.mindspore_dump, settings.out_dir / "exceptions")
     config.stash[_LIFECYCLE] = lifecycle = Lifecycle(settings)
     config.pluginmanager.register(lifecycle, "msprobe-lifecycle")
     if not hasattr(config, "workerinput"):

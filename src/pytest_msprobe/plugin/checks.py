@@ -25,7 +25,7 @@ from pytest_msprobe.verdict.rules import RuleBook, parse_rules
 if TYPE_CHECKING:
     from pytest_msprobe.checks.check import Check, Setup
     from pytest_msprobe.checks.team import Team
-    from pytest_msprobe.frameworks.protocol import CustomOp
+    from pytest_msprobe.frameworks.protocol import CustomOp, Framework
     from pytest_msprobe.report.model import Report
 
 _LISTS = ("used", "written", "kept", "checks", "notes")
@@ -109,7 +109,7 @@ class Checks:
             raise MsprobeError(
                 "register_reference(op, reference) takes an op or its name, and then a function."
             )
-        self.references[op if isinstance(op, str) else frameworks.require().name_of(op)] = reference
+        self.references[op if isinstance(op, str) else frameworks.require(op).name_of(op)] = reference
 
     def setup(self, options: Options, tolerance: object, suffix: str, *, together: bool = False) -> Setup:
         """``together`` makes it one check across the ranks, if there are any."""
@@ -163,9 +163,9 @@ class Checks:
             )
         return f"{prefix}::={name}"
 
-    def require_device(self, name: str) -> None:
+    def require_device(self, name: str, framework: Framework | None = None) -> None:
         __tracebackhide__ = True
-        devices.require(name, self.settings)
+        devices.require(name, self.settings, framework)
 
     def keep_open(self, check: Check) -> None:
         __tracebackhide__ = True

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.plugin.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.protocol import Framework
 
 FIXTURE = "msprobe_device"
 _ABSENT = pytest.StashKey[bool]()
@@ -33,6 +38,8 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
 
 def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
     __tracebackhide__ = True
+    from pytest_msprobe import frameworks
+
     name = str(getattr(request, "param", settings.devices[0]))
     request.node.stash[_ABSENT] = True
     try:
@@ -40,15 +47,18 @@ def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
     except MsprobeError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     request.node.stash[_ABSENT] = False
+    chosen = ExitStack()
+    request.addfinalizer(chosen.close)
+    chosen.enter_context(frameworks.require().on(name))
     return name
 
 
-def require(name: str, settings: Settings) -> None:
+def require(name: str, settings: Settings, framework: Framework | None = None) -> None:
     """Skip the test if the device is absent. That would hide a mistake if it was asked for, or misspelt."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
 
-    framework = frameworks.require()
+    framework = framework or frameworks.require()
     if (reason := framework.unavailable(name)) is None:
         return
     if name in settings.named_devices or name.partition(":")[0] in settings.named_devices:

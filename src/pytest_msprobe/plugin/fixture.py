@@ -12,7 +12,7 @@ from pytest_msprobe.trace.options import Options, flag
 
 if TYPE_CHECKING:
     from pytest_msprobe.checks.check import Check
-    from pytest_msprobe.frameworks.protocol import Baseline, Side
+    from pytest_msprobe.frameworks.protocol import Baseline, Framework, Side
     from pytest_msprobe.report.model import Report
 
 Model = TypeVar("Model")
@@ -37,24 +37,37 @@ class Msprobe:
         tolerance: object = None,
         strict: bool = False,
         per_device: bool = False,
+        mapping: Mapping[str, str] | None = None,
         **capture: Any,
     ) -> Check:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
 
-        ``model`` is a module, a list or dict of modules, or nothing for plain functions. ``capture`` takes
-        level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks, tensors,
-        kernel_dump, dropout, deterministic and summaries.
+        ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
+        takes level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks,
+        tensors, kernel_dump, dropout, deterministic and summaries.
         """
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline
+        from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
         with _Briefly():
-            options, suffix = Options.parse(capture, ("strict", "per_device")), checks.suffix("golden", name)
+            options, suffix = (
+                Options.parse(capture, ("strict", "per_device", "mapping")),
+                checks.suffix("golden", name),
+            )
             setup = checks.setup(options, tolerance, suffix, together=True)
             strict, per_device = flag("strict", strict), flag("per_device", per_device)
             baseline = Baseline(references=checks.references)
-            check = checks.goldens.check(model, setup, suffix, baseline, strict=strict, per_device=per_device)
+            check = checks.goldens.check(
+                model,
+                setup,
+                suffix,
+                baseline,
+                strict=strict,
+                per_device=per_device,
+                renaming=Renaming(mapping),
+            )
             return checks.track(check)
 
     def wrap(self, model: Model, **options: Any) -> Model:
@@ -89,7 +102,7 @@ class Msprobe:
         args: object = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
-        target: object,
+        target: object = None,
         baseline: object = "cpu",
         reference: Function | None = None,
         mapping: Mapping[str, str] | None = None,
@@ -100,9 +113,11 @@ class Msprobe:
     ) -> Report:
         """Run copies of the model on two sides, each a device, a dtype or a pair of both.
 
-        ``reference`` runs on the baseline in the model's place, and ``mapping`` names its modules.
+        ``reference`` runs on the baseline in the model's place, and ``mapping`` names its modules. If it is
+        of the other framework, the model is given its weights.
         """
         __tracebackhide__ = True
+        from pytest_msprobe import frameworks
         from pytest_msprobe.checks.compare import Comparison, compare
         from pytest_msprobe.trace.renaming import Renaming
 
@@ -113,8 +128,12 @@ class Msprobe:
                 _require_callable(reference, "reference= takes a module or a function")
             elif mapping is not None:
                 raise MsprobeError("mapping= names the modules of a reference. Pass reference= too.")
-            theirs = self._side("baseline", baseline, "cpu")
-            ours = self._side("target", target, theirs.device)
+            elif target is None:
+                raise MsprobeError("compare() needs a target=, such as 'npu' or 'float16', or a reference=.")
+            framework = frameworks.require(model, args, kwargs)
+            theirs = self._side("baseline", baseline, "cpu", frameworks.require(reference, model, args))
+            place = theirs.device if reference is None else framework.current() or theirs.device
+            ours = self._side("target", place if target is None else target, place, framework)
             # Devices draw other numbers from one seed, and a rewrite draws them in another order.
             capture.setdefault("dropout", reference is None and ours.device == theirs.device)
             options = Options.parse(capture, ("baseline", "reference", "mapping", "backward"))
@@ -153,7 +172,7 @@ class Msprobe:
             _require_callable(op, "fuzz() takes the op first")
             if isinstance(examples, bool) or not isinstance(examples, int) or examples < 1:
                 raise MsprobeError(f"examples= takes a whole number of 1 or more, not {examples!r}.")
-            name = frameworks.require().name_of(op)
+            name = frameworks.require(example_args, kwargs, op).name_of(op)
             if reference is not None:
                 _require_callable(reference, "reference= takes a function")
             reference = reference or checks.references.get(name)
@@ -217,7 +236,7 @@ class Msprobe:
         self._checks.require_device(str(given))
         return Baseline(str(given), dict(self._checks.references))
 
-    def _side(self, key: str, given: object, default_device: str) -> Side:
+    def _side(self, key: str, given: object, default_device: str, framework: Framework) -> Side:
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Side
 
@@ -230,7 +249,7 @@ class Msprobe:
                 f"as in ('npu', 'bfloat16'), not {given!r}."
             )
         side = Side(places[0] if places else default_device, kinds[0] if kinds else None)
-        self._checks.require_device(side.device)
+        self._checks.require_device(side.device, framework)
         return side
 
 

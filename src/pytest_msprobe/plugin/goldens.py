@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pytest_msprobe.checks.check import Check, Setup
     from pytest_msprobe.frameworks.protocol import Baseline
     from pytest_msprobe.store.staged import Staged
+    from pytest_msprobe.trace.renaming import Renaming
 
 
 class Goldens:
@@ -28,7 +29,15 @@ class Goldens:
         self.single = False  # whether to pass over the goldens of ranks
 
     def check(
-        self, model: object, setup: Setup, suffix: str, baseline: Baseline, *, strict: bool, per_device: bool
+        self,
+        model: object,
+        setup: Setup,
+        suffix: str,
+        baseline: Baseline,
+        *,
+        strict: bool,
+        per_device: bool,
+        renaming: Renaming,
     ) -> Check:
         from pytest_msprobe.checks import golden
 
@@ -52,7 +61,8 @@ class Goldens:
             return golden.record(
                 model, setup, path, self.staged.append if self._records(setup, per_device) else None
             )
-        return golden.judge(model, setup, path, baseline, strict=strict, hint=_other_sizes(path, of_ranks))
+        hint = _other_sizes(path, of_ranks)
+        return golden.judge(model, setup, path, baseline, strict=strict, hint=hint, renaming=renaming)
 
     def _find(self, pattern: str) -> list[Path]:
         """A folder that cannot be listed is reported by whatever reads or writes the golden."""

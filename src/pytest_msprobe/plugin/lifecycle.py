@@ -32,7 +32,7 @@ def generators() -> Iterator[Callable[[int], None]]:
         seeders: list[Callable[[int], object]] = [
             random.seed,
             np.random.seed,
-            *(stack.enter_context(f.seeded()) for f in frameworks.installed()),
+            stack.enter_context(frameworks.seeded()),
         ]
 
         def seed(number: int) -> None:

@@ -20,7 +20,17 @@ else:
     import tomli as tomllib
 
 TABLE = "pytest-msprobe"
-KEYS = ("tolerance", "seed", "devices", "shrink_seconds", "rank_timeout", "tensor_store", "tensor_cache")
+KEYS = (
+    "tolerance",
+    "seed",
+    "devices",
+    "shrink_seconds",
+    "rank_timeout",
+    "tensor_store",
+    "tensor_cache",
+    "mindspore_dump",
+)
+_DUMPS = ("kernels", "exceptions")
 
 
 def parse_project(text: str, path: Path) -> Project:
@@ -40,7 +50,11 @@ def parse_project(text: str, path: Path) -> Project:
     store, cache = (_place(table, key, where, path.parent) for key in ("tensor_store", "tensor_cache"))
     if "://" in cache:
         raise MsprobeError(f"{where}: tensor_cache takes a folder on this machine, not a URL.")
-    return Project(seed, rules, devices, seconds, _seconds(table, "rank_timeout", where, 1), store, cache)
+    if (dump := table.get("mindspore_dump", "")) not in _DUMPS and "mindspore_dump" in table:
+        raise MsprobeError(f"{where}: mindspore_dump cannot be {dump!r}. {suggest(dump, _DUMPS)}")
+    return Project(
+        seed, rules, devices, seconds, _seconds(table, "rank_timeout", where, 1), store, cache, dump
+    )
 
 
 def _place(table: dict[str, Any], key: str, where: str, root: Path) -> str:

@@ -25,6 +25,7 @@ class Project(NamedTuple):
     rank_timeout: float = 120.0
     tensor_store: str = ""
     tensor_cache: str = ".msprobe/tensors"
+    mindspore_dump: str = ""
 
 
 class Settings(NamedTuple):

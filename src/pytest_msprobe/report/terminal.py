@@ -24,6 +24,7 @@ _HEADLINES = {
     "non-finite": "is the first to give NaN or infinity",
     "communication": "delivers another result across the ranks",
     "parallelism": "differs from that of a single process",
+    "port": "is where the port parts from its reference",
     "drift": "adds the most to a slow drift",
 }
 
@@ -228,7 +229,7 @@ def _rule(report: Report) -> list[str]:
     op = finding.op
     if finding.ruling is None or finding.value is None or finding.cause == "drift":
         return []
-    if finding.cause in ("communication", "parallelism") and finding.ruling.error >= 0.25:
+    if finding.cause in ("communication", "parallelism", "port") and finding.ruling.error >= 0.25:
         return []
     alike = [
         f.ruling.error

@@ -47,7 +47,7 @@ def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
     if outcome.shape is not None:
         if outcome.shape != value.shape:
             return [f"assert tuple({case.result}.shape) == {outcome.shape}"], {}
-        return [f"assert str({case.result}.dtype).rpartition('.')[2] != {value.dtype!r}"], {}
+        return [f"assert str({case.result}.dtype).rpartition('.')[2].lower() != {value.dtype!r}"], {}
     if outcome.want is None:
         if case.before is None:
             raise NoRepro("there is no result to assert on")
@@ -71,7 +71,7 @@ def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectati
     if case.before is not None:
         return _untouched(case.before)
     if value and finding.value and value.describe() != finding.value.describe():
-        form = f"str({case.result}.dtype).rpartition('.')[2], tuple({case.result}.shape)"
+        form = f"str({case.result}.dtype).rpartition('.')[2].lower(), tuple({case.result}.shape)"
         return [f"assert ({form}) == ({value.dtype!r}, {value.shape})"], {}
     if evidence is None or value is None or value.summary is None:
         raise NoRepro("the golden holds no values to test it against")
@@ -113,8 +113,9 @@ def _from_fingerprint(finding: Finding) -> Expectation:
         "# The golden keeps a random projection of the right answer, so project this one in the same way.",
         f"assert np.count_nonzero(~np.isfinite(got)) == {nonfinite}",
         f"rows = np.pad(np.where({plain}, got, 0), (0, {-size % width})).reshape(-1, {width})",
-        "sketch = np.einsum('rk,krj->kj', rows @ data['columns'].numpy(), data['rows'].numpy()).ravel()",
-        f"error = np.linalg.norm(sketch - data['want'].numpy()) / {scale:.6g}",
+        "columns, weights, want = (np.asarray(data[key]) for key in ('columns', 'rows', 'want'))",
+        "sketch = np.einsum('rk,krj->kj', rows @ columns, weights).ravel()",
+        f"error = np.linalg.norm(sketch - want) / {scale:.6g}",
         f"assert error <= {limit:.3g}, f'relative L2 error {{error:.3g}}'",
     ], {
         "want": summary.sketch.astype(np.float64),

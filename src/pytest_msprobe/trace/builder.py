@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.fingerprint import summarise
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.passing import PassingTrace
 from pytest_msprobe.trace.pieces import Piece
-from pytest_msprobe.trace.records import Array, Scope, Summary, Trace
+from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace
 from pytest_msprobe.trace.selection import Selection
 
 
@@ -43,6 +45,15 @@ class Builder:
             return base
         earlier = self.count("name", scope.lane, base)
         return f"{base}#{earlier}" if earlier else base
+
+    def append(self, op: Op) -> int:
+        index = self.trace.append(op)
+        if index >= bounds.OPS and not self.forgets:
+            raise MsprobeError(
+                f"The check is beyond the limit of {bounds.OPS:,} ops. "
+                "Watch less with steps=, modules= or ops=."
+            )
+        return index
 
     def known(self, digest: str) -> Summary | None:
         """The summary, if it takes no look at the elements."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -35,20 +36,22 @@ class Renaming:
             if ours.count("*") != theirs.count("*"):
                 raise MsprobeError(f"mapping=: {ours!r} and {theirs!r} need the same number of stars.")
         self._pairs: list[tuple[str, str]] = sorted(pairs, key=lambda pair: -pair[1].count("."))
-
-    def applied(self, reference: Trace) -> Trace:
-        _require((theirs for _, theirs in self._pairs), reference, "value", "reference")
-        paths = _paths(reference)
-        rules = [
+        self._rules = [
             (_prefix(theirs), ours.replace("%", "%%").replace("*", "%s")) for ours, theirs in self._pairs
         ]
 
-        def rename(name: str) -> str:
-            for pattern, template in rules:
-                if (found := pattern.match(name)) and found.group() in paths:
-                    return template % found.groups() + name[found.end() :]
-            return name
+    def renamed(self, name: str, paths: Container[str] | None = None) -> str:
+        """``paths`` holds the reference's modules and parameters, if the name may be an op's too."""
+        for pattern, template in self._rules:
+            if (found := pattern.match(name)) and (paths is None or found.group() in paths):
+                return template % found.groups() + name[found.end() :]
+        return name
 
+    def applied(self, reference: Trace) -> Trace:
+        if not self._pairs:
+            return reference
+        _require((theirs for _, theirs in self._pairs), reference, "value", "reference")
+        rename = partial(self.renamed, paths=_paths(reference))
         return dataclasses.replace(
             reference,
             ops=[

@@ -49,7 +49,7 @@ class Blame:
         ops, value = self._actual.ops, self._actual.values[ours]
         if value.origin in CAUSE_OF and not self._ledger.standing(ours).measured:
             return self.outside(at, ours, theirs)
-        working = [i for i in mine if not _moves_only(ops[i], self._actual)] or mine
+        working = [i for i in mine if not moves_only(ops[i], self._actual)] or mine
         if len(working) == 1:
             return Finding(ops[working[0]], "kernel", "its inputs agree", working[0])
         if working:
@@ -183,7 +183,7 @@ def _changes_nothing(op: Op, trace: Trace) -> bool:
     return {*map(form, op.outputs.values())} <= {*map(form, op.inputs.values())}
 
 
-def _moves_only(op: Op, trace: Trace) -> bool:
+def moves_only(op: Op, trace: Trace) -> bool:
     """Its outputs hold the same numbers as its inputs, as with a reshape or a transpose."""
 
     def size(index: int) -> float:

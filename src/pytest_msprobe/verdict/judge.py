@@ -29,6 +29,9 @@ SUSPECTS_AFTER_FAULT = 256  # that do not
 
 
 class Judge:
+    _ledger_type = Ledger
+    _blame_type = Blame
+
     def __init__(
         self,
         actual: Trace,
@@ -40,10 +43,10 @@ class Judge:
     ) -> None:
         self.actual, self.golden = actual, golden
         self.verdict = Verdict()
-        self.ledger, self.aligner = Ledger(actual, golden, any_dtype), Aligner(golden)
+        self.ledger, self.aligner = self._ledger_type(actual, golden, any_dtype), Aligner(golden)
         self.chains = Chains(self.ledger)
         self._partners = Partners(self.ledger, self.aligner, self.chains, rewritten=rewritten)
-        self._blame = Blame(self.ledger, self.chains)
+        self._blame = self._blame_type(self.ledger, self.chains)
         self.respelled: list[Op] = []  # other arguments, the same result
         self._rules = rules
         self._blamed: set[str] = set()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW
-from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.verdict.limits import drawn_as
 from pytest_msprobe.verdict.measure import Difference, measure
 
@@ -91,19 +91,22 @@ class Ledger:
         array = self.arrays.get(ours, self.actual.trace.elements(value))
         return array, None if array is None else self.golden.trace.elements(self.golden.trace.values[theirs])
 
+    def comparable(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
+        if self.any_dtype and ours.dtype in FLOATS and theirs.dtype in FLOATS:
+            coarser = max(ours.dtype, theirs.dtype, key=eps_of)
+            return replace(ours, dtype=coarser), replace(theirs, dtype=coarser)
+        return ours, theirs
+
     def difference(self, ours: int, theirs: int) -> Difference | None:
         if (ours, theirs) not in self._differences:
-            values = self.actual.trace.values[ours], self.golden.trace.values[theirs]
-            if retyped := self.any_dtype and all(value.dtype in FLOATS for value in values):
-                coarser = max((value.dtype for value in values), key=eps_of)
-                values = replace(values[0], dtype=coarser), replace(values[1], dtype=coarser)
+            values = self.comparable(self.actual.trace.values[ours], self.golden.trace.values[theirs])
             found = measure(*values)
             if found is None:
                 return None
             if not found.identical and not found.mismatch:
                 arrays = self.elements(ours, theirs)
                 found = found if arrays[1] is None else measure(*values, *arrays) or found
-            if retyped and found.mask_error:  # each dtype has its own lowest number to mask with
+            if self.any_dtype and found.mask_error:  # each dtype has its own lowest number to mask with
                 found = replace(found, error=found.distance / found.scale, mask_error=0.0, peak=0.0)
             self._differences[ours, theirs] = found
         return self._differences[ours, theirs]
@@ -152,6 +155,10 @@ class Ledger:
                 continue
             eps = max(inherited.eps, eps_of(self.actual.trace.values[index].dtype))
             self._standings[index] = replace(inherited, eps=eps, unpaired=inherited.unpaired or not paired)
+
+    def condemn(self, index: int) -> None:
+        """It is wrong, whatever it measures."""
+        self._standings[index] = replace(self.standing(index), faulty=True)
 
     def settle(self, ours: int, theirs: int, flags: Standing, phase: str = "") -> None:
         """Pair two values, and make their difference the error that consumers inherit."""

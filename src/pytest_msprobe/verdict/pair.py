@@ -51,7 +51,8 @@ class Pair:
     def _lanes(self) -> dict[str, list[Standing]]:
         """A list op such as ``_foreach_add_`` is many ops side by side, one per position."""
         lanes: dict[str, list[Standing]] = {}
-        if self.op.op.startswith(("_foreach_", "_fused_")) and self.op.phase == "forward":
+        optimizer = "gradients.0" in self._inputs  # one of MindSpore's, which is recorded as one op
+        if (optimizer or self.op.op.startswith(("_foreach_", "_fused_"))) and self.op.phase == "forward":
             for slot, standing in self._inputs.items():
                 lanes.setdefault(slot.partition(".")[2], []).append(standing)
         return lanes

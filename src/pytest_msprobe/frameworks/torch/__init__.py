@@ -1,7 +1,8 @@
 """The PyTorch adapter."""
 
-from pytest_msprobe.frameworks.torch import catalog, devices, network, sides
-from pytest_msprobe.frameworks.torch.aside import aside
+from contextlib import AbstractContextManager, nullcontext
+
+from pytest_msprobe.frameworks.torch import catalog, devices, network, sides, weights
 from pytest_msprobe.frameworks.torch.environment import seeded
 from pytest_msprobe.frameworks.torch.watch import Watch
 
@@ -9,13 +10,25 @@ from pytest_msprobe.frameworks.torch.watch import Watch
 class Torch:
     seeded = staticmethod(seeded)
     recorder = Watch
-    aside = staticmethod(aside)
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)
     backends = staticmethod(network.backends)
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)
     is_device = staticmethod(devices.is_device)
+    array = staticmethod(weights.array)
+    tensor = staticmethod(weights.tensor)
+    load = staticmethod(weights.load)
+    training = staticmethod(weights.training)
+    weights = staticmethod(weights.weights)
+
+    @staticmethod
+    def current() -> None:
+        return None
+
+    @staticmethod
+    def on(device: str) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @staticmethod
     def name_of(op: object) -> str:

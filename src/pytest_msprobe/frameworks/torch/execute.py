@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, environment, host, npu
 from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.trace.records import Array
@@ -82,13 +83,13 @@ def run(
         elif slot in leaves:
             tensors[slot] = leaves[slot].clone()
     tensors |= {slot: tensors[first] for slot, first in snapshot.same.items()}
-    named = arguments.rebuild(snapshot.arguments, "", _restore(snapshot, tensors, manner))
+    named = nests.rebuild(snapshot.arguments, "", _restore(snapshot, tensors, manner))
     for key, value in (old or {}).items():
         if value is ...:
             named.pop(key, None)
         else:
             named[key] = arguments.from_literal(value)
-    args, kwargs = arguments.split(named)
+    args, kwargs = nests.split(named)
     if snapshot.generator is not None:
         environment.set_generator_state(snapshot.generator, snapshot.device)
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, catalog, host
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
@@ -43,7 +44,7 @@ def _ideally(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    function, named = catalog.describe(func, True), arguments.by_name(args, kwargs)
+    function, named = catalog.describe(func, True), nests.by_name(args, kwargs)
     given = arguments.tensors_in(named, "")
     about_layout = (
         function.view or getattr(func, "is_view", True) or catalog.READS_STRIDES.search(function.name)
@@ -52,10 +53,10 @@ def _ideally(
     tied = function.blank or TIED_TO_DTYPE.search(function.name)
     if about_layout or draws or tied or not all(map(host.is_strided, given.values())):
         return func(*args, **kwargs)
-    wide = arguments.rebuild(named, "", _widen)
+    wide = nests.rebuild(named, "", _widen)
     result = func(*args, **kwargs)
     try:
-        wide_args, wide_kwargs = arguments.split(wide)
+        wide_args, wide_kwargs = nests.split(wide)
         better = func(*wide_args, **wide_kwargs)
     except Exception:  # it has no float64 kernel
         return result

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.aside import AsideThread
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
-from pytest_msprobe.frameworks.torch.patches import patched
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
 

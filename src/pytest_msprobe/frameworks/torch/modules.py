@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, host
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Recorder
@@ -32,7 +33,7 @@ def _kind(module: nn.Module) -> str:
     return kind.__bases__[-1].__name__ if kind.__bases__[0].__name__ == "FSDPModule" else kind.__name__
 
 
-def _roots(model: object) -> dict[str, nn.Module]:
+def roots(model: object) -> dict[str, nn.Module]:
     if model is None:
         return {}
     if isinstance(model, nn.Module):
@@ -66,7 +67,7 @@ def _mesh(tensor: Any) -> object:
 class ModuleTree:
     def __init__(self, model: object, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._roots: list[tuple[str, nn.Module]] = list(_roots(model).items())
+        self._roots: list[tuple[str, nn.Module]] = list(roots(model).items())
         self._given = bool(self._roots)
         self._paths: dict[int, tuple[str, nn.Module]] = {}
         self._boundaries: dict[int, list[tuple[str, str, Scope]]] = {}
@@ -163,7 +164,7 @@ class ModuleTree:
         scope = Scope(path, recorder.builder.count("module", lane, path), recorder.builder.step, lane)
         if recorder.options.level == "module" and not outermost:
             self._record(
-                "input", scope, arguments.tensors_in(arguments.by_name(args, kwargs), ""), outermost=False
+                "input", scope, arguments.tensors_in(nests.by_name(args, kwargs), ""), outermost=False
             )
         return scope
 

@@ -14,7 +14,7 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Sink
 from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
@@ -24,7 +24,6 @@ from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
 from pytest_msprobe.frameworks.torch.values import ValueTable
-from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Collective, Kind, Op, Scope
 from pytest_msprobe.trace.source import Locator
@@ -86,7 +85,7 @@ class Recorder:
         self.thread = ThreadState()
         self.locator = Locator(root, [Path(torch.__file__).parent])
         self.failure: Exception | None = None
-        self.open = False
+        self.open = self.used = False
         self._lock = threading.RLock()
         self._process = _Process.id
 
@@ -278,7 +277,7 @@ class Recorder:
     def _read_written(self, call: Call) -> dict[str, Reading]:
         index, changed = call.named["1"] if call.function.name == "setitem" else ..., {}
         if index is not ... and call.device is not _CPU:
-            index = arguments.rebuild(
+            index = nests.rebuild(
                 index, "", lambda _, leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
             )
         for slot in call.declared:
@@ -292,12 +291,7 @@ class Recorder:
         arrays = (
             {r.value: flat for r in kept if r.digest and (flat := r.elements()) is not None} if kept else {}
         )
-        index = self.builder.trace.append(op)
-        if index >= bounds.OPS and not self.builder.forgets:
-            raise MsprobeError(
-                f"The check is beyond the limit of {bounds.OPS:,} ops. "
-                "Watch less with steps=, modules= or ops=."
-            )
+        index, self.used = self.builder.append(op), True
         if self._deferred is None:
             self.sink.receive(index, replay, arrays)
         else:

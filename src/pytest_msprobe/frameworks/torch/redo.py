@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import arguments, catalog, devices, dropout, execute, host, npu, private
+from pytest_msprobe.frameworks.torch import catalog, devices, dropout, execute, host, npu, private
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
@@ -203,7 +204,7 @@ class Redo:
         def rounded(_: str, leaf: Any) -> Any:
             return torch.tensor(leaf, dtype=floats[0]).item() if isinstance(leaf, float) else leaf
 
-        return replace(snapshot, arguments=arguments.rebuild(snapshot.arguments, "", rounded))
+        return replace(snapshot, arguments=nests.rebuild(snapshot.arguments, "", rounded))
 
     def _own(self, last_bit: int) -> Arrays:
         with (

@@ -29,6 +29,8 @@ _SHARDED = "it cannot be run on one rank's part of its tensors"
 class Replay:
     """Holds the call's tensors, detached, and copies them only when someone takes a second look."""
 
+    aside = staticmethod(aside)
+
     def __init__(self, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
         self._snapshot, self.results = snapshot, {slot: host.detached(t) for slot, t in results.items()}
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, callers, catalog, npu, private
 from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
-from pytest_msprobe.frameworks.torch.patches import unguarded
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
+from pytest_msprobe.frameworks.torch.unguarded import unguarded
 from pytest_msprobe.store.location import file_stem
 
 Args = tuple[Any, ...]
@@ -66,9 +67,7 @@ class Router:
         if function.ignored or not self._recorder.open:
             return func(*args, **kwargs)
         if not self._options.dropout and self._recorder.active:
-            positional, kwargs = arguments.split(
-                without_dropout(function.name, arguments.by_name(args, kwargs))
-            )
+            positional, kwargs = nests.split(without_dropout(function.name, nests.by_name(args, kwargs)))
             args = tuple(positional)
         if body := self._opened.get(id(func)):  # run it with the mode on, so that the calls inside are seen
             with self._mode:
@@ -106,7 +105,7 @@ class Router:
 
     def _captured(self, inputs: Any, grads: Any) -> None:
         """A gradient that was asked for by tensor reaches no node and no leaf."""
-        pairs = zip(arguments.leaves(inputs, ""), arguments.leaves(grads, ""), strict=False)
+        pairs = zip(nests.leaves(inputs, ""), nests.leaves(grads, ""), strict=False)
         for (_, tensor), (_, grad) in pairs:
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None and grad is not None:
                 self._backward.arrive(self._backward.inbox(tensor.grad_fn), tensor.output_nr, grad)
@@ -123,7 +122,7 @@ class Router:
         """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
         __tracebackhide__ = True
         recorder = self._recorder
-        begun = recorder.quietly(self._begin, func, function, arguments.by_name(args, kwargs), hidden)
+        begun = recorder.quietly(self._begin, func, function, nests.by_name(args, kwargs), hidden)
         if begun is None:
             return run(*args, **kwargs)
         call, sources = begun
@@ -191,9 +190,7 @@ class Router:
         )
         backward = node is not None and not again
         owner = self._owners.get(node._sequence_nr()) if backward else None
-        call = recorder.quietly(
-            recorder.begin, func, function, arguments.by_name(args, kwargs), backward, owner
-        )
+        call = recorder.quietly(recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner)
         result = self._run(call, func, args, kwargs)
         if call is not None:
             recorder.quietly(recorder.end, call, result)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import keyword
 import math
 import re
-import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -15,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import arguments, environment, private
 from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, view_of
+from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
@@ -36,10 +36,10 @@ def write_case(
     root: Path,
     baseline: Baseline | None,
 ) -> Case:
-    for key, leaf in arguments.leaves(snapshot.arguments, ""):
+    for key, leaf in nests.leaves(snapshot.arguments, ""):
         if arguments.may_be_private(leaf, snapshot.function.native):
             raise NoRepro(f"its argument {key} is text that may be private, and repros get passed around")
-    names = _variables(snapshot)
+    names = spelling.variables(snapshot.tensors)
     data: dict[str, Array] = {}
     body = _tensor_lines(snapshot, memories, layouts, names, data)
     search = _search(snapshot, list(body), names, data, root, baseline) if baseline else None
@@ -58,7 +58,7 @@ def write_case(
     passed |= {alias: passed[first] for alias, first in snapshot.same.items()}
     callee, imports, search_path = _callee(snapshot.func, snapshot.function.native, root)
     listed = ", ".join(
-        _argument(key, _source(value, key, passed, data)) for key, value in snapshot.arguments.items()
+        spelling.argument(key, _source(value, key, passed, data)) for key, value in snapshot.arguments.items()
     )
     body += [f"import {module}" for module in imports]
     calls = _state_lines(snapshot, data, f"result = {callee}({listed})")
@@ -79,7 +79,7 @@ def write_case(
         calls.append(
             f"[gradient] = torch.autograd.grad([{roots}], [{names[slot.removeprefix('grad.')]}], [{grads}])"
         )
-    body += _within(snapshot.switches, calls)
+    body += spelling.within(snapshot.switches, calls)
     before = None
     if (
         (stray := slot.removeprefix("after.")) in snapshot.strays
@@ -117,7 +117,7 @@ def _search(
     """The call as the example of a search by ``msprobe.fuzz``."""
     passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
     callee, imports, search_path = _callee(snapshot.func, snapshot.function.native, root)
-    args, kwargs = arguments.split({k: _source(v, k, passed, data) for k, v in snapshot.arguments.items()})
+    args, kwargs = nests.split({k: _source(v, k, passed, data) for k, v in snapshot.arguments.items()})
     listed = [callee, *args]
     if kwargs:
         listed.append(f"kwargs={{{', '.join(f'{key!r}: {source}' for key, source in kwargs.items())}}}")
@@ -133,16 +133,7 @@ def _search(
         imports, listed = [*imports, *more], [*listed, f"reference={spelled}"]
     lines += [f"import {module}" for module in dict.fromkeys(imports)]
     call = f"msprobe.fuzz({', '.join(listed)})"
-    return lines + _within(snapshot.switches, _state_lines(snapshot, data, call))
-
-
-def _variables(snapshot: Snapshot) -> dict[str, str]:
-    names: dict[str, str] = {}
-    for slot in snapshot.tensors:
-        name = re.sub("[^A-Za-z0-9]+", "_", slot)
-        name = name if name.startswith("grad_") else f"x{name}" if name[0].isdigit() else f"x_{name}"
-        names[slot] = name if name not in names.values() else f"{name}_{len(names)}"
-    return names
+    return lines + spelling.within(snapshot.switches, _state_lines(snapshot, data, call))
 
 
 def _tensor_lines(
@@ -187,19 +178,7 @@ def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[
         )
     contexts = ["torch.no_grad()"] if snapshot.needs_grad and not snapshot.grad_enabled else []
     contexts += [f"torch.autocast({device!r}, torch.{snapshot.autocast})"] if snapshot.autocast else []
-    return lines + _within(contexts, [call])
-
-
-def _within(contexts: Sequence[str], lines: list[str]) -> list[str]:
-    return [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)] if contexts else lines
-
-
-def _argument(key: str, source: str) -> str:
-    if key.isdigit():
-        return source
-    return (
-        f"{key}={source}" if key.isidentifier() and not keyword.iskeyword(key) else f"**{{{key!r}: {source}}}"
-    )
+    return lines + spelling.within(contexts, [call])
 
 
 def _source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
@@ -247,7 +226,7 @@ def _callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path |
     if isinstance(func, private.OpOverload | private.OpPacket):
         definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(getattr(func, "_name", ""))
         home = getattr(getattr(definition, "_init_fn", None), "__module__", None)
-        return f"torch.ops.{func}", *(_importing(home, root) if home else ([], None))
+        return f"torch.ops.{func}", *(spelling.importing(home, root) if home else ([], None))
     if name == "__get__":
         return f"torch.Tensor.{func.__self__.__name__}.__get__", [], None
     for home in _HOMES if native else ():
@@ -256,15 +235,4 @@ def _callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path |
                 return ".".join(filter(None, ("torch", home, candidate))), [], None
     if native and (public := torch.overrides.resolve_name(func)):
         return public, [], None
-    owner = getattr(func, "__self__", None) if name == "apply" else func
-    module, qualified = getattr(owner, "__module__", ""), getattr(owner, "__qualname__", "<")
-    if not all(part.isidentifier() for part in f"{module}.{qualified}".split(".")) or module == "__main__":
-        raise NoRepro("the op is defined where it cannot be imported from")
-    return f"{module}.{qualified}{'.apply' * (owner is not func)}", *_importing(module, root)
-
-
-def _importing(module: str, root: Path) -> tuple[list[str], Path | None]:
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    if not file.is_relative_to(root) or "site-packages" in file.parts:
-        return [module], None
-    return [module], file.parents[module.count(".") + (file.stem == "__init__")]
+    return spelling.imported(func, root)

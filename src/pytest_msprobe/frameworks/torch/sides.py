@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -14,6 +11,8 @@ import torch
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.protocol import Side
 from pytest_msprobe.frameworks.torch import arguments, host, private
 
@@ -46,25 +45,9 @@ class _Mover:
 
     def argument(self, _: str, value: Any) -> Any:
         plain = arguments.is_simple(value) or callable(value)
-        return self._moved(value) if plain else copy.deepcopy(value)
+        return self.moved(value) if plain else copy.deepcopy(value)
 
-    def function(self, model: Any) -> Any:
-        """A method brings its module along, and a function the modules and tensors that it names."""
-        if isinstance(model, MethodType):
-            return MethodType(model.__func__, self._moved(model.__self__))
-        if isinstance(model, partial):
-            args, kwargs = arguments.rebuild((model.args, model.keywords), "", lambda _, v: self._moved(v))
-            return partial(self.function(model.func), *args, **kwargs)
-        if not isinstance(model, FunctionType):
-            return self._moved(model)
-        used = {name: self._moved(value) for name, value in inspect.getclosurevars(model).globals.items()}
-        cells = tuple(CellType(self._moved(cell.cell_contents)) for cell in model.__closure__ or ())
-        defaults = tuple(map(self._moved, model.__defaults__ or ()))
-        function = FunctionType(model.__code__, model.__globals__ | used, model.__name__, defaults, cells)
-        function.__kwdefaults__ = model.__kwdefaults__
-        return function
-
-    def _moved(self, value: Any) -> Any:
+    def moved(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor | nn.Module):
             return value
         if id(value) not in self._copies:
@@ -81,7 +64,7 @@ class _Mover:
         model = _copied(original)
         for module in model.modules():  # Module.to leaves plain tensor attributes behind
             own = vars(module)
-            own |= {key: self._moved(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
+            own |= {key: self.moved(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
         model.zero_grad()
         model.to(self._device)
         if self._dtype is not None:
@@ -95,9 +78,9 @@ def prepare(
 ) -> tuple[object, Callable[[], None]]:
     """The model to watch, and the step to run while it is watched."""
     mover = _Mover(side)
-    model = mover.function(model)
+    model = with_copies(model, mover.moved)
     mover.differentiate = backward and not any(p.requires_grad for m in mover.modules for p in m.parameters())
-    new_args, new_kwargs = arguments.rebuild((list(args), dict(kwargs)), "", mover.argument)
+    new_args, new_kwargs = nests.rebuild((list(args), dict(kwargs)), "", mover.argument)
 
     def step() -> None:
         result = model(*new_args, **new_kwargs)
@@ -119,7 +102,7 @@ def copied_arguments(
         made[key] = new.requires_grad_(old.requires_grad)
         if old.requires_grad and writes and len(made) == 1:  # autograd forbids writing to a leaf
             made[key] = new.clone()
-    new_args, new_kwargs = arguments.rebuild(
+    new_args, new_kwargs = nests.rebuild(
         [list(args), dict(kwargs)], "", lambda _, leaf: made.get(id(leaf), leaf)
     )
     return new_args, new_kwargs

@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct, structs
 from numpy.lib.stride_tricks import as_strided
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, environment, host, npu
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.reading import Reading
@@ -83,7 +84,7 @@ def take(
         held[slot] = base.detach()
         needs_grad.append(slot)
     if function.random:
-        template = arguments.rebuild(
+        template = nests.rebuild(
             template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
         )
     switches = environment.switches(function.name)
@@ -120,7 +121,7 @@ def at_home(snapshot: Snapshot) -> Snapshot:
 def _is_harmless(named: dict[str, Any]) -> bool:
     """A user's own op may talk to other ranks, or change an object that it is given."""
     alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    return alone and all(arguments.is_simple(leaf) for _, leaf in arguments.leaves(named, ""))
+    return alone and all(arguments.is_simple(leaf) for _, leaf in nests.leaves(named, ""))
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch.aside import AsideThread
-from pytest_msprobe.frameworks.torch.patches import patched
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from msgspec import structs
 
+from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import arguments, catalog, execute, host
+from pytest_msprobe.frameworks.torch import catalog, execute, host
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Tensors
 from pytest_msprobe.frameworks.torch.redo import Redo
 from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, freeze, layout_of, view_of
@@ -34,7 +35,7 @@ def sample_of(snapshot: Snapshot, memories: list[Array], layouts: dict[str, Layo
         {slot: Arrangement.of(layout.shape, layout.stride, layout.offset) for slot, layout in own.items()},
         {
             slot: leaf
-            for slot, leaf in arguments.leaves(snapshot.arguments, "")
+            for slot, leaf in nests.leaves(snapshot.arguments, "")
             if type(leaf) is int and leaf > (1 if "." in slot else _MOST_AXES)
         },
         _freedom(snapshot),
@@ -68,7 +69,7 @@ def perform(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Sna
     first = next(iter(tensors), "").partition(".")[0]
     snapshot = structs.replace(
         original,
-        arguments=arguments.rebuild(original.arguments, "", sample.sizes.get),
+        arguments=nests.rebuild(original.arguments, "", sample.sizes.get),
         tensors=tensors,
         before={
             slot: flatten(array)

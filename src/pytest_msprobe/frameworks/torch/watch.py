@@ -12,6 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
@@ -20,7 +22,6 @@ from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import keeping_fused_paths
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.network import Network
-from pytest_msprobe.frameworks.torch.patches import patched
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
 from pytest_msprobe.frameworks.torch.shards import Shards
@@ -91,7 +92,8 @@ class Watch:
         recorder = self._recorder
         recorder.quietly(self._backward.settle)
         recorder.quietly(self._end_step)
-        self._builder.trace.environment |= environment.describe()
+        if recorder.used:
+            self._builder.trace.environment |= environment.describe()
         for name in sorted(self._uncalled):
             self._builder.note(
                 f"the registered op {name} was never called through the name it was registered under"
@@ -109,9 +111,8 @@ class Watch:
         self._undo.close()
         self._recorder.values.names.clear()
 
-    def step(self) -> None:
+    def end_step(self) -> None:
         self._recorder.quietly(self._end_step)
-        self._recorder.quietly(self._builder.next_step)
 
     def _end_step(self) -> None:
         if self._collectives:
@@ -139,7 +140,7 @@ class Watch:
     def save(self, value: object, name: str) -> None:
         __tracebackhide__ = True
         found = {}
-        for slot, leaf in arguments.leaves(value, "value", objects=2):
+        for slot, leaf in nests.leaves(value, "value", objects=2):
             if isinstance(leaf, torch.Tensor):
                 found[slot] = leaf
             elif (

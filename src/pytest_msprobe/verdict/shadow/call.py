@@ -28,6 +28,7 @@ IGNORED = "a rule says to ignore it"
 UNSPECIFIED = "its value is unspecified"
 # They sum along an axis and keep it, so their shapes do not show the sum.
 _SUMS_IN_PLACE = re.compile("softmax|cross_entropy|cumsum")
+_DTYPE = re.compile(r"<(torch|mindspore)\.")  # as an argument
 
 
 class Examination:
@@ -178,7 +179,7 @@ class Examination:
             return f"its shape is {list(ours.shape)} and should be {list(exact.shape)}"
         op, given = self._op, [eps_of(x.dtype.name) for x in self._subject.arguments().values()]
         asked = (
-            op.autocast or op.phase == "backward" or any("<torch." in str(v) for v in op.arguments.values())
+            op.autocast or op.phase == "backward" or any(_DTYPE.search(str(v)) for v in op.arguments.values())
         )
         coarser = (
             exact.dtype == np.float64

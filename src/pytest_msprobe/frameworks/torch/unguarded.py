@@ -1,26 +1,9 @@
-"""Temporary patches."""
-
-from __future__ import annotations
+"""Run the body of a torch function that would otherwise hand itself to the mode."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
-
-_ABSENT = object()
-
-
-@contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Afterwards the attribute is what it was, and inherited again if it was inherited."""
-    original = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if vars(owner).get(name) is replacement:  # else a monkeypatch has been undone beneath us
-            delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
 
 
 def unguarded(func: Any) -> Callable[..., Any]:

@@ -1,0 +1,39 @@
+"""The MindSpore adapter."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.mindspore import devices, host, primitives, sides
+from pytest_msprobe.frameworks.mindspore.environment import seeded
+from pytest_msprobe.frameworks.mindspore.watch import Watch
+
+
+class MindSpore:
+    seeded = staticmethod(seeded)
+    recorder = Watch
+    prepare = staticmethod(sides.prepare)
+    unavailable = staticmethod(devices.unavailable)
+    is_device = staticmethod(devices.is_device)
+    current = staticmethod(devices.current)
+    on = staticmethod(devices.on)
+    name_of = staticmethod(primitives.name_of)
+    array = staticmethod(host.array)
+    tensor = staticmethod(host.tensor)
+    load = staticmethod(sides.load)
+    training = staticmethod(sides.training)
+    weights = staticmethod(sides.weights)
+
+    @staticmethod
+    def connect() -> None:
+        return None
+
+    @staticmethod
+    def backends() -> list[str]:
+        raise MsprobeError("spawn() starts ranks of torch only, and torch is not installed.")
+
+    @staticmethod
+    def joined(
+        rank: int, size: int, folder: Path, backend: str, seconds: float
+    ) -> AbstractContextManager[None]:
+        raise MsprobeError("spawn() starts ranks of torch only, and torch is not installed.")

@@ -1,0 +1,206 @@
+"""Record one call as an op, and hand the ops to the check when that is safe."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import mindspore as ms
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks.mindspore import devices, environment, host
+from pytest_msprobe.frameworks.mindspore.host import Tensor
+from pytest_msprobe.frameworks.mindspore.private import executor
+from pytest_msprobe.frameworks.mindspore.replay import Replay
+from pytest_msprobe.frameworks.mindspore.snapshot import Callee, Snapshot
+from pytest_msprobe.frameworks.mindspore.values import Held, ValueTable
+from pytest_msprobe.frameworks.protocol import Offer, Sink
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.fingerprint import flatten
+from pytest_msprobe.trace.records import Kind, Op, Scope
+from pytest_msprobe.trace.source import Locator
+
+T = TypeVar("T")
+Helds = dict[str, Held]
+
+_QUEUE = 128 << 20  # bytes of tensors, at which waiting ops are judged even in the middle of a cell
+_RECORD = 4096  # what an op counts for, apart from its tensors
+
+
+class Call(Struct, eq=False):
+    op: Op
+    watched: bool
+    callee: Callee | None = None
+    keeps: bool = False
+    inputs: Helds = {}
+    outputs: Helds = {}
+    index: int | None = None
+    written: str | None = None  # the slot of an argument that it fills without reading
+
+    def offer(self, grads: Helds | None = None, results: Helds | None = None) -> Offer:
+        """Of the backward pass, if it is given the gradients that went in and came out."""
+        return None if self.callee is None else partial(self._replay, self.callee, grads or {}, results)
+
+    def _replay(self, callee: Callee, grads: Helds, results: Helds | None) -> Replay:
+        arrays = {slot: held.array for slot, held in (self.inputs | grads).items()}
+        answers = {slot: held.array for slot, held in (self.outputs if results is None else results).items()}
+        return Replay(Snapshot(self.op.op, callee, arrays, tuple(results or ()), self.op.device), answers)
+
+
+class Recorder:
+    def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
+        self.builder, self.options, self._sink = builder, builder.options, sink
+        self.replays = sink.replays
+        keeps = self.options.store == "tensor" or bool(self.options.tensors)
+        self.values = ValueTable(builder, copies=sink.replays or keeps)
+        self.locator = Locator(root, [Path(ms.__file__).parent])
+        self.scopes: list[Scope] = []
+        self.failure: Exception | None = None
+        self.open = self.used = self.inside_op = False
+        self.passes = 0  # backward passes that are running
+        self.awaited = False  # a forward pass has ended, and its backward pass may follow
+        self._thread = threading.get_ident()
+        self._queue: list[tuple[Op, Call | None, Offer, Iterable[Held]]] = []
+        self._queued = 0
+
+    @property
+    def listening(self) -> bool:
+        """In a backward pass, only code that is run again to be differentiated is recorded call by call."""
+        return (
+            self.open and not self.inside_op and (not self.passes or executor.requires_grad()) and self.active
+        )
+
+    @property
+    def active(self) -> bool:
+        return self.open and self.failure is None and self.in_own_thread and not environment.thread.aside
+
+    @property
+    def in_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
+        """A failure waits for the end of the check."""
+        if not self.active:
+            return None
+        inside, self.inside_op = self.inside_op, True
+        try:
+            return work(*args)
+        except Exception as error:
+            self.failure = error
+            return None
+        finally:
+            self.inside_op = inside
+
+    def scope(self) -> Scope:
+        lane, step = "backward" if self.passes else "", self.builder.step
+        scope = self.scopes[-1] if self.scopes else Scope("", -1, step, lane)
+        return scope if scope.lane == lane and scope.step == step else replace(scope, step=step, lane=lane)
+
+    def identify(self, name: str, scope: Scope, location: str | None = None) -> Call:
+        builder, module = self.builder, scope.module
+        title = builder.name(scope, f"{module}/{name}" if module else name)
+        call = Call(Op(title, name, scope), builder.selection.admits(title, name, module))
+        self.values.missed |= not call.watched
+        if call.watched:
+            call.op.location = self.locator.here(skip=1) if location is None else location
+            call.op.device = device = devices.current()
+            call.op.precision = devices.declared_precision(name) if device == "npu" else None
+            call.keeps = (
+                builder.selection.keeps_tensors(title, name, module) and self.options.level != "module"
+            )
+        return call
+
+    def changed(self, call: Call, tensors: Mapping[str, Tensor]) -> Helds:
+        """The arguments that the call has written, whether or not it is meant to."""
+        values, found = self.values, {}
+        for slot, tensor in tensors.items():
+            before = call.inputs.get(slot)
+            if slot == call.written:
+                found[f"after.{slot}"] = values.read(tensor)
+            if before is None or (call.op.device != "cpu" and not _may_write(call, tensor)):
+                continue  # to read it again would take a second copy from the device
+            if values.content(host.read(tensor)) != before.content:
+                found[f"after.{slot}"] = values.read(tensor)
+        return found
+
+    def conclude(self, call: Call, outputs: Helds) -> None:
+        """Outputs that are values already stay what they are."""
+        op, hidden = call.op, self.options.phase == "backward" and call.op.phase == "forward"
+        for held in outputs.values():
+            if held.value < 0:
+                self.values.add(held, "unwatched" if hidden else "op")
+            if held.name:
+                self.values.changed[held.name] = None
+        call.outputs = outputs
+        op.inputs = {slot: held.value for slot, held in call.inputs.items()}
+        op.outputs = {slot: held.value for slot, held in outputs.items()}
+        if outputs and not hidden:
+            self.emit(op, call, call.offer(), [*call.inputs.values(), *outputs.values()], call.keeps)
+
+    def emit_backward(self, call: Call, incoming: Helds, outgoing: Helds, *, replays: bool = True) -> None:
+        forward, step = call.op, self.builder.step
+        for held in outgoing.values():
+            self.values.add(held, "op")
+        scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
+        op = replace(
+            forward,
+            name=self.builder.name(scope, f"{forward.name}.backward"),
+            scope=scope,
+            phase="backward",
+            inputs={slot: held.value for slot, held in incoming.items()} | forward.inputs | forward.outputs,
+            outputs={slot: held.value for slot, held in outgoing.items()},
+        )
+        offer = call.offer(incoming, outgoing) if replays and incoming else None
+        self.emit(op, call, offer, [*incoming.values(), *outgoing.values()], call.keeps)
+
+    def observe(
+        self, kind: Kind, name: str, op: str, scope: Scope, helds: Helds, phase: str = "forward"
+    ) -> None:
+        """Add a record that computes nothing. Under a filter, only what watched ops made is of interest."""
+        if not self.builder.selection.in_step:
+            return
+        name, values = self.builder.name(scope, name), self.builder.trace.values
+        if kind != "save" and self.options.filtered:
+            helds = {s: held for s, held in helds.items() if values[held.value].origin in ("op", "derived")}
+        if helds and (kind == "save" or self.options.phase in (None, phase)):
+            record = Op(name, op, scope, kind, phase, self.locator.here(), device=devices.current())
+            record.outputs = {slot: held.value for slot, held in helds.items()}
+            keeps = self.builder.selection.keeps_tensors(name, op, scope.module)
+            self.emit(record, None, None, list(helds.values()), keeps)
+
+    def emit(self, op: Op, call: Call | None, offer: Offer, helds: list[Held], keeps: bool) -> None:
+        if not self.used:
+            self.used = True
+            self.builder.trace.environment |= environment.describe()
+        self._queue.append((op, call, offer if self._sink.replays else None, helds if keeps else ()))
+        self._queued += _RECORD + helds[-1].array.nbytes
+
+    def flush_if_full(self) -> None:
+        if self._queued > _QUEUE:
+            self.flush()
+
+    def flush(self) -> None:
+        """A second look runs ops and backward passes of its own, which must not meet the model's."""
+        if (self._queued > _QUEUE or not self.awaited) and not self.passes and not executor.grad_flag():
+            self.deliver()
+
+    def deliver(self) -> None:
+        queue, self._queue, self._queued = self._queue[::-1], [], 0
+        while queue:
+            op, call, offer, kept = queue.pop()
+            if call is not None and op is not call.op:
+                op.forward = call.index
+            index = self.builder.append(op)
+            if call is not None and op is call.op:
+                call.index = index
+            self._sink.receive(index, offer, {held.value: flatten(held.array) for held in kept})
+
+
+def _may_write(call: Call, tensor: Tensor) -> bool:
+    name = call.op.op
+    layer = name in ("linear", "matmul", "conv2d", "gather", "embedding", "transpose", "cast")
+    return name.endswith("_") or (tensor.param_info is not None and not layer)

@@ -1,0 +1,157 @@
+"""Do a call again on the baseline: with a NumPy reference, or else with MindSpore's CPU kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.mindspore import devices, host
+from pytest_msprobe.frameworks.mindspore.environment import aside
+from pytest_msprobe.frameworks.mindspore.references import BUILT_IN
+from pytest_msprobe.frameworks.mindspore.snapshot import Arrays, Snapshot, run, run_reference
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.verdict.shadow.subject import NotRedone, Way
+
+_NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
+
+
+class Redo:
+    def __init__(self, snapshot: Snapshot, results: Arrays, baseline: Baseline) -> None:
+        self._snapshot, self._results, self._baseline = snapshot, results, baseline.device
+        self._given = baseline.references.get(snapshot.name)
+        self._narrow = False  # whether float64 has failed
+
+    @cached_property
+    def _built_in(self) -> Callable[..., Any] | None:
+        """They know only real numbers. None also for the arguments that one of them does not cover."""
+        primitive, arrays = self._snapshot.callee.primitive, self._snapshot.arrays.values()
+        real = any(map(host.is_float, arrays)) and not any(array.dtype.kind == "c" for array in arrays)
+        return BUILT_IN.get(primitive.kind.primitive) if primitive and real and not self._given else None
+
+    @property
+    def independent(self) -> bool:
+        return (
+            bool(self._given or self._built_in) or self._baseline.partition(":")[0] != self._snapshot.device
+        )
+
+    @property
+    def weak(self) -> bool:
+        own_code = self._snapshot.callee.primitive is None and self._snapshot.name not in (
+            "getitem",
+            "setitem",
+        )
+        return not self.independent and (own_code or self._narrow)
+
+    saturates = False
+
+    def arguments(self) -> Arrays:
+        return self._snapshot.arrays
+
+    def answers(self) -> Arrays:
+        return self._results
+
+    def strays(self) -> Mapping[str, bool]:
+        """MindSpore does not declare what an op writes, so the baseline has to write the same."""
+        return {slot.removeprefix("after."): True for slot in self._results if slot.startswith("after.")}
+
+    def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
+        return set()  # they are copies
+
+    def overwritten_by_backward(self) -> list[str]:
+        return []
+
+    def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
+        snapshot, inputs = self._snapshot, inputs or {}
+        try:
+            if way == "device":
+                return aside(lambda: run(_with(snapshot, inputs, None)))
+            if way == "own" and self.independent:
+                return self._own()
+            if way == "scalars":
+                return self._on_baseline(_with(_with_rounded_scalars(snapshot), inputs, np.float64))
+            if way == "precise":
+                return self._precisely(inputs)
+        except NotRedone:
+            raise
+        except Exception as error:
+            raise NotRedone(self._reason(error)) from None
+        raise NotRedone("the op cannot vouch for itself")
+
+    def in_float64(self, inputs: Arrays) -> Arrays:
+        return self._on_baseline(_with(self._snapshot, inputs, np.float64))
+
+    def _precisely(self, inputs: Arrays) -> Arrays:
+        if not self._narrow:
+            try:
+                return self.in_float64(inputs)
+            except Exception:
+                if inputs or self._given:
+                    raise
+                self._narrow = True
+        return self._on_baseline(_with(self._snapshot, inputs, np.float32))
+
+    def _own(self) -> Arrays:
+        """Sound kernels work in float32 for the half types too, and round once."""
+        wide = any(array.dtype.name in ("float64", "complex128") for array in self._snapshot.arrays.values())
+        found = self._on_baseline(_with(self._snapshot, {}, np.float64 if wide else np.float32))
+        return {slot: found[slot].astype(ours.dtype) for slot, ours in self._results.items() if slot in found}
+
+    def _on_baseline(self, snapshot: Snapshot) -> Arrays:
+        if self._built_in is not None:
+            try:
+                with np.errstate(all="ignore"):
+                    return run_reference(snapshot, self._built_in)
+            except NotImplementedError:
+                self._built_in = None
+        given, primitive = self._given, snapshot.callee.primitive
+
+        def natively() -> Arrays:
+            with devices.on(self._baseline):
+                return run(snapshot if given is None or primitive is None else _bare(snapshot), given)
+
+        return aside(natively)
+
+    def _reason(self, error: Exception) -> str:
+        """An error's own text may hold a path or a user's data."""
+        if self._given is not None:
+            return f"its reference raised {type(error).__name__}"
+        return f"the baseline raised {type(error).__name__}" if self._built_in else _NEEDS_REFERENCE
+
+
+def _bare(snapshot: Snapshot) -> Snapshot:
+    """A user's reference takes a primitive's settings as keywords."""
+    callee = snapshot.callee
+    assert callee.primitive is not None
+    return replace(snapshot, callee=replace(callee, arguments=callee.arguments | callee.primitive.settings))
+
+
+def _with(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | None) -> Snapshot:
+    def converted(array: Array, like: Array) -> Array:
+        dtype = like.dtype if floats is None or not host.is_float(like) else np.dtype(floats)
+        with np.errstate(all="ignore"):
+            return np.asarray(array).astype(
+                np.result_type(dtype, np.complex64) if like.dtype.kind == "c" else dtype
+            )
+
+    arrays = {slot: converted(inputs.get(slot, array), array) for slot, array in snapshot.arrays.items()}
+    unread = {
+        slot: (shape, converted(blank := np.zeros((), dtype), blank).dtype.name)
+        for slot, (shape, dtype) in snapshot.callee.unread.items()
+    }
+    return replace(snapshot, arrays=arrays, callee=replace(snapshot.callee, unread=unread))
+
+
+def _with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
+    dtype = next((array.dtype for array in snapshot.arrays.values() if host.is_float(array)), np.dtype("f"))
+
+    def rounded(_: str, leaf: Any) -> Any:
+        return float(np.asarray(leaf).astype(dtype).real) if isinstance(leaf, float) else leaf
+
+    arguments = nests.rebuild(snapshot.callee.arguments, "", rounded)
+    return replace(snapshot, callee=replace(snapshot.callee, arguments=arguments))

@@ -1,0 +1,180 @@
+"""Norms, convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy
+from autograd import numpy as np
+from autograd.tracer import getval
+
+from pytest_msprobe.frameworks.mindspore.references.arithmetic import only_if
+
+Pads = list[tuple[int, int]]
+
+
+def _standardised(x: Any, axes: tuple[int, ...], eps: float) -> Any:
+    centred = x - np.mean(x, axes, keepdims=True)
+    return centred / np.sqrt(np.mean(centred**2, axes, keepdims=True) + eps)
+
+
+def _scaled(x: Any, gamma: Any, beta: Any) -> Any:
+    return x * (1 if gamma is None else gamma) + (0 if beta is None else beta)
+
+
+def _per_channel(vector: Any, x: Any) -> Any:
+    return None if vector is None else np.reshape(vector, (-1,) + (1,) * (np.ndim(x) - 2))
+
+
+def _but_channels(x: Any) -> tuple[int, ...]:
+    return (0, *range(2, np.ndim(x)))
+
+
+def _layer_norm(
+    x: Any, gamma: Any, beta: Any, begin_norm_axis: int, begin_params_axis: int, epsilon: float
+) -> Any:
+    axes = tuple(range(begin_norm_axis % np.ndim(x), np.ndim(x)))
+    return _scaled(_standardised(x, axes, epsilon), gamma, beta)
+
+
+def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> Any:
+    normal = np.reshape(_standardised(np.reshape(x, (x.shape[0], groups, -1)), (2,), eps), x.shape)
+    return _scaled(normal, _per_channel(weight, x), _per_channel(bias, x))
+
+
+def _rms_norm(x: Any, gamma: Any, epsilon: float) -> Any:
+    axes = tuple(range(np.ndim(x) - np.ndim(gamma), np.ndim(x)))
+    return x / np.sqrt(np.mean(x**2, axes, keepdims=True) + epsilon) * gamma
+
+
+def _batch_norm(
+    x: Any, gamma: Any, beta: Any, mean: Any, variance: Any, is_training: bool, momentum: float,
+    epsilon: float,
+    data_format: str = "NCHW",
+) -> dict[str, Any]:  # fmt: skip
+    only_if(data_format == "NCHW" and mean is not None)
+    affine = _per_channel(gamma, x), _per_channel(beta, x)
+    if not is_training:
+        normal = (x - _per_channel(mean, x)) / np.sqrt(_per_channel(variance, x) + epsilon)
+        return {"out": _scaled(normal, *affine)}
+    axes, plain = _but_channels(x), getval(x)
+    return {
+        "out": _scaled(_standardised(x, axes, epsilon), *affine),
+        "after.3": mean + momentum * (plain.mean(axes) - mean),
+        "after.4": variance + momentum * (plain.var(axes, ddof=int(plain.size > plain.shape[1])) - variance),
+    }
+
+
+def _bias_add(x: Any, bias: Any, data_format: str) -> Any:
+    return x + (bias if data_format == "NHWC" else _per_channel(bias, x))
+
+
+def _bias_gradient(dout: Any, data_format: str) -> Any:
+    only_if(data_format == "NCHW")
+    return np.sum(dout, _but_channels(dout))
+
+
+def _pair(given: Any) -> list[int]:
+    """A number, a pair, or a pair behind two ones."""
+    numbers: list[int] = numpy.ravel(given).tolist()
+    return (numbers * 2)[-2:]
+
+
+def _padding(x: Any, reach: list[int], stride: list[int], mode: str, pad: Any = 0) -> Pads:
+    if mode.lower() == "same":
+        sizes = zip(x.shape[2:], reach, stride, strict=True)
+        totals = [max((math.ceil(size / step) - 1) * step + span - size, 0) for size, span, step in sizes]
+        return [(total // 2, total - total // 2) for total in totals]
+    top, bottom, left, right = (numpy.ravel(pad).tolist() * 4)[:4]
+    return [(top, bottom), (left, right)]
+
+
+def _padded(x: Any, pads: Pads, value: float) -> Any:
+    widths = [(0, 0), (0, 0), *pads]
+    return np.pad(x, widths, "constant") + numpy.pad(
+        numpy.zeros_like(getval(x)), widths, constant_values=value
+    )
+
+
+def _taps(
+    x: Any, kernel: list[int], stride: list[int], dilation: list[int]
+) -> Iterator[tuple[int, int, Any]]:
+    """What each element of the kernel meets."""
+    ends = [size - (k - 1) * d for size, k, d in zip(x.shape[2:], kernel, dilation, strict=True)]
+    only_if(min(ends) > 0)
+    for row, column in product(*map(range, kernel)):
+        top, left = row * dilation[0], column * dilation[1]
+        yield row, column, x[:, :, top : top + ends[0] : stride[0], left : left + ends[1] : stride[1]]
+
+
+def _convolve(x: Any, weight: Any, stride: list[int], pads: Pads, dilation: list[int], groups: int) -> Any:
+    total: Any = 0
+    for row, column, tap in _taps(_padded(x, pads, 0), list(weight.shape[2:]), stride, dilation):
+        matrix = np.reshape(weight[:, :, row, column], (groups, -1, weight.shape[1]))
+        total = total + np.matmul(matrix, np.reshape(tap, (x.shape[0], groups, weight.shape[1], -1)))
+    return np.reshape(total, (x.shape[0], weight.shape[0], *tap.shape[2:]))
+
+
+def _conv2d(x: Any, weight: Any, *, pad_mode: str, pad: Any, group: int, **rest: Any) -> Any:
+    only_if(rest["data_format"] == "NCHW")
+    stride, dilation = _pair(rest["stride"]), _pair(rest["dilation"])
+    reach = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+    return _convolve(x, weight, stride, _padding(x, reach, stride, pad_mode, pad), dilation, group)
+
+
+def _conv2d_ext(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+    only_if(np.ndim(x) == 4)
+    pads = [(size, size) for size in _pair(padding)]
+    return _scaled(
+        _convolve(x, weight, _pair(stride), pads, _pair(dilation), groups), None, _per_channel(bias, x)
+    )
+
+
+def _windows(
+    x: Any, filler: float, kernel_size: Any, strides: Any, pad_mode: str, data_format: str
+) -> list[Any]:
+    only_if(data_format == "NCHW")
+    kernel, stride = _pair(kernel_size), _pair(strides)
+    padded = _padded(x, _padding(x, kernel, stride, pad_mode), filler)
+    return [tap for _, _, tap in _taps(padded, kernel, stride, [1, 1])]
+
+
+def _max_pool(x: Any, **window: Any) -> Any:
+    """The first of equal elements gets the gradient."""
+    return reduce(lambda best, tap: np.where(tap > best, tap, best), _windows(x, -math.inf, **window))
+
+
+def _avg_pool(x: Any, **window: Any) -> Any:
+    return sum(_windows(x, 0, **window)) / sum(_windows(numpy.ones_like(getval(x)), 0, **window))
+
+
+def _adaptive_avg_pool(x: Any, output_size: Any) -> Any:
+    def shares(size: int, count: int | None) -> Any:
+        count, places = count or size, numpy.arange(size)
+        bins = numpy.arange(count)[:, None]
+        inside = (places >= bins * size // count) & (places < -(-(bins + 1) * size // count))
+        return (inside / inside.sum(1, keepdims=True)).astype(x.dtype)
+
+    rows, columns = map(shares, x.shape[-2:], _pair(output_size))
+    return np.matmul(np.matmul(rows, x), columns.T)
+
+
+TABLE: dict[str, Callable[..., Any]] = {
+    "LayerNorm": _layer_norm,
+    "LayerNormExt": lambda x, shape, gamma, beta, eps: _layer_norm(x, gamma, beta, -len(shape), 0, eps),
+    "GroupNorm": _group_norm,
+    "RmsNorm": _rms_norm,
+    "BatchNorm": _batch_norm,
+    "BatchNormExt": _batch_norm,
+    "BiasAdd": _bias_add,
+    "BiasAddGrad": _bias_gradient,
+    "Conv2D": _conv2d,
+    "Conv2DExt": _conv2d_ext,
+    "MaxPool": _max_pool,
+    "AvgPool": _avg_pool,
+    "AdaptiveAvgPool2D": _adaptive_avg_pool,
+}

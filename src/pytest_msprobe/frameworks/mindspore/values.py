@@ -1,0 +1,113 @@
+"""Which value of the trace a tensor holds.
+
+The dispatch mode is given other objects than the model is, and copies of its views, so a tensor is known by
+its elements. Of two values with the same elements, the later one stands for both.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+from msgspec import Struct
+
+from pytest_msprobe.frameworks.mindspore import host
+from pytest_msprobe.frameworks.mindspore.host import Tensor
+from pytest_msprobe.trace import fingerprint
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Array, Origin, Value
+
+Content = tuple[str, tuple[int, ...]]
+
+
+class Held(Struct, gc=False):
+    """A tensor's elements, and once it has been looked up, its value."""
+
+    array: Array
+    content: Content
+    value: int = -1
+    name: str = ""  # of a parameter
+
+
+class ValueTable:
+    def __init__(self, builder: Builder, *, copies: bool) -> None:
+        self._builder, self._trace = builder, builder.trace
+        self._copies = weakref.WeakValueDictionary[Content, Array]() if copies else None
+        self._dtypes: dict[np.dtype[np.generic], str] = {}
+        self._known: dict[Content, int] = {}
+        self._parameters: dict[str, tuple[Content, int]] = {}
+        self.names: dict[int, tuple[Origin, str, Tensor]] = {}  # by the id() of a parameter's info
+        self.changed: dict[str, None] = {}  # the parameters that this step has written
+        self.missed = False  # whether an op has been left out
+
+    def _dtype(self, array: Array) -> str:
+        if (name := self._dtypes.get(array.dtype)) is None:
+            name = self._dtypes[array.dtype] = array.dtype.name  # NumPy works it out each time
+        return name
+
+    def content(self, array: Array) -> Content:
+        return fingerprint.digest(fingerprint.flatten(array), self._dtype(array)), array.shape
+
+    def hold(self, array: Array, name: str = "") -> Held:
+        """Ops are judged later, by when the memory may have been written or freed."""
+        content = self.content(array)
+        if self._copies is not None:
+            if (copy := self._copies.get(content)) is None:
+                copy = self._copies[content] = np.array(array, order="C")
+            array = copy
+        return Held(array, content, name=name)
+
+    def read(self, tensor: Tensor) -> Held:
+        known = self.names.get(id(tensor.param_info))
+        return self.hold(host.read(tensor), known[1] if known else "")
+
+    def add(self, held: Held, origin: Origin, parents: tuple[int, ...] = ()) -> Held:
+        builder, dtype, summary = self._builder, self._dtype(held.array), None
+        if builder.options.store != "structure":
+            digest = held.content[0]
+            summary = builder.known(digest) or builder.learn(digest, fingerprint.flatten(held.array), dtype)
+        name = held.name * (origin != "op")
+        held.value = self._trace.add(Value(dtype, held.array.shape, summary, origin, name, parents))
+        if held.name:
+            self._parameters[held.name] = held.content, held.value
+        elif not builder.forgets:
+            self._known[held.content] = held.value
+        return held
+
+    def find(self, held: Held) -> bool:
+        """A parameter is never taken for another tensor, unless it has been set to an op's result."""
+        before = self._parameters.get(held.name)
+        if before is not None and before[0] == held.content:
+            held.value = before[1]
+        elif before is not None or not held.name:
+            held.value = self._known.get(held.content, -1)
+            if before is not None and held.value >= 0:
+                self._parameters[held.name], self.changed[held.name] = (held.content, held.value), None
+        return held.value >= 0
+
+    def admit(self, held: Held, origin: Origin = "input") -> Held:
+        """The value of a tensor that is being used."""
+        if self.find(held):
+            return held
+        if self.missed and held.array.size > 1 and (not held.name or self._builder.step):
+            origin = "unwatched"
+        return self.add(held, origin)
+
+    def look_up(self, tensor: Tensor) -> Held:
+        known = self.names.get(id(tensor.param_info))
+        return self.admit(self.read(tensor), known[0] if known else "input")
+
+    def gather(self, held: Held, parts: list[Held]) -> Held:
+        """The value of a gradient that autograd has put together from ``parts``."""
+        if len(parts) == 1 and parts[0].content == held.content:
+            return parts[0]
+        if self._builder.options.filtered:
+            return self.add(held, "unwatched")
+        return self.add(held, "derived", tuple(part.value for part in parts)) if parts else self.admit(held)
+
+    def expose(self, held: Held) -> None:
+        """Let a parameter be known by its elements, where nothing else names it."""
+        self._known.setdefault(held.content, held.value)
+
+    def has_seen(self, name: str) -> bool:
+        return name in self._parameters

@@ -1,0 +1,85 @@
+"""Lists, tuples and dicts of arguments or results, with a slot such as ``0.weight`` for each leaf."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import xxhash
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.trace import bounds
+
+_POSITIONS = tuple(map(str, range(16)))
+HARMLESS_TEXT = re.compile(r"[A-Za-z_]{0,16}")  # longer text may be a path or a key
+
+
+def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    named = dict(zip(_POSITIONS if len(args) <= len(_POSITIONS) else map(str, count()), args, strict=False))
+    if kwargs:
+        named.update(kwargs)
+    return named
+
+
+def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    args = [value for key, value in arguments.items() if key.isdigit()]
+    return args, {key: value for key, value in arguments.items() if not key.isdigit()}
+
+
+def _deeper(depth: int) -> int:
+    if depth >= bounds.NESTING:
+        raise MsprobeError(
+            f"An argument or result has lists, tuples or dicts more than {bounds.NESTING} deep, or contains "
+            "itself. Pass or return its tensors in a flatter form."
+        )
+    return depth + 1
+
+
+def leaves(value: Any, slot: str, objects: int = 0, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """``objects`` is how many levels of plain objects, such as a key-value cache, to look into."""
+    prefix = f"{slot}." if slot else ""
+    if isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from leaves(item, f"{prefix}{position}", objects, _deeper(depth))
+    elif isinstance(value, dict):
+        for position, (key, item) in enumerate(value.items()):
+            yield from leaves(item, f"{prefix}{key_of(key, position)}", objects, _deeper(depth))
+    elif objects and hasattr(value, "__dict__") and not _is_closed(value):
+        yield from leaves(vars(value), slot, objects - 1, depth)
+    else:
+        yield slot, value
+
+
+def _is_closed(value: object) -> bool:
+    """Code, a layer or a tensor."""
+    code = isinstance(value, type | ModuleType | FunctionType | MethodType)
+    return code or any(hasattr(type(value), name) for name in ("register_forward_hook", "storage_offset"))
+
+
+def key_of(key: object, position: int) -> object:
+    return key if isinstance(key, str | int) else position
+
+
+def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int = 0) -> Any:
+    """The same nest of lists, tuples and dicts, with ``change`` applied to each leaf."""
+    prefix = f"{slot}." if slot else ""
+    if isinstance(value, dict):
+        return {
+            key: rebuild(item, f"{prefix}{key_of(key, n)}", change, _deeper(depth))
+            for n, (key, item) in enumerate(value.items())
+        }
+    if not isinstance(value, list | tuple):
+        return change(slot, value)
+    items = [
+        rebuild(item, f"{prefix}{position}", change, _deeper(depth)) for position, item in enumerate(value)
+    ]
+    if isinstance(value, list):
+        return items
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+def hashed(text: str) -> str:
+    return f"<#{xxhash.xxh3_64_hexdigest(text.encode(errors='replace'))[:8]}>"

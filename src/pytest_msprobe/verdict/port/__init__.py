@@ -1,0 +1,1 @@
+"""Judge a model against the same model in the other framework."""

@@ -1,0 +1,114 @@
+"""Name the place where a port parts from its reference: the first op after the last values that agree."""
+
+from __future__ import annotations
+
+from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.verdict.blame import CAUSE_OF, Blame, moves_only
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.port import dialects
+from pytest_msprobe.verdict.result import Finding
+
+_SHOWN = 6  # ops of each side
+_DULL = ("shape", "out_channel", "mode", "data_format", "alpha", "inplace", "dtype")
+
+
+class PortBlame(Blame):
+    def trace_back(self, at: int, ours: int, theirs: int, ruling: Ruling) -> Finding:
+        seen_at, (mine, gold) = self._actual.ops[at], self._chains.stretches(ours, theirs)
+        found = (
+            self._other_input(ours, theirs) or self._first_inaccurate(mine) or self._parting(at, mine, gold)
+        )
+        if found.op.scope.module != seen_at.scope.module or seen_at.kind not in ("module", "output"):
+            found.detail += f"; seen at {seen_at.name}"
+        found.ruling, found.value = found.ruling or ruling, found.value or self._actual.values[ours]
+        found.golden = found.golden or self._golden.values[theirs]
+        return found
+
+    def _other_input(self, ours: int, theirs: int) -> Finding | None:
+        """Each side's first op has taken a tensor of one shape, and they differ. Other ones are constants."""
+        ledger, first = (
+            self._ledger,
+            [next(iter(t.ops[0].inputs.values()), None) for t in (self._actual, self._golden)],
+        )
+        if first[0] is None or first[1] is None or ledger.standing(first[0]).measured:
+            return None
+        mine, gold = self._actual.values[first[0]], self._golden.values[first[1]]
+        alike = mine.origin == gold.origin == "input" and mine.shape == gold.shape
+        return (
+            self.outside(0, first[0], first[1])
+            if alike and 0 in ledger.unmeasured_ancestry(ours)[0]
+            else None
+        )
+
+    def _parting(self, at: int, mine: list[int], gold: list[int]) -> Finding:
+        ledger, actual, golden = self._ledger, self._actual, self._golden
+        ours = _after_agreement(mine, actual, {v for v in ledger.partner if ledger.standing(v).measured})
+        theirs = _after_agreement(gold, golden, ledger.measured_golden)
+        modules = {dialects.common(actual.ops[index].scope.module) for index in ours}
+        port, original = _listed(actual, ours), _listed(golden, theirs)
+        lacking = golden.ops[theirs[0]] if theirs else None
+        if lacking and not any(_within(m, dialects.common(lacking.scope.module)) for m in modules):
+            path = lacking.scope.module
+            if (
+                not ours
+                or path in actual.modules
+                or modules == {dialects.common(actual.ops[at].scope.module)}
+            ):
+                detail = f"from here the golden has {original}, and the port {port}"
+                return Finding(lacking, "port", detail + _hint(golden, theirs), ours[0] if ours else at)
+        index = ours[0] if ours else at
+        detail = f"from the same values, the port has {port} and the golden {original}"
+        return Finding(
+            actual.ops[index], "port", detail + (_hint(actual, ours) or _hint(golden, theirs)), index
+        )
+
+
+def _within(path: str, outer: str) -> bool:
+    return not outer or path == outer or path.startswith(f"{outer}.")
+
+
+def _after_agreement(stretch: list[int], trace: Trace, agreed: set[int]) -> list[int]:
+    """Without the ops that only build constants such as masks, or that reshape on the way in."""
+    reached, kept = set[int](), []
+    computed = {
+        v for i in stretch for v in trace.ops[i].inputs.values() if trace.values[v].origin not in CAUSE_OF
+    }
+    starts = computed & agreed or agreed
+    for index in stretch:
+        op = trace.ops[index]
+        if any(
+            v in starts or v in reached or not reached.isdisjoint(trace.values[v].parents)
+            for v in op.inputs.values()
+        ):
+            kept.append(index)
+            reached.update(op.outputs.values())
+    kept = kept or stretch
+    working = [index for index in kept if not moves_only(trace.ops[index], trace)]
+    home = trace.ops[kept[0]].scope if kept else None
+    return kept[kept.index(working[0]) :] if working and trace.ops[working[0]].scope == home else kept
+
+
+def _spelled(op: Op) -> str:
+    shown = [
+        f"{key}={value!r}" if not key.isdigit() else repr(value)
+        for key, value in op.arguments.items()
+        if key not in _DULL and value is not None
+    ]
+    return f"{op.op}({', '.join(shown)})" if shown and op.phase == "forward" else op.op
+
+
+def _listed(trace: Trace, stretch: list[int]) -> str:
+    """Only the first has its arguments."""
+    names = [trace.ops[index].op for index in stretch[1:_SHOWN]]
+    return (
+        ", ".join([_spelled(trace.ops[stretch[0]]), *names]) + ", ..." * (len(stretch) > _SHOWN)
+        if stretch
+        else "nothing"
+    )
+
+
+def _hint(trace: Trace, stretch: list[int]) -> str:
+    op = trace.ops[stretch[0]] if stretch else None
+    return (
+        f"; {dialects.HINTS[op.op]}" if op and op.op in ("gelu", "conv2d") and op.phase == "forward" else ""
+    )

@@ -1,0 +1,63 @@
+"""The built-in rules: how torch and MindSpore name the same parts and settings."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pytest_msprobe.trace.records import Op, Trace
+
+_PARTS = {
+    "gamma": "weight", "embedding_table": "weight", "w": "weight", "beta": "bias",
+    "moving_mean": "running_mean", "moving_variance": "running_var",
+    "dense1": "linear1", "dense2": "linear2",  # in the stock transformer layers
+}  # fmt: skip
+# A setting's keys among an op's arguments, by name or by position, and its value if there is none.
+_SETTINGS: dict[str, dict[str, tuple[tuple[str, ...], Any]]] = {
+    "layer_norm": {"epsilon": (("epsilon", "eps", "4"), 1e-5)},
+    "group_norm": {"epsilon": (("eps", "4"), 1e-5)},
+    "rms_norm": {"epsilon": (("epsilon", "eps", "3"), None)},
+    "batch_norm": {
+        "epsilon": (("epsilon", "eps", "7"), 1e-5),
+        "training": (("is_training", "training", "5"), False),
+        "momentum": (("momentum", "6"), 0.1),
+    },
+    "gelu": {"approximate": (("approximate",), "none")},
+}
+HINTS = {
+    "layer_norm": "MindSpore's LayerNorm has epsilon=1e-7 by default, and torch's 1e-5",
+    "batch_norm": "the momentum of MindSpore's BatchNorm layers is 1 minus torch's",
+    "gelu": "MindSpore's nn.GELU approximates by default, and torch's does not",
+    "conv2d": "MindSpore's Conv2d pads with 'same' by default, and puts the odd row and column last",
+}
+
+
+def framework_of(trace: Trace) -> str:
+    """Empty for a run of both."""
+    found = [name for name in ("torch", "mindspore") if name in trace.environment]
+    return found[0] if len(found) == 1 else "" if found else "torch"
+
+
+def common(name: str) -> str:
+    """The name of a module, a weight or a record of one, as torch would have it."""
+    return re.sub(r"[^./#]+", lambda part: _PARTS.get(part[0], part[0]), name)
+
+
+def is_statistic(name: str) -> bool:
+    return common(name).endswith(("running_mean", "running_var"))
+
+
+def settings(op: Op, framework: str) -> dict[str, Any]:
+    """Those that both frameworks have, and whose effect can be smaller than rounding."""
+    found = {
+        name: next((op.arguments[key] for key in keys if key in op.arguments), default)
+        for name, (keys, default) in _SETTINGS.get(op.op, {}).items()
+    }
+    if framework == "mindspore" and op.op == "gelu" and not op.arguments:
+        found["approximate"] = "tanh"
+    if found.get("training") is False:
+        del found["momentum"]
+    # MindSpore keeps some of them in float32.
+    return {
+        key: float(f"{v:.6g}") if isinstance(v, float) else v for key, v in found.items() if v is not None
+    }
