@@ -1,4 +1,5 @@
 import importlib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,19 @@ from tests.support import KeepLibraries, Project
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+absent = {name for name in ("torch", "mindspore") if find_spec(name) is None}
+collect_ignore = ["porting"] * bool(absent) + ["mindspore"] * ("mindspore" in absent)
+collect_ignore += [file.name for file in Path(__file__).parent.glob("test_*.py") if "torch" in absent]
+
 # Loaded here, they are shared by the tests and by the runs that pytester makes in this process.
-for name in ["fixtures.small", "torch._dynamo", "pandas", "ml_dtypes", "safetensors.torch"]:
-    importlib.import_module(name)
+shared = ["pandas", "ml_dtypes"]
+shared += ["fixtures.small", "torch._dynamo", "safetensors.torch"] * ("torch" not in absent)
 source = Path(pytest_msprobe.__file__).parent
 for file in sorted(source.rglob("*.py")):
-    if "mindspore" not in (parts := file.relative_to(source.parent).with_suffix("").parts):
-        importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    if not {"mindspore", *absent} & set(parts := file.relative_to(source.parent).with_suffix("").parts):
+        shared.append(".".join(parts).removesuffix(".__init__"))
+for name in shared:
+    importlib.import_module(name)
 
 
 @pytest.fixture(scope="session")

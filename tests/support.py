@@ -8,19 +8,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-HEADER = """\
+_HEADER = """\
 import os
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
-from torch import nn
-
-from fixtures.faults import KERNELS, aten, plant
-from fixtures.small import MLP, same_bits, scaled
-
+{}
 CHANGED = bool(os.environ.get("CHANGED"))
 
 
@@ -28,6 +22,22 @@ def when_changed(context):
     return context if CHANGED else nullcontext()
 
 """
+HEADER = _HEADER.format("""\
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fixtures.faults import KERNELS, aten, plant
+from fixtures.small import MLP, same_bits, scaled
+""")
+MINDSPORE_HEADER = _HEADER.format("""\
+import mindspore as ms
+from mindspore import mint, nn, ops
+
+from fixtures import ports
+from fixtures.mindspore_faults import plant, plant_backward, rounded_otherwise
+from fixtures.ports import MLP, randn, step
+""")
 
 
 class KeepLibraries:
@@ -47,8 +57,8 @@ class KeepLibraries:
 
 
 class Project:
-    def __init__(self, pytester, monkeypatch, libraries):
-        self._libraries = libraries
+    def __init__(self, pytester, monkeypatch, libraries, header=HEADER):
+        self._libraries, self._header = libraries, header
         self.pytester, self.path, self._monkeypatch = pytester, pytester.path, monkeypatch
         monkeypatch.setenv(
             "PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -58,7 +68,7 @@ class Project:
         self.configure("[tool.pytest-msprobe]\nshrink_seconds = 0")
 
     def write(self, source, name="test_model"):
-        self.pytester.makepyfile(**{name: HEADER + textwrap.dedent(source)})
+        self.pytester.makepyfile(**{name: self._header + textwrap.dedent(source)})
         return self
 
     def configure(self, text):

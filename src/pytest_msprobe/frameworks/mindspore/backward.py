@@ -71,8 +71,17 @@ def _targets(node: Any) -> Iterator[tuple[int, Any, int]]:
             yield position, target, number
 
 
-def _place(tensor: Tensor) -> tuple[int, int]:
-    return tensor._data_ptr(), tensor.storage_offset()
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return tensor._data_ptr(), tensor.storage_offset(), tensor.is_contiguous() or tuple(tensor.stride())
+
+
+def _original(copy: Tensor, views: list[_Result]) -> _Result:
+    """Of several views of one tensor. If their elements do not tell, a gradient may go to the wrong one."""
+    elements = host.read(copy).tobytes() if len(views) > 1 else None
+    alike = [view for view in views if elements and host.read(view.tensor).tobytes() == elements] or views
+    for view in alike:
+        view.group.replays &= all(other.group is view.group for other in alike)
+    return alike[0]
 
 
 class Backward:
@@ -140,14 +149,16 @@ class Backward:
             possible = (here or (copied and direct)) and owner in (None, result.group)
             return possible, direct, here, result.slot in ("out", f"out.{number}")
 
-        best = None
+        fits = []
         for result in reversed(waiting[-_CANDIDATES:]):
-            if best is None or fit(result) > best[0]:
-                best = fit(result), result
-                if all(best[0]):
-                    break
-        if best is not None and best[0][0]:
-            result = waiting.pop(next(n for n in range(len(waiting) - 1, -1, -1) if waiting[n] is best[1]))
+            fits.append((fit(result), result))
+            if all(fits[-1][0]):
+                break
+        best = max((rank for rank, _ in fits), default=(False,))
+        if best[0]:
+            equal = [result for rank, result in fits if rank == best]
+            result = equal[0] if best[2] else _original(tensor, equal)
+            del waiting[next(n for n in range(len(waiting) - 1, -1, -1) if waiting[n] is result)]
             result.group.entries[key, number] = result.slot
             if owner is None:
                 self._own(result.group, node)

@@ -1,0 +1,1 @@
+from tests.mindspore.conftest import project  # noqa: F401
