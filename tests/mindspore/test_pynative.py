@@ -55,16 +55,12 @@ def test_watching_changes_no_bit_and_leaves_nothing_behind(project, model):
         ("mlp", "plant_backward", "tanh", "act", "backward"),
         ("convnet", "plant", "max_pool", "pool", "forward"),
         ("convnet", "plant_backward", "batch_norm", "down.norm", "backward"),
-        ("transformer", "plant", "gelu", "blocks.0.act", "forward"),
+        ("transformer", "plant", "erf", "blocks.0.act", "forward"),
         ("transformer", "plant_backward", "softmax", "blocks.1.attention", "backward"),
     ],
 )
 def test_blame(project, model, fault, op, module, phase):
-    name = "gelu" if op == "gelu" else op
-    source = golden(f"{fault}({name!r})", model=model)
-    if op == "gelu":
-        source = source.replace("Transformer()", "Transformer(approximate=True)")
-        module = "blocks.1.act"
+    source = golden(f"{fault}({op!r})", model=model)
     project.blames(source, op=op, module=module, phase=phase, cause="kernel")
 
 
@@ -211,8 +207,13 @@ def test_training(project, optimizer):
 
 
 def test_a_fault_in_a_later_step(project):
-    change = "if CHANGED and number == 1: optimizer.learning_rate.set_data(optimizer.learning_rate * 2)"
-    project.blames(training(change=change), op="adam", step=1)
+    change = "if CHANGED and number == 1: grads = (*grads[:-1], -grads[-1])"
+    project.blames(training(change=change), op="neg", step=1)
+
+
+def test_another_learning_rate(project):
+    optimizer = "nn.Adam(model.trainable_params(), 1e-3 * (1 + CHANGED))"
+    project.blames(training(optimizer), op="adam", step=0)
 
 
 def test_steps(project):
@@ -359,7 +360,7 @@ def test_an_error_of_the_model_is_its_own(project):
         """
         def test(msprobe):
             model = MLP()
-            with pytest.raises((ValueError, RuntimeError)), msprobe.golden(model, name="broken"):
+            with pytest.raises((ValueError, RuntimeError)), msprobe.shadow(model):
                 model(randn(16, 31))
             with msprobe.golden(model):
                 step(model, randn(16, 32))()

@@ -100,7 +100,7 @@ def test_a_golden_gives_a_repro_too(project):
 
 
 @pytest.mark.parametrize(
-    ("op", "fault"), [("tanh", plant), ("matmul", plant), ("conv2d", plant), ("layer_norm", plant_backward)]
+    ("op", "fault"), [("sin", plant), ("matmul", plant), ("conv2d", plant), ("layer_norm", plant_backward)]
 )
 def test_shrinking(project, op, fault):
     report = project.shrinking().write(SOURCE.format(OPS[op], f"{fault.__name__}({op!r})")).check()
@@ -144,8 +144,8 @@ def test_fuzz(project):
             return np.where(np.arange(array.size).reshape(array.shape) < array.size // 8 * 8, array, 0)
 
         def test(msprobe):
-            with when_changed(plant("tanh", tail_unwritten)):
-                msprobe.fuzz(ops.Tanh(), randn(8, 16), examples=30)
+            with when_changed(plant("sin", tail_unwritten)):
+                msprobe.fuzz(ops.Sin(), randn(8, 16), examples=30)
         """
     project.write(source).passes()
-    assert blamed(project.check(changed=True)) == [("tanh", "forward")]
+    assert blamed(project.check(changed=True)) == [("sin", "forward")]

@@ -1,0 +1,215 @@
+"""Code under ms.jit and in graph mode. No dispatch mode reaches into a graph, so the faults are in the model."""
+
+import json
+
+import pytest
+
+MODEL = """
+FAULT = os.environ.get("FAULT") if CHANGED else None
+
+class Squash(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.01 if FAULT == "cell" else 1.0
+
+    def construct(self, x):
+        return ops.sigmoid(x) * self.scale
+
+class Double(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.slope = 2.02 if FAULT == "gradient" else 2.0
+
+    def construct(self, x):
+        return x * 2
+
+    def bprop(self, x, out, dout):
+        return (dout * self.slope,)
+
+class Block(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.norm = nn.Dense(32, 32), nn.LayerNorm((32,))
+        self.squash, self.double = Squash(), Double()
+        self.share = 0.51 if FAULT == "between" else 0.5
+
+    def construct(self, x):
+        return self.double(self.squash(self.norm(self.dense(x) + x * self.share)))
+
+class Net(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.first, self.block, self.last = nn.Dense(32, 32), Block(), nn.Dense(32, 8)
+
+    def construct(self, x):
+        return self.last(self.block(self.first(x)))
+
+class Jitted(Net):
+    @ms.jit
+    def construct(self, x):
+        return self.last(self.block(self.first(x)))
+
+class Loss(nn.Cell):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def construct(self, x):
+        return self.model(x).square().mean()
+
+@pytest.fixture
+def graph_mode():
+    ms.set_context(mode=ms.GRAPH_MODE)
+    yield
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+def batch():
+    x = np.random.standard_normal((16, 32)).astype("f")
+    return ms.Tensor(np.nextafter(x, 2 * x) if FAULT == "rounding" else x)
+
+def jitted_cell():
+    model = Jitted()
+    return model, ms.value_and_grad(Loss(model), None, model.trainable_params())
+
+def jitted_loss():
+    model = Net()
+
+    @ms.jit
+    def loss(x):
+        return model(x).square().mean()
+
+    return model, ms.value_and_grad(loss, None, model.trainable_params())
+
+def jitted_step():
+    model = Net()
+    differentiated = ms.value_and_grad(Loss(model), None, model.trainable_params())
+
+    @ms.jit
+    def whole(x):
+        return differentiated(x)
+
+    return model, whole
+
+def graph():
+    model = Net()
+    return model, ms.value_and_grad(Loss(model), None, model.trainable_params())
+
+def graph_training():
+    model = Net()
+    return model, nn.TrainOneStepCell(Loss(model), nn.Momentum(model.trainable_params(), 0.1, 0.9))
+"""
+WAYS = ["jitted_cell", "jitted_loss", "jitted_step", "graph", "graph_training"]
+FAULTS = {
+    "cell": ("block.squash", "forward"),
+    "between": ("block", "forward"),
+    "gradient": ("block.double", "backward"),
+}
+
+
+def write(project, way, options="", check="golden"):
+    return project.write(
+        f"""{MODEL}
+def test(msprobe{", graph_mode" * way.startswith("graph")}):
+    model, run = {way}()
+    with msprobe.{check}(model, {options}):
+        run(batch())
+"""
+    )
+
+
+def place(report):
+    return report["culprit"] and (report["culprit"]["module"], report["culprit"]["phase"])
+
+
+@pytest.mark.parametrize(("way", "level"), [*((way, "mix") for way in WAYS), ("jitted_step", "module")])
+def test_cells(project, way, level):
+    write(project, way, f"level={level!r}").record()
+    names = {row["name"] for row in project.passes(changed=True, FAULT="rounding")["ops"]}
+    assert {"block.norm.output", "block.output", "block.dense.weight.grad"} <= names
+    assert {fault: place(project.check(changed=True, FAULT=fault)) for fault in FAULTS} == FAULTS
+
+
+@pytest.mark.parametrize("way", ["jitted_cell", "jitted_step", "graph"])
+def test_watching_changes_no_bit(project, way):
+    project.write(
+        f"""{MODEL}
+def test(msprobe{", graph_mode" * way.startswith("graph")}):
+    (model, run), x = {way}(), batch()
+
+    def bits():
+        loss, grads = run(x)
+        return [tensor.asnumpy().tobytes() for tensor in (loss, *grads)]
+
+    before = bits()
+    with msprobe.golden(model) as check:
+        assert bits() == before
+    assert "block.norm.output" in set(check.report.to_dataframe().name)
+    assert bits() == before
+"""
+    ).record()
+
+
+def test_shadow(project):
+    report = write(project, "jitted_loss", check="shadow").passes()
+    assert "layer_norm" in {row["op"] for row in report["ops"] if row["status"] == "passed"}
+
+
+def test_a_function_without_cells_is_one_op(project):
+    source = """
+        SCALE = 1.01 if CHANGED else 1.0
+
+        @ms.jit
+        def swish(x):
+            return x * ops.sigmoid(x * SCALE)
+
+        def test(msprobe):
+            with msprobe.golden():
+                ms.grad(swish)(randn(8, 16))
+        """
+    project.blames(source, op="swish", phase="forward")
+
+
+@pytest.mark.parametrize("way", ["jitted_loss", "graph"])
+def test_kernels(project, way):
+    project.configure('[tool.pytest-msprobe]\nshrink_seconds = 0\nmindspore_dump = "kernels"')
+    write(project, way, "level='kernel'").record(separately=True)
+    report = project.passes(changed=True, FAULT="rounding", separately=True)
+    places = {(row["module"], row["op"], row["phase"]) for row in report["ops"]}
+    for phase in ("forward", "backward"):
+        assert {("block.norm", "layer_norm", phase), ("block.squash", "sigmoid", phase)} <= places
+    culprit = project.check(changed=True, FAULT="between", separately=True)["culprit"]
+    assert (culprit["module"], culprit["op"]) == ("block", "mul")
+    assert culprit["location"].startswith("test_model.py:")
+
+
+def test_a_dump_that_is_set_up_too_late_is_an_error(project):
+    project.write(
+        f"""{MODEL}
+def test(msprobe):
+    model = Jitted()
+    model(batch())
+    with msprobe.golden(model, level="kernel"):
+        model(batch())
+"""
+    )
+    project.error('*holds no kernel*mindspore_dump = "kernels"*', arguments=["--msprobe-golden"], separately=True)
+
+
+def test_the_exception_dump_is_set_up(project):
+    project.configure('[tool.pytest-msprobe]\nmindspore_dump = "exceptions"')
+    project.write(
+        """
+        import shutil
+
+        def test():
+            shutil.copy(os.environ["MINDSPORE_DUMP_CONFIG"], "settings.json")
+        """
+    )
+    project.run("--msprobe-out=out", separately=True).assert_outcomes(passed=1)
+    settings = json.loads((project.path / "settings.json").read_text())["common_dump_settings"]
+    assert (settings["op_debug_mode"], settings["path"]) == (4, str(project.path / "out/exceptions"))
+
+
+def test_a_misspelt_dump(project):
+    project.configure('[tool.pytest-msprobe]\nmindspore_dump = "kernel"')
+    project.write("def test(): pass").error("*pyproject.toml*mindspore_dump cannot be 'kernel'*kernels*")
