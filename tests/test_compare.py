@@ -181,3 +181,18 @@ def test_mapping_the_wrong_way_round(project):
 )
 def test_mistakes(project, arguments, message):
     comparing(project, arguments).error(message)
+
+
+@pytest.mark.parametrize("sides", ["swish, given, reference=nn.SiLU()", "nn.SiLU(), given, reference=swish"])
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_function_and_a_module(project, sides, backward):
+    source = f"""
+        def swish(x):
+            return x * (x * (1.01 if CHANGED else 1)).sigmoid()
+
+        def test(msprobe):
+            given = (torch.randn(16, 32),)
+            msprobe.compare({sides}, backward={backward})
+        """
+    project.write(source).passes()
+    assert not project.check(changed=True)["passed"]

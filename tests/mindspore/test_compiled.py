@@ -96,7 +96,7 @@ def graph():
 
 def graph_training():
     model = Net()
-    return model, nn.TrainOneStepCell(Loss(model), nn.Momentum(model.trainable_params(), 0.1, 0.9))
+    return model, nn.TrainOneStepCell(Loss(model), nn.Adam(model.trainable_params()))
 """
 WAYS = ["jitted_cell", "jitted_loss", "jitted_step", "graph", "graph_training"]
 FAULTS = {

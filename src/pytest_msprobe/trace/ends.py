@@ -37,6 +37,12 @@ def final_results(trace: Trace) -> set[int]:
     return _results(trace) - _taken_up(trace)
 
 
+def outputs(trace: Trace) -> list[End]:
+    """What the models returned."""
+    records = ((index, op) for index, op in enumerate(trace.ops) if op.kind == "output")
+    return [End(index, slot, value, False) for index, op in records for slot, value in op.outputs.items()]
+
+
 def loose_ends(trace: Trace) -> list[End]:
     """What is computed and neither used nor returned: a loss, a function's result, a number to log."""
     used = _taken_up(trace) | _results(trace)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from itertools import chain, islice
 
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
-from pytest_msprobe.trace.ends import RESULTS, End, final_results, loose_ends
+from pytest_msprobe.trace.ends import RESULTS, End, final_results, loose_ends, outputs
 from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.verdict.align import WINDOW
 from pytest_msprobe.verdict.judge import Judge
@@ -37,9 +37,15 @@ def close(judge: Judge, *, strict: bool) -> Verdict:
     return verdict
 
 
+def _has_bare_side(judge: Judge) -> bool:
+    """Whether a module is being compared with a plain function, which has no record of its output."""
+    return judge.rewritten and not (outputs(judge.actual) and outputs(judge.golden))
+
+
 def _compare_loose_ends(judge: Judge) -> None:
     ledger = judge.ledger
-    ours, theirs = loose_ends(judge.actual), loose_ends(judge.golden)
+    bare = _has_bare_side(judge)
+    ours, theirs = (loose_ends(trace) + outputs(trace) * bare for trace in (judge.actual, judge.golden))
     _find_twins(judge, [end for end in theirs if end.value not in ledger.measured_golden and not end.inner])
     spare = {end: None for end in ours if not ledger.standing(end.value).measured}
     unmet = [end for end in theirs if end.value not in ledger.measured_golden]
@@ -133,12 +139,13 @@ def _missing(judge: Judge, index: int, value: int) -> Finding:
 def _require_results(judge: Judge, added: list[int], removed: list[int]) -> None:
     """A result that one side lacks was not compared, and so cannot pass."""
     actual, golden, findings = judge.actual.ops, judge.golden.ops, judge.verdict.findings
+    required = set(RESULTS) - ({"output"} if _has_bare_side(judge) else set())
     for index in removed:
-        if golden[index].kind in RESULTS:
+        if golden[index].kind in required:
             findings.append(_missing(judge, index, next(iter(golden[index].outputs.values()))))
             return
     for index in added:
-        if actual[index].kind in RESULTS:
+        if actual[index].kind in required:
             value = next(iter(actual[index].outputs.values()))
             ancestors = judge.ledger.unmeasured_ancestry(value)[0]
             first = next((i for i in ancestors if i not in judge.aligner.partner), index)

@@ -41,7 +41,7 @@ class Judge:
         any_dtype: bool = False,
         rewritten: bool = False,
     ) -> None:
-        self.actual, self.golden = actual, golden
+        self.actual, self.golden, self.rewritten = actual, golden, rewritten
         self.verdict = Verdict()
         self.ledger, self.aligner = self._ledger_type(actual, golden, any_dtype), Aligner(golden)
         self.chains = Chains(self.ledger)

@@ -151,7 +151,9 @@ class Compiled:
             return not call.watched
         before = {id(tensors[slot]): call.inputs[slot] for slot in graph.weights}
         changed = self._recorder.changed(call, tensors)
-        after = {id(tensors[slot.removeprefix("after.")]): held for slot, held in changed.items()}
+        written = [(tensors[slot.removeprefix("after.")], held) for slot, held in changed.items()]
+        # Where there are gradients, it is an optimizer that has changed the weights, and not their cell.
+        after = {id(tensor): held for tensor, held in written if not (grads and tensor.requires_grad)}
         given = [held for slot, held in call.inputs.items() if slot not in graph.weights]
         frame = Frame(
             call.op.scope, graph.cell, given, name="construct" if graph.cell is not None else graph.name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,12 @@ def cells_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 def own_parameters(cell: Any) -> dict[str, Tensor]:
     """One that is kept in a tuple is listed under a name that has the cell's path in it."""
     found = {**cell._params, **getattr(cell, "_buffers", {})}
-    return {key.rpartition(".")[2]: p for key, p in found.items() if isinstance(p, ms.Parameter)}
+    short = Counter(key.rpartition(".")[2] for key in found)
+    return {
+        name if short[name := key.rpartition(".")[2]] == 1 else key.replace(".", "_"): parameter
+        for key, parameter in found.items()
+        if isinstance(parameter, ms.Parameter)
+    }
 
 
 def of_cell(cell: Any, replaced: Mapping[int, object]) -> Any:

@@ -8,6 +8,7 @@ import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +21,24 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 # type.full name.task.stream.time.side.slot.format[.dtype].npy
 _FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
 _KERNEL = re.compile(r"# Fullname with scope: \((.*)\)")
-_LINE = re.compile(r"# In file (.+?):(\d+), \d+~")
+_LINE = re.compile(r"# In file (.+?):(\d+)(~\d+)?(?:, (\d+~\d+))?/(.*)")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    columns: str
+    opens_cell: bool  # it is the head of a construct, or of a compiled function
 
 
 @dataclass
 class Kernel:
     kind: str
     name: str  # its scope and number, with underscores for slashes
+    graph: str
     inputs: dict[int, Array] = field(default_factory=dict)
     outputs: dict[int, Array] = field(default_factory=dict)
+    lines: tuple[Line, ...] = ()  # the calls that led to it, the outermost first
 
 
 class Dump:
@@ -44,6 +54,7 @@ class Dump:
                 "has set up for another purpose. Unset that, or choose another level."
             )
         self._folder = file.parent
+        self._graphs: dict[str, dict[str, list[list[Line]]]] = {}
 
     def start(self) -> None:
         self._clear()
@@ -72,25 +83,47 @@ class Dump:
                 continue
             kernel = running.get((file.parent, name))
             if kernel is None or int(slot) in getattr(kernel, f"{side}s"):  # in a loop it runs again
-                kernel = running[file.parent, name] = Kernel(kind, name)
+                kernel = running[file.parent, name] = Kernel(kind, name, file.parent.parent.name)
                 kernels.append(kernel)
             if (array := _load(file, dtype)) is not None:
                 getattr(kernel, f"{side}s")[int(slot)] = array
+        self._add_lines(kernels)
         self._clear()
         return kernels
 
-    def sources(self) -> dict[str, list[tuple[str, int]]]:
-        """The lines behind each kernel, the outermost first, from the graphs that the dump has saved."""
-        found: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        for file in sorted(self._folder.glob("rank_*/graphs/*.ir"), key=lambda file: file.stat().st_mtime_ns):
-            lines: list[tuple[str, int]] = []
-            for text in file.read_text("utf-8", "replace").splitlines():
-                if kernel := _KERNEL.search(text):
-                    lines = found[kernel[1].replace("/", "_")] = []
-                elif line := _LINE.search(text):
-                    lines.append((line[1], int(line[2])))
-            file.unlink()
-        return found
+    def _add_lines(self, kernels: list[Kernel]) -> None:
+        """The saved graph numbers its kernels anew, in the same order."""
+        numbers: dict[tuple[str, str], set[int]] = defaultdict(set)
+        for kernel in kernels:
+            stem, number = _split(kernel.name)
+            numbers[kernel.graph, stem].add(number)
+        for kernel in kernels:
+            stem, number = _split(kernel.name)
+            ran, saved = sorted(numbers[kernel.graph, stem]), self._graph(kernel.graph).get(stem, [])
+            if len(ran) == len(saved):
+                kernel.lines = tuple(saved[ran.index(number)])
+
+    def _graph(self, number: str) -> dict[str, list[list[Line]]]:
+        """The lines behind each kernel, by its name without the number."""
+        if number not in self._graphs:
+            found: dict[tuple[str, int], list[Line]] = {}
+            lines: list[Line] = []
+            for file in self._folder.glob(f"rank_*/graphs/*_graph_{number}.ir"):
+                for text in file.read_text("utf-8", "replace").splitlines():
+                    if kernel := _KERNEL.search(text):
+                        lines = found[_split(kernel[1].replace("/", "_"))] = []
+                    elif line := _LINE.search(text):
+                        opens = bool(line[3]) and ("def construct" in line[5] or "@" in line[5])
+                        lines.append(Line(line[1], int(line[2]), line[4] or "", opens))
+            graph = self._graphs[number] = defaultdict(list)
+            for (stem, _), lines in sorted(found.items()):
+                graph[stem].append(lines)
+        return self._graphs[number]
+
+
+def _split(name: str) -> tuple[str, int]:
+    stem, _, number = name.rpartition("-op")
+    return (stem, int(number)) if number.isdecimal() else (name, 0)
 
 
 def _load(file: Path, spelled: str | None) -> Array | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -14,7 +15,7 @@ import mindspore as ms
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.mindspore import primitives
 from pytest_msprobe.frameworks.mindspore.cells import CellTree
-from pytest_msprobe.frameworks.mindspore.dump import Dump, Kernel
+from pytest_msprobe.frameworks.mindspore.dump import Dump, Kernel, Line
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive, kind_of, op_name
 from pytest_msprobe.frameworks.mindspore.probes import own_graphs
 from pytest_msprobe.frameworks.mindspore.recorder import Call, Helds, Recorder
@@ -33,7 +34,6 @@ class Kernels:
     def __init__(self, recorder: Recorder, cells: CellTree, root: Path) -> None:
         self._recorder, self._cells, self._values, self._root = recorder, cells, recorder.values, root
         self._paths: list[str] = []
-        self._sources: dict[str, list[tuple[str, int]]] = {}
         self._scratch: set[Content] = set()
         self._touched: dict[int, list[Call]] = {}  # the kernels that read or made each value
         self._started = False
@@ -65,7 +65,6 @@ class Kernels:
     def record(self, given: Helds, *, required: bool) -> None:
         """``given`` went into the graph. With none ``required``, this is its backward pass."""
         kernels = self._dump.take()
-        self._sources |= self._dump.sources()
         if required and not kernels:
             raise MsprobeError(
                 "MindSpore's dump holds no kernel of the compiled code. It has to be set up before the "
@@ -76,10 +75,43 @@ class Kernels:
             return
         for held in given.values():
             self._values.expose(held)
-        for kernel in kernels:
-            self._record(kernel, not required or kernel.name.startswith("Gradients"))
+        for kernel, path in zip(kernels, self._place(kernels), strict=True):
+            self._record(kernel, path, not required or kernel.name.startswith("Gradients"))
 
-    def _record(self, kernel: Kernel, backward: bool) -> None:
+    def _place(self, kernels: list[Kernel]) -> list[str | None]:
+        """The cell of each kernel, where its name or its lines tell. Lines that may be wrong are dropped.
+
+        An op that the compiler splits up has no scope. And all calls of one function on tensors of one shape
+        have the lines of the first, which are right for the others only in a layer that is repeated.
+        """
+        paths = [
+            self._paths[int(cell[1])] if (cell := _CELL.search(k.name)) and "Grad_" not in k.name else None
+            for k in kernels
+        ]
+        kinds, homes = self._recorder.builder.trace.modules, defaultdict[object, list[str]](list)
+        alike: dict[object, list[int]] = defaultdict(list)
+        for index, kernel in enumerate(kernels):
+            alike[kernel.kind, kernel.lines, "Grad_" in kernel.name].append(index)
+        for first, *others in alike.values():
+            for index in (first, *others):
+                path, original = paths[index], paths[first]
+                if path is None or original is None:
+                    continue
+                if index != first and (path == original or kinds[path] != kinds[original]):
+                    kernels[index].lines = ()
+                elif path not in (known := homes[_home(kernels[index])]):
+                    known.append(path)
+        for indices in alike.values():
+            known = homes[home] if (home := _home(kernels[indices[0]])) else []
+            sure = len(indices) if len(indices) == len(known) else 1
+            for turn, index in enumerate(indices):
+                if paths[index] is None and turn >= sure:
+                    kernels[index].lines = ()
+                elif paths[index] is None and known and kernels[index].name.startswith("Expand"):
+                    paths[index] = known[turn]
+        return paths
+
+    def _record(self, kernel: Kernel, path: str | None, backward: bool) -> None:
         values, recorder = self._values, self._recorder
         inputs, numbers = {}, {}
         for slot, array in sorted(kernel.inputs.items()):
@@ -92,15 +124,12 @@ class Kernels:
                 inputs[str(slot)] = values.add(held, "input" if array.size == 1 else "unwatched")
         origin = self._origin(kernel, inputs)
         backward |= not _CELL.search(kernel.name) and origin is not None and origin.op.phase == "backward"
-        lines = [
-            line
-            for line in self._sources.get(kernel.name, ())
-            if not Path(line[0]).is_relative_to(_MINDSPORE)
-        ]
-        location = f"{portable(Path(lines[-1][0]), self._root)}:{lines[-1][1]}" if lines else ""
+        lines = [line for line in kernel.lines if not Path(line.file).is_relative_to(_MINDSPORE)]
+        location = f"{portable(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
         forward = _GRADIENT_OF.search(kernel.name)
         name = op_name(forward[1] if forward else kernel.kind)
-        call = recorder.identify(name, self._scope(kernel, origin), location)
+        part = f".backward/{kernel.kind}" * backward
+        call = recorder.identify(name, self._scope(kernel, path if not backward or _CELL.search(kernel.name) else None, origin), location, part)
         if not call.watched or (backward and recorder.options.phase == "forward"):
             return
         call.inputs, call.op.kernel, call.op.phase = (
@@ -124,26 +153,31 @@ class Kernels:
 
         A gradient kernel reads what its forward kernel read or made; any other goes with its neighbour.
         """
-        neighbours = [call for held in inputs.values() for call in self._touched.get(held.value, ())]
+        telling = [held for held in inputs.values() if held.array.size > 1]  # every cell may use the number 1
+        neighbours = [call for held in telling for call in self._touched.get(held.value, ())]
         if forward := _GRADIENT_OF.search(kernel.name):
             own = [call.op.name for call in neighbours if call.op.op == op_name(forward[1])]
             ahead = [call for call in neighbours if call.op.name in own and call.op.phase == "forward"]
             if ahead:
                 return max(reversed(ahead), key=lambda call: own.count(call.op.name))
-        first = next(iter(inputs.values()), None)
-        return self._touched.get(first.value, [None])[-1] if first else None
+        return self._touched.get(telling[0].value, [None])[-1] if telling else None
 
-    def _scope(self, kernel: Kernel, origin: Call | None) -> Scope:
+    def _scope(self, kernel: Kernel, path: str | None, origin: Call | None) -> Scope:
         outer = self._recorder.scope()
         outer = Scope(outer.module, outer.call, outer.step)
-        if (cell := _CELL.search(kernel.name)) and "Grad_" not in kernel.name:
-            return Scope(self._paths[int(cell[1])], 0, outer.step)
+        if path is not None:
+            return Scope(path, 0, outer.step)
         own = kernel.name.startswith("Default") and (origin is None or origin.op.phase == "forward")
         return (
             outer
             if origin is None or own
             else Scope(origin.op.scope.module, origin.op.scope.call, outer.step)
         )
+
+
+def _home(kernel: Kernel) -> tuple[Line, ...]:
+    """Its lines as far as the innermost cell."""
+    return kernel.lines[: max((n + 1 for n, line in enumerate(kernel.lines) if line.opens_cell), default=0)]
 
 
 def _callee(kernel: Kernel, inputs: Helds, numbers: dict[str, Any]) -> Callee | None:

@@ -159,7 +159,7 @@ def _outside_bprop(cell: Any) -> Iterator[None]:
     """The compiler takes no hook on a cell that has a bprop, so for now it has none, and calls a twin."""
     kind, state = type(cell), vars(cell)
     twin = copy.copy(cell)
-    twin.__dict__ = state | {"_forward_hook": OrderedDict()}
+    twin.__dict__ = state | {key: OrderedDict() for key in state if key.endswith("_forward_hook")}
 
     def construct(self, *args):  # type: ignore[no-untyped-def]
         return twin(*args)

@@ -100,9 +100,9 @@ class Recorder:
         scope = self.scopes[-1] if self.scopes else Scope("", -1, step, lane)
         return scope if scope.lane == lane and scope.step == step else replace(scope, step=step, lane=lane)
 
-    def identify(self, name: str, scope: Scope, location: str | None = None) -> Call:
+    def identify(self, name: str, scope: Scope, location: str | None = None, part: str = "") -> Call:
         builder, module = self.builder, scope.module
-        title = builder.name(scope, f"{module}/{name}" if module else name)
+        title = builder.name(scope, (f"{module}/{name}" if module else name) + part)
         call = Call(Op(title, name, scope), builder.selection.admits(title, name, module))
         self.values.missed |= not call.watched
         if call.watched:

@@ -34,13 +34,12 @@ def _without_tensors(_: str, leaf: Any) -> Any:
 def parameters_of(cell: Any) -> Tensors:
     """By slot. An optimizer's are numbered as its gradients are, so that each is judged with its own."""
     found: Tensors = {}
-    if is_optimizer(cell):
-        for key, value in vars(cell).items():
-            found |= host.tensors_in(value, key.lstrip("_")) if isinstance(value, ms.ParameterTuple) else {}
     for path, inner in cells_in(cell):
-        found |= {
-            f"{path}_{key}".replace(".", "_").lstrip("_"): p for key, p in own_parameters(inner).items()
-        }
+        own: Tensors = {}
+        for key, value in vars(inner).items() if is_optimizer(inner) else ():
+            own |= host.tensors_in(value, key.lstrip("_")) if isinstance(value, ms.ParameterTuple) else {}
+        prefix = f"{path.replace('.', '_')}_" * bool(path)
+        found |= {prefix + key: parameter for key, parameter in (own | own_parameters(inner)).items()}
     slots = {id(parameter): slot for slot, parameter in reversed(found.items())}
     return {slot: parameter for slot, parameter in found.items() if slots[id(parameter)] == slot}
 
