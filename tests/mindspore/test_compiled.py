@@ -6,6 +6,7 @@ import pytest
 
 MODEL = """
 FAULT = os.environ.get("FAULT") if CHANGED else None
+RATE = 1.1e-3 if FAULT == "rate" else 1e-3
 
 class Squash(nn.Cell):
     def __init__(self):
@@ -96,7 +97,7 @@ def graph():
 
 def graph_training():
     model = Net()
-    return model, nn.TrainOneStepCell(Loss(model), nn.Adam(model.trainable_params()))
+    return model, nn.TrainOneStepCell(Loss(model), nn.Adam(model.trainable_params(), RATE))
 """
 WAYS = ["jitted_cell", "jitted_loss", "jitted_step", "graph", "graph_training"]
 FAULTS = {
@@ -127,6 +128,8 @@ def test_cells(project, way, level):
     names = {row["name"] for row in project.passes(changed=True, FAULT="rounding")["ops"]}
     assert {"block.norm.output", "block.output", "block.dense.weight.grad"} <= names
     assert {fault: place(project.check(changed=True, FAULT=fault)) for fault in FAULTS} == FAULTS
+    if way == "graph_training":
+        assert project.check(changed=True, FAULT="rate")["culprit"]["op"] == "update"
 
 
 @pytest.mark.parametrize("way", ["jitted_cell", "jitted_step", "graph"])
@@ -192,7 +195,9 @@ def test(msprobe):
         model(batch())
 """
     )
-    project.error('*holds no kernel*mindspore_dump = "kernels"*', arguments=["--msprobe-golden"], separately=True)
+    project.error(
+        '*holds no kernel*mindspore_dump = "kernels"*', arguments=["--msprobe-golden"], separately=True
+    )
 
 
 def test_the_exception_dump_is_set_up(project):

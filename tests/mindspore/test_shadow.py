@@ -15,7 +15,9 @@ def test(msprobe):
 """
 
 
-@pytest.mark.parametrize("model", ["ports.ConvNet().set_train(), ports.images()", "ports.Transformer(), ports.tokens()"])
+@pytest.mark.parametrize(
+    "model", ["ports.ConvNet().set_train(), ports.images()", "ports.Transformer(), ports.tokens()"]
+)
 def test_sound_models_pass(project, model):
     report = project.write(
         f"""

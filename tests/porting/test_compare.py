@@ -72,7 +72,11 @@ def test_the_other_direction(project):
     ("ours", "theirs", "shape"),
     [
         ("nn.Conv1d(4, 6, 3, pad_mode='valid', has_bias=True)", "Conv1d(4, 6, 3)", (2, 4, 9)),
-        ("nn.Conv2dTranspose(4, 6, 2, 2, 'valid', has_bias=True)", "ConvTranspose2d(4, 6, 2, 2)", (2, 4, 5, 5)),
+        (
+            "nn.Conv2dTranspose(4, 6, 2, 2, 'valid', has_bias=True)",
+            "ConvTranspose2d(4, 6, 2, 2)",
+            (2, 4, 5, 5),
+        ),
         ("nn.GroupNorm(2, 4)", "GroupNorm(2, 4)", (2, 4, 5, 5)),
         ("nn.BatchNorm1d(4)", "BatchNorm1d(4)", (16, 4)),
         ("nn.BatchNorm2d(4)", "BatchNorm2d(4).eval()", (2, 4, 5, 5)),

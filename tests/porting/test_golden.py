@@ -51,7 +51,9 @@ def test_a_right_port_agrees(project, model, options):
     assert {row["status"] for row in report["ops"] if row["kind"] == "gradient"} == {"passed"}
 
 
-@pytest.mark.parametrize(("model", "mistake", "layer"), [mistake[:3] for mistake in MISTAKES[:4] + MISTAKES[5:]])
+@pytest.mark.parametrize(
+    ("model", "mistake", "layer"), [mistake[:3] for mistake in MISTAKES[:4] + MISTAKES[5:]]
+)
 def test_a_mistake_is_blamed_on_its_layer(project, model, mistake, layer):
     assert recorded(project, model, mistake).check()["culprit"]["module"] == layer
 
@@ -66,6 +68,8 @@ def test_training(project, model):
 def test_weights_that_were_not_loaded(project):
     recorded(project, "Transformer")
     source = (project.path / "test_model.py").read_text()
-    (project.path / "test_model.py").write_text(source.replace("parameter.set_data(", "'up' in name or parameter.set_data("))
+    (project.path / "test_model.py").write_text(
+        source.replace("parameter.set_data(", "'up' in name or parameter.set_data(")
+    )
     culprit = project.check()["culprit"]
     assert (culprit["module"], culprit["cause"]) == ("blocks.0.up", "parameters")

@@ -26,6 +26,7 @@ class Chains:
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
         self.witnesses: dict[int, Witness] = {}
         self._forecasts: dict[tuple[int, bool], tuple[float, bool]] = {}
+        self._exact: set[int] = set()  # constants that nothing has rounded
         self._misses = 0
         self._rulings: dict[tuple[int, int], Ruling] = {}
 
@@ -131,7 +132,14 @@ class Chains:
         blind = any(blind for _, blind in expected.values())
         look = self.look(index, errors)
         own_eps = min(limits.eps_behind(op, self._actual), eps)
+        # Another way to the same result may round where two tensors meet, even if this one does not.
+        floats = {v for v in op.inputs.values() if values[v].dtype in FLOATS and values[v].size > 1}
+        floats -= self._exact
         for slot, output in op.outputs.items():
+            if look and len(floats) < 2 and not any(errors.values()) and look.is_exact(slot):
+                self._forecasts[output, ties] = 0.0, blind  # so the zeros of a mask are no near ties
+                self._exact.update([output] * (not floats))
+                continue
             error = look.forecast(slot, values[output], ties=ties) if look else None
             inputs = [values[i] for i in op.inputs.values()]
             terms = limits.terms(inputs, values[output])

@@ -39,6 +39,22 @@ def merge(standings: Iterable[Standing]) -> Standing:
     return Standing(error, peak, eps, False, unpaired, faulty, excused, diverged)
 
 
+class Lanes:
+    """A list op such as ``_foreach_add_`` is many ops side by side, one per position."""
+
+    def __init__(self, op: Op, inputs: Mapping[str, Standing]) -> None:
+        self._lanes: dict[str, list[Standing]] = {}
+        optimizer = "gradients.0" in inputs  # one of MindSpore's, which is recorded as one op
+        if (optimizer or op.op.startswith(("_foreach_", "_fused_"))) and op.phase == "forward":
+            for slot, standing in inputs.items():
+                self._lanes.setdefault(slot.partition(".")[2], []).append(standing)
+
+    def merged(self, slot: str) -> Standing | None:
+        """Of the inputs behind one output. None if that is all of them."""
+        lane = self._lanes.get(slot.rpartition(".")[2])
+        return merge([*lane, *self._lanes.get("", ())]) if lane else None
+
+
 class Graph:
     """A trace, and which op made each of its values."""
 
@@ -149,10 +165,12 @@ class Ledger:
 
     def inherit(self, op: Op, *, paired: bool) -> None:
         """For outputs with nothing to be measured against."""
-        inherited = merge(map(self.standing, op.inputs.values()))
-        for index in set(op.outputs.values()) - set(op.inputs.values()):
-            if index in self._standings:  # taking its keys from a set would go through all of them
+        inputs = {slot: self.standing(value) for slot, value in op.inputs.items()}
+        everything, lanes = merge(inputs.values()), Lanes(op, inputs)
+        for slot, index in op.outputs.items():
+            if index in self._standings:
                 continue
+            inherited = lanes.merged(slot) or everything
             eps = max(inherited.eps, eps_of(self.actual.trace.values[index].dtype))
             self._standings[index] = replace(inherited, eps=eps, unpaired=inherited.unpaired or not paired)
 

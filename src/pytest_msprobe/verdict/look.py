@@ -197,6 +197,11 @@ class Look:
             reach / limits.GAIN if jumps else typical, 2 * cancelled, noisy * self._runs.repeatable
         )
 
+    def is_exact(self, slot: str) -> bool:
+        """Whether the op has rounded nothing."""
+        reference, output = (self._runs.reference or {}).get(slot), self._runs.witness.outputs().get(slot)
+        return reference is not None and output is not None and np.array_equal(reference, output)
+
     def own_error(self, slot: str, value: Value, floor: float) -> Evidence | None:
         """The op against its rerun in float64, with no golden to ask. None if they agree."""
         reference = (self._runs.reference or {}).get(slot)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
+from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Allowance, Evidence, Look
 from pytest_msprobe.verdict.measure import Difference, measure
@@ -48,14 +48,8 @@ class Pair:
         return merge(self._inputs.values())
 
     @cached_property
-    def _lanes(self) -> dict[str, list[Standing]]:
-        """A list op such as ``_foreach_add_`` is many ops side by side, one per position."""
-        lanes: dict[str, list[Standing]] = {}
-        optimizer = "gradients.0" in self._inputs  # one of MindSpore's, which is recorded as one op
-        if (optimizer or self.op.op.startswith(("_foreach_", "_fused_"))) and self.op.phase == "forward":
-            for slot, standing in self._inputs.items():
-                lanes.setdefault(slot.partition(".")[2], []).append(standing)
-        return lanes
+    def _lanes(self) -> Lanes:
+        return Lanes(self.op, self._inputs)
 
     @cached_property
     def has_unmeasured_input(self) -> bool:
@@ -70,8 +64,7 @@ class Pair:
         )
 
     def inherited(self, slot: str) -> Standing:
-        lane = self._lanes.get(slot.rpartition(".")[2])
-        merged = merge([*lane, *self._lanes.get("", ())]) if lane else self._merged
+        merged = self._lanes.merged(slot) or self._merged
         hidden = self._ledger.worst if self.op.partial else 0.0
         return replace(merged, error=max(merged.error, self._drift, hidden), eps=max(merged.eps, self._eps))
 

@@ -140,10 +140,9 @@ class Compiled:
         values, grads = self._values, list[tuple[Any, int, Held]]()
         if self._kernels:
             self._kernels.record(call.inputs, required=True)
-            written = self._recorder.changed(call, tensors).values()
-            for held in written:
-                values.admit(held, "unwatched")
-                values.changed[held.name] = None
+            changed = self._recorder.changed(call, tensors)
+            values.mark_changed([values.admit(held, "unwatched") for held in changed.values()])
+            self._mark_updates(call, tensors, changed)
             return True
         if graph.cells:
             graph.visits, grads = self._probes.take()
@@ -151,6 +150,7 @@ class Compiled:
             return not call.watched
         before = {id(tensors[slot]): call.inputs[slot] for slot in graph.weights}
         changed = self._recorder.changed(call, tensors)
+        self._mark_updates(call, tensors, changed)
         written = [(tensors[slot.removeprefix("after.")], held) for slot, held in changed.items()]
         # Where there are gradients, it is an optimizer that has changed the weights, and not their cell.
         after = {id(tensor): held for tensor, held in written if not (grads and tensor.requires_grad)}
@@ -173,11 +173,17 @@ class Compiled:
             if grads:
                 self._record_gradients(graph, grads, before)
             self._record_updates(
-                frame, grads, {slot: held for slot, held in changed.items() if held.value < 0}, call
+                frame, grads, {slot: held for slot, held in changed.items() if held.value < 0}, begun
             )
         finally:
             self._outline.close()
         return True
+
+    def _mark_updates(self, call: Call, tensors: Mapping[str, Tensor], changed: Helds) -> None:
+        """A graph that changes one learned weight has an optimizer, and is meant to change them all."""
+        learned = {slot for slot, t in tensors.items() if isinstance(t, ms.Parameter) and t.requires_grad}
+        if any(slot.removeprefix("after.") in learned for slot in changed):
+            self._values.mark_changed(held for slot, held in call.inputs.items() if slot in learned)
 
     def _by_value(self, graph: _Graph, grads: Sequence[tuple[Any, int, Held]]) -> dict[int, Held]:
         """The gradients of a cell's outputs arrive in the reverse order of its calls."""
@@ -209,13 +215,21 @@ class Compiled:
                 )
 
     def _record_updates(
-        self, frame: Frame, grads: Sequence[tuple[Any, int, Held]], written: Helds, call: Call
+        self, frame: Frame, grads: Sequence[tuple[Any, int, Held]], written: Helds, begun: Begun
     ) -> None:
-        """Those of an optimizer inside the graph."""
-        if written:
-            read = {slot: call.inputs[slot] for slot in (name.removeprefix("after.") for name in written)}
-            given = {f"gradient{n}": held for n, (_, _, held) in enumerate(grads) if held.value >= 0}
-            self._outline.between(Frame(frame.scope, None, [], name="update"), written, read | given)
+        """Those of an optimizer inside the graph: an op for each weight, with the moments named after it."""
+        call, tensors, _ = begun
+        gradients = {s.name: held for s, _, held in grads if isinstance(s, ms.Parameter) and held.value >= 0}
+        groups: dict[str, Helds] = {}
+        for slot, held in written.items():
+            name = getattr(tensors[slot.removeprefix("after.")], "name", "")
+            owners = (weight for weight in gradients if f".{name}".endswith(f".{weight}"))
+            groups.setdefault(max(owners, key=len, default=""), {})[slot] = held
+        for owner, outputs in groups.items():
+            read = {slot: call.inputs[slot] for slot in (name.removeprefix("after.") for name in outputs)}
+            given = [gradients[owner]] if owner else gradients.values()
+            read |= {f"gradient{n}": held for n, held in enumerate(given)}
+            self._outline.between(Frame(frame.scope, None, [], name="update"), outputs, read)
 
     def _backward(self, graph: _Graph, call: Call, incoming: Helds, outgoing: Helds) -> None:
         """The graph's backward pass has run as one node of a PyNative pass."""

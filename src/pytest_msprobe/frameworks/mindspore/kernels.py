@@ -129,7 +129,12 @@ class Kernels:
         forward = _GRADIENT_OF.search(kernel.name)
         name = op_name(forward[1] if forward else kernel.kind)
         part = f".backward/{kernel.kind}" * backward
-        call = recorder.identify(name, self._scope(kernel, path if not backward or _CELL.search(kernel.name) else None, origin), location, part)
+        call = recorder.identify(
+            name,
+            self._scope(kernel, path if not backward or _CELL.search(kernel.name) else None, origin),
+            location,
+            part,
+        )
         if not call.watched or (backward and recorder.options.phase == "forward"):
             return
         call.inputs, call.op.kernel, call.op.phase = (

@@ -120,6 +120,11 @@ class Kind:
         return "0" if _OVERWRITES.search(self.name) else None
 
     @cached_property
+    def updates(self) -> bool:
+        """Whether it is meant to change its first argument."""
+        return self.name.endswith("_") or self.name.startswith(("assign", "apply_", "adam", "sgd"))
+
+    @cached_property
     def spelling(self) -> str | None:
         for home, module in (("ops", ops), ("ops.auto_generate", generated)):
             if self.cls is not None and getattr(module, name := self.cls.__name__, None) is self.cls:

@@ -40,6 +40,7 @@ class Call(Struct, eq=False):
     outputs: Helds = {}
     index: int | None = None
     written: str | None = None  # the slot of an argument that it fills without reading
+    updates: tuple[str, ...] = ()  # the slots of those that it is meant to change
 
     def offer(self, grads: Helds | None = None, results: Helds | None = None) -> Offer:
         """Of the backward pass, if it is given the gradients that went in and came out."""

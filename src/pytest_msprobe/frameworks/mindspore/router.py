@@ -90,6 +90,7 @@ class Router:
             unread[kind.unread] = blank.shape, host.dtype_name(blank.dtype)
             arguments["shape"] = blank.shape
         call.op.arguments = primitives.literals(arguments, native=kind.primitive != "Custom")
+        call.updates = ("0",) if kind.updates else ()
         if not kind.random and self._recorder.replays:  # to run it again would move its generator on
             template = nests.rebuild(primitive.operands, "", _without_tensors)
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)
@@ -124,6 +125,7 @@ class Router:
         tensors, own = host.tensors_in(named, ""), own or (parameters_of(cell) if cell is not None else {})
         template = nests.rebuild(named, "", _without_tensors)
         call.op.arguments = primitives.literals(named, native=False)
+        call.updates = tuple(own) if is_optimizer(cell) else ()
         if all(isinstance(leaf, _PLAIN) for _, leaf in nests.leaves(template, "")):
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)
             call.callee = Callee(template, None, function, cell, own, parameters)
@@ -147,6 +149,8 @@ class Router:
         if inside is None:
             outputs = {slot: self._values.hold(host.read(tensor)) for slot, tensor in results.items()}
             self._recorder.conclude(call, outputs | self._recorder.changed(call, tensors))
+            if call.updates:
+                self._values.mark_changed(h for s, h in call.inputs.items() if s in call.updates)
         if self._frames:
             self._frames[-1].remember(call.outputs.values())
         if sources:

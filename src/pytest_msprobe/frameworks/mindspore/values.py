@@ -7,6 +7,7 @@ its elements. Of two values with the same elements, the later one stands for bot
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 from msgspec import Struct
@@ -108,6 +109,10 @@ class ValueTable:
     def expose(self, held: Held) -> None:
         """Let a parameter be known by its elements, where nothing else names it."""
         self._known.setdefault(held.content, held.value)
+
+    def mark_changed(self, helds: Iterable[Held]) -> None:
+        """An update that rounds to nothing counts too, since on another machine it may not."""
+        self.changed |= {held.name: None for held in helds if held.name}
 
     def has_seen(self, name: str) -> bool:
         return name in self._parameters

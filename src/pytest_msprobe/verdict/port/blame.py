@@ -15,9 +15,8 @@ _DULL = ("shape", "out_channel", "mode", "data_format", "alpha", "inplace", "dty
 class PortBlame(Blame):
     def trace_back(self, at: int, ours: int, theirs: int, ruling: Ruling) -> Finding:
         seen_at, (mine, gold) = self._actual.ops[at], self._chains.stretches(ours, theirs)
-        found = (
-            self._other_input(ours, theirs) or self._first_inaccurate(mine) or self._parting(at, mine, gold)
-        )
+        found = self._other_input(ours, theirs) or self._first_inaccurate(mine)
+        found = found or self._other_sum(at, mine, gold) or self._parting(at, mine, gold)
         if found.op.scope.module != seen_at.scope.module or seen_at.kind not in ("module", "output"):
             found.detail += f"; seen at {seen_at.name}"
         found.ruling, found.value = found.ruling or ruling, found.value or self._actual.values[ours]
@@ -61,6 +60,32 @@ class PortBlame(Blame):
         return Finding(
             actual.ops[index], "port", detail + (_hint(actual, ours) or _hint(golden, theirs)), index
         )
+
+    def _other_sum(self, at: int, mine: list[int], gold: list[int]) -> Finding | None:
+        """One side goes on with a gradient that agrees, and the other first adds something to it."""
+        ledger = self._ledger
+        ours, theirs = _gradients_into(self._actual, mine), _gradients_into(self._golden, gold)
+        for total in ours - ledger.partner.keys():
+            parts = self._actual.values[total].parents
+            if any(ledger.partner.get(part) in theirs for part in parts):
+                index = ledger.actual.producer.get(parts[-1], at)
+                detail = (
+                    "it adds a gradient that the golden does not have, as if a stop_gradient were missing"
+                )
+                return Finding(self._actual.ops[index], "port", detail, index)
+        agreeing = {self._golden.values[ledger.partner[v]].content for v in ours if v in ledger.partner}
+        for total in theirs - ledger.measured_golden:
+            parts = self._golden.values[total].parents
+            index = ledger.golden.producer.get(parts[-1], -1) if len(parts) > 1 else -1
+            if index >= 0 and any(self._golden.values[part].content in agreeing for part in parts):
+                detail = "in the golden it adds a gradient that the port does not have"
+                return Finding(self._golden.ops[index], "port", detail, mine[0] if mine else at)
+        return None
+
+
+def _gradients_into(trace: Trace, stretch: list[int]) -> set[int]:
+    inputs = (item for index in stretch for item in trace.ops[index].inputs.items())
+    return {value for slot, value in inputs if slot.startswith("grad.")}
 
 
 def _within(path: str, outer: str) -> bool:

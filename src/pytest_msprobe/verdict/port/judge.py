@@ -189,6 +189,7 @@ class PortJudge(Judge):
         detail = ""
         if old is None:
             optional = op.kind == "gradient" and (not op.scope.module and op.name.startswith("input"))
+            optional |= op.kind == "state" and all(v in self.ledger.partner for v in op.outputs.values())
             detail = "" if optional or self._is_bookkeeping(op) else f"the golden has no {op.name}"
         elif len(old.outputs) != len(op.outputs) or theirs.keys() != op.outputs.keys():
             detail = f"it has {', '.join(op.outputs)}, and the golden {', '.join(old.outputs)}"
@@ -212,6 +213,8 @@ class PortJudge(Judge):
         for index, old in enumerate(self.golden.ops):
             if old.kind in RESULTS and index not in self.aligner.taken and not self.verdict.findings:
                 spare = self._is_bookkeeping(old) or old.name.startswith("input") or ".grad.final" in old.name
+                # torch records a changed weight in every later step too.
+                spare |= old.kind == "state" and self.ledger.measured_golden >= {*old.outputs.values()}
                 if not spare and not self.ledger.forked:
                     self._report(
                         Finding(
