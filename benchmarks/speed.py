@@ -1,6 +1,6 @@
 """What does a check cost, beside the real msprobe? Prints the tables of docs/benchmarks.md.
 
-python benchmarks/speed.py [speed] [tensors] [startup] [--only GLOB] [--releases 26.2.0 8.2.1]
+python benchmarks/speed.py [speed] [tensors] [mindspore] [startup] [--only GLOB] [--releases 26.2.0 8.2.1]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sysconfig
 import tempfile
 import venv
 from fnmatch import fnmatch
+from itertools import product
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -122,6 +123,30 @@ def tensors(work, options):
         print(f"msprobe {release}: {written / 1e9:.2f} GB; dump {time:.1f}.")
 
 
+def mindspore(work, options):
+    """On few cores, MindSpore's worker threads wait for each other, and a slow step flatters a ratio."""
+    columns = "Width", "Tokens", "Launch", "Plain step", "Check", "Check, other bits", "Record"
+    print(f"\n| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
+    for (width, batch, length), launch in product(((64, 2, 32), (256, 8, 128)), ("default", "blocking")):
+        job = {
+            "width": width,
+            "batch": batch,
+            "length": length,
+            "blocking": launch == "blocking",
+            "rounds": 12,
+        }
+        (place := work / f"mindspore{width}{launch}").mkdir()
+        runs = (job, ["--msprobe-golden"]), (job, []), (job | {"other_bits": True}, [])
+        recorded, checked, differing = (
+            run(place, job, *flags, suite="benchmarks/ports_suite.py", reports=False) for job, flags in runs
+        )
+        cells = [f"{ratio(results):.1f}" for results in (checked, differing, recorded)]
+        plain = median(result["plain"] for result in checked)
+        print(
+            f"| {width} | {batch} x {length} | {launch} | {plain:.3f} s | {' | '.join(cells)} |", flush=True
+        )
+
+
 def startup(work, options):
     """With and without the plugin, in turns, on a project with one empty test."""
     (place := work / "startup").mkdir()
@@ -157,7 +182,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="*", help="a glob over the workloads")
     parser.add_argument("--releases", nargs="*", default=["26.2.0", "8.2.1"], help="of mindstudio-probe")
-    run_parts(parser, speed, tensors, startup)
+    run_parts(parser, speed, tensors, mindspore, startup)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Code under ms.jit and in graph mode. No dispatch mode reaches into a graph, so the faults are in the model."""
+"""Code under ms.jit and in graph mode. No dispatch mode reaches a graph, so the faults are in the model."""
 
 import json
 

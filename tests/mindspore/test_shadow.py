@@ -37,7 +37,7 @@ def test_sound_models_pass(project, model):
         "ops.bmm(images[0], images[1])",
         "images[:, 0] * images[:, 1]",
         "(lambda a, b: a.exp() * b)(mint.narrow(x, 1, 0, 8), mint.narrow(x, 1, 8, 8))",
-        "(lambda a, b: a.exp() * b.sin() + y[:, :8])(mint.narrow(x * 0, 1, 0, 8), mint.narrow(x * 0, 1, 8, 8))",
+        "(lambda a, b: a.exp() * b.sin() + y[:, :8])(*(mint.narrow(x * 0, 1, n, 8) for n in (0, 8)))",
         "(lambda z: (lambda a, b: a * y[:, :8] + b)(z[:, :8], z[:, 8:]))(x * 0)",
         "images.swapaxes(2, 3) * images.permute(0, 1, 2, 3)",
         "(lambda a, b: a * b.exp())(*mint.chunk(x, 2, 1))",

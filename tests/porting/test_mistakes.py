@@ -1,4 +1,4 @@
-"""Mistakes in the stretches that have no counterpart op by op, since torch's side is fused or written otherwise."""
+"""Mistakes where ops have no counterparts, since torch's side is fused or written otherwise."""
 
 import pytest
 
