@@ -9,29 +9,13 @@ import pytest_msprobe
 from pytest_msprobe.plugin.settings import Project, read_project
 from pytest_msprobe.report.table import COLUMNS
 from pytest_msprobe.trace.options import Options
+from tests.manual import PAGES, examples, python_examples, run_example
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-
-def examples(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        )
-    ]
-
-
-@pytest.mark.parametrize("code", examples("python"))
+@pytest.mark.parametrize("code", python_examples("torch"))
 def test_python_example(project, code):
-    project.pytester.makepyfile(test_example=code)
-    project.record()
-    result = project.run()
-    assert result.ret == 0
-    assert result.parseoutcomes()["passed"] >= code.count("def test_")
-    assert "warning" not in result.stdout.str()
+    run_example(project, code)
 
 
 @pytest.mark.parametrize("code", examples("toml"))

@@ -95,6 +95,8 @@ def graph():
     model = Net()
     return model, ms.value_and_grad(Loss(model), None, model.trainable_params())
 
+eager = graph
+
 def graph_training():
     model = Net()
     return model, nn.TrainOneStepCell(Loss(model), nn.Adam(model.trainable_params(), RATE))

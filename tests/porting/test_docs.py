@@ -1,0 +1,8 @@
+import pytest
+
+from tests.manual import python_examples, run_example
+
+
+@pytest.mark.parametrize("code", python_examples("torch", "mindspore"))
+def test_python_example(project, code):
+    run_example(project, code)
