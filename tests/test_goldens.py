@@ -399,7 +399,7 @@ def test_goldens_and_reports_hold_no_secrets_or_home_paths(project):
     assert "text that may be private" in report["text"]
 
 
-@pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "fixtures/formats").iterdir()))
+@pytest.mark.parametrize("version", sorted(path.name for path in ROOT.glob("fixtures/formats/[0-9]*")))
 def test_stored_samples_still_open(project, version):
     shutil.copytree(ROOT / "fixtures/formats" / version, project.path, dirs_exist_ok=True)
     tests = {"1": 4, "2": 5}[version]

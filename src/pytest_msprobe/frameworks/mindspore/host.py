@@ -64,5 +64,10 @@ def tensor(array: Array) -> Tensor:
     return ms.Tensor(np.array(portable(array), order="C"), dtype_of(array.dtype.name))
 
 
+def clear(blank: Tensor) -> None:
+    if is_numeric(blank) and blank.size and str(blank.device).lower() != "meta":
+        blank.copy_(tensor(np.zeros(blank.shape, numpy_dtype(dtype_name(blank.dtype)))))
+
+
 def array(value: object) -> Array | None:
     return read(value) if is_numeric(value) else None

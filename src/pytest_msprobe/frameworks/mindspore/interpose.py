@@ -10,7 +10,9 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import nn
+from mindspore.ops import functional_overload as overloads
 
+from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.compiled import Compiled
 from pytest_msprobe.frameworks.mindspore.private import api, executor, generated, native
@@ -46,18 +48,58 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
 
         return changed
 
-    index = ms.Tensor.__getitem__
-
-    def getitem(*args: Any) -> Any:
-        __tracebackhide__ = True
-        return router.record("getitem", index, args, {}, function=index)
-
     with ExitStack() as undo:
         undo.enter_context(patched(modes, "__enter__", beneath(enter)))
         undo.enter_context(patched(modes, "__exit__", beneath(leave)))
-        undo.enter_context(patched(ms.Tensor, "__getitem__", getitem))  # most of its views bypass the mode
         stack.push(ours)
         undo.callback(stack.pop)
+        yield
+
+
+@contextmanager
+def indexing(router: Router) -> Iterator[None]:
+    """Most of it bypasses the dispatch mode."""
+    read, write = ms.Tensor.__getitem__, ms.Tensor.__setitem__
+
+    def written(tensor: Any, index: Any, value: Any) -> Any:
+        __tracebackhide__ = True
+        write(tensor, index, value)
+        return tensor
+
+    def rewritten(tensor: Any, index: Any, value: Any) -> Any:
+        """A replay differentiates by a leaf, which must not be written."""
+        return written(tensor * 1 if tensor._requires_grad else tensor, index, value)
+
+    def getitem(*args: Any) -> Any:
+        __tracebackhide__ = True
+        return router.record("getitem", read, args, {}, function=read)
+
+    def setitem(*args: Any) -> None:
+        __tracebackhide__ = True
+        with router.writing_through(args[0]):
+            router.record("setitem", written, args, {}, function=rewritten)
+
+    with patched(ms.Tensor, "__getitem__", getitem), patched(ms.Tensor, "__setitem__", setitem):
+        yield
+
+
+@contextmanager
+def zeroed_memory(recorder: Recorder) -> Iterator[None]:
+    """Tensors are known by their elements, so what ``empty`` happens to hold would differ from the golden."""
+
+    def zeroing(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def allocated(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            tensor = allocate(*args, **kwargs)
+            recorder.quietly(host.clear, tensor)
+            return tensor
+
+        return allocated
+
+    with ExitStack() as stack:
+        for name in ("_empty_instance", "_empty_like_instance"):
+            stack.enter_context(patched(overloads, name, zeroing(getattr(overloads, name))))
+        stack.enter_context(patched(ms.Tensor, "new_empty", zeroing(ms.Tensor.new_empty)))
         yield
 
 

@@ -34,7 +34,17 @@ _SYNONYMS = {
     "batch_matmul": "bmm", "reduce_sum": "sum", "reduce_mean": "mean", "func_dropout": "dropout",
 }  # fmt: skip
 _VARIANT = re.compile(r"(Ext|View|V\d|(?<=.)(Tensor|Scalar)+)+$")
-_IGNORED = ("Generator", "Depend", "Shape", "TensorShape", "DType", "Rank", "Size", "TensorToScalar")
+_IGNORED = (
+    "Generator",
+    "Depend",
+    "Shape",
+    "TensorShape",
+    "DType",
+    "Rank",
+    "Size",
+    "TensorToScalar",
+    "NewEmpty",
+)
 # Their other outputs are workspace or statistics, which hold other things on each device.
 _RESULTS = {
     "batch_norm": (0,), "layer_norm": (0,), "group_norm": (0,), "rms_norm": (0,), "dropout": (0,),

@@ -204,4 +204,4 @@ class Recorder:
 def _may_write(call: Call, tensor: Tensor) -> bool:
     name = call.op.op
     layer = name in ("linear", "matmul", "conv2d", "gather", "embedding", "transpose", "cast")
-    return name.endswith("_") or (tensor.param_info is not None and not layer)
+    return name.endswith("_") or name == "setitem" or (tensor.param_info is not None and not layer)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -172,6 +173,17 @@ class Router:
         if begun:
             self.end(begun, result)
         return result
+
+    @contextmanager
+    def writing_through(self, view: Tensor) -> Iterator[None]:
+        """``a[0][1] = b`` changes ``a`` too, which is then made of what it was and of what was written."""
+        recorder, values, bases = self._recorder, self._values, [view]
+        while recorder.listening and bases[-1].parent_tensor_ is not None:
+            bases.append(bases[-1].parent_tensor_)
+        before = [recorder.quietly(values.look_up, base) for base in bases[1:]]
+        yield
+        for base, old in zip(bases[1:], before, strict=True):
+            recorder.quietly(values.derive, base, old, view)
 
     def on_cell(self, run: Any, cell: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True

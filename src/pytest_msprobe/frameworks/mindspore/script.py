@@ -73,12 +73,13 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
     else:
         body.append(f"result = {call}")
     search = None
-    if baseline and baseline.device == "cpu" and snapshot.name not in baseline.references:
+    if baseline and baseline.device == "cpu" and snapshot.name not in (*baseline.references, "setitem"):
         args, kwargs = nests.split(given)
         keywords = [f"kwargs={{{', '.join(f'{k!r}: {v}' for k, v in kwargs.items())}}}"] * bool(kwargs)
         loads = (load(s, s in callee.parameters or s in moving) for s in operands)
         search = [*first, *loads, f"msprobe.fuzz({', '.join([function, *args, *keywords])})"]
-    stray = slot.startswith("after.") and not (snapshot.name.endswith("_") or slot[6:] in callee.parameters)
+    in_place = snapshot.name.endswith("_") or snapshot.name == "setitem"
+    stray = slot.startswith("after.") and not (in_place or slot[6:] in callee.parameters)
     pairs = any(array.dtype.kind == "c" for array in arrays.values())
     rare = any(array.dtype.isbuiltin != 1 for array in arrays.values()) or "bfloat16" in call
     numbers = _NUMBERS.format("tensor.float()" if rare else "tensor", "complex" if pairs else "float")
@@ -110,6 +111,9 @@ def _function(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | No
         return f"{primitive.kind.spelling}({', '.join(settings)})", [], None
     if snapshot.name == "getitem":
         return "ms.Tensor.__getitem__", [], None
+    if snapshot.name == "setitem":
+        target = "x * 1" if snapshot.differentiated else "x"
+        return f"lambda x, index, value: (y := {target}, y.__setitem__(index, value))[0]", [], None
     return spelling.imported(callee.function, root)
 
 

@@ -98,6 +98,10 @@ class ValueTable:
         known = self.names.get(id(tensor.param_info))
         return self.admit(self.read(tensor), known[0] if known else "input")
 
+    def derive(self, tensor: Tensor, before: Held, view: Tensor) -> None:
+        if not self.find(held := self.read(tensor)):
+            self.add(held, "derived", (before.value, self.look_up(view).value))
+
     def gather(self, held: Held, parts: list[Held]) -> Held:
         """The value of a gradient that autograd has put together from ``parts``."""
         if len(parts) == 1 and parts[0].content == held.content:

@@ -67,6 +67,8 @@ class Watch:
                 stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
             if has_op_mode():
                 stack.enter_context(interpose.primitives(recorder, router))
+                stack.enter_context(interpose.indexing(router))
+                stack.enter_context(interpose.zeroed_memory(recorder))
             recorder.open = True
             stack.callback(setattr, recorder, "open", False)
             self._undo = stack.pop_all()
