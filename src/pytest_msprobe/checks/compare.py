@@ -14,14 +14,15 @@ import numpy as np
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.golden import Judging, Recording
+from pytest_msprobe.checks.port import make_alike
 from pytest_msprobe.checks.shadow import Shadowing
-from pytest_msprobe.checks.weights import paired
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Baseline, Framework, Offer, Side
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
-from pytest_msprobe.verdict.port.dialects import is_statistic
+from pytest_msprobe.verdict.result import Verdict
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Comparison:
     target: Side
     baseline: Side
     renaming: Renaming
-    backward: bool
+    backward: Cotangents | None
 
 
 class _Comparing:
@@ -41,8 +42,10 @@ class _Comparing:
 
     replays = True
 
-    def __init__(self, other: Trace, comparison: Comparison, setup: Setup, baseline: Baseline) -> None:
-        self._comparison = comparison
+    def __init__(
+        self, other: Trace, comparison: Comparison, setup: Setup, baseline: Baseline, known: Verdict
+    ) -> None:
+        self._comparison, self._known = comparison, known
         across = comparison.target != comparison.baseline
         self._judging = Judging(
             other,
@@ -78,6 +81,8 @@ class _Comparing:
         expected = ("inherited error", *("the ops changed",) * (comparison.reference is None))
         notes = [note for note in report.notes if self._shadowing is None or not note.startswith(expected)]
         report.verdict.notes[:] = [note.replace("the golden", other) for note in notes]
+        report.verdict.notes += self._known.notes
+        report.verdict.findings += self._known.findings
         if self._shadowing is not None:
             _merge(report, self._shadowing.conclude())
         whose = "" if comparison.reference is None else "the reference on "
@@ -147,17 +152,6 @@ def _carried(own: Framework, other: Framework, _: str, leaf: object) -> object:
     return leaf if array is None else own.tensor(array)
 
 
-def _make_alike(port: _Side, reference: _Side, renaming: Renaming) -> str:
-    """Returns a note, if it has one. torch's modules start in training mode, and MindSpore's cells do not."""
-    ours, theirs = (side.framework.weights(side.model) for side in (port, reference))
-    port.framework.load(port.model, paired(ours, theirs, renaming))
-    mode = reference.framework.training(reference.model)
-    if mode is None or port.framework.training(port.model, mode) in (mode, None):
-        return ""
-    matters = any(is_statistic(weight.names[0]) for weight in theirs)
-    return f"the port was run in {'training' if mode else 'inference'} mode, as its reference is" * matters
-
-
 def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     __tracebackhide__ = True
     setup = replace(setup, options=replace(setup.options, summaries="host"))  # ops are redone there anyway
@@ -170,7 +164,10 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
         if type(owners[0]) is not type(owners[1])
         else None
     )
-    note = port and _make_alike(port, theirs, comparison.renaming)
+    known = Verdict()
+    if port:
+        copies = ((side.framework, side.model) for side in (port, theirs))
+        known = make_alike(*copies, renaming=comparison.renaming, backward=bool(comparison.backward))
     traces, tensors = list[Trace](), dict[str, Array]()
 
     def keep(digest: str, flat: Array) -> None:
@@ -182,7 +179,5 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     del theirs  # the two copies need not be in memory together
     other = traces.pop()
     other.tensor = lambda summary, _: tensors.get(summary.digest)
-    comparing = _Comparing(other, comparison, setup, baseline)
-    if note:
-        comparing.builder.note(note)
+    comparing = _Comparing(other, comparison, setup, baseline, known)
     return (port or _Side(comparison, model, comparison.target, owners)).run(setup, comparing)

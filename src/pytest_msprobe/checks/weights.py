@@ -4,21 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Weight
+from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.renaming import Renaming
-from pytest_msprobe.verdict.port.dialects import common, is_statistic
+from pytest_msprobe.verdict.port.dialects import common
 
 _LISTED = 6
 
 
-def paired(ours: Sequence[Weight], theirs: Sequence[Weight], renaming: Renaming) -> dict[str, Array]:
-    """The reference's arrays, by the port's names. A buffer may stay unpaired, as a constant may be one."""
+def varied(weights: Sequence[Weight]) -> dict[str, Array]:
+    """Other values for those of one value throughout: a new norm's ones and zeros would hide a mistake."""
+    random, found = np.random.default_rng(0), {}
+    for weight in weights:
+        array = weight.array
+        if weight.required and array.dtype.name in FLOATS and array.size and (array == array.flat[0]).all():
+            noise = random.uniform(-1, 1, array.shape)
+            values = float(array.flat[0]) * (1 + noise / 4) if array.flat[0] else noise / 32
+            found[weight.names[0]] = np.asarray(values).astype(array.dtype)
+    return found
+
+
+def paired(
+    ours: Sequence[Weight], theirs: Sequence[Weight], renaming: Renaming, *, backward: bool
+) -> dict[str, Array]:
+    """The reference's arrays, by the port's names. A constant may stay unpaired."""
     names = {name: renaming.renamed(name) for weight in theirs for name in weight.names}
     exact = {names[name]: weight for weight in theirs for name in weight.names}
     alike = {common(name): weight for name, weight in exact.items()}
-    arrays, used, spare = {}, set[int](), []
+    arrays, used, spare = {}, dict[int, Weight](), []
     for weight in ours:
         found = [exact.get(name) for name in weight.names] + [
             alike.get(common(name)) for name in weight.names
@@ -26,12 +43,14 @@ def paired(ours: Sequence[Weight], theirs: Sequence[Weight], renaming: Renaming)
         if (partner := next(filter(None, found), None)) is None:
             spare.append(weight)
             continue
-        used.add(id(partner))
-        arrays[weight.names[0]] = _fitted(partner, weight)
-    unpaired = [
-        [w for w in side if w.learned or is_statistic(w.names[0])]
-        for side in (spare, [w for w in theirs if id(w) not in used])
-    ]
+        if (first := used.setdefault(id(partner), weight)) is not weight and backward and weight.required:
+            raise MsprobeError(
+                f"The reference ties {' and '.join(partner.names)}, and the port's {first.names[0]} and "
+                f"{weight.names[0]} are two weights, which would train apart. Use one for both."
+            )
+        if (weight.saved and partner.saved) or _is_near(partner.array, weight.array):
+            arrays[weight.names[0]] = _fitted(partner, weight)
+    unpaired = [[w for w in side if w.required] for side in (spare, [w for w in theirs if id(w) not in used])]
     if any(unpaired):
         sides = [
             f"only the {owner} has {_list(side)}"
@@ -40,6 +59,13 @@ def paired(ours: Sequence[Weight], theirs: Sequence[Weight], renaming: Renaming)
         ]
         raise MsprobeError(f"Some weights have no partner: {'; '.join(sides)}. {_way_out(*unpaired)}")
     return arrays
+
+
+def _is_near(theirs: Array, ours: Array) -> bool:
+    """A table that no checkpoint holds is the port's own work, and only its rounding is replaced."""
+    return theirs.size == ours.size and np.allclose(
+        theirs.ravel().astype(float), ours.ravel().astype(float), 1e-3, 1e-3
+    )
 
 
 def _fitted(source: Weight, target: Weight) -> Array:
@@ -63,15 +89,17 @@ def _list(weights: Sequence[Weight]) -> str:
 
 
 def _way_out(ours: Sequence[Weight], theirs: Sequence[Weight]) -> str:
-    for mine in ours:
-        for other in theirs:
-            if mine.array.shape == other.array.shape:
-                (module, _, leaf), (their_module, _, their_leaf) = (
-                    w.names[0].rpartition(".") for w in (mine, other)
-                )
-                whole = module and their_module and common(leaf) == common(their_leaf)
-                pair = (module, their_module) if whole else (mine.names[0], other.names[0])
-                return f"Pair them with mapping=, as in {{{pair[0]!r}: {pair[1]!r}}}."
+    fitting = [
+        (mine.names[0].rpartition("."), other.names[0].rpartition("."))
+        for mine in ours
+        for other in theirs
+        if mine.array.shape == other.array.shape
+    ]
+    if fitting:
+        mine, other = min(fitting, key=lambda pair: common(pair[0][2]) != common(pair[1][2]))
+        whole = mine[0] and other[0] and common(mine[2]) == common(other[2])
+        pair = (mine[0], other[0]) if whole else ("".join(mine), "".join(other))
+        return f"Pair them with mapping=, as in {{{pair[0]!r}: {pair[1]!r}}}."
     biased = any(common(weight.names[0]).endswith("bias") for weight in theirs)
     return (
         "MindSpore's convolutions need has_bias=True to have a bias."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
@@ -40,7 +41,8 @@ class Side:
 class Weight:
     names: tuple[str, ...]  # several, if it is tied
     array: Array
-    learned: bool  # a parameter; and not a buffer, which the other framework may keep elsewhere
+    required: bool  # it is learned, or a statistic in use; the other framework may keep a constant elsewhere
+    saved: bool = True  # a checkpoint holds it
 
 
 class Call(Witness, Protocol):
@@ -151,7 +153,7 @@ class Framework(Protocol):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         side: Side,
-        backward: bool,
+        backward: Cotangents | None,
     ) -> tuple[object, Callable[[], None]]:
         """A copy of the model on that side, and a function that runs one step of it."""
 
@@ -174,6 +176,9 @@ class Framework(Protocol):
         """None if it is not one of this framework's tensors."""
 
     def tensor(self, array: Array) -> object: ...
+
+    def dropouts(self, model: object) -> dict[str, float]:
+        """The rate of each dropout layer, by its path."""
 
     def weights(self, model: object) -> list[Weight]:
         """Of a model that ``prepare`` has made."""

@@ -119,6 +119,7 @@ class Msprobe:
         __tracebackhide__ = True
         from pytest_msprobe import frameworks
         from pytest_msprobe.checks.compare import Comparison, compare
+        from pytest_msprobe.frameworks.cotangents import Cotangents
         from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
@@ -131,11 +132,14 @@ class Msprobe:
             elif target is None:
                 raise MsprobeError("compare() needs a target=, such as 'npu' or 'float16', or a reference=.")
             framework = frameworks.require(model, args, kwargs)
-            theirs = self._side("baseline", baseline, "cpu", frameworks.require(reference, model, args))
+            other = frameworks.require(reference, model, args)
+            theirs = self._side("baseline", baseline, "cpu", other)
             place = theirs.device if reference is None else framework.current() or theirs.device
             ours = self._side("target", place if target is None else target, place, framework)
             # Devices draw other numbers from one seed, and a rewrite draws them in another order.
-            capture.setdefault("dropout", reference is None and ours.device == theirs.device)
+            # In inference it stays on for a port, since one that still drops is wrong.
+            inference = type(other) is not type(framework) and other.training(reference) is False
+            capture.setdefault("dropout", inference or (reference is None and ours.device == theirs.device))
             options = Options.parse(capture, ("baseline", "reference", "mapping", "backward"))
             positional = args if isinstance(args, tuple | list) else (args,)
             comparison = Comparison(
@@ -146,7 +150,7 @@ class Msprobe:
                 ours,
                 theirs,
                 Renaming(mapping),
-                flag("backward", backward),
+                Cotangents() if flag("backward", backward) else None,
             )
             setup = checks.setup(options, tolerance, checks.suffix("compare", name))
             return compare(comparison, setup, self._baseline("cpu"))

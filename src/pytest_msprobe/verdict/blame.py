@@ -158,7 +158,7 @@ class Blame:
             for slot, output in op.outputs.items():
                 terms = limits.terms((values[i] for i in op.inputs.values()), values[output])
                 if look and (
-                    evidence := look.own_error(slot, values[output], 2 * limits.rounding(eps, terms))
+                    evidence := look.own_error(slot, values[output], terms, 2 * limits.rounding(eps, terms))
                 ):
                     found = Finding(
                         op, "kernel", evidence.detail, index, values[output], slot, evidence.ruling

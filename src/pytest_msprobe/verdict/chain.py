@@ -17,6 +17,7 @@ from pytest_msprobe.verdict.reruns import Reruns, Witness
 
 UNLIKE = 0.05  # beyond this and the ceiling, two values are not worth a forecast to see if they are a pair
 MISSES = 64  # forecasts that may fail to make a pair, and one more for every 1,024 ops
+_ONLY_NOISE = 2.0  # a value with this limit is nothing but rounding, and even its size is chance
 KEPT = 128  # witnesses hold their op's tensors, so only the latest are kept
 
 
@@ -111,7 +112,7 @@ class Chains:
         if self._ledger.any_dtype and value.dtype == "bool" and value.summary:
             trues = value.summary.norm**2  # near ties flip some of a mask, and never most of it
             return min(limit, 0.7) if trues >= 16 else limit
-        return limit
+        return limit * 8 if limit >= _ONLY_NOISE and value.dtype in FLOATS else limit
 
     def _expected(self, index: int, ties: bool) -> tuple[float, bool]:
         """A value's forecast error, and whether an op on the way to it could not be run again."""

@@ -202,10 +202,17 @@ class Look:
         reference, output = (self._runs.reference or {}).get(slot), self._runs.witness.outputs().get(slot)
         return reference is not None and output is not None and np.array_equal(reference, output)
 
-    def own_error(self, slot: str, value: Value, floor: float) -> Evidence | None:
+    def own_error(self, slot: str, value: Value, terms: float, floor: float) -> Evidence | None:
         """The op against its rerun in float64, with no golden to ask. None if they agree."""
         reference = (self._runs.reference or {}).get(slot)
         if reference is None or (ours := _distance(reference, value)) <= floor:
+            return None
+        if value.dtype in FLOATS and value.summary and self._runs.repeatable:
+            cancelled = self._runs.conditioning.get(slot, 0.0 * reference)
+            floor += Allowance(terms).cancellation * between(value.summary, value.summary, value).gauge(
+                cancelled, reference
+            )
+        if ours <= floor:
             return None
         again = (self._runs.witness.rerun({}, precise=False) or {}).get(slot)
         if again is None or _distance(again, value) > ours / 2:

@@ -19,6 +19,7 @@ Arrays = Mapping[str, Array]
 
 REACH = 6.0  # how many times its measured error an input is pushed, to find the ties near it
 ROUNDS = 5  # pushes in opposite directions; each round finds a tie between two elements half the time
+_ABSORBING = -1e8  # a mask from here on swallows what it is added to, and is the same on every machine
 
 
 class Witness(Protocol):
@@ -79,7 +80,10 @@ class Reruns:
         return {s: gap(result[s], base[s]) for s in base if s in result and result[s].size == base[s].size}
 
     def _rounded(self, eps: float) -> Arrays:
-        return {slot: x * (1 + eps * self._random.uniform(-1, 1, x.size)) for slot, x in self.inputs.items()}
+        return {
+            slot: np.where(x <= _ABSORBING, x, x * (1 + eps * self._random.uniform(-1, 1, x.size)))
+            for slot, x in self.inputs.items()
+        }
 
     @cached_property
     def conditioning(self) -> Arrays:

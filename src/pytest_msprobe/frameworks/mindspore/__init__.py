@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.mindspore import devices, host, primitives, sides
+from pytest_msprobe.frameworks.mindspore import devices, host, primitives, sides, weights
 from pytest_msprobe.frameworks.mindspore.environment import seeded
 from pytest_msprobe.frameworks.mindspore.watch import Watch
 
@@ -20,9 +20,10 @@ class MindSpore:
     name_of = staticmethod(primitives.name_of)
     array = staticmethod(host.array)
     tensor = staticmethod(host.tensor)
-    load = staticmethod(sides.load)
-    training = staticmethod(sides.training)
-    weights = staticmethod(sides.weights)
+    load = staticmethod(weights.load)
+    training = staticmethod(weights.training)
+    dropouts = staticmethod(weights.dropouts)
+    weights = staticmethod(weights.weights)
 
     @staticmethod
     def connect() -> None:

@@ -33,12 +33,23 @@ def own_parameters(cell: Any) -> dict[str, Tensor]:
     }
 
 
+def _copied_or_shared(primitive: Any) -> Any:
+    """Some, such as Dropout2D, cannot be built again from the arguments that they keep."""
+    try:
+        return copy.deepcopy(primitive)
+    except TypeError:
+        return primitive
+
+
 def of_cell(cell: Any, replaced: Mapping[int, object]) -> Any:
     """``replaced`` holds what is to stand for some parameters and tensors, by their id()."""
     memo: dict[int, Any] = dict(replaced)
     for _, inner in cells_in(cell):
         shared = (v for v in vars(inner).values() if isinstance(v, native.MetaFuncGraph_ | ms.ops.Custom))
         memo |= {id(value): value for value in shared}
+        for primitive in (*inner._primitives.values(), *vars(inner).values()):
+            if isinstance(primitive, ms.ops.Primitive) and id(primitive) not in memo:
+                memo[id(primitive)] = _copied_or_shared(primitive)
     new = copy.deepcopy(cell, memo)
     for _, inner in cells_in(new):
         vars(inner).update(_create_time=time.time_ns(), compile_cache=set(), phase_cache={})

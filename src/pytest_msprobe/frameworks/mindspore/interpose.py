@@ -183,16 +183,20 @@ def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
 
 @contextmanager
 def no_dropout() -> Iterator[None]:
-    """``mint``'s dropouts keep their rate for the backward pass before the mode sees them."""
+    """These keep their rate for the backward pass before the mode sees them."""
+
+    def without_rate(call: Any) -> Any:
+        return lambda primitive, x, p, *rest: call(primitive, x, 0.0, *rest)
+
+    def keeping_all(kind: Any, call: Any) -> Any:
+        return lambda _, x: call(kind(1.0), x)
+
     with ExitStack() as stack:
-        for kind in filter(
-            None, (getattr(generated, name, None) for name in ("DropoutExt", "FuncDropoutExt"))
-        ):
-
-            def call(primitive: Any, x: Any, p: float, *rest: Any, _call: Any = kind.__call__) -> Any:
-                return _call(primitive, x, 0.0, *rest)
-
-            stack.enter_context(patched(kind, "__call__", call))
+        for name in ("DropoutExt", "FuncDropoutExt", "Dropout2dExt"):
+            if kind := getattr(generated, name, None):
+                stack.enter_context(patched(kind, "__call__", without_rate(kind.__call__)))
+        for kind in (ms.ops.Dropout2D, ms.ops.Dropout3D):
+            stack.enter_context(patched(kind, "__call__", keeping_all(kind, kind.__call__)))
         yield
 
 

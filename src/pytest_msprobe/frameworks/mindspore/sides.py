@@ -8,20 +8,19 @@ from types import FunctionType
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 from mindspore import nn, ops
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.mindspore import copies, host
-from pytest_msprobe.frameworks.mindspore.cells import roots
 from pytest_msprobe.frameworks.mindspore.environment import aside
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import context, executor
 from pytest_msprobe.frameworks.mindspore.snapshot import one_or_all
-from pytest_msprobe.frameworks.protocol import Side, Weight
-from pytest_msprobe.trace.records import Array, numpy_dtype
+from pytest_msprobe.frameworks.protocol import Side
+from pytest_msprobe.trace.records import numpy_dtype
 
 
 class _Mover:
@@ -69,7 +68,11 @@ class _Mover:
 
 
 def prepare(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], side: Side, backward: bool
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    side: Side,
+    backward: Cotangents | None,
 ) -> tuple[object, Callable[[], None]]:
     """The model to watch, and the step to run while it is watched."""
     mover = _Mover(side.dtype)
@@ -85,7 +88,7 @@ def prepare(
     def step() -> None:
         __tracebackhide__ = True
         if backward:
-            _backpropagate(model, given, {} if weights else floats, weights)
+            _backpropagate(model, given, {} if weights else floats, weights, backward)
         else:
             positional, keywords = nests.split(given)
             model(*positional, **keywords)
@@ -105,83 +108,58 @@ def differentiated(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
         lambda: nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: mover.moved(leaf))
     )
     if weights := [parameter for parameter in mover.parameters if parameter.requires_grad]:
-        _backpropagate(op, given, {}, weights)
+        _backpropagate(op, given, {}, weights, Cotangents())
     else:
         positional, keywords = nests.split(given)
         op(*positional, **keywords)
 
 
-def _random_gradients(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
-    """The same as torch's side gets. Those of a plain sum vanish behind a softmax or a norm."""
-    random = np.random.default_rng(0)
-    for output in outputs:
-        values = random.standard_normal(output.shape, np.float32) if output.shape else np.ones((), "f4")
+def _gradients(outputs: Mapping[str, Tensor], cotangents: Cotangents) -> Iterator[Tensor]:
+    drawn = cotangents.draw({slot: output.shape for slot, output in outputs.items()})
+    for output, values in zip(outputs.values(), drawn, strict=True):
         yield host.tensor(values.astype(numpy_dtype(host.dtype_name(output.dtype))))
 
 
 def _backpropagate(
-    model: Callable[..., Any], given: dict[str, Any], inputs: dict[str, Tensor], weights: list[Tensor]
+    model: Callable[..., Any],
+    given: dict[str, Any],
+    inputs: dict[str, Tensor],
+    weights: list[Tensor],
+    cotangents: Cotangents,
 ) -> None:
     __tracebackhide__ = True
     if context.get_mode() == ms.GRAPH_MODE and isinstance(model, nn.Cell):
-        return _backpropagate_graph(model, given, weights)
+        return _backpropagate_graph(model, given, weights, cotangents)
+    grads: list[Tensor] = []
 
     def forward(*tensors: Tensor) -> Any:
         __tracebackhide__ = True
         args, kwargs = nests.split(nests.rebuild(given, "", dict(zip(inputs, tensors, strict=True)).get))
-        outputs = host.tensors_in(model(*args, **kwargs), "out", objects=1).values()
-        if not (
-            found := [tensor for tensor in outputs if tensor._requires_grad and host.is_floating(tensor)]
-        ):
+        outputs = host.tensors_in(model(*args, **kwargs), "out", objects=1)
+        if not (found := {s: t for s, t in outputs.items() if t._requires_grad and host.is_floating(t)}):
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "
                 "Check for stop_gradient and frozen weights."
             )
-        return one_or_all(found)
+        grads.extend(_gradients(found, cotangents))
+        return one_or_all(list(found.values()))
 
     try:
-        outputs, backward = ms.vjp(forward, *inputs.values(), weights=weights or None)
+        _, backward = ms.vjp(forward, *inputs.values(), weights=weights or None)
     except Exception:
         executor.clear_res()  # or MindSpore would take all that follows for part of this pass
         raise
-    backward(*_random_gradients(outputs if isinstance(outputs, tuple) else [outputs]))
+    backward(*grads)
     return None
 
 
-def _backpropagate_graph(cell: Any, given: dict[str, Any], weights: list[Tensor]) -> None:
+def _backpropagate_graph(
+    cell: Any, given: dict[str, Any], weights: list[Tensor], cotangents: Cotangents
+) -> None:
     """A graph takes its outputs' gradients with its inputs, so another copy has to show their shapes."""
     args, kwargs = nests.split(given)
     result = aside(lambda: _Mover().moved(cell)(*args, **kwargs))
-    grads = _random_gradients(list(host.tensors_in(result, "").values()))
+    grads = _gradients(host.tensors_in(result, "out"), cotangents)
     sens = nests.rebuild(result, "", lambda _, leaf: next(grads) if host.is_numeric(leaf) else leaf)
     operation = ops.GradOperation(get_all=not weights, get_by_list=bool(weights), sens_param=True)
     operation(cell, ms.ParameterTuple(weights) if weights else None)(*args, *kwargs.values(), sens)
-
-
-def _named(model: object) -> Iterator[tuple[str, Tensor]]:
-    for prefix, root in roots(model).items():
-        for path, cell in copies.cells_in(root, prefix):
-            yield from ((f"{path}.{key}".lstrip("."), p) for key, p in copies.own_parameters(cell).items())
-
-
-def weights(model: object) -> list[Weight]:
-    tied: dict[int, tuple[Tensor, list[str]]] = {}
-    for name, parameter in _named(model):
-        tied.setdefault(id(parameter), (parameter, []))[1].append(name)
-    return [Weight(tuple(names), np.array(host.read(p)), p.requires_grad) for p, names in tied.values()]
-
-
-def load(model: object, arrays: Mapping[str, Array]) -> None:
-    for name, parameter in _named(model):
-        if name in arrays:
-            parameter.set_data(
-                host.tensor(arrays[name].astype(numpy_dtype(host.dtype_name(parameter.dtype))))
-            )
-
-
-def training(model: object, mode: bool | None = None) -> bool | None:
-    found = list(roots(model).values())
-    before = bool(found[0].training) if found else None
-    for root in found if mode not in (None, before) else ():
-        root.set_train(mode)
-    return before

@@ -20,6 +20,7 @@ class Torch:
     tensor = staticmethod(weights.tensor)
     load = staticmethod(weights.load)
     training = staticmethod(weights.training)
+    dropouts = staticmethod(weights.dropouts)
     weights = staticmethod(weights.weights)
 
     @staticmethod

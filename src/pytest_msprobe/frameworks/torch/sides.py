@@ -6,13 +6,13 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Side
 from pytest_msprobe.frameworks.torch import arguments, host, private
 
@@ -74,18 +74,24 @@ class _Mover:
 
 
 def prepare(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], side: Side, backward: bool
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    side: Side,
+    backward: Cotangents | None,
 ) -> tuple[object, Callable[[], None]]:
     """The model to watch, and the step to run while it is watched."""
     mover = _Mover(side)
     model = with_copies(model, mover.moved)
-    mover.differentiate = backward and not any(p.requires_grad for m in mover.modules for p in m.parameters())
+    mover.differentiate = bool(backward) and not any(
+        p.requires_grad for m in mover.modules for p in m.parameters()
+    )
     new_args, new_kwargs = nests.rebuild((list(args), dict(kwargs)), "", mover.argument)
 
     def step() -> None:
         result = model(*new_args, **new_kwargs)
         if backward:
-            backpropagate(result)
+            backpropagate(result, backward)
 
     return mover.modules[0] if len(mover.modules) == 1 else mover.modules, step
 
@@ -108,17 +114,14 @@ def copied_arguments(
     return new_args, new_kwargs
 
 
-def backpropagate(result: object) -> None:
-    """From fixed random gradients: those of a plain sum vanish behind a softmax or a norm."""
+def backpropagate(result: object, cotangents: Cotangents) -> None:
     __tracebackhide__ = True
     with private.no_function_modes(), private.no_dispatch_modes():
-        roots = [t for t in arguments.tensors_in(result, "out", objects=1).values() if t.requires_grad]
-        random, grads = np.random.default_rng(0), []
-        for root in roots:
-            values = (
-                random.standard_normal(tuple(root.shape), np.float32) if root.dim() else np.ones((), "f4")
-            )
-            grads.append(host.to_torch(values).to(root.device, root.dtype))
+        found = {s: t for s, t in arguments.tensors_in(result, "out", objects=1).items() if t.requires_grad}
+        roots, drawn = list(found.values()), cotangents.draw({s: tuple(t.shape) for s, t in found.items()})
+        grads = [
+            host.to_torch(array).to(root.device, root.dtype) for root, array in zip(roots, drawn, strict=True)
+        ]
     if not roots:
         raise MsprobeError(
             "backward=True needs an output that has a gradient. Check for no_grad, detach and frozen weights."

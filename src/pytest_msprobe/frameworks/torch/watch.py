@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
@@ -133,7 +134,7 @@ class Watch:
             )
         result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
         if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
-            sides.backpropagate(result)
+            sides.backpropagate(result, Cotangents())
         elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
             self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
 

@@ -11,6 +11,7 @@ from pytest_msprobe.frameworks.protocol import Weight
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.modules import roots
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.port.dialects import is_statistic
 
 
 def array(value: object) -> Array | None:
@@ -32,10 +33,25 @@ def weights(model: object) -> list[Weight]:
     tied: dict[torch.Tensor, list[str]] = {}
     for name, own in _named(model):
         tied.setdefault(own, []).append(name)
-    return [
-        Weight(tuple(names), np.array(host.read(own)), isinstance(own, torch.nn.Parameter))
-        for own, names in tied.items()
-    ]
+    saved = {
+        name
+        for prefix, root in roots(model).items()
+        for name in root.state_dict(prefix=f"{prefix}." * bool(prefix))
+    }
+    found = []
+    for own, names in tied.items():
+        required = isinstance(own, torch.nn.Parameter) or is_statistic(names[0])
+        found.append(Weight(tuple(names), np.array(host.read(own)), required, required or names[0] in saved))
+    return found
+
+
+def dropouts(model: object) -> dict[str, float]:
+    return {
+        path: module.p
+        for prefix, root in roots(model).items()
+        for path, module in root.named_modules(prefix=prefix)
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd)
+    }
 
 
 def load(model: object, arrays: Mapping[str, Array]) -> None:
@@ -45,7 +61,7 @@ def load(model: object, arrays: Mapping[str, Array]) -> None:
 
 
 def training(model: object, mode: bool | None = None) -> bool | None:
-    found = list(roots(model).values())
+    found = [] if callable(model) and not isinstance(model, torch.nn.Module) else list(roots(model).values())
     before = found[0].training if found else None
     for root in found if mode not in (None, before) else ():
         root.train(bool(mode))

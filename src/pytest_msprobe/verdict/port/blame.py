@@ -9,14 +9,14 @@ from pytest_msprobe.verdict.port import dialects
 from pytest_msprobe.verdict.result import Finding
 
 _SHOWN = 6  # ops of each side
-_DULL = ("shape", "out_channel", "mode", "data_format", "alpha", "inplace", "dtype")
+_DULL = ("shape", "out_channel", "data_format", "alpha", "inplace", "dtype")
 
 
 class PortBlame(Blame):
     def trace_back(self, at: int, ours: int, theirs: int, ruling: Ruling) -> Finding:
         seen_at, (mine, gold) = self._actual.ops[at], self._chains.stretches(ours, theirs)
         found = self._other_input(ours, theirs) or self._first_inaccurate(mine)
-        found = found or self._other_sum(at, mine, gold) or self._parting(at, mine, gold)
+        found = found or self._other_sum(at, mine, gold) or self._parting(at, mine, gold, (ours, theirs))
         if found.op.scope.module != seen_at.scope.module or seen_at.kind not in ("module", "output"):
             found.detail += f"; seen at {seen_at.name}"
         found.ruling, found.value = found.ruling or ruling, found.value or self._actual.values[ours]
@@ -39,27 +39,44 @@ class PortBlame(Blame):
             else None
         )
 
-    def _parting(self, at: int, mine: list[int], gold: list[int]) -> Finding:
+    def _parting(self, at: int, mine: list[int], gold: list[int], values: tuple[int, int]) -> Finding:
         ledger, actual, golden = self._ledger, self._actual, self._golden
         ours = _after_agreement(mine, actual, {v for v in ledger.partner if ledger.standing(v).measured})
         theirs = _after_agreement(gold, golden, ledger.measured_golden)
-        modules = {dialects.common(actual.ops[index].scope.module) for index in ours}
-        port, original = _listed(actual, ours), _listed(golden, theirs)
-        lacking = golden.ops[theirs[0]] if theirs else None
-        if lacking and not any(_within(m, dialects.common(lacking.scope.module)) for m in modules):
-            path = lacking.scope.module
-            if (
-                not ours
-                or path in actual.modules
-                or modules == {dialects.common(actual.ops[at].scope.module)}
+        if not ours and not theirs:
+            return self._mixed_up(at, *values)
+        modules = [dialects.common(actual.ops[index].scope.module) for index in ours]
+        port, original, hint = (
+            _listed(actual, ours),
+            _listed(golden, theirs),
+            _hint((actual, ours), (golden, theirs)),
+        )
+        if theirs:
+            lacking = golden.ops[theirs[0]]
+            path, later = (
+                dialects.common(lacking.scope.module),
+                {dialects.common(golden.ops[n].scope.module) for n in theirs},
+            )
+            # The golden does something first, and only then enters the layer that the port begins with.
+            skipped = bool(modules) and path not in modules and modules[0] in later
+            elsewhere = not any(_within(module, path) for module in modules)
+            seen_in = dialects.common(actual.ops[at].scope.module)
+            if not ours or (
+                (skipped or elsewhere) and (lacking.scope.module in actual.modules or {*modules} == {seen_in})
             ):
                 detail = f"from here the golden has {original}, and the port {port}"
-                return Finding(lacking, "port", detail + _hint(golden, theirs), ours[0] if ours else at)
-        index = ours[0] if ours else at
+                return Finding(lacking, "port", detail + hint, ours[0] if ours else at)
         detail = f"from the same values, the port has {port} and the golden {original}"
-        return Finding(
-            actual.ops[index], "port", detail + (_hint(actual, ours) or _hint(golden, theirs)), index
+        return Finding(actual.ops[ours[0]], "port", detail + hint, ours[0])
+
+    def _mixed_up(self, at: int, ours: int, theirs: int) -> Finding:
+        """Both values have counterparts, but not in each other."""
+        mine, gold = (
+            graph.trace.ops[graph.producer[value]].name if value in graph.producer else "no op"
+            for graph, value in ((self._ledger.actual, ours), (self._ledger.golden, theirs))
         )
+        detail = f"it is the result of {mine} in the port, and another tensor, from {gold}, in the golden"
+        return Finding(self._actual.ops[at], "port", detail, at)
 
     def _other_sum(self, at: int, mine: list[int], gold: list[int]) -> Finding | None:
         """One side goes on with a gradient that agrees, and the other first adds something to it."""
@@ -67,8 +84,9 @@ class PortBlame(Blame):
         ours, theirs = _gradients_into(self._actual, mine), _gradients_into(self._golden, gold)
         for total in ours - ledger.partner.keys():
             parts = self._actual.values[total].parents
-            if any(ledger.partner.get(part) in theirs for part in parts):
-                index = ledger.actual.producer.get(parts[-1], at)
+            extra = [part for part in parts if ledger.partner.get(part) not in theirs]
+            if len(extra) < len(parts):
+                index = _sender(self._actual, (extra or parts)[-1], at)
                 detail = (
                     "it adds a gradient that the golden does not have, as if a stop_gradient were missing"
                 )
@@ -76,11 +94,18 @@ class PortBlame(Blame):
         agreeing = {self._golden.values[ledger.partner[v]].content for v in ours if v in ledger.partner}
         for total in theirs - ledger.measured_golden:
             parts = self._golden.values[total].parents
-            index = ledger.golden.producer.get(parts[-1], -1) if len(parts) > 1 else -1
-            if index >= 0 and any(self._golden.values[part].content in agreeing for part in parts):
+            extra = [part for part in parts if self._golden.values[part].content not in agreeing]
+            index = _sender(self._golden, (extra or parts)[-1], -1) if len(parts) > 1 else -1
+            if index >= 0 and len(extra) < len(parts):
                 detail = "in the golden it adds a gradient that the port does not have"
                 return Finding(self._golden.ops[index], "port", detail, mine[0] if mine else at)
         return None
+
+
+def _sender(trace: Trace, gradient: int, default: int) -> int:
+    """It need not have made the gradient: a sum passes on the one that it gets."""
+    senders = (n for n, op in enumerate(trace.ops) if op.kind == "op" and gradient in op.outputs.values())
+    return max(senders, default=default)
 
 
 def _gradients_into(trace: Trace, stretch: list[int]) -> set[int]:
@@ -117,7 +142,7 @@ def _spelled(op: Op) -> str:
     shown = [
         f"{key}={value!r}" if not key.isdigit() else repr(value)
         for key, value in op.arguments.items()
-        if key not in _DULL and value is not None
+        if key not in _DULL and value is not None and (key, value) != ("mode", 1)
     ]
     return f"{op.op}({', '.join(shown)})" if shown and op.phase == "forward" else op.op
 
@@ -132,8 +157,14 @@ def _listed(trace: Trace, stretch: list[int]) -> str:
     )
 
 
-def _hint(trace: Trace, stretch: list[int]) -> str:
-    op = trace.ops[stretch[0]] if stretch else None
-    return (
-        f"; {dialects.HINTS[op.op]}" if op and op.op in ("gelu", "conv2d") and op.phase == "forward" else ""
-    )
+def _hint(*sides: tuple[Trace, list[int]]) -> str:
+    """A default of MindSpore's that may be behind it."""
+    for trace, stretch in sides:
+        op = trace.ops[stretch[0]] if stretch else None
+        if op is None or op.phase != "forward" or dialects.framework_of(trace) != "mindspore":
+            continue
+        if op.op == "gelu" or (op.op == "conv2d" and op.arguments.get("pad_mode") == "same"):
+            return f"; {dialects.HINTS[op.op]}"
+        if trace.modules.get(op.scope.module) == "LeakyReLU":
+            return f"; {dialects.HINTS['LeakyReLU']}"
+    return ""

@@ -24,10 +24,13 @@ _SETTINGS: dict[str, dict[str, tuple[tuple[str, ...], Any]]] = {
     },
     "gelu": {"approximate": (("approximate",), "none")},
 }
+_WRAPPED = re.compile(r"(?<![^.])bn2d\.(?=gamma|beta|moving_|weight|bias|running_)")  # in BatchNorm3d
 HINTS = {
     "layer_norm": "MindSpore's LayerNorm has epsilon=1e-7 by default, and torch's 1e-5",
     "batch_norm": "the momentum of MindSpore's BatchNorm layers is 1 minus torch's",
     "gelu": "MindSpore's nn.GELU approximates by default, and torch's does not",
+    "dropout": "the first argument of MindSpore's nn.Dropout is keep_prob, so write p=",
+    "LeakyReLU": "MindSpore's nn.LeakyReLU has a slope of 0.2 by default, and torch's 0.01",
     "conv2d": "MindSpore's Conv2d pads with 'same' by default, and puts the odd row and column last",
 }
 
@@ -40,7 +43,7 @@ def framework_of(trace: Trace) -> str:
 
 def common(name: str) -> str:
     """The name of a module, a weight or a record of one, as torch would have it."""
-    return re.sub(r"[^./#]+", lambda part: _PARTS.get(part[0], part[0]), name)
+    return re.sub(r"[^./#]+", lambda part: _PARTS.get(part[0], part[0]), _WRAPPED.sub("", name))
 
 
 def is_statistic(name: str) -> bool:

@@ -5,6 +5,7 @@ A value with no counterpart is no fault. One is only if a layer that both sides 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.ends import RESULTS, loose_ends
 from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Trace
+from pytest_msprobe.verdict.chain import UNLIKE
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.port import dialects
 from pytest_msprobe.verdict.port.blame import PortBlame
@@ -176,13 +178,24 @@ class PortJudge(Judge):
             return False
         mine, gold = self.actual.values[ours], self.golden.values[theirs]
         if mine.size == gold.size:
-            return mine.shape == gold.shape
+            return mine.shape == gold.shape and not self._may_be_permuted(ours, theirs)
         stretches = zip((self.actual, self.golden), self.chains.stretches(ours, theirs), strict=True)
         return all(
             f"{dialects.common(trace.ops[index].scope.module)}.".startswith(f"{path}.")
             for trace, stretch in stretches
             for index in stretch
         )
+
+    def _may_be_permuted(self, ours: int, theirs: int) -> bool:
+        """Two axes of one length can be swapped without a change of shape."""
+        mine, gold, difference = (
+            self.actual.values[ours],
+            self.golden.values[theirs],
+            self.ledger.difference(ours, theirs),
+        )
+        if not (mine.summary and gold.summary and difference) or len({*mine.shape}) == len(mine.shape):
+            return False
+        return difference.error > UNLIKE and math.isclose(mine.summary.norm, gold.summary.norm, rel_tol=1e-5)
 
     def _require_same_form(self, index: int, op: Op, old: Op | None, theirs: Mapping[str, int]) -> None:
         """Which arguments get a gradient is a choice of the test's, and not of the model's."""
@@ -205,7 +218,9 @@ class PortJudge(Judge):
             self._report(Finding(op, "structure", detail, index))
 
     def _is_bookkeeping(self, op: Op) -> bool:
-        return op.kind == "state" and op.name.endswith(("num_batches_tracked", "global_step"))
+        """MindSpore's norms keep statistics even where they are told not to use them."""
+        unused = dialects.is_statistic(op.name) and dialects.common(op.name) not in self._common
+        return op.kind == "state" and (unused or op.name.endswith(("num_batches_tracked", "global_step")))
 
     def close(self) -> Verdict:
         if not self.verdict.findings and not self.ledger.forked:
