@@ -154,6 +154,63 @@ def test(msprobe{", graph_mode" * way.startswith("graph")}):
     ).record()
 
 
+SHAPES = {
+    "containers": """
+        for layer in self.layers:
+            x = layer(x)
+        return self.stack(x)
+    """,
+    "a branch": """
+        x = self.layers[0](x)
+        if x.sum() > -1e6:
+            x = self.layers[1](x=x)
+        else:
+            x = self.stack(x)
+        return self.stack(x)
+    """,
+    "a loop": """
+        turn = ops.zeros((), ms.int32)
+        while turn < 2:
+            x, turn = self.layers[1](self.layers[0](x)), turn + 1
+        return self.stack(x)
+    """,
+}
+SHAPED = """
+class Net(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.CellList([nn.Dense(8, 8), nn.LeakyReLU(0.1 if CHANGED else 0.2)])
+        self.stack = nn.SequentialCell(nn.Dense(8, 8), nn.Sigmoid())
+
+    def construct(self, x):{}
+
+def test(msprobe):
+    model = Net()
+
+    @ms.jit(capture_mode={!r})
+    def loss(x):
+        return model(x).square().mean()
+
+    with msprobe.golden(model):
+        for _ in range(2):
+            ms.grad(loss, None, model.trainable_params())(randn(4, 8))
+"""
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_cells_in_containers_and_under_control_flow(project, shape):
+    project.write(SHAPED.format(SHAPES[shape], "ast")).record()
+    report = project.check(changed=True)
+    assert (report["culprit"]["module"], report["culprit"]["cause"]) == ("layers.1", "arguments")
+    assert {"stack.1.output", "stack.0/linear.backward"} <= {row["name"] for row in report["ops"]}
+
+
+@pytest.mark.parametrize("mode", ["bytecode", "trace"])
+def test_other_capture_modes_run_eagerly_and_say_so(project, mode):
+    report = project.blames(SHAPED.format(SHAPES["containers"], mode), module="layers.1", phase="forward")
+    assert any("ran eagerly" in note for note in report["notes"])
+
+
 def test_shadow(project):
     report = write(project, "jitted_loss", check="shadow").passes()
     assert "layer_norm" in {row["op"] for row in report["ops"] if row["status"] == "passed"}

@@ -44,7 +44,7 @@ def test_watching_changes_no_bit_and_leaves_nothing_behind(project, model):
             assert run(msprobe.golden) == run(msprobe.shadow) == plain
             assert patched() == before
         """
-    project.write(source.format(**MODELS[model])).record()
+    project.write(source.format(**MODELS[model])).record(separately=model == "convnet")
     project.run().assert_outcomes(passed=1)
 
 
@@ -214,6 +214,22 @@ def test_a_fault_in_a_later_step(project):
 def test_another_learning_rate(project):
     optimizer = "nn.Adam(model.trainable_params(), 1e-3 * (1 + CHANGED))"
     project.blames(training(optimizer), op="adam", step=0)
+
+
+def test_another_setting_of_the_optimizer(project):
+    optimizer = "nn.Adam(model.trainable_params(), beta2=0.99 if CHANGED else 0.999)"
+    assert "beta2" in project.blames(training(optimizer), op="adam", cause="arguments")["text"]
+
+
+def test_the_dropout_of_the_stock_attention_is_seeded(project):
+    project.passes(
+        """
+        def test(msprobe):
+            model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.5).set_train()
+            with msprobe.golden(model):
+                step(model, randn(6, 2, 8))()
+        """
+    )
 
 
 def test_steps(project):

@@ -56,6 +56,29 @@ def test_a_stock_kernel_that_is_off(project):
     assert blamed(report)[0] == ("tanh", "forward")
 
 
+@pytest.mark.parametrize("op", ["zeros", "ones"])
+def test_an_op_with_no_input(project, op):
+    source = f"""
+        def test(msprobe):
+            with when_changed(plant({op!r})), msprobe.shadow():
+                ops.{op}((3, 4))
+        """
+    project.write(source).passes()
+    assert blamed(project.check(changed=True)) == [(op, "forward")]
+
+
+def test_lstm(project):
+    source = """
+        def test(msprobe):
+            model, x = nn.LSTM(4, 6, 2), randn(5, 3, 4)
+            with when_changed(plant("lstm")), msprobe.shadow(model):
+                ms.grad(lambda: model(x)[0].square().sum(), None, model.trainable_params())()
+        """
+    rows = project.write(source).passes()["ops"]
+    assert {row["status"] for row in rows if (row["op"], row["phase"]) == ("lstm", "backward")} == {"passed"}
+    assert blamed(project.check(changed=True))[0] == ("lstm", "forward")
+
+
 def test_what_has_no_reference_is_not_compared(project):
     report = project.write(SHADOW.format("ops.rand((8, 16)) * x", "float32")).passes()
     [gap] = report["coverage"]["not_compared"]

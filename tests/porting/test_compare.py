@@ -57,6 +57,21 @@ def test_a_wrong_kernel_is_told_from_a_wrong_port(project, op, fault):
     assert (culprit["op"], culprit["cause"]) == (op, "kernel")
 
 
+def test_a_compiled_port(project):
+    body = """
+        def test(msprobe):
+            port = ports.Transformer(approximate=CHANGED)
+
+            @ms.jit
+            def compiled(ids):
+                return port(ids)
+
+            msprobe.compare(compiled, (ports.tokens(),), reference=originals.Transformer(), backward=True)
+        """
+    custom(project, body).passes()
+    assert project.check(changed=True)["culprit"]["module"] == "blocks.1.act"
+
+
 def test_the_other_direction(project):
     body = """
         def test(msprobe):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from mindspore import nn
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.both import named_by
+from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
+from pytest_msprobe.frameworks.mindspore.primitives import literals
 from pytest_msprobe.frameworks.mindspore.recorder import Helds, Recorder
 from pytest_msprobe.frameworks.mindspore.values import Held
 from pytest_msprobe.trace.records import Origin, Scope
@@ -19,6 +22,22 @@ from pytest_msprobe.trace.records import Origin, Scope
 
 def is_optimizer(cell: object) -> bool:
     return any(kind.__name__ == "Optimizer" for kind in type(cell).__mro__)
+
+
+@cache
+def _inherited() -> frozenset[str]:
+    return frozenset(vars(nn.Cell()))
+
+
+def settings_of(cell: Any) -> dict[str, Any]:
+    """The numbers and words that it was built with, which are the arguments of a cell that is recorded as one op."""
+    found: dict[str, Any] = {}
+    for key, value in vars(cell).items():
+        if not key.startswith("_") and key not in _inherited():
+            constant = host.is_floating(value) and value.param_info is None and value.size == 1
+            value = float(f"{host.read(value).item():.7g}") if constant else value
+            found |= {key: value} if type(value) in (bool, int, float, str) else {}
+    return literals(found, native=False)
 
 
 def cells_named_by(function: object, depth: int = 6) -> list[Any]:

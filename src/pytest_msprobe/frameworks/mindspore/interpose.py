@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -12,7 +13,7 @@ import mindspore as ms
 from mindspore import nn
 from mindspore.ops import functional_overload as overloads
 
-from pytest_msprobe.frameworks.mindspore import host
+from pytest_msprobe.frameworks.mindspore import environment, host
 from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.compiled import Compiled
 from pytest_msprobe.frameworks.mindspore.private import api, executor, generated, native
@@ -178,6 +179,26 @@ def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
         return compiled.on_call(partial(graph, cell, *args, **kwargs), construct, cell, args, kwargs)
 
     with patched(api._JitExecutor, "__call__", on_jit), patched(nn.Cell, "compile_and_run", on_graph):
+        yield
+
+
+@contextmanager
+def uncompiled(recorder: Recorder) -> Iterator[None]:
+    """The experimental capture modes of ``jit`` have no place for a probe, so their code runs as it is."""
+    capture, tracing = api.PIJitCaptureContext, sys.modules[api._jit_trace.__module__]
+    enter, current = capture.__enter__, tracing.jit_context
+
+    def stays_eager() -> bool:
+        if recorder.active:
+            recorder.builder.note(
+                "code under jit's bytecode or trace mode ran eagerly, so the compiler was not checked"
+            )
+        return recorder.active or environment.thread.aside
+
+    with (
+        patched(capture, "__enter__", lambda own: None if stays_eager() else enter(own)),
+        patched(tracing, "jit_context", lambda: stays_eager() or current()),
+    ):
         yield
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pytest_msprobe.frameworks.mindspore.cells import CellTree
+from pytest_msprobe.frameworks.mindspore.cells import CellTree, settings_of
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.recorder import Call, Helds, Recorder
@@ -67,7 +67,7 @@ class Outline:
         if call.watched:
             call.inputs = {f"seen.{n}": held for n, held in enumerate([*frame.arguments, *frame.recent])}
             call.inputs |= self._own(frame.cell) | (weights or {})
-            call.op.partial = True
+            call.op.partial, call.op.arguments = True, {} if frame.cell is None else settings_of(frame.cell)
             self._recorder.conclude(call, outputs)
             if self._calls is not None:
                 self._calls.append(call)
@@ -135,6 +135,7 @@ class Outline:
             for key, p in own_parameters(inner).items()
         }
         call.inputs = visit.inputs | {slot: self._weights[id(p)] for slot, p in own.items()}
+        call.op.arguments = settings_of(cell)
         written = {f"after.{slot}": after.pop(id(p)) for slot, p in own.items() if id(p) in after}
         if visit.plain and not ("Dropout" in type(cell).__name__ and cell.training):
             call.callee = Callee(dict.fromkeys(visit.inputs), cell=cell, own=own, exact=once or not written)

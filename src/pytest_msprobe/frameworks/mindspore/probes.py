@@ -1,13 +1,12 @@
 """Have compiled code report what its cells take and return, and the gradients of that.
 
-Hooks are compiled into the graph, so one that only stored a tensor would store nothing. These call a Python
+A probe is compiled into the graph, so one that only stored a tensor would store nothing. These call a Python
 kernel instead, and make the cell's output depend on it. They add no arithmetic and no side effect.
 """
 
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -60,13 +59,13 @@ def _gradient_probe(kernel: Any, header: tuple[int, ...]) -> Any:
 
 
 def _forward_probe(kernel: Any, number: int, inserts: tuple[Any, ...]) -> Any:
-    def probe(cell, args, output):  # type: ignore[no-untyped-def]
+    def probe(args, named, output):  # type: ignore[no-untyped-def]
         outputs = _flat(output)[:_SLOTS]
-        inputs = _flat(args)[: _SLOTS - len(outputs)]
+        inputs = (_flat(args) + _flat(named))[: _SLOTS - len(outputs)]
         if len(outputs) == 0:
             return output
         single = isinstance(output, Tensor)
-        header = (_VISIT, number, len(inputs), int(len(inputs) == len(args)), int(single))
+        header = (_VISIT, number, len(inputs), int(len(inputs) == len(args) and len(named) == 0), int(single))
         done = _report(kernel, header, inputs + outputs)
         if single:
             output = ops.depend(output, done)
@@ -81,6 +80,12 @@ def _forward_probe(kernel: Any, number: int, inserts: tuple[Any, ...]) -> Any:
         return probed if isinstance(output, tuple) else list(probed)
 
     return probe
+
+
+def _on_gradient(probe: Callable[..., Any]) -> Any:
+    """With the side effect that it declares, the compiler fails on the gradient of a branch or a loop."""
+    primitive = ops.InsertGradientOf(probe)
+    return primitive.del_prim_attr("side_effect_backprop")
 
 
 class Probes:
@@ -108,9 +113,7 @@ class Probes:
                 self._hooks[id(subject)] = _gradient_probe(kernel, (_WEIGHT_GRADIENT, number, 0, 0, 0))
             else:
                 probes = (_gradient_probe(kernel, (_OUTPUT_GRADIENT, number, n, 0, 0)) for n in range(4))
-                inserts = tuple(
-                    ops.InsertGradientOf(probe) if self._gradients else ops.identity for probe in probes
-                )
+                inserts = tuple(_on_gradient(probe) if self._gradients else ops.identity for probe in probes)
                 self._hooks[id(subject)] = _forward_probe(kernel, number, inserts)
         return self._hooks[id(subject)]
 
@@ -119,10 +122,8 @@ class Probes:
         with ExitStack() as stack:
             stack.enter_context(own_graphs(self._key))
             for cell in cells:
-                if cell.has_bprop:
-                    stack.enter_context(_outside_bprop(cell))
-                cell._forward_hook[self._key] = self._hook_for(cell)
-                stack.callback(cell._forward_hook.pop, self._key)
+                if not hasattr(cell, "__cell_as_list__") and not isinstance(cell, ms.nn.CellDict):
+                    stack.enter_context(_probed(cell, self._hook_for(cell)))
             for parameter in parameters if self._gradients else ():
                 stack.callback(parameter.register_hook(self._hook_for(parameter)).remove)
             yield
@@ -155,14 +156,18 @@ def _restored(array: Array, form: int) -> Array:
 
 
 @contextmanager
-def _outside_bprop(cell: Any) -> Iterator[None]:
-    """The compiler takes no hook on a cell that has a bprop, so for now it has none, and calls a twin."""
-    kind, state = type(cell), vars(cell)
-    twin = copy.copy(cell)
-    twin.__dict__ = state | {key: OrderedDict() for key in state if key.endswith("_forward_hook")}
+def _probed(cell: Any, probe: Callable[..., Any]) -> Iterator[None]:
+    """For now the cell calls a twin, and then the probe.
 
-    def construct(self, *args):  # type: ignore[no-untyped-def]
-        return twin(*args)
+    A forward hook would not do: the compiler refuses it on a cell with a bprop, and drops it in a container.
+    """
+    kind, state = type(cell), vars(cell)
+    twin, has_bprop = copy.copy(cell), cell.has_bprop
+    hooks = (key for key in state if key.startswith("_lazy_") and key.endswith("_hook"))
+    twin.__dict__ = state | dict.fromkeys(hooks) | {"compile_cache": set()}
+
+    def construct(self, *args, **kwargs):  # type: ignore[no-untyped-def]
+        return probe(args, tuple(kwargs.values()), twin(*args, **kwargs))
 
     def absent(_: object) -> None:
         raise AttributeError("bprop")
@@ -173,7 +178,7 @@ def _outside_bprop(cell: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        state["has_bprop"] = True
+        state["has_bprop"] = has_bprop
         object.__setattr__(cell, "__class__", kind)
 
 

@@ -31,7 +31,7 @@ class Redo:
     def _built_in(self) -> Callable[..., Any] | None:
         """They know only real numbers. None also for the arguments that one of them does not cover."""
         primitive, arrays = self._snapshot.callee.primitive, self._snapshot.arrays.values()
-        real = any(map(host.is_float, arrays)) and not any(array.dtype.kind == "c" for array in arrays)
+        real = not arrays or (any(map(host.is_float, arrays)) and all(a.dtype.kind != "c" for a in arrays))
         return BUILT_IN.get(primitive.kind.primitive) if primitive and real and not self._given else None
 
     @property
@@ -46,7 +46,11 @@ class Redo:
             "getitem",
             "setitem",
         )
-        return not self.independent and (own_code or self._narrow)
+        # A float that is made from no float is not made any wider by its inputs.
+        made = any(map(host.is_float, self._results.values())) and not any(
+            map(host.is_float, self._snapshot.operands.values())
+        )
+        return not self.independent and (own_code or self._narrow or made)
 
     saturates = False
 

@@ -12,12 +12,12 @@ import mindspore as ms
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import host, primitives
 from pytest_msprobe.frameworks.mindspore.backward import Backward, Inside, Sources
-from pytest_msprobe.frameworks.mindspore.cells import CellTree, is_optimizer
+from pytest_msprobe.frameworks.mindspore.cells import CellTree, is_optimizer, settings_of
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.outline import Frame, Outline
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive
-from pytest_msprobe.frameworks.mindspore.private import context, executor, has_op_mode
+from pytest_msprobe.frameworks.mindspore.private import context, executor, has_op_mode, seeds
 from pytest_msprobe.frameworks.mindspore.recorder import Call, Recorder
 from pytest_msprobe.frameworks.mindspore.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
@@ -59,6 +59,9 @@ class Router:
             return func(*args)
         if not recorder.options.dropout and name == "Dropout":
             args = (*args[:2], (args[2][0], 1.0, *args[2][2:]))
+        elif name == "Dropout" and not any(args[2][2:]):  # that of the stock attention takes no seed
+            settings = args[2][1], *seeds._get_graph_seed(0, "unseeded dropout")
+            args = ms.ops.Dropout(*settings), name, (args[2][0], *settings)
         recorder.quietly(recorder.flush_if_full)
         primitive = recorder.quietly(Primitive.of, name, args)
         begun = recorder.quietly(self._begin_primitive, primitive)
@@ -125,7 +128,9 @@ class Router:
         call = self._recorder.identify(name, self._recorder.scope())
         tensors, own = host.tensors_in(named, ""), own or (parameters_of(cell) if cell is not None else {})
         template = nests.rebuild(named, "", _without_tensors)
-        call.op.arguments = primitives.literals(named, native=False)
+        call.op.arguments = primitives.literals(named, native=False) | (
+            {} if cell is None else settings_of(cell)
+        )
         call.updates = tuple(own) if is_optimizer(cell) else ()
         if all(isinstance(leaf, _PLAIN) for _, leaf in nests.leaves(template, "")):
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)

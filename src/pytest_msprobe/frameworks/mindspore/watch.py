@@ -62,6 +62,7 @@ class Watch:
             stack.enter_context(interpose.cells(router))
             stack.enter_context(interpose.passes(recorder, router, self._backward))
             stack.enter_context(interpose.compiled_calls(recorder, self._compiled))
+            stack.enter_context(interpose.uncompiled(recorder))
             stack.callback(self._compiled.close)
             for op in self._custom:
                 stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))

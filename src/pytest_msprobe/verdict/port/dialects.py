@@ -56,8 +56,9 @@ def settings(op: Op, framework: str) -> dict[str, Any]:
         name: next((op.arguments[key] for key in keys if key in op.arguments), default)
         for name, (keys, default) in _SETTINGS.get(op.op, {}).items()
     }
-    if framework == "mindspore" and op.op == "gelu" and not op.arguments:
-        found["approximate"] = "tanh"
+    if framework == "mindspore" and op.op == "gelu":  # the cell has a flag, and the primitive approximates
+        flag = op.arguments.get("approximate", True)
+        found["approximate"] = flag if isinstance(flag, str) else "tanh" if flag else "none"
     if found.get("training") is False:
         del found["momentum"]
     # MindSpore keeps some of them in float32.

@@ -163,7 +163,27 @@ def _adaptive_avg_pool(x: Any, output_size: Any) -> Any:
     return np.matmul(np.matmul(rows, x), columns.T)
 
 
+def _lstm(x: Any, h: Any, c: Any, flat: Any, hidden_size: int, **settings: Any) -> Any:
+    """One layer. The CPU's kernel takes float64, and then returns gradients of zero."""
+    only_if(
+        settings["num_layers"] == 1 and not any(map(settings.get, ("bidirectional", "dropout", "proj_size")))
+    )
+    rows, flat, h, c, outputs = 4 * hidden_size, np.ravel(flat), h[0], c[0], []
+    first, second = rows * x.shape[2], rows * (x.shape[2] + hidden_size)
+    bias = np.sum(np.reshape(flat[second:], (-1, rows)), 0) if settings["has_bias"] else 0
+    for step in x:
+        gates = (
+            step @ np.reshape(flat[:first], (rows, -1)).T + h @ np.reshape(flat[first:second], (rows, -1)).T
+        )
+        admit, keep, new, show = np.split(gates + bias, 4, 1)
+        admit, keep, show = (1 / (1 + np.exp(-gate)) for gate in (admit, keep, show))
+        c = keep * c + admit * np.tanh(new)
+        outputs.append(h := show * np.tanh(c))
+    return np.stack(outputs), h[None], c[None]
+
+
 TABLE: dict[str, Callable[..., Any]] = {
+    "LSTM": _lstm,
     "LayerNorm": _layer_norm,
     "LayerNormExt": lambda x, shape, gamma, beta, eps: _layer_norm(x, gamma, beta, -len(shape), 0, eps),
     "GroupNorm": _group_norm,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy
@@ -53,6 +54,11 @@ def _cast(x: Any, dtype: Any) -> Any:
     return x
 
 
+def _constant(value: int, shape: Any, dtype: Any = None) -> Any:
+    only_if(dtype is None or "Float" in str(dtype))
+    return numpy.full(shape, float(value))
+
+
 _ARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "Reshape View": numpy.reshape,
     "Contiguous": numpy.asarray,
@@ -79,4 +85,6 @@ TABLE: dict[str, Callable[..., Any]] = {
     "Tril": lambda x, diagonal: np.tril(x, diagonal),
     "Embedding": _embedding,
     "Cast": _cast,
+    "Zeros": partial(_constant, 0),
+    "Ones": partial(_constant, 1),
 }
