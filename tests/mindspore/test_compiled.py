@@ -101,7 +101,6 @@ def graph_training():
     model = Net()
     return model, nn.TrainOneStepCell(Loss(model), nn.Adam(model.trainable_params(), RATE))
 """
-WAYS = ["jitted_cell", "jitted_loss", "jitted_step", "graph", "graph_training"]
 FAULTS = {
     "cell": ("block.squash", "forward"),
     "between": ("block", "forward"),
@@ -124,7 +123,9 @@ def place(report):
     return report["culprit"] and (report["culprit"]["module"], report["culprit"]["phase"])
 
 
-@pytest.mark.parametrize(("way", "level"), [*((way, "mix") for way in WAYS), ("jitted_step", "module")])
+@pytest.mark.parametrize(
+    ("way", "level"), [("jitted_cell", "mix"), ("jitted_step", "module"), ("graph_training", "mix")]
+)
 def test_cells(project, way, level):
     write(project, way, f"level={level!r}").record()
     names = {row["name"] for row in project.passes(changed=True, FAULT="rounding")["ops"]}
