@@ -30,7 +30,7 @@ def _inherited() -> frozenset[str]:
 
 
 def settings_of(cell: Any) -> dict[str, Any]:
-    """The numbers and words that it was built with, which are the arguments of a cell that is recorded as one op."""
+    """The numbers and words that it was built with: the arguments of a cell that is recorded as one op."""
     found: dict[str, Any] = {}
     for key, value in vars(cell).items():
         if not key.startswith("_") and key not in _inherited():
