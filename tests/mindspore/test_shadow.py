@@ -44,6 +44,7 @@ def test_sound_models_pass(project, model):
         "x * x + x",
         "ops.cross_entropy(x, ms.Tensor(np.arange(8, dtype='i4')))",
         "ops.topk(x, 3)[0]",
+        "ops.log_softmax(x[:, :3] * 0.3).square()",
     ],
 )
 def test_each_gradient_goes_to_its_own_call(project, expression, dtype):

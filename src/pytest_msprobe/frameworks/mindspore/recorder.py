@@ -49,7 +49,10 @@ class Call(Struct, eq=False):
     def _replay(self, callee: Callee, grads: Helds, results: Helds | None) -> Replay:
         arrays = {slot: held.array for slot, held in (self.inputs | grads).items()}
         answers = {slot: held.array for slot, held in (self.outputs if results is None else results).items()}
-        return Replay(Snapshot(self.op.op, callee, arrays, tuple(results or ()), self.op.device), answers)
+        saved = self.outputs["out"].array if results and "out" in self.outputs else None
+        return Replay(
+            Snapshot(self.op.op, callee, arrays, tuple(results or ()), self.op.device, saved), answers
+        )
 
 
 class Recorder:

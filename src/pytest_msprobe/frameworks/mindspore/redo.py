@@ -102,6 +102,12 @@ class Redo:
 
     def _own(self) -> Arrays:
         """Sound kernels work in float32 for the half types too, and round once."""
+        snapshot, primitive = self._snapshot, self._snapshot.callee.primitive
+        if snapshot.saved is not None and primitive and primitive.kind.primitive == "LogSoftmax":
+            # Its backward pass goes on from the forward result, whose rounding it makes several times larger.
+            grad, saved = snapshot.grads["out"], snapshot.saved.astype(np.float64)
+            total = grad.astype(np.float64).sum(primitive.settings["axis"], keepdims=True)
+            return {"grad.0": (grad - np.exp(saved) * total).astype(grad.dtype)}
         wide = any(array.dtype.name in ("float64", "complex128") for array in self._snapshot.arrays.values())
         found = self._on_baseline(_with(self._snapshot, {}, np.float64 if wide else np.float32))
         return {slot: found[slot].astype(ours.dtype) for slot, ours in self._results.items() if slot in found}

@@ -83,7 +83,8 @@ class Replay:
                     for axis, size in enumerate(results[output].shape):
                         grad = np.take(grad, np.arange(size), axis, mode="wrap")
                     arrays[f"grad.{output}"] = grad
-                results = run(snapshot := replace(snapshot, wanted=original.wanted))
+                snapshot = replace(snapshot, wanted=original.wanted, saved=results.get("out"))
+                results = run(snapshot)
         except Exception as error:
             raise NotRedone(f"the op raised {type(error).__name__}") from None
         return Replay(snapshot, results)

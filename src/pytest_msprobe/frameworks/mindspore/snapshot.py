@@ -45,6 +45,7 @@ class Snapshot:
     arrays: dict[str, Array]
     wanted: tuple[str, ...]  # in a backward pass, its results: ``grad.0`` for argument 0
     device: str
+    saved: Array | None = None  # in a backward pass, the result of the forward one
 
     @property
     def operands(self) -> dict[str, Array]:
