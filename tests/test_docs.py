@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 
 import pytest_msprobe
-from pytest_msprobe.plugin.settings import Project, read_project
+from pytest_msprobe.project import Project, read_project
 from pytest_msprobe.report.table import COLUMNS
 from pytest_msprobe.trace.options import Options
 from tests.manual import PAGES, examples, python_examples, run_example

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pytest_msprobe.plugin.settings import read_project
+from pytest_msprobe.project import read_project
 
 TEST = """
     {marker}

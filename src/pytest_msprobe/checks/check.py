@@ -14,7 +14,15 @@ from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.team import Team
 from pytest_msprobe.checks.together import Together
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
-from pytest_msprobe.frameworks.protocol import CustomOp, Framework, Offer, Recorder, Sink, Surroundings
+from pytest_msprobe.frameworks.protocol import (
+    CustomOp,
+    Framework,
+    Network,
+    Offer,
+    Recorder,
+    Sink,
+    Surroundings,
+)
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
@@ -39,6 +47,7 @@ class Setup:
     custom: Sequence[CustomOp]
     on_report: Callable[[Report], None]
     team: Team | None = None  # if this process is one of several ranks, or the only one in a process group
+    network: Network | None = None  # in place of a team, where each rank only records
 
 
 class Run(Sink, Protocol):
@@ -47,24 +56,24 @@ class Run(Sink, Protocol):
     def conclude(self) -> Report: ...
 
 
-class _Idle:
+class Idle:
     """On a rank that is not watched."""
 
     replays = False
 
-    def __init__(self, setup: Setup) -> None:
-        self.builder = Builder(setup.options)
+    def __init__(self, setup: Setup, *, recorded: bool = False) -> None:
+        self.builder, self._recorded = Builder(setup.options), recorded
         self.builder.selection.switch_off()
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         pass
 
     def conclude(self) -> Report:
-        return Report(Verdict())
+        return Report(Verdict(), recorded=self._recorded)
 
 
 @contextmanager
-def _fewer_collections() -> Iterator[None]:
+def fewer_collections() -> Iterator[None]:
     """Watching makes about 30 times the objects that the model does, and each counts towards a collection."""
     before = gc.get_threshold()
     gc.set_threshold(ours := before[0] and max(before[0], 20_000))
@@ -107,8 +116,7 @@ class Check:
         """End a training step: record the parameters and buffers that it changed, and count anew."""
         __tracebackhide__ = True
         self.recorder("step").end_step()
-        assert self._running is not None
-        self._running[0].builder.next_step()
+        self.builder.next_step()
 
     def save(self, value: object, name: str) -> None:
         """Check a tensor, array, number or nest of them under a name of your own, with its gradient."""
@@ -116,6 +124,11 @@ class Check:
         if not isinstance(name, str) or not name:
             raise MsprobeError("save(value, name) takes the value first, then a name as text.")
         self.recorder("save").save(value, name)
+
+    @property
+    def builder(self) -> Builder:
+        assert self._running is not None
+        return self._running[0].builder
 
     def recorder(self, method: str) -> Recorder:
         __tracebackhide__ = True
@@ -143,9 +156,11 @@ class Check:
         if team is not None and team.size > 1:
             self._together = Together(team, context.topic, setup.options)
         with ExitStack() as stack:
-            stack.enter_context(_fewer_collections())
-            run = self._begin(stack) if self._together is None or self._together.watched else _Idle(setup)
-            around = Surroundings(setup.custom, context.root, context.dumps, team.network if team else None)
+            stack.enter_context(fewer_collections())
+            run = self._begin(stack) if self._together is None or self._together.watched else Idle(setup)
+            around = Surroundings(
+                setup.custom, context.root, context.dumps, team.network if team else setup.network
+            )
             recorder = framework.recorder(self._model, run.builder, run, around)
             recorder.start()
             self._running, self._resources, self._model = (run, recorder), stack.pop_all(), None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import platform
-import shlex
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_msprobe.store.location import show
+from pytest_msprobe.store.location import quoted, show
 
 if TYPE_CHECKING:
     from pytest_msprobe.store.remote import Remote
@@ -29,6 +28,12 @@ class Context:
     tensor_store: str = ""
     tensor_cache: Path = Path()
 
+    @classmethod
+    def outside_pytest(cls, root: Path, tensor_store: str, tensor_cache: str) -> Context:
+        """Paths are shown from the current folder. ``root`` is the project's."""
+        here, out = Path.cwd(), root / ".msprobe"
+        return cls(here, out / "repros", out / "kernels", 0, 0.0, here, "", tensor_store, root / tensor_cache)
+
     def remote(self) -> Remote | None:
         from pytest_msprobe.store.remote import Remote
 
@@ -42,16 +47,13 @@ class Context:
 
     def command(self, test: Path) -> str:
         """To run a test from where pytest was started."""
-        shown = show(test, self.started_in)
-        return (
-            f"pytest ~/{shlex.quote(shown[2:])}" if shown.startswith("~/") else f"pytest {shlex.quote(shown)}"
-        )
+        return f"pytest {quoted(show(test, self.started_in))}"
 
     def environment(self) -> dict[str, str]:
         facts = {"python": platform.python_version(), "machine": f"{platform.system()} {platform.machine()}"}
         return (
             facts
-            | {"seed": str(self.seed)}
+            | ({"seed": str(self.seed)} if self.topic else {})  # outside a test, seeding is not ours
             | {name: version for name in _LIBRARIES if (version := _installed(name))}
         )
 

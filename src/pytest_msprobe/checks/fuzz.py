@@ -9,6 +9,7 @@ from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.shadow import Shadowing, passing_builder
 from pytest_msprobe.checks.trial import Attempt, Trial
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.repro import search
@@ -58,5 +59,5 @@ def fuzz(
     __tracebackhide__ = True
     framework = frameworks.require(args, kwargs, op)
     with Check(None, setup, lambda _: _Fuzzing(setup, baseline, examples), framework) as check:
-        check.recorder("fuzz").call(op, args, kwargs)
+        check.recorder("fuzz").call(op, args, kwargs, Cotangents())
     return check.report

@@ -15,7 +15,7 @@ from pytest_msprobe.checks.check import NOTHING, Check, Run, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline, Offer
-from pytest_msprobe.report.model import Report, Repro
+from pytest_msprobe.report.model import Report, Repro, environment_changes
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace.builder import Builder
@@ -32,6 +32,10 @@ from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.port.judge import PortJudge
 from pytest_msprobe.verdict.result import Row, Verdict
 from pytest_msprobe.verdict.whole import WholeJudge
+
+
+class NothingRecorded(MsprobeError):
+    pass
 
 
 class _Run:
@@ -58,6 +62,7 @@ class Recording(_Run):
     """``keep`` is given the tensors that the options keep, by digest, and ``finish`` the trace."""
 
     replays = False
+    warns = True  # of NaN and infinity
 
     def __init__(
         self, setup: Setup, shown: str, keep: Callable[[str, Array], None], finish: Callable[[Trace], None]
@@ -80,10 +85,11 @@ class Recording(_Run):
             Row(op, slot, trace.values[value], "recorded") for op in ops for slot, value in op.outputs.items()
         ]
         if not any(row.value.summary or self.builder.options.store == "structure" for row in rows):
-            raise MsprobeError(f"The check recorded nothing, so it would compare nothing. {NOTHING}")
-        if birth := first_nonfinite(trace):
+            raise NothingRecorded(f"The check recorded nothing, so it would compare nothing. {NOTHING}")
+        if self.warns and (birth := first_nonfinite(trace)) and not birth.op.collective:
             holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
-            self.builder.note(message := f"{holder} holds non-finite values: {birth}")
+            where = f"{birth.op.name} at {birth.op.location}"
+            self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
         self._finish(boundaries_only(trace) if boundaries else trace)
         return Report(Verdict(notes=list(self.builder.notes), _rows=rows), self._shown, True, trace.modules)
@@ -169,12 +175,9 @@ class Judging(_Run):
         return self._report(verdict, self._reproducer.outcome(verdict.findings))
 
     def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
-        then, now = self._golden.environment, self._trace.environment
-        changes = {
-            key: (then.get(key), now.get(key)) for key in {**then, **now} if then.get(key) != now.get(key)
-        }
+        changes = environment_changes(self._golden, self._trace)
         modules = self._golden.modules | self._trace.modules
-        return Report(verdict, self._shown, False, modules, changes, repro)
+        return Report(verdict, self._shown, False, modules, changes, repro, facts=self._trace.environment)
 
 
 class _JudgingAgainstOne(Judging):
@@ -216,7 +219,7 @@ class _JudgingAgainstOne(Judging):
         return replace(self._report(verdict, "it takes several ranks"), rank=judge.rank, size=self._size)
 
 
-def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged], None] | None) -> Check:
+def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged], object] | None) -> Check:
     """The golden is complete but not yet in place when it is handed over. With no taker, none is written."""
 
     def begin(stack: ExitStack) -> Run:
@@ -231,7 +234,9 @@ def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged]
             hand_over(writer.finish(trace))
             unfinished.pop_all()
 
-        return Recording(setup, shown, writer.add_tensor, finish)
+        recording = Recording(setup, shown, writer.add_tensor, finish)
+        recording.builder.keeps_statistics = True
+        return recording
 
     return Check(model, setup, begin)
 

@@ -17,6 +17,7 @@ from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.write import try_repro, write_repro, write_search
 from pytest_msprobe.trace.records import Trace
+from pytest_msprobe.verdict.error_map import ErrorMap, error_map
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import RuleBook
 from pytest_msprobe.verdict.shadow.subject import NotRedone
@@ -47,6 +48,7 @@ class Reproducer:
         first = min(findings, key=lambda finding: finding.position)
         if first is not self._subject:
             self._subject, self._shrunk = first, ""
+            first.error_map = self._error_map(first)
             self._problem = self._write(first)
         for finding in findings:
             finding.witness = finding.evidence = finding.outcome = None
@@ -57,6 +59,18 @@ class Reproducer:
         if not findings or self._problem:
             return self._problem
         return Repro(context.repro, context.show(context.repro), context.command(context.repro), self._shrunk)
+
+    def _error_map(self, finding: Finding) -> ErrorMap | None:
+        value, golden = finding.value, finding.golden
+        if value is None or (golden is not None and golden.shape != value.shape):
+            return None
+        ours = finding.witness.outputs().get(finding.slot) if finding.witness else self._trace.elements(value)
+        theirs, against = self._golden.elements(golden) if self._golden and golden else None, "the golden"
+        if theirs is None and finding.outcome is not None:
+            theirs, against = finding.outcome.want, "the baseline"
+        elif theirs is None and finding.evidence is not None:
+            theirs, against = finding.evidence.reference, "a rerun in float64"
+        return error_map(ours, theirs, value.shape, against)
 
     def _write(self, finding: Finding) -> str:
         """Why there is no repro, or nothing if there is one."""

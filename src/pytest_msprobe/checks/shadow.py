@@ -79,6 +79,7 @@ class Shadowing:
             modules=self.builder.trace.modules,
             reproduction=self._reproducer.outcome(verdict.findings),
             baseline=self._baseline.device,
+            facts=self._setup.context.environment() | self.builder.trace.environment,
         )
 
 

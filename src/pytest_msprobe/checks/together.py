@@ -68,8 +68,8 @@ class Together:
                     self.team.meet(f"{self._topic}/2", error=failure(error), among=())
                     raise
         elif self.watched and report.golden:
-            reached = _settle(report, rank, {rank: s.account for rank, s in statements.items()})
-        word = msgspec.msgpack.encode(_word(report, rank, reached))
+            reached = settle(report, rank, {rank: s.account for rank, s in statements.items()})
+        word = msgspec.msgpack.encode(word_of(report, rank, reached))
         second = self.team.meet(f"{self._topic}/2", word, among=speakers)
         second.absent |= meeting.absent
         report.words = sorted(_decoded(second, Word).values(), key=Word.order)
@@ -94,7 +94,7 @@ def _require_all(meeting: Meeting) -> None:
         raise MsprobeError(f"The check has no verdict: {meeting.absences()}.")
 
 
-def _settle(report: Report, rank: int, accounts: Mapping[int, ranks.Account]) -> float:
+def settle(report: Report, rank: int, accounts: Mapping[int, ranks.Account]) -> float:
     findings = report.verdict.findings
     first = findings[0] if findings else None
     reached = ranks.settle(report.verdict, rank, accounts)
@@ -109,15 +109,14 @@ def _forget_repro(report: Report) -> None:
     report.reproduction = "it takes several ranks"
 
 
-def _word(report: Report, rank: int, reached: float) -> Word:
-    word = Word(rank, report.compared, report.notes, recorded=report.recorded)
+def word_of(report: Report, rank: int, reached: float) -> Word:
+    word = Word(rank, report.compared, [*report.notes], recorded=report.recorded)
     if findings := report.verdict.findings:
         word.position, word.follows = findings[0].position, findings[0].position >= reached
         # Once another rank's fault has arrived, only a kernel's own error is news.
         kept = [f for f in findings if f is findings[0] or f.position < reached or f.cause == "kernel"]
         findings[:] = kept
         word.faults, word.text = report.faults(), terminal.render(report)
-        word.repro = (
-            None if isinstance(repro := report.reproduction, str) else (str(repro.folder), repro.shown)
-        )
+        if not isinstance(repro := report.reproduction, str):
+            word.repro = str(repro.folder), repro.shown, repro.command
     return word

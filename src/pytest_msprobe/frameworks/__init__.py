@@ -3,11 +3,14 @@
 import functools
 import importlib
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import cast
+
+import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.both import OWNERS, Both, owner_of
@@ -47,6 +50,17 @@ def require(*subjects: object) -> Framework:
     return found[OWNERS.index(owner)] if owner else cast(Framework, Both(*found))
 
 
+def named(name: str, why: str) -> Framework:
+    """``why`` says what it is needed for, and the way out."""
+    if find_spec(name) is None:
+        raise MsprobeError(f"{name} is not installed, and {why}.")
+    if name == "mindspore":
+        from pytest_msprobe.frameworks.mindspore import MindSpore
+
+        return MindSpore()
+    return installed()[0]
+
+
 @contextmanager
 def seeded() -> Iterator[Callable[[int], None]]:
     """Yields a function that seeds every framework, even a MindSpore that is imported afterwards."""
@@ -65,6 +79,25 @@ def seeded() -> Iterator[Callable[[int], None]]:
 
         if "mindspore" not in sys.modules:
             stack.enter_context(after_import("mindspore", catch_up))
+        yield seed
+
+
+@contextmanager
+def generators() -> Iterator[Callable[[int], None]]:
+    """Yields a function that seeds them all. Later tests find them as they were."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        seeders: list[Callable[[int], object]] = [
+            random.seed,
+            np.random.seed,
+            stack.enter_context(seeded()),
+        ]
+
+        def seed(number: int) -> None:
+            for seeder in seeders:
+                seeder(number)
+
         yield seed
 
 

@@ -11,6 +11,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Framework, Recorder, Sink, Surroundings
 from pytest_msprobe.trace.builder import Builder
 
@@ -103,5 +104,7 @@ class _Recorders:
         owner = owner_of(leaves) or ("mindspore" if "mindspore" in self._builder.trace.environment else "")
         (self._mindspore if owner == "mindspore" else self._torch).save(value, name)
 
-    def call(self, op: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
-        self._torch.call(op, args, kwargs)
+    def call(
+        self, op: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], cotangents: Cotangents
+    ) -> None:
+        self._torch.call(op, args, kwargs, cotangents)

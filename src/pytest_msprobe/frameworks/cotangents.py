@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from pytest_msprobe.trace.records import Array
 class Cotangents:
     """One serves both sides of a comparison, which may build the same dict in another order."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Sequence[Array] = ()) -> None:
+        """``given`` holds gradients that are known. Each goes to the first output of its shape."""
+        self._given = given
         self._first: list[str] = []
 
     def draw(self, shapes: Mapping[str, tuple[int, ...]]) -> list[Array]:
@@ -23,4 +25,8 @@ class Cotangents:
             slot: random.standard_normal(shapes[slot], np.float32) if shapes[slot] else np.ones((), "f4")
             for slot in slots
         }
+        free = list(shapes)
+        for array in self._given:
+            if (taker := next((slot for slot in free if shapes[slot] == array.shape), None)) is not None:
+                drawn[free.pop(free.index(taker))] = array
         return [drawn[slot] for slot in shapes]

@@ -127,11 +127,31 @@ class Recorder(Protocol):
 
     def save(self, value: object, name: str) -> None: ...
 
-    def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def call(
+        self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
+    ) -> None:
         """Record one call as one op, on copies of its tensors; its backward too if any needs a gradient."""
 
 
+class Dumped(Protocol):
+    """What a stored run only names. Its text is never run as code."""
+
+    def function(self, stem: str, op: str) -> Callable[..., Any] | None:
+        """One of the framework's own ops, by msprobe's name for it if there is one, or else by ours."""
+
+    def constant(self, text: str) -> object:
+        """A dtype or the like. Raises LookupError."""
+
+    def tensor(self, array: Array, device: str, gradient: bool) -> object: ...
+
+
 class Framework(Protocol):
+    @property
+    def dumped(self) -> Dumped: ...
+
+    def for_good(self, *, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
+        """The same as the options of those names, in watched and unwatched code alike."""
+
     def seeded(self) -> AbstractContextManager[Callable[[int], None]]:
         """Yields a function that seeds every generator; their states are restored afterwards."""
 

@@ -66,9 +66,12 @@ class Checks:
 
     def absorb(self, ranks: Sequence[Checks]) -> None:
         """All ranks have the same verdicts, so those of one will do."""
+        first = len(self.outcome["checks"])
         for number, twin in enumerate(ranks):
             self._names |= twin._names
             self.goldens.staged += twin.goldens.staged
+            for mine, its in zip(self.outcome["checks"][first:], twin.outcome["checks"], strict=False):
+                mine[2] += f" {its[2]}"  # each rank has written its own table
             for key in ("used", "kept") if number else _LISTS:
                 self.outcome[key] += twin.outcome[key]
             self.properties += [] if number else twin.properties
@@ -212,13 +215,15 @@ class Checks:
         self.failed_at = team.failed_at
 
     def _closed(self, rules: RuleBook, stem: str, report: Report) -> None:
+        from pytest_msprobe.report import terminal
+
         for rule in rules.rules:
             self.outcome["rules"][rule.describe()] = (
                 self.outcome["rules"].get(rule.describe()) or rule in rules.used
             )
         self.outcome["notes"] += report.notes
         if not report.recorded:
-            self.outcome["checks"].append([report.passed, report.compared])
+            self.outcome["checks"].append([report.passed, report.compared, ""])
             self.properties.append(("msprobe_compared", report.compared))
         if report.passed and not self.settings.report_all:
             return
@@ -233,23 +238,27 @@ class Checks:
             self.properties += [
                 (f"msprobe_{key}", value) for key, value in facts.items() if value is not None
             ]
-        self._write_report(
-            self.settings.out_dir / "reports" / f"{stem}.json", {"test": self.facts.test, **document}
-        )
+        path = self.settings.out_dir / "reports" / f"{stem}.json"
+        text = "" if report.culprit is None else terminal.render(report)
+        if (
+            self._write_report(path, {"test": self.facts.test, "text": text, **document})
+            and not report.recorded
+        ):
+            self.outcome["checks"][-1][2] = path.name
 
-    def _write_report(self, path: Path, document: dict[str, Any]) -> None:
+    def _write_report(self, path: Path, document: dict[str, Any]) -> bool:
         out = self.settings.out_dir
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self.settings.report_all:  # the folder is ours, not one that the user chose
                 (out / ".gitignore").write_text("*\n")
             if (out / store.REPROS).is_dir():
-                (out / store.REPROS / store.REPRO_MARK).write_text(
-                    "pytest collects the repros in this folder only when asked by name.\n"
-                )
+                store.mark_repros(out / store.REPROS)
             path.write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
             self.outcome["reports"] = True
         except OSError as error:
             self.outcome["notes"].append(
                 f"cannot write the report ({error.strerror}); choose a folder with --msprobe-out"
             )
+            return False
+        return True

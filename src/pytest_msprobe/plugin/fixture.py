@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe.errors import MsprobeError, suggest
@@ -11,9 +13,10 @@ from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import Options, flag
 
 if TYPE_CHECKING:
-    from pytest_msprobe.checks.check import Check
+    from pytest_msprobe.checks.check import Check, Setup
     from pytest_msprobe.frameworks.protocol import Baseline, Framework, Side
     from pytest_msprobe.report.model import Report
+    from pytest_msprobe.trace.renaming import Renaming
 
 Model = TypeVar("Model")
 Function = Callable[..., Any]
@@ -38,13 +41,15 @@ class Msprobe:
         strict: bool = False,
         per_device: bool = False,
         mapping: Mapping[str, str] | None = None,
+        dump: str | os.PathLike[str] | None = None,
         **capture: Any,
     ) -> Check:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
 
         ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
         takes level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks,
-        tensors, kernel_dump, dropout, deterministic and summaries.
+        tensors, kernel_dump, dropout, deterministic and summaries. ``dump`` names a msprobe dump to use
+        as the golden, from the folder of the test file or from the rootdir.
         """
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline
@@ -53,11 +58,15 @@ class Msprobe:
         checks = self._checks
         with _Briefly():
             options, suffix = (
-                Options.parse(capture, ("strict", "per_device", "mapping")),
+                Options.parse(capture, ("strict", "per_device", "mapping", "dump")),
                 checks.suffix("golden", name),
             )
             setup = checks.setup(options, tolerance, suffix, together=True)
             strict, per_device = flag("strict", strict), flag("per_device", per_device)
+            if dump is not None:
+                return checks.track(
+                    self._against_dump(model, setup, dump, Renaming(mapping), strict or per_device)
+                )
             baseline = Baseline(references=checks.references)
             check = checks.goldens.check(
                 model,
@@ -69,6 +78,21 @@ class Msprobe:
                 renaming=Renaming(mapping),
             )
             return checks.track(check)
+
+    def _against_dump(
+        self, model: object, setup: Setup, dump: object, renaming: Renaming, mixed: bool
+    ) -> Check:
+        from pytest_msprobe.checks import dump_golden
+
+        if not isinstance(dump, str | os.PathLike) or not str(dump):
+            raise MsprobeError(f"dump= takes the path of a msprobe dump, not {dump!r}.")
+        if mixed:
+            raise MsprobeError("strict= and per_device= are for our own goldens. Leave them out with dump=.")
+        given = Path(dump).expanduser()
+        places = [folder / given for folder in (self._checks.facts.path.parent, self._checks.settings.root)]
+        return dump_golden.judge(
+            model, setup, next(filter(Path.exists, places), places[0]).resolve(), renaming
+        )
 
     def wrap(self, model: Model, **options: Any) -> Model:
         """The same check as ``golden``, from now to the end of the test. Returns the model itself."""

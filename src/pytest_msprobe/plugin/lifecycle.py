@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,29 +18,6 @@ if TYPE_CHECKING:
     from pytest_msprobe.plugin.checks import Checks
 
 
-@contextmanager
-def generators() -> Iterator[Callable[[int], None]]:
-    """Yields a function that seeds them all. Later tests find them as they were."""
-    import numpy as np
-
-    from pytest_msprobe import frameworks
-
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        seeders: list[Callable[[int], object]] = [
-            random.seed,
-            np.random.seed,
-            stack.enter_context(frameworks.seeded()),
-        ]
-
-        def seed(number: int) -> None:
-            for seeder in seeders:
-                seeder(number)
-
-        yield seed
-
-
 class Lifecycle:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -54,6 +30,8 @@ class Lifecycle:
 
     def _seeder(self) -> Callable[[int], None]:
         if self._seed is None:
+            from pytest_msprobe.frameworks import generators
+
             self._seed = self._cleanup.enter_context(generators())
         return self._seed
 

@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
 from pytest_msprobe.errors import MsprobeError
-
-if TYPE_CHECKING:
-    from pytest_msprobe.verdict.rules import Rule
+from pytest_msprobe.project import Project, read_project
 
 MARKER = "msprobe_tolerance"
-
-
-class Project(NamedTuple):
-    seed: int = 0
-    rules: tuple[Rule, ...] = ()
-    devices: tuple[str, ...] = ("cpu", "cuda", "npu")
-    shrink_seconds: float = 10.0
-    rank_timeout: float = 120.0
-    tensor_store: str = ""
-    tensor_cache: str = ".msprobe/tensors"
-    mindspore_dump: str = ""
 
 
 class Settings(NamedTuple):
@@ -84,20 +70,6 @@ def _launched_as() -> int:
 def _named_devices(lists: list[str] | None) -> tuple[str, ...]:
     if not lists:
         return ()
-    from pytest_msprobe.plugin.project import device_names
+    from pytest_msprobe.project.table import device_names
 
     return device_names(",".join(lists).split(","), "--msprobe-device", "cpu,npu")
-
-
-def read_project(path: Path) -> Project:
-    try:
-        raw = path.read_bytes()
-    except OSError:
-        return Project()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    if "probe" not in text.lower():  # a project that does not configure us is not ours to criticise
-        return Project()
-    from pytest_msprobe.plugin.project import parse_project
-
-    return parse_project(text, path)

@@ -26,7 +26,6 @@ from pytest_msprobe.checks.together import failure
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.plugin import parcel
 from pytest_msprobe.plugin.checks import Checks
-from pytest_msprobe.plugin.lifecycle import generators
 
 # Each rank is forked from a process that has imported these, and has never started a thread or a device.
 _PRELOADED = [__name__, "pytest_msprobe.checks.golden", "pytest_msprobe.frameworks.torch.preload"]
@@ -160,7 +159,7 @@ def _be_rank(rank: int, size: int, backend: str, folder: Path, environment: dict
         result.checks, project = checks, checks.settings.project
         with (
             frameworks.require().joined(rank, size, folder, backend, project.rank_timeout),
-            generators() as seed,
+            frameworks.generators() as seed,
         ):
             seed(project.seed)
             checks.own_process()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,6 +28,28 @@ class Summary:
     ) -> None:
         self._config, self._settings, self._outcomes = config, settings, outcomes
         self._housekeeping: list[str] = []
+        self._published: list[str] = []
+
+    def publish(self) -> None:
+        """One page for the run. If all is well it is wanted only on request, or to replace an old one."""
+        out, root = self._settings.out_dir, self._settings.root
+        checks = [(test, *check) for test, outcome in self._outcomes for check in outcome["checks"]]
+        if not checks or not (any(files for *_, files in checks) or (out / "report.html").is_file()):
+            return
+        from pytest_msprobe.report import markdown, page
+
+        try:
+            documents = [
+                _leading(out / "reports", files) | {"test": test, "command": f"pytest {shlex.quote(test)}"}
+                if files.strip()
+                else {"test": test, "passed": passed, "compared": compared}
+                for test, passed, compared, files in checks
+            ]
+            (out / "report.html").write_text(page.render(documents), "utf-8", "backslashreplace")
+            (out / "report.md").write_text(markdown.render(documents), "utf-8", "backslashreplace")
+            self._published = [f"report: {show(out / 'report.html', root)}, and report.md for a bug report"]
+        except (OSError, ValueError) as error:
+            self._published = [f"cannot write report.html ({getattr(error, 'strerror', None) or error})"]
 
     def tidy(self, files: set[str], partial: str | None) -> None:
         """List or delete the unused goldens, unless ``partial`` says why the run cannot tell."""
@@ -70,7 +94,7 @@ class Summary:
     def _results(self) -> list[str]:
         lines, checks, written = [], self._gather("checks"), self._gather("written")
         if checks:
-            failed, compared = sum(not passed for passed, _ in checks), sum(count for _, count in checks)
+            failed, compared = sum(not passed for passed, *_ in checks), sum(count for _, count, _ in checks)
             lines.append(
                 f"{_count(len(checks) - failed, 'check')} passed, {failed} failed; "
                 f"{_count(compared, 'tensor')} compared"
@@ -89,7 +113,7 @@ class Summary:
             lines.append(
                 f"every op, as JSON: {show(self._settings.out_dir / 'reports', self._settings.root)}/"
             )
-        return lines
+        return lines + self._published
 
     def _warnings(self) -> list[str]:
         matched: dict[str, bool] = defaultdict(bool)
@@ -112,6 +136,17 @@ class Summary:
             terminalreporter.line(line)
         for line in warnings:
             terminalreporter.line("".join(c if c.isprintable() else "?" for c in line), yellow=True)
+
+
+def _leading(folder: Path, files: str) -> dict[str, Any]:
+    """Of the reports that the ranks have written for one check, that of the rank at fault."""
+    found = []
+    for name in files.split():
+        document: dict[str, Any] = json.loads((folder / name).read_bytes())
+        if (document["culprit"] or document)["rank"] in (document["rank"], None):
+            return document
+        found.append(document)
+    return found[0]
 
 
 def _count(number: int, noun: str) -> str:

@@ -59,6 +59,7 @@ class Tally:
 
             self._summary = Summary(self._config, self._settings, self._outcomes)
             if not self._settings.launched_as:
+                self._summary.publish()
                 self._summary.tidy(self._files, self._why_partial(session, exitstatus))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from pytest_msprobe.report import table
+from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.verdict.result import Finding, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Changes = dict[str, tuple[str | None, str | None]]  # as (old, new)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Word(Struct):
     follows: bool = False  # another rank's fault may have reached it by then
     text: str = ""
     recorded: bool = False
-    repro: tuple[str, str] | None = None  # the folder, and how it is shown
+    repro: tuple[str, str, str] | None = None  # the folder, how it is shown, and the command
 
     def order(self) -> tuple[int, ...]:
         step = self.faults[0]["step"] if self.faults else 0
@@ -64,9 +67,7 @@ class Report:
     golden: str = ""
     recorded: bool = False
     modules: dict[str, str] = field(default_factory=dict)
-    environment: dict[str, tuple[str | None, str | None]] = field(
-        default_factory=dict
-    )  # changes, as (old, new)
+    environment: Changes | None = field(default_factory=dict)  # None if one side's is unknown
     reproduction: Repro | str = ""  # or why there is none
     baseline: str = ""  # the device, in a check that has no golden
     sides: str = ""  # of a comparison
@@ -74,17 +75,21 @@ class Report:
     size: int = 1  # how many ranks there are
     words: list[Word] = field(default_factory=list)  # of every rank, with the first at fault first
     absences: str = ""  # what became of the ranks that gave none
+    target: str = ""  # if the run that was judged is a stored one
+    suggestion: str = ""  # a command that would write a repro
+    rerecords: bool = True  # whether --msprobe-golden would replace the golden
+    facts: dict[str, str] = field(default_factory=dict)  # this run's environment
 
     @property
     def repro(self) -> Path | None:
         return Path(place[0]) if (place := self._repro) else None
 
     @property
-    def _repro(self) -> tuple[str, str] | None:
+    def _repro(self) -> tuple[str, str, str] | None:
         if self.words:
             return self.words[0].repro
         own = self.reproduction
-        return (str(own.folder), own.shown) if isinstance(own, Repro) else None
+        return (str(own.folder), own.shown, own.command) if isinstance(own, Repro) else None
 
     @property
     def passed(self) -> bool:
@@ -153,20 +158,23 @@ class Report:
             "passed": self.passed,
             "compared": self.compared,
             "golden": self.golden or None,
+            "target": self.target or None,
             "baseline": self.baseline or None,
             "coverage": self.coverage,
             "culprit": findings[0] if findings else None,
             "other_faults": findings[1:],
             "repro": self._repro and self._repro[1],
+            "repro_command": self._repro[2] if self._repro else self.suggestion or None,
             "rank": self.rank,
             "notes": self.notes,
             "environment_changes": {
-                key: {"golden": old, "now": new} for key, (old, new) in self.environment.items()
+                key: {"golden": old, "now": new} for key, (old, new) in (self.environment or {}).items()
             },
+            "environment": self.facts,
             "modules": self.modules,
-            "ops": [table.cells(row) for row in self.verdict.rows],
         }
-        return {key: _strict(value) for key, value in document.items()}
+        rows = [table.strict_cells(row) for row in self.verdict.rows]
+        return {key: _strict(value) for key, value in document.items()} | {"ops": rows}
 
     def __repr__(self) -> str:
         outcome = (
@@ -179,11 +187,19 @@ class Report:
         return f"<Report: {outcome}, {self.compared} tensors compared>"
 
 
+def environment_changes(golden: Trace, run: Trace) -> Changes:
+    then, now = golden.environment, run.environment
+    return {key: (then.get(key), now.get(key)) for key in {**then, **now} if then.get(key) != now.get(key)}
+
+
 def _describe(finding: Finding, culprit: Culprit) -> dict[str, Any]:
     changes = {key: {"golden": old, "now": new} for key, (old, new) in finding.changes.items()}
     figures = asdict(finding.ruling) if finding.ruling else {}
     judged = {key: figures.get(key) for key in ("error", "limit", "metric", "rule")}
     judged |= {"count": finding.count, "worst": finding.worst and asdict(finding.worst)}
+    if finding.value is not None:
+        judged |= {"tensor": finding.slot, "dtype": finding.value.dtype, "shape": finding.value.shape}
+    judged["error_map"] = finding.error_map and asdict(finding.error_map)
     return asdict(culprit) | {"detail": finding.detail, "changed_arguments": changes} | judged
 
 

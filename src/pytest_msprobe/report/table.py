@@ -1,6 +1,7 @@
 """The table of every op: one row for each tensor."""
 
-from dataclasses import asdict, fields
+import math
+from dataclasses import fields
 from typing import Any
 
 from pytest_msprobe.trace.dtypes import eps_of
@@ -34,9 +35,11 @@ def cells(row: Row) -> dict[str, Any]:
     found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
     found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}
     found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error, "calls": row.calls}
-    found["group"] = op.collective and op.collective.group
-    if value.summary and value.summary.sketch is not None:
-        found["norm"] = value.summary.norm
+    found["group"] = op.collective.group if op.collective and op.collective.group else None
+    if (summary := value.summary) and (summary.sketch is not None or summary.statistics):
+        found["norm"] = (
+            summary.statistics.norm if summary.statistics and summary.sketch is None else summary.norm
+        )
     if ruling:
         found |= {"limit": ruling.limit, "metric": ruling.metric, "rule": ruling.rule}
     if difference:
@@ -44,5 +47,15 @@ def cells(row: Row) -> dict[str, Any]:
         if row.input_error is not None and (base := max(row.input_error, eps_of(value.dtype))):
             found["gain"] = difference.error / base
         if difference.elements:
-            found |= asdict(difference.elements)
+            found |= vars(difference.elements)
+    return found
+
+
+def strict_cells(row: Row) -> dict[str, Any]:
+    """As JSON can hold them."""
+    found = cells(row)
+    found["shape"], found["group"] = list(row.value.shape), found["group"] and list(found["group"])
+    for key in FIGURES:
+        if (figure := found[key]) is not None:
+            found[key] = float(figure) if math.isfinite(figure) else None
     return found

@@ -81,24 +81,33 @@ def _render_own(report: Report) -> str:
         *(("also", line) for line in _others(finding, others)),
         ("downstream", _downstream(report)),
         ("sides", report.sides),
+        ("target", report.target),
+        ("golden", "" if report.rerecords else report.golden),
         *(("coverage", line) for line in _coverage(report)),
         ("environment", _environment(report) if report.golden else ""),
-        ("repro", f"none: {repro}" if isinstance(repro := report.reproduction, str) else repro.command),
-        ("shrunk", "" if isinstance(repro, str) else repro.shrunk),
+        ("repro", _repro(report)),
+        ("shrunk", "" if isinstance(report.reproduction, str) else report.reproduction.shrunk),
     ]
     subject = op.name if op.op in ("grad", "state") and op.kind != "op" else f"{op.op} ({op.phase})"
-    lines = [f"{subject} {_HEADLINES[finding.cause]}"]
+    headline = _HEADLINES[finding.cause]
+    if finding.cause == "non-finite" and finding.slot.startswith("input."):
+        headline = "is the first to be given NaN or infinity"
+    lines = [f"{subject} {headline}"]
     previous = ""
     for label, text in entries:
         if text:
             lines.append(f"{label * (label != previous):<12} {text}")
             previous = label
     rule = _rule(report)
-    if report.golden:
+    if report.golden and report.rerecords:
         ending = ", or add to pyproject.toml:" if rule else "."
         lines.append(f"If the change is intended, record again with --msprobe-golden{ending}")
     elif finding.cause == "parameters":
-        lines.append("Load the same weights into the model and its reference.")
+        lines.append(
+            f"Load the same weights into {'both runs' if report.golden else 'the model and its reference'}."
+        )
+    elif report.target and finding.value and finding.golden and finding.value.dtype != finding.golden.dtype:
+        return "\n".join(map(printable, [*lines, "If the dtypes are meant to differ, pass --any-dtype."]))
     elif rule:
         lines.append("To accept this, add to pyproject.toml:")
     return "\n".join(map(printable, [*lines, *(f"  {line}" for line in rule)]))
@@ -107,6 +116,12 @@ def _render_own(report: Report) -> str:
 def printable(text: str) -> str:
     """Names come from users and from files, and must not steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _repro(report: Report) -> str:
+    if not isinstance(report.reproduction, str):
+        return report.reproduction.command
+    return report.suggestion or (report.reproduction and f"none: {report.reproduction}")
 
 
 def _changes(finding: Finding) -> list[str]:
@@ -122,8 +137,13 @@ def _changes(finding: Finding) -> list[str]:
 
 def _nonfinite(value: Value) -> str:
     counts = value.summary.nonfinite[:3] if value.summary and value.summary.nonfinite else (0, 0, 0)
+    counted = value.summary is not None and value.summary.sketch is not None  # a dump has no counts
     return (
-        ", ".join(f"{n} {kind}" for n, kind in zip(counts, ("NaN", "+inf", "-inf"), strict=True) if n)
+        ", ".join(
+            f"{n} {kind}" if counted else kind
+            for n, kind in zip(counts, ("NaN", "+inf", "-inf"), strict=True)
+            if n
+        )
         or "none"
     )
 
@@ -141,7 +161,12 @@ def _error(finding: Finding, report: Report) -> list[str]:
     if golden and math.isinf(ruling.error) and value.summary and golden.summary:
         if value.summary.nonfinite != golden.summary.nonfinite:
             return [f"{tensor} has {_nonfinite(value)}; {other} has {_nonfinite(golden)}"]
-        return [f"{tensor} has another checksum; store='checksum' allows no difference"]
+        way_out = (
+            "pass --statistics to allow rounding"
+            if report.target
+            else "store='checksum' allows no difference"
+        )
+        return [f"{tensor} has another checksum{'; ' + way_out if report.target or report.rerecords else ''}"]
     inputs = (
         ""
         if finding.input_error is None
@@ -217,6 +242,8 @@ def _downstream(report: Report) -> str:
 
 
 def _environment(report: Report) -> str:
+    if report.environment is None:
+        return ""
     changes = [
         f"{key} {old or 'unset'} -> {new or 'unset'}" for key, (old, new) in report.environment.items()
     ]
@@ -234,7 +261,7 @@ def _rule(report: Report) -> list[str]:
     alike = [
         f.ruling.error
         for f in report.verdict.findings
-        if f.op.op == op.op and f.ruling and f.ruling.metric.startswith("relative L2")
+        if f.op.op == op.op and f.ruling and f.ruling.metric.startswith("relative")
     ]
     rows = [
         row

@@ -72,7 +72,7 @@ def _write(
     suffix = f"_{variant}" if variant else ""
     lines = [
         _comment(f"{op.op} ({op.phase}){where}, called at {op.location}."),
-        f"# Written by pytest-msprobe. {_PURPOSES[variant]}",
+        f"# Written by pytest-msprobe. {_PURPOSES.get(variant, _PURPOSES[''])}",
         *(["import sys"] if path_lines else []),
         "from pathlib import Path",
         "",

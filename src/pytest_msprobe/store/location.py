@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 from pathlib import Path
 
 SUFFIX = ".msprobe"
@@ -38,3 +39,8 @@ def show(path: Path, root: Path) -> str:
     if root.is_relative_to(Path.home()):
         return Path(os.path.relpath(path, root)).as_posix()
     return f"~/{path.relative_to(Path.home()).as_posix()}"
+
+
+def quoted(shown: str) -> str:
+    """For a shell, which must still see the tilde."""
+    return f"~/{shlex.quote(shown[2:])}" if shown.startswith("~/") else shlex.quote(shown)

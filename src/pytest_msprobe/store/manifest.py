@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -13,10 +14,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import NAMES
-from pytest_msprobe.trace.fingerprint import COLUMNS, DRAWS
+from pytest_msprobe.trace.fingerprint import COLUMNS, DRAWS, with_statistics
 from pytest_msprobe.trace.records import Array, Masked, NonFinite, Op, Origin, Summary, Trace, Value
 
-FORMAT, VERSION = "pytest-msprobe", 2
+FORMAT, VERSION = "pytest-msprobe", 3
 
 T = TypeVar("T")
 _Place = tuple[str, int, int]  # an array's name, and the start and length of a part of it
@@ -106,17 +107,22 @@ def encode(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Arra
         aliases[digest].append(alias)
     arrays, values, summaries = _Arrays(), [], list[_Summary]()
     digests: dict[str, int] = {}
+    statistics: list[tuple[float | None, ...]] = []
     for value in (trace.values[index] for index in numbers):
         summary, parents = value.summary, tuple(numbers[parent] for parent in value.parents)
         if summary and summary.digest not in digests:
             digests[summary.digest] = len(summaries)
             summaries.append(_encode_summary(summary, arrays, tuple(aliases.get(summary.digest, ()))))
             summaries[-1].remote = summary.digest in remote
+            figures = summary.statistics
+            statistics.append((figures.max, figures.min, figures.mean) if figures else (None,) * 3)
         place = digests[summary.digest] if summary else None
         values.append(_Value(value.dtype, value.shape, place, value.origin, value.name, parents))
     modules = dict(sorted(trace.modules.items()))
     document = _Manifest(FORMAT, VERSION, trace.options, trace.environment, modules, ops, values, summaries)
     flat = {kind.name: np.concatenate(parts) for kind, parts in arrays.parts.items()}
+    if any(high is not None for high, _, _ in statistics):
+        flat["statistics"] = np.array(statistics, np.float64)
     return _json(document), dict(sorted(flat.items()))
 
 
@@ -156,7 +162,7 @@ def header(text: bytes) -> Header:
 def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
     """The trace, and the digests of its tensors that are in a remote store.
 
-    Raises ValueError or LookupError if the parts do not fit. Version 1 only lacks some optional fields.
+    Raises ValueError or LookupError if the parts do not fit. Older versions only lack some optional fields.
     """
     manifest = _parse(text, _Manifest)
 
@@ -185,6 +191,9 @@ def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
         )
         for alias in entry.aliases:
             trace.aliases[alias] = entry.digest
+    for index, (high, low, mean) in enumerate(arrays.get("statistics", np.empty((0, 3))).tolist()):
+        if not math.isnan(high) or ((found := summaries[index].nonfinite) and found.nan):
+            summaries[index] = with_statistics(summaries[index], high, low, mean)
     for index, value in enumerate(manifest.values):
         summary = None if value.summary is None else summaries[value.summary]
         if value.parents:

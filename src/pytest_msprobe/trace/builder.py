@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace import bounds
-from pytest_msprobe.trace.fingerprint import summarise
+from pytest_msprobe.trace.fingerprint import extremes_and_mean, summarise, with_statistics
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.passing import PassingTrace
 from pytest_msprobe.trace.pieces import Piece
@@ -20,6 +20,7 @@ class Builder:
         self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
         self.selection = Selection(options)
         self.step = 0
+        self.keeps_statistics = False  # only a trace that is stored can meet a msprobe dump
         self.communicates = False  # whether the run is known to involve other ranks
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
         self.pieces: list[Piece] | None = None  # set to a list to have the parameters and gradients put there
@@ -39,6 +40,9 @@ class Builder:
         earlier = self._counts.get(key, 0)
         self._counts[key] = earlier + 1
         return earlier
+
+    def counted(self, *key: Hashable) -> int:
+        return self._counts.get(key, 0)
 
     def name(self, scope: Scope, base: str) -> str:
         if self.forgets and ".backward" in base:  # it holds its forward op's number, so each is a new key
@@ -65,7 +69,10 @@ class Builder:
         return found
 
     def learn(self, digest: str, flat: Array, dtype: str) -> Summary:
-        return self.remember(summarise(flat, dtype, digest))
+        summary = summarise(flat, dtype, digest)
+        if self.keeps_statistics and flat.size:
+            summary = with_statistics(summary, *extremes_and_mean(flat, dtype))
+        return self.remember(summary)
 
     def remember(self, summary: Summary) -> Summary:
         self._summaries[summary.digest] = summary

@@ -15,7 +15,7 @@ import xxhash
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
-from pytest_msprobe.trace.records import Array, Masked, NonFinite, Summary
+from pytest_msprobe.trace.records import Array, Masked, NonFinite, Statistics, Summary
 
 WIDTH = 1024  # a tensor is read as rows of this many elements
 BLOCK = 256  # rows per block of row weights; one float32 block fits a core's cache
@@ -152,10 +152,32 @@ def _set_apart(flat: Array, checksum: str) -> Summary:
     return Summary(checksum, size, sketch, None, nonfinite, masked, holes=holes if nonfinite else None)
 
 
+def with_statistics(summary: Summary, high: float, low: float, mean: float) -> Summary:
+    size = math.hypot(summary.norm, summary.masked.norm) if summary.masked else summary.norm
+    if summary.nonfinite:
+        size = math.nan if summary.nonfinite.nan else math.inf
+    return replace(summary, statistics=Statistics(high, low, mean, size))
+
+
+def extremes_and_mean(flat: Array, dtype: str) -> tuple[float, float, float]:
+    """Of a tensor that is not empty."""
+    high, low, total = -math.inf, math.inf, 0.0
+    with np.errstate(all="ignore"):
+        for _, part in _blocks(flat, _work(flat, dtype)):
+            top, share = float(part.max()), float(part.sum())
+            if math.isnan(top):
+                return top, top, top
+            high, low = max(high, top), min(low, float(part.min()))
+            total += share if math.isfinite(share) else float(part.sum(dtype=np.float64))
+    return high, low, total / flat.size
+
+
+def _work(flat: Array, dtype: str) -> str:
+    return "float32" if eps_of(dtype) >= EPS32 and flat.dtype != np.float64 else "float64"
+
+
 def summarise(flat: Array, dtype: str, checksum: str = "") -> Summary:
-    floating = dtype in FLOATS
-    work = "float32" if eps_of(dtype) >= EPS32 and flat.dtype != np.float64 else "float64"
-    whole = None
+    floating, work, whole = dtype in FLOATS, _work(flat, dtype), None
     if flat.size <= (WHOLE_FLOATS if floating else WHOLE_INTEGERS):
         whole = flat.astype(work if floating else np.int64)
     widened = (

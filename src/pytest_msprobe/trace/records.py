@@ -53,6 +53,19 @@ class Masked(Struct, frozen=True, eq=False, gc=False):
     sketch: Array
 
 
+class Statistics(Struct, frozen=True, gc=False):
+    """What msprobe keeps of a tensor. Masks and infinities count here, and one NaN makes every figure NaN."""
+
+    max: float | None = None
+    min: float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    # Only a dump has these.
+    crc: str = ""
+    file: str = ""  # where the elements are
+    requires_grad: bool | None = None
+
+
 class Summary(Struct, frozen=True, eq=False, gc=False):
     """A tensor's elements in logical order, whatever its shape and strides."""
 
@@ -64,6 +77,7 @@ class Summary(Struct, frozen=True, eq=False, gc=False):
     masked: Masked | None = None
     widened: bool = False  # float64 that holds float32 numbers
     holes: Array | None = None  # a sketch of where the non-finite elements are
+    statistics: Statistics | None = None
 
 
 class Value(Struct, frozen=True, gc=False):

@@ -178,18 +178,18 @@ def _require_same_ops(judge: Judge, added: list[int], removed: list[Op], *, argu
         )
 
 
-def _list(ops: Iterable[Op]) -> str:
+def listed(ops: Iterable[Op]) -> str:
     names = [op.name for op in ops if op.phase == "forward"] or [op.name for op in ops]
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
     notes = []
-    parts = [f"{label} {_list(ops)}" for label, ops in (("added", added), ("removed", removed)) if ops]
+    parts = [f"{label} {listed(ops)}" for label, ops in (("added", added), ("removed", removed)) if ops]
     if parts:
         notes.append(f"the ops changed and the results agree: {'; '.join(parts)}")
     if judge.respelled:
-        notes.append(f"arguments changed and the results agree: {_list(judge.respelled)}")
+        notes.append(f"arguments changed and the results agree: {listed(judge.respelled)}")
     rows = judge.verdict.rows
     if judge.ledger.forked:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)

@@ -1,33 +1,74 @@
 """Find the first NaN or infinity of a trace that is not a mask."""
 
-from pytest_msprobe.trace.records import Op, Trace
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pytest_msprobe.trace.records import NonFinite, Op, Trace, Value
+from pytest_msprobe.verdict.result import Finding
 
 _FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
+_Hole = tuple[str, Value, NonFinite]
 
 
-def first_nonfinite(trace: Trace) -> str | None:
-    """A sentence about it, if there is one."""
-    for op in trace.ops:
-        if op.kind == "op" and not op.collective and (found := _born_in(op, trace)):
-            return f"{op.name} at {op.location} {found}"
-    return None
-
-
-def _born_in(op: Op, trace: Trace) -> str | None:
-    inputs = [trace.values[index] for index in op.inputs.values()]
-    seen = [value.summary.nonfinite for value in inputs if value.summary and value.summary.nonfinite]
-    filled = [fill for fill in _FILLS if fill in op.arguments.values()]
-    masked = any(value.summary and value.summary.masked for value in inputs)
-    for value in inputs:
-        found = value.summary.nonfinite if value.summary else None
-        if found and found.nan and value.origin != "op" and not value.parents:
-            return f"is given NaN in {value.name or 'an input'}"
-    for summary in (trace.values[index].summary for index in op.outputs.values()):
-        if summary is None or summary.nonfinite is None:
+def first_nonfinite(trace: Trace) -> Finding | None:
+    """Its ``detail`` continues a sentence that starts with the op. A collective may only pass one on."""
+    meant: set[str] = set()  # the sorts that earlier ops have made on purpose
+    for index, op in enumerate(trace.ops):
+        given, made = _holes(trace, op.inputs), _holes(trace, op.outputs)
+        if not given and not made:
             continue
-        nan, posinf, neginf, _ = summary.nonfinite
-        if nan and "nan" not in filled and not any(found.nan for found in seen):
-            return f"turns inputs without NaN into {nan} NaN"
-        if not nan and not seen and not filled and (posinf or not masked):
-            return f"turns finite inputs into {posinf + neginf} infinite values"
+        if found := _from_outside(trace, given, meant) or _born_in(trace, op, given, made, meant):
+            (slot, value, _), detail = found
+            return Finding(op, "non-finite", detail, index, value, slot)
+        meant.update(_sort(holes) for _, _, holes in made)
     return None
+
+
+def _holes(trace: Trace, slots: Mapping[str, int]) -> list[_Hole]:
+    values = ((slot, trace.values[index]) for slot, index in slots.items())
+    return [(slot, v, v.summary.nonfinite) for slot, v in values if v.summary and v.summary.nonfinite]
+
+
+def _sort(holes: NonFinite) -> str:
+    return "NaN" if holes.nan else "infinity" if holes.posinf else "mask"
+
+
+def _from_outside(trace: Trace, given: list[_Hole], meant: set[str]) -> tuple[_Hole, str] | None:
+    """A dump does not say where a tensor came from, so there it takes a sort that no op has made yet."""
+    for slot, value, holes in given:
+        if trace.options.get("dump"):
+            new = _sort(holes) not in (*meant, "mask")
+        else:
+            new = bool(holes.nan) and value.origin != "op" and not value.parents
+        if new:
+            return (f"input.{slot}", value, holes), f"is given {_sort(holes)} in {value.name or 'an input'}"
+    return None
+
+
+def _born_in(
+    trace: Trace, op: Op, given: list[_Hole], made: list[_Hole], meant: set[str]
+) -> tuple[_Hole, str] | None:
+    if op.kind != "op":  # the op behind it is not in the trace, or has no summary
+        new = (hole for hole in made if _sort(hole[2]) not in (*meant, "mask"))
+        return next(((hole, f"is the first to hold {_sort(hole[2])}") for hole in new), None)
+    if op.forward is not None:
+        given = given + _holes(trace, trace.ops[op.forward].inputs)
+    filled = [fill for fill in _FILLS if fill in op.arguments.values()]
+    masked = any(_has_mask(trace.values[index]) for index in op.inputs.values())
+    for hole in made:
+        nan, posinf, neginf, _ = hole[2]
+        count = "" if trace.options.get("dump") else f"{nan or posinf + neginf} "
+        if nan and "nan" not in filled and not any(holes.nan for _, _, holes in given):
+            return hole, f"turns inputs without NaN into {count}NaN"
+        if not nan and not given and not filled and (posinf or not masked):
+            return hole, f"turns finite inputs into {count}infinite values"
+    return None
+
+
+def _has_mask(value: Value) -> bool:
+    """Two masks that are added give minus infinity. A dump shows a mask as the lowest number of a type."""
+    if value.summary is None or value.summary.sketch is not None:
+        return bool(value.summary and value.summary.masked)
+    low = value.summary.statistics.min if value.summary.statistics else None
+    return low is not None and (low < -1e30 or low == -65504)

@@ -89,6 +89,7 @@ class Graph:
 class Ledger:
     def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
         self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types
+        self.stored = False  # the run is over, so no op can have a second look
         self.actual, self.golden = Graph(actual), Graph(golden)
         for index in range(len(golden.ops)):
             self.golden.note(index)

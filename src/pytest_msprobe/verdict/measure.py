@@ -40,6 +40,7 @@ class Difference(Struct, frozen=True, gc=False):
     mismatch: str | None = None  # "shape", "dtype", "non-finite" or "bits"
     peak: float = 0.0  # the worst element's error against its own size plus the typical size
     elements: Elementwise | None = None
+    rough: bool = False  # from msprobe's four statistics, which understate and can be equal by chance
 
     def gauge(self, delta: Array, like: Array) -> float:
         """The size of a change to the tensor ``like``, in the units of ``error``."""

@@ -9,8 +9,8 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
-from pytest_msprobe.trace.records import Op
-from pytest_msprobe.verdict import limits
+from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.verdict import hindsight, limits
 from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Allowance, Evidence, Look
@@ -123,6 +123,8 @@ class Pair:
             )
             if evidence := self._look.examine(slot, golden, difference, allowed):
                 return evidence
+        if self._ledger.stored and not difference.mismatch and not self._stray_write(slot):
+            return Evidence(self._in_hindsight(slot, golden, difference))
         if difference.mismatch or golden.dtype not in FLOATS:
             return Evidence(Ruling(False, difference.error, 0.0, "exact match"))
         limit = limits.blind(self.inherited(slot).error, self._eps, terms) + half_sums
@@ -131,6 +133,15 @@ class Pair:
                 difference.error <= limit, difference.error, limit, "rounding and the gain of its input error"
             )
         )
+
+    def _in_hindsight(self, slot: str, golden: Value, difference: Difference) -> Ruling:
+        slots = sorted(self.op.inputs, key=lambda name: not name.startswith("grad."))
+        inputs = [self._values[self.op.inputs[name]] for name in slots]
+        at_ties = max(
+            (self._inputs[name].error for name in slots if not name.startswith("grad.")), default=0.0
+        )
+        limit = hindsight.limit(self.op, inputs, golden, self.inherited(slot).error, at_ties, self._eps)
+        return Ruling(difference.error <= limit, difference.error, limit, hindsight.RULE)
 
     def finding(
         self, slot: str, ours: int, theirs: int, ruling: Ruling, evidence: Evidence | None, *, inherited: bool

@@ -23,6 +23,12 @@ class Account(Struct):
     shares: dict[str, Share]
 
 
+def first_own(verdict: Verdict) -> int | None:
+    """Where a rank has its first fault, other than in what a collective has brought it."""
+    own = (f for f in verdict.findings if not (f.op.collective and f.slot.startswith(("out", "after"))))
+    return next((finding.position for finding in own), None)
+
+
 def untouched_shares(trace: Trace) -> dict[str, Share]:
     """For a run that has the very bits of its golden."""
     return {

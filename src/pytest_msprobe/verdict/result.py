@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.verdict.error_map import ErrorMap
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Evidence
 from pytest_msprobe.verdict.measure import Difference
@@ -52,6 +53,7 @@ class Finding:
     calls: int = 0
     worst: Worst | None = None
     micro_batch: int | None = None  # if its step has several
+    error_map: ErrorMap | None = None
 
 
 class Row(Struct, gc=False):

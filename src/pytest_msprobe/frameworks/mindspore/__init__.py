@@ -1,10 +1,19 @@
 """The MindSpore adapter."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.mindspore import devices, host, primitives, sides, weights
+from pytest_msprobe.frameworks.mindspore import (
+    devices,
+    dumped,
+    environment,
+    host,
+    interpose,
+    primitives,
+    sides,
+    weights,
+)
 from pytest_msprobe.frameworks.mindspore.environment import seeded
 from pytest_msprobe.frameworks.mindspore.watch import Watch
 
@@ -12,6 +21,7 @@ from pytest_msprobe.frameworks.mindspore.watch import Watch
 class MindSpore:
     seeded = staticmethod(seeded)
     recorder = Watch
+    dumped = dumped
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)
     is_device = staticmethod(devices.is_device)
@@ -24,6 +34,12 @@ class MindSpore:
     training = staticmethod(weights.training)
     dropouts = staticmethod(weights.dropouts)
     weights = staticmethod(weights.weights)
+
+    @staticmethod
+    def for_good(*, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
+        if deterministic:
+            environment.make_deterministic()
+        return nullcontext() if dropout else interpose.no_dropout()
 
     @staticmethod
     def connect() -> None:

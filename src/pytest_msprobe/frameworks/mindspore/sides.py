@@ -100,7 +100,9 @@ def indexed(tensor: Tensor, index: object) -> Tensor:
     return tensor[index]
 
 
-def differentiated(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def differentiated(
+    op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
+) -> None:
     """Call it on copies; backward too, if it is given a parameter that needs a gradient."""
     __tracebackhide__ = True
     mover = _Mover()
@@ -108,7 +110,7 @@ def differentiated(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
         lambda: nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: mover.moved(leaf))
     )
     if weights := [parameter for parameter in mover.parameters if parameter.requires_grad]:
-        _backpropagate(op, given, {}, weights, Cotangents())
+        _backpropagate(op, given, {}, weights, cotangents)
     else:
         positional, keywords = nests.split(given)
         op(*positional, **keywords)

@@ -13,6 +13,7 @@ from mindspore import nn, ops
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.mindspore import environment, host, interpose, primitives, sides
 from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.cells import CellTree
@@ -102,7 +103,9 @@ class Watch:
         self._undo.close()
         self._recorder.values.names.clear()
 
-    def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def call(
+        self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
+    ) -> None:
         __tracebackhide__ = True
         if isinstance(op, nn.Cell):
             raise MsprobeError("fuzz() takes a function or a primitive. Check a cell with msprobe.shadow.")
@@ -110,7 +113,7 @@ class Watch:
         name = "getitem" if (own := primitives.name_of(op)) == "__getitem__" else own
         direct = isinstance(op, ops.Primitive) or name == "getitem"
         run = op if direct else lambda *a, **k: self._router.record(name, op, a, k, function=op)
-        sides.differentiated(sides.indexed if name == "getitem" else run, args, kwargs)
+        sides.differentiated(sides.indexed if name == "getitem" else run, args, kwargs, cotangents)
 
     def save(self, value: object, name: str) -> None:
         __tracebackhide__ = True

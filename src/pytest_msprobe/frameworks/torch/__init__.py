@@ -2,14 +2,16 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from pytest_msprobe.frameworks.torch import catalog, devices, network, sides, weights
-from pytest_msprobe.frameworks.torch.environment import seeded
+from pytest_msprobe.frameworks.torch import catalog, devices, dumped, network, sides, weights
+from pytest_msprobe.frameworks.torch.environment import for_good, seeded
 from pytest_msprobe.frameworks.torch.watch import Watch
 
 
 class Torch:
     seeded = staticmethod(seeded)
     recorder = Watch
+    dumped = dumped
+    for_good = staticmethod(for_good)
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)
     backends = staticmethod(network.backends)

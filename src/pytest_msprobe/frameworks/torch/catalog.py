@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_msprobe.frameworks.torch import environment, private
 from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
+from pytest_msprobe.trace.op_names import plain
 
 
 def _names(text: str) -> frozenset[str]:
@@ -66,19 +67,6 @@ _SCRATCH = {
     "_scaled_dot_product_efficient_attention": ("out.1", "out.2", "out.3"),
     "_scaled_dot_product_flash_attention": ("out.6", "out.7", "out.8"),
     "_scaled_dot_product_cudnn_attention": ("out.6", "out.7", "out.8"),
-}
-_DUNDERS = {
-    "radd": "add",
-    "rmul": "mul",
-    "truediv": "div",
-    "rtruediv": "rdiv",
-    "itruediv": "div_",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    **{f"r{name}": name for name in _names("and or xor")},
-    **{f"i{name}": f"{name}_" for name in _names("add sub mul div pow mod floordiv and or xor")},
-    **{f"i{name}": f"{name}_" for name in _names("lshift rshift")},
-    **{name: f"{name}_" for name in _names("bool float int index complex")},  # not x.float() and its like
 }
 
 
@@ -162,8 +150,7 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         getattr(func, "__module__", None) or ""
     ):
         native = False
-    if name.startswith("__") and name.endswith("__"):
-        name = _DUNDERS.get(name[2:-2], name[2:-2])
+    name = plain(name)
     if name.endswith("_") or name == "setitem":
         writes |= {"first", "2", "3", "4"} if name.startswith("_fused_") else {"first"}  # optimizer state
     if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":

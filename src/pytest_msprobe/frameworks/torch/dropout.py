@@ -1,10 +1,14 @@
 """Dropout: turn it off in a call's arguments, or do it again with a known mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.trace.records import Array
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -30,6 +34,28 @@ def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:
         return (result, kept) if name == "native_dropout" else result
 
     return dropout
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    """With no mode, which would slow every op down and turn fused paths off."""
+
+    def rateless(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            named = nests.by_name(args, kwargs)
+            if "dropout" in name and "1" not in named:
+                named["p"] = 0.0
+            positional, keywords = nests.split(without_dropout(name, named))
+            return function(*positional, **keywords)
+
+        return call
+
+    with ExitStack() as stack:
+        for name, function in list(vars(torch.nn.functional).items()):
+            if has_rate(name) and callable(function) and not name.startswith("_"):
+                stack.enter_context(patched(torch.nn.functional, name, rateless(name, function)))
+        yield
 
 
 def without_dropout(name: str, named: dict[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Watch:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(interpose.compiled_code(recorder))
             if self._options.deterministic:
-                stack.enter_context(environment.deterministic())
+                stack.enter_context(environment.determinism())
             answer = keeping_fused_paths(torch.overrides.has_torch_function)
             stack.enter_context(patched(torch.overrides, "has_torch_function", answer))
             stack.enter_context(interpose.module_calls(recorder, router, self._modules))
@@ -123,7 +123,9 @@ class Watch:
         if self._shards:
             self._shards.end_step()
 
-    def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def call(
+        self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
+    ) -> None:
         __tracebackhide__ = True
         if isinstance(op, torch.nn.Module):
             raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
@@ -134,7 +136,7 @@ class Watch:
             )
         result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
         if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
-            sides.backpropagate(result, Cotangents())
+            sides.backpropagate(result, cotangents)
         elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
             self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_msprobe.errors import MsprobeError, suggest
-from pytest_msprobe.plugin.settings import Project
+from pytest_msprobe.project import Project
 
 if TYPE_CHECKING:
     from pytest_msprobe.verdict.rules import Rule

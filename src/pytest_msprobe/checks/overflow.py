@@ -1,0 +1,51 @@
+"""Find the first NaN or infinity of a stored run."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from pytest_msprobe.checks.afterwards import across_ranks, repro_command
+from pytest_msprobe.checks.context import Context
+from pytest_msprobe.checks.stored import Progress, open_rank
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.store.runs import Run
+from pytest_msprobe.trace.records import Trace
+from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
+from pytest_msprobe.verdict.result import Row, Verdict
+
+
+def search(run: Run, context: Context, progress: Progress) -> Report:
+    reports, traces, broken_off = {}, {}, ""
+    for rank in run.ranks:
+        with ExitStack() as stack:
+            stored = open_rank(run, rank, context, stack, progress)
+        traces[rank], broken_off = stored.trace, broken_off or stored.broken_off
+        verdict = _verdict(stored.trace)
+        verdict.notes += [*run.notes, *stored.notes]
+        report = Report(
+            verdict, modules=stored.trace.modules, target=run.shown, rank=rank, size=len(run.ranks)
+        )
+        report.suggestion, reports[rank] = repro_command(report, run), report
+    report = across_ranks(reports, traces)
+    if report.culprit is None and broken_off:
+        raise MsprobeError(f"{broken_off} breaks off, and has no NaN or infinity up to there. Dump again.")
+    if report.culprit is None and not report.compared:
+        raise MsprobeError(f"{run.shown} holds no figures. Record statistics, fingerprints or tensors.")
+    return report
+
+
+def _verdict(trace: Trace) -> Verdict:
+    first = first_nonfinite(trace)
+    verdict = Verdict([first] if first else [])
+    for index, op in enumerate(trace.ops):
+        for slot, value in ((slot, trace.values[place]) for slot, place in op.outputs.items()):
+            summary, status = value.summary, "passed"
+            if summary is None or (
+                summary.sketch is None and not (summary.statistics and summary.statistics.max is not None)
+            ):
+                status = "not compared"
+            elif summary.nonfinite and first and index >= first.position:
+                status = "failed" if op is first.op else "downstream"
+            verdict.rows.append(Row(op, slot, value, status))
+    return verdict

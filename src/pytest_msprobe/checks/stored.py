@@ -1,0 +1,72 @@
+"""Open a stored run, be it goldens or msprobe's dumps, as one trace for each rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_msprobe import frameworks
+from pytest_msprobe.checks.context import Context
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.store.dump.reader import DumpReader
+from pytest_msprobe.store.golden import open_golden
+from pytest_msprobe.store.runs import Run
+from pytest_msprobe.trace.joining import joined, only_steps
+from pytest_msprobe.trace.records import Array, Trace
+
+Advance = Callable[[int], None]
+Progress = Callable[[str, int], Advance]  # begins a piece of work of some length
+
+
+def unseen(what: str, length: int) -> Advance:
+    return lambda _: None
+
+
+@dataclass(frozen=True)
+class Stored:
+    trace: Trace
+    notes: dict[str, None]  # it grows as tensors are loaded
+    broken_off: str = ""
+
+    @property
+    def is_dump(self) -> bool:
+        return bool(self.trace.options.get("dump"))
+
+
+def _read_torch(file: Path) -> Array:
+    why = f"{file.name} is one of torch's files. To go by statistics alone, pass --statistics"
+    frameworks.named("torch", why)
+    from pytest_msprobe.frameworks.torch import files
+
+    return files.read(file)
+
+
+def open_rank(
+    run: Run, rank: int | None, context: Context, stack: ExitStack, progress: Progress = unseen
+) -> Stored:
+    """Full tensors can be loaded for as long as the stack lasts."""
+    parts = run.of(rank)
+    advance = progress(f"reading {context.show(parts[0].file)}", len(parts))
+    if parts[0].file.suffix == ".json":
+        reader = DumpReader(context.show, _read_torch)
+        for part in parts:
+            reader.add(part.step, part.file)
+            advance(1)
+        return Stored(reader.trace, reader.notes, reader.broken_off)
+    traces = []
+    for part in parts:
+        if part.file.suffix != parts[0].file.suffix:
+            raise MsprobeError(f"{context.show(part.file)} is a dump among goldens. Choose with --step.")
+        traces.append(
+            (
+                part.step,
+                stack.enter_context(open_golden(part.file, context.show(part.file), context.remote())),
+            )
+        )
+        advance(1)
+    trace = joined(traces)
+    if run.within and not (trace := only_steps(trace, run.within)).ops:
+        raise MsprobeError(f"{run.shown} has no step {run.within}. Leave --step out.")
+    return Stored(trace, {})

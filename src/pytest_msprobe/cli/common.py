@@ -1,0 +1,158 @@
+"""What the commands share: choosing a run, showing progress, and writing the result."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pytest_msprobe.checks.context import Context
+from pytest_msprobe.checks.stored import Advance, Progress, unseen
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.project import nearest_project
+from pytest_msprobe.report import terminal
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.store import runs
+from pytest_msprobe.store.location import quoted
+from pytest_msprobe.trace.ranges import Ranges
+
+RUN = "a golden; or a dump's JSON file, step folder or root"
+_SUFFIXES = {
+    "html": (".html", ".htm"),
+    "markdown": (".md", ".markdown", ".txt"),
+    "csv": (".csv",),
+    "xlsx": (".xlsx",),
+}
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.normpath(Path(text).expanduser().absolute()))
+
+
+def declare_choice(parser: argparse.ArgumentParser) -> None:
+    for noun in ("step", "rank"):
+        parser.add_argument(f"--{noun}", metavar="N", help=f"only these {noun}s, as in 0,4-6")
+
+
+def declare_reports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", type=path, metavar="FILE", help="write the report as one offline page")
+    parser.add_argument(
+        "--markdown", type=path, metavar="FILE", help="write an analysis for a bug report or CI"
+    )
+
+
+class Invocation:
+    def __init__(self, given: argparse.Namespace) -> None:
+        self._given = given
+        self.steps, self._ranks = (Ranges.parse(f"--{key}", getattr(given, key)) for key in ("step", "rank"))
+        root, self.project = nearest_project(Path.cwd())
+        self.context = Context.outside_pytest(root, self.project.tensor_store, self.project.tensor_cache)
+        self._outputs = {kind: file for kind in _SUFFIXES if (file := getattr(given, kind, None))}
+        for (
+            kind,
+            file,
+        ) in self._outputs.items():  # before the long part, and so that a slip overwrites no dump
+            if file.is_dir() or (
+                file.suffix and file.suffix.lower() not in _SUFFIXES[kind] and file.exists()
+            ):
+                raise MsprobeError(
+                    f"--{kind} would overwrite {self.context.show(file)}. Name a {_SUFFIXES[kind][0]} file."
+                )
+
+    def find(self, place: Path) -> runs.Run:
+        return runs.find(place, self.context.show).only(self.steps, self._ranks)
+
+    def command(self, *words: str) -> str:
+        """With the options that choose and judge, for someone else to run."""
+        given, options = vars(self._given), list[str]()
+        for key in ("step", "rank", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping"):
+            if value := given.get(key):
+                options += [
+                    f"--{key.replace('_', '-')}",
+                    self.context.show(value) if isinstance(value, Path) else value,
+                ]
+        options += [f"--{key.replace('_', '-')}" for key in ("statistics", "any_dtype") if given.get(key)]
+        return " ".join(["pytest-msprobe", *map(quoted, [*words, *options])])
+
+    def conclude(
+        self,
+        report: Report,
+        title: str,
+        command: str,
+        text: str,
+        writers: Mapping[str, Callable[[Path], None]] = {},
+    ) -> int:
+        """Print the report, write the files that were asked for, and give the exit status."""
+        wanted = self._given.json or self._outputs.keys() - writers.keys()
+        document = report.to_dict() if wanted else {}
+        notes = [f"note: {terminal.printable(note)}" for note in report.notes]
+        say(json.dumps(document, allow_nan=False) if self._given.json else "\n".join([text, *notes]))
+        document |= {"test": title, "command": command, "text": "" if report.passed else text}
+        for kind, file in self._outputs.items():
+            self._write(file, writers.get(kind) or partial(_write_text, kind, document))
+        return int(not report.passed)
+
+    def _write(self, file: Path, write: Callable[[Path], None]) -> None:
+        """An older file stays as it is until the new one is whole."""
+        special = file.is_symlink() or (file.exists() and not file.is_file())
+        partial_file = file if special else file.with_name(f".{file.name}.{os.getpid()}.partial")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write(partial_file)
+            if not special:
+                partial_file.replace(file)
+        except OSError as error:
+            raise MsprobeError(
+                f"Cannot write {self.context.show(file)}: {error.strerror}. Choose another place."
+            ) from None
+        finally:
+            if not special:
+                with suppress(OSError):
+                    partial_file.unlink()
+
+
+def say(text: str) -> None:
+    """A reader that stops early, as head does, must not change the exit status."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _write_text(kind: str, document: dict[str, Any], file: Path) -> None:
+    from pytest_msprobe.report import markdown, page
+
+    file.write_text((page if kind == "html" else markdown).render([document]), "utf-8", "backslashreplace")
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """One line on a terminal, which is gone at the end. Nothing goes to a pipe or a log."""
+    if not sys.stderr.isatty():
+        yield unseen
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.BarColumn(20),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("")
+
+        def begin(what: str, length: int) -> Advance:
+            bar.update(task, description=terminal.printable(what), total=length, completed=0, refresh=True)
+            return partial(bar.advance, task)
+
+        yield begin

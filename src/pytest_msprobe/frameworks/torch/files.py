@@ -1,0 +1,21 @@
+"""The .pt files of msprobe's dumps."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.trace.records import Array
+
+
+def read(file: Path) -> Array:
+    loaded = torch.load(file, map_location="cpu", weights_only=True)
+    if not isinstance(loaded, torch.Tensor) or (array := host.read(loaded)) is None:
+        raise ValueError("it holds no tensor")
+    return array
+
+
+def write(file: Path, array: Array) -> None:
+    with file.open("wb") as stream:
+        torch.save(host.to_torch(np.array(array, order="C")), stream)

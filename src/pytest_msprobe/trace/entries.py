@@ -1,0 +1,40 @@
+"""A recorded trace in the shape of a msprobe dump."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from pytest_msprobe.trace.records import Op, Trace
+
+
+def as_entries(trace: Trace) -> Trace:
+    """A module lists its inputs and parameters, a backward op only gradients, and no op any state."""
+    ops: list[Op] = []
+    places: dict[int, int] = {}
+    weights: dict[str, dict[str, int]] = defaultdict(dict)
+    given: dict[tuple[str, int, int], dict[str, int]] = {}
+    boundaries = trace.options.get("level") == "module"
+    for index, op in enumerate(trace.ops):
+        call = op.scope.module, op.scope.call, op.scope.step
+        if op.kind == "op" and op.phase == "forward":
+            for value in op.inputs.values():
+                if trace.values[value].origin == "parameter" or trace.values[value].name:
+                    owner, _, name = trace.values[value].name.rpartition(".")
+                    weights[owner][f"parameters.{name}"] = value
+        if op.kind in ("module", "output"):
+            if op.name.partition("#")[0].endswith("input"):
+                given[call] = op.outputs
+            if op.phase == "backward" or (call in given and given[call] is op.outputs):
+                continue
+            op = replace(op, kind="module", inputs=given.pop(call, {}) | weights.pop(op.scope.module, {}))
+        elif op.kind == "state" or (op.kind == "op" and boundaries):
+            continue
+        elif op.kind == "op" and op.phase == "backward":
+            gradients = {slot: value for slot, value in op.inputs.items() if slot.startswith("grad.")}
+            op = replace(op, inputs=gradients, forward=None if op.forward is None else places.get(op.forward))
+        places[index] = len(ops)
+        ops.append(op)
+    return dataclasses.replace(trace, ops=ops)

@@ -1,0 +1,20 @@
+"""One name for an op, whether it was written as an operator, a method or a function."""
+
+_DUNDERS = {
+    "radd": "add",
+    "rmul": "mul",
+    "truediv": "div",
+    "rtruediv": "rdiv",
+    "itruediv": "div_",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    **{f"r{name}": name for name in ("and", "or", "xor")},
+    **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "pow", "mod", "floordiv")},
+    **{f"i{name}": f"{name}_" for name in ("and", "or", "xor", "lshift", "rshift")},
+    **{name: f"{name}_" for name in ("bool", "float", "int", "index", "complex")},  # not x.float()
+}
+
+
+def plain(name: str) -> str:
+    dunder = name.startswith("__") and name.endswith("__")
+    return _DUNDERS.get(name[2:-2], name[2:-2]) if dunder else name

@@ -1,0 +1,100 @@
+"""What only one of two dumps has, and whether that is harmless."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.verdict.closing import listed
+from pytest_msprobe.verdict.dumps.blame import MOVERS
+from pytest_msprobe.verdict.dumps.order import Order
+from pytest_msprobe.verdict.result import Finding, Row, Verdict
+
+
+def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose: bool, forked: bool) -> None:
+    steps = {op.scope.step for index, op in enumerate(golden.ops) if order.owner[index] >= 0}
+    added = _unpaired(actual, order.partner, golden, {s for s, old in order.steps.items() if old in steps})
+    removed = _unpaired(golden, order.owner, actual, steps)
+    for op in (golden.ops[index] for index in removed):
+        verdict.rows.extend(
+            Row(op, slot, golden.values[value], "missing") for slot, value in op.outputs.items()
+        )
+    if not verdict.findings and not forked:
+        verdict.findings += [*_unverified(actual, golden, order, added, removed, loose)][:1]
+    verdict.findings.sort(key=lambda finding: finding.position)
+    if verdict.findings:
+        return
+    sides = ("this run", [actual.ops[i] for i in added]), ("the golden", [golden.ops[i] for i in removed])
+    for side, ops in sides:
+        if working := [op for op in ops if op.kind != "op" or not MOVERS.search(op.op)]:
+            verdict.notes.append(f"not compared, as only {side} has them: {listed(working)}")
+    if forked:
+        skipped = sum(row.status == "not compared" for row in verdict.rows)
+        verdict.notes.append(
+            f"a near tie may have chosen other elements; {skipped} tensors were not compared"
+        )
+
+
+def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
+    """Within the steps and the levels that both sides have."""
+    kinds = {op.kind for op in other.ops}
+    kinds |= {"gradient"} if "module" in kinds else set()
+    return [
+        index
+        for index, op in enumerate(trace.ops)
+        if partners[index] < 0 and op.kind in kinds and op.scope.step in steps and op.outputs
+    ]
+
+
+def _tail(trace: Trace, partners: Sequence[int], unpaired: list[int]) -> list[int]:
+    """The calls that no paired entry follows in their step, so that nothing vouches for them."""
+    last = {trace.ops[index].scope.step: index for index, partner in enumerate(partners) if partner >= 0}
+    return [
+        index
+        for index in unpaired
+        if index > last[(op := trace.ops[index]).scope.step] and op.kind in ("op", "module")
+        if op.kind == "module" or not MOVERS.search(op.op)
+    ]
+
+
+def _unverified(
+    actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int], loose: bool
+) -> Iterator[Finding]:
+    end, ours = len(actual.ops), order.sorts[0]
+    alike = not loose and actual.options.get("release") == golden.options.get("release")
+    extra = [
+        index for index in _tail(actual, order.partner, added) if actual.ops[index].kind == "op" or alike
+    ]
+    phases = {op.phase for op in actual.ops}
+
+    def would_be_recorded(op: Op) -> bool:
+        if op.phase == "backward":
+            return not loose or "backward" not in (
+                *phases,
+                actual.options.get("phase") == "forward" and "backward",
+            )
+        filtered = any(actual.options.get(key) for key in ("ops", "modules", "between", "exclude"))
+        everything = (
+            not actual.options.get("dump")
+            and not filtered
+            and op.kind == "op"
+            and bool(golden.options.get("dump"))
+        )
+        return alike or order.key(op) in ours or everything or (bool(extra) and not loose)
+
+    lacking = [op for i in _tail(golden, order.owner, removed) if would_be_recorded(op := golden.ops[i])]
+    if extra and lacking and actual.ops[extra[0]].phase == lacking[0].phase:
+        yield Finding(
+            actual.ops[extra[0]], "structure", f"the golden has {lacking[0].op} in its place", extra[0]
+        )
+    elif lacking:
+        more = f", nor the {len(lacking) - 1} after it" * (len(lacking) > 1)
+        yield Finding(lacking[0], "structure", f"this run ends without this entry of the golden{more}", end)
+    elif extra and alike:
+        yield Finding(actual.ops[extra[0]], "structure", "the golden ends before this entry", extra[0])
+    for op in (golden.ops[index] for index in removed):
+        owned = op.kind == "gradient" and op.scope.module in actual.modules and "backward" in phases
+        if (op.kind == "save" or (owned and (alike or not actual.options.get("dump")))) and order.key(
+            op
+        ) not in ours:
+            yield Finding(op, "structure", "the golden has this and this run does not", end)

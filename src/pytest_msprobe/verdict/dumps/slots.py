@@ -1,0 +1,110 @@
+"""Which tensor of an entry is which of its partner's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+
+from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.verdict.dumps.order import Mappings
+from pytest_msprobe.verdict.port.dialects import common, framework_of
+
+Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the golden
+
+# msprobe's backward entry is of the call's last autograd node. These calls have no other.
+_ONE_NODE = re.compile(
+    r"^(.?.?elu|silu|mish|tanh|sigmoid|soft\w+|log_softmax|layer_norm|group_norm|conv2d|(max|avg)_pool2d"
+    r"|add|sub|mul|div|pow|exp|log|r?sqrt|neg|abs|sin|cos|sum|mean|bmm|mm|masked_fill|clamp)$"
+)
+
+
+class Slots:
+    def __init__(
+        self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool
+    ) -> None:
+        """``loose`` is for two tools or two frameworks, each with its own idea of a call's arguments."""
+        self._ours, self._theirs, self._mappings = actual.values, golden.values, mappings
+        self._mapped = bool(mappings.ops or mappings.entries)
+        self._loose, self._ported = loose, ported
+        self._torch = framework_of(golden) == "torch"  # MindSpore's gradients come in no fixed order
+
+    def inputs(self, op: Op, old: Op) -> list[Link]:
+        if self._mapped and (found := self._as_told(op, op.inputs, old.inputs, "input")) is not None:
+            return found
+        if op.inputs.keys() == old.inputs.keys() and not self._ported:
+            return [(slot, value, slot, old.inputs[slot]) for slot, value in op.inputs.items()]
+        return self._by_shape(op.inputs, old.inputs, insist=False)
+
+    def outputs(self, op: Op, old: Op, agree: Callable[[Value, Value], bool]) -> list[Link]:
+        if self._mapped and (found := self._as_told(op, op.outputs, old.outputs, "output")) is not None:
+            return found
+        if self._loose and op.phase == "backward" and op.kind in ("op", "module"):
+            return self._gradients(op, old, agree)
+        if op.outputs.keys() == old.outputs.keys():
+            return [(slot, value, slot, old.outputs[slot]) for slot, value in op.outputs.items()]
+        return self._by_shape(op.outputs, old.outputs, insist=op.phase == "forward" or op.kind == "save")
+
+    def _as_told(
+        self, op: Op, ours: Mapping[str, int], theirs: Mapping[str, int], side: str
+    ) -> list[Link] | None:
+        told = self._mappings.entries.get(op.name) or (
+            op.phase == "forward" and self._mappings.ops.get(op.op)
+        )
+        if not told or not (told[1] or op.name in self._mappings.entries):
+            return None
+        places = {f"{side}.{position(slot)}": slot for slot in theirs}
+        found = [
+            (slot, value, places[wanted], theirs[places[wanted]])
+            for slot, value in ours.items()
+            if (wanted := told[1].get(f"{side}.{position(slot)}", "")) in places
+        ]
+        return found or None
+
+    def _by_shape(self, ours: Mapping[str, int], theirs: Mapping[str, int], *, insist: bool) -> list[Link]:
+        """By name where the shapes agree, then in order. With ``insist``, even if they do not."""
+        found, left, spare = [], dict(ours), dict(theirs)
+
+        def take(fits: Callable[[str, str], bool], *, shaped: bool = True) -> None:
+            for slot in list(left):
+                shape = self._ours[left[slot]].shape
+                alike = (s for s in spare if not shaped or self._theirs[spare[s]].shape == shape)
+                if (other := next((s for s in alike if fits(slot, s)), None)) is not None:
+                    found.append((slot, left.pop(slot), other, spare.pop(other)))
+
+        take(lambda a, b: common(position(a)) == common(position(b)))
+        # Of two named arguments, neither stands for the other.
+        take(lambda a, b: not a.startswith("param") and not b.startswith("param") and _unnamed(a, b))
+        if insist and len(ours) == len(theirs):
+            take(_unnamed, shaped=False)
+        return found
+
+    def _gradients(self, op: Op, old: Op, agree: Callable[[Value, Value], bool]) -> list[Link]:
+        """Those that agree, and those that are known to be the same thing. Others show further on."""
+        found, spare = [], dict(old.outputs)
+        certain = _ONE_NODE.match(op.op) and not self._ported and "grad.0" in spare
+        certain = certain and (len(op.outputs) == len(spare) == 1 or self._torch)
+        for slot, index in op.outputs.items():
+            value = self._ours[index]
+            alike = [
+                s
+                for s in spare
+                if (v := self._theirs[spare[s]]).size == value.size and v.dtype == value.dtype
+            ]
+            other = next((s for s in alike if agree(value, self._theirs[spare[s]])), None)
+            if other is None and certain and slot in alike and self._theirs[spare[slot]].shape == value.shape:
+                other = slot
+            if other is not None:
+                found.append((slot, index, other, spare.pop(other)))
+        return found
+
+
+def _unnamed(ours: str, theirs: str) -> bool:
+    return position(ours)[0].isdigit() or position(theirs)[0].isdigit()
+
+
+def position(slot: str) -> str:
+    """``out``, ``out.0`` and ``after.0`` are all the first result, as is ``grad.out`` of the gradients."""
+    for prefix in ("grad", "out", "after", "value"):
+        if slot == prefix or slot.startswith(f"{prefix}."):
+            slot = slot[len(prefix) + 1 :]
+    return slot or "0"

@@ -1,0 +1,87 @@
+"""Limits for a run that is over. No op can be run again, so its name and its norms say what to expect."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.verdict import limits
+
+RULE = "rounding and the gain of its input error"
+LIKELY = 1e-3  # with fewer near ties than this to be expected in a tensor, none is allowed for
+
+
+class Sort(NamedTuple):
+    adds: bool
+    averages: bool
+    multiplies: bool
+    steep: bool  # its gain grows with the size of its input
+    jumps: bool
+    random: bool
+
+
+@lru_cache(maxsize=4096)
+def sort_of(op: str, phase: str) -> Sort:
+    def has(pattern: str) -> bool:
+        return re.search(pattern, op, re.IGNORECASE) is not None
+
+    jumps = has(r"round|floor|ceil|trunc|si?gn|frac|remainder|fmod|heaviside|quant|shrink|threshold")
+    if phase == "backward":
+        jumps |= has(
+            r"relu|max_?pool|(^|_)a?(max|min)(imum)?$|abs|clamp|clip|hard|sort|topk|median|l1_|margin"
+        )
+        jumps |= has(r"transformer|resnet|bottleneck")
+    return Sort(
+        adds=has(r"^(_foreach_)?(add|r?sub|lerp|diff$|index_add|scatter_add)|sum_?$|reduce"),
+        averages=has(r"mean$|avg_?pool"),
+        multiplies=has(r"mm_?$|matmul|linear|einsum|dot$|conv|mv$"),
+        steep=has(r"^(exp|sin|cos|tan)_?$|softmax|attention|entropy|logsumexp"),
+        jumps=jumps,
+        random=has(r"dropout|rand|bernoulli|normal_?$|uniform|nomial|poisson|exponential|gumbel|rrelu"),
+    )
+
+
+def norm_of(value: Value) -> float:
+    return value.summary.norm if value.summary and value.dtype in FLOATS else 0.0
+
+
+def cancellation(op: Op, inputs: Sequence[Value], output: Value) -> float:
+    """How many times smaller the output is than its terms would make it, if their signs were chance."""
+    sort, size, natural = sort_of(op.op, op.phase), norm_of(output), 0.0
+    if op.phase == "backward":
+        incoming = norm_of(inputs[0]) if inputs else 0.0
+        if len(output.shape) < 2 or sort.adds or sort.steep:  # as the gradient of a bias is a plain sum
+            natural = incoming * (output.size < inputs[0].size or sort.steep) if inputs else 0.0
+    elif sort.adds:
+        natural = max(map(norm_of, inputs), default=0.0)
+    elif sort.averages:
+        natural = max(map(norm_of, inputs), default=0.0) / limits.terms(inputs, output)
+    elif sort.multiplies and len(inputs) > 1:
+        second, first = sorted(inputs, key=lambda value: value.size)[-2:]
+        natural = norm_of(first) * norm_of(second) / math.sqrt(limits.terms(inputs, output))
+    return max(natural / size, 1.0) if size else 1e30 if natural else 1.0
+
+
+def near_ties(error: float, size: int, output: Value) -> float:
+    """The relative error of an output when elements within ``error`` of a tie have fallen the other way."""
+    if error * size < LIKELY:
+        return 0.0
+    return 4 * math.sqrt(limits.BLIND_GAIN * error) + 8 / math.sqrt(max(output.size, 1))
+
+
+def limit(
+    op: Op, inputs: Sequence[Value], output: Value, inherited: float, at_ties: float, eps: float
+) -> float:
+    """``at_ties`` is the error of the forward call's inputs, and the gradient comes first in ``inputs``."""
+    sort, largest = sort_of(op.op, op.phase), max((value.size for value in inputs), default=1)
+    if output.dtype not in FLOATS:
+        return near_ties(at_ties, largest, output)
+    found = limits.blind(inherited, eps, limits.terms(inputs, output)) + limits.half_sums(op, inputs, output)
+    if sort.steep and inputs and op.phase == "forward":
+        found *= max(1.0, norm_of(inputs[0]) / math.sqrt(inputs[0].size or 1))
+    return found * cancellation(op, inputs, output) + sort.jumps * near_ties(at_ties, largest, output)
