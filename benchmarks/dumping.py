@@ -1,6 +1,6 @@
 """Dump models as a user of msprobe does, with either tool. benchmarks/dumps.py runs it.
 
-python benchmarks/dumping.py PACKAGE TASK FOLDER JOBS
+python benchmarks/dumping.py PACKAGE TASK[-LEVEL] FOLDER JOBS
 """
 
 import importlib
@@ -21,7 +21,8 @@ from fixtures.scenarios import SCENARIOS
 def dump(package, task, folder, architecture, dtype, scenario):
     torch.manual_seed(0)
     model, step = ARCHITECTURES[architecture](getattr(torch, dtype))
-    debugger = package.PrecisionDebugger(task=task, dump_path=str(folder), level="mix")
+    task, _, level = task.partition("-")
+    debugger = package.PrecisionDebugger(task=task, dump_path=str(folder), level=level or "mix")
     with next((s.planted(model) for s in SCENARIOS if s.name == scenario), nullcontext()):
         debugger.start(model=model)
         step()

@@ -25,7 +25,7 @@ from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.verdict import micro_batches
 from pytest_msprobe.verdict.closing import close
-from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
+from pytest_msprobe.verdict.first_nonfinite import births
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.lockstep import Lockstep
 from pytest_msprobe.verdict.port.dialects import framework_of
@@ -86,7 +86,7 @@ class Recording(_Run):
         ]
         if not any(row.value.summary or self.builder.options.store == "structure" for row in rows):
             raise NothingRecorded(f"The check recorded nothing, so it would compare nothing. {NOTHING}")
-        if self.warns and (birth := first_nonfinite(trace)) and not birth.op.collective:
+        if self.warns and (birth := next(births(trace), None)) and not birth.op.collective:
             holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
             where = f"{birth.op.name} at {birth.op.location}"
             self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from itertools import islice
 
 from pytest_msprobe.checks.afterwards import across_ranks, repro_command
 from pytest_msprobe.checks.context import Context
@@ -11,7 +12,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.runs import Run
 from pytest_msprobe.trace.records import Trace
-from pytest_msprobe.verdict.first_nonfinite import first_nonfinite
+from pytest_msprobe.verdict.first_nonfinite import births
 from pytest_msprobe.verdict.result import Row, Verdict
 
 
@@ -36,8 +37,9 @@ def search(run: Run, context: Context, progress: Progress) -> Report:
 
 
 def _verdict(trace: Trace) -> Verdict:
-    first = first_nonfinite(trace)
-    verdict = Verdict([first] if first else [])
+    verdict = Verdict(list(islice(births(trace), 100)))
+    born = {finding.position for finding in verdict.findings}
+    first = min(born, default=len(trace.ops))
     for index, op in enumerate(trace.ops):
         for slot, value in ((slot, trace.values[place]) for slot, place in op.outputs.items()):
             summary, status = value.summary, "passed"
@@ -45,7 +47,7 @@ def _verdict(trace: Trace) -> Verdict:
                 summary.sketch is None and not (summary.statistics and summary.statistics.max is not None)
             ):
                 status = "not compared"
-            elif summary.nonfinite and first and index >= first.position:
-                status = "failed" if op is first.op else "downstream"
+            elif summary.nonfinite and index >= first:
+                status = "failed" if index in born else "downstream"
             verdict.rows.append(Row(op, slot, value, status))
     return verdict

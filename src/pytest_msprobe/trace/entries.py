@@ -23,7 +23,8 @@ def as_entries(trace: Trace) -> Trace:
             for value in op.inputs.values():
                 if trace.values[value].origin == "parameter" or trace.values[value].name:
                     owner, _, name = trace.values[value].name.rpartition(".")
-                    weights[owner][f"parameters.{name}"] = value
+                    if owner == op.scope.module and op.scope.call >= 0:  # and not in the optimizer
+                        weights[owner][f"parameters.{name}"] = value
         if op.kind in ("module", "output"):
             if op.name.partition("#")[0].endswith("input"):
                 given[call] = op.outputs

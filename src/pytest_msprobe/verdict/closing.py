@@ -179,7 +179,7 @@ def _require_same_ops(judge: Judge, added: list[int], removed: list[Op], *, argu
 
 
 def listed(ops: Iterable[Op]) -> str:
-    names = [op.name for op in ops if op.phase == "forward"] or [op.name for op in ops]
+    names = [*dict.fromkeys([op.name for op in ops if op.phase == "forward"] or [op.name for op in ops])]
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from pytest_msprobe.trace.records import NonFinite, Op, Trace, Value
 from pytest_msprobe.verdict.result import Finding
@@ -11,18 +11,23 @@ _FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
 _Hole = tuple[str, Value, NonFinite]
 
 
-def first_nonfinite(trace: Trace) -> Finding | None:
-    """Its ``detail`` continues a sentence that starts with the op. A collective may only pass one on."""
-    meant: set[str] = set()  # the sorts that earlier ops have made on purpose
+def births(trace: Trace) -> Iterator[Finding]:
+    """The first, and those that owe nothing to it. A ``detail`` continues a sentence about the op."""
+    meant: set[str] = set()  # the sorts that earlier ops have made
+    first = True
     for index, op in enumerate(trace.ops):
         given, made = _holes(trace, op.inputs), _holes(trace, op.outputs)
-        if not given and not made:
-            continue
-        if found := _from_outside(trace, given, meant) or _born_in(trace, op, given, made, meant):
-            (slot, value, _), detail = found
-            return Finding(op, "non-finite", detail, index, value, slot)
-        meant.update(_sort(holes) for _, _, holes in made)
-    return None
+        if made or given:
+            if first:
+                found = _from_outside(trace, given, meant) or _born_in(trace, op, given, made, meant)
+            elif op.kind == "op" and op.phase == "forward" and not given and not op.collective:
+                found = _born_in(trace, op, given, made, meant)
+            else:
+                continue
+            if found:
+                (slot, value, _), detail, first = *found, False
+                yield Finding(op, "non-finite", detail, index, value, slot)
+            meant.update(_sort(holes) for _, _, holes in made)
 
 
 def _holes(trace: Trace, slots: Mapping[str, int]) -> list[_Hole]:

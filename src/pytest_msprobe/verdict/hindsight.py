@@ -11,6 +11,8 @@ from typing import NamedTuple
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.measure import Difference
 
 RULE = "rounding and the gain of its input error"
 LIKELY = 1e-3  # with fewer near ties than this to be expected in a tensor, none is allowed for
@@ -65,6 +67,26 @@ def cancellation(op: Op, inputs: Sequence[Value], output: Value) -> float:
         second, first = sorted(inputs, key=lambda value: value.size)[-2:]
         natural = norm_of(first) * norm_of(second) / math.sqrt(limits.terms(inputs, output))
     return max(natural / size, 1.0) if size else 1e30 if natural else 1.0
+
+
+def _is_elementwise(op: Op, inputs: Sequence[Value], output: Value) -> bool:
+    """Whether each element is a smooth function of one other, with no error but its own rounding."""
+    alone = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
+    return alone and not any(sort_of(op.op, op.phase)) and not re.search("norm|cum|fft|inv", op.op)
+
+
+def inherited_error(own: float, level: float, eps: float) -> float:
+    """A few huge elements can hide the error of all others, until a norm or a division brings it out."""
+    return max(own, min(level, limits.ceiling(eps)) / 8) if own else 0.0
+
+
+def worst_element(
+    op: Op, inputs: Sequence[Value], output: Value, difference: Difference, ruling: Ruling
+) -> Ruling:
+    """A few wrong elements can weigh less than the rounding of all the others."""
+    if ruling.passed and difference.peak > 8 * ruling.limit > 0 and _is_elementwise(op, inputs, output):
+        return Ruling(False, difference.peak, 8 * ruling.limit, ruling.rule, "error of the worst element")
+    return ruling
 
 
 def near_ties(error: float, size: int, output: Value) -> float:

@@ -140,8 +140,12 @@ class Pair:
         at_ties = max(
             (self._inputs[name].error for name in slots if not name.startswith("grad.")), default=0.0
         )
-        limit = hindsight.limit(self.op, inputs, golden, self.inherited(slot).error, at_ties, self._eps)
-        return Ruling(difference.error <= limit, difference.error, limit, hindsight.RULE)
+        own = self.inherited(slot)
+        inherited = hindsight.inherited_error(own.error, self._ledger.worst, own.eps)
+        limit = hindsight.limit(self.op, inputs, golden, inherited, at_ties, self._eps)
+        ruling = Ruling(difference.error <= limit, difference.error, limit, hindsight.RULE)
+        clean = own.error <= self._eps / 4
+        return hindsight.worst_element(self.op, inputs, golden, difference, ruling) if clean else ruling
 
     def finding(
         self, slot: str, ours: int, theirs: int, ruling: Ruling, evidence: Evidence | None, *, inherited: bool

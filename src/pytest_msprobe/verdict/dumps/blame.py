@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from itertools import chain
 from typing import Any
+
+from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Trace, Value
@@ -100,9 +103,10 @@ class Blame:
             if not rough.error:
                 detail = "its statistics agree, so elements have changed places or last bits"
         elif difference.rough:
-            detail = (
-                "the statistics of its inputs agree, though they cannot show elements that changed places"
-            )
+            makers = (self._makers.get(numbers_of(self._actual.values[v]), ()) for v in op.inputs.values())
+            last = max((maker for found in makers for maker in found if maker < index), default=None)
+            if last is not None:
+                detail = f"unless {self._actual.ops[last].name} has misplaced elements, unseen"
         return Finding(op, cause, detail, index, value, slot, changes=changes, golden=golden)
 
     def _changes(self, op: Op, old: Op) -> dict[str, tuple[Any, Any]]:
@@ -115,6 +119,16 @@ class Blame:
             pairs |= {
                 key: (_argument(old, key), _argument(op, key)) for key in op.inputs.keys() ^ old.inputs.keys()
             }
+        else:  # one tool may know by position what the other knows by name
+            floats = [
+                {k: v for k, v in side.arguments.items() if type(v) is float and k not in keys}
+                for side in (old, op)
+            ]
+            gone, new = (
+                {k: v for k, v in a.items() if v not in b.values()} for a, b in (floats, floats[::-1])
+            )
+            if len(gone) == len(new) == 1:
+                pairs[next(iter(new))] = next(iter(gone.values())), next(iter(new.values()))
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and "<object>" not in pair}
 
     def of_value(self, index: int, slot: str, ours: int, theirs: int, *, weight: bool) -> Finding:
@@ -129,7 +143,7 @@ class Blame:
             found = self._backward_maker(index, slot)
         if found is None:
             found = self._unrecorded(index, slot, weight)
-        if found.op is not seen_at:
+        if found.op.name != seen_at.name:
             found.detail += f"; seen at {seen_at.name}"
         found.value, found.golden, found.slot = value, golden, slot
         return found
@@ -148,7 +162,8 @@ class Blame:
         inside = (
             "an op that msprobe does not record" if self.has_ops else "one of its ops; level mix tells which"
         )
-        return Finding(op, "kernel", inside, index)
+        kind = self._actual.modules.get(op.scope.module, op.op)
+        return Finding(replace(op, op=kind) if op.kind == "gradient" else op, "kernel", inside, index)
 
     def _unpaired_maker(self, index: int, value: Value, golden: Value) -> Finding | None:
         ours = self._chain(self._actual, self._makers, self._order.partner, index, value)
@@ -180,13 +195,13 @@ class Blame:
         self, trace: Trace, makers: dict[Hashable, list[int]], partners: list[int], before: int, value: Value
     ) -> list[int]:
         """The ops that led to a value and were not compared, in order."""
-        chain: set[int] = set()
+        found: set[int] = set()
         todo = [(value, before)]
-        while todo and len(chain) < _FURTHEST:
+        while todo and len(found) < _FURTHEST:
             value, before = todo.pop()
             todo += [(trace.values[parent], before) for parent in value.parents[-2:]]
             maker = next((i for i in reversed(makers.get(numbers_of(value), ())) if i < before), None)
-            if maker is None or maker in chain:
+            if maker is None or maker in found:
                 continue
             op = trace.ops[maker]
             unseen = (
@@ -195,13 +210,13 @@ class Blame:
                 and not all(map(self._measured, op.outputs.values()))
             )
             if partners[maker] < 0 or unseen:
-                chain.add(maker)
+                found.add(maker)
                 if op.phase == "forward" or MOVERS.search(op.op):
                     todo += [(trace.values[source], maker) for source in op.inputs.values()]
         backward = [
-            i for i in chain if trace.ops[i].phase == "backward" and not MOVERS.search(trace.ops[i].op)
+            i for i in found if trace.ops[i].phase == "backward" and not MOVERS.search(trace.ops[i].op)
         ]
-        return sorted(backward or chain)
+        return sorted(backward or found)
 
     def _backward_maker(self, index: int, slot: str) -> Finding | None:
         """A wrong gradient comes from the backward pass of an op that took the tensor that it belongs to."""
@@ -222,7 +237,12 @@ class Blame:
             taken = () if op.forward is None else ops[op.forward].inputs.values()
             return any(numbers_of(values[v]) in owners for v in taken if values[v].dtype in FLOATS)
 
-        maker = next((i for i in earlier if took_it(ops[i])), earlier[0] if earlier else None)
+        inside = (
+            i
+            for i in earlier[:1]
+            if given or f"{ops[i].scope.module}.".startswith(f"{seen_at.scope.module}.")
+        )
+        maker = next(chain((i for i in earlier if took_it(ops[i])), inside), None)
         if maker is None or not self.has_ops:
             return None
         return Finding(ops[maker], "kernel", "the dump has only the last autograd node of each call", maker)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict.closing import listed
 from pytest_msprobe.verdict.dumps.blame import MOVERS
-from pytest_msprobe.verdict.dumps.order import Order
+from pytest_msprobe.verdict.dumps.order import Order, parameter_of
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
 
 
@@ -28,11 +28,6 @@ def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose
     for side, ops in sides:
         if working := [op for op in ops if op.kind != "op" or not MOVERS.search(op.op)]:
             verdict.notes.append(f"not compared, as only {side} has them: {listed(working)}")
-    if forked:
-        skipped = sum(row.status == "not compared" for row in verdict.rows)
-        verdict.notes.append(
-            f"a near tie may have chosen other elements; {skipped} tensors were not compared"
-        )
 
 
 def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
@@ -92,9 +87,11 @@ def _unverified(
         yield Finding(lacking[0], "structure", f"this run ends without this entry of the golden{more}", end)
     elif extra and alike:
         yield Finding(actual.ops[extra[0]], "structure", "the golden ends before this entry", extra[0])
+    weights = {value.name for value in actual.values}  # of one that is tied, only the first name
     for op in (golden.ops[index] for index in removed):
-        owned = op.kind == "gradient" and op.scope.module in actual.modules and "backward" in phases
-        if (op.kind == "save" or (owned and (alike or not actual.options.get("dump")))) and order.key(
-            op
-        ) not in ours:
+        owned = (
+            alike and op.scope.module in actual.modules
+        ) or f"{op.scope.module}.{parameter_of(op)}" in weights
+        expected = op.kind == "save" or (op.kind == "gradient" and owned and "backward" in phases)
+        if expected and order.key(op) not in ours:
             yield Finding(op, "structure", "the golden has this and this run does not", end)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Trace, Value
 from pytest_msprobe.verdict import hindsight, limits
+from pytest_msprobe.verdict.closing import listed
 from pytest_msprobe.verdict.dumps import closing
-from pytest_msprobe.verdict.dumps.blame import Blame, numbers_of
+from pytest_msprobe.verdict.dumps.blame import Blame
+from pytest_msprobe.verdict.dumps.course import Course, is_vague
 from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.dumps.order import Mappings, Order
 from pytest_msprobe.verdict.dumps.slots import Link, Slots
@@ -21,16 +24,17 @@ from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 
 MOST_FINDINGS = 100
-_UNSEEN_SUM = 4096  # the terms behind a value whose op is not in the dump
-_SO_FAR = "rounding and the largest healthy error so far"
 _ROUGH = "relative change in max, min, mean or norm"
-_RANKING = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
+_AFTER_A_TIE = "a near tie may have chosen other elements"
+# They write some elements of their first argument. The others may never have been set.
+_FILLS_IN = re.compile(r"^(index_(copy|put|fill)|(masked_|slice_|select_)?scatter|put)_?$")
 
 
 class _Known(NamedTuple):
     partner: int
     error: float
     faulty: bool = False
+    unset: bool = False
 
 
 class DumpJudge:
@@ -54,29 +58,29 @@ class DumpJudge:
         self.verdict = Verdict()
         self._known: dict[int, _Known] = {}
         self._blame = Blame(actual, golden, self.order, self._known.__contains__, loose=self.loose)
+        self._course = Course(has_ops=self._blame.has_ops)
         self._calls: dict[int, tuple[float, bool]] = {}  # a forward call's error, and whether it is faulty
-        self._noise: dict[Hashable, float] = {}  # the errors that ``_level`` has not taken up
-        self._level = 0.0  # the largest healthy error so far; it stands in for the ops that no dump shows
-        self._eps = 0.0  # the coarsest rounding so far
-        self._gradient = 0.0  # the norm of the latest one
-        self._trained = self._excused = self._tie = False
-        self.forked = False  # a near tie may have changed which elements are used
         self._blamed: set[str] = set()
+        self._spared: dict[str, list[Op]] = defaultdict(
+            list
+        )  # beyond their limits, by why that proves nothing
 
     def judge(self, advance: Callable[[int], None] = lambda _: None) -> Verdict:
+        order, verdict = self.order, self.verdict
         for index, op in enumerate(self.actual.ops):
             if index % 1024 == 1023:
                 advance(1024)
-            if (partner := self.order.settle(index)) >= 0 and not self._judge(index, op, partner):
-                partner = self.order.partner[index]
-                if partner >= 0:
-                    self._judge(index, op, partner, final=True)
-            if partner < 0:
+            if (
+                order.settle(index) >= 0
+                and not self._judge(index, op, final=False)
+                and order.partner[index] >= 0
+            ):
+                self._judge(index, op, final=True)
+            if order.partner[index] < 0:
                 self._unmatched(op, op.outputs)
-        closing.close(
-            self.verdict, self.actual, self.golden, self.order, loose=self.loose, forked=self.forked
-        )
-        return self.verdict
+        closing.close(verdict, self.actual, self.golden, order, loose=self.loose, forked=self._course.forked)
+        verdict.notes += [f"not compared, as {why}: {listed(ops)}" for why, ops in self._spared.items()]
+        return verdict
 
     def links(self, index: int) -> Iterator[tuple[bool, Link]]:
         """The tensors that an entry shares with its partner, and whether each is an output."""
@@ -90,12 +94,7 @@ class DumpJudge:
 
     def _agree(self, ours: Value, theirs: Value) -> bool:
         difference = self.gauge.difference(ours, theirs, any_shape=True)
-        return difference is not None and difference.error <= self._upstream(ours)
-
-    def _upstream(self, value: Value) -> float:
-        if value.dtype not in FLOATS:
-            return 0.0
-        return limits.blind(self._level, max(self._eps, FLOATS[value.dtype].eps))
+        return difference is not None and difference.error <= self._course.upstream(ours)
 
     def _mend(self, index: int) -> bool:
         """The inputs differ. Whether that was because two like calls had been mistaken for each other."""
@@ -109,149 +108,116 @@ class DumpJudge:
                 return True
         return False
 
-    def _judge(self, index: int, op: Op, partner: int, *, final: bool = False) -> bool:
+    def _judge(self, index: int, op: Op, *, final: bool) -> bool:
         """False if the entry has been given another partner."""
-        old, known = self.golden.ops[partner], self._known
-        links = self._slots.inputs(op, old)
+        old, known, course = self.golden.ops[self.order.partner[index]], self._known, self._course
+        values, links = self.actual.values, self._slots.inputs(op, old)
         fresh = [
-            (slot, ours, theirs, self.gauge.difference(self.actual.values[ours], self.golden.values[theirs]))
+            (slot, ours, theirs, self.gauge.difference(values[ours], self.golden.values[theirs]))
             for slot, ours, _, theirs in links
             if (seen := known.get(ours)) is None or seen.partner != theirs
         ]
-        if fresh and not final and op.phase == "forward" and not self.verdict.findings and not self.forked:
-            odd = any(d and d.error > self._upstream(self.actual.values[ours]) for _, ours, _, d in fresh)
+        if fresh and not final and op.phase == "forward" and not self.verdict.findings and not course.forked:
+            odd = any(d and d.error and d.error > course.upstream(values[ours]) for _, ours, _, d in fresh)
             if odd and self._mend(index):
                 return False
         for slot, ours, theirs, difference in fresh:
             self._observe(index, f"input.{slot}", ours, theirs, difference)
-        inherited, faulty = 0.0, False
-        if len(links) < max(len(op.inputs), len(old.inputs)) or not links or op.kind != "op":
-            inherited, faulty = self._level, bool(self.verdict.findings)
+        inherited, faulty, unset = unknown = course.level, bool(self.verdict.findings), False
+        if links and len(links) == len(op.inputs) == len(old.inputs) and op.kind == "op":
+            inherited, faulty = 0.0, False
         for _, ours, _, _ in links:
             seen = known[ours]
-            inherited, faulty = max(inherited, seen.error), faulty or seen.faulty
+            inherited, faulty, unset = max(inherited, seen.error), faulty or seen.faulty, unset or seen.unset
         at_ties = inherited
         if op.phase == "backward":
-            unknown = self._level, bool(self.verdict.findings)
-            at_ties, was_faulty = unknown if op.forward is None else self._calls.get(op.forward, unknown)
-            inherited, faulty = max(inherited, at_ties), faulty or was_faulty
-            self._trained = True
-            if links and op.kind != "gradient":
-                self._gradient = hindsight.norm_of(self.actual.values[links[0][1]])
+            at_ties, was_faulty = self._calls.get(-1 if op.forward is None else op.forward, unknown[:2])
+            inherited, faulty, course.trained = max(inherited, at_ties), faulty or was_faulty, True
+            if links:
+                course.gradient = hindsight.norm_of(values[links[0][1]])
         outputs = self._slots.outputs(op, old, self._agree)
         for slot, ours, _, theirs in outputs:
             if op.kind == "op":
-                self._judge_output(index, slot, ours, theirs, inherited, at_ties, faulty)
+                self._judge_output(index, slot, ours, theirs, _Known(-1, inherited, faulty, unset), at_ties)
             elif not self._blame.accumulates(op, ours):
-                values = self.actual.values[ours], self.golden.values[theirs]
-                self._observe(index, slot, ours, theirs, self.gauge.difference(*values))
+                self._observe(
+                    index, slot, ours, theirs, self.gauge.difference(values[ours], self.golden.values[theirs])
+                )
         if len(outputs) < len(op.outputs):
             taken = {link[0] for link in outputs}
             self._unmatched(op, {slot: value for slot, value in op.outputs.items() if slot not in taken})
         if op.phase == "forward":
-            results = [known[ours] for _, ours, _, _ in outputs if ours in known]
-            self._calls[index] = inherited, faulty or any(result.faulty for result in results)
-            if op.op in _RANKING and op.inputs:
-                ranked = self.actual.values[next(iter(op.inputs.values()))]
-                indexes = any(self.actual.values[v].dtype not in FLOATS for v in op.outputs.values())
-                rough = self.gauge.used_statistics  # they do not show which elements were chosen
-                self._tie |= indexes and rough and inherited * ranked.size >= 1
+            wrong = self.verdict.findings and any(known[v].faulty for _, v, _, _ in outputs if v in known)
+            self._calls[index] = inherited, faulty or bool(wrong)
         return True
 
-    def _settle(
-        self, ours: int, theirs: int, difference: Difference, *, faulty: bool, share: float = 1.0
-    ) -> None:
-        """``share`` is how much of the error tells of the run as a whole, and not of noise in this value."""
-        value = self.actual.values[ours]
-        eps, error = eps_of(value.dtype), min(difference.error, 1.0)
-        self._eps = max(self._eps, eps, eps_of(self.golden.values[theirs].dtype))
-        if not faulty and eps:
-            self._level = max(self._level, error * share)
-            if error > self._level:
-                self._noise[numbers_of(value)] = error
-        if difference.rough and (not difference.identical or eps > EPS32):
-            error, faulty = max(error, self._level), faulty or bool(self.verdict.findings)
-        self._known[ours] = _Known(theirs, error * bool(eps), faulty)
+    def _inputs(self, op: Op) -> list[Value]:
+        """A backward op's gradients come first."""
+        call = {} if op.forward is None else self.actual.ops[op.forward].inputs
+        return [self.actual.values[value] for slots in (op.inputs, call) for value in slots.values()]
+
+    def _settle(self, row: Row, ours: int, theirs: int, share: float, *, unset: bool = False) -> None:
+        assert row.difference is not None
+        faulty = row.status in ("failed", "downstream")
+        error = self._course.take(row.value, self.golden.values[theirs], row.difference, share * (not faulty))
+        faulty = faulty or (bool(self.verdict.findings) and is_vague(row.difference, row.value))
+        self._known[ours] = _Known(theirs, error, faulty, unset)
+        self.verdict.rows.append(row)
+
+    def _spare(self, op: Op, why: str) -> str:
+        self._spared[why].append(op)
+        return "not compared"
 
     def _observe(self, index: int, slot: str, ours: int, theirs: int, difference: Difference | None) -> None:
         """For an input, or a module's result: a value that no paired op has made."""
-        op, value, rows = self.actual.ops[index], self.actual.values[ours], self.verdict.rows
+        op, value, course = self.actual.ops[index], self.actual.values[ours], self._course
         after_fault, seen = bool(self.verdict.findings), self._known.get(ours)
+        row = Row(op, slot, value, "passed", difference)
         if difference is None:
-            blank = "blank" in (value.origin, self.golden.values[theirs].origin)
-            self._known[ours] = _Known(theirs, self._level * (not blank), after_fault and not blank)
-            rows.append(Row(op, slot, value, "not compared"))
-            return
-        if difference.identical or (seen is not None and seen.partner == theirs):
-            status = "downstream" if seen and seen.faulty and not difference.identical else "passed"
-            rows.append(Row(op, slot, value, status, difference))
-            if difference.identical:
-                self._settle(ours, theirs, difference, faulty=False)
-            return
-        weight = self._blame.is_weight(slot, value)
-        limit, share, why = self._allowance(op, value, difference, weight)
-        ruling = Ruling(difference.error <= limit, difference.error, limit, why, _metric(difference))
-        status = "passed"
-        if after_fault and (self._trained or not weight):
-            status = "downstream"
-        elif not ruling.passed:
-            status, share = self._explain(index, slot, ours, theirs, difference, ruling, weight)
-        rows.append(Row(op, slot, value, status, difference, ruling))
-        self._settle(ours, theirs, difference, faulty=status in ("failed", "downstream"), share=share)
-
-    def _allowance(
-        self, op: Op, value: Value, difference: Difference, weight: bool
-    ) -> tuple[float, float, str]:
-        if difference.mismatch or value.dtype not in FLOATS:
-            return 0.0, 1.0, "exact match"
-        eps = max(self._eps, FLOATS[value.dtype].eps)
-        if weight and not self._trained:
-            return (
-                max(limits.external(value.dtype), eps * (self._eps > 0)),
-                1.0,
-                "the rounding of inputs and weights",
+            read = "blank" not in (value.origin, self.golden.values[theirs].origin)
+            self._known[ours], row.status = (
+                _Known(theirs, course.level * read, after_fault and read),
+                "not compared",
             )
-        if (noise := self._noise.get(numbers_of(value)) if self._noise else None) is not None:
-            return limits.BLIND_GAIN * noise, 0.0, "the error of the same numbers in another shape"
-        limit = max(limits.blind(self._level, eps, _UNSEEN_SUM), limits.external(value.dtype))
-        if op.phase == "forward" and self._trained:  # no dump shows what an optimizer's fused kernels do
-            return max(limit, limits.ceiling(eps) * weight), 1.0, _SO_FAR
-        if op.phase == "forward":
-            return limit if self._excused else min(limit, limits.ceiling(eps)), 1.0, _SO_FAR
-        cancelled = (
-            max(self._gradient / (hindsight.norm_of(value) or 1e-300), 1.0) if len(value.shape) < 2 else 1.0
-        )
-        if op.kind != "op" and not self._blame.has_ops:  # any op inside the module may have met a tie
-            limit += hindsight.near_ties(self._level, value.size, value)
-        return limit * cancelled, 1 / cancelled, _SO_FAR
+            self.verdict.rows.append(row)
+        elif difference.identical:
+            self._settle(row, ours, theirs, 1.0)
+        elif seen is not None and seen.partner == theirs:
+            row.status = "downstream" if seen.faulty else "not compared" if seen.unset else "passed"
+            self.verdict.rows.append(row)
+        elif after_fault and course.trained:
+            row.status = "downstream"
+            self._settle(row, ours, theirs, 0.0)
+        else:
+            weight, given = self._blame.is_weight(slot, value), slot.startswith("input.")
+            limit, share, why = course.of_sight(op, [] if given else self._inputs(op), value, weight=weight)
+            row.ruling = Ruling(difference.error <= limit, difference.error, limit, why, _metric(difference))
+            unset = not row.ruling.passed and slot == "input.0" and bool(_FILLS_IN.search(op.op))
+            if after_fault and not weight:
+                row.status = "downstream"
+            elif unset:
+                row.status, share = self._spare(op, "they fill in a tensor that may be uninitialised"), 0.0
+            elif not row.ruling.passed:
+                row.status, share = self._explain(index, row, ours, theirs, weight=weight)
+            self._settle(row, ours, theirs, share, unset=unset)
 
-    def _explain(
-        self,
-        index: int,
-        slot: str,
-        ours: int,
-        theirs: int,
-        difference: Difference,
-        ruling: Ruling,
-        weight: bool,
-    ) -> tuple[str, float]:
+    def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> tuple[str, float]:
         """The status of a value beyond its limit, and its share in the level."""
-        op, value = self.actual.ops[index], self.actual.values[ours]
-        finite = difference.mismatch != "non-finite"
-        if finite and (self.forked or (self._tie and not weight)):
-            self.forked = True
-            return "not compared", 0.0
-        # Adam makes full steps of a gradient that is only noise, as a bias has before a norm or a softmax.
-        if weight and self._trained and len(value.shape) == 1 and not difference.mismatch:
-            return "not compared", 0.0
-        finding = self._blame.of_value(index, slot, ours, theirs, weight=weight)
+        op, value, difference, course = row.op, row.value, row.difference, self._course
+        assert difference is not None
+        if difference.mismatch != "non-finite" and (course.forked or (course.tie and not weight)):
+            course.forked = True
+            return self._spare(op, _AFTER_A_TIE), 0.0
+        if weight and course.trained and course.level and len(value.shape) == 1 and not difference.mismatch:
+            return self._spare(op, "an optimizer may have moved a bias by a gradient that is only noise"), 0.0
+        finding = self._blame.of_value(index, row.slot, ours, theirs, weight=weight)
         if rule := self._rules.for_op(finding.op, value.dtype) or self._rules.for_op(op, value.dtype):
-            if "ignore" not in rule.limits:
-                ruling = self._apply(rule, value, self.golden.values[theirs], difference)
-            if "ignore" in rule.limits or ruling.passed:
-                self._excused = True
-                return "ignored" if "ignore" in rule.limits else "passed", 1.0
-        finding.ruling = ruling
+            ignored = "ignore" in rule.limits
+            row.ruling = None if ignored else self._apply(rule, value, self.golden.values[theirs], difference)
+            if row.ruling is None or row.ruling.passed:
+                course.excused = True
+                return "ignored" if ignored else "passed", 1.0
+        finding.ruling = row.ruling
         return self._report(finding), 0.0
 
     def _apply(self, rule: Rule, ours: Value, theirs: Value, difference: Difference) -> Ruling:
@@ -272,62 +238,60 @@ class DumpJudge:
         return "failed"
 
     def _judge_output(
-        self, index: int, slot: str, ours: int, theirs: int, inherited: float, at_ties: float, faulty: bool
+        self, index: int, slot: str, ours: int, theirs: int, given: _Known, at_ties: float
     ) -> None:
         op, value, golden = self.actual.ops[index], self.actual.values[ours], self.golden.values[theirs]
+        course, inherited = self._course, given.error
         difference = self.gauge.difference(value, golden, any_shape=self.loose and op.phase == "backward")
         if difference is None:
-            self._known[ours] = _Known(theirs, inherited, faulty)
+            self._known[ours] = given._replace(partner=theirs)
             self.verdict.rows.append(Row(op, slot, value, "not compared", None, None, inherited))
             return
         if op.collective:  # the other ranks' inputs are as far off as ours have been
-            inherited = max(inherited, self._level)
+            inherited = max(inherited, course.level)
         eps = max(eps_of(value.dtype), eps_of(golden.dtype))
-        limit, share = limits.blind(inherited, eps) * bool(eps), 1.0
-        if difference.error > limit / 8 and not faulty:  # most ops are spared the closer estimate
-            limit, share = self._limit(op, golden, inherited, at_ties)
-        if difference.mismatch:
-            limit = 0.0
+        limit, share = limits.blind(inherited, eps) if eps else 0.0, 1.0
+        if (difference.error > limit / 8 or inherited > course.level) and not given.faulty:
+            limit, share, _ = course.of_result(op, self._inputs(op), golden, inherited, at_ties)
+        limit = 0.0 if difference.mismatch else limit
         ruling = Ruling(
             difference.error <= limit, difference.error, limit, hindsight.RULE, _metric(difference)
         )
-        rule, status = self._rules.for_op(op, value.dtype), "passed"
-        if rule and "ignore" not in rule.limits:
-            ruling = self._apply(rule, value, golden, difference)
-        if rule and "ignore" in rule.limits:
-            status = "ignored"
-        elif difference.identical:
-            pass
-        elif faulty:
-            status = "downstream"
-        elif not ruling.passed and difference.mismatch != "non-finite" and self._may_follow_a_tie(difference):
-            status, share, self.forked = "not compared", 0.0, True
-        elif not ruling.passed:
-            old = self.golden.ops[self.order.partner[index]]
-            finding = self._blame.of_call(index, old, slot, value, golden, difference)
-            finding.ruling, finding.input_error = ruling, inherited
-            status = self._report(finding)
-        elif not eps:
-            self.forked = True
-        self._excused |= rule is not None and not difference.identical
-        if difference.rough and op.phase == "backward" and hindsight.sort_of(op.op, op.phase).jumps:
-            # A few flipped elements hardly move the statistics, until the next product spreads them.
-            self._level = max(self._level, math.sqrt(at_ties) * (at_ties * value.size >= hindsight.LIKELY))
-        self.verdict.rows.append(Row(op, slot, value, status, difference, ruling, inherited))
-        self._settle(ours, theirs, difference, faulty=status in ("failed", "downstream"), share=share)
+        if difference.peak and inherited <= eps / 4:
+            ruling = hindsight.worst_element(op, self._inputs(op), value, difference, ruling)
+        row = Row(op, slot, value, "passed", difference, ruling, inherited)
+        if (rule := self._rules.for_op(op, value.dtype)) is not None:
+            course.excused |= not difference.identical
+            row.ruling = None if "ignore" in rule.limits else self._apply(rule, value, golden, difference)
+        if row.ruling is None:
+            row.status = "ignored"
+        elif not difference.identical:
+            row.status = self._status(index, row, golden, given)
+        if difference.rough and at_ties and (not eps or op.phase == "backward"):
+            course.passed_through(op, self._inputs(op), value, at_ties)
+        share *= row.status != "not compared"
+        self._settle(row, ours, theirs, share, unset=given.unset and row.status == "not compared")
 
-    def _may_follow_a_tie(self, difference: Difference) -> bool:
-        return self.forked or (self._tie and difference.mismatch == "shape")
-
-    def _limit(self, op: Op, golden: Value, inherited: float, at_ties: float) -> tuple[float, float]:
-        values = self.actual.values
-        inputs = [values[value] for value in op.inputs.values()]
-        if op.forward is not None:
-            inputs += [values[value] for value in self.actual.ops[op.forward].inputs.values()]
-        eps = max(eps_of(value.dtype) for value in (golden, *inputs))
-        limit = hindsight.limit(op, inputs, golden, inherited, at_ties, eps)
-        noisy = max(inherited / self._level, 1.0) if self._level else 1.0
-        return limit, 1 / (hindsight.cancellation(op, inputs, golden) * noisy)
+    def _status(self, index: int, row: Row, golden: Value, given: _Known) -> str:
+        """Of an op's result that is not the golden's."""
+        course, difference = self._course, row.difference
+        assert difference is not None and row.ruling is not None
+        if given.faulty:
+            return "downstream"
+        if row.ruling.passed:
+            course.forked |= row.value.dtype not in FLOATS
+            return "passed"
+        if given.unset:
+            return "not compared"
+        if (course.forked and difference.mismatch != "non-finite") or (
+            course.tie and difference.mismatch == "shape"
+        ):
+            course.forked = True
+            return self._spare(row.op, _AFTER_A_TIE)
+        old = self.golden.ops[self.order.partner[index]]
+        finding = self._blame.of_call(index, old, row.slot, row.value, golden, difference)
+        finding.ruling, finding.input_error = row.ruling, row.input_error
+        return self._report(finding)
 
 
 def _recorded_by_us(trace: Trace) -> bool:

@@ -45,7 +45,7 @@ def spelling(op: str) -> str:
     return _SYNONYMS.get(name, name)
 
 
-def _parameter(op: Op) -> str:
+def parameter_of(op: Op) -> str:
     """From ``fc1.weight.grad``, or from ``Module.fc1.Linear.parameters_grad.0.weight``."""
     return op.name.partition("#")[0].removesuffix(".grad").rpartition(".")[2]
 
@@ -74,7 +74,7 @@ class Order:
         if op.kind == "save":
             return step, op.phase, op.kind, op.op
         path = _path(self._mappings.module(path) if ours else path)
-        return step, op.phase, op.kind, path, op.kind == "gradient" and common(_parameter(op))
+        return step, op.phase, op.kind, path, op.kind == "gradient" and common(parameter_of(op))
 
     def link(self, ours: int, theirs: int) -> None:
         if ours >= 0:

@@ -82,6 +82,7 @@ class Slots:
         """Those that agree, and those that are known to be the same thing. Others show further on."""
         found, spare = [], dict(old.outputs)
         certain = _ONE_NODE.match(op.op) and not self._ported and "grad.0" in spare
+        certain = certain and not any(slot.startswith("grad.after") for slot in (*op.inputs, *old.inputs))
         certain = certain and (len(op.outputs) == len(spare) == 1 or self._torch)
         for slot, index in op.outputs.items():
             value = self._ours[index]
