@@ -1,6 +1,6 @@
 import sys
 
-from pytest_msprobe.cli import main
+from pytest_msprobe.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

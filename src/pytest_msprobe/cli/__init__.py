@@ -22,14 +22,14 @@ def parser() -> argparse.ArgumentParser:
     )
     commands = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (compare, show, overflow, repro, export):
-        command = commands.add_parser(
+        own = commands.add_parser(
             module.__name__.rpartition(".")[2],
             help=module.__doc__,
             description=module.__doc__,
             allow_abbrev=False,
         )
-        module.declare(command)
-        command.set_defaults(run=module.run)
+        module.declare(own)
+        own.set_defaults(run=module.run)
     return top
 
 
@@ -40,8 +40,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(refusal.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    collects = gc.isenabled()
-    gc.disable()  # a dump is millions of objects, and none is part of a cycle
     try:
         return int(given.run(given))
     except MsprobeError as error:
@@ -50,7 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except Exception:  # Python's own status would be 1, which here means that the runs differ
         traceback.print_exc()
-    finally:
-        if collects:
-            gc.enable()
     return 2
+
+
+def command() -> int:
+    """As a process of its own. A dump is millions of objects, which are not worth collecting."""
+    gc.disable()
+    try:
+        return main()
+    finally:
+        gc.freeze()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +13,7 @@ import pytest
 
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
-from pytest_msprobe.store.location import show
+from pytest_msprobe.store.location import quoted, show
 
 if TYPE_CHECKING:
     from pytest import TerminalReporter
@@ -40,7 +39,7 @@ class Summary:
 
         try:
             documents = [
-                _leading(out / "reports", files) | {"test": test, "command": f"pytest {shlex.quote(test)}"}
+                _leading(out / "reports", files) | {"test": test, "command": self._command(test)}
                 if files.strip()
                 else {"test": test, "passed": passed, "compared": compared}
                 for test, passed, compared, files in checks
@@ -50,6 +49,15 @@ class Summary:
             self._published = [f"report: {show(out / 'report.html', root)}, and report.md for a bug report"]
         except (OSError, ValueError) as error:
             self._published = [f"cannot write report.html ({getattr(error, 'strerror', None) or error})"]
+
+    def _command(self, test: str) -> str:
+        """From the rootdir."""
+        settings, words = self._settings, ["pytest", quoted(test)]
+        if settings.golden_dir:
+            words += ["--msprobe-dir", quoted(show(settings.golden_dir, settings.root))]
+        return " ".join(
+            words + [f"--msprobe-device={','.join(settings.named_devices)}"] * bool(settings.named_devices)
+        )
 
     def tidy(self, files: set[str], partial: str | None) -> None:
         """List or delete the unused goldens, unless ``partial`` says why the run cannot tell."""

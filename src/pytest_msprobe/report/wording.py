@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,9 @@ def facts(document: Document) -> Iterator[tuple[str, str]]:
         ),
     ]
     if fault["error"] is not None and fault["limit"] is not None:
-        figures = f"{fault['error']:.3g} against a limit of {fault['limit']:.3g}"
+        figures = " against a limit of ".join(
+            f"{fault[key]:{'.9g' if fault['metric'] == 'cosine' else '.1e'}}" for key in ("error", "limit")
+        )
         found += [("Error", f"{figures} ({fault['metric']})"), ("Limit from", fault["rule"])]
     found += [("Also", f"{other['name']} ({other['cause']}) at {other['location']}") for other in others[:5]]
     found += [("Also", f"{len(others) - 5} more")] * (len(others) > 5)
@@ -52,6 +55,6 @@ def facts(document: Document) -> Iterator[tuple[str, str]]:
 
 def worst_element(spots: Mapping[str, Any]) -> str:
     return (
-        f"The worst element is at {list(spots['index'])}: {spots['got']}, where {spots['against']} has "
-        f"{spots['wanted']}. {spots['share']:.1%} of the elements have at least a hundredth of its error."
+        f"The worst element, {list(spots['index'])}, is {spots['got']} where {spots['against']} has "
+        f"{spots['wanted']}. {spots['count']:,} of {math.prod(spots['shape']):,} have 1% of its error or more."
     )

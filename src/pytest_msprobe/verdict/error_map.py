@@ -28,7 +28,7 @@ class ErrorMap:
     index: tuple[int, ...]  # of the worst element
     got: str
     wanted: str
-    share: float  # of the elements whose error is within a factor of 100 of the worst
+    count: int  # the elements whose error is within a factor of 100 of the worst
     against: str
 
 
@@ -60,6 +60,6 @@ def error_map(
         tuple(map(int, np.unravel_index(worst, shape))),
         f"{float(ours[worst]):.9g}",
         f"{float(theirs[worst]):.9g}",
-        float(np.mean((errors >= errors[worst] / 100) & (errors > 0))),
+        int(np.count_nonzero((errors >= errors[worst] / 100) & (errors > 0))),
         against,
     )

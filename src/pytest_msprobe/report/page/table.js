@@ -3,7 +3,7 @@
 const PAGE = 50;
 
 function figure(number) {
-  return number === null ? "" : number === 0 ? "0" : number.toExponential(1);
+  return number === null ? "" : number === 0 ? "0" : number.toExponential(1).replace(/([+-])(\d)$/, (_, sign, digit) => `${sign}0${digit}`);
 }
 
 function activate(check) {
@@ -24,10 +24,12 @@ function activate(check) {
       const line = document.createElement("tr");
       line.className = text("status", row).replace(" ", "-") + (row === marked ? " marked" : "");
       const tensor = `${text("tensor", row)} ${text("dtype", row)}${text("shape", row)}`;
+      const file = text("location", row).split("/").pop();
       const figures = ["input_error", "error", "limit"].map((key) => figure(data[key][row]));
-      for (const cell of [data.step[row], text("name", row), tensor, ...figures, text("status", row), text("location", row)]) {
+      for (const cell of [data.step[row], text("name", row), tensor, ...figures, text("status", row), file]) {
         line.insertCell().textContent = cell;
       }
+      line.lastChild.title = text("location", row);
       return line;
     });
     body.replaceChildren(...lines);

@@ -29,11 +29,9 @@ _FURTHEST = 64  # unpaired ops on the way back
 
 def numbers_of(value: Value) -> Hashable:
     figures = value.summary.statistics if value.summary else None
-    return (
-        (repr(figures.max), repr(figures.min), value.size)
-        if figures and figures.max is not None
-        else id(value)
-    )
+    if figures is None or figures.max is None:
+        return id(value)
+    return (figures.max, figures.min, value.size) if figures.max == figures.max else ("NaN", value.size)
 
 
 class Blame:

@@ -189,7 +189,8 @@ class DumpJudge:
             row.status = "downstream"
             self._settle(row, ours, theirs, 0.0)
         else:
-            weight, given = self._blame.is_weight(slot, value), slot.startswith("input.")
+            given, telling = slot.startswith("input."), difference.error > limits.external(value.dtype)
+            weight = given and telling and self._blame.is_weight(slot, value)
             limit, share, why = course.of_sight(op, [] if given else self._inputs(op), value, weight=weight)
             row.ruling = Ruling(difference.error <= limit, difference.error, limit, why, _metric(difference))
             unset = not row.ruling.passed and slot == "input.0" and bool(_FILLS_IN.search(op.op))
