@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import pytest_msprobe
+from tests.stored import Command
 from tests.support import KeepLibraries, Project
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -13,6 +14,7 @@ settings.load_profile("quick")
 
 absent = {name for name in ("torch", "mindspore") if find_spec(name) is None}
 collect_ignore = ["porting"] * bool(absent) + ["mindspore"] * ("mindspore" in absent)
+collect_ignore += ["real_msprobe"] * (find_spec("msprobe") is None)
 collect_ignore += [file.name for file in Path(__file__).parent.glob("test_*.py") if "torch" in absent]
 
 # Loaded here, they are shared by the tests and by the runs that pytester makes in this process.
@@ -29,6 +31,13 @@ for name in shared:
 @pytest.fixture(scope="session")
 def libraries():
     return KeepLibraries()
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """The pytest-msprobe command, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)
 
 
 @pytest.fixture

@@ -194,17 +194,19 @@ def _text(cell: Any) -> Any:
     )
 
 
-def write_csv(path: Path, tables: Sequence[Table]) -> None:
+def _guarded(cell: Any) -> Any:
     """A spreadsheet would run a name that starts like a formula, so an apostrophe goes before it."""
+    return (
+        f"'{_text(cell)}" if type(cell) is str and cell.lstrip()[:1] in ("=", "+", "-", "@") else _text(cell)
+    )
+
+
+def write_csv(path: Path, tables: Sequence[Table]) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        for cells in rows(tables):
-            risky = (
-                isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) for cell in cells
-            )
-            writer.writerow(
-                [f"'{_text(c)}" if risk else _text(c) for c, risk in zip(cells, risky, strict=True)]
-            )
+        lines = (
+            [cell if type(cell) is float else _guarded(cell) for cell in cells] for cells in rows(tables)
+        )
+        csv.writer(file).writerows(lines)
 
 
 def write_xlsx(path: Path, tables: Sequence[Table]) -> None:

@@ -56,5 +56,6 @@ def facts(document: Document) -> Iterator[tuple[str, str]]:
 def worst_element(spots: Mapping[str, Any]) -> str:
     return (
         f"The worst element, {list(spots['index'])}, is {spots['got']} where {spots['against']} has "
-        f"{spots['wanted']}. {spots['count']:,} of {math.prod(spots['shape']):,} have 1% of its error or more."
+        f"{spots['wanted']}. "
+        f"{spots['count']:,} of {math.prod(spots['shape']):,} have at least 1% of its error."
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 WIDTH, HEIGHT, LEFT, TOP = 1040, 190, 52, 12
@@ -65,6 +66,8 @@ def chart(rows: Sequence[Row]) -> Chart | None:
     ]
     ticks = [(y(10.0**power), f"1e{power}") for power in range(high, low - 1, -max((high - low + 3) // 6, 1))]
     backward = next((mark.x - pitch / 2 for mark in marks if mark.row["phase"] == "backward"), None)
+    if sum(a["phase"] != b["phase"] for a, b in pairwise(rows)) > 2:  # several passes have no one beginning
+        backward = None
     return Chart(marks, [*ticks, (zero, "0")], backward, each, round(min(pitch, 14) / 2, 2))
 
 

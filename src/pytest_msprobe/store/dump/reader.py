@@ -72,9 +72,9 @@ class DumpReader:
         framework = "mindspore" if document.get("framework") == "mindspore" else "torch"
         self.trace.environment[framework] = ""
         self.trace.options |= {key: document.get(key) for key in ("task", "level", "exported")}
-        self.trace.options["release"] = (
-            8 if any("is_recompute" in c for c in islice(data.values(), 64) if type(c) is dict) else 26
-        )
+        self.trace.options["release"] = 8 if any(map(_is_of_release_8, islice(data.items(), 64))) else 26
+        if _starts_midway(data):
+            self.trace.options["partial"] = True
         extras = [files.read_beside(file, name) for name in ("stack.json", "construct.json")]
         if None in extras:
             self.notes[f"stack.json or construct.json beside {shown} is damaged, and was not used"] = None
@@ -87,6 +87,21 @@ class DumpReader:
             raise MsprobeError(
                 f"{shown}: the entry {name!r} is not as msprobe writes it: {error}. Dump again."
             ) from None
+
+
+def _is_of_release_8(entry: tuple[str, Any]) -> bool:
+    return entry[0].endswith(".parameters_grad") or (type(entry[1]) is dict and "is_recompute" in entry[1])
+
+
+def _starts_midway(data: dict[str, Any]) -> bool:
+    """A dump does not say that a scope or a list chose its entries, but their numbers may."""
+    entries = map(names.parse, islice(data, 16))
+    firsts = {
+        entry.stem: entry.number
+        for entry in reversed(list(entries))
+        if entry.kind == "op" and entry.phase == "forward"
+    }
+    return any(number not in ("", "0") for number in firsts.values())
 
 
 def _in_order(data: dict[str, Any]) -> Sequence[str]:

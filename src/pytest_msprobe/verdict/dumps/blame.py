@@ -104,7 +104,7 @@ class Blame:
             makers = (self._makers.get(numbers_of(self._actual.values[v]), ()) for v in op.inputs.values())
             last = max((maker for found in makers for maker in found if maker < index), default=None)
             if last is not None:
-                detail = f"unless {self._actual.ops[last].name} has misplaced elements, unseen"
+                detail = f"or else {self._actual.ops[last].name} misplaced elements, unseen by statistics"
         return Finding(op, cause, detail, index, value, slot, changes=changes, golden=golden)
 
     def _changes(self, op: Op, old: Op) -> dict[str, tuple[Any, Any]]:

@@ -56,7 +56,7 @@ def _unverified(
     actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int], loose: bool
 ) -> Iterator[Finding]:
     end, ours = len(actual.ops), order.sorts[0]
-    alike = not loose and actual.options.get("release") == golden.options.get("release")
+    alike, (now, then) = order.alike, (trace.options.get("release", 0) for trace in (actual, golden))
     extra = [
         index for index in _tail(actual, order.partner, added) if actual.ops[index].kind == "op" or alike
     ]
@@ -75,7 +75,8 @@ def _unverified(
             and op.kind == "op"
             and bool(golden.options.get("dump"))
         )
-        return alike or order.key(op) in ours or everything or (bool(extra) and not loose)
+        older = not loose and now <= then  # msprobe 8 records all that 26 does
+        return older or order.key(op) in ours or everything or (bool(extra) and not loose)
 
     lacking = [op for i in _tail(golden, order.owner, removed) if would_be_recorded(op := golden.ops[i])]
     if extra and lacking and actual.ops[extra[0]].phase == lacking[0].phase:
@@ -85,7 +86,7 @@ def _unverified(
     elif lacking:
         more = f", nor the {len(lacking) - 1} after it" * (len(lacking) > 1)
         yield Finding(lacking[0], "structure", f"this run ends without this entry of the golden{more}", end)
-    elif extra and alike:
+    elif extra and not loose and then <= now:
         yield Finding(actual.ops[extra[0]], "structure", "the golden ends before this entry", extra[0])
     weights = {value.name for value in actual.values}  # of one that is tied, only the first name
     for op in (golden.ops[index] for index in removed):

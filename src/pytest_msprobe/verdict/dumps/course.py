@@ -26,8 +26,9 @@ class Allowance(NamedTuple):
 
 
 class Course:
-    def __init__(self, *, has_ops: bool) -> None:
-        self._has_ops = has_ops
+    def __init__(self, *, has_ops: bool, partial: bool) -> None:
+        """``partial`` means that a filter has left out an unknown stretch of the run."""
+        self._has_ops, self._partial = has_ops, partial
         self.level = 0.0  # the largest healthy error so far; it stands in for the ops that no dump shows
         self.trained = False  # a backward pass has begun
         self.excused = False  # a rule has let an error pass
@@ -59,6 +60,11 @@ class Course:
         elif output.dtype not in FLOATS and inputs and _RANKS.search(op.op):
             self.tie |= at_ties * inputs[0].size >= 1
 
+    def returned(self, value: Value) -> None:
+        """Where only modules are recorded, one that returns indexes may have ranked its inputs."""
+        if value.dtype not in FLOATS and not self._has_ops:
+            self.tie |= self.level * value.size >= 16 * hindsight.LIKELY
+
     def upstream(self, value: Value, terms: float = 1) -> float:
         if value.dtype not in FLOATS:
             return 0.0
@@ -73,8 +79,10 @@ class Course:
         inherited = hindsight.inherited_error(inherited, self.level, eps)
         return Allowance(hindsight.limit(op, inputs, output, inherited, at_ties, eps), share)
 
-    def of_sight(self, op: Op, inputs: Sequence[Value], value: Value, *, weight: bool) -> Allowance:
-        """For a value that no paired op has made. ``inputs`` are those of the module that returns it."""
+    def of_sight(
+        self, op: Op, inputs: Sequence[Value], value: Value, inherited: float, *, weight: bool
+    ) -> Allowance:
+        """For a value that no paired op has made. ``inputs`` are those of a module that returns it."""
         if value.dtype not in FLOATS:
             return Allowance(0.0, why="exact match")
         eps = max(self._eps, FLOATS[value.dtype].eps)
@@ -82,16 +90,19 @@ class Course:
             return Allowance(max(limits.external(value.dtype), eps), why="the rounding of inputs and weights")
         if self._noise and (noise := self._noise.get(numbers_of(value))) is not None:
             return Allowance(limits.BLIND_GAIN * noise, 0.0, "the error of the same numbers in another shape")
+        unseen = op.kind == "save" or (self._partial and not inputs and not weight)
+        unwatched = limits.ceiling(max(eps_of(value.dtype), EPS32)) * unseen  # a float64 may come from item()
         if op.phase == "backward":
-            limit = self.upstream(value, _UNSEEN_SUM)
+            limit = max(self.upstream(value, _UNSEEN_SUM), unwatched)
             if not self._has_ops:  # any op inside a module may have met a tie
                 limit += hindsight.near_ties(self.level, value.size, value)
             summed = self.gradient / (hindsight.norm_of(value) or 1e-300) if len(value.shape) < 2 else 1.0
             return Allowance(limit * max(summed, 1.0), 1 / max(summed, 1.0), _SO_FAR)
         limit = self.upstream(value, limits.terms(inputs, value) if inputs else _UNSEEN_FORWARD)
+        limit = max(limit, limits.GAIN * inherited, unwatched)
         if weight and self.level:  # no dump shows what an optimizer's fused kernels make of that error
             limit = max(limit, limits.ceiling(eps))
-        elif not (self.trained or self.excused):
+        elif not (self.trained or self.excused or unseen):
             limit = min(limit, limits.ceiling(eps))
         return Allowance(limit, why=_SO_FAR)
 

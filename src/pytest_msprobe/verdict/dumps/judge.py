@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace, Value
 from pytest_msprobe.verdict import hindsight, limits
 from pytest_msprobe.verdict.closing import listed
 from pytest_msprobe.verdict.dumps import closing
-from pytest_msprobe.verdict.dumps.blame import Blame
+from pytest_msprobe.verdict.dumps.blame import MOVERS, Blame
 from pytest_msprobe.verdict.dumps.course import Course, is_vague
 from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.dumps.order import Mappings, Order
@@ -53,12 +54,12 @@ class DumpJudge:
         mappings, ported = mappings or Mappings(), framework_of(actual) != framework_of(golden)
         self.loose = ported or _recorded_by_us(actual) != _recorded_by_us(golden)
         self.gauge = Gauge(actual, golden, any_dtype=any_dtype, ported=ported, statistics=statistics)
-        self.order = Order(actual, golden, mappings)
-        self._slots = Slots(actual, golden, mappings, loose=self.loose, ported=ported)
+        self.order = Order(actual, golden, mappings, loose=self.loose)
+        self._slots = Slots(actual, golden, mappings, loose=self.loose, ported=ported, alike=self.order.alike)
         self.verdict = Verdict()
         self._known: dict[int, _Known] = {}
         self._blame = Blame(actual, golden, self.order, self._known.__contains__, loose=self.loose)
-        self._course = Course(has_ops=self._blame.has_ops)
+        self._course = Course(has_ops=self._blame.has_ops, partial=_is_partial(actual) or _is_partial(golden))
         self._calls: dict[int, tuple[float, bool]] = {}  # a forward call's error, and whether it is faulty
         self._blamed: set[str] = set()
         self._spared: dict[str, list[Op]] = defaultdict(
@@ -106,6 +107,10 @@ class DumpJudge:
             ):
                 self.order.exchange(ours, theirs)
                 return True
+        if not self.order.alike and MOVERS.search(self.actual.ops[index].op):  # each side has its own views
+            self.order.link(-1, self.order.partner[index])
+            self.order.link(index, -1)
+            return True
         return False
 
     def _judge(self, index: int, op: Op, *, final: bool) -> bool:
@@ -140,9 +145,8 @@ class DumpJudge:
             if op.kind == "op":
                 self._judge_output(index, slot, ours, theirs, _Known(-1, inherited, faulty, unset), at_ties)
             elif not self._blame.accumulates(op, ours):
-                self._observe(
-                    index, slot, ours, theirs, self.gauge.difference(values[ours], self.golden.values[theirs])
-                )
+                difference = self.gauge.difference(values[ours], self.golden.values[theirs])
+                self._observe(index, slot, ours, theirs, difference, inherited)
         if len(outputs) < len(op.outputs):
             taken = {link[0] for link in outputs}
             self._unmatched(op, {slot: value for slot, value in op.outputs.items() if slot not in taken})
@@ -168,7 +172,15 @@ class DumpJudge:
         self._spared[why].append(op)
         return "not compared"
 
-    def _observe(self, index: int, slot: str, ours: int, theirs: int, difference: Difference | None) -> None:
+    def _observe(
+        self,
+        index: int,
+        slot: str,
+        ours: int,
+        theirs: int,
+        difference: Difference | None,
+        inherited: float = 0.0,
+    ) -> None:
         """For an input, or a module's result: a value that no paired op has made."""
         op, value, course = self.actual.ops[index], self.actual.values[ours], self._course
         after_fault, seen = bool(self.verdict.findings), self._known.get(ours)
@@ -181,6 +193,8 @@ class DumpJudge:
             )
             self.verdict.rows.append(row)
         elif difference.identical:
+            if difference.rough and op.kind == "module" and not slot.startswith("input."):
+                course.returned(value)
             self._settle(row, ours, theirs, 1.0)
         elif seen is not None and seen.partner == theirs:
             row.status = "downstream" if seen.faulty else "not compared" if seen.unset else "passed"
@@ -191,7 +205,11 @@ class DumpJudge:
         else:
             given, telling = slot.startswith("input."), difference.error > limits.external(value.dtype)
             weight = given and telling and self._blame.is_weight(slot, value)
-            limit, share, why = course.of_sight(op, [] if given else self._inputs(op), value, weight=weight)
+            if not given:
+                course.returned(value)
+            limit, share, why = course.of_sight(
+                op, [] if given else self._inputs(op), value, inherited, weight=weight
+            )
             row.ruling = Ruling(difference.error <= limit, difference.error, limit, why, _metric(difference))
             unset = not row.ruling.passed and slot == "input.0" and bool(_FILLS_IN.search(op.op))
             if after_fault and not weight:
@@ -297,6 +315,10 @@ class DumpJudge:
 
 def _recorded_by_us(trace: Trace) -> bool:
     return not trace.options.get("dump") or bool(trace.options.get("exported"))
+
+
+def _is_partial(trace: Trace) -> bool:
+    return any(trace.options.get(key) for key in (*FILTERS, "partial"))
 
 
 def _metric(difference: Difference) -> str:

@@ -20,6 +20,19 @@ _SYNONYMS = {
     "concat": "cat", "concatenate": "cat", "negative": "neg", "absolute": "abs", "clip": "clamp",
     "dense": "linear", "reducesum": "sum", "reducemean": "mean", "batchmatmul": "bmm",
 }  # fmt: skip
+# Each tool sees others of these, inside and between calls, and they would be mistaken for each other.
+_VIEWS = {
+    "view",
+    "view_as",
+    "reshape",
+    "transpose",
+    "t",
+    "permute",
+    "expand",
+    "squeeze",
+    "unsqueeze",
+    "flatten",
+}
 _TABLE = 4 * 10**8  # bits; longer sequences are paired without a table of all against all
 
 Slots = Mapping[str, str]
@@ -53,7 +66,8 @@ def parameter_of(op: Op) -> str:
 class Order:
     """``partner`` holds the golden's entry for each of the run's, or -1."""
 
-    def __init__(self, actual: Trace, golden: Trace, mappings: Mappings) -> None:
+    def __init__(self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool) -> None:
+        self.alike = not loose and actual.options.get("release") == golden.options.get("release")
         self._actual, self._golden, self._mappings = actual, golden, mappings
         self.partner, self.owner = [-1] * len(actual.ops), [-1] * len(golden.ops)
         ours, theirs = (sorted({op.scope.step for op in trace.ops}) for trace in (actual, golden))
@@ -96,7 +110,10 @@ class Order:
             [
                 i
                 for i, op in enumerate(trace.ops)
-                if op.phase == "forward" and op.kind != "save" and taken[i] < 0
+                if op.phase == "forward"
+                and op.kind != "save"
+                and taken[i] < 0
+                and (self.alike or op.op not in _VIEWS)
             ]
             for trace, _, taken in sides
         ]
@@ -126,14 +143,23 @@ class Order:
         return found
 
     def _pair_by_turn(self) -> None:
-        """Gradients, saved values, and backward entries that come without their forward calls."""
+        """Gradients, saved values, and backward entries that come without their forward calls.
+
+        Of the gradients that several passes give a parameter, msprobe 8 keeps only the last.
+        """
         waiting: dict[Hashable, list[int]] = defaultdict(list)
-        for index in reversed(range(len(self.owner))):
+        for index in range(len(self.owner)):
             if self.owner[index] < 0 and _goes_by_turn(self._golden.ops[index]):
                 waiting[self._keys[1][index]].append(index)
+        ours: dict[Hashable, list[int]] = defaultdict(list)
         for index in range(len(self.partner)) if waiting else ():
-            if self.partner[index] < 0 and (queue := waiting.get(self._keys[0][index])):
-                self.link(index, queue.pop())
+            if self.partner[index] < 0 and self._keys[0][index] in waiting:
+                ours[self._keys[0][index]].append(index)
+        keeps_the_last = 8 in (self._actual.options.get("release"), self._golden.options.get("release"))
+        for key, mine in ours.items():
+            way = -1 if keeps_the_last and self._actual.ops[mine[0]].kind == "gradient" else 1
+            for index, other in zip(mine[::way], waiting[key][::way], strict=False):
+                self.link(index, other)
 
     def settle(self, index: int) -> int:
         """A backward entry follows its forward call, whose partner may have changed until now."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.verdict.dumps.blame import numbers_of
 from pytest_msprobe.verdict.dumps.order import Mappings
 from pytest_msprobe.verdict.port.dialects import common, framework_of
 
@@ -20,20 +21,34 @@ _ONE_NODE = re.compile(
 
 class Slots:
     def __init__(
-        self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool
+        self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool, alike: bool
     ) -> None:
         """``loose`` is for two tools or two frameworks, each with its own idea of a call's arguments."""
         self._ours, self._theirs, self._mappings = actual.values, golden.values, mappings
         self._mapped = bool(mappings.ops or mappings.entries)
-        self._loose, self._ported = loose, ported
+        self._loose, self._ported, self._alike = loose, ported, alike
         self._torch = framework_of(golden) == "torch"  # MindSpore's gradients come in no fixed order
 
     def inputs(self, op: Op, old: Op) -> list[Link]:
         if self._mapped and (found := self._as_told(op, op.inputs, old.inputs, "input")) is not None:
             return found
         if op.inputs.keys() == old.inputs.keys() and not self._ported:
-            return [(slot, value, slot, old.inputs[slot]) for slot, value in op.inputs.items()]
-        return self._by_shape(op.inputs, old.inputs, insist=False)
+            found = [(slot, value, slot, old.inputs[slot]) for slot, value in op.inputs.items()]
+        else:
+            found = self._by_shape(op.inputs, old.inputs, insist=False)
+        if op.kind == "module" and op.phase == "forward" and not self._alike:
+            # Of a module that works in place, msprobe 8 lists the input as it was, and 26 as it is left.
+            made = [
+                {numbers_of(values[v]) for v in side.outputs.values()}
+                for values, side in ((self._ours, op), (self._theirs, old))
+            ]
+            return [
+                link
+                for link in found
+                if (numbers_of(self._ours[link[1]]) in made[0])
+                == (numbers_of(self._theirs[link[3]]) in made[1])
+            ]
+        return found
 
     def outputs(self, op: Op, old: Op, agree: Callable[[Value, Value], bool]) -> list[Link]:
         if self._mapped and (found := self._as_told(op, op.outputs, old.outputs, "output")) is not None:
@@ -81,9 +96,10 @@ class Slots:
     def _gradients(self, op: Op, old: Op, agree: Callable[[Value, Value], bool]) -> list[Link]:
         """Those that agree, and those that are known to be the same thing. Others show further on."""
         found, spare = [], dict(old.outputs)
-        certain = _ONE_NODE.match(op.op) and not self._ported and "grad.0" in spare
-        certain = certain and not any(slot.startswith("grad.after") for slot in (*op.inputs, *old.inputs))
-        certain = certain and (len(op.outputs) == len(spare) == 1 or self._torch)
+        in_place = any(slot.startswith("grad.after") for slot in (*op.inputs, *old.inputs))
+        # For ``x * x`` we record one gradient, and msprobe its two halves.
+        alike_calls = len(op.outputs) == len(spare) and (self._torch or len(spare) == 1)
+        certain = _ONE_NODE.match(op.op) and alike_calls and not in_place and not self._ported
         for slot, index in op.outputs.items():
             value = self._ours[index]
             alike = [
