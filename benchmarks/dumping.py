@@ -1,4 +1,4 @@
-"""Dump models as a user of msprobe does, with either tool. benchmarks/dumps.py runs it.
+"""Dump models as a user of msprobe does, with either tool. benchmarks/stored.py runs it.
 
 python benchmarks/dumping.py PACKAGE TASK[-LEVEL] FOLDER JOBS
 """

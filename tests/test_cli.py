@@ -405,6 +405,12 @@ class TestExport:
         cli("export", "run.msprobe", "out", code=0)
         assert {file.parent.name for file in Path().rglob("*.pt")} == {"dump_tensor_data"}
 
+    def test_a_stored_sample_keeps_its_statistics(self, cli):
+        golden = next(ROOT.glob("fixtures/formats/3/goldens/*/*fingerprint*"))
+        assert "record it again" not in cli("export", golden, "out", code=0).out
+        rows = cli.report("show", "out", "Functional.linear.0.forward", code=0)["ops"]
+        assert (rows[0]["max"], rows[0]["min"]) == (50 / 32, -50 / 32)
+
     def test_an_older_golden(self, cli):
         golden = next(ROOT.glob("fixtures/formats/1/goldens/*/*fingerprint*"))
         assert "record it again" in cli("export", golden, "out", code=0).out

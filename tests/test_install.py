@@ -48,4 +48,8 @@ def test_install(tmp_path, way):
     (project / "test_it.py").write_text(TEST)
     options = {"cwd": project, "env": os.environ | {"PYTHONPATH": str(target)}}
     run(sys.executable, "-m", "pytest", "--msprobe-golden", **options)
-    assert "1 check passed" in run(sys.executable, "-m", "pytest", **options)
+    assert "1 check passed" in run(sys.executable, "-m", "pytest", "--msprobe-out=out", **options)
+    assert (project / "out/report.html").exists()  # so its template is installed too
+    assert "linear" in run(
+        sys.executable, target / "bin/pytest-msprobe", "show", "goldens/test_it", **options
+    )

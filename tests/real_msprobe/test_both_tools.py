@@ -1,4 +1,4 @@
-"""With the real mindstudio-probe installed beside us. It patches torch, so it runs in processes of its own."""
+"""With the real mindstudio-probe installed. It patches torch, so it runs in processes of its own."""
 
 import csv
 import os

@@ -39,7 +39,7 @@ class MindSpore:
     def for_good(*, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
         if deterministic:
             environment.make_deterministic()
-        return nullcontext() if dropout else interpose.no_dropout()
+        return nullcontext() if dropout else interpose.no_dropout(unwatched=True)
 
     @staticmethod
     def connect() -> None:

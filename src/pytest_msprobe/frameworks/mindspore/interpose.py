@@ -203,8 +203,8 @@ def uncompiled(recorder: Recorder) -> Iterator[None]:
 
 
 @contextmanager
-def no_dropout() -> Iterator[None]:
-    """These keep their rate for the backward pass before the mode sees them."""
+def no_dropout(*, unwatched: bool = False) -> Iterator[None]:
+    """These keep their rate for the backward pass before the mode sees them. ``unwatched`` adds the rest."""
 
     def without_rate(call: Any) -> Any:
         return lambda primitive, x, p, *rest: call(primitive, x, 0.0, *rest)
@@ -216,7 +216,7 @@ def no_dropout() -> Iterator[None]:
         for name in ("DropoutExt", "FuncDropoutExt", "Dropout2dExt"):
             if kind := getattr(generated, name, None):
                 stack.enter_context(patched(kind, "__call__", without_rate(kind.__call__)))
-        for kind in (ms.ops.Dropout2D, ms.ops.Dropout3D):
+        for kind in (ms.ops.Dropout2D, ms.ops.Dropout3D, *[ms.ops.Dropout] * unwatched):
             stack.enter_context(patched(kind, "__call__", keeping_all(kind, kind.__call__)))
         yield
 

@@ -111,7 +111,10 @@ class Blame:
         if op.phase == "backward":
             return {}
         keys = op.arguments.keys() & old.arguments.keys()
-        keys = keys if self._loose else op.arguments.keys() | old.arguments.keys()
+        if self._loose:  # an axis may be a number for one tool, and a list for the other
+            keys = {key for key in keys if type(op.arguments[key]) is type(old.arguments[key])}
+        else:
+            keys = op.arguments.keys() | old.arguments.keys()
         pairs = {key: (_argument(old, key), _argument(op, key)) for key in sorted(keys)}
         if not self._loose:
             pairs |= {
