@@ -79,6 +79,6 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8", "replace")
         assert not anchor or anchor in [
-            re.sub("[',]", "", title.lower().replace(" ", "-"))
+            re.sub("[',`]", "", title.lower().replace(" ", "-"))
             for title in re.findall(r"^#+ (.*)", text, re.M)
         ]

@@ -188,10 +188,11 @@ def write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written:
     writing = _Writing(setup, op, trace, written)
     try:
         stem = names.parse(call.name).stem if trace.options.get("dump") else ""
-        if (function := framework.dumped.function(stem, call.op)) is None or not call.inputs:
-            raise NoRepro("it is not an op of the framework that takes tensors")
         with framework.on(device):
-            args, kwargs = nests.split(arguments.of(call, gradients=call is not op))
+            named = arguments.of(call, gradients=call is not op)
+            if not call.inputs or (function := framework.dumped.function(stem, call.op, named)) is None:
+                raise NoRepro("it is not an op of the framework that takes tensors")
+            args, kwargs = nests.split(named)
             incoming = [
                 arguments.array(trace.values[v]) for s, v in op.inputs.items() if s.startswith("grad.")
             ]
@@ -203,7 +204,7 @@ def write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written:
     except Exception as error:
         if written.files:
             shutil.rmtree(context.repro, ignore_errors=True)
-        first = str(error).strip().partition("\n")[0][:200]
+        first = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise NoRepro(f"running it with these arguments raises {type(error).__name__}: {first}") from None
     if not written.files:
         raise NoRepro(writing.problem)

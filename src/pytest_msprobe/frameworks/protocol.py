@@ -136,8 +136,11 @@ class Recorder(Protocol):
 class Dumped(Protocol):
     """What a stored run only names. Its text is never run as code."""
 
-    def function(self, stem: str, op: str) -> Callable[..., Any] | None:
-        """One of the framework's own ops, by msprobe's name for it if there is one, or else by ours."""
+    def function(self, stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any] | None:
+        """One of the framework's own ops, by msprobe's name for it if there is one, or else by ours.
+
+        It takes what belongs to the op's constructor out of ``arguments``.
+        """
 
     def constant(self, text: str) -> object:
         """A dtype or the like. Raises LookupError."""

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import arguments, catalog, host
+from pytest_msprobe.frameworks.torch import catalog, host
+from pytest_msprobe.frameworks.torch.arguments import CONSTANTS
 from pytest_msprobe.trace.records import Array
 
 _HOMES: dict[str, Any] = {
@@ -33,7 +34,7 @@ def _ops() -> set[object]:
     return {f for functions in torch.overrides.get_overridable_functions().values() for f in functions}
 
 
-def function(stem: str, op: str) -> Callable[..., Any] | None:
+def function(stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any] | None:
     prefix, _, api = stem.partition(".")
     if op.startswith("npu_") and op.isidentifier() and find_spec("torch_npu"):
         importlib.import_module("torch_npu")
@@ -54,7 +55,7 @@ def function(stem: str, op: str) -> Callable[..., Any] | None:
 
 
 def constant(text: str) -> object:
-    if not isinstance(found := vars(torch).get(text.removeprefix("torch.")), arguments.CONSTANTS):
+    if not isinstance(found := vars(torch).get(text.removeprefix("torch.")), CONSTANTS):
         raise LookupError(text)
     return found
 

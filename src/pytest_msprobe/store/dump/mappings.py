@@ -46,7 +46,7 @@ class _Loader(yaml.BaseLoader):
 def _read(path: Path, shown: str) -> Any:
     text = read_text(path, f"the mapping file {shown}")
     try:
-        return yaml.load(text.expandtabs(2), _Loader) or {}
+        return yaml.load(text.expandtabs(2).replace("\xa0", " "), _Loader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         raise MsprobeError(
