@@ -120,7 +120,21 @@ class TestSheets:
         before = file.read_bytes()
         cli.refuses("compare", file, file, "--csv", file, saying="would overwrite")
         cli.refuses("compare", file, file, "--html", file / "a.html", saying="Cannot write")
+        Path("Makefile").write_text("all:")
+        cli.refuses("compare", file, file, "--csv", "Makefile", saying="would overwrite")
+        cli.refuses("compare", file, file, "--csv", "a.xlsx", saying="another kind")
+        cli.refuses("compare", file, file, "--csv", "a", "--html", "a", saying="another kind")
+        cli.refuses("compare", file, file, "--html", "a" * 300, saying="too long")
         assert file.read_bytes() == before
+
+    def test_the_error_is_on_the_culprit_when_that_was_traced_back(self, cli):
+        for name, factor in (("target", 3), ("bench", 2)):
+            torch.manual_seed(0)
+            model, x = MLP(), torch.randn(8, 32)
+            with record(name, model):
+                model(x * factor)
+        cli.blames("target.msprobe", "bench.msprobe", "--csv", "a.csv", cause="arguments")
+        assert [row["NPU Name"] for row in table("a.csv") if row["Result"] == "error"] == ["mul.output.0"]
 
 
 class TestGoldens:
@@ -397,6 +411,19 @@ class TestExport:
         }
         cli.blames(sample("statistics-mix/target"), "out", name=GELU)
         cli.agrees("out", sample("statistics-mix/bench"))
+
+    def test_a_negative_number(self, cli):
+        with record("run"):
+            torch.arange(9.0).log_softmax(0).mean()
+        cli("export", "run.msprobe", "out", code=0)
+        cli.agrees("out", "run.msprobe")
+
+    def test_names_that_msprobe_refuses_stay_apart(self, cli):
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in "层头"})
+        with record("run", model):
+            model["头"](model["层"](torch.ones(2))).sum().backward()
+        cli("export", "run.msprobe", "out", code=0)
+        assert sum(row["kind"] == "gradient" for row in cli.report("show", "out", code=0)["ops"]) == 4
 
     def test_a_name_stays_in_the_folder(self, cli):
         model = torch.nn.ModuleDict({"/up/ and": torch.nn.Linear(2, 2)})

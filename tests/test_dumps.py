@@ -338,6 +338,13 @@ class TestMappings:
         Path("map.yaml").write_text(text)
         assert wanted <= self.paired(cli.blames(other, sample(BENCH), flag, "map.yaml"))
 
+    def test_a_name_that_does_not_occur_gets_a_note(self, cli):
+        Path("map.yaml").write_text("Net: {fc3: fc1}")
+        assert (
+            "map.yaml: the target has no fc3"
+            in cli.agrees(sample(BENCH), sample(BENCH), "-lm", "map.yaml")["notes"]
+        )
+
     def test_layers_go_by_their_parent(self, cli):
         def nested(kind, child):
             def change(data):

@@ -116,6 +116,18 @@ def test_a_passing_run_writes_one_only_on_request_or_over_an_old_one(project):
     assert "<title>pytest-msprobe: 2 passed" in (project.path / ".msprobe/report.html").read_text()
 
 
+def test_a_check_with_no_verdict_is_not_left_out(project, opened):
+    project.write(RUN).record("-k", "sound")
+    project.write("def test_other(msprobe): raise ValueError('hunter2')", "test_other")
+    project.run("--msprobe-out=out")
+    text = (project.path / "out/report.md").read_text()
+    assert "2 failed, 1 passed" in text
+    assert "hunter2" not in text
+    assert "is missing" in opened(project.path / "out/report.html").inner_text("body")
+    project.run("--msprobe-out=out", "-k", "nothing")
+    assert "no checks" in (project.path / "out/report.md").read_text()
+
+
 def test_names_stay_text(cli, opened):
     cli("compare", *hostile_pair(), "--html", "a.html", code=1)
     page = opened("a.html")

@@ -19,6 +19,8 @@ from fixtures.small import MLP, same_bits, scaled
 from pytest_msprobe import MsprobeError, PrecisionDebugger, record, seed_all
 from tests.support import ROOT
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*holds an earlier run")
+
 
 def configured(**config):
     Path("config.json").write_text(json.dumps({"dump_path": "dump"} | config))
@@ -76,6 +78,7 @@ class TestRecord:
             raise ZeroDivisionError
         assert Path("run.msprobe").read_bytes() == before
         assert names(cli, "run.interrupted.msprobe") == ["ones", "cos"]
+        cli.refuses("compare", "run.interrupted.msprobe", "run.interrupted.msprobe", saying="breaks off")
 
     def test_mistakes(self, cli):
         with pytest.raises(MsprobeError, match="path of a file first"), record(MLP()):
@@ -106,7 +109,9 @@ class TestDebugger:
 
     def test_ranks_without_a_group(self, cli):
         for rank in range(3):
-            train(configured(rank=["1-2"]), rank_id=rank)
+            debugger = configured(rank=["1-2"])
+            debugger.set_init_step(np.int64(0))
+            train(debugger, rank_id=rank)
         assert files() == ["step0/rank1.msprobe", "step0/rank2.msprobe"]
 
     @pytest.mark.parametrize(
@@ -144,6 +149,36 @@ class TestDebugger:
             for name, fault in (("bench", None), ("target", lambda: scaled(aten.gelu.default, 1 + 2e-7))):
                 train(configured(dump_path=name, statistics={"summary_mode": mode}), fault=fault)
             cli("compare", "target", "bench", code=code)
+
+    def test_made_anew_in_a_loop_it_counts_on(self, cli):
+        for _ in range(2):
+            train(configured())
+        assert files() == ["step0/rank.msprobe", "step1/rank.msprobe"]
+
+    def test_an_earlier_run_in_the_folder_is_named(self, cli):
+        train(configured(step=["0-1"]), 2)
+        with pytest.warns(UserWarning, match="holds an earlier run"):
+            train(configured())
+        assert "several runs" in cli.agrees("dump", "dump")["notes"][0]
+
+    def test_a_list_of_models_is_named_as_in_msprobe(self, cli):
+        debugger, chunks = configured(), [MLP(), MLP()]
+        debugger.start(chunks)
+        chunks[1](torch.ones(32))
+        debugger.stop()
+        assert names(cli, op="gelu") == ["1.act/gelu"]
+
+    def test_gradients_that_add_up_over_several_starts(self, cli):
+        debugger, model = configured(level="mix"), MLP()
+        for _ in range(2):
+            debugger.start(model)
+            model(torch.randn(8, 32)).sum().backward()
+            debugger.stop()
+        cli("export", "dump", "out", code=0)
+        assert "Module.fc1.Linear.parameters_grad.1.bias" in names(
+            cli, "out", kind="gradient", phase="backward"
+        )
+        cli.agrees("out", "dump")
 
     def test_tokens(self, cli):
         debugger, model = configured(), torch.nn.Sequential(torch.nn.Tanh())
@@ -216,7 +251,7 @@ class TestDebugger:
             "        with scaled(aten.gelu.default) if wrong else nullcontext():\n"
             "            model(x).sum().backward()\n"
             "        if (name, step) == ('target', 1):\n"
-            "            raise SystemExit(3)\n"
+            "            raise ZeroDivisionError\n"
             "        debugger.stop()\n"
             "        debugger.step()\n"
         )
@@ -224,9 +259,10 @@ class TestDebugger:
         ranks = [
             subprocess.Popen([sys.executable, "train.py", str(rank)], env=environment) for rank in range(2)
         ]
-        assert [rank.wait(200) for rank in ranks] == [3, 3]
+        assert [rank.wait(200) for rank in ranks] == [1, 1]
         assert cli.blames("target", "bench", op="gelu", rank=1, step=1)["other_faults"] == []
         cli.agrees("target", "bench", "--step", "0")
+        cli.refuses("compare", "target", "target", saying="step1/rank0.msprobe breaks off")
 
 
 class TestConfig:
@@ -314,6 +350,8 @@ def test_seed_all(monkeypatch):
         assert torch.are_deterministic_algorithms_enabled()
         assert torch.nn.Dropout(0.5)(x).all()
         assert torch.nn.functional.dropout(x).all()
+        lstm = torch.nn.LSTM(100, 8, 2, dropout=0.5)
+        assert torch.equal(lstm(x[None])[0], lstm(x[None])[0])
     finally:
         PrecisionDebugger.seed_all(7)
     assert draws() == first

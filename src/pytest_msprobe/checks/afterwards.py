@@ -177,9 +177,9 @@ def judge_runs(
         reports[rank] = replace(report, golden=golden.shown, target=target.shown, rank=rank, size=len(pairs))
         reports[rank].suggestion = repro_command(reports[rank], whole)
         tables.append(replace(table, rank=rank))
-    terms.mappings.require_used((table.actual for table in tables), (table.golden for table in tables))
+    unused = [*terms.mappings.unused([t.actual for t in tables], [t.golden for t in tables])]
     report = across_ranks(reports, {table.rank: table.actual for table in tables})
-    notes = [*target.notes, *golden.notes]
+    notes = [*target.notes, *golden.notes, *unused]
     if len(pairs) > 1 and golden.ranks == [None]:
         notes.append("the golden is that of a single process, and every rank was compared with it")
     for ahead, behind, collect in ((golden, target, gaps), (target, golden, notes)):

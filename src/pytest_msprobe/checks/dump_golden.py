@@ -17,6 +17,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.store import runs
+from pytest_msprobe.store.dump.names import by_index
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace.records import Trace
@@ -95,4 +96,4 @@ def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> Check:
 
     if setup.options.store not in ("fingerprint", "tensor") or setup.options.summaries != "host":
         raise MsprobeError("With dump=, the dump decides what is compared. Leave out store= and summaries=.")
-    return Check(model, setup, begin)
+    return Check(by_index(model), setup, begin)

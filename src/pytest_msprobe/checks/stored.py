@@ -69,4 +69,12 @@ def open_rank(
     trace = joined(traces)
     if run.within and not (trace := only_steps(trace, run.within)).ops:
         raise MsprobeError(f"{run.shown} has no step {run.within}. Leave --step out.")
-    return Stored(trace, {})
+    notes: dict[str, None] = {}
+    if len({part.options.get("run") for _, part in traces}) > 1:
+        notes[f"the steps of {run.shown} were written by several runs; delete those that are left over"] = (
+            None
+        )
+    cut = (
+        file for (_, part), (*_, file) in zip(traces, parts, strict=True) if part.options.get("interrupted")
+    )
+    return Stored(trace, notes, next(map(context.show, cut), ""))

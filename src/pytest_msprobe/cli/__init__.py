@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import gc
 import io
+import os
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from pytest_msprobe.cli import compare, export, overflow, repro, show
 from pytest_msprobe.errors import MsprobeError
@@ -44,6 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(given.run(given))
     except MsprobeError as error:
         print(f"pytest-msprobe: {printable(str(error))}", file=sys.stderr)
+    except OSError as error:
+        name = f"{Path(os.fsdecode(error.filename)).name[:80]}: " if error.filename else ""
+        print(
+            f"pytest-msprobe: {printable(name)}{error.strerror}. Check the path and the disk.",
+            file=sys.stderr,
+        )
     except KeyboardInterrupt:
         return 130
     except Exception:  # Python's own status would be 1, which here means that the runs differ

@@ -25,7 +25,7 @@ from pytest_msprobe.trace.ranges import Ranges
 RUN = "a golden; or a dump's JSON file, step folder or root"
 _SUFFIXES = {
     "html": (".html", ".htm"),
-    "markdown": (".md", ".markdown", ".txt"),
+    "markdown": (".md", ".markdown"),
     "csv": (".csv",),
     "xlsx": (".xlsx",),
 }
@@ -34,12 +34,19 @@ _SUFFIXES = {
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(os.path.normpath(Path(text).expanduser().absolute()))
+    return Path(os.path.normpath(Path(os.path.expanduser(text)).absolute()))  # noqa: PTH111
+
+
+def _numbers(text: str) -> Ranges | None:
+    try:
+        return Ranges.parse("", text)
+    except MsprobeError:
+        raise argparse.ArgumentTypeError(f"it takes numbers and ranges, as in 0,4-6, not {text!r}") from None
 
 
 def declare_choice(parser: argparse.ArgumentParser) -> None:
     for noun in ("step", "rank"):
-        parser.add_argument(f"--{noun}", metavar="N", help=f"only these {noun}s, as in 0,4-6")
+        parser.add_argument(f"--{noun}", type=_numbers, metavar="N", help=f"only these {noun}s, as in 0,4-6")
 
 
 def declare_reports(parser: argparse.ArgumentParser) -> None:
@@ -53,20 +60,23 @@ def declare_reports(parser: argparse.ArgumentParser) -> None:
 class Invocation:
     def __init__(self, given: argparse.Namespace) -> None:
         self._given = given
-        self.steps, self._ranks = (Ranges.parse(f"--{key}", getattr(given, key)) for key in ("step", "rank"))
+        self.steps, self._ranks = given.step, given.rank
         root, self.project = nearest_project(Path.cwd())
         self.context = Context.outside_pytest(root, self.project.tensor_store, self.project.tensor_cache)
         self._outputs = {kind: file for kind in _SUFFIXES if (file := getattr(given, kind, None))}
-        for (
-            kind,
-            file,
-        ) in self._outputs.items():  # before the long part, and so that a slip overwrites no dump
-            if file.is_dir() or (
-                file.suffix and file.suffix.lower() not in _SUFFIXES[kind] and file.exists()
-            ):
+        self._require_safe_outputs()
+
+    def _require_safe_outputs(self) -> None:
+        """Before the long part, and so that a slip overwrites no dump."""
+        for kind, file in self._outputs.items():
+            shown, suffix = self.context.show(file), file.suffix.lower()
+            others = [other for other in self._outputs if self._outputs[other] == file and other != kind]
+            if others or any(suffix in suffixes for other, suffixes in _SUFFIXES.items() if other != kind):
                 raise MsprobeError(
-                    f"--{kind} would overwrite {self.context.show(file)}. Name a {_SUFFIXES[kind][0]} file."
+                    f"--{kind} {shown} is a name for another kind of file. Name a {_SUFFIXES[kind][0]} file."
                 )
+            if file.is_dir() or (suffix not in _SUFFIXES[kind] and file.is_file() and file.stat().st_size):
+                raise MsprobeError(f"--{kind} would overwrite {shown}. Name a {_SUFFIXES[kind][0]} file.")
 
     def find(self, place: Path) -> runs.Run:
         return runs.find(place, self.context.show).only(self.steps, self._ranks)
@@ -78,7 +88,7 @@ class Invocation:
             if value := given.get(key):
                 options += [
                     f"--{key.replace('_', '-')}",
-                    self.context.show(value) if isinstance(value, Path) else value,
+                    self.context.show(value) if isinstance(value, Path) else str(value),
                 ]
         options += [f"--{key.replace('_', '-')}" for key in ("statistics", "any_dtype") if given.get(key)]
         return " ".join(["pytest-msprobe", *map(quoted, [*words, *options])])

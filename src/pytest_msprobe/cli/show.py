@@ -82,7 +82,7 @@ def _figures(value: Value) -> dict[str, float | None]:
 def _header(found: Run, trace: Trace) -> Iterator[str]:
     options, steps = trace.options, sorted({op.scope.step for op in trace.ops})
     yield f"{found.shown}: {'a msprobe dump' if options.get('dump') else 'a golden'}"
-    shown = {key: value for key, value in options.items() if value and key not in ("dump", "release")}
+    shown = {key: value for key, value in options.items() if value and key not in ("dump", "release", "run")}
     counts = Counter(f"{op.phase} ops" if op.kind == "op" else f"{op.kind} records" for op in trace.ops)
     yield "options      " + ", ".join(f"{key} {value}" for key, value in shown.items() if value != "joined")
     yield "environment  " + ", ".join(f"{key} {value}".strip() for key, value in trace.environment.items())

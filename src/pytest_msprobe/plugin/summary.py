@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ import pytest
 
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
-from pytest_msprobe.store.location import quoted, show
+from pytest_msprobe.store.location import show
 
 if TYPE_CHECKING:
     from pytest import TerminalReporter
@@ -29,35 +28,14 @@ class Summary:
         self._housekeeping: list[str] = []
         self._published: list[str] = []
 
-    def publish(self) -> None:
+    def publish(self, failures: Mapping[str, str]) -> None:
         """One page for the run. If all is well it is wanted only on request, or to replace an old one."""
-        out, root = self._settings.out_dir, self._settings.root
-        checks = [(test, *check) for test, outcome in self._outcomes for check in outcome["checks"]]
-        if not checks or not (any(files for *_, files in checks) or (out / "report.html").is_file()):
-            return
-        from pytest_msprobe.report import markdown, page
+        settings = self._settings
+        wanted = settings.report_all or any(files for *_, files in self._gather("checks"))
+        if not self._config.option.collectonly and (wanted or (settings.out_dir / "report.html").is_file()):
+            from pytest_msprobe.plugin.publishing import publish
 
-        try:
-            documents = [
-                _leading(out / "reports", files) | {"test": test, "command": self._command(test)}
-                if files.strip()
-                else {"test": test, "passed": passed, "compared": compared}
-                for test, passed, compared, files in checks
-            ]
-            (out / "report.html").write_text(page.render(documents), "utf-8", "backslashreplace")
-            (out / "report.md").write_text(markdown.render(documents), "utf-8", "backslashreplace")
-            self._published = [f"report: {show(out / 'report.html', root)}, and report.md for a bug report"]
-        except (OSError, ValueError) as error:
-            self._published = [f"cannot write report.html ({getattr(error, 'strerror', None) or error})"]
-
-    def _command(self, test: str) -> str:
-        """From the rootdir."""
-        settings, words = self._settings, ["pytest", quoted(test)]
-        if settings.golden_dir:
-            words += ["--msprobe-dir", quoted(show(settings.golden_dir, settings.root))]
-        return " ".join(
-            words + [f"--msprobe-device={','.join(settings.named_devices)}"] * bool(settings.named_devices)
-        )
+            self._published = [publish(settings, self._outcomes, failures)]
 
     def tidy(self, files: set[str], partial: str | None) -> None:
         """List or delete the unused goldens, unless ``partial`` says why the run cannot tell."""
@@ -144,17 +122,6 @@ class Summary:
             terminalreporter.line(line)
         for line in warnings:
             terminalreporter.line("".join(c if c.isprintable() else "?" for c in line), yellow=True)
-
-
-def _leading(folder: Path, files: str) -> dict[str, Any]:
-    """Of the reports that the ranks have written for one check, that of the rank at fault."""
-    found = []
-    for name in files.split():
-        document: dict[str, Any] = json.loads((folder / name).read_bytes())
-        if (document["culprit"] or document)["rank"] in (document["rank"], None):
-            return document
-        found.append(document)
-    return found[0]
 
 
 def _count(number: int, noun: str) -> str:

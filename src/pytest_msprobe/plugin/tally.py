@@ -19,6 +19,7 @@ class Tally:
         self._outcomes: list[tuple[str, dict[str, Any]]] = []
         self._files: set[str] = set()
         self._absent: set[str] = set()  # tests that skipped some device
+        self._failures: dict[str, str] = {}  # with the message, if it is ours and so holds nothing private
         self._finished = 0
         self._partial: str | None = None
         self._summary: Summary | None = None
@@ -30,6 +31,9 @@ class Tally:
             self._absent.add(absent)
         elif not report.passed:
             self._partial = self._partial or ("a test was skipped" if report.skipped else "a test failed")
+        if report.failed:
+            message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
+            self._failures.setdefault(report.nodeid, message.partition("errors.MsprobeError: ")[2])
         if outcome := getattr(report, "msprobe", None):
             self._outcomes.append((report.nodeid, outcome))
 
@@ -54,12 +58,12 @@ class Tally:
         return None
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._outcomes or self._settings.prune:
+        if self._outcomes or self._settings.prune or self._settings.report_all:
             from pytest_msprobe.plugin.summary import Summary
 
             self._summary = Summary(self._config, self._settings, self._outcomes)
             if not self._settings.launched_as:
-                self._summary.publish()
+                self._summary.publish(self._failures)
                 self._summary.tidy(self._files, self._why_partial(session, exitstatus))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

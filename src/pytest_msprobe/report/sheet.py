@@ -88,6 +88,14 @@ class _Rows:
     def __init__(self, table: Table, mode: str) -> None:
         self._table, self._mode = table, mode
         self._judged = {(id(row.op), row.slot): row for row in table.verdict.rows}
+        # A fault may show only further on, and have been traced back to an op that has no failed row.
+        failed = {id(row.op) for row in table.verdict.rows if row.status == "failed"}
+        findings = table.verdict.findings
+        self._traced = {id(f.op): f"{f.cause}: {f.detail}" for f in findings if id(f.op) not in failed}
+        culprits = {(finding.op.name, finding.op.scope.step) for finding in findings}
+        self._blamed = (
+            {id(op) for op in table.actual.ops if (op.name, op.scope.step) in culprits} if findings else set()
+        )
         self._latest: dict[int, Row] = {}  # by value, for an input that was judged where it was made
         self._torch = [framework_of(trace) != "mindspore" for trace in (table.actual, table.golden)]
 
@@ -119,7 +127,11 @@ class _Rows:
             if row.status == "failed" and not own
             else row.status
         )
-        message = "" if status == "passed" else status
+        if traced := self._traced.get(id(op)) if output else None:
+            status, row = "failed", None
+        elif status == "failed" and self._blamed and id(op) not in self._blamed:
+            status = "downstream"
+        message = "" if status == "passed" else traced or status
         if status == "failed" and row and row.ruling:
             message = f"{row.ruling.metric} {row.ruling.error:.3g}, limit {row.ruling.limit:.3g}"
         cells = [

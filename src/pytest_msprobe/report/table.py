@@ -40,6 +40,7 @@ def cells(row: Row) -> dict[str, Any]:
         found["norm"] = (
             summary.statistics.norm if summary.statistics and summary.sketch is None else summary.norm
         )
+        found["norm"] = found["norm"] and abs(found["norm"])
     if ruling:
         found |= {"limit": ruling.limit, "metric": ruling.metric, "rule": ruling.rule}
     if difference:

@@ -12,7 +12,7 @@ Document = Mapping[str, Any]
 def tally(documents: Sequence[Document]) -> str:
     failed = sum(not document["passed"] for document in documents)
     counts = ((failed, "failed"), (len(documents) - failed, "passed"))
-    return ", ".join(f"{count} {outcome}" for count, outcome in counts if count)
+    return ", ".join(f"{count} {outcome}" for count, outcome in counts if count) or "no checks"
 
 
 def figure(number: float | None) -> str:
@@ -21,7 +21,7 @@ def figure(number: float | None) -> str:
 
 def facts(document: Document) -> Iterator[tuple[str, str]]:
     fault, others = document["culprit"], document["other_faults"]
-    kind = document["modules"].get(fault["module"])
+    kind = fault["module"] and document["modules"].get(fault["module"])
     place = [
         f"{key.replace('_', '-')} {fault[key]}"
         for key in ("step", "micro_batch", "rank")
@@ -29,7 +29,7 @@ def facts(document: Document) -> Iterator[tuple[str, str]]:
     ]
     found = [
         ("Op", fault["name"]),
-        ("Module", f"{fault['module'] or 'the model itself'} ({kind})" if kind else fault["module"]),
+        ("Module", f"{fault['module']} ({kind})" if kind else fault["module"]),
         ("Source", fault["location"]),
         ("Where", "" if place == ["step 0"] else ", ".join(place)),
         ("Cause", fault["cause"] + (f": {fault['detail'].lstrip('; ')}" if fault["detail"] else "")),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
+import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -19,8 +21,9 @@ from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.scripts import recording
 from pytest_msprobe.scripts.choice import ByMsprobeNames
 from pytest_msprobe.scripts.config import read_config
-from pytest_msprobe.scripts.seeding import seed_all
+from pytest_msprobe.scripts.seeding import seed_all, whole_number
 from pytest_msprobe.store import location, runs
+from pytest_msprobe.store.dump.names import by_index
 from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace.options import Options
 
@@ -76,7 +79,18 @@ class PrecisionDebugger(metaclass=_OnLatest):
         self._resources = ExitStack()
         self._warned: set[str] = set()
         self._matched: set[str] = set()
-        _OnLatest.latest = self
+        self._run = uuid.uuid4().hex[:8]
+        previous, _OnLatest.latest = _OnLatest.latest, self
+        if previous is not None:
+            previous.stop()
+        if (
+            previous is not None and previous._config == self._config
+        ):  # made anew in a loop, as msprobe allows
+            self._first, self._taken, self._run = previous._first, previous._taken, previous._run
+        elif any(self._config.folder.glob("step*/rank*")):
+            self._warn(
+                f"{self._config.folder.name} holds an earlier run, whose steps stay until they are written again"
+            )
 
     def start(
         self,
@@ -88,6 +102,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
         """Watch from here, if the configuration chooses this step and rank."""
         if scheduled_tokens is not None:
             raise MsprobeError("scheduled_tokens= is not supported. Leave it out to record every request.")
+        rank_id = None if rank_id is None else whole_number("rank_id=", rank_id)
         config, step = self._config, self._first + self._taken
         options = replace(config.options, tokens=Options.parse({"tokens": token_range}).tokens)
         self._model = self._model if model is None else model
@@ -100,14 +115,23 @@ class PrecisionDebugger(metaclass=_OnLatest):
                 return
             path = runs.recorded_at(config.folder, step, rank, self._part)
             setup = recording.setup_for(options, network, self._custom)
-            self._check = check = golden.record(self._model, setup, path, self._keep).__enter__()
+            self._check = check = golden.record(by_index(self._model), setup, path, self._keep).__enter__()
             self._resources = stack.pop_all()
         chosen = [*config.choice.scope, *config.choice.listed]
-        check.builder.trace.options |= {"exact": config.exact or None, "chosen": chosen or None}
+        check.builder.trace.options |= {
+            "exact": config.exact or None,
+            "chosen": chosen or None,
+            "run": self._run,
+        }
         if chosen or config.choice.tensors:
             check.builder.selection = selection = ByMsprobeNames(check.builder, config.choice)
             selection.matched = self._matched
-        atexit.register(self.stop)
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if self._check is not None and hasattr(sys, "last_value"):  # Python has printed a traceback
+            self._check.builder.trace.options["interrupted"] = True
+        self.stop()
 
     def _keep(self, staged: Staged) -> None:
         if not self._part:  # an earlier run into this folder may have had more parts
@@ -121,7 +145,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
         check, self._check = self._check, None
         if check is None:
             return
-        atexit.unregister(self.stop)
+        atexit.unregister(self._at_exit)
         with self._resources:
             try:
                 check.__exit__(None, None, None)
@@ -154,9 +178,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
 
     def set_init_step(self, step: int) -> None:
         """Count the steps from here, as after a checkpoint."""
-        if isinstance(step, bool) or not isinstance(step, int) or step < 0:
-            raise MsprobeError(f"set_init_step() takes a whole number from 0, not {step!r}.")
-        self._first, self._taken = step, 0
+        self._first, self._taken = whole_number("set_init_step()", step), 0
 
     def register_custom_api(self, module: object, api: str, api_prefix: str | None = None) -> None:
         """Record the function ``module.api`` as one op."""

@@ -76,7 +76,7 @@ def record(path: str | os.PathLike[str], model: object = None, **capture: Any) -
         try:
             yield check
         except BaseException:
-            interrupted = True
+            interrupted = check.builder.trace.options["interrupted"] = True
             with suppress(Exception):  # the script's own error is the one to show
                 check.__exit__(None, None, None)
             raise

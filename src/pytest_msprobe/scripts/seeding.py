@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from contextlib import ExitStack
+from typing import SupportsIndex
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.errors import MsprobeError
@@ -12,12 +14,21 @@ from pytest_msprobe.trace.options import flag
 _IN_FORCE = ExitStack()  # a script asks for these settings for as long as it runs, or until it asks again
 
 
+def whole_number(taker: str, given: object) -> int:
+    if (
+        isinstance(given, bool)
+        or not isinstance(given, SupportsIndex)
+        or not 0 <= operator.index(given) < 2**32
+    ):
+        raise MsprobeError(f"{taker} takes a whole number from 0 to 2**32 - 1, not {given!r}.")
+    return operator.index(given)
+
+
 def seed_all(
     seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False
 ) -> None:
     """Seed every generator. ``mode`` turns deterministic algorithms on, and ``rm_dropout`` dropout off."""
-    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise MsprobeError(f"seed_all() takes a whole number from 0 to 2**32 - 1, not {seed!r}.")
+    seed = whole_number("seed_all()", seed)
     deterministic, dropout = flag("mode", mode), not flag("rm_dropout", rm_dropout)
     if is_enhanced:
         raise MsprobeError("is_enhanced= is not supported. Leave it out, and seed again where you need to.")

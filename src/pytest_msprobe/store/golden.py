@@ -26,7 +26,7 @@ _DAMAGE = (
     zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, msgspec.MsgspecError, EOFError, OSError,
     ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError,
 )  # fmt: skip
-_REMEDY = "Restore it from version control, or record it again with --msprobe-golden."
+_REMEDY = "Restore it from version control, or record it again (a test's with --msprobe-golden)."
 
 
 def _member(digest: str) -> str:

@@ -47,7 +47,7 @@ class Staged:
             remedy = "Free some space" if full else "Make the folder writable"
             raise MsprobeError(
                 f"Cannot write the golden {self.shown}: {error.strerror}. {remedy}, or choose another "
-                "with --msprobe-dir. An earlier golden, if there is one, is unchanged."
+                "(for a test, with --msprobe-dir). An earlier golden, if there is one, is unchanged."
             ) from None
 
     def commit(self) -> bool:

@@ -55,6 +55,8 @@ def switched_off() -> Iterator[None]:
         for name, function in list(vars(torch.nn.functional).items()):
             if has_rate(name) and callable(function) and not name.startswith("_"):
                 stack.enter_context(patched(torch.nn.functional, name, rateless(name, function)))
+        for name in _RECURRENT:
+            stack.enter_context(patched(torch._VF, name, rateless(name, getattr(torch._VF, name))))
         yield
 
 

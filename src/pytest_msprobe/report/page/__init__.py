@@ -37,13 +37,19 @@ def _template() -> jinja2.Template:
     return environment.from_string(_asset("page.html"), helpers | assets)
 
 
-def _columns(rows: Sequence[Document]) -> dict[str, Any]:
+def _columns(document: Document) -> dict[str, Any]:
     """The table by columns, with each text once. The page builds only the rows in view."""
-    words: dict[str, int] = {}
+    rows, fault, words = document["ops"], document["culprit"], dict[str, int]()
+    own = [
+        n
+        for n, row in enumerate(rows)
+        if fault and (row["name"], row["step"]) == (fault["name"], fault["step"])
+    ]
+    focus = min(own, key=lambda n: rows[n]["status"] != "failed", default=-1)
     found: dict[str, Any] = {key: [words.setdefault(row[key], len(words)) for row in rows] for key in _TEXTS}
     found["shape"] = [words.setdefault(str(row["shape"]), len(words)) for row in rows]
     found |= {key: [row[key] and float(f"{row[key]:.3g}") for row in rows] for key in _NUMBERS[1:]}
-    return found | {"step": [row["step"] for row in rows], "words": list(words)}
+    return found | {"step": [row["step"] for row in rows], "words": list(words), "focus": focus}
 
 
 def render(documents: Sequence[Document]) -> str:

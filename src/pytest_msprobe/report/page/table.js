@@ -76,7 +76,7 @@ function activate(check) {
       filter();
     }
   });
-  reveal(everything.findIndex((row) => text("status", row) === "failed"));
+  reveal(data.focus >= 0 ? data.focus : everything.findIndex((row) => text("status", row) === "failed"));
 }
 
 for (const check of document.querySelectorAll(".check")) {

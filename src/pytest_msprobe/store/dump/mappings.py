@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -74,7 +74,7 @@ class MappingFiles:
 
     def _error(self, kind: str, problem: str) -> MsprobeError:
         return MsprobeError(
-            f"{self.shown[kind]}: {problem}. The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
+            f"{self.shown[kind]}: {problem}{'.' * (problem[-1] != '?')} The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
         )
 
     def _pairs(self, kind: str, given: object, where: str, *, nested: bool = False) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class MappingFiles:
         given = self._pairs("api", item, "an item", nested=True)
         known = [f"{side}_{key}" for side in ("ms", "pt") for key in ("api", *_LISTS, *_UNUSED_LISTS)]
         for key in given.keys() - set(known):
-            raise self._error("api", f"unknown key {key!r}. {suggest(key, known).rstrip('.?')}")
+            raise self._error("api", f"unknown key {key!r}. {suggest(key, known).rstrip('.')}")
         if not all(isinstance(given.get(key), str) and given[key] for key in ("ms_api", "pt_api")):
             raise self._error("api", "an item needs both ms_api and pt_api")
         slots: dict[str, str] = {}
@@ -99,6 +99,8 @@ class MappingFiles:
                 raise self._error(
                     "api", f"ms_{key} and pt_{key} of {given['ms_api']} are not equally long lists"
                 )
+            if not all(isinstance(place, str) for place in (*ours, *theirs)):
+                raise self._error("api", f"ms_{key} and pt_{key} of {given['ms_api']} take plain positions")
             slots |= {f"{prefix}{a}": f"{prefix}{b}" for a, b in zip(ours, theirs, strict=True)}
         return names.op_of(given["ms_api"].strip()), (names.op_of(given["pt_api"].strip()), slots)
 
@@ -147,25 +149,34 @@ class MappingFiles:
                     slots[ours[key][1]] = theirs[value][1]
         return found
 
-    def require_used(self, actuals: Iterable[Trace], goldens: Iterable[Trace]) -> None:
-        """A name that occurs on no rank is most likely a typing error, or has the sides swapped."""
-        for side, traces, part in (
-            ("target", list(actuals), dict.keys),
-            ("golden", list(goldens), dict.values),
-        ):
-            for kind in {"data", "cell"} & self._content.keys():
-                known = {
-                    name for trace in traces for name in (_value_names if kind == "data" else _cells)(trace)
-                }
-                for name in part(self._content[kind]):
-                    if name not in known:
-                        alike = [other for other in known if other[:12] == name[:12]][:2000] or [*known][
-                            :2000
-                        ]
-                        raise MsprobeError(
-                            f"{self.shown[kind]}: the {side} has no {name!r}. The target's names go on "
-                            f"the left, and the golden's on the right. {suggest(name, alike)}"
-                        )
+    def unused(self, actuals: Sequence[Trace], goldens: Sequence[Trace]) -> Iterator[str]:
+        """Notes on the files that are written for many models. A wrong name in the others is an error."""
+        for kind in {"data", "cell"} & self._content.keys():
+            self._require(kind, "target", actuals, self._content[kind].keys())
+            self._require(kind, "golden", goldens, self._content[kind].values())
+        given = (
+            {
+                "api": ([*self._content.get("api", ())], {op.op for trace in actuals for op in trace.ops}),
+                "layer": (
+                    [child for found in self._content.get("layer", {}).values() for child in found],
+                    {part for trace in actuals for path in trace.modules for part in path.split(".")},
+                ),
+            }
+            if {"api", "layer"} & self._content.keys()
+            else {}
+        )
+        for kind, (wanted, known) in given.items():
+            if absent := [name for name in wanted if name.partition(".")[0] not in known]:
+                yield f"{self.shown[kind]}: the target has no {', '.join(absent[:5])}"
+
+    def _require(self, kind: str, side: str, traces: Sequence[Trace], wanted: Iterable[str]) -> None:
+        known = {name for trace in traces for name in (_value_names if kind == "data" else _cells)(trace)}
+        for name in (name for name in wanted if name not in known):
+            alike = [other for other in known if other[:12] == name[:12]] or [*known]
+            raise MsprobeError(
+                f"{self.shown[kind]}: the {side} has no {name!r}. The target's names go on the left, and "
+                f"the golden's on the right. {suggest(name, alike[:2000])}"
+            )
 
 
 def _cells(trace: Trace) -> list[str]:

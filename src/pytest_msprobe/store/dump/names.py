@@ -62,6 +62,11 @@ def module_of(stem: str) -> tuple[str, str]:
     return path, kind
 
 
+def by_index(model: object) -> object:
+    """msprobe names the models of a list by their positions."""
+    return {str(n): item for n, item in enumerate(model)} if isinstance(model, list | tuple) else model
+
+
 def stem_of(op: Op, framework: str) -> str:
     """A trace does not say whether ``a + b`` or ``torch.add(a, b)`` was written, so this takes the usual."""
     if op.collective and op.collective.alone:

@@ -66,7 +66,7 @@ class Values:
         figures = Statistics(
             high, low, mean, norm, str(crc) if crc else "", self._file(file) if file else "", grad
         )
-        size = norm if norm is not None and norm < math.inf else 0.0
+        size = abs(norm) if norm is not None and abs(norm) < math.inf else 0.0
         summary = Summary("", size, None, None, nonfinite, None, False, None, figures)
         return Value(self._dtypes[dtype], self._shapes[shape], summary)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
@@ -17,12 +18,13 @@ from pytest_msprobe.store.dump.values import TENSORS
 from pytest_msprobe.trace.entries import as_entries
 from pytest_msprobe.trace.fingerprint import extremes_and_mean, with_statistics
 from pytest_msprobe.trace.records import Array, Op, Statistics, Trace, Value, numpy_dtype
+from pytest_msprobe.verdict.dumps.order import parameter_of
 from pytest_msprobe.verdict.dumps.slots import position
 from pytest_msprobe.verdict.port.dialects import framework_of
 
 TorchWriter = Callable[[Path, Array], None]
 _LEVELS = {"module": "L0", "api": "L1", "kernel": "L1"}
-_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]")  # msprobe refuses any other name
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]")
 
 
 def export(trace: Trace, root: Path, rank: int | None, write_torch: TorchWriter) -> Iterator[Path]:
@@ -52,13 +54,13 @@ class _Dump:
         self._calls: dict[int, str] = {}  # a forward call's name, less its direction
 
     def _numbered(self, stem: str) -> str:
-        stem = _UNSAFE.sub("_", stem)[:180]
+        stem = _safe(stem, 200)
         self._counts[stem] += 1
         return f"{stem}.{self._counts[stem] - 1}"
 
     def _module(self, path: str) -> str:
         prefix = "Module" if self._framework == "torch" else "Cell"
-        return _UNSAFE.sub("_", f"{prefix}.{path}.{self._trace.modules.get(path, prefix)}")[:180]
+        return f"{prefix}.{_safe(path)}.{_safe(self._trace.modules.get(path, prefix))[:40]}"
 
     def add(self, index: int, op: Op) -> None:
         path = op.scope.module
@@ -66,9 +68,8 @@ class _Dump:
             name = f"{self._numbered(op.op + '_grad' * (op.phase == 'backward'))}.debug"
             self._saved[name] = self._nest(name, op, op.outputs, output=True, bare=True)
         elif op.kind == "gradient" and path and self._trace.options.get("level") not in ("api", "kernel"):
-            name, _, turn = op.name.partition("#")
-            entry, parameter = f"{self._module(path)}.parameters_grad.{turn or 0}", name.split(".")[-2]
-            parameter = _UNSAFE.sub("_", parameter)
+            parameter, stem = _safe(parameter_of(op)), f"{self._module(path)}.parameters_grad"
+            entry = f"{stem}.{self._numbered(f'{stem}.{parameter}').rpartition('.')[2]}"
             self._data.setdefault(entry, {})[parameter] = [
                 self._tensor(f"{entry}.{parameter}", op.outputs["grad"])
             ]
@@ -110,9 +111,7 @@ class _Dump:
         count = max((int(key) + 1 for key in given if key.isdigit()), default=0)
         self._data[name] = {
             "input_args": [_listed(given.get(str(n))) for n in range(count)],
-            "input_kwargs": {
-                _UNSAFE.sub("_", key): _listed(item) for key, item in given.items() if not key.isdigit()
-            },
+            "input_kwargs": {_safe(key): _listed(item) for key, item in given.items() if not key.isdigit()},
             "output": self._nest(name, op, op.outputs, output=True),
         } | ({} if parameters is None else {"parameters": parameters})
         self._parents[name] = parent
@@ -149,7 +148,7 @@ class _Dump:
             array = (flat.view(kind) if kind.kind == "c" else flat.astype(kind, copy=False)).reshape(
                 value.shape
             )
-            file = self._folder / TENSORS / f"{_UNSAFE.sub('_', name)[:240]}.{'pt' if torch else 'npy'}"
+            file = self._folder / TENSORS / f"{_safe(name, 240)}.{'pt' if torch else 'npy'}"
             file.parent.mkdir(exist_ok=True, mode=0o750)
             if torch:
                 self._write_torch(file, array)
@@ -187,6 +186,12 @@ class _Dump:
             (self._folder / name).chmod(0o640)  # msprobe refuses a file that others may write
 
 
+def _safe(name: str, length: int = 130) -> str:
+    """msprobe refuses other characters. Names that differ still do."""
+    plain = _UNSAFE.sub(lambda found: f"u{ord(found[0]):04x}", name)
+    return plain if len(plain) <= length else f"{plain[: length - 9]}_{zlib.crc32(plain.encode()):08x}"
+
+
 def _statistics(value: Value) -> Statistics:
     """An older golden has only the norm, and small tensors whole."""
     summary = value.summary
@@ -213,7 +218,7 @@ def _listed(item: Any) -> Any:
         return item
     if item and all(key.isdigit() and len(key) < 6 for key in item):
         return [_listed(item.get(str(n))) for n in range(max(map(int, item)) + 1)]
-    return {_UNSAFE.sub("_", key): _listed(part) for key, part in item.items()}
+    return {_safe(key): _listed(part) for key, part in item.items()}
 
 
 def _scalar(literal: Any) -> Any:

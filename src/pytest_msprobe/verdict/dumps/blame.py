@@ -45,7 +45,6 @@ class Blame:
             measured,
             loose,
         )
-        self._gradients: set[int] = set()
 
     @cached_property
     def has_ops(self) -> bool:
@@ -71,15 +70,6 @@ class Blame:
         )
         unmade = later and not self._weights and figures is not None and bool(figures.requires_grad)
         return unmade and len(value.shape) != 3 and numbers_of(value) not in self._makers
-
-    def accumulates(self, op: Op, value: int) -> bool:
-        """We record a gradient as it adds up, and msprobe each pass's share."""
-        if op.kind != "gradient" or not self._loose:
-            return False
-        values, earlier = self._actual.values, self._gradients
-        found = any(p in earlier or values[p].origin == "input" for p in values[value].parents)
-        earlier.add(value)
-        return found or (len(op.name.partition("#")[2]) > 0)
 
     def of_call(
         self, index: int, old: Op, slot: str, value: Value, golden: Value, difference: Difference

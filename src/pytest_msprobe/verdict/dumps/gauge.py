@@ -124,6 +124,8 @@ def by_statistics(now: Statistics, then: Statistics, form: Value) -> Difference 
         max(floating.eps if floating else 0.0, EPS32 * (form.dtype != "float64")),
         math.prod(form.shape),
     )
+    if size == 1:  # msprobe gives the number itself as its norm, sign and all
+        mean = norm = None
     # A sum over masks overflows, and so does the norm of a float16 tensor.
     usable = norm is not None and norm < 1e30 and now.norm is not None and now.norm < 1e30
     peak = max((abs(x) for x in (high, low) if abs(x) < 1e30), default=1.0)

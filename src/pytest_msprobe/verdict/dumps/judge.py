@@ -144,7 +144,7 @@ class DumpJudge:
         for slot, ours, _, theirs in outputs:
             if op.kind == "op":
                 self._judge_output(index, slot, ours, theirs, _Known(-1, inherited, faulty, unset), at_ties)
-            elif not self._blame.accumulates(op, ours):
+            else:
                 difference = self.gauge.difference(values[ours], self.golden.values[theirs])
                 self._observe(index, slot, ours, theirs, difference, inherited)
         if len(outputs) < len(op.outputs):

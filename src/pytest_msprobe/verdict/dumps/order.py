@@ -76,7 +76,7 @@ class Order:
         self._force()
         self._pair_calls()
         self._by_forward = self._backward_passes()
-        self._pair_by_turn()
+        self._pair_by_turn(loose=loose)
 
     def key(self, op: Op, *, ours: bool = False) -> Hashable:
         step, path = op.scope.step, op.scope.module
@@ -142,7 +142,7 @@ class Order:
                 found[op.forward].append(index)
         return found
 
-    def _pair_by_turn(self) -> None:
+    def _pair_by_turn(self, *, loose: bool) -> None:
         """Gradients, saved values, and backward entries that come without their forward calls.
 
         Of the gradients that several passes give a parameter, msprobe 8 keeps only the last.
@@ -156,10 +156,12 @@ class Order:
             if self.partner[index] < 0 and self._keys[0][index] in waiting:
                 ours[self._keys[0][index]].append(index)
         keeps_the_last = 8 in (self._actual.options.get("release"), self._golden.options.get("release"))
+        sums = [_sums(trace) if loose else set() for trace in (self._actual, self._golden)]
         for key, mine in ours.items():
             way = -1 if keeps_the_last and self._actual.ops[mine[0]].kind == "gradient" else 1
             for index, other in zip(mine[::way], waiting[key][::way], strict=False):
-                self.link(index, other)
+                if index not in sums[0] and other not in sums[1]:
+                    self.link(index, other)
 
     def settle(self, index: int) -> int:
         """A backward entry follows its forward call, whose partner may have changed until now."""
@@ -188,6 +190,21 @@ class Order:
     def sorts(self) -> tuple[set[Hashable], set[Hashable]]:
         """The keys that occur in the run, and in the golden."""
         return set(self._keys[0]), set(self._keys[1])
+
+
+def _sums(trace: Trace) -> set[int]:
+    """The gradients that include an earlier pass's. We record them as they add up, and msprobe each share."""
+    found, earlier = set(), set[int]()
+    for index, op in enumerate(trace.ops):
+        if op.kind == "gradient" and (value := op.outputs.get("grad")) is not None:
+            parents = trace.values[value].parents
+            later = trace.options.get("exported") and ".parameters_grad.0." not in op.name
+            if later or any(
+                parent in earlier or trace.values[parent].origin == "input" for parent in parents
+            ):
+                found.add(index)
+            earlier.add(value)
+    return found
 
 
 def _goes_by_turn(op: Op) -> bool:
