@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.architectures import ARCHITECTURES
-from fixtures.faults import KERNELS, aten
+from fixtures.faults import KERNELS, aten, plant
 from fixtures.small import MLP, net_step, scaled
 from pytest_msprobe import record
 from tests.stored import GELU, RELEASES, edited, file_of, renamed, sample
@@ -155,6 +155,17 @@ class TestGoldens:
         assert bool(report["culprit"]["error_map"]) == (store == "tensor")
         assert sum(row["Result"] == "error" for row in table("a.csv")) == 1
 
+    @pytest.mark.parametrize("options", [[], ["--statistics"]])
+    def test_a_golden_of_zeros_allows_nothing_else(self, cli, options):
+        x = torch.arange(100.0)
+        for name, fault in (
+            ("bench", nullcontext()),
+            ("target", plant(aten.sub.Tensor, lambda _, a, b, **k: a + b)),
+        ):
+            with fault, record(name):
+                x - x
+        cli.blames("target.msprobe", "bench.msprobe", *options, op="sub")
+
     def test_they_must_be_recorded_alike(self, cli):
         pair = recorded("a", level="module"), recorded("b")
         cli.refuses("compare", *pair, saying=["level='module'", "--statistics"])
@@ -275,6 +286,21 @@ class TestOverflow:
             x.sqrt().sum().backward()
         culprit = cli.report("overflow", "root.msprobe", code=1)["culprit"]
         assert (culprit["op"], culprit["phase"]) == ("sqrt", "backward")
+
+    @pytest.mark.parametrize(
+        "last", [lambda x: x.sum(), lambda x: torch.nn.functional.cross_entropy(x, torch.tensor(99))]
+    )
+    def test_a_mask_that_reaches_the_loss(self, cli, last):
+        with pytest.warns(RuntimeWarning, match="minus infinity"), record("run"):
+            last(torch.zeros(100).masked_fill(torch.arange(100) > 50, -math.inf))
+        assert cli.report("overflow", "run.msprobe", code=1)["culprit"]["op"] in ("sum", "cross_entropy")
+
+    def test_a_dump_with_no_inputs(self, cli):
+        def change(data):
+            data[GELU]["output"][0]["Min"] = -math.inf
+            return {name: {"output": entry["output"]} for name, entry in data.items()}
+
+        cli("overflow", edited("md5-L1/bench", "target", change), code=0)
 
     def test_checksums_cannot_tell(self, cli):
         cli.refuses("overflow", recorded("run", store="checksum"), saying="holds no figures")

@@ -43,6 +43,12 @@ def test_backward(project):
     project.reproduces(report, scaled(aten.gelu_backward.default))
 
 
+def test_a_weights_gradient_against_a_dump_without_modules(project):
+    fault = "plant(aten.mm.default, lambda sound, a, b: sound(a, b) * (1.01 if a.shape[1] == 3 else 1))"
+    culprit = write(project, sample("tensor-L1/bench"), fault).check(changed=True)["culprit"]
+    assert (culprit["name"], culprit["tensor"]) == ("fc2/linear.backward", "grad.1")
+
+
 def test_checksums_are_those_of_msprobe(project):
     import torch
 

@@ -159,6 +159,40 @@ class TestCauses:
         )
         cli.blames(target, bench, name="Functional.linear.1.backward", cause="kernel")
 
+    def test_a_gradient_that_is_gone(self, cli):
+        def change(data):
+            data["Functional.linear.1.backward"]["output"][2] = None
+
+        cli.blames(
+            edited("md5-L1/bench", "target", change), sample("md5-L1/bench"), cause="structure", op="linear"
+        )
+
+    def test_wrong_indexes_are_no_near_tie(self, cli):
+        def ranked(name, factor, top):
+            def change(data):
+                scores = data[GELU]["output"][0] | {"shape": [8, 8000]}
+                scale(scores, factor)
+                indexes = {"dtype": "torch.int64", "shape": [8], "Max": top, "Min": 3}
+                return {"Torch.argmax.0.forward": {"input_args": [scores], "output": [indexes]}}
+
+            return edited(BENCH, name, change)
+
+        cli.blames(ranked("target", 1 + 2e-7, 3500), ranked("bench", 1, 7000), op="argmax")
+
+    def test_a_buffer_that_is_filled_in_and_then_read(self, cli):
+        def filled(name, factor):
+            def change(data):
+                scale(buffer := dict(tensor := data[GELU]["output"][0]), 2 * factor)
+                scale(result := dict(tensor), 3 * factor)
+                return {
+                    "Tensor.scatter_.0.forward": {"input_args": [buffer, tensor], "output": [result]},
+                    "Tensor.abs.0.forward": {"input_args": [result], "output": [result]},
+                }
+
+            return edited(BENCH, name, change)
+
+        cli.blames(filled("target", 3), filled("bench", 1), op="scatter_", cause="inputs")
+
     def test_dtypes(self, cli):
         file = file_of(target := copied(BENCH, "target"))
         file.write_text(file.read_text().replace("float32", "bfloat16"))
@@ -182,6 +216,43 @@ class TestCauses:
             return change
 
         cli.agrees(edited(BENCH, "target", with_garbage(1e30)), edited(BENCH, "bench", with_garbage(3)))
+
+
+class TestTraining:
+    """Two steps. In the second, training has moved every weight by 1%, and the runs differ by rounding."""
+
+    @staticmethod
+    def run(name, change=None, factor=1 + 2e-7):
+        root = edited(BENCH, name, lambda data: scale(data[GELU]["output"][0], factor))
+        shutil.copytree(root / "step0", root / "step1")
+
+        def second(data):
+            linear = data["Functional.linear.0.forward"]["input_args"]
+            weights = data["Module.fc1.Linear.forward.0"]["parameters"]
+            for tensors, extra in zip(
+                ((linear[1], weights["weight"]), (linear[2], weights["bias"])), change or (1, 1), strict=True
+            ):
+                for tensor in tensors:
+                    scale(tensor, 1.001 * extra)
+
+        edit(file_of(root / "step1"), second)
+        return root
+
+    def test_a_wrong_update_is_small_against_the_weight_and_large_against_the_step(self, cli):
+        bench = self.run("bench", factor=1)
+        cli.agrees(self.run("sound", (1.00005, 1)), bench)
+        cli.blames(self.run("doubled", (1.001, 1)), bench, cause="parameters", step=1, module="fc1")
+
+    def test_a_bias_may_take_steps_on_noise_but_no_leap(self, cli):
+        bench, noisy = self.run("bench", factor=1), self.run("noisy", (1, 1.002))
+        cli.agrees(noisy, bench)
+        cli.agrees(noisy, bench, "--step", "1")
+        cli.blames(self.run("leap", (1, 5)), bench, cause="parameters")
+        edit(
+            file_of(noisy / "step1"),
+            lambda data: scale(data["Functional.softmax.0.forward"]["output"][0], 1.001),
+        )
+        cli.blames(noisy, bench, op="softmax", step=1)
 
 
 class TestPairing:
@@ -230,11 +301,12 @@ class TestPairing:
 
         cli.agrees(edited(BENCH, "target", change), sample(BENCH, "8.2.1"))
 
-    def test_release_8_keeps_the_gradient_of_the_last_pass(self, cli):
+    def test_release_26_adds_gradients_up_and_release_8_does_not(self, cli):
         def change(data):
-            last = copy.deepcopy(first := data["Module.fc1.Linear.parameters_grad.0"])
+            total = copy.deepcopy(first := data["Module.fc1.Linear.parameters_grad.0"])
             scale(first["weight"][0], 3)
-            data["Module.fc1.Linear.parameters_grad.1"] = last
+            scale(total["weight"][0], 4)
+            data["Module.fc1.Linear.parameters_grad.1"] = total
 
         cli.agrees(edited(BENCH, "target", change), sample(BENCH, "8.2.1"))
 

@@ -101,6 +101,17 @@ class TestDebugger:
         cli.blames("target", "bench", op="gelu", module="act", step=2, cause="kernel")
         cli.blames("target/step2", "bench", op="gelu", step=2)
 
+    def test_weights_that_changed_between_steps(self, cli):
+        for name, factor in (("bench", 1), ("target", 5)):
+            torch.manual_seed(0)
+            debugger, model = PrecisionDebugger(dump_path=name), MLP()
+            for _ in range(2):
+                debugger.start(model)
+                model(torch.ones(32))
+                debugger.step()
+                model.norm.weight.data *= factor
+        cli.blames("target", "bench", cause="parameters", module="norm", step=1)
+
     def test_steps_and_the_first_one(self, cli):
         debugger = configured(step=[1, "101-102"])
         debugger.set_init_step(100)
@@ -227,7 +238,8 @@ class TestDebugger:
             debugger.start()
             library.swish(x)
             debugger.step()
-        assert (names(cli, step=0), names(cli, step=1)) == (["swish"], ["sigmoid", "mul"])
+        rows = cli.report("show", "dump", code=0)["ops"]
+        assert [(row["step"], row["op"]) for row in rows] == [(0, "swish"), (1, "sigmoid"), (1, "mul")]
         with pytest.raises(MsprobeError, match="Did you mean 'swish'"):
             debugger.register_custom_api(library, "swich")
 

@@ -89,7 +89,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
             self._first, self._taken, self._run = previous._first, previous._taken, previous._run
         elif any(self._config.folder.glob("step*/rank*")):
             self._warn(
-                f"{self._config.folder.name} holds an earlier run, whose steps stay until they are written again"
+                f"{self._config.folder.name} holds an earlier run, whose steps stay until written again"
             )
 
     def start(

@@ -26,7 +26,7 @@ def joined(parts: Sequence[tuple[int, Trace]]) -> Trace:
     made: dict[Hashable, int] = {}
     earlier: Counter[int] = Counter()
     for step, part in parts:
-        places, start = _add_values(whole, part, made, later=step > parts[0][0]), len(whole.ops)
+        places, start = _add_values(whole, part, made, later=step > 0), len(whole.ops)
         lane = f"part{earlier[step]}." if earlier[step] else ""  # each part counts its names from 0
         earlier[step] += 1
         whole.modules |= part.modules
@@ -62,15 +62,24 @@ def only_steps(trace: Trace, steps: Ranges) -> Trace:
     return dataclasses.replace(trace, ops=ops, values=values, options=trace.options | {"steps": str(steps)})
 
 
+def _optimizer_state(part: Trace) -> set[int]:
+    """What comes from outside only once the last backward pass is over."""
+    end = max((index for index, op in enumerate(part.ops) if op.phase == "backward"), default=len(part.ops))
+    early, late = ({v for op in ops for v in op.inputs.values()} for ops in (part.ops[:end], part.ops[end:]))
+    return {value for value in late - early if part.values[value].origin == "input"}
+
+
 def _add_values(whole: Trace, part: Trace, made: dict[Hashable, int], *, later: bool) -> list[int]:
     """What a part takes from outside is an earlier part's result, or a weight that training has moved."""
     places: list[int] = []
     new: dict[Hashable, int] = {}
-    for value in part.values:
+    state = _optimizer_state(part) if later else set()
+    for index, value in enumerate(part.values):
         if value.origin in EXTERNAL and value.content in made:
             places.append(made[value.content])
             continue
-        origin = "unwatched" if later and value.origin in ("parameter", "buffer") else value.origin
+        trained = later and (value.origin in ("parameter", "buffer") or index in state)
+        origin = "unwatched" if trained else value.origin
         parents = tuple(places[parent] for parent in value.parents)
         places.append(whole.add(replace(value, origin=origin, parents=parents)))
         if value.content and value.origin not in EXTERNAL and value.summary and value.summary.norm:

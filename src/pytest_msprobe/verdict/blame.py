@@ -41,9 +41,15 @@ class Blame:
     def outside(self, at: int, ours: int, theirs: int) -> Finding:
         """For a value that came from outside the watched code."""
         value, golden = self._actual.values[ours], self._golden.values[theirs]
-        what = f"{value.origin} {value.name!r}" if value.name else "an input that no watched op made"
+        trained = value.origin == "unwatched" and bool(value.name)  # by steps that were left out
+        what = (
+            f"{'weight' if trained else value.origin} {value.name!r}"
+            if value.name
+            else "an input that no watched op made"
+        )
         detail = f"{what} already differs before this op runs"
-        return Finding(self._actual.ops[at], CAUSE_OF[value.origin], detail, at, value, golden=golden)
+        cause = "parameters" if trained else CAUSE_OF[value.origin]
+        return Finding(self._actual.ops[at], cause, detail, at, value, golden=golden)
 
     def _by_elimination(self, at: int, ours: int, theirs: int, mine: list[int]) -> Finding:
         ops, value = self._actual.ops, self._actual.values[ours]

@@ -197,6 +197,11 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
             "an index or a shape differs because of a near tie or a rule; "
             f"{skipped} tensors after it were not compared"
         )
+    return notes + bluntness(rows)
+
+
+def bluntness(rows: list[Row]) -> list[str]:
+    notes = []
     limits = [
         (row.ruling.limit, eps_of(row.value.dtype))
         for row in rows

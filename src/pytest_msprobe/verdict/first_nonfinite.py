@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 
 from pytest_msprobe.trace.records import NonFinite, Op, Trace, Value
 from pytest_msprobe.verdict.result import Finding
 
 _FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
+_TURNS_THE_SIGN = re.compile("neg|abs|mul|sub|div|pow|square")
 _Hole = tuple[str, Value, NonFinite]
 
 
@@ -54,7 +56,9 @@ def _from_outside(trace: Trace, given: list[_Hole], meant: set[str]) -> tuple[_H
 def _born_in(
     trace: Trace, op: Op, given: list[_Hole], made: list[_Hole], meant: set[str]
 ) -> tuple[_Hole, str] | None:
-    if op.kind != "op":  # the op behind it is not in the trace, or has no summary
+    if op.kind != "op" or (
+        trace.options.get("dump") and not op.inputs and not op.arguments
+    ):  # what made it, or from what, is not in the trace
         new = (hole for hole in made if _sort(hole[2]) not in (*meant, "mask"))
         return next(((hole, f"is the first to hold {_sort(hole[2])}") for hole in new), None)
     if op.forward is not None:
@@ -68,6 +72,11 @@ def _born_in(
             return hole, f"turns inputs without NaN into {count}NaN"
         if not nan and not given and not filled and (posinf or not masked):
             return hole, f"turns finite inputs into {count}infinite values"
+        if given and not nan and all(_sort(holes) == "mask" for _, _, holes in given):
+            if posinf and not _TURNS_THE_SIGN.search(op.op):
+                return hole, "turns minus infinity, which may be a mask, into infinity"
+            if not hole[1].shape and "min" not in op.op:
+                return hole, "reduces minus infinity to a result, so that was no mask"
     return None
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.limits import Ruling
@@ -49,24 +50,33 @@ def sort_of(op: str, phase: str) -> Sort:
 
 
 def norm_of(value: Value) -> float:
-    return value.summary.norm if value.summary and value.dtype in FLOATS else 0.0
+    """Without masks. A dump cannot set them apart, so there a masked tensor counts as empty."""
+    if value.summary is None or value.dtype not in FLOATS:
+        return 0.0
+    low = value.summary.statistics.min if value.summary.statistics and value.summary.sketch is None else None
+    return 0.0 if low is not None and low <= MASK_BELOW else value.summary.norm
 
 
-def cancellation(op: Op, inputs: Sequence[Value], output: Value) -> float:
-    """How many times smaller the output is than its terms would make it, if their signs were chance."""
-    sort, size, natural = sort_of(op.op, op.phase), norm_of(output), 0.0
+def amplification(op: Op, inputs: Sequence[Value], output: Value, scale: float) -> float:
+    """How many times smaller than its terms would make it the output is, at a norm of ``scale``."""
+    sort, natural = sort_of(op.op, op.phase), 0.0
     if op.phase == "backward":
-        incoming = norm_of(inputs[0]) if inputs else 0.0
-        if len(output.shape) < 2 or sort.adds or sort.steep:  # as the gradient of a bias is a plain sum
-            natural = incoming * (output.size < inputs[0].size or sort.steep) if inputs else 0.0
-    elif sort.adds:
+        summed = inputs and (len(output.shape) < 2 or sort.adds) and output.size < inputs[0].size
+        if summed or (inputs and sort.steep):  # as the gradient of a bias is a plain sum
+            natural = norm_of(inputs[0])
+    elif sort.adds and "div" not in op.op:
         natural = max(map(norm_of, inputs), default=0.0)
     elif sort.averages:
         natural = max(map(norm_of, inputs), default=0.0) / limits.terms(inputs, output)
     elif sort.multiplies and len(inputs) > 1:
         second, first = sorted(inputs, key=lambda value: value.size)[-2:]
         natural = norm_of(first) * norm_of(second) / math.sqrt(limits.terms(inputs, output))
-    return max(natural / size, 1.0) if size else 1e30 if natural else 1.0
+    elif "div" in op.op and len(inputs) > 1 and len(output.shape) == 1:
+        # Adam divides by the size of a bias's gradient, which in some elements is only noise.
+        figures = inputs[-1].summary.statistics if inputs[-1].summary else None
+        if figures and figures.min and figures.max and figures.min > 0:
+            natural = scale * figures.max / figures.min / limits.BLIND_GAIN
+    return max(natural / scale, 1.0) if scale else 1.0
 
 
 def _is_elementwise(op: Op, inputs: Sequence[Value], output: Value) -> bool:
@@ -96,14 +106,33 @@ def near_ties(error: float, size: int, output: Value) -> float:
     return 4 * math.sqrt(limits.BLIND_GAIN * error) + 8 / math.sqrt(max(output.size, 1))
 
 
+def _other_choices(
+    op: Op, inputs: Sequence[Value], output: Value, difference: Difference, error: float
+) -> float:
+    """For indexes and masks. In a sort, an element can tie with any other of its row."""
+    ranked = inputs[0].shape[-1] if "sort" in op.op and inputs and inputs[0].shape else 1
+    chance = min(limits.BLIND_GAIN * error * ranked, 1.0)
+    wrong = 1 - difference.elements.within_1e3 if difference.elements else 0.0
+    if wrong > 8 * chance + 4 / max(output.size, 1):
+        return 0.0
+    return near_ties(chance, output.size, output)
+
+
 def limit(
-    op: Op, inputs: Sequence[Value], output: Value, inherited: float, at_ties: float, eps: float
+    op: Op,
+    inputs: Sequence[Value],
+    output: Value,
+    difference: Difference,
+    inherited: float,
+    at_ties: float,
+    eps: float,
 ) -> float:
     """``at_ties`` is the error of the forward call's inputs, and the gradient comes first in ``inputs``."""
     sort, largest = sort_of(op.op, op.phase), max((value.size for value in inputs), default=1)
     if output.dtype not in FLOATS:
-        return near_ties(at_ties, largest, output)
+        return _other_choices(op, inputs, output, difference, at_ties)
     found = limits.blind(inherited, eps, limits.terms(inputs, output)) + limits.half_sums(op, inputs, output)
     if sort.steep and inputs and op.phase == "forward":
         found *= max(1.0, norm_of(inputs[0]) / math.sqrt(inputs[0].size or 1))
-    return found * cancellation(op, inputs, output) + sort.jumps * near_ties(at_ties, largest, output)
+    found *= amplification(op, inputs, output, difference.scale)
+    return found + sort.jumps * near_ties(at_ties, largest, output)

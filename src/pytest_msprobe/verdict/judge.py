@@ -208,7 +208,7 @@ class Judge:
                 pass
             elif self._accepts(self._rule(op, value), ours, theirs):
                 standing = replace(standing, excused=True)
-            elif (ledger.forked and not value.name) or self._may_be_noise(value):
+            elif (ledger.forked and not value.name) or self._may_be_noise(value, difference):
                 status, standing = "not compared", replace(standing, excused=True)
             else:
                 finding = dataclasses.replace(
@@ -220,11 +220,12 @@ class Judge:
             self.verdict.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
         ledger.settle(ours, theirs, standing)
 
-    def _may_be_noise(self, value: Value) -> bool:
+    def _may_be_noise(self, value: Value, difference: Difference) -> bool:
         """Unwatched steps fill moments and biases from gradients that may be nothing but rounding."""
         skipped = value.origin == "unwatched" and bool(self.golden.options.get("steps"))
         finite = value.summary is not None and value.summary.nonfinite is None
-        return skipped and finite and (not value.name or len(value.shape) < 2)
+        small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
+        return skipped and finite and (not value.name or (len(value.shape) < 2 and small))
 
     def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int) -> None:
         ledger, op, value = self.ledger, call.op, self.actual.values[ours]

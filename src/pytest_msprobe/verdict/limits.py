@@ -14,6 +14,7 @@ from pytest_msprobe.verdict.rules import Rule
 
 GAIN = 4.0  # an op that multiplies its input error by more is a suspect
 BLIND_GAIN = 32.0  # the same for an op that cannot be run again
+NOISY_STEPS = 0.05  # how far steps on a gradient that is only noise may take each element of a bias
 
 
 @dataclass(frozen=True)

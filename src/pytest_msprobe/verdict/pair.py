@@ -142,7 +142,7 @@ class Pair:
         )
         own = self.inherited(slot)
         inherited = hindsight.inherited_error(own.error, self._ledger.worst, own.eps)
-        limit = hindsight.limit(self.op, inputs, golden, inherited, at_ties, self._eps)
+        limit = hindsight.limit(self.op, inputs, golden, difference, inherited, at_ties, self._eps)
         ruling = Ruling(difference.error <= limit, difference.error, limit, hindsight.RULE)
         clean = own.error <= self._eps / 4
         return hindsight.worst_element(self.op, inputs, golden, difference, ruling) if clean else ruling

@@ -74,7 +74,8 @@ class MappingFiles:
 
     def _error(self, kind: str, problem: str) -> MsprobeError:
         return MsprobeError(
-            f"{self.shown[kind]}: {problem}{'.' * (problem[-1] != '?')} The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
+            f"{self.shown[kind]}: {problem}{'.' * (problem[-1] != '?')} "
+            f"The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
         )
 
     def _pairs(self, kind: str, given: object, where: str, *, nested: bool = False) -> dict[str, Any]:

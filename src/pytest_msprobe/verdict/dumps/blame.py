@@ -36,19 +36,17 @@ def numbers_of(value: Value) -> Hashable:
 
 class Blame:
     def __init__(
-        self, actual: Trace, golden: Trace, order: Order, measured: Callable[[int], bool], *, loose: bool
+        self,
+        actual: Trace,
+        golden: Trace,
+        order: Order,
+        measured: Callable[[int], bool],
+        *,
+        loose: bool,
+        has_ops: bool,
     ) -> None:
-        self._actual, self._golden, self._order, self._measured, self._loose = (
-            actual,
-            golden,
-            order,
-            measured,
-            loose,
-        )
-
-    @cached_property
-    def has_ops(self) -> bool:
-        return all(any(op.kind == "op" for op in trace.ops) for trace in (self._actual, self._golden))
+        self._actual, self._golden, self._order, self._measured = actual, golden, order, measured
+        self._loose, self._has_ops = loose, has_ops
 
     @cached_property
     def _weights(self) -> set[Hashable]:
@@ -151,7 +149,7 @@ class Blame:
         if changes := self._changes(op, self._golden.ops[self._order.partner[index]]):
             return Finding(op, "arguments", "the call is not the one in the golden", index, changes=changes)
         inside = (
-            "an op that msprobe does not record" if self.has_ops else "one of its ops; level mix tells which"
+            "an op that msprobe does not record" if self._has_ops else "one of its ops; level mix tells which"
         )
         kind = self._actual.modules.get(op.scope.module, op.op)
         return Finding(replace(op, op=kind) if op.kind == "gradient" else op, "kernel", inside, index)
@@ -168,7 +166,7 @@ class Blame:
         lacking = [
             op for i in gold if not MOVERS.search((op := self._golden.ops[i]).op) and op.phase == "forward"
         ]
-        if not self.has_ops or not (working or lacking):
+        if not self._has_ops or not (working or lacking):
             return None
         if not working:
             return Finding(lacking[0], "structure", "the golden has this op and this run does not", index)
@@ -234,7 +232,7 @@ class Blame:
             if given or f"{ops[i].scope.module}.".startswith(f"{seen_at.scope.module}.")
         )
         maker = next(chain((i for i in earlier if took_it(ops[i])), inside), None)
-        if maker is None or not self.has_ops:
+        if maker is None or not self._has_ops:
             return None
         return Finding(ops[maker], "kernel", "the dump has only the last autograd node of each call", maker)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pytest_msprobe.trace.records import Op, Trace
-from pytest_msprobe.verdict.closing import listed
+from pytest_msprobe.verdict.closing import bluntness, listed
 from pytest_msprobe.verdict.dumps.blame import MOVERS
 from pytest_msprobe.verdict.dumps.order import Order, parameter_of
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
@@ -28,6 +28,7 @@ def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose
     for side, ops in sides:
         if working := [op for op in ops if op.kind != "op" or not MOVERS.search(op.op)]:
             verdict.notes.append(f"not compared, as only {side} has them: {listed(working)}")
+    verdict.notes += bluntness(verdict.rows)
 
 
 def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
@@ -63,6 +64,8 @@ def _unverified(
     phases = {op.phase for op in actual.ops}
 
     def would_be_recorded(op: Op) -> bool:
+        if op.phase == "backward" and loose and golden.options.get("chosen"):
+            return False  # msprobe's scope ends where it ends, and ours brings the backward passes along
         if op.phase == "backward":
             return not loose or "backward" not in (
                 *phases,

@@ -76,7 +76,7 @@ class Order:
         self._force()
         self._pair_calls()
         self._by_forward = self._backward_passes()
-        self._pair_by_turn(loose=loose)
+        self._pair_by_turn()
 
     def key(self, op: Op, *, ours: bool = False) -> Hashable:
         step, path = op.scope.step, op.scope.module
@@ -104,7 +104,7 @@ class Order:
                     self.link(index, places.get((self.steps.get(op.scope.step, -1), forced[op.name][0]), -1))
 
     def _pair_calls(self) -> None:
-        """The longest common sequence of forward calls; first with their shapes, then in the gaps without."""
+        """The longest common sequence of forward calls; by shape and module, then in the gaps without."""
         sides = (self._actual, self._keys[0], self.partner), (self._golden, self._keys[1], self.owner)
         calls = [
             [
@@ -122,9 +122,13 @@ class Order:
             for ours, theirs in zip(*calls, strict=True):
                 self.link(ours, theirs)
             return
+        paths = [{*map(_path, trace.modules)} - {""} for trace, *_ in sides]
+        placed = all(paths) and (paths[0] <= paths[1] or paths[1] <= paths[0])  # no module has been renamed
         shaped = [
-            [(keys[i], _shape(trace, i)) for i in found]
-            for found, (trace, keys, _) in zip(calls, sides, strict=True)
+            [(keys[i], _shape(trace, i), placed and _path(rename(trace.ops[i].scope.module))) for i in found]
+            for found, (trace, keys, _), rename in zip(
+                calls, sides, (self._mappings.module, str), strict=True
+            )
         ]
         start = 0, 0
         for end in [*_common(*shaped), (len(calls[0]), len(calls[1]))]:
@@ -142,11 +146,8 @@ class Order:
                 found[op.forward].append(index)
         return found
 
-    def _pair_by_turn(self, *, loose: bool) -> None:
-        """Gradients, saved values, and backward entries that come without their forward calls.
-
-        Of the gradients that several passes give a parameter, msprobe 8 keeps only the last.
-        """
+    def _pair_by_turn(self) -> None:
+        """Gradients, saved values, and backward entries that come without their forward calls."""
         waiting: dict[Hashable, list[int]] = defaultdict(list)
         for index in range(len(self.owner)):
             if self.owner[index] < 0 and _goes_by_turn(self._golden.ops[index]):
@@ -155,13 +156,13 @@ class Order:
         for index in range(len(self.partner)) if waiting else ():
             if self.partner[index] < 0 and self._keys[0][index] in waiting:
                 ours[self._keys[0][index]].append(index)
-        keeps_the_last = 8 in (self._actual.options.get("release"), self._golden.options.get("release"))
-        sums = [_sums(trace) if loose else set() for trace in (self._actual, self._golden)]
+        older = [trace.options.get("release") == 8 for trace in (self._actual, self._golden)]
         for key, mine in ours.items():
-            way = -1 if keeps_the_last and self._actual.ops[mine[0]].kind == "gradient" else 1
-            for index, other in zip(mine[::way], waiting[key][::way], strict=False):
-                if index not in sums[0] and other not in sums[1]:
-                    self.link(index, other)
+            sides = (self._actual, mine), (self._golden, waiting[key])
+            if older[0] != older[1] and any(_adds_up(trace, places) for trace, places in sides):
+                continue
+            for index, other in zip(mine, waiting[key], strict=False):
+                self.link(index, other)
 
     def settle(self, index: int) -> int:
         """A backward entry follows its forward call, whose partner may have changed until now."""
@@ -177,8 +178,8 @@ class Order:
         for other in range(max(theirs - NEARBY, 0), min(theirs + NEARBY, len(self.owner))):
             if other != theirs and keys[1][other] == keys[1][theirs] and not 0 <= self.owner[other] < index:
                 yield index, other
-        for other in range(index + 1, min(index + NEARBY, len(self.partner))):
-            if keys[0][other] == keys[0][index]:
+        for other in range(max(index - 8 * NEARBY, 0), min(index + NEARBY, len(self.partner))):
+            if keys[0][other] == keys[0][index] and (other > index or self.partner[other] < 0):
                 yield other, theirs
 
     def exchange(self, ours: int, theirs: int) -> None:
@@ -192,19 +193,12 @@ class Order:
         return set(self._keys[0]), set(self._keys[1])
 
 
-def _sums(trace: Trace) -> set[int]:
-    """The gradients that include an earlier pass's. We record them as they add up, and msprobe each share."""
-    found, earlier = set(), set[int]()
-    for index, op in enumerate(trace.ops):
-        if op.kind == "gradient" and (value := op.outputs.get("grad")) is not None:
-            parents = trace.values[value].parents
-            later = trace.options.get("exported") and ".parameters_grad.0." not in op.name
-            if later or any(
-                parent in earlier or trace.values[parent].origin == "input" for parent in parents
-            ):
-                found.add(index)
-            earlier.add(value)
-    return found
+def _adds_up(trace: Trace, places: list[int]) -> bool:
+    """Whether a gradient is the sum of several passes. msprobe 8 has only the last one's share."""
+    if (op := trace.ops[places[0]]).kind != "gradient":
+        return False
+    parents = trace.values[op.outputs["grad"]].parents
+    return len(places) > 1 or any(trace.values[parent].origin == "input" for parent in parents)
 
 
 def _goes_by_turn(op: Op) -> bool:

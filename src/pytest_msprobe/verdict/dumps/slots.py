@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import product
 
-from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.trace.dtypes import eps_of
+from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.dumps.blame import numbers_of
+from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.dumps.order import Mappings
-from pytest_msprobe.verdict.port.dialects import common, framework_of
+from pytest_msprobe.verdict.port.dialects import common
 
 Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the golden
 
 # msprobe's backward entry is of the call's last autograd node. These calls have no other.
 _ONE_NODE = re.compile(
-    r"^(.?.?elu|silu|mish|tanh|sigmoid|soft\w+|log_softmax|layer_norm|group_norm|conv2d|(max|avg)_pool2d"
+    r"^(.?.?elu|silu|mish|tanh|sigmoid|softmax|softplus|log_softmax|(layer|group|batch)_norm|conv2d|"
+    r"linear|addmm|embedding|(max|avg)_pool2d"
     r"|add|sub|mul|div|pow|exp|log|r?sqrt|neg|abs|sin|cos|sum|mean|bmm|mm|masked_fill|clamp)$"
 )
 
@@ -24,10 +29,10 @@ class Slots:
         self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool, alike: bool
     ) -> None:
         """``loose`` is for two tools or two frameworks, each with its own idea of a call's arguments."""
+        self._actual, self._golden = actual, golden
         self._ours, self._theirs, self._mappings = actual.values, golden.values, mappings
         self._mapped = bool(mappings.ops or mappings.entries)
         self._loose, self._ported, self._alike = loose, ported, alike
-        self._torch = framework_of(golden) == "torch"  # MindSpore's gradients come in no fixed order
 
     def inputs(self, op: Op, old: Op) -> list[Link]:
         if self._mapped and (found := self._as_told(op, op.inputs, old.inputs, "input")) is not None:
@@ -50,11 +55,11 @@ class Slots:
             ]
         return found
 
-    def outputs(self, op: Op, old: Op, agree: Callable[[Value, Value], bool]) -> list[Link]:
+    def outputs(self, op: Op, old: Op, gauge: Gauge) -> list[Link]:
         if self._mapped and (found := self._as_told(op, op.outputs, old.outputs, "output")) is not None:
             return found
         if self._loose and op.phase == "backward" and op.kind in ("op", "module"):
-            return self._gradients(op, old, agree)
+            return self._gradients(op, old, gauge)
         if op.outputs.keys() == old.outputs.keys():
             return [(slot, value, slot, old.outputs[slot]) for slot, value in op.outputs.items()]
         return self._by_shape(op.outputs, old.outputs, insist=op.phase == "forward" or op.kind == "save")
@@ -93,26 +98,38 @@ class Slots:
             take(_unnamed, shaped=False)
         return found
 
-    def _gradients(self, op: Op, old: Op, agree: Callable[[Value, Value], bool]) -> list[Link]:
-        """Those that agree, and those that are known to be the same thing. Others show further on."""
-        found, spare = [], dict(old.outputs)
-        in_place = any(slot.startswith("grad.after") for slot in (*op.inputs, *old.inputs))
-        # For ``x * x`` we record one gradient, and msprobe its two halves.
-        alike_calls = len(op.outputs) == len(spare) and (self._torch or len(spare) == 1)
-        certain = _ONE_NODE.match(op.op) and alike_calls and not in_place and not self._ported
-        for slot, index in op.outputs.items():
-            value = self._ours[index]
-            alike = [
-                s
-                for s in spare
-                if (v := self._theirs[spare[s]]).size == value.size and v.dtype == value.dtype
-            ]
-            other = next((s for s in alike if agree(value, self._theirs[spare[s]])), None)
-            if other is None and certain and slot in alike and self._theirs[spare[slot]].shape == value.shape:
-                other = slot
-            if other is not None:
-                found.append((slot, index, other, spare.pop(other)))
+    def _gradients(self, op: Op, old: Op, gauge: Gauge) -> list[Link]:
+        """The closest pairs, if known to be the same things or else in agreement. Others show later."""
+        certain, pairs = not self._ported and self._is_one_node(op, old), []
+        for (slot, index), (other, place) in product(op.outputs.items(), old.outputs.items()):
+            ours, theirs = self._ours[index], self._theirs[place]
+            if ours.size == theirs.size and ours.dtype == theirs.dtype:
+                difference = gauge.difference(ours, theirs, any_shape=True)
+                shaped = ours.shape == theirs.shape or (
+                    op.op == "linear" and ours.shape == theirs.shape[::-1]
+                )
+                if difference and (
+                    (certain and shaped) or difference.error <= limits.rounding(eps_of(ours.dtype))
+                ):
+                    pairs.append((difference.error, (slot, index, other, place)))
+        found: list[Link] = []
+        for _, link in sorted(pairs):
+            if not any(link[0] == taken[0] or link[2] == taken[2] for taken in found):
+                found.append(link)
         return found
+
+    def _is_one_node(self, op: Op, old: Op) -> bool:
+        for trace, side in ((self._actual, op), (self._golden, old)):
+            call = None if side.forward is None else trace.ops[side.forward]
+            given = [*call.inputs.values()] if call else []
+            if any(slot.startswith("grad.after") for slot in side.inputs):
+                return False
+            if len({*given}) < len(given) and not trace.options.get("dump"):
+                return False  # for x * x we record one gradient, and msprobe its two halves
+            if side.op == "linear" and not (given and len(trace.values[given[0]].shape) == 2):
+                return False
+        halves = len(op.outputs) != len(old.outputs) and op.op in ("add", "sub", "mul", "div")
+        return bool(_ONE_NODE.match(op.op)) and not halves
 
 
 def _unnamed(ours: str, theirs: str) -> bool:
