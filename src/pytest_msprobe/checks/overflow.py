@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 from itertools import islice
 
-from pytest_msprobe.checks.afterwards import across_ranks, repro_command
 from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.stored import Progress, open_rank
+from pytest_msprobe.checks.stored_ranks import across_ranks, repro_command
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.runs import Run

@@ -6,7 +6,8 @@ import argparse
 from contextlib import ExitStack
 from functools import partial
 
-from pytest_msprobe.checks.afterwards import Terms, judge_runs
+from pytest_msprobe.checks.afterwards import Terms
+from pytest_msprobe.checks.stored_runs import judge_runs
 from pytest_msprobe.cli import common
 from pytest_msprobe.report import sheet, terminal
 from pytest_msprobe.store.dump.mappings import KINDS
