@@ -30,7 +30,8 @@ def test_script_example(cli, code):
     [config] = examples("json")
     Path("config.json").write_text(*config.values)
     Path("script.py").write_text(code)
-    subprocess.run([sys.executable, "-W", "error::UserWarning", "script.py"], check=True)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
     [run] = (folder for folder in Path().iterdir() if folder.is_dir())
     assert {row["step"] for row in cli.report("show", run, code=0)["ops"]} == {0, 1}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import operator
 import os
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace.options import flag
 
 _IN_FORCE = ExitStack()  # a script asks for these settings for as long as it runs, or until it asks again
+atexit.register(_IN_FORCE.close)  # while there are still modules to put back
 
 
 def whole_number(taker: str, given: object) -> int:
