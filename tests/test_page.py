@@ -68,7 +68,9 @@ def hostile_pair():
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["alone", "xdist"])
 def test_a_run(project, opened, workers):
     project.write(RUN).record()
-    project.run(*workers, changed=True).stdout.fnmatch_lines(["report: .msprobe/report.html*"])
+    project.run(*workers, changed=True, separately=bool(workers)).stdout.fnmatch_lines(
+        ["report: .msprobe/report.html*"]
+    )
     page = opened(project.path / ".msprobe/report.html")
     assert page.locator(".check .test").all_inner_texts() == [
         "test_model.py::test_wrong",

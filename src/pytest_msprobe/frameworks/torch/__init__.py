@@ -1,9 +1,11 @@
 """The PyTorch adapter."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from pytest_msprobe.frameworks.torch import catalog, devices, dumped, network, sides, weights
-from pytest_msprobe.frameworks.torch.environment import for_good, seeded
+from pytest_msprobe.frameworks.torch import catalog, devices, dumped, environment, network, sides, weights
+from pytest_msprobe.frameworks.torch.dropout import switched_off
+from pytest_msprobe.frameworks.torch.environment import seeded
 from pytest_msprobe.frameworks.torch.watch import Watch
 
 
@@ -11,7 +13,6 @@ class Torch:
     seeded = staticmethod(seeded)
     recorder = Watch
     dumped = dumped
-    for_good = staticmethod(for_good)
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)
     backends = staticmethod(network.backends)
@@ -24,6 +25,13 @@ class Torch:
     training = staticmethod(weights.training)
     dropouts = staticmethod(weights.dropouts)
     weights = staticmethod(weights.weights)
+
+    @staticmethod
+    @contextmanager
+    def for_good(*, deterministic: bool, dropout: bool) -> Iterator[None]:
+        repeatable = environment.deterministic() if deterministic else nullcontext()
+        with repeatable, nullcontext() if dropout else switched_off():
+            yield
 
     @staticmethod
     def current() -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from pytest_msprobe.frameworks.torch import npu, private
-from pytest_msprobe.frameworks.torch.dropout import switched_off
 
 _VARIABLES = (
     "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "MKL_CBWR",
@@ -77,7 +76,7 @@ def seeded() -> Iterator[Callable[[int], Any]]:
 
 
 @contextmanager
-def determinism() -> Iterator[None]:
+def deterministic() -> Iterator[None]:
     with ExitStack() as stack:
         was = torch.are_deterministic_algorithms_enabled()
         warned = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -91,12 +90,6 @@ def determinism() -> Iterator[None]:
             if name not in os.environ:
                 stack.callback(os.environ.pop, name, None)
                 os.environ[name] = text
-        yield
-
-
-@contextmanager
-def for_good(*, deterministic: bool, dropout: bool) -> Iterator[None]:
-    with determinism() if deterministic else nullcontext(), nullcontext() if dropout else switched_off():
         yield
 
 

@@ -59,7 +59,7 @@ class Watch:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(interpose.compiled_code(recorder))
             if self._options.deterministic:
-                stack.enter_context(environment.determinism())
+                stack.enter_context(environment.deterministic())
             answer = keeping_fused_paths(torch.overrides.has_torch_function)
             stack.enter_context(patched(torch.overrides, "has_torch_function", answer))
             stack.enter_context(interpose.module_calls(recorder, router, self._modules))
