@@ -166,6 +166,13 @@ class TestGoldens:
                 x - x
         cli.blames("target.msprobe", "bench.msprobe", *options, op="sub")
 
+    def test_two_last_bits_in_a_bfloat16_activation(self, cli):
+        x = torch.linspace(-3, 3, 4096).bfloat16()
+        for name, fault in (("bench", nullcontext()), ("target", scaled(aten.gelu.default, 1.015))):
+            with fault, record(name):
+                torch.nn.functional.gelu(x)
+        cli.blames("target.msprobe", "bench.msprobe", op="gelu")
+
     def test_they_must_be_recorded_alike(self, cli):
         pair = recorded("a", level="module"), recorded("b")
         cli.refuses("compare", *pair, saying=["level='module'", "--statistics"])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits
@@ -17,6 +17,9 @@ from pytest_msprobe.verdict.measure import Difference
 
 RULE = "rounding and the gain of its input error"
 LIKELY = 1e-3  # with fewer near ties than this to be expected in a tensor, none is allowed for
+_ELEMENTWISE = re.compile(
+    r"(.?.?elu|silu|mish|tanh|sigmoid|softplus|r?sqrt|reciprocal|erf|neg|abs|square|clone)_?"
+)
 
 
 class Sort(NamedTuple):
@@ -82,7 +85,7 @@ def amplification(op: Op, inputs: Sequence[Value], output: Value, scale: float) 
 def _is_elementwise(op: Op, inputs: Sequence[Value], output: Value) -> bool:
     """Whether each element is a smooth function of one other, with no error but its own rounding."""
     alone = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
-    return alone and not any(sort_of(op.op, op.phase)) and not re.search("norm|cum|fft|inv", op.op)
+    return alone and _ELEMENTWISE.fullmatch(op.op) is not None
 
 
 def inherited_error(own: float, level: float, eps: float) -> float:
@@ -131,6 +134,8 @@ def limit(
     sort, largest = sort_of(op.op, op.phase), max((value.size for value in inputs), default=1)
     if output.dtype not in FLOATS:
         return _other_choices(op, inputs, output, difference, at_ties)
+    if eps > EPS32 and not difference.rough and _is_elementwise(op, inputs, output):
+        return limits.BLIND_GAIN * inherited + eps  # a last bit in every element
     found = limits.blind(inherited, eps, limits.terms(inputs, output)) + limits.half_sums(op, inputs, output)
     if sort.steep and inputs and op.phase == "forward":
         found *= max(1.0, norm_of(inputs[0]) / math.sqrt(inputs[0].size or 1))
