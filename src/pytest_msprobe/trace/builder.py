@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace import bounds
-from pytest_msprobe.trace.fingerprint import extremes_and_mean, summarise, with_statistics
+from pytest_msprobe.trace.fingerprint import Figures, extremes_and_mean, summarise, with_statistics
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.passing import PassingTrace
 from pytest_msprobe.trace.pieces import Piece
@@ -69,10 +69,11 @@ class Builder:
         return found
 
     def learn(self, digest: str, flat: Array, dtype: str) -> Summary:
-        summary = summarise(flat, dtype, digest)
-        if self.keeps_statistics and flat.size:
-            summary = with_statistics(summary, *extremes_and_mean(flat, dtype))
-        return self.remember(summary)
+        if not self.keeps_statistics or not flat.size:
+            return self.remember(summarise(flat, dtype, digest))
+        figures: Figures = []
+        summary = summarise(flat, dtype, digest, figures)
+        return self.remember(with_statistics(summary, *extremes_and_mean(flat, dtype, figures)))
 
     def remember(self, summary: Summary) -> Summary:
         self._summaries[summary.digest] = summary

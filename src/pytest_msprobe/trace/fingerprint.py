@@ -23,6 +23,7 @@ COLUMNS, DRAWS = 8, 4
 VARIANCE = 13 / 12  # of one weight
 WHOLE_FLOATS, WHOLE_INTEGERS = 64, 512
 MASK_BELOW, MASK_ABOVE = -9e3, 1e30  # -1e4 is the smallest mask in common use
+Figures = list[tuple[float, float, float]]  # the max, min and sum of each block
 
 
 def _weights(label: str, *shape: int) -> Array:
@@ -101,8 +102,20 @@ def _project(rows: Array, block: int) -> Array:
     return share.reshape(-1)
 
 
-def _plain(flat: Array, work: str, *, floating: bool) -> tuple[Array, float] | None:
-    """The sketch and the norm, in one pass over cache-sized blocks. None if elements need setting apart."""
+def _extremes_and_sum(part: Array) -> tuple[float, float, float]:
+    total = float(part.sum())
+    return (
+        float(part.max()),
+        float(part.min()),
+        total if math.isfinite(total) else float(part.sum(dtype=np.float64)),
+    )
+
+
+def _plain(flat: Array, work: str, figures: Figures | None, *, floating: bool) -> tuple[Array, float] | None:
+    """The sketch and the norm, in one pass over cache-sized blocks. None if elements need setting apart.
+
+    ``figures`` is given those of each block, while that is in the cache.
+    """
     sketch, total = np.zeros(COLUMNS * DRAWS), 0.0
     for block, part in _blocks(flat, work):
         rows = _rows(part)
@@ -116,6 +129,8 @@ def _plain(flat: Array, work: str, *, floating: bool) -> tuple[Array, float] | N
             return None
         sketch += _project(rows, block)
         total += squares
+        if figures is not None:
+            figures.append(_extremes_and_sum(part))
     if floating and not 1e-20 < total < math.inf and (total or flat.any()):
         return None
     return sketch, total**0.5
@@ -159,24 +174,22 @@ def with_statistics(summary: Summary, high: float, low: float, mean: float) -> S
     return replace(summary, statistics=Statistics(high, low, mean, size))
 
 
-def extremes_and_mean(flat: Array, dtype: str) -> tuple[float, float, float]:
-    """Of a tensor that is not empty."""
-    high, low, total = -math.inf, math.inf, 0.0
-    with np.errstate(all="ignore"):
-        for _, part in _blocks(flat, _work(flat, dtype)):
-            top, share = float(part.max()), float(part.sum())
-            if math.isnan(top):
-                return top, top, top
-            high, low = max(high, top), min(low, float(part.min()))
-            total += share if math.isfinite(share) else float(part.sum(dtype=np.float64))
-    return high, low, total / flat.size
+def extremes_and_mean(flat: Array, dtype: str, figures: Figures | None = None) -> tuple[float, float, float]:
+    """Of a tensor that is not empty. ``figures`` is what ``summarise`` has left, if anything."""
+    if not figures:
+        with np.errstate(all="ignore"):
+            figures = [_extremes_and_sum(part) for _, part in _blocks(flat, _work(flat, dtype))]
+    highs, lows, sums = zip(*figures, strict=True)
+    if any(map(math.isnan, highs)):
+        return math.nan, math.nan, math.nan
+    return max(highs), min(lows), sum(sums) / flat.size
 
 
 def _work(flat: Array, dtype: str) -> str:
     return "float32" if eps_of(dtype) >= EPS32 and flat.dtype != np.float64 else "float64"
 
 
-def summarise(flat: Array, dtype: str, checksum: str = "") -> Summary:
+def summarise(flat: Array, dtype: str, checksum: str = "", figures: Figures | None = None) -> Summary:
     floating, work, whole = dtype in FLOATS, _work(flat, dtype), None
     if flat.size <= (WHOLE_FLOATS if floating else WHOLE_INTEGERS):
         whole = flat.astype(work if floating else np.int64)
@@ -186,8 +199,10 @@ def summarise(flat: Array, dtype: str, checksum: str = "") -> Summary:
         and not (flat[:WIDTH].view(np.uint64) & np.uint64(2**29 - 1)).any()
     )
     with np.errstate(all="ignore"):
-        if plain := _plain(flat, work, floating=floating):
+        if plain := _plain(flat, work, figures, floating=floating):
             return Summary(checksum, plain[1], plain[0].astype(work), whole, widened=widened)
+        if figures is not None:
+            figures.clear()
         odd = _set_apart(flat, checksum)
         assert odd.sketch is not None
         return replace(odd, sketch=odd.sketch.astype(work), whole=whole, widened=widened)
