@@ -112,9 +112,11 @@ class Check:
             raise MsprobeError("There is no report yet: read it after the with block has ended.")
         return self._report
 
-    def step(self) -> None:
-        """End a training step: record the parameters and buffers that it changed, and count anew."""
+    def step(self, loss: object = None) -> None:
+        """End a training step: record its loss and what it changed, and count anew."""
         __tracebackhide__ = True
+        if loss is not None:
+            self.recorder("step").save(loss, "loss")
         self.recorder("step").end_step()
         self.builder.next_step()
 

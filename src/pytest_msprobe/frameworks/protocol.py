@@ -133,6 +133,33 @@ class Recorder(Protocol):
         """Record one call as one op, on copies of its tensors; its backward too if any needs a gradient."""
 
 
+class Trainee(Protocol):
+    """A model and its optimizers. Tensors are the framework's own, by their parameter's dotted name."""
+
+    def parameters(self) -> dict[str, Any]:
+        """Those that need a gradient or belong to an optimizer, in the model's order."""
+
+    def buffers(self) -> dict[str, Any]: ...
+
+    def gradients(self) -> dict[str, Any]:
+        """Those that the parameters hold now. MindSpore's hold none."""
+
+    def state(self) -> dict[tuple[str, str], Any]:
+        """The optimizers' tensors, by the parameter's name, if they belong to one, and their own."""
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Of each optimizer, by its name: the learning rate and the like, as JSON can hold them."""
+
+    def updates(self, before: Callable[[dict[str, Any]], None]) -> AbstractContextManager[object]:
+        """Call ``before`` with the gradients whenever an optimizer is about to take them."""
+
+    def unseen(self) -> AbstractContextManager[object]:
+        """No recorder sees what runs in it."""
+
+    def read(self, value: object) -> Array | None:
+        """This rank's part of a tensor, perhaps in its own memory. None for anything else. Use it unseen."""
+
+
 class Dumped(Protocol):
     """What a stored run only names. Its text is never run as code."""
 
@@ -159,6 +186,9 @@ class Framework(Protocol):
         """Yields a function that seeds every generator; their states are restored afterwards."""
 
     def recorder(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> Recorder: ...
+
+    def trainee(self, model: object, optimizer: object) -> Trainee:
+        """``optimizer`` is one, a list of them, or None."""
 
     def connect(self) -> Network | None:
         """None if this process is in no process group."""

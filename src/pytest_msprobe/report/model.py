@@ -59,6 +59,15 @@ class Repro:
     shrunk: str = ""
 
 
+@dataclass(frozen=True)
+class Curve:
+    """A plot over training steps. A line has a figure, or None, for each step."""
+
+    title: str
+    steps: list[int]
+    lines: dict[str, list[float | None]]
+
+
 @dataclass(repr=False, eq=False)
 class Report:
     """docs/reference.md lists the members that are public."""
@@ -79,6 +88,8 @@ class Report:
     suggestion: str = ""  # a command that would write a repro
     rerecords: bool = True  # whether --msprobe-golden would replace the golden
     facts: dict[str, str] = field(default_factory=dict)  # this run's environment
+    curves: list[Curve] = field(default_factory=list)
+    advice: str = ""  # closes a failure's text, in place of the usual ways to accept it
 
     @property
     def repro(self) -> Path | None:
@@ -172,6 +183,7 @@ class Report:
             },
             "environment": self.facts,
             "modules": self.modules,
+            "curves": [asdict(curve) for curve in self.curves],
         }
         rows = [table.strict_cells(row) for row in self.verdict.rows]
         return {key: _strict(value) for key, value in document.items()} | {"ops": rows}

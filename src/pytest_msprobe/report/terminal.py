@@ -89,15 +89,17 @@ def _render_own(report: Report) -> str:
         ("shrunk", "" if isinstance(report.reproduction, str) else report.reproduction.shrunk),
     ]
     subject = op.name if op.op in ("grad", "state") and op.kind != "op" else f"{op.op} ({op.phase})"
-    headline = _HEADLINES[finding.cause]
+    headline = _HEADLINES.get(finding.cause)
     if finding.cause == "non-finite" and finding.slot.startswith("input."):
         headline = "is the first to be given NaN or infinity"
-    lines = [f"{subject} {headline}"]
+    lines = [finding.headline or f"{subject} {headline}"]
     previous = ""
     for label, text in entries:
         if text:
             lines.append(f"{label * (label != previous):<12} {text}")
             previous = label
+    if report.advice:
+        return "\n".join(map(printable, [*lines, *report.advice.split("\n")]))
     rule = _rule(report)
     if report.golden and report.rerecords:
         ending = ", or add to pyproject.toml:" if rule else "."

@@ -54,6 +54,7 @@ class Finding:
     worst: Worst | None = None
     micro_batch: int | None = None  # if its step has several
     error_map: ErrorMap | None = None
+    headline: str = ""  # a whole sentence, where the one for its cause does not fit
 
 
 class Row(Struct, gc=False):

@@ -15,12 +15,14 @@ from pytest_msprobe.frameworks.mindspore import (
     weights,
 )
 from pytest_msprobe.frameworks.mindspore.environment import seeded
+from pytest_msprobe.frameworks.mindspore.trainee import Trainee
 from pytest_msprobe.frameworks.mindspore.watch import Watch
 
 
 class MindSpore:
     seeded = staticmethod(seeded)
     recorder = Watch
+    trainee = Trainee
     dumped = dumped
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)

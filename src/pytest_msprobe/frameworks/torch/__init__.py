@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pytest_msprobe.frameworks.torch import catalog, devices, dumped, environment, network, sides, weights
 from pytest_msprobe.frameworks.torch.dropout import switched_off
 from pytest_msprobe.frameworks.torch.environment import seeded
+from pytest_msprobe.frameworks.torch.trainee import Trainee
 from pytest_msprobe.frameworks.torch.watch import Watch
 
 
 class Torch:
     seeded = staticmethod(seeded)
     recorder = Watch
+    trainee = Trainee
     dumped = dumped
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)

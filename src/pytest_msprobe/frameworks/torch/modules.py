@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,18 @@ def roots(model: object) -> dict[str, nn.Module]:
         kind + (str(n) if kinds.count(kind) > 1 else ""): item
         for n, (kind, item) in enumerate(zip(kinds, models, strict=True))
     }
+
+
+def modules_in(model: object) -> Iterator[tuple[str, nn.Module]]:
+    """Each once, under the path that reports give it."""
+    todo, seen = list(roots(model).items())[::-1], set()
+    while todo:
+        path, module = todo.pop()
+        if id(module := _inner(module)) not in seen:
+            seen.add(id(module))
+            yield path, module
+            children = reversed(module._modules.items())
+            todo += [(f"{path}.{name}".lstrip("."), child) for name, child in children if child is not None]
 
 
 def _mesh(tensor: Any) -> object:
