@@ -31,7 +31,16 @@ class Attempt:
 class Trial:
     """Use it aside. Its methods raise NotRedone."""
 
-    def __init__(self, op: Op, trace: Trace, call: Call, baseline: Baseline, rules: RuleBook) -> None:
+    def __init__(
+        self,
+        op: Op,
+        trace: Trace,
+        call: Call,
+        baseline: Baseline,
+        rules: RuleBook,
+        examine: type[Examination] = Examination,
+    ) -> None:
+        self._examine = examine
         self.op, self.call, self._baseline, self._rules = op, call, baseline, rules
         self.refusals: Counter[str] = Counter()
         self._inputs = {slot: trace.values[index] for slot, index in op.inputs.items()}
@@ -60,7 +69,7 @@ class Trial:
         forms = [*self._inputs.values(), *self._outputs.values()]
         blank = [slot for slot, value in self._outputs.items() if value.origin == "blank"]
         with np.errstate(all="ignore"):
-            examination = Examination(self.op, forms, subject, self._rules, blank=blank, recorded=recorded)
+            examination = self._examine(self.op, forms, subject, self._rules, blank=blank, recorded=recorded)
             outcomes = examination.outcomes()
         values = {slot: Value(array.dtype.name, array.shape) for slot, array in examination.answers.items()}
         return Attempt(call, self._outputs | values, outcomes, subject.weak)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 
 from pytest_msprobe.frameworks import nests
@@ -73,7 +74,7 @@ class Redo:
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
         snapshot, inputs = self._snapshot, inputs or {}
         try:
-            if way == "device":
+            if way in ("device", "again"):
                 return aside(lambda: run(_with(snapshot, inputs, None)))
             if way == "own" and self.independent:
                 return self._own()
@@ -81,6 +82,8 @@ class Redo:
                 return self._on_baseline(_with(_with_rounded_scalars(snapshot), inputs, np.float64))
             if way == "precise":
                 return self._precisely(inputs)
+            if way == "wide":
+                return self._widely(inputs)
         except NotRedone:
             raise
         except Exception as error:
@@ -89,6 +92,17 @@ class Redo:
 
     def in_float64(self, inputs: Arrays) -> Arrays:
         return self._on_baseline(_with(self._snapshot, inputs, np.float64))
+
+    def _widely(self, inputs: Arrays) -> Arrays:
+        snapshot = _with(self._snapshot, inputs, np.float64)
+        if snapshot.callee.function is None or snapshot.wanted or self._given:
+            return self._on_baseline(snapshot)
+
+        def uncast() -> Arrays:
+            with devices.on(self._baseline), _without_narrowing():
+                return run(snapshot)
+
+        return aside(uncast)
 
     def _precisely(self, inputs: Arrays) -> Arrays:
         if not self._narrow:
@@ -132,6 +146,16 @@ class Redo:
         if self._given is not None:
             return f"its reference raised {type(error).__name__}"
         return f"the baseline raised {type(error).__name__}" if self._built_in else _NEEDS_REFERENCE
+
+
+def _without_narrowing() -> Any:
+    class Wide(ms.MsDispatchMode):  # type: ignore[misc]
+        def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
+            result = func(*args)
+            narrowed = func.name == "Cast" and result.dtype in (ms.float32, ms.float16, ms.bfloat16)
+            return args[0] if narrowed and getattr(args[0], "dtype", None) == ms.float64 else result
+
+    return Wide()
 
 
 def _bare(snapshot: Snapshot) -> Snapshot:

@@ -16,6 +16,7 @@ from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import catalog, devices, dropout, execute, host, npu, private
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
+from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
 from pytest_msprobe.trace.fingerprint import digest, flatten
@@ -23,12 +24,35 @@ from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Way
 
 _LAST_BIT = {"own": 0, "high": 1, "low": -1}
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
 
 def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] | None:
     name = snapshot.function.name
     return baseline.references.get(name) or BUILT_IN.get(name)
+
+
+def _without_narrowing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is torch.ops.aten.view.dtype:
+        raise NotRedone("it reads the bits of a tensor")
+    if getattr(func, "_name", "") in private.probe("torch._library.custom_ops:OPDEFS", {}):
+        with KernelMode(_without_narrowing):  # its kernel is Python, and a mode is off within an op
+            return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+
+    def widened(value: Any) -> Any:
+        return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+    return func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+
+
+def _in_own_memory(tensors: Tensors) -> Tensors:
+    """NumPy aligns memory less strictly than torch, and the order of a BLAS's sums goes with the address."""
+    storages = {t.untyped_storage()._cdata: t.untyped_storage() for t in tensors.values() if t.is_cpu}
+    copies = {key: storage.clone() for key, storage in storages.items()}
+    return {
+        s: host.like(t, copies[t.untyped_storage()._cdata]) if t.is_cpu else t for s, t in tensors.items()
+    }
 
 
 class Redo:
@@ -112,6 +136,10 @@ class Redo:
         try:
             if way == "device":
                 return self._run(self._snapshot, AS_IT_WAS, inputs or {})
+            if way == "again":
+                return self._run(self._snapshot, AS_IT_WAS, inputs or {}, aligned=True)
+            if way == "wide":
+                return self._widely(inputs or {})
             if way in _LAST_BIT:
                 return self._own(_LAST_BIT[way])
             if self._manner is None:
@@ -148,6 +176,12 @@ class Redo:
         """A random op keeps its dtype, but the kernels around its draws can still be made exact."""
         with ideal_kernels(0, backward=False) if manner is AS_IT_WAS else nullcontext():
             return self._run(snapshot, manner, inputs)
+
+    def _widely(self, inputs: Arrays) -> Arrays:
+        if self._on_baseline.generator is not None:
+            raise NotRedone("another dtype draws other numbers")
+        with KernelMode(_without_narrowing):
+            return self._run(self._on_baseline, Manner("cpu", torch.float64), inputs)
 
     def _manners(self) -> Iterator[Manner]:
         snapshot, name, home = self._snapshot, self._snapshot.function.name, str(self._baseline)
@@ -227,11 +261,12 @@ class Redo:
             if other != slot
         )
 
-    def _run(self, snapshot: Snapshot, manner: Manner, inputs: Arrays) -> Arrays:
+    def _run(self, snapshot: Snapshot, manner: Manner, inputs: Arrays, *, aligned: bool = False) -> Arrays:
         """The baseline gets dense tensors where it can, so that a fault with strides cannot be shared."""
         strided = catalog.READS_STRIDES.search(snapshot.function.name) or snapshot.generator is not None
         if manner is AS_IT_WAS or strided or self._aliased:
             tensors = execute.laid_out(*self._frozen(), inputs, manner)
+            tensors = _in_own_memory(tensors) if aligned else tensors
         else:
             tensors = {
                 slot: self._dense(slot, inputs.get(slot, array), manner)

@@ -18,6 +18,8 @@ Way = Literal[
     "high",  # the same, with the result of each kernel on the way off in its last bit
     "low",  # and off in the other direction
     "device",  # where and as it ran
+    "again",  # the same, from memory that is aligned alike every time
+    "wide",  # in float64 throughout: views too, and as far as can be seen, the casts within it
 ]
 
 

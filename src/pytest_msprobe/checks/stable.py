@@ -1,0 +1,119 @@
+"""The stability check: every op is done again, unchanged or disturbed, with no benchmark but itself."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pytest_msprobe.checks.check import Check, Setup
+from pytest_msprobe.checks.shadow import Shadowing, passing_builder
+from pytest_msprobe.checks.stable_report import StableReproducer, explain
+from pytest_msprobe.checks.trial import Attempt, Trial
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.stable.cancellation import cancellation
+from pytest_msprobe.verdict.stable.disturb import CHANGES, chosen, disturbed
+from pytest_msprobe.verdict.stable.lineage import Lineage
+from pytest_msprobe.verdict.stable.precision import Precision, PrecisionAndRange
+from pytest_msprobe.verdict.stable.repeat import repeat
+
+_ABOUT_ROUNDING = {"precision", "noise", "bit"}
+
+
+class Disturbing(Shadowing):
+    def __init__(self, builder: Builder, setup: Setup, baseline: Baseline, ways: tuple[str, ...]) -> None:
+        super().__init__(builder, setup, baseline)
+        self._ways, self._lineage = ways, Lineage(builder.trace)
+        self._reproducer = StableReproducer(builder.trace, setup, baseline)
+
+    def _try(self, index: int, trial: Trial) -> None:
+        """The first way that fails decides, and else the one that leaves the call furthest off."""
+        attempts, refusals = [], []
+        with np.errstate(all="ignore"), _undrawn():
+            for experiment in list(self._experiments(trial)):
+                try:
+                    attempts.append(experiment())
+                except NotRedone as refusal:
+                    refusals.append(refusal)
+                if attempts and attempts[-1].failed:
+                    break
+        if refusals and not any(o.ruling for attempt in attempts for o in attempt.outcomes.values()):
+            raise refusals[0]
+        if refusals:
+            self.builder.note(f"{trial.op.op} was not redone in every way: {refusals[0]}")
+        self._count(index, trial.op, replace(max(attempts, key=_gravity), weak=False))
+
+    def _experiments(self, trial: Trial) -> Iterator[Callable[[], Attempt]]:
+        op, call, rules = trial.op, trial.call, self._setup.rules
+        for way in self._ways:
+            yield partial(self._repeated, op, call) if way == "repeat" else partial(self._redone, trial, way)
+        if op.phase == "forward" and _ABOUT_ROUNDING.intersection(self._ways):
+            with suppress(NotRedone):
+                step = self._lineage.add(op, call.against(self._baseline))
+                yield lambda: Attempt(call, self._outputs(op), cancellation(step, rules), weak=False)
+
+    def _outputs(self, op: Op) -> dict[str, Value]:
+        return {slot: self.builder.trace.values[index] for slot, index in op.outputs.items()}
+
+    def _repeated(self, op: Op, call: Call) -> Attempt:
+        subject = call.against(self._baseline)
+        values = {slot: Value(array.dtype.name, array.shape) for slot, array in subject.answers().items()}
+        return Attempt(call, values, repeat(op, subject, self._setup.rules, self._outputs(op)), weak=False)
+
+    def _redone(self, trial: Trial, way: str) -> Attempt:
+        """Changed inputs may change the result, so it is held to the float64 result of the same inputs."""
+        anew = partial(Trial, trial.op, self.builder.trace, trial.call, self._baseline, self._setup.rules)
+        if way in CHANGES:
+            sample = trial.call.sample()
+            attempt = anew(Precision).with_sample(replace(sample, values=disturbed(sample.values, way)))
+        else:
+            attempt = anew(Precision if way == "cpu" else PrecisionAndRange).as_it_ran()
+        return replace(attempt, outcomes={slot: _unstable(o, way) for slot, o in attempt.outcomes.items()})
+
+    def conclude(self) -> Report:
+        return explain(super().conclude())
+
+
+@contextmanager
+def _undrawn() -> Iterator[None]:
+    """A user's op may draw from generators that are not the framework's. Raises NotRedone if it does."""
+    python, numpy = random.getstate(), np.random.get_state()
+    yield
+    if random.getstate() != python or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy):
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise NotRedone("it draws random numbers from Python's or NumPy's generator")
+
+
+def _gravity(attempt: Attempt) -> tuple[bool, int, float]:
+    judged = [outcome for outcome in attempt.outcomes.values() if outcome.ruling]
+    return attempt.failed, len(judged), max((outcome.error for outcome in judged), default=0.0)
+
+
+def _unstable(outcome: Outcome, way: str) -> Outcome:
+    if not outcome.failed:
+        return outcome
+    detail = outcome.detail or f"it is far from its own result in float64{' on the CPU' * (way == 'cpu')}"
+    return replace(
+        outcome, cause="unstable", detail=f"{CHANGES[way]}, {detail}" if way in CHANGES else detail
+    )
+
+
+def stable(model: object, setup: Setup, baseline: Baseline, perturb: object) -> Check:
+    ways = chosen(perturb)
+    if setup.options.level == "module":
+        raise MsprobeError(
+            "A stability check judges ops, so level='module' has no meaning. Use modules= to choose."
+        )
+    builder = passing_builder(setup)
+    return Check(model, setup, lambda _: Disturbing(builder, setup, baseline, ways))

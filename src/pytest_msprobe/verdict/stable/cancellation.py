@@ -1,0 +1,135 @@
+"""Find a subtraction that is exact in itself, and leaves only the rounding of the ops before it.
+
+That terms cancel is no fault: ``x - x.mean()`` loses only what the rounding of ``x`` has lost already. It is
+one if the terms come from the same data, and rounding them does far more harm than rounding that data.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from pytest_msprobe.trace.dtypes import EPS64, eps_of
+from pytest_msprobe.trace.fingerprint import norm
+from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.measure import exactly
+from pytest_msprobe.verdict.reruns import gap
+from pytest_msprobe.verdict.rules import RuleBook
+from pytest_msprobe.verdict.shadow.gaps import wide
+from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.stable.disturb import half_the_digits, is_real, shaken
+from pytest_msprobe.verdict.stable.lineage import Node, Step, ancestry, in_order, replay
+
+CANCELS = "its terms cancel"
+_ADDS = re.compile(r"(r?sub(tract)?|add(cmul|cdiv|mm|mv|r)?|baddbmm)_?")
+_GAIN = 8.0  # terms that are at most this many times their sum are not looked at
+_AVOIDABLE = 4.0  # how many times more harm the rounding of the terms must do than that of the data
+_DRAWS = 3
+
+Source = Callable[[Node, Array], Array]
+
+
+def cancellation(step: Step, rules: RuleBook) -> dict[str, Outcome]:
+    """Only outputs at fault, or under a rule, have an outcome."""
+    found = {}
+    for slot, ours in step.subject.answers().items() if _ADDS.fullmatch(step.op.op) else ():
+        if is_real(ours) and step.reads and _gain(step, ours) > _GAIN:
+            with suppress(NotRedone):
+                if outcome := _Formula(step, slot).judge(ours, rules):
+                    found[slot] = outcome
+    return found
+
+
+def _sizes(flat: Array) -> Array:
+    """What each element's error is measured against: some are near zero by chance."""
+    size = gap(flat, 0.0)
+    found: Array = np.maximum((size + size.mean()) / 2, 1e-300)
+    return found
+
+
+def _gain(step: Step, ours: Array) -> float:
+    sizes, gains = _sizes(wide(ours)), []
+    for term in (step.subject.arguments()[slot] for slot in step.reads):
+        size = gap(wide(term), 0.0)
+        gains.append(float(((size if term.shape == ours.shape else size.mean()) / sizes).max()))
+    return max(gains)
+
+
+class _Formula:
+    """The ops from the data that a sum's terms share, up to that sum."""
+
+    def __init__(self, step: Step, slot: str) -> None:
+        self._step, self._slot, self._random = step, slot, np.random.default_rng(0)
+        terms = {node for node in step.reads.values() if node.step or node.value.size > 1}
+        counts = Counter(node for term in terms for node in ancestry(term))
+        self._shared = {node for node, count in counts.items() if count > 1}
+        self._alone = len(terms) == 1  # as in exp(x) - 1
+        self._inner = {
+            term for term in terms if self._alone and term.step and not _ADDS.fullmatch(term.step.op.op)
+        }
+        reached = set(self._shared)
+        for earlier in in_order(counts.keys() - self._shared):
+            if reached.intersection(earlier.reads.values()):
+                reached.update(earlier.makes)
+        self._inner |= (reached - self._shared) & counts.keys()
+        self._eps = max((eps_of(node.value.dtype) for node in self._inner), default=0.0)
+
+    def judge(self, ours: Array, rules: RuleBook) -> Outcome | None:
+        rule = rules.for_op(self._step.op, ours.dtype.name)
+        if self._eps <= EPS64 or (rule and "ignore" in rule.limits):
+            return None
+        got, exact = wide(ours), self._redo(lambda _, array: array.astype(np.float64))
+        terms = max(norm(gap(wide(self._step.subject.arguments()[slot]), 0.0)) for slot in self._step.reads)
+        if exact.size != got.size or norm(gap(exact, 0.0)) <= 1024 * EPS64 * terms:
+            return None  # the terms are one thing computed twice, and their difference is meant to be noise
+        # Taking a probability from 1 is common, and harmless until little is left.
+        sizes, limit = _sizes(exact), half_the_digits(self._eps) * (4 if self._alone else 1)
+        errors = gap(got, exact) / sizes
+        if not (lost := errors > limit).any():
+            return None
+        of_terms = self._harm(self._round_terms, lost)
+        if of_terms <= _AVOIDABLE * self._harm(lambda: gap(self._redo(self._round_data), exact), lost):
+            return None
+        form, worst = Value(ours.dtype.name, ours.shape), int(errors.argmax())
+        difference = exactly(got, exact, form)
+        ruling = Ruling(
+            False, float(errors[worst]), limit, "half of its digits", "error of the worst element"
+        )
+        if rule:
+            ruling = limits.apply_rule(rule, difference, form, got, exact)
+        names = list(dict.fromkeys(step.op.op for step in in_order(self._inner)))
+        detail = (
+            f"{CANCELS} and leave the rounding of {', '.join(names[-6:])}; "
+            f"{list(map(int, np.unravel_index(worst, ours.shape)))} is {got[worst]:.6g}, "
+            f"and {exact[worst]:.6g} with those in float64"
+        )
+        return Outcome(ruling, detail, "unstable", difference.error, exact, limit, limit * sizes)
+
+    def _redo(self, source: Source, inner: set[Node] | None = None) -> Array:
+        results = replay(self._inner if inner is None else inner, self._step, source)
+        if self._slot not in results:
+            raise NotRedone("its value is unspecified")
+        return wide(results[self._slot])
+
+    def _harm(self, moved: Callable[[], Array], lost: Array) -> float:
+        return max(norm(moved()[lost]) for _ in range(_DRAWS))
+
+    def _round_terms(self) -> Array:
+        rounded = self._redo(lambda _, array: shaken(array, self._eps, self._random), set())
+        return gap(rounded, self._redo(lambda _, array: array.astype(np.float64), set()))
+
+    def _round_data(self, node: Node, array: Array) -> Array:
+        """Counts, masks and a factor that all terms have in common are exact."""
+        x = array.astype(np.float64)
+        exact = (
+            x.size == 1
+            if node in self._shared
+            else bool(((x == np.round(x)) & ((np.abs(x) <= 1) | (x == x.flat[0]))).all())
+        )
+        return x if exact else shaken(x, self._eps, self._random)
