@@ -60,7 +60,7 @@ def declare_reports(parser: argparse.ArgumentParser) -> None:
 class Invocation:
     def __init__(self, given: argparse.Namespace) -> None:
         self._given = given
-        self.steps, self._ranks = given.step, given.rank
+        self.steps, self._ranks = getattr(given, "step", None), getattr(given, "rank", None)
         root, self.project = nearest_project(Path.cwd())
         self.context = Context.outside_pytest(root, self.project.tensor_store, self.project.tensor_cache)
         self._outputs = {kind: file for kind in _SUFFIXES if (file := getattr(given, kind, None))}

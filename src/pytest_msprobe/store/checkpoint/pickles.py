@@ -1,0 +1,86 @@
+"""Read a pickle as data. Nothing that it names is imported or called: each call becomes a record of itself.
+
+torch's ``weights_only`` loader refuses Megatron's checkpoints, and its distributed loader runs ``.metadata``.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import IO, Any, NamedTuple
+
+
+class Call:
+    """What the pickle would have built. A function or class that it only mentions is a subclass."""
+
+    name = ""
+    args: tuple[Any, ...]
+    state: Any
+    items: dict[Any, Any]
+
+    def __new__(cls, *args: Any, **_: Any) -> Call:
+        self = super().__new__(cls)
+        self.args, self.state, self.items = args, None, {}
+        return self
+
+    def __call__(self, *args: Any) -> Call:
+        return Call(self, *args)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, value: Any) -> None:
+        self.items[len(self.items)] = value
+
+    def extend(self, values: Iterable[Any]) -> None:
+        for value in values:
+            self.append(value)
+
+
+class Persistent(NamedTuple):
+    """Something that is stored beside the pickle."""
+
+    key: Any
+
+
+@lru_cache(maxsize=1024)
+def _stand_in(name: str) -> type[Call]:
+    return type("Call", (Call,), {"name": name})
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream, fix_imports=False, encoding="latin1")
+        self.persistent: list[Any] = []
+
+    def find_class(self, module: str, name: str) -> type[Call]:
+        return _stand_in(name)
+
+    def persistent_load(self, key: Any) -> Persistent:
+        self.persistent.append(key)
+        return Persistent(key)
+
+
+def load(stream: IO[bytes]) -> tuple[Any, list[Any]]:
+    """The pickled value, and the keys of what is stored beside it."""
+    unpickler = _Unpickler(stream)
+    return unpickler.load(), unpickler.persistent
+
+
+def members(value: Any) -> dict[Any, Any]:
+    """The items of a mapping, or else the attributes of an object."""
+    if isinstance(value, dict):
+        return value
+    if not isinstance(value, Call):
+        return {}
+    if value.name == "OrderedDict":  # its state is the versions of a model's modules
+        return value.items or dict(*value.args)
+    found: dict[Any, Any] = {}
+    for part in value.state if isinstance(value.state, tuple) else [value.state]:  # a pair, with slots
+        if isinstance(part, dict):
+            found |= part
+    return found | value.items

@@ -1,0 +1,1 @@
+"""Two checkpoints: which tensors belong together, and whether they agree."""
