@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.context import Context
@@ -48,12 +48,23 @@ class Setup:
     on_report: Callable[[Report], None]
     team: Team | None = None  # if this process is one of several ranks, or the only one in a process group
     network: Network | None = None  # in place of a team, where each rank only records
+    optimizer: object = None  # if the course of the training is to be followed
 
 
 class Run(Sink, Protocol):
     builder: Builder
 
     def conclude(self) -> Report: ...
+
+
+@runtime_checkable
+class Inquest(Protocol):
+    """A run that has something to say even if its block raises."""
+
+    def explain(self, error: Exception) -> Report | None: ...
+
+    def amend(self, report: Report) -> None:
+        """The last word, once all ranks have been heard."""
 
 
 class Idle:
@@ -170,14 +181,14 @@ class Check:
     def _abandon(self, error: BaseException) -> None:
         together, self._together = self._together, None
         if together and (others := together.abandon(error)):
-            getattr(error, "add_note", print)(f"pytest-msprobe: {others}")  # Python 3.10 has no notes
+            _attach(error, others)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         __tracebackhide__ = True
         try:
-            self._stop(completed=kind is None)
+            self._stop(completed=kind is None, error=error)
         except MsprobeError as failure:
             self._abandon(failure)
             raise failure.with_traceback(None) from failure.__cause__
@@ -186,6 +197,9 @@ class Check:
         if (report := self._report) is None:
             return
         self._setup.on_report(report)
+        if error is not None:
+            _attach(error, terminal.render(report))
+            return
         if report.culprit is not None:
             raise NumericalMismatch(terminal.render(report), report)
         if not report.passed:
@@ -193,13 +207,16 @@ class Check:
             why = f"{'; '.join(coverage.gaps())}." if coverage and coverage.skipped else NOTHING
             raise MsprobeError(f"The check compared nothing. {why}")
 
-    def _stop(self, *, completed: bool) -> None:
+    def _stop(self, *, completed: bool, error: BaseException | None = None) -> None:
         assert self._running is not None
         (run, recorder), self._running = self._running, None
         with self._resources:
             try:
                 if completed:
                     recorder.finish()
+                elif isinstance(run, Inquest) and isinstance(error, Exception):
+                    with suppress(MsprobeError):  # the test's own error matters more
+                        recorder.finish()
             finally:
                 recorder.stop()
             if completed:
@@ -207,3 +224,12 @@ class Check:
                 together, self._together = self._together, None
                 whole = getattr(run, "judge_whole", None)
                 self._report = together.conclude(report, run.builder, whole) if together else report
+                if isinstance(run, Inquest):
+                    run.amend(self._report)
+            elif isinstance(run, Inquest) and isinstance(error, Exception) and (own := run.explain(error)):
+                team = self._together and self._together.team
+                self._report = replace(own, rank=team.rank, size=team.size) if team else own
+
+
+def _attach(error: BaseException, text: str) -> None:
+    getattr(error, "add_note", print)(f"pytest-msprobe: {text}")  # Python 3.10 has no notes

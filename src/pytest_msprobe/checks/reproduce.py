@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -21,6 +22,23 @@ from pytest_msprobe.verdict.error_map import ErrorMap, error_map
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import RuleBook
 from pytest_msprobe.verdict.shadow.subject import NotRedone
+
+
+def attempt_repro(folder: Path, fails: Callable[[], bool]) -> str:
+    """``fails`` writes a repro there and runs it. Returns why there is none, or nothing if there is one."""
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        if fails():
+            return ""
+        problem = "the op passes when it is run on its own, so the fault depends on what is around it"
+    except NoRepro as error:
+        return str(error)
+    except OSError as error:
+        problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
+    except Exception as error:
+        problem = f"running the op on its own raised {type(error).__name__}"
+    shutil.rmtree(folder, ignore_errors=True)
+    return problem
 
 
 class Reproducer:
@@ -79,22 +97,15 @@ class Reproducer:
         if finding.witness is None:
             return "this call cannot be run on its own"
         folder, call = self._context.repro, cast(Call, finding.witness)
-        try:
-            shutil.rmtree(folder, ignore_errors=True)
+
+        def fails() -> bool:
             case = call.case(finding.slot, self._context.root, self._baseline)
             file = write_repro(folder, finding.op, case, self._expectation(finding, case))
-            if call.aside(lambda: try_repro(file)):
+            if failed := call.aside(lambda: try_repro(file)):
                 call.aside(lambda: self._add_variants(finding, call, case))
-                return ""
-            problem = "the op passes when it is run on its own, so the fault depends on what is around it"
-        except NoRepro as error:
-            return str(error)
-        except OSError as error:
-            problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
-        except Exception as error:
-            problem = f"running the op on its own raised {type(error).__name__}"
-        shutil.rmtree(folder, ignore_errors=True)
-        return problem
+            return failed
+
+        return attempt_repro(folder, fails)
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
         if finding.outcome is not None and finding.value is not None:

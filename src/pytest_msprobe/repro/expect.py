@@ -43,6 +43,16 @@ def _close(want: Array, limit: float, scale_of_zeros: float) -> list[str]:
     ]
 
 
+def finite(*, masks: bool, clamp: float | None) -> Expectation:
+    """``masks`` allows minus infinity. ``clamp`` is what a saturating device gives in place of infinity."""
+    wrong = "np.isnan(got) | (got == np.inf)  # minus infinity is a mask" if masks else "~np.isfinite(got)"
+    what = "are clamped" if clamp else "are NaN or infinite"
+    return [
+        f"wrong = {f'~(np.abs(got) < {clamp:g})' if clamp else wrong}",
+        f"assert not wrong.any(), f'{{wrong.sum()}} of {{got.size}} elements {what}'",
+    ], {}
+
+
 def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
     if outcome.shape is not None:
         if outcome.shape != value.shape:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import re
 import runpy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import safetensors.numpy
 
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.expect import Expectation
-from pytest_msprobe.trace.records import Op
+from pytest_msprobe.trace.records import Array, Op
 
 _PURPOSES = {
     "": "This test fails while the fault is there, and passes once it is gone.",
@@ -30,15 +31,26 @@ def _load(variant: str) -> str:
     return f"data = load_file(Path(__file__).with_name({_data_file(variant)!r}))"
 
 
+def _save(folder: Path, variant: str, data: dict[str, Array]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {name: np.asarray(array, order="C") for name, array in data.items()}
+    (folder / _data_file(variant)).write_bytes(safetensors.numpy.save(tensors))
+
+
 def write_repro(folder: Path, op: Op, case: Case, expectation: Expectation, variant: str = "") -> Path:
     """Returns the test file."""
     checks, expected = expectation
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: np.asarray(array, order="C") for name, array in (case.data | expected).items()}
-    (folder / _data_file(variant)).write_bytes(safetensors.numpy.save(tensors))
+    _save(folder, variant, case.data | expected)
     helper = ["def numbers(tensor):", f"    return {case.to_numpy}", "", ""]
     body = [_load(variant), *case.body, f"got = numbers({case.result})", *checks]
     return _write(folder, op, case, variant, "import numpy as np", helper, "", body)
+
+
+def write_call(folder: Path, op: Op, case: Case) -> Path:
+    """A test that fails by the op's own exception."""
+    _save(folder, "", case.data)
+    body = [_load(""), *case.body, f"repr({case.result})  # a device raises only when it is waited for"]
+    return _write(folder, op, case, "", "", [], "", body)
 
 
 def write_search(folder: Path, op: Op, case: Case, data_of: str) -> None:
@@ -76,7 +88,7 @@ def _write(
         *(["import sys"] if path_lines else []),
         "from pathlib import Path",
         "",
-        needs,
+        *filter(None, [needs]),
         *case.imports,
         *path_lines,
         "",
@@ -91,9 +103,14 @@ def _write(
     return file
 
 
+def load_test(file: Path) -> Callable[[], None]:
+    [test] = (value for name, value in runpy.run_path(str(file)).items() if name.startswith("test_"))
+    return cast(Callable[[], None], test)
+
+
 def try_repro(file: Path) -> bool:
     """Run a repro that was just written. True if its assertion fails."""
-    [test] = (value for name, value in runpy.run_path(str(file)).items() if name.startswith("test_"))
+    test = load_test(file)
     try:
         test()
     except AssertionError:

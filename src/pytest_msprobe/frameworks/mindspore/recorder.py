@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.mindspore.replay import Replay
 from pytest_msprobe.frameworks.mindspore.snapshot import Callee, Snapshot
 from pytest_msprobe.frameworks.mindspore.values import Held, ValueTable
+from pytest_msprobe.frameworks.mishaps import HearsErrors
 from pytest_msprobe.frameworks.protocol import Offer, Sink
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.fingerprint import flatten
@@ -144,6 +145,10 @@ class Recorder:
         op.outputs = {slot: held.value for slot, held in outputs.items()}
         if outputs and not hidden:
             self.emit(op, call, call.offer(), [*call.inputs.values(), *outputs.values()], call.keeps)
+
+    def raised(self, call: Call, error: Exception) -> None:
+        if call.watched and isinstance(self._sink, HearsErrors):
+            self._sink.raised(call.op, error, call.offer(), ["out"])
 
     def emit_backward(self, call: Call, incoming: Helds, outgoing: Helds, *, replays: bool = True) -> None:
         forward, step = call.op, self.builder.step

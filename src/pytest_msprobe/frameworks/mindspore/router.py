@@ -65,10 +65,18 @@ class Router:
         recorder.quietly(recorder.flush_if_full)
         primitive = recorder.quietly(Primitive.of, name, args)
         begun = recorder.quietly(self._begin_primitive, primitive)
-        result = self.unseen(func, args, {})
-        if begun and primitive:
-            self.end(begun, primitive.kind.results(result))
+        try:
+            result = self.unseen(func, args, {})
+            if begun and primitive:
+                self.end(begun, primitive.kind.results(result))
+        except Exception as error:
+            self._raised(begun, error)
+            raise
         return result
+
+    def _raised(self, begun: Begun | None, error: Exception) -> None:
+        if begun:
+            self._recorder.quietly(self._recorder.raised, begun[0], error)
 
     def unseen(self, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         __tracebackhide__ = True
@@ -174,9 +182,13 @@ class Router:
         if is_optimizer(callee.get("cell")) and "0" in named:
             named = {"gradients": named.pop("0"), **named}
         begun = recorder.quietly(lambda: self.begin(name, named, **callee))
-        result = self.unseen(run, args, kwargs)
-        if begun:
-            self.end(begun, result)
+        try:
+            result = self.unseen(run, args, kwargs)
+            if begun:
+                self.end(begun, result)
+        except Exception as error:
+            self._raised(begun, error)
+            raise
         return result
 
     @contextmanager

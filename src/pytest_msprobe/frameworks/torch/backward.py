@@ -60,13 +60,13 @@ class Backward:
         self._key = object()  # ours alone, in the metadata of nodes
         self._groups: list[weakref.ref[_Group]] = []
         self._sweep_at = 256
-        self._pending: dict[_Group, None] = {}
+        self.pending: dict[_Group, None] = {}
         self._touched: set[Inbox] = set()
         self.on_arrival: Callable[[int, Reading], None] | None = None
 
     @property
     def idle(self) -> bool:
-        return not self._pending
+        return not self.pending
 
     def inbox(self, node: Any) -> Inbox:
         if type(node) is private.LeafNode:
@@ -83,9 +83,9 @@ class Backward:
 
     def attach(self, collective: Collective) -> bool:
         """Whether a call's backward is running, to which the collective then belongs."""
-        if not self._pending or type(private.current_node()) is private.LeafNode:
+        if not self.pending or type(private.current_node()) is private.LeafNode:
             return False
-        group = next(reversed(self._pending))
+        group = next(reversed(self.pending))
         group.collective, group.snapshot = group.collective or collective, None
         return True
 
@@ -218,15 +218,15 @@ class Backward:
 
     def settle(self, but: _Group | None = None) -> None:
         """Autograd runs a call's nodes back to back, so any other call that has begun is complete."""
-        for group in list(self._pending):
+        for group in list(self.pending):
             if group is not but:
                 self._emit(group)
-        if not self._pending:
+        if not self.pending:
             self._drain()
 
     def _before_node(self, group: _Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
         self.settle(but=group)
-        self._pending[group] = None
+        self.pending[group] = None
         for number, grad in enumerate(grads):
             slot = f"out.{number}" if entries is None else entries.get(number)
             if slot is None and number in inbox.parts:  # another call shares this node
@@ -242,7 +242,7 @@ class Backward:
     def _after_node(
         self, group: _Group, exits: list[tuple[int, str, Inbox, int]], grads: Grads, _: Grads
     ) -> None:
-        self._pending[group] = None
+        self.pending[group] = None
         for position, slot, inbox, number in exits:
             if (grad := grads[position]) is not None:
                 # While we hold the tensor itself, autograd gives a leaf a copy, which its hooks may change.
@@ -254,7 +254,7 @@ class Backward:
 
     def _emit(self, group: _Group) -> None:
         recorder = self._recorder
-        del self._pending[group]
+        del self.pending[group]
         incoming, outgoing = group.incoming, group.outgoing
         group.incoming, group.outgoing, group.fired = {}, {}, 0
         # A shadow check asks the baseline whether there should have been a gradient.
@@ -289,7 +289,7 @@ class Backward:
             collective=group.collective,
         )
         group.collective = None
-        replay = partial(_replay, group.snapshot, incoming, totals) if group.snapshot else None
+        replay = partial(replay_of, group.snapshot, incoming, totals) if group.snapshot else None
         recorder.emit(op, replay, [*incoming.values(), *readings] if group.keeps else ())
         if not private.keeps_graph():
             group.snapshot = None  # autograd lets go of its tensors here too
@@ -305,10 +305,10 @@ class Backward:
             group.snapshot = None
             for handle in group.handles:
                 handle.remove()
-        self._pending.clear()
+        self.pending.clear()
 
 
-def _replay(
+def replay_of(
     snapshot: Snapshot, incoming: Mapping[str, Reading], totals: dict[str, torch.Tensor]
 ) -> Replay | None:
     grads = {slot: incoming[slot].tensor for slot in sorted(incoming)}

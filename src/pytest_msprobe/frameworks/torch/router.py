@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, callers, catalog, npu, private
+from pytest_msprobe.frameworks.torch import arguments, callers, catalog, npu, private, raised
 from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
@@ -99,6 +99,9 @@ class Router:
             if grads is not None:
                 quietly(self._captured, args[1] if len(args) > 1 else kwargs["inputs"], grads)
             return grads
+        except Exception as error:
+            quietly(raised.in_backward, self._recorder, self._backward, error)
+            raise
         finally:
             if private.graph_task() < 0:
                 quietly(self._backward.end_pass)
@@ -130,6 +133,9 @@ class Router:
         thread.inside_op, thread.functional = True, function.functional
         try:
             result = self._run(call, run, args, kwargs) if self._options.kernel_dump else run(*args, **kwargs)
+        except Exception as error:
+            recorder.quietly(raised.in_forward, recorder, call, error)
+            raise
         finally:
             thread.inside_op = thread.functional = False
         recorder.quietly(self._end, call, result, sources, range(first, private.sequence_number()))
@@ -191,7 +197,11 @@ class Router:
         backward = node is not None and not again
         owner = self._owners.get(node._sequence_nr()) if backward else None
         call = recorder.quietly(recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner)
-        result = self._run(call, func, args, kwargs)
+        try:
+            result = self._run(call, func, args, kwargs)
+        except Exception as error:
+            recorder.quietly(raised.in_forward, recorder, call, error)
+            raise
         if call is not None:
             recorder.quietly(recorder.end, call, result)
             if not backward:

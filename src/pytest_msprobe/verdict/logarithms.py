@@ -1,0 +1,49 @@
+"""The logarithm of zero is often taken only to be thrown away, as in T5's position buckets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+from pytest_msprobe.trace.census import census_of
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.verdict.births import LOGARITHMS, Birth
+from pytest_msprobe.verdict.first_nonfinite import Hole, sort_of
+
+Case = TypeVar("Case")
+
+_REPLACES = re.compile("(where|select|masked_fill|nan_to_num|clamp|clip|max)(_min|_scalar|_tensor|imum)?_?")
+_CASTS = re.compile("to|to_copy|_to_copy|type|type_as|cast|long|int")
+_MOST = 16
+
+
+class Logarithms(Generic[Case]):
+    """Each is a fault unless its minus infinity is replaced, or cast to an integer."""
+
+    def __init__(self) -> None:
+        self._open: list[tuple[Case, set[str]]] = []  # with the digests of the tensors that it has reached
+
+    @property
+    def first(self) -> Case | None:
+        return self._open[0][0] if self._open else None
+
+    def can_wait(self, op: Op, birth: Birth) -> bool:
+        holes = census_of(birth.value).nonfinite
+        zero = (
+            op.op in LOGARITHMS and op.phase == "forward" and holes is not None and sort_of(holes) == "mask"
+        )
+        return zero and birth.way == "computed" and len(self._open) < _MOST
+
+    def add(self, case: Case, birth: Birth) -> None:
+        self._open.append((case, {census_of(birth.value).digest}))
+
+    def follow(self, op: Op, given: list[Hole], made: list[Hole], results: Iterable[Value]) -> None:
+        digests = {census_of(value).digest for _, value, _ in given}
+        whole = _CASTS.fullmatch(op.op) and all(value.dtype not in FLOATS for value in results)
+        if not made and (whole or _REPLACES.fullmatch(op.op)):
+            self._open = [entry for entry in self._open if digests.isdisjoint(entry[1])]
+        for _, reached in self._open:
+            if not digests.isdisjoint(reached) and len(reached) < 1024:
+                reached.update(census_of(value).digest for _, value, _ in made)
