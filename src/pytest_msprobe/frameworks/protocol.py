@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.shadow.subject import Subject
+from pytest_msprobe.verdict.training.stalls import Rate
 
 T = TypeVar("T")
 
@@ -160,6 +161,61 @@ class Trainee(Protocol):
         """This rank's part of a tensor, perhaps in its own memory. None for anything else. Use it unseen."""
 
 
+class Observer(Protocol):
+    """Hears of a training run as it goes. No method raises, and no recorder sees what one does."""
+
+    def entered(self, path: str, kind: str, inputs: object, learning: bool) -> None:
+        """A module is called. ``learning`` says that gradients are on."""
+
+    def left(self, result: object) -> None:
+        """The latest module has returned, or else raised and has no result."""
+
+    def arrived(self, name: str, gradient: Any) -> None:
+        """One backward pass's own gradient of a parameter."""
+
+    def accumulated(self, name: str, onto_earlier: bool) -> None:
+        """That gradient has been added to what the parameter held."""
+
+    def updating(self, gradients: dict[str, Any]) -> None: ...
+
+    def updated(self, optimizer: str, skipped: bool) -> None:
+        """An optimizer has finished, or a loss scaler has left it out."""
+
+    def communicated(self, name: str, tensor: Any) -> None: ...
+
+
+class Follower(Trainee, Protocol):
+    """A trainee that tells what happens to it."""
+
+    may_skip: bool  # gradients that overflow may be thrown away
+    scale: float  # of the loss, as far as it is known
+    unscaled_by: float  # the scale that the update under way has yet to undo; 0 if it will be skipped
+
+    def modules(self) -> dict[str, str]:
+        """The class of each, by its path."""
+
+    def following(
+        self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
+    ) -> AbstractContextManager[object]: ...
+
+    def optimized(self) -> set[str]:
+        """The parameters that belong to an optimizer."""
+
+    def rates(self, names: Collection[str]) -> dict[str, Rate]:
+        """Of those about to be updated, at least. The learning rate is 0 where it says nothing."""
+
+    def floats(self, value: object, slot: str) -> dict[str, Any]:
+        """The floating-point tensors in a nest."""
+
+    def version(self, tensor: Any) -> int | None:
+        """It changes when an op overwrites the tensor. None if no op will send it a gradient."""
+
+    def on_gradient(self, tensor: Any, hook: Callable[[Any], None]) -> None: ...
+
+    def location(self) -> str:
+        """The user's line that is running."""
+
+
 class Dumped(Protocol):
     """What a stored run only names. Its text is never run as code."""
 
@@ -189,6 +245,8 @@ class Framework(Protocol):
 
     def trainee(self, model: object, optimizer: object) -> Trainee:
         """``optimizer`` is one, a list of them, or None."""
+
+    def follower(self, model: object, optimizer: object, around: Surroundings) -> Follower: ...
 
     def connect(self) -> Network | None:
         """None if this process is in no process group."""

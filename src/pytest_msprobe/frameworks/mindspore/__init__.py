@@ -15,6 +15,7 @@ from pytest_msprobe.frameworks.mindspore import (
     weights,
 )
 from pytest_msprobe.frameworks.mindspore.environment import seeded
+from pytest_msprobe.frameworks.mindspore.follower import Follower
 from pytest_msprobe.frameworks.mindspore.trainee import Trainee
 from pytest_msprobe.frameworks.mindspore.watch import Watch
 
@@ -23,6 +24,7 @@ class MindSpore:
     seeded = staticmethod(seeded)
     recorder = Watch
     trainee = Trainee
+    follower = Follower
     dumped = dumped
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pytest_msprobe.frameworks.torch import catalog, devices, dumped, environment, network, sides, weights
 from pytest_msprobe.frameworks.torch.dropout import switched_off
 from pytest_msprobe.frameworks.torch.environment import seeded
+from pytest_msprobe.frameworks.torch.follower import Follower
 from pytest_msprobe.frameworks.torch.trainee import Trainee
 from pytest_msprobe.frameworks.torch.watch import Watch
 
@@ -14,6 +15,7 @@ class Torch:
     seeded = staticmethod(seeded)
     recorder = Watch
     trainee = Trainee
+    follower = Follower
     dumped = dumped
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)

@@ -1,0 +1,1 @@
+"""Judge a training run by its own history."""
