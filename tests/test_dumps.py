@@ -114,6 +114,9 @@ def test_a_rule_applies(cli):
         cli.agrees(sample(f"{pair}/target"), sample(f"{pair}/bench"))
     Path("pyproject.toml").write_text('[[tool.pytest-msprobe.tolerance]]\nop = "gelu"\nrel_l2 = 0.003')
     cli.blames(sample("tensor-L1/target"), sample("tensor-L1/bench"), name=GELU, limit=0.003)
+    Path("pyproject.toml").write_text('[[tool.pytest-msprobe.tolerance]]\nop = "gleu"\nrel_l2 = 0.03')
+    notes = cli.blames(sample("tensor-L1/target"), sample("tensor-L1/bench"), name=GELU)["notes"]
+    assert any("matches nothing" in note and "gleu" in note for note in notes)
 
 
 class TestCauses:
@@ -352,6 +355,12 @@ class TestRanksAndSteps:
         cli.refuses("compare", target, bench, saying=["lacks rank 1", "--rank"])
         cli.agrees(target, bench, "--rank", "0")
         cli.agrees(target / "step0/rank0", bench)
+
+    def test_a_rank_that_dumped_nothing(self, cli):
+        bench, target = self.healthy("bench"), self.healthy("target")
+        edit(bench / "step0/rank1/dump.json", dict.clear)
+        edit(target / "step0/rank1/dump.json", dict.clear)
+        cli.refuses("compare", target, bench, saying=["nothing of rank 1", "--rank"])
 
     def test_steps(self, cli):
         bench, target = copied(BENCH, "bench"), copied(BENCH, "target")

@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_msprobe.checks.stored import Progress, Stored, unseen
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.report.curves import curves
 from pytest_msprobe.report.model import Report, environment_changes
 from pytest_msprobe.report.sheet import Table
 from pytest_msprobe.store.dump.mappings import MappingFiles
@@ -18,6 +19,7 @@ from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.verdict import micro_batches
 from pytest_msprobe.verdict.closing import close
+from pytest_msprobe.verdict.course.merge import with_course
 from pytest_msprobe.verdict.dumps.judge import DumpJudge
 from pytest_msprobe.verdict.dumps.slots import Link
 from pytest_msprobe.verdict.error_map import error_map
@@ -54,6 +56,7 @@ def judge_traces(
     report = Report(verdict, modules=golden.trace.modules | target.trace.modules, rerecords=False)
     report.facts = {} if target.is_dump else target.trace.environment
     report.environment = None if dumped else environment_changes(golden.trace, target.trace)
+    report.curves = curves(target.trace, golden.trace) if golden.trace.course else []
     return report, table
 
 
@@ -93,6 +96,10 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
             advance(256)
     verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
     micro_batches.locate(verdict.findings, actual)
+    if actual.course and golden.course:
+        verdict = with_course(verdict, actual, golden, rules)
+    elif actual.course or golden.course:
+        verdict.notes.append("only one side was recorded with optimizer=, so only ops were compared")
     partners = [judge.aligner.partner.get(index, -1) for index in range(len(actual.ops))]
 
     def links(index: int) -> Iterator[tuple[bool, Link]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -13,8 +14,10 @@ import numpy as np
 
 from pytest_msprobe.checks.check import NOTHING, Check, Run, Setup
 from pytest_msprobe.checks.reproduce import Reproducer
+from pytest_msprobe.checks.training import TrainingCheck
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline, Offer
+from pytest_msprobe.report.curves import curves
 from pytest_msprobe.report.model import Report, Repro, environment_changes
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.staged import Staged
@@ -25,6 +28,7 @@ from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.verdict import micro_batches
 from pytest_msprobe.verdict.closing import close
+from pytest_msprobe.verdict.course.merge import with_course
 from pytest_msprobe.verdict.first_nonfinite import births
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.lockstep import Lockstep
@@ -92,7 +96,8 @@ class Recording(_Run):
             self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
         self._finish(boundaries_only(trace) if boundaries else trace)
-        return Report(Verdict(notes=list(self.builder.notes), _rows=rows), self._shown, True, trace.modules)
+        verdict = Verdict(notes=list(self.builder.notes), _rows=rows)
+        return Report(verdict, self._shown, True, trace.modules, curves=curves(trace, None))
 
 
 class Judging(_Run):
@@ -118,6 +123,11 @@ class Judging(_Run):
                     f"The golden {shown} was recorded with {key}={then!r}, and the check asks for "
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
+        if (golden.course is None) != (setup.optimizer is None):
+            raise MsprobeError(
+                f"The golden {shown} was recorded {'without' if golden.course is None else 'with'} "
+                "optimizer=. Change the check back, or record again with --msprobe-golden."
+            )
         self._golden, self._strict = golden, strict
         self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
         self._any_dtype, self._rewritten = any_dtype, rewritten
@@ -172,12 +182,19 @@ class Judging(_Run):
             self._renaming.require_targets(self._trace)
         verdict.notes += self.builder.notes
         micro_batches.locate(verdict.findings, self._trace)
-        return self._report(verdict, self._reproducer.outcome(verdict.findings))
+        first, repro = verdict.findings[:1], self._reproducer.outcome(verdict.findings)
+        if self._golden.course is not None:
+            verdict = with_course(verdict, self._trace, self._golden, self._rules)
+            if isinstance(repro, Repro) and not any(finding is first[0] for finding in verdict.findings):
+                shutil.rmtree(repro.folder, ignore_errors=True)
+                repro = ""
+        return self._report(verdict, repro)
 
     def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
         changes = environment_changes(self._golden, self._trace)
         modules = self._golden.modules | self._trace.modules
-        return Report(verdict, self._shown, False, modules, changes, repro, facts=self._trace.environment)
+        report = Report(verdict, self._shown, False, modules, changes, repro, facts=self._trace.environment)
+        return replace(report, curves=curves(self._trace, self._golden))
 
 
 class _JudgingAgainstOne(Judging):
@@ -238,7 +255,7 @@ def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged]
         recording.builder.keeps_statistics = True
         return recording
 
-    return Check(model, setup, begin)
+    return (Check if setup.optimizer is None else TrainingCheck)(model, setup, begin)
 
 
 def judge(
@@ -263,7 +280,12 @@ def judge(
             )
         golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
         if single:
+            if setup.optimizer is not None:
+                raise MsprobeError(
+                    f"The golden {shown} is that of a single process, and optimizer= follows each rank's own "
+                    "shards. Leave it out, or record on the ranks."
+                )
             return _JudgingAgainstOne(golden, setup, shown, baseline, strict=strict)
         return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
-    return Check(model, setup, begin)
+    return (Check if setup.optimizer is None else TrainingCheck)(model, setup, begin)

@@ -30,6 +30,8 @@ def judge_runs(
             report.verdict.findings[:] = [f for f in report.verdict.findings if f.cause != "structure"]
             broken = broken or cut
         gaps += _missing_steps(table, target, golden, rank)
+        if len(pairs) > 1 and not report.compared and not report.verdict.findings:
+            gaps.append(f"nothing of rank {rank} could be compared")
         reports[rank] = replace(report, golden=golden.shown, target=target.shown, rank=rank, size=len(pairs))
         reports[rank].suggestion = repro_command(reports[rank], whole)
         tables.append(replace(table, rank=rank))

@@ -52,6 +52,10 @@ def run(given: argparse.Namespace) -> int:
     with ExitStack() as stack:
         with common.progress() as progress:
             report, tables = judge_runs(target, bench, terms, call.context, stack, progress)
+        unused = (rule for rule in terms.rules.rules if rule not in terms.rules.used)
+        report.verdict.notes += [
+            f"a rule matches nothing: {rule.describe()}" for rule in unused if "test" not in rule.selectors
+        ]
         title = f"{target.shown} against {bench.shown}"
         agreed = terminal.printable(
             f"{target.shown} agrees with {bench.shown}: {report.compared} tensors compared"

@@ -15,8 +15,8 @@ from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.report.terminal import printable
 from pytest_msprobe.store.runs import Run, spell
-from pytest_msprobe.trace.patterns import matches, matches_module
 from pytest_msprobe.trace.records import Op, Statistics, Trace, Value
+from pytest_msprobe.trace.selection import is_named
 from pytest_msprobe.verdict.result import Row, Verdict
 
 _FIGURES = ("max", "min", "mean", "norm")
@@ -39,7 +39,11 @@ def run(given: argparse.Namespace) -> int:
     trace, notes = stored.trace, [*found.notes, *stored.notes]
     if len(found.ranks) > 1:
         notes.append(f"this is rank {rank}, of {spell('rank', found.ranks)}; choose another with --rank")
-    ops = [op for op in trace.ops if given.pattern is None or _is_named(op, given.pattern)]
+    ops = [
+        op
+        for op in trace.ops
+        if given.pattern is None or is_named(given.pattern, op.name, op.op, op.scope.module)
+    ]
     if not ops and given.pattern is not None:
         hint = suggest(given.pattern, {op.op for op in trace.ops})
         raise MsprobeError(f"{found.shown} has nothing like {given.pattern!r}. {hint}")
@@ -62,10 +66,6 @@ def run(given: argparse.Namespace) -> int:
         ]
         common.say("\n".join(map(printable, lines)))
     return 0
-
-
-def _is_named(op: Op, pattern: str) -> bool:
-    return matches(pattern, op.name) or matches(pattern, op.op) or matches_module(pattern, op.scope.module)
 
 
 def _rows(trace: Trace, op: Op, *, inputs: bool) -> Iterator[Row]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,6 +43,7 @@ class Msprobe:
         per_device: bool = False,
         mapping: Mapping[str, str] | None = None,
         dump: str | os.PathLike[str] | None = None,
+        optimizer: object = None,
         **capture: Any,
     ) -> Check:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
@@ -49,7 +51,8 @@ class Msprobe:
         ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
         takes level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks,
         tensors, kernel_dump, dropout, deterministic and summaries. ``dump`` names a msprobe dump to use
-        as the golden, from the folder of the test file or from the rootdir.
+        as the golden, from the folder of the test file or from the rootdir. With an ``optimizer``, the
+        gradients, parameters and state of every step are judged, whichever steps are watched op by op.
         """
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline
@@ -58,10 +61,11 @@ class Msprobe:
         checks = self._checks
         with _Briefly():
             options, suffix = (
-                Options.parse(capture, ("strict", "per_device", "mapping", "dump")),
+                Options.parse(capture, ("strict", "per_device", "mapping", "dump", "optimizer")),
                 checks.suffix("golden", name),
             )
             setup = checks.setup(options, tolerance, suffix, together=True)
+            setup = replace(setup, optimizer=optimizer)
             strict, per_device = flag("strict", strict), flag("per_device", per_device)
             if dump is not None:
                 return checks.track(
@@ -86,8 +90,10 @@ class Msprobe:
 
         if not isinstance(dump, str | os.PathLike) or not str(dump):
             raise MsprobeError(f"dump= takes the path of a msprobe dump, not {dump!r}.")
-        if mixed:
-            raise MsprobeError("strict= and per_device= are for our own goldens. Leave them out with dump=.")
+        if mixed or setup.optimizer is not None:
+            raise MsprobeError(
+                "strict=, per_device= and optimizer= are for our own goldens. Leave them out with dump=."
+            )
         given = Path(dump).expanduser()
         places = [folder / given for folder in (self._checks.facts.path.parent, self._checks.settings.root)]
         return dump_golden.judge(
@@ -119,6 +125,58 @@ class Msprobe:
                 Options.parse(capture, ("baseline",)), tolerance, checks.suffix("shadow", name), together=True
             )
             return checks.track(shadow(model, setup, self._baseline(baseline)))
+
+    def finite(
+        self, model: object = None, *, name: str | None = None, tolerance: object = None, **options: Any
+    ) -> Check:
+        """Watch a ``with`` block for the first op that makes NaN or infinity, or that raises."""
+        __tracebackhide__ = True
+        from pytest_msprobe.checks.finite import finite
+
+        checks = self._checks
+        with _Briefly():
+            setup = checks.setup(
+                Options.parse(options), tolerance, checks.suffix("finite", name), together=True
+            )
+            return checks.track(finite(model, setup))
+
+    def stable(
+        self,
+        model: object = None,
+        *,
+        perturb: object = None,
+        name: str | None = None,
+        tolerance: object = None,
+        **options: Any,
+    ) -> Check:
+        """Watch a ``with`` block, and redo each op in the ways that ``perturb`` names."""
+        __tracebackhide__ = True
+        from pytest_msprobe.checks.stable import stable
+
+        checks = self._checks
+        with _Briefly():
+            setup = checks.setup(
+                Options.parse(options, ("perturb",)), tolerance, checks.suffix("stable", name), together=True
+            )
+            return checks.track(stable(model, setup, self._baseline("cpu"), perturb))
+
+    def monitor(
+        self,
+        model: object,
+        optimizer: object = None,
+        *,
+        name: str | None = None,
+        tolerance: object = None,
+        **options: Any,
+    ) -> Check:
+        """Follow the training in a ``with`` block, and fail at the first sign that it has gone wrong."""
+        __tracebackhide__ = True
+        from pytest_msprobe.checks.monitor import monitor
+
+        checks = self._checks
+        with _Briefly():
+            setup = checks.setup(Options(), tolerance, checks.suffix("monitor", name), together=True)
+            return checks.track(monitor(model, optimizer, setup, options))
 
     def compare(
         self,

@@ -256,7 +256,7 @@ def _rule(report: Report) -> list[str]:
     """A rule that covers every call of the op, since a rule counts inherited error too."""
     finding = report.verdict.findings[0]
     op = finding.op
-    if finding.ruling is None or finding.value is None or finding.cause == "drift":
+    if finding.ruling is None or finding.value is None or finding.cause in ("drift", "training"):
         return []
     if finding.cause in ("communication", "parallelism", "port") and finding.ruling.error >= 0.25:
         return []

@@ -47,7 +47,9 @@ def setup_for(options: Options, network: Network | None, custom: Sequence[Custom
 
 
 @contextmanager
-def record(path: str | os.PathLike[str], model: object = None, **capture: Any) -> Iterator[Check]:
+def record(
+    path: str | os.PathLike[str], model: object = None, *, optimizer: object = None, **capture: Any
+) -> Iterator[Check]:
     """Record a ``with`` block as the golden ``path``. It takes the capture options of ``msprobe.golden``.
 
     If the block raises, what ran until then is kept beside that, under a name with ``.interrupted``.
@@ -56,7 +58,7 @@ def record(path: str | os.PathLike[str], model: object = None, **capture: Any) -
         raise MsprobeError(
             f"record() takes the path of a file first, and then the model, not {type(path).__name__}."
         )
-    options, file = Options.parse(capture), Path(path).expanduser().absolute()
+    options, file = Options.parse(capture, ("optimizer",)), Path(path).expanduser().absolute()
     stem, interrupted = file.name.removesuffix(location.SUFFIX), False
 
     def place() -> Path:
@@ -65,7 +67,7 @@ def record(path: str | os.PathLike[str], model: object = None, **capture: Any) -
 
     with ExitStack() as stack:
         ranks = rank_of(network := connect(stack))
-        setup = setup_for(options, network)
+        setup = replace(setup_for(options, network), optimizer=optimizer)
         if ranks and options.ranks and ranks[0] not in options.ranks:
             check = Check(model, setup, lambda _: Idle(setup, recorded=True))
         else:

@@ -22,6 +22,7 @@ from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.records import Array, Summary, Trace
 
 _MANIFEST, _NUMBERS = "manifest.json", "numbers.safetensors"
+_COURSE = "course/"  # holds the same two members again
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, msgspec.MsgspecError, EOFError, OSError,
     ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError,
@@ -65,13 +66,18 @@ class GoldenWriter:
         with self._staged.writing():
             if failure := self._tensors.close():
                 raise failure
-            self._zip.writestr(_entry(_MANIFEST), document, zipfile.ZIP_DEFLATED)
-            self._zip.writestr(_entry(_NUMBERS), safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED)
+            self._write("", document, arrays)
+            if trace.course is not None:
+                self._write(_COURSE, *manifest.encode(trace.course, ()))
             self._zip.close()
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
         return self._staged
+
+    def _write(self, folder: str, document: bytes, arrays: dict[str, Array]) -> None:
+        self._zip.writestr(_entry(folder + _MANIFEST), document, zipfile.ZIP_DEFLATED)
+        self._zip.writestr(_entry(folder + _NUMBERS), safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED)
 
     def discard(self) -> None:
         self._tensors.close()
@@ -114,7 +120,9 @@ def open_golden(path: Path, shown: str, remote: Remote | None = None) -> Iterato
 
 def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
     for info in archive.infolist():
-        if info.file_size > (bounds.MEMBER if info.filename in (_MANIFEST, _NUMBERS) else bounds.TENSOR):
+        if info.file_size > (
+            bounds.MEMBER if info.filename.endswith((_MANIFEST, _NUMBERS)) else bounds.TENSOR
+        ):
             raise _too_large(shown, f"{info.filename} takes {info.file_size >> 30} GiB")
         if info.file_size > bounds.INFLATION * info.compress_size + (64 << 20):
             raise ValueError(f"{info.filename} unpacks to over {bounds.INFLATION} times its size")
@@ -135,7 +143,10 @@ def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
             "[tool.pytest-msprobe] in pyproject.toml, or record again with --msprobe-golden."
         )
     members = set(archive.namelist())
-    for name in members - {_MANIFEST, _NUMBERS}:
+    if any(name.startswith(_COURSE) for name in members):
+        numbers = safetensors.numpy.load(archive.read(_COURSE + _NUMBERS))
+        trace.course = manifest.decode(archive.read(_COURSE + _MANIFEST), numbers)[0]
+    for name in (name for name in members if not name.endswith((_MANIFEST, _NUMBERS))):
         with archive.open(name) as member:  # reading it to the end verifies its checksum
             while member.read(1 << 20):
                 pass

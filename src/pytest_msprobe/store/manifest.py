@@ -17,7 +17,7 @@ from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.fingerprint import COLUMNS, DRAWS, with_statistics
 from pytest_msprobe.trace.records import Array, Masked, NonFinite, Op, Origin, Summary, Trace, Value
 
-FORMAT, VERSION = "pytest-msprobe", 3
+FORMAT, VERSION = "pytest-msprobe", 4
 
 T = TypeVar("T")
 _Place = tuple[str, int, int]  # an array's name, and the start and length of a part of it

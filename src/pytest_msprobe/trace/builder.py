@@ -16,10 +16,10 @@ from pytest_msprobe.trace.selection import Selection
 
 class Builder:
     def __init__(self, options: Options, golden: Trace | None = None, *, forgets: bool = False) -> None:
-        self.options, self.forgets = options, forgets
+        self.options, self.golden, self.forgets = options, golden, forgets
         self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
         self.selection = Selection(options)
-        self.step = 0
+        self.step = options.first_step
         self.keeps_statistics = False  # only a trace that is stored can meet a msprobe dump
         self.communicates = False  # whether the run is known to involve other ranks
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it

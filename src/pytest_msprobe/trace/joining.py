@@ -59,7 +59,8 @@ def only_steps(trace: Trace, steps: Ranges) -> Trace:
     values = [
         replace(v, origin="unwatched") if index in others else v for index, v in enumerate(trace.values)
     ]
-    return dataclasses.replace(trace, ops=ops, values=values, options=trace.options | {"steps": str(steps)})
+    options = trace.options | {"steps": str(steps)}
+    return dataclasses.replace(trace, ops=ops, values=values, options=options, course=None)
 
 
 def _optimizer_state(part: Trace) -> set[int]:

@@ -37,6 +37,7 @@ class Options:
     dropout: bool = True
     deterministic: bool = False
     summaries: str = "host"
+    first_step: int = 0
 
     @classmethod
     def parse(cls, given: dict[str, Any], others: Iterable[str] = ()) -> Options:
@@ -66,7 +67,12 @@ class Options:
             dropout=flag("dropout", given.get("dropout", True)),
             deterministic=flag("deterministic", given.get("deterministic", False)),
             summaries=_choice("summaries", given.get("summaries", "host"), ("host", "device")),
+            first_step=_first_step(given.get("first_step", 0)),
         )
+        if options.steps and options.steps.spans[0][0] < options.first_step:
+            raise MsprobeError(
+                f"steps='{options.steps}' begins before first_step={options.first_step}. Change one of them."
+            )
         if options.summaries == "device" and (options.tensors or options.store != "fingerprint"):
             raise MsprobeError(
                 "summaries='device' makes fingerprints only. Leave out store= and tensors=, or summaries=."
@@ -89,6 +95,7 @@ class Options:
             "phase": self.phase,
             "tokens": list(self.tokens) or None,
             "steps": self.steps and str(self.steps),
+            "first_step": self.first_step or None,
             "micro_batches": self.micro_batches and str(self.micro_batches),
             **{key: [spell(pattern) for pattern in patterns] or None for key, patterns in lists.items()},
         }
@@ -97,6 +104,12 @@ class Options:
 def flag(key: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise MsprobeError(f"{key}= takes True or False, not {value!r}.")
+    return value
+
+
+def _first_step(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**62:
+        raise MsprobeError(f"first_step= takes a whole number of 0 or more, not {value!r}.")
     return value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -52,8 +52,12 @@ class Renaming:
             return reference
         _require((theirs for _, theirs in self._pairs), reference, "value", "reference")
         rename = partial(self.renamed, paths=_paths(reference))
+        return self._with(reference, rename)
+
+    def _with(self, reference: Trace, rename: Callable[[str], str]) -> Trace:
         return dataclasses.replace(
             reference,
+            course=reference.course and self._with(reference.course, rename),
             ops=[
                 replace(op, name=rename(op.name), scope=replace(op.scope, module=rename(op.scope.module)))
                 for op in reference.ops

@@ -15,11 +15,11 @@ class Selection:
         self._used: set[tuple[str, Pattern]] = set()
         self._ops: set[str] = set()
         self._modules: set[str] = set()
-        self._step = self._last_call = 0
+        self._step, self._last_call = options.first_step, 0
         self._off = False
         self.ran = False  # whether this step has had an op
         self._everything = not options.filtered
-        self.in_step = options.steps is None or 0 in options.steps  # whether this step is watched
+        self.in_step = options.steps is None or self._step in options.steps  # whether this step is watched
 
     def next_step(self) -> None:
         self.range, self._token = "before", -1
@@ -50,18 +50,20 @@ class Selection:
             not options.between or self._in_range(name, op, module),
             not options.tokens or options.tokens[0] <= max(self._token, 0) <= options.tokens[1],
             not options.micro_batches or max(self._token, 0) in options.micro_batches,
-            not any(_names(pattern, name, op, module) for pattern in options.exclude),
+            not any(is_named(pattern, name, op, module) for pattern in options.exclude),
         ]
         return all(tests)
 
     def keeps_tensors(self, name: str, op: str, module: str) -> bool:
         if not self._options.tensors:
             return self._options.store == "tensor"
-        chosen = self._any("tensors", [p for p in self._options.tensors if _names(p, name, op, module)])
+        chosen = self._any("tensors", [p for p in self._options.tensors if is_named(p, name, op, module)])
         return chosen or self._options.store == "tensor"
 
     def dumps_kernels(self, name: str, op: str, module: str) -> bool:
-        return self._any("kernel_dump", [p for p in self._options.kernel_dump if _names(p, name, op, module)])
+        return self._any(
+            "kernel_dump", [p for p in self._options.kernel_dump if is_named(p, name, op, module)]
+        )
 
     def require_all_used(self) -> None:
         """A filter that matches nothing is most likely a typing error."""
@@ -73,11 +75,11 @@ class Selection:
                     hint = suggest(spell(pattern), seen - {"", spell(pattern)})
                     raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
         steps, micro_batches = self._options.steps, self._options.micro_batches
-        last_step = self._step - (self._step > 0 and not self.ran)
+        last_step = self._step - (self._step > self._options.first_step and not self.ran)
         if steps and steps.last > last_step:
             raise MsprobeError(
-                f"steps='{steps}' goes beyond the last step, which is {last_step}. Steps count from 0, and "
-                "each call of the handle's step() ends one."
+                f"steps='{steps}' goes beyond the last step, which is {last_step}. Steps count from "
+                f"{self._options.first_step}, and each call of the handle's step() ends one."
             )
         if micro_batches and micro_batches.last > self._last_call:
             raise MsprobeError(
@@ -96,10 +98,10 @@ class Selection:
 
     def _in_range(self, name: str, op: str, module: str) -> bool:
         first, last = self._options.between
-        if self.range == "before" and _names(first, name, op, module):
+        if self.range == "before" and is_named(first, name, op, module):
             self._used.add(("between", first))
             self.range = "inside"
-        if self.range in ("inside", "last") and _names(last, name, op, module):
+        if self.range in ("inside", "last") and is_named(last, name, op, module):
             self._used.add(("between", last))
             self.range = "last"
         elif self.range == "last":
@@ -107,5 +109,5 @@ class Selection:
         return self.range in ("inside", "last")
 
 
-def _names(pattern: Pattern, name: str, op: str, module: str) -> bool:
+def is_named(pattern: Pattern, name: str, op: str, module: str) -> bool:
     return matches(pattern, name) or matches(pattern, op) or matches_module(pattern, module)

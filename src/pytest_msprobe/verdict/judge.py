@@ -223,6 +223,8 @@ class Judge:
     def _may_be_noise(self, value: Value, difference: Difference) -> bool:
         """Unwatched steps fill moments and biases from gradients that may be nothing but rounding."""
         skipped = value.origin == "unwatched" and bool(self.golden.options.get("steps"))
+        if skipped and self.golden.course and self.actual.course:  # which judges what those steps left
+            return True
         finite = value.summary is not None and value.summary.nonfinite is None
         small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
         return skipped and finite and (not value.name or (len(value.shape) < 2 and small))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +17,12 @@ from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.trace.records import Array
+
+# An optimizer keeps these among many switches that only say how it is run.
+_MATHS = re.compile(
+    "^(lr|learning_rate|beta|eps|rho|alpha|decay|weight_decay|momentum|dampening|centered|maximize|loss_scale)"
+    "|nesterov|amsgrad"
+)
 
 
 class Trainee:
@@ -50,7 +57,7 @@ class Trainee:
         return [names[id(parameter)] for parameter in optimizer.parameters]
 
     def state(self) -> dict[tuple[str, str], Tensor]:
-        found = {}
+        found: dict[tuple[str, str], Tensor] = {}
         for optimizer in self._optimizers.values():
             names, own = self._names(optimizer), {id(p) for p in optimizer.parameters}
             for key, value in vars(optimizer).items():
@@ -74,7 +81,8 @@ class Trainee:
             if key != "params"
         }
         found = {key: optimizers.setting(value, self.read) for key, value in given.items()}
-        return settings_of(optimizer) | {key: value for key, value in found.items() if value is not None}
+        found = settings_of(optimizer) | found
+        return {key: value for key, value in found.items() if value is not None and _MATHS.search(key)}
 
     @contextmanager
     def updates(self, before: Callable[[dict[str, Any]], None]) -> Iterator[None]:
@@ -86,12 +94,13 @@ class Trainee:
 
             def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True
+                parent: Any = super(kind, cell)
                 grads = args[0] if args else next(iter(kwargs.values()), ())
                 if id(cell) in own and not environment.thread.aside and isinstance(grads, list | tuple):
                     with self.unseen():
                         pairs = zip(self._names(cell), grads, strict=False)
                         before({name: grad for name, grad in pairs if host.is_numeric(grad)})
-                return (own_call.__get__(cell) if own_call else super(kind, cell).__call__)(*args, **kwargs)
+                return (own_call.__get__(cell) if own_call else parent.__call__)(*args, **kwargs)
 
             return on_call
 

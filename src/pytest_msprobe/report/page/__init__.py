@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from pytest_msprobe.report import wording
-from pytest_msprobe.report.page import figures, tree
+from pytest_msprobe.report.page import figures, plots, tree
 
 Document = Mapping[str, Any]
 _TEXTS = ("name", "tensor", "dtype", "module", "location", "status", "phase")
@@ -32,7 +32,7 @@ def _template() -> jinja2.Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _asset("table.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    helpers = {"wording": wording, "figures": figures, "tree": tree.of, "columns": _columns}
+    helpers = {"wording": wording, "figures": figures, "plots": plots, "tree": tree.of, "columns": _columns}
     assets = {"script": Markup(script), "digest": digest, "style": Markup(_asset("page.css"))}
     return environment.from_string(_asset("page.html"), helpers | assets)
 

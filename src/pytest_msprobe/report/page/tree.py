@@ -17,7 +17,6 @@ class Node:
     kind: str = ""
     status: str = ""
     error: float | None = None
-    tensors: int = 0
     open: bool = False
     faults: list[Mapping[str, Any]] = field(default_factory=list)
     children: dict[str, Node] = field(default_factory=dict)
@@ -37,7 +36,6 @@ def of(document: Mapping[str, Any]) -> Node:
         if (path := row["module"]) not in branches:
             branches[path] = root.branch(path)
         for node in branches[path]:
-            node.tensors += 1
             if _SEVERITY.get(row["status"], 0) > _SEVERITY.get(node.status, 0):
                 node.status = row["status"]
             if row["error"] is not None and (node.error is None or row["error"] > node.error):

@@ -58,6 +58,10 @@ class Blame:
     def _makers(self) -> dict[Hashable, list[int]]:
         return _makers(self._actual)
 
+    @cached_property
+    def _golden_makers(self) -> dict[Hashable, list[int]]:
+        return _makers(self._golden)
+
     def is_weight(self, slot: str, value: Value) -> bool:
         if value.name or slot.startswith("input.parameters.") or numbers_of(value) in self._weights:
             return True
@@ -160,7 +164,7 @@ class Blame:
             op = self._actual.ops[ours[-1]]
             return Finding(op, "kernel", "the dump has only the last autograd node of each call", ours[-1])
         gold = self._chain(
-            self._golden, _makers(self._golden), self._order.owner, self._order.partner[index], golden
+            self._golden, self._golden_makers, self._order.owner, self._order.partner[index], golden
         )
         working = [i for i in ours if not MOVERS.search(self._actual.ops[i].op)]
         lacking = [

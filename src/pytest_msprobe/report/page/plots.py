@@ -1,0 +1,62 @@
+"""The geometry of a curve over training steps. Its size does not grow with the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+WIDTH, HEIGHT, LEFT, TOP = 260, 110, 52, 8
+_PLACES = 260
+
+
+@dataclass(frozen=True)
+class Plot:
+    paths: dict[str, str]
+    ticks: list[tuple[float, str]]
+    steps: list[tuple[float, int]]
+    fault: float | None  # where the culprit's step lies
+
+
+def plot(curve: Mapping[str, Any], fault: int | None) -> Plot | None:
+    """The scale is logarithmic where the figures span decades. A missing figure breaks its line."""
+    steps: Sequence[int] = curve["steps"]
+    figures = [figure for line in curve["lines"].values() for figure in line if figure is not None]
+    if not figures or not steps:
+        return None
+    positive = [figure for figure in figures if figure > 0]
+    decades = min(figures) >= 0 and bool(positive) and max(positive) > 50 * min(positive)
+    low, high = min(figures), max(figures)
+    if decades:
+        low, high = math.floor(math.log10(min(positive))), math.ceil(math.log10(high))
+
+    def x(step: int) -> float:
+        return round(LEFT + WIDTH * (step - steps[0]) / (steps[-1] - steps[0] or 1), 1)
+
+    def y(place: float) -> float:
+        return round(TOP + HEIGHT * ((high / 2 - place / 2) / (high / 2 - low / 2) if high > low else 0.5), 1)
+
+    def path(line: Sequence[float | None]) -> str:
+        points, each, parts = list(zip(steps, line, strict=False)), -(-len(steps) // _PLACES), ["M"]
+        for start in range(0, len(points), each):  # of the steps that share a place, the highest shows
+            step, figure = max(
+                points[start : start + each], key=lambda point: (point[1] is None, point[1] or 0)
+            )
+            if figure is not None:
+                height = y((math.log10(figure) if figure else low) if decades else figure)
+                parts[-1] += f"{x(step)} {height}h0"
+            else:
+                parts.pop()
+            parts.append("M" if figure is None else "L")
+        return "".join(parts[:-1])
+
+    if decades:
+        powers = range(int(high), int(low) - 1, -max(int(high - low + 2) // 4, 1))
+        ticks = [(y(power), f"1e{power}") for power in powers]
+    else:
+        ticks = [(y(figure), f"{figure:.4g}") for figure in dict.fromkeys((high, low / 2 + high / 2, low))]
+    marked = x(fault) if fault is not None and steps[0] <= fault <= steps[-1] else None
+    labelled = dict.fromkeys((steps[0], steps[len(steps) // 2], steps[-1]))
+    paths = {label: path(line) for label, line in curve["lines"].items()}
+    return Plot(paths, ticks, [(x(step), step) for step in labelled], marked)

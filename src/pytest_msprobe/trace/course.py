@@ -1,0 +1,97 @@
+"""The course of a training run: what each step left, as a trace of its own. docs/format.md has the layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from pytest_msprobe.trace import fingerprint
+from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace, Value
+
+GRADIENT, VALUE, STATE = "grad", "value", "state."  # slots
+_FAINT = 1e-5  # of the typical size
+_SAMPLE = 1 << 16
+
+
+class CourseBuilder:
+    def __init__(self, golden: Trace | None = None) -> None:
+        self.trace = Trace()
+        self._known = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
+
+    def value(self, array: Array) -> int:
+        flat, dtype = fingerprint.flatten(array), array.dtype.name
+        if (digest := fingerprint.digest(flat, dtype)) not in self._known:
+            summary = fingerprint.summarise(flat, dtype, digest)
+            self._known[digest] = summary if array.size == 1 else replace(summary, whole=None)
+        return self.trace.add(Value(dtype, array.shape, self._known[digest]))
+
+    def add(
+        self, sort: str, name: str, step: int, location: str, values: dict[str, int], facts: dict[str, Any]
+    ) -> None:
+        scope = Scope(name.rpartition(".")[0] if sort in ("parameter", "buffer") else "", step=step)
+        self.trace.append(Op(name, sort, scope, "state", location=location, arguments=facts, outputs=values))
+
+    def frailty(self, gradient: Array, value: int) -> dict[str, Any]:
+        """Adam makes a full step of any element that is not 0, even if it is only rounding."""
+        summary, flat = self.trace.values[value].summary, fingerprint.flatten(gradient)
+        assert summary is not None
+        stride = flat.size // _SAMPLE | 1
+        with np.errstate(all="ignore"):
+            sizes = np.abs(flat[::stride].astype(np.float64))
+            faint = np.count_nonzero(sizes < _FAINT * summary.norm / math.sqrt(flat.size or 1))
+        zeros = sizes.size - int(np.count_nonzero(sizes))
+        counts = {"zeros": zeros, "faint": max(int(faint) - zeros, 0)}
+        return {key: float(f"{n / sizes.size:.5g}") for key, n in counts.items() if n}
+
+
+@dataclass
+class Moment:
+    """The end of one step, or the state before the first."""
+
+    step: int
+    values: list[Value]
+    ops: dict[str, dict[str, Op]] = field(default_factory=dict)  # by sort and name
+
+    def of(self, sort: str) -> Mapping[str, Op]:
+        return self.ops.get(sort, {})
+
+    def get(self, sort: str, name: str, slot: str = VALUE) -> Value | None:
+        op = self.of(sort).get(name)
+        return self.values[op.outputs[slot]] if op and slot in op.outputs else None
+
+    def gradients(self) -> dict[str, Value]:
+        return {name: v for name in self.of("parameter") if (v := self.get("parameter", name, GRADIENT))}
+
+    @property
+    def loss(self) -> float | None:
+        value = self.get("loss", "loss")
+        return float(whole[0]) if value and (whole := summary_of(value).whole) is not None else None
+
+    def total(self, slot: str) -> float | None:
+        """The norm of all the gradients, or of all the parameters."""
+        found = [v for name in self.of("parameter") if (v := self.get("parameter", name, slot))]
+        sizes = (math.nan if summary_of(value).nonfinite else norm_of(value) for value in found)
+        return math.hypot(*sizes) if found else None
+
+
+def moments(course: Trace) -> list[Moment]:
+    found: dict[int, Moment] = {}
+    for op in course.ops:
+        moment = found.setdefault(op.scope.step, Moment(op.scope.step, course.values))
+        moment.ops.setdefault(op.op, {})[op.name] = op
+    return list(found.values())
+
+
+def summary_of(value: Value) -> Summary:
+    assert value.summary is not None
+    return value.summary
+
+
+def norm_of(value: Value) -> float:
+    summary = summary_of(value)
+    return math.hypot(summary.norm, summary.masked.norm if summary.masked else 0.0)

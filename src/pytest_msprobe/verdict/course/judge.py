@@ -1,0 +1,253 @@
+"""Find the first step at which a loss, a gradient, an optimizer's state or a parameter departs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from pytest_msprobe.trace.course import GRADIENT, STATE, VALUE, Moment, moments, norm_of, summary_of
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS
+from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.pieces import total_sketch
+from pytest_msprobe.trace.records import Array, Kind, Op, Scope, Trace, Value
+from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.course import signs
+from pytest_msprobe.verdict.course.allowance import Allowance, Nature, Sides
+from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.measure import Difference, measure
+from pytest_msprobe.verdict.result import Finding, Row, Verdict
+from pytest_msprobe.verdict.rules import RuleBook
+
+_GROWN = "rounding, and how far the runs had drifted apart"
+_BLUNT = 0.5  # a step at which most gradients may be this far off proves little
+
+
+def _sketch(value: Value) -> Array:
+    return total_sketch(summary_of(value))
+
+
+class CourseJudge:
+    """``first_by_ops`` says that every op of the first step is judged, which is sharper."""
+
+    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, first_by_ops: bool) -> None:
+        assert actual.course is not None and golden.course is not None
+        self._ours, self._theirs = moments(actual.course), moments(golden.course)
+        self._nature, self._rules = Nature.of(golden, golden.course), rules
+        self._allowance, self._lenient = Allowance(self._nature), first_by_ops
+        self._bitwise = golden.options.get("store") == "checksum"
+        self._same_machine = actual.environment == golden.environment
+        self._locations = {op.scope.module: op.location for op in reversed(golden.ops) if op.scope.module}
+        self._identical = True  # everything so far
+        self._blunt: list[int] = []
+        self._lacking: dict[str, None] = {}
+        self.verdict = Verdict()
+        self.plain: list[Finding] = []  # those that say more than any op would
+
+    def judge(self) -> Verdict:
+        pairs: list[Sides] = list(zip(self._ours, self._theirs, strict=False))
+        self._judge_start(pairs[0])
+        for before, now in zip(pairs, pairs[1:], strict=False):  # noqa: RUF007
+            self._allowance.begin(now, before, exact=self._is_exact(now, before is pairs[0]))
+            self._judge_settings(now)
+            self._judge_forward(now)
+            self._judge_gradients(now, before)
+            self._judge_updates(now, before)
+            self._allowance.end()
+            self._lenient = False
+        self._require_all_steps()
+        return self.verdict
+
+    def _is_exact(self, now: Sides, first: bool) -> bool:
+        """Rounding to a half type can hide other kernels for a while."""
+        ours, theirs = (side.gradients() for side in now)
+        shown = not first or any(
+            golden.size > 1 and norm_of(golden) and name in ours and ours[name].content == golden.content
+            for name, golden in theirs.items()
+        )
+        return self._identical and shown and (self._nature.eps <= EPS32 or self._same_machine)
+
+    def _op(self, now: Sides, sort: str, name: str, slot: str) -> Op:
+        source = now[0].of(sort).get(name) or now[1].of(sort)[name]
+        scope = Scope(source.scope.module, step=max(now[0].step, self._ours[0].step + 1))
+        if slot == GRADIENT:
+            location = self._locations.get(scope.module, source.location)
+            return Op(f"{name}.grad", "grad", scope, "gradient", "backward", location)
+        kind: Kind = "save" if sort == "loss" else "state"
+        title = name if slot == VALUE else f"{name}.{slot.removeprefix(STATE)}"
+        return Op(title, "loss" if sort == "loss" else "state", scope, kind, location=source.location)
+
+    def _blame(self, finding: Finding, *, plain: bool = False) -> str:
+        """Only the like of the first, in the same step, is a fault too."""
+        findings = self.verdict.findings
+        if findings and (findings[0].op.scope.step, findings[0].op.op, findings[0].cause) != (
+            finding.op.scope.step,
+            finding.op.op,
+            finding.cause,
+        ):
+            return "downstream"
+        finding.headline = finding.headline or (
+            f"{finding.op.name} is the first to depart from the golden, at step {finding.op.scope.step}"
+        )
+        findings.append(finding)
+        self.plain += [finding] * plain
+        return "failed"
+
+    def _compare(
+        self,
+        op: Op,
+        ours: Value | None,
+        theirs: Value | None,
+        allowed: float,
+        detail: str,
+        sign: signs.Sign | None = None,
+        change: Difference | None = None,
+    ) -> None:
+        """``sign`` is a finding that no limit excuses. ``change`` is judged in place of the whole."""
+        value = ours or theirs
+        assert value is not None
+        slot, rule = "grad" if op.op == "grad" else VALUE, self._rules.for_op(op, value.dtype)
+        if rule and "ignore" in rule.limits:
+            self.verdict.rows.append(Row(op, slot, value, "ignored"))
+            return
+        if ours is None or theirs is None:
+            why = "the golden has this and this run does not" if theirs else "the golden has none"
+            status = self._blame(Finding(op, "structure", why, 0))
+            self.verdict.rows.append(Row(op, slot, value, status))
+            return
+        whole = measure(ours, theirs)
+        assert whole is not None
+        self._identical &= whole.identical
+        difference, cause = whole if whole.identical or whole.mismatch else change or whole, "training"
+        limit = allowed / difference.scale if theirs.dtype in FLOATS and not whole.identical else 0.0
+        slot = "update" if difference is change else slot
+        ruling = Ruling(difference.error <= limit and not sign, difference.error, limit, _GROWN)
+        if whole.mismatch == "non-finite" and summary_of(ours).nonfinite and summary_of(theirs).nonfinite:
+            self.verdict.rows.append(Row(op, slot, ours, "not compared"))  # as at a step that a scaler skips
+            return
+        if rule and not rule.limits.keys() & {"cosine", "ulp", "standard"} and "op" in rule.selectors:
+            difference, ruling = whole, limits.apply_rule(rule, whole, theirs, None, None)
+        elif self._bitwise:
+            ruling = Ruling(whole.identical, whole.error, 0.0, "store='checksum'")
+        elif rule and not sign:
+            most = rule.limits.get("rel_l2", rule.limits.get("rtol", 0.0))  # of a rule for a module's ops
+            ruling = replace(ruling, passed=ruling.passed or whole.error <= most)
+        if whole.mismatch:
+            cause = "non-finite" if summary_of(ours).nonfinite else "structure"
+        status = "passed"
+        if self.verdict.findings and self.verdict.findings[0].op.scope.step < op.scope.step:
+            status = "passed" if whole.identical else "downstream"
+        elif not ruling.passed and (sign or whole.mismatch or not self._lenient):
+            finding = Finding(
+                op, cause, sign.detail if sign else detail, 0, ours, slot, ruling, golden=theirs
+            )
+            if sign and ruling.error <= ruling.limit:
+                finding.ruling = None
+            status = self._blame(finding, plain=bool(sign and sign.telling))
+        elif not ruling.passed or (limit >= 1 and difference.error > _BLUNT):
+            status = "not compared"
+        self.verdict.rows.append(Row(op, slot, ours, status, difference, ruling))
+
+    def _judge_start(self, start: Sides) -> None:
+        lenient, self._lenient = self._lenient, False
+        for sort in ("parameter", "buffer"):
+            for name, source in start[1].of(sort).items():
+                for slot in source.outputs:
+                    ours, theirs = (side.get(sort, name, slot) for side in start)
+                    if ours and theirs:
+                        op = self._op(start, sort, name, slot)
+                        op.name, size = f"{op.name}.initial", norm_of(theirs)
+                        allowed = limits.external(limits.drawn_as(ours, theirs)) * size
+                        self._compare(op, ours, theirs, allowed, "it differs before the first step")
+        for finding in self.verdict.findings:
+            finding.cause = "parameters"
+        self._lenient = lenient
+
+    def _judge_settings(self, now: Sides) -> None:
+        ours, theirs = (side.of("optimizer").values() for side in now)
+        for op, golden in zip(ours, theirs, strict=False):
+            called = Op(op.name, op.name, op.scope, location=op.location)
+            rule = self._rules.for_op(called, "float64")
+            changes = signs.changed_settings(op.arguments, golden.arguments, self._allowance.inherited)
+            if changes and not (rule and "ignore" in rule.limits):
+                finding = Finding(
+                    called, "arguments", "its settings are not the golden's", 0, changes=changes
+                )
+                finding.headline = f"{op.name} has another {next(iter(changes))}, at step {op.scope.step}"
+                self._blame(finding, plain=True)
+
+    def _judge_forward(self, now: Sides) -> None:
+        for sort in ("loss", "buffer"):
+            for name in {**now[1].of(sort), **now[0].of(sort)}:
+                ours, theirs = (side.get(sort, name) for side in now)
+                if sort == "loss" or (ours and theirs):  # a buffer may be a cache, and come and go
+                    allowed = 0.0
+                    if theirs is not None:
+                        allowance = self._allowance
+                        allowed = allowance.loss(theirs) if sort == "loss" else allowance.buffer(name, theirs)
+                    detail = "the forward pass or its data differ, and no earlier step accounts for that"
+                    self._compare(self._op(now, sort, name, VALUE), ours, theirs, allowed, detail)
+
+    def _judge_gradients(self, now: Sides, before: Sides) -> None:
+        """From the last parameter to the first, as the backward pass mostly goes."""
+        (ours, theirs), earlier = (side.gradients() for side in now), before[0].gradients()
+        agreed, shares = "", []
+        for name in reversed({**theirs, **ours}):
+            got, golden, allowed, sign = ours.get(name), theirs.get(name), 0.0, None
+            if got and golden:
+                allowed = self._allowance.gradient(name, golden)
+                shares.append(allowed / (norm_of(golden) or math.inf))
+                least = self._allowance.gradient(name, golden, shaped=True)
+                if (found := measure(got, golden)) and not found.mismatch and found.distance > least:
+                    sign = signs.of_gradient(got, golden, earlier.get(name), before[0].step)
+                    allowed = least if sign else allowed
+            elif not norm_of(got or theirs[name]):  # zeros do what None does
+                continue
+            detail = "no earlier step accounts for it" + f"; {agreed}.grad still agrees" * bool(agreed)
+            self._compare(self._op(now, "parameter", name, GRADIENT), got, golden, allowed, detail, sign)
+            agreed = name
+        if sum(share > _BLUNT for share in shares) > len(shares) / 2 and not self._identical:
+            self._blunt.append(now[0].step)
+
+    def _judge_updates(self, now: Sides, before: Sides) -> None:
+        for name, source in now[1].of("parameter").items():
+            ours, theirs = (side.get("parameter", name) for side in now)
+            old, golden_old = (side.get("parameter", name) for side in before)
+            if theirs is None:
+                continue
+            change, sign, allowed = None, None, limits.external(theirs.dtype) * norm_of(theirs)
+            if ours and old and golden_old:
+                moved, due = _sketch(ours) - _sketch(old), _sketch(theirs) - _sketch(golden_old)
+                size, off = spread(due) or spread(moved), spread(moved - due)
+                change = Difference(off / (size or 1.0), off, size or 1.0)
+                allowed = self._allowance.update(name, theirs, change)
+                if self._allowance.gradient_error(name) < _BLUNT / 2:
+                    sign = signs.of_update(spread(moved), spread(due), theirs)
+            for slot in (slot for slot in source.outputs if slot.startswith(STATE) and ours):
+                got, golden = (side.get("parameter", name, slot) for side in now)
+                if got and golden and got.shape == golden.shape:
+                    limit, detail = self._allowance.state(name, slot, golden), "its gradient agrees"
+                    self._compare(self._op(now, "parameter", name, slot), got, golden, limit, detail)
+                else:
+                    self._lacking[slot.removeprefix(STATE)] = None
+            detail = "the optimizer makes another update from a gradient that agrees"
+            self._compare(
+                self._op(now, "parameter", name, VALUE), ours, theirs, allowed, detail, sign, change
+            )
+
+    def _require_all_steps(self) -> None:
+        ours, theirs, notes = len(self._ours) - 1, len(self._theirs) - 1, self.verdict.notes
+        if ours != theirs and not self.verdict.findings:
+            extra: Moment = max(self._ours, self._theirs, key=len)[min(ours, theirs) + 1]
+            source = next(iter(extra.of("optimizer").values()))
+            op = Op(source.name, source.name, source.scope, location=source.location)
+            finding = Finding(op, "structure", f"this run has {ours} steps and the golden {theirs}", 0)
+            finding.headline = f"only one of this run and the golden has step {extra.step}"
+            self._blame(finding)
+        if self._blunt and not self.verdict.findings:
+            notes.append(
+                f"rounding has grown so far that at {len(self._blunt)} of {ours} steps, the first being "
+                f"{self._blunt[0]}, most gradients could be off by half and pass; train for fewer steps, "
+                "or watch those with steps= or msprobe.shadow"
+            )
+        if self._lacking and not self.verdict.findings:
+            notes.append(f"not compared: the optimizer's {', '.join(self._lacking)}, which this run lacks")

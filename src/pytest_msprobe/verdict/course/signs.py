@@ -1,0 +1,70 @@
+"""Differences with a shape that rounding never has, and that say what went wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_msprobe.trace.course import norm_of, summary_of
+from pytest_msprobe.trace.dtypes import EPS32, eps_of
+from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.pieces import total_sketch
+from pytest_msprobe.trace.records import Value
+from pytest_msprobe.verdict import limits
+
+_FEW = 8  # with no more elements than this, any two tensors nearly explain a third
+_REST = 1 / 4  # of the error, that an explanation may leave
+
+
+class Sign(NamedTuple):
+    detail: str
+    telling: bool = True  # it says more than the op that shows it would
+
+
+def changed_settings(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], inherited: float
+) -> dict[str, tuple[Any, Any]]:
+    """Releases add settings. One with many digits may have been computed from tensors."""
+
+    def same(now: Any, then: Any) -> bool:
+        if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+            return all(map(same, now, then))
+        if isinstance(now, float) and isinstance(then, float):
+            typed = all(float(f"{number:.4g}") == number for number in (now, then))
+            return math.isclose(now, then, rel_tol=1e-6 + (0 if typed else min(16 * inherited, 0.05)))
+        return bool(now == then)
+
+    return {
+        key: (then, ours[key]) for key, then in theirs.items() if key in ours and not same(ours[key], then)
+    }
+
+
+def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) -> Sign | None:
+    """``earlier`` is this run's, of that step."""
+    if golden.size <= _FEW or not norm_of(golden):
+        return None
+    got, due = (total_sketch(summary_of(value)) for value in (ours, golden))
+    off, factor = spread(got - due), float(got @ due / (due @ due))
+    if (unscaled := spread(got - factor * due)) < _REST * off:
+        return Sign(f"it is {factor:.4g} times the golden's" if norm_of(ours) else "it is all zeros", False)
+    if earlier is None or earlier.shape != golden.shape or summary_of(earlier).nonfinite:
+        return None
+    # Clipping scales the sum, so both parts may have any factor.
+    parts = np.stack([due, total_sketch(summary_of(earlier))], axis=1)
+    shares = np.linalg.lstsq(parts, got, rcond=None)[0]
+    if shares.min() > 0 and spread(got - parts @ shares) < _REST * unscaled:
+        return Sign(f"it still holds the gradient of step {step}, as it does when zero_grad is missing")
+    return None
+
+
+def of_update(moved: float, due: float, golden: Value) -> Sign | None:
+    """Weight decay may still have moved it. In a half type, a few elements can move by chance."""
+    eps, size = eps_of(golden.dtype), norm_of(golden)
+    least = max(limits.rounding(min(eps, EPS32)), 16 * eps / math.sqrt(golden.size or 1)) * size
+    if due <= least or moved > due / 8:
+        return None
+    how = "hardly moved" if moved else "did not move"
+    return Sign(f"it {how}, though its gradient agrees: the optimizer skipped its update")

@@ -1,0 +1,71 @@
+"""Goldens over many steps, on real training."""
+
+import pytest
+
+TRAINING = """
+FAULT = os.environ.get("FAULT")
+
+def test(msprobe):
+    model, batch = {model}
+    model.set_train()
+    optimizer = nn.AdamWeightDecay(model.trainable_params(), eps=1e-6 if FAULT == "epsilon" else 1e-8)
+    differentiate = ms.value_and_grad(lambda x: model(x).square().mean(), None, optimizer.parameters)
+    with when_changed(rounded_otherwise()), msprobe.golden(model, optimizer=optimizer, steps=0) as check:
+        for step in range({steps}):
+            with plant_backward("{op}") if FAULT == "gradient" and step >= 4 else nullcontext():
+                loss, grads = differentiate(ms.Tensor(batch(step)))
+            if FAULT == "stale" and step:
+                grads = tuple(new + old for new, old in zip(grads, earlier))
+            earlier, before = grads, model.head.weight.asnumpy().copy()
+            optimizer(grads)
+            if FAULT == "skipped" and step == 2:
+                model.head.weight.set_data(ms.Tensor(before))
+            check.step(loss)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "op", "first"),
+    [
+        ("ports.Transformer(16), ports.tokens", "layer_norm", "norm.beta.grad"),
+        ("ports.ConvNet(), ports.images", "relu", "down.norm.beta.grad"),
+    ],
+    ids=["transformer", "convnet"],
+)
+def test_training(project, model, op, first):
+    project.write(TRAINING.format(model=model, op=op, steps=6)).record()
+    assert any(row["error"] for row in project.passes(changed=True)["ops"] if row["step"] == 5)
+    expected = {
+        "gradient": (4, first),
+        "epsilon": (0, "AdamWeightDecay"),
+        "skipped": (2, "head.weight"),
+        "stale": (1, "head.bias.grad"),
+    }
+    found = {fault: project.check(FAULT=fault)["culprit"] for fault in expected}
+    assert {fault: (culprit["step"], culprit["name"]) for fault, culprit in found.items()} == expected
+    assert found["epsilon"]["changed_arguments"] == {"eps": {"golden": 1e-8, "now": 1e-6}}
+
+
+def test_a_compiled_step_shows_its_parameters_and_state(project):
+    report = project.blames(
+        """
+        def test(msprobe):
+            model = MLP()
+            optimizer = nn.Momentum(model.trainable_params(), 0.01, 0.9)
+            with_loss = nn.WithLossCell(model, nn.MSELoss())
+            differentiate = ms.value_and_grad(with_loss, None, optimizer.parameters)
+
+            @ms.jit
+            def train(x, y):
+                loss, grads = differentiate(x, y)
+                optimizer(grads)
+                return loss
+
+            with msprobe.golden(model, optimizer=optimizer, steps=0, level="module") as check:
+                for step in range(3):
+                    train(randn(4, 32), randn(4, 8) + 0.01 * (CHANGED and step == 2))
+                    check.step()
+        """,
+        step=2,
+    )
+    assert report["culprit"]["name"].endswith(".moments")

@@ -1,0 +1,224 @@
+"""Goldens over many steps, on real training."""
+
+import json
+import re
+
+import pytest
+
+TRAINING = """
+from fixtures.training import Training
+
+def test(msprobe):
+    training = Training({kind!r}, fault=os.environ.get("FAULT"), {training})
+    with msprobe.golden(training.model, optimizer=training.optimizer, {options}) as check:
+        training.run(check, {steps})
+"""
+OTHER_KERNELS = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
+
+
+def recorded(project, kind="convnet", options="steps=0", steps=3, training=""):
+    project.write(TRAINING.format(kind=kind, options=options, steps=steps, training=training)).record()
+    return project
+
+
+def culprit(report, *keys):
+    return tuple(report["culprit"][key] for key in keys)
+
+
+def loop(body="pass", setup="pass", options="steps=0", optimizer="torch.optim.AdamW", steps=4):
+    """`body` runs between the backward pass and the update."""
+    return f"""
+        def test(msprobe):
+            model = MLP(8)
+            optimizer = {optimizer}(model.parameters())
+            {setup}
+            with msprobe.golden(model, optimizer=optimizer, {options}) as check:
+                for step in range({steps}):
+                    loss = model(torch.randn(4, 8)).square().mean()
+                    loss.backward()
+                    {body}
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    check.step(loss)
+    """
+
+
+def test_other_kernels_pass_for_50_steps_and_hide_no_fault(project):
+    project.write("""
+        from fixtures.training import Training
+
+        @pytest.mark.parametrize("kind", ["transformer", "convnet"])
+        @pytest.mark.parametrize("fault", [None, "gradient", "skipped"])
+        def test(msprobe, kind, fault):
+            training = Training(kind, fault=fault if CHANGED else None)
+            with msprobe.golden(training.model, optimizer=training.optimizer, steps=1) as check:
+                training.run(check, {None: 50, "gradient": 21, "skipped": 2}[fault])
+    """).record()
+    project.run("--msprobe-out=out", changed=True, separately=True, **OTHER_KERNELS)
+    reports = [json.loads(file.read_text()) for file in project.path.glob("out/reports/*.json")]
+    found = {r["test"].partition("[")[2][:-1]: r["culprit"] and culprit(r, "step", "name") for r in reports}
+    assert found == {
+        "None-transformer": None,
+        "None-convnet": None,
+        "gradient-transformer": (20, "blocks.1.up.bias.grad"),
+        "gradient-convnet": (20, "down.norm.bias.grad"),
+        "skipped-transformer": (0, "head.weight"),
+        "skipped-convnet": (0, "head.weight"),
+    }
+
+
+def test_a_watched_step_names_the_op_and_the_page_plots_the_curves(project):
+    report = recorded(project, "transformer", "steps=20", 22).check(FAULT="gradient")
+    assert culprit(report, "step", "op", "phase", "cause") == (20, "gelu", "backward", "kernel")
+    assert (project.path / report["repro"]).is_dir()
+    curves = {curve["title"]: curve["lines"] for curve in report["curves"]}
+    assert curves["loss"]["golden"][:21] == curves["loss"]["this run"][:21]
+    assert curves["loss"]["golden"][-1] < curves["loss"]["golden"][0]
+    assert [bool(error) for error in curves["median relative error"]["gradients"]] == [False] * 20 + [
+        True
+    ] * 2
+    page = (project.path / "out/report.html").read_text()
+    assert len(re.findall('class="series', page)) == 9
+    assert page.count('class="departure"') == 4
+
+
+@pytest.mark.parametrize("options", ["steps=2", ""], ids=["unwatched", "watched"])
+def test_faults_of_the_loop(project, options):
+    recorded(project, options=options)
+    report = project.check(FAULT="epsilon")
+    assert culprit(report, "step", "op", "cause") == (0, "AdamW", "arguments")
+    assert "eps: 1e-08 -> 1e-06" in report["text"]
+    assert report["culprit"]["location"].startswith("fixtures/training.py:")
+
+    report = project.check(FAULT="zero_grad")
+    assert culprit(report, "step", "name") == (1, "head.bias.grad")
+    assert "zero_grad is missing" in report["text"]
+
+    report = project.check(FAULT="skipped")
+    assert culprit(report, "step", "name") == (0, "head.weight" if options else "addcdiv_#8")
+    assert bool(report["repro"]) == (not options)
+
+
+def test_accumulation_and_a_first_step(project):
+    recorded(project, options="first_step=100, steps=102", training="micro_batches=2")
+    report = project.passes()
+    assert {row["step"] for row in report["ops"] if row["kind"] == "op"} == {102}
+    assert report["curves"][0]["steps"] == [100, 101, 102]
+    assert culprit(project.check(FAULT="zero_grad"), "step") == (101,)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "step", "cause"),
+    [
+        (loop("if CHANGED and step == 2: model.fc1.weight.grad[3] = 0"), "fc1.weight.grad", 2, "training"),
+        (loop("if CHANGED and step == 2: model.fc1.bias.grad = None"), "fc1.bias.grad", 2, "structure"),
+        (loop("if CHANGED and step == 1: model.fc2.bias.grad[0] /= 0"), "fc2.bias.grad", 1, "non-finite"),
+        (loop("if CHANGED and step == 1: torch.rand(1)"), "loss", 2, "training"),
+        (loop("if CHANGED and step == 3: model.norm.bias.data += 1e-6"), "norm.bias", 3, "training"),
+        (
+            loop("if CHANGED and step == 2: optimizer.state[model.fc1.bias]['exp_avg'] *= 1.001"),
+            "fc1.bias.exp_avg",
+            2,
+            "training",
+        ),
+        (
+            loop("optimizer.param_groups[0]['lr'] *= 0.9 - 0.1 * (CHANGED and step > 1)"),
+            "AdamW",
+            2,
+            "arguments",
+        ),
+        (
+            loop(setup="model.fc2.bias.data += 1e-3 * CHANGED", options="steps=3"),
+            "fc2.bias.initial",
+            0,
+            "parameters",
+        ),
+        (loop(steps="4 - CHANGED"), "AdamW", 3, "structure"),
+    ],
+    ids=["row", "none", "infinity", "data", "parameter", "state", "schedule", "start", "shorter"],
+)
+def test_what_departs_between_the_watched_steps(project, source, name, step, cause):
+    project.blames(source, name=name, step=step, cause=cause)
+
+
+def test_variants_of_an_optimizer_agree(project):
+    project.passes(loop(optimizer="(lambda p: torch.optim.AdamW(p, fused=CHANGED))"))
+    project.passes(changed=True)
+
+
+def test_a_rule_accepts_a_change(project):
+    rule = "steps=0, tolerance=dict(op='grad', rel_l2=0.1)"
+    project.passes(loop("if CHANGED and step == 2: model.fc1.weight.grad *= 1.01", options=rule))
+    project.passes(changed=True)
+
+
+def test_a_scaler_and_a_closure_and_no_changed_bit(project):
+    project.passes("""
+        def train(check, model, optimizers):
+            scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+            for _ in range(8):
+                with torch.autocast("cpu", torch.float16):
+                    loss = model(torch.randn(4, 8)).square().mean()
+                optimizers[0].zero_grad()
+                scaler.scale(loss).backward()
+                scaler.step(optimizers[0])
+                scaler.update()
+                check.step(loss)
+            assert 1 < scaler.get_scale() < 2**20
+
+            def closure():
+                model.zero_grad()
+                (loss := model(torch.ones(8)).sum()).backward()
+                return loss
+
+            optimizers[1].step(closure)
+            return list(model.parameters())
+
+        def test(msprobe):
+            from types import SimpleNamespace
+            def run(watched):
+                torch.manual_seed(0)
+                model = MLP(8)
+                weights = list(model.parameters())
+                optimizers = [torch.optim.Adam(weights), torch.optim.LBFGS(weights, max_iter=2)]
+                unwatched = nullcontext(SimpleNamespace(step=id))
+                with msprobe.golden(model, optimizer=optimizers, steps=7) if watched else unwatched as check:
+                    return train(check, model, optimizers)
+            assert all(map(torch.equal, run(True), run(False)))
+    """)
+
+
+def test_two_recordings_are_compared_by_the_command(cli):
+    import torch
+
+    from fixtures.training import Training
+    from pytest_msprobe import record
+
+    for fault in ("none", "gradient"):
+        torch.manual_seed(0)
+        training = Training("convnet", fault=fault)
+        with record(fault, training.model, optimizer=training.optimizer, steps=0) as check:
+            training.run(check, 3, wrong_from=2)
+    report = cli.report("compare", "gradient.msprobe", "none.msprobe", code=1)
+    assert culprit(report, "step", "name") == (2, "down.norm.bias.grad")
+    assert "1.02 times" in report["culprit"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (loop(optimizer="list", steps=0), "*optimizer takes one of torch's*not Parameter*"),
+        (loop(options="first_step=-1"), "*first_step= takes a whole number*"),
+        (loop(options="first_step=5, steps=2"), "*steps='2' begins before first_step=5*"),
+        (loop(options="store='structure'"), "*optimizer= compares numbers*"),
+        (loop("check.step('low')"), "*step() takes the loss as a number*not str*"),
+    ],
+    ids=["optimizer", "first", "steps", "store", "loss"],
+)
+def test_misuse(project, source, message):
+    project.write(source).error(message, arguments=["--msprobe-golden"])
+
+
+def test_the_golden_must_have_been_recorded_alike(project):
+    project.write(loop().replace("optimizer=optimizer", "optimizer=optimizer if CHANGED else None")).record()
+    project.error("*was recorded without optimizer=*", changed=True)
