@@ -1,0 +1,1 @@
+"""Gather what can explain a difference between two machines."""

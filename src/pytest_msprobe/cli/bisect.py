@@ -1,0 +1,43 @@
+"""Find the first commit at which a test fails, and name the op. Your working tree is not touched."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from pytest_msprobe.cli import common
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.project import nearest_project
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--json] GOOD BAD -- TEST [TEST ...]"
+    parser.epilog = "Exit status: 1 if one commit is named, and otherwise 2."
+    parser.add_argument("good", metavar="GOOD", help="a commit at which the test passes")
+    parser.add_argument("bad", metavar="BAD", help="a later commit, at which it fails")
+    parser.add_argument("test", nargs="+", metavar="TEST", help="pytest's arguments")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(given: argparse.Namespace) -> int:
+    from pytest_msprobe.checks.bisect.search import bisect
+    from pytest_msprobe.checks.bisect.workspace import Interrupted, Request
+
+    arguments = given.test[given.test[0] == "pytest" :]  # as `git bisect run` would want it
+    ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    ours.add_argument("--msprobe-out", type=common.path)
+    ours.add_argument("--msprobe-golden", action="store_true")
+    try:
+        flags = ours.parse_known_args(arguments)[0]
+    except argparse.ArgumentError as error:
+        raise MsprobeError(f"In TEST, {error}.") from None
+    root, project = nearest_project(Path.cwd())
+    request = Request(arguments, flags.msprobe_out, flags.msprobe_golden, root, project.tensor_store)
+    try:
+        with common.progress() as progress:
+            found = bisect(given.good, given.bad, request, progress)
+    except Interrupted as stop:
+        return 128 + stop.number
+    common.say(json.dumps(found.to_dict()) if given.json else found.render())
+    return 1 if found.commit else 2

@@ -1,0 +1,89 @@
+"""What must not leave a machine, and is no difference between two: secrets, addresses and paths."""
+
+from __future__ import annotations
+
+import re
+
+HIDDEN, PATH = "<hidden>", "<path>"
+
+_SECRET_NAME = re.compile(
+    r"passw|passphrase|secret|credential|api_?key|access_?key|private_?key|webhook|connection_string"
+    r"|(^|_)(pass|pwd|pw|auth|authorization|bearer|cookie|creds?|dsn|pat|ak|sk|headers?)(_?\d*|_.)$"
+    r"|(token|key)(_?\d*|_.|_id|_value|_prod|_dev|_read|_write)$|(api|auth|access|ssh)_(tokens|keys)$"
+)
+_HARMLESS_NAME = re.compile(
+    r"(^|_)((pad|[beu]os|eo[dt]|unk|mask|sep|cls|special|per|start|end|stop|image|video|max|min|num)_token"
+    r"(_id)?|(input|label|prompt|text|json|data|response|answer|metric|sort|reward|image)_key)$"
+)
+_SECRET = re.compile(
+    r"\b(hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox.-|AKIA|AIza|eyJ)[\w-]{8,}|-----BEGIN|\b(Bearer|Basic) "
+    r"|(?i:passw|secret|token|api.?key)\w*[\"']?\s*[=:]"
+)
+_RANDOM = re.compile(r"(?=[a-z+]*\d)(?=[\d+]*[a-z])[a-z\d+]{20,}|[\da-f]{8}(-[\da-f]{4}){3}-", re.I)
+_REVISION_NAME = re.compile(r"revision|commit|sha\d*$")
+_ADDRESS_NAME = re.compile(
+    r"(^|_)(host(name|file)?s?|addr(ess)?|ports?|ips?|ur[il]|endpoint|proxy|ifname|iface|hca|master"
+    r"|server|node_?list|node_rank|machine_rank|rdzv_id|job_id|device_id|user(name)?|entity|email)$"
+    r"|_port_range$"
+)
+_ADDRESS = re.compile(
+    r"://|\S@\S|^localhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|^[a-z][\w.-]*:\d{4,5}$"
+    r"|\.(com|org|net|cn|io|local|internal)$"
+)
+_PATH_NAME = re.compile(
+    r"(paths?|dirs?|directory|folder|files?|home|root|cache|logs?|save|load|out|output|preload|ckpt)$"
+)
+_MODEL_NAME = re.compile(r"name_or_path$|model_path$")
+_PATH = re.compile(
+    r"^(~|\.{0,2}/|\.{1,2}$|\$\w+/|<computed>/)|[=:]/|/.*/|/$|^[A-Za-z]:\\|\\\w.*\\"
+    r"|\.(py|sh|jsonl?|ya?ml|txt|csv|log|pth?|bin|ckpt|safetensors|model|parquet|mindrecord|np[yz])$"
+)
+_LOADS = re.compile(r"(^|_)(load|resume|pretrained|init|deepspeed)(_|$)")
+_SWITCH = re.compile(r"true|false|none|null", re.I)
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.I)
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.search(text))
+
+
+def _snake(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
+
+
+def is_secret(name: str) -> bool:
+    """Going by the name, or by that of a section which holds it."""
+    *sections, own = map(_snake, name.split("."))
+    return any(re.search(r"secret|credential|passw|(^|_)(auth|headers|api_keys)$", s) for s in sections) or (
+        bool(_SECRET_NAME.search(own)) and not _HARMLESS_NAME.search(own)
+    )
+
+
+def cleaned(text: str, *, random: bool = False) -> str:
+    """One word, going by its looks alone. ``random`` means that it may look like a key."""
+    if _SECRET.search(text) or is_address(text):
+        return HIDDEN
+    if _PATH.search(text):
+        return PATH
+    return HIDDEN if not random and _RANDOM.search(text) else text
+
+
+def public(name: str, words: list[str]) -> str | None:
+    """A setting's value as it may be shown. None if nothing is left that could be a difference."""
+    own = _snake(name.rpartition(".")[2])
+    if len(words) == 1 and _SWITCH.fullmatch(words[0]):
+        return words[0]
+    if is_secret(name) or _ADDRESS_NAME.search(own) or _SECRET.search(" ".join(words)):
+        return None
+    if own.endswith("visible_devices"):  # which cards they are does not matter
+        return f"{len(re.findall(r'[^, ]+', ' '.join(words)))} of them"
+    kept = [cleaned(word, random=bool(_REVISION_NAME.search(own))) for word in words]
+    if _PATH_NAME.search(own) and not _MODEL_NAME.search(own):
+        kept = [word if is_number(word) else PATH for word in kept]
+    if kept and all(word in (HIDDEN, PATH) for word in kept):
+        return PATH if _LOADS.search(own) else None  # that something is loaded at all does matter
+    return " ".join(kept)

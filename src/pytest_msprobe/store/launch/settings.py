@@ -1,0 +1,75 @@
+"""Gather settings by name, from command lines too. Nothing private gets past ``add``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from pytest_msprobe.store.launch import private
+
+_OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.S)
+_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.S)  # Hydra's, or a variable for one command
+_COMMAND_LINE = re.compile(r"(^|\s)--[A-Za-z]")
+_PROGRAM = re.compile(r".*\.(py|sh)|python[\d.]*")
+
+
+class Unreadable(Exception):
+    """The message never quotes the file, which may hold a secret at that very place."""
+
+
+def has_options(text: str) -> bool:
+    return bool(_COMMAND_LINE.search(text))
+
+
+class Settings:
+    def __init__(self) -> None:
+        self._values: dict[str, dict[str, None]] = {}
+        self.notes: list[str] = []
+        self.seen = 0
+
+    def found(self) -> dict[str, str]:
+        """A setting that is given several times keeps all its values, as any of them may be the one."""
+        return {name: " | ".join(values) for name, values in self._values.items()}
+
+    def add(self, name: str, texts: Sequence[str]) -> None:
+        self.seen += 1
+        words = [word for text in texts for word in text.split()]
+        if (value := private.public(name, words)) is not None:
+            self._values.setdefault(name, {})[value] = None
+
+    def add_command(self, words: Sequence[str]) -> None:
+        """``--k v``, ``--k=v``, ``--flag`` and ``k=v``. Of bare arguments, only numbers are kept."""
+        words = [part for word in words for part in _unpacked(word)]
+        name, values = "", list[str]()
+        for word in [*words, "--"]:
+            option, override = _OPTION.fullmatch(word), _OVERRIDE.fullmatch(word)
+            awaited = name and not values and private.is_secret(name) and not word.startswith("--")
+            if awaited or not (option or override or word == "--" or _PROGRAM.fullmatch(word)):
+                values.append(word)
+                continue
+            if not (override and not values):  # as in --set k=v, where --set says nothing
+                self._close(name, values)
+            name, values = "", []
+            if (given := option or override) and given[2] is not None:
+                self.add(given[1], [given[2]])
+            elif option:
+                name = option[1]
+
+    def _close(self, name: str, values: list[str]) -> None:
+        if name.startswith("--"):
+            self.add(name, values or ["true"])
+        elif not name:
+            pairs = zip(["", *values], values, strict=False)
+            if numbers := [b for a, b in pairs if private.is_number(b) and not private.is_address(a)]:
+                self.add("arguments", numbers)
+        elif values and name not in ("-m", "-c", "-p", "-P", "-u", "-k", "-H"):  # modules, ports, logins
+            self.add(name, values)
+
+
+def _unpacked(word: str) -> list[str]:
+    """Launchers take a whole command line as one argument."""
+    if not has_options(word) or len(word.split()) == 1:
+        return [word]
+    parts = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", word)
+    ending = ["--"] * (not word.lstrip().startswith("-"))
+    return [re.sub("[\"']", "", part) for part in parts if part != "\\"] + ending
