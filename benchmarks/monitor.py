@@ -19,7 +19,7 @@ from fixtures import originals
 from fixtures.architectures import ARCHITECTURES
 from pytest_msprobe import NumericalMismatch
 
-ROUNDS, STEPS, SEEDS = 5, 4, 3
+ROUNDS, STEPS, SEEDS = 5, 6, 3
 WATCHES = {"gradients and weights": {"watch": ("gradients", "weights")}, "everything": {}}
 OPTIMIZERS = {
     "SGD": partial(torch.optim.SGD, lr=0.05),

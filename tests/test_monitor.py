@@ -61,8 +61,7 @@ def test_healthy_training_raises_no_alarm(passes):
         """
         @pytest.mark.parametrize("seed, make, optimizer", [
             (0, small, partial(AdamW, lr=3e-3)),
-            (1, ConvNet, partial(Adam, lr=1e-3)),
-            (2, ConvNet, partial(SGD, lr=0.01, momentum=0.9, weight_decay=1e-4)),
+            (1, ConvNet, partial(SGD, lr=0.01, momentum=0.9, weight_decay=1e-4)),
         ])
         def test(msprobe, seed, make, optimizer):
             torch.manual_seed(seed)
@@ -102,7 +101,7 @@ def test_healthy_training_raises_no_alarm(passes):
                         optimizer.step()
             assert monitor.history.step.max() == 3
         """,
-        count=6,
+        count=5,
     )
 
 

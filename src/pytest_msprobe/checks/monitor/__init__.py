@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TARGETS = ("activations", "gradients", "weights", "moments", "updates", "signs", "collectives")
-_LIMITS = {"huge": (1e12, 0), "jump": (5.0, 1)}  # the default, and what it must exceed
+_LIMITS = {"huge": (1e12, 0), "jump": (4.0, 1)}  # the default, and what it must exceed
 
 
 class Monitor(Check):

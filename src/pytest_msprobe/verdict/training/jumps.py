@@ -13,7 +13,8 @@ from pytest_msprobe.verdict.training.samples import Sample
 _WINDOW = 10
 _SETTLED = 5  # how many values make a history
 _LASTING = 3
-_GRADIENTS = ("gradient", "micro_gradient")
+_AT_ONCE = 5  # more is asked of a single value: a last batch of 1 in place of 256 has 16 times the noise
+_WITNESS = "activation_gradient"  # it varies with the size of the batch, so it only shows where a jump began
 
 
 @dataclass(frozen=True)
@@ -52,39 +53,28 @@ class Jumps:
                     known.append((sample, series))
                 else:
                     series.accept(sample.figures.rms)
-        judged = [pair for pair in known if pair[0].kind != "activation_gradient"]
-        if not judged:
-            for sample, series in known:
-                series.accept(sample.figures.rms)
-            return []
-        typical = median(max(series.recent) for _, series in judged)
+        peers = [series for sample, series in known if sample.kind != _WITNESS]
+        typical = median(max(series.recent) for series in peers) if peers else 0.0
         # A tensor that was next to nothing, being noise or initialised to zero, is free to wake up.
-        floor = 0.01 * typical if judged[0][0].kind in _GRADIENTS else max(0.25 * typical, 0.01)
-        usual = [max(*s.recent, floor * (sample.kind != "activation_gradient")) for sample, s in known]
-        growth = [
-            (sample, size, sample.figures.rms / size) for (sample, _), size in zip(known, usual, strict=True)
-        ]
+        floor = 0.01 * typical if known and "gradient" in known[0][0].kind else max(0.25 * typical, 0.01)
+        growth = []
+        for sample, series in known:
+            usual = max(*series.recent, 0.0 if sample.kind == _WITNESS else floor)
+            growth.append((sample, usual, sample.figures.rms / usual))
         # A hard batch lifts all gradients together, as far back up as they have ever been.
-        common = max(
-            1.0, median(ratio for sample, _, ratio in growth if sample.kind != "activation_gradient")
-        )
+        common = max(1.0, median([ratio for sample, _, ratio in growth if sample.kind != _WITNESS] or [1.0]))
         found = []
-        for (sample, size, ratio), (_, series) in zip(growth, known, strict=True):
-            excess = sample.figures.rms / min(size * common, max(series.peak, size))
-            settled = len(series.recent) >= _SETTLED
-            if sample.kind == "activation_gradient":
-                continue
-            if excess <= (self._factor if settled else self._factor**2):
+        for (sample, usual, ratio), (_, series) in zip(growth, known, strict=True):
+            excess = sample.figures.rms / min(usual * common, max(series.peak, usual))
+            limit = self._factor * (1 if len(series.recent) >= _SETTLED else _AT_ONCE)
+            if sample.kind == _WITNESS or excess <= limit:
                 series.accept(sample.figures.rms)
                 continue
             series.high.append(sample.figures.rms)
             series.onset = series.onset or self._source(growth, ratio)
-            if len(series.high) >= _LASTING or excess > self._factor**2:
+            if len(series.high) >= _LASTING or excess > self._factor * _AT_ONCE:
                 found.append(series.onset)
                 series.accept(series.high.pop())
-        for sample, series in known:  # they vary with the size of the batch, so they only point the way
-            if sample.kind == "activation_gradient":
-                series.accept(sample.figures.rms)
         return found
 
     def _source(self, growth: list[tuple[Sample, float, float]], ratio: float) -> Jump:

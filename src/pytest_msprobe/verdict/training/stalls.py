@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.training.samples import Sample, real
 
@@ -63,7 +63,7 @@ def _least_step(gradient: Array, moments: Mapping[str, Array], rate: Rate) -> Ar
     )
     if first is None or second is None:
         return np.asarray(rate.learning * np.minimum(np.abs(real(gradient)), 0.01))
-    # Adam's correction of the second moment is at most 32. Its variants begin as plain momentum.
+    # Adam's correction of the second moment is at most 32.
     adaptive = np.abs(first) / (32 * np.sqrt(second) + rate.epsilon)
     return np.asarray(rate.learning * adaptive)
 
@@ -96,7 +96,8 @@ class Stalls:
             due = (_least_step(gradient, moments, rate) > 4 * rounding).any()
         if not due:
             course.moved |= not same
-            self._faint[sample.name] = None
+            if precision.eps > EPS32:  # in float32 it is a gradient of mere noise
+                self._faint[sample.name] = None
             return
         if not course.pause:
             course.since, course.decays = sample, not same
@@ -117,7 +118,7 @@ class Stalls:
         return list((last | self._long).values())
 
     def faint(self) -> list[str]:
-        """The parameters that never moved because no update was large enough."""
+        """The half-precision parameters that never moved because no update was large enough."""
         return [name for name in self._faint if not (c := self._courses[name]).moved and not c.pause]
 
 
