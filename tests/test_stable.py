@@ -110,6 +110,7 @@ def test_a_variance_by_hand(project, model, path, norm, dtype):
         ("one_pass((x + 1000).bfloat16(), -1)", "sub"),  # both terms have the same bits
         ("y = x + 1000; y.square().mean(1)[:, None].sub_(y.mean(1).unsqueeze(1).square())", "sub_"),
         ("ys = (x + 1000).unbind(); sum(y * y for y in ys) / 16 - (sum(ys) / 16) ** 2", "sub"),
+        ("y = x + 1000; m = y.mean(1); (y * y).mean(1).addcmul(m, m, value=-1)", "addcmul"),
         ("(x * 1e-6).exp() - 1", "sub"),
         ("Variance.apply(x + 1000)", "Variance"),
         ("variance(x + 1000)", "variance"),
@@ -148,12 +149,23 @@ def test_a_nondeterministic_kernel(project, kernel, phase, options):
     project.reproduces(report, unsteady(getattr(aten, kernel).default))
 
 
-@pytest.mark.parametrize("perturb", [None, "add_noise", "bit_noise", "change_value", "to_cpu"])
+def test_a_half_accumulator_in_training(project):
+    setup, fault = (
+        "model = originals.Transformer()\nmodel.norm = Norm(-1, 0)",
+        "KERNELS['half_accumulator']()",
+    )
+    report = check(project, "train(model)", setup, "modules='norm'", fault)
+    assert culprit(report) == ("mean", "forward", "norm", "unstable")
+    assert not report["other_faults"]
+    project.reproduces(report, KERNELS["half_accumulator"]())
+
+
+@pytest.mark.parametrize("perturb", ["add_noise", "bit_noise", "change_value", "to_cpu"])
 def test_a_half_accumulator(project, perturb):
     body, fault = "torch.rand(4, 512).mean(-1)", "KERNELS['half_accumulator']()"
     report = check(project, body, options=f"perturb={perturb!r}", fault=fault)
     assert culprit(report) == ("mean", "forward", "", "unstable")
-    if perturb in (None, "change_value"):
+    if perturb == "change_value":
         project.reproduces(report, KERNELS["half_accumulator"]())
 
 
@@ -196,6 +208,17 @@ def test_healthy_training(msprobe, build, dtype):
     with msprobe.stable(model) as check:
         train(model, dtype)
     assert check.report.coverage["compared"] == check.report.coverage["calls"] > 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_steps_that_undo_each_other(msprobe, dtype):
+    weights = [torch.zeros(size, dtype=dtype, requires_grad=True) for size in (1, 16)]
+    optimizer = torch.optim.Adam(weights)
+    with msprobe.stable():
+        for factor in (1, -50, 1):
+            for weight in weights:
+                weight.grad = torch.linspace(0.02, 0.1, len(weight)).mul(factor).to(dtype)
+            optimizer.step()
 
 
 class TwoPass(torch.autograd.Function):

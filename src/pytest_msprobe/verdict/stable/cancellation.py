@@ -27,7 +27,8 @@ from pytest_msprobe.verdict.stable.disturb import half_the_digits, is_real, shak
 from pytest_msprobe.verdict.stable.lineage import Node, Step, ancestry, in_order, replay
 
 CANCELS = "its terms cancel"
-_ADDS = re.compile(r"(r?sub(tract)?|add(cmul|cdiv|mm|mv|r)?|baddbmm)_?")
+_FUSED = re.compile(r"(add(cmul|cdiv|mm|mv|r)|baddbmm)_?")
+_ADDS = re.compile(rf"(r?sub(tract)?|add)_?|{_FUSED.pattern}")
 _GAIN = 8.0  # terms that are at most this many times their sum are not looked at
 _AVOIDABLE = 4.0  # how many times more harm the rounding of the terms must do than that of the data
 _DRAWS = 3
@@ -55,7 +56,8 @@ def _sizes(flat: Array) -> Array:
 
 def _gain(step: Step, ours: Array) -> float:
     sizes, gains = _sizes(wide(ours)), []
-    for term in (step.subject.arguments()[slot] for slot in step.reads):
+    slots = list(step.reads)[: 1 if _FUSED.fullmatch(step.op.op) else None]  # the others are factors
+    for term in (step.subject.arguments()[slot] for slot in slots):
         size = gap(wide(term), 0.0)
         gains.append(float(((size if term.shape == ours.shape else size.mean()) / sizes).max()))
     return max(gains)
@@ -127,9 +129,8 @@ class _Formula:
     def _round_data(self, node: Node, array: Array) -> Array:
         """Counts, masks and a factor that all terms have in common are exact."""
         x = array.astype(np.float64)
-        exact = (
-            x.size == 1
-            if node in self._shared
-            else bool(((x == np.round(x)) & ((np.abs(x) <= 1) | (x == x.flat[0]))).all())
-        )
+        if node in self._shared:
+            exact = x.size == 1 and any(other.value.size > 1 for other in self._shared)
+        else:
+            exact = bool(((x == np.round(x)) & ((np.abs(x) <= 1) | (x == x.flat[0]))).all())
         return x if exact else shaken(x, self._eps, self._random)
