@@ -21,7 +21,7 @@ def test_training(msprobe, job):
     try:
         with msprobe.golden(training.model, optimizer=training.optimizer, steps=WATCHED[watched]) as check:
             training.run(check)
-    except NumericalMismatch:
-        pass
+    except NumericalMismatch as error:
+        print(error)
     with open(os.environ["BENCHMARK_RESULTS"], "a") as results:  # noqa: PTH123
         print(json.dumps({"job": job, "culprit": next(iter(check.report.faults()), None)}), file=results)

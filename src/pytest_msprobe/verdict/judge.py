@@ -208,7 +208,7 @@ class Judge:
                 pass
             elif self._accepts(self._rule(op, value), ours, theirs):
                 standing = replace(standing, excused=True)
-            elif (ledger.forked and not value.name) or self._may_be_noise(value, difference):
+            elif (ledger.forked and not value.name) or self._is_trained(op, value, difference):
                 status, standing = "not compared", replace(standing, excused=True)
             else:
                 finding = dataclasses.replace(
@@ -220,11 +220,16 @@ class Judge:
             self.verdict.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
         ledger.settle(ours, theirs, standing)
 
+    def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
+        """Whether unwatched steps account for it. If there is a course, that judges what they left."""
+        if self.golden.course is None or self.actual.course is None:
+            return self._may_be_noise(value, difference)
+        later = op.scope.step > (self.golden.options.get("first_step") or 0)
+        return later and (bool(value.name) or value.origin == "unwatched") and not difference.mismatch
+
     def _may_be_noise(self, value: Value, difference: Difference) -> bool:
         """Unwatched steps fill moments and biases from gradients that may be nothing but rounding."""
         skipped = value.origin == "unwatched" and bool(self.golden.options.get("steps"))
-        if skipped and self.golden.course and self.actual.course:  # which judges what those steps left
-            return True
         finite = value.summary is not None and value.summary.nonfinite is None
         small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
         return skipped and finite and (not value.name or (len(value.shape) < 2 and small))

@@ -113,6 +113,7 @@ class Pair:
             and difference.mismatch not in ("shape", "dtype")
         ):
             unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
+            unseen += self._near_certainty(inputs, golden) / difference.scale
             allowed = Allowance(
                 terms,
                 unseen,
@@ -133,6 +134,11 @@ class Pair:
                 difference.error <= limit, difference.error, limit, "rounding and the gain of its input error"
             )
         )
+
+    def _near_certainty(self, inputs: list[Value], output: Value) -> float:
+        given = self._values[self.op.inputs["grad.out"]].summary if "grad.out" in self.op.inputs else None
+        weight = given.norm if given else output.size**0.5
+        return limits.near_certainty(self.op, (value.size for value in inputs), weight)
 
     def _in_hindsight(self, slot: str, golden: Value, difference: Difference) -> Ruling:
         slots = sorted(self.op.inputs, key=lambda name: not name.startswith("grad."))

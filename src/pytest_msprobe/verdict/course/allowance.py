@@ -22,8 +22,9 @@ from pytest_msprobe.verdict.whole import NOISE
 GROWTH = 16.0  # from one step to the next
 MEMORY = 3  # steps
 _TERMS = 1e4  # a gradient is a sum over the batch
+_COARSE = 1e-4  # with more error than this, even a small tensor may have an element that is only noise
 Sides = tuple[Moment, Moment]  # this run's and the golden's
-_CHOOSES = re.compile("topk|top_k|sort|^arg|round|floor|ceil|nomial")
+CHOOSES = re.compile("topk|top_k|sort|^arg|round|floor|ceil|nomial")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Nature:
         ]
         unknown = not backward or any(golden.options.get(key) for key in ("ops", "modules", "between"))
         ties = min(filter(None, sizes), default=1024 * unknown)
-        return cls(eps, ties, any(_CHOOSES.search(op.op) for op in ops if op.scope.module))
+        return cls(eps, ties, any(CHOOSES.search(op.op) for op in ops if op.scope.module))
 
 
 def distance(ours: Value | None, theirs: Value | None) -> float:
@@ -152,7 +153,9 @@ class Allowance:
             self._frail[name] = max(self._frail[name], share)
         pairs = ((side.get("parameter", name, slot) for side in sides) for sides, slot in slots)
         error = max([error, *(relative(*pair) for pair in pairs)])
-        return error and limits.GAIN * (math.sqrt(error + self._frail[name]) + error) + self._floor
+        size = golden.size if (golden := self._now[1].get("parameter", name)) else 1
+        frail = self._frail[name] + (error > _COARSE) / (size or 1)
+        return error and limits.GAIN * (math.sqrt(error + frail) + error) + self._floor
 
     def state(self, name: str, slot: str, golden: Value) -> float:
         earlier = self._before[1].get("parameter", name, slot)
