@@ -20,7 +20,7 @@ from pytest_msprobe.verdict.training.stalls import FIRST_MOMENTS, Rate, Stalls, 
 
 @dataclass(frozen=True)
 class _Probe:
-    """The rows of a parameter that have most of its gradient. If it moves at all, they do."""
+    """Some rows of a parameter where its gradient is large. If it moves at all, they do."""
 
     sample: Sample
     rows: slice
@@ -113,6 +113,7 @@ class Updates:
                 and weight.shape == array.shape
                 and name in rates
             ):
+                rows = samples.around_peak(array, rows)
                 part = samples.real(np.atleast_1d(array)[rows]) / follower.unscaled_by
                 self._probes[name] = _Probe(
                     sample, rows, part, np.atleast_1d(weight)[rows].copy(), rates[name]

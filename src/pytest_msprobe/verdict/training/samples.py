@@ -23,6 +23,7 @@ Kind = Literal[
 ]
 
 _BLOCK = 1 << 16  # elements: they stay in the cache from one figure to the next
+_FEW = 1 << 12
 _ONES = np.ones(_BLOCK, np.float32)
 _MASK = 9e3  # the mildest mask in common use is -10,000
 
@@ -117,6 +118,15 @@ def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> Figures
     found.norm, found.mean = math.sqrt(squares) / scale, total / found.size / scale
     found.min, found.max = found.min / scale, found.max / scale
     return found
+
+
+def around_peak(array: Array, rows: slice) -> slice:
+    """A few of these rows, among them the one with the largest element."""
+    part = real(np.atleast_1d(array)[rows])
+    width = part.size // len(part)
+    count = max(1, _FEW // width)
+    start = rows.start + int(np.abs(part).argmax()) // width // count * count
+    return slice(start, start + count)
 
 
 def unchanged(array: Array, figures: Figures) -> bool:
