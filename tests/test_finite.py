@@ -16,7 +16,7 @@ from fixtures.parallel import nan_in_gelu
 from fixtures.small import MLP
 from pytest_msprobe import MsprobeError, NumericalMismatch
 from tests.support import blamed
-from tests.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
+from tests.test_simulated_npu import ON_DEVICE
 
 INF, NAN = float("inf"), float("nan")
 KEEP = torch.ones(4, 4).tril()
@@ -358,12 +358,9 @@ def test_the_rank_where_it_was_born(project):
     assert [(blamed(r), r["culprit"]["rank"]) for r in reports] == [([("gelu", "forward")], 1)] * 2
 
 
-@needs_simulator
-def test_on_the_simulated_device():
-    run_on_device(f"{__file__}::TestSaturation")
-
-
 class TestSaturation:
+    """test_npu_checks.py starts it, along with its own."""
+
     __test__ = ON_DEVICE
 
     def test_a_clamped_result(self, msprobe, fault, monkeypatch):

@@ -222,3 +222,18 @@ def test_misuse(project, source, message):
 def test_the_golden_must_have_been_recorded_alike(project):
     project.write(loop().replace("optimizer=optimizer", "optimizer=optimizer if CHANGED else None")).record()
     project.error("*was recorded without optimizer=*", changed=True)
+
+
+def test_a_loss_near_zero_keeps_the_rounding_of_one(project):
+    source = """
+        def test(msprobe):
+            labels = torch.arange(8) % 3
+            logits = (torch.rand(8, 10) + 12 * F.one_hot(labels, 10)).requires_grad_()
+            last_bit = plant(aten._log_softmax.default, lambda sound, *args: sound(*args) - 6e-8)
+            with when_changed(last_bit), msprobe.golden(), msprobe.shadow():
+                F.cross_entropy(logits, labels).backward()
+    """
+    project.write(source).record()
+    assert project.run(changed=True).ret == 0
+    project.write(source.replace("6e-8", "6e-6"))
+    project.error("*cross_entropy (forward)*", changed=True)

@@ -190,7 +190,7 @@ class Checks:
                     check.__exit__(type(error) if error else None, error, None)
                 elif error is None and not check.entered:
                     raise MsprobeError(
-                        "msprobe.golden() does nothing by itself, nor does shadow(). "
+                        "msprobe.golden() does nothing by itself, nor do shadow() and the like. "
                         "Write `with msprobe.golden(model):`."
                     )
             except Exception as failure:

@@ -25,7 +25,7 @@ _LEVELS = {"L0": "module", "L1": "api", "mix": "mix", "L2": "kernel", "debug": "
 _OTHER_TASKS = {
     "run_ut": "use msprobe.shadow in a test",
     "acc_check": "use msprobe.shadow in a test",
-    "free_benchmark": "use msprobe.shadow in a test",
+    "free_benchmark": "use msprobe.stable in a test",
     "grad_probe": "the task statistics records every gradient",
     "nan_check": "record statistics and run pytest-msprobe overflow",
     "diff_check": "record statistics and run pytest-msprobe compare",

@@ -153,6 +153,10 @@ class Examination:
             terms = max([terms, *(size for array in given for size in array.shape)])
         alone = op.device == "cpu" and not self._subject.independent
         known = stock.known_error(op, self._forms, given, ours, exact) if alone else 0.0
+        incoming = self._subject.arguments().get("grad.out")
+        if "cross_entropy" in op.op and (size := norm(np.nan_to_num(wide(exact)))):
+            weight = math.sqrt(ours.size) if incoming is None else norm(wide(incoming))
+            known += min(limits.near_certainty(op, (array.size for array in given), weight) / size, 1.0)
         return Rounding(dtype, eps, terms, known)
 
     def _judge(self, slot: str) -> Outcome:
