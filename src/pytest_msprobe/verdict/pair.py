@@ -113,7 +113,7 @@ class Pair:
             and difference.mismatch not in ("shape", "dtype")
         ):
             unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
-            unseen += self._near_certainty(inputs, golden) / difference.scale
+            unseen += (self._near_certainty(inputs, golden) + self._offsets(slot, golden)) / difference.scale
             allowed = Allowance(
                 terms,
                 unseen,
@@ -139,6 +139,14 @@ class Pair:
         given = self._values[self.op.inputs["grad.out"]].summary if "grad.out" in self.op.inputs else None
         weight = given.norm if given else output.size**0.5
         return limits.near_certainty(self.op, (value.size for value in inputs), weight)
+
+    def _offsets(self, slot: str, output: Value) -> float:
+        """A norm's input may be off by one number in each channel, and its running mean takes that in."""
+        if not slot.startswith("after.") or not re.search("(batch|instance)_norm", self.op.op):
+            return 0.0
+        name, given = next(iter(self.op.inputs.items()))
+        value = self._values[given]
+        return self._inputs[name].error * hindsight.norm_of(value) * (output.size / (value.size or 1)) ** 0.5
 
     def _in_hindsight(self, slot: str, golden: Value, difference: Difference) -> Ruling:
         slots = sorted(self.op.inputs, key=lambda name: not name.startswith("grad."))
