@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -146,7 +147,8 @@ class Pair:
             return 0.0
         name, given = next(iter(self.op.inputs.items()))
         value = self._values[given]
-        return self._inputs[name].error * hindsight.norm_of(value) * (output.size / (value.size or 1)) ** 0.5
+        share = math.sqrt(output.size / (value.size or 1))
+        return self._inputs[name].error * hindsight.norm_of(value) * share
 
     def _in_hindsight(self, slot: str, golden: Value, difference: Difference) -> Ruling:
         slots = sorted(self.op.inputs, key=lambda name: not name.startswith("grad."))
