@@ -202,6 +202,24 @@ def test_a_logarithm_of_zero_that_is_thrown_away(msprobe, fault):
     assert fault(lambda: (distance.log().clamp(min=-100), (2 * distance).log2()))["op"] == "log2"
 
 
+def test_a_logarithm_of_zero_that_is_replaced_for_one_use_only(fault):
+    assert fault(lambda: ((logs := torch.arange(4.0).log()).max(), logs.sum()))["op"] == "log"
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda x: (PASSED_IN - x * 1000).half(), "half"),
+        (lambda x: torch.addmm(PASSED_IN.half(), x.half(), -x.half()), "addmm"),
+    ],
+)
+def test_a_mask_hides_no_overflow_beside_it(fault, function, op):
+    culprit = fault(lambda: function(torch.full((4, 4), 300.0)))
+    assert (culprit["op"], bool(culprit["repro"])) == (op, True)
+    assert "into 10 infinite values" in culprit["detail"]
+    assert "overflow" in culprit["detail"]
+
+
 def test_nan_from_outside_is_named(msprobe, fault):
     model, x = MLP(), torch.randn(2, 32)
     for value, sort in ((NAN, "NaN"), (INF, "infinity")):

@@ -62,13 +62,13 @@ class Search:
         elif self._fault is not None or ((given or made) and self._scaling.explains(op, given, made)):
             self._births.accept(made)
             status = "downstream" if any(h.nan or h.posinf for _, _, h in made) else "passed"
-        elif (birth := self._birth(op, given, made)) and not ignored:
-            inputs = [values[place] for place in op.inputs.values()]
-            status = self._blame(Born(index, op, birth, inputs, offer() if offer else None), made)
         else:
             if given:
                 self._logarithms.follow(op, given, made, (values[place] for place in op.outputs.values()))
             status = "passed"
+            if (birth := self._birth(op, given, made)) and not ignored:
+                inputs = [values[place] for place in op.inputs.values()]
+                status = self._blame(Born(index, op, birth, inputs, offer() if offer else None), made)
         self._count(op, "ignored" if ignored else status)
 
     def _ignored(self, op: Op) -> bool:

@@ -24,6 +24,11 @@ _MOVES = re.compile(
     r"|half|bfloat16|(new_)?full|fill|fill_diagonal|scalar_tensor|constant|assign|identity|stop_gradient"
     r"|(arg)?sort|topk)(_as|_like|_scalar|_tensor|_with_sizes)?_?"
 )
+# An infinity in their input reaches only the elements that it is broadcast to.
+_ELEMENTWISE = re.compile(
+    r"_?(r?sub|add|mul|div|pow|square|to|to_copy|type|type_as|cast|half|float|bfloat16)_?"
+)
+_ADDS_PRODUCT = re.compile("(addmm|baddbmm)_?")
 _COPES = re.compile("nan|finite|inf|^(eq|ne|equal|not_equal|isclose|fmin|fmax)$")
 _EXTREMES = re.compile("min|max|median")
 
@@ -109,7 +114,9 @@ class Births:
         sources += ["in memory that nothing has written"] * self._reads_blank(op)
         source = next(filter(None, sources), "")
         self.accept(made, source)
-        return None if source or (given and not _bad(made)) else self._computed(op, given, made)
+        if source or (given and not _bad(made)):
+            return self._more_infinite(op, given, made)
+        return self._computed(op, given, made)
 
     def _given(self, op: Op, given: list[Hole], made: list[Hole]) -> Birth | None:
         for slot, value, holes in given:
@@ -144,6 +151,17 @@ class Births:
             reduced = not value.shape and any(v.shape for _, v, _ in given) and not _EXTREMES.search(op.op)
             if reduced and not holes.nan:
                 return Birth(slot, value, "reduces infinity to a result, so that was no padding")
+        return self._more_infinite(op, given, made)
+
+    def _more_infinite(self, op: Op, given: list[Hole], made: list[Hole]) -> Birth | None:
+        """A mask in some elements is no excuse for an overflow in others."""
+        in_bias = _ADDS_PRODUCT.fullmatch(op.op) and [hole[0] for hole in given] == list(op.inputs)[:1]
+        if not given or fills(op) or not (in_bias or _ELEMENTWISE.fullmatch(op.op)):
+            return None
+        for slot, value, holes in () if _takes_mask(op, self._inputs(op)) else made:
+            inherited = sum((h.nan + h.posinf + h.neginf) * value.size // v.size for _, v, h in given)
+            if (new := holes.posinf + holes.neginf - inherited) > 0:
+                return Birth(slot, value, f"turns finite elements into {new} infinite values")
         return None
 
     def clamped(self, op: Op) -> Birth | None:

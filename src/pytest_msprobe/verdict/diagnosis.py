@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pytest_msprobe.trace.census import census_of
-from pytest_msprobe.trace.records import Op, Value, numpy_dtype
+from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
 from pytest_msprobe.verdict.births import Birth, is_mask
 from pytest_msprobe.verdict.reruns import Witness
 
@@ -32,6 +32,8 @@ def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None
     if call is not None and precise is not None and birth.slot in precise:
         ours, wide = call.outputs()[birth.slot], precise[birth.slot]
         wrong = ~(np.abs(ours) < top) & ~((ours < 0) & birth.masks)
+        if wide.shape == ours.shape and any(r.nonfinite for r in ranges) and np.isfinite(wide[wrong]).any():
+            wrong &= np.isfinite(wide)  # the others were not finite before
         if wide.shape == ours.shape and np.isfinite(wide[wrong]).all():
             if (reached := np.abs(wide[wrong]).max(initial=0.0)) > top:
                 return f"overflow: in float64 the result reaches {reached:.3g}, {beyond}", _WIDER
@@ -53,14 +55,19 @@ def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None
     return "it could not be run again in float64", ""
 
 
+def scaled_down(inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The gradients among a backward op's inputs, as a far lower loss scale would leave them."""
+    grads = {slot: array for slot, array in inputs.items() if slot.startswith("grad.")}
+    peak = max((float(np.abs(array).max(initial=0.0)) for array in grads.values()), default=0.0)
+    return {slot: array * (_SMALL_GRADIENT / max(1.0, peak)) for slot, array in grads.items()}
+
+
 def yields_to_scale(birth: Birth, call: Witness | None) -> bool | None:
     """Whether a backward op is finite with smaller gradients, so that a loss scaler will get past it."""
-    grads = {slot: flat for slot, flat in call.inputs().items() if slot.startswith("grad.")} if call else {}
+    grads = scaled_down(call.inputs()) if call else {}
     if call is None or not grads:
         return None
-    peak = max(float(np.abs(flat).max(initial=0.0)) for flat in grads.values())
-    factor = min(_SMALL_GRADIENT, _SMALL_GRADIENT / peak if peak else 1.0)
-    again = call.rerun({slot: flat * factor for slot, flat in grads.items()}, precise=False)
+    again = call.rerun(grads, precise=False)
     if again is None or birth.slot not in again:
         return None
     return bool((np.abs(again[birth.slot]) < _largest(birth.value.dtype)).all())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
@@ -16,6 +17,7 @@ Case = TypeVar("Case")
 
 _REPLACES = re.compile("(where|select|masked_fill|nan_to_num|clamp|clip|max)(_min|_scalar|_tensor|imum)?_?")
 _CASTS = re.compile("to|to_copy|_to_copy|type|type_as|cast|long|int")
+_SPREADS = re.compile("(reduce_)?(sum|mean)|cumsum|matmul|b?mm|linear|einsum")
 _MOST = 16
 
 
@@ -24,6 +26,7 @@ class Logarithms(Generic[Case]):
 
     def __init__(self) -> None:
         self._open: list[tuple[Case, set[str]]] = []  # with the digests of the tensors that it has reached
+        self._replaced: deque[tuple[Case, set[str]]] = deque(maxlen=_MOST)
 
     @property
     def first(self) -> Case | None:
@@ -37,13 +40,22 @@ class Logarithms(Generic[Case]):
         return zero and birth.way == "computed" and len(self._open) < _MOST
 
     def add(self, case: Case, birth: Birth) -> None:
-        self._open.append((case, {census_of(birth.value).digest}))
+        digest = census_of(birth.value).digest
+        self._replaced = deque((entry for entry in self._replaced if digest not in entry[1]), _MOST)
+        self._open.append((case, {digest}))
 
     def follow(self, op: Op, given: list[Hole], made: list[Hole], results: Iterable[Value]) -> None:
         digests = {census_of(value).digest for _, value, _ in given}
         whole = _CASTS.fullmatch(op.op) and all(value.dtype not in FLOATS for value in results)
         if not made and (whole or _REPLACES.fullmatch(op.op)):
+            self._replaced += [entry for entry in self._open if not digests.isdisjoint(entry[1])]
             self._open = [entry for entry in self._open if digests.isdisjoint(entry[1])]
+        elif made and _SPREADS.fullmatch(op.op):  # it was replaced for one use, and not for this one
+            # One tensor of nothing but minus infinity is like any other.
+            own = {census_of(value).digest for _, value, holes in given if holes.neginf < value.size}
+            for entry in [entry for entry in self._replaced if not own.isdisjoint(entry[1])]:
+                self._replaced = deque((other for other in self._replaced if other is not entry), _MOST)
+                self._open.append(entry)
         for _, reached in self._open:
             if not digests.isdisjoint(reached) and len(reached) < 1024:
                 reached.update(census_of(value).digest for _, value, _ in made)
