@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fixtures import originals
 from fixtures.faults import KERNELS, aten, plant
 from fixtures.small import MLP, same_bits
-from pytest_msprobe import MsprobeError
+from pytest_msprobe import MsprobeError, NumericalMismatch
 from tests.support import blamed
 
 EVERY_WAY = ["repeat", "precision", "cpu", "noise", "bit", "swap"]
@@ -120,6 +120,64 @@ def test_formulas_that_cancel(project, formula, op):
     report = check(project, formula, "model, x = None, torch.randn(16, 64)")
     assert blamed(report) == [(op, "forward")]
     assert report["repro"]
+
+
+def picked(x):
+    sums, squares = (torch.cat([x.sum(0), (x * x).sum(0)]) / len(x)).chunk(2)
+    return squares - sums * sums
+
+
+def one_flat_row(x):
+    x = torch.cat([x, x[:1] * 1e-3 + 1])
+    return ((x * x).mean(1) - x.mean(1) ** 2 + 1e-6).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("formula", "op"),
+    [
+        (lambda x: picked(x + 1000), "sub"),
+        (one_flat_row, "sub"),
+        (lambda x: ((x + 1e-5).exp() - x.exp()) / 1e-5, "sub"),
+        (lambda x: (1 - (x + 12).sigmoid()).clamp(min=1e-9).log(), "rsub"),
+    ],
+)
+def test_cancellation_that_is_packed_or_shows_later(msprobe, formula, op):
+    with pytest.raises(NumericalMismatch) as failure, msprobe.stable():
+        formula(torch.randn(16, 64))
+    assert failure.value.report.culprit.op == op
+    assert failure.value.report.repro
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_loss_near_zero(msprobe, dtype):
+    x, labels = torch.randn(16, 64).to(dtype), torch.arange(16)
+    logits = (x + 12 * torch.eye(16, 64, dtype=dtype)).requires_grad_()
+    with msprobe.stable():
+        (logits.logsumexp(-1) - logits.diagonal()).sum() / 16
+        (1 - F.cosine_similarity(x, x + x.flip(0) / 100)).mean()
+        for reduction in ("mean", "sum"):
+            F.cross_entropy(logits, labels, reduction=reduction).backward()
+
+
+def test_a_wrong_gradient_of_a_loss_is_not_near_zero(msprobe):
+    """Each element is tiny, as there are many rows."""
+    logits = torch.randn(256, 16).bfloat16().requires_grad_()
+    fault = plant(aten._log_softmax_backward_data.default, lambda sound, *args: sound(*args) * 1.2)
+    with pytest.raises(NumericalMismatch), fault, msprobe.stable():
+        F.cross_entropy(logits, torch.randint(16, (256,))).backward()
+
+
+def test_a_loss_scaler_may_overflow(msprobe):
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 4)), torch.randn(16, 8)
+
+    def backward(scale):
+        with torch.autocast("cpu", torch.float16):
+            scale(model(x).float().sum()).backward()
+
+    with msprobe.stable(model, modules="0"):
+        backward(torch.amp.GradScaler("cpu", 2.0**15).scale)
+    with pytest.raises(NumericalMismatch, match="leaves the range"), msprobe.stable(model, name="unscaled"):
+        backward(lambda loss: loss * 2.0**15)
 
 
 def test_the_suggested_rule_accepts_it(project):

@@ -16,23 +16,36 @@ from pytest_msprobe.checks.shadow import Shadowing, passing_builder
 from pytest_msprobe.checks.stable_report import StableReproducer, explain
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import mishaps
 from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.trace.selection import Selection
 from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.stable.cancellation import cancellation
 from pytest_msprobe.verdict.stable.disturb import CHANGES, chosen, disturbed
 from pytest_msprobe.verdict.stable.lineage import Lineage
-from pytest_msprobe.verdict.stable.precision import Precision, PrecisionAndRange
+from pytest_msprobe.verdict.stable.precision import Precision, PrecisionAndRange, UnderALossScale
 from pytest_msprobe.verdict.stable.repeat import repeat
 
 _ABOUT_ROUNDING = {"precision", "noise", "bit"}
 
 
+class _NoticesScaler(Selection):
+    """It is asked about every op, so no filter hides that the loss was scaled."""
+
+    scaled = False
+
+    def admits(self, name: str, op: str, module: str) -> bool:
+        self.scaled = self.scaled or mishaps.scales_the_loss(op)
+        return super().admits(name, op, module)
+
+
 class Disturbing(Shadowing):
     def __init__(self, builder: Builder, setup: Setup, baseline: Baseline, ways: tuple[str, ...]) -> None:
         super().__init__(builder, setup, baseline)
+        builder.selection = self._selection = _NoticesScaler(setup.options)
         self._ways, self._lineage = ways, Lineage(builder.trace)
         self._reproducer = StableReproducer(builder.trace, setup, baseline)
 
@@ -40,7 +53,7 @@ class Disturbing(Shadowing):
         """The first way that fails decides, and else the one that leaves the call furthest off."""
         attempts, refusals = [], []
         with np.errstate(all="ignore"), _undrawn():
-            for experiment in list(self._experiments(trial)):
+            for experiment in list(self._experiments(index, trial)):
                 try:
                     attempts.append(experiment())
                 except NotRedone as refusal:
@@ -53,14 +66,19 @@ class Disturbing(Shadowing):
             self.builder.note(f"{trial.op.op} was not redone in every way: {refusals[0]}")
         self._count(index, trial.op, replace(max(attempts, key=_gravity), weak=False))
 
-    def _experiments(self, trial: Trial) -> Iterator[Callable[[], Attempt]]:
+    def _experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], Attempt]]:
         op, call, rules = trial.op, trial.call, self._setup.rules
         for way in self._ways:
             yield partial(self._repeated, op, call) if way == "repeat" else partial(self._redone, trial, way)
         if op.phase == "forward" and _ABOUT_ROUNDING.intersection(self._ways):
             with suppress(NotRedone):
                 step = self._lineage.add(op, call.against(self._baseline))
-                yield lambda: Attempt(call, self._outputs(op), cancellation(step, rules), weak=False)
+                attempt = partial(Attempt, call, self._outputs(op), weak=False)
+
+                def later(outcomes: dict[str, Outcome]) -> None:
+                    self._count(index, op, attempt(outcomes))
+
+                yield lambda: attempt(cancellation(step, rules, later))
 
     def _outputs(self, op: Op) -> dict[str, Value]:
         return {slot: self.builder.trace.values[index] for slot, index in op.outputs.items()}
@@ -76,6 +94,8 @@ class Disturbing(Shadowing):
         if way in CHANGES:
             sample = trial.call.sample()
             attempt = anew(Precision).with_sample(replace(sample, values=disturbed(sample.values, way)))
+        elif trial.op.phase == "backward" and self._selection.scaled:
+            attempt = anew(UnderALossScale).as_it_ran()
         else:
             attempt = anew(Precision if way == "cpu" else PrecisionAndRange).as_it_ran()
         return replace(attempt, outcomes={slot: _unstable(o, way) for slot, o in attempt.outcomes.items()})

@@ -24,10 +24,19 @@ class HearsErrors(Protocol):
         """``slots`` names the results that it was to give. The offer stays valid."""
 
 
+def scales_the_loss(op: str) -> bool:
+    """Ask while the call is being made."""
+    return op == _SCALING[0] or (op == "mul" and _within_scaler())
+
+
+def _within_scaler() -> bool:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(str(name).endswith("grad_scaler") for name in callers)
+
+
 def is_scaling(op: Op) -> bool:
     """Whether a loss scaler made this call. Torch's ops are judged while their callers are on the stack."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return op.op in _SCALING or any(str(name).endswith("grad_scaler") for name in callers)
+    return op.op in _SCALING or _within_scaler()
 
 
 def has_saturated(op: Op) -> bool:

@@ -23,6 +23,7 @@ class Node:
     value: Value
     step: Step | None = None
     slot: str = ""
+    blame: Callable[[], None] | None = None  # for digits that it has lost, should a later op need them
 
 
 @dataclass(eq=False)

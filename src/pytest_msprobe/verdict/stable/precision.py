@@ -17,10 +17,11 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, norm
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.diagnosis import scaled_down
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.reruns import gap
 from pytest_msprobe.verdict.shadow import gaps
-from pytest_msprobe.verdict.shadow.call import Examination
+from pytest_msprobe.verdict.shadow.call import IGNORED, Examination
 from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
 from pytest_msprobe.verdict.shadow.output import SLACK
 from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Outcome, Way
@@ -30,6 +31,8 @@ RANGE = "the range of its dtype"
 _DRAWS = 3
 # Their stock kernels keep the mean in the half type.
 _ROUNDS_MEAN = re.compile("(batch|group|instance)_norm")
+# Near zero, these are differences of probabilities or of their logarithms.
+_PROBABILITIES = re.compile("cross_entropy|kl_div|log_softmax|logsumexp")
 
 
 class Precision(Examination):
@@ -49,6 +52,10 @@ class Precision(Examination):
             return outcome
         if self._subject.weak:
             return self._by_its_inputs(slot, ours, exact, rounding)
+        doubtful = outcome.failed or outcome.error > half_the_digits(rounding.eps)
+        doubtful &= bool(_PROBABILITIES.search(self._op.op))
+        if doubtful and (ruling := self._near_zero(ours, exact, rounding.eps)).passed:
+            return Outcome(ruling, error=outcome.error)
         rounds_mean = rounding.eps > EPS32 and _ROUNDS_MEAN.search(self._op.op)
         if rounds_mean and not (excused := self._by_its_inputs(slot, ours, exact, rounding)).failed:
             return excused
@@ -57,6 +64,19 @@ class Precision(Examination):
             if strictly.failed and not outcome.failed:
                 return strictly
         return outcome
+
+    def _near_zero(self, ours: Array, exact: Array, eps: float) -> Ruling:
+        """A loss that has converged, and its gradient, are left with the rounding of a probability near 1."""
+        errors, source = gap(wide(ours), wide(exact)), "the rounding of a probability"
+        given = self._subject.arguments()
+        scores = max(given.values(), key=np.size)
+        if self._op.arguments.get("reduction") == "sum" and scores.ndim > 1:
+            eps *= scores.size / scores.shape[1]
+        if self._op.phase == "forward":
+            return Ruling(bool(errors.max() <= eps), float(errors.max()), eps, source, "largest error")
+        weight = sum(gap(wide(x), 0.0).sum() for name, x in given.items() if name.startswith("grad."))
+        error, limit = float(errors.sum()), float(2 * eps * weight)
+        return Ruling(error <= limit, error, limit, source, "sum of the errors")
 
     def _by_its_inputs(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         """An op of many steps may round at each, but should lose no more than rounding its inputs does."""
@@ -124,3 +144,16 @@ class PrecisionAndRange(Precision):
         numbers = [value for value in self._op.arguments.values() if isinstance(value, int | float)]
         arrays = [wide(array) for array in self._subject.arguments().values() if is_real(array)]
         return any(abs(n) >= -MASK_BELOW for n in numbers) or any((x <= MASK_BELOW).any() for x in arrays)
+
+
+class UnderALossScale(PrecisionAndRange):
+    """A scaler makes gradients overflow on purpose, and goes on with smaller ones."""
+
+    def _judge(self, slot: str) -> Outcome:
+        if is_real(ours := self.answers[slot]) and not np.isfinite(ours).all():
+            given = self._subject.arguments().items()
+            smaller = scaled_down({s: x.astype(np.float64) for s, x in given if is_real(x)})
+            spoilt = not all(np.isfinite(x).all() for x in smaller.values())
+            if spoilt or np.isfinite(self._subject.redo("device", smaller).get(slot, ours)).all():
+                return Outcome(None, IGNORED)
+        return super()._judge(slot)
