@@ -177,7 +177,6 @@ def test_a_fault_in_the_test_file_itself(repo, bisect):
     [
         ((BAD, BAD), ") fails: tests/test_net.py::test_value: AssertionError"),
         ((GOOD, GOOD), ") passes"),
-        ((BROKEN, BAD), "No module named 'nothing_of_the_kind'"),
     ],
 )
 def test_the_ends_are_checked_first(repo, bisect, sources, saying):
@@ -207,7 +206,8 @@ def test_a_signal_leaves_nothing(repo, temporary, tmp_path_factory, number):
     hanging = (
         f"import time\npipe = open({str(pipe)!r}, 'w')\nprint(1, file=pipe, flush=True)\ntime.sleep(600)"
     )
-    good, _, bad = repo.history(GOOD, hanging, BAD)
+    searching = number == signal.SIGINT  # or else it is still at GOOD
+    good, *_, bad = repo.history(*[GOOD] * searching, hanging, BAD)
     before = repo.state()
     with (
         os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader,

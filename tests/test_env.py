@@ -117,6 +117,8 @@ def test_reading(cli, text, expected):
         ("--log-interval 1 --layers 2 --lr 1", "--log-interval 2 --layers 3 --lr 2", "--lr"),
         ("--lr 1 --seed 9007199254740993", "--lr 2 --seed 9007199254740992", "--seed"),
         ("--bf16", "", "--bf16"),
+        ("--data data/one", "--data mine/one", None),
+        ("actor.model.path=org/small", "actor.model.path=org/large", "actor.model.path"),
         ("--load /a/b", "", "--load"),
         ("--model_name_or_path org/small", "--model_name_or_path org/large", "--model_name_or_path"),
         ("--data-path 0.3 /a 0.7 /b", "--data-path 0.4 /a 0.6 /b", "--data-path"),

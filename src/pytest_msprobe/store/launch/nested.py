@@ -10,6 +10,7 @@ from pytest_msprobe.store.launch import private
 from pytest_msprobe.store.launch.settings import Settings, Unreadable, has_options
 
 _MOST = 100_000  # aliases can make a small file stand for a huge one
+_DEEPEST = 64  # or for an endless one
 
 
 def read_nested(text: str, settings: Settings) -> None:
@@ -28,13 +29,15 @@ class _Walk:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._left = settings, _MOST
 
-    def _count(self) -> None:
+    def _count(self, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise Unreadable("it is nested too deeply")
         self._left -= 1
         if self._left < 0:
             raise Unreadable(f"it stands for over {_MOST:,} values")
 
     def visit(self, name: str, node: yaml.Node) -> None:
-        self._count()
+        self._count(name.count("."))
         if isinstance(node, yaml.ScalarNode):
             self._values(name, [node.value or "null"])
         elif private.is_secret(name):
@@ -58,12 +61,12 @@ class _Walk:
         else:
             self._settings.add(name, texts)
 
-    def _entries(self, node: yaml.MappingNode) -> dict[str, yaml.Node]:
+    def _entries(self, node: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
         """With those that ``<<`` merges in."""
         merged: dict[str, yaml.Node] = {}
         own: dict[str, yaml.Node] = {}
         for key, child in node.value:
-            self._count()
+            self._count(depth)
             if not isinstance(key, yaml.ScalarNode):
                 raise Unreadable(f"line {key.start_mark.line + 1} has a key that is not plain text")
             if key.value != "<<":
@@ -71,5 +74,5 @@ class _Walk:
                 continue
             for base in child.value if isinstance(child, yaml.SequenceNode) else [child]:
                 if isinstance(base, yaml.MappingNode):
-                    merged = self._entries(base) | merged
+                    merged = self._entries(base, depth + 1) | merged
         return merged | own

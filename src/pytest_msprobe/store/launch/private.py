@@ -33,7 +33,7 @@ _ADDRESS = re.compile(
 _PATH_NAME = re.compile(
     r"(paths?|dirs?|directory|folder|files?|home|root|cache|logs?|save|load|out|output|preload|ckpt)$"
 )
-_MODEL_NAME = re.compile(r"name_or_path$|model_path$")
+_HUB_NAME = re.compile(r"name_or_path$|model_path$|(model|tokenizer|dataset|repo)(_name|_id)?$")
 _PATH = re.compile(
     r"^(~|\.{0,2}/|\.{1,2}$|\$\w+/|<computed>/)|[=:]/|/.*/|/$|^[A-Za-z]:\\|\\\w.*\\"
     r"|\.(py|sh|jsonl?|ya?ml|txt|csv|log|pth?|bin|ckpt|safetensors|model|parquet|mindrecord|np[yz])$"
@@ -82,8 +82,11 @@ def public(name: str, words: list[str]) -> str | None:
     if own.endswith("visible_devices"):  # which cards they are does not matter
         return f"{len(re.findall(r'[^, ]+', ' '.join(words)))} of them"
     kept = [cleaned(word, random=bool(_REVISION_NAME.search(own))) for word in words]
-    if _PATH_NAME.search(own) and not _MODEL_NAME.search(own):
-        kept = [word if is_number(word) else PATH for word in kept]
+    if not _HUB_NAME.search(_snake(name)):  # there, one slash is that of owner/model
+        whole = _PATH_NAME.search(own)
+        kept = [
+            PATH if (whole or re.search(r"[^\d]/", word)) and not is_number(word) else word for word in kept
+        ]
     if kept and all(word in (HIDDEN, PATH) for word in kept):
         return PATH if _LOADS.search(own) else None  # that something is loaded at all does matter
     return " ".join(kept)
