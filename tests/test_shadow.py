@@ -313,3 +313,21 @@ def test_a_fault_does_not_set_its_own_limit(project):
     report = project.shadow("x.bfloat16().exp()", fault="scaled(aten.exp.default, 1.03)")
     assert blamed(report) == [("exp", "forward")]
     project.reproduces(report, scaled(aten.exp.default, 1.03))
+
+
+def test_a_second_derivative_that_is_all_zeros(project):
+    body = """
+        [slope] = torch.autograd.grad(x.abs().sum(), x, create_graph=True)
+        (slope * x).sum().backward()
+    """
+    assert project.shadow(body)["passed"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_half_loss_near_zero(project, dtype):
+    body = f"""
+        labels = torch.arange(64) % 3
+        for margin in (5, 7, 9, 12):
+            F.cross_entropy((x / 4 + margin * F.one_hot(labels, 32)).to(torch.{dtype}), labels).backward()
+    """
+    assert project.shadow(body)["passed"]

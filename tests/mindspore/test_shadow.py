@@ -143,3 +143,13 @@ def test_the_device_fixture(project):
         """
     )
     project.run("--msprobe-device=cpu").assert_outcomes(passed=1)
+
+
+def test_a_loss_scaler_is_no_fault(project):
+    project.write("""
+        def test(msprobe):
+            scaler = ms.amp.DynamicLossScaler(16, 2, 100)
+            with msprobe.shadow():
+                ms.grad(lambda x: scaler.scale(x.square().sum()))(randn(4))
+                ops.assign(ms.Parameter(ms.Tensor(2.0)), ms.Tensor(0.0))
+    """).passes()

@@ -57,7 +57,7 @@ def half_sums(op: Op, inputs: Iterable[Value], output: Value) -> float:
     return min(eps * math.sqrt(rows) / 2, 0.25) if rows > 1 else 0.0
 
 
-def near_certainty(op: Op, sizes: Iterable[int], weight: float) -> float:
+def near_certainty(op: Op, sizes: Iterable[int], weight: float, eps: float) -> float:
     """As a distance: a small loss is the logarithm of nearly 1, and keeps the rounding of that 1.
 
     ``weight`` is the norm of the gradient that comes in; or, forward, the root of the output's size.
@@ -65,7 +65,7 @@ def near_certainty(op: Op, sizes: Iterable[int], weight: float) -> float:
     if "cross_entropy" not in op.op:
         return 0.0
     rows = min((size for size in sizes if size > 1), default=1) if "sum" in op.arguments.values() else 1
-    return 4 * EPS32 * weight * math.sqrt(rows)
+    return max(4 * EPS32, eps) * weight * math.sqrt(rows)
 
 
 def blind(inherited: float, eps: float, terms: float = 1) -> float:

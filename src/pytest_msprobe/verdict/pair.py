@@ -9,7 +9,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import hindsight, limits
 from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
@@ -139,7 +139,7 @@ class Pair:
     def _near_certainty(self, inputs: list[Value], output: Value) -> float:
         given = self._values[self.op.inputs["grad.out"]].summary if "grad.out" in self.op.inputs else None
         weight = given.norm if given else output.size**0.5
-        return limits.near_certainty(self.op, (value.size for value in inputs), weight)
+        return limits.near_certainty(self.op, (value.size for value in inputs), weight, EPS32)
 
     def _offsets(self, slot: str, output: Value) -> float:
         """A norm's input may be off by one number in each channel, and its running mean takes that in."""

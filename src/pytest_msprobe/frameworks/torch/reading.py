@@ -136,6 +136,10 @@ class Reading(Struct, gc=False):
 
 def address_of(tensor: torch.Tensor, storage: torch.UntypedStorage, form: Form) -> int:
     """0 if it has to be read another way. Sharded parameters have their storage freed between uses."""
-    if form.span and tensor.is_cpu and storage.nbytes() >= form.end and (start := storage.data_ptr()):
-        return start + form.end - form.span
-    return 0
+    if not form.span or not tensor.is_cpu or storage.nbytes() < form.end:
+        return 0
+    try:
+        start = storage.data_ptr()
+    except RuntimeError:  # autograd's own zeros have a size and no memory
+        return 0
+    return start and start + form.end - form.span

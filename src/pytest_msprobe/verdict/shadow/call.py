@@ -89,7 +89,9 @@ class Examination:
 
     def _only_rounded(self, slot: str) -> bool:
         """instance_norm, for one, writes back the mean of several copies of its statistics."""
-        ours, before = self.answers[slot], self._subject.arguments()[slot.removeprefix("after.")]
+        ours, before = self.answers[slot], self._subject.arguments().get(slot.removeprefix("after."))
+        if before is None:  # the baseline was given zeros for it, and so shows no write of zeros
+            return not ours.any()
         dtype = ours.dtype.name
         return (
             dtype in FLOATS
@@ -156,7 +158,7 @@ class Examination:
         incoming = self._subject.arguments().get("grad.out")
         if "cross_entropy" in op.op and (size := norm(np.nan_to_num(wide(exact)))):
             weight = math.sqrt(ours.size) if incoming is None else norm(wide(incoming))
-            known += min(limits.near_certainty(op, (array.size for array in given), weight) / size, 1.0)
+            known += min(limits.near_certainty(op, (x.size for x in given), weight, eps) / size, 2.0)
         return Rounding(dtype, eps, terms, known)
 
     def _judge(self, slot: str) -> Outcome:
