@@ -246,6 +246,7 @@ class Backward:
                 if slot in group.call.op.outputs:
                     self._on_arrival(group.call.op.outputs[slot], held)
         for position, slot, target, number in exits:
+            group.replays &= position < len(sent)  # a jit function skips its Parameter arguments' gradients
             if position < len(sent) and host.is_floating(sent[position]):
                 held = values.hold(
                     np.array(host.read(sent[position])) if group.nodes > 1 else host.read(sent[position])

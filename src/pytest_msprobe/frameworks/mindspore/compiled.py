@@ -110,8 +110,6 @@ class Compiled:
         )
         if graph.cell is None and graph.weights:
             call.callee = None  # to run it again would use the model's own parameters
-        elif call.callee is not None:
-            call.callee.compiled = True
         return begun if call.watched else (self._without_filters(call, tensors), tensors, sources)
 
     def _without_filters(self, call: Call, tensors: dict[str, Tensor]) -> Call:

@@ -48,9 +48,6 @@ class Call(Struct, eq=False):
         return None if self.callee is None else partial(self._replay, self.callee, grads or {}, results)
 
     def _replay(self, callee: Callee, grads: Helds, results: Helds | None) -> Replay:
-        if callee.compiled and results:
-            idle = {f"grad.{slot}" for slot in callee.parameters}
-            results = {s: held for s, held in results.items() if s not in idle or held.array.any()} or results
         arrays = {slot: held.array for slot, held in (self.inputs | grads).items()}
         answers = {slot: held.array for slot, held in (self.outputs if results is None else results).items()}
         saved = self.outputs["out"].array if results and "out" in self.outputs else None

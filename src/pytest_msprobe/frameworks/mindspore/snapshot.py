@@ -33,7 +33,6 @@ class Callee:
     own: dict[str, Tensor] = field(default_factory=dict)  # the cell's parameters, by slot
     parameters: tuple[str, ...] = ()  # the arguments that were parameters: some primitives insist
     unread: dict[str, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # shape and dtype
-    compiled: bool = False  # then a parameter whose gradient nobody has asked for gets zeros
     exact: bool = True  # False if the recorded results may hold more than this call's share
 
 
