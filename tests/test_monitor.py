@@ -417,3 +417,25 @@ def test_misuse_is_explained(passes):
         """,
         count=10,
     )
+
+
+def test_faults_outside_the_optimizer_need_no_watching(passes):
+    passes(
+        """
+        def test_an_update_that_is_undone(msprobe):
+            model = small()
+            first = model.head.weight.detach().clone()
+            optimizer = AdamW(model.parameters())
+            optimizer.zero_grad = lambda: (model.zero_grad(), model.head.weight.data.copy_(first))
+            with pytest.raises(NumericalMismatch, match="head.weight never moves"):
+                with msprobe.monitor(model, optimizer, watch="weights"):
+                    train(model, optimizer, 3)
+
+        def test_a_missing_zero_grad(msprobe):
+            model = small()
+            optimizer = AdamW(model.parameters())
+            optimizer.zero_grad = lambda: None
+            assert failure(msprobe, model, optimizer, 2, watch="weights")[1:] == ("stale", 1)
+        """,
+        2,
+    )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 
 import pytest
 
@@ -84,7 +85,7 @@ def test_a_watched_step_names_the_op_and_the_page_plots_the_curves(project):
 
 @pytest.mark.parametrize("options", ["steps=2", ""], ids=["unwatched", "watched"])
 def test_faults_of_the_loop(project, options):
-    recorded(project, options=options)
+    recorded(project, options=options, steps=3 if options else 2)
     report = project.check(FAULT="epsilon")
     assert culprit(report, "step", "op", "cause") == (0, "AdamW", "arguments")
     assert "eps: 1e-08 -> 1e-06" in report["text"]
@@ -134,11 +135,72 @@ def test_accumulation_and_a_first_step(project):
             "parameters",
         ),
         (loop(steps="4 - CHANGED"), "AdamW", 3, "structure"),
+        (
+            loop(
+                "model.fc1.weight.grad *= 1 + (CHANGED and step == 2); "
+                "nn.utils.clip_grad_norm_(model.parameters(), 0.01)"
+            ),
+            "fc1.weight.grad",
+            2,
+            "training",
+        ),
     ],
-    ids=["row", "none", "infinity", "data", "parameter", "state", "schedule", "start", "shorter"],
+    ids=["row", "none", "infinity", "data", "parameter", "state", "schedule", "start", "shorter", "clipped"],
 )
 def test_what_departs_between_the_watched_steps(project, source, name, step, cause):
     project.blames(source, name=name, step=step, cause=cause)
+
+
+def test_faults_of_the_loop_are_named_without_the_optimizer(project):
+    project.write("""
+        def test(msprobe):
+            model, fault = MLP(8), os.environ.get("FAULT")
+            with msprobe.golden(model) as check:
+                for _ in range(2):
+                    model(torch.randn(4, 8)).square().mean().backward()
+                    with torch.no_grad():
+                        for weight in model.parameters():
+                            copied = fault == "skipped" and weight is model.fc2.weight
+                            (weight.clone() if copied else weight).sub_(weight.grad, alpha=0.1)
+                    if fault != "zero_grad":
+                        model.zero_grad()
+                    check.step()
+    """).record()
+    assert culprit(project.check(FAULT="skipped"), "step", "name") == (0, "fc2.weight")
+    assert "zero_grad is missing" in project.check(FAULT="zero_grad")["text"]
+
+
+@pytest.mark.parametrize(
+    ("options", "end"), [("steps=2", "check.step()"), ("optimizer=optimizer, modules='0'", "pass")]
+)
+def test_a_running_mean_may_follow_a_bias_that_learns_from_noise(project, options, end):
+    project.passes(f"""
+        def test(msprobe):
+            model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+            optimizer = torch.optim.Adam(model.parameters(), 0.01)
+            noise = torch.randn(2, 8)[int(CHANGED)] * 1e-8
+            with msprobe.golden(model, {options}) as check:
+                for step in range(3):
+                    model(torch.randn(16, 8)).square().mean().backward()
+                    model[0].bias.grad.numpy()[:] += noise.numpy() * (step < 2)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    {end}
+    """)
+    project.passes(changed=True)
+
+
+def test_a_damaged_course_is_refused(project):
+    project.write(loop(steps=2)).record()
+    path = next(project.path.rglob("*.msprobe"))
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    course = json.loads(members["course/manifest.json"])
+    for damage in ({"ops": []}, {"values": [value | {"summary": None} for value in course["values"]]}):
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in (members | {"course/manifest.json": json.dumps(course | damage)}).items():
+                archive.writestr(name, data)
+        project.error("*is corrupt (its course lacks a*")
 
 
 def test_variants_of_an_optimizer_agree(project):

@@ -8,42 +8,46 @@ FAULT = os.environ.get("FAULT")
 def test(msprobe):
     model, batch = {model}
     model.set_train()
-    optimizer = nn.AdamWeightDecay(model.trainable_params(), eps=1e-6 if FAULT == "epsilon" else 1e-8)
+    rate = nn.ExponentialDecayLR(2e-3 if FAULT == "schedule" else 1e-3, 0.9, 10)
+    optimizer = nn.AdamWeightDecay(model.trainable_params(), rate, eps=1e-6 if FAULT == "epsilon" else 1e-8)
     differentiate = ms.value_and_grad(lambda x: model(x).square().mean(), None, optimizer.parameters)
     with when_changed(rounded_otherwise()), msprobe.golden(model, optimizer=optimizer, steps=0) as check:
-        for step in range({steps}):
-            with plant_backward("{op}") if FAULT == "gradient" and step >= 4 else nullcontext():
+        for step in range(min({steps}, int(os.environ.get("LAST", {steps})) + 1)):
+            with plant_backward("{op}") if FAULT == "gradient" and step >= 2 else nullcontext():
                 loss, grads = differentiate(ms.Tensor(batch(step)))
             if FAULT == "stale" and step:
                 grads = tuple(new + old for new, old in zip(grads, earlier))
             earlier, before = grads, model.head.weight.asnumpy().copy()
             optimizer(grads)
-            if FAULT == "skipped" and step == 2:
+            if FAULT == "skipped" and step == 1:
                 model.head.weight.set_data(ms.Tensor(before))
             check.step(loss)
 """
 
 
 @pytest.mark.parametrize(
-    ("model", "op", "first"),
+    ("model", "op", "first", "faults"),
     [
-        ("ports.Transformer(16), ports.tokens", "layer_norm", "norm.beta.grad"),
-        ("ports.ConvNet(), ports.images", "relu", "down.norm.beta.grad"),
+        ("ports.Transformer(16), ports.tokens", "layer_norm", "norm.beta.grad", ["stale"]),
+        ("ports.ConvNet(), ports.images", "relu", "down.norm.beta.grad", ["skipped", "epsilon", "schedule"]),
     ],
     ids=["transformer", "convnet"],
 )
-def test_training(project, model, op, first):
-    project.write(TRAINING.format(model=model, op=op, steps=6)).record()
-    assert any(row["error"] for row in project.passes(changed=True)["ops"] if row["step"] == 5)
+def test_training(project, model, op, first, faults):
+    project.write(TRAINING.format(model=model, op=op, steps=4)).record()
+    assert any(row["error"] for row in project.passes(changed=True)["ops"] if row["step"] == 3)
     expected = {
-        "gradient": (4, first),
-        "epsilon": (0, "AdamWeightDecay"),
-        "skipped": (2, "head.weight"),
-        "stale": (1, "head.bias.grad"),
+        "gradient": (2, first, ""),
+        "epsilon": (0, "AdamWeightDecay", "eps: 1e-08 -> 1e-06"),
+        "schedule": (0, "AdamWeightDecay", "learning_rate: 0.001 -> 0.002"),
+        "skipped": (1, "head.weight", "skipped its update"),
+        "stale": (1, "head.bias.grad", "zero_grad is missing"),
     }
-    found = {fault: project.check(FAULT=fault)["culprit"] for fault in expected}
-    assert {fault: (culprit["step"], culprit["name"]) for fault, culprit in found.items()} == expected
-    assert found["epsilon"]["changed_arguments"] == {"eps": {"golden": 1e-8, "now": 1e-6}}
+    for fault in ["gradient", *faults]:
+        step, name, words = expected[fault]
+        report = project.check(FAULT=fault, LAST=str(step))
+        assert (report["culprit"]["step"], report["culprit"]["name"]) == (step, name)
+        assert words in report["text"]
 
 
 def test_a_compiled_step_shows_its_parameters_and_state(project):

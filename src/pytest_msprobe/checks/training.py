@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +18,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.both import OWNERS
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.course import GRADIENT, STATE, VALUE, CourseBuilder
+from pytest_msprobe.trace.course import GRADIENT, STATE, UPDATES, VALUE, CourseBuilder
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.source import Locator
 
@@ -29,7 +30,12 @@ class _Follower:
         self._locator = Locator(setup.context.root, [Path(home).parent for home in homes if home])
         self._gradients: dict[str, tuple[int, dict[str, Any]]] = {}
         self._settings: dict[str, dict[str, Any]] = {}
-        self._updates, self._location = 0, ""
+        self._updates: Counter[str] = Counter()  # of each parameter, in this step
+        self._location = ""
+
+    @property
+    def _rounds(self) -> int:
+        return max(self._updates.values(), default=0)
 
     def start(self, builder: Builder, stack: ExitStack) -> None:
         self._builder, self._course = builder, CourseBuilder(builder.golden and builder.golden.course)
@@ -40,8 +46,8 @@ class _Follower:
 
     def _before_update(self, gradients: dict[str, Any]) -> None:
         """A scheduler changes the settings, and zero_grad the gradients, before the step ends."""
-        self._updates, self._location = self._updates + 1, self._locator.here()
-        self._settings = self._trainee.settings()
+        self._updates.update(gradients.keys())
+        self._settings, self._location = self._trainee.settings(), self._locator.here()
         self._take(gradients)
 
     def _take(self, gradients: dict[str, Any]) -> None:
@@ -58,12 +64,13 @@ class _Follower:
                 self._course.add(
                     "loss", "loss", step, here, {VALUE: self._course.value(self._mean(loss))}, {}
                 )
-            if not self._updates:  # gradients are accumulating, a scaler skipped it, or it is compiled
+            if not self._settings:  # gradients are accumulating, a scaler skipped it, or it is compiled
                 self._take(trainee.gradients())
+            several = {UPDATES: self._rounds} if self._rounds > 1 else {}
             for name, settings in (self._settings or trainee.settings()).items():
-                self._course.add("optimizer", name, step, self._location or here, {}, settings)
+                self._course.add("optimizer", name, step, self._location or here, {}, settings | several)
             self._note(step, self._location or here)
-        self._gradients, self._settings, self._updates, self._location = {}, {}, 0, ""
+        self._gradients, self._settings, self._updates, self._location = {}, {}, Counter(), ""
 
     def _mean(self, loss: object) -> Array:
         __tracebackhide__ = True
@@ -97,9 +104,9 @@ class _Follower:
 
     def finish(self) -> None:
         builder = self._builder
-        if self._updates > 1 and builder.step == builder.options.first_step:
-            builder.note(f"{self._updates} updates count as one step: call the handle's step() after each")
-        if self._updates or builder.selection.ran:
+        if self._rounds > 1 and builder.step == builder.options.first_step:
+            builder.note(f"{self._rounds} updates count as one step: call the handle's step() after each")
+        if self._settings or builder.selection.ran:
             self.end_step(None)
 
 

@@ -14,6 +14,7 @@ from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace, Value
 
 GRADIENT, VALUE, STATE = "grad", "value", "state."  # slots
+UPDATES = "updates in a step"  # among an optimizer's settings, if it made several
 _FAINT = 1e-5  # of the typical size
 _SAMPLE = 1 << 16
 
@@ -85,6 +86,21 @@ def moments(course: Trace) -> list[Moment]:
         moment = found.setdefault(op.scope.step, Moment(op.scope.step, course.values))
         moment.ops.setdefault(op.op, {})[op.name] = op
     return list(found.values())
+
+
+def require_whole(course: Trace) -> None:
+    """Raises ValueError for a course that no run can have left."""
+    steps = moments(course)
+    if not steps or any(
+        moment.step != steps[0].step + number or (number and not moment.of("optimizer"))
+        for number, moment in enumerate(steps)
+    ):
+        raise ValueError("its course lacks a step")
+    if any(value.summary is None for value in course.values):
+        raise ValueError("its course lacks a tensor")
+    shares = (share for op in course.ops if op.op == "parameter" for share in op.arguments.values())
+    if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares):
+        raise ValueError("its course has a share that is none")
 
 
 def summary_of(value: Value) -> Summary:

@@ -18,6 +18,7 @@ from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.result import Finding
 
 CAUSE_OF = {"input": "inputs", "unwatched": "inputs", "parameter": "parameters", "buffer": "parameters"}
+LEFT_OVER = "it still holds the gradient of step {}, as it does when zero_grad is missing"
 
 
 class Blame:
@@ -48,7 +49,10 @@ class Blame:
             else "an input that no watched op made"
         )
         detail = f"{what} already differs before this op runs"
-        cause = "parameters" if trained else CAUSE_OF[value.origin]
+        cause, options = "parameters" if trained else CAUSE_OF[value.origin], self._golden.options
+        later = self._actual.ops[at].scope.step > (options.get("first_step") or 0)
+        if value.name and later and options.get("steps") and self._golden.course is None:
+            detail += "; to find the unwatched step that did it, pass optimizer= and record again"
         return Finding(self._actual.ops[at], cause, detail, at, value, golden=golden)
 
     def _by_elimination(self, at: int, ours: int, theirs: int, mine: list[int]) -> Finding:
@@ -76,6 +80,8 @@ class Blame:
         writer = self._ledger.actual.producer.get(parents[-1], at)
         op = self._actual.ops[writer]
         if len(parents) != len(self._golden.values[theirs].parents):
+            if found := self._left_over(at, ours, theirs):
+                return found
             return Finding(op, "structure", "its result is combined with other tensors than before", writer)
         for part, golden in zip(parents, self._golden.values[theirs].parents, strict=True):
             if self._actual.values[part].origin in CAUSE_OF and not self._chains.assess(part, golden).passed:
@@ -83,6 +89,33 @@ class Blame:
         if op.phase == "backward":
             return Finding(op, "kernel", "the sum that its gradient goes into is wrong", writer)
         return Finding(op, "kernel", "it wrote outside its output", writer)
+
+    def _left_over(self, at: int, ours: int, theirs: int) -> Finding | None:
+        """For a gradient that has a part from an earlier step, where the golden's has none."""
+        op, sides = self._actual.ops[at], ((self._ledger.actual, ours), (self._ledger.golden, theirs))
+        mine, gold = (
+            min(
+                (side.trace.ops[side.producer[part]].scope.step for part in parts if part in side.producer),
+                default=op.scope.step,
+            )
+            for side, value in sides
+            for parts in [side.trace.values[value].parents]
+        )
+        if op.kind != "gradient" or not mine < gold == op.scope.step:
+            return None
+        return Finding(op, "training", LEFT_OVER.format(mine), at)
+
+    def _skipped(self, at: int, ours: int, theirs: int) -> Finding | None:
+        """For a parameter that a step of the golden changed, and the same step of this run did not."""
+        step = self._actual.ops[at].scope.step
+        left = (op for op in self._golden.ops if op.kind == "state" and theirs in op.outputs.values())
+        state = next((op for op in left if op.scope.step < step), None)
+        if state is None or not self._actual.values[ours].name:
+            return None
+        key = state.kind, state.name, state.scope.step
+        if any((op.kind, op.name, op.scope.step) == key for op in self._actual.ops):
+            return None
+        return Finding(state, "training", "it did not move as in the golden: its update was skipped", at)
 
     def _first_change(self, mine: list[int], gold: list[int], at: int) -> Finding | None:
         ours = [i for i in mine if not _changes_nothing(self._actual.ops[i], self._actual)]
@@ -150,7 +183,8 @@ class Blame:
             known = ledger.standing(ours).measured or theirs in ledger.measured_golden
             if (known or values[ours].parents) and not self._chains.assess(ours, theirs).passed:
                 if known:
-                    return Finding(op, "structure", "it is given other tensors than in the golden", index)
+                    detail = "it is given other tensors than in the golden"
+                    return self._skipped(index, ours, theirs) or Finding(op, "structure", detail, index)
                 if not self._chains.stretches(ours, theirs)[0]:
                     return self._bad_parts(index, ours, theirs)
         if op.generator != golden.generator:

@@ -222,17 +222,20 @@ class Judge:
 
     def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
         """Whether unwatched steps account for it. If there is a course, that judges what they left."""
-        if self.golden.course is None or self.actual.course is None:
-            return self._may_be_noise(value, difference)
-        later = op.scope.step > (self.golden.options.get("first_step") or 0)
-        return later and (bool(value.name) or value.origin == "unwatched") and not difference.mismatch
-
-    def _may_be_noise(self, value: Value, difference: Difference) -> bool:
-        """Unwatched steps fill moments and biases from gradients that may be nothing but rounding."""
-        skipped = value.origin == "unwatched" and bool(self.golden.options.get("steps"))
-        finite = value.summary is not None and value.summary.nonfinite is None
+        options, unwatched = self.golden.options, value.origin == "unwatched"
+        later = op.scope.step > (options.get("first_step") or 0)
+        followed = self.golden.course is not None and self.actual.course is not None
+        if followed and later:
+            return (bool(value.name) or unwatched) and not difference.mismatch
+        # Moments and biases are filled from gradients that may be nothing but rounding, and a running mean
+        # follows such a bias. Its kernel writes it without a trace, so it still counts as a buffer.
+        if value.summary is None or value.summary.nonfinite is not None:
+            return False
+        if not value.name:
+            return unwatched and bool(options.get("steps"))
+        written = unwatched or (value.origin == "buffer" and later and bool(options.get("steps")))
         small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
-        return skipped and finite and (not value.name or (len(value.shape) < 2 and small))
+        return written and (followed or later) and len(value.shape) < 2 and small
 
     def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int) -> None:
         ledger, op, value = self.ledger, call.op, self.actual.values[ours]

@@ -17,6 +17,8 @@ from pytest_msprobe.verdict.training.alarms import SUSPECT
 from pytest_msprobe.verdict.training.samples import Figures, Place, Sample, measure
 from pytest_msprobe.verdict.training.stalls import FIRST_MOMENTS, Rate, Stalls, empty_moment
 
+_UNDONE = 3  # updates
+
 
 @dataclass(frozen=True)
 class _Probe:
@@ -47,6 +49,7 @@ class Updates:
         self._given: list[str] = []
         self._steps: dict[str, int] = {}  # of each parameter's latest update
         self._claimed: set[str] = set()  # an update has had a gradient of theirs that was not all zeros
+        self._undone: dict[str, list[Sample]] = {}  # the updates that all found a weight as the run did
         self._location, self._latest = "", -1  # the latest update's line, and its position
         self.count = 0
 
@@ -59,6 +62,7 @@ class Updates:
     def begin(self) -> None:
         weights = self._weights()
         self._first = {name: _digest(array) for name, array in weights.items()}
+        self._undone = {name: [] for name, array in weights.items() if array.size > 1}  # or it may be clamped
         first = self._measure_weights(weights, self._follower.location())
         for sample in first:
             self._alarms.see(sample)
@@ -113,6 +117,7 @@ class Updates:
                 and weight.shape == array.shape
                 and name in rates
             ):
+                self._note_undone(sample, weight)
                 rows = samples.around_peak(array, rows)
                 part = samples.real(np.atleast_1d(array)[rows]) / follower.unscaled_by
                 self._probes[name] = _Probe(
@@ -120,6 +125,15 @@ class Updates:
                 )
         self._alarms.passed(taken)
         self._alarms.updated()
+
+    def _note_undone(self, gradient: Sample, weight: Array) -> None:
+        """Only an update that follows one that moved it can show that something has put it back."""
+        if (seen := self._undone.get(gradient.name)) is None:
+            return
+        if self._stalls.has_moved(gradient.name) and _digest(weight) != self._first[gradient.name]:
+            del self._undone[gradient.name]
+        elif not seen or self._stalls.has_moved(gradient.name):
+            seen.append(gradient)
 
     def _figures(self, name: str, gradient: Array) -> Figures:
         """Often it is the gradient of the only backward pass, untouched."""
@@ -200,6 +214,14 @@ class Updates:
         others = {name: array for name, array in weights.items() if name not in self._claimed}
         still = {name for name, array in others.items() if self._first.get(name) == _digest(array)}
         moved = len(still) < len(weights)
+        undone = [seen[0] for seen in self._undone.values() if len(seen) >= _UNDONE]
+        # A loop that puts all its weights back, as in a search for a learning rate, means to.
+        learning = any(
+            weights[name].size > 1 for name in (self._claimed & weights.keys()) - self._undone.keys()
+        )
+        for sample in undone if learning else ():
+            why = "the optimizer moves it, and something puts it back before the next update"
+            self._alarms.of_parameter(sample, "stuck", "never moves, though it gets a gradient", why)
         largest = max((sample.figures.rms for sample in self._earliest.values()), default=0.0)
         for name, sample in self._earliest.items():
             # Its gradient may have come after the last update, or all updates may have been skipped.

@@ -69,7 +69,7 @@ class Follower(Trainee):
 
     def _rates(self, optimizer: Any) -> list[Rate]:
         def number(value: Any, default: float = 0.0) -> float:
-            value = value(optimizer.global_step) if isinstance(value, nn.Cell) else value  # a schedule
+            value = self._now(optimizer, value)
             array = self.read(value)
             value = value if array is None or array.size != 1 else array.item()
             return float(value) if isinstance(value, int | float) else default

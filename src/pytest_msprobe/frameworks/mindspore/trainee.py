@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mindspore as ms
+from mindspore import nn
 
 from pytest_msprobe.frameworks import optimizers
 from pytest_msprobe.frameworks.mindspore import environment, host
@@ -73,14 +74,26 @@ class Trainee:
     def settings(self) -> dict[str, dict[str, Any]]:
         return {name: self._settings(optimizer) for name, optimizer in self._optimizers.items()}
 
+    def _now(self, optimizer: Any, value: Any) -> Any:
+        """A setting for the coming update. It may be a schedule, or one for each parameter."""
+        if isinstance(value, list | tuple | nn.CellList):
+            return [self._now(optimizer, item) for item in value]
+        if not isinstance(value, nn.Cell):
+            return value
+        try:
+            rate = value(optimizer.global_step)
+            return rate if self.read(rate) is not None else float(rate)
+        except (IndexError, RuntimeError, ValueError):  # a list of rates has run out
+            return None
+
     def _settings(self, optimizer: Any) -> dict[str, Any]:
-        given = {"learning_rate": getattr(optimizer, "learning_rate", None)} | {
+        given = {key: getattr(optimizer, key, None) for key in ("learning_rate", "weight_decay")} | {
             f"{key} of group {number}" if number else key: value
             for number, group in enumerate(getattr(optimizer, "param_groups", ()))
             for key, value in group.items()
             if key != "params"
         }
-        found = {key: optimizers.setting(value, self.read) for key, value in given.items()}
+        found = {key: optimizers.setting(self._now(optimizer, v), self.read) for key, v in given.items()}
         found = settings_of(optimizer) | found
         return {key: value for key, value in found.items() if value is not None and _MATHS.search(key)}
 

@@ -72,7 +72,7 @@ class Follower(Trainee):
     def following(
         self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
     ) -> Iterator[None]:
-        hook_new: Callable[[], None] = partial(self._hook_parameters, observer) if passes else lambda: None
+        hook_new = partial(self._hook_parameters, observer, passes)
         with ExitStack() as stack:
             stack.callback(self._hooked.clear)
             stack.enter_context(self._hooks)
@@ -88,24 +88,25 @@ class Follower(Trainee):
             yield
             self._collect(observer)
 
-    def _hook_parameters(self, observer: Observer) -> None:
+    def _hook_parameters(self, observer: Observer, passes: bool) -> None:
         """Again at each call of the model, as parameters may have been unfrozen or made since."""
         with self.unseen():
             for name, tensor in self.parameters().items():
                 if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._hooked:
-                    self._hooked[id(tensor)] = tensor, self._hook(observer, name, tensor)
+                    self._hooked[id(tensor)] = tensor, self._hook(observer, name, tensor, passes)
             for tensor, key in self._hooked.values():  # ours comes after the user's, which may change it
                 if key in (hooks := tensor._backward_hooks or {}):
                     hooks[key] = hooks.pop(key)
 
-    def _hook(self, observer: Observer, name: str, tensor: torch.Tensor) -> int:
+    def _hook(self, observer: Observer, name: str, tensor: torch.Tensor, passes: bool) -> int:
         earlier = False
 
         def arriving(gradient: torch.Tensor | None) -> None:
             nonlocal earlier
             with self.unseen():
                 earlier = (held := self.read(tensor.grad)) is not None and bool(held.any())
-            observer.arrived(name, gradient)
+            if passes:
+                observer.arrived(name, gradient)
 
         stored = tensor.register_post_accumulate_grad_hook(lambda _: observer.accumulated(name, earlier))
         self._hooks.callback(stored.remove)

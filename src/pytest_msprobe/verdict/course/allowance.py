@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pytest_msprobe.trace.course import GRADIENT, STATE, Moment, norm_of, summary_of
+from pytest_msprobe.trace.course import GRADIENT, STATE, UPDATES, Moment, norm_of, summary_of
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.records import Trace, Value
 from pytest_msprobe.verdict import hindsight, limits
@@ -82,12 +82,15 @@ class Allowance:
         self._largest = max((norm_of(v) / math.sqrt(v.size or 1) for v in gradients.values()), default=0.0)
         # The error of each parameter counts by its gradient: a bias before a norm may wander freely.
         self._shift = self._reach = self._spread = 0.0
+        several = any(UPDATES in op.arguments for op in now[1].of("optimizer").values())
         for name in now[1].of("parameter"):
             ours, theirs = (side.get("parameter", name) for side in before)
             if theirs is not None:
                 slope = norm_of(gradients[name]) if name in gradients else float(not gradients)
                 self._shift += slope * (off := distance(ours, theirs))
                 self._reach += slope * norm_of(theirs)
+                if several:  # the buffers have seen what this step's earlier updates left
+                    off = max(off, distance(*(side.get("parameter", name) for side in now)))
                 self._spread = max(self._spread, off / math.sqrt(theirs.size or 1))
         self._drift = self._shift / self._reach if self._reach else 0.0
         self.inherited = max([self._drift, *self._typical])

@@ -38,6 +38,7 @@ class CourseJudge:
         self._same_machine = actual.environment == golden.environment
         self._locations = {op.scope.module: op.location for op in reversed(golden.ops) if op.scope.module}
         self._identical = True  # everything so far
+        self._reset = False  # an optimizer has had other settings
         self._blunt: list[int] = []
         self._lacking: dict[str, None] = {}
         self.verdict = Verdict()
@@ -168,6 +169,7 @@ class CourseJudge:
             called = Op(op.name, op.name, op.scope, location=op.location)
             rule = self._rules.for_op(called, "float64")
             changes = signs.changed_settings(op.arguments, golden.arguments, self._allowance.inherited)
+            self._reset |= bool(changes)
             if changes and not (rule and "ignore" in rule.limits):
                 finding = Finding(
                     called, "arguments", "its settings are not the golden's", 0, changes=changes
@@ -205,8 +207,27 @@ class CourseJudge:
             detail = "no earlier step accounts for it" + f"; {agreed}.grad still agrees" * bool(agreed)
             self._compare(self._op(now, "parameter", name, GRADIENT), got, golden, allowed, detail, sign)
             agreed = name
+        if self.verdict.findings and self.verdict.findings[0].op.scope.step == now[0].step:
+            self._explain_gradients({n: (ours[n], theirs[n]) for n in reversed(theirs) if n in ours})
         if sum(share > _BLUNT for share in shares) > len(shares) / 2 and not self._identical:
             self._blunt.append(now[0].step)
+
+    def _explain_gradients(self, pairs: dict[str, tuple[Value, Value]]) -> None:
+        """The gradients of a step together say more than the first of them, which may be tiny or sound."""
+        findings = self.verdict.findings
+        if (findings[0].op.op, findings[0].cause) != ("grad", "training"):
+            return
+        if len(self.plain) >= min(2, len(findings)):
+            findings[0].detail = self.plain[0].detail
+            self.plain.append(findings[0])
+            return
+        factor, sound = signs.clipped(pairs)
+        if sound and (rest := [f for f in findings if f.op.name.removesuffix(".grad") not in sound]):
+            findings[:], witness = rest, next(name for name in pairs if name in sound)
+            rest[0].detail = (
+                f"it is the first that clipping does not account for, which makes {witness}.grad "
+                f"{factor:.4g} times the golden's"
+            )
 
     def _judge_updates(self, now: Sides, before: Sides) -> None:
         for name, source in now[1].of("parameter").items():
@@ -220,7 +241,7 @@ class CourseJudge:
                 size, off = spread(due) or spread(moved), spread(moved - due)
                 change = Difference(off / (size or 1.0), off, size or 1.0)
                 allowed = self._allowance.update(name, theirs, change)
-                if self._allowance.gradient_error(name) < _BLUNT / 2:
+                if self._allowance.gradient_error(name) < _BLUNT / 2 and not self._reset:
                     sign = signs.of_update(spread(moved), spread(due), theirs)
             for slot in (slot for slot in source.outputs if slot.startswith(STATE) and ours):
                 got, golden = (side.get("parameter", name, slot) for side in now)
@@ -230,6 +251,7 @@ class CourseJudge:
                 else:
                     self._lacking[slot.removeprefix(STATE)] = None
             detail = "the optimizer makes another update from a gradient that agrees"
+            detail += "; its settings are not the golden's" * self._reset
             self._compare(
                 self._op(now, "parameter", name, VALUE), ours, theirs, allowed, detail, sign, change
             )

@@ -35,7 +35,7 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
         first.position = sum(op.scope.step <= step for op in actual.ops)
         if first.cause in ("training", "non-finite") and step not in watched and first not in judge.plain:
             first.detail += f"; to find the op, add {step} to steps= and record again"
-        own = [f for f in verdict.findings if f.cause == "kernel"]
+        own = [f for f in verdict.findings if f.cause == "kernel" and not _follows_setting(f, first)]
         verdict.findings[:], verdict.notes[:] = [*course.findings, *own], []
     shown = {id(finding.op) for finding in verdict.findings}
     for row in [*(verdict.rows if leads else ()), *course.rows]:
@@ -52,5 +52,12 @@ def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool
     if op.scope.step != step:
         return step < op.scope.step
     in_model = op.kind == "op" and op.phase == "forward" and op.scope.call >= 0
-    plain = finding in judge.plain
-    return plain and not in_model and verdict.findings[0].cause not in ("kernel", "non-finite")
+    plain = finding in judge.plain and verdict.findings[0].cause not in ("kernel", "non-finite")
+    return (plain and not in_model) or _follows_setting(verdict.findings[0], finding)
+
+
+def _follows_setting(found: Finding, setting: Finding) -> bool:
+    """An update that runs as one op hides its schedule, and so looks like a wrong kernel."""
+    outside = found.op.phase == "forward" and found.op.location == setting.op.location
+    proven = found.evidence is not None and found.evidence.reference is not None
+    return setting.cause == "arguments" and outside and not proven

@@ -14,6 +14,7 @@ from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.pieces import total_sketch
 from pytest_msprobe.trace.records import Value
 from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.blame import LEFT_OVER
 
 _FEW = 8  # with no more elements than this, any two tensors nearly explain a third
 _REST = 1 / 4  # of the error, that an explanation may leave
@@ -56,8 +57,38 @@ def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) ->
     parts = np.stack([due, total_sketch(summary_of(earlier))], axis=1)
     shares = np.linalg.lstsq(parts, got, rcond=None)[0]
     if shares.min() > 0 and spread(got - parts @ shares) < _REST * unscaled:
-        return Sign(f"it still holds the gradient of step {step}, as it does when zero_grad is missing")
+        return Sign(LEFT_OVER.format(step))
     return None
+
+
+def clipped(pairs: Mapping[str, tuple[Value, Value]]) -> tuple[float, set[str]]:
+    """Clipping passes one gradient's fault on to all others as a factor. That, and who has only that.
+
+    ``pairs`` has this run's gradients and the golden's, from the last layer to the first.
+    """
+    sketches = {
+        name: [total_sketch(summary_of(value)) for value in pair]
+        for name, pair in pairs.items()
+        if pair[0].shape == pair[1].shape and norm_of(pair[1])
+    }
+    if len(sketches) < 2:
+        return 1.0, set()
+    ours, theirs = (math.hypot(*map(norm_of, side)) for side in zip(*pairs.values(), strict=True))
+
+    def having(factor: float, margin: float) -> set[str]:
+        return {n for n, (got, due) in sketches.items() if spread(got - factor * due) < margin * spread(due)}
+
+    found: list[tuple[float, set[str]]] = []
+    for name, (got, due) in list(sketches.items())[:2]:
+        factor = float(got @ due / (due @ due))
+        margin = _REST * abs(factor - 1)
+        # The norm of all has not followed the factor, and no gradient has escaped it.
+        held = factor > 0 and (ours / theirs - 1) * (factor - 1) < margin * abs(factor - 1)
+        if not held or having(1.0, margin) or name not in (sound := having(factor, margin)):
+            continue
+        found.append((factor, sound))
+    # A fault in the backward pass spares what comes before it, so only one tensor can be at fault alone.
+    return next((own for own in found if len(own[1]) > 1), found[0] if found else (1.0, set()))
 
 
 def of_update(moved: float, due: float, golden: Value) -> Sign | None:

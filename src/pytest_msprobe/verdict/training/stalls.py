@@ -108,6 +108,9 @@ class Stalls:
         ):
             self._long[sample.name] = stall
 
+    def has_moved(self, name: str) -> bool:
+        return self._courses[name].moved
+
     def conclude(self) -> list[Stall]:
         """Some optimizers pause by design, so a short pause counts only if it is new and never ends."""
         last = {
