@@ -128,12 +128,12 @@ def test_the_example_holds_golden_and_tolerances_fixed(cli, repo, project, tempo
 
 
 def test_work_in_progress_is_left_alone(repo, bisect, monkeypatch):
-    good, _, first, bad = repo.history(GOOD, BROKEN, BAD, BAD, module="project/src/net.py")
+    good, _, bad = repo.history(GOOD, BROKEN, BAD, module="project/src/net.py")
     repo.commit("Configure", {"project/pyproject.toml": "", "notes": "1"})
     repo.write({"notes": "stashed"})
     repo.git("stash", "--quiet")
     repo.git("bisect", "start", "--no-checkout", bad, good)
-    repo.write({"notes": "staged", "project/checks/value.py": PLAIN})
+    repo.write({"notes": "staged", "project/checks/value.py": PLAIN, "project/ci.ini": "[pytest]"})
     repo.git("add", "notes")
     repo.write({"notes": "edited", "project/src/net.py": GOOD})
     for hook in ("post-checkout", "reference-transaction"):
@@ -141,10 +141,11 @@ def test_work_in_progress_is_left_alone(repo, bisect, monkeypatch):
         (repo.path / ".git/hooks" / hook).chmod(0o755)
     monkeypatch.chdir("project/checks")
     monkeypatch.setenv("GIT_INDEX_FILE", str(repo.path / ".git/index"))  # as within a hook
-    found = bisect(good, bad, f"{Path.cwd()}/value.py::test_value", "-x", code=2)
+    places = ["-c", "../ci.ini", f"--rootdir={Path.cwd().parent}"]
+    found = bisect(good, bad, "python", "-m", "pytest", f"{Path.cwd()}/value.py::test_value", *places, code=2)
     assert found["commit"] is None
     skipped, last = found["suspects"]
-    assert (last["hash"], skipped["verdict"]) == (first, "skipped")
+    assert (last["hash"], skipped["verdict"]) == (bad, "skipped")
     assert "nothing_of_the_kind" in skipped["reason"]
 
 
@@ -153,13 +154,14 @@ def test_a_merge_of_two_good_branches(cli, repo):
         "Start", {"net.py": "import a, b\nVALUE = 1 + a.N * b.N", "a.py": "N=0", "b.py": "N=0"}
     )
     repo.git("update-ref", "refs/tags/-good", good)
-    repo.commit("One side", {"a.py": "N=1"})
+    repo.commit("One side", {"a.py": "N=1", "test_net.py": ""})
     repo.git("checkout", "--quiet", "-b", "side", good)
     repo.commit("The other", {"b.py": "N=1"})
     repo.git("merge", "--quiet", "main", "--message", "Join them")
-    repo.write({"test_net.py": PLAIN})
-    out = cli("bisect", "--", "-good", "HEAD", "test_net.py", "--msprobe-out=out", code=1).out
+    repo.write({"test_net.py": f"import a, b\ndef test_fails_on_each_side(): assert a.N == b.N\n{PLAIN}"})
+    out = cli("bisect", "--", "-good", "HEAD", "test_net.py", "-x", "--msprobe-out=out", code=1).out
     assert "Join them\nIt is a merge" in out
+    assert "note: every commit ran your test_net.py" in out
     [log] = Path("out").rglob("pytest.log")
     assert str(log) in out
 
@@ -195,6 +197,7 @@ def test_misuse(cli, repo, bisect, tmp_path_factory, monkeypatch):
     assert "ancestor" in bisect(bad, good, code=2)
     assert "BAD is 'v9', which names no commit" in bisect(good, "v9", code=2)
     assert "outside the repository" in bisect(good, bad, __file__, code=2)
+    assert "only pytest" in bisect(good, bad, "python", "train.py", code=2)
     cli.refuses("bisect", "--", "--all", bad, "tests", saying="names no commit")
     monkeypatch.chdir(tmp_path_factory.mktemp("plain"))
     cli.refuses("bisect", good, bad, "tests", saying="no working tree")

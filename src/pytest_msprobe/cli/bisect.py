@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
+import sys
 from pathlib import Path
 
 from pytest_msprobe.cli import common
@@ -20,11 +22,23 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def _without_program(words: list[str]) -> list[str]:
+    """Those who know ``git bisect run`` give a whole command."""
+    program = Path(words[0])
+    if program.is_dir() or not re.fullmatch(r"py\.?test|python[\d.]*", program.name):
+        return words
+    module = ["-m", "pytest"] * program.name.startswith("python")
+    elsewhere = "/" in words[0] and program.parent.resolve() != Path(sys.executable).parent.resolve()
+    if elsewhere or words[1 : 1 + len(module)] != module:
+        raise MsprobeError("bisect runs only pytest, with its own Python. Give pytest's arguments as TEST.")
+    return words[1 + len(module) :]
+
+
 def run(given: argparse.Namespace) -> int:
     from pytest_msprobe.checks.bisect.search import bisect
     from pytest_msprobe.checks.bisect.workspace import Interrupted, Request
 
-    arguments = given.test[given.test[0] == "pytest" :]  # as `git bisect run` would want it
+    arguments = _without_program(given.test)
     ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     ours.add_argument("--msprobe-out", type=common.path)
     ours.add_argument("--msprobe-golden", action="store_true")

@@ -20,6 +20,14 @@ def is_test(name: str) -> bool:
     return bool(_COLLECTED.fullmatch(name) or _AMONG_TESTS.match(name)) and not name.endswith(SUFFIX)
 
 
+def may_serve(name: str, tests: list[str]) -> bool:
+    """Whether it is the file of one of these tests, or code that any test may use."""
+    own = PurePosixPath(name).name
+    if own == "conftest.py" or not _COLLECTED.fullmatch(name):
+        return own.endswith(".py")
+    return any(PurePosixPath(test.partition("::")[0]).name == own for test in tests)
+
+
 def hold(plan: Plan) -> None:
     """Copied once, so that the user may go on working."""
     listed = git.names(plan.top, "ls-files", "--cached", "--others", "--exclude-standard")
@@ -35,7 +43,8 @@ def hold(plan: Plan) -> None:
 def lay_over(plan: Plan) -> None:
     """Onto the commit that is checked out."""
     for name in git.names(plan.tree, "ls-files"):
-        if _CONFIGURATION.fullmatch(name) or (_COLLECTED.fullmatch(name) and not plan.own_tests):
+        configures = _CONFIGURATION.fullmatch(name) or (name in plan.named and not name.endswith(".py"))
+        if configures or (_COLLECTED.fullmatch(name) and not plan.own_tests):
             _cleared(plan.tree, name)
     for file in plan.held.rglob("*"):
         name = file.relative_to(plan.held).as_posix()

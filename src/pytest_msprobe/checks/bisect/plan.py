@@ -45,7 +45,7 @@ class Plan:
     import_path: list[str]  # folders of the project, from the top
     foreign: list[str]  # files that would be the project's code, but not a commit's
     store: str = ""  # the folder of full tensors, from the top
-    named: list[str] = field(default_factory=list)  # the Python files among the arguments
+    named: list[str] = field(default_factory=list)  # the Python and configuration files among the arguments
     afresh: bool = False  # whether to pass over the user's goldens
     own_tests: bool = False  # whether a commit's tests are used where it has them
     records: bool = False

@@ -21,6 +21,7 @@ def pytest_cmdline_main(config: Any) -> None:
     option.msprobe_dir, option.msprobe_out = str(plan.kept / "goldens"), str(plan.out(commit))
     option.msprobe_golden, option.msprobe_golden_missing, option.msprobe_prune = False, plan.records, False
     option.continue_on_collection_errors, option.usepdb = True, False
+    option.maxfail = 0  # or a test that has no say could keep the others from running
     option.numprocesses, option.dist, option.distload, option.tx = 0, "no", False, []  # imports are seen here
 
 

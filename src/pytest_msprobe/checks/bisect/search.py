@@ -51,15 +51,21 @@ class _Search:
 
     def run(self, bases: list[str]) -> Bisection:
         plan = self._plan
+        changed = git.names(plan.top, "diff", "--name-only", self._good, self._bad, "--")
+        changed = [name for name in changed if held.is_test(name) or name in plan.named]
         if problem := self._ends():
             # The model may live among the tests, or today's tests may not fit the older code.
-            changed = git.names(plan.top, "diff", "--name-only", self._good, self._bad, "--")
-            plan.own_tests = any(held.is_test(name) or name in plan.named for name in changed)
+            plan.own_tests = bool(changed)
             if not plan.own_tests or self._ends():
                 raise MsprobeError(problem)
             self._notes.append(
                 "each commit ran its own test files, with any tolerances in them, as those of your working "
                 "tree cannot tell GOOD from BAD"
+            )
+        elif unseen := [name for name in changed if held.may_serve(name, plan.watched)]:
+            self._notes.append(
+                f"every commit ran your {unseen[0]}, which changed between GOOD and BAD too: "
+                "if it holds part of the model, an earlier commit may be at fault"
             )
         last = self._let_git_search(bases)
         outcomes = {outcome.commit: outcome for outcome in Outcome.all_in(plan.journal)}

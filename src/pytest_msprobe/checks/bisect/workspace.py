@@ -14,12 +14,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from pytest_msprobe.checks.bisect import git, held
 from pytest_msprobe.checks.bisect.plan import Plan
 from pytest_msprobe.errors import MsprobeError
+
+_CONFIGURES = ("-c", "--config-file")
+_PLACES = (*_CONFIGURES, "--rootdir", "--confcutdir", "--ignore")
 
 
 @dataclass(frozen=True)
@@ -116,20 +120,29 @@ def _plan(scratch: Path, kept: Path, top: Path, request: Request) -> Plan:
         store=_within(top, request.tensor_store) if Path(request.tensor_store).is_absolute() else "",
         afresh=request.afresh,
     )
-    for word in request.arguments:
-        path, colons, test = word.partition("::")
-        exists = os.path.exists(path)  # noqa: PTH110 (Path's raises for a word that is too long for a name)
-        name = _within(top, path) if exists else ""
-        if exists and path.endswith(".py"):
-            if not name:
-                raise MsprobeError(
-                    f"{Path(path).name} is outside the repository. Put it there, even untracked."
-                )
-            plan.named.append(name)
-        is_code = name in (*plan.named, ".") or any(file.startswith(f"{name}/") for file in tracked)
-        plan.arguments.append(f"{plan.tree / name}{colons}{test}" if is_code and path[0] == "/" else word)
+    for before, word in pairwise(["", *request.arguments]):
+        flag, equals, value = word.partition("=")
+        if equals and flag in _PLACES:
+            plan.arguments.append(f"{flag}={_moved(plan, flag, value, tracked)}")
+        else:
+            plan.arguments.append(_moved(plan, before, word, tracked))
     held.hold(plan)
     return plan
+
+
+def _moved(plan: Plan, flag: str, word: str, tracked: list[str]) -> str:
+    """An argument that leads into the user's tree must lead into the worktree. A file it names is held."""
+    path, colons, test = word.partition("::")
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a word that is too long for a name)
+        return word
+    name = _within(plan.top, path)
+    if path.endswith(".py") and not name:
+        raise MsprobeError(f"{Path(path).name} is outside the repository. Put it there, even untracked.")
+    if name and (path.endswith(".py") or flag in _CONFIGURES):
+        plan.named.append(name)
+    is_code = name in (*plan.named, ".") or any(file.startswith(f"{name}/") for file in tracked)
+    moves = path[0] == "/" and name and (is_code or flag in _PLACES or held.is_test(f"{name}/"))
+    return f"{plan.tree / name}{colons}{test}" if moves and flag != "--msprobe-dir" else word
 
 
 def _installed_from(top: Path) -> tuple[list[str], list[Path]]:
