@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from pytest_msprobe import record
 from pytest_msprobe.checks.env import machine
 from pytest_msprobe.store.launch import read_launch
 from tests.support import ROOT
 from tests.test_simulated_npu import needs_simulator
 
 SAMPLES = ROOT / "fixtures/formats/env"
+NEVER = "never passed on"
 MODEL = """
 def test(msprobe):
     change = os.environ.get("CHANGE")
@@ -99,6 +101,16 @@ def test_a_file_of_the_first_format_is_read(cli):
             "a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}\nc: [{z: 4}]",
             {"a.x": "1", "a.y": "2", "b.x": "1", "b.y": "3", "c.0.z": "4"},
         ),
+        ("N=3\n((N *= 2))\nlet N+=1\npython t.py --n $N --m $((2**12))", {"--n": "7", "--m": "4096"}),
+        (
+            "A=true B=on\nif $A; then :; fi\n[[ a && $B = on ]]\nS=7B\npython t.py $S bf16 8 /a",
+            {"A": "true", "B": "on", "arguments": "7B bf16 8"},
+        ),
+        ("A='--a 1'\npython t.py --b --set c=2", {"--a": "1", "--b": "true", "c": "2", "use of A": NEVER}),
+        (
+            "ignore_token_id: -100\ninput_layout: BSH\ntype: ChatGLM2ForConditionalGeneration\ndata_dir: ''",
+            {"ignore_token_id": "-100", "input_layout": "BSH", "type": "ChatGLM2ForConditionalGeneration"},
+        ),
         ("a: !!pickle/apply:os.mkdir [ran]", {"a": "ran"}),
     ],
 )
@@ -116,7 +128,8 @@ def test_reading(cli, text, expected):
         ("CUDA_VISIBLE_DEVICES=0,1", "CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES"),
         ("--log-interval 1 --layers 2 --lr 1", "--log-interval 2 --layers 3 --lr 2", "--lr"),
         ("--lr 1 --seed 9007199254740993", "--lr 2 --seed 9007199254740992", "--seed"),
-        ("--bf16", "", "--bf16"),
+        ("--bf16 depth=2", "depth=2", "--bf16"),
+        ("--freq '([0]*3+[1])*2'", "--freq '[0]*3+[1]*2'", "--freq"),
         ("--data data/one", "--data mine/one", None),
         ("actor.model.path=org/small", "actor.model.path=org/large", "actor.model.path"),
         ("--load /a/b", "", "--load"),
@@ -131,6 +144,34 @@ def test_comparing_launch_files(cli, target, bench, culprit):
     assert (report["culprit"] or {}).get("name") == culprit
 
 
+def test_what_only_a_run_would_tell_is_not_called_equal(cli):
+    files = [launch(f"python t.py --n 1 --lr $(echo {n}) --wd $WD", f"{n}.sh") for n in (1, 2)]
+    report = cli.report("env", *files, code=0)
+    assert report["compared"] == 1
+    assert report["notes"][0].endswith("--lr, --wd")
+
+
+def test_json_launch_files(cli):
+    for stage in (1, 2):
+        Path(f"{stage}.json").write_text(json.dumps({"zero": {"stage": stage}}))
+    assert cli.report("env", "1.json", "2.json", code=1)["culprit"]["name"] == "zero.stage"
+
+
+def test_the_optimizer_of_a_golden(cli):
+    for name, rates in {"a": (0.1, 0.1, 0.05), "b": (0.1, 0.1, 0.1)}.items():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        with record(f"{name}.msprobe", model, optimizer=optimizer) as check:
+            for rate in rates:
+                optimizer.param_groups[0]["lr"] = rate
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                check.step()
+    culprit = cli.report("env", "a.msprobe", "b.msprobe", code=1)["culprit"]
+    assert (culprit["name"], culprit["target"], culprit["detail"]) == ("lr", "0.05", "after 2 equal steps")
+
+
 def test_nothing_private_gets_out(cli, only, monkeypatch):
     only()
     monkeypatch.setenv("SOME_VARIABLE", "hush")
@@ -142,7 +183,7 @@ def test_nothing_private_gets_out(cli, only, monkeypatch):
         sshpass -p hush ssh somewhere
         python t.py --lr 1 --innocent $MY_TOKEN --hub-token hush --x hf_hushhushhush \\
             --store s3://me:hush@b/c --to me:hush@host --extra '{{"password": "hush"}}' \\
-            --vocab {Path.home()}/hush --secret -hush
+            --vocab {Path.home()}/hush --y ${{A_TOKEN:-hush}} -k=hush --secret -hush
     """
     nested = f"""
         db: {{user: hush, password: hush}}
@@ -226,7 +267,7 @@ def test_an_npu(cli, only, monkeypatch, tmp_path):
         ("a.sh", "# nothing", "no options"),
         ("a.yaml", "a: &a [*a]", "nested too deeply"),
         ("a.py", "lr = 1", "not a launch file"),
-        ("a.json", "{}", "not a saved environment"),
+        ("a.json", "{}", "no options"),
         ("a.json", '{"format": "pytest-msprobe environment", "vers', "damaged"),
         ("a.json", '{"format": "pytest-msprobe environment", "version": 1, "launch": 1}', "$.launch"),
         ("a.json", '{"format": "pytest-msprobe environment", "version": 2}', "Upgrade"),

@@ -10,9 +10,10 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store import runs
 from pytest_msprobe.store import survey as saved
 from pytest_msprobe.store.golden import open_golden
-from pytest_msprobe.store.launch import read_launch
+from pytest_msprobe.store.launch import private, read_launch
 from pytest_msprobe.store.location import SUFFIX
 from pytest_msprobe.store.remote import Remote
+from pytest_msprobe.trace.course import moments
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict.env.survey import Draw, Golden, Survey, Tensor
 
@@ -21,7 +22,7 @@ Show = Callable[[Path], str]
 
 def side(path: Path, show: Show) -> Survey:
     """One side of a comparison."""
-    if path.is_file() and (path.suffix.lower() == ".json" or saved.is_saved(path)):
+    if path.is_file() and saved.is_saved(path):
         return saved.read(path, show(path))
     return survey_files([path], show)
 
@@ -78,7 +79,27 @@ def _golden(trace: Trace) -> Golden:
         elif value.origin == "input":
             name += f" ({len(golden.inputs)})" * (name in golden.inputs)
             golden.inputs[name] = Tensor.of(value)
+    golden.optimizer = _optimizer(trace.course) if trace.course else []
     return golden
+
+
+def _optimizer(course: Trace) -> list[dict[str, str]]:
+    steps, before = [], dict[str, str]()
+    for moment in moments(course)[1:]:
+        now = dict[str, str]()
+        for number, op in enumerate(moment.of("optimizer").values(), 1):
+            which = f" of optimizer {number}" * (number > 1)
+            now |= {key + which: _text(v) for key, v in {"optimizer": op.name, **op.arguments}.items()}
+        steps.append({name: text for name, text in now.items() if before.get(name) != text})
+        before = now
+    return steps
+
+
+def _text(setting: object) -> str:
+    """A schedule's last digits depend on the machine."""
+    if isinstance(setting, list | tuple):
+        return " ".join(map(_text, setting))
+    return f"{setting:.6g}" if isinstance(setting, float) else private.cleaned(str(setting))
 
 
 def _call(op: Op, trace: Trace) -> str:

@@ -12,7 +12,7 @@ _SECRET_NAME = re.compile(
     r"|(token|key)(_?\d*|_.|_id|_value|_prod|_dev|_read|_write)$|(api|auth|access|ssh)_(tokens|keys)$"
 )
 _HARMLESS_NAME = re.compile(
-    r"(^|_)((pad|[beu]os|eo[dt]|unk|mask|sep|cls|special|per|start|end|stop|image|video|max|min|num)_token"
+    r"(^|_)((pad|[beu]os|eo[dt]|unk|g?mask|sep|cls|special|per|start|end|stop|image|video|max|min|num)_token"
     r"(_id)?|(input|label|prompt|text|json|data|response|answer|metric|sort|reward|image)_key)$"
 )
 _SECRET = re.compile(
@@ -20,6 +20,7 @@ _SECRET = re.compile(
     r"|(?i:passw|secret|token|api.?key)\w*[\"']?\s*[=:]"
 )
 _RANDOM = re.compile(r"(?=[a-z+]*\d)(?=[\d+]*[a-z])[a-z\d+]{20,}|[\da-f]{8}(-[\da-f]{4}){3}-", re.I)
+_CLASS = re.compile(r"(?=(.*[A-Z][a-z]{4}){2})([A-Z][a-z]{2,}|[A-Z]|\d)+")  # long, and no key
 _REVISION_NAME = re.compile(r"revision|commit|sha\d*$")
 _ADDRESS_NAME = re.compile(
     r"(^|_)(host(name|file)?s?|addr(ess)?|ports?|ips?|ur[il]|endpoint|proxy|ifname|iface|hca|master"
@@ -31,7 +32,8 @@ _ADDRESS = re.compile(
     r"|\.(com|org|net|cn|io|local|internal)$"
 )
 _PATH_NAME = re.compile(
-    r"(paths?|dirs?|directory|folder|files?|home|root|cache|logs?|save|load|out|output|preload|ckpt)$"
+    r"(paths?|dirs?|directory|folder|(?<!pro)files?|home|root)$|^(save|load|out|output)$"
+    r"|(^|_)(logs?|preload|ckpt)$"
 )
 _HUB_NAME = re.compile(r"name_or_path$|model_path$|(model|tokenizer|dataset|repo)(_name|_id)?$")
 _PATH = re.compile(
@@ -69,14 +71,19 @@ def cleaned(text: str, *, random: bool = False) -> str:
         return HIDDEN
     if _PATH.search(text):
         return PATH
-    return HIDDEN if not random and _RANDOM.search(text) else text
+    found = (match[0] for match in _RANDOM.finditer(text))
+    return text if random or all(map(_CLASS.fullmatch, found)) else HIDDEN
 
 
 def public(name: str, words: list[str]) -> str | None:
     """A setting's value as it may be shown. None if nothing is left that could be a difference."""
     own = _snake(name.rpartition(".")[2])
+    if _PATH_NAME.search(own) and "".join(words).lower() in ("", "null", "none"):
+        return None  # a template leaves its paths empty
     if len(words) == 1 and _SWITCH.fullmatch(words[0]):
         return words[0]
+    if own.endswith("token_id") and all(re.fullmatch(r"-?\d{1,6}", word) for word in words):
+        return " ".join(words)  # a place in the vocabulary
     if is_secret(name) or _ADDRESS_NAME.search(own) or _SECRET.search(" ".join(words)):
         return None
     if own.endswith("visible_devices"):  # which cards they are does not matter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from pytest_msprobe.store.launch import private
 
@@ -11,6 +12,9 @@ _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.S)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.S)  # Hydra's, or a variable for one command
 _COMMAND_LINE = re.compile(r"(^|\s)--[A-Za-z]")
 _PROGRAM = re.compile(r".*\.(py|sh)|python[\d.]*")
+_PLAIN = re.compile(r"\w[\w-]{,15}(\.\d\w*)?")  # such as bf16 and 1.5B
+_CARRIERS = ("--set", "--override", "--overrides", "--opts", "--options", "--cfg-options", "--env")  # of k=v
+_NOT_SETTINGS = ("-m", "-c", "-p", "-P", "-u", "-k", "-H")  # modules, ports, logins
 
 
 class Unreadable(Exception):
@@ -38,31 +42,31 @@ class Settings:
             self._values.setdefault(name, {})[value] = None
 
     def add_command(self, words: Sequence[str]) -> None:
-        """``--k v``, ``--k=v``, ``--flag`` and ``k=v``. Of bare arguments, only numbers are kept."""
+        """``--k v``, ``--k=v``, ``--flag`` and ``k=v``. A bare word counts only as a script's argument."""
         words = [part for word in words for part in _unpacked(word)]
-        name, values = "", list[str]()
+        name, values, scripted = "", list[str](), False
         for word in [*words, "--"]:
             option, override = _OPTION.fullmatch(word), _OVERRIDE.fullmatch(word)
             awaited = name and not values and private.is_secret(name) and not word.startswith("--")
             if awaited or not (option or override or word == "--" or _PROGRAM.fullmatch(word)):
                 values.append(word)
                 continue
-            if not (override and not values):  # as in --set k=v, where --set says nothing
-                self._close(name, values)
-            name, values = "", []
+            if values or not (override and name in _CARRIERS):
+                self._close(name, values, scripted)
+            name, values, scripted = "", [], scripted or bool(_PROGRAM.fullmatch(word))
             if (given := option or override) and given[2] is not None:
-                self.add(given[1], [given[2]])
+                self._close(given[1], [given[2]])
             elif option:
                 name = option[1]
 
-    def _close(self, name: str, values: list[str]) -> None:
+    def _close(self, name: str, values: list[str], scripted: bool = False) -> None:
         if name.startswith("--"):
             self.add(name, values or ["true"])
         elif not name:
-            pairs = zip(["", *values], values, strict=False)
-            if numbers := [b for a, b in pairs if private.is_number(b) and not private.is_address(a)]:
-                self.add("arguments", numbers)
-        elif values and name not in ("-m", "-c", "-p", "-P", "-u", "-k", "-H"):  # modules, ports, logins
+            given = [b for a, b in pairwise(["", *values]) if not private.is_address(a)]
+            if kept := [w for w in given if private.is_number(w) or (scripted and _PLAIN.fullmatch(w))]:
+                self.add("arguments", kept)
+        elif values and name not in _NOT_SETTINGS:
             self.add(name, values)
 
 

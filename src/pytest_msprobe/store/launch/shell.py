@@ -15,7 +15,8 @@ _BLANK = re.compile(r"(\s|\\\n|#.*)*")
 _BROKEN = re.compile(r"\\[ \t]+(?=\n|#)")
 _END = re.compile(r"[\n;&|()]|\Z")
 _CLOSE = re.compile(r"\)")
-_ARITHMETIC = re.compile(r"\(\(.*?\)\)")
+_ARITHMETIC = re.compile(r"\(\((.*?\)*)\)\)")
+_UPDATE = re.compile(r"\s*([A-Za-z_]\w*)\s*([-+*/%]?)=(?!=)([^;]*)")
 _DOCUMENT = re.compile(r"""<<-?[ \t]*(["']?)([A-Za-z_]\w*)\1""")
 _REDIRECTION = re.compile(r"(\d*|&)[<>]+[&|]?[ \t]*")
 _KEYWORD = re.compile(r"(if|then|elif|else|fi|case|esac|while|until|do|done|time|[!{}])(?=[\s;]|\Z)")
@@ -40,17 +41,21 @@ class _Script:
         self._words = Words(text, self._variables, set())
         self._passed_on: set[str] = set()  # variables that show in some other setting
         self._kept: set[str] = set()  # exported, or choosing a branch
+        self._written: set[str] = set()  # into a here-document
         self._documents: list[str] = []
         self._branches = 0
 
     def read(self) -> None:
         while self._words.at < len(self._words.text):
             self._command()
+        starts = bool(self._settings.seen)  # or else it is there to be sourced
         for name, value in self._variables.items():
             if name in self._passed_on - self._kept:
                 continue
             if has_options(" ".join(value)):
                 self._settings.add_command(value)
+                if starts and name not in self._kept | self._written:
+                    self._settings.add(f"use of {name}", ["never passed on"])
             else:
                 self._settings.add(name, value)
 
@@ -59,9 +64,9 @@ class _Script:
         assigned, declares = list[str](), ""
         source.used.clear()
         while source.take(_GAP):
-            if source.take(_ARITHMETIC):
-                continue
-            if found := source.take(_DOCUMENT):
+            if found := source.take(_ARITHMETIC):
+                self._update(found[1])
+            elif found := source.take(_DOCUMENT):
                 self._documents.append(found[2])
             elif source.take(_REDIRECTION):
                 source.word()
@@ -83,7 +88,7 @@ class _Script:
                 words += source.word()
         if declares == "export" or (words and assigned):
             self._kept.update(assigned, words if declares else ())
-        if keyword == "case" or (words and words[0] in _TESTS):
+        if keyword == "case" or (words and (words[0] in _TESTS or words[-1] == "]]")):
             self._kept |= source.used
         elif words and not declares:
             self._run(words)
@@ -94,6 +99,9 @@ class _Script:
         program = words[0].rpartition("/")[2]
         if program == "for" and words[2:3] == ["in"]:
             self._variables[words[1]] = ["|".join(words[3:])]
+        elif program == "let":
+            for word in words[1:]:
+                self._update(word)
         elif program in ("source", ".") and words[1:]:
             name = words[1].rpartition("/")[2]
             if name not in ("set_env.sh", "activate", "conda.sh", ".bashrc"):
@@ -101,13 +109,24 @@ class _Script:
                     f"{private.cleaned(name.removesuffix('.sh'))} is sourced, and not read"
                 )
         elif not _CHORES.fullmatch(program):
-            self._passed_on |= self._words.used
-            self._settings.add_command(words[not has_options(words[0]) :])
+            seen = self._settings.seen
+            self._settings.add_command(words)
+            if self._settings.seen > seen:  # and not as in `if $FP8`
+                self._passed_on |= self._words.used
+
+    def _update(self, text: str) -> None:
+        """As in ``((N *= 2))``."""
+        if found := _UPDATE.fullmatch(text):
+            name, sign, other = found.groups()
+            self._words.used.clear()
+            self._set(name, [self._words.sum(f"{name}{sign}({other})" if sign else f"({other})")])
 
     def _assign(self, name: str, appends: str, array: str) -> None:
+        self._words.used.clear()
+        self._set(name, self._array() if array else [" ".join(self._words.word())], appends, array)
+
+    def _set(self, name: str, value: list[str], appends: str = "", array: str = "") -> None:
         source, earlier = self._words, self._variables.get(name)
-        source.used.clear()
-        value = self._array() if array else [" ".join(source.word())]
         if private.is_secret(name):  # so that it reaches no option with an innocent name
             value = [private.HIDDEN]
         elif earlier and appends:
@@ -133,6 +152,7 @@ class _Script:
         source = self._words
         while self._documents:
             body = source.take(re.compile(rf"(.*?)(^\s*{self._documents.pop(0)}[ \t]*$|\Z)", re.S | re.M))
+            self._written.update(re.findall(r"\$\{?(\w+)", body[1] if body else ""))
             if body and re.match(r'\s*(\{\s*"|[\w-]+:(\s*\n|[ \t]+\S+\n))', body[1]):
                 with suppress(Unreadable):
                     read_nested(source.expanded(body[1]), self._settings)

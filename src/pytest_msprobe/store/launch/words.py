@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable
 
+from pytest_msprobe.store.launch import private
 from pytest_msprobe.store.launch.settings import Unreadable
 
 COMPUTED = "<computed>"
@@ -24,6 +26,7 @@ _SUMS: dict[type, Callable[[int, int], int]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.floordiv,
     ast.Mod: operator.mod,
+    ast.Pow: lambda base, power: int(math.pow(base, power)),  # which overflows instead of taking hours
 }
 
 
@@ -103,7 +106,7 @@ class Words:
             return self._braced(self._enclosed("{}"))
         if self.text.startswith("$(", self.at):
             inside = self._enclosed("()")
-            return [self._sum(inside) if inside.startswith("(") else COMPUTED]
+            return [self.sum(inside) if inside.startswith("(") else COMPUTED]
         if self.take(_BACKTICKS):
             return [COMPUTED]
         self.at += 1
@@ -136,18 +139,20 @@ class Words:
             return []
         if how.endswith("+") or (how.endswith(("-", "=")) and not is_set):
             value = [self.expanded(other).strip("\"'")]
+            if not how.endswith("+") and private.is_secret(name):
+                value = [private.HIDDEN]
             if how.endswith("="):
                 self.variables[name] = value
         return [f"${name}"] if value is None else value
 
-    def _sum(self, inside: str) -> str:
+    def sum(self, inside: str) -> str:
         text = self.expanded(inside)
         text = re.sub(
             r"(?<![\w$])[A-Za-z_]\w*", lambda name: " ".join(self._value(name[0]) or [name[0]]), text
         )
         try:
             return str(_worked_out(ast.parse(text, mode="eval").body))
-        except (SyntaxError, ValueError, ZeroDivisionError, MemoryError):
+        except (SyntaxError, ValueError, ArithmeticError, MemoryError):
             return "".join(text.split())
 
 

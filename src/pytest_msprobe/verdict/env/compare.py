@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from itertools import zip_longest
 
@@ -16,6 +17,7 @@ _DETERMINISM = (
     "CUBLAS_WORKSPACE_CONFIG", "HCCL_DETERMINISTIC", "LCCL_DETERMINISTIC", "CLOSE_MATMUL_K_SHIFT",
     "ATB_LLM_LCOC_ENABLE",
 )  # fmt: skip
+_UNKNOWN = re.compile(r"<computed>|\$\w")
 _Named = dict[tuple[str, ...], tuple[str, str, str]]  # as it was written, its value, and its file
 
 
@@ -48,9 +50,12 @@ class _Judge:
         self._add = self.result.differences.append
 
     def one_sided(self, what: str, names: Collection[str]) -> None:
+        self._passed_over(f"for want of a counterpart: {what}", names)
+
+    def _passed_over(self, why: str, names: Collection[str]) -> None:
         if names:
             listed = ", ".join(list(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-            self.result.notes.append(f"not compared, for want of a counterpart: {what} {listed}")
+            self.result.notes.append(f"not compared, {why} {listed}")
 
     def facts(self, target: Mapping[str, str], bench: Mapping[str, str], source: str = "") -> None:
         for name in {**target, **bench}:
@@ -89,19 +94,42 @@ class _Judge:
     def _settings(self, target: _Named, bench: _Named) -> None:
         _match_nesting(target, bench)
         _match_nesting(bench, target)
+        unknown = []
         for key in {**target, **bench}:
             ours, theirs = target.get(key), bench.get(key)
-            self.result.compared += 1
             if not (ours and theirs and value_of(ours[1]) == value_of(theirs[1])):
                 name, _, file = ours or bench[key]
                 now, then = (side[1] if side else None for side in (ours, theirs))
                 self._add(Difference(kind_of_setting(name), name, now, then, source=file))
+            elif _UNKNOWN.search(ours[1]):
+                unknown.append(ours[0])
+                continue
+            self.result.compared += 1
+        self._passed_over("as only running the script would give their values:", unknown)
 
     def goldens(self, target: Golden, bench: Golden, source: str) -> None:
         self.facts(target.facts, bench.facts, source)
+        self._optimizer(target.optimizer, bench.optimizer, source)
         self._tensors("weights", target.weights, bench.weights, source)
         self._tensors("inputs", target.inputs, bench.inputs, source)
         self._draws(target.draws, bench.draws, source)
+
+    def _optimizer(self, target: list[dict[str, str]], bench: list[dict[str, str]], source: str) -> None:
+        """Up to the first step at which they differ."""
+        if bool(target) != bool(bench):
+            self.one_sided("the optimizer of", [source])
+        ours, theirs = dict[str, str](), dict[str, str]()
+        for step, (now, then) in enumerate(zip(target, bench, strict=False)):
+            ours, theirs = ours | now, theirs | then
+            detail = f"after {step} equal step{'s' * (step > 1)}" * bool(step)
+            # Another release or framework has other keys.
+            names = [n for n in ours if n in theirs and value_of(ours[n]) != value_of(theirs[n])]
+            for name in names:
+                self._add(Difference("hyperparameter", name, ours[name], theirs[name], detail, source))
+            if names:
+                break
+        self.result.compared += len(ours.keys() & theirs.keys())
+        self.one_sided("the optimizer's", sorted(ours.keys() ^ theirs.keys()))
 
     def _tensors(self, kind: str, target: dict[str, Tensor], bench: dict[str, Tensor], source: str) -> None:
         """Those that only one side has by name are paired in their order, as after a renaming."""

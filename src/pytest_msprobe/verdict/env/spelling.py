@@ -55,6 +55,9 @@ def is_hyperparameter(name: str) -> bool:
 
 
 def value_of(text: str) -> tuple[object, ...]:
+    """Brackets count only in a sum, such as Megatron's ``([0]*3+[1])*2``."""
+    if "*" in text:
+        return (re.sub(r"""[\s"']""", "", text),)
     return tuple(_word(word) for word in re.findall(r"""[^\s,|\[\]()"']+""", text.lower()))
 
 

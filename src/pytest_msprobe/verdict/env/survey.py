@@ -77,6 +77,7 @@ class Golden(Struct, omit_defaults=True):
     weights: dict[str, Tensor] = {}
     inputs: dict[str, Tensor] = {}
     draws: list[Draw] = []
+    optimizer: list[dict[str, str]] = []  # for each step, the settings that are not as in the one before
 
 
 class Machine(Struct):
