@@ -86,6 +86,23 @@ def test_one_element_among_a_million_in_every_report(cli):
     assert "<b>\x1b" not in Path("r.html").read_text()
 
 
+def test_a_count_of_epochs_is_no_optimizer(cli):
+    state = {"model": weights(), "epoch": torch.tensor(3)}
+    trained = save(state | {"optimizer": {"exp_avg": torch.ones(4)}}, "b.pt")
+    assert "only b.pt has" in agree(cli, save(state, "a.pt"), trained)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_constants_of_torchscript(cli):
+    for number in (1, 2):
+        model = torch.nn.Linear(2, 2)
+        model.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+        scale = torch.full((2,), float(number))
+        model.register_forward_hook(lambda _, __, out, scale=scale: out * scale)
+        torch.jit.trace(model, torch.ones(2), check_trace=False).save(f"{number}.pt")
+    assert faults(cli, "1.pt", "2.pt") == [("constants.0", "parameters")]
+
+
 def test_views_and_ties(cli):
     base = torch.randn(6, 8)
     state = {"t": base.t(), "cut": base[1:, ::3], "wide": base[2].expand(3, 8), "embed": base}

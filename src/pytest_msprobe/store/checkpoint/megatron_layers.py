@@ -95,6 +95,7 @@ def mark_padding(tensors: dict[str, Tensor], args: Args, tensor_size: int) -> No
     """The vocabulary is padded to a multiple that grows with the tensor-parallel size."""
     multiple = (setting(args, "make_vocab_size_divisible_by") or 128) * tensor_size
     words = setting(args, "vocab_size")
+    words += setting(args, "vocab_extra_ids") if words else 0  # T5's sentinels
     extra = args.get("tokenizer_type") == "NullTokenizer"  # some releases add an end-of-document token
     for name, tensor in tensors.items():
         if _VOCABULARY.search(name) and tensor.shape:

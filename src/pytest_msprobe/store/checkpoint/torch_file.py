@@ -34,6 +34,7 @@ class Saved:
     value: Any
     source: Source
     storages: dict[str, Source]
+    constants: Saved | None = None  # TorchScript's, which are all the weights of a frozen module
 
     def contents(self, value: Any, name: str = "") -> Checkpoint:
         """Every tensor and number within the value, named by the path to it."""
@@ -125,7 +126,11 @@ def load(source: Source) -> Saved:
 
 def read(source: Source) -> Checkpoint:
     saved = load(source)
-    return saved.contents(saved.value)
+    found = saved.contents(saved.value)
+    if saved.constants:
+        for name, tensor in saved.constants.contents(saved.constants.value, "constants").tensors.items():
+            found.add(name, tensor)
+    return found
 
 
 def _zipped(source: Source) -> Saved:
@@ -133,18 +138,23 @@ def _zipped(source: Source) -> Saved:
         records = {}
         for entry in archive.infolist():
             name = entry.filename.partition("/")[2]
-            if name in ("data.pkl", "byteorder") or name.startswith("data/"):
+            if name in ("data.pkl", "constants.pkl", "byteorder") or name.startswith(("data/", "constants/")):
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise MsprobeError(f"{source.shown} was compressed after torch wrote it. Save it again.")
                 stream.seek(entry.header_offset)
                 start = entry.header_offset + 30 + sum(struct.unpack("<26xHH", stream.read(30)))
-                records[name.removeprefix("data/")] = source.part(start, entry.file_size)
+                records[name] = source.part(start, entry.file_size)
     if "data.pkl" not in records:
         raise MsprobeError(f"{source.shown} is a zip archive, but not one of torch.save. Name a checkpoint.")
     if "byteorder" in records and records["byteorder"].head(8) != b"little":
         raise MsprobeError(f"{source.shown} is big-endian. Save it again on a little-endian machine.")
-    with records["data.pkl"].open() as stream:
-        return Saved(pickles.load(stream)[0], source, records)
+
+    def saved(stem: str, constants: Saved | None = None) -> Saved:
+        storages = {name.removeprefix(f"{stem}/"): part for name, part in records.items()}
+        with records[f"{stem}.pkl"].open() as stream:
+            return Saved(pickles.load(stream)[0], source, storages, constants)
+
+    return saved("data", saved("constants") if "constants.pkl" in records else None)
 
 
 def _plain(source: Source) -> Saved:

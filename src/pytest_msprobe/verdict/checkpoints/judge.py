@@ -28,10 +28,7 @@ class Judge:
         self._verdict = Verdict()
         self._remarks: dict[str, list[str]] = {}  # the tensors that each is made of
         self._evidence: dict[int, tuple[Tensor, Tensor, str]] = {}  # by a finding's position
-        self._layouts = {  # of the training state that each side has
-            id(side): {t.layout for name, t in side.tensors.items() if names.is_training_state(name)}
-            for side in (target, bench)
-        }
+        self._layouts = {id(side): _layouts(side) for side in (target, bench)}
 
     def run(self, advance: Callable[[int], None]) -> Verdict:
         """``advance`` is told of each tensor of either side."""
@@ -205,6 +202,12 @@ class Judge:
         ]:
             remarks["numbers outside tensors differ, which is no fault"] = changed
         return [f"{text} ({_some(listed)})" for text, listed in remarks.items()]
+
+
+def _layouts(side: Checkpoint) -> set[str]:
+    """Those of its optimizer's state. A count of steps or epochs alone is none."""
+    state = (tensor for name, tensor in side.tensors.items() if names.is_training_state(name))
+    return {tensor.layout for tensor in state if math.prod(tensor.shape) > 1}
 
 
 def _op(name: str, tensor: Tensor) -> Op:
