@@ -103,7 +103,7 @@ def test_a_file_of_the_first_format_is_read(cli):
         ),
         ("N=3\n((N *= 2))\nlet N+=1\npython t.py --n $N --m $((2**12))", {"--n": "7", "--m": "4096"}),
         (
-            "A=true B=on\nif $A; then :; fi\n[[ a && $B = on ]]\nS=7B\npython t.py $S bf16 8 /a",
+            "A=true B=on\nif $A; then :; fi\n[[ a && $B = on ]]\nS=7B\npython t.py $S bf16 hunter2 8 /a",
             {"A": "true", "B": "on", "arguments": "7B bf16 8"},
         ),
         ("A='--a 1'\npython t.py --b --set c=2", {"--a": "1", "--b": "true", "c": "2", "use of A": NEVER}),

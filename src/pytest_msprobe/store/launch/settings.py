@@ -12,7 +12,12 @@ _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.S)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.S)  # Hydra's, or a variable for one command
 _COMMAND_LINE = re.compile(r"(^|\s)--[A-Za-z]")
 _PROGRAM = re.compile(r".*\.(py|sh)|python[\d.]*")
-_PLAIN = re.compile(r"\w[\w-]{,15}(\.\d\w*)?")  # such as bf16 and 1.5B
+# Any other bare word may be a password.
+_PLAIN = re.compile(
+    r"\d{1,4}(\.\d)?[kmb]|(bf|fp|tf|int|b?float)\d{1,2}|O[0-3]|true|false"
+    r"|(pre)?train|finetune|sft|lora|eval|predict",
+    re.I,
+)
 _CARRIERS = ("--set", "--override", "--overrides", "--opts", "--options", "--cfg-options", "--env")  # of k=v
 _NOT_SETTINGS = ("-m", "-c", "-p", "-P", "-u", "-k", "-H")  # modules, ports, logins
 
