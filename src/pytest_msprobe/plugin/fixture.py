@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -237,6 +238,53 @@ class Msprobe:
             setup = checks.setup(options, tolerance, checks.suffix("compare", name))
             return compare(comparison, setup, self._baseline("cpu"))
 
+    def compiled(
+        self,
+        model: Function,
+        args: object = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        backend: object = "inductor",
+        backward: bool = False,
+        name: str | None = None,
+        tolerance: object = None,
+        **settings: Any,
+    ) -> Report:
+        """Run copies of the model through each stage of torch.compile, and name the first that is wrong.
+
+        ``settings`` takes torch.compile's fullgraph, dynamic, mode and options.
+        """
+        __tracebackhide__ = True
+        checks = self._checks
+        with _Briefly():
+            _require_callable(model, "compiled() takes a module or a function first")
+            _require_torch("compiled()", model, args)
+            from pytest_msprobe.checks.compiled import compiled
+            from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
+
+            setup = checks.setup(Options(), tolerance, checks.suffix("compiled", name))
+            given = args if isinstance(args, tuple | list) else (args,), _keywords(kwargs)
+            compiler, baseline = Compiler(backend, settings), self._baseline("cpu")
+            return compiled(model, *given, flag("backward", backward), compiler, setup, baseline)
+
+    def no_recompile(self, *, name: str | None = None) -> AbstractContextManager[object]:
+        """Fail if torch.compile compiles anything anew in a ``with`` block, and give the guard."""
+        __tracebackhide__ = True
+        with _Briefly():
+            _require_torch("no_recompile()")
+            from pytest_msprobe.checks.steady import no_recompile
+
+            return no_recompile(self._checks.setup(Options(), None, self._checks.suffix("recompile", name)))
+
+    def no_graph_breaks(self, *, name: str | None = None) -> AbstractContextManager[object]:
+        """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
+        __tracebackhide__ = True
+        with _Briefly():
+            _require_torch("no_graph_breaks()")
+            from pytest_msprobe.checks.steady import no_graph_breaks
+
+            return no_graph_breaks(self._checks.setup(Options(), None, self._checks.suffix("breaks", name)))
+
     def fuzz(
         self,
         op: Function,
@@ -354,6 +402,16 @@ class _Briefly:
 def _require_callable(value: object, rule: str) -> None:
     if not callable(value):
         raise MsprobeError(f"{rule}, not {type(value).__name__}.")
+
+
+def _require_torch(check: str, *subjects: object) -> None:
+    from pytest_msprobe import frameworks
+    from pytest_msprobe.frameworks.both import owner_of
+
+    why = f"{check} is for torch.compile. For MindSpore's jit, use golden() or compare()"
+    if next(filter(None, map(owner_of, subjects)), None) == "mindspore":
+        raise MsprobeError(f"{why}.")
+    frameworks.named("torch", why)
 
 
 def _keywords(kwargs: object) -> dict[str, Any]:

@@ -89,6 +89,7 @@ class Report:
     rerecords: bool = True  # whether --msprobe-golden would replace the golden
     facts: dict[str, str] = field(default_factory=dict)  # this run's environment
     curves: list[Curve] = field(default_factory=list)
+    stages: list[str] = field(default_factory=list)  # of compilation, that have passed
     advice: str = ""  # closes a failure's text, in place of the usual ways to accept it
 
     @property
@@ -119,7 +120,7 @@ class Report:
     def _culprit(self, finding: Finding) -> Culprit:
         op = finding.op
         place = op.name, op.op, op.scope.module, op.phase, op.location
-        return Culprit(*place, finding.cause, op.scope.step, self.rank, micro_batch=finding.micro_batch)
+        return Culprit(*place, finding.cause, op.scope.step, self.rank, finding.stage, finding.micro_batch)
 
     def faults(self) -> list[dict[str, Any]]:
         if not self.words:

@@ -72,6 +72,7 @@ def _render_own(report: Report) -> str:
             if op.collective and op.collective.group
             else "",
         ),
+        ("stage", _stage(finding, report)),
         ("module", module),
         ("source", op.location or "unknown"),
         ("cause", finding.cause + (f": {finding.detail.lstrip('; ')}" if finding.detail else "")),
@@ -118,6 +119,11 @@ def _render_own(report: Report) -> str:
 def printable(text: str) -> str:
     """Names come from users and from files, and must not steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _stage(finding: Finding, report: Report) -> str:
+    passed = f", after {', '.join(report.stages)} passed" if report.stages else ""
+    return f"{finding.stage}{passed}" if finding.stage else ""
 
 
 def _repro(report: Report) -> str:

@@ -30,6 +30,7 @@ def facts(document: Document) -> Iterator[tuple[str, str]]:
     found = [
         ("Op", fault["name"]),
         ("Module", f"{fault['module']} ({kind})" if kind else fault["module"]),
+        ("Stage", fault["stage"]),
         ("Source", fault["location"]),
         ("Where", "" if place == ["step 0"] else ", ".join(place)),
         ("Cause", fault["cause"] + (f": {fault['detail'].lstrip('; ')}" if fault["detail"] else "")),

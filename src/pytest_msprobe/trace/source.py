@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -49,6 +49,11 @@ class Locator:
                 return self._lines[key][0]
             frame = frame.f_back
         return ""
+
+    def innermost(self, frames: Sequence[tuple[Path, object]]) -> str:
+        """The same for a stack that is over, given as files and lines from the outside in."""
+        shown = ((self._spell(file), line) for file, line in reversed(frames) if file.name[:1] != "<")
+        return next((f"{file}:{line}" for file, line in shown if file), "")
 
     def _spell(self, path: Path) -> str | None:
         standard = path.is_relative_to(_STDLIB) and "site-packages" not in path.parts

@@ -54,6 +54,7 @@ class Finding:
     worst: Worst | None = None
     micro_batch: int | None = None  # if its step has several
     error_map: ErrorMap | None = None
+    stage: str | None = None  # of compilation
     headline: str = ""  # a whole sentence, where the one for its cause does not fit
 
 

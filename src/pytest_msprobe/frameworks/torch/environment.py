@@ -50,6 +50,11 @@ def generator_state(device: torch.device) -> torch.Tensor:
     return state
 
 
+def generator_states() -> list[torch.Tensor]:
+    modules = (module for _, module in _accelerators() if hasattr(module, "get_rng_state"))
+    return [torch.get_rng_state(), *(module.get_rng_state() for module in modules)]
+
+
 def set_generator_state(state: torch.Tensor, device: torch.device) -> None:
     module = getattr(torch, device.type, None)
     if device.type == "cpu" or module is None or not hasattr(module, "set_rng_state"):

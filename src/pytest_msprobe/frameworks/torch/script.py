@@ -23,7 +23,7 @@ from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 
 _HOMES = ("nn.functional", "", "Tensor", "linalg", "fft", "special", "sparse", "nn.init", "_C._nn", "_VF")
-_REAL = "tensor.detach().cpu().double().numpy().ravel()"
+NUMBERS = "tensor.detach().cpu().double().numpy().ravel()"
 _COMPLEX = "tensor.detach().cpu().to(torch.cdouble if tensor.is_complex() else float).resolve_conj().numpy()"
 _COMPLEX += ".ravel().view(float)"
 
@@ -56,12 +56,12 @@ def write_case(
             body.append(f"{copy} = {names[written]}.clone()")
             passed[written] = copy
     passed |= {alias: passed[first] for alias, first in snapshot.same.items()}
-    callee, imports, search_path = _callee(snapshot.func, snapshot.function.native, root)
+    called, imports, search_path = callee(snapshot.func, snapshot.function.native, root)
     listed = ", ".join(
-        spelling.argument(key, _source(value, key, passed, data)) for key, value in snapshot.arguments.items()
+        spelling.argument(key, source(value, key, passed, data)) for key, value in snapshot.arguments.items()
     )
     body += [f"import {module}" for module in imports]
-    calls = _state_lines(snapshot, data, f"result = {callee}({listed})")
+    calls = _state_lines(snapshot, data, f"result = {called}({listed})")
 
     def output(name: str) -> str:
         if name.startswith("after."):
@@ -88,7 +88,7 @@ def write_case(
     ):
         before = flatten(view_of(memories, layouts[stray]))
     any_complex = any(layout.dtype.startswith("complex") for layout in layouts.values()) or re.search(
-        "fft|complex|polar|[._]eig|stft", callee
+        "fft|complex|polar|[._]eig|stft", called
     )
     return Case(
         [
@@ -98,7 +98,7 @@ def write_case(
         ],
         body,
         "gradient" if snapshot.backward else output(slot),
-        _COMPLEX if any_complex else _REAL,
+        _COMPLEX if any_complex else NUMBERS,
         data,
         before,
         search_path,
@@ -116,16 +116,16 @@ def _search(
 ) -> list[str] | None:
     """The call as the example of a search by ``msprobe.fuzz``."""
     passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
-    callee, imports, search_path = _callee(snapshot.func, snapshot.function.native, root)
-    args, kwargs = nests.split({k: _source(v, k, passed, data) for k, v in snapshot.arguments.items()})
-    listed = [callee, *args]
+    called, imports, search_path = callee(snapshot.func, snapshot.function.native, root)
+    args, kwargs = nests.split({k: source(v, k, passed, data) for k, v in snapshot.arguments.items()})
+    listed = [called, *args]
     if kwargs:
-        listed.append(f"kwargs={{{', '.join(f'{key!r}: {source}' for key, source in kwargs.items())}}}")
+        listed.append(f"kwargs={{{', '.join(f'{key!r}: {text}' for key, text in kwargs.items())}}}")
     if baseline.device != "cpu":
         listed.append(f"baseline={baseline.device!r}")
     if reference := baseline.references.get(snapshot.function.name):
         try:
-            spelled, more, elsewhere = _callee(reference, False, root)
+            spelled, more, elsewhere = callee(reference, False, root)
         except NoRepro:
             return None
         if elsewhere not in (None, search_path):
@@ -149,19 +149,19 @@ def _tensor_lines(
     for slot, layout in own.items():
         key = names[slot] if users[layout.memory] == 1 else f"shared{layout.memory}"
         memory, pairs = memories[layout.memory], layout.dtype.startswith("complex")
-        source = (
+        text = (
             f"data[{key!r}]{f'.view(torch.{layout.dtype})' if pairs else ''}.to({layout.device!r}, copy=True)"
         )
         if users[layout.memory] > 1:
-            lines += [] if key in data else [f"{key} = {source}"]
-            source = key
+            lines += [] if key in data else [f"{key} = {text}"]
+            text = key
         data[key] = flatten(memory)
-        source += f".as_strided({layout.shape}, {layout.stride}, {layout.offset})"
+        text += f".as_strided({layout.shape}, {layout.stride}, {layout.offset})"
         if layout.format is not None:
             lines.append("torch.npu.config.allow_internal_format = True")
-            source = f"torch_npu.npu_format_cast({source}, {layout.format})"
-        source += ".conj()" * layout.conj + "._neg_view()" * layout.neg
-        lines.append(f"{names[slot]} = {source}{'.data.requires_grad_()' * (slot in snapshot.needs_grad)}")
+            text = f"torch_npu.npu_format_cast({text}, {layout.format})"
+        text += ".conj()" * layout.conj + "._neg_view()" * layout.neg
+        lines.append(f"{names[slot]} = {text}{'.data.requires_grad_()' * (slot in snapshot.needs_grad)}")
     return lines
 
 
@@ -181,16 +181,14 @@ def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[
     return lines + spelling.within(contexts, [call])
 
 
-def _source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
+def source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
     """Built from types that we know, so that no object's own ``repr`` becomes code."""
     if isinstance(value, list | tuple):
-        items = ", ".join(_source(item, f"{slot}.{n}", names, data) for n, item in enumerate(value))
+        items = ", ".join(source(item, f"{slot}.{n}", names, data) for n, item in enumerate(value))
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
         return (
-            "{"
-            + ", ".join(f"{k!r}: {_source(v, f'{slot}.{k}', names, data)}" for k, v in value.items())
-            + "}"
+            "{" + ", ".join(f"{k!r}: {source(v, f'{slot}.{k}', names, data)}" for k, v in value.items()) + "}"
         )
     if slot in names:
         return names[slot]
@@ -200,12 +198,12 @@ def _source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Arr
         data[f"generator{slot}"] = value.get_state().numpy()
         return f"torch.Generator({str(value.device)!r}).set_state(data[{f'generator{slot}'!r}].clone())"
     if isinstance(value, slice | range):
-        parts = ", ".join(_source(part, "", {}, data) for part in (value.start, value.stop, value.step))
+        parts = ", ".join(source(part, "", {}, data) for part in (value.start, value.stop, value.step))
         return f"{type(value).__name__}({parts})"
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     if isinstance(value, complex):
-        return f"complex({_source(value.real, '', {}, data)}, {_source(value.imag, '', {}, data)})"
+        return f"complex({source(value.real, '', {}, data)}, {source(value.imag, '', {}, data)})"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{float(value)}')"
     if value is None or value is ... or isinstance(value, (bool, *arguments.CONSTANTS)):
@@ -220,7 +218,7 @@ def _find(owner: object, path: str) -> Any:
     return reduce(lambda found, name: getattr(found, name, None), filter(None, path.split(".")), owner)
 
 
-def _callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
+def callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
     """How to spell the function, what to import for it, and from where."""
     name = getattr(func, "__name__", "")
     if isinstance(func, private.OpOverload | private.OpPacket):

@@ -17,7 +17,8 @@ from pytest_msprobe.frameworks.protocol import Side
 from pytest_msprobe.frameworks.torch import arguments, host, private
 
 
-def _copied(model: nn.Module) -> nn.Module:
+def copied(model: nn.Module, made: dict[int, Any], check: str) -> nn.Module:
+    """``made`` holds copies that exist already, by the id() of their originals."""
     # deepcopy refuses a tensor that has a history, such as the weight that weight_norm leaves behind.
     computed = {
         id(value): value.detach().clone()
@@ -26,10 +27,10 @@ def _copied(model: nn.Module) -> nn.Module:
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     try:
-        return copy.deepcopy(model, computed)
+        return copy.deepcopy(model, computed | made)
     except Exception as error:
         raise MsprobeError(
-            f"compare() runs a copy of the {type(model).__name__}, and copy.deepcopy fails on it: {error}. "
+            f"{check} runs a copy of the {type(model).__name__}, and copy.deepcopy fails on it: {error}. "
             "Remove what cannot be copied, or use msprobe.shadow, which needs no copy."
         ) from None
 
@@ -61,7 +62,7 @@ class _Mover:
         return new.requires_grad_(tensor.requires_grad or (self.differentiate and floating))
 
     def _module(self, original: nn.Module) -> nn.Module:
-        model = _copied(original)
+        model = copied(original, {}, "compare()")
         for module in model.modules():  # Module.to leaves plain tensor attributes behind
             own = vars(module)
             own |= {key: self.moved(value) for key, value in own.items() if isinstance(value, torch.Tensor)}

@@ -1,0 +1,1 @@
+"""torch.compile, one stage at a time."""
