@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.plugin.arguments import Briefly, keywords, require_callable, require_torch, side
 from pytest_msprobe.plugin.checks import Checks
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import Options, flag
 
 if TYPE_CHECKING:
     from pytest_msprobe.checks.check import Check, Setup
-    from pytest_msprobe.frameworks.protocol import Baseline, Framework, Side
+    from pytest_msprobe.frameworks.protocol import Baseline
     from pytest_msprobe.report.model import Report
     from pytest_msprobe.trace.renaming import Renaming
 
@@ -24,7 +25,6 @@ Model = TypeVar("Model")
 Function = Callable[..., Any]
 
 _MOST_RANKS = 64
-_SIDE_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 class Msprobe:
@@ -60,7 +60,7 @@ class Msprobe:
         from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
-        with _Briefly():
+        with Briefly():
             options, suffix = (
                 Options.parse(capture, ("strict", "per_device", "mapping", "dump", "optimizer")),
                 checks.suffix("golden", name),
@@ -121,7 +121,7 @@ class Msprobe:
         from pytest_msprobe.checks.shadow import shadow
 
         checks = self._checks
-        with _Briefly():
+        with Briefly():
             setup = checks.setup(
                 Options.parse(capture, ("baseline",)), tolerance, checks.suffix("shadow", name), together=True
             )
@@ -135,7 +135,7 @@ class Msprobe:
         from pytest_msprobe.checks.finite import finite
 
         checks = self._checks
-        with _Briefly():
+        with Briefly():
             setup = checks.setup(
                 Options.parse(options), tolerance, checks.suffix("finite", name), together=True
             )
@@ -155,7 +155,7 @@ class Msprobe:
         from pytest_msprobe.checks.stable import stable
 
         checks = self._checks
-        with _Briefly():
+        with Briefly():
             setup = checks.setup(
                 Options.parse(options, ("perturb",)), tolerance, checks.suffix("stable", name), together=True
             )
@@ -175,7 +175,7 @@ class Msprobe:
         from pytest_msprobe.checks.monitor import monitor
 
         checks = self._checks
-        with _Briefly():
+        with Briefly():
             setup = checks.setup(Options(), tolerance, checks.suffix("monitor", name), together=True)
             return checks.track(monitor(model, optimizer, setup, options))
 
@@ -206,19 +206,19 @@ class Msprobe:
         from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
-        with _Briefly():
-            _require_callable(model, "compare() takes a module or a function first")
+        with Briefly():
+            require_callable(model, "compare() takes a module or a function first")
             if reference is not None:
-                _require_callable(reference, "reference= takes a module or a function")
+                require_callable(reference, "reference= takes a module or a function")
             elif mapping is not None:
                 raise MsprobeError("mapping= names the modules of a reference. Pass reference= too.")
             elif target is None:
                 raise MsprobeError("compare() needs a target=, such as 'npu' or 'float16', or a reference=.")
             framework = frameworks.require(model, args, kwargs)
             other = frameworks.require(reference, model, args)
-            theirs = self._side("baseline", baseline, "cpu", other)
+            theirs = side(checks, "baseline", baseline, "cpu", other)
             place = theirs.device if reference is None else framework.current() or theirs.device
-            ours = self._side("target", place if target is None else target, place, framework)
+            ours = side(checks, "target", place if target is None else target, place, framework)
             # Devices draw other numbers from one seed, and a rewrite draws them in another order.
             # In inference it stays on for a port, since one that still drops is wrong.
             inference = type(other) is not type(framework) and other.training(reference) is False
@@ -229,7 +229,7 @@ class Msprobe:
                 model,
                 reference,
                 positional,
-                _keywords(kwargs),
+                keywords(kwargs),
                 ours,
                 theirs,
                 Renaming(mapping),
@@ -256,22 +256,22 @@ class Msprobe:
         """
         __tracebackhide__ = True
         checks = self._checks
-        with _Briefly():
-            _require_callable(model, "compiled() takes a module or a function first")
-            _require_torch("compiled()", model, args)
+        with Briefly():
+            require_callable(model, "compiled() takes a module or a function first")
+            require_torch("compiled()", model, args)
             from pytest_msprobe.checks.compiled import compiled
             from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
 
             setup = checks.setup(Options(), tolerance, checks.suffix("compiled", name))
-            given = args if isinstance(args, tuple | list) else (args,), _keywords(kwargs)
+            given = args if isinstance(args, tuple | list) else (args,), keywords(kwargs)
             compiler, baseline = Compiler(backend, settings), self._baseline("cpu")
             return compiled(model, *given, flag("backward", backward), compiler, setup, baseline)
 
     def no_recompile(self, *, name: str | None = None) -> AbstractContextManager[object]:
         """Fail if torch.compile compiles anything anew in a ``with`` block, and give the guard."""
         __tracebackhide__ = True
-        with _Briefly():
-            _require_torch("no_recompile()")
+        with Briefly():
+            require_torch("no_recompile()")
             from pytest_msprobe.checks.steady import no_recompile
 
             return no_recompile(self._checks.setup(Options(), None, self._checks.suffix("recompile", name)))
@@ -279,8 +279,8 @@ class Msprobe:
     def no_graph_breaks(self, *, name: str | None = None) -> AbstractContextManager[object]:
         """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
         __tracebackhide__ = True
-        with _Briefly():
-            _require_torch("no_graph_breaks()")
+        with Briefly():
+            require_torch("no_graph_breaks()")
             from pytest_msprobe.checks.steady import no_graph_breaks
 
             return no_graph_breaks(self._checks.setup(Options(), None, self._checks.suffix("breaks", name)))
@@ -302,19 +302,19 @@ class Msprobe:
         from pytest_msprobe.frameworks.protocol import Baseline
 
         checks = self._checks
-        with _Briefly():
-            _require_callable(op, "fuzz() takes the op first")
+        with Briefly():
+            require_callable(op, "fuzz() takes the op first")
             if isinstance(examples, bool) or not isinstance(examples, int) or examples < 1:
                 raise MsprobeError(f"examples= takes a whole number of 1 or more, not {examples!r}.")
             name = frameworks.require(example_args, kwargs, op).name_of(op)
             if reference is not None:
-                _require_callable(reference, "reference= takes a function")
+                require_callable(reference, "reference= takes a function")
             reference = reference or checks.references.get(name)
             against = Baseline(
                 self._baseline(baseline).device, {name: reference} if reference else {}, portable=True
             )
             setup = checks.setup(Options(), tolerance, checks.suffix("fuzz", None))
-            return fuzz(op, example_args, _keywords(kwargs), setup, against, examples)
+            return fuzz(op, example_args, keywords(kwargs), setup, against, examples)
 
     def spawn(
         self,
@@ -332,8 +332,8 @@ class Msprobe:
         from pytest_msprobe import frameworks
         from pytest_msprobe.plugin.spawn import spawn
 
-        with _Briefly():
-            _require_callable(function, "spawn() takes a function first")
+        with Briefly():
+            require_callable(function, "spawn() takes a function first")
             if isinstance(ranks, bool) or not isinstance(ranks, int) or not 1 <= ranks <= _MOST_RANKS:
                 raise MsprobeError(
                     f"ranks= takes the number of processes, 1 to {_MOST_RANKS}, not {ranks!r}."
@@ -369,52 +369,3 @@ class Msprobe:
             )
         self._checks.require_device(str(given))
         return Baseline(str(given), dict(self._checks.references))
-
-    def _side(self, key: str, given: object, default_device: str, framework: Framework) -> Side:
-        __tracebackhide__ = True
-        from pytest_msprobe.frameworks.protocol import Side
-
-        parts = list(given) if isinstance(given, tuple | list) else [given]
-        kinds = [name for part in parts if (name := dtypes.canonical(part)) in dtypes.NAMES]
-        places = [str(part) for part in parts if dtypes.canonical(part) not in dtypes.NAMES]
-        if not parts or len(kinds) > 1 or len(places) > 1 or not set(kinds) <= set(_SIDE_DTYPES):
-            raise MsprobeError(
-                f"{key}= takes a device, a floating-point dtype or both, "
-                f"as in ('npu', 'bfloat16'), not {given!r}."
-            )
-        side = Side(places[0] if places else default_device, kinds[0] if kinds else None)
-        self._checks.require_device(side.device, framework)
-        return side
-
-
-class _Briefly:
-    """A user who made a mistake needs our message, and none of our frames."""
-
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        __tracebackhide__ = True
-        if isinstance(error, MsprobeError):
-            raise error.with_traceback(None) from error.__cause__
-
-
-def _require_callable(value: object, rule: str) -> None:
-    if not callable(value):
-        raise MsprobeError(f"{rule}, not {type(value).__name__}.")
-
-
-def _require_torch(check: str, *subjects: object) -> None:
-    from pytest_msprobe import frameworks
-    from pytest_msprobe.frameworks.both import owner_of
-
-    why = f"{check} is for torch.compile. For MindSpore's jit, use golden() or compare()"
-    if next(filter(None, map(owner_of, subjects)), None) == "mindspore":
-        raise MsprobeError(f"{why}.")
-    frameworks.named("torch", why)
-
-
-def _keywords(kwargs: object) -> dict[str, Any]:
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise MsprobeError(f"kwargs takes a dict of keyword arguments, not {type(kwargs).__name__}.")
-    return dict(kwargs or {})

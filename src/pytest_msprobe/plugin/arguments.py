@@ -1,0 +1,65 @@
+"""Checks of what a test passes to the fixture."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.plugin.checks import Checks
+from pytest_msprobe.trace import dtypes
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.protocol import Framework, Side
+
+_SIDE_DTYPES = ("float64", "float32", "float16", "bfloat16")
+
+
+class Briefly:
+    """A user who made a mistake needs our message, and none of our frames."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        __tracebackhide__ = True
+        if isinstance(error, MsprobeError):
+            raise error.with_traceback(None) from error.__cause__
+
+
+def require_callable(value: object, rule: str) -> None:
+    if not callable(value):
+        raise MsprobeError(f"{rule}, not {type(value).__name__}.")
+
+
+def require_torch(check: str, *subjects: object) -> None:
+    from pytest_msprobe import frameworks
+    from pytest_msprobe.frameworks.both import owner_of
+
+    why = f"{check} is for torch.compile. For MindSpore's jit, use golden() or compare()"
+    if next(filter(None, map(owner_of, subjects)), None) == "mindspore":
+        raise MsprobeError(f"{why}.")
+    frameworks.named("torch", why)
+
+
+def keywords(kwargs: object) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise MsprobeError(f"kwargs takes a dict of keyword arguments, not {type(kwargs).__name__}.")
+    return dict(kwargs or {})
+
+
+def side(checks: Checks, key: str, given: object, default_device: str, framework: Framework) -> Side:
+    __tracebackhide__ = True
+    from pytest_msprobe.frameworks.protocol import Side
+
+    parts = list(given) if isinstance(given, tuple | list) else [given]
+    kinds = [name for part in parts if (name := dtypes.canonical(part)) in dtypes.NAMES]
+    places = [str(part) for part in parts if dtypes.canonical(part) not in dtypes.NAMES]
+    if not parts or len(kinds) > 1 or len(places) > 1 or not set(kinds) <= set(_SIDE_DTYPES):
+        raise MsprobeError(
+            f"{key}= takes a device, a floating-point dtype or both, "
+            f"as in ('npu', 'bfloat16'), not {given!r}."
+        )
+    found = Side(places[0] if places else default_device, kinds[0] if kinds else None)
+    checks.require_device(found.device, framework)
+    return found
