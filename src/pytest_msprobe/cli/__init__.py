@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_msprobe.cli import bisect, checkpoints, compare, env, export, overflow, repro, show
+from pytest_msprobe.cli import bisect, checkpoints, compare, env, explain, export, overflow, repro, show
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.terminal import printable
 
@@ -19,11 +19,11 @@ from pytest_msprobe.report.terminal import printable
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         "pytest-msprobe",
-        description="Work with goldens, msprobe's dumps, environments and checkpoints.",
+        description="Work with goldens, msprobe's dumps, environments, checkpoints and logs.",
         epilog="Exit status: 0 agrees, 1 differs, 2 no verdict.",
     )
     commands = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (compare, show, overflow, repro, export, env, checkpoints, bisect):
+    for module in (compare, show, overflow, repro, export, env, checkpoints, bisect, explain):
         own = commands.add_parser(
             module.__name__.rpartition(".")[2],
             help=module.__doc__,
