@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.aside import AsideThread
+from pytest_msprobe.frameworks.torch.compiling import entry
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
@@ -121,11 +123,13 @@ def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patc
 
 def compiled_code(recorder: Recorder) -> Patch:
     """Only to say so when the eager stance takes effect."""
-    choose = private.probe("torch._dynamo.eval_frame:_callback_from_stance", None)
 
-    def noticing(callback: Any) -> Any:
-        if callback:
-            recorder.builder.note("code under torch.compile ran eagerly, so the compiler was not checked")
-        return choose(callback)
+    def notice(wrapper: FrameType, compiling: bool) -> None:
+        if compiling:
+            recorder.builder.note(
+                f"{entry.compiled_name(wrapper)} is under torch.compile, and ran eagerly: this check watched "
+                "the eager code, not the compiled code; msprobe.compiled checks that"
+            )
 
-    return patched(inspect.getmodule(choose), "_callback_from_stance", noticing) if choose else nullcontext()
+    noticeable = private.probe("torch._dynamo.eval_frame:_callback_from_stance", None)
+    return entry.switches(notice) if noticeable else nullcontext()
