@@ -112,10 +112,90 @@ def test_eager_mode_comes_first(project):
     assert report["repro"]
 
 
-def test_tracing_that_differs(project):
-    middle = "Calls(lambda x: x * (2 if torch.compiler.is_compiling() else 3))"
-    _, culprit = check(project, f"msprobe.compiled(*net({middle}), backend='eager')")
-    assert culprit[0] == "dynamo"
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tracing_that_differs(project, dtype):
+    middle = (
+        "nn.Sequential(nn.Dropout(), Calls(lambda x: x * (2 if torch.compiler.is_compiling() else 2.05)))"
+    )
+    _, culprit = check(project, f"msprobe.compiled(*net({middle}, torch.{dtype}), backend='eager')")
+    assert culprit[:4] == ("dynamo", "mul", "forward", "1.1")
+
+
+def test_a_write_to_a_cache_that_is_dropped(project):
+    report, culprit = check(
+        project,
+        "cache = torch.zeros(4, 2)",
+        "def step(x):",
+        "    cache[1:3] = x",
+        "    return x + 1",
+        "def backend(graph, inputs):",
+        "    return lambda *given: graph(*(tensor.clone() for tensor in given))",
+        "with torch.inference_mode():",
+        "    msprobe.compiled(step, torch.ones(2), backend=backend)",
+    )
+    assert culprit[:2] == ("backend", "setitem")
+    project.run(report["repro"]).assert_outcomes(failed=1)
+
+
+@pytest.mark.parametrize(
+    ("call", "op", "phase"),
+    [
+        ("checkpoint(F.gelu, x, use_reentrant=False)", "gelu", "forward"),
+        ("faults.Rounded.apply(x)", "gelu", "backward"),
+    ],
+    ids=["checkpoint", "function"],
+)
+def test_a_local_decomposition_inside_a_subgraph(project, call, op, phase):
+    report, culprit = check(
+        project,
+        "from torch.utils.checkpoint import checkpoint",
+        "table = {torch.ops.aten.gelu.default: lambda x, approximate='none': x * 0.5}",
+        "backend = faults.aot_autograd(fw_compiler=faults.boxed_nop, decompositions=table)",
+        f"model = net(nn.Sequential(nn.Dropout(), Calls(lambda x: {call})))",
+        "msprobe.compiled(*model, backend=backend, backward=True)",
+    )
+    assert culprit[:4] == ("aot", op, phase, "1.1")
+    project.run(report["repro"]).assert_outcomes(failed=1)
+
+
+@pytest.mark.parametrize(
+    ("fake", "cause"), [("halve.register_fake(lambda x: x.new_empty(3))", "meta"), ("pass", "exception")]
+)
+def test_a_custom_op_of_the_test_itself(project, fake, cause):
+    report, culprit = check(
+        project,
+        f"@torch.library.custom_op('local::halve_{cause}', mutates_args=())",
+        "def halve(x: torch.Tensor) -> torch.Tensor:",
+        "    return x / 2",
+        fake,
+        "msprobe.compiled(nn.Sequential(Calls(torch.sin), Calls(halve)), torch.ones(2), backend='eager')",
+    )
+    assert culprit == ("dynamo", f"halve_{cause}", "forward", "1", cause)
+    assert "return x / 2" in next((project.path / report["repro"]).glob("*.py")).read_text()
+    project.run(report["repro"]).assert_outcomes(failed=1)
+
+
+def test_near_ties_do_not_hide_a_fused_gradient(project):
+    middle = "nn.Sequential(nn.ReLU(), Calls(torch.sin))"
+    _, culprit = check(project, f"msprobe.compiled(*net({middle}), backend=faults.fusing, backward=True)")
+    assert culprit[:4] == ("backend", "sin", "backward", "1.1")
+
+
+def test_calls_of_one_name_in_two_graphs_are_both_tried(project):
+    _, culprit = check(
+        project,
+        "def model(x):",
+        "    y = x.sin()",
+        "    torch._dynamo.graph_break()",
+        "    y = F.silu(y * 4)",
+        "    torch._dynamo.graph_break()",
+        "    y = y.cos()",
+        "    return y",
+        "x = torch.randn(64, dtype=torch.bfloat16)",
+        "msprobe.compiled(model, x, backend='aot_eager_decomp_partition', backward=True)",
+        fault="silu_backward",
+    )
+    assert culprit[:3] == ("aot", "silu", "backward")
 
 
 def test_paths_hold_after_a_graph_break(project):
@@ -130,8 +210,9 @@ def test_paths_hold_after_a_graph_break(project):
 def test_random_numbers_ties_and_writes_pass(project):
     report, culprit = check(
         project,
+        "import numpy",
         "def odd(x):",
-        "    y = F.dropout(x) + torch.randn_like(x)",
+        "    y = F.dropout(x) + torch.randn_like(x) + torch.from_numpy(numpy.random.rand(16)).float()",
         "    y[:, 0] = 1",
         "    y += y.round().topk(3).values.sum() + y.relu().amax(1, keepdim=True)",
         "    with torch.autocast('cpu', torch.bfloat16):",

@@ -23,6 +23,8 @@ from pytest_msprobe.verdict.shadow.subject import Outcome
 from pytest_msprobe.verdict.whole import NOISE
 
 Arrays = Mapping[str, Array]
+NEAR_TIES = "near ties"
+SAME_BITS = "eager mode's bits"
 _NUDGES = 3
 _SHARP = 1e-4  # a result with a wider limit than this could hide a fault
 
@@ -103,7 +105,7 @@ class Yardstick:
         self, slot: str, ours: Array, eager: Array, ties: Ties | None, rule: Rule | None
     ) -> tuple[Outcome, bool]:
         if ours.tobytes() == eager.tobytes():
-            return Outcome(Ruling(True, 0.0, 0.0, "eager mode's bits")), False
+            return Outcome(Ruling(True, 0.0, 0.0, SAME_BITS)), False
         exact, dtype = self._exact.get(slot, eager), ours.dtype.name
         exact = exact if exact.shape == eager.shape else eager
         sound = self._sound(slot) if slot in self._eager else iter(())
@@ -123,7 +125,7 @@ class Yardstick:
             near = (
                 ties is not None and outcome.failed and outcome.error <= max(min(jumps, 0.5), 8 * self._eps)
             )
-            return (_passed(outcome, outcome.error, "near ties") if near else outcome), ties is not None
+            return (_passed(outcome, outcome.error, NEAR_TIES) if near else outcome), ties is not None
         eps = max(eps_of(dtype), self._eps if ties is not None or slot.startswith("grad.") else 0.0)
         terms = max(1e3, self._terms / max(ours.size, 1))
         known = eps if exact is not eager else limits.blind(0.0, eps, terms)
@@ -143,7 +145,7 @@ class Yardstick:
         if outcome.error <= limit and (
             jumps or outcome.allowed is None or outcome.ruling.error <= limits.GAIN * outcome.ruling.limit
         ):
-            return _passed(outcome, limit, "near ties" if jumps else outcome.ruling.rule), True
+            return _passed(outcome, limit, NEAR_TIES if jumps else outcome.ruling.rule), True
         return outcome, True
 
 

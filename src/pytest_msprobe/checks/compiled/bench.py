@@ -12,7 +12,7 @@ from pytest_msprobe.frameworks.torch.compiling.piece import Piece
 from pytest_msprobe.frameworks.torch.compiling.program import Program, Results
 from pytest_msprobe.frameworks.torch.compiling.stages import Run
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
-from pytest_msprobe.verdict.compiled import Judged, Ties, Yardstick
+from pytest_msprobe.verdict.compiled import NEAR_TIES, SAME_BITS, Judged, Ties, Yardstick
 from pytest_msprobe.verdict.rules import Rule
 
 
@@ -27,6 +27,19 @@ class Attempt:
         """Results before gradients."""
         failed = (slot for slot, judged in self.judged.items() if judged.outcome.failed)
         return sorted(failed, key=lambda slot: slot.startswith("grad."))
+
+    @property
+    def _grounds(self) -> set[str]:
+        return {judged.outcome.ruling.rule for judged in self.judged.values() if judged.outcome.ruling}
+
+    @property
+    def tied(self) -> bool:
+        """Whether a result passes only because near ties could explain it."""
+        return NEAR_TIES in self._grounds
+
+    @property
+    def same_bits(self) -> bool:
+        return self._grounds <= {SAME_BITS}
 
     @property
     def failed(self) -> bool:

@@ -14,7 +14,7 @@ from pytest_msprobe.checks.compiled.bench import Attempt
 from pytest_msprobe.checks.context import Context
 from pytest_msprobe.frameworks.torch.compiling.graph import Node
 from pytest_msprobe.frameworks.torch.compiling.program import Program
-from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
+from pytest_msprobe.frameworks.torch.compiling.stages import Compiler, afresh
 from pytest_msprobe.report.explanation import advice_for
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
@@ -74,14 +74,15 @@ def phase_of(error: BaseException) -> str:
 
 def raised(op: Op, error: Exception, stage: str, compiler: Compiler) -> Finding:
     """The exception's own text stays out of the report: it may hold a path or a user's data."""
-    op, kind = replace(op, phase=phase_of(error)), type(innermost(error)).__name__
+    op = op if op.phase == "backward" else replace(op, phase=phase_of(error))
+    kind = type(innermost(error)).__name__
     headline = f"{op.op} ({op.phase}) raises {kind} {where(stage, compiler)}"
     return Finding(op, "exception", kind, 0, headline=headline, stage=stage)
 
 
 def differs(op: Op, attempt: Attempt, slot: str, stage: str, compiler: Compiler) -> Finding:
     judged = attempt.judged[slot]
-    outcome, op = judged.outcome, replace(op, phase="backward" if slot.startswith("grad.") else "forward")
+    outcome, op = judged.outcome, replace(op, phase="backward") if slot.startswith("grad.") else op
     finding = Finding(op, outcome.cause, outcome.detail, 0, judged.value, slot, outcome.ruling, stage=stage)
     finding.headline = f"{op.op} ({op.phase}) computes another result {where(stage, compiler)}"
     if (ours := attempt.run.results.get(slot)) is not None and outcome.want is not None:
@@ -99,6 +100,15 @@ def of_result(slot: str) -> Op:
     return Op(f"output.{name}".rstrip("."), "output", Scope(), "output")
 
 
+def of_stranger(node: Node, whole: Attempt, slot: str, compiler: Compiler) -> Fault:
+    op = replace(node.op, kernel=f"graph node {node.label}")
+    finding = differs(op, whole, slot, "dynamo", compiler)
+    finding.op = op
+    finding.headline = f"{op.op} (forward) is where the traced graph parts from eager mode"
+    finding.detail += "; the error is that of the model's result"
+    return Fault(finding, "the graph is not what the model's code does, so no part of it fails on its own")
+
+
 def _blamed(nodes: list[Node]) -> Node:
     """Of several calls, a write is the likeliest to have been moved."""
     return next((node for node in nodes if node.writes), nodes[-1])
@@ -108,7 +118,7 @@ def of_piece(attempt: Attempt, stage: str, compiler: Compiler, whole: Program, c
     piece, error = attempt.piece, attempt.run.error
     assert piece is not None
     node, slot = _blamed(piece.nodes), None if error else attempt.wrong[0]
-    op = replace(node.op, kernel=f"graph node {node.name}")
+    op = replace(node.op, kernel=f"graph node {node.label}")
     finding = (
         raised(op, error, stage, compiler) if error else differs(op, attempt, slot or "", stage, compiler)
     )
@@ -125,17 +135,15 @@ def of_piece(attempt: Attempt, stage: str, compiler: Compiler, whole: Program, c
             context.repro, finding.op, case, expect.from_baseline(judged.outcome, judged.value, case)
         )
 
-    return Fault(finding, reproduce(write, type(error) if error else AssertionError, compiler, context))
+    return Fault(finding, reproduce(write, type(error) if error else AssertionError, context))
 
 
-def reproduce(
-    write: Callable[[], Path], failure: type[Exception], compiler: Compiler, context: Context
-) -> Repro | str:
+def reproduce(write: Callable[[], Path], failure: type[Exception], context: Context) -> Repro | str:
     """The repro, if it fails in that way; or else the reason that there is none."""
     shutil.rmtree(context.repro, ignore_errors=True)
     try:
         test = load_test(write())
-        with compiler.afresh():
+        with afresh():
             test()
         problem = "it passes in a file of its own, so the fault depends on what is around it"
     except NoRepro as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from msgspec.structs import replace
 
@@ -77,21 +77,29 @@ class Narrowing:
 
     def one_call(self) -> Attempt | None:
         """One compilation tries every kind of call, each on eager mode's inputs."""
-        kinds = {
-            node.signature: node for nodes in self._graphs[::-1] for node in nodes[::-1] if not node.view
-        }
-        order = [node for nodes in self._graphs for node in nodes if kinds.get(node.signature) is node]
-        if not order:
-            return None
-        self.screened.append(together := self._attempt(order, apart=True))
-        if together.piece is None or together.run.error is not None:
-            return None
+        calls = [node for nodes in self._graphs for node in nodes if not node.view]
+        kinds: dict[Hashable, list[Node]] = {}
+        for node in calls:
+            kinds.setdefault(node.signature, []).append(node)
+        chosen = {node for alike in kinds.values() for node in _samples(alike)}
+        return self._screen([node for node in calls if node in chosen]) if calls else None
+
+    def _screen(self, order: list[Node]) -> Attempt | None:
+        together = self._attempt(order, apart=True)
+        if together.piece is None or together.run.error is not None:  # one call must not shield the rest
+            half = len(order) // 2
+            return (self._screen(order[:half]) or self._screen(order[half:])) if half else None
+        self.screened.append(together)
         owner = together.piece.owner
         wrong = sorted(together.wrong, key=lambda slot: (slot.startswith("grad."), order.index(owner(slot))))
         alone = (self._try([node]) for node in dict.fromkeys(map(owner, wrong)))
         return next((attempt for attempt in alone if attempt.wrong), None)
 
-    def stretch(self, error: Exception | None) -> Attempt | None:
+    def between_ties(self) -> Attempt | None:
+        """With eager mode's choices as inputs, the rest of the graph has no ties to blame."""
+        return self.stretch(None, lambda node: ties_in([node], 0.0) == Ties())
+
+    def stretch(self, error: Exception | None, keep: Callable[[Node], bool] = bool) -> Attempt | None:
         """For what takes several calls. With an ``error``, it is one of that type that counts."""
 
         def fails(nodes: Sequence[Node]) -> bool:
@@ -99,8 +107,9 @@ class Narrowing:
             return bool(attempt.wrong) if error is None else type(attempt.run.error) is type(error)
 
         for nodes in self._graphs:
-            if fails(nodes := [node for node in nodes if error is not None or not self.is_ruled(node)]):
-                return self._try(self._shortest(nodes, fails))
+            kept = [node for node in filter(keep, nodes) if error is not None or not self.is_ruled(node)]
+            if fails(kept):
+                return self._try(self._shortest(kept, fails))
         return None
 
     def _shortest(self, nodes: list[Node], fails: Callable[[Sequence[Node]], bool]) -> list[Node]:
@@ -120,6 +129,12 @@ class Narrowing:
             ):
                 nodes = fewer
         return nodes
+
+
+def _samples(alike: list[Node]) -> list[Node]:
+    """The first, and the one with the largest inputs if those are of another order."""
+    largest = max(alike, key=lambda node: node.magnitude) if len(alike) > 1 else alike[0]
+    return [alike[0], largest] if largest.magnitude > 4 * alike[0].magnitude else alike[:1]
 
 
 def _chose_among_equals(node: Node, slot: str, attempt: Attempt) -> bool:

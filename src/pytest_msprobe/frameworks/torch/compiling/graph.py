@@ -5,8 +5,10 @@ from __future__ import annotations
 import operator
 import re
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import torch
 from torch import fx
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host
+from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, private
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.modules import modules_in
 from pytest_msprobe.trace.op_names import plain
@@ -41,6 +43,18 @@ class Node:
     overwritten: bool = False
     returned: bool = False
     view: bool = False
+    label: str = ""  # its name in its own graph, where ``name`` is unique among all graphs
+
+    @cached_property
+    def magnitude(self) -> float:
+        """Of the largest finite number that it is given."""
+        given = (t.detach() for source in self.sources for t in source.tensors.values())
+        sizes = (
+            t.abs().nan_to_num(0.0, 0.0).max()
+            for t in given
+            if t.is_floating_point() and t.numel() and t.itemsize > 1
+        )
+        return max(map(float, sizes), default=0.0)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -75,9 +89,14 @@ def _module_of(node: fx.Node, frame: str) -> str:
 
 
 def _contexts() -> tuple[str, ...]:
-    kinds = [kind for kind in ("cpu", "cuda", "xpu", "npu") if _autocasts(kind)]
-    casts = [f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)})" for kind in kinds]
+    casts = [f"torch.autocast({kind!r}, {dtype})" for kind, dtype in _autocast().items()]
     return *["torch.no_grad()"] * (not torch.is_grad_enabled()), *casts
+
+
+def _autocast() -> dict[str, torch.dtype]:
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "npu") if _autocasts(kind)
+    }
 
 
 def _autocasts(kind: str) -> bool:
@@ -98,10 +117,11 @@ class _Reader(fx.Interpreter):
         super().__init__(graph, garbage_collect_values=False)
         self._frame, self._locator, self._copied = frame, locator, copied
         self.nodes: dict[fx.Node, Node] = {}
+        self.bodies: list[Graph] = []  # the graphs inside its checkpoints, conds and autograd.Functions
         self._versions: list[tuple[Node, torch.Tensor, int]] = []
 
     def run_node(self, n: fx.Node) -> Any:
-        node = self.nodes[n] = Node(n.name, contexts=_contexts())
+        node = self.nodes[n] = Node(n.name, contexts=_contexts(), label=n.name)
         if n.op == "output":
             for source in n.all_input_nodes:
                 self.nodes[source].returned = True
@@ -122,6 +142,9 @@ class _Reader(fx.Interpreter):
         name = f"{module}/{function.name}" if module else function.name
         node.op = Op(name, function.name, Scope(module, 0), location=self._locator.innermost(frames))
         given = self.fetch_args_kwargs_from_env(n)
+        if isinstance(n.target, private.HigherOrderOp):
+            with environment.preserved_generators(), suppress(Exception):
+                self.bodies.extend(self._bodies(n.target.name(), *given[0]))
         tensors = arguments.tensors_in(list(given), "").values()
         node.op.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
         versions, states = list(map(_version, tensors)), environment.generator_states()
@@ -129,10 +152,25 @@ class _Reader(fx.Interpreter):
         result = getattr(self, n.op)(n.target, tuple(positional), keywords)
         node.writes = versions != list(map(_version, tensors))
         node.random = function.blank or not all(map(torch.equal, states, environment.generator_states()))
-        return result
+        return given[0][0] if n.target is operator.setitem else result  # its target stands for its result
+
+    def _bodies(self, kind: str, *args: Any) -> Iterator[Graph]:
+        def graph(module: fx.GraphModule, inputs: Any, grad: bool, phase: str = "forward") -> Graph:
+            return Graph(module, _kept(list(inputs), copy=True), grad, self._frame, phase)
+
+        if kind in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
+            yield graph(args[0], args[1:], torch.is_grad_enabled())
+        elif kind == "cond":
+            yield graph(args[1] if args[0] else args[2], args[3], torch.is_grad_enabled())
+        elif kind == "autograd_function_apply":
+            yield graph(args[0], args[2:], False)
+            with torch.no_grad():
+                results, saved = args[0](*_kept(list(args[2:]), copy=True))
+            outputs = arguments.tensors_in(results, "")  # they stand in for their gradients
+            yield graph(args[1], [*outputs.values(), *saved], False, "backward")
 
     def overwritten(self) -> set[str]:
-        return {node.name for node, tensor, version in self._versions if _version(tensor) != version}
+        return {node.name for node, tensor, seen in self._versions if _version(tensor) != seen}
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -147,6 +185,8 @@ class Graph:
     inputs: list[Any]
     grad_enabled: bool
     frame: str
+    phase: str = "forward"
+    autocast: dict[str, torch.dtype] = field(default_factory=_autocast)
 
     @classmethod
     def of(cls, module: fx.GraphModule, args: tuple[Any, ...], model: object) -> Graph:
@@ -155,19 +195,33 @@ class Graph:
         running = next((paths[owner] for owner in owners if owner in paths), "")
         return cls(module, _kept(list(args), copy=True), torch.is_grad_enabled(), running)
 
-    def calls(self, root: Path) -> list[Node]:
-        """Those that give or write tensors. Dropout is off."""
+    def calls(self, root: Path, taken: set[str]) -> list[list[Node]]:
+        """Those that give or write tensors, and then those of each graph inside. Dropout is off.
+
+        Their names are added to those ``taken``.
+        """
         locator, copied = Locator(root, [Path(torch.__file__).parent]), set[str]()
         for _ in range(2):  # the first run shows which values need a copy
             reader = _Reader(self.module, self.frame, locator, copied)
-            with environment.preserved_generators(), torch.set_grad_enabled(self.grad_enabled):
+            with environment.preserved_generators(), ExitStack() as stack:
+                stack.enter_context(torch.inference_mode(False))  # whose tensors do not count their writes
+                stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+                for kind, dtype in self.autocast.items():  # a graph break may have come inside it
+                    stack.enter_context(torch.autocast(kind, dtype))
                 reader.run(*(t.clone() if isinstance(t, torch.Tensor) else t for t in self.inputs))
             if copied or not (copied := reader.overwritten()):
                 break
         for node in reader.nodes.values():
-            node.overwritten = node.name in copied
+            node.overwritten, node.op.phase = node.name in copied, self.phase
+            while node.name in taken:
+                node.name += f"_{len(taken)}"
+            taken.add(node.name)
         calls = (node for node in reader.nodes.values() if node.function is not None)
-        return [node for node in calls if (node.writes or node.tensors) and _is_plain(node)]
+        found = [[node for node in calls if (node.writes or node.tensors) and _is_plain(node)]]
+        for body in reader.bodies:
+            with suppress(Exception):
+                found += body.calls(root, taken)
+        return found
 
 
 def place_of(error: Exception, root: Path) -> str:

@@ -13,13 +13,13 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, private, script
+from pytest_msprobe.frameworks.torch.compiling.definitions import Definitions, is_custom_op
 from pytest_msprobe.frameworks.torch.compiling.piece import tensor_source
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.records import Array, Op, Scope
 from pytest_msprobe.trace.source import Locator
 
-_TORCHS_OWN = re.compile(r"aten|prims?|profiler|mkldnn|quantized|_?c10d.*|fsdp|inductor")
 _FORMS = 8  # of each op, that are tried
 _ASPECTS: dict[str, Callable[[torch.Tensor], object]] = {
     "shape": lambda t: list(t.shape),
@@ -34,7 +34,11 @@ class CustomCall:
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    test: str = ""  # the one of opcheck's that it fails
+    test: str = "test_faketensor"  # the one of opcheck's that it fails
+
+    def is_named_in(self, error: Exception) -> bool:
+        name = re.escape(self.function._name).replace("::", r"(::|\.)")
+        return re.search(rf"\b{name}\b", str(error)) is not None
 
     def problem(self) -> tuple[str, str] | None:
         """The stage that it breaks, and how. One with no meta kernel is left to the stages themselves."""
@@ -45,7 +49,6 @@ class CustomCall:
             )
             fake, schema = (found.get(test) for test in tests)
             if isinstance(fake, Exception) and (wrong := self._wrong_form(fake)):
-                self.test = tests[0]
                 return "dynamo", wrong
         if isinstance(schema, Exception) and (told := re.search(r".*(mutat|alias).*", str(schema))):
             self.test = tests[1]
@@ -83,9 +86,9 @@ class CustomCall:
             raise NoRepro("one of its arguments is text that may be private, and repros get passed around")
         tensors = arguments.tensors_in({"args": self.args, "kwargs": self.kwargs}, "")
         names = {slot: tensor_source(slot, tensor, data) for slot, tensor in tensors.items()}
-        callee, imports, path = script.callee(self.function, False, root)
+        callee = (definitions := Definitions(root)).spell(self.function)
         body = [
-            *(f"import {module}" for module in imports),
+            *definitions.lines,
             f"args = {script.source(self.args, 'args', names, data)}",
             f"kwargs = {script.source(self.kwargs, 'kwargs', names, data)}",
             f"options = {{'test_utils': {self.test!r}, 'raise_exception': False}}",
@@ -93,9 +96,8 @@ class CustomCall:
             f"assert result[{self.test!r}] == 'SUCCESS'",
         ]
         imported = ["import torch", *["import torch_npu"] * (self.op.device == "npu")]
-        return Case(
-            [*imported, "from safetensors.torch import load_file"], body, "result", "", data, None, path
-        )
+        imported.append("from safetensors.torch import load_file")
+        return Case(imported, body, "result", "", data, search_path=definitions.search_path)
 
 
 def _copied(value: Any) -> Any:
@@ -110,7 +112,7 @@ def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
 
     def on_kernel(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        if isinstance(function, private.OpOverload) and not _TORCHS_OWN.fullmatch(function.namespace):
+        if is_custom_op(function):
             tensors = arguments.tensors_in([args, kwargs], "").values()
             form, forms = (
                 tuple((t.dtype, t.shape, t.device) for t in tensors),

@@ -6,6 +6,7 @@ import operator
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, host, private, script
+from pytest_msprobe.frameworks.torch.compiling.definitions import Definitions, is_custom_op
 from pytest_msprobe.frameworks.torch.compiling.graph import Node
 from pytest_msprobe.frameworks.torch.compiling.program import Program, cotangents
 from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
@@ -20,6 +22,8 @@ from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
+
+_COMES_WITH_TORCH = re.compile("inductor|eager|aot_eager(_decomp_partition)?|cudagraphs|npu")
 
 
 def is_separable(node: Node) -> bool:
@@ -37,10 +41,10 @@ class Piece:
         self.inputs: dict[str, torch.Tensor] = {}
         self.owners: dict[str, Node] = {}  # the first call to take each input, and the maker of each result
         self._names: dict[tuple[str, Node | None], str] = {}
-        self._objects: dict[str, Any] = {}  # functions that cannot be written down
+        self._objects: dict[str, Any] = {}  # functions that are not torch's own
         self._imports: dict[str, None] = {}
-        self._search_path: Path | None = None
         self._lines: list[str] = []
+        self._writes_with_grad = any(n.writes and "torch.no_grad()" not in n.contexts for n in nodes)
         for node in nodes:
             self._add(node)
         used = set() if apart else {source for node in nodes for source in node.sources}
@@ -50,12 +54,13 @@ class Piece:
     def _add(self, node: Node) -> None:
         named = nests.rebuild(node.arguments, "", lambda _, leaf: self._spelled(leaf, node))
         args, kwargs = nests.split({key: _joined(value) for key, value in named.items()})
-        callee = f"{args.pop(0)}.{node.function}" if isinstance(node.function, str) else self._callee(node)
-        call = f"{callee}({', '.join([*args, *(spelling.argument(*item) for item in kwargs.items())])})"
-        lines = [f"{node.name} = {call}" if node.tensors else call]
-        if node.function is operator.setitem:  # its target is its result
-            lines.append(f"{node.name} = {args[0]}")
-            node.value = node.sources[0].value
+        if node.function is operator.setitem:  # as a call it would break the graph
+            lines = [f"{args[0]}[{args[1]}] = {args[2]}", f"{node.name} = {args[0]}"]
+        else:
+            method = isinstance(node.function, str)
+            callee = f"{args.pop(0)}.{node.function}" if method else self._callee(node)
+            call = f"{callee}({', '.join([*args, *(spelling.argument(*item) for item in kwargs.items())])})"
+            lines = [f"{node.name} = {call}" if node.tensors else call]
         self._lines += spelling.within(node.contexts, lines)
 
     def _spelled(self, leaf: Any, taker: Node) -> str:
@@ -74,8 +79,8 @@ class Piece:
                 short = re.split("_(?:parameters|buffers)_|^l_", slot)[-1].replace(".", "_").strip("_")
                 name = self._names[key] = f"in{len(self.inputs)}_{short}"
                 self.inputs[name], self.owners[name] = _own(value) if self._apart else value, taker
-                # Autograd forbids writing to a leaf.
-                self._lines += [f"{name} = {name}.clone()"] * (leaf.overwritten and value.requires_grad)
+                if leaf.overwritten and value.requires_grad and self._writes_with_grad:  # not to a leaf
+                    self._lines.append(f"{name} = {name}.clone()")
             return self._names[key]
 
         return _joined(nests.rebuild(leaf.value, leaf.name, admit))
@@ -87,13 +92,12 @@ class Piece:
             return f"operator.{name}"
         if function is getattr:
             return name
-        try:
-            spelled, imports, path = script.callee(function, True, self._root)
-        except NoRepro:
-            self._objects[spelled := f"function{len(self._objects)}"] = function
-            return spelled
-        self._imports |= dict.fromkeys(imports)
-        self._search_path = self._search_path or path
+        with suppress(NoRepro):
+            spelled, imports, _ = script.callee(function, True, self._root)
+            if not is_custom_op(function) and all(name.partition(".")[0] == "torch" for name in imports):
+                self._imports |= dict.fromkeys(imports)
+                return spelled
+        self._objects[spelled := f"{node.name}_function"] = function
         return spelled
 
     def source(self) -> list[str]:
@@ -114,14 +118,18 @@ class Piece:
 
     def case(self, slot: str | None, compiler: Compiler, like: Program) -> Case:
         """``slot`` is the result in question, or None if it raises. Raises NoRepro."""
-        if self._objects:
-            raise NoRepro("the graph calls a function that cannot be imported")
         data: dict[str, Array] = {}
-        lines = [*(f"import {name}" for name in self._imports), *self.source()]
+        definitions = Definitions(self._root)
+        functions = [f"{name} = {definitions.spell(function)}" for name, function in self._objects.items()]
+        backend = _backend(compiler, definitions)
+        lines = [
+            *(f"import {name}" for name in self._imports),
+            *definitions.lines,
+            *functions,
+            *self.source(),
+        ]
         lines += [f"{name} = {tensor_source(name, tensor, data)}" for name, tensor in self.inputs.items()]
-        backend, imports, path = _backend(compiler, self._root)
         settings = [f"{key}={script.source(value, '', {}, {})}" for key, value in compiler.settings.items()]
-        lines += [f"import {name}" for name in imports]
         calls = [f"result = torch.compile({', '.join(['subgraph', f'backend={backend}', *settings])})"]
         calls[0] += f"({', '.join(self.inputs)})"
         kind, _, name = (slot or "").partition(".")
@@ -129,19 +137,21 @@ class Piece:
             calls += self._backward(like, data)
         lines.append("torch.compiler.reset()")
         lines += spelling.within(["torch._inductor.config.patch(fx_graph_cache=False)"], calls)
-        result = {"": "result", "out": _result(name), "after": name, "grad": f"{name}.grad"}[kind]
+        gradient = f"torch.zeros_like({name}) if {name}.grad is None else {name}.grad"
+        result = {"": "result", "out": _result(name), "after": name, "grad": gradient}[kind]
         on_npu = any(node.op.device == "npu" for node in self.nodes)
         imported = ["import torch", "import torch._inductor.config", *["import torch_npu"] * on_npu]
         imported.append("from safetensors.torch import load_file")
-        return Case(imported, lines, result, script.NUMBERS, data, search_path=self._search_path or path)
+        return Case(imported, lines, result, script.NUMBERS, data, search_path=definitions.search_path)
 
     def _backward(self, like: Program, data: dict[str, Array]) -> Iterator[str]:
         made = self.program(like).instance()
         results = arguments.tensors_in(made.function(**made.kwargs), "")
         grads = cotangents({slot: tensor for slot, tensor in results.items() if tensor.requires_grad})
         given = [tensor_source(f"grad.{slot}", grad, data) for slot, grad in grads.items()]
-        if grads:
-            yield f"torch.autograd.backward([{', '.join(map(_result, grads))}], [{', '.join(given)}])"
+        pairs = ", ".join(f"({_result(slot)}, {grad})" for slot, grad in zip(grads, given, strict=True))
+        yield f"if roots := [pair for pair in [{pairs}] if pair[0].requires_grad]:"
+        yield "    torch.autograd.backward(*zip(*roots))"
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:
@@ -174,17 +184,17 @@ def tensor_source(key: str, tensor: torch.Tensor, data: dict[str, Array]) -> str
     return source + ".detach().requires_grad_()" * tensor.requires_grad
 
 
-def _backend(compiler: Compiler, root: Path) -> tuple[str, list[str], Path | None]:
-    given = compiler.given
-    if isinstance(given, str):
-        return repr(given), [], None
-    for name, module in list(sys.modules.items()):  # a function, or a variable of the user's
-        file = getattr(module, "__dict__", {}).get("__file__") or "site-packages"
-        if name != "__main__" and (name == getattr(given, "__module__", None) or "site-packages" not in file):
-            for key in (key for key, value in vars(module).items() if value is given and key.isidentifier()):
-                return f"{name}.{key}", *spelling.importing(name, root)
-    if compiler.torchair is not None:
-        mode = script.source(compiler.torchair.mode.value, "", {}, {})
-        config = f"setattr(config := torchair.CompilerConfig(), 'mode', {mode}) or config"
-        return f"torchair.get_npu_backend(compiler_config={config})", ["torchair"], None
-    raise NoRepro("the backend cannot be imported; define it at the top of a module")
+def _backend(compiler: Compiler, definitions: Definitions) -> str:
+    if isinstance(given := compiler.given, str):
+        if _COMES_WITH_TORCH.fullmatch(given):
+            return repr(given)
+        given = private.probe("torch._dynamo.backends.registry:lookup_backend")(given)  # the user's own
+    try:
+        return definitions.spell(given)
+    except NoRepro:
+        if compiler.torchair is None:
+            raise
+    mode = script.source(compiler.torchair.mode.value, "", {}, {})
+    config = f"setattr(config := torchair.CompilerConfig(), 'mode', {mode}) or config"
+    definitions.lines.append("import torchair")
+    return f"torchair.get_npu_backend(compiler_config={config})"

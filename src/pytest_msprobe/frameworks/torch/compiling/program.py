@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import pickle
+import random
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
@@ -16,6 +21,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.torch import arguments, environment, host, sides
+from pytest_msprobe.frameworks.torch.compiling.definitions import CustomOp
 from pytest_msprobe.frameworks.torch.modules import modules_in
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
@@ -31,6 +37,7 @@ class _Copier:
         self._copies: dict[int, Any] = {}
         self._memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self.modules: list[nn.Module] = []
+        self.captured: dict[str, torch.Tensor] = {}
         self.differentiate = False
 
     def argument(self, _: str, value: Any) -> Any:
@@ -41,6 +48,22 @@ class _Copier:
             new = self._tensor(value) if isinstance(value, torch.Tensor) else self._module(value)
             self._copies[id(value)] = new
         return self._copies.get(id(value), value)
+
+    def named(self, value: Any) -> Any:
+        """What a function takes from around it, which may hold a model or a cache in its turn."""
+        if isinstance(value, torch.Tensor) and id(value) not in self._copies:
+            self.captured[f"captured{len(self.captured)}"] = self.moved(value)
+        if id(value) in self._copies or isinstance(value, nn.Module):
+            return self.moved(value)
+        self._copies[id(value)] = new = value  # it may hold itself
+        if type(value) is dict:
+            new = {key: self.named(item) for key, item in value.items()}
+        elif type(value) in (list, tuple):
+            new = type(value)(map(self.named, value))
+        elif isinstance(value, MethodType) or _is_local(value):
+            new = with_copies(value, self.named)
+        self._copies[id(value)] = new
+        return new
 
     def _changed(self, tensor: torch.Tensor) -> torch.Tensor:
         floating = tensor.is_floating_point() or tensor.is_complex()
@@ -71,8 +94,20 @@ class _Copier:
             for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
                 if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
                     self.moved(value)
+                elif isinstance(value, CustomOp):  # deepcopy fails on it
+                    self._copies[id(value)] = value
         self.modules.append(sides.copied(original, self._copies, "compiled()"))
         return self.modules[-1]
+
+
+def _is_local(value: object) -> bool:
+    """A function that was defined inside another, and whose variables all have values."""
+    if not isinstance(value, FunctionType) or "<locals>" not in value.__qualname__ or vars(value):
+        return False
+    try:
+        return bool([cell.cell_contents for cell in value.__closure__ or ()])
+    except ValueError:
+        return False
 
 
 @dataclass
@@ -85,37 +120,57 @@ class Instance:
     model: object  # its modules, as a check takes them
     backward: bool
     seed: int
+    captured: dict[str, torch.Tensor]  # what a function takes from around it
     drew: bool = False  # whether the run took random numbers
-    inputs: dict[str, torch.Tensor] = field(init=False)
+    drew_from_numpy: bool = False  # Dynamo takes those from torch instead
 
-    def __post_init__(self) -> None:
-        self.inputs = {
-            f"{path}.{name}".lstrip("."): tensor
-            for path, module in modules_in(self.model)
-            for name, tensor in (module._parameters | module._buffers).items()
-            if tensor is not None
-        }
+    def _tensors(self, known: Container[str] | None = None) -> dict[str, torch.Tensor]:
+        """A plain attribute has to be ``known``: code often keeps one only if it is not being compiled."""
+        found = dict(self.captured)
+        for path, module in modules_in(self.model):
+            for name, value in (module._parameters | module._buffers | vars(module)).items():
+                slot = f"{path}.{name}".lstrip(".")
+                counts = known is None or slot in known or name not in vars(module)
+                if counts and isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+                    found[slot] = value
         given = arguments.tensors_in(nests.by_name(tuple(self.args), self.kwargs), "")
-        self.inputs |= {f"input{slot}" if slot[0].isdigit() else slot: t for slot, t in given.items()}
+        return found | {f"input{slot}" if slot[0].isdigit() else slot: t for slot, t in given.items()}
 
     def run(self, compile: Callable[[Function], Function] | None = None) -> Results:
         __tracebackhide__ = True
-        versions = {slot: tensor._version for slot, tensor in self.inputs.items()}
-        with environment.seeded() as seed:
-            seed(self.seed)
-            before = environment.generator_states()
+        inputs = self._tensors()
+        weights = {slot: _digest(t) for slot, t in inputs.items() if isinstance(t, nn.Parameter)}
+        with _seeded(self.seed):
+            before, numpys = environment.generator_states(), pickle.dumps(np.random.get_state())
             result = (compile(self.function) if compile else self.function)(*self.args, **self.kwargs)
             self.drew = not all(map(torch.equal, before, environment.generator_states()))
+            self.drew_from_numpy = numpys != pickle.dumps(np.random.get_state())
             found = {s: leaf for s, leaf in nests.leaves(result, "out", objects=3) if _is_numeric(leaf)}
             arrays = _arrays(found)
             roots = {s: t for s, t in found.items() if isinstance(t, torch.Tensor) and t.requires_grad}
             if self.backward and roots:
                 torch.autograd.backward(list(roots.values()), list(cotangents(roots).values()))
-        for slot, tensor in self.inputs.items():
-            if not isinstance(tensor, nn.Parameter) or tensor._version != versions[slot]:
+        inputs = self._tensors(inputs)  # a cache may have been replaced
+        for slot, tensor in inputs.items():
+            if slot not in weights or _digest(tensor) != weights[slot]:
                 arrays |= _arrays({f"after.{slot}": tensor})
-        leaves = {slot: t for slot, t in reversed(self.inputs.items()) if t.is_leaf and t.grad is not None}
+        leaves = {slot: t for slot, t in reversed(inputs.items()) if t.is_leaf and t.grad is not None}
         return arrays | _arrays({f"grad.{slot}": tensor.grad for slot, tensor in leaves.items()})
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Python and NumPy too: runs that drew other numbers would pass for rounding, and widen the limits."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with environment.seeded() as seed_torch:
+            seed_torch(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -125,6 +180,11 @@ def cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         slot: torch.as_tensor(array.astype(numpy_dtype("bfloat16")).astype("f4")).to(root.device, root.dtype)
         for (slot, root), array in zip(roots.items(), drawn, strict=True)
     }
+
+
+def _digest(tensor: torch.Tensor) -> list[int]:
+    """A write through ``.data``, or by a stray kernel, does not count as a new version."""
+    return [xxhash.xxh3_64_intdigest(array.tobytes()) for array in _arrays({"": tensor}).values()]
 
 
 def _is_numeric(leaf: object) -> bool:
@@ -152,12 +212,12 @@ class Program:
         function = self.function
         while self.whole and not isinstance(function, nn.Module) and hasattr(function, _COMPILED):
             function = getattr(function, _COMPILED)
-        function = with_copies(function, copier.moved) if self.whole else function
+        function = with_copies(function, copier.named) if self.whole else function
         learns = any(p.requires_grad for module in copier.modules for p in module.parameters())
         copier.differentiate = self.whole and self.backward and not learns
         args, kwargs = nests.rebuild((list(self.args), dict(self.kwargs)), "", copier.argument)
         model = copier.modules[0] if len(copier.modules) == 1 else copier.modules
-        return Instance(function, args, kwargs, model, self.backward, self.seed)
+        return Instance(function, args, kwargs, model, self.backward, self.seed, copier.captured)
 
     def require_gradients(self, results: Results) -> None:
         if self.backward and not any(slot.startswith("grad.") for slot in results):

@@ -33,6 +33,7 @@ class Stage:
     name: str
     backend: Backend
     around: Callable[[], AbstractContextManager[object]] = nullcontext
+    drawing: Backend | None = None  # in its place, to get eager mode's random numbers
 
 
 @dataclass
@@ -53,7 +54,7 @@ def uncompiled() -> Iterator[None]:
 
 
 @contextmanager
-def _afresh(*, random: bool) -> Iterator[None]:
+def afresh(*, random: bool = False) -> Iterator[None]:
     """A cached graph would hide a changed decomposition, and a swallowed error would run eagerly."""
     counters, inductor = _dynamo.utils.counters, importlib.import_module("torch._inductor.config")
     before = copy.deepcopy(counters)
@@ -75,6 +76,13 @@ def _as_traced(graph: torch.fx.GraphModule, _: object) -> Function:
     return graph.forward
 
 
+def _aot(decompositions: dict[Any, Any] | None) -> Backend:
+    plain = private.probe("torch._dynamo.backends.debugging:boxed_nop")
+    aot = private.probe("torch._dynamo.backends.common:aot_autograd")
+    backend: Backend = aot(fw_compiler=plain, decompositions=decompositions)
+    return backend
+
+
 class Compiler:
     """``settings`` holds those of torch.compile: ``fullgraph``, ``dynamic``, ``mode`` and ``options``."""
 
@@ -84,7 +92,6 @@ class Compiler:
             hint = suggest(key, [*_SETTINGS, "backend", "backward", "name", "tolerance"])
             raise MsprobeError(f"Unknown option {key!r}. {hint}")
         self.name = backend if isinstance(backend, str) else "the backend"
-        self.random = False  # whether the model draws random numbers, which then must be eager mode's
         backend = _torchair_backend() if backend == "npu" else backend
         if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
             raise MsprobeError(f"torch.compile has no backend {backend!r}. {suggest(backend, known)}")
@@ -102,17 +109,16 @@ class Compiler:
         self.torchair = getattr(backend, "keywords", {}).get("compiler_config")
         self.name = "TorchAir" if self.torchair else self.name
 
-    def stages(self) -> Iterator[Stage]:
+    def stages(self, *, random: bool) -> Iterator[Stage]:
         yield Stage("dynamo", _as_traced)
-        if (decompositions := self._decompositions()) is not None:
-            plain = private.probe("torch._dynamo.backends.debugging:boxed_nop")
-            aot = private.probe("torch._dynamo.backends.common:aot_autograd")
-            yield Stage("aot", aot(fw_compiler=plain, decompositions=decompositions))
+        if (usual := self._decompositions(random=False)) is not None:
+            drawing = _aot(self._decompositions(random=True)) if random else None
+            yield Stage("aot", _aot(usual), drawing=drawing)
         if self.torchair is not None:
             yield Stage("convert", self._backend, self._converting_only)
         yield Stage("backend", self._backend)
 
-    def _decompositions(self) -> dict[Any, Any] | None:
+    def _decompositions(self, *, random: bool) -> dict[Any, Any] | None:
         """The backend's own, as it hands them to AOTAutograd. None if it does without that."""
         home, found = importlib.import_module("torch._functorch.aot_autograd"), []
 
@@ -120,7 +126,7 @@ class Compiler:
             found.append(dict(given.get("decompositions") or {}))
             raise _Seen
 
-        with _afresh(random=self.random), patched(home, "AOTConfig", look), suppress(Exception):
+        with afresh(random=random), patched(home, "AOTConfig", look), suppress(Exception):
             torch.compile(lambda x: x + 1, backend=lambda *given: self._backend(*given))(torch.ones(2))
         return found[0] if found else None
 
@@ -134,13 +140,16 @@ class Compiler:
         finally:
             debug.run_eagerly = before
 
-    def run(self, stage: Stage, instance: Instance, observer: Observer | None = None) -> Run:
+    def run(
+        self, stage: Stage, instance: Instance, observer: Observer | None = None, *, random: bool = False
+    ) -> Run:
+        """``random`` asks for eager mode's random numbers."""
         __tracebackhide__ = True
         run = Run()
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
             __tracebackhide__ = True
-            compiled = stage.backend(graph, inputs)
+            compiled = (stage.drawing if random and stage.drawing else stage.backend)(graph, inputs)
 
             def counted(*args: Any) -> Any:
                 __tracebackhide__ = True
@@ -155,7 +164,7 @@ class Compiler:
             dynamic, fullgraph = self.settings.get("dynamic"), bool(self.settings.get("fullgraph"))
             return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
-        with self.afresh(), stage.around():
+        with afresh(random=random), stage.around():
             try:
                 run.results = instance.run(compile)
             except Exception as error:
@@ -164,9 +173,6 @@ class Compiler:
             run.breaks = sum(counters["graph_break"].values())
             run.gave_up = any("limit" in reason.partition("\n")[0] for reason in counters["unimplemented"])
         return run
-
-    def afresh(self) -> AbstractContextManager[None]:
-        return _afresh(random=self.random)
 
 
 def _torchair_backend() -> Backend:
