@@ -12,6 +12,7 @@ from typing import Protocol, runtime_checkable
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.team import Team
+from pytest_msprobe.checks.timing import Timing
 from pytest_msprobe.checks.together import Together
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.frameworks.protocol import (
@@ -49,6 +50,7 @@ class Setup:
     team: Team | None = None  # if this process is one of several ranks, or the only one in a process group
     network: Network | None = None  # in place of a team, where each rank only records
     optimizer: object = None  # if the course of the training is to be followed
+    timing: Timing | None = None  # if a timeline is wanted
 
 
 class Run(Sink, Protocol):
@@ -171,6 +173,8 @@ class Check:
         with ExitStack() as stack:
             stack.enter_context(fewer_collections())
             run = self._begin(stack) if self._together is None or self._together.watched else Idle(setup)
+            if setup.timing:
+                stack.enter_context(setup.timing.attached(run.builder))
             around = Surroundings(
                 setup.custom, context.root, context.dumps, team.network if team else setup.network
             )
@@ -210,6 +214,7 @@ class Check:
     def _stop(self, *, completed: bool, error: BaseException | None = None) -> None:
         assert self._running is not None
         (run, recorder), self._running = self._running, None
+        timing = self._setup.timing
         with self._resources:
             try:
                 if completed:
@@ -221,6 +226,8 @@ class Check:
                 recorder.stop()
             if completed:
                 report = run.conclude()
+                if timing:
+                    timing.conclude(run.builder, report.verdict)
                 together, self._together = self._together, None
                 whole = getattr(run, "judge_whole", None)
                 self._report = together.conclude(report, run.builder, whole) if together else report
@@ -229,6 +236,8 @@ class Check:
             elif isinstance(run, Inquest) and isinstance(error, Exception) and (own := run.explain(error)):
                 team = self._together and self._together.team
                 self._report = replace(own, rank=team.rank, size=team.size) if team else own
+            if timing and not completed:
+                timing.conclude(run.builder, self._report.verdict if self._report else None)
 
 
 def _attach(error: BaseException, text: str) -> None:

@@ -34,6 +34,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--msprobe-out", metavar="DIR", help="where reports and repros go (default: .msprobe/ in the rootdir)"
     )
     option(
+        "--msprobe-trace", action="store_true", help="time each op, and write each check's Perfetto timeline"
+    )
+    option(
         "--msprobe-device",
         action="append",
         metavar="NAMES",

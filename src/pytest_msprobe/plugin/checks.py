@@ -27,8 +27,9 @@ if TYPE_CHECKING:
     from pytest_msprobe.checks.team import Team
     from pytest_msprobe.frameworks.protocol import CustomOp, Framework
     from pytest_msprobe.report.model import Report
+    from pytest_msprobe.trace.stopwatch import Stopwatch
 
-_LISTS = ("used", "written", "kept", "checks", "notes")
+_LISTS = ("used", "written", "kept", "checks", "notes", "timelines")
 
 
 class Checks:
@@ -40,6 +41,7 @@ class Checks:
         self._custom: list[CustomOp] = []
         self._open: list[Check] = []
         self._wrapped: list[Check] = []
+        self._stopwatches: list[Stopwatch] = []
         self._team: Team | None = None
         self._teams, self._met, self._left, self._process = 0, False, False, os.getpid()
         self.failed_at: float | None = None  # when this rank told the others that it had failed
@@ -72,7 +74,7 @@ class Checks:
             self.goldens.staged += twin.goldens.staged
             for mine, its in zip(self.outcome["checks"][first:], twin.outcome["checks"], strict=False):
                 mine[2] += f" {its[2]}"  # each rank has written its own table
-            for key in ("used", "kept") if number else _LISTS:
+            for key in ("used", "kept", "timelines") if number else _LISTS:
                 self.outcome[key] += twin.outcome[key]
             self.properties += [] if number else twin.properties
             self.outcome["reports"] = self.outcome.get("reports") or twin.outcome.get("reports")
@@ -118,6 +120,7 @@ class Checks:
         """``together`` makes it one check across the ranks, if there are any."""
         from pytest_msprobe.checks.check import Setup
         from pytest_msprobe.checks.context import Context
+        from pytest_msprobe.checks.timing import Timing
 
         if os.getpid() != self._process:
             raise MsprobeError(
@@ -145,7 +148,9 @@ class Checks:
         if together and (team is None or team.size == 1):
             options = replace(options, ranks=None)  # as when the golden for a sharded run is recorded
         closed = partial(self._closed, rules, stem)
-        return Setup(options, rules, context, self._custom, closed, team if together else None)
+        title, write = "pytest-msprobe" if rank is None else f"rank {rank}", partial(self._timeline, stem)
+        timing = Timing(title, self._stopwatches, write) if settings.trace else None
+        return Setup(options, rules, context, self._custom, closed, team if together else None, timing=timing)
 
     def track(self, check: Check) -> Check:
         self._open.append(check)
@@ -240,13 +245,18 @@ class Checks:
             ]
         path = self.settings.out_dir / "reports" / f"{stem}.json"
         text = "" if report.culprit is None else terminal.render(report)
-        if (
-            self._write_report(path, {"test": self.facts.test, "text": text, **document})
-            and not report.recorded
-        ):
-            self.outcome["checks"][-1][2] = path.name
+        if self._write("report", path, {"test": self.facts.test, "text": text, **document}):
+            self.outcome["reports"] = True
+            if not report.recorded:
+                self.outcome["checks"][-1][2] = path.name
 
-    def _write_report(self, path: Path, document: dict[str, Any]) -> bool:
+    def _timeline(self, stem: str, document: dict[str, Any]) -> None:
+        """A check that runs several times leaves that of its last run: the target's, in a comparison."""
+        path = self.settings.out_dir / "timelines" / f"{stem}.json"
+        if self._write("timeline", path, document):
+            self.outcome["timelines"].append(location.show(path, self.settings.root))
+
+    def _write(self, what: str, path: Path, document: dict[str, Any]) -> bool:
         out = self.settings.out_dir
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -255,10 +265,9 @@ class Checks:
             if (out / store.REPROS).is_dir():
                 store.mark_repros(out / store.REPROS)
             path.write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
-            self.outcome["reports"] = True
         except OSError as error:
             self.outcome["notes"].append(
-                f"cannot write the report ({error.strerror}); choose a folder with --msprobe-out"
+                f"cannot write the {what} ({error.strerror}); choose a folder with --msprobe-out"
             )
             return False
         return True

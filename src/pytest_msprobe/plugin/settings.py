@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     project: Project
     named_devices: tuple[str, ...]  # on the command line
     launched_as: int = 0  # the rank, under a launcher such as torchrun
+    trace: bool = False
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -59,6 +60,7 @@ def load_settings(config: pytest.Config) -> Settings:
         project=project,
         named_devices=named,
         launched_as=_launched_as(),
+        trace=config.getoption("--msprobe-trace"),
     )
 
 

@@ -99,6 +99,8 @@ class Summary:
             lines.append(
                 f"every op, as JSON: {show(self._settings.out_dir / 'reports', self._settings.root)}/"
             )
+        if timelines := {path for _, outcome in self._outcomes for path in outcome.get("timelines", ())}:
+            lines += self._listing(f"{_count(len(timelines), 'timeline')}, for ui.perfetto.dev:", timelines)
         return lines + self._published
 
     def _warnings(self) -> list[str]:

@@ -8,7 +8,8 @@ from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.verdict.measure import Elementwise
 from pytest_msprobe.verdict.result import Row
 
-FIGURES = ("norm", "error", "input_error", "gain", "limit", *(field.name for field in fields(Elementwise)))
+_ELEMENTWISE = (field.name for field in fields(Elementwise))
+FIGURES = ("norm", "error", "input_error", "gain", "limit", *_ELEMENTWISE, "time")
 COLUMNS = (
     "name",
     "kind",
@@ -35,6 +36,7 @@ def cells(row: Row) -> dict[str, Any]:
     found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
     found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}
     found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error, "calls": row.calls}
+    found["time"] = op.time
     found["group"] = op.collective.group if op.collective and op.collective.group else None
     if (summary := value.summary) and (summary.sketch is not None or summary.statistics):
         found["norm"] = (

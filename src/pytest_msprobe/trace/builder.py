@@ -12,6 +12,7 @@ from pytest_msprobe.trace.passing import PassingTrace
 from pytest_msprobe.trace.pieces import Piece
 from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace
 from pytest_msprobe.trace.selection import Selection
+from pytest_msprobe.trace.stopwatch import Stopwatch
 
 
 class Builder:
@@ -25,6 +26,7 @@ class Builder:
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
         self.pieces: list[Piece] | None = None  # set to a list to have the parameters and gradients put there
         self.notes: dict[str, None] = {}
+        self.stopwatch: Stopwatch | None = None  # set before the recorder is made, to have ops timed
         # A tensor with the bytes of one in the golden needs hashing and nothing more.
         self._summaries = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
         self.trace.aliases = dict(golden.aliases) if golden else {}

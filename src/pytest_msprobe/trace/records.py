@@ -142,6 +142,7 @@ class Op(Struct, gc=False, omit_defaults=True):
     generator: str | None = None  # a digest of the generator's state, if the op drew from it
     partial: bool = False  # it reads tensors that ``inputs`` does not list
     collective: Collective | None = None
+    time: float | None = None  # seconds; only a report's own copy of an op has it
 
 
 def _no_tensor(summary: Summary, dtype: str) -> Array | None:

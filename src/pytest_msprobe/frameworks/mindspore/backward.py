@@ -96,6 +96,8 @@ class Backward:
     def begin_graph(self) -> None:
         """The hooks of an earlier graph hold all that they need."""
         self._inboxes, self._results, self._arguments = {}, {}, []
+        if self._recorder.stopwatch:
+            self._recorder.stopwatch.forget()
 
     def _inbox(self, key: object) -> Inbox:
         if (inbox := self._inboxes.get(key)) is None:
@@ -237,6 +239,8 @@ class Backward:
         if self._running is not group:
             self.settle()
         self._running = group
+        if (stopwatch := self._recorder.stopwatch) and not self._recorder.options.filtered:
+            stopwatch.hold(group.call.op)  # under a filter, nodes without a hook have run meanwhile too
         for number, grad in enumerate(got):
             slot = group.entries.get((key, number)) if group.sources else f"out.{number}"
             if slot is not None and host.is_floating(grad):

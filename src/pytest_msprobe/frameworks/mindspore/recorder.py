@@ -59,7 +59,7 @@ class Call(Struct, eq=False):
 class Recorder:
     def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
         self.builder, self.options, self._sink = builder, builder.options, sink
-        self.replays = sink.replays
+        self.replays, self.stopwatch = sink.replays, builder.stopwatch
         keeps = self.options.store == "tensor" or bool(self.options.tensors)
         self.values = ValueTable(builder, copies=sink.replays or keeps)
         self.locator = Locator(root, [Path(ms.__file__).parent])
@@ -93,7 +93,10 @@ class Recorder:
             return None
         inside, self.inside_op = self.inside_op, True
         try:
-            return work(*args)
+            if self.stopwatch is None:
+                return work(*args)
+            with self.stopwatch:
+                return work(*args)
         except Exception as error:
             self.failure = error
             return None
@@ -163,6 +166,8 @@ class Recorder:
             inputs={slot: held.value for slot, held in incoming.items()} | forward.inputs | forward.outputs,
             outputs={slot: held.value for slot, held in outgoing.items()},
         )
+        if self.stopwatch:
+            self.stopwatch.release(op)
         offer = call.offer(incoming, outgoing) if replays and incoming else None
         self.emit(op, call, offer, [*incoming.values(), *outgoing.values()], call.keeps)
 

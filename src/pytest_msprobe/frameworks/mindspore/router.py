@@ -160,6 +160,8 @@ class Router:
     def _end(
         self, call: Call, tensors: Tensors, sources: Sources, results: Tensors, inside: Inside | None
     ) -> None:
+        if self._recorder.stopwatch and call.watched and self._recorder.options.phase != "backward":
+            self._recorder.stopwatch.charge(call.op)
         if inside is None:
             outputs = {slot: self._values.hold(host.read(tensor)) for slot, tensor in results.items()}
             self._recorder.conclude(call, outputs | self._recorder.changed(call, tensors))

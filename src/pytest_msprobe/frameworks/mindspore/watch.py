@@ -12,9 +12,9 @@ import numpy as np
 from mindspore import nn, ops
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks import mspti, nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
-from pytest_msprobe.frameworks.mindspore import environment, host, interpose, primitives, sides
+from pytest_msprobe.frameworks.mindspore import devices, environment, host, interpose, primitives, sides
 from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.cells import CellTree
 from pytest_msprobe.frameworks.mindspore.compiled import Compiled
@@ -60,6 +60,9 @@ class Watch:
             if not self._options.dropout:
                 stack.enter_context(interpose.no_dropout())
             stack.enter_context(environment.in_order())
+            # Beside torch's recorder, msPTI may have been started already.
+            if (stopwatch := recorder.stopwatch) and not stopwatch.wait and devices.current() == "npu":
+                stack.enter_context(mspti.monitoring(stopwatch, ms.runtime.synchronize))
             stack.enter_context(interpose.cells(router))
             stack.enter_context(interpose.passes(recorder, router, self._backward))
             stack.enter_context(interpose.compiled_calls(recorder, self._compiled))

@@ -85,7 +85,7 @@ class Collectives:
                 self._values.lose_track(tensor, written=True)
             return lambda: None
         op = Op(name, launch.name, scope, location=recorder.locator.here(), arguments=launch.arguments)
-        op.collective = collective
+        op.collective, recorder.thread.running = collective, op
         op.device = next(iter((launch.reads | launch.writes).values()), torch.empty(0)).device.type
         op.inputs = {slot: self._values.look_up(tensor).value for slot, tensor in launch.reads.items()}
         return partial(self._launched, launch, op, waits)

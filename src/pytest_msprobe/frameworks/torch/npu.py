@@ -59,6 +59,12 @@ def overflowed() -> bool:
     return saturates() and bool(_library().npu.get_npu_overflow_flag())
 
 
+def wait() -> None:
+    """For this thread's stream alone. A collective on another may be waiting for this rank to go on."""
+    if (runtime := _library().npu).is_initialized():
+        runtime.current_stream().synchronize()
+
+
 def private_format(tensor: torch.Tensor) -> int | None:
     """CANN's number for a layout that sizes and strides do not describe, such as 29 for FRACTAL_NZ."""
     if tensor.device.type != "npu" or not loaded():

@@ -51,6 +51,8 @@ class ThreadState(threading.local):
         self.inside_op = False
         self.functional = False  # the op is a functional collective
         self.collective: Collective | None = None  # the first that the running op has launched
+        self.running: Op | None = None  # for a recorder that keeps time
+        self.users_own = False
 
 
 class Call(Struct, gc=False):

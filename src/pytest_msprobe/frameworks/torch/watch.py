@@ -27,6 +27,7 @@ from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
 from pytest_msprobe.frameworks.torch.shards import Shards
 from pytest_msprobe.frameworks.torch.threads import follow_threads
+from pytest_msprobe.frameworks.torch.timing import TimedRecorder, profiling
 from pytest_msprobe.trace.builder import Builder
 
 
@@ -34,12 +35,14 @@ class Watch:
     def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
         self._builder, self._options = builder, builder.options
         self._network = cast(Network | None, around.network)
-        self._recorder = recorder = Recorder(
+        self._recorder = recorder = (TimedRecorder if builder.stopwatch else Recorder)(
             builder, sink, around.root, distributed=self._network is not None
         )
         self._modules = ModuleTree(model, recorder)
         self._leaves = Leaves(recorder, self._modules)
         self._backward = self._leaves.backward
+        if isinstance(recorder, TimedRecorder) and builder.stopwatch:
+            recorder.stopwatch, recorder.pending = builder.stopwatch, self._backward.pending
         if self._options.level == "module":
             self._backward.on_arrival = self._modules.gradient_arrived
         self._router = Router(recorder, self._leaves, around.dumps)
@@ -58,6 +61,8 @@ class Watch:
             # compiler, which must not happen later, while there are patches for it to remember.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(interpose.compiled_code(recorder))
+            if self._builder.stopwatch:
+                stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
             if self._options.deterministic:
                 stack.enter_context(environment.deterministic())
             answer = keeping_fused_paths(torch.overrides.has_torch_function)

@@ -17,7 +17,7 @@ from pytest_msprobe.report.page import figures, plots, tree
 
 Document = Mapping[str, Any]
 _TEXTS = ("name", "tensor", "dtype", "module", "location", "status", "phase")
-_NUMBERS = ("step", "input_error", "error", "limit")
+_NUMBERS = ("step", "input_error", "error", "limit", "time")
 
 
 def _asset(name: str) -> str:

@@ -6,6 +6,12 @@ function figure(number) {
   return number === null ? "" : number === 0 ? "0" : number.toExponential(1).replace(/([+-])(\d)$/, (_, sign, digit) => `${sign}0${digit}`);
 }
 
+function duration(seconds) {
+  if (seconds === null) return "";
+  const [scale, unit] = seconds < 1e-3 ? [1e6, "\u00b5s"] : seconds < 1 ? [1e3, "ms"] : [1, "s"];
+  return `${Number((seconds * scale).toPrecision(3))} ${unit}`;
+}
+
 function activate(check) {
   const source = check.querySelector("script");
   if (!source || !check.open) return;
@@ -26,7 +32,7 @@ function activate(check) {
       const tensor = `${text("tensor", row)} ${text("dtype", row)}${text("shape", row)}`;
       const file = text("location", row).split("/").pop();
       const figures = ["input_error", "error", "limit"].map((key) => figure(data[key][row]));
-      for (const cell of [data.step[row], text("name", row), tensor, ...figures, text("status", row), file]) {
+      for (const cell of [data.step[row], text("name", row), tensor, ...figures, text("status", row), duration(data.time[row]), file]) {
         line.insertCell().textContent = cell;
       }
       line.lastChild.title = text("location", row);

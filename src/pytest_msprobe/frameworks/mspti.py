@@ -1,0 +1,54 @@
+"""Kernels and collectives on Ascend, from msPTI's monitors. They serve either framework.
+
+A monitor returns its failures, hands over its records when it stops, and does not say which call launched
+a kernel. So the stopwatch waits for the device, and a kernel belongs to the op during which it ran.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from pytest_msprobe.trace.stopwatch import Activity, Stopwatch
+
+# A stop flushes every kind, but only the last one has the device's queue emptied first. Kernels stop last.
+_MONITORS = {"KernelMonitor": "kernel", "CommunicationMonitor": "collective"}
+
+
+def monitoring(stopwatch: Stopwatch, wait: Callable[[], object]) -> AbstractContextManager[None]:
+    stopwatch.wait = wait
+    return stopwatch.profiling("msPTI", _monitors(stopwatch), "npu")
+
+
+@contextmanager
+def _monitors(stopwatch: Stopwatch) -> Iterator[None]:
+    try:
+        mspti = importlib.import_module("mspti")
+    except ImportError:
+        stopwatch.notes["mspti cannot be imported, so times are the host's alone. It comes with CANN"] = "npu"
+        mspti = None
+    with ExitStack() as stack:
+        for name, kind in _MONITORS.items():
+            if hasattr(mspti, name):
+                stack.enter_context(_monitor(stopwatch, getattr(mspti, name)(), kind))
+        yield
+
+
+@contextmanager
+def _monitor(stopwatch: Stopwatch, monitor: Any, kind: str) -> Iterator[None]:
+    def take(record: Any) -> None:
+        stream, middle = f"npu:{record.device_id} stream {record.stream_id}", (record.start + record.end) // 2
+        if 0 < record.start <= record.end:
+            stopwatch.activities.append(
+                Activity(record.name, kind, record.start, record.end, None, stream, middle)
+            )
+
+    started = monitor.start(take)
+    try:
+        yield
+    finally:
+        stopped = monitor.stop()  # msPTI counts the starts that fail too
+        if failure := next((result for result in (started, stopped) if result.value), None):
+            stopwatch.notes[f"msPTI returned {failure.name}, so the npu's {kind}s may be missing"] = "npu"
