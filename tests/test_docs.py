@@ -66,7 +66,7 @@ def test_toml_example(tmp_path, code):
 def test_reference_names_everything(project, capsys):
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     flags = re.findall(r"--msprobe[\w-]+", project.run("--help").stdout.str())
-    for command in ("compare", "show", "overflow", "repro", "export", "env", "checkpoints", "bisect"):
+    for command in ("compare", "show", "overflow", "repro", "export", "env", "checkpoints", "bisect", "explain"):
         capsys.readouterr()
         main([command, "--help"])
         flags += {*re.findall(r"--[\w-]+", capsys.readouterr().out)} - {"--help"}

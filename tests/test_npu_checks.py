@@ -21,7 +21,7 @@ FUSED_FAULTS = {
 
 @needs_simulator
 def test_on_the_simulated_device():
-    run_on_device(f"{__file__}::TestChecks", "tests/test_finite.py::TestSaturation")
+    run_on_device(f"{__file__}::TestChecks", "tests/test_finite.py::TestSaturation", "tests/test_timeline.py::TestMspti")
 
 
 def fused_calls(dtype, only=None):

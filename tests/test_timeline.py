@@ -236,11 +236,6 @@ def test_a_cuda_kernel_belongs_to_the_op_that_launched_it():
     assert timeline.ops[0].seconds == 400e-9
 
 
-@needs_simulator
-def test_on_the_simulated_device():
-    run_on_device(f"{__file__}::TestMspti")
-
-
 class TestMspti:
     __test__ = ON_DEVICE
 

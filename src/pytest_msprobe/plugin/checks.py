@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe import store
 from pytest_msprobe.errors import MsprobeError, suggest
@@ -24,11 +24,13 @@ from pytest_msprobe.verdict.rules import RuleBook, parse_rules
 
 if TYPE_CHECKING:
     from pytest_msprobe.checks.check import Check, Setup
+    from pytest_msprobe.checks.steady import Steady
     from pytest_msprobe.checks.team import Team
     from pytest_msprobe.frameworks.protocol import CustomOp, Framework
     from pytest_msprobe.report.model import Report
     from pytest_msprobe.trace.stopwatch import Stopwatch
 
+Tracked = TypeVar("Tracked", "Check", "Steady")
 _LISTS = ("used", "written", "kept", "checks", "notes", "timelines")
 
 
@@ -39,7 +41,7 @@ class Checks:
         self._names: Counter[tuple[str, str | None]] = Counter()
         self.references: dict[str, Callable[..., Any]] = {}
         self._custom: list[CustomOp] = []
-        self._open: list[Check] = []
+        self._open: list[Check | Steady] = []
         self._wrapped: list[Check] = []
         self._stopwatches: list[Stopwatch] = []
         self._team: Team | None = None
@@ -152,7 +154,7 @@ class Checks:
         timing = Timing(title, self._stopwatches, write) if settings.trace else None
         return Setup(options, rules, context, self._custom, closed, team if together else None, timing=timing)
 
-    def track(self, check: Check) -> Check:
+    def track(self, check: Tracked) -> Tracked:
         self._open.append(check)
         return check
 

@@ -274,7 +274,8 @@ class Msprobe:
             require_torch("no_recompile()")
             from pytest_msprobe.checks.steady import no_recompile
 
-            return no_recompile(self._checks.setup(Options(), None, self._checks.suffix("recompile", name)))
+            checks = self._checks
+            return checks.track(no_recompile(checks.setup(Options(), None, checks.suffix("recompile", name))))
 
     def no_graph_breaks(self, *, name: str | None = None) -> AbstractContextManager[object]:
         """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
@@ -283,7 +284,8 @@ class Msprobe:
             require_torch("no_graph_breaks()")
             from pytest_msprobe.checks.steady import no_graph_breaks
 
-            return no_graph_breaks(self._checks.setup(Options(), None, self._checks.suffix("breaks", name)))
+            checks = self._checks
+            return checks.track(no_graph_breaks(checks.setup(Options(), None, checks.suffix("breaks", name))))
 
     def fuzz(
         self,
