@@ -19,8 +19,8 @@ from fixtures import originals
 from fixtures.architectures import ARCHITECTURES
 from pytest_msprobe import NumericalMismatch
 
-ROUNDS, STEPS, SEEDS = 5, 6, 3
-WATCHES = {"gradients and weights": {"watch": ("gradients", "weights")}, "everything": {}}
+ROUNDS, STEPS, SEEDS = 5, 4, 3
+WATCHES = {"cheap": {"watch": ("gradients", "weights")}, "everything": {}}
 OPTIMIZERS = {
     "SGD": partial(torch.optim.SGD, lr=0.05),
     "momentum": partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=1e-4),
@@ -31,27 +31,30 @@ OPTIMIZERS = {
 }
 
 
-def test_overhead(msprobe):
-    """CPU time on one thread, with the cost of entering and leaving the block spread over its steps."""
+@pytest.mark.parametrize("watch", WATCHES)
+def test_overhead(msprobe, watch):
+    """CPU time on one thread. Watched and unwatched blocks take turns, and each step is timed."""
     torch.set_num_threads(1)
     model, forward_and_backward = ARCHITECTURES["distilgpt2"](torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    times, ends = {False: [], True: []}, []
 
-    def timed(options):
+    def step():
         start = process_time()
-        with nullcontext() if options is None else msprobe.monitor(model, optimizer, **options):
-            for _ in range(STEPS):
-                optimizer.zero_grad()
-                forward_and_backward()
-                optimizer.step()
-        return (process_time() - start) / STEPS
+        optimizer.zero_grad()
+        forward_and_backward()
+        optimizer.step()
+        return process_time() - start
 
-    timed(None)
-    rounds = [[timed(options) for options in (None, *WATCHES.values())] for _ in range(ROUNDS)]
-    print(f"\ndistilgpt2, 2 x 128 tokens, AdamW: {median(times[0] for times in rounds):.2f} s a step")
-    for column, name in enumerate(WATCHES, 1):
-        extra = sorted(times[column] / times[0] - 1 for times in rounds)
-        print(f"{name}: {median(extra):+.1%} (from {extra[0]:+.1%} to {extra[-1]:+.1%})")
+    step()
+    for watched in (False, True) * ROUNDS:
+        start = process_time()
+        with msprobe.monitor(model, optimizer, **WATCHES[watch]) if watched else nullcontext():
+            times[watched] += [step() for _ in range(STEPS)]
+        ends += [process_time() - start - sum(times[True][-STEPS:])] * watched
+    plain = median(times[False])
+    print(f"\n{watch}: {median(times[True]) / plain - 1:+.1%} on {plain:.2f} s a step", end="")
+    print(f" ({min(times[True]) / min(times[False]) - 1:+.1%} at best), and {median(ends):.2f} s a block")
 
 
 def task(kind, size):
