@@ -20,9 +20,12 @@ collect_ignore += [file.name for file in Path(__file__).parent.glob("test_*.py")
 # Loaded here, they are shared by the tests and by the runs that pytester makes in this process.
 shared = ["pandas", "ml_dtypes"]
 shared += ["fixtures.small", "torch._dynamo", "safetensors.torch"] * ("torch" not in absent)
+for_torch = ("compiled", "steady") if "torch" in absent else ()
 source = Path(pytest_msprobe.__file__).parent
 for file in sorted(source.rglob("*.py")):
-    if not {"mindspore", *absent} & set(parts := file.relative_to(source.parent).with_suffix("").parts):
+    if not {"mindspore", *absent, *for_torch} & set(
+        parts := file.relative_to(source.parent).with_suffix("").parts
+    ):
         shared.append(".".join(parts).removesuffix(".__init__"))
 for name in shared:
     importlib.import_module(name)

@@ -117,7 +117,10 @@ def test_tracing_that_differs(project, dtype):
     middle = (
         "nn.Sequential(nn.Dropout(), Calls(lambda x: x * (2 if torch.compiler.is_compiling() else 2.05)))"
     )
-    _, culprit = check(project, f"msprobe.compiled(*net({middle}, torch.{dtype}), backend='eager')")
+    rest = (
+        "backend='eager', tolerance=dict(op='linear', rel_l2=1e-2)"  # a rule for another op excuses nothing
+    )
+    _, culprit = check(project, f"msprobe.compiled(*net({middle}, torch.{dtype}), {rest})")
     assert culprit[:4] == ("dynamo", "mul", "forward", "1.1")
 
 

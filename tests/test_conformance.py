@@ -49,7 +49,9 @@ def test_fault_is_blamed_and_reproduced(project, msprobe_device, check, fault, o
     if check == "compare" and msprobe_device == "cpu":
         pytest.skip("both sides would have the fault")
     flag = f"--msprobe-device={msprobe_device}"
-    project.shrinking().write(source(CHECKS[check], fault)).record("--msprobe-device=cpu")
+    if phase == "forward" or check == "shadow":  # it takes seconds
+        project.shrinking()
+    project.write(source(CHECKS[check], fault)).record("--msprobe-device=cpu")
     assert project.check(flag)["passed"]
     report = project.check(flag, changed=True)
     assert blamed(report) == [(op, phase)]

@@ -15,11 +15,20 @@ from tests.support import blamed
 
 STEP = "model(x).square().sum().backward()"
 FAULTS = {s.fault: s for s in SCENARIOS[::-1] if s.fault in KERNELS and s.architecture not in PRETRAINED}
+# Those that hang on a layout, a write or a NaN. benchmarks/baseline.py shrinks them all.
+SHRUNK = (
+    "inplace_skips_strided",
+    "offset_ignored",
+    "pool_gradient_shifted",
+    "overwrites_input",
+    "nan_sorted_first",
+)
 
 
 @pytest.mark.parametrize("scenario", FAULTS.values(), ids=FAULTS)
 def test_known_faults(project, scenario):
-    project.shrinking()
+    if scenario.fault in SHRUNK:
+        project.shrinking()
     report = project.write(f"""
         from fixtures.architectures import ARCHITECTURES
 
