@@ -8,6 +8,7 @@ from mindspore import amp, nn, ops
 from fixtures import ports
 from fixtures.mindspore_faults import plant
 from pytest_msprobe import NumericalMismatch
+from pytest_msprobe.frameworks.mindspore.private import executor
 from tests.support import blamed
 
 INF = float("inf")
@@ -142,3 +143,4 @@ def test_an_op_that_raises(project):
     assert (report["culprit"]["module"], report["culprit"]["cause"]) == ("up", "exception")
     assert report["repro_command"] in report["text"]
     project.run(report["repro"], "--tb=native").stdout.fnmatch_lines([f"{report['culprit']['detail']}*"])
+    assert not executor.grad_flag()

@@ -26,6 +26,12 @@ from pytest_msprobe.frameworks.protocol import Sink, Surroundings
 from pytest_msprobe.trace.builder import Builder
 
 
+def _close_graph() -> None:
+    """After an exception under ``grad``, MindSpore would take every later pass for part of that one."""
+    if executor.grad_flag():
+        executor.clear_res()
+
+
 class Watch:
     def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
         self._builder, self._options, self._custom = builder, builder.options, tuple(around.custom)
@@ -59,6 +65,8 @@ class Watch:
                 environment.make_deterministic()
             if not self._options.dropout:
                 stack.enter_context(interpose.no_dropout())
+            if not executor.grad_flag():
+                stack.callback(_close_graph)
             stack.enter_context(environment.in_order())
             # Beside torch's recorder, msPTI may have been started already.
             if (stopwatch := recorder.stopwatch) and not stopwatch.wait and devices.current() == "npu":
