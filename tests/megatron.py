@@ -133,9 +133,7 @@ def save_dist(whole, root, tp):
             chunks[name, torch.Size([*start[:-1], rank * part.shape[-1]])] = part.clone()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        index = dcp.save(
-            dict(zip(map(str, chunks), chunks.values(), strict=True)), checkpoint_id=root, no_dist=True
-        )
+        index = dcp.save(dict(zip(map(str, chunks), chunks.values(), strict=True)), checkpoint_id=root)
     places = {key.fqn: place for key, place in index.storage_data.items()}
     entries, storage = {}, {}
     for (name, offsets), part in chunks.items():

@@ -34,7 +34,7 @@ def save(state, name):
     elif name.endswith(".dcp"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            dcp.save(state, checkpoint_id=name, no_dist=True)
+            dcp.save(state, checkpoint_id=name)
     elif name.endswith("-hub"):
         stem = "model-0000{}-of-00002." + ("bin" if "bin" in name else "safetensors")
         places = {key: stem.format(1 + number % 2) for number, key in enumerate(state)}

@@ -30,7 +30,18 @@ KEYS = ("stage", "op", "phase", "module", "cause")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 
 
+needs_backward_table = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="it splits silu_backward by itself"
+)
+
+
+def forget_test_module():
+    """Dynamo 2.6 keeps each module that it has traced, and pytester imports many under one name."""
+    vars(torch._dynamo.external_utils).pop("__import_test_model", None)
+
+
 def check(project, *lines, fault=None):
+    forget_test_module()
     project.write(HEADER + "".join(f"    {line}\n" for line in lines))
     with planted(fault):
         report = project.check()
@@ -57,7 +68,10 @@ def test_inductor_passes_in_bfloat16_until_its_relu_is_wrong(project):
 
 @pytest.mark.parametrize(
     ("fault", "layer", "expected"),
-    [("gelu", "GELU", ("gelu", "forward")), ("silu_backward", "SiLU", ("silu", "backward"))],
+    [
+        ("gelu", "GELU", ("gelu", "forward")),
+        pytest.param("silu_backward", "SiLU", ("silu", "backward"), marks=needs_backward_table),
+    ],
 )
 def test_a_wrong_decomposition(project, fault, layer, expected):
     call = f"msprobe.compiled(*net(nn.{layer}()), backend='aot_eager_decomp_partition', backward=True)"
@@ -184,6 +198,7 @@ def test_near_ties_do_not_hide_a_fused_gradient(project):
     assert culprit[:4] == ("backend", "sin", "backward", "1.1")
 
 
+@needs_backward_table
 def test_calls_of_one_name_in_two_graphs_are_both_tried(project):
     _, culprit = check(
         project,
@@ -228,6 +243,7 @@ def test_random_numbers_ties_and_writes_pass(project):
     assert "1.running_mean" in {row["name"] for row in report["ops"]}
 
 
+@needs_backward_table
 def test_a_rule_accepts_one_call_and_no_other(project):
     call = "msprobe.compiled(*net({}), backend='aot_eager_decomp_partition', backward=True, tolerance={})"
     rule = {"op": "gelu", "rel_l2": 0.1}

@@ -136,7 +136,8 @@ class StageSearch:
             whole = self._traced_precisely(stage, nodes) or whole
         # Then the model's results may differ for a reason, and only pieces of its graph can tell.
         random = self._other_numbers or (self._random and not traced)
-        excused, found = random or (not traced and any(map(narrowing.is_ruled, nodes))), None
+        redrawn = random and any(not slot.startswith("grad.") for slot in whole.wrong)
+        excused, found = redrawn or (not traced and any(map(narrowing.is_ruled, nodes))), None
         # Eager mode's random numbers take other decompositions than the backend's usual ones.
         if whole.failed or random or any(judged.doubtful for judged in whole.judged.values()):
             found = narrowing.one_call()

@@ -156,7 +156,7 @@ class _Reader(fx.Interpreter):
 
     def _bodies(self, kind: str, *args: Any) -> Iterator[Graph]:
         def graph(module: fx.GraphModule, inputs: Any, grad: bool, phase: str = "forward") -> Graph:
-            return Graph(module, _kept(list(inputs), copy=True), grad, self._frame, phase)
+            return Graph(module, _kept(_for(module, inputs), copy=True), grad, self._frame, phase)
 
         if kind in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
             yield graph(args[0], args[1:], torch.is_grad_enabled())
@@ -165,12 +165,18 @@ class _Reader(fx.Interpreter):
         elif kind == "autograd_function_apply":
             yield graph(args[0], args[2:], False)
             with torch.no_grad():
-                results, saved = args[0](*_kept(list(args[2:]), copy=True))
+                results, saved = args[0](*_kept(_for(args[0], args[2:]), copy=True))
             outputs = arguments.tensors_in(results, "")  # they stand in for their gradients
             yield graph(args[1], [*outputs.values(), *saved], False, "backward")
 
     def overwritten(self) -> set[str]:
         return {node.name for node, tensor, seen in self._versions if _version(tensor) != seen}
+
+
+def _for(body: fx.GraphModule, inputs: Any) -> list[Any]:
+    """In torch 2.6, the bodies of an autograd.Function take an unused ``ctx`` first."""
+    takes = sum(node.op == "placeholder" for node in body.graph.nodes)
+    return [None] * (takes == len(inputs) + 1) + list(inputs)
 
 
 def _version(tensor: torch.Tensor) -> int:
