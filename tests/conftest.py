@@ -36,6 +36,12 @@ def libraries():
     return KeepLibraries()
 
 
+@pytest.fixture(autouse=True)
+def libraries_of_earlier_runs(libraries):
+    """A test may be the first to use, outside pytester, a module that a run has imported."""
+    libraries.restore()
+
+
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """The pytest-msprobe command, in an empty folder."""
@@ -45,4 +51,5 @@ def cli(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def project(pytester, monkeypatch, libraries):
-    return Project(pytester, monkeypatch, libraries)
+    yield Project(pytester, monkeypatch, libraries)
+    libraries.keep_installed()

@@ -51,6 +51,12 @@ class KeepLibraries:
             if not str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(config.rootpath)):
                 self._modules[name] = module
 
+    def keep_installed(self):
+        """It also forgets those that the test itself has imported."""
+        for name, module in list(sys.modules.items()):
+            if "site-packages" in str(getattr(module, "__dict__", {}).get("__file__")):
+                self._modules[name] = module
+
     def restore(self):
         for name, module in self._modules.items():
             sys.modules.setdefault(name, module)
