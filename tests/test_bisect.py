@@ -214,7 +214,11 @@ def test_a_signal_leaves_nothing(repo, temporary, tmp_path_factory, number):
     before = repo.state()
     with (
         os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader,
-        subprocess.Popen([sys.executable, "-m", "pytest_msprobe", "bisect", good, bad, "tests"]) as command,
+        subprocess.Popen(
+            [sys.executable, "-m", "pytest_msprobe", "bisect", good, bad, "tests"],
+            # A run that a shell starts in the background ignores SIGINT, and so would its child.
+            preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+        ) as command,
     ):
         while not reader.read() and command.poll() is None:
             time.sleep(0.05)
