@@ -184,12 +184,34 @@ class TestGoldens:
             net, step = net_step()
             with fault, record(path, net):
                 step()
+        options = ["--statistics"] * (name == "md5-L1")  # the sample has the bits of another CPU
         for release in RELEASES:
-            cli.agrees("sound.msprobe", sample(f"{name}/bench", release))
-            cli.agrees(sample(f"{name}/bench", release), "sound.msprobe")
-            cli.blames("wrong.msprobe", sample(f"{name}/bench", release), name="gelu")
-        if name != "md5-L1":  # a fingerprint has no CRC
+            cli.agrees("sound.msprobe", sample(f"{name}/bench", release), *options)
+            cli.agrees(sample(f"{name}/bench", release), "sound.msprobe", *options)
+            cli.blames("wrong.msprobe", sample(f"{name}/bench", release), *options, name="gelu")
+        if name != "md5-L1":  # its fault shows in checksums only
             cli.blames(sample(f"{name}/target"), "sound.msprobe", name=GELU)
+
+    def test_a_golden_is_held_to_the_checksums_of_a_dump(self, cli):
+        first = "Functional.linear.0.forward"
+
+        def keep_the_checksum_of_the_input(data):
+            """No kernel has made it, so it has the same bits on every CPU."""
+            for entry in data.values():
+                for tensor in (t for key in ("input_args", "input", "output") for t in entry.get(key, [])):
+                    if tensor and tensor is not data[first]["input_args"][0]:
+                        del tensor["md5"]
+
+        bench = edited("md5-L1/bench", "bench", keep_the_checksum_of_the_input)
+        x = torch.load(file_of(sample("tensor-L1/bench"), f"{first}.input.0.pt"), weights_only=True).detach()
+        for path, rows in (("sound", [0, 1, 2]), ("swapped", [1, 0, 2])):
+            net, given = net_step()[0], x[rows].requires_grad_()
+            with record(path, net):
+                y = net(given)
+                (y * y).sum().backward()
+        cli.agrees("sound.msprobe", bench)
+        cli.blames("swapped.msprobe", bench, name="fc1/linear", cause="inputs")
+        cli.agrees("swapped.msprobe", bench, "--statistics")
 
     def test_other_kernels_raise_no_alarm(self, cli):
         script = (
