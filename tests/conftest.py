@@ -43,6 +43,12 @@ def libraries_of_earlier_runs(libraries):
 
 
 @pytest.fixture
+def pytester(pytester, libraries):
+    yield pytester
+    libraries.keep_installed()
+
+
+@pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """The pytest-msprobe command, in an empty folder."""
     monkeypatch.chdir(tmp_path)
@@ -51,5 +57,4 @@ def cli(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def project(pytester, monkeypatch, libraries):
-    yield Project(pytester, monkeypatch, libraries)
-    libraries.keep_installed()
+    return Project(pytester, monkeypatch, libraries)

@@ -97,7 +97,20 @@ def fewer_collections() -> Iterator[None]:
             gc.set_threshold(before[0])
 
 
-class Check:
+class Handle:
+    """What a ``with`` block yields."""
+
+    _report: Report | None = None
+
+    @property
+    def report(self) -> Report:
+        __tracebackhide__ = True
+        if self._report is None:
+            raise MsprobeError("There is no report yet: read it after the with block has ended.")
+        return self._report
+
+
+class Check(Handle):
     """``begin`` makes the run; what it puts on the stack lasts until the run is concluded."""
 
     def __init__(
@@ -110,20 +123,12 @@ class Check:
         self._model, self._setup, self._begin, self._framework = model, setup, begin, framework
         self._resources = ExitStack()
         self._running: tuple[Run, Recorder] | None = None
-        self._report: Report | None = None
         self._together: Together | None = None
         self.entered = False
 
     @property
     def running(self) -> bool:
         return self._running is not None
-
-    @property
-    def report(self) -> Report:
-        __tracebackhide__ = True
-        if self._report is None:
-            raise MsprobeError("There is no report yet: read it after the with block has ended.")
-        return self._report
 
     def step(self, loss: object = None) -> None:
         """End a training step: record its loss and what it changed, and count anew."""

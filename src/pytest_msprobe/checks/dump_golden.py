@@ -12,6 +12,7 @@ from pytest_msprobe.checks.afterwards import Terms, judge_traces
 from pytest_msprobe.checks.check import Check, Run, Setup
 from pytest_msprobe.checks.entry_repro import write_entry
 from pytest_msprobe.checks.golden import Recording
+from pytest_msprobe.checks.reproduce import repro_in
 from pytest_msprobe.checks.stored import Stored, open_rank
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report, Repro
@@ -65,7 +66,7 @@ class _AgainstDump(Recording):
         shutil.rmtree(context.repro, ignore_errors=True)
         try:
             if write_entry(trace, finding.op, context, finding.op.device).fails:
-                return Repro(context.repro, context.show(context.repro), context.command(context.repro))
+                return repro_in(context)
         except (NoRepro, MsprobeError) as reason:
             return str(reason)
         shutil.rmtree(context.repro, ignore_errors=True)

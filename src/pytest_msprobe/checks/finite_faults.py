@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from pytest_msprobe.checks.context import Context
-from pytest_msprobe.checks.reproduce import attempt_repro
+from pytest_msprobe.checks.reproduce import attempt_repro, repro_in
 from pytest_msprobe.frameworks.protocol import Call, Offer
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
@@ -20,7 +19,7 @@ from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.births import HALF_MAX, Birth
 from pytest_msprobe.verdict.diagnosis import diagnose
 from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.rules import quote
+from pytest_msprobe.verdict.rules import as_toml
 
 FOLLOWS = 1 << 48  # added to the position of what another rank has sent, which never comes first
 _ALONE = "this call cannot be run on its own"
@@ -60,15 +59,13 @@ class Fault:
         op = self.finding.op
         if self.finding.cause == "exception":
             return "\n".join(self.reasons)
-        rule = [f"op = {quote(glob.escape(op.op))}", f"phase = {quote(op.phase)}", "ignore = true"]
-        rule[1:1] = [f"module = {quote(glob.escape(op.scope.module))}"] * bool(op.scope.module)
-        lines = ["If it is meant, add to pyproject.toml:", "  [[tool.pytest-msprobe.tolerance]]"]
-        return "\n".join([*self.reasons, *lines, *(f"  {line}" for line in rule)])
+        rule = as_toml({"op": op.op, "module": op.scope.module, "phase": op.phase}, "ignore = true")
+        lines = ["If it is meant, add to pyproject.toml:", *(f"  {line}" for line in rule)]
+        return "\n".join([*self.reasons, *lines])
 
 
 def _reproduction(context: Context, fails: Callable[[], bool]) -> Repro | str:
-    folder = context.repro
-    return attempt_repro(folder, fails) or Repro(folder, context.show(folder), context.command(folder))
+    return attempt_repro(context.repro, fails) or repro_in(context)
 
 
 def of_birth(born: Born, context: Context) -> Fault:

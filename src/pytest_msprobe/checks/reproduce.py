@@ -11,6 +11,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from pytest_msprobe.checks.check import Setup
+from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.report.model import Repro
@@ -24,19 +25,29 @@ from pytest_msprobe.verdict.rules import RuleBook
 from pytest_msprobe.verdict.shadow.subject import NotRedone
 
 
-def attempt_repro(folder: Path, fails: Callable[[], bool]) -> str:
+def repro_in(context: Context, shrunk: str = "") -> Repro:
+    return Repro(context.repro, context.show(context.repro), context.command(context.repro), shrunk)
+
+
+def attempt_repro(
+    folder: Path,
+    fails: Callable[[], bool],
+    *,
+    passes: str = "the op passes when it is run on its own",
+    running: str = "running the op on its own",
+) -> str:
     """``fails`` writes a repro there and runs it. Returns why there is none, or nothing if there is one."""
     try:
         shutil.rmtree(folder, ignore_errors=True)
         if fails():
             return ""
-        problem = "the op passes when it is run on its own, so the fault depends on what is around it"
+        problem = f"{passes}, so the fault depends on what is around it"
     except NoRepro as error:
         return str(error)
     except OSError as error:
         problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
     except Exception as error:
-        problem = f"running the op on its own raised {type(error).__name__}"
+        problem = f"{running} raised {type(error).__name__}"
     shutil.rmtree(folder, ignore_errors=True)
     return problem
 
@@ -73,10 +84,9 @@ class Reproducer:
 
     def outcome(self, findings: list[Finding]) -> Repro | str:
         """The repro, or else the reason that there is none."""
-        context = self._context
         if not findings or self._problem:
             return self._problem
-        return Repro(context.repro, context.show(context.repro), context.command(context.repro), self._shrunk)
+        return repro_in(self._context, self._shrunk)
 
     def _error_map(self, finding: Finding) -> ErrorMap | None:
         value, golden = finding.value, finding.golden

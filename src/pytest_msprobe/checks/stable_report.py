@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from pytest_msprobe.report.model import Report
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.rules import quote
+from pytest_msprobe.verdict.rules import as_toml
 from pytest_msprobe.verdict.stable.cancellation import CANCELS
 from pytest_msprobe.verdict.stable.precision import RANGE
 
@@ -93,14 +92,12 @@ def explain(report: Report) -> Report:
         finding.headline = f"{finding.op.op} ({finding.op.phase}) {_WORDS[_kind(finding)][0]}"
     if findings:
         op = findings[0].op
-        rule = {"op": op.op, "module": op.scope.module, "phase": op.phase}
+        rule = as_toml({"op": op.op, "module": op.scope.module, "phase": op.phase}, "ignore = true")
         report.advice = "\n".join(
             [
                 _WORDS[_kind(findings[0])][1],
                 "To accept this, add to pyproject.toml:",
-                "  [[tool.pytest-msprobe.tolerance]]",
-                *(f"  {key} = {quote(glob.escape(text))}" for key, text in rule.items() if text),
-                "  ignore = true",
+                *(f"  {line}" for line in rule),
             ]
         )
     return report

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
 
-from pytest_msprobe.checks.check import Setup
+from pytest_msprobe.checks.check import Handle, Setup
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.frameworks.torch.compiling.activity import Activity, Event
 from pytest_msprobe.report import terminal
@@ -47,21 +47,13 @@ def _break(event: Event) -> Fault:
     return event, "breaks the graph", event.reason or older
 
 
-class Steady:
+class Steady(Handle):
     """The context manager, and the handle that it yields."""
 
     def __init__(self, setup: Setup, cause: str, faults: Callable[[Activity], list[Fault]]) -> None:
         self._setup, self._cause, self._faults = setup, cause, faults
         self._activity, self._patches = Activity(setup.context.root), ExitStack()
-        self._report: Report | None = None
         self.entered = self.running = False
-
-    @property
-    def report(self) -> Report:
-        __tracebackhide__ = True
-        if self._report is None:
-            raise MsprobeError("There is no report yet: read it after the with block has ended.")
-        return self._report
 
     def __enter__(self) -> Steady:
         __tracebackhide__ = True

@@ -11,7 +11,7 @@ from pytest_msprobe.report.model import Report
 from pytest_msprobe.report.terminal import printable
 from pytest_msprobe.store.location import quoted
 from pytest_msprobe.verdict.result import Finding, Row
-from pytest_msprobe.verdict.rules import quote
+from pytest_msprobe.verdict.rules import as_toml
 
 _LISTED = 10
 
@@ -68,14 +68,9 @@ def _advice(report: Report) -> list[str]:
         return []
     differences = [rows[finding.position - 1].difference for finding in findings]
     worst = max(difference.error if difference else math.inf for difference in differences)
-    name = glob.escape(findings[0].op.name)
+    name = findings[0].op.name
     if worst >= 0.25 or not worst:
-        return [f"If that is intended, pass --ignore {quoted(name)}"]
-    selector = f"op = {quote(name)}" if len(findings) == 1 else 'test = "checkpoints"'
-    return [
-        "To accept this, add to pyproject.toml:",
-        *(
-            f"  {line}"
-            for line in ("[[tool.pytest-msprobe.tolerance]]", selector, f"rel_l2 = {3 * worst:.1e}")
-        ),
-    ]
+        return [f"If that is intended, pass --ignore {quoted(glob.escape(name))}"]
+    selectors = {"op": name} if len(findings) == 1 else {"test": "checkpoints"}
+    rule = as_toml(selectors, f"rel_l2 = {3 * worst:.1e}")
+    return ["To accept this, add to pyproject.toml:", *(f"  {line}" for line in rule)]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Curve
+from pytest_msprobe.report.sheet import is_formula
 from pytest_msprobe.verdict.training.samples import Sample
 
 if TYPE_CHECKING:
@@ -40,10 +41,8 @@ def write_csv(samples: Sequence[Sample], path: Path) -> None:
         writer = csv.DictWriter(file, COLUMNS)
         writer.writeheader()
         for sample in samples:
-            formula = sample.name.lstrip()[:1] in ("=", "+", "-", "@")  # a spreadsheet would run it
-            writer.writerow(
-                _cells(sample) | {"name": "'" * formula + sample.name, "shape": list(sample.shape)}
-            )
+            name = "'" * is_formula(sample.name) + sample.name
+            writer.writerow(_cells(sample) | {"name": name, "shape": list(sample.shape)})
 
 
 def write_events(samples: Sequence[Sample], folder: Path) -> None:

@@ -206,11 +206,13 @@ def _text(cell: Any) -> Any:
     )
 
 
-def _guarded(cell: Any) -> Any:
+def is_formula(text: str) -> bool:
     """A spreadsheet would run a name that starts like a formula, so an apostrophe goes before it."""
-    return (
-        f"'{_text(cell)}" if type(cell) is str and cell.lstrip()[:1] in ("=", "+", "-", "@") else _text(cell)
-    )
+    return text.lstrip()[:1] in ("=", "+", "-", "@")
+
+
+def _guarded(cell: Any) -> Any:
+    return f"'{_text(cell)}" if type(cell) is str and is_formula(cell) else _text(cell)
 
 
 def write_csv(path: Path, tables: Sequence[Table]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import math
 from collections import defaultdict
 from typing import Any
@@ -12,7 +11,7 @@ from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.ranges import Ranges
 from pytest_msprobe.trace.records import Value
 from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.rules import quote
+from pytest_msprobe.verdict.rules import as_toml
 
 _HEADLINES = {
     "kernel": "computes another result from the same inputs",
@@ -280,12 +279,7 @@ def _rule(report: Report) -> list[str]:
         row.difference.error for row in rows if row.difference and row.value.dtype == finding.value.dtype
     ]
     worst = max(alike, default=math.inf)
-    selectors = [f"op = {quote(glob.escape(op.op))}", f"phase = {quote(op.phase)}"]
+    selectors = {"op": op.op, "phase": op.phase}
     if finding.value.dtype not in FLOATS or not 0 < worst < 0.25:
-        return ["[[tool.pytest-msprobe.tolerance]]", *selectors, "ignore = true"]
-    return [
-        "[[tool.pytest-msprobe.tolerance]]",
-        *selectors,
-        f"dtype = {quote(finding.value.dtype)}",
-        f"rel_l2 = {3 * worst:.1e}",
-    ]
+        return as_toml(selectors, "ignore = true")
+    return as_toml(selectors | {"dtype": finding.value.dtype}, f"rel_l2 = {3 * worst:.1e}")

@@ -161,6 +161,10 @@ class Trace:
     tensor: Callable[[Summary, str], Array | None] = _no_tensor
     course: Trace | None = None  # what every step of a training run left, if its optimizer was named
 
+    @property
+    def first_step(self) -> int:
+        return self.options.get("first_step") or 0
+
     def add(self, value: Value) -> int:
         self.values.append(value)
         return len(self.values) - 1

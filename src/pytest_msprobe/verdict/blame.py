@@ -50,7 +50,7 @@ class Blame:
         )
         detail = f"{what} already differs before this op runs"
         cause, options = "parameters" if trained else CAUSE_OF[value.origin], self._golden.options
-        later = self._actual.ops[at].scope.step > (options.get("first_step") or 0)
+        later = self._actual.ops[at].scope.step > self._golden.first_step
         if value.name and later and options.get("steps") and self._golden.course is None:
             detail += "; to find the unwatched step that did it, pass optimizer= and record again"
         return Finding(self._actual.ops[at], cause, detail, at, value, golden=golden)

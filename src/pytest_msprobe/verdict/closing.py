@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from itertools import chain, islice
 
+from pytest_msprobe.errors import first_few
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.ends import RESULTS, End, final_results, loose_ends, outputs
 from pytest_msprobe.trace.records import Op, Scope
@@ -180,7 +181,7 @@ def _require_same_ops(judge: Judge, added: list[int], removed: list[Op], *, argu
 
 def listed(ops: Iterable[Op]) -> str:
     names = [*dict.fromkeys([op.name for op in ops if op.phase == "forward"] or [op.name for op in ops])]
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return first_few(names)
 
 
 def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:

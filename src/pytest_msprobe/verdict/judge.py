@@ -223,7 +223,7 @@ class Judge:
     def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
         """Whether unwatched steps account for it. If there is a course, that judges what they left."""
         options, unwatched = self.golden.options, value.origin == "unwatched"
-        later = op.scope.step > (options.get("first_step") or 0)
+        later = op.scope.step > self.golden.first_step
         followed = self.golden.course is not None and self.actual.course is not None
         if followed and later:
             return (bool(value.name) or unwatched) and not difference.mismatch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import math
 import re
@@ -62,6 +63,12 @@ def _spell_limit(value: Any) -> str:
 def quote(text: str) -> str:
     """A string that TOML and Python both read back as ``text``."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def as_toml(selectors: Mapping[str, str], limit: str) -> list[str]:
+    """The lines of a rule that selects these very names. An empty one is left out."""
+    lines = (f"{key} = {quote(glob.escape(name))}" for key, name in selectors.items() if name)
+    return ["[[tool.pytest-msprobe.tolerance]]", *lines, limit]
 
 
 def _selects(key: str, pattern: Pattern, fact: str) -> bool:

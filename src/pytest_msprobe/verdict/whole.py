@@ -45,7 +45,7 @@ def expected(golden: Trace) -> dict[Key, Value]:
     updated: set[tuple[int, str]] = set()
     for index, name in names.items():
         if values[index].origin == "parameter":
-            found.setdefault((golden.options.get("first_step") or 0, "initial", name), values[index])
+            found.setdefault((golden.first_step, "initial", name), values[index])
     for op in golden.ops:
         step, name = op.scope.step, op.name.partition("#")[0]
         for slot, index in op.outputs.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from msgspec.structs import replace
 
 from pytest_msprobe.checks.compiled.bench import Attempt
 from pytest_msprobe.checks.context import Context
+from pytest_msprobe.checks.reproduce import attempt_repro, repro_in
+from pytest_msprobe.errors import first_few
 from pytest_msprobe.frameworks.torch.compiling.graph import Node
 from pytest_msprobe.frameworks.torch.compiling.program import Program
 from pytest_msprobe.frameworks.torch.compiling.stages import Compiler, afresh
 from pytest_msprobe.report.explanation import advice_for
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
-from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.repro.write import load_test, write_call, write_repro
 from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.verdict.error_map import error_map
@@ -123,8 +123,7 @@ def of_piece(attempt: Attempt, stage: str, compiler: Compiler, whole: Program, c
         raised(op, error, stage, compiler) if error else differs(op, attempt, slot or "", stage, compiler)
     )
     if others := [f"{other.op.op} at {other.op.location}" for other in piece.nodes if other is not node]:
-        more = f" and {len(others) - 3} more" * (len(others) > 3)
-        finding.detail += f"; only together with {', '.join(others[:3])}{more}"
+        finding.detail += f"; only together with {first_few(others)}"
 
     def write() -> Path:
         case = piece.case(slot, compiler, whole)
@@ -140,19 +139,20 @@ def of_piece(attempt: Attempt, stage: str, compiler: Compiler, whole: Program, c
 
 def reproduce(write: Callable[[], Path], failure: type[Exception], context: Context) -> Repro | str:
     """The repro, if it fails in that way; or else the reason that there is none."""
-    shutil.rmtree(context.repro, ignore_errors=True)
-    try:
+
+    def fails() -> bool:
         test = load_test(write())
-        with afresh():
-            test()
-        problem = "it passes in a file of its own, so the fault depends on what is around it"
-    except NoRepro as error:
-        problem = str(error)
-    except failure:
-        return Repro(context.repro, context.show(context.repro), context.command(context.repro))
-    except OSError as error:
-        problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
-    except Exception as error:
-        problem = f"running it in a file of its own raised {type(error).__name__}"
-    shutil.rmtree(context.repro, ignore_errors=True)
-    return problem
+        try:
+            with afresh():
+                test()
+        except failure:
+            return True
+        return False
+
+    problem = attempt_repro(
+        context.repro,
+        fails,
+        passes="it passes in a file of its own",
+        running="running it in a file of its own",
+    )
+    return problem or repro_in(context)

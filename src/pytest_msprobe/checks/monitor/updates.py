@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from pytest_msprobe.checks.monitor.log import Log
+from pytest_msprobe.errors import first_few
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.training import samples
@@ -240,5 +241,4 @@ class Updates:
                 continue
             self._alarms.of_parameter(sample, "stuck", "never moves, though it gets a gradient", why)
         faint = self._stalls.faint()
-        names = ", ".join(faint[:3]) + f" and {len(faint) - 3} more" * (len(faint) > 3)
-        return moved, [f"never moved, as every update was lost in rounding: {names}"] * bool(faint)
+        return moved, [f"never moved, as every update was lost in rounding: {first_few(faint)}"] * bool(faint)

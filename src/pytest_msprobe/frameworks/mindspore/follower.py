@@ -60,12 +60,12 @@ class Follower(Trainee):
 
     def rates(self, names: Collection[str]) -> dict[str, Rate]:
         """Another optimizer's schedule may have run out."""
-        return {
-            name: rate
-            for optimizer in self._optimizers.values()
-            if any(name in names for name in self._names(optimizer))
-            for name, rate in zip(self._names(optimizer), self._rates(optimizer), strict=True)
-        }
+        found: dict[str, Rate] = {}
+        for optimizer in self._optimizers.values():
+            own = self._names(optimizer)
+            if any(name in names for name in own):
+                found.update(zip(own, self._rates(optimizer), strict=True))
+        return found
 
     def _rates(self, optimizer: Any) -> list[Rate]:
         def number(value: Any, default: float = 0.0) -> float:

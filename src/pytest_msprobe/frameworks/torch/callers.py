@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 
 from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.trace.source import Locator
 
 Caller = Literal["model", "wrapper", "subclass"]  # a wrapper is DDP or FSDP, and a subclass DTensor
 
@@ -70,3 +71,7 @@ def python_api_frame() -> FrameType | None:
     while frame is not None and Path(frame.f_code.co_filename).parent == _OURS:
         frame = frame.f_back
     return frame if frame and frame.f_code.co_filename.endswith("distributed_c10d.py") else None
+
+
+def locator(root: Path) -> Locator:
+    return Locator(root, [Path(torch.__file__).parent])

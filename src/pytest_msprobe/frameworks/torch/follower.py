@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +17,7 @@ from pytest_msprobe.frameworks.protocol import Observer, Surroundings
 from pytest_msprobe.frameworks.torch import callers, private
 from pytest_msprobe.frameworks.torch.modules import modules_in
 from pytest_msprobe.frameworks.torch.network import Launch, Network
-from pytest_msprobe.frameworks.torch.trainee import Trainee, _innermost
-from pytest_msprobe.trace.source import Locator
+from pytest_msprobe.frameworks.torch.trainee import Trainee, innermost
 from pytest_msprobe.verdict.training.stalls import Rate
 
 # Else saving a checkpoint would warn of our hooks.
@@ -29,7 +27,7 @@ _unsaved: Any = torch.utils.hooks.unserializable_hook
 class Follower(Trainee):
     def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
         super().__init__(model, optimizer)
-        self._network, self._locator = around.network, Locator(around.root, [Path(torch.__file__).parent])
+        self._network, self._locator = around.network, callers.locator(around.root)
         self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
         self._hooks = ExitStack()
         self._under_way: list[Launch] = []
@@ -167,7 +165,7 @@ class Follower(Trainee):
         def on_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             before, result = self._updates, step(scaler, optimizer, *args, **kwargs)
-            if self._updates == before and (name := names.get(id(_innermost(optimizer)))):
+            if self._updates == before and (name := names.get(id(innermost(optimizer)))):
                 self._collect(observer)
                 observer.updated(name, True)
             return result

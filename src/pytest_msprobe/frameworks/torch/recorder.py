@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Sink
-from pytest_msprobe.frameworks.torch import arguments, environment, host, npu, private
+from pytest_msprobe.frameworks.torch import arguments, callers, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.deferred import Deferred
 from pytest_msprobe.frameworks.torch.keeper import Keeper
@@ -26,7 +26,6 @@ from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
 from pytest_msprobe.frameworks.torch.values import ValueTable
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Collective, Kind, Op, Scope
-from pytest_msprobe.trace.source import Locator
 
 T = TypeVar("T")
 
@@ -85,7 +84,7 @@ class Recorder:
         self.keeper = Keeper(builder.note, spills=self.values.on_device is None)
         self._deferred = Deferred(sink) if self.values.on_device else None
         self.thread = ThreadState()
-        self.locator = Locator(root, [Path(torch.__file__).parent])
+        self.locator = callers.locator(root)
         self.failure: Exception | None = None
         self.open = self.used = False
         self._lock = threading.RLock()

@@ -17,17 +17,17 @@ from pytest_msprobe.trace.records import Array
 _VARIANTS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")  # not the maths
 
 
-def _innermost(optimizer: object) -> object:
+def innermost(optimizer: object) -> object:
     """Accelerate, Lightning and the like wrap the optimizer that does the work."""
     inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+    return innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 
 
 class Trainee:
     def __init__(self, model: object, optimizer: object) -> None:
         self._model = model
         self._optimizers: dict[str, Optimizer] = optimizers.by_name(
-            map(_innermost, optimizers.listed(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
+            map(innermost, optimizers.listed(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
         )
         self._named("_parameters")  # a model that is none fails now
 

@@ -18,7 +18,7 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 from pytest_msprobe.verdict.checkpoints.contents import Checkpoint, Tensor
 
 METADATA = ".metadata"
-_WITH_GAPS = "optimizer.distributed."  # Megatron does not save the padding of its buckets
+WITH_GAPS = "optimizer.distributed."  # Megatron does not save the padding of its buckets
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _chunked(name: str, entry: dict[str, Any], places: dict[Any, Source], index:
         if (name, offsets) in places:
             chunks[offsets] = Chunk(offsets, sizes, places[name, offsets])
     held = sum(math.prod(chunk.sizes) for chunk in chunks.values())
-    if held != math.prod(shape) and _WITH_GAPS not in name:
+    if held != math.prod(shape) and WITH_GAPS not in name:
         raise index.damaged(f"it places {held:,} of the {math.prod(shape):,} elements of {name}")
     return Chunked(name, dtype.name, shape, list(chunks.values()), index)
 

@@ -38,7 +38,7 @@ def read(folder: Path, show: Show) -> Checkpoint:
     args, flattened = members(common.get("args")), members(stored.metadata.get("mcore_data"))
     sizes = f"torch_dist {[layers.setting(args, key) for key in _SIZES]}"
     for name, chunked in stored.tensors.items():
-        if "optimizer.distributed." in name or "nd_reformulated_orig_global_shape" in members(
+        if distributed.WITH_GAPS in name or "nd_reformulated_orig_global_shape" in members(
             flattened.get(name)
         ):
             found.add(name, replace(chunked.tensor(), layout=sizes))

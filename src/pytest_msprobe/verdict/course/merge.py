@@ -20,9 +20,7 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
         raise MsprobeError("The two frameworks' optimizers keep other state. Record without optimizer=.")
     options, watched = golden.options, {op.scope.step for op in golden.ops if op.kind == "op"}
     whole = not any(options.get(key) for key in (*FILTERS, "phase"))
-    judge = CourseJudge(
-        actual, golden, rules, first_by_ops=whole and (options.get("first_step") or 0) in watched
-    )
+    judge = CourseJudge(actual, golden, rules, first_by_ops=whole and golden.first_step in watched)
     with np.errstate(all="ignore"):
         course = judge.judge()
     if not course.findings and not verdict.findings:

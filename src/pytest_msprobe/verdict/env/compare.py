@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from itertools import zip_longest
 
+from pytest_msprobe.errors import first_few
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.env.differences import Comparison, Difference, kind_of_fact, kind_of_setting
 from pytest_msprobe.verdict.env.spelling import name_of, value_of
@@ -54,8 +55,7 @@ class _Judge:
 
     def _passed_over(self, why: str, names: Collection[str]) -> None:
         if names:
-            listed = ", ".join(list(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-            self.result.notes.append(f"not compared, {why} {listed}")
+            self.result.notes.append(f"not compared, {why} {first_few(list(names))}")
 
     def facts(self, target: Mapping[str, str], bench: Mapping[str, str], source: str = "") -> None:
         for name in {**target, **bench}:

@@ -155,8 +155,8 @@ class Examination:
             terms = max([terms, *(size for array in given for size in array.shape)])
         alone = op.device == "cpu" and not self._subject.independent
         known = stock.known_error(op, self._forms, given, ours, exact) if alone else 0.0
-        incoming = self._subject.arguments().get("grad.out")
         if "cross_entropy" in op.op and (size := norm(np.nan_to_num(wide(exact)))):
+            incoming = self._subject.arguments().get("grad.out")
             weight = math.sqrt(ours.size) if incoming is None else norm(wide(incoming))
             known += min(limits.near_certainty(op, (x.size for x in given), weight, eps) / size, 2.0)
         return Rounding(dtype, eps, terms, known)

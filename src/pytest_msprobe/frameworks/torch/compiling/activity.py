@@ -13,14 +13,12 @@ from traceback import FrameSummary
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch import callers, private
 from pytest_msprobe.frameworks.torch.compiling.entry import compiled_name, switches
 from pytest_msprobe.report.excerpt import excerpt
-from pytest_msprobe.trace.source import Locator
 
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 _STUCK = "step_unsupported"
@@ -39,7 +37,7 @@ class Event:
 
 class Activity:
     def __init__(self, root: Path) -> None:
-        self._locator = Locator(root, [Path(torch.__file__).parent])
+        self._locator = callers.locator(root)
         self._originals = private.probe("torch._dynamo.utils:orig_code_map")
         self._failures = private.probe("torch._dynamo.utils:guard_failures")
         self._reasons = private.probe("torch._dynamo.utils:graph_break_reasons")

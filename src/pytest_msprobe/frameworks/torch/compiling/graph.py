@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, private
+from pytest_msprobe.frameworks.torch import arguments, callers, catalog, environment, host, private
 from pytest_msprobe.frameworks.torch.dropout import without_dropout
 from pytest_msprobe.frameworks.torch.modules import modules_in
 from pytest_msprobe.trace.op_names import plain
@@ -206,7 +206,7 @@ class Graph:
 
         Their names are added to those ``taken``.
         """
-        locator, copied = Locator(root, [Path(torch.__file__).parent]), set[str]()
+        locator, copied = callers.locator(root), set[str]()
         for _ in range(2):  # the first run shows which values need a copy
             reader = _Reader(self.module, self.frame, locator, copied)
             with environment.preserved_generators(), ExitStack() as stack:
@@ -234,7 +234,7 @@ def place_of(error: Exception, root: Path) -> str:
     """Dynamo keeps the stack of the code that it was tracing."""
     traced = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
     frames = [(Path(frame.filename), frame.lineno) for frame in traced]
-    return Locator(root, [Path(torch.__file__).parent]).innermost(frames)
+    return callers.locator(root).innermost(frames)
 
 
 def _is_plain(node: Node) -> bool:

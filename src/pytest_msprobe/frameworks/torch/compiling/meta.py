@@ -12,13 +12,12 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, private, script
+from pytest_msprobe.frameworks.torch import arguments, callers, catalog, environment, host, private, script
 from pytest_msprobe.frameworks.torch.compiling.definitions import Definitions, is_custom_op
 from pytest_msprobe.frameworks.torch.compiling.piece import tensor_source
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.records import Array, Op, Scope
-from pytest_msprobe.trace.source import Locator
 
 _FORMS = 8  # of each op, that are tried
 _ASPECTS: dict[str, Callable[[torch.Tensor], object]] = {
@@ -108,7 +107,7 @@ def _copied(value: Any) -> Any:
 def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
     """Forward and backward, with a copy of their arguments."""
     calls, seen = list[CustomCall](), dict[Any, set[Hashable]]()
-    locator = Locator(root, [Path(torch.__file__).parent])
+    locator = callers.locator(root)
 
     def on_kernel(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
