@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from fixtures.faults import aten
-from fixtures.small import MLP, same_bits, scaled
+from fixtures.small import MLP, net_step, same_bits, scaled
 from pytest_msprobe import MsprobeError, PrecisionDebugger, record, seed_all
+from tests.stored import edited
 from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*holds an earlier run")
@@ -148,6 +149,23 @@ class TestDebugger:
         train(configured(level="mix", statistics=task))
         assert names(cli) == expected
         assert names(cli, phase="backward") == [f"{name}.backward" for name in reversed(expected)]
+
+    @pytest.mark.parametrize(
+        ("task", "entry", "code"),
+        [
+            ({"list": ["gelu"]}, "gelu", 0),
+            ({"list": ["gelu"]}, "gelu.0.forward", 1),
+            ({"list": ["Functional.gelu.0.forward"]}, "gelu.0.forward", 0),
+            ({"scope": ["Functional.gelu.0.forward"] * 2}, "gelu.0.forward", 0),
+        ],
+    )
+    def test_a_dump_may_lack_backward_only_if_forward_entries_were_chosen(self, cli, task, entry, code):
+        (net, step), debugger = net_step(), configured(statistics=task)
+        debugger.start(model=net)
+        step()
+        debugger.stop()
+        edited("tensor-L1/bench", "theirs", lambda data: {k: v for k, v in data.items() if entry in k})
+        assert ("this run ends without" in cli("compare", "theirs", "dump", code=code).out) == bool(code)
 
     def test_data_mode_and_tensor_list(self, cli):
         train(configured(statistics={"data_mode": ["forward"], "tensor_list": ["gelu"]}))

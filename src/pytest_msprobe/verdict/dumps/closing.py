@@ -62,10 +62,11 @@ def _unverified(
         index for index in _tail(actual, order.partner, added) if actual.ops[index].kind == "op" or alike
     ]
     phases = {op.phase for op in actual.ops}
+    chose_forward = "forward" in str(golden.options.get("chosen"))
 
     def would_be_recorded(op: Op) -> bool:
-        if op.phase == "backward" and loose and golden.options.get("chosen"):
-            return False  # msprobe's scope ends where it ends, and ours brings the backward passes along
+        if op.phase == "backward" and loose and chose_forward:
+            return False  # msprobe keeps to the entries named, and we bring their backward passes along
         if op.phase == "backward":
             return not loose or "backward" not in (
                 *phases,
