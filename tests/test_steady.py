@@ -1,6 +1,7 @@
 """no_recompile and no_graph_breaks, and what a golden says of compiled code."""
 
 import inspect
+from collections import namedtuple
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from pytest_msprobe.verdict.rules import RuleBook
 from tests.support import ROOT
 
 X = torch.ones(4, 8)
+Pair = namedtuple("Pair", "first second")
 
 
 def smooth(x):
@@ -57,6 +59,25 @@ def looping_over_a_callee(x):
         x = smooth(x)
         print(end="")  # here
     return x
+
+
+@torch.compiler.disable
+def opaque(x):
+    return x.sin()
+
+
+def returning_a_break(x):
+    return opaque(x + 1)  # here
+
+
+def returning_a_number(x):
+    y = x + 1
+    return (  # the call starts here
+        y.sum()
+    ).tolist()
+
+
+on_one_line = lambda x, whole=False: x + 1 if whole else opaque(x + 1)  # here  # noqa: E731
 
 
 class Gate(nn.Module):
@@ -145,6 +166,13 @@ def test_recompile_gives_the_guard_and_the_function(checks, x, guard):
     assert place(failure, "function(x)") in text
 
 
+def test_recompile_gives_the_guard_of_every_variant(checks):
+    function = compiled(smooth, X)
+    with torch.no_grad():
+        function(X)
+    assert "size mismatch" in failure(checks.no_recompile(), function, torch.ones(5, 8))[1]
+
+
 def test_recompile_names_the_module(checks):
     net = Net()
     net.gate.compile(backend="eager")
@@ -195,13 +223,37 @@ def test_a_block_without_compiled_code_cannot_pass(msprobe, checks, check):
     refused(compiled(lambda x: x + 1), lambda: torch._dynamo.config.patch(disable=True))
 
 
-@pytest.mark.parametrize(("function", "reason"), [(branching, "branch"), (printing_first, "print")])
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (branching, "branch"),
+        (printing_first, "print"),
+        (returning_a_break, "disable"),
+        (on_one_line, "disable"),
+    ],
+)
 def test_break_is_found_when_traced_and_ever_after(checks, function, reason):
     for _ in range(2):
         with pytest.raises(NumericalMismatch, match=f"cause .*{reason}") as caught, checks.no_graph_breaks():
             compiled(function)(X)
         culprit = caught.value.report.culprit
         assert (culprit.stage, culprit.cause, culprit.location) == ("dynamo", "graph break", place(function))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: compiled(returning_a_number),
+        lambda: compiled(lambda x: (x + 1)[x > 0]),
+        lambda: compiled(nn.Sequential(Gate(loud=False), nn.LSTM(8, 8))),
+        lambda: (model := nn.Sequential(Net(), nn.Tanh(), Net())).compile(backend="eager") or model,
+    ],
+    ids=["several lines", "a mask", "a layer that dynamo refuses", "compiled child by child"],
+)
+def test_a_split_model_fails_cold_and_warm(checks, make):
+    model = make()
+    for _ in range(2):
+        assert failure(checks.no_graph_breaks(), model)[0].cause == "graph break"
 
 
 def test_break_names_the_module(checks):
@@ -215,8 +267,11 @@ def test_break_names_the_module(checks):
 def test_a_whole_graph_passes_though_the_same_code_broke_for_another_model(checks):
     compiled(Gate(loud=True), X)
     quiet = compiled(Gate(loud=False), X)
+    line, layers = compiled(on_one_line, X), compiled(nn.Sequential(Net(), nn.Tanh()), X)
+    record = compiled(lambda x, whole=False: Pair(x + 1, [x * 2]) if whole else opaque(x + 1), X)
+    line(X, True), record(X, True)
     with checks.no_graph_breaks():
-        quiet(X)
+        quiet(X), layers(X), line(X, True), record(X, True)
 
 
 def test_break_in_a_loop_never_passes(checks):

@@ -23,7 +23,9 @@ _ADVICE = {
 }
 _IDLE = (
     "Code runs eagerly inside golden() and the like, while dynamo is disabled, and once dynamo has given up "
-    "on it, as at the recompile limit. For that, call torch.compiler.reset() at the start of the test."
+    "on it, as at the recompile limit. For that, call torch.compiler.reset() at the start of the test. "
+    "Nor is anything compiled if the backend fails under suppress_errors, or by Module.compile() on torch's "
+    "own layers; use torch.compile(model) for those."
 )
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from traceback import FrameSummary
 from types import CodeType, FrameType
@@ -22,7 +24,9 @@ from pytest_msprobe.report.excerpt import excerpt
 
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 _STUCK = "step_unsupported"
+_SHUFFLES = ("SWAP", "ROT_", "POP_TOP")
 _GAVE_UP = "dynamo gave up on this function before the block, so it runs eagerly"
+_AROUND = "its forward runs eagerly, and only the modules inside it are compiled, each on its own"
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ class Activity:
         result = made.code if made else code
         self._traced[id(result)] = result
         if made or failures:
-            self.compiles.append(replace(event, reason=_guard(failures[0]) if failures else ""))
+            guards = list(dict.fromkeys(map(_guard, failures)))  # one for each variant of the warm-up
+            self.compiles.append(replace(event, reason="; ".join(guards[:8])))
         stops = [(reason.reason, reason.user_stack) for reason in self._reasons[since:]]
         if self._refusal and (not made or any(why == _STUCK for why, _ in stops)):
             stops = [self._refusal]  # as in a loop, where there is no way to resume
@@ -120,19 +125,22 @@ class Activity:
         # The callers of a function that breaks do so at the same place, and its own module is the deepest.
         places = {event.location: event for event in sorted(filter(None, older), key=_depth)}
         found = self._breaks | places | self._breaks
-        return sorted(found.values(), key=lambda event: event.reason in ("", _GAVE_UP))
+        return sorted(found.values(), key=lambda event: event.reason in ("", _GAVE_UP, _AROUND))
 
     def _older_break(self, code: CodeType, event: Event) -> Event | None:
         """Dynamo's bytecode shows whether it breaks, and dynamo keeps the reasons for as long as the code."""
         if code not in self._originals:
-            return replace(event, reason=_GAVE_UP) if self._start(code) else None
+            if self._start(code):
+                return replace(event, reason=_GAVE_UP)
+            return replace(event, reason=_AROUND) if _is_forward_of_a_layer(code) else None
         own, whole = ({line for *_, line in each.co_lines()} for each in (code, self._originals[code]))
         reasons = [
             reason
             for reason in reversed(self._reasons)
             if any(at.filename == code.co_filename and at.lineno in whole for at in reason.user_stack[:1])
         ]
-        if not (resumes := _has(code, "__resume_at")):  # it may still go on eagerly, in its own old bytecode
+        resumes = _has(code, "__resume_at")
+        if not resumes and not _returns_eagerly(code):  # it may still go on eagerly, in its own old bytecode
             reasons = [r for r in reasons if r.reason == _STUCK and r.user_stack[0].lineno in own]
         if not reasons:
             return event if resumes else None
@@ -186,6 +194,18 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _has(code: CodeType, prefix: str) -> bool:
     return any(name.startswith(prefix) for name in code.co_names)
+
+
+def _returns_eagerly(code: CodeType) -> bool:
+    """A break in what is returned needs no resuming. A whole graph ends by tidying up its outputs."""
+    names = (each.opname for each in dis.get_instructions(code))
+    work = [name for name in takewhile("RETURN_VALUE".__ne__, names) if not name.startswith(_SHUFFLES)]
+    return work[-1].startswith(("CALL", "BINARY_"))
+
+
+def _is_forward_of_a_layer(code: CodeType) -> bool:
+    """Such as Sequential's, and unlike that of a wrapper such as DistributedDataParallel."""
+    return code.co_name == "forward" and Path(code.co_filename).parent == Path(nn.modules.__file__).parent
 
 
 def _depth(event: Event) -> int:
