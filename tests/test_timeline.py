@@ -125,6 +125,17 @@ def test_nested_checks_and_the_tests_own_profiler(project):
                     step(model)
                 last or profiler.step()
         assert gelus(profiler) == 1
+
+    def test_legacy(msprobe):
+        with msprobe.finite(model := MLP()), torch.autograd.profiler_legacy.profile() as profiler:
+            step(model)
+        assert "aten::gelu" in [event.name for event in profiler.function_events]
+
+    def test_ended(msprobe):
+        with profile(schedule=schedule(wait=1, warmup=1, active=1)) as profiler:
+            profiler.step()
+        with msprobe.finite(model := MLP()):
+            step(model)
     """
     )
     found = traced(project)
@@ -133,7 +144,8 @@ def test_nested_checks_and_the_tests_own_profiler(project):
     assert kernels_of(found["test_nested-finite"][1], "act/gelu") == ["aten::gelu"]
     for name in ("test_around-finite", "test_later-finite"):
         assert "a profiler of its own" in found[name][0]["notes"][0]
-    assert kernels_of(found["test_later-finite"][1], "act/gelu") == ["aten::gelu"]
+    for name in ("test_later-finite", "test_ended-finite"):
+        assert kernels_of(found[name][1], "act/gelu") == ["aten::gelu"]
 
 
 @pytest.mark.parametrize("method", ["start", "stop"])

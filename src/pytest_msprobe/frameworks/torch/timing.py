@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.autograd.profiler_legacy
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from pytest_msprobe.frameworks import mspti
@@ -25,6 +26,11 @@ _HOST = private.probe("torch.autograd:DeviceType.CPU")
 _COLLECTIVES = ("gloo:", "nccl", "hccl", "mpi:", "xccl:")
 _COPIES = ("aten::copy_", "Memcpy")
 _WRAPPERS = ("Python", "autograd::engine")
+_STARTS = (
+    (torch.autograd.profiler, "_prepare_profiler"),
+    (torch.autograd.profiler, "_enable_profiler"),
+    (torch.autograd.profiler_legacy, "_enable_profiler_legacy"),
+)
 _TAKEN = "the test has a profiler of its own, and while that runs, times are the host's alone"
 
 
@@ -102,9 +108,8 @@ def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
             warnings.simplefilter("ignore")
             profiler.start()
         stack.callback(stop)
-        for name in ("_prepare_profiler", "_enable_profiler"):
-            start = getattr(torch.autograd.profiler, name)
-            stack.enter_context(patched(torch.autograd.profiler, name, partial(give_way, start)))
+        for owner, name in _STARTS:
+            stack.enter_context(patched(owner, name, partial(give_way, getattr(owner, name))))
         yield
 
 
@@ -112,10 +117,16 @@ def _is_taken() -> bool:
     """Only the heap shows a profiler that is warming up. It would crash the process if ours ran meanwhile."""
     kind = torch.profiler.profile
     return private.probe("torch.autograd:_profiler_enabled")() or any(
-        getattr(other, "current_action", None) is ProfilerAction.WARMUP
+        getattr(other, "current_action", None) is ProfilerAction.WARMUP and not _has_ended(other)
         for other in gc.get_referrers(kind, *kind.__subclasses__())
         if issubclass(type(other), kind)
     )
+
+
+def _has_ended(profiler: Any) -> bool:
+    """Stopping leaves the action as it was. With ``acc_events``, the results may be an earlier cycle's."""
+    results = getattr(profiler.profiler, "kineto_results", None)
+    return results is not None and not getattr(profiler, "acc_events", False)
 
 
 def _without_ranges() -> AbstractContextManager[None]:
