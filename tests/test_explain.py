@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -88,6 +89,16 @@ FAILURES = [
     ("shape-mismatch", "eager", lambda _: X @ X),
     ("shape-mismatch", "eager", lambda _: X.view(5, 5)),
     ("shape-mismatch", "eager", lambda _: torch.cat([X, X.T])),
+    ("shape-mismatch", "eager", lambda _: X.expand(4, 9)),
+    ("shape-mismatch", "eager", lambda _: X[None].bmm(X[None])),
+    ("shape-mismatch", "eager", lambda _: torch.layer_norm(X, [3])),
+    ("shape-mismatch", "eager", lambda _: torch.nn.functional.cross_entropy(X, X[0].long())),
+    ("shape-mismatch", "eager", lambda _: torch.ones(1, 8).add_(X)),
+    ("shape-mismatch", "eager", lambda _: X[X[0].bool()]),
+    ("shape-mismatch", "eager", lambda _: torch.einsum("ij,jk", X, X)),
+    ("shape-mismatch", "eager", lambda _: torch.nn.BatchNorm1d(3)(X)),
+    ("shape-mismatch", "eager", lambda _: torch.cat([X, X[0]])),
+    ("operator-constraint", "eager", lambda _: torch.nn.Conv1d(4, 1, 1)(X.double())),
     ("shape-mismatch", "dynamo", whole(lambda x: x @ x)),
     ("division-by-zero", "eager", lambda _: X.long() // 0),
     ("division-by-zero", "backend", whole(lambda x: x + 1, lambda graph, inputs: 1 // 0)),
@@ -216,6 +227,8 @@ FORMS = {
     "two ranks": lambda log: re.sub("(?m)^(.*)$", r"[rank0]: \1\n[rank1]: \1", log),
     "json": lambda log: json.dumps({"runs": [{"stderr": log}]}, indent=2),
     "json lines": records,
+    "a logger's record": lambda log: json.dumps({"level": "ERROR", "exc_info": log}),
+    "a quoted prefix": prefixed('["worker-1"] '),
     "long": lambda log: "step 1 loss 0.5\n" * 3999 + log,
 }
 
@@ -230,10 +243,49 @@ def test_forms_of_a_log(explain, form):
     assert report["matches"][0]["evidence"].endswith("shapes cannot be multiplied (4x8 and 4x8)")
 
 
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_the_end_of_a_traceback_is_an_error_whatever_its_name(explain, form):
+    noise = "".join(f"ERROR:root:retry {n}\n" for n in range(5))
+    report = explain(form(noise + log_of(raised(next, iter(()))) + "done"), code=2)
+    assert report["unknown"][0]["evidence"].endswith("StopIteration")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ERROR:root:the loss is nan",
+        "12:00:01 - train - CRITICAL - the loss is nan",
+        "12:00:01 | ERROR    | the loss is nan",
+        "ERROR 01-02 12:00:01 the loss is nan",
+        "FAILED test_model.py::test_step - assert the loss is nan",
+        '{"level": "error", "step": 3, "message": "the loss is nan"}',
+        '{"event": "the loss is nan", "level": "error"}',
+        "step 1 " * 100 + "KeyError: the loss is nan",
+    ],
+    ids=range(8),
+)
+def test_an_error_without_a_traceback_is_quoted(explain, line):
+    assert explain(line, code=2)["unknown"][0]["evidence"].endswith("the loss is nan")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell")
+def test_a_killed_process_may_have_run_out_of_memory(explain):
+    log = subprocess.run(
+        ["bash", "-c", "sh -c 'kill -9 $$'; true"], capture_output=True, env={"PATH": os.defpath}
+    )
+    [match] = explain(log.stderr)["matches"]
+    assert (match["id"], match["match"]) == ("host-memory", "guess")
+
+
 def test_json_that_keeps_the_exceptions_class_apart(explain):
     error = raised(divmod, 1, 0)
     report = explain(json.dumps({"type": type(error).__name__, "message": str(error)}, indent=1))
     assert (ids(report), report["unknown"]) == (["division-by-zero"], [])
+
+
+def test_an_exceptions_class_stays_within_its_record(explain):
+    report = explain('{"type": "TimeoutError"}\n{"message": "finished"}', code=2)
+    assert report["unknown"] == [{"line": 1, "evidence": "TimeoutError:"}]
 
 
 def test_source_that_pytest_quotes_matches_nothing(project, explain):
@@ -253,6 +305,7 @@ def test_healthy_log_gives_only_versions(explain):
         {"mindspore": "2.7.2", "errors": 0}
         loaded /usr/local/Ascend/ascend-toolkit/8.1.RC1/lib64 from /opt/lib/python3.10/site-packages
         step 1: relative error 1e-7, memory 3 GiB, 0 graph breaks, 0 recompiles, shape [4, 8]
+        Mean Squared Error: 0.9, RelativeError: 1e-7, MAX ERROR: 0.25, LOG_LEVEL=ERROR  loading MODEL0004.pt
     """
     versions = {"python": "3.10", "torch": "2.6.0+cpu", "torch_npu": "2.6.0.post1", "cann": "8.1.RC1"}
     assert explain(log, code=0) == {
@@ -266,6 +319,7 @@ def test_evidence_is_fit_to_share(cli, explain):
     private = (
         "/home/alice/run/train.py /home/alice C:\\Users\\alice\\x.py, HF_TOKEN=alice1 --password alice2 "
         "'api_key': 'a alice' Bearer alice3 https://alice:pw@example.org/x "
+        "PYTHONPATH=.:/data/alice -I/data/alice ../../home/alice/z '/data/b alice/x' "
         "hf_alicealicealice \x1b]0;alice\x07\x08"
     )
     explain(f"RuntimeError: 显存 NPU out of memory {private}\nOSError: {private}".encode("gbk"))
@@ -289,6 +343,9 @@ def test_what_is_no_log_is_refused(cli):
     cli.refuses("explain", ".", saying="Name a log file")
     cli.refuses("explain", "empty.log", saying=["empty.log is empty", "2>&1"])
     cli.refuses("explain", "run.log.gz", saying="unpack it")
+    for content in (bytes(600), bytes(range(1, 256))):
+        Path("binary.log").write_bytes(content)
+        cli.refuses("explain", "binary.log", saying="is not text")
 
 
 def test_manual_lists_every_entry_and_shows_real_output(cli, explain):

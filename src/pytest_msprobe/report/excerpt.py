@@ -10,7 +10,11 @@ from pytest_msprobe.store.launch.private import HIDDEN, PATH, cleaned, is_secret
 _WIDTH, _LEAD, _REACH = 240, 100, 1000
 _SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(\s*[=:]\s*| +)(?=("[^"]*"|'[^']*'|\S+))""")
 _SCHEME = re.compile(r"\b(Bearer|Basic) +\S+")
-_PATH = re.compile(r"""(?<![\w.:/\\])(?:~\w*|file://)?/[^\s"',:)]+|\b[A-Za-z]:[\\/][^"',:)]+""")
+_PATH = re.compile(
+    r"""(?<=["'])/[^"']+(?=["'])|"""  # in quotes it may hold spaces
+    r"(?:(?<![\w./\\])(?!(?<=:)//)|(?<=-[IL])|(?=/(?:home|Users|root)/))"  # within a word too, but no URL
+    r"""(?:~\w*|file://)?/[^\s"',:)]+|\b[A-Za-z]:[\\/][^"',:)]+"""
+)
 _FILE = re.compile(r"[\w-]+\.(py|cc|cpp|h|so|json)\b")
 _WORD = re.compile(r"""[^\s"'()\[\]{},]+""")
 _NAME = re.compile(r"aclnn\w+|(?:[A-Z][a-z]{2,}){3,}\w{0,3}")

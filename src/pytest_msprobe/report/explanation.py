@@ -17,10 +17,16 @@ from pytest_msprobe.store.log import Line, messages
 
 _ROLES = ("cause", "wrapper", "slowdown")
 _NEAR = 60  # lines between a wrapper and what it wraps
-_ERROR = re.compile(
-    r"(?<![\w.])[\w.]*(?:Error|Exception|\.exc\.\w+)(?:: |$)|\bE[A-Z\d]\d{4}: |\[ERROR\]|\bFATAL\b"
+_QUOTED = 3  # unknown errors
+_NO_METRIC = r"(?! *\d+(?:\.\d+|e-\d+)(?![.\w]*\.\d))"  # as in "Mean Squared Error: 0.9"
+_EXCEPTION = re.compile(
+    rf"(?<![\w.])[\w.]+(?:Error|Exception|\.exc\.\w+)(?:: {_NO_METRIC}|$)|\bE[A-Z\d]\d{{4}}: "
 )
-_SIGNS = ("Error", "Exception", ".exc.", "ERROR", "FATAL", ": [PID", "999: ")
+_COMPLAINT = re.compile(
+    rf"\b(?:Error|Exception)(?:: {_NO_METRIC}|$)|\bFATAL\b|^FAILED \S+::|^Killed$"
+    rf"|(?<![\w=])(?:ERROR|CRITICAL)(?::{_NO_METRIC}|[\]|]| +[-|\[]| \d\d-| {{2,}}\S)"
+)
+_SIGNS = ("Error", "Exception", ".exc.", "ERROR", "CRITICAL", "FATAL", "FAILED", "Killed", ": [PID", "999: ")
 _PACKAGES = {
     "python": "python",
     "torch": "torch",
@@ -112,17 +118,37 @@ def explain(lines: Iterable[Line]) -> Explanation:
     phrases = [(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
     phrases += [(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
     result, rest = Explanation(), iter(lines)
+    exceptions, complaints = _Quotes(), _Quotes()
     while stretch := list(islice(rest, 2000)):
-        text = "\n".join(line for _, line in stretch)
+        text = "\n".join(line for _, line, _ in stretch)
         _note_versions(text.lower(), result.versions)
         present = [phrase for phrase in phrases if all(part in text for part in phrase[2])]
         signs = [sign for sign in _SIGNS if sign in text]
-        for number, line in stretch if present or signs else ():
-            if _note_matches(number, line, present, result.found) or len(result.unknown) >= 3:
+        for number, line, raised in stretch:
+            if (present and _note_matches(number, line, present, result.found)) or exceptions.full:
                 continue
-            if any(sign in line for sign in signs) and (error := _ERROR.search(line, 0, 400)):
-                result.unknown.setdefault(excerpt(line, error.start()), number)
+            if not raised and not (signs and any(sign in line for sign in signs)):
+                continue
+            if (error := _EXCEPTION.search(line)) or raised:
+                exceptions.add(number, line, error.start() if error else 0)
+            elif not complaints.full and (error := _COMPLAINT.search(line)):
+                complaints.add(number, line, error.start())
+    result.unknown = dict(islice((exceptions.lines | complaints.lines).items(), _QUOTED))
     return result
+
+
+class _Quotes:
+    """The first few distinct lines of one sort."""
+
+    def __init__(self) -> None:
+        self.lines: dict[str, int] = {}
+        self.full, self._seen = False, set[int]()
+
+    def add(self, number: int, line: str, position: int) -> None:
+        if hash(line) not in self._seen:
+            self._seen.add(hash(line))
+            self.lines.setdefault(excerpt(line, position), number)
+            self.full = len(self.lines) >= _QUOTED
 
 
 def _note_matches(number: int, line: str, phrases: list[Phrase], found: dict[str, Match]) -> bool:

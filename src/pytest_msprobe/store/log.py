@@ -10,12 +10,15 @@ from collections.abc import Iterable, Iterator
 
 from pytest_msprobe.errors import MsprobeError
 
-Line = tuple[int, str]
+Line = tuple[int, str, bool]  # its number, its text, and whether it ends a traceback
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _JSON = re.compile(r'\s*(?:\[\s*)?(?:\{\s*)?"')
 _STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)(\s*:)?')
 _KIND = re.compile(r"[\w.]+(?:Error|Exception)")
+_LEVELS = ("ERROR", "CRITICAL", "FATAL")
+_BETWEEN_STRINGS = re.compile(r"[\s\[\]{},:\d.E+-]+|true|false|null|NaN|Infinity|e")
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 _PASTED = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ")  # as a chat or an editor leaves it
 _RANK = re.compile(r"\[(?:rank|default)?\d+\]: ?")
 _FRAME = re.compile(r'File "[^"]*", line \d')
@@ -31,7 +34,7 @@ def read(stream: io.BufferedReader, shown: str) -> Iterator[Line]:
     start = head.decode(encoding, "replace")
     if not head:
         raise MsprobeError(f"{shown} is empty. Errors go to stderr: save it too, with 2>&1.")
-    if "\0" in start and "\ufffd" in start:
+    if ("\0" in start and "\ufffd" in start) or len(_CONTROL.findall(start)) > 3 + len(start) / 32:
         raise MsprobeError(f"{shown} is not text. Name a log, and unpack it first if it is compressed.")
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     text = io.TextIOWrapper(stream, encoding, errors, newline="\n")
@@ -45,24 +48,41 @@ def read(stream: io.BufferedReader, shown: str) -> Iterator[Line]:
 def messages(lines: Iterable[str]) -> Iterator[Line]:
     """Each rank, and each field of JSON, is followed by itself: their tracebacks may be interleaved."""
     writers: dict[str, _Writer] = defaultdict(_Writer)
-    kind = ""  # of an exception, where JSON keeps that apart from its message
+    kind = ""  # an exception's class or a record's level, where JSON keeps that apart from the message
     for number, line in enumerate(lines, 1):
-        for field, text in _strings(line) if _JSON.match(line) else (("", line),):
+        for field, text in sorted(_strings(line), key=_is_message) if _is_json(line) else (("", line),):
             if field and _KIND.fullmatch(text):
-                kind = f"{text}: "
+                kind += f"{text}: "
                 continue
-            if field.endswith(("message", "msg", "value")):
+            if field in ("level", "levelname", "severity") and text.upper() in _LEVELS:
+                kind = f"{text.upper()}: {kind}"
+                continue
+            if kind and _is_message((field, text)):
                 text, kind = kind + text, ""
             text = text if text.isascii() else text.translate(_PASTED)
             for part in (_ESCAPE.sub("", text) if "\x1b" in text else text).splitlines():
                 rank = _RANK.match(part)
                 writer = writers[field + rank[0] if rank else field]
                 if not writer.quotes(part[rank.end() :] if rank else part):
-                    yield number, part
+                    raised = writer.raises(part)
+                    kind = "" if raised else kind  # the traceback says it better
+                    yield number, part, raised
+        if kind and (len(kind) > 400 or line.rstrip(" ,]\r\n").endswith("}")):
+            yield number, kind, False
+            kind = ""
         if len(writers) > 100_000:
             writers.clear()
     if kind:
-        yield number, kind
+        yield number, kind, False
+
+
+def _is_message(entry: tuple[str, str]) -> bool:
+    return entry[0].endswith(("message", "msg", "value", "event"))
+
+
+def _is_json(line: str) -> bool:
+    """Text may start with a quote too, but has more outside its quotes."""
+    return bool(_JSON.match(line)) and not _BETWEEN_STRINGS.sub("", _STRING.sub("", line))
 
 
 def _strings(line: str) -> Iterator[tuple[str, str]]:
@@ -82,7 +102,16 @@ def _strings(line: str) -> Iterator[tuple[str, str]]:
 class _Writer:
     def __init__(self) -> None:
         self._column = -1  # of the word File in the frame above; its source is indented further
-        self._in_pytest_failure = False
+        self._in_pytest_failure = self._in_traceback = False
+
+    def raises(self, line: str) -> bool:
+        """Whether a line that is not quoted is the first after a traceback's frames."""
+        if "Traceback (most recent call last)" in line:
+            self._in_traceback = True
+        elif self._in_traceback and self._column < 0 and line.strip() and "[Previous line" not in line:
+            self._in_traceback = False
+            return True
+        return False
 
     def quotes(self, line: str) -> bool:
         if self._column >= 0 and line[self._column : self._column + 2].isspace():
