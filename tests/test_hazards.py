@@ -162,17 +162,68 @@ def test_function_transforms(project, level):
     project.blames(source, op="gelu", phase="forward")
 
 
+_SCRIPTED = """
+    class Fresh(MLP):  # TorchScript counts calls by class, and rewrites the graph at the second
+        pass
+
+    def test(msprobe):
+        model, x = torch.jit.script(Fresh()), torch.randn(8, 32)
+        for _ in range(int(os.environ["WARM"])):
+            model(x).sum().backward()
+        model.zero_grad()
+        with when_changed(scaled(aten.{fault}.default)), msprobe.golden(model, level={level!r}):
+            model(x).square().sum().backward()
+"""
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(("level", "op"), [("mix", "MLP"), ("kernel", "addmm")])
-def test_torchscript(project, level, op):
-    source = f"""
-        def test(msprobe):
-            model, x = torch.jit.script(MLP()), torch.randn(8, 32)
-            with when_changed(scaled(aten.addmm.default)), msprobe.golden(model, level={level!r}):
-                model(x).sum().backward()
-    """
-    report = project.blames(source, op=op, phase="forward")
+@pytest.mark.parametrize(("then", "now"), ["00", "03", "30", "33"])
+@pytest.mark.parametrize(
+    ("level", "fault", "op", "phase"),
+    [
+        ("mix", "addmm", "Fresh", "forward"),
+        ("mix", "mm", "Fresh", "backward"),
+        ("kernel", "addmm", "addmm", "forward"),
+        ("kernel", "gelu_backward", "gelu", "backward"),
+    ],
+)
+def test_torchscript_cold_and_warm(project, level, fault, op, phase, then, now):
+    project.write(_SCRIPTED.format(level=level, fault=fault)).record(WARM=then)
+    report = project.passes(WARM=now)
+    assert len(ops(report, "backward", "gradient")) == 6
     assert ("recorded as one op" in report["text"]) == (level == "mix")
+    culprit = project.check(changed=True, WARM=now)["culprit"]
+    assert (culprit["op"].removesuffix("_backward"), culprit["phase"]) == (op, phase)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("option", ["strict=True", "ops=['mm', 'sum']"])
+def test_torchscript_has_settled_after_three_calls(project, option):
+    project.write(_SCRIPTED.format(level="kernel", fault="mm").replace("level=", f"{option}, level="))
+    project.record(WARM="3")
+    assert ops(project.passes(WARM="6"), "backward", "gradient")
+    assert project.check(changed=True, WARM="6")["culprit"]["op"] == "mm"
+
+
+def test_gradient_of_a_parameter_that_no_kernel_is_given(project):
+    source = """
+        class Shift(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, bias):
+                return x + torch.from_numpy(BIAS)  # as an extension does, it reads the memory itself
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad, torch.from_numpy(grad.numpy().sum(0) * np.float32(1.1 if CHANGED else 1))
+
+        def test(msprobe):
+            global BIAS
+            model = nn.Linear(4, 4)
+            BIAS = model.bias.detach().numpy()
+            with msprobe.golden(model, level="kernel"):
+                Shift.apply(torch.randn(3, 4) @ model.weight, model.bias).square().sum().backward()
+    """
+    project.blames(source, name="bias.grad")
 
 
 def test_copies_and_pickles_carry_nothing_of_ours(project):

@@ -6,7 +6,7 @@ Module backward hooks are of no use here: they change gradient bits, and fail on
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -152,20 +152,18 @@ class Backward:
 
     def adopt(self, roots: Collection[torch.Tensor]) -> None:
         """Give an op of its own to each node that no recorded call created."""
-        todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
         for root in roots:  # its gradient comes from the caller, and not through the inbox
             if root.grad_fn:
                 self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
-        seen = set(todo)
-        while todo:
-            node = todo.pop()
-            edges = node.next_functions
-            for target, _ in edges:
-                if target is not None and target not in seen:
-                    seen.add(target)
-                    todo.append(target)
+        for node, edges in _graph(roots):
             if type(node) is not private.LeafNode and not self.inbox(node).owned:
                 self._adopt(node, edges)
+
+    def find_leaves(self, roots: Collection[torch.Tensor]) -> None:
+        """Some are given to no kernel: TorchScript detaches its inputs, and an extension reads memory."""
+        for node, _ in _graph(roots):
+            if type(node) is private.LeafNode:
+                self._leaf_inbox(node.variable)
 
     def _adopt(self, node: Any, edges: Iterable[Edge]) -> None:
         recorder, options, exits = self._recorder, self._recorder.options, []
@@ -306,6 +304,20 @@ class Backward:
             for handle in group.handles:
                 handle.remove()
         self.pending.clear()
+
+
+def _graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
+    """Each node that the roots depend on, with its edges."""
+    todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
+    seen = set(todo)
+    while todo:
+        node = todo.pop()
+        edges = node.next_functions
+        for target, _ in edges:
+            if target is not None and target not in seen:
+                seen.add(target)
+                todo.append(target)
+        yield node, edges
 
 
 def replay_of(

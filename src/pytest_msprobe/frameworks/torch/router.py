@@ -89,8 +89,9 @@ class Router:
         if not self.is_listening():
             return run(*args, **kwargs)
         whole = not self._options.filtered and self._recorder.builder.selection.in_step
-        if whole and not self.kernels and self._options.phase != "forward":
-            quietly(self._backward.adopt, arguments.tensors_in(args[:1] or kwargs, "").values())
+        if (whole or self.kernels) and self._options.phase != "forward":
+            prepare = self._backward.find_leaves if self.kernels else self._backward.adopt
+            quietly(prepare, arguments.tensors_in(args[:1] or kwargs, "").values())
         try:
             grads = run(*args, **kwargs)
             quietly(self._backward.settle)
