@@ -297,6 +297,16 @@ def test_source_that_pytest_quotes_matches_nothing(project, explain):
     assert ids(explain(project.run("--showlocals", project.path).stdout.str())) == ["shape-mismatch"]
 
 
+def test_parameters_in_a_tests_id_match_nothing(project, explain):
+    project.write("""
+        @pytest.mark.parametrize("message", ["NPU out of memory", "[0]std::bad_alloc"])
+        def test(message):
+            torch.ones(2) + torch.ones(3 if "NPU" in message else 2)
+    """)
+    assert ids(explain(project.run("-v", project.path).stdout.str())) == ["shape-mismatch"]
+    assert ids(explain("FAILED test_a.py::test[a] - ZeroDivisionError: in x[0]")) == ["division-by-zero"]
+
+
 def test_healthy_log_gives_only_versions(explain):
     log = """\
         FutureWarning: this is deprecated since torch 2.4.0, and needs torch>=2.1

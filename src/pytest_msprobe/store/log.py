@@ -23,6 +23,7 @@ _PASTED = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ")  # as a chat 
 _RANK = re.compile(r"\[(?:rank|default)?\d+\]: ?")
 _FRAME = re.compile(r'File "[^"]*", line \d')
 _SECTION = re.compile(r"_{3,} .* _{3,}$|_ \S+ _$")
+_PARAMETERS = re.compile(r"(\.py::[\w:]{1,200}|^_+ [\w.]{1,200})\[.{0,500}?\](?= |$)")  # in a test's id
 _QUOTED_BY_PYTEST = re.compile(r"    |>|\w+ += ")
 _CODE = re.compile(r"(?:^|  |│|❱)\s?(?:\d+ )?(?:raise [\w.]+\(|except [\w.(]|print\(|log\w{0,4}\.\w+\()")
 
@@ -66,7 +67,8 @@ def messages(lines: Iterable[str]) -> Iterator[Line]:
                 if not writer.quotes(part[rank.end() :] if rank else part):
                     raised = writer.raises(part)
                     kind = "" if raised else kind  # the traceback says it better
-                    yield number, part, raised
+                    named = ".py::" in part or part.startswith("_")
+                    yield number, _PARAMETERS.sub(r"\1[…]", part) if named else part, raised
         if kind and (len(kind) > 400 or line.rstrip(" ,]\r\n").endswith("}")):
             yield number, kind, False
             kind = ""
