@@ -14,7 +14,9 @@ from pathlib import Path
 from statistics import median
 
 import detection
-from detection import ARCHITECTURES, KERNELS, OTHER_KERNELS, PRETRAINED, SCENARIOS
+from detection import ARCHITECTURES, KERNELS, OTHER_KERNELS, SCENARIOS
+
+from fixtures.architectures import PRETRAINED
 
 DTYPES = ("float32", "float16", "bfloat16")
 SLOW = {(name, "float16") for name in PRETRAINED}  # a step takes minutes on a CPU without float16 arithmetic
