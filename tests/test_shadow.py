@@ -130,6 +130,30 @@ def test_known_errors_of_stock_kernels_hide_no_fault(project, body, kernel):
     assert not project.shadow(body, fault=f"scaled(aten.{kernel}.default, 1.0002)")["passed"]
 
 
+def test_large_negative_gradient_is_no_mask(project):
+    setup = """
+        norm, x, grad = nn.LayerNorm(1024).bfloat16(), torch.randn(512, 1024), 100 * torch.randn(512, 1024)
+        grad[:, 0] = -24  # torch's sum of these stalls at -8192, a small error beside the other columns
+    """
+    body = "norm(x.bfloat16().requires_grad_()).backward(grad.bfloat16())"
+    assert project.shadow(body, setup=setup)["passed"]
+    fault = "scaled(aten.native_layer_norm_backward.default, 1.1)"
+    report = project.shadow(body, setup=setup, fault=fault)
+    assert blamed(report) == [("layer_norm", "backward")]
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+@pytest.mark.parametrize("count", [1, 16])
+def test_masks_drown_no_fault(project, mask, count):
+    setup = f"""
+        mask = torch.zeros(64, 32)
+        mask[0, :{count}] = {mask}
+        faulty = lambda sound, a, b, **kwargs: sound(a * 1.0001, b, **kwargs)
+    """
+    report = project.shadow("x + mask", setup=setup, fault="plant(aten.add.Tensor, faulty)")
+    assert blamed(report) == [("add", "forward")]
+
+
 def test_dropout_is_redone_with_its_mask(project):
     report = project.shadow("F.dropout(x, 0.25)", fault="scaled(aten.div_.Scalar)")
     assert blamed(report) == [("dropout", "forward")]

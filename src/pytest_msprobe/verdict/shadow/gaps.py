@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
-from pytest_msprobe.trace.fingerprint import MASK_BELOW, flatten, is_mask
+from pytest_msprobe.trace.fingerprint import MASK_BELOW, flatten, is_mask, norm
 from pytest_msprobe.trace.records import Array
 
 _CHUNK = 1 << 15  # small enough to stay in the processor's cache
@@ -76,9 +76,14 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
 
 
 def groups(exact: Array, usable: Array) -> list[Array]:
-    """Mask-sized elements are judged apart, so that they do not drown the rest."""
-    masked = is_mask(exact)
-    return [group for group in (usable & ~masked, usable & masked) if group.any()]
+    """Mask-sized elements are judged apart if they would drown the rest.
+
+    If not, they are the tail of a tensor of large numbers, and too few for a limit on a norm.
+    """
+    masked = usable & is_mask(exact)
+    if masked.any() and norm(exact[masked]) <= norm(exact[usable & ~masked]):
+        return [usable]
+    return [group for group in (usable & ~masked, masked) if group.any()]
 
 
 def same(ours: Array, theirs: Array) -> Array:
