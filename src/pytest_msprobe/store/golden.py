@@ -19,7 +19,7 @@ from pytest_msprobe.store import manifest, tensors
 from pytest_msprobe.store.remote import Remote
 from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace import bounds, course
-from pytest_msprobe.trace.records import Array, Summary, Trace
+from pytest_msprobe.trace.records import VERSION, Array, Summary, Trace
 
 _MANIFEST, _NUMBERS = "manifest.json", "numbers.safetensors"
 _COURSE = "course/"  # holds the same two members again
@@ -129,10 +129,10 @@ def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
     header = manifest.header(document := archive.read(_MANIFEST))
     if header.format != manifest.FORMAT or header.version < 1:
         raise ValueError("it is not a golden file")
-    if header.version > manifest.VERSION:
+    if header.version > VERSION:
         raise MsprobeError(
             f"The golden {shown} has format version {header.version}, newer than the "
-            f"{manifest.VERSION} that this release reads. Upgrade pytest-msprobe."
+            f"{VERSION} that this release reads. Upgrade pytest-msprobe."
         )
     if len(document) > 8 * bounds.OPS and (count := document.count(b'"scope":')) > bounds.OPS:
         raise _too_large(shown, f"it has {count:,} ops")

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.fingerprint import COLUMNS, DRAWS, with_statistics
-from pytest_msprobe.trace.records import Array, Masked, NonFinite, Op, Origin, Summary, Trace, Value
+from pytest_msprobe.trace.records import VERSION, Array, Masked, NonFinite, Op, Origin, Summary, Trace, Value
 
-FORMAT, VERSION = "pytest-msprobe", 4
+FORMAT = "pytest-msprobe"
 
 T = TypeVar("T")
 _Place = tuple[str, int, int]  # an array's name, and the start and length of a part of it
@@ -101,7 +101,8 @@ def encode(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Arra
     for op in (trace.ops[index] for index in order):
         inputs, outputs = ({slot: number(v) for slot, v in side.items()} for side in (op.inputs, op.outputs))
         forward = None if op.forward is None else op_numbers[op.forward]
-        ops.append(replace(op, inputs=inputs, outputs=outputs, forward=forward))
+        counted = {slot: number(value) for slot, value in op.counted.items()}
+        ops.append(replace(op, inputs=inputs, outputs=outputs, counted=counted, forward=forward))
     aliases: dict[str, list[str]] = defaultdict(list)
     for alias, digest in sorted(trace.aliases.items()):
         aliases[digest].append(alias)
@@ -174,6 +175,7 @@ def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
         return part
 
     trace = Trace(manifest.ops, [], manifest.modules, manifest.options, manifest.environment)
+    trace.version = manifest.version
     summaries, length = [], COLUMNS * DRAWS
     for entry in manifest.summaries:
         masked = entry.masked
@@ -200,7 +202,8 @@ def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
             _require(0 <= min(value.parents) <= max(value.parents) < index, "a value comes before its parent")
         _require(value.dtype in NAMES or not summary, "a value is of an unknown sort")
         trace.values.append(Value(value.dtype, value.shape, summary, value.origin, value.name, value.parents))
-    used = [index for op in trace.ops for side in (op.inputs, op.outputs) for index in side.values()]
+    sides = (side for op in trace.ops for side in (op.inputs, op.outputs, op.counted))
+    used = [index for side in sides for index in side.values()]
     _require(not used or 0 <= min(used) <= max(used) < len(trace.values), "an op refers to no value")
     return trace, {entry.digest for entry in manifest.summaries if entry.remote}
 

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+VERSION = 5  # of the golden format
+
 Origin = Literal[
     "op",  # an output of a recorded op
     "derived",  # follows from ``parents`` with no op of its own: a sum of gradients, a written alias
@@ -25,6 +27,7 @@ Origin = Literal[
     "buffer",
     "unwatched",  # made by an op that a filter left out
     "blank",  # memory that nothing has written yet
+    "python",  # a number, list or array among the results, which code that we cannot see has computed
 ]
 EXTERNAL = ("input", "parameter", "buffer")
 
@@ -142,6 +145,9 @@ class Op(Struct, gc=False, omit_defaults=True):
     generator: str | None = None  # a digest of the generator's state, if the op drew from it
     partial: bool = False  # it reads tensors that ``inputs`` does not list
     collective: Collective | None = None
+    method: str = ""  # the model's method that made this call outside every module, such as "generate"
+    # For a record whose outputs have positions that do not count: each output with zeros in those places.
+    counted: dict[str, int] = {}
     time: float | None = None  # seconds; only a report's own copy of an op has it
 
 
@@ -160,6 +166,7 @@ class Trace:
     aliases: dict[str, str] = field(default_factory=dict)
     tensor: Callable[[Summary, str], Array | None] = _no_tensor
     course: Trace | None = None  # what every step of a training run left, if its optimizer was named
+    version: int = VERSION  # of the format that it was stored in; older ones hold fewer results
 
     @property
     def first_step(self) -> int:
