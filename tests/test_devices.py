@@ -78,7 +78,7 @@ def test_the_first_device_records_for_all(project):
 def test_pruning_spares_the_goldens_of_absent_devices(project):
     project.write(GOLDEN.format("per_device=True")).record()
     [own] = project.goldens()
-    theirs, stale = own.with_name(own.name.replace(".cpu.", ".npu.")), own.with_name("gone.0.msprobe")
+    theirs, stale = own.with_name(own.name.replace(".cpu.", ".npu.")), own.with_name("gone.0123abcd.msprobe")
     for path in (theirs, stale):
         path.write_bytes(own.read_bytes())
     project.run("--msprobe-prune").assert_outcomes(passed=1, skipped=2)

@@ -196,6 +196,8 @@ class Check(Handle):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         __tracebackhide__ = True
+        if not self.running:  # a fixture's check ends early if its test does not pass
+            return
         try:
             self._stop(completed=kind is None, error=error)
         except MsprobeError as failure:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_msprobe.store.location import quoted, show
+from pytest_msprobe.store.output import free_name, holds_only_a_repro
 
 if TYPE_CHECKING:
     from pytest_msprobe.store.remote import Remote
@@ -40,7 +41,8 @@ class Context:
         return Remote(self.tensor_store, self.tensor_cache) if self.tensor_store else None
 
     def with_suffix(self, suffix: str) -> Context:
-        return replace(self, repro=self.repro.with_name(self.repro.name + suffix))
+        folder = self.repro.with_name(self.repro.name + suffix)
+        return replace(self, repro=free_name(folder, holds_only_a_repro))
 
     def show(self, path: Path) -> str:
         return show(path, self.root)

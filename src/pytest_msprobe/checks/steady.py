@@ -71,6 +71,8 @@ class Steady(Handle):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         __tracebackhide__ = True
+        if not self.running:  # a fixture's check ends early if its test does not pass
+            return
         self.running = False
         self._patches.close()
         if kind is not None:

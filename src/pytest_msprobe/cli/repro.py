@@ -6,7 +6,6 @@ import argparse
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pytest_msprobe import store
 from pytest_msprobe.checks.entry_repro import write_entry
 from pytest_msprobe.checks.stored import open_rank
 from pytest_msprobe.cli import common
@@ -14,6 +13,7 @@ from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.report.terminal import printable
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.store.location import file_stem
+from pytest_msprobe.store.output import free_name, holds_only_a_repro, mark_repros
 from pytest_msprobe.store.runs import spell
 from pytest_msprobe.trace.records import Op, Trace
 
@@ -41,15 +41,14 @@ def run(given: argparse.Namespace) -> int:
         with common.progress() as progress:
             trace = open_rank(found, found.ranks[0], context, stack, progress).trace
         op = _named(trace, given.name, found.shown)
-        folder = given.out or context.repro / file_stem(
-            op.name, f"{found.shown} {found.ranks} {op.scope.step}"
-        )
+        stem = file_stem(op.name, f"{found.shown} {found.ranks} {op.scope.step}")
+        folder = given.out or free_name(context.repro / stem, holds_only_a_repro)
         try:
             written = write_entry(trace, op, replace(context, repro=folder), given.device.lower())
         except NoRepro as reason:
             raise MsprobeError(f"There is no repro of {op.name}: {reason}.") from None
     if not given.out:
-        store.mark_repros(context.repro)
+        mark_repros(context.repro)
     drawn = f"{written.drawn} drawn within their statistics" if written.drawn else "as they were saved"
     lines = [
         f"wrote a test of {op.op} ({op.phase}) against the same call in float64",

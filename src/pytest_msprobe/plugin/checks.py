@@ -7,18 +7,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pytest_msprobe import store
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.facts import Facts
 from pytest_msprobe.plugin.goldens import Goldens
 from pytest_msprobe.plugin.settings import Settings
-from pytest_msprobe.store import location
+from pytest_msprobe.store import location, output
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.verdict.rules import RuleBook, parse_rules
 
@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from pytest_msprobe.trace.stopwatch import Stopwatch
 
 Tracked = TypeVar("Tracked", "Check", "Steady")
-_LISTS = ("used", "written", "kept", "checks", "notes", "timelines")
+_LISTS = ("used", "written", "claimed", "kept", "checks", "notes", "timelines")
+_JSON_STARTS = {"report": r'\{"test": ".*", "text": "', "timeline": r'\{"traceEvents": \['}
 
 
 class Checks:
@@ -43,6 +44,7 @@ class Checks:
         self._custom: list[CustomOp] = []
         self._open: list[Check | Steady] = []
         self._wrapped: list[Check] = []
+        self._of_fixtures: list[Check | Steady] = []
         self._stopwatches: list[Stopwatch] = []
         self._team: Team | None = None
         self._teams, self._met, self._left, self._process = 0, False, False, os.getpid()
@@ -66,6 +68,7 @@ class Checks:
         """What a spawned rank sends back."""
         twin = copy.copy(self)
         twin.references, twin._custom, twin._open, twin._wrapped, twin._team = {}, [], [], [], None
+        twin._of_fixtures = []
         return twin
 
     def absorb(self, ranks: Sequence[Checks]) -> None:
@@ -136,10 +139,10 @@ class Checks:
         self._met |= together and team is not None
         rank = team.rank if team and team.size > 1 else settings.launched_as or None
         stem = topic if rank is None else f"{topic}-rank{rank}"
-        places = out / store.REPROS / stem, out / "kernels" / stem
         context = Context(
             settings.root,
-            *places,
+            output.free_name(settings.repro_dir / stem, output.holds_only_a_repro),
+            out / "kernels" / stem,
             project.seed,
             project.shrink_seconds,
             facts.started_in,
@@ -186,11 +189,44 @@ class Checks:
             )
         self._wrapped.append(check.__enter__())
 
+    def begin_test(self) -> None:
+        """Note the checks whose ``with`` block a fixture has left open. That fixture will end them."""
+        running = [check for check in self._open if check.running]
+        while running and running[-1] in self._wrapped:
+            running.pop()
+        self._of_fixtures = running
+
+    @property
+    def awaits_teardown(self) -> bool:
+        """Whether a fixture's check has yet to give its verdict."""
+        return any(check.running for check in self._of_fixtures)
+
+    def end_test(self) -> None:
+        """End the checks of a test function that has returned."""
+        __tracebackhide__ = True
+        if not self.awaits_teardown:
+            self.end(None)
+            return
+        own = [check for check in self._open if check not in self._of_fixtures]
+        self._open = list(self._of_fixtures)
+        if failure := self._close(own, None):
+            self.end(failure)
+            raise failure
+
     def end(self, error: BaseException | None) -> None:
-        """Close what ``wrap`` left open. Each check gets its verdict, and the first failure is raised."""
+        """Close every check that is open. With no error, each gives its verdict, and a failure is raised."""
+        __tracebackhide__ = True
+        checks, self._open = self._open, []
+        failure = self._close(checks, error)
+        self._mark_repros()
+        self._leave(error or failure)
+        if failure:
+            raise failure
+
+    def _close(self, checks: list[Check | Steady], error: BaseException | None) -> Exception | None:
+        """Return the failure of the earliest check that has one."""
         __tracebackhide__ = True
         failures: list[Exception] = []
-        checks, self._open = self._open, []
         for check in reversed(checks):
             try:
                 if check.running:
@@ -202,9 +238,13 @@ class Checks:
                     )
             except Exception as failure:
                 failures.append(failure)
-        self._leave(error or (failures[-1] if failures else None))
-        if failures:
-            raise failures[-1]
+        return failures[-1] if failures else None
+
+    def _mark_repros(self) -> None:
+        """Keep the repros that have been written out of later runs."""
+        with suppress(OSError):
+            if any(self.settings.repro_dir.iterdir()):
+                output.mark_repros(self.settings.repro_dir)
 
     def _leave(self, error: BaseException | None) -> None:
         """Even a test with no check on this rank tells the others that it is over, lest they wait."""
@@ -245,31 +285,31 @@ class Checks:
             self.properties += [
                 (f"msprobe_{key}", value) for key, value in facts.items() if value is not None
             ]
-        path = self.settings.out_dir / "reports" / f"{stem}.json"
         text = "" if report.culprit is None else terminal.render(report)
-        if self._write("report", path, {"test": self.facts.test, "text": text, **document}):
+        if path := self._write("report", stem, {"test": self.facts.test, "text": text, **document}):
             self.outcome["reports"] = True
             if not report.recorded:
                 self.outcome["checks"][-1][2] = path.name
 
     def _timeline(self, stem: str, document: dict[str, Any]) -> None:
         """A check that runs several times leaves that of its last run: the target's, in a comparison."""
-        path = self.settings.out_dir / "timelines" / f"{stem}.json"
-        if self._write("timeline", path, document):
+        if path := self._write("timeline", stem, document):
             self.outcome["timelines"].append(location.show(path, self.settings.root))
 
-    def _write(self, what: str, path: Path, document: dict[str, Any]) -> bool:
+    def _write(self, what: str, stem: str, document: dict[str, Any]) -> Path | None:
+        """Write a report or a timeline. Return its file, or None if that failed."""
         out = self.settings.out_dir
+        path = output.free_name(
+            out / f"{what}s" / f"{stem}.json", lambda file: output.starts_with(file, _JSON_STARTS[what])
+        )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self.settings.report_all:  # the folder is ours, not one that the user chose
-                (out / ".gitignore").write_text("*\n")
-            if (out / store.REPROS).is_dir():
-                store.mark_repros(out / store.REPROS)
+                output.ignore_in_git(out)
             path.write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
         except OSError as error:
             self.outcome["notes"].append(
                 f"cannot write the {what} ({error.strerror}); choose a folder with --msprobe-out"
             )
-            return False
-        return True
+            return None
+        return path

@@ -92,6 +92,7 @@ class Goldens:
         while self.staged:
             staged = self.staged.pop(0)
             self._outcome["written"].append([staged.shown, staged.commit()])
+            self._outcome["claimed"].append([str(self._facts.path), staged.path.name])
 
     def discard(self) -> None:
         while self.staged:

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.plugin.settings import Settings
-from pytest_msprobe.store import REPRO_MARK, REPROS
+from pytest_msprobe.store import output
 
 if TYPE_CHECKING:
     from pytest_msprobe.plugin.checks import Checks
+
+_STATUS = {"passed": ("passed", ".", "PASSED"), "failed": ("failed", "F", "FAILED")}
 
 
 class Lifecycle:
@@ -25,6 +27,8 @@ class Lifecycle:
         self._seed: Callable[[int], None] | None = None
         self._checks: Checks | None = None
         self._spoiled = False
+        self._returned = False  # whether the test function has run, and raised nothing
+        self._waiting = False  # whether its outcome is held back until its teardown
         self._attempts: dict[str, int] = {}
         self.dropped_tests = False
 
@@ -52,7 +56,7 @@ class Lifecycle:
         try:
             yield checks
         finally:
-            checks.end(RuntimeError("the test could not be set up"))
+            checks.end(None if self._returned else RuntimeError("the test could not be set up"))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
@@ -64,7 +68,8 @@ class Lifecycle:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._checks, self._spoiled = None, False
+        self._checks = None
+        self._spoiled = self._returned = self._waiting = False
         if "msprobe" in getattr(item, "fixturenames", ()):
             self._seeder()
 
@@ -78,14 +83,17 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
+        if self._checks is not None:
+            self._checks.begin_test()
         try:
             result = yield
         except BaseException as error:
             if self._checks is not None:
                 self._checks.end(error)
             raise
+        self._returned = True
         if self._checks is not None:
-            self._checks.end(None)
+            self._checks.end_test()
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -100,6 +108,8 @@ class Lifecycle:
 
         if call.when == "setup" and call.excinfo and self._seed is not None:
             self._tell_the_ranks(item, call.excinfo.value)
+        if self._checks is not None:
+            self._follow_fixtures(self._checks, item, call, report)
         if report.skipped and call.when == "setup" and devices.was_absent(item):
             report.msprobe_absent = devices.identity(item)[1]  # type: ignore[attr-defined]
         if self._checks is not None and call.when == "teardown":
@@ -112,6 +122,30 @@ class Lifecycle:
             self._checks.outcome["ran"] = None if devices.was_absent(item) else devices.identity(item)[1]
             report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
         return report
+
+    def _follow_fixtures(
+        self, checks: Checks, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
+    ) -> None:
+        """Let the outcome of a test wait for the checks that its fixtures end."""
+        if call.when == "setup" and item.config.getoption("setuponly", False):
+            checks.end(RuntimeError("the test was not run"))
+        elif call.when == "call" and self._returned and checks.awaits_teardown:
+            if report.passed:
+                report.msprobe_waits = self._waiting = not hasattr(report, "wasxfail")  # type: ignore[attr-defined]
+            else:  # unittest keeps a test's exception to itself
+                checks.end(RuntimeError("the test did not pass"))
+        elif call.when == "teardown" and self._waiting:
+            ours = call.excinfo is None or call.excinfo.errisinstance((NumericalMismatch, MsprobeError))
+            report.msprobe_decides = ours  # type: ignore[attr-defined]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """Show a mismatch in a fixture's check as one failed test, and not as a pass and an error."""
+        if getattr(report, "msprobe_waits", False) and report.passed:
+            return "", "", ""
+        if getattr(report, "msprobe_decides", False) and report.outcome in _STATUS:
+            return _STATUS[report.outcome]
+        return None
 
     def _tell_the_ranks(self, item: pytest.Item, error: BaseException) -> None:
         """Another fixture has failed or skipped, perhaps on this rank alone."""
@@ -129,6 +163,27 @@ class Lifecycle:
             config.workeroutput["msprobe_dropped_tests"] = self.dropped_tests
         return result
 
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """pytest does not ask about a path that is named on the command line."""
-        return True if collection_path.name == REPROS and (collection_path / REPRO_MARK).exists() else None
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        """Pass over the repros that we wrote, unless they are asked for. Never hide a file of the user's."""
+        repros = collection_path.parent.parent
+        if not output.is_marked(repros) or not output.is_repro(collection_path):
+            return None
+        if any(path.is_relative_to(repros.resolve()) and _is_repros(path) for path in _named_paths(config)):
+            return None
+        return True
+
+
+def runs_repros(config: pytest.Config) -> bool:
+    """Whether the command line asks for a repro."""
+    return any(map(_is_repros, _named_paths(config)))
+
+
+def _named_paths(config: pytest.Config) -> list[Path]:
+    return [(config.invocation_params.dir / word.partition("::")[0]).resolve() for word in config.args]
+
+
+def _is_repros(path: Path) -> bool:
+    """Whether it is a repro's test, a repro's folder, or our folder of them with no test of the user's."""
+    if output.is_marked(path):
+        return all(map(output.is_repro, path.rglob("*.py")))
+    return output.is_repro(path) or any(map(output.is_repro, path.glob("test_*.py")))

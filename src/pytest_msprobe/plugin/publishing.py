@@ -8,24 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from pytest_msprobe.plugin.settings import Settings
-from pytest_msprobe.report import markdown, page
 from pytest_msprobe.store.location import quoted, show
+from pytest_msprobe.store.output import free_name, starts_with
 
 Document = dict[str, Any]
 Outcomes = Sequence[tuple[str, Mapping[str, Any]]]
 
+# How the files that we wrote begin.
+_PAGE = r"(?s)\s*<!doctype html>.*Content-Security-Policy[^\n]*\n<title>pytest-msprobe: "
+_MARKDOWN = r"# pytest-msprobe: .*\n\n\| Check \| Result \|"
 
-def publish(settings: Settings, outcomes: Outcomes, failures: Mapping[str, str]) -> str:
-    """Returns a line for the summary."""
-    out = settings.out_dir
+
+def page_file(settings: Settings, name: str) -> Path:
+    return free_name(settings.out_dir / f"{name}.html", lambda file: starts_with(file, _PAGE))
+
+
+def publish(settings: Settings, name: str, outcomes: Outcomes, failures: Mapping[str, str]) -> str:
+    """Write both reports, and return a line for the summary."""
+    from pytest_msprobe.report import markdown, page  # Jinja is slow to import
+
+    html = page_file(settings, name)
+    text = free_name(settings.out_dir / f"{name}.md", lambda file: starts_with(file, _MARKDOWN))
     try:
         documents = list(_documents(settings, outcomes, failures))
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "report.html").write_text(page.render(documents), "utf-8", "backslashreplace")
-        (out / "report.md").write_text(markdown.render(documents), "utf-8", "backslashreplace")
+        settings.out_dir.mkdir(parents=True, exist_ok=True)
+        html.write_text(page.render(documents), "utf-8", "backslashreplace")
+        text.write_text(markdown.render(documents), "utf-8", "backslashreplace")
     except (OSError, ValueError) as error:
-        return f"cannot write report.html ({getattr(error, 'strerror', None) or error})"
-    return f"report: {show(out / 'report.html', settings.root)}, and report.md for a bug report"
+        return f"cannot write {html.name} ({getattr(error, 'strerror', None) or error})"
+    return f"report: {show(html, settings.root)}, and {text.name} for a bug report"
 
 
 def _documents(settings: Settings, outcomes: Outcomes, failures: Mapping[str, str]) -> Iterator[Document]:

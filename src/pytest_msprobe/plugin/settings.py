@@ -10,6 +10,8 @@ import pytest
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.project import Project, read_project
+from pytest_msprobe.store import REPROS
+from pytest_msprobe.store.output import repros_folder
 
 MARKER = "msprobe_tolerance"
 
@@ -21,6 +23,7 @@ class Settings(NamedTuple):
     prune: bool
     golden_dir: Path | None
     out_dir: Path
+    repro_dir: Path
     report_all: bool
     project: Project
     named_devices: tuple[str, ...]  # on the command line
@@ -56,6 +59,7 @@ def load_settings(config: pytest.Config) -> Settings:
         prune=config.getoption("--msprobe-prune"),
         golden_dir=folder("--msprobe-dir"),
         out_dir=out or config.rootpath / ".msprobe",
+        repro_dir=repros_folder(out) if out else config.rootpath / ".msprobe" / REPROS,
         report_all=out is not None,
         project=project,
         named_devices=named,

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_msprobe.plugin import publishing
+from pytest_msprobe.plugin.lifecycle import runs_repros
+from pytest_msprobe.plugin.ownership import Ownership
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
 from pytest_msprobe.store.location import show
@@ -31,11 +34,19 @@ class Summary:
     def publish(self, failures: Mapping[str, str]) -> None:
         """One page for the run. If all is well it is wanted only on request, or to replace an old one."""
         settings = self._settings
+        # The report that a repro came from must outlast its run.
+        name = "repro-report" if runs_repros(self._config) else "report"
         wanted = settings.report_all or any(files for *_, files in self._gather("checks"))
-        if not self._config.option.collectonly and (wanted or (settings.out_dir / "report.html").is_file()):
-            from pytest_msprobe.plugin.publishing import publish
+        if not self._config.option.collectonly and (wanted or publishing.page_file(settings, name).is_file()):
+            self._published = [publishing.publish(settings, name, self._outcomes, failures)]
 
-            self._published = [publish(settings, self._outcomes, failures)]
+    def claim_goldens(self) -> None:
+        """Note which goldens this run has recorded, so that a later one may prune them."""
+        names = defaultdict(list)
+        for file, name in self._gather("claimed"):
+            names[Path(file)].append(name)
+        for file in names:
+            Ownership(self._settings).claim(file, names[file])
 
     def tidy(self, files: set[str], partial: str | None) -> None:
         """List or delete the unused goldens, unless ``partial`` says why the run cannot tell."""
@@ -53,15 +64,16 @@ class Summary:
             title = f"{_count(len(unused), 'unused golden')}; delete with --msprobe-prune:"
             self._housekeeping = self._listing(title, (show(path, settings.root) for path in unused))
 
-    def _prune(self, unused: list[Path]) -> list[str]:
+    def _prune(self, unused: dict[Path, Path]) -> list[str]:
         deleted, problems = [], []
-        for path in unused:
+        for path, test_file in unused.items():
             try:
                 path.unlink()
                 deleted.append(show(path, self._settings.root))
             except OSError as error:
                 problems.append(f"cannot delete {show(path, self._settings.root)}: {error.strerror}")
             with suppress(OSError):
+                Ownership(self._settings).release(test_file)
                 path.parent.rmdir()
         return (
             self._listing(f"pruned {_count(len(deleted), 'unused golden')}{':' * bool(deleted)}", deleted)

@@ -63,6 +63,7 @@ class Tally:
 
             self._summary = Summary(self._config, self._settings, self._outcomes)
             if not self._settings.launched_as:
+                self._summary.claim_goldens()
                 self._summary.publish(self._failures)
                 self._summary.tidy(self._files, self._why_partial(session, exitstatus))
 

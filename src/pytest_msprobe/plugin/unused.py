@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_msprobe.plugin.ownership import Ownership
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.store import location
 
@@ -37,17 +38,27 @@ def narrowed_by(config: pytest.Config) -> str | None:
     return "tests were chosen by name" if any("::" in argument for argument in config.args) else None
 
 
-def unused_goldens(config: pytest.Config, settings: Settings, ran: set[Path], used: set[Path]) -> list[Path]:
-    """Among the goldens of the test files that ran, and of those that are gone from the folders that ran."""
-    folders = {location.golden_folder(file, settings.root, settings.golden_dir) for file in ran}
+def unused_goldens(
+    config: pytest.Config, settings: Settings, ran: set[Path], used: set[Path]
+) -> dict[Path, Path]:
+    """This suite's goldens that no test used, each with the test file that recorded it.
+
+    They are sought for the test files that ran, and for those that are gone from the folders that ran.
+    """
+    files, ownership = set(ran), Ownership(settings)
     for argument in config.args:
         if (path := Path(os.path.normpath(config.invocation_params.dir / argument))).is_dir():
-            folders.update(_orphans(path, settings, config.getini("norecursedirs")))
-    found = (golden for folder in folders for golden in folder.glob(f"*{location.SUFFIX}"))
-    return sorted(golden for golden in found if golden not in used and golden.is_file())
+            files.update(_removed_files(path, settings, config.getini("norecursedirs")))
+    return {
+        golden: file
+        for file in sorted(files)
+        for golden in sorted(ownership.folder(file).glob(f"*{location.SUFFIX}"))
+        if golden not in used and golden.is_file() and ownership.owns(file, golden)
+    }
 
 
-def _orphans(tests: Path, settings: Settings, skipped: list[str]) -> Iterator[Path]:
+def _removed_files(tests: Path, settings: Settings, skipped: list[str]) -> Iterator[Path]:
+    """The test files that a folder of goldens stands for, but which do not exist."""
     chosen = settings.golden_dir
     if chosen is not None and not tests.is_relative_to(settings.root):
         return
@@ -62,5 +73,5 @@ def _orphans(tests: Path, settings: Settings, skipped: list[str]) -> Iterator[Pa
             home = settings.root / folder.parent.relative_to(chosen)
         else:
             continue
-        if not (home / f"{folder.name}.py").exists():
-            yield folder
+        if not (file := home / f"{folder.name}.py").exists():
+            yield file

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.expect import Expectation
+from pytest_msprobe.store.output import SIGNATURE, repro_tag
 from pytest_msprobe.trace.records import Array, Op
 
 _PURPOSES = {
@@ -84,7 +85,7 @@ def _write(
     suffix = f"_{variant}" if variant else ""
     lines = [
         _comment(f"{op.op} ({op.phase}){where}, called at {op.location}."),
-        f"# Written by pytest-msprobe. {_PURPOSES.get(variant, _PURPOSES[''])}",
+        f"{SIGNATURE} {_PURPOSES.get(variant, _PURPOSES[''])}",
         *(["import sys"] if path_lines else []),
         "from pathlib import Path",
         "",
@@ -97,8 +98,7 @@ def _write(
         f"def {_test_name(op)}{suffix}({fixture}):",
         *(f"    {line}" for line in body),
     ]
-    # Each file has its own name, so that pytest can run several repros together.
-    file = folder / f"{_test_name(op)}_{folder.name.rpartition('.')[2].replace('-', '_')}{suffix}.py"
+    file = folder / f"{_test_name(op)}_{repro_tag(folder)}{suffix}.py"
     file.write_text("\n".join(lines) + "\n", encoding="utf-8")
     return file
 

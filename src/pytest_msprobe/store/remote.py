@@ -86,7 +86,8 @@ class Remote:
             )
         with suppress(OSError):  # a check works without its cache
             self._cache.mkdir(parents=True, exist_ok=True)
-            (self._cache / ".gitignore").write_text("*\n")
+            if not any(self._cache.iterdir()):  # a folder with the user's files is not ours to hide
+                (self._cache / ".gitignore").write_text("*\n")
             partial = cached.with_suffix(f".{os.getpid()}.partial")
             partial.write_bytes(data)
             partial.replace(cached)

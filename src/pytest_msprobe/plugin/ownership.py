@@ -1,0 +1,142 @@
+"""Establish that a golden was written by this suite's tests, and by nobody else's.
+
+A golden does not name its project, so that the same data gives the same bytes in every checkout. In a folder
+that projects may share, each test file keeps a list of the goldens that it has recorded.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.store import location
+
+_LIST = ".recorded-by-"
+_GOLDEN_NAME = re.compile(
+    r"(?P<check>[\w-]+\.[0-9a-f]{8})(\.(?P<device>[A-Za-z_]+))?(\.rank\d+of\d+)?" + re.escape(location.SUFFIX)
+)
+_PROJECT_FILES = (
+    "pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg",
+    "setup.py", ".git",
+)  # fmt: skip
+_LARGEST_MANIFEST = 1 << 30
+
+
+class _Op(msgspec.Struct):
+    device: str = "cpu"
+
+
+class _Manifest(msgspec.Struct):
+    """The parts of a golden's manifest that tell where it came from."""
+
+    environment: dict[str, str]
+    ops: list[_Op]
+
+
+class Ownership:
+    def __init__(self, settings: Settings) -> None:
+        self._root, self._chosen = settings.root, settings.golden_dir
+
+    def folder(self, test_file: Path) -> Path:
+        return location.golden_folder(test_file, self._root, self._chosen)
+
+    def claim(self, test_file: Path, goldens: Iterable[str]) -> None:
+        """Note the names of goldens that were just recorded, if their folder may be shared."""
+        if self._chosen is not None or not self._is_beside(test_file):
+            own = self._list_of(test_file)
+            _write_list(own, _read_list(own) | {check for name in goldens if (check := _check_of(name))})
+
+    def release(self, test_file: Path) -> None:
+        """Strike the goldens that are gone from the list."""
+        if (own := self._list_of(test_file)).exists():
+            _write_list(own, _read_list(own) & {_check_of(file.name) for file in own.parent.iterdir()})
+
+    def owns(self, test_file: Path, golden: Path) -> bool:
+        """Whether the golden can be shown to come from that test file, and from no other project."""
+        check, own = _check_of(golden.name), self._list_of(test_file)
+        if not check or golden.is_symlink():
+            return False
+        others = [file for file in golden.parent.glob(f"{_LIST}*") if file != own]
+        if any(check in _read_list(file) for file in others):
+            return False
+        if check not in _read_list(own) and (others or not self._is_private(test_file)):
+            return False
+        return _recorded_by_a_test(golden)
+
+    def _list_of(self, test_file: Path) -> Path:
+        """It is named for the way from the folder to the test file, which differs between projects."""
+        folder = self.folder(test_file)
+        way = Path(os.path.relpath(test_file.resolve(), folder.resolve())).as_posix()
+        return folder / (_LIST + hashlib.sha256(os.fsencode(way)).hexdigest()[:12])
+
+    def _is_beside(self, test_file: Path) -> bool:
+        """False if a link leads from the default folder to another place."""
+        return self.folder(test_file).resolve().is_relative_to(test_file.parent.resolve())
+
+    def _is_private(self, test_file: Path) -> bool:
+        """Whether the place of the folder shows whose it is."""
+        if self._chosen is None:
+            between = [folder for folder in test_file.parents if self._root in folder.parents]
+            return self._is_beside(test_file) and not any(map(_is_project, between))
+        inside = self.folder(test_file).resolve().is_relative_to(self._root.resolve())
+        # A chosen folder may also hold default ones, or the one that is chosen for other runs.
+        for_tests = test_file.parent.is_dir() and test_file.parent.name != location.FOLDER
+        return inside and for_tests and not self._holds_another_project
+
+    @cached_property
+    def _holds_another_project(self) -> bool:
+        for top, children, files in os.walk(self._root):
+            if "pyvenv.cfg" in files or "conda-meta" in children:
+                children.clear()
+            elif Path(top) != self._root and _is_project(Path(top)):
+                return True
+            children[:] = [name for name in children if not name.startswith(".")]
+        return False
+
+
+def _is_project(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _PROJECT_FILES)
+
+
+def _check_of(golden: str) -> str:
+    """The part of a golden's name that its devices and ranks share. Empty if no test would give that name."""
+    found = _GOLDEN_NAME.fullmatch(golden)
+    return found["check"] if found else ""
+
+
+def _read_list(file: Path) -> set[str]:
+    try:
+        return set(file.read_text("utf-8", "replace").split())
+    except OSError:
+        return set()
+
+
+def _write_list(file: Path, checks: set[str]) -> None:
+    with suppress(OSError):  # a golden that is not listed is only kept for longer
+        if not checks:
+            file.unlink(missing_ok=True)
+        elif checks != _read_list(file):
+            file.write_text("".join(f"{check}\n" for check in sorted(checks)), "utf-8")
+
+
+def _recorded_by_a_test(golden: Path) -> bool:
+    """Only a test's golden holds a seed: ``record()`` and the debugger leave seeding to the script."""
+    try:
+        with zipfile.ZipFile(golden) as archive, archive.open("manifest.json") as member:
+            manifest = msgspec.json.decode(member.read(_LARGEST_MANIFEST), type=_Manifest)
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, msgspec.MsgspecError, KeyError, RuntimeError):
+        return False
+    # What stands in the place of a device may be the user's name for a copy, such as ".backup".
+    named = _GOLDEN_NAME.fullmatch(golden.name)
+    devices = {None, "cpu", *(op.device for op in manifest.ops)}
+    return "seed" in manifest.environment and named is not None and named["device"] in devices
