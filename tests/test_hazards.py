@@ -578,8 +578,7 @@ def test_forward_called_directly(project):
                 model.forward(torch.randn(8, 32))
     """
     project.blames(source.format("mix"), op="gelu")
-    project.write(source.format("module"))
-    project.error("*recorded nothing*model(x) and not model.forward(x)*", arguments=["--msprobe-golden"])
+    project.blames(source.format("module"))
 
 
 @pytest.mark.parametrize("inner", ["mix", "kernel"])

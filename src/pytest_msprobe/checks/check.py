@@ -33,7 +33,7 @@ from pytest_msprobe.verdict.result import Verdict
 from pytest_msprobe.verdict.rules import RuleBook
 
 NOTHING = (
-    "Run the model inside the block, in this process, as model(x) and not model.forward(x); "
+    "Run the model inside the block, in this process; "
     "and check that the filters and ignore rules leave something over."
 )
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Setup
+from pytest_msprobe.checks.dropout_rates import other_rates
 from pytest_msprobe.checks.golden import Judging, Recording
 from pytest_msprobe.checks.port import make_alike
 from pytest_msprobe.checks.shadow import Shadowing
@@ -20,6 +21,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Baseline, Framework, Offer, Side
 from pytest_msprobe.report.model import Report
+from pytest_msprobe.trace.builder import Dropout
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.verdict.result import Verdict
@@ -43,9 +45,16 @@ class _Comparing:
     replays = True
 
     def __init__(
-        self, other: Trace, comparison: Comparison, setup: Setup, baseline: Baseline, known: Verdict
+        self,
+        other: Trace,
+        comparison: Comparison,
+        setup: Setup,
+        baseline: Baseline,
+        known: Verdict,
+        dropouts: list[Dropout] | None,
     ) -> None:
-        self._comparison, self._known = comparison, known
+        """``dropouts`` holds the calls of the other side, if their rates are to be compared."""
+        self._comparison, self._known, self._dropouts = comparison, known, dropouts
         across = comparison.target != comparison.baseline
         self._judging = Judging(
             other,
@@ -58,6 +67,7 @@ class _Comparing:
             renaming=comparison.renaming,
         )
         self.builder = self._judging.builder
+        self.builder.dropouts = None if dropouts is None else []
         apart = replace(setup, context=setup.context.with_suffix("-op"))
         shadowed = across and setup.options.level != "module"
         self._shadowing = Shadowing(self.builder, apart, baseline) if shadowed else None
@@ -83,6 +93,8 @@ class _Comparing:
         report.verdict.notes[:] = [note.replace("the golden", other) for note in notes]
         report.verdict.notes += self._known.notes
         report.verdict.findings += self._known.findings
+        if self._dropouts is not None and self.builder.dropouts is not None:
+            report.verdict.findings += other_rates(self.builder.dropouts, self._dropouts, comparison.renaming)
         if self._shadowing is not None:
             _merge(report, self._shadowing.conclude())
         whose = "" if comparison.reference is None else "the reference on "
@@ -140,7 +152,7 @@ class _Side:
         """A layer of the wrong size makes a later one raise, and it is the first that the user needs."""
         __tracebackhide__ = True
         try:
-            self._step()
+            self._step(check.recorder("compare"))
         except Exception:
             check.recorder("compare").end_step()
             if not (isinstance(run, _Comparing) and run.has_fault):
@@ -175,9 +187,11 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
             tensors[digest] = flat.copy()
 
     silent = replace(setup, on_report=lambda _: None, options=replace(setup.options, kernel_dump=()))
-    theirs.run(silent, Recording(silent, "", keep, traces.append))
-    del theirs  # the two copies need not be in memory together
+    recording = Recording(silent, "", keep, traces.append)
+    dropouts = recording.builder.dropouts = None if port or comparison.reference is None else []
+    theirs.run(silent, recording)
+    del theirs, recording  # the two copies need not be in memory together
     other = traces.pop()
     other.tensor = lambda summary, _: tensors.get(summary.digest)
-    comparing = _Comparing(other, comparison, setup, baseline, known)
+    comparing = _Comparing(other, comparison, setup, baseline, known, dropouts)
     return (port or _Side(comparison, model, comparison.target, owners)).run(setup, comparing)

@@ -11,7 +11,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.cotangents import Cotangents
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.protocol import Framework, Recorder, Sink, Surroundings
 from pytest_msprobe.trace.builder import Builder
 
@@ -103,6 +103,10 @@ class _Recorders:
         leaves = [leaf for _, leaf in nests.leaves(value, "", objects=2)]
         owner = owner_of(leaves) or ("mindspore" if "mindspore" in self._builder.trace.environment else "")
         (self._mindspore if owner == "mindspore" else self._torch).save(value, name)
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Returned:
+        __tracebackhide__ = True
+        return self._torch.run(function, args, kwargs)
 
     def call(
         self, op: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], cotangents: Cotangents

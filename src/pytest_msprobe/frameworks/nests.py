@@ -29,7 +29,7 @@ def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     return args, {key: value for key, value in arguments.items() if not key.isdigit()}
 
 
-def _deeper(depth: int) -> int:
+def deeper(depth: int) -> int:
     if depth >= bounds.NESTING:
         raise MsprobeError(
             f"An argument or result has lists, tuples or dicts more than {bounds.NESTING} deep, or contains "
@@ -43,10 +43,10 @@ def leaves(value: Any, slot: str, objects: int = 0, depth: int = 0) -> Iterator[
     prefix = f"{slot}." if slot else ""
     if isinstance(value, list | tuple):
         for position, item in enumerate(value):
-            yield from leaves(item, f"{prefix}{position}", objects, _deeper(depth))
+            yield from leaves(item, f"{prefix}{position}", objects, deeper(depth))
     elif isinstance(value, dict):
         for position, (key, item) in enumerate(value.items()):
-            yield from leaves(item, f"{prefix}{key_of(key, position)}", objects, _deeper(depth))
+            yield from leaves(item, f"{prefix}{key_of(key, position)}", objects, deeper(depth))
     elif objects and hasattr(value, "__dict__") and not _is_closed(value):
         yield from leaves(vars(value), slot, objects - 1, depth)
     else:
@@ -68,13 +68,13 @@ def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int
     prefix = f"{slot}." if slot else ""
     if isinstance(value, dict):
         return {
-            key: rebuild(item, f"{prefix}{key_of(key, n)}", change, _deeper(depth))
+            key: rebuild(item, f"{prefix}{key_of(key, n)}", change, deeper(depth))
             for n, (key, item) in enumerate(value.items())
         }
     if not isinstance(value, list | tuple):
         return change(slot, value)
     items = [
-        rebuild(item, f"{prefix}{position}", change, _deeper(depth)) for position, item in enumerate(value)
+        rebuild(item, f"{prefix}{position}", change, deeper(depth)) for position, item in enumerate(value)
     ]
     if isinstance(value, list):
         return items

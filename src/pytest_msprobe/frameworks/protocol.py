@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from pytest_msprobe.frameworks.cotangents import Cotangents
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
@@ -127,6 +127,9 @@ class Recorder(Protocol):
     def end_step(self) -> None: ...
 
     def save(self, value: object, name: str) -> None: ...
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
+        """Call a module or a function, and record what it returns as ``output``."""
 
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
@@ -265,7 +268,7 @@ class Framework(Protocol):
         kwargs: Mapping[str, Any],
         side: Side,
         backward: Cotangents | None,
-    ) -> tuple[object, Callable[[], None]]:
+    ) -> tuple[object, Callable[[Recorder], None]]:
         """A copy of the model on that side, and a function that runs one step of it."""
 
     def unavailable(self, device: str) -> str | None:

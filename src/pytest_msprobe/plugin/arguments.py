@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.plugin.checks import Checks
 from pytest_msprobe.trace import dtypes
+from pytest_msprobe.trace.options import Options
 
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.protocol import Framework, Side
@@ -40,6 +41,14 @@ def require_torch(check: str, *subjects: object) -> None:
     if next(filter(None, map(owner_of, subjects)), None) == "mindspore":
         raise MsprobeError(f"{why}.")
     frameworks.named("torch", why)
+
+
+def op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:
+    """The options of a check that judges each op on its own, and so has no results to choose from."""
+    for key in ("outputs", "positions"):
+        if key in given:
+            raise MsprobeError(f"{key}= is for golden(), wrap() and compare(). Leave it out here.")
+    return Options.parse(given, others)
 
 
 def keywords(kwargs: object) -> dict[str, Any]:

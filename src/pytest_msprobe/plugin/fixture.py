@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe.errors import MsprobeError, suggest
-from pytest_msprobe.plugin.arguments import Briefly, keywords, require_callable, require_torch, side
+from pytest_msprobe.plugin.arguments import (
+    Briefly,
+    keywords,
+    op_options,
+    require_callable,
+    require_torch,
+    side,
+)
 from pytest_msprobe.plugin.checks import Checks
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import Options, flag
@@ -51,9 +58,10 @@ class Msprobe:
 
         ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
         takes level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks,
-        tensors, kernel_dump, dropout, deterministic and summaries. ``dump`` names a msprobe dump to use
-        as the golden, from the folder of the test file or from the rootdir. With an ``optimizer``, the
-        gradients, parameters and state of every step are judged, whichever steps are watched op by op.
+        tensors, kernel_dump, dropout, deterministic, summaries, outputs and positions. ``dump`` names a
+        msprobe dump to use as the golden, from the folder of the test file or from the rootdir. With an
+        ``optimizer``, the gradients, parameters and state of every step are judged, whichever steps are
+        watched op by op.
         """
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline
@@ -123,7 +131,7 @@ class Msprobe:
         checks = self._checks
         with Briefly():
             setup = checks.setup(
-                Options.parse(capture, ("baseline",)), tolerance, checks.suffix("shadow", name), together=True
+                op_options(capture, ("baseline",)), tolerance, checks.suffix("shadow", name), together=True
             )
             return checks.track(shadow(model, setup, self._baseline(baseline)))
 
@@ -136,9 +144,7 @@ class Msprobe:
 
         checks = self._checks
         with Briefly():
-            setup = checks.setup(
-                Options.parse(options), tolerance, checks.suffix("finite", name), together=True
-            )
+            setup = checks.setup(op_options(options), tolerance, checks.suffix("finite", name), together=True)
             return checks.track(finite(model, setup))
 
     def stable(
@@ -157,7 +163,7 @@ class Msprobe:
         checks = self._checks
         with Briefly():
             setup = checks.setup(
-                Options.parse(options, ("perturb",)), tolerance, checks.suffix("stable", name), together=True
+                op_options(options, ("perturb",)), tolerance, checks.suffix("stable", name), together=True
             )
             return checks.track(stable(model, setup, self._baseline("cpu"), perturb))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace import bounds
@@ -15,6 +16,15 @@ from pytest_msprobe.trace.selection import Selection
 from pytest_msprobe.trace.stopwatch import Stopwatch
 
 
+class Dropout(NamedTuple):
+    """A call that was run without its dropout."""
+
+    op: Op
+    rate: float
+    elements: int = 0  # how many it could have dropped, if that is known
+    content: str | None = None  # their digest
+
+
 class Builder:
     def __init__(self, options: Options, golden: Trace | None = None, *, forgets: bool = False) -> None:
         self.options, self.golden, self.forgets = options, golden, forgets
@@ -25,6 +35,7 @@ class Builder:
         self.communicates = False  # whether the run is known to involve other ranks
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
         self.pieces: list[Piece] | None = None  # set to a list to have the parameters and gradients put there
+        self.dropouts: list[Dropout] | None = None  # set to a list to have the calls put there
         self.notes: dict[str, None] = {}
         self.stopwatch: Stopwatch | None = None  # set before the recorder is made, to have ops timed
         # A tensor with the bytes of one in the golden needs hashing and nothing more.

@@ -60,6 +60,7 @@ def loose_ends(trace: Trace) -> list[End]:
 def boundaries_only(trace: Trace) -> Trace:
     """The same ops, with summaries only at the edges of modules and of the run."""
     kept = {value for op in trace.ops if op.kind != "op" for value in op.outputs.values()}
+    kept |= {value for op in trace.ops for value in op.counted.values()}
     kept |= {end.value for end in loose_ends(trace)}
     values = [
         value if index in kept or value.origin in EXTERNAL else replace(value, summary=None)

@@ -7,7 +7,12 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.trace.records import Op, Trace, Value
+
+
+def _is_python(value: Value) -> bool:
+    """Whether it is a number, list or array, which a dump does not list."""
+    return value.origin == "python" and not value.parents
 
 
 def as_entries(trace: Trace) -> Trace:
@@ -25,12 +30,16 @@ def as_entries(trace: Trace) -> Trace:
                     owner, _, name = trace.values[value].name.rpartition(".")
                     if owner == op.scope.module and op.scope.call >= 0:  # and not in the optimizer
                         weights[owner][f"parameters.{name}"] = value
+        if op.kind == "output" and op.scope.call < 0:  # a dump knows no methods
+            continue
         if op.kind in ("module", "output"):
             if op.name.partition("#")[0].endswith("input"):
                 given[call] = op.outputs
             if op.phase == "backward" or (call in given and given[call] is op.outputs):
                 continue
-            op = replace(op, kind="module", inputs=given.pop(call, {}) | weights.pop(op.scope.module, {}))
+            inputs = given.pop(call, {}) | weights.pop(op.scope.module, {})
+            outputs = {slot: v for slot, v in op.outputs.items() if not _is_python(trace.values[v])}
+            op = replace(op, kind="module", inputs=inputs, outputs=outputs)
         elif op.kind == "state" or (op.kind == "op" and boundaries):
             continue
         elif op.kind == "op" and op.phase == "backward":

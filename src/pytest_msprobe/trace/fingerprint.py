@@ -57,7 +57,7 @@ def digest(flat: Array, dtype: str) -> str:
     return digest_bytes(flat.view(np.uint8).data, dtype.encode())
 
 
-def digest_bytes(data: memoryview, label: bytes) -> str:
+def digest_bytes(data: memoryview | bytes, label: bytes) -> str:
     hasher = xxhash.xxh3_128(label)
     hasher.update(data)
     return hasher.hexdigest()

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from pytest_msprobe.errors import MsprobeError, suggest
-from pytest_msprobe.trace.patterns import Pattern, spell
+from pytest_msprobe.trace.patterns import Pattern, matches_module, spell
+from pytest_msprobe.trace.positions import Positions, parse_positions
 from pytest_msprobe.trace.ranges import Ranges
 
 LEVELS = {"module": "module", "api": "api", "mix": "mix", "kernel": "kernel"}
@@ -38,6 +39,8 @@ class Options:
     deterministic: bool = False
     summaries: str = "host"
     first_step: int = 0
+    outputs: tuple[Pattern, ...] = ()
+    positions: Positions | Literal["all"] | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any], others: Iterable[str] = ()) -> Options:
@@ -68,6 +71,8 @@ class Options:
             deterministic=flag("deterministic", given.get("deterministic", False)),
             summaries=_choice("summaries", given.get("summaries", "host"), ("host", "device")),
             first_step=_first_step(given.get("first_step", 0)),
+            outputs=_outputs(given.get("outputs")),
+            positions=parse_positions(given.get("positions")),
         )
         if options.steps and options.steps.spans[0][0] < options.first_step:
             raise MsprobeError(
@@ -86,6 +91,12 @@ class Options:
         """Whether some ops of a watched phase are left out."""
         return any(getattr(self, key) for key in FILTERS)
 
+    def counts(self, slot: str) -> bool:
+        """Whether ``outputs=`` chooses this slot of an output. A result that has no parts always counts."""
+        if not self.outputs or slot == "out":
+            return True
+        return any(matches_module(pattern, slot.removeprefix("out.")) for pattern in self.outputs)
+
     def recorded(self) -> dict[str, Any]:
         """The options that decide what a golden holds. A check has to use the same ones."""
         lists = {key: getattr(self, key) for key in ("ops", "modules", "between", "exclude", "tensors")}
@@ -97,6 +108,7 @@ class Options:
             "steps": self.steps and str(self.steps),
             "first_step": self.first_step or None,
             "micro_batches": self.micro_batches and str(self.micro_batches),
+            "positions": str(self.positions) if isinstance(self.positions, Positions) else None,
             **{key: [spell(pattern) for pattern in patterns] or None for key, patterns in lists.items()},
         }
 
@@ -128,6 +140,14 @@ def _patterns(key: str, value: object) -> tuple[Pattern, ...]:
     if not items or not all(isinstance(item, str | re.Pattern) for item in items):
         raise MsprobeError(f"{key}= takes a glob, a compiled regular expression or a list of them.")
     return items
+
+
+def _outputs(value: object) -> tuple[Pattern, ...]:
+    """A number stands for a position in a tuple or list."""
+    if value is None or isinstance(value, set | frozenset):
+        return _patterns("outputs", value)
+    items = value if isinstance(value, list | tuple) else [value]
+    return _patterns("outputs", [str(item) if type(item) is int else item for item in items])
 
 
 def _tokens(value: object) -> tuple[int, ...]:

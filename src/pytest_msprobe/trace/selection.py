@@ -1,8 +1,11 @@
 """Which ops a check's filters let through."""
 
+from collections.abc import Iterable
+
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, spell
+from pytest_msprobe.trace.positions import Positions
 
 
 class Selection:
@@ -17,6 +20,8 @@ class Selection:
         self._modules: set[str] = set()
         self._step, self._last_call = options.first_step, 0
         self._off = False
+        self._returned: set[str] = set()  # the keys and positions in what has been returned
+        self.positions_fit = False  # whether the mask of positions= has fitted an output
         self.ran = False  # whether this step has had an op
         self._everything = not options.filtered
         self.in_step = options.steps is None or self._step in options.steps  # whether this step is watched
@@ -64,6 +69,23 @@ class Selection:
         return self._any(
             "kernel_dump", [p for p in self._options.kernel_dump if is_named(p, name, op, module)]
         )
+
+    def note_outputs(self, slots: Iterable[str]) -> None:
+        if self._options.outputs:
+            self._returned.update(slot.removeprefix("out.") for slot in slots if slot != "out")
+
+    def require_chosen_results(self) -> None:
+        """Raise if ``outputs=`` or ``positions=`` chooses something that was not returned."""
+        if self._off:
+            return
+        for pattern in self._options.outputs:
+            if not any(matches_module(pattern, key) for key in self._returned):
+                hint = suggest(spell(pattern), {key.partition(".")[0] for key in self._returned})
+                raise MsprobeError(f"outputs={spell(pattern)!r} matches nothing that was returned. {hint}")
+        if isinstance(positions := self._options.positions, Positions) and not self.positions_fit:
+            raise MsprobeError(
+                f"positions= has the shape {list(positions.mask.shape)}, and no output's shape begins so."
+            )
 
     def require_all_used(self) -> None:
         """A filter that matches nothing is most likely a typing error."""

@@ -11,7 +11,11 @@ def locate(findings: list[Finding], trace: Trace) -> None:
     ends: dict[int, list[int]] = defaultdict(list)  # by step, where each call of its first model returns
     models: dict[int, str] = {}
     for index, op in enumerate(trace.ops if findings else ()):
-        if op.kind == "output" and models.setdefault(op.scope.step, op.scope.module) == op.scope.module:
+        if (
+            op.kind == "output"
+            and op.scope.call >= 0
+            and models.setdefault(op.scope.step, op.scope.module) == op.scope.module
+        ):
             ends[op.scope.step].append(index)
     for finding in findings:
         op, calls = finding.op, ends[finding.op.scope.step]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.primitives import literals
 from pytest_msprobe.frameworks.mindspore.recorder import Helds, Recorder
+from pytest_msprobe.frameworks.mindspore.results import CellResults
 from pytest_msprobe.frameworks.mindspore.values import Held
 from pytest_msprobe.trace.records import Origin, Scope
 
@@ -86,6 +87,8 @@ def roots(model: Any) -> dict[str, Any]:
 class CellTree:
     def __init__(self, model: object, recorder: Recorder) -> None:
         self._recorder, self._values = recorder, recorder.values
+        self.results = CellResults(recorder)
+        self.on_learn: Callable[[str, Any], None] | None = None
         self._roots = list(roots(model).items())
         self._given = bool(self._roots)
         self.paths: dict[int, tuple[str, Any]] = {}
@@ -105,6 +108,8 @@ class CellTree:
                 continue
             self.paths[id(cell)] = path, cell
             self._recorder.builder.trace.modules[path] = type(cell).__name__
+            if self.on_learn:
+                self.on_learn(path, cell)
             for key, parameter in own_parameters(cell).items():
                 origin: Origin = "parameter" if parameter.requires_grad else "buffer"
                 entry = origin, f"{path}.{key}".lstrip("."), parameter
@@ -127,11 +132,21 @@ class CellTree:
 
     def enter(self, cell: Any, outermost: bool) -> Scope:
         builder, lane = self._recorder.builder, self._recorder.scope().lane
-        if outermost and not lane and any(root is cell for _, root in self._roots):
+        if outermost and not lane and self._is_root(cell):
             self._refresh()
             builder.selection.next_model_call()
         path = self.paths[id(cell)][0]
         return Scope(path, builder.count("module", lane, path), builder.step, lane)
+
+    def _is_root(self, cell: Any) -> bool:
+        return any(root is cell for _, root in self._roots)
+
+    def leave(self, cell: Any, scope: Scope, result: object, outermost: bool) -> Helds:
+        """Record what a cell has returned to Python."""
+        outermost = outermost and not scope.lane
+        helds = self.results.leave_module(scope, result, outermost=outermost, root=self._is_root(cell))
+        self._mark_boundary("output", scope, helds)
+        return helds
 
     def wants(self, side: str, outermost: bool) -> bool:
         level = self._recorder.options.level
@@ -143,10 +158,20 @@ class CellTree:
         return wanted and self._recorder.builder.selection.in_step
 
     def record(self, side: str, scope: Scope, helds: Helds, outermost: bool) -> None:
+        """Record what a cell is given, or what it returns inside a compiled graph."""
         recorder = self._recorder
-        name, kind = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
-        recorder.observe("output" if outermost and not scope.lane else "module", name, kind, scope, helds)
+        name, op = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
+        root = any(path == scope.module for path, _ in self._roots)
+        if kind := self.results.kind_of(outermost=outermost and not scope.lane, root=root):
+            recorder.observe(kind, name, op, scope, helds)
+            if kind == "output":
+                recorder.builder.selection.note_outputs(helds)
+        self._mark_boundary(side, scope, helds)
+
+    def _mark_boundary(self, side: str, scope: Scope, helds: Helds) -> None:
+        recorder = self._recorder
         if recorder.options.level == "module":
+            name, kind = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
             for held in helds.values():
                 self._boundaries.setdefault(held.value, (name, kind, scope))
 

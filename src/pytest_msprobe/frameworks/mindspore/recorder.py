@@ -20,6 +20,7 @@ from pytest_msprobe.frameworks.mindspore.snapshot import Callee, Snapshot
 from pytest_msprobe.frameworks.mindspore.values import Held, ValueTable
 from pytest_msprobe.frameworks.mishaps import HearsErrors
 from pytest_msprobe.frameworks.protocol import Offer, Sink
+from pytest_msprobe.frameworks.results import OuterCall
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Kind, Op, Scope
@@ -64,6 +65,7 @@ class Recorder:
         self.values = ValueTable(builder, copies=sink.replays or keeps)
         self.locator = Locator(root, [Path(ms.__file__).parent])
         self.scopes: list[Scope] = []
+        self.outer: OuterCall | None = None
         self.failure: Exception | None = None
         self.open = self.used = self.inside_op = False
         self.passes = 0  # backward passes that are running
@@ -112,6 +114,8 @@ class Recorder:
         builder, module = self.builder, scope.module
         title = builder.name(scope, (f"{module}/{name}" if module else name) + part)
         call = Call(Op(title, name, scope), builder.selection.admits(title, name, module))
+        if scope.call < 0 and self.outer is not None:
+            call.op.method, self.outer.ran_ops = self.outer.method, True
         self.values.missed |= not call.watched
         if call.watched:
             call.op.location = self.locator.here(skip=1) if location is None else location
@@ -174,24 +178,36 @@ class Recorder:
     def observe(
         self, kind: Kind, name: str, op: str, scope: Scope, helds: Helds, phase: str = "forward"
     ) -> None:
-        """Add a record that computes nothing. Under a filter, only what watched ops made is of interest."""
-        if not self.builder.selection.in_step:
+        """Add a record that computes nothing, and number its name."""
+        if self.builder.selection.in_step:
+            record = Op(self.builder.name(scope, name), op, scope, kind, phase)
+            if helds:
+                self.add_record(record, helds)
+
+    def add_record(
+        self, record: Op, helds: Mapping[str, Held], counted: Mapping[str, Held] | None = None
+    ) -> None:
+        """Under a filter, only what watched ops made is of interest."""
+        if record.kind != "save" and self.options.phase not in (None, record.phase):
             return
-        name, values = self.builder.name(scope, name), self.builder.trace.values
-        if kind != "save" and self.options.filtered:
+        if record.kind != "save" and self.options.filtered:
+            values = self.builder.trace.values
             helds = {s: held for s, held in helds.items() if values[held.value].origin in ("op", "derived")}
-        if helds and (kind == "save" or self.options.phase in (None, phase)):
-            record = Op(name, op, scope, kind, phase, self.locator.here(), device=devices.current())
-            record.outputs = {slot: held.value for slot, held in helds.items()}
-            keeps = self.builder.selection.keeps_tensors(name, op, scope.module)
-            self.emit(record, None, None, list(helds.values()), keeps)
+            if not helds:
+                return
+        counted = {slot: held for slot, held in (counted or {}).items() if slot in helds}
+        record.location, record.device = self.locator.here(), devices.current()
+        record.outputs = {slot: held.value for slot, held in helds.items()}
+        record.counted = {slot: held.value for slot, held in counted.items()}
+        keeps = self.builder.selection.keeps_tensors(record.name, record.op, record.scope.module)
+        self.emit(record, None, None, [*counted.values(), *helds.values()], keeps)
 
     def emit(self, op: Op, call: Call | None, offer: Offer, helds: list[Held], keeps: bool) -> None:
         if not self.used:
             self.used = True
             self.builder.trace.environment |= environment.describe()
         self._queue.append((op, call, offer if self._sink.replays else None, helds if keeps else ()))
-        self._queued += _RECORD + helds[-1].array.nbytes
+        self._queued += _RECORD + (helds[-1].array.nbytes if helds else 0)
 
     def flush_if_full(self) -> None:
         if self._queued > _QUEUE:

@@ -20,6 +20,7 @@ from pytest_msprobe.frameworks.mindspore.primitives import Primitive
 from pytest_msprobe.frameworks.mindspore.private import context, executor, has_op_mode, seeds
 from pytest_msprobe.frameworks.mindspore.recorder import Call, Recorder
 from pytest_msprobe.frameworks.mindspore.snapshot import Callee
+from pytest_msprobe.frameworks.mindspore.values import Held
 from pytest_msprobe.trace.records import Scope
 
 Tensors = dict[str, Tensor]
@@ -51,6 +52,7 @@ class Router:
         self._values = recorder.values
         self.outline = Outline(recorder, cells)
         self._frames: list[Frame] = []  # with no op mode to show what happens between the cells
+        cells.results.bridge = self._bridge
 
     def on_primitive(self, func: Any, args: Sequence[Any]) -> Any:
         __tracebackhide__ = True
@@ -119,10 +121,13 @@ class Router:
         differentiated = executor.requires_grad() and self._recorder.options.phase != "forward"
         return call, tensors, self._backward.sources(tensors) if differentiated else {}
 
-    def _take(self, tensor: Tensor) -> Any:
+    def _take(self, tensor: Tensor) -> Held:
+        return self._bridge(tensor) or self._values.look_up(tensor)
+
+    def _bridge(self, tensor: Tensor) -> Held | None:
         if self._frames and tensor.param_info is None:
             return self.outline.bridge(self._frames[-1], self._values.read(tensor))
-        return self._values.look_up(tensor)
+        return None
 
     def begin(
         self,
@@ -219,7 +224,7 @@ class Router:
             else:
                 result = run(*args, **kwargs)
             if scope is not None:
-                recorder.quietly(self._leave, scope, result, outermost)
+                recorder.quietly(self._leave, cell, scope, result, outermost)
         finally:
             if scope is not None:
                 recorder.scopes.pop()
@@ -242,18 +247,34 @@ class Router:
         helds = {slot: self._take(tensor) for slot, tensor in given.items()}
         if wanted:
             cells.record("input", scope, helds, False)
+        args, kwargs = nests.split(named)
+        cells.results.enter_module(scope, cell, tuple(args), kwargs)
         recorder.scopes.append(scope)
         if not has_op_mode():
             self._frames.append(Frame(scope, cell, list(helds.values())))
         return scope
 
-    def _leave(self, scope: Scope, result: object, outermost: bool) -> None:
-        if self._cells.wants("output", outermost):
-            tensors = host.tensors_in(result, "out", objects=3 * outermost)
-            helds = {slot: self._take(tensor) for slot, tensor in tensors.items()}
-            self._cells.record("output", scope, helds, outermost)
-            if len(self._frames) > 1:
-                self._frames[-2].remember(helds.values())
+    def _leave(self, cell: Any, scope: Scope, result: object, outermost: bool) -> None:
+        helds = self._cells.leave(cell, scope, result, outermost)
+        if len(self._frames) > 1:
+            self._frames[-2].remember(helds.values())
+
+    def wants_method(self, module: Any) -> bool:
+        recorder = self._recorder
+        if recorder.scopes or recorder.passes or (recorder.outer is not None and recorder.outer.method):
+            return False
+        return id(module) in self._cells.paths and recorder.listening
+
+    def call_method(
+        self,
+        module: Any,
+        name: str,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        __tracebackhide__ = True
+        return self._cells.results.run_method(self._cells.paths[id(module)][0], name, method, args, kwargs)
 
     def on_gradients(self, result: Any, weights: Any) -> None:
         """A backward pass has returned those of its function's arguments, and then those of ``weights``."""

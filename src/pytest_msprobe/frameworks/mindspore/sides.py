@@ -13,14 +13,14 @@ from mindspore import nn, ops
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
-from pytest_msprobe.frameworks.cotangents import Cotangents
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.mindspore import copies, host
 from pytest_msprobe.frameworks.mindspore.environment import aside
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import context, executor
 from pytest_msprobe.frameworks.mindspore.snapshot import one_or_all
-from pytest_msprobe.frameworks.protocol import Side
-from pytest_msprobe.trace.records import numpy_dtype
+from pytest_msprobe.frameworks.protocol import Recorder, Side
+from pytest_msprobe.trace.records import Array, numpy_dtype
 
 
 class _Mover:
@@ -73,7 +73,7 @@ def prepare(
     kwargs: Mapping[str, Any],
     side: Side,
     backward: Cotangents | None,
-) -> tuple[object, Callable[[], None]]:
+) -> tuple[object, Callable[[Recorder], None]]:
     """The model to watch, and the step to run while it is watched."""
     mover = _Mover(side.dtype)
     model = (
@@ -85,13 +85,12 @@ def prepare(
     weights = [parameter for parameter in mover.parameters if parameter.requires_grad]
     floats = {slot: t for slot, t in host.tensors_in(given, "").items() if host.is_floating(t)}
 
-    def step() -> None:
+    def step(recorder: Recorder) -> None:
         __tracebackhide__ = True
         if backward:
-            _backpropagate(model, given, {} if weights else floats, weights, backward)
+            _backpropagate(model, given, {} if weights else floats, weights, backward, recorder)
         else:
-            positional, keywords = nests.split(given)
-            model(*positional, **keywords)
+            recorder.run(model, *nests.split(given))
 
     return mover.cells[0] if len(mover.cells) == 1 else mover.cells, step
 
@@ -116,8 +115,10 @@ def differentiated(
         op(*positional, **keywords)
 
 
-def _gradients(outputs: Mapping[str, Tensor], cotangents: Cotangents) -> Iterator[Tensor]:
-    drawn = cotangents.draw({slot: output.shape for slot, output in outputs.items()})
+def _gradients(
+    outputs: Mapping[str, Tensor], cotangents: Cotangents, positions: Mapping[str, Array] | None = None
+) -> Iterator[Tensor]:
+    drawn = cotangents.draw({slot: output.shape for slot, output in outputs.items()}, positions)
     for output, values in zip(outputs.values(), drawn, strict=True):
         yield host.tensor(values.astype(numpy_dtype(host.dtype_name(output.dtype))))
 
@@ -128,6 +129,7 @@ def _backpropagate(
     inputs: dict[str, Tensor],
     weights: list[Tensor],
     cotangents: Cotangents,
+    recorder: Recorder | None = None,
 ) -> None:
     __tracebackhide__ = True
     if context.get_mode() == ms.GRAPH_MODE and isinstance(model, nn.Cell):
@@ -137,13 +139,15 @@ def _backpropagate(
     def forward(*tensors: Tensor) -> Any:
         __tracebackhide__ = True
         args, kwargs = nests.split(nests.rebuild(given, "", dict(zip(inputs, tensors, strict=True)).get))
-        outputs = host.tensors_in(model(*args, **kwargs), "out", objects=1)
+        result = recorder.run(model, args, kwargs) if recorder else Returned(model(*args, **kwargs))
+        returned = host.tensors_in(result.value, "out", objects=1)
+        outputs = {slot: tensor for slot, tensor in returned.items() if result.counts(slot)}
         if not (found := {s: t for s, t in outputs.items() if t._requires_grad and host.is_floating(t)}):
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "
                 "Check for stop_gradient and frozen weights."
             )
-        grads.extend(_gradients(found, cotangents))
+        grads.extend(_gradients(found, cotangents, result.positions))
         return one_or_all(list(found.values()))
 
     try:

@@ -75,6 +75,17 @@ class ValueTable:
             self._known[held.content] = held.value
         return held
 
+    def add_apart(self, array: Array, origin: Origin, parents: tuple[int, ...] = ()) -> Held:
+        """A value that is no tensor's, so that none with the same elements is taken for it."""
+        held = self.hold(array)
+        earlier = self._known.get(held.content)
+        self.add(held, origin, parents)
+        if earlier is None:
+            self._known.pop(held.content, None)
+        else:
+            self._known[held.content] = earlier
+        return held
+
     def find(self, held: Held) -> bool:
         """A parameter is never taken for another tensor, unless it has been set to an op's result."""
         before = self._parameters.get(held.name)
@@ -94,9 +105,10 @@ class ValueTable:
             origin = "unwatched"
         return self.add(held, origin)
 
-    def look_up(self, tensor: Tensor) -> Held:
+    def look_up(self, tensor: Tensor, origin: Origin = "input") -> Held:
+        """``origin`` is for one that is neither known nor a parameter."""
         known = self.names.get(id(tensor.param_info))
-        return self.admit(self.read(tensor), known[0] if known else "input")
+        return self.admit(self.read(tensor), known[0] if known else origin)
 
     def derive(self, tensor: Tensor, before: Held, view: Tensor) -> None:
         if not self.find(held := self.read(tensor)):

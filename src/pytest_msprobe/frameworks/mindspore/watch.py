@@ -13,7 +13,8 @@ from mindspore import nn, ops
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import mspti, nests
-from pytest_msprobe.frameworks.cotangents import Cotangents
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.methods import watching_methods
 from pytest_msprobe.frameworks.mindspore import devices, environment, host, interpose, primitives, sides
 from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.cells import CellTree
@@ -72,6 +73,9 @@ class Watch:
             if (stopwatch := recorder.stopwatch) and not stopwatch.wait and devices.current() == "npu":
                 stack.enter_context(mspti.monitoring(stopwatch, ms.runtime.synchronize))
             stack.enter_context(interpose.cells(router))
+            if not self._builder.forgets:
+                cells = [cell for _, cell in self._cells.paths.values()]
+                stack.enter_context(watching_methods(cells, nn.Cell, router))
             stack.enter_context(interpose.passes(recorder, router, self._backward))
             stack.enter_context(interpose.compiled_calls(recorder, self._compiled))
             stack.enter_context(interpose.uncompiled(recorder))
@@ -109,10 +113,16 @@ class Watch:
                 f"Watching failed: {failure!r}. The model itself ran unharmed. Leave the op out with ops= or "
                 "modules=, and please report this."
             ) from failure
+        self._builder.selection.require_chosen_results()
 
     def stop(self) -> None:
         self._undo.close()
         self._recorder.values.names.clear()
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
+        __tracebackhide__ = True
+        path, _ = self._cells.paths.get(id(function), (None, None))
+        return self._cells.results.run_compared(function, tuple(args), dict(kwargs), is_model=path == "")
 
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents

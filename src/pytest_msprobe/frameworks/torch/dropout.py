@@ -60,6 +60,33 @@ def switched_off() -> Iterator[None]:
         yield
 
 
+def rate_of(name: str, named: dict[str, Any]) -> float:
+    """The rate at which the call drops; 0 in inference."""
+    training = named.get("training", named.get("train", True))
+    if "dropout" in name:
+        rate, training = named.get("1", named.get("p", 0.5)), named.get("2", training)
+    elif name in _RECURRENT:  # the number of layers comes before the rate, and the training flag after it
+        values = list(named.values())
+        place = next((n for n, value in enumerate(values) if isinstance(value, float)), None)
+        if place is None or values[place - 1] == 1:
+            return 0.0
+        rate, training = values[place], values[place + 1]
+    else:
+        rate = next((named[key] for key in _RATE[name] if key in named), 0.0)
+    return round(float(rate), 9) if training and isinstance(rate, int | float) else 0.0
+
+
+def elements_dropped(name: str, named: dict[str, Any]) -> int:
+    """How many elements the call may drop. 0 if that cannot be told from its arguments."""
+    first = named.get("0", named.get("input", named.get("query")))
+    if not isinstance(first, torch.Tensor) or first.is_nested:
+        return 0
+    key = named.get("1", named.get("key"))
+    if name == "scaled_dot_product_attention" and isinstance(key, torch.Tensor):
+        return first.shape[:-1].numel() * key.shape[-2]
+    return first.numel() if "dropout" in name else 0
+
+
 def without_dropout(name: str, named: dict[str, Any]) -> dict[str, Any]:
     """The rest of training mode stays on."""
     keys: tuple[str, ...] = _RATE.get(name, ())

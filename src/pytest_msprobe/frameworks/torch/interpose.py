@@ -60,10 +60,41 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
             result = run(module, args, kwargs)
         finally:
             recorder.thread.scopes.pop()
-        recorder.quietly(modules.leave, scope, result)
+        recorder.quietly(modules.leave, module, scope, result)
         return result
 
     return patched(nn.Module, "__call__", call_module)
+
+
+class MethodCalls:
+    """Hands the calls of a model's methods to the recorder."""
+
+    def __init__(self, recorder: Recorder, router: Router, modules: ModuleTree) -> None:
+        self._thread, self._router, self._modules = recorder.thread, router, modules
+
+    def wants_method(self, module: Any) -> bool:
+        thread = self._thread
+        if thread.scopes or (thread.outer is not None and thread.outer.method):
+            return False
+        return (
+            self._modules.path_of(module) is not None
+            and private.graph_task() < 0
+            and self._router.is_listening()
+            and not isinstance(threading.current_thread(), AsideThread)
+        )
+
+    def call_method(
+        self,
+        module: Any,
+        name: str,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        __tracebackhide__ = True
+        path = self._modules.path_of(module) or ""
+        with nullcontext() if self._router.is_watching() else self._router.watching():
+            return self._modules.results.run_method(path, name, method, args, kwargs)
 
 
 def autograd_functions(router: Router) -> Patch:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, host
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Recorder
+from pytest_msprobe.frameworks.torch.results import TorchResults
 from pytest_msprobe.trace.records import Origin, Scope
 
 
@@ -79,6 +80,8 @@ def _mesh(tensor: Any) -> object:
 class ModuleTree:
     def __init__(self, model: object, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.results = TorchResults(recorder)
+        self.on_learn: Callable[[str, nn.Module], None] | None = None
         self._roots: list[tuple[str, nn.Module]] = list(roots(model).items())
         self._given = bool(self._roots)
         self._paths: dict[int, tuple[str, nn.Module]] = {}
@@ -108,6 +111,8 @@ class ModuleTree:
             return
         self._paths[id(module)], self._by_path[path] = (path, module), module
         self._recorder.builder.trace.modules[path] = _kind(module)
+        if self.on_learn:
+            self.on_learn(path, module)
         prefix = f"{path}." if path else ""
         owned: Sequence[tuple[Origin, Mapping[str, Any]]] = (
             ("parameter", module._parameters),
@@ -154,7 +159,18 @@ class ModuleTree:
     def knows(self, module: nn.Module) -> bool:
         return id(_inner(module)) in self._paths
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Scope | None:
+    def known(self) -> list[tuple[str, nn.Module]]:
+        """Each module with its path."""
+        return list(self._paths.values())
+
+    def path_of(self, module: object) -> str | None:
+        known = self._paths.get(id(module))
+        return known[0] if known else None
+
+    def _is_root(self, module: nn.Module) -> bool:
+        return any(_inner(root) is module for _, root in self._roots)
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope | None:
         """None for a module that is no part of a model, such as a loss."""
         recorder, outermost = self._recorder, not self._recorder.thread.scopes
         if _inner(module) is not module:
@@ -165,43 +181,31 @@ class ModuleTree:
             self._roots.append((_kind(module), module))
             self._learn(_kind(module), module)
         lane = recorder.lane()
-        if (
-            outermost
-            and not lane.endswith("backward")
-            and any(_inner(root) is module for _, root in self._roots)
-        ):
+        if outermost and not lane.endswith("backward") and self._is_root(module):
             self.refresh()
             recorder.builder.selection.next_model_call()
         path = self._paths[id(module)][0] if self.knows(module) else ""
         scope = Scope(path, recorder.builder.count("module", lane, path), recorder.builder.step, lane)
-        if recorder.options.level == "module" and not outermost:
-            self._record(
-                "input", scope, arguments.tensors_in(nests.by_name(args, kwargs), ""), outermost=False
-            )
+        self.results.enter_module(scope, module, args, kwargs)
+        if recorder.options.level == "module" and not outermost and recorder.builder.selection.in_step:
+            tensors = arguments.tensors_in(nests.by_name(args, kwargs), "")
+            readings = {slot: recorder.values.look_up(t, trusting=True) for slot, t in tensors.items()}
+            name = f"{path}.input".lstrip(".")
+            recorder.observe("module", name, recorder.builder.trace.modules[path], scope, readings)
+            self._mark_boundary(name, scope, readings)
         return scope
 
-    def leave(self, scope: Scope, result: object) -> None:
+    def leave(self, module: nn.Module, scope: Scope, result: object) -> None:
         outermost = not self._recorder.thread.scopes and not scope.lane.endswith("backward")
-        if outermost or self._recorder.options.level in ("module", "mix"):
-            self._record(
-                "output",
-                scope,
-                arguments.tensors_in(result, "out", objects=3 * outermost),
-                outermost=outermost,
-            )
+        root = outermost and self._is_root(module)
+        readings = self.results.leave_module(scope, result, outermost=outermost, root=root)
+        if self._recorder.options.level == "module":
+            self._mark_boundary(f"{scope.module}.output".lstrip("."), scope, readings)
 
-    def _record(
-        self, side: str, scope: Scope, tensors: Mapping[str, torch.Tensor], *, outermost: bool
-    ) -> None:
-        recorder = self._recorder
-        if not recorder.builder.selection.in_step:
-            return
-        readings = {slot: recorder.values.look_up(tensor, trusting=True) for slot, tensor in tensors.items()}
-        name, kind = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
-        recorder.observe("output" if outermost else "module", name, kind, scope, readings)
-        if recorder.options.level == "module":
-            for reading in readings.values():
-                self._boundaries.setdefault(reading.value, []).append((name, kind, scope))
+    def _mark_boundary(self, name: str, scope: Scope, readings: Mapping[str, Reading]) -> None:
+        kind = self._recorder.builder.trace.modules[scope.module]
+        for reading in readings.values():
+            self._boundaries.setdefault(reading.value, []).append((name, kind, scope))
 
     def gradient_arrived(self, value: int, reading: Reading) -> None:
         """At the module level, backward is judged where a gradient crosses into or out of a module."""

@@ -88,6 +88,7 @@ class Memory(Struct, gc=False):
     written: Array | None = None  # which elements of a blank storage have been filled
     awaited: Callable[[], None] | None = None  # a collective is filling it; this records that if it is done
     doubtful: bool = False  # it has changed before without an op that said so
+    made_inside: bool = False  # the block has made it, by an op or from Python data
 
 
 class Reading(Struct, gc=False):

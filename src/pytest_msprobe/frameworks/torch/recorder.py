@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Sink
+from pytest_msprobe.frameworks.results import OuterCall
 from pytest_msprobe.frameworks.torch import arguments, callers, environment, host, npu, private
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.deferred import Deferred
@@ -46,6 +47,7 @@ if hasattr(os, "register_at_fork"):
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
+        self.outer: OuterCall | None = None
         self.lane = ""
         self.inside_op = False
         self.functional = False  # the op is a functional collective
@@ -196,7 +198,10 @@ class Recorder:
         watched = self.builder.selection.admits(name, function.name, scope.module)
         watched &= not (backward and self.options.phase == "forward")
         location = self.locator.here(skip=4) if watched else ""
-        return Op(name, function.name, scope, "op", "backward" if backward else "forward", location), watched
+        op = Op(name, function.name, scope, "op", "backward" if backward else "forward", location)
+        if scope.call < 0 and (outer := self.thread.outer) is not None:
+            op.method, outer.ran_ops = outer.method, True
+        return op, watched
 
     def end(self, call: Call, result: Any) -> None:
         tensors, op = call.tensors, call.op
@@ -314,20 +319,33 @@ class Recorder:
         readings: Mapping[str, Reading],
         phase: str = "forward",
     ) -> None:
-        """Add a record that computes nothing. Under a filter, only what watched ops made is of interest."""
-        if not self.builder.selection.in_step:
+        """Add a record that computes nothing, and number its name."""
+        if self.builder.selection.in_step:
+            record = Op(self.builder.name(scope, name), op, scope, kind, phase)
+            if readings:
+                self.add_record(record, readings)
+
+    def add_record(
+        self, record: Op, readings: Mapping[str, Reading], counted: Mapping[str, Reading] | None = None
+    ) -> None:
+        """Under a filter, only what watched ops made is of interest."""
+        if record.kind != "save" and self.options.phase not in (None, record.phase):
             return
-        name, values = self.builder.name(scope, name), self.builder.trace.values
-        if kind != "save" and self.options.filtered:
+        if record.kind != "save" and self.options.filtered:
+            values = self.builder.trace.values
             readings = {s: r for s, r in readings.items() if values[r.value].origin in ("op", "derived")}
-        if readings and (kind == "save" or self.options.phase in (None, phase)):
-            record = Op(name, op, scope, kind, phase, self.locator.here(skip=2))
-            for slot, reading in readings.items():
-                record.outputs[slot] = reading.value
-            if not (first := next(iter(readings.values())).tensor).is_cpu:
-                record.device = first.device.type
-            keeps = self.builder.selection.keeps_tensors(name, op, scope.module)
-            self.emit(record, None, readings.values() if keeps else ())
+            if not readings:
+                return
+        record.location, kept = self.locator.here(skip=2), list(readings.values())
+        for slot, reading in readings.items():
+            record.outputs[slot] = reading.value
+            if counted and slot in counted:
+                record.counted[slot] = counted[slot].value
+                kept.append(counted[slot])
+        if kept and not kept[0].tensor.is_cpu:
+            record.device = kept[0].tensor.device.type
+        keeps = self.builder.selection.keeps_tensors(record.name, record.op, record.scope.module)
+        self.emit(record, None, kept if keeps else ())
 
 
 def _trains(named: Mapping[str, Any]) -> bool:

@@ -12,12 +12,14 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, callers, catalog, npu, private, raised
 from pytest_msprobe.frameworks.torch.backward import Edge
-from pytest_msprobe.frameworks.torch.dropout import without_dropout
+from pytest_msprobe.frameworks.torch.dropout import elements_dropped, has_rate, rate_of, without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.unguarded import unguarded
 from pytest_msprobe.store.location import file_stem
+from pytest_msprobe.trace.builder import Dropout
+from pytest_msprobe.trace.records import Op
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -25,6 +27,7 @@ Sources = dict[Edge, str]
 
 _PASSES = (torch.autograd.backward, torch.autograd.grad)
 _OPENED = (*_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
+_ALIASING = ("data", "numpy", "array")  # they are no ops, but a tensor can be written through them
 _OWNERS = 1 << 15  # a check that must not grow keeps this many; older nodes' kernels go by their own names
 _ROUNDED_OTHERWISE = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
 
@@ -64,9 +67,13 @@ class Router:
     def _on_function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         function = catalog.describe(func)
+        values = self._recorder.values
         if function.ignored or not self._recorder.open:
+            if function.name in _ALIASING and values.on_outsider and args:
+                self._recorder.quietly(values.note_alias, args[0])
             return func(*args, **kwargs)
-        if not self._options.dropout and self._recorder.active:
+        if not self._options.dropout and self._recorder.active and has_rate(function.name):
+            self._recorder.quietly(self._note_dropout, function.name, nests.by_name(args, kwargs))
             positional, kwargs = nests.split(without_dropout(function.name, nests.by_name(args, kwargs)))
             args = tuple(positional)
         if body := self._opened.get(id(func)):  # run it with the mode on, so that the calls inside are seen
@@ -78,9 +85,25 @@ class Router:
         from_python = function.constructor and not any(
             isinstance(value, torch.Tensor) for value in args[function.name == "new_tensor" :]
         )
-        if self.kernels or from_python or not self.is_listening() or self.is_plumbing():
+        if from_python:
+            result = func(*args, **kwargs)
+            if values.on_outsider and not any(isinstance(value, torch.Tensor) for value in kwargs.values()):
+                self._recorder.quietly(values.note_constructed, result)
+            return result
+        if self.kernels or not self.is_listening() or self.is_plumbing():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
+
+    def _note_dropout(self, name: str, named: Kwargs) -> None:
+        """Keep the rate of a call that is about to lose it."""
+        recorder, calls = self._recorder, self._recorder.builder.dropouts
+        if calls is None or private.graph_task() >= 0 or not (rate := rate_of(name, named)):
+            return
+        scope, elements, content = recorder.scope(), elements_dropped(name, named), None
+        if "dropout" in name and isinstance(tensor := named.get("0"), torch.Tensor):
+            content = recorder.values.digest(recorder.values.locate(tensor))
+        op = Op(f"{scope.module}/{name}".lstrip("/"), name, scope, location=recorder.locator.here())
+        calls.append(Dropout(op, rate, elements, content))
 
     def run_pass(self, run: Any, args: Args, kwargs: Kwargs) -> Any:
         """``autograd.backward`` or ``autograd.grad``."""

@@ -12,8 +12,8 @@ from torch import nn
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
-from pytest_msprobe.frameworks.cotangents import Cotangents
-from pytest_msprobe.frameworks.protocol import Side
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.protocol import Recorder, Side
 from pytest_msprobe.frameworks.torch import arguments, host, private
 
 
@@ -80,7 +80,7 @@ def prepare(
     kwargs: Mapping[str, Any],
     side: Side,
     backward: Cotangents | None,
-) -> tuple[object, Callable[[], None]]:
+) -> tuple[object, Callable[[Recorder], None]]:
     """The model to watch, and the step to run while it is watched."""
     mover = _Mover(side)
     model = with_copies(model, mover.moved)
@@ -89,8 +89,9 @@ def prepare(
     )
     new_args, new_kwargs = nests.rebuild((list(args), dict(kwargs)), "", mover.argument)
 
-    def step() -> None:
-        result = model(*new_args, **new_kwargs)
+    def step(recorder: Recorder) -> None:
+        __tracebackhide__ = True
+        result = recorder.run(model, new_args, new_kwargs)
         if backward:
             backpropagate(result, backward)
 
@@ -115,11 +116,13 @@ def copied_arguments(
     return new_args, new_kwargs
 
 
-def backpropagate(result: object, cotangents: Cotangents) -> None:
+def backpropagate(result: Returned, cotangents: Cotangents) -> None:
     __tracebackhide__ = True
     with private.no_function_modes(), private.no_dispatch_modes():
-        found = {s: t for s, t in arguments.tensors_in(result, "out", objects=1).items() if t.requires_grad}
-        roots, drawn = list(found.values()), cotangents.draw({s: tuple(t.shape) for s, t in found.items()})
+        tensors = arguments.tensors_in(result.value, "out", objects=1)
+        found = {slot: t for slot, t in tensors.items() if t.requires_grad and result.counts(slot)}
+        roots = list(found.values())
+        drawn = cotangents.draw({slot: tuple(t.shape) for slot, t in found.items()}, result.positions)
         grads = [
             host.to_torch(array).to(root.device, root.dtype) for root, array in zip(roots, drawn, strict=True)
         ]

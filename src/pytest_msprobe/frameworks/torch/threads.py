@@ -24,18 +24,18 @@ def follow_threads(
         if not recorder.active or (threading.current_thread() is not owner and not state.lane):
             return work
         lane = f"{state.lane}{'.' * bool(state.lane)}task{recorder.builder.count('task', state.lane)}"
-        scopes, inside_op = list(state.scopes), state.inside_op
+        scopes, outer, inside_op = list(state.scopes), state.outer, state.inside_op
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if not recorder.active:
                 return work(*args, **kwargs)
-            before = state.lane, state.scopes, state.inside_op
-            state.lane, state.scopes, state.inside_op = lane, scopes, inside_op
+            before = state.lane, state.scopes, state.outer, state.inside_op
+            state.lane, state.scopes, state.outer, state.inside_op = lane, scopes, outer, inside_op
             try:
                 with watching():
                     return work(*args, **kwargs)
             finally:
-                state.lane, state.scopes, state.inside_op = before
+                state.lane, state.scopes, state.outer, state.inside_op = before
 
         return run
 

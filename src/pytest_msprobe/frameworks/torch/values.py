@@ -12,6 +12,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from pytest_msprobe.frameworks.torch import blanks, host
@@ -19,13 +20,14 @@ from pytest_msprobe.frameworks.torch.on_device import DeviceSummaries
 from pytest_msprobe.frameworks.torch.reading import LARGE, Binding, Form, Memory, Reading, address_of, form_of
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Origin, Summary, Value
+from pytest_msprobe.trace.records import Array, Origin, Summary, Value
 
 
 class ValueTable:
     def __init__(self, builder: Builder, *, samples: bool) -> None:
         self._samples = samples
         self.on_stranger: Callable[[torch.Tensor, Reading], Reading | None] | None = None
+        self.on_outsider: Callable[[torch.Tensor, Reading], None] | None = None
         self._builder, self._trace = builder, builder.trace
         self._memories: dict[int, Memory] = {}
         self._unusual = Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
@@ -179,6 +181,8 @@ class ValueTable:
             return delivered
         known = self.names.get(id(tensor)) or self.names.get(id(reading.tensor))
         name = known[1] if known else ""
+        if bound is None and not known:
+            self._meet(tensor, reading)
         if memory.unwatched:
             return self._add(reading, "unwatched", name)
         since = bisect_right(memory.writes, (bound.epoch, math.inf)) if bound else 0
@@ -186,6 +190,70 @@ class ValueTable:
         if writes and (bound or not name):
             return self._add(reading, "derived", parents=(bound.value, *writes) if bound else writes)
         return self._add(reading, known[0] if known else "input", name)
+
+    def look_up_result(self, tensor: torch.Tensor) -> Reading:
+        """The value of a tensor that the user gets back, which Python code may have made or written."""
+        reading = self.locate(tensor)
+        memory = reading.memory
+        if self._recognise(reading):
+            return reading
+        bound = memory.views.get(reading.form.key)
+        if memory is self._unusual or memory.unwatched or id(tensor) in self.names:
+            return self.look_up(tensor)
+        if bound is not None and bound.epoch == memory.epoch:
+            memory.doubtful = True
+            return self._add(reading, "python", parents=(bound.value,))
+        if not memory.views and (memory.made_inside or not reading.tensor.untyped_storage().resizable()):
+            return self._add(reading, "python")
+        return self.look_up(tensor)
+
+    def add_array(self, array: Array) -> Reading:
+        """The value of a number, list or array among the results."""
+        self._hash(reading := self.locate(host.to_torch(array)))
+        return self._add(reading, "python")
+
+    def add_masked(self, reading: Reading, keep: Array) -> Reading | None:
+        """The value that a tensor would have with zeros wherever ``keep`` is false."""
+        form, parents = reading.form, (reading.value,)
+        if self.on_device and host.is_ordinary(reading.tensor):
+            padded = torch.from_numpy(~keep).to(reading.tensor.device)
+            masked = self.locate(reading.tensor.detach().masked_fill(padded, 0))
+            return self._add(masked, "derived", parents=parents)
+        if reading.digest is None or reading.memory is self._unusual or form.dtype.startswith("complex"):
+            return None
+        # The same bytes under the same mask have the same summary as before, or as in the golden.
+        alias = fingerprint.digest_bytes(keep.tobytes(), f"{reading.digest}{form.shape}{keep.shape}".encode())
+        digest, options = self._trace.aliases.get(alias), self._builder.options
+        summary = self._builder.known(digest) if digest else None
+        if summary and options.store != "tensor" and not options.tensors:
+            value = self._trace.add(Value(form.dtype, form.shape, summary, "derived", parents=parents))
+            return Reading(reading.tensor, reading.memory, form, value=value)
+        if (flat := reading.elements()) is None:
+            return None
+        zeroed = np.where(keep, flat.reshape(form.shape), np.zeros((), flat.dtype))
+        self._hash(masked := self.locate(host.to_torch(zeroed)))
+        if masked.digest:
+            self._trace.aliases[alias] = masked.digest
+        return self._add(masked, "derived", parents=parents)
+
+    def digest(self, reading: Reading) -> str | None:
+        self._hash(reading)
+        return reading.digest
+
+    def _meet(self, tensor: torch.Tensor, reading: Reading) -> None:
+        memory = reading.memory
+        if self.on_outsider and not (memory.made_inside or memory.unwatched or memory is self._unusual):
+            self.on_outsider(tensor, reading)
+
+    def note_alias(self, tensor: torch.Tensor) -> None:
+        """The block takes its ``data`` or its NumPy array, and may write through that."""
+        if host.is_ordinary(tensor) and not tensor.is_meta:
+            self._meet(tensor, self.locate(tensor))
+
+    def note_constructed(self, tensor: torch.Tensor) -> None:
+        """The block has built it from Python data. Memory that is NumPy's may be older than the block."""
+        if host.is_ordinary(tensor) and tensor.untyped_storage().resizable():
+            self.locate(tensor).memory.made_inside = True
 
     def is_unchanged(self, before: Reading) -> bool:
         if before.digest is None:
@@ -208,6 +276,7 @@ class ValueTable:
         memory = reading.memory
         if not memory.views and memory is not self._unusual:
             memory.blank |= blank
+            memory.made_inside = True
             self._hash(reading)
             memory.writes.append((0, self._add(reading, "op").value))
         elif view_of is not None and _same_elements(view_of, reading):
@@ -237,6 +306,8 @@ class ValueTable:
         memory = reading.memory
         if memory is self._unusual:
             return reading if self._recognise(reading) else self._add(reading, "op")
+        if reading.form.key not in memory.views:  # it is filled without being read
+            self._meet(tensor, reading)
         whole = reading.form.bytes >= reading.tensor.untyped_storage().nbytes()
         if memory.blank and not scattered:
             blanks.mark_written(reading, index, whole=whole)
@@ -298,12 +369,16 @@ class ValueTable:
 
     def was_changed(self, tensor: torch.Tensor, *, in_place: bool = False) -> bool:
         """Whether a watched op wrote it; or made it, unless ``in_place``."""
+        memory = self.memory_of(tensor)
+        return memory is not None and any(epoch or not in_place for epoch, _ in memory.writes)
+
+    def memory_of(self, tensor: torch.Tensor) -> Memory | None:
+        """None if the block has not touched it."""
         tensor = host.unwrapped(tensor)
-        if not host.is_strided(tensor):
-            return False
+        if not host.is_strided(tensor) or torch.nn.parameter.is_lazy(tensor):
+            return None
         memory = self._memories.get(id(storage := tensor.untyped_storage()))
-        writes = memory.writes if memory and memory.reference() is storage else ()
-        return any(epoch or not in_place for epoch, _ in writes)
+        return memory if memory and memory.reference() is storage else None
 
 
 def _bind(reading: Reading) -> Reading:

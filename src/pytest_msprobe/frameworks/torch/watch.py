@@ -13,13 +13,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.cotangents import Cotangents
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.methods import watching_methods
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
 from pytest_msprobe.frameworks.torch.collectives import Collectives
 from pytest_msprobe.frameworks.torch.leaves import Leaves
+from pytest_msprobe.frameworks.torch.leftovers import Leftovers
 from pytest_msprobe.frameworks.torch.modes import keeping_fused_paths
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.network import Network
@@ -39,6 +41,8 @@ class Watch:
             builder, sink, around.root, distributed=self._network is not None
         )
         self._modules = ModuleTree(model, recorder)
+        # A check that judges each op at once has no use for results.
+        self._leftovers = None if builder.forgets else Leftovers(recorder, self._modules)
         self._leaves = Leaves(recorder, self._modules)
         self._backward = self._leaves.backward
         if isinstance(recorder, TimedRecorder) and builder.stopwatch:
@@ -68,6 +72,11 @@ class Watch:
             answer = keeping_fused_paths(torch.overrides.has_torch_function)
             stack.enter_context(patched(torch.overrides, "has_torch_function", answer))
             stack.enter_context(interpose.module_calls(recorder, router, self._modules))
+            if self._leftovers:
+                stack.callback(self._leftovers.close)
+                modules = [module for _, module in self._modules.known()]
+                listener = interpose.MethodCalls(recorder, router, self._modules)
+                stack.enter_context(watching_methods(modules, torch.nn.Module, listener))
             stack.enter_context(interpose.backward_passes(router))
             if not router.kernels:
                 stack.enter_context(interpose.autograd_functions(router))
@@ -112,6 +121,7 @@ class Watch:
                 f"Watching failed {f'after {ops[-1].name}' if ops else 'at the first op'}: {failure!r}. The "
                 "model itself ran unharmed. Leave that op out with ops= or modules=, and please report this."
             ) from failure
+        self._builder.selection.require_chosen_results()
 
     def stop(self) -> None:
         self._undo.close()
@@ -124,9 +134,18 @@ class Watch:
         if self._collectives:
             self._collectives.settle()
         self._modules.record_state()
+        if self._leftovers:
+            self._leftovers.record()
         self._recorder.flush()
         if self._shards:
             self._shards.end_step()
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
+        __tracebackhide__ = True
+        is_model = (
+            self._modules.path_of(function) == "" and type(function).__call__ is torch.nn.Module.__call__
+        )
+        return self._modules.results.run_compared(function, tuple(args), dict(kwargs), is_model=is_model)
 
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
@@ -141,7 +160,7 @@ class Watch:
             )
         result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
         if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
-            sides.backpropagate(result, cotangents)
+            sides.backpropagate(Returned(result), cotangents)
         elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
             self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
 

@@ -1,0 +1,127 @@
+"""See the calls of a model's public methods, such as ``encode`` and ``generate``."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, Protocol
+
+from pytest_msprobe.frameworks.patches import patched
+
+# The only methods of the frameworks' own layers that compute something.
+_STOCK_METHODS = ("forward", "construct", "log_prob", "predict")
+_FRAMEWORKS = ("torch", "mindspore")
+
+
+class Listener(Protocol):
+    def wants_method(self, module: Any) -> bool:
+        """Whether a call of one of this module's methods, made now, would come from outside the model."""
+
+    def call_method(
+        self,
+        module: Any,
+        name: str,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any: ...
+
+
+class _Proxy:
+    """Stands in for a function. Whoever inspects, copies or pickles it finds the function itself."""
+
+    def __init__(self, function: Any, name: str, listeners: list[Listener]) -> None:
+        """``listeners`` is emptied when the check ends, in case someone has kept the proxy."""
+        self.__wrapped__, self._name, self._listeners = function, name, listeners
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+    def _call(self, module: Any, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        for listener in self._listeners:
+            if listener.wants_method(module):
+                return listener.call_method(module, self._name, method, args, kwargs)
+        return method(*args, **kwargs)
+
+
+class _ClassMethod(_Proxy):
+    """A method that a class defines. Only a caller outside the model is handed the proxy."""
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is not None and self._listeners and self._listeners[0].wants_method(module):
+            return MethodType(self, module)
+        return self.__wrapped__.__get__(module, owner)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._call(module, self.__wrapped__.__get__(module, type(module)), args, kwargs)
+
+
+class _InstanceMethod(_Proxy):
+    """A method that has been set on one module."""
+
+    def __init__(self, module: Any, name: str, listeners: list[Listener]) -> None:
+        super().__init__(vars(module)[name], name, listeners)
+        self._module = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._call(self._module, self.__wrapped__, args, kwargs)
+
+
+@contextmanager
+def watching_methods(modules: Iterable[Any], base: type, listener: Listener) -> Iterator[None]:
+    """Route the modules' public methods through the listener. Those of ``base`` are housekeeping."""
+    modules, listeners = list(modules), [listener]
+    housekeeping = set(dir(base)) - set(_STOCK_METHODS)
+    with ExitStack() as stack:
+        stack.callback(listeners.clear)
+        kinds = {parent for kind in set(map(type, modules)) for parent in kind.__mro__} - set(base.__mro__)
+        for kind in kinds:
+            stock = kind.__module__.partition(".")[0] in _FRAMEWORKS
+            for name, function in list(vars(kind).items()):
+                wanted = name in _STOCK_METHODS if stock else name[0] != "_" and name not in housekeeping
+                if wanted and type(function) in (FunctionType, _ClassMethod):
+                    stack.enter_context(patched(kind, name, _ClassMethod(function, name, listeners)))
+        for module in modules:
+            for name, value in list(vars(module).items()):
+                public = name[0] != "_" and callable(value) and name not in housekeeping
+                if public and _is_method(module, name, value):
+                    stack.enter_context(patched(module, name, _InstanceMethod(module, name, listeners)))
+        yield
+
+
+def _is_method(module: Any, name: str, value: object) -> bool:
+    """A function that a module merely holds, such as its activation, must keep its identity."""
+    if isinstance(value, MethodType | _InstanceMethod):
+        return True
+    if not isinstance(value, FunctionType | partial):
+        return False
+    if hasattr(type(module), name):
+        return True
+    if isinstance(value, partial):
+        return any(given is module for given in (*value.args, getattr(value.func, "__self__", None)))
+    for cell in value.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            if cell.cell_contents is module:
+                return True
+    return False
+
+
+def named_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by their parameters' names, or by position where they have none."""
+    names: list[str] = []
+    if len(args) + len(kwargs) > 1 and args:
+        with suppress(TypeError, ValueError):  # it has no signature
+            parameters = inspect.signature(function).parameters.values()
+            names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += map(str, range(len(names), len(args)))
+    return dict(zip(names, args, strict=False)) | kwargs
