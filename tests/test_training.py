@@ -2,9 +2,20 @@
 
 import json
 import re
+import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
+import torch
+
+from fixtures.loops import LOOPS, network
+from fixtures.training import Training
+from pytest_msprobe import record
+from pytest_msprobe.checks.steps import StepCounter
+from pytest_msprobe.store.golden import open_golden
+from pytest_msprobe.trace import recount
+from tests.support import ROOT
 
 TRAINING = """
 from fixtures.training import Training
@@ -251,11 +262,6 @@ def test_a_scaler_and_a_closure_and_no_changed_bit(project):
 
 
 def test_two_recordings_are_compared_by_the_command(cli):
-    import torch
-
-    from fixtures.training import Training
-    from pytest_msprobe import record
-
     for fault in ("none", "gradient"):
         torch.manual_seed(0)
         training = Training("convnet", fault=fault)
@@ -281,9 +287,200 @@ def test_misuse(project, source, message):
     project.write(source).error(message, arguments=["--msprobe-golden"])
 
 
-def test_the_golden_must_have_been_recorded_alike(project):
-    project.write(loop().replace("optimizer=optimizer", "optimizer=optimizer if CHANGED else None")).record()
-    project.error("*was recorded without optimizer=*", changed=True)
+UNNAMED = """
+from fixtures.loops import LOOPS, network
+
+@pytest.mark.parametrize("name", LOOPS)
+def test(msprobe, name):
+    model = network()
+    options = {"accumulated": dict(steps=0, level="module"), "scaled": dict(store="structure")}.get(name, {})
+    if name == "plain":
+        LOOPS[name](msprobe.wrap(model, modules="0"), CHANGED, lambda *_: None)
+        return
+    with msprobe.golden(None if name == "adversarial" else model, **options):
+        LOOPS[name](model, CHANGED, lambda *_: None)
+"""
+
+
+def verdicts(project, *keys, **options):
+    """By each test's parameter: None if it passes, and else these facts of its culprit."""
+    for stale in project.path.glob("out/reports/*"):
+        stale.unlink()
+    project.run("--msprobe-out=out", **options)
+    reports = [json.loads(file.read_text()) for file in project.path.glob("out/reports/*.json")]
+    assert all(report["passed"] or report["culprit"] for report in reports)
+    return {r["test"].partition("[")[2][:-1]: r["culprit"] and culprit(r, *keys) for r in reports}
+
+
+def test_an_optimizer_is_followed_with_no_name_and_no_step(project):
+    project.write(UNNAMED + UNNAMED.replace("def test(", "def test_healthy(").replace("CHANGED", "False"))
+    project.record()
+    project.run("--msprobe-out=out", changed=True, separately=True, **OTHER_KERNELS)
+    reports = [json.loads(file.read_text()) for file in project.path.glob("out/reports/*.json")]
+    assert sum(report["passed"] for report in reports if "test_healthy" in report["test"]) == len(LOOPS)
+    failed = [report for report in reports if not report["passed"]]
+    assert {r["test"].partition("[")[2][:-1]: culprit(r, "step", "op", "cause") for r in failed} == {
+        "plain": (2, "AdamW", "arguments"),
+        "accumulated": (2, "SGD", "arguments"),
+        "closure": (2, "Logging", "arguments"),
+        "adversarial": (2, "RMSprop", "arguments"),
+        "scaled": (2, "SGD", "arguments"),
+        "functional": (2, "SGD", "arguments"),
+    }
+
+
+def recording(path, name, every=0, **options):
+    """The trace of a loop that calls step() after `every` so many of its rounds."""
+    torch.manual_seed(0)
+    model = network()
+    with record(path / "run.msprobe", model, **options) as check:
+        LOOPS[name](model, False, lambda step, loss: every and (step + 1) % every == 0 and check.step(loss))
+    with open_golden(path / "run.msprobe", "") as trace:
+        return trace
+
+
+def outline(trace):
+    return [(op.name, op.scope, [trace.values[v].content for v in op.outputs.values()]) for op in trace.ops]
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_updates_end_the_steps_that_step_would(tmp_path, name):
+    by_updates, by_hand = recording(tmp_path, name), recording(tmp_path, name, every=1)
+
+    def passes(trace):
+        return [(op.name, op.scope) for op in trace.ops if op.phase == "backward"]
+
+    def parameters(trace):
+        ops = (op for op in trace.course.ops if op.op == "parameter")
+        return [(op.name, op.scope.step, trace.course.values[op.outputs["value"]].content) for op in ops]
+
+    assert passes(by_updates) == passes(by_hand)
+    assert parameters(by_updates) == parameters(by_hand)
+    updates = [op.scope.step for op in by_updates.course.ops if op.op == "update"]
+    assert updates == {"adversarial": [0, 0, 1, 1, 2, 2, 3, 3], "scaled": [1, 2, 3]}.get(name, [0, 1, 2, 3])
+
+
+def test_an_evaluation_stays_in_its_step_and_only_chosen_steps_are_kept(tmp_path):
+    trace = recording(tmp_path, "plain", steps=[0, 2], store="tensor")
+    assert [op.scope.step for op in trace.ops if op.kind == "output"] == [0, 0, 0, 2, 2, 2]
+    used = {trace.values[v].summary.digest for op in trace.ops for v in (op.inputs | op.outputs).values()}
+    with zipfile.ZipFile(tmp_path / "run.msprobe") as archive:
+        assert {Path(name).stem for name in archive.namelist() if name.startswith("tensors/")} <= used
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("plain", {}),
+        ("closure", {"steps": 0}),
+        ("functional", {"steps": 1}),
+        ("adversarial", {"level": "kernel"}),
+        ("accumulated", {"micro_batches": 3}),
+    ],
+)
+def test_updates_before_the_first_step_are_one_step(tmp_path, monkeypatch, name, options):
+    late = recording(tmp_path, name, every=2, **options)
+    monkeypatch.setattr(StepCounter, "_end", lambda _: None)  # now nothing but step() ends one
+    known = recording(tmp_path, name, every=2, **options)
+    assert outline(late) == outline(known)
+    assert outline(late.course) == outline(known.course)
+    assert [op.arguments for op in late.course.ops] == [op.arguments for op in known.course.ops]
+    assert late.options == known.options
+
+
+def test_a_first_step_that_comes_too_late_is_noted_and_checks(project, monkeypatch):
+    monkeypatch.setattr(recount, "PATIENCE_STEPS", 1)
+    monkeypatch.setattr(recount, "PATIENCE_OPS", 0)
+    report = project.passes("""
+        from fixtures.loops import accumulated, network
+
+        def test(msprobe):
+            with msprobe.golden(model := network(), steps=0) as check:
+                accumulated(model, False, lambda step, _: step == 3 and check.step())
+    """)
+    assert "step() was first called in step 3" in report["text"]
+    assert report["curves"][0]["steps"] == [0, 1, 2, 3]
+
+
+def test_which_optimizer_updates_what_is_a_fact(project):
+    project.write("""
+        class Renamed(torch.optim.SGD):
+            pass
+
+        CASES = "lost gained second replaced regrouped subclass reordered moved named logged".split()
+
+        @pytest.mark.parametrize("case", CASES)
+        def test(msprobe, case):
+            now = case if CHANGED else ""
+            layers = nn.Linear(4, 4), nn.Linear(4, 2)
+            model = nn.Sequential(*[nn.Identity()] * (now == "moved"), *layers)
+            kind = {"replaced": torch.optim.Adagrad, "subclass": Renamed}.get(now, torch.optim.SGD)
+            own = [layers[0].bias, layers[0].weight][:: -1 if now == "regrouped" else 1]
+            groups = [{"params": own[:1]}, {"params": own[1:], "weight_decay": 1e-9}]
+            optimizers = [kind(groups, 0.01), torch.optim.Adam(layers[1].parameters())]
+            if now == "reordered":
+                optimizers = [optimizers[1], kind(groups[::-1], 0.01)]
+            if now == "lost" or (case == "gained" and not CHANGED):
+                optimizers = []
+            with msprobe.golden(model, optimizer=optimizers if now == "named" else None) as check:
+                for _ in range(2):
+                    (loss := model(torch.randn(3, 4)).square().mean()).backward()
+                    for optimizer in optimizers[: 1 if now == "second" else 2]:
+                        optimizer.step()
+                    model.zero_grad()
+                    if case in ("named", "logged"):
+                        check.step(loss)
+                if now == "logged":
+                    loss.detach()
+    """).record()
+    assert verdicts(project, "op", "cause", changed=True) == {
+        "lost": ("SGD", "structure"),
+        "gained": ("SGD", "structure"),
+        "second": ("Adam", "structure"),
+        "replaced": ("Adagrad", "structure"),
+        "regrouped": ("SGD", "arguments"),
+        **dict.fromkeys(["subclass", "reordered", "moved", "named", "logged"]),
+    }
+
+
+def test_a_fused_update_that_moves_nothing_is_named(project):
+    report = project.blames(
+        """
+        def test(msprobe, monkeypatch):
+            model = MLP(8).bfloat16()
+            optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=CHANGED)
+            monkeypatch.setattr(torch, "_fused_sgd_", lambda *args, **kwargs: None)
+            with msprobe.golden(model):
+                for _ in range(2):
+                    (model(torch.randn(4, 8).bfloat16()) - 1).square().mean().backward()
+                    optimizer.step()
+        """,
+        step=0,
+    )
+    assert "skipped its update" in report["text"]
+
+
+def test_goldens_of_format_4_keep_their_steps(project):
+    """The last release with that format has recorded these."""
+    shutil.copytree(ROOT / "fixtures/goldens/4", project.path / "goldens/test_model")
+    project.write("""
+        @pytest.mark.parametrize("glue", ["none", "step", "optimizer", "both"])
+        def test(msprobe, glue):
+            model, critic = nn.Linear(4, 2), nn.Linear(2, 1)
+            optimizers = [torch.optim.SGD(part.parameters(), 0.1 + CHANGED) for part in (model, critic)]
+            named = optimizers[0] if glue in ("optimizer", "both") else None
+            with msprobe.golden(model, optimizer=named) as check:
+                for step in range(4):
+                    (loss := critic(model(torch.randn(3, 4))).square().mean()).backward()
+                    for optimizer in optimizers:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                    if glue in ("step", "both") and step % 2:
+                        check.step(loss)
+    """)
+    glues = ["none", "step", "optimizer", "both"]
+    assert verdicts(project, "step") == dict.fromkeys(glues)
+    assert verdicts(project, "step", changed=True) == dict.fromkeys(glues, (0,))
 
 
 def test_a_loss_near_zero_keeps_the_rounding_of_one(project):

@@ -1,5 +1,7 @@
 """Goldens over many steps, on real training."""
 
+import json
+
 import pytest
 
 TRAINING = """
@@ -73,3 +75,35 @@ def test_a_compiled_step_shows_its_parameters_and_state(project):
         step=2,
     )
     assert report["culprit"]["name"].endswith(".moments")
+
+
+def test_optimizers_are_followed_with_no_name_and_no_step(project):
+    project.write("""
+        @pytest.mark.parametrize("case", ["function", "cell", "two", "late"])
+        def test(msprobe, case):
+            model = nn.SequentialCell(nn.Dense(4, 4), nn.Tanh(), nn.Dense(4, 2))
+            rates = [0.01, 0.01, 0.0101 if CHANGED else 0.01, 0.01]
+            parts = [model[0], model[2]] if case == "two" else [model]
+            optimizers = [nn.Momentum(part.trainable_params(), rates, 0.9) for part in parts]
+            with_loss = nn.WithLossCell(model, nn.MSELoss())
+            cell = nn.TrainOneStepCell(with_loss, optimizers[0])
+            with when_changed(rounded_otherwise()), msprobe.golden(model, steps=0) as check:
+                for step in range(4):
+                    x, y = randn(3, 4), randn(3, 2)
+                    if case == "cell":
+                        cell(x, y)
+                    for optimizer in optimizers * (case != "cell"):
+                        optimizer(ms.grad(with_loss, None, optimizer.parameters)(x, y))
+                    if case == "late" and step % 2:
+                        check.step()
+    """).record()
+    project.run().assert_outcomes(passed=4)
+    project.run("--msprobe-out=out", changed=True)
+    reports = [json.loads(file.read_text()) for file in project.path.glob("out/reports/*.json")]
+    found = {r["test"].partition("[")[2][:-1]: (r["culprit"]["step"], r["culprit"]["cause"]) for r in reports}
+    assert found == {
+        "function": (2, "arguments"),
+        "cell": (2, "arguments"),
+        "two": (2, "arguments"),
+        "late": (1, "arguments"),
+    }

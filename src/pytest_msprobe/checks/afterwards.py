@@ -96,10 +96,8 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
             advance(256)
     verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
     micro_batches.locate(verdict.findings, actual)
-    if actual.course and golden.course:
+    if actual.course or golden.course:
         verdict = with_course(verdict, actual, golden, rules)
-    elif actual.course or golden.course:
-        verdict.notes.append("only one side was recorded with optimizer=, so only ops were compared")
     partners = [judge.aligner.partner.get(index, -1) for index in range(len(actual.ops))]
 
     def links(index: int) -> Iterator[tuple[bool, Link]]:

@@ -185,7 +185,22 @@ class Check(Handle):
             )
             recorder = framework.recorder(self._model, run.builder, run, around)
             recorder.start()
+            try:
+                self._started(run.builder, recorder)
+            except BaseException:
+                self._stopping()
+                recorder.stop()
+                raise
             self._running, self._resources, self._model = (run, recorder), stack.pop_all(), None
+
+    def _started(self, builder: Builder, recorder: Recorder) -> None:
+        """For a check whose own hooks go on top of the recorder's."""
+
+    def _stopping(self) -> None:
+        """Take those hooks off."""
+
+    def _stopped(self) -> None:
+        """The recorder has added its last op, and the run is about to be concluded."""
 
     def _abandon(self, error: BaseException) -> None:
         together, self._together = self._together, None
@@ -224,6 +239,7 @@ class Check(Handle):
         timing = self._setup.timing
         with self._resources:
             try:
+                self._stopping()
                 if completed:
                     recorder.finish()
                 elif isinstance(run, Inquest) and isinstance(error, Exception):
@@ -231,6 +247,7 @@ class Check(Handle):
                         recorder.finish()
             finally:
                 recorder.stop()
+            self._stopped()
             if completed:
                 report = run.conclude()
                 if timing:

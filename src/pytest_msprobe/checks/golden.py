@@ -20,15 +20,17 @@ from pytest_msprobe.frameworks.protocol import Baseline, Offer
 from pytest_msprobe.report.curves import curves
 from pytest_msprobe.report.model import Report, Repro, environment_changes
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
+from pytest_msprobe.store.spool import Spool
 from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.ends import boundaries_only
 from pytest_msprobe.trace.pieces import Piece
 from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.trace.recount import Recount
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.verdict import micro_batches
 from pytest_msprobe.verdict.closing import close
-from pytest_msprobe.verdict.course.merge import with_course
+from pytest_msprobe.verdict.course.merge import add_changed_settings, with_course
 from pytest_msprobe.verdict.first_nonfinite import births
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.lockstep import Lockstep
@@ -73,15 +75,28 @@ class Recording(_Run):
     ) -> None:
         super().__init__(Builder(setup.options), setup, shown)
         self._keep, self._finish = keep, finish
+        self._spool = Spool()
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
         for value, flat in arrays.items():
             if (summary := self._trace.values[value].summary) and summary.whole is None:
-                self._keep(summary.digest, flat)
+                # Until it is known how steps are counted, the op may not be one to keep.
+                undecided = isinstance(self.builder.selection, Recount) and self.builder.selection.adds_ops
+                (self._spool.add if undecided else self._keep)(summary.digest, flat)
+
+    def _keep_spooled(self) -> None:
+        used = (
+            self._trace.values[v]
+            for op in self._trace.ops
+            for v in (*op.inputs.values(), *op.outputs.values())
+        )
+        for digest, flat in self._spool.drain(value.summary.digest for value in used if value.summary):
+            self._keep(digest, flat)
 
     def conclude(self) -> Report:
         trace = self._trace
+        self._keep_spooled()
         self.builder.selection.require_all_used()
         boundaries = self.builder.options.level == "module"
         ops = [op for op in trace.ops if op.kind != "op" or not boundaries]
@@ -123,11 +138,6 @@ class Judging(_Run):
                     f"The golden {shown} was recorded with {key}={then!r}, and the check asks for "
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
-        if (golden.course is None) != (setup.optimizer is None):
-            raise MsprobeError(
-                f"The golden {shown} was recorded {'without' if golden.course is None else 'with'} "
-                "optimizer=. Change the check back, or record again with --msprobe-golden."
-            )
         self._golden, self._strict = golden, strict
         self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
         self._any_dtype, self._rewritten = any_dtype, rewritten
@@ -183,7 +193,7 @@ class Judging(_Run):
         verdict.notes += self.builder.notes
         micro_batches.locate(verdict.findings, self._trace)
         first, repro = verdict.findings[:1], self._reproducer.outcome(verdict.findings)
-        if self._golden.course is not None:
+        if self._golden.course or self._trace.course:
             verdict = with_course(verdict, self._trace, self._golden, self._rules)
             if isinstance(repro, Repro) and not any(finding is first[0] for finding in verdict.findings):
                 shutil.rmtree(repro.folder, ignore_errors=True)
@@ -214,6 +224,10 @@ class _JudgingAgainstOne(Judging):
     def conclude(self) -> Report:
         return self._report(Verdict(), "") if self.builder.communicates else super().conclude()
 
+    def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
+        report = super()._report(verdict, repro)
+        return replace(report, curves=[]) if self.builder.communicates else report
+
     def judge_whole(self, pieces: Mapping[int, list[Piece]]) -> Report:
         options = self.builder.options
         if options.filtered or options.phase or options.store not in ("fingerprint", "tensor"):
@@ -233,11 +247,22 @@ class _JudgingAgainstOne(Judging):
         verdict.notes.append(
             "the golden is that of a single process: only parameters and gradients were compared"
         )
+        add_changed_settings(verdict, self._trace, self._golden, self._rules)
         return replace(self._report(verdict, "it takes several ranks"), rank=judge.rank, size=self._size)
 
 
-def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged], object] | None) -> Check:
-    """The golden is complete but not yet in place when it is handed over. With no taker, none is written."""
+def record(
+    model: object,
+    setup: Setup,
+    path: Path,
+    hand_over: Callable[[Staged], object] | None,
+    *,
+    trains: bool = True,
+) -> Check:
+    """The golden is complete but not yet in place when it is handed over. With no taker, none is written.
+
+    ``trains`` is off for a caller that counts the steps itself, and records each on its own.
+    """
 
     def begin(stack: ExitStack) -> Run:
         shown = setup.context.show(path)
@@ -255,7 +280,7 @@ def record(model: object, setup: Setup, path: Path, hand_over: Callable[[Staged]
         recording.builder.keeps_statistics = True
         return recording
 
-    return (Check if setup.optimizer is None else TrainingCheck)(model, setup, begin)
+    return (TrainingCheck if trains else Check)(model, setup, begin)
 
 
 def judge(
@@ -280,12 +305,7 @@ def judge(
             )
         golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
         if single:
-            if setup.optimizer is not None:
-                raise MsprobeError(
-                    f"The golden {shown} is that of a single process, and optimizer= follows each rank's own "
-                    "shards. Leave it out, or record on the ranks."
-                )
             return _JudgingAgainstOne(golden, setup, shown, baseline, strict=strict)
         return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
-    return (Check if setup.optimizer is None else TrainingCheck)(model, setup, begin)
+    return TrainingCheck(model, setup, begin)

@@ -1,146 +1,180 @@
-"""A golden check that also follows the optimizer: it notes what every step leaves, watched or not."""
+"""A golden check, which follows every optimizer that steps inside it and counts the steps."""
 
 from __future__ import annotations
 
-import sys
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from types import TracebackType
-from typing import Any
-
-import numpy as np
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Run, Setup
+from pytest_msprobe.checks.course import CourseNotes, mean_loss
+from pytest_msprobe.checks.steps import Held, StepCounter
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.both import OWNERS
+from pytest_msprobe.frameworks.both import Both
+from pytest_msprobe.frameworks.optimizers import Update
+from pytest_msprobe.frameworks.protocol import Recorder, Trainee
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.course import GRADIENT, STATE, UPDATES, VALUE, CourseBuilder
-from pytest_msprobe.trace.records import Array
-from pytest_msprobe.trace.source import Locator
+from pytest_msprobe.trace.course import COUNTED, FINDS_OPTIMIZERS, was_named
+from pytest_msprobe.trace.recount import Recount
 
 
-class _Follower:
-    def __init__(self, model: object, setup: Setup) -> None:
-        self._trainee = frameworks.require(setup.optimizer, model).trainee(model, setup.optimizer)
-        homes = (sys.modules[name].__file__ for name in OWNERS if sys.modules.get(name))
-        self._locator = Locator(setup.context.root, [Path(home).parent for home in homes if home])
-        self._gradients: dict[str, tuple[int, dict[str, Any]]] = {}
-        self._settings: dict[str, dict[str, Any]] = {}
-        self._updates: Counter[str] = Counter()  # of each parameter, in this step
-        self._location = ""
+def _trainees(model: object, optimizer: object) -> list[Trainee]:
+    """One for each framework that the block may turn out to use."""
+    framework = frameworks.require(optimizer, model)
+    if not isinstance(framework, Both):
+        return [framework.trainee(model, optimizer)]
+    torch, mindspore = frameworks.installed()
+    return [torch.trainee(None if callable(model) else model, optimizer), mindspore.trainee(model, optimizer)]
 
-    @property
-    def _rounds(self) -> int:
-        return max(self._updates.values(), default=0)
 
-    def start(self, builder: Builder, stack: ExitStack) -> None:
-        self._builder, self._course = builder, CourseBuilder(builder.golden and builder.golden.course)
-        builder.trace.course = self._course.trace
-        stack.enter_context(self._trainee.updates(self._before_update))
-        with self._trainee.unseen():
-            self._note(builder.step - 1, self._locator.here())
+class _Training:
+    """Hears of the passes and updates of one run, and ends its steps."""
 
-    def _before_update(self, gradients: dict[str, Any]) -> None:
-        """A scheduler changes the settings, and zero_grad the gradients, before the step ends."""
-        self._updates.update(gradients.keys())
-        self._settings, self._location = self._trainee.settings(), self._locator.here()
-        self._take(gradients)
+    def __init__(self, builder: Builder, recorder: Recorder, setup: Setup) -> None:
+        self._builder, self._recorder, self._root = builder, recorder, setup.context.root
+        self._notes: CourseNotes | None = None
+        self._recount: Recount | None = None
+        golden = builder.golden
+        # A check counts as its golden did. A recording counts updates until step() is called.
+        counts = golden is None or bool(golden.options.get(COUNTED))
+        self._counter = StepCounter(self._end_by_update, self._others_wait) if counts else None
+        # A named optimizer keeps the loss in its course alone.
+        self._saves_loss = setup.optimizer is None if golden is None else not was_named(golden.course)
+        self._named = setup.optimizer is not None
 
-    def _take(self, gradients: dict[str, Any]) -> None:
-        for name, gradient in gradients.items():
-            if (array := self._trainee.read(gradient)) is not None:
-                value = self._course.value(array)
-                self._gradients[name] = value, self._course.frailty(array, value)
+    def start(self, trainees: list[Trainee], stack: ExitStack) -> None:
+        golden = self._builder.golden
+        old = golden is not None and golden.version < FINDS_OPTIMIZERS
+        if golden is not None and old and golden.course is None:
+            return
+        if self._named:
+            self._notes = CourseNotes(trainees[0], self._builder, self._root, late=False)
+        for trainee in trainees:
+            stack.enter_context(trainee.listening(self, only_named=old and self._named))
 
-    def end_step(self, loss: object) -> None:
+    def before_pass(self) -> None:
+        if self._counter:
+            self._counter.before_pass()
+
+    def before_update(self, trainee: Trainee, update: Update) -> None:
+        if self._notes is None:
+            self._notes = CourseNotes(trainee, self._builder, self._root, late=True)
+        if trainee is not self._notes.trainee:  # one course holds one framework's optimizers
+            return
+        if self._counter and not update.nested:
+            self._counter.before_update(update.optimizer, frozenset(update.groups))
+        if not update.skipped:
+            self._notes.before_update(update)
+
+    def after_update(self) -> None:
+        if self._counter:
+            self._counter.after_update()
+
+    def _others_wait(self, updated: Held) -> bool:
+        return self._notes is not None and self._notes.trainee.has_other_optimizer(updated)
+
+    def _end_by_update(self) -> None:
+        assert self._notes is not None
+        builder = self._builder
+        builder.trace.options[COUNTED] = True
+        if builder.golden is None and self._recount is None:
+            self._recount = Recount(builder)
+        self._notes.end_step()
+        first_record = len(builder.trace.ops)
+        self._recorder.end_step()
+        if self._recount and self._recount.is_open:
+            self._recount.step_ended(first_record)
+        builder.next_step()
+
+    def end_by_hand(self, loss: object) -> None:
         __tracebackhide__ = True
-        step, here, trainee = self._builder.step, self._locator.here(), self._trainee
-        with trainee.unseen():
-            if loss is not None:
-                self._course.add(
-                    "loss", "loss", step, here, {VALUE: self._course.value(self._mean(loss))}, {}
-                )
-            if not self._settings:  # gradients are accumulating, a scaler skipped it, or it is compiled
-                self._take(trainee.gradients())
-            several = {UPDATES: self._rounds} if self._rounds > 1 else {}
-            for name, settings in (self._settings or trainee.settings()).items():
-                self._course.add("optimizer", name, step, self._location or here, {}, settings | several)
-            self._note(step, self._location or here)
-        self._gradients, self._settings, self._updates, self._location = {}, {}, Counter(), ""
-
-    def _mean(self, loss: object) -> Array:
-        __tracebackhide__ = True
-        parts = [
-            np.asarray(leaf) if (array := self._trainee.read(leaf)) is None else array
-            for _, leaf in nests.leaves(loss, "")
-        ]
-        if not parts or any(not part.size or part.dtype.kind in "OSUc" for part in parts):
+        builder, notes = self._builder, self._notes
+        mean = None if loss is None or notes is None else mean_loss(loss, notes.trainee)
+        if self._named and notes and loss is not None and mean is None:
             raise MsprobeError(
                 f"step() takes the loss as a number, a tensor or a list of them, not {type(loss).__name__}."
             )
-        with np.errstate(all="ignore"):
-            return np.asarray(np.mean([part.astype(np.float64).mean() for part in parts]))
-
-    def _note(self, step: int, location: str) -> None:
-        trainee, course = self._trainee, self._course
-
-        def values(tensors: dict[str, Any]) -> dict[str, int]:
-            arrays = ((slot, trainee.read(tensor)) for slot, tensor in tensors.items())
-            return {slot: course.value(array) for slot, array in arrays if array is not None}
-
-        owned = {name: {VALUE: parameter} for name, parameter in trainee.parameters().items()}
-        for (name, key), tensor in trainee.state().items():
-            owned[name][STATE + key] = tensor
-        for name, tensors in owned.items():
-            gradient, facts = self._gradients.get(name, (None, {}))
-            taken = {} if gradient is None else {GRADIENT: gradient}
-            course.add("parameter", name, step, location, taken | values(tensors), facts)
-        for name, buffer in trainee.buffers().items():
-            course.add("buffer", name, step, location, values({VALUE: buffer}), {})
+        if loss is not None and self._saves_loss:
+            self._recorder.save(loss, "loss")
+        counter, self._counter = self._counter, None
+        recount = self._recount if self._recount and self._recount.is_open else None
+        if counter and builder.step > builder.options.first_step and not recount:
+            builder.note(
+                f"step() was first called in step {builder.step}; until then, each update was a step"
+            )
+            if not counter.has_begun:  # the update has ended it
+                return
+        self._recorder.end_step()
+        if recount and notes:
+            recount.choose_hand()
+            notes.merge_steps()
+            del builder.trace.options[COUNTED]
+        if notes:
+            notes.end_step(mean)
+        builder.next_step()
 
     def finish(self) -> None:
-        builder = self._builder
-        if self._rounds > 1 and builder.step == builder.options.first_step:
-            builder.note(f"{self._rounds} updates count as one step: call the handle's step() after each")
-        if self._settings or builder.selection.ran:
-            self.end_step(None)
+        """The end of the block ends its last step."""
+        builder, notes, golden = self._builder, self._notes, self._builder.golden
+        if notes is None:
+            return
+        if self._counter:
+            builder.trace.options[COUNTED] = True
+        if notes.has_update or builder.selection.ran or builder.step == builder.options.first_step:
+            notes.end_step(idle=not notes.has_update and builder.step > builder.options.first_step)
+        never_stepped = not self._counter and builder.step == builder.options.first_step
+        if never_stepped and golden and golden.course and golden.course.ops[-1].scope.step > builder.step:
+            builder.note("the golden's steps were ended with step(), which this run has not called")
+
+    def settle(self) -> None:
+        """Once the recorder has stopped."""
+        if self._recount:
+            self._recount.finish()
 
 
 class TrainingCheck(Check):
     def __init__(self, model: object, setup: Setup, begin: Callable[[ExitStack], Run]) -> None:
-        if setup.options.store == "structure":
+        if setup.optimizer is not None and setup.options.store == "structure":
             raise MsprobeError(
                 "optimizer= compares numbers, and store='structure' keeps none. Leave one out."
             )
-        follower = _Follower(model, setup)
-        self._follower: _Follower | None = None  # it stays so on a rank that is not watched
+        # One that is named wrongly fails now.
+        self._trainees = None if setup.optimizer is None else _trainees(model, setup.optimizer)
+        self._training: _Training | None = None  # it stays so on a rank that is not watched
+        self._hooks = ExitStack()
+        framework = None if setup.optimizer is None else frameworks.require(setup.optimizer, model)
+        super().__init__(model, setup, begin, framework)
 
-        def follow(stack: ExitStack) -> Run:
-            run, self._follower = begin(stack), follower
-            follower.start(run.builder, stack)
-            return run
+    def _started(self, builder: Builder, recorder: Recorder) -> None:
+        trainees, self._trainees = self._trainees or _trainees(self._model, None), None
+        if self._together is None or self._together.watched:
+            self._training = _Training(builder, recorder, self._setup)
+            self._training.start(trainees, self._hooks)
 
-        super().__init__(model, setup, follow, frameworks.require(setup.optimizer, model))
+    def _stopping(self) -> None:
+        self._hooks.close()
+
+    def _stopped(self) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.settle()
 
     def step(self, loss: object = None) -> None:
         __tracebackhide__ = True
         self.recorder("step")
-        if self._follower is not None:
-            self._follower.end_step(loss)
-        super().step()
+        if self._training is None:
+            super().step(loss)
+        else:
+            self._training.end_by_hand(loss)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         __tracebackhide__ = True
-        follower, self._follower = self._follower, None
         try:
-            if follower is not None and kind is None:
-                follower.finish()
+            if self._training is not None and kind is None:
+                self._training.finish()
         except BaseException as failure:
             super().__exit__(type(failure), failure, None)
             raise

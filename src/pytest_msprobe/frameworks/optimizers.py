@@ -1,15 +1,55 @@
-"""Naming optimizers and their settings, in either framework."""
+"""Finding and naming optimizers and their settings, in either framework."""
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace.records import Array
+
+
+class Update(NamedTuple):
+    """An optimizer is about to step. Tensors go by their parameter's name."""
+
+    optimizer: str
+    groups: dict[str, int]  # the number of the group of each parameter that it holds
+    gradients: dict[str, Any]
+    nested: bool = False  # another optimizer is having this one do its work
+    skipped: bool = False  # a scaler has found gradients that are not finite
+
+
+def alive(is_kind: Callable[[type], bool]) -> list[Any]:
+    """Every optimizer in the process. No framework keeps a list of them, and this takes a moment."""
+    objects = gc.get_objects()
+    kinds = {id(kind) for kind in {id(type(item)): type(item) for item in objects}.values() if is_kind(kind)}
+    return [item for item in objects if id(type(item)) in kinds]
+
+
+def free_name(kind: str, taken: Container[str]) -> str:
+    """The name of a class, with a number if another has it."""
+    name, number = kind, 0
+    while name in taken:
+        number += 1
+        name = f"{kind}{number}"
+    return name
+
+
+def take_on(known: dict[str, Any], optimizer: object, held: Callable[[Any], Container[int]]) -> str:
+    """Its name among the ``known``. One made anew for the same parameters takes the old one's place."""
+    for name, other in known.items():
+        if other is optimizer:
+            return name
+    twins = (
+        n for n, other in known.items() if type(other) is type(optimizer) and held(other) == held(optimizer)
+    )
+    name = next(twins, None) or free_name(type(optimizer).__name__, known)
+    known[name] = optimizer
+    return name
 
 
 def listed(given: object) -> list[object]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.optimizers import Update
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
@@ -137,6 +138,18 @@ class Recorder(Protocol):
         """Record one call as one op, on copies of its tensors; its backward too if any needs a gradient."""
 
 
+class Listener(Protocol):
+    """Hears what a golden needs to follow optimizers and count their steps."""
+
+    def before_pass(self) -> None:
+        """A module that can learn is about to be called for training, outside every other module."""
+
+    def before_update(self, trainee: Trainee, update: Update) -> None:
+        """No recorder sees what this does."""
+
+    def after_update(self) -> None: ...
+
+
 class Trainee(Protocol):
     """A model and its optimizers. Tensors are the framework's own, by their parameter's dotted name."""
 
@@ -156,6 +169,12 @@ class Trainee(Protocol):
 
     def updates(self, before: Callable[[dict[str, Any]], None]) -> AbstractContextManager[object]:
         """Call ``before`` with the gradients whenever an optimizer is about to take them."""
+
+    def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
+        """Tell of passes and updates, and take on each optimizer that steps unless ``only_named``."""
+
+    def has_other_optimizer(self, updated: Collection[str]) -> bool:
+        """Whether some optimizer holds a parameter that can learn and is not among these."""
 
     def unseen(self) -> AbstractContextManager[object]:
         """No recorder sees what runs in it."""

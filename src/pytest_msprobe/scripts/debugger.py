@@ -115,7 +115,8 @@ class PrecisionDebugger(metaclass=_OnLatest):
                 return
             path = runs.recorded_at(config.folder, step, rank, self._part)
             setup = recording.setup_for(options, network, self._custom)
-            self._check = check = golden.record(by_index(self._model), setup, path, self._keep).__enter__()
+            check = golden.record(by_index(self._model), setup, path, self._keep, trains=False)
+            self._check = check.__enter__()
             self._resources = stack.pop_all()
         chosen = [*config.choice.scope, *config.choice.listed]
         check.builder.trace.options |= {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from pytest_msprobe.errors import MsprobeError
@@ -53,6 +53,10 @@ class Builder:
         earlier = self._counts.get(key, 0)
         self._counts[key] = earlier + 1
         return earlier
+
+    @property
+    def counts(self) -> Mapping[Hashable, int]:
+        return self._counts
 
     def counted(self, *key: Hashable) -> int:
         return self._counts.get(key, 0)

@@ -14,7 +14,10 @@ from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace, Value
 
 GRADIENT, VALUE, STATE = "grad", "value", "state."  # slots
-UPDATES = "updates in a step"  # among an optimizer's settings, if it made several
+UPDATES = "updates in a step"  # among an optimizer's settings, if it made several; 0 after the last step
+GROUPS = "groups"  # among an update's settings: the number of each updated parameter's group
+COUNTED = "counted"  # among a trace's options, if updates ended its steps
+FINDS_OPTIMIZERS = 5  # older formats have a course only for named optimizers, and list no updates
 _FAINT = 1e-5  # of the typical size
 _SAMPLE = 1 << 16
 
@@ -57,6 +60,7 @@ class Moment:
     step: int
     values: list[Value]
     ops: dict[str, dict[str, Op]] = field(default_factory=dict)  # by sort and name
+    updates: list[Op] = field(default_factory=list)
 
     def of(self, sort: str) -> Mapping[str, Op]:
         return self.ops.get(sort, {})
@@ -84,8 +88,16 @@ def moments(course: Trace) -> list[Moment]:
     found: dict[int, Moment] = {}
     for op in course.ops:
         moment = found.setdefault(op.scope.step, Moment(op.scope.step, course.values))
-        moment.ops.setdefault(op.op, {})[op.name] = op
+        if op.op == "update":
+            moment.updates.append(op)
+        else:
+            moment.ops.setdefault(op.op, {})[op.name] = op
     return list(found.values())
+
+
+def was_named(course: Trace | None) -> bool:
+    """Whether it began with its block. If not, it began when an optimizer was about to update."""
+    return course is not None and not any(op.op == "start" for op in course.ops[:1])
 
 
 def require_whole(course: Trace) -> None:
@@ -101,6 +113,9 @@ def require_whole(course: Trace) -> None:
     shares = (share for op in course.ops if op.op == "parameter" for share in op.arguments.values())
     if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares):
         raise ValueError("its course has a share that is none")
+    groups = [op.arguments.get(GROUPS) for op in course.ops if op.op == "update"]
+    if not all(isinstance(own, dict) and all(isinstance(n, int) for n in own.values()) for own in groups):
+        raise ValueError("its course lacks an update's parameters")
 
 
 def summary_of(value: Value) -> Summary:

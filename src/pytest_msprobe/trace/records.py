@@ -165,7 +165,7 @@ class Trace:
     # By a hash of a permuted tensor's layout and memory, the digest of its elements in logical order.
     aliases: dict[str, str] = field(default_factory=dict)
     tensor: Callable[[Summary, str], Array | None] = _no_tensor
-    course: Trace | None = None  # what every step of a training run left, if its optimizer was named
+    course: Trace | None = None  # what every step of a training run left, if an optimizer was followed
     version: int = VERSION  # of the format that it was stored in; older ones hold fewer results
 
     @property

@@ -101,7 +101,8 @@ class Selection:
         if steps and steps.last > last_step:
             raise MsprobeError(
                 f"steps='{steps}' goes beyond the last step, which is {last_step}. Steps count from "
-                f"{self._options.first_step}, and each call of the handle's step() ends one."
+                f"{self._options.first_step}, and each call of the handle's step() ends one; with no such "
+                "call, each update of the optimizer does."
             )
         if micro_batches and micro_batches.last > self._last_call:
             raise MsprobeError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,6 +18,7 @@ from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import Listener
 from pytest_msprobe.trace.records import Array
 
 # An optimizer keeps these among many switches that only say how it is run.
@@ -24,6 +26,22 @@ _MATHS = re.compile(
     "^(lr|learning_rate|beta|eps|rho|alpha|decay|weight_decay|momentum|dampening|centered|maximize|loss_scale)"
     "|nesterov|amsgrad"
 )
+
+
+def _groups(optimizer: Any) -> dict[int, int]:
+    """The number of each parameter's group, by its id(). Those of ``nn`` list their settings by parameter."""
+    found = {id(parameter): 0 for parameter in getattr(optimizer, "parameters", ())}
+    for number, group in enumerate(getattr(optimizer, "param_groups", ())):
+        found |= {id(parameter): number for parameter in group["params"]}
+    return found
+
+
+def _is_model(cell: Any) -> bool:
+    """It can learn, and is no cell that trains a model."""
+    cells = [inner for _, inner in cells_in(cell)]
+    if any(map(is_optimizer, cells)):
+        return False
+    return any(parameter.requires_grad for inner in cells for parameter in own_parameters(inner).values())
 
 
 class Trainee:
@@ -121,6 +139,57 @@ class Trainee:
             for kind in {type(optimizer) for optimizer in self._optimizers.values()}:
                 stack.enter_context(patched(kind, "__call__", announcing(kind)))
             yield
+
+    @contextmanager
+    def listening(self, listener: Listener, *, only_named: bool) -> Iterator[None]:
+        """Compiled code calls no ``__call__``, so its passes and updates go unannounced."""
+        call, thread = nn.Cell.__call__, threading.get_ident()
+        adopts = not self._roots and not only_named
+        inside_model: list[Any] = []
+        inside_update: list[Any] = []
+
+        def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if inside_model or environment.thread.aside or threading.get_ident() != thread:
+                return call(cell, *args, **kwargs)
+            updates = is_optimizer(cell) and (not only_named or cell in self._optimizers.values())
+            nested = bool(inside_update)
+            if updates:
+                self._announce(listener, cell, args[0] if args else next(iter(kwargs.values()), ()), nested)
+            outermost = _is_model(cell)
+            if outermost:
+                if adopts and cell not in self._roots.values():
+                    self._roots[optimizers.free_name(type(cell).__name__, self._roots)] = cell
+                if executor.requires_grad() and not inside_update:
+                    listener.before_pass()
+            stack = inside_update if is_optimizer(cell) else inside_model if outermost else []
+            stack.append(cell)
+            try:
+                result = call(cell, *args, **kwargs)
+            finally:
+                stack.pop()
+            if updates and not nested:
+                listener.after_update()
+            return result
+
+        with patched(nn.Cell, "__call__", on_call):
+            yield
+
+    def _announce(self, listener: Listener, optimizer: Any, grads: object, nested: bool) -> None:
+        with self.unseen():
+            name = optimizers.take_on(self._optimizers, optimizer, _groups)
+            names, numbers = self._names(optimizer), _groups(optimizer)
+            groups = {key: numbers[id(p)] for key, p in zip(names, optimizer.parameters, strict=True)}
+            pairs = zip(names, grads if isinstance(grads, list | tuple) else (), strict=False)
+            gradients = {key: grad for key, grad in pairs if host.is_numeric(grad)}
+            listener.before_update(self, optimizers.Update(name, groups, gradients, nested))
+
+    def has_other_optimizer(self, updated: Collection[str]) -> bool:
+        waiting = {id(parameter) for name, parameter in self.parameters().items() if name not in updated}
+        if not waiting:
+            return False
+        others = optimizers.alive(lambda kind: issubclass(kind, nn.Cell))
+        return any(is_optimizer(other) and not waiting.isdisjoint(_groups(other)) for other in others)
 
     @contextmanager
     def unseen(self) -> Iterator[None]:

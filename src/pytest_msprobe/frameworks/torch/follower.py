@@ -17,7 +17,8 @@ from pytest_msprobe.frameworks.protocol import Observer, Surroundings
 from pytest_msprobe.frameworks.torch import callers, private
 from pytest_msprobe.frameworks.torch.modules import modules_in
 from pytest_msprobe.frameworks.torch.network import Launch, Network
-from pytest_msprobe.frameworks.torch.trainee import Trainee, innermost
+from pytest_msprobe.frameworks.torch.trainee import Trainee
+from pytest_msprobe.frameworks.torch.training_hooks import innermost
 from pytest_msprobe.verdict.training.stalls import Rate
 
 # Else saving a checkpoint would warn of our hooks.

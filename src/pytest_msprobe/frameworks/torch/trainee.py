@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from pytest_msprobe.frameworks import optimizers
+from pytest_msprobe.frameworks.protocol import Listener
 from pytest_msprobe.frameworks.torch import host, private
-from pytest_msprobe.frameworks.torch.modules import modules_in
+from pytest_msprobe.frameworks.torch.modules import modules_in, roots
+from pytest_msprobe.frameworks.torch.training_hooks import TrainingHooks, innermost, once_gradients_are_ready
 from pytest_msprobe.trace.records import Array
 
 _VARIANTS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")  # not the maths
 
 
-def innermost(optimizer: object) -> object:
-    """Accelerate, Lightning and the like wrap the optimizer that does the work."""
-    inner = getattr(optimizer, "optimizer", None)
-    return innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+def _groups(optimizer: Optimizer) -> dict[int, int]:
+    """The number of each parameter's group, by its id()."""
+    return {id(t): number for number, group in enumerate(optimizer.param_groups) for t in group["params"]}
 
 
 class Trainee:
@@ -29,11 +32,20 @@ class Trainee:
         self._optimizers: dict[str, Optimizer] = optimizers.by_name(
             map(innermost, optimizers.listed(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
         )
-        self._named("_parameters")  # a model that is none fails now
+        self._called: dict[int, nn.Module] = {}  # with no model, the modules that the block has called
+        roots(model)  # a model that is none fails now
+
+    def _models(self) -> object:
+        if self._model is not None:
+            return self._model
+        found: dict[str, nn.Module] = {}
+        for module in self._called.values():
+            found[optimizers.free_name(type(module).__name__, found)] = module
+        return found
 
     def _named(self, kind: str) -> dict[int, tuple[str, torch.Tensor]]:
         found: dict[int, tuple[str, torch.Tensor]] = {}
-        for path, module in modules_in(self._model):
+        for path, module in modules_in(self._models()):
             for name, tensor in getattr(module, kind).items():
                 if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                     found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
@@ -75,32 +87,48 @@ class Trainee:
 
     @contextmanager
     def updates(self, before: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+        def announce(optimizer: Optimizer) -> None:
+            with self.unseen():
+                before(self._gradients_of(optimizer))
+
         def hook(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            def announce() -> None:
-                with self.unseen():
-                    own = {id(tensor.grad) for group in optimizer.param_groups for tensor in group["params"]}
-                    before({name: grad for name, grad in self.gradients().items() if id(grad) in own})
-
-            def after_closure() -> Any:
-                loss = closure()
-                if not announced:  # LBFGS calls it again and again
-                    announced.append(True)
-                    announce()
-                return loss
-
-            closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
-            announced: list[bool] = []
-            if not callable(closure):
-                announce()
-                return None
-            if "closure" in kwargs:
-                return args, kwargs | {"closure": after_closure}
-            return (args[0], after_closure, *args[2:]), kwargs
+            return once_gradients_are_ready(partial(announce, optimizer), args, kwargs)
 
         with ExitStack() as stack:
             for optimizer in self._optimizers.values():
                 stack.callback(optimizer.register_step_pre_hook(hook).remove)
             yield
+
+    def _gradients_of(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
+        own = _groups(optimizer)
+        return {name: t.grad for name, t in self.parameters().items() if id(t) in own and t.grad is not None}
+
+    def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
+        def announce(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
+            with self.unseen():
+                name, own = optimizers.take_on(self._optimizers, optimizer, _groups), _groups(optimizer)
+                groups = {key: own[id(t)] for key, t in self.parameters().items() if id(t) in own}
+                update = optimizers.Update(name, groups, self._gradients_of(optimizer), nested, skipped)
+                listener.before_update(self, update)
+
+        def follows(optimizer: Optimizer) -> bool:
+            return not only_named or any(optimizer is known for known in self._optimizers.values())
+
+        def adopt(module: nn.Module) -> None:
+            if self._model is None and not only_named:
+                self._called.setdefault(id(module), module)
+
+        return TrainingHooks(listener, announce, follows, adopt).attached()
+
+    def has_other_optimizer(self, updated: Collection[str]) -> bool:
+        with self.unseen():
+            waiting = {
+                id(t) for name, t in self.parameters().items() if name not in updated and t.requires_grad
+            }
+        if not waiting:
+            return False
+        others = optimizers.alive(lambda kind: issubclass(kind, Optimizer))
+        return any(not waiting.isdisjoint(_groups(o)) for o in others if "param_groups" in vars(o))
 
     @contextmanager
     def unseen(self) -> Iterator[None]:

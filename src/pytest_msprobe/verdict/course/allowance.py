@@ -82,7 +82,7 @@ class Allowance:
         self._largest = max((norm_of(v) / math.sqrt(v.size or 1) for v in gradients.values()), default=0.0)
         # The error of each parameter counts by its gradient: a bias before a norm may wander freely.
         self._shift = self._reach = self._spread = 0.0
-        several = any(UPDATES in op.arguments for op in now[1].of("optimizer").values())
+        several = any(op.arguments.get(UPDATES) for op in now[1].of("optimizer").values())
         for name in now[1].of("parameter"):
             ours, theirs = (side.get("parameter", name) for side in before)
             if theirs is not None:

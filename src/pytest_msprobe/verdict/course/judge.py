@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import math
+import statistics
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from pytest_msprobe.trace.course import GRADIENT, STATE, VALUE, Moment, moments, norm_of, summary_of
+from pytest_msprobe.trace.course import (
+    FINDS_OPTIMIZERS,
+    GRADIENT,
+    STATE,
+    VALUE,
+    Moment,
+    norm_of,
+    summary_of,
+    was_named,
+)
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.pieces import total_sketch
 from pytest_msprobe.trace.records import Array, Kind, Op, Scope, Trace, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.course import signs
+from pytest_msprobe.verdict.course import signs, updates
 from pytest_msprobe.verdict.course.allowance import Allowance, Nature, Sides
+from pytest_msprobe.verdict.course.pairing import aligned
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference, measure
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
@@ -26,12 +38,28 @@ def _sketch(value: Value) -> Array:
     return total_sketch(summary_of(value))
 
 
-class CourseJudge:
-    """``first_by_ops`` says that every op of the first step is judged, which is sharper."""
+def _moved_alike(parameters: Iterable[str], now: Sides, before: Sides) -> bool:
+    """Whether the two runs made the same update of most of these."""
+    errors = []
+    for name in parameters:
+        ours, theirs, old, golden_old = (side.get("parameter", name) for side in (*now, *before))
+        if ours and theirs and old and golden_old:
+            moved, due = _sketch(ours) - _sketch(old), _sketch(theirs) - _sketch(golden_old)
+            errors.append(spread(moved - due) / (spread(due) or spread(moved) or 1.0))
+    return bool(errors) and statistics.median_high(errors) <= limits.ceiling(EPS32)
 
-    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, first_by_ops: bool) -> None:
+
+class CourseJudge:
+    """``judged_by_ops`` holds the steps of which every op is judged. In the first, that is sharper."""
+
+    def __init__(
+        self, actual: Trace, golden: Trace, rules: RuleBook, *, judged_by_ops: Container[int]
+    ) -> None:
         assert actual.course is not None and golden.course is not None
-        self._ours, self._theirs = moments(actual.course), moments(golden.course)
+        self._ours, self._theirs, self._skipped = aligned(actual.course, golden.course)
+        self._lists_updates = min(actual.version, golden.version) >= FINDS_OPTIMIZERS
+        self._is_named = was_named(actual.course), was_named(golden.course)
+        first_by_ops = self._theirs[0].step + 1 in judged_by_ops
         self._nature, self._rules = Nature.of(golden, golden.course), rules
         self._allowance, self._lenient = Allowance(self._nature), first_by_ops
         self._bitwise = golden.options.get("store") == "checksum"
@@ -46,10 +74,12 @@ class CourseJudge:
 
     def judge(self) -> Verdict:
         pairs: list[Sides] = list(zip(self._ours, self._theirs, strict=False))
+        for update, in_golden in self._skipped[:1]:
+            self._blame_optimizer(updates.one_sided(update, in_golden=in_golden))
         self._judge_start(pairs[0])
         for before, now in zip(pairs, pairs[1:], strict=False):  # noqa: RUF007
             self._allowance.begin(now, before, exact=self._is_exact(now, before is pairs[0]))
-            self._judge_settings(now)
+            self._judge_settings(now, before)
             self._judge_forward(now)
             self._judge_gradients(now, before)
             self._judge_updates(now, before)
@@ -149,7 +179,9 @@ class CourseJudge:
         self.verdict.rows.append(Row(op, slot, ours, status, difference, ruling))
 
     def _judge_start(self, start: Sides) -> None:
-        lenient, self._lenient = self._lenient, False
+        """One that the block has run on may hold what watched ops have made, and those are judged."""
+        lenient, earlier = self._lenient, len(self.verdict.findings)
+        self._lenient &= not all(self._is_named)
         for sort in ("parameter", "buffer"):
             for name, source in start[1].of(sort).items():
                 for slot in source.outputs:
@@ -159,23 +191,29 @@ class CourseJudge:
                         op.name, size = f"{op.name}.initial", norm_of(theirs)
                         allowed = limits.external(limits.drawn_as(ours, theirs)) * size
                         self._compare(op, ours, theirs, allowed, "it differs before the first step")
-        for finding in self.verdict.findings:
+        for finding in self.verdict.findings[earlier:]:
             finding.cause = "parameters"
         self._lenient = lenient
 
-    def _judge_settings(self, now: Sides) -> None:
-        ours, theirs = (side.of("optimizer").values() for side in now)
-        for op, golden in zip(ours, theirs, strict=False):
-            called = Op(op.name, op.name, op.scope, location=op.location)
-            rule = self._rules.for_op(called, "float64")
-            changes = signs.changed_settings(op.arguments, golden.arguments, self._allowance.inherited)
-            self._reset |= bool(changes)
-            if changes and not (rule and "ignore" in rule.limits):
-                finding = Finding(
-                    called, "arguments", "its settings are not the golden's", 0, changes=changes
-                )
-                finding.headline = f"{op.name} has another {next(iter(changes))}, at step {op.scope.step}"
-                self._blame(finding, plain=True)
+    def _judge_settings(self, now: Sides, before: Sides) -> None:
+        # Compiled code hides its updates, though a named optimizer still shows its settings.
+        hidden = not all(side.updates for side in now) and self._is_named[bool(now[0].updates)]
+        listed = self._lists_updates and not hidden and any(side.updates for side in now)
+        for pair in updates.paired(*now) if listed else updates.by_position(*now):
+            if pair.ours is None or pair.theirs is None:
+                update = pair.ours or pair.theirs
+                assert update is not None
+                self._blame_optimizer(updates.one_sided(update, in_golden=pair.ours is None))
+            elif listed and updates.other_kind(pair) and not _moved_alike(pair.parameters, now, before):
+                self._blame_optimizer(updates.replaced(pair))
+            elif finding := updates.changed_settings(pair, self._allowance.inherited):
+                self._blame_optimizer(finding)
+
+    def _blame_optimizer(self, finding: Finding) -> None:
+        self._reset = True
+        named = any(other.op.name == finding.op.name for other in self.verdict.findings)
+        if not named and not updates.is_ignored(finding.op, self._rules):
+            self._blame(finding, plain=True)
 
     def _judge_forward(self, now: Sides) -> None:
         for sort in ("loss", "buffer"):

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.trace.course import FINDS_OPTIMIZERS, moments
 from pytest_msprobe.trace.options import FILTERS
-from pytest_msprobe.trace.records import Trace
+from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.verdict.course import updates
 from pytest_msprobe.verdict.course.judge import CourseJudge
 from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.result import Finding, Verdict
@@ -16,11 +17,15 @@ from pytest_msprobe.verdict.rules import RuleBook
 
 
 def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> Verdict:
+    """At least one of the two has a course."""
     if {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}:
-        raise MsprobeError("The two frameworks' optimizers keep other state. Record without optimizer=.")
+        verdict.notes.append("the two frameworks' optimizers keep other state, so only ops were compared")
+        return verdict
+    if actual.course is None or golden.course is None:
+        return _with_one_course(verdict, actual, golden, rules)
     options, watched = golden.options, {op.scope.step for op in golden.ops if op.kind == "op"}
     whole = not any(options.get(key) for key in (*FILTERS, "phase"))
-    judge = CourseJudge(actual, golden, rules, first_by_ops=whole and golden.first_step in watched)
+    judge = CourseJudge(actual, golden, rules, judged_by_ops=watched if whole else ())
     with np.errstate(all="ignore"):
         course = judge.judge()
     if not course.findings and not verdict.findings:
@@ -42,6 +47,49 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
     return verdict
 
 
+def _with_one_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> Verdict:
+    course = actual.course or golden.course
+    assert course is not None
+    if (golden if actual.course else actual).version < FINDS_OPTIMIZERS:
+        verdict.notes.append("only one side was recorded with its optimizer, so only ops were compared")
+        return verdict
+    steps = moments(course)[1:]
+    used = [op for step in steps for op in step.updates] or [
+        op for s in steps for op in s.of("optimizer").values()
+    ]
+    for op in used[:1]:
+        if not updates.is_ignored(op, rules):
+            _lead_with(updates.one_sided(op, in_golden=course is golden.course), verdict, actual)
+    return verdict
+
+
+def add_changed_settings(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> None:
+    """For a rank against a single process, whose tensors are other ones."""
+    if actual.course is None or golden.course is None:
+        return
+    theirs = {moment.step: moment for moment in moments(golden.course)}
+    for moment in moments(actual.course):
+        pairs = updates.paired(moment, theirs[moment.step]) if moment.step in theirs else []
+        for pair in pairs:
+            finding = updates.changed_settings(pair, 0.0) if pair.ours and pair.theirs else None
+            if finding and not updates.is_ignored(finding.op, rules):
+                _lead_with(finding, verdict, actual)
+                return
+
+
+def _lead_with(finding: Finding, verdict: Verdict, actual: Trace) -> None:
+    """Only a fault of an earlier step, or inside the model, comes before one of the optimizer."""
+    step = finding.op.scope.step
+    finding.position = sum(op.scope.step <= step for op in actual.ops)
+    first = verdict.findings[0].op if verdict.findings else None
+    earlier = first and (first.scope.step < step or (first.scope.step == step and _is_in_model(first)))
+    verdict.findings.insert(len(verdict.findings) if earlier else 0, finding)
+
+
+def _is_in_model(op: Op) -> bool:
+    return op.kind == "op" and op.phase == "forward" and op.scope.call >= 0
+
+
 def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool:
     """Within a step the op goes first, unless it only shows what the course can put into words."""
     if not verdict.findings:
@@ -49,9 +97,8 @@ def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool
     op, step = verdict.findings[0].op, finding.op.scope.step
     if op.scope.step != step:
         return step < op.scope.step
-    in_model = op.kind == "op" and op.phase == "forward" and op.scope.call >= 0
     plain = finding in judge.plain and verdict.findings[0].cause not in ("kernel", "non-finite")
-    return (plain and not in_model) or _follows_setting(verdict.findings[0], finding)
+    return (plain and not _is_in_model(op)) or _follows_setting(verdict.findings[0], finding)
 
 
 def _follows_setting(found: Finding, setting: Finding) -> bool:

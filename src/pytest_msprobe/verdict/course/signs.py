@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,24 +23,6 @@ _REST = 1 / 4  # of the error, that an explanation may leave
 class Sign(NamedTuple):
     detail: str
     telling: bool = True  # it says more than the op that shows it would
-
-
-def changed_settings(
-    ours: Mapping[str, Any], theirs: Mapping[str, Any], inherited: float
-) -> dict[str, tuple[Any, Any]]:
-    """Releases add settings. One with many digits may have been computed from tensors."""
-
-    def same(now: Any, then: Any) -> bool:
-        if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
-            return all(map(same, now, then))
-        if isinstance(now, float) and isinstance(then, float):
-            typed = all(float(f"{number:.4g}") == number for number in (now, then))
-            return math.isclose(now, then, rel_tol=1e-6 + (0 if typed else min(16 * inherited, 0.05)))
-        return bool(now == then)
-
-    return {
-        key: (then, ours[key]) for key, then in theirs.items() if key in ours and not same(ours[key], then)
-    }
 
 
 def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) -> Sign | None:
