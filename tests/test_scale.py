@@ -264,8 +264,9 @@ STEPS = """
 
 def test_chosen_steps(project):
     report = project.passes(STEPS.format("steps=[1, '4-6']"))
-    assert {row["step"] for row in report["ops"]} == {1, 4, 5, 6}
-    assert project.check(AT="7.0")["passed"]
+    assert {row["step"] for row in report["ops"] if row["kind"] == "op"} == {1, 4, 5, 6}
+    unwatched = project.check(AT="7.0")["culprit"]
+    assert (unwatched["op"], unwatched["step"]) == ("grad", 7)
     culprit = project.check(AT="5.2")["culprit"]
     assert [culprit[key] for key in ("op", "phase", "step", "micro_batch")] == ["gelu", "backward", 5, 2]
     project.write(STEPS.format("steps='4-6'")).error("*recorded with steps='1,4-6'*")

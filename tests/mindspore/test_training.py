@@ -82,7 +82,7 @@ def test_optimizers_are_followed_with_no_name_and_no_step(project):
         @pytest.mark.parametrize("case", ["function", "cell", "two", "late"])
         def test(msprobe, case):
             model = nn.SequentialCell(nn.Dense(4, 4), nn.Tanh(), nn.Dense(4, 2))
-            rates = [0.01, 0.01, 0.0101 if CHANGED else 0.01, 0.01]
+            rates = nn.ExponentialDecayLR(0.01, 0.89 if CHANGED else 0.9, 2, is_stair=True)
             parts = [model[0], model[2]] if case == "two" else [model]
             optimizers = [nn.Momentum(part.trainable_params(), rates, 0.9) for part in parts]
             with_loss = nn.WithLossCell(model, nn.MSELoss())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_msprobe.trace.course import FINDS_OPTIMIZERS, moments
+from pytest_msprobe.trace.course import FINDS_OPTIMIZERS, moments, was_named
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict.course import updates
@@ -33,7 +33,10 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
         return replace(
             both, notes=verdict.notes + course.notes, awaited=verdict.awaited, shares=verdict.shares
         )
-    if leads := bool(course.findings) and _comes_first(course.findings[0], verdict, judge):
+    leads = bool(course.findings) and _comes_first(course.findings[0], verdict, judge)
+    if leads and verdict.findings and not was_named(golden.course):
+        leads = not _says_the_same(verdict.findings[0], course.findings[0])
+    if leads:
         first, step = course.findings[0], course.findings[0].op.scope.step
         first.position = sum(op.scope.step <= step for op in actual.ops)
         if first.cause in ("training", "non-finite") and step not in watched and first not in judge.plain:
@@ -99,6 +102,14 @@ def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool
         return step < op.scope.step
     plain = finding in judge.plain and verdict.findings[0].cause not in ("kernel", "non-finite")
     return (plain and not _is_in_model(op)) or _follows_setting(verdict.findings[0], finding)
+
+
+def _says_the_same(found: Finding, setting: Finding) -> bool:
+    """Whether an optimizer that runs as one op, as MindSpore's do, has shown the setting as its argument."""
+    same_call = found.op.scope.step == setting.op.scope.step and found.op.location == setting.op.location
+    return (
+        same_call and found.cause == setting.cause and found.op.op.replace("_", "") == setting.op.op.lower()
+    )
 
 
 def _follows_setting(found: Finding, setting: Finding) -> bool:
