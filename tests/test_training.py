@@ -324,7 +324,7 @@ def test_an_optimizer_is_followed_with_no_name_and_no_step(project):
         "accumulated": (2, "SGD", "arguments"),
         "closure": (2, "Logging", "arguments"),
         "adversarial": (2, "RMSprop", "arguments"),
-        "scaled": (2, "SGD", "arguments"),
+        "scaled": (2, "Adam", "arguments"),
         "functional": (2, "SGD", "arguments"),
     }
 

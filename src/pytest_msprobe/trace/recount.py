@@ -58,6 +58,14 @@ class Recount:
         """Whether the two counts can choose other ops."""
         return self._builder.options.steps is not None or self._builder.options.filtered
 
+    @property
+    def positions_fit(self) -> bool:
+        return self._by_updates.positions_fit
+
+    @positions_fit.setter
+    def positions_fit(self, fits: bool) -> None:
+        self._by_updates.positions_fit = self._by_hand.positions_fit = fits
+
     def next_model_call(self) -> None:
         self._by_updates.next_model_call()
         self._by_hand.next_model_call()
@@ -186,6 +194,7 @@ def _unwatch(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
             continue
         if op.kind not in ("op", "save") and (filtered or (op.kind == "state" and op.name not in changed)):
             op.outputs = {slot: value for slot, value in op.outputs.items() if value not in lost}
+            op.counted = {slot: value for slot, value in op.counted.items() if slot in op.outputs}
             if not op.outputs:
                 continue
         if op.kind == "state":
