@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ from pytest_msprobe.checks.shadow import passing_builder
 from pytest_msprobe.checks.trial import Trial
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
+from pytest_msprobe.frameworks.isolation import Crashed, run_apart
 from pytest_msprobe.frameworks.protocol import Baseline, Call, Framework, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.repro import drawing, expect
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.repro.write import try_repro, write_repro
 from pytest_msprobe.store.dump import names
+from pytest_msprobe.store.output import repro_files
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.options import Options
@@ -37,6 +40,10 @@ from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
 
 _SLICE = re.compile(r"<(-?\d*):(-?\d*):(-?\d*)>")
 _LARGEST = 2**31  # elements that are drawn for one tensor
+
+
+class _OpRaised(NoRepro):
+    pass
 
 
 @dataclass
@@ -171,7 +178,45 @@ class _Writing:
 
 
 def write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written:
-    """The answer is the same call in float64 on the CPU. Raises NoRepro."""
+    """The answer is the same call in float64 on the CPU. Raises NoRepro.
+
+    The op may be given numbers that were drawn for it, so it runs in another process.
+    """
+    name = framework_of(trace) or "torch"
+    frameworks.named(name, "a repro is tried as it is written")  # here, so that a fork need not import it
+    work = partial(_write_or_refuse, name, trace, op, context, device)
+    try:
+        written = run_apart(work, device, lambda found: isinstance(found, Written) and found.fails)
+    except Crashed as crash:
+        _remove(context.repro)
+        raise NoRepro(f"run on its own, the op {crash}") from None
+    if isinstance(written, NoRepro):
+        raise written
+    return written
+
+
+def _remove(folder: Path) -> None:
+    """The folder itself may be one that the user named."""
+    for file in repro_files(folder):
+        file.unlink(missing_ok=True)
+
+
+def _write_or_refuse(
+    framework: str, trace: Trace, op: Op, context: Context, device: str
+) -> Written | NoRepro:
+    """Return a refusal that any process would give. An exception from the op may be this process's alone."""
+    try:
+        if framework != "torch":
+            return _write_entry(trace, op, context, device)
+        with ThreadPoolExecutor(1) as pool:  # after a fork, only a new thread has a working OpenMP pool
+            return pool.submit(_write_entry, trace, op, context, device).result()
+    except _OpRaised:
+        raise
+    except NoRepro as refusal:
+        return refusal
+
+
+def _write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written:
     call = op if op.forward is None else trace.ops[op.forward]
     if call.kind != "op" or call.phase != "forward" or call.collective:
         raise NoRepro(
@@ -203,10 +248,9 @@ def write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written:
     except NoRepro:
         raise
     except Exception as error:
-        if written.files:
-            shutil.rmtree(context.repro, ignore_errors=True)
+        _remove(context.repro)
         first = str(error).strip().partition("\n")[0][:200].rstrip(".")
-        raise NoRepro(f"running it with these arguments raises {type(error).__name__}: {first}") from None
+        raise _OpRaised(f"running it with these arguments raises {type(error).__name__}: {first}") from None
     if not written.files:
         raise NoRepro(writing.problem)
     return written

@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
 from pytest_msprobe.checks.context import Context
-from pytest_msprobe.checks.reproduce import attempt_repro, repro_in
+from pytest_msprobe.checks.reproduce import attempt_repro, repro_fails, repro_in
+from pytest_msprobe.frameworks.isolation import run_apart
 from pytest_msprobe.frameworks.protocol import Call, Offer
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
-from pytest_msprobe.repro.write import load_test, try_repro, write_call, write_repro
+from pytest_msprobe.repro.write import load_test, write_call, write_repro
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.births import HALF_MAX, Birth
 from pytest_msprobe.verdict.diagnosis import diagnose
@@ -88,13 +91,24 @@ def of_birth(born: Born, context: Context) -> Fault:
         assert call is not None
         expectation = expect.finite(masks=birth.masks, clamp=HALF_MAX if birth.way == "clamped" else None)
         file = write_repro(context.repro, op, call.case(birth.slot, context.root), expectation)
-        return call.aside(lambda: try_repro(file))
+        return repro_fails(file, op, call)
 
     return Fault(finding, _reproduction(context, fails) if call else _ALONE, [remedy] * bool(remedy))
 
 
 def _gist(error: Exception) -> tuple[type, str]:
     return type(error), re.sub(r"\d+", "", str(error).strip())[:40]
+
+
+def _raises(repro: Path, gist: tuple[type, str]) -> bool:
+    test = load_test(repro)
+    try:
+        test()
+    except Exception as error:
+        if _gist(error) != gist:
+            raise
+        return True
+    return False
 
 
 def of_error(raised: Raised, context: Context) -> Fault:
@@ -105,14 +119,8 @@ def of_error(raised: Raised, context: Context) -> Fault:
 
     def raises(slot: str) -> bool:
         assert call is not None
-        test = load_test(write_call(context.repro, op, call.case(slot, context.root)))
-        try:
-            call.aside(test)
-        except Exception as error:
-            if _gist(error) != _gist(raised.error):
-                raise
-            return True
-        return False
+        file = write_call(context.repro, op, call.case(slot, context.root))
+        return run_apart(partial(call.aside, partial(_raises, file, _gist(raised.error))), op.device)
 
     reproduction = _reproduction(context, lambda: any(map(raises, raised.slots))) if call else _ALONE
     if isinstance(reproduction, str):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -12,21 +13,31 @@ from msgspec.structs import replace
 
 from pytest_msprobe.checks.check import Setup
 from pytest_msprobe.checks.context import Context
+from pytest_msprobe.checks.isolated_trial import IsolatedTrial
 from pytest_msprobe.checks.trial import Attempt, Trial
+from pytest_msprobe.frameworks.isolation import Crashed, run_apart
 from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import try_repro, write_repro, write_search
-from pytest_msprobe.trace.records import Trace
+from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict.error_map import ErrorMap, error_map
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import RuleBook
 from pytest_msprobe.verdict.shadow.subject import NotRedone
 
+_HANG_SECONDS = 2.0  # a candidate that is passed over too soon costs little
+
 
 def repro_in(context: Context, shrunk: str = "") -> Repro:
     return Repro(context.repro, context.show(context.repro), context.command(context.repro), shrunk)
+
+
+def repro_fails(file: Path, op: Op, call: Call) -> bool:
+    """Run a repro in another process. True if its assertion fails. Raises Crashed."""
+    return run_apart(partial(call.aside, partial(try_repro, file)), op.device)
 
 
 def attempt_repro(
@@ -44,6 +55,8 @@ def attempt_repro(
         problem = f"{passes}, so the fault depends on what is around it"
     except NoRepro as error:
         return str(error)
+    except Crashed as crash:
+        problem = f"{running} {crash}"
     except OSError as error:
         problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
     except Exception as error:
@@ -111,7 +124,12 @@ class Reproducer:
         def fails() -> bool:
             case = call.case(finding.slot, self._context.root, self._baseline)
             file = write_repro(folder, finding.op, case, self._expectation(finding, case))
-            if failed := call.aside(lambda: try_repro(file)):
+            try:
+                failed = repro_fails(file, finding.op, call)
+            except Crashed as crash:
+                self._shrunk = f"no: the op {crash} when the repro was tried"
+                return True
+            if failed:
                 call.aside(lambda: self._add_variants(finding, call, case))
             return failed
 
@@ -141,25 +159,62 @@ class Reproducer:
                 write_search(folder, op, small or case, "small" if small else "")
 
     def _shrink(self, trial: Trial, slot: str, error: float) -> Case | None:
+        """Write the smallest case that fails, and say in the report how the search went."""
+        problems: list[str] = []
+        sample, case, outcome = trial.call.sample(), None, []
+        if found := self._search(trial, slot, error, problems):
+            small, attempt = found
+            case = self._write_small(trial, attempt, slot, problems)
+            if case and small.elements < sample.elements:
+                outcome.append(f"from {sample.elements:,} elements to {small.elements:,}: {small.describe()}")
+        if problems:
+            more = f", and on {len(problems) - 1} more" if len(problems) > 1 else ""
+            outcome.append(problems[0] + more)
+        self._shrunk = "; ".join(outcome)
+        return case
+
+    def _search(
+        self, trial: Trial, slot: str, error: float, problems: list[str]
+    ) -> tuple[Sample, Attempt] | None:
         from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import
+
+        context = self._context
+        isolated = IsolatedTrial(trial, context.root, _HANG_SECONDS)
 
         def same_fault(attempt: Attempt) -> bool:
             """A much smaller error is more likely a limit that tiny tensors strain."""
             outcome = attempt.outcomes.get(slot)
             return outcome is not None and outcome.failed and outcome.error >= min(error, 1.0) / 4
 
-        context, sample = self._context, trial.call.sample()
-        found = shrink(sample, trial.failing(same_fault), context.shrink_seconds, context.seed)
-        if found is None:
-            return None
-        small, attempt = found
-        case = attempt.call.case(slot, context.root, self._baseline)
+        def fails(candidate: Sample) -> Attempt | None:
+            try:
+                attempt = isolated.with_sample(candidate)
+            except NotRedone:
+                return None
+            except Crashed as crash:
+                problems.append(f"the op {crash} on {candidate.describe()}")
+                return None
+            return attempt if same_fault(attempt) else None
+
+        with closing(isolated):
+            if isolated.start(same_fault):
+                return shrink(trial.call.sample(), fails, context.shrink_seconds, context.seed)
+        if isolated.crash:
+            problems.append(f"no: the op {isolated.crash} when it was run again")
+        else:
+            problems.append("no: other inputs are tried in another process, and none shows this fault")
+        return None
+
+    def _write_small(self, trial: Trial, attempt: Attempt, slot: str, problems: list[str]) -> Case | None:
+        folder = self._context.repro
+        case = attempt.call.case(slot, self._context.root, self._baseline)
         expectation = expect.from_baseline(attempt.outcomes[slot], attempt.values[slot], case)
-        file: Path = write_repro(context.repro, trial.op, case, expectation, "small")
-        if not try_repro(file):
-            file.unlink()
-            (context.repro / "small.safetensors").unlink()
-            return None
-        if small.elements < sample.elements:
-            self._shrunk = f"from {sample.elements:,} elements to {small.elements:,}: {small.describe()}"
-        return case
+        file = write_repro(folder, trial.op, case, expectation, "small")
+        try:
+            if repro_fails(file, trial.op, trial.call):
+                return case
+        except Crashed as crash:
+            problems.append(f"the op {crash} when the small repro was tried")
+        file.unlink()
+        (folder / "small.safetensors").unlink()
+        return None

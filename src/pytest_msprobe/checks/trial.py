@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.records import Op, Trace, Value
 from pytest_msprobe.verdict.rules import RuleBook
 from pytest_msprobe.verdict.shadow.call import Examination
-from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.shadow.subject import Outcome
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,7 @@ class Trial:
         examine: type[Examination] = Examination,
     ) -> None:
         self._examine = examine
-        self.op, self.call, self._baseline, self._rules = op, call, baseline, rules
-        self.refusals: Counter[str] = Counter()
+        self.op, self.call, self.baseline, self._rules = op, call, baseline, rules
         self._inputs = {slot: trace.values[index] for slot, index in op.inputs.items()}
         self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
 
@@ -51,21 +49,10 @@ class Trial:
 
     def with_sample(self, sample: Sample) -> Attempt:
         with np.errstate(all="ignore"):
-            return self._judge(self.call.varied(sample, self._baseline), {})
-
-    def failing(self, counts: Callable[[Attempt], bool]) -> Callable[[Sample], Attempt | None]:
-        def fails(sample: Sample) -> Attempt | None:
-            try:
-                attempt = self.with_sample(sample)
-            except NotRedone as reason:
-                self.refusals[str(reason)] += 1
-                return None
-            return attempt if counts(attempt) else None
-
-        return fails
+            return self._judge(self.call.varied(sample, self.baseline), {})
 
     def _judge(self, call: Call, recorded: Mapping[str, Value]) -> Attempt:
-        subject = call.against(self._baseline)
+        subject = call.against(self.baseline)
         forms = [*self._inputs.values(), *self._outputs.values()]
         blank = [slot for slot, value in self._outputs.items() if value.origin == "blank"]
         with np.errstate(all="ignore"):

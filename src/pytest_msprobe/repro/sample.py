@@ -67,3 +67,13 @@ class Sample:
     def describe(self) -> str:
         forms = [f"{a.dtype.name}[{', '.join(map(str, a.shape))}]" for a in self.values.values()]
         return ", ".join(forms[:4]) + ", ..." * (len(forms) > 4)
+
+    def describe_layouts(self) -> str:
+        """Like ``describe``, with the strides and offset of each tensor that is not dense."""
+        forms = []
+        for slot, array in self.values.items():
+            form, arrangement = f"{array.dtype.name}{list(array.shape)}", self.arrangements[slot]
+            if arrangement != Arrangement.dense(array.ndim):
+                form += f" with strides {arrangement.store(array)[1]} and offset {arrangement.offset}"
+            forms.append(form)
+        return ", ".join(forms)

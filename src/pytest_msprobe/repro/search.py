@@ -36,18 +36,15 @@ def _find(strategy: SearchStrategy[Any], condition: Callable[[Any], bool], examp
         hypothesis.find(strategy, condition, settings=settings, random=Random(seed))
 
 
-def explore(sample: Sample, fails: Callable[[Sample], T | None], examples: int, seed: int) -> T | None:
-    """What ``fails`` makes of the first nearby sample that fails."""
-    found: list[T] = []
+def explore(sample: Sample, fails: Callable[[Sample], bool], examples: int, seed: int) -> None:
+    """Try nearby samples until one fails."""
 
     def condition(candidate: Sample) -> bool:
-        if (failure := fails(candidate)) is not None:
-            found.append(failure)
+        if fails(candidate):
             raise _Enough
         return False
 
     _find(strategies.nearby(sample), condition, examples, seed)
-    return next(iter(found), None)
 
 
 def shrink(

@@ -6,13 +6,14 @@ import os
 import re
 import runpy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import safetensors.numpy
 
-from pytest_msprobe.repro.case import Case
+from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.expect import Expectation
 from pytest_msprobe.store.output import SIGNATURE, repro_tag
 from pytest_msprobe.trace.records import Array, Op
@@ -65,6 +66,18 @@ def write_search(folder: Path, op: Op, case: Case, data_of: str) -> None:
             *case.search,
         ]
         _write(folder, op, case, "nearby", "import pytest", [], "request", body)
+
+
+def write_crash_search(folder: Path, op: Op, case: Case, examples: int) -> None:
+    """Repeat a search that met a crash. A test that made the call itself would end pytest."""
+    if case.search is None:
+        raise NoRepro("its reference cannot be imported")
+    search = [
+        f"{line.removesuffix(')')}, examples={examples})" if "msprobe.fuzz(" in line else line
+        for line in case.search
+    ]
+    _save(folder, "", case.data)
+    write_search(folder, op, replace(case, search=search), "")
 
 
 def _write(

@@ -1,0 +1,233 @@
+"""Run kernels in another process, so that one which crashes or hangs cannot take the test's process along.
+
+A forked process has every kernel, patch and custom op of the test's, but cannot use an accelerator, nor any
+thread that was running. A fresh interpreter can, but has only what its imports define.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import io
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import cache, partial
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import cloudpickle
+
+T = TypeVar("T")
+
+FIRST_CALL_SECONDS = 20.0  # for a forked process to repeat a call that the test has made
+_START_SECONDS = 60.0  # more for a fresh one, to import its framework and start its device
+_ACCELERATORS = ("/dev/nvidia", "/dev/davinci", "/dev/kfd", "/dev/dri/render", "/dev/accel", "/dev/dxg")
+
+
+class Crashed(Exception):
+    """The process died or hung. The message completes "the op ...", as in "crashed (SIGSEGV)"."""
+
+    def __init__(self, message: str, hung: bool = False) -> None:
+        super().__init__(message)
+        self.hung = hung
+
+
+class Worker:
+    """Calls one function in another process, which is started when needed and again after a crash.
+
+    In a forked process, the function must do torch's work in a new thread, as ``aside`` does: the OpenMP
+    pool of the thread that forked has lost its workers.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, forked: bool) -> None:
+        self._function, self.forked = function, forked
+        self._connection: Connection | None = None
+        self._fresh: subprocess.Popen[bytes] | None = None
+        self._pid = 0
+
+    def call(self, seconds: float, *args: object) -> Any:
+        """Return what the function returns, and raise what it raises. Raises Crashed too."""
+        if self._connection is None:
+            self._connection = self._fork() if self.forked else self._spawn()
+            seconds += 0 if self.forked else _START_SECONDS
+        try:
+            self._connection.send((seconds, args))
+            answer = self._connection.recv_bytes() if self._connection.poll(seconds) else None
+        except (EOFError, OSError):
+            raise Crashed(_describe(self._stop())) from None
+        if answer is None:
+            self.close()
+            raise Crashed(f"hung (no result in {seconds:.0f} s)", hung=True)
+        result, error = pickle.loads(answer)  # from our own child
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        self._stop()
+
+    def _stop(self) -> int | None:
+        """End the process. Return its exit code, which is negative for a signal."""
+        connection, self._connection = self._connection, None
+        if connection is None:
+            return None
+        with closing(connection), suppress(ProcessLookupError, ChildProcessError):  # SIGCHLD may be ignored
+            os.kill(self._pid, signal.SIGKILL)
+            if self._fresh is not None:
+                return self._fresh.wait()
+            return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return None
+
+    def _fork(self) -> Connection:
+        ours, theirs = Pipe()
+        fork, after_fork = _fork_functions()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that there are threads; a child that misses one is given up
+            self._pid = fork()
+        if self._pid == 0:
+            try:
+                ours.close()
+                gc.freeze()  # the test's garbage may hold files, which only the test may flush or delete
+                after_fork()
+                _serve(theirs, self._function)
+            finally:
+                os._exit(1)
+        theirs.close()
+        return ours
+
+    def _spawn(self) -> Connection:
+        function = _pickled(self._function)
+        ours, theirs = Pipe()
+        with theirs:
+            self._fresh = subprocess.Popen(
+                [sys.executable, "-c", f"import {__name__} as worker; worker.main({theirs.fileno()})"],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        self._pid = self._fresh.pid
+        with suppress(OSError):  # if it has died, the first call finds out
+            ours.send_bytes(function)
+        return ours
+
+
+def workers(function: Callable[..., Any], device: str) -> list[Worker]:
+    """The processes worth trying for a call on that device, the most faithful first. None has started."""
+    if os.name != "posix":
+        return []
+    fresh = Worker(function, forked=False)
+    if device != "cpu" and _holds_an_accelerator():
+        return [fresh]
+    return [Worker(function, forked=True), fresh]
+
+
+def run_apart(work: Callable[[], T], device: str, shows_fault: Callable[[T], bool] = bool) -> T:
+    """Do some work once, in another process if one can. Raises Crashed.
+
+    A fresh process may lack the faulty kernel, so its result counts only if it shows the fault. The work is
+    done in this process only if no other has a result, and none has crashed.
+    """
+    crash = None
+    for worker in workers(work, device):
+        try:
+            result: T = worker.call(FIRST_CALL_SECONDS)
+        except Crashed as error:
+            crash = crash or error
+        except Exception:
+            continue
+        else:
+            if worker.forked or shows_fault(result):
+                return result
+        finally:
+            worker.close()
+    if crash:
+        raise crash
+    return work()
+
+
+def _holds_an_accelerator() -> bool:
+    """Whether a driver is open. A child would share its queues, and must not touch them."""
+    files = Path("/proc/self/fd")
+    if not files.is_dir():
+        return True  # it cannot be ruled out
+    return any(os.path.realpath(file).startswith(_ACCELERATORS) for file in files.iterdir())
+
+
+def _fork_functions() -> tuple[Callable[[], int], Callable[[], None]]:
+    """How to fork, and what the child must do first."""
+    if not sys.modules.get("mindspore"):
+        return os.fork, lambda: None
+    from pytest_msprobe.frameworks.mindspore import forking
+
+    return forking.fork, forking.restart_threads
+
+
+def _describe(code: int | None) -> str:
+    if code is None:
+        return "crashed"
+    if code >= 0:
+        return f"ended its process (exit status {code})"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"crashed ({names.get(-code, f'signal {-code}')})"
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if type(value).__module__.startswith("torch."):
+            from pytest_msprobe.frameworks.torch.pickling import reduce_op
+
+            if (reduced := reduce_op(value)) is not NotImplemented:
+                return reduced
+        return super().reducer_override(value)
+
+
+def _pickled(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def main(descriptor: int) -> NoReturn:
+    """The program of a fresh process."""
+    connection = Connection(descriptor)
+    # It is loaded in the first call, so that a failed import is an answer and not a crash.
+    load = cache(partial(pickle.loads, connection.recv_bytes()))
+    _serve(connection, lambda *args: load()(*args))
+
+
+def _serve(connection: Connection, function: Callable[..., Any]) -> NoReturn:
+    """Answer calls until the parent goes away."""
+    import resource  # Windows has none
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()  # its traceback would look as if pytest had died
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    with suppress(EOFError, OSError):
+        while True:
+            seconds, args = connection.recv()
+            signal.alarm(math.ceil(seconds) + 10)  # a hung kernel must not outlive a parent that is killed
+            answer = _answer(function, args)
+            signal.alarm(0)
+            connection.send_bytes(answer)
+    os._exit(0)
+
+
+def _answer(function: Callable[..., Any], args: tuple[object, ...]) -> bytes:
+    try:
+        return pickle.dumps((function(*args), None))
+    except Exception as error:
+        try:
+            pickle.loads(answer := pickle.dumps((None, error)))
+        except Exception:
+            return pickle.dumps((None, RuntimeError(f"{type(error).__name__}: {error}")))
+        return answer
