@@ -5,7 +5,11 @@ import dataclasses
 import gc
 import inspect
 import pickle
+import queue
+import sys
+import threading
 from functools import partial
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -340,3 +344,147 @@ def test_compare_fails_for_another_result(msprobe, rewrite, reference):
 )
 def test_compare_passes_for_equal_dropout_rates(msprobe, rewrite, reference):
     assert msprobe.compare(rewrite, (X,), reference=reference).passed
+
+
+def on_a_daemon(work, items):
+    threads = [threading.Thread(target=work, args=(item,), daemon=True) for item in items]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def in_a_pool(method):
+    def run(work, items):
+        with ThreadPool(2) as pool:
+            if method == "apply":
+                return [pool.apply(work, (item,)) for item in items]
+            return list(getattr(pool, method)(work, zip(items) if method == "starmap" else iter(items)))
+
+    return run
+
+
+class Workers:
+    """Two daemons that take jobs from one queue."""
+
+    def __init__(self):
+        self.jobs = queue.Queue()
+        self.threads = [threading.Thread(target=self.serve, daemon=True) for _ in range(2)]
+        for thread in self.threads:
+            thread.start()
+
+    def serve(self):
+        while job := self.jobs.get():
+            job()
+            self.jobs.task_done()
+
+    def __call__(self, work, items):
+        for item in items:
+            self.jobs.put(partial(work, item))
+        self.jobs.join()
+
+    def close(self):
+        for _ in self.threads:
+            self.jobs.put(None)
+
+
+@pytest.mark.parametrize(
+    ("launch", "lane"),
+    [
+        (on_a_daemon, "daemon{}"),
+        (in_a_pool("map"), "pool0.{}"),
+        (in_a_pool("starmap"), "pool0.{}"),
+        (in_a_pool("imap_unordered"), "pool0.{}"),
+        (in_a_pool("apply"), "pool{}"),
+    ],
+    ids=["daemon", "map", "starmap", "imap_unordered", "apply"],
+)
+def test_work_on_daemons_and_pools_has_stable_lanes(watch, launch, lane):
+    run = watch(None, lambda: launch(lambda n: X * n, range(4)))
+    assert [(op.scope.lane, op.arguments["1"]) for op in run.trace.ops] == [
+        (lane.format(n), n) for n in range(4)
+    ]
+
+
+@pytest.mark.parametrize("level", ["mix", "kernel"])
+@pytest.mark.parametrize("earlier", [False, True], ids=["started in the block", "already waiting"])
+def test_queue_workers_are_watched_and_left_as_they_were(watch, earlier, level):
+    teams = [Workers()] if earlier else []
+
+    def block():
+        teams[:] = teams or [Workers()]
+        teams[0](lambda n: X * n, range(4))
+
+    run = watch(None, block, level=level)
+    lanes = [(op.scope.lane, op.arguments["1"]) for op in run.trace.ops]
+    assert lanes == [(f"queue0.job{n}", n) for n in range(4)]
+
+    left, both = [], threading.Barrier(2)
+
+    def look(_):
+        both.wait(60)
+        left.append(
+            (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), sys.getprofile())
+        )
+
+    teams[0](look, range(2))
+    teams[0].close()
+    assert left == [(0, 0, None)] * 2
+
+
+class Exported(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(16, 4)
+
+    def forward(self, x):
+        return F.gelu(self.encode(x)).view(x.size(0), -1)
+
+    @torch.jit.export
+    def encode(self, x):
+        return self.a(x) * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert", [lambda model: torch.jit.trace(model, X), torch.jit.script], ids=["trace", "script"]
+)
+def test_torchscript_is_made_inside_a_check(watch, convert):
+    model, made = Exported(), []
+    run = watch(model, lambda: (made.append(convert(model)), model(X)))
+    assert "gelu" in run.ops
+    assert torch.equal(made[0](X[:3]), model(X[:3]))
+    assert made[0].code == convert(model).code
+
+
+def test_compare_takes_a_function_that_wraps_another_runtime(msprobe):
+    model = nn.Linear(16, 4)
+    answer = model(X).detach().numpy()
+    assert msprobe.compare(lambda x: torch.from_numpy(answer), (X,), reference=model).passed
+    with pytest.raises(NumericalMismatch):
+        msprobe.compare(lambda x: torch.from_numpy(answer * 2), (X,), reference=model)
+
+
+class Int8Weight(torch.Tensor):
+    """Keeps integers and a scale for each row, as torchao's weights do."""
+
+    @staticmethod
+    def __new__(cls, weight):
+        self = torch.Tensor._make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype)
+        self.scale = weight.abs().amax(1, keepdim=True) / 127
+        self.integers = (weight / self.scale).round().to(torch.int8)
+        return self
+
+    def dequantize(self):
+        return self.integers * self.scale
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return func(*(x.dequantize() if isinstance(x, cls) else x for x in args), **kwargs or {})
+
+
+def test_a_quantized_subclass_is_read_as_the_numbers_it_stands_for(watch):
+    weight = Int8Weight(X)
+    run = watch(None, lambda: F.linear(X, weight))
+    value = run.trace.values[run.ops["linear"].inputs["1"]]
+    assert (value.shape, value.summary.norm) == ((8, 16), pytest.approx(X.norm().item(), rel=0.01))

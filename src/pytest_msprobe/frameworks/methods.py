@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from pytest_msprobe.frameworks.patches import patched
 
@@ -40,6 +40,10 @@ class _Proxy:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # TorchScript and inspect insist on a function
+        return cast(type, self.__wrapped__.__class__)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)

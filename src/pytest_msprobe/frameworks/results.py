@@ -22,6 +22,7 @@ from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.positions import Positions
 from pytest_msprobe.trace.records import Array, Kind, Op, Scope
+from pytest_msprobe.trace.source import is_library
 
 _OBJECT_DEPTH = 3  # how many levels of plain objects, such as a cache, are searched for returned tensors
 
@@ -284,6 +285,4 @@ def _called_by_library() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("pytest_msprobe."):
         frame = frame.f_back
-    return frame is None or any(
-        part in frame.f_code.co_filename for part in ("site-packages", "dist-packages")
-    )
+    return frame is None or is_library(frame.f_code.co_filename)

@@ -23,6 +23,11 @@ def portable(path: Path, root: Path) -> str:
     return path.name
 
 
+def is_library(file: str) -> bool:
+    """Whether the file belongs to an installed package or to Python itself."""
+    return "site-packages" in file or "dist-packages" in file or file.startswith(f"{_STDLIB}{os.sep}")
+
+
 class Locator:
     def __init__(self, root: Path, frameworks: Iterable[Path]) -> None:
         self._root = root

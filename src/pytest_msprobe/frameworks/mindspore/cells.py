@@ -26,7 +26,7 @@ def is_optimizer(cell: object) -> bool:
 
 
 @cache
-def _inherited() -> frozenset[str]:
+def stock_attributes() -> frozenset[str]:
     return frozenset(vars(nn.Cell()))
 
 
@@ -34,7 +34,7 @@ def settings_of(cell: Any) -> dict[str, Any]:
     """The numbers and words that it was built with: the arguments of a cell that is recorded as one op."""
     found: dict[str, Any] = {}
     for key, value in vars(cell).items():
-        if not key.startswith("_") and key not in _inherited():
+        if not key.startswith("_") and key not in stock_attributes():
             constant = host.is_floating(value) and value.param_info is None and value.size == 1
             value = float(f"{host.read(value).item():.7g}") if constant else value
             found |= {key: value} if type(value) in (bool, int, float, str) else {}

@@ -203,14 +203,27 @@ def uncompiled(recorder: Recorder) -> Iterator[None]:
 
 
 @contextmanager
-def no_dropout(*, unwatched: bool = False) -> Iterator[None]:
+def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> Iterator[None]:
     """These keep their rate for the backward pass before the mode sees them. ``unwatched`` adds the rest."""
 
+    def note(rate: float, x: Any) -> None:
+        if recorder is not None:
+            recorder.quietly(recorder.note_dropout, rate, x)
+
     def without_rate(call: Any) -> Any:
-        return lambda primitive, x, p, *rest: call(primitive, x, 0.0, *rest)
+        def dropout(primitive: Any, x: Any, p: float, *rest: Any) -> Any:
+            # Some take a flag for training next.
+            note(0.0 if rest and rest[0] is False else p, x)
+            return call(primitive, x, 0.0, *rest)
+
+        return dropout
 
     def keeping_all(kind: Any, call: Any) -> Any:
-        return lambda _, x: call(kind(1.0), x)
+        def dropout(primitive: Any, x: Any) -> Any:
+            note(1 - primitive.keep_prob, x)
+            return call(kind(1.0), x)
+
+        return dropout
 
     with ExitStack() as stack:
         for name in ("DropoutExt", "FuncDropoutExt", "Dropout2dExt"):

@@ -21,7 +21,7 @@ from pytest_msprobe.frameworks.mindspore.values import Held, ValueTable
 from pytest_msprobe.frameworks.mishaps import HearsErrors
 from pytest_msprobe.frameworks.protocol import Offer, Sink
 from pytest_msprobe.frameworks.results import OuterCall
-from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.builder import Builder, Dropout
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Kind, Op, Scope
 from pytest_msprobe.trace.source import Locator
@@ -125,6 +125,13 @@ class Recorder:
                 builder.selection.keeps_tensors(title, name, module) and self.options.level != "module"
             )
         return call
+
+    def note_dropout(self, rate: float, tensor: Tensor) -> None:
+        """Keep the rate of a call that is about to lose it."""
+        if self.builder.dropouts is not None and rate and not self.passes:
+            scope = self.scope()
+            op = Op(f"{scope.module}/dropout".lstrip("/"), "dropout", scope, location=self.locator.here())
+            self.builder.dropouts.append(Dropout(op, round(float(rate), 6), tensor.size))
 
     def changed(self, call: Call, tensors: Mapping[str, Tensor]) -> Helds:
         """The arguments that the call has written, whether or not it is meant to."""

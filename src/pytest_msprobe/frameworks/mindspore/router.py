@@ -50,6 +50,9 @@ class Router:
     def __init__(self, recorder: Recorder, cells: CellTree, backward: Backward) -> None:
         self._recorder, self._cells, self._backward = recorder, cells, backward
         self._values = recorder.values
+        self.on_tensor: Callable[[Tensor], None] | None = (
+            None  # for those that a model is given, or an op updates
+        )
         self.outline = Outline(recorder, cells)
         self._frames: list[Frame] = []  # with no op mode to show what happens between the cells
         cells.results.bridge = self._bridge
@@ -60,6 +63,7 @@ class Router:
         if not recorder.listening or primitives.is_ignored(name := func.name):
             return func(*args)
         if not recorder.options.dropout and name == "Dropout":
+            recorder.quietly(recorder.note_dropout, 1 - args[2][1], args[2][0])
             args = (*args[:2], (args[2][0], 1.0, *args[2][2:]))
         elif name == "Dropout" and not any(args[2][2:]):  # that of the stock attention takes no seed
             settings = args[2][1], *seeds._get_graph_seed(0, "unseeded dropout")
@@ -91,6 +95,8 @@ class Router:
     def _begin_primitive(self, primitive: Primitive) -> Begun:
         kind, tensors = primitive.kind, host.tensors_in(primitive.operands, "")
         call = self._recorder.identify(kind.name, self._recorder.scope())
+        if kind.updates and self.on_tensor and "0" in tensors:
+            self.on_tensor(tensors["0"])
         if not call.watched:
             return self._begun(call, tensors)
         arguments, unread = primitive.arguments(), dict[str, Any]()
@@ -242,6 +248,9 @@ class Router:
         recorder, cells, outermost = self._recorder, self._cells, not self._recorder.scopes
         if not cells.adopt(cell):
             return None
+        if outermost and self.on_tensor:
+            for tensor in host.tensors_in(named, "").values():
+                self.on_tensor(tensor)
         scope, wanted = cells.enter(cell, outermost), cells.wants("input", outermost)
         given = host.tensors_in(named, "") if wanted or not has_op_mode() else {}
         helds = {slot: self._take(tensor) for slot, tensor in given.items()}

@@ -130,5 +130,9 @@ class ValueTable:
         """An update that rounds to nothing counts too, since on another machine it may not."""
         self.changed |= {held.name: None for held in helds if held.name}
 
+    def was_computed(self, content: Content) -> bool:
+        value = self._known.get(content)
+        return value is not None and self._trace.values[value].origin in ("op", "derived")
+
     def has_seen(self, name: str) -> bool:
         return name in self._parameters

@@ -20,6 +20,7 @@ from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.cells import CellTree
 from pytest_msprobe.frameworks.mindspore.compiled import Compiled
 from pytest_msprobe.frameworks.mindspore.host import Tensor
+from pytest_msprobe.frameworks.mindspore.leftovers import Leftovers
 from pytest_msprobe.frameworks.mindspore.private import executor, has_op_mode
 from pytest_msprobe.frameworks.mindspore.recorder import Recorder
 from pytest_msprobe.frameworks.mindspore.router import Router
@@ -41,6 +42,9 @@ class Watch:
         self._backward = Backward(recorder, self._cells.gradient_arrived)
         self._router = Router(recorder, self._cells, self._backward)
         self._compiled = Compiled(recorder, self._cells, self._router, around.root)
+        # A check that judges each op at once has no use for results.
+        self._leftovers = None if builder.forgets else Leftovers(recorder, self._cells)
+        self._router.on_tensor = self._leftovers.meet if self._leftovers else None
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()
         if model is not None:  # else the block may turn out to be torch's
@@ -65,7 +69,7 @@ class Watch:
             if self._options.deterministic:
                 environment.make_deterministic()
             if not self._options.dropout:
-                stack.enter_context(interpose.no_dropout())
+                stack.enter_context(interpose.no_dropout(recorder))
             if not executor.grad_flag():
                 stack.callback(_close_graph)
             stack.enter_context(environment.in_order())
@@ -73,7 +77,7 @@ class Watch:
             if (stopwatch := recorder.stopwatch) and not stopwatch.wait and devices.current() == "npu":
                 stack.enter_context(mspti.monitoring(stopwatch, ms.runtime.synchronize))
             stack.enter_context(interpose.cells(router))
-            if not self._builder.forgets:
+            if self._leftovers:
                 cells = [cell for _, cell in self._cells.paths.values()]
                 stack.enter_context(watching_methods(cells, nn.Cell, router))
             stack.enter_context(interpose.passes(recorder, router, self._backward))
@@ -86,19 +90,26 @@ class Watch:
                 stack.enter_context(interpose.primitives(recorder, router))
                 stack.enter_context(interpose.indexing(router))
                 stack.enter_context(interpose.zeroed_memory(recorder))
+            if self._leftovers:
+                stack.enter_context(self._leftovers.watching_writes())
             recorder.open = True
             stack.callback(setattr, recorder, "open", False)
             self._undo = stack.pop_all()
 
     def end_step(self) -> None:
         recorder = self._recorder
-        recorder.quietly(self._cells.record_state)
+        recorder.quietly(self._record_state)
         recorder.awaited = False
         recorder.quietly(recorder.flush)
 
+    def _record_state(self) -> None:
+        self._cells.record_state()
+        if self._leftovers:
+            self._leftovers.record()
+
     def finish(self) -> None:
         recorder = self._recorder
-        recorder.quietly(self._cells.record_state)
+        recorder.quietly(self._record_state)
         recorder.quietly(recorder.deliver)
         for name in sorted(self._uncalled):
             self._builder.note(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -134,8 +134,22 @@ def write(tensor: torch.Tensor, values: Array) -> None:
         tensor.data.copy_(to_torch(values))
 
 
+def _dequantized(tensor: Any) -> torch.Tensor | None:
+    """The numbers that a quantized subclass, such as one of torchao's, stands for."""
+    if type(tensor).dequantize is torch.Tensor.dequantize:
+        return None
+    try:
+        with torch.no_grad():
+            return cast(torch.Tensor, tensor.dequantize().to(tensor.dtype))
+    except (RuntimeError, TypeError):  # it is not implemented for this layout, or needs arguments
+        return None
+
+
 def _read_unusual(tensor: Any) -> Array | None:
-    if hasattr(tensor, "__tensor_flatten__"):  # jagged, distributed and other wrappers
+    parts: list[Any]
+    if (plain := _dequantized(tensor)) is not None and type(plain) in PLAIN:
+        parts = [plain]
+    elif hasattr(tensor, "__tensor_flatten__"):  # jagged, distributed and other wrappers
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         parts = [part for part in parts if isinstance(part, torch.Tensor) and part.dtype == tensor.dtype]
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

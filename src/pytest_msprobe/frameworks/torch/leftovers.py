@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pytest_msprobe.frameworks.attributes import tensor_attributes
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import arguments, host
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.reading import Memory, Reading
 from pytest_msprobe.frameworks.torch.recorder import Recorder
@@ -44,6 +44,7 @@ class Leftovers:
         self._recorder, self._values, self._modules = recorder, recorder.values, modules
         self._outsiders: dict[int, _Outsider] = {}  # by id(), in the order of first use
         self._attributes: dict[tuple[int, str, str], tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._alive: dict[int, torch.Tensor] = {}
         self._known_modules: set[int] = set()
         self._values.on_outsider = self._meet
         modules.on_learn = self._learn
@@ -74,6 +75,10 @@ class Leftovers:
             weakref.ref(base), reading.memory, lane, view, self._values.digest(reading), reading.memory.epoch
         )
 
+    def hold_state_of(self, optimizer: torch.optim.Optimizer) -> None:
+        """What an optimizer is about to update is alive, and takes no garbage collection to prove it."""
+        self._alive |= {id(t): t for t in arguments.tensors_in(list(optimizer.state.values()), "").values()}
+
     def record(self) -> None:
         """Call it at the end of a step."""
         written = [outsider for outsider in list(self._outsiders.values()) if self._was_written(outsider)]
@@ -81,10 +86,12 @@ class Leftovers:
         if written and self._recorder.builder.selection.in_step:
             recorded |= self._memories_of_weights()
             self._record_written([outsider for outsider in written if id(outsider.memory) not in recorded])
+        self._alive.clear()
         self._outsiders = {key: known for key, known in self._outsiders.items() if known.tensor() is not None}
 
     def close(self) -> None:
         self._outsiders.clear()
+        self._alive.clear()
         self._values.on_outsider = self._modules.on_learn = None
 
     def _was_written(self, outsider: _Outsider) -> bool:
@@ -134,7 +141,7 @@ class Leftovers:
 
     def _record_written(self, written: list[_Outsider]) -> None:
         builder = self._recorder.builder
-        if any(outsider.held is None for outsider in written):
+        if any(outsider.held is None and id(outsider.tensor()) not in self._alive for outsider in written):
             gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
         named = sum(bool(outsider.name) for outsider in self._outsiders.values())
         for outsider in sorted(written, key=lambda outsider: outsider.lane):
@@ -143,4 +150,6 @@ class Leftovers:
                 if not outsider.name:
                     outsider.name, named = f"written{named}", named + 1
                 record = Op(outsider.name, "written", Scope(step=builder.step), "state")
-                self._recorder.add_record(record, {"value": self._values.look_up_result(outsider.held)})
+                reading = self._values.look_up_result(outsider.held)
+                outsider.view, outsider.digest = None, reading.digest
+                self._recorder.add_record(record, {"value": reading})

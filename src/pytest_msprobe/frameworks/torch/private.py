@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -59,3 +59,18 @@ HigherOrderOp: Any = probe("torch._ops:HigherOrderOperator")
 FunctionBase: Any = probe("torch.autograd.function:_SingleLevelFunction")
 LeafNode: Any = probe("torch:_C._functions.AccumulateGrad")
 FunctionNode: Any = probe("torch.autograd.function:BackwardCFunction")
+is_tracing: Callable[[], bool] = probe("torch:_C._is_tracing", lambda: False)
+
+
+@contextmanager
+def no_tracing() -> Iterator[None]:
+    """Hide from ``torch.jit.trace``, which would trace our own calls and hand us sizes as tensors."""
+    if not is_tracing():
+        yield
+        return
+    state, set_state = probe("torch:_C._get_tracing_state")(), probe("torch:_C._set_tracing_state")
+    set_state(None)
+    try:
+        yield
+    finally:
+        set_state(state)

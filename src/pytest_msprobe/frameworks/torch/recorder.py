@@ -103,9 +103,11 @@ class Recorder:
             return None
         try:
             with self._lock, private.no_function_modes():
-                if not private.count_dispatch_modes() and not private.transforms_active():
+                if not (
+                    private.count_dispatch_modes() or private.transforms_active() or private.is_tracing()
+                ):
                     return work(*args)
-                with private.no_dispatch_modes(), private.no_transforms():
+                with private.no_dispatch_modes(), private.no_transforms(), private.no_tracing():
                     return work(*args)
         except Exception as error:
             self.failure = error

@@ -28,7 +28,7 @@ from pytest_msprobe.frameworks.torch.network import Network
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
 from pytest_msprobe.frameworks.torch.shards import Shards
-from pytest_msprobe.frameworks.torch.threads import follow_threads
+from pytest_msprobe.frameworks.torch.threads import Threads
 from pytest_msprobe.frameworks.torch.timing import TimedRecorder, profiling
 from pytest_msprobe.trace.builder import Builder
 
@@ -82,7 +82,7 @@ class Watch:
                 stack.enter_context(interpose.autograd_functions(router))
             for op in self._custom:
                 stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
-            follow_threads(stack, recorder, router.watching)
+            Threads(recorder, router).follow(stack)
             if self._network and self._collectives:
                 stack.enter_context(self._network.listening(self._collectives.on_launch))
             stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
@@ -100,6 +100,8 @@ class Watch:
         if self._router.is_listening() and self._router.is_watching():
             updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
             self._recorder.quietly(self._modules.record_gradients, updated)
+            if self._leftovers:
+                self._recorder.quietly(self._leftovers.hold_state_of, optimizer)
             if self._shards:
                 self._recorder.quietly(self._shards.take_gradients, updated)
 
