@@ -49,6 +49,7 @@ class Sessions:
 
     def __init__(self, work, suite, options, labels):
         self._work, self._labels = work, labels.resolve()
+        self._bytecode = options.cache.resolve() / "bytecode"
         self.goldens = (options.goldens or work / "goldens").resolve()
         self.out = (options.out or options.cache / f"{options.half}.jsonl").resolve()
         for folder in (self._labels, self.out.parent):
@@ -74,6 +75,9 @@ class Sessions:
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "OMP_NUM_THREADS": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            # The libraries are installed uncompiled, and compiling them is most of a session's start.
+            "PYTHONPYCACHEPREFIX": str(self._bytecode),
+            "PYTHONDONTWRITEBYTECODE": "",
         }
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
         command += ["-p", "pytest_msprobe.plugin", "-p", "no:cacheprovider"]
