@@ -17,6 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from benchmarks.detection import run
+from pytest_msprobe.store.location import file_stem
 
 KERNELS = {
     "same": {},
@@ -40,6 +41,20 @@ JOBS = [
 ]
 
 
+def unchanged(job):
+    return f"{job.rpartition('-')[0]}-none"
+
+
+def share_goldens(folder, jobs):
+    """Each change is checked against the golden of the unchanged program."""
+    goldens = next(folder.rglob("*.msprobe")).parent
+    for job in jobs:
+        own, recorded = (
+            goldens / f"{file_stem(f'test_trainer[{name}]')}.msprobe" for name in (job, unchanged(job))
+        )
+        own.write_bytes(recorded.read_bytes())
+
+
 def is_right(result):
     return bool(result["culprit"]) == bool(result["moved"])
 
@@ -61,9 +76,10 @@ def main():
     options = parser.parse_args()
     jobs = matching(JOBS, options.only)
     with tempfile.TemporaryDirectory() as folder:
-        check = partial(run, Path(folder), jobs, suite="benchmarks/trainers_suite.py", reports=False)
-        check("--msprobe-golden", BENCHMARK_RECORDING="1")
-        results = {kernels: check(**environment) for kernels, environment in KERNELS.items()}
+        check = partial(run, Path(folder), suite="benchmarks/trainers_suite.py", reports=False)
+        check(sorted(set(map(unchanged, jobs))), "--msprobe-golden")
+        share_goldens(Path(folder), jobs)
+        results = {kernels: check(jobs, **environment) for kernels, environment in KERNELS.items()}
 
     rows = defaultdict(lambda: defaultdict(list))
     for kernels, own in results.items():

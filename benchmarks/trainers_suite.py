@@ -2,7 +2,9 @@
 
 import json
 import os
+import tempfile
 from contextlib import nullcontext, suppress
+from functools import cache
 from pathlib import Path
 
 import accelerate
@@ -17,12 +19,12 @@ from torch import nn
 from pytest_msprobe import NumericalMismatch
 
 JOBS = json.loads(os.environ.get("BENCHMARK_JOBS", "[]"))
-STEPS = 6
+STEPS = 4
 
 
 def language_model():
     config = transformers.LlamaConfig(
-        vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4
+        vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
     )
     return transformers.LlamaForCausalLM(config)
 
@@ -155,9 +157,8 @@ def with_accelerate(change, half, watch, folder):
 TRAINERS = {"trainer": with_trainer, "lightning": with_lightning, "accelerate": with_accelerate}
 
 
-def train(job, change, watch, folder):
+def train(trainer, precision, change, watch, folder):
     """The parameters that it ends with."""
-    trainer, precision = job.split("-")[:2]
     accelerate.state.AcceleratorState._reset_state(True)
     accelerate.state.GradientState._reset_state()
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
@@ -166,22 +167,25 @@ def train(job, change, watch, folder):
     return torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]).double()
 
 
+@cache
+def unwatched(trainer, precision, change):
+    with tempfile.TemporaryDirectory() as folder:
+        return train(trainer, precision, change, lambda _: nullcontext(), folder)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("job", JOBS)
 def test_trainer(msprobe, job, tmp_path):
-    """Each change has a golden of its own, and all are recorded from the unchanged program."""
-    watched, change = job.split("-")[2:]
-    recording, checks = bool(os.environ.get("BENCHMARK_RECORDING")), []
+    trainer, precision, watched, change = job.split("-")
+    checks = []
 
     def watch(model):
         checks.append(msprobe.golden(model, steps=None if watched == "all" else 0))
         return checks[0]
 
     with suppress(NumericalMismatch):
-        train(job, None if recording else change, watch, tmp_path)
-    result = {"job": job, "culprit": next(iter(checks[0].report.faults()), None)}
-    if not recording:
-        old, new = (train(job, own, lambda _: nullcontext(), tmp_path) for own in (None, change))
-        result["moved"] = float((new - old).norm() / old.norm())
+        train(trainer, precision, change, watch, tmp_path)
+    old, new = (unwatched(trainer, precision, own) for own in ("none", change))
+    culprit, moved = next(iter(checks[0].report.faults()), None), float((new - old).norm() / old.norm())
     with Path(os.environ["BENCHMARK_RESULTS"]).open("a") as results:
-        print(json.dumps(result), file=results)
+        print(json.dumps({"job": job, "culprit": culprit, "moved": moved}), file=results)
