@@ -496,3 +496,53 @@ def test_a_loss_near_zero_keeps_the_rounding_of_one(project):
     assert project.run(changed=True).ret == 0
     project.write(source.replace("6e-8", "6e-6"))
     project.error("*cross_entropy (forward)*", changed=True)
+
+
+def test_a_recording_of_format_4_is_compared_as_one_step(cli):
+    shutil.copy(ROOT / "fixtures/goldens/recorded-4.msprobe", "old.msprobe")
+    for last in (torch.ones, torch.zeros):
+        torch.manual_seed(0)
+        model, fills = network(), [torch.ones] * 3 + [last]
+        with record("new", model):
+            LOOPS["functional"](model, False, lambda step, _: model[0](fills[step](4)))  # noqa: B023
+        report = cli.report("compare", "new.msprobe", "old.msprobe", code=int(last is torch.zeros))
+        assert {row["step"] for row in report["ops"]} == {0}
+
+
+def test_sparse_and_complex_parameters_are_followed(tmp_path):
+    table, wave = torch.nn.Embedding(9, 2, sparse=True), torch.ones(3, dtype=torch.cfloat, requires_grad=True)
+    optimizers = torch.optim.SparseAdam(table.parameters()), torch.optim.Adam([wave])
+    with record(tmp_path / "run", table, steps=0):
+        for _ in range(2):
+            (table(torch.tensor([1, 2])).sum() + wave.abs().sum()).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    with open_golden(tmp_path / "run.msprobe", "") as trace:
+        taken = [(op.scope.step, op.name) for op in trace.course.ops if "grad" in op.outputs]
+    assert taken == [(0, "weight"), (0, "parameter0"), (1, "weight"), (1, "parameter0")]
+
+
+def test_ranks_follow_their_optimizers_against_one_process_too(project):
+    project.write("""
+        def train(msprobe):
+            model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for name in ("steps", "rate"):
+                with msprobe.golden(model, name=name, steps=1):
+                    for step in range(3):
+                        optimizer.param_groups[0]["lr"] += 0.01 * (CHANGED and (name, step) == ("rate", 2))
+                        model(torch.ones(2, 4)).square().mean().backward()
+                        optimizer.step()
+                        optimizer.zero_grad()
+
+        @pytest.mark.parametrize("alone", [False, True])
+        def test(msprobe, alone):
+            msprobe.spawn(train, record_alone=alone)
+    """).record()
+    result = project.run(changed=True)
+    result.assert_outcomes(failed=2)
+    assert (
+        sum(line.startswith("E") and "SGD has another lr, at step 2" in line for line in result.outlines) == 2
+    )
+    result.stdout.fnmatch_lines(["2 checks passed, 2 failed*"])

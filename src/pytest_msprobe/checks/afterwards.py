@@ -14,6 +14,7 @@ from pytest_msprobe.report.model import Report, environment_changes
 from pytest_msprobe.report.sheet import Table
 from pytest_msprobe.store.dump.mappings import MappingFiles
 from pytest_msprobe.trace.entries import as_entries
+from pytest_msprobe.trace.merging import counted_like
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
@@ -80,6 +81,7 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
                 f"The target was recorded with {key}={now!r}, and the golden with {key}={then!r}. "
                 "Record both alike, or pass --statistics to compare what they share."
             )
+    actual, golden = counted_like(actual, golden), counted_like(golden, actual)
     rename, rules = terms.mappings.between(actual, golden).module, terms.rules
     renamed = {
         path: new for path in actual.modules if (new := rename(path)) != path and new in golden.modules

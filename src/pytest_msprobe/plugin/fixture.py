@@ -59,9 +59,9 @@ class Msprobe:
         ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
         takes level, store, ops, modules, exclude, between, phase, tokens, steps, micro_batches, ranks,
         tensors, kernel_dump, dropout, deterministic, summaries, outputs and positions. ``dump`` names a
-        msprobe dump to use as the golden, from the folder of the test file or from the rootdir. With an
-        ``optimizer``, the gradients, parameters and state of every step are judged, whichever steps are
-        watched op by op.
+        msprobe dump to use as the golden, from the folder of the test file or from the rootdir. Every
+        optimizer that steps in the block is followed, whichever steps are watched op by op; ``optimizer``
+        names one that steps inside compiled code.
         """
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline

@@ -7,29 +7,18 @@ call a recording watches what either count would, and afterwards it gives up wha
 from __future__ import annotations
 
 import copy
-import re
-from collections import Counter
-from collections.abc import Hashable
 from typing import Any, cast
 
 from msgspec.structs import replace
 
 from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.merging import Merger, without
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.trace.selection import Selection
 
 # Watching more than was asked for takes time, so it ends once it has passed both of these.
 PATIENCE_STEPS, PATIENCE_OPS = 8, 20_000
-
-_CALL = re.compile(r"(.*?)(?:#(\d+))?(\.backward\b.*)?")
-_RECORD = re.compile(r"(.*?)(?:#(\d+))?()")
-_TASK = re.compile(r"^task(\d+)")
-_INPUT = re.compile(r"^input(\d+)(?=\.grad$)")
-
-
-def _numbered(base: str, number: int) -> str:
-    return f"{base}#{number}" if number else base
 
 
 class Recount:
@@ -38,7 +27,7 @@ class Recount:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._first = builder, builder.step
         self._by_updates, self._by_hand = builder.selection, copy.copy(builder.selection)
-        self._earlier = {self._first: Counter[Hashable]()}  # by step, the builder's counts in all before it
+        self._merger = Merger(self._first)
         self._verdicts: dict[tuple[int, str], tuple[bool, bool]] = {}  # by updates, and by hand
         self._interim: set[int] = set()  # the records that only the end of a step has made
         self._extra_ops = 0
@@ -73,22 +62,22 @@ class Recount:
     def admits(self, name: str, op: str, module: str) -> bool:
         step = self._builder.step
         by_updates = self._by_updates.admits(name, op, module)
-        by_hand = self._by_hand.admits(self._renamed(name, _CALL, step, ""), op, module)
+        by_hand = self._by_hand.admits(self._merger.renamed(name, step), op, module)
         if by_updates != by_hand:
             self._verdicts[step, name] = by_updates, by_hand
             self._extra_ops += by_hand
         return by_updates or by_hand
 
     def keeps_tensors(self, name: str, op: str, module: str) -> bool:
-        by_hand = self._by_hand.keeps_tensors(self._renamed(name, _CALL, self._builder.step, ""), op, module)
+        by_hand = self._by_hand.keeps_tensors(self._merger.renamed(name, self._builder.step), op, module)
         return self._by_updates.keeps_tensors(name, op, module) or by_hand
 
     def step_ended(self, first_record: int) -> None:
         """Call it before the builder goes on. The step's end has added the ops from ``first_record`` on."""
         builder, ops = self._builder, self._builder.trace.ops
         self._interim.update(index for index in range(first_record, len(ops)) if ops[index].kind == "state")
-        self._earlier[builder.step + 1] = self._earlier[builder.step] + Counter(builder.counts)
-        long = len(self._earlier) > PATIENCE_STEPS and self._extra_ops > PATIENCE_OPS
+        self._merger.step_ended(builder.step, builder.counts)
+        long = builder.step + 1 - self._first >= PATIENCE_STEPS and self._extra_ops > PATIENCE_OPS
         if long or (self._extra_ops and len(ops) > bounds.OPS // 2):
             self.choose_updates()
 
@@ -107,12 +96,7 @@ class Recount:
         for index, op in enumerate(ops):
             if (steps and self._first not in steps) or not self._verdict(op)[1]:
                 self._unwanted.add(index)
-        self._keep_last_states()
-        made_in = [
-            ops[index if op.forward is None else op.forward].scope.step for index, op in enumerate(ops)
-        ]
-        for op, step in zip(ops, made_in, strict=True):
-            self._move_to_first_step(op, step)
+        self._merger.merge(ops, self._interim, self._unwanted)
         builder.step = self._first
 
     def _choose(self, selection: Selection) -> None:
@@ -124,43 +108,6 @@ class Recount:
             return True, True
         call = op if op.forward is None else self._builder.trace.ops[op.forward]
         return self._verdicts.get((call.scope.step, call.name.partition(".backward")[0]), (True, True))
-
-    def _keep_last_states(self) -> None:
-        """One step records a changed tensor once, as it was left."""
-        states = [(index, op) for index, op in enumerate(self._builder.trace.ops) if op.kind == "state"]
-        last = {op.name.partition("#")[0]: index for index, op in states}
-        counts = Counter[str]()
-        for index, op in states:
-            base = op.name.partition("#")[0]
-            if index in self._interim and (last[base] != index or base.endswith(".grad.final")):
-                self._unwanted.add(index)
-            elif index not in self._unwanted:
-                op.name = _numbered(base, counts[base])
-                counts[base] += 1
-
-    def _move_to_first_step(self, op: Op, made_in: int) -> None:
-        """``made_in`` is the step in which the op, or its forward op, got its number."""
-        scope, old_name, earlier = op.scope, op.name, self._earlier[made_in]
-        if _TASK.match(scope.lane):  # each task counts for itself
-            lane = _TASK.sub(lambda found: f"task{int(found[1]) + earlier['task', '']}", scope.lane)
-            op.scope = replace(scope, step=self._first, lane=lane)
-            return
-        if op.kind == "gradient":
-            op.name = _INPUT.sub(lambda found: f"input{int(found[1]) + earlier['input',]}", op.name)
-        if op.kind != "state":
-            op.name = self._renamed(op.name, _CALL if op.kind == "op" else _RECORD, made_in, scope.lane)
-        call = scope.call + earlier["module", scope.lane, scope.module] if scope.call >= 0 else scope.call
-        op.scope = replace(scope, step=self._first, call=call)
-        if op.collective and op.collective.key == f"{old_name}@{scope.step}":
-            op.collective = replace(op.collective, key=f"{op.name}@{self._first}")
-
-    def _renamed(self, name: str, form: re.Pattern[str], step: int, lane: str) -> str:
-        """The name that it would have if the earlier steps were part of its own."""
-        parts = form.fullmatch(name)
-        if parts is None:
-            return name
-        number = int(parts[2] or 0) + self._earlier[step]["name", lane, parts[1]]
-        return _numbered(parts[1], number) + (parts[3] or "")
 
     def finish(self) -> None:
         """Take out what only the other count has watched. The recorder must have stopped."""
@@ -186,8 +133,6 @@ def _unwatch(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
             values[index] = replace(derived, origin="unwatched", parents=())
             lost.add(index)
 
-    kept: list[Op] = []
-    places: dict[int | None, int] = {}
     changed: set[str] = set()  # the tensors that a watched op has written
     for index, op in enumerate(trace.ops):
         if index in unwanted:
@@ -196,9 +141,8 @@ def _unwatch(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
             op.outputs = {slot: value for slot, value in op.outputs.items() if value not in lost}
             op.counted = {slot: value for slot, value in op.counted.items() if slot in op.outputs}
             if not op.outputs:
+                unwanted.add(index)
                 continue
         if op.kind == "state":
             changed.add(op.name)
-        op.forward, places[index] = places.get(op.forward), len(kept)
-        kept.append(op)
-    trace.ops[:] = kept
+    trace.ops[:] = without(trace.ops, unwanted)

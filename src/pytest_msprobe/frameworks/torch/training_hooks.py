@@ -79,7 +79,10 @@ class TrainingHooks:
         self._listener, self._announce, self._follows, self._adopt = listener, announce, follows, adopt
         self._thread, self._process = _Thread(), os.getpid()
         self._updates = 0
-        self._trained: set[int] = set()  # the modules that have been called in training mode
+        self._modes: dict[
+            int, bool
+        ] = {}  # whether each module's last call with gradients was in training mode
+        self._trained: set[int] = set()  # those for which that held at the last update
         self._open = False
 
     @contextmanager
@@ -121,13 +124,13 @@ class TrainingHooks:
         if private.graph_task() >= 0:  # a checkpoint is running it again
             return True
         self._adopt(module)
+        if torch.is_grad_enabled():
+            self._modes[id(module)] = module.training
         # A model may be trained in evaluation mode, but one that has been switched to it is being evaluated.
         evaluates = not torch.is_grad_enabled() or (not module.training and id(module) in self._trained)
         if not evaluates and not self._steps_under_way():
             with private.no_function_modes():
                 learns = any(parameter.requires_grad for parameter in module.parameters())
-            if module.training:
-                self._trained.add(id(module))
             if learns:
                 self._listener.before_pass()
         return True
@@ -153,6 +156,7 @@ class TrainingHooks:
 
         def announce() -> None:
             self._updates += 1
+            self._trained = {key for key, training in self._modes.items() if training}
             self._announce(optimizer, nested, False)
 
         changed = once_gradients_are_ready(announce, args, kwargs)

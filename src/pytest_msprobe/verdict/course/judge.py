@@ -242,6 +242,8 @@ class CourseJudge:
                     allowed = least if sign else allowed
             elif not norm_of(got or theirs[name]):  # zeros do what None does
                 continue
+            elif not self._lists_updates and len({len(side.of("optimizer")) for side in now}) > 1:
+                continue  # an older format has only those of the optimizers that were named
             detail = "no earlier step accounts for it" + f"; {agreed}.grad still agrees" * bool(agreed)
             self._compare(self._op(now, "parameter", name, GRADIENT), got, golden, allowed, detail, sign)
             agreed = name
