@@ -101,6 +101,9 @@ def test_an_op_that_refuses_a_fork_is_tried_in_a_fresh_process(project):
             msprobe.fuzz(torch.ops.vector_kernels.squash, torch.randn(4, 16))
     """).check()
     assert "squash (forward) crashed (SIGABRT)" in report["text"]
+    assert "gave no result" in (project.path / "out/report.md").read_text()
+    [repro] = (project.path / report["repro"]).glob("*.py")
+    assert "import vector_kernels" in repro.read_text()
 
 
 def test_a_running_thread_pool_does_not_hang_the_search(msprobe):

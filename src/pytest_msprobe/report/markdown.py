@@ -98,6 +98,8 @@ def _symptom(document: Document) -> Iterator[str]:
     wrong = [row for row in document["ops"] if row["status"] in ("failed", "downstream")]
     if wrong:
         yield f"{len(wrong):,} of {document['compared']:,} tensors are affected."
+    elif document["culprit"]["cause"] in ("kernel", "exception"):
+        yield "The op gave no result to compare."
     else:
         yield f"The {document['compared']:,} tensors that were compared agree, but the run is not the same."
     for kind, noun in (("output", "output of the model"), ("gradient", "gradient")):

@@ -222,7 +222,8 @@ def callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | 
     """How to spell the function, what to import for it, and from where."""
     name = getattr(func, "__name__", "")
     if isinstance(func, private.OpOverload | private.OpPacket):
-        definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(getattr(func, "_name", ""))
+        qualified = "::".join(str(func).split(".")[:2])  # without the overload, which a packet lacks
+        definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(qualified)
         home = getattr(getattr(definition, "_init_fn", None), "__module__", None)
         return f"torch.ops.{func}", *(spelling.importing(home, root) if home else ([], None))
     if name == "__get__":
