@@ -161,13 +161,14 @@ def test_watched_methods_can_be_copied_and_inspected_and_are_put_back(watch):
 
 
 def test_tensors_from_outside_that_were_written(watch):
-    model, given = Net(), [torch.zeros(4, 4) for _ in range(5)]
+    model, given = Net(), [torch.zeros(4, 4) for _ in range(6)]
 
     def block(check):
         given[0][:2] = model(X)[:2].detach()
         given[1].data.fill_(2)
         given[2].numpy()[:] = 3
-        given[3].sum()
+        given[3].data = given[3] + 1
+        given[4].sum()
         given.pop().add_(1)
         given.append(torch.tensor([1.0]).add_(1))
         check.step()
@@ -175,7 +176,9 @@ def test_tensors_from_outside_that_were_written(watch):
 
     run = watch(model, block)
     records = [(op.name, op.op, op.scope.step) for op in run.trace.ops if op.kind == "state"]
-    assert records == [(f"written{n}", "written", step) for n, step in ((0, 0), (1, 0), (2, 0), (1, 1))]
+    assert records == [
+        (f"written{n}", "written", step) for n, step in ((0, 0), (1, 0), (2, 0), (3, 0), (1, 1))
+    ]
     assert run.elements("written1", "value") == [0] * 4 + [2] * 12
     assert run.elements("written2", "value") == [3] * 16
 
@@ -488,3 +491,16 @@ def test_a_quantized_subclass_is_read_as_the_numbers_it_stands_for(watch):
     run = watch(None, lambda: F.linear(X, weight))
     value = run.trace.values[run.ops["linear"].inputs["1"]]
     assert (value.shape, value.summary.norm) == ((8, 16), pytest.approx(X.norm().item(), rel=0.01))
+
+
+def test_optimizer_state_and_earlier_gradients_are_not_recorded_twice(watch):
+    model = Net()
+    optimizer = torch.optim.Adam(model.a.parameters())
+
+    def step():
+        optimizer.zero_grad(set_to_none=False)
+        model(X).sum().backward()
+        optimizer.step()
+
+    step()
+    assert {op.op for op in watch(model, step).trace.ops if op.kind == "state"} == {"state"}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -76,9 +76,15 @@ class Padding:
     target: _Sequence | None  # a decoder's
     alone: bool  # the call has a single sequence, so that what has its length has its positions
     widths: Collection[int]  # the dimensions of the model's parameters
+    _masks: dict[tuple[str, Shape, bool], Array | None] = field(default_factory=dict)
 
     def counted(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
         """A mask that broadcasts to a floating-point output and is false at padding. None if all counts."""
+        if (slot, shape, inner) not in self._masks:
+            self._masks[slot, shape, inner] = self._mask(slot, shape, inner=inner)
+        return self._masks[slot, shape, inner]
+
+    def _mask(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
         if not self.alone:
             if _OF_ENCODER.search(slot):
                 return self.source.by_name(slot, shape) if self.source else None

@@ -18,10 +18,11 @@ from pytest_msprobe.trace.records import Array
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
-def contents(value: Any, slot: str = "out", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def contents(value: Any, slot: str = "out", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield each leaf with its slot. Numbers, lists of numbers and hashes of text come as new arrays.
 
     Only containers and dataclasses are opened: what another object holds is its own bookkeeping.
+    ``inside`` has the id() of those that are open, to which a dataclass may refer back.
     """
     if (array := _as_array(value)) is not None:
         yield slot, array
@@ -30,8 +31,10 @@ def contents(value: Any, slot: str = "out", depth: int = 0) -> Iterator[tuple[st
     if items is None:
         yield slot, value
         return
-    for key, item in items:
-        yield from contents(item, f"{slot}.{key}", nests.deeper(depth))
+    if id(value) not in inside:
+        nests.deeper(len(inside))
+        for key, item in items:
+            yield from contents(item, f"{slot}.{key}", (*inside, id(value)))
 
 
 def split(result: object, tensors: dict[str, Any], is_tensor: Callable[[Any], bool]) -> dict[str, Array]:

@@ -44,7 +44,7 @@ class Leftovers:
         self._recorder, self._values, self._modules = recorder, recorder.values, modules
         self._outsiders: dict[int, _Outsider] = {}  # by id(), in the order of first use
         self._attributes: dict[tuple[int, str, str], tuple[weakref.ref[torch.Tensor], int]] = {}
-        self._alive: dict[int, torch.Tensor] = {}
+        self._optimizer_state: dict[int, torch.Tensor] = {}
         self._known_modules: set[int] = set()
         self._values.on_outsider = self._meet
         modules.on_learn = self._learn
@@ -60,7 +60,7 @@ class Leftovers:
                     self._attributes[id(module), name, slot] = weakref.ref(tensor), 0
 
     def _meet(self, tensor: torch.Tensor, reading: Reading) -> None:
-        if id(tensor) in self._values.names:
+        if id(tensor) in self._values.names or id(tensor) in self._optimizer_state:
             return
         base = tensor if tensor._base is None or tensor._base.dtype != tensor.dtype else tensor._base
         known = self._outsiders.get(id(base))
@@ -75,9 +75,10 @@ class Leftovers:
             weakref.ref(base), reading.memory, lane, view, self._values.digest(reading), reading.memory.epoch
         )
 
-    def hold_state_of(self, optimizer: torch.optim.Optimizer) -> None:
-        """What an optimizer is about to update is alive, and takes no garbage collection to prove it."""
-        self._alive |= {id(t): t for t in arguments.tensors_in(list(optimizer.state.values()), "").values()}
+    def leave_out(self, optimizer: torch.optim.Optimizer) -> None:
+        """The state of an optimizer that steps is part of the training's course."""
+        state = arguments.tensors_in(list(optimizer.state.values()), "")
+        self._optimizer_state |= {id(tensor): tensor for tensor in state.values()}
 
     def record(self) -> None:
         """Call it at the end of a step."""
@@ -86,19 +87,23 @@ class Leftovers:
         if written and self._recorder.builder.selection.in_step:
             recorded |= self._memories_of_weights()
             self._record_written([outsider for outsider in written if id(outsider.memory) not in recorded])
-        self._alive.clear()
+        self._optimizer_state.clear()
         self._outsiders = {key: known for key, known in self._outsiders.items() if known.tensor() is not None}
 
     def close(self) -> None:
         self._outsiders.clear()
-        self._alive.clear()
+        self._optimizer_state.clear()
         self._values.on_outsider = self._modules.on_learn = None
 
     def _was_written(self, outsider: _Outsider) -> bool:
         """Whether it has changed since this was last asked."""
         tensor, memory = outsider.tensor(), outsider.memory
-        if tensor is None:
+        if tensor is None or id(tensor) in self._optimizer_state:
             return False
+        if self._values.memory_of(tensor) is not memory:  # it has been given other ``data``
+            outsider.memory = self._values.locate(tensor).memory
+            outsider.view, outsider.digest, outsider.epoch = None, None, outsider.memory.epoch
+            return True
         written, outsider.epoch = memory.epoch != outsider.epoch, memory.epoch
         # NumPy's hold makes a storage fixed in size.
         if memory.doubtful or not host.unwrapped(tensor).untyped_storage().resizable():
@@ -141,7 +146,7 @@ class Leftovers:
 
     def _record_written(self, written: list[_Outsider]) -> None:
         builder = self._recorder.builder
-        if any(outsider.held is None and id(outsider.tensor()) not in self._alive for outsider in written):
+        if any(outsider.held is None for outsider in written):
             gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
         named = sum(bool(outsider.name) for outsider in self._outsiders.values())
         for outsider in sorted(written, key=lambda outsider: outsider.lane):

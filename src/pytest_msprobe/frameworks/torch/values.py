@@ -342,6 +342,7 @@ class ValueTable:
     def gather(self, tensor: torch.Tensor, parts: list[int], *, complete: bool) -> Reading:
         """The value of a gradient that autograd has put together from ``parts``."""
         reading = self.locate(tensor)
+        reading.memory.made_inside = True
         if len(parts) == 1 and reading.form.span >= LARGE and self._recognise_by_sample(reading):
             return reading  # autograd has only passed it on
         # Autograd adds up in place, which without a hash looks like no change.

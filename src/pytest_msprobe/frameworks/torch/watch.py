@@ -101,7 +101,7 @@ class Watch:
             updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
             self._recorder.quietly(self._modules.record_gradients, updated)
             if self._leftovers:
-                self._recorder.quietly(self._leftovers.hold_state_of, optimizer)
+                self._recorder.quietly(self._leftovers.leave_out, optimizer)
             if self._shards:
                 self._recorder.quietly(self._shards.take_gradients, updated)
 
