@@ -402,10 +402,15 @@ def test_goldens_and_reports_hold_no_secrets_or_home_paths(project):
 @pytest.mark.parametrize("version", sorted(path.name for path in ROOT.glob("fixtures/formats/[0-9]*")))
 def test_stored_samples_still_open(project, version):
     shutil.copytree(ROOT / "fixtures/formats" / version, project.path, dirs_exist_ok=True)
-    tests = {"1": 4, "2": 5, "3": 5, "4": 5}[version]
+    tests = {"1": 4, "2": 5, "3": 5, "4": 5, "5": 6}[version]
     project.run("test_sample.py").assert_outcomes(passed=tests)
     result = project.run(
-        "test_sample.py", "-p", "fixtures.faults", "-k", "not ranks and not training", PLANT="other_gelu"
+        "test_sample.py",
+        "-p",
+        "fixtures.faults",
+        "-k",
+        "not (ranks or training or results)",
+        PLANT="other_gelu",
     )
     result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines(["*NumericalMismatch: gelu (forward)*"])

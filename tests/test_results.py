@@ -261,6 +261,7 @@ def test_padding_is_zeroed_in_a_language_model(watch):
     assert [slot.rpartition(".")[2] for slot in run.ops["output#1"].counted] == ["keys", "values"]
 
 
+@pytest.mark.filterwarnings("ignore:.*non-finite")  # T5 takes the logarithm of a distance of 0
 def test_an_encoders_mask_says_nothing_of_the_decoder(watch):
     from transformers import T5Config, T5ForConditionalGeneration
 
