@@ -1,5 +1,7 @@
 """A msprobe dump as the golden of a test."""
 
+import json
+
 import pytest
 
 from fixtures.faults import aten
@@ -34,6 +36,12 @@ def test_it_passes_and_blames(project, name, release):
     assert report["culprit"]["location"].startswith("fixtures/small.py")
     assert "--msprobe-golden" not in report["text"]
     project.reproduces(report, scaled(aten.gelu.default))
+
+
+def test_a_dump_whose_keys_were_sorted(project):
+    for file in copied("statistics-mix/bench", project.path / "dump").rglob("*.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+    assert write(project, "dump").check(changed=True)["culprit"]["name"] == "gelu"
 
 
 def test_backward(project):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.stored import GELU, RELEASES, copied, edit, edited, file_of, renamed, sample, scale
+from tests.stored import FIGURES, GELU, RELEASES, copied, edit, edited, file_of, renamed, sample, scale
 
 BENCH = "statistics-mix/bench"
 
@@ -117,6 +117,148 @@ def test_a_rule_applies(cli):
     Path("pyproject.toml").write_text('[[tool.pytest-msprobe.tolerance]]\nop = "gleu"\nrel_l2 = 0.03')
     notes = cli.blames(sample("tensor-L1/target"), sample("tensor-L1/bench"), name=GELU)["notes"]
     assert any("matches nothing" in note and "gleu" in note for note in notes)
+
+
+def tensor(**figures):
+    plain = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [4, 8]}
+    return plain | {"Max": 1.5, "Min": -1.0, "Mean": 0.1, "Norm": 3.0} | figures
+
+
+def call(*outputs, given=None):
+    return {"input_args": [given or tensor()], "input_kwargs": {}, "output": list(outputs)}
+
+
+def written(name, data):
+    Path(name).mkdir(exist_ok=True)
+    document = {"task": "statistics", "level": "L1", "framework": "pytorch", "data": data}
+    Path(name, "dump.json").write_text(json.dumps(document))
+    return name
+
+
+MASK = {"Min": -1e9, "Mean": -5e8, "Norm": 4e9}
+LOWEST = {"Min": -3.4e38, "Mean": -1e37, "Norm": math.inf}
+INFINITE = {"Min": -math.inf, "Mean": -math.inf, "Norm": math.inf}
+COMPLEX = {"dtype": "torch.complex64", "Min": 0.1, "Norm": None}
+NO_FIGURES = dict.fromkeys(FIGURES)
+
+
+class TestDumpsThatDiffer:
+    @pytest.mark.parametrize(
+        ("one", "other"),
+        [
+            (tensor(**MASK, Max=1.51), tensor(**MASK)),
+            (tensor(**MASK | {"Min": -2e9}), tensor(**MASK)),
+            (tensor(**LOWEST | {"Min": -1e9}), tensor(**LOWEST)),
+            (tensor(**LOWEST | {"Mean": -2e37}), tensor(**LOWEST)),
+            (tensor(**INFINITE, Max=500.0), tensor(**INFINITE)),
+            (tensor(Max=1e9, Norm=1e9, Min=-9.0), tensor(Max=1e9, Norm=1e9)),
+            (tensor(Norm=math.inf), tensor()),
+            (tensor(Mean=math.nan), tensor()),
+            (tensor(Mean=0.9, Norm=None), tensor()),
+            (tensor(Max=None, Min=None, Norm=30.0), tensor()),
+            (tensor(**NO_FIGURES), tensor()),
+            (tensor(**COMPLEX, Max=100.0), tensor(**COMPLEX)),
+            (tensor(**COMPLEX, Mean=0.2), tensor(**COMPLEX)),
+            (None, tensor()),
+            ([tensor(), None], [tensor(), tensor()]),
+            ({"type": "float", "value": 1.5}, tensor()),
+            ({"type": "float", "value": 1.5}, {"type": "float", "value": 1.6}),
+            ({"type": "bool", "value": True}, {"type": "bool", "value": False}),
+        ],
+    )
+    def test_one_result(self, cli, one, other):
+        first, name = {"Torch.tanh.0.forward": call(tensor(Max=0.9))}, "Torch.foo.0.forward"
+        sides = written("a", first | {name: call(one)}), written("b", first | {name: call(other)})
+        cli.blames(*sides, name=name)
+        cli.blames(*reversed(sides), name=name)
+        cli.agrees("a", "a")
+
+    def test_rounding_beside_a_mask_passes(self, cli):
+        sides = [{GELU: call(tensor(**MASK, Max=high))} for high in (1e-6, 1.1e-6)]
+        cli.agrees(written("a", sides[0]), written("b", sides[1]))
+
+    @pytest.mark.parametrize("kept", [[0, 99], [*range(40), *range(60, 100)]])
+    def test_many_entries_that_one_side_lacks(self, cli, kept):
+        entries = [(f"Torch.op{n}.0.forward", call(tensor(Max=2.5 + n))) for n in range(100)]
+        whole, part = written("whole", dict(entries)), written("part", dict(entries[n] for n in kept))
+        cli.blames(part, whole, cause="structure")
+        cli.blames(whole, part, cause="structure")
+        others = {(name if n in kept else f"NPU.{name}"): entry for n, (name, entry) in enumerate(entries)}
+        cli.blames(written("others", others), whole, cause="structure")
+
+    @staticmethod
+    def chain(name, ops, errors):
+        """Each op takes the result of the one before, and its own is off by its error."""
+        data, given = {}, tensor()
+        for n, (op, error) in enumerate(zip(ops, errors, strict=True)):
+            scale(made := tensor(Max=1.6 + n / 100), 1 + error)
+            data[f"Torch.{op}.{n}.forward"], given = call(made, given=given), made
+        return written(name, data)
+
+    def test_many_calls_fused_into_one_pass(self, cli):
+        plain = self.chain("plain", ["abs", *["mul"] * 8, "tanh"], [0] * 10)
+        first, *middle, last = json.loads(Path(plain, "dump.json").read_text())["data"].items()
+        fused = call(*middle[-1][1]["output"], given=middle[0][1]["input_args"][0])
+        cli.agrees(written("fused", dict([first, ("NPU.npu_fused.0.forward", fused), last])), plain)
+
+    def test_an_error_that_grows_from_op_to_op(self, cli):
+        bench = self.chain("bench", ["mul"] * 5, [0] * 5)
+        cli.agrees(self.chain("slow", ["mul"] * 5, [1e-6, 2e-6, 4e-6, 8e-6, 2e-5]), bench)
+        cli.blames(self.chain("fast", ["mul"] * 5, [2e-6, 4e-5, 8e-4, 1e-2, 0.2]), bench, cause="drift")
+
+    @pytest.mark.parametrize(("error", "code"), [(1e-4, 0), (1e-2, 1)])
+    def test_after_cancellation_the_results_decide(self, cli, error, code):
+        def run(name, noise, error):
+            scale(large := tensor(), 1e4 * (1 + noise))
+            scale(small := tensor(Max=1.7), 1 + 1e-2 * bool(noise))
+            scale(result := tensor(Max=1.8), 1 + error)
+            data = {"Torch.sub.0.forward": call(small, given=large), GELU: call(result, given=small)}
+            return written(name, data)
+
+        report = cli.report("compare", run("target", 2e-7, error), run("bench", 0, 0), code=code)
+        [row] = (row for row in report["ops"] if (row["op"], row["tensor"]) == ("sub", "out"))
+        assert row["status"] == ("failed" if code else "not compared")
+
+
+class TestSortedKeys:
+    @staticmethod
+    def sort(root, files):
+        for file in root.rglob("*.json"):
+            if file.stem in files:
+                file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+            elif files == ["dump"]:
+                file.unlink()
+        return root
+
+    @pytest.mark.parametrize("files", [["dump"], ["dump", "stack"], ["dump", "stack", "construct"]])
+    @pytest.mark.parametrize("releases", [RELEASES, RELEASES[::-1], RELEASES[:1] * 2, RELEASES[1:] * 2])
+    def test_the_same_op_is_blamed(self, cli, files, releases):
+        target, bench = sample("statistics-mix/target", releases[0]), sample(BENCH, releases[1])
+        ours, theirs = (
+            self.sort(Path(shutil.copytree(root, to)), files) for root, to in ((target, "t"), (bench, "b"))
+        )
+        for pair in ((ours, bench), (target, theirs), (ours, theirs)):
+            report = cli.blames(*pair, name=GELU, cause="kernel")
+            assert report["other_faults"] == []
+            assert any("keys were sorted" in note for note in report["notes"])
+        cli.agrees(theirs, sample(BENCH, releases[0]))
+
+    def test_the_first_infinity(self, cli):
+        root = self.sort(copied("nan-inf", "sorted"), ["dump", "stack", "construct"])
+        file_of(root).write_text(
+            file_of(root).read_text().replace("Infinity", "1.7976931348623157e+308")
+        )  # jq
+        assert cli.report("overflow", root, code=1)["culprit"]["name"] == GELU
+
+    def test_an_order_that_cannot_be_known(self, cli):
+        def run(name, factor):
+            data = {}
+            for op, high in (("tanh", 1.1), ("abs", 1.2)):
+                given = tensor(Max=high * factor)
+                data[f"Torch.{op}.0.forward"] = call(given, given=given)
+            return self.sort(Path(written(name, data)), ["dump"])
+
+        assert "cannot be known" in cli.blames(run("target", 2), run("bench", 1))["culprit"]["detail"]
 
 
 class TestCauses:

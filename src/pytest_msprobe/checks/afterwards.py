@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -13,12 +14,12 @@ from pytest_msprobe.report.curves import curves
 from pytest_msprobe.report.model import Report, environment_changes
 from pytest_msprobe.report.sheet import Table
 from pytest_msprobe.store.dump.mappings import MappingFiles
-from pytest_msprobe.trace.entries import as_entries
+from pytest_msprobe.trace.entries import as_entries, in_order_of
 from pytest_msprobe.trace.merging import counted_like
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
-from pytest_msprobe.verdict import micro_batches
+from pytest_msprobe.verdict import micro_batches, stored_results
 from pytest_msprobe.verdict.closing import close
 from pytest_msprobe.verdict.course.merge import with_course
 from pytest_msprobe.verdict.dumps.judge import DumpJudge
@@ -27,6 +28,7 @@ from pytest_msprobe.verdict.error_map import error_map
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.port.judge import PortJudge
+from pytest_msprobe.verdict.result import Finding, Row
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 
 _BY_STATISTICS = "judged by max, min, mean and norm, which cannot show elements that changed places"
@@ -63,6 +65,10 @@ def judge_traces(
 
 def _as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> Table:
     actual, golden = (trace if trace.options.get("dump") else as_entries(trace) for trace in (actual, golden))
+    if golden.options.get("sorted"):
+        golden = in_order_of(golden, actual)
+    elif actual.options.get("sorted"):
+        actual = in_order_of(actual, golden)
     mappings = terms.mappings.between(actual, golden)
     judge = DumpJudge(
         actual, golden, terms.rules, mappings, any_dtype=terms.any_dtype, statistics=terms.statistics
@@ -70,6 +76,11 @@ def _as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) ->
     verdict = judge.judge(progress("judging", len(actual.ops)))
     verdict.notes += [_BY_STATISTICS] * judge.gauge.used_statistics
     return Table(actual, golden, verdict, judge.order.partner, judge.links, terms.statistics)
+
+
+def _finding(actual: Trace, row: Row) -> Finding:
+    position = next(index for index, op in enumerate(actual.ops) if op is row.op)
+    return Finding(row.op, "kernel", "", position, row.value, row.slot, input_error=row.input_error)
 
 
 def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> Table:
@@ -97,6 +108,7 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
         if index % 256 == 255:
             advance(256)
     verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
+    stored_results.close(verdict, actual, rules, partial(_finding, actual))
     micro_batches.locate(verdict.findings, actual)
     if actual.course or golden.course:
         verdict = with_course(verdict, actual, golden, rules)

@@ -31,7 +31,7 @@ from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, Op, Trace, Value, numpy_dtype
-from pytest_msprobe.verdict import hindsight, limits
+from pytest_msprobe.verdict import limits, op_facts
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.result import Verdict
@@ -167,7 +167,7 @@ class _Writing:
             raise NoRepro(
                 f"it gives {list(want.shape)} here and {list(value.shape)} there, so an argument is missing"
             )
-        random = hindsight.sort_of(self._op.op, "forward").random
+        random = op_facts.is_random(self._op.op)
         if not self._written.drawn and not random and (flat := self._stored.elements(value)) is not None:
             with np.errstate(all="ignore"):
                 wide = flat.astype(np.float64), flatten(want).astype(np.float64)

@@ -1,4 +1,4 @@
-"""A recorded trace in the shape of a msprobe dump."""
+"""A trace in the shape and order of a msprobe dump."""
 
 from __future__ import annotations
 
@@ -13,6 +13,20 @@ from pytest_msprobe.trace.records import Op, Trace, Value
 def _is_python(value: Value) -> bool:
     """Whether it is a number, list or array, which a dump does not list."""
     return value.origin == "python" and not value.parents
+
+
+def in_order_of(trace: Trace, other: Trace) -> Trace:
+    """Give a dump whose keys were sorted the order of another, if that has the very same entries."""
+    places = {(op.scope.step, op.name): index for index, op in enumerate(other.ops)}
+    moved = [places.get((op.scope.step, op.name), -1) for op in trace.ops]
+    if sorted(moved) != list(range(len(other.ops))):
+        return trace
+    ops = list(other.ops)
+    for op, place in zip(trace.ops, moved, strict=True):
+        ops[place] = replace(op, forward=None if op.forward is None else moved[op.forward])
+    return dataclasses.replace(
+        trace, ops=ops, options=trace.options | {"sorted": other.options.get("sorted")}
+    )
 
 
 def as_entries(trace: Trace) -> Trace:

@@ -11,7 +11,7 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Value
-from pytest_msprobe.verdict import hindsight, limits
+from pytest_msprobe.verdict import limits, op_facts
 from pytest_msprobe.verdict.course.allowance import CHOOSES
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
@@ -44,7 +44,7 @@ class Ties:
             return 8 * math.sqrt(eps) + 8 / math.sqrt(min(sizes) or 1) if sizes else 0.0
 
         forward = reach([size for op, size in calls if CHOOSES.search(op.op)])
-        jumping = [size for op, size in calls if hindsight.sort_of(op.op, "backward").jumps]
+        jumping = [size for op, size in calls if op_facts.has_jumps(op.op, "backward")]
         return cls(forward, max(forward, min(reach(jumping), 0.5 + 8 * math.sqrt(eps))))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Value
-from pytest_msprobe.verdict import hindsight, limits
+from pytest_msprobe.verdict import limits, stored_op
 from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Allowance, Evidence, Look
@@ -126,7 +126,7 @@ class Pair:
             if evidence := self._look.examine(slot, golden, difference, allowed):
                 return evidence
         if self._ledger.stored and not difference.mismatch and not self._stray_write(slot):
-            return Evidence(self._in_hindsight(slot, golden, difference))
+            return Evidence(self._as_stored(slot, golden, difference))
         if difference.mismatch or golden.dtype not in FLOATS:
             return Evidence(Ruling(False, difference.error, 0.0, "exact match"))
         limit = limits.blind(self.inherited(slot).error, self._eps, terms) + half_sums
@@ -148,20 +148,24 @@ class Pair:
         name, given = next(iter(self.op.inputs.items()))
         value = self._values[given]
         share = math.sqrt(output.size / (value.size or 1))
-        return self._inputs[name].error * hindsight.norm_of(value) * share
+        return self._inputs[name].error * stored_op.norm_of(value) * share
 
-    def _in_hindsight(self, slot: str, golden: Value, difference: Difference) -> Ruling:
+    def _as_stored(self, slot: str, golden: Value, difference: Difference) -> Ruling:
         slots = sorted(self.op.inputs, key=lambda name: not name.startswith("grad."))
         inputs = [self._values[self.op.inputs[name]] for name in slots]
         at_ties = max(
             (self._inputs[name].error for name in slots if not name.startswith("grad.")), default=0.0
         )
-        own = self.inherited(slot)
-        inherited = hindsight.inherited_error(own.error, self._ledger.worst, own.eps)
-        limit = hindsight.limit(self.op, inputs, golden, difference, inherited, at_ties, self._eps)
-        ruling = Ruling(difference.error <= limit, difference.error, limit, hindsight.RULE)
-        clean = own.error <= self._eps / 4
-        return hindsight.worst_element(self.op, inputs, golden, difference, ruling) if clean else ruling
+        return stored_op.judge(
+            self.op,
+            inputs,
+            golden,
+            difference,
+            inherited=self.inherited(slot).error,
+            at_ties=at_ties,
+            level=self._ledger.worst,
+            eps=self._eps,
+        )
 
     def finding(
         self, slot: str, ours: int, theirs: int, ruling: Ruling, evidence: Evidence | None, *, inherited: bool

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.store.dump import files, names, values
+from pytest_msprobe.store.dump import files, names, sequence, values
 from pytest_msprobe.store.dump.names import Entry
 from pytest_msprobe.store.dump.values import TorchLoader, Values
 from pytest_msprobe.trace.fingerprint import flatten
@@ -31,6 +31,8 @@ _BUFFERS = [
 ]
 _ROOTED = {"gather": {"1", "gather_list"}, "scatter": {"0", "tensor"}}
 _BLANK_RESULTS = re.compile(r"^(new_)?empty|^resize_|^setitem$|^isend$")
+# The numbers that these return describe memory or a generator, and differ between sound runs.
+_ABOUT_THE_CALL = re.compile(r"stride|data_ptr|^is_|storage|device|^npu_|seed")
 _SCALED_AWAY = ("addmm", "addmv", "addr", "addbmm", "baddbmm")
 _SAME_FOR_BOTH = ("out.4", "out.5")  # the seed and offset of npu_fusion_attention are neither's business
 
@@ -73,11 +75,13 @@ class DumpReader:
         self.trace.environment[framework] = ""
         self.trace.options |= {key: document.get(key) for key in ("task", "level", "exported")}
         self.trace.options["release"] = 8 if any(map(_is_of_release_8, islice(data.items(), 64))) else 26
-        if _starts_midway(data):
-            self.trace.options["partial"] = True
         extras = [files.read_beside(file, name) for name in ("stack.json", "construct.json")]
         if None in extras:
             self.notes[f"stack.json or construct.json beside {shown} is damaged, and was not used"] = None
+        if sequence.is_sorted(data):
+            data = self._unsorted(document, extras[0] or {}, extras[1] or {}, shown)
+        if _starts_midway(data):
+            self.trace.options["partial"] = True
         entries = _Step(self.trace, step, file.parent, files.locations(extras[0] or {}), extras[1] or {})
         name = ""
         try:
@@ -87,6 +91,22 @@ class DumpReader:
             raise MsprobeError(
                 f"{shown}: the entry {name!r} is not as msprobe writes it: {error}. Dump again."
             ) from None
+
+    def _unsorted(
+        self, document: dict[str, Any], stacks: dict[str, Any], parents: dict[str, Any], shown: str
+    ) -> dict[str, Any]:
+        """The entries in the order in which they ran. A few may have run in the order of their names."""
+        data = document["data"]
+        try:
+            order = sequence.recovered(data, stacks, parents)
+        except RecursionError:
+            raise MsprobeError(f"{shown} is nested too deeply to be a dump. Dump again.") from None
+        if order != list(data) or sequence.is_sorted(document):
+            self.trace.options["sorted"] = True
+            self.notes[
+                "a dump's keys were sorted; its order was recovered from call numbers, stacks and dataflow"
+            ] = None
+        return {name: data[name] for name in order}
 
 
 def _is_of_release_8(entry: tuple[str, Any]) -> bool:
@@ -195,8 +215,10 @@ class _Step:
                 self._values.take(item, f"grad.{position}", op.outputs)
         ops.append(op)
 
-    def _read_all(self, items: Any, slot: str, tensors: dict[str, int]) -> None:
-        self._values.take(items[0] if type(items) is list and len(items) == 1 else items, slot, tensors)
+    def _read_all(self, items: Any, slot: str, tensors: dict[str, int], *, numbers: bool = False) -> None:
+        self._values.take(
+            items[0] if type(items) is list and len(items) == 1 else items, slot, tensors, numbers=numbers
+        )
 
     def _read_forward(self, op: Op, stem: str, content: dict[str, Any]) -> None:
         take, inputs, arguments = self._values.take, op.inputs, op.arguments
@@ -206,7 +228,7 @@ class _Step:
         for slot, item in (content.get("input_kwargs") or {}).items():
             if (literal := take(item, slot, inputs if slot != "out" else {})) != "<tensor>":
                 arguments[slot] = literal
-        self._read_all(content.get("output"), "out", op.outputs)
+        self._read_all(content.get("output"), "out", op.outputs, numbers=not _ABOUT_THE_CALL.search(op.op))
         if op.kind == "module":
             for name, item in (content.get("parameters") or {}).items():
                 take(item, f"parameters.{name}", inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pytest_msprobe.trace.records import Array, NonFinite, Statistics, Summary, 
 TENSORS = "dump_tensor_data"
 TorchLoader = Callable[[Path], Array]
 
+_LARGEST = sys.float_info.max
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 
 
@@ -53,6 +55,10 @@ class Values:
     ) -> Value:
         if not type(high) is type(low) is type(mean) is type(norm) is float:
             high, low, mean, norm = (None if x is None else float(x) for x in (high, low, mean, norm))
+        if high == _LARGEST or low == -_LARGEST:  # jq writes an infinity as the largest float
+            high, low, mean, norm = (
+                x * math.inf if x and abs(x) == _LARGEST else x for x in (high, low, mean, norm)
+            )
         nonfinite = None
         if high is not None and low is not None and not math.isfinite(high - low):
             flags = math.isnan(high) or math.isnan(low), high == math.inf, low == -math.inf

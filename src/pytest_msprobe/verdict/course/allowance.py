@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pytest_msprobe.trace.course import GRADIENT, STATE, UPDATES, Moment, norm_of, summary_of
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.records import Trace, Value
-from pytest_msprobe.verdict import hindsight, limits
+from pytest_msprobe.verdict import limits, op_facts
 from pytest_msprobe.verdict.measure import Difference, measure
 from pytest_msprobe.verdict.whole import NOISE
 
@@ -44,7 +44,7 @@ class Nature:
         sizes = [
             max((golden.values[index].size for index in op.outputs.values()), default=0)
             for op in backward
-            if hindsight.sort_of(op.op, op.phase).jumps
+            if op_facts.has_jumps(op.op, op.phase)
         ]
         unknown = not backward or any(golden.options.get(key) for key in ("ops", "modules", "between"))
         ties = min(filter(None, sizes), default=1024 * unknown)

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Trace, Value
-from pytest_msprobe.verdict import hindsight
+from pytest_msprobe.verdict import op_facts
 from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.dumps.order import Order
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.result import Finding
+from pytest_msprobe.verdict.stored_results import numbers_of
 
 # They make or move numbers and compute nothing. Each release of msprobe records another choice of them.
 MOVERS = re.compile(
@@ -25,13 +26,6 @@ MOVERS = re.compile(
     r"|^(cat|stack|split|chunk|unbind|narrow|select|getitem|setitem|copy_|repeat|barrier)$"
 )
 _FURTHEST = 64  # unpaired ops on the way back
-
-
-def numbers_of(value: Value) -> Hashable:
-    figures = value.summary.statistics if value.summary else None
-    if figures is None or figures.max is None:
-        return id(value)
-    return (figures.max, figures.min, value.size) if figures.max == figures.max else ("NaN", value.size)
 
 
 class Blame:
@@ -86,7 +80,7 @@ class Blame:
             cause, detail = "communication", "what this rank put in agrees with the golden"
         elif difference.mismatch == "non-finite":
             cause = "non-finite" if value.summary and value.summary.nonfinite else cause
-        elif hindsight.sort_of(call.op, "forward").random or _drops(call):
+        elif op_facts.is_random(call.op) or _drops(call):
             cause, detail = "randomness", "it draws random numbers; seed both runs alike, or turn dropout off"
         elif difference.mismatch == "bits" and (rough := Gauge.by_statistics(value, golden)):
             detail = f"its statistics are {rough.error:.1e} off"

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_msprobe.trace.records import Op, Trace, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.closing import listed
-from pytest_msprobe.verdict.dumps.course import Allowance, Course, is_vague
+from pytest_msprobe.verdict.dumps.course import Course, is_vague
 from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import Rule
+from pytest_msprobe.verdict.stored_op import UNEXPLAINED
 
 MOST_FINDINGS = 100
-AFTER_A_TIE = "a near tie may have chosen other elements"
 
 
 class Known(NamedTuple):
@@ -24,12 +22,7 @@ class Known(NamedTuple):
     error: float
     faulty: bool = False
     unset: Finding | None = None  # the fault, unless it is uninitialised memory that nothing reads
-
-
-def ruling(difference: Difference, allowance: Allowance) -> Ruling:
-    limit = 0.0 if difference.mismatch else allowance.limit
-    metric = "relative change in max, min, mean or norm" if difference.rough else "relative L2 error"
-    return Ruling(difference.error <= limit, difference.error, limit, allowance.why, metric)
+    doubtful: bool = False
 
 
 class Book:
@@ -38,28 +31,40 @@ class Book:
         self.verdict = Verdict()
         self.known: dict[int, Known] = {}
         self._blamed: set[tuple[int, str]] = set()
-        self._spared: dict[str, list[Op]] = defaultdict(list)
+        self.without_figures: list[Row] = []
 
     def inputs(self, op: Op) -> list[Value]:
         """A backward op's gradients come first."""
         call = {} if op.forward is None else self.actual.ops[op.forward].inputs
         return [self.actual.values[value] for slots in (op.inputs, call) for value in slots.values()]
 
-    def settle(self, row: Row, ours: int, theirs: int, share: float, prior: float) -> None:
+    def settle(self, row: Row, ours: int, theirs: int, prior: float, *, typical: bool) -> None:
+        """Enter a row. ``typical`` means that its error, if it passes, tells of the run as a whole."""
         assert row.difference is not None
         faulty, golden = row.status in ("failed", "downstream"), self.golden.values[theirs]
-        error = self.course.take(row.value, golden, row.difference, share * (not faulty), prior)
+        doubtful = row.ruling is not None and row.ruling.rule == UNEXPLAINED
+        healthy = typical and not (faulty or doubtful)
+        error = self.course.take(row.value, golden, row.difference, prior, healthy=healthy)
+        if doubtful and row.op.phase == "forward" and len(row.value.shape) > 1:
+            self.course.doubt = max(self.course.doubt, error)
         faulty = faulty or (bool(self.verdict.findings) and is_vague(row.difference, row.value))
-        self.known[ours] = Known(theirs, error, faulty)
+        self.known[ours] = Known(theirs, error, faulty, None, doubtful)
         self.verdict.rows.append(row)
 
-    def spare(self, op: Op, why: str) -> str:
-        """For a value beyond its limit, which proves nothing. Returns its status."""
-        self._spared[why].append(op)
-        return "not compared"
+    def unmeasured(self, row: Row, golden: Value) -> None:
+        """Note an output that has figures on one side, and in the other dump none."""
+        now, then = (value.summary.statistics if value.summary else None for value in (row.value, golden))
+        if now and then and (now.max is None) != (then.max is None) and not row.slot.startswith("input."):
+            bare = now if now.max is None else then
+            if not (bare.crc or bare.file):
+                self.without_figures.append(row)
 
-    def notes(self) -> list[str]:
-        return [f"not compared, as {why}: {listed(ops)}" for why, ops in self._spared.items()]
+    def doubt(self, row: Row) -> str:
+        """Leave a value beyond its limit to the results, as a near tie may have chosen other elements."""
+        assert row.ruling is not None
+        self.course.forked = True
+        row.ruling = replace(row.ruling, passed=True, rule=UNEXPLAINED)
+        return "passed"
 
     def apply(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
         """None if the rule ignores it."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict.closing import bluntness, listed
 from pytest_msprobe.verdict.dumps.blame import MOVERS
 from pytest_msprobe.verdict.dumps.order import Order, parameter_of
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
+from pytest_msprobe.verdict.stored_results import numbers_of, results_of
 
 
 def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose: bool, forked: bool) -> None:
@@ -21,6 +23,8 @@ def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose
         )
     if not verdict.findings and not forked:
         verdict.findings += [*_unverified(actual, golden, order, added, removed, loose)][:1]
+    if not verdict.findings and not forked:
+        verdict.findings += [*_holes(actual, golden, order, added, removed)][:1]
     verdict.findings.sort(key=lambda finding: finding.position)
     if verdict.findings:
         return
@@ -29,6 +33,68 @@ def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose
         if working := [op for op in ops if op.kind != "op" or not MOVERS.search(op.op)]:
             verdict.notes.append(f"not compared, as only {side} has them: {listed(working)}")
     verdict.notes += bluntness(verdict.rows)
+
+
+def require_figures(verdict: Verdict, actual: Trace, rows: list[Row]) -> None:
+    """``rows`` have figures on one side only. Fail if a result is among them, or much of the run."""
+    if verdict.findings or not rows or not verdict.compared:
+        return
+    many, is_result = len(rows) > verdict.compared / 10, results_of(actual)
+    if row := next((row for row in rows if many or is_result(row)), None):
+        detail = f"only one side has figures for its {row.slot}, so it cannot be compared; dump again"
+        verdict.findings.append(Finding(row.op, "structure", detail, len(actual.ops)))
+    else:
+        verdict.notes.append(f"not compared, as one side has no figures: {listed(row.op for row in rows)}")
+
+
+def without_order(verdict: Verdict) -> None:
+    """For a dump whose keys were sorted: an op that is wrong on the same inputs is at fault in any order."""
+    verdict.findings.sort(key=lambda finding: finding.input_error is None)
+    if verdict.findings and verdict.findings[0].input_error is None:
+        verdict.findings[
+            0
+        ].detail += "; the dump's keys were sorted, so which entry differs first cannot be known"
+
+
+def _holes(
+    actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int]
+) -> Iterator[Finding]:
+    """Fail if much of either side is neither paired nor replaced by other calls with the same result."""
+    added, removed = _working(actual, added), _working(golden, removed)
+    # A stretch of unpaired entries is known by the golden's paired entry that comes before it.
+    ours = list(accumulate(order.partner, lambda before, partner: partner if partner >= 0 else before))
+    theirs = list(accumulate((index if owner >= 0 else -1 for index, owner in enumerate(order.owner)), max))
+    sides = (
+        (golden, removed, theirs, order.owner, {ours[index] for index in added}, "this run"),
+        (actual, added, ours, order.partner, {theirs[index] for index in removed}, "the golden"),
+    )
+    for trace, unpaired, stretch, partners, replaced, other in sides:
+        if not unpaired:
+            continue
+        taken = {numbers_of(trace.values[value]) for op in trace.ops for value in op.inputs.values()}
+        lacking = []
+        for index in unpaired:
+            op = trace.ops[index]
+            if op.phase == "forward":
+                leads_on = any(numbers_of(trace.values[value]) in taken for value in op.outputs.values())
+                if stretch[index] not in replaced or not leads_on:
+                    lacking.append(op)
+            elif order.alike and op.forward is not None and partners[op.forward] >= 0:
+                lacking.append(op)
+        total = len(unpaired) + len(
+            _working(trace, [i for i, partner in enumerate(partners) if partner >= 0])
+        )
+        # Two tools, or two releases of one, record other calls of the same run.
+        if len(lacking) > max(2, total * (0.1 if order.alike else 0.5)):
+            detail = f"{other} has nothing for {len(lacking)} of {total} entries, from this one on"
+            advice = "dump both alike, or give a mapping file"
+            yield Finding(lacking[0], "structure", f"{detail}; {advice}", len(actual.ops))
+
+
+def _working(trace: Trace, places: list[int]) -> list[int]:
+    return [
+        index for index in places if trace.ops[index].kind != "op" or not MOVERS.search(trace.ops[index].op)
+    ]
 
 
 def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
@@ -100,3 +166,11 @@ def _unverified(
         expected = op.kind == "save" or (op.kind == "gradient" and owned and "backward" in phases)
         if expected and order.key(op) not in ours:
             yield Finding(op, "structure", "the golden has this and this run does not", end)
+    for index in added if alike else ():
+        op = actual.ops[index]
+        if (
+            op.kind == "gradient"
+            and op.scope.module in golden.modules
+            and order.key(op, ours=True) not in order.sorts[1]
+        ):
+            yield Finding(op, "structure", "this run has this gradient and the golden does not", index)

@@ -14,16 +14,21 @@ from pytest_msprobe.trace.records import Array, Statistics, Summary, Trace, Valu
 from pytest_msprobe.verdict.measure import IDENTICAL, Difference, between, exactly
 
 _SAME_FIGURES = Difference(identical=True, rough=True)
+_NON_FINITE = Difference(math.inf, mismatch="non-finite", rough=True)
+_FIGURES = ("max", "min", "mean", "norm")
+_HUGE = 1e8  # a positive mask
 _BITS = Difference(math.inf, mismatch="bits")
 
 
 class Gauge:
     def __init__(
-        self, actual: Trace, golden: Trace, *, any_dtype: bool, ported: bool, statistics: bool
+        self, actual: Trace, golden: Trace, *, any_dtype: bool, ported: bool, loose: bool, statistics: bool
     ) -> None:
-        """``ported`` means that the frameworks differ, and ``statistics`` that nothing else counts."""
+        """``ported`` means that the frameworks differ, ``loose`` that they or the tools do, and
+        ``statistics`` that nothing else counts."""
         self._actual, self._golden = actual, golden
         self._any_dtype, self._ported, self._statistics = any_dtype, ported, statistics
+        self._loose = loose
         self.used_statistics = False
 
     def elements(self, ours: Value, theirs: Value) -> tuple[Array | None, Array | None]:
@@ -49,7 +54,13 @@ class Gauge:
             plain = now and then and not (now.file or then.file or now.crc or then.crc)
             if not plain and (found := self._closely(ours, theirs, form, exact=not retyped)):
                 return found
-        if now is None or then is None or (found := by_statistics(now, then, form)) is None:
+        if now is None or then is None:
+            return None
+        if self._loose and form.dtype.startswith("complex"):
+            found = _by_magnitudes(now, then)
+        else:
+            found = by_statistics(now, then, form, retyped=retyped)
+        if found is None:
             return None
         self.used_statistics = True
         return found
@@ -106,45 +117,65 @@ def _checksum(value: Value, flat: Array | None, other: Summary) -> str:
     return crc(flat, value.dtype) if flat is not None and is_crc and value.dtype != "bfloat16" else ""
 
 
-def by_statistics(now: Statistics, then: Statistics, form: Value) -> Difference | None:
-    """The most that one of the four figures has moved, beyond its own rounding, against its own size."""
-    high, low, mean, norm = then.max, then.min, then.mean, then.norm
-    if high is None or low is None or now.max is None or now.min is None or form.dtype[0] == "c":
+def _by_magnitudes(now: Statistics, then: Statistics) -> Difference | None:
+    """For complex tensors. msprobe's extremes are of magnitudes, and ours of real and imaginary parts."""
+    if now.max is None or now.min is None or then.max is None or then.min is None:
         return None
-    if now.max == high and now.min == low and now.mean == mean and now.norm == norm:
-        return _SAME_FIGURES
-    if not math.isfinite(high - low + now.max - now.min):
-        holes = [str(x) if not math.isfinite(x) else "" for x in (high, low, now.max, now.min)]
-        if holes[:2] != holes[2:]:
-            return Difference(math.inf, mismatch="non-finite", rough=True)
-        if math.isnan(high) or all(holes):
-            return _SAME_FIGURES
-    floating = FLOATS.get(form.dtype)
-    eps, size = (
-        max(floating.eps if floating else 0.0, EPS32 * (form.dtype != "float64")),
-        math.prod(form.shape),
+    small, large = sorted(
+        max(abs(high), abs(low)) for high, low in ((now.max, now.min), (then.max, then.min))
     )
-    if size == 1:  # msprobe gives the number itself as its norm, sign and all
-        mean = norm = None
-    # A sum over masks overflows, and so does the norm of a float16 tensor.
-    usable = norm is not None and norm < 1e30 and now.norm is not None and now.norm < 1e30
-    peak = max((abs(x) for x in (high, low) if abs(x) < 1e30), default=1.0)
-    typical = max(norm / math.sqrt(size) if usable and norm else peak, floating.tiny if floating else 1.0)
-    error = 0.0
-    for old, new in ((high, now.max), (low, now.min)):
-        if old != new and not (new <= fingerprint.MASK_BELOW >= old and floating):
-            error = max(error, abs(new - old) / max(abs(old), typical))
-    if usable and norm is not None and now.norm is not None:
-        # On a CPU, torch adds up the squares one by one, and so loses a digit with each tenfold size.
-        error = max(
-            error,
-            abs(now.norm - norm) / (typical * math.sqrt(size)) - eps - min(eps, EPS32) * (4 + size / 128),
-        )
-        if mean is not None and now.mean is not None and math.isfinite(now.mean - mean):
-            error = max(error, (abs(now.mean - mean) - eps * abs(mean)) / typical - 4 * min(eps, EPS32))
-    if not error and not floating:
+    if math.isfinite(small) != math.isfinite(large):
+        return _NON_FINITE
+    return Difference(1 - small / large, rough=True) if large > 1.5 * small else None
+
+
+def by_statistics(
+    now: Statistics, then: Statistics, form: Value, *, retyped: bool = False
+) -> Difference | None:
+    """The most that a figure has moved, beyond its own rounding. None if they have no figure in common."""
+    both = {
+        name: (new, old)
+        for name in _FIGURES
+        if (new := getattr(now, name)) is not None and (old := getattr(then, name)) is not None
+    }
+    if not both:
+        return None
+    if all(new == old for new, old in both.values()):
         return _SAME_FIGURES
-    scale = typical * math.sqrt(size)
+    floating, size = FLOATS.get(form.dtype), form.size
+    if size == 1 and "max" in both:  # msprobe gives the number itself as its norm, sign and all
+        both = {"max": both["max"]}
+    peak = max((abs(x) for name in ("max", "min") for x in both.get(name, ())), default=math.inf)
+    overflows = not peak * size < (6e4 if form.dtype == "float16" else 1e19)  # as a sum over masks does
+    for name, (new, old) in list(both.items()):
+        if not (math.isfinite(new) and math.isfinite(old)):
+            if str(new) != str(old) and not (overflows and name in ("mean", "norm")):
+                return _NON_FINITE
+            del both[name]
+    masked = bool(floating) and (_is_mask(then.min) or _is_mask(then.max))
+    if masked and retyped and (_is_mask(now.min) or _is_mask(now.max)):  # each dtype has its own mask
+        both = {name: pair for name, pair in both.items() if name in ("max", "min") and not _is_mask(pair[1])}
+    extremes = [abs(both[name][1]) for name in ("max", "min") if name in both]
+    typical = abs(both["norm"][1]) / math.sqrt(size) if "norm" in both else 0.0
+    typical = max(typical or max(extremes, default=1.0), floating.tiny if floating else 1.0)
+    eps = max(floating.eps if floating else 0.0, EPS32 * (form.dtype != "float64"))
+    error = 0.0
+    for name, (new, old) in both.items():
+        if name == "norm":
+            # On a CPU, torch adds up the squares one by one, and so loses a digit with each tenfold size.
+            moved = abs(new - old) / (typical * math.sqrt(size)) - eps - min(eps, EPS32) * (4 + size / 128)
+        elif name == "mean":
+            moved = (abs(new - old) - eps * abs(old)) / typical - 4 * min(eps, EPS32)
+        else:  # a mask says nothing of the size of the other elements
+            moved = abs(new - old) / max(abs(old), 1.0 if masked else typical)
+        error = max(error, moved)
+    if not both or (not error and not floating):
+        return _SAME_FIGURES
+    scale = (max(min(extremes, default=1.0), 1.0) if masked else typical) * math.sqrt(size)
     return replace(
         _SAME_FIGURES, error=min(error, 1e300), distance=error * scale, scale=scale, identical=False
     )
+
+
+def _is_mask(extreme: float | None) -> bool:
+    return extreme is not None and (extreme <= fingerprint.MASK_BELOW or extreme >= _HUGE)

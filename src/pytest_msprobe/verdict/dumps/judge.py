@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace, Value
-from pytest_msprobe.verdict import hindsight, limits
+from pytest_msprobe.verdict import limits, stored_op, stored_results
 from pytest_msprobe.verdict.dumps import closing
 from pytest_msprobe.verdict.dumps.blame import MOVERS, Blame
-from pytest_msprobe.verdict.dumps.book import AFTER_A_TIE, Book, Known, ruling
-from pytest_msprobe.verdict.dumps.course import Allowance, Course
+from pytest_msprobe.verdict.dumps.book import Book, Known
+from pytest_msprobe.verdict.dumps.course import Course
 from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.dumps.order import Mappings, Order
 from pytest_msprobe.verdict.dumps.sights import FILLS_IN, Sights
@@ -37,7 +38,9 @@ class DumpJudge:
         self.actual, self.golden, self._rules, sides = actual, golden, rules, (actual, golden)
         mappings, ported = mappings or Mappings(), framework_of(actual) != framework_of(golden)
         self._loose = loose = ported or _recorded_by_us(actual) != _recorded_by_us(golden)
-        self.gauge = Gauge(actual, golden, any_dtype=any_dtype, ported=ported, statistics=statistics)
+        self.gauge = Gauge(
+            actual, golden, any_dtype=any_dtype, ported=ported, loose=loose, statistics=statistics
+        )
         self.order = Order(actual, golden, mappings, loose=loose)
         self._slots = Slots(actual, golden, mappings, loose=loose, ported=ported, alike=self.order.alike)
         has_ops = all(any(op.kind == "op" for op in trace.ops) for trace in sides)
@@ -60,7 +63,10 @@ class DumpJudge:
             if order.partner[index] < 0:
                 self._unmatched(op, op.outputs)
         closing.close(verdict, self.actual, self.golden, order, loose=self._loose, forked=self._course.forked)
-        verdict.notes += self._book.notes()
+        closing.require_figures(verdict, self.actual, self._book.without_figures)
+        stored_results.close(verdict, self.actual, self._rules, self._finding)
+        if self.actual.options.get("sorted"):
+            closing.without_order(verdict)
         return verdict
 
     def links(self, index: int) -> Iterator[tuple[bool, Link]]:
@@ -120,18 +126,19 @@ class DumpJudge:
             call = self._calls.get(-1 if op.forward is None else op.forward)
             at_ties, was_faulty = call or (course.unknown(), bool(findings))
             given = Known(-1, max(given.error, at_ties), given.faulty or was_faulty)
-            course.gradient = hindsight.norm_of(values[links[0][1]]) if links else course.gradient
+            course.gradient = [values[links[0][1]]] if links else course.gradient
         outputs = self._slots.outputs(op, old, self.gauge)
         for slot, ours, _, theirs in outputs:
             if op.kind == "op":
                 self._judge_output(index, slot, ours, theirs, given, at_ties)
             else:
                 difference = self.gauge.difference(values[ours], self.golden.values[theirs])
-                self._sights.observe(index, slot, ours, theirs, difference, given.error)
-        if len(outputs) < max(len(op.outputs), len(old.outputs)):
-            self._leftovers(index, op, old, outputs)
-        if op.phase == "forward" and not op.outputs and course.trained and given.error > course.level:
-            course.haze = max(course.haze, given.error)
+                self._sights.observe(index, slot, ours, theirs, difference)
+        if len(outputs) < len(op.outputs):
+            linked = {link[0] for link in outputs}
+            self._unmatched(op, {slot: value for slot, value in op.outputs.items() if slot not in linked})
+        if op.outputs.keys() != old.outputs.keys() and not findings and not course.forked:
+            self._require_outputs(index, op, old)
         if op.phase == "forward":
             wrong = findings and any(known[v].faulty for _, v, _, _ in outputs if v in known)
             self._calls[index] = given.error, given.faulty or bool(wrong)
@@ -154,17 +161,45 @@ class DumpJudge:
         return Known(-1, error, faulty, unset)
 
     @cached_property
-    def _lists_gradients(self) -> bool:
-        return any(op.outputs for op in self.actual.ops if op.kind == "op" and op.phase == "backward")
+    def _phases_with_outputs(self) -> set[str]:
+        """msprobe's ``data_mode`` can leave out all outputs of a phase."""
+        ours, theirs = (
+            {op.phase for op in side.ops if op.outputs and op.kind != "gradient"}
+            for side in (self.actual, self.golden)
+        )
+        return ours & theirs
 
-    def _leftovers(self, index: int, op: Op, old: Op, outputs: list[Link]) -> None:
-        ours, theirs = {link[0] for link in outputs}, {link[2] for link in outputs}
-        self._unmatched(op, {slot: value for slot, value in op.outputs.items() if slot not in ours})
-        lost = [slot for slot in old.outputs if slot not in theirs]
-        comparable = op.kind == "op" and op.phase == "backward" and not self._loose and self._lists_gradients
-        if lost and comparable and not self._book.verdict.findings and not self._course.forked:
-            detail = f"it gives no {lost[0]}, and the golden does; check for frozen weights and detach"
-            self._book.report(Finding(op, "structure", detail, index))
+    def _require_outputs(self, index: int, op: Op, old: Op) -> None:
+        """Fail an entry that gives None, or nothing, where its partner gives a tensor."""
+        alike, mapped = self.order.alike, op.op != old.op
+        if op.kind == "save":
+            differs = not self._loose or len(op.outputs) != len(old.outputs)
+        elif op.phase not in self._phases_with_outputs:
+            differs = False
+        elif op.kind == "op" and not mapped and (alike or (op.phase == "backward" and not self._loose)):
+            differs = True
+        elif op.phase == "forward" and (op.kind == "op" or not self._loose):
+            # Each tool has its own idea of further results, and of numbers such as that of item().
+            values = [self.actual.values[v] for v in op.outputs.values()] + [
+                self.golden.values[v] for v in old.outputs.values()
+            ]
+            differs = (
+                not (op.outputs and old.outputs)
+                and any((v.shape or alike) and v.summary for v in values)
+                and not op.collective
+            )
+        else:
+            differs = False
+        if differs:
+            lost = sorted(old.outputs.keys() - op.outputs.keys())
+            gained = sorted(op.outputs.keys() - old.outputs.keys())
+            detail = (
+                f"it gives no {lost[0]}, and the golden does"
+                if lost
+                else f"it gives {gained[0]}, and the golden does not"
+            )
+            advice = "; check for frozen weights and detach" if op.phase == "backward" else ""
+            self._book.report(Finding(op, "structure", detail + advice, index))
 
     def _judge_output(
         self, index: int, slot: str, ours: int, theirs: int, given: Known, at_ties: float
@@ -174,33 +209,69 @@ class DumpJudge:
         difference = self.gauge.difference(value, golden, any_shape=self._loose and op.phase == "backward")
         row = Row(op, slot, value, "not compared", difference, None, inherited)
         if difference is None:
+            book.unmeasured(row, golden)
             book.known[ours] = given._replace(partner=theirs)
             book.verdict.rows.append(row)
             return
         if op.collective:  # the other ranks' inputs are as far off as ours have been
             inherited = row.input_error = max(inherited, course.level)
         eps = max(eps_of(value.dtype), eps_of(golden.dtype))
-        allowance = Allowance(limits.blind(inherited, eps) if eps else 0.0)
-        if (difference.error > allowance.limit / 8 or inherited > course.level) and not given.faulty:
-            allowance = course.of_result(op, book.inputs(op), golden, difference, inherited, at_ties)
-        row.ruling = ruling(difference, allowance)
-        if difference.peak and inherited <= eps / 4:
-            row.ruling = hindsight.worst_element(op, book.inputs(op), value, difference, row.ruling)
+        row.ruling = stored_op.ruling(
+            difference, limits.blind(inherited, eps) if eps else 0.0, stored_op.GAIN
+        )
+        if (difference.error > row.ruling.limit / 8 or difference.peak) and not given.faulty:
+            inputs = book.inputs(op)
+            coarsest = max([eps, *(eps_of(source.dtype) for source in inputs)])
+            row.ruling = stored_op.judge(
+                op,
+                inputs,
+                golden,
+                difference,
+                inherited=inherited,
+                at_ties=at_ties,
+                level=course.level,
+                eps=coarsest,
+            )
+        if (
+            not row.ruling.passed
+            and course.jumped
+            and op.phase == "backward"
+            and difference.rough
+            and inherited
+        ):
+            row.ruling = stored_op.ruling(difference, row.ruling.limit, row.ruling.rule, math.inf)
         if (rule := self._rules.for_op(op, value.dtype)) is not None:
             course.excused |= not difference.identical
             row.ruling = book.apply(rule, row, golden)
         if given.unset and row.ruling and not row.ruling.passed:
-            book.spare(op, "they fill in a tensor that may be uninitialised")
+            note = f"not compared, as it fills in a tensor that may be uninitialised: {op.op}"
+            book.verdict.notes += [note] * (note not in book.verdict.notes)
             book.known[ours] = given._replace(partner=theirs)
             book.verdict.rows.append(row)
             return
         row.status = self._status(index, row, golden, faulty=given.faulty)
         prior = inherited / 2  # each op whose statistics do not show it makes an error less likely
-        if difference.rough and at_ties and (not eps or op.phase == "backward"):
-            prior = max(prior, course.passed_through(op, value, at_ties))
+        if at_ties and (op.phase == "backward" or (difference.rough and not eps)):
+            course.note_ties(op, value, at_ties)
         if inherited > course.level:  # it is noise, and may be all gone
             prior = min(prior, max(limits.GAIN * difference.error, course.level))
-        book.settle(row, ours, theirs, allowance.share * (row.status != "not compared"), prior)
+        summed = op.phase == "backward" and len(value.shape) < 2  # it leads nowhere else
+        book.settle(row, ours, theirs, prior, typical=inherited <= course.level and not summed)
+
+    def _finding(self, row: Row) -> Finding:
+        """Name the entry behind a row that the results have shown to matter."""
+        index = next(index for index, op in enumerate(self.actual.ops) if op is row.op)
+        ours, theirs = next(
+            (a, b) for _, (_, a, _, b) in self.links(index) if self.actual.values[a] is row.value
+        )
+        if row.input_error is None or row.difference is None:
+            return self._blame.of_value(index, row.slot, ours, theirs, weight=False)
+        old = self.golden.ops[self.order.partner[index]]
+        finding = self._blame.of_call(
+            index, old, row.slot, row.value, self.golden.values[theirs], row.difference
+        )
+        finding.input_error = row.input_error
+        return finding
 
     def _status(self, index: int, row: Row, golden: Value, *, faulty: bool) -> str:
         course, difference, discrete = self._course, row.difference, row.value.dtype not in FLOATS
@@ -214,8 +285,7 @@ class DumpJudge:
             return "passed"
         chosen = difference.mismatch == "shape" or (discrete and (row.input_error or 0.0) >= 1)
         if chosen and (course.forked or course.tie):
-            course.forked = True
-            return self._book.spare(row.op, AFTER_A_TIE)
+            return self._book.doubt(row)
         old = self.golden.ops[self.order.partner[index]]
         finding = self._blame.of_call(index, old, row.slot, row.value, golden, difference)
         finding.ruling, finding.input_error = row.ruling, row.input_error

@@ -74,6 +74,8 @@ class Order:
         self.steps = dict(zip(ours, theirs if {*ours}.isdisjoint(theirs) else ours, strict=False))
         self._keys = [self.key(op, ours=True) for op in actual.ops], [self.key(op) for op in golden.ops]
         self._force()
+        if actual.options.get("sorted") or golden.options.get("sorted"):
+            self._pair_by_count()
         self._pair_calls()
         self._by_forward = self._backward_passes()
         self._pair_by_turn()
@@ -103,20 +105,36 @@ class Order:
                 if op.name in forced:
                     self.link(index, places.get((self.steps.get(op.scope.step, -1), forced[op.name][0]), -1))
 
+    def _pair_by_count(self) -> None:
+        """Where the order is in doubt, pair in turn the forward calls that both sides make equally often."""
+        ours: dict[Hashable, list[int]] = defaultdict(list)
+        theirs: dict[Hashable, list[int]] = defaultdict(list)
+        sides = (
+            (self._actual, self._keys[0], self.partner, ours),
+            (self._golden, self._keys[1], self.owner, theirs),
+        )
+        for trace, keys, taken, calls in sides:
+            for index in self._open_calls(trace, taken):
+                calls[keys[index]].append(index)
+        for key, mine in ours.items():
+            if len(mine) == len(theirs[key]):
+                for index, other in zip(mine, theirs[key], strict=True):
+                    self.link(index, other)
+
+    def _open_calls(self, trace: Trace, taken: list[int]) -> list[int]:
+        return [
+            index
+            for index, op in enumerate(trace.ops)
+            if op.phase == "forward"
+            and op.kind != "save"
+            and taken[index] < 0
+            and (self.alike or op.op not in _VIEWS)
+        ]
+
     def _pair_calls(self) -> None:
         """The longest common sequence of forward calls; by shape and module, then in the gaps without."""
         sides = (self._actual, self._keys[0], self.partner), (self._golden, self._keys[1], self.owner)
-        calls = [
-            [
-                i
-                for i, op in enumerate(trace.ops)
-                if op.phase == "forward"
-                and op.kind != "save"
-                and taken[i] < 0
-                and (self.alike or op.op not in _VIEWS)
-            ]
-            for trace, _, taken in sides
-        ]
+        calls = [self._open_calls(trace, taken) for trace, _, taken in sides]
         plain = [[keys[i] for i in found] for found, (_, keys, _) in zip(calls, sides, strict=True)]
         if plain[0] == plain[1]:
             for ours, theirs in zip(*calls, strict=True):

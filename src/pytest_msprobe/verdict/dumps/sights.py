@@ -8,7 +8,7 @@ from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Value
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.dumps.blame import Blame
-from pytest_msprobe.verdict.dumps.book import AFTER_A_TIE, Book, Known, ruling
+from pytest_msprobe.verdict.dumps.book import Book, Known
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.result import Row
 from pytest_msprobe.verdict.rules import RuleBook
@@ -24,15 +24,7 @@ class Sights:
         self._history: dict[tuple[str, str], tuple[int, Value, float | None]] = {}
         self._several_steps = len({op.scope.step for op in book.actual.ops}) > 1
 
-    def observe(
-        self,
-        index: int,
-        slot: str,
-        ours: int,
-        theirs: int,
-        difference: Difference | None,
-        inherited: float = 0.0,
-    ) -> None:
+    def observe(self, index: int, slot: str, ours: int, theirs: int, difference: Difference | None) -> None:
         book, course = self._book, self._book.course
         op, value, golden = book.actual.ops[index], book.actual.values[ours], book.golden.values[theirs]
         after_fault, seen = bool(book.verdict.findings), book.known.get(ours)
@@ -49,18 +41,21 @@ class Sights:
             course.returned(value)
         if difference is None:
             read, row.status = "blank" not in (value.origin, golden.origin), "not compared"
+            book.unmeasured(row, golden)
             book.known[ours] = Known(theirs, course.level * read, after_fault and read)
             book.verdict.rows.append(row)
         elif seen is not None and seen.partner == theirs and not difference.identical:
-            row.status = "downstream" if seen.faulty else "not compared" if seen.unset else "passed"
+            row.status = (
+                "downstream" if seen.faulty else "not compared" if seen.unset or seen.doubtful else "passed"
+            )
             book.verdict.rows.append(row)
         elif difference.identical or (after_fault and course.trained):
             row.status = "passed" if difference.identical else "downstream"
             book.settle(
-                row, ours, theirs, float(difference.identical), course.prior(value) * difference.rough
+                row, ours, theirs, course.prior(value) * difference.rough, typical=difference.identical
             )
         else:
-            self._judge(index, row, ours, theirs, inherited, travelled)
+            self._judge(index, row, ours, theirs, travelled)
 
     def _travel(self, row: Row, golden: Value) -> float | None:
         """Entries have the same names in every step, so a weight is found again by its place."""
@@ -72,9 +67,7 @@ class Sights:
         self._history[place] = step, golden, travelled
         return travelled
 
-    def _judge(
-        self, index: int, row: Row, ours: int, theirs: int, inherited: float, travelled: float | None
-    ) -> None:
+    def _judge(self, index: int, row: Row, ours: int, theirs: int, travelled: float | None) -> None:
         book, course, op, value, difference = self._book, self._book.course, row.op, row.value, row.difference
         assert difference is not None
         given = row.slot.startswith("input.")
@@ -85,10 +78,11 @@ class Sights:
             or (course.trained and "norm" in op.op and len(value.shape) == 1)
         )
         if weight and value.dtype in FLOATS:
-            allowance = course.of_weight(value, difference, travelled)
+            row.ruling = course.of_weight(value, difference, travelled)
+            typical = not course.trained or difference.error <= course.upstream(value) / 4
         else:
-            allowance = course.of_sight(op, [] if given else book.inputs(op), value, difference, inherited)
-        row.ruling, share = ruling(difference, allowance), allowance.share
+            row.ruling = course.of_sight(op, [] if given else book.inputs(op), value, difference)
+            typical = course.prior(value) <= course.level and (op.phase == "forward" or len(value.shape) > 1)
         if book.verdict.findings and not weight:
             row.status = "downstream"
         elif not row.ruling.passed and row.slot == "input.0" and FILLS_IN.search(op.op):
@@ -100,22 +94,20 @@ class Sights:
             book.verdict.rows.append(row)
             return
         elif not row.ruling.passed:
-            row.status, share = self._explain(index, row, ours, theirs, weight=weight)
-        prior = 0.0 if weight else max(course.prior(value), difference.error * (share < 1))
-        book.settle(row, ours, theirs, share, prior)
+            row.status, typical = self._explain(index, row, ours, theirs, weight=weight), True
+        book.settle(row, ours, theirs, 0.0 if weight else course.prior(value), typical=typical)
 
-    def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> tuple[str, float]:
-        """The status of a value beyond its limit, and its share in the level."""
+    def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> str:
+        """The status of a value beyond its limit."""
         book, course, op, dtype = self._book, self._book.course, row.op, row.value.dtype
         assert row.difference is not None
         if row.difference.mismatch != "non-finite" and (course.forked or (course.tie and not weight)):
-            course.forked = True
-            return book.spare(op, AFTER_A_TIE), 0.0
+            return book.doubt(row)
         finding = self._blame.of_value(index, row.slot, ours, theirs, weight=weight)
         if rule := self._rules.for_op(finding.op, dtype) or self._rules.for_op(op, dtype):
             row.ruling = book.apply(rule, row, book.golden.values[theirs])
             if row.ruling is None or row.ruling.passed:
                 course.excused = True
-                return "passed" if row.ruling else "ignored", 1.0
+                return "passed" if row.ruling else "ignored"
         finding.ruling = row.ruling
-        return book.report(finding), 0.0
+        return book.report(finding)

@@ -9,10 +9,10 @@ from itertools import product
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.dumps.blame import numbers_of
 from pytest_msprobe.verdict.dumps.gauge import Gauge
 from pytest_msprobe.verdict.dumps.order import Mappings
 from pytest_msprobe.verdict.port.dialects import common
+from pytest_msprobe.verdict.stored_results import numbers_of
 
 Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the golden
 
