@@ -25,11 +25,9 @@ def norm_of(value: Value) -> float:
     """The norm without masks. A dump cannot set them apart, so there a masked tensor counts as empty."""
     if value.summary is None or value.dtype not in FLOATS:
         return 0.0
-    figures = value.summary.statistics
-    if value.summary.sketch is None and figures and figures.min is not None and figures.max is not None:
-        if figures.min <= min(MASK_BELOW, -100 * figures.max):
-            return 0.0
-    return value.summary.norm
+    figures = value.summary.statistics if value.summary.sketch is None else None
+    masked = figures and (figures.min or 0.0) <= min(MASK_BELOW, -100 * (figures.max or 0.0))
+    return 0.0 if masked else value.summary.norm
 
 
 def ruling(difference: Difference, limit: float, why: str, possible: float = 0.0) -> Ruling:

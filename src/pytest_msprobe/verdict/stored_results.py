@@ -121,7 +121,8 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
         op, index = row.op, places[id(row.op)]
         if op.kind in ("gradient", "save", "output"):
             return True
-        if index > backward.get(op.scope.step, index) and len(row.value.shape) == 1:
+        updates = op.scope.step in backward and (index > backward[op.scope.step] or op.op.endswith("_"))
+        if updates and len(row.value.shape) == 1:
             return False  # Adam makes full steps of a bias's gradient, even if that is only rounding
         if forked or row.value.dtype not in FLOATS:
             return index == last[op.scope.step, op.phase]

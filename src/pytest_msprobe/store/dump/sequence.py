@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import heapq
+import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from pytest_msprobe.store.dump import names
 
 _DIGITS = re.compile(r"(\d+)")
-_GIVEN = ("input_args", "input_kwargs", "input")
+_DEEPEST = 64  # modules within modules
+_GIVEN = ("input_args", "input_kwargs", "input", "parameters")
 
 
 def is_sorted(data: dict[str, Any]) -> bool:
@@ -42,6 +44,7 @@ class _Sequence:
         self._closing: set[str] = set()  # modules that end as soon as their results have been made
         self._by_call_numbers()
         self._by_nesting()
+        self._outer = set(self._parents.values())
         self._by_stacks(stacks)
         self._by_dataflow(data)
         if not is_sorted(parents):  # construct.json has kept its order
@@ -52,11 +55,11 @@ class _Sequence:
             self._needs[later].add(earlier)
 
     def _by_call_numbers(self) -> None:
-        by_stem: dict[str, list[str]] = defaultdict(list)
+        by_stem: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name, entry in self._entries.items():
-            if entry.phase == "forward":
-                by_stem[entry.stem].append(name)
-            elif call := self._call_of(name):
+            if entry.phase == "forward" or entry.kind == "gradient":
+                by_stem[entry.stem, entry.kind].append(name)
+            if entry.phase == "backward" and (call := self._call_of(name)):
                 self._needs[name].add(call)
         for calls in by_stem.values():
             calls.sort(key=_natural)
@@ -86,7 +89,7 @@ class _Sequence:
 
     def _by_stacks(self, stacks: dict[str, Any]) -> None:
         """Stacks are numbered as they first occur, and each lists its calls in order."""
-        outer, firsts = set(self._parents.values()), []
+        outer, firsts = self._outer, []
         for number, key in enumerate(sorted(stacks, key=_natural)):
             stack = stacks[key]
             if not (type(stack) is list and stack and type(stack[0]) is list):
@@ -116,7 +119,8 @@ class _Sequence:
             self._gives[name] |= made[name]
         by_any = {key for keys in made.values() for key in keys}
         for name in data:
-            self._needs[name] |= taken[name] & by_any
+            if self._entries[name].phase == "forward" or not self._call_of(name):
+                self._needs[name] |= taken[name] & by_any
 
     def _priority(self, name: str) -> tuple[Any, ...]:
         """Among entries that may come next: forward calls, backward ones in reverse, then the optimizer."""
@@ -127,20 +131,57 @@ class _Sequence:
             return 1, -start, ("op", "gradient", "module", "save").index(entry.kind), -len(name), name
         if self._parents.get(name) == "optimizer":
             return 2, *self._guess.get(name, (0, 0)), _natural(name), name
-        closes = entry.kind == "module" and (name in self._starts or name in self._closing)
-        return -1 if closes else 0, *self._guess.get(name, (0, 0)), _natural(name), name
+        if name in self._closing and name not in self._outer:
+            return -1, name
+        return 0, self._path(name), name
+
+    def _path(self, name: str) -> list[tuple[Any, ...]]:
+        """The places of a forward call and of the modules around it. A module ends after its calls."""
+        path: list[tuple[Any, ...]] = [(math.inf,)]
+        while (parent := self._parents.get(name)) in self._guess and len(path) < _DEEPEST:
+            share, stack = self._guess[name]
+            path.append((stack, share, _natural(name)))
+            name = parent
+        return [(*self._guess[name], _natural(name)), *reversed(path)]
+
+    def _after_backward(self, waiting: dict[Hashable, list[str]]) -> set[str]:
+        """The backward entries, the optimizer's, and all that depend on them."""
+        makers = Counter(given for gives in self._gives.values() for given in gives)
+        todo = [
+            name
+            for name, entry in self._entries.items()
+            if entry.phase == "backward" or self._parents.get(name) == "optimizer"
+        ]
+        late = set(todo)
+        while todo:
+            for given in self._gives[todo.pop()]:
+                makers[given] -= 1
+                if not makers[given]:
+                    found = [name for name in waiting.get(given, ()) if name not in late]
+                    late.update(found)
+                    todo += found
+        return late
 
     def names(self) -> list[str]:
         waiting: dict[Hashable, list[str]] = defaultdict(list)
         for name, needs in self._needs.items():
             for need in needs:
                 waiting[need].append(name)
-        ready = sorted(self._priority(name) for name, needs in self._needs.items() if not needs)
-        # Equal statistics can make a cycle by chance. The likeliest entry then goes first.
-        likeliest = iter(sorted(self._needs, key=self._priority))
+        late = self._after_backward(waiting)
+        queue: list[tuple[Any, ...]] = []
         done: dict[str, None] = {}
+
+        def offer(name: str) -> None:
+            # Equal statistics can make a cycle by chance, so dataflow gives way when nothing else can go.
+            needs = self._needs[name]
+            if not any(type(need) is str for need in needs):
+                heapq.heappush(queue, (name in late, bool(needs), *self._priority(name)))
+
+        for name in self._needs:
+            offer(name)
+        others = iter(self._needs)  # for files that contradict each other
         while len(done) < len(self._needs):
-            name = heapq.heappop(ready)[-1] if ready else next(likeliest)
+            name = heapq.heappop(queue)[-1] if queue else next(others)
             if name in done:
                 continue
             start = self._starts.setdefault(name, len(done))
@@ -150,8 +191,7 @@ class _Sequence:
             for given in self._gives[name]:
                 for other in waiting.pop(given, ()):
                     self._needs[other].discard(given)
-                    if not self._needs[other]:
-                        heapq.heappush(ready, self._priority(other))
+                    offer(other)
         return list(done)
 
 
@@ -164,8 +204,9 @@ def _tensors(item: Any) -> Iterator[Hashable]:
     """The extremes of each tensor within an item. Whole numbers, as in masks, tell no tensors apart."""
     if type(item) is dict and "shape" in item:
         extremes = item.get("Max"), item.get("Min")
-        if any(type(x) is float and x % 1 > 0 for x in extremes):
-            yield repr(extremes)
+        numbers = all(type(x) in (int, float) for x in extremes)
+        if numbers and any(x % 1 > 0 for x in extremes) and type(shape := item["shape"]) is list:
+            yield *extremes, math.prod(size for size in shape if type(size) is int)
     elif type(item) in (dict, list):
         for part in item.values() if type(item) is dict else item:
             yield from _tensors(part)

@@ -62,8 +62,10 @@ def _holes(
     """Fail if much of either side is neither paired nor replaced by other calls with the same result."""
     added, removed = _working(actual, added), _working(golden, removed)
     # A stretch of unpaired entries is known by the golden's paired entry that comes before it.
-    ours = list(accumulate(order.partner, lambda before, partner: partner if partner >= 0 else before))
-    theirs = list(accumulate((index if owner >= 0 else -1 for index, owner in enumerate(order.owner)), max))
+    ours = list(accumulate(order.partner, _latest))
+    theirs = list(
+        accumulate((index if owner >= 0 else -1 for index, owner in enumerate(order.owner)), _latest)
+    )
     sides = (
         (golden, removed, theirs, order.owner, {ours[index] for index in added}, "this run"),
         (actual, added, ours, order.partner, {theirs[index] for index in removed}, "the golden"),
@@ -89,6 +91,10 @@ def _holes(
             detail = f"{other} has nothing for {len(lacking)} of {total} entries, from this one on"
             advice = "dump both alike, or give a mapping file"
             yield Finding(lacking[0], "structure", f"{detail}; {advice}", len(actual.ops))
+
+
+def _latest(before: int, partner: int) -> int:
+    return partner if partner >= 0 else before
 
 
 def _working(trace: Trace, places: list[int]) -> list[int]:

@@ -171,35 +171,27 @@ class DumpJudge:
 
     def _require_outputs(self, index: int, op: Op, old: Op) -> None:
         """Fail an entry that gives None, or nothing, where its partner gives a tensor."""
-        alike, mapped = self.order.alike, op.op != old.op
-        if op.kind == "save":
-            differs = not self._loose or len(op.outputs) != len(old.outputs)
-        elif op.phase not in self._phases_with_outputs:
-            differs = False
-        elif op.kind == "op" and not mapped and (alike or (op.phase == "backward" and not self._loose)):
-            differs = True
-        elif op.phase == "forward" and (op.kind == "op" or not self._loose):
+        if op.kind != "save" and op.phase not in self._phases_with_outputs:
+            return
+        same_tool = self.order.alike or (op.phase == "backward" and not self._loose)
+        if op.kind == "save" or (op.kind == "op" and op.op == old.op and same_tool):
+            differs = len(op.outputs) != len(old.outputs)
+        elif op.phase == "forward" and not op.collective and (op.kind == "op" or not self._loose):
             # Each tool has its own idea of further results, and of numbers such as that of item().
-            values = [self.actual.values[v] for v in op.outputs.values()] + [
-                self.golden.values[v] for v in old.outputs.values()
+            values = [
+                trace.values[value]
+                for trace, side in ((self.actual, op), (self.golden, old))
+                for slot, value in side.outputs.items()
+                if slot.startswith("out")
             ]
-            differs = (
-                not (op.outputs and old.outputs)
-                and any((v.shape or alike) and v.summary for v in values)
-                and not op.collective
-            )
+            differs = not (op.outputs and old.outputs) and any(v.shape and v.summary for v in values)
         else:
             differs = False
         if differs:
-            lost = sorted(old.outputs.keys() - op.outputs.keys())
-            gained = sorted(op.outputs.keys() - old.outputs.keys())
-            detail = (
-                f"it gives no {lost[0]}, and the golden does"
-                if lost
-                else f"it gives {gained[0]}, and the golden does not"
-            )
+            slots = sorted(old.outputs.keys() ^ op.outputs.keys())
+            side = "the golden" if len(old.outputs) > len(op.outputs) else "this run"
             advice = "; check for frozen weights and detach" if op.phase == "backward" else ""
-            self._book.report(Finding(op, "structure", detail + advice, index))
+            self._book.report(Finding(op, "structure", f"only {side} gives its {slots[-1]}{advice}", index))
 
     def _judge_output(
         self, index: int, slot: str, ours: int, theirs: int, given: Known, at_ties: float

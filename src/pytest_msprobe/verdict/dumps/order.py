@@ -115,7 +115,7 @@ class Order:
         )
         for trace, keys, taken, calls in sides:
             for index in self._open_calls(trace, taken):
-                calls[keys[index]].append(index)
+                calls[keys[index], _shape(trace, index)].append(index)
         for key, mine in ours.items():
             if len(mine) == len(theirs[key]):
                 for index, other in zip(mine, theirs[key], strict=True):
