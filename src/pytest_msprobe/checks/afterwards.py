@@ -79,7 +79,7 @@ def _as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) ->
 
 
 def _finding(actual: Trace, row: Row) -> Finding:
-    position = next(index for index, op in enumerate(actual.ops) if op is row.op)
+    position = next((index for index, op in enumerate(actual.ops) if op is row.op), len(actual.ops))
     return Finding(row.op, "kernel", "", position, row.value, row.slot, input_error=row.input_error)
 
 

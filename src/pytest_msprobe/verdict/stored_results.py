@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Trace, Value
@@ -55,8 +55,8 @@ def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row
     # What a rule has accepted reaches the results too, so they can only confirm a doubt.
     if doubts or not accepted:
         limit = BLUNT if accepted else agreement(eps)
-        for result, exceeded in islice(_differing(verdict.rows, doubts, actual, eps, limit), 1):
-            verdict.findings.append(_finding(verdict.rows, doubts, result, exceeded, blame))
+        if differing := next(_differing(verdict.rows, doubts, actual, eps, limit), None):
+            verdict.findings.append(_finding(verdict.rows, doubts, *differing, blame))
             return
     if doubts or blunt:
         names = listed(row.op for row in (*doubts, *blunt))
@@ -116,14 +116,18 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
     }
     backward = {op.scope.step: index for index, op in enumerate(trace.ops) if op.phase == "backward"}
     last = {(op.scope.step, op.phase): index for index, op in enumerate(trace.ops) if op.outputs}
+    has_model = any(op.kind == "output" for op in trace.ops)  # only a golden says what that returned
 
     def is_result(row: Row) -> bool:
-        op, index = row.op, places[id(row.op)]
+        op, index = row.op, places.get(id(row.op), -1)
         if op.kind in ("gradient", "save", "output"):
             return True
-        updates = op.scope.step in backward and (index > backward[op.scope.step] or op.op.endswith("_"))
+        if has_model and op.phase == "forward":
+            return False
+        in_place = op.op.endswith("_") or row.slot.startswith("after.")
+        updates = op.scope.step in backward and (in_place or index > backward[op.scope.step])
         if updates and len(row.value.shape) == 1:
-            return False  # Adam makes full steps of a bias's gradient, even if that is only rounding
+            return False  # Adam moves a bias even on noise, and a running mean follows it
         if forked or row.value.dtype not in FLOATS:
             return index == last[op.scope.step, op.phase]
         return taken.get(numbers_of(row.value), -1) <= index

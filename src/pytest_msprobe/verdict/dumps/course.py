@@ -95,7 +95,9 @@ class Course:
             possible = steps if travelled is None else min(steps, 4 * travelled)
         return ruling(difference, limit, why, possible)
 
-    def of_sight(self, op: Op, inputs: Sequence[Value], value: Value, difference: Difference) -> Ruling:
+    def of_sight(
+        self, op: Op, inputs: Sequence[Value], value: Value, difference: Difference, inherited: float
+    ) -> Ruling:
         """For a value that no paired op has made. ``inputs`` are those of a module that returns it."""
         if value.dtype not in FLOATS:
             return ruling(difference, 0.0, "exact match")
@@ -106,7 +108,7 @@ class Course:
             limit = max(limit, agreement(max(eps_of(value.dtype), EPS32)))  # a float64 may come from item()
         elif not (backward or self.trained or self.excused):
             limit = min(limit, limits.ceiling(eps))
-        possible = limits.BLIND_GAIN * max(self.prior(value), self.doubt) if self.level or self.doubt else 0.0
+        possible = max(limits.BLIND_GAIN * max(self.prior(value), self.doubt), limits.GAIN * inherited)
         if backward and (self.jumped or (self.level and not self._has_ops)):  # any module may hold a tie
             possible = math.inf
         elif backward and len(value.shape) < 2:

@@ -81,7 +81,9 @@ class Sights:
             row.ruling = course.of_weight(value, difference, travelled)
             typical = not course.trained or difference.error <= course.upstream(value) / 4
         else:
-            row.ruling = course.of_sight(op, [] if given else book.inputs(op), value, difference)
+            sources = [] if given else [book.known[v].error for v in op.inputs.values() if v in book.known]
+            inputs = [] if given else book.inputs(op)
+            row.ruling = course.of_sight(op, inputs, value, difference, max(sources, default=0.0))
             typical = course.prior(value) <= course.level and (op.phase == "forward" or len(value.shape) > 1)
         if book.verdict.findings and not weight:
             row.status = "downstream"
