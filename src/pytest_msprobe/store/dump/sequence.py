@@ -127,7 +127,9 @@ class _Sequence:
         entry = self._entries[name]
         if entry.phase == "backward":
             call = self._call_of(name)
-            start = self._starts.get(call, -1) if call else int(entry.number) if entry.number.isdigit() else 0
+            start = (
+                self._starts.get(call, -1) if call else int(entry.number) if entry.number.isdecimal() else 0
+            )
             return 1, -start, ("op", "gradient", "module", "save").index(entry.kind), -len(name), name
         if self._parents.get(name) == "optimizer":
             return 2, *self._guess.get(name, (0, 0)), _natural(name), name
@@ -203,9 +205,8 @@ def _natural(name: str) -> list[tuple[int, str]]:
 def _tensors(item: Any) -> Iterator[Hashable]:
     """The extremes of each tensor within an item. Whole numbers, as in masks, tell no tensors apart."""
     if type(item) is dict and "shape" in item:
-        extremes = item.get("Max"), item.get("Min")
-        numbers = all(type(x) in (int, float) for x in extremes)
-        if numbers and any(x % 1 > 0 for x in extremes) and type(shape := item["shape"]) is list:
+        extremes = [x for x in (item.get("Max"), item.get("Min")) if isinstance(x, int | float)]
+        if any(x % 1 > 0 for x in extremes) and type(shape := item["shape"]) is list:
             yield *extremes, math.prod(size for size in shape if type(size) is int)
     elif type(item) in (dict, list):
         for part in item.values() if type(item) is dict else item:
