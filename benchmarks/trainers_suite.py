@@ -136,7 +136,7 @@ def with_accelerate(change, half, watch, folder):
     model = language_model()
     optimizer = optimizer_for(model, change)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 44 if change == "schedule" else 40)
-    loader = torch.utils.data.DataLoader(counting(4 * accumulation * STEPS), 4)
+    loader = torch.utils.data.DataLoader(counting(8 * STEPS), 4)
     model, optimizer, schedule, loader = accelerator.prepare(model, optimizer, schedule, loader)
     with watch(model):
         for ids in loader:
