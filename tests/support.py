@@ -176,3 +176,8 @@ def ops(report, phase="forward", kind="op"):
     """The names of the ops in a report, in order."""
     rows = [row for row in report["ops"] if (row["phase"], row["kind"]) == (phase, kind)]
     return [op for _, _, op in dict.fromkeys((row["step"], row["name"], row["op"]) for row in rows)]
+
+
+def only_rounding(row):
+    """Whether it is the gradient of a bias before a norm or a softmax, which is zero but for rounding."""
+    return "bias" in row["name"] and row["status"] == "not compared" and row["norm"] < 1e-3

@@ -115,7 +115,7 @@ def test_strict_fails_a_harmless_refactor(project):
         ("h = h.relu()", "h = h.abs()", "abs", "structure"),
         ("pass", "h = h.t()", "t", "structure"),
         ("pass", "h = h.half().float()", "half", "structure"),
-        ("pass", "h = h.detach()", "linear", "structure"),
+        ("pass", "h = h.detach()", "detach", "structure"),
         ("h = h - h.sin()", "h = h.sin() - h", "sub", "structure"),
         ("h = h.softmax(1)", "h = h.softmax(0)", "softmax", "arguments"),
         ("h = h.permute(1, 0)", "h = h.permute(0, 1)", "permute", "arguments"),
@@ -430,14 +430,30 @@ def test_changes_after_the_model(project, old, new, op, level):
 @pytest.mark.parametrize(
     ("old", "new", "op"),
     [
-        ("h.softmax(0).tolist()", "h.softmax(1).tolist()", "softmax"),
+        ("return h.softmax(0).tolist()", "return h.softmax(1).tolist()", "softmax"),
         ("self.aux = h.mean() * 2", "self.aux = h.mean() * 3", "mul"),
         ("self.aux = h.mean()", "self.aux = h.sum()", "sum"),
-        ("torch.zeros(65, 64)[:64] = h.detach()", "torch.zeros(65, 64)[1:] = h.detach()", "setitem"),
+        ("cache[:64] = h.detach()", "cache[1:] = h.detach()", "setitem"),
+        ("cache[:64] = h.detach()", "pass", "setitem"),
     ],
 )
 def test_results_that_leave_a_module_by_a_side_door(project, old, new, op, level):
-    project.blames(edited(old, new, f"level={level!r}"), op=op, module="0")
+    source = f"""
+        class Net(MLP):
+            def forward(self, x, cache):
+                h = self.fc1(x)
+                if CHANGED:
+                    {new}
+                else:
+                    {old}
+                return self.fc2(h)
+
+        def test(msprobe):
+            model, x, cache = Net(), torch.randn(64, 32), torch.zeros(65, 64)
+            with msprobe.golden(model, level={level!r}):
+                model(x, cache)
+    """
+    project.blames(source, op=op, module="")
 
 
 def test_fault_in_the_loss_at_the_module_level(project):

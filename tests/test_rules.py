@@ -107,9 +107,8 @@ def test_limit_that_the_store_cannot_evaluate(project, store, limit):
 @pytest.mark.parametrize(
     "fault",
     [
-        "scaled(aten.gelu.default, 1.1)",
-        "scaled(aten.gelu_backward.default)",
-        "KERNELS['other_epsilon']()",
+        "scaled(aten.gelu.default, 1.1, dtypes=None)",
+        "scaled(aten.gelu_backward.default, dtypes=None)",
         "__import__('unittest.mock').mock.patch.object(model[0].act, 'approximate', 'tanh')",
         "__import__('unittest.mock').mock.patch.object(model[0].norm, 'eps', 1e-2)",
     ],
@@ -118,6 +117,14 @@ def test_the_suggested_rule_accepts_the_failure(project, fault):
     text = project.blames(source(fault=fault))["text"]
     project.configure("\n".join(re.findall(r"^E\s+(\[\[tool.*|\w+ = .*)$", text, re.MULTILINE)))
     project.passes(changed=True)
+
+
+@pytest.mark.parametrize("factor", [1.001, 2])
+def test_no_rule_is_suggested_for_a_kernel_that_float64_shows_to_be_wrong(project, factor):
+    text = project.blames(source(fault=f"scaled(aten.gelu.default, {factor})"), cause="kernel")["text"]
+    assert "The op is wrong on its own inputs" in text
+    assert "tolerance" not in text
+    assert "--msprobe-golden" not in text
 
 
 @pytest.mark.parametrize("spelling", ["'bf16'", "'BF16'", "'torch.bfloat16'", "torch.bfloat16", "'bfloat*'"])

@@ -185,7 +185,7 @@ def test_bad_store(project, value, message):
 
 
 def test_faults_throughout_are_not_all_examined(project, monkeypatch):
-    monkeypatch.setattr("pytest_msprobe.verdict.judge.SUSPECTS_AFTER_FAULT", 5)
+    monkeypatch.setattr("pytest_msprobe.verdict.changes.SUSPECTS_AFTER_FAULT", 5)
     source = """
         def test(msprobe):
             with when_changed(scaled(aten.exp.default)), msprobe.golden():

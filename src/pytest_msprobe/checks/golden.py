@@ -138,7 +138,7 @@ class Judging(_Run):
                     f"The golden {shown} was recorded with {key}={then!r}, and the check asks for "
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
-        self._golden, self._strict = golden, strict
+        self._golden, self._strict, self._root = golden, strict, setup.context.root
         self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
         self._any_dtype, self._rewritten = any_dtype, rewritten
         self._renaming = renaming
@@ -147,7 +147,13 @@ class Judging(_Run):
     def _new_judge(self) -> Judge:
         traces, options = (self._trace, self._golden), self.builder.options
         if set(map(framework_of, traces)) != {"torch", "mindspore"} or not self._trace.ops:
-            return Judge(*traces, self._rules, any_dtype=self._any_dtype, rewritten=self._rewritten)
+            return Judge(
+                *traces,
+                self._rules,
+                any_dtype=self._any_dtype,
+                rewritten=self._rewritten,
+                counts=options.counts,
+            )
         if self._strict or options.level == "kernel" or options.store not in ("fingerprint", "tensor"):
             raise MsprobeError(
                 "The two frameworks have other kernels and round otherwise. To check one against the other, "
@@ -178,7 +184,11 @@ class Judging(_Run):
     def _close(self) -> Verdict:
         with np.errstate(all="ignore"):
             judge = self._judge
-            verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=self._strict)
+            verdict = (
+                judge.close()
+                if isinstance(judge, PortJudge)
+                else close(judge, strict=self._strict, root=self._root)
+            )
             self._reproducer.follow(verdict.findings)
         return verdict
 

@@ -100,6 +100,9 @@ def _render_own(report: Report) -> str:
             previous = label
     if report.advice:
         return "\n".join(map(printable, [*lines, *report.advice.split("\n")]))
+    if finding.cause in ("kernel", "non-finite") and (finding.is_wrong or finding.worst):
+        lines.append("The op is wrong on its own inputs. Fix its kernel, or use another op in its place.")
+        return "\n".join(map(printable, lines))
     rule = _rule(report)
     if report.golden and report.rerecords:
         ending = ", or add to pyproject.toml:" if rule else "."
@@ -261,6 +264,8 @@ def _rule(report: Report) -> list[str]:
     """A rule that covers every call of the op, since a rule counts inherited error too."""
     finding = report.verdict.findings[0]
     op = finding.op
+    if finding.lost:
+        return as_toml({"op": finding.lost}, "ignore = true")
     if finding.ruling is None or finding.value is None or finding.cause in ("drift", "training"):
         return []
     if finding.cause in ("communication", "parallelism", "port") and finding.ruling.error >= 0.25:
@@ -281,5 +286,5 @@ def _rule(report: Report) -> list[str]:
     worst = max(alike, default=math.inf)
     selectors = {"op": op.op, "phase": op.phase}
     if finding.value.dtype not in FLOATS or not 0 < worst < 0.25:
-        return as_toml(selectors, "ignore = true")
+        return [] if finding.cause in ("kernel", "non-finite") else as_toml(selectors, "ignore = true")
     return as_toml(selectors | {"dtype": finding.value.dtype}, f"rel_l2 = {3 * worst:.1e}")

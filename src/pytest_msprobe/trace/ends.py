@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pytest_msprobe.trace.dtypes import EPS32
+from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import EXTERNAL, Trace
 
 RESULTS = ("output", "gradient", "state", "save")
+_RECENT = 256  # values among which the source of a Python result is looked for
 
 
 class End(NamedTuple):
     op: int
     slot: str
     value: int
-    inner: bool  # made inside a module, so it may be dead code
+    inner: bool  # made inside the model, so it may be dead code
 
 
-def _taken_up(trace: Trace) -> set[int]:
+def taken_up(trace: Trace) -> set[int]:
     used = {parent for value in trace.values for parent in value.parents}
     for op in trace.ops:
         if op.kind == "op" and op.phase == "forward":
@@ -34,18 +38,38 @@ def _results(trace: Trace) -> set[int]:
 
 def final_results(trace: Trace) -> set[int]:
     """The model outputs, gradients and other recorded results that nothing is computed from."""
-    return _results(trace) - _taken_up(trace)
+    return _results(trace) - taken_up(trace)
 
 
-def outputs(trace: Trace) -> list[End]:
-    """What the models returned."""
-    records = ((index, op) for index, op in enumerate(trace.ops) if op.kind == "output")
+def results(trace: Trace) -> list[End]:
+    """Every slot of every record of a result."""
+    records = ((index, op) for index, op in enumerate(trace.ops) if op.kind in RESULTS)
     return [End(index, slot, value, False) for index, op in records for slot, value in op.outputs.items()]
+
+
+def is_cache(slot: str) -> bool:
+    """Whether an output is keys and values that a model keeps for its next call."""
+    return re.search(r"past_key_values|cache|mems", slot) is not None
+
+
+def source_of(trace: Trace, index: int) -> int | None:
+    """The latest tensor that holds the same numbers as a result in Python, such as that of ``tolist()``."""
+    value = trace.values[index]
+    if value.summary is None or value.summary.sketch is None:
+        return None
+    for earlier in range(index - 1, max(index - _RECENT, -1), -1):
+        other = trace.values[earlier]
+        sketch = other.summary.sketch if other.summary else None
+        if other.origin != "op" or other.size != value.size or sketch is None:
+            continue
+        if spread(sketch - value.summary.sketch) <= 4 * EPS32 * value.summary.norm:
+            return earlier
+    return None
 
 
 def loose_ends(trace: Trace) -> list[End]:
     """What is computed and neither used nor returned: a loss, a function's result, a number to log."""
-    used = _taken_up(trace) | _results(trace)
+    used = taken_up(trace) | _results(trace)
     filtered = any(trace.options.get(key) for key in FILTERS)
     ends: dict[int, End] = {}
     for index, op in enumerate(trace.ops):
@@ -53,7 +77,8 @@ def loose_ends(trace: Trace) -> list[End]:
         if op.kind == "op" and (forward or filtered) and used.isdisjoint(op.outputs.values()):
             for slot, value in op.outputs.items():
                 if trace.values[value].summary:
-                    ends.setdefault(value, End(index, slot, value, op.scope.call >= 0 and not filtered))
+                    inner = (op.scope.call >= 0 or bool(op.method)) and not filtered
+                    ends.setdefault(value, End(index, slot, value, inner))
     return list(ends.values())
 
 

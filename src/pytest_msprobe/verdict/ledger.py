@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
-from pytest_msprobe.trace.fingerprint import MASK_BELOW
+from pytest_msprobe.trace.fingerprint import MASK_BELOW, WHOLE_FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.verdict.limits import drawn_as
 from pytest_msprobe.verdict.measure import Difference, measure
@@ -19,7 +20,10 @@ LONGEST_CHAIN = 2000
 
 
 class Standing(Struct, frozen=True, gc=False):
-    error: float = 0.0  # measured against the golden, or else inherited from the nearest measured values
+    """How one value stands against the golden. One that was not measured inherits from its sources."""
+
+    error: float = 0.0
+    noise: float = 0.0  # the part of the error that no change to the program accounts for
     peak: float = 0.0
     eps: float = 0.0  # the coarsest rounding upstream
     measured: bool = False
@@ -27,16 +31,38 @@ class Standing(Struct, frozen=True, gc=False):
     faulty: bool = False  # it differs because of a fault that has been named
     excused: bool = False  # from the ceiling: a rule, a near tie or training accounts for a large error
     diverged: bool = False  # it differs in a way that no error figure describes: an index, a shape
+    accepted: bool = False  # it differs because of a change to the program that a rule accepts
+    # Changes to the program, by their numbers in the judge's list.
+    changes: frozenset[int] = frozenset()  # that make it differ
+    padded: frozenset[int] = frozenset()  # that make it differ only in positions that do not count
+    rewrite: int | None = None  # the latest that has only rounded otherwise
+
+    @property
+    def wrong(self) -> bool:
+        """Whether a fault or a change upstream is known to make it differ."""
+        return self.faulty or bool(self.changes)
 
 
 def merge(standings: Iterable[Standing]) -> Standing:
-    error = peak = eps = 0.0
-    unpaired = faulty = excused = diverged = False
+    """What an op's output inherits from its inputs."""
+    error = noise = peak = eps = 0.0
+    unpaired = faulty = excused = diverged = accepted = False
+    changes = padded = frozenset[int]()
+    rewrite = None
     for s in standings:
-        error, peak, eps = max(error, s.error), max(peak, s.peak), max(eps, s.eps)
-        unpaired, faulty = unpaired or s.unpaired, faulty or s.faulty
-        excused, diverged = excused or s.excused, diverged or s.diverged
-    return Standing(error, peak, eps, False, unpaired, faulty, excused, diverged)
+        error, noise = max(error, s.error), max(noise, s.noise)
+        peak, eps = max(peak, s.peak), max(eps, s.eps)
+        unpaired |= s.unpaired
+        faulty |= s.faulty
+        excused |= s.excused
+        diverged |= s.diverged
+        accepted |= s.accepted
+        if s.changes or s.padded:
+            changes, padded = changes | s.changes, padded | s.padded
+        if s.rewrite is not None:
+            rewrite = max(rewrite or 0, s.rewrite)
+    flags = unpaired, faulty, excused, diverged, accepted
+    return Standing(error, noise, peak, eps, False, *flags, changes, padded, rewrite)
 
 
 class Lanes:
@@ -87,8 +113,12 @@ class Graph:
 
 
 class Ledger:
+    """The pairs of values so far, their differences, and the standing of each value of the run."""
+
     def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
         self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types
+        # Of a value that has no summary on one side.
+        self.unmeasured_status = "passed" if golden.options.get("store") == "structure" else "not compared"
         self.stored = False  # the run is over, so no op can have a second look
         self.actual, self.golden = Graph(actual), Graph(golden)
         for index in range(len(golden.ops)):
@@ -96,10 +126,14 @@ class Ledger:
         self.arrays: Mapping[int, Array] = {}  # the tensors of the op being judged
         self.partner: dict[int, int] = {}
         self.paired: set[tuple[int, int]] = set()
+        self.counterpart: dict[int, int] = {}  # the run's value by the golden's
         self.measured_golden: set[int] = set()
         self.worst = 0.0  # the largest healthy error in the forward pass
+        self.worst_small = 0.0  # the same among tensors small enough to be read as Python numbers
+        self.recent: deque[float] = deque(maxlen=16)  # the latest healthy errors in the forward pass
         self.coarsest = 0.0
         self.forked = False  # a near tie fell the other way, so control flow may differ from here
+        self.trained = False  # gradients may have fed errors back into the weights
         self._standings: dict[int, Standing] = {}
         self._differences: dict[tuple[int, int], Difference] = {}
 
@@ -128,6 +162,10 @@ class Ledger:
             self._differences[ours, theirs] = found
         return self._differences[ours, theirs]
 
+    def error(self, ours: int, theirs: int) -> float:
+        difference = self.difference(ours, theirs)
+        return difference.error if difference else 0.0
+
     def standing(self, index: int) -> Standing:
         if index not in self._standings:
             # Parents come first, and without recursion: a buffer may have been written a million times.
@@ -146,12 +184,19 @@ class Ledger:
     def unmeasured_golden_ops(self, index: int) -> list[int]:
         return self.golden.chain(index, self.measured_golden.__contains__)[0]
 
+    def stretches(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
+        """The ops of the run and of the golden between two values and the last that were measured."""
+        return self.unmeasured_ancestry(ours)[0], self.unmeasured_golden_ops(theirs)
+
     def _derive(self, index: int) -> Standing:
         values = self.actual.trace.values
         value = values[index]
         merged = merge(self._standings[parent] for parent in value.parents)
         error = self.summed_error(index, lambda parent: self._standings[parent].error)
-        return replace(merged, error=error, eps=max(merged.eps, eps_of(value.dtype)))
+        noise = error
+        if merged.changes:
+            noise = self.summed_error(index, lambda parent: self._standings[parent].noise)
+        return replace(merged, error=error, noise=noise, eps=max(merged.eps, eps_of(value.dtype)))
 
     def summed_error(self, index: int, error_of: Callable[[int], float]) -> float:
         """Absolute errors add up, however much the parts cancel."""
@@ -179,36 +224,51 @@ class Ledger:
         """It is wrong, whatever it measures."""
         self._standings[index] = replace(self.standing(index), faulty=True)
 
-    def settle(self, ours: int, theirs: int, flags: Standing, phase: str = "") -> None:
-        """Pair two values, and make their difference the error that consumers inherit."""
-        self.paired.add((ours, theirs))
+    def link(self, ours: int, theirs: int) -> None:
+        """Note that two values stand in the same place, whether or not they agree."""
         self.partner[ours] = theirs
-        difference, dtype = self.difference(ours, theirs), self.actual.trace.values[ours].dtype
+        self.counterpart[theirs] = ours
+
+    def settle(
+        self, ours: int, theirs: int, flags: Standing, phase: str = "", counted: Difference | None = None
+    ) -> None:
+        """Pair two values, and make their difference, or that of their counted part, what ops inherit."""
+        self.link(ours, theirs)
+        self.paired.add((ours, theirs))
+        difference, value = self.difference(ours, theirs), self.actual.trace.values[ours]
         if difference is None:
             return
         self.measured_golden.add(theirs)
-        eps = max(flags.eps, eps_of(dtype))
+        eps = max(flags.eps, eps_of(value.dtype))
         self.coarsest = max(self.coarsest, eps)
         if difference.identical:
             self._standings[ours] = Standing(eps=eps, measured=True)
             return
-        eps = max(eps, eps_of(drawn_as(self.actual.trace.values[ours], self.golden.trace.values[theirs])))
-        diverged = not flags.faulty and (dtype not in FLOATS or difference.error > 1e30)
+        difference = counted or difference
+        eps = max(eps, eps_of(drawn_as(value, self.golden.trace.values[theirs])))
+        discrete = value.dtype not in FLOATS and not difference.identical
+        diverged = not flags.wrong and (discrete or difference.error > 1e30)
         self.forked |= diverged
         error = 0.0 if diverged else difference.error
-        # Training feeds every flipped tie back into the weights, and no ceiling holds after that.
-        excused = flags.excused or diverged or phase == "backward"
-        self._standings[ours] = Standing(
-            error,
-            difference.peak,
-            eps,
+        self._standings[ours] = replace(
+            flags,
+            error=error,
+            noise=flags.noise if flags.wrong else error,
+            peak=difference.peak,
+            eps=eps,
             measured=True,
-            faulty=flags.faulty,
-            excused=excused,
+            unpaired=False,
+            # Training feeds every flipped tie back into the weights, and no ceiling holds after that.
+            excused=flags.excused or diverged or phase == "backward",
             diverged=diverged,
         )
-        if phase == "forward" and not flags.faulty:
+        if flags.wrong:
+            return
+        if value.size <= WHOLE_FLOATS:
+            self.worst_small = max(self.worst_small, error)
+        if phase == "forward":
             self.worst = max(self.worst, error)
+            self.recent.append(error)
 
     def changes(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
         """The arguments that changed, as (old, new); and the error of those computed from tensors."""
@@ -219,7 +279,7 @@ class Ledger:
                 old, new = golden.arguments.get(key, ...), op.arguments.get(key, ...)
                 if old != new and not (self.any_dtype and _follows_dtype(old) and _follows_dtype(new)):
                     gap = _computed_gap(old, new)
-                    if gap <= min(16 * max(self.worst, 1e-7), 0.05):
+                    if gap <= min(16 * max(self.worst_small, 1e-7), 0.05):
                         drift = max(drift, gap)
                     else:
                         changes[key] = old, new

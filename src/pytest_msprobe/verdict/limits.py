@@ -14,6 +14,8 @@ from pytest_msprobe.verdict.rules import Rule
 
 GAIN = 4.0  # an op that multiplies its input error by more is a suspect
 BLIND_GAIN = 32.0  # the same for an op that cannot be run again
+NEGLIGIBLE = 4 * EPS32  # two calls that are this close in float64 compute the same
+ABSORBING = -1e8  # a mask from here on swallows what it is added to, and is the same on every machine
 NOISY_STEPS = 0.05  # how far steps on a gradient that is only noise may take each element of a bias
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_msprobe.trace.records import Trace
-from pytest_msprobe.verdict.blame import CAUSE_OF
+from pytest_msprobe.verdict.edits import CAUSE_OF
 
 
 class Lockstep:

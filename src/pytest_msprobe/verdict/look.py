@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from pytest_msprobe.trace.records import Array, Value, numpy_dtype
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference, between
-from pytest_msprobe.verdict.reruns import REACH, Arrays, Reruns, Witness, gap
+from pytest_msprobe.verdict.reruns import Arrays, Reruns, gap
 
 SLACK = 3.0  # a fingerprint can overstate a distance, and a reference is only one sample
 NOISE = 0.5  # an output that its inputs' errors can move this far is noise, and proves nothing
@@ -60,7 +58,7 @@ class Look:
         if output is None or reference is None or reference.size != output.size:
             return None
         theirs, floor = (
-            _distance(reference, golden),
+            distance(reference, golden),
             limits.rounding(self._eps, allowed.terms) + allowed.unseen,
         )
         if difference.mismatch:
@@ -119,7 +117,7 @@ class Look:
         if not update or error < update / 2 or eps_of(golden.dtype) <= EPS32 or not self._runs.precise:
             return None
         rounded = reference.astype(numpy_dtype(golden.dtype)).astype(np.float64)
-        if _distance(rounded, golden) > update / 8:
+        if distance(rounded, golden) > update / 8:
             return None
         detail = f"it should change its argument by {update:.1e}, as the golden and a rerun in float64 do"
         return Evidence(
@@ -162,8 +160,8 @@ class Look:
             return None
         # They count only if the golden does not share them, and the kernel's own noise is smaller.
         worst = float((off[wrong] / size[wrong]).max())
-        mended = _distance(np.where(wrong, reference, output), golden)
-        if mended > _distance(output, golden) / 2 and (difference.peak < worst / 2 or self._runs.inherits):
+        mended = distance(np.where(wrong, reference, output), golden)
+        if mended > distance(output, golden) / 2 and (difference.peak < worst / 2 or self._runs.inherits):
             return None
         if slot in self._runs.jitter and norm(self._runs.jitter[slot][wrong]) > norm(off[wrong]) / 8:
             return None
@@ -173,39 +171,10 @@ class Look:
         ruling = Ruling(False, worst, share, "rounding", "error of the worst element")
         return Evidence(ruling, detail, reference, element_limit=share)
 
-    def forecast(self, slot: str, value: Value, *, ties: bool) -> float | None:
-        """The relative error that the inputs' errors give an output which has no golden counterpart."""
-        reference = (self._runs.reference or {}).get(slot)
-        if reference is None or value.summary is None or value.summary.sketch is None:
-            return None
-        units = between(value.summary, value.summary, value)
-        typical = units.gauge(self._runs.typical.get(slot, 0.0 * reference), reference)
-        if not ties:
-            return typical
-        reach = self._runs.reach(slot, units, reference, math.inf)
-        if value.dtype not in FLOATS:
-            return reach
-        # A smooth op's reach is a fixed multiple of its typical response, and must not compound.
-        jumps = reach > 8 * REACH * typical and reach > 8 * self._eps
-        cancelled = units.gauge(self._runs.conditioning.get(slot, 0.0 * reference), reference)
-        noisy = (
-            units.gauge(self._runs.jitter.get(slot, 0.0 * reference), reference)
-            if self._eps <= EPS32
-            else 0.0
-        )
-        return math.hypot(
-            reach / limits.GAIN if jumps else typical, 2 * cancelled, noisy * self._runs.repeatable
-        )
-
-    def is_exact(self, slot: str) -> bool:
-        """Whether the op has rounded nothing."""
-        reference, output = (self._runs.reference or {}).get(slot), self._runs.witness.outputs().get(slot)
-        return reference is not None and output is not None and np.array_equal(reference, output)
-
     def own_error(self, slot: str, value: Value, terms: float, floor: float) -> Evidence | None:
         """The op against its rerun in float64, with no golden to ask. None if they agree."""
         reference = (self._runs.reference or {}).get(slot)
-        if reference is None or (ours := _distance(reference, value)) <= floor:
+        if reference is None or (ours := distance(reference, value)) <= floor:
             return None
         if value.dtype in FLOATS and value.summary and self._runs.repeatable:
             cancelled = self._runs.conditioning.get(slot, 0.0 * reference)
@@ -215,25 +184,13 @@ class Look:
         if ours <= floor:
             return None
         again = (self._runs.witness.rerun({}, precise=False) or {}).get(slot)
-        if again is None or _distance(again, value) > ours / 2:
+        if again is None or distance(again, value) > ours / 2:
             return None  # its inputs have been overwritten since
         detail = f"redone in float64 from the same inputs, this op is {ours:.1e} off"
         return Evidence(Ruling(False, ours, floor, "rounding"), detail, reference, floor)
 
 
-def arguments_matter(witness: Witness, old: Mapping[str, Any]) -> bool:
-    """Whether the old arguments give another result on today's inputs."""
-    now, then = witness.rerun({}, precise=True), witness.rerun({}, precise=True, arguments=old)
-    if now is None or then is None:
-        return False
-    return any(
-        then[slot].size != array.size or norm(gap(then[slot], array)) > 4 * EPS32 * norm(gap(array, 0))
-        for slot, array in now.items()
-        if slot in then
-    )
-
-
-def _distance(array: Array, golden: Value) -> float:
+def distance(array: Array, golden: Value) -> float:
     """The relative error of a float64 array against a stored fingerprint."""
     if golden.summary is None or golden.summary.sketch is None:
         return math.inf

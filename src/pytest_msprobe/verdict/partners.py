@@ -1,46 +1,64 @@
 """Choose, among the golden's ops that could be an op's partner, the one that took the same inputs."""
 
+import math
+
+from pytest_msprobe.trace.ends import is_cache
 from pytest_msprobe.trace.records import Op
-from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.agreement import UNLIKE, Agreement
 from pytest_msprobe.verdict.align import Aligner
-from pytest_msprobe.verdict.blame import CAUSE_OF
-from pytest_msprobe.verdict.chain import Chains
-from pytest_msprobe.verdict.ledger import Ledger, merge
+from pytest_msprobe.verdict.edits import CAUSE_OF
+from pytest_msprobe.verdict.ledger import Ledger
 
 
 class Partners:
-    def __init__(self, ledger: Ledger, aligner: Aligner, chains: Chains, *, rewritten: bool) -> None:
+    def __init__(self, ledger: Ledger, aligner: Aligner, agreement: Agreement, *, rewritten: bool) -> None:
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
-        self._ledger, self._aligner, self._chains = ledger, aligner, chains
+        self._ledger, self._aligner, self._agreement = ledger, aligner, agreement
         self._rewritten = rewritten  # its modules may be called on other pieces of the data
 
-    def pick(self, op: Op) -> int | None:
-        """The golden op that took the same inputs. An op with none is judged further downstream."""
+    def pick(self, op: Op, *, can_rerun: bool) -> int | None:
+        """The golden op that is the same call. An op with none is judged further downstream."""
         ledger, expected = self._ledger, self._aligner.expected(op)
         if op.kind != "op":
             return self._pick_record(op, expected)
-        lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).faulty or s.diverged}
+        # An input that is known to differ cannot tell the candidates apart, so only the op's place does.
+        lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).wrong or s.diverged or s.padded}
+        known = (ledger.partner[v] for v in op.inputs.values() if v in ledger.partner)
         fallback = None
-        for index in self._aligner.candidates(
-            op, (ledger.partner[v] for v in op.inputs.values() if v in ledger.partner)
-        ):
+        for index in self._aligner.candidates(op, known):
             golden = self._golden.ops[index]
-            if golden.inputs.keys() != op.inputs.keys() or (lost and index != expected):
+            if (lost and index != expected) or not self._is_same_call(op, golden, can_rerun):
                 continue
-            changes, drift = ledger.changes(op, golden)
-            if changes and not lost and not self._same_result(op, golden, drift):
-                continue
-            pairs = [(v, golden.inputs[slot]) for slot, v in op.inputs.items() if v not in lost]
-            if index != expected:
-                if all(self._chains.pairs(*pair) for pair in pairs):
-                    return index
-                continue
-            differing = [pair for pair in pairs if not self._chains.pairs(*pair)]
-            if not differing:
+            pairs = [(value, golden.inputs[slot]) for slot, value in op.inputs.items()]
+            differing = (pair for pair in pairs if not self._correspond(*pair, lost=pair[0] in lost))
+            if (first := next(differing, None)) is None:
                 return index
-            if all(self.from_outside(*pair) for pair in differing):
+            if index == expected and all(self.from_outside(*pair) for pair in (first, *differing)):
                 fallback = index
         return fallback
+
+    def _is_same_call(self, op: Op, golden: Op, can_rerun: bool) -> bool:
+        ledger = self._ledger
+        if golden.inputs.keys() != op.inputs.keys():
+            return False
+        slots = op.outputs.keys() & golden.outputs.keys()
+        differences = (ledger.difference(op.outputs[slot], golden.outputs[slot]) for slot in slots)
+        if op.phase == "forward" and ledger.changes(op, golden)[0]:
+            return bool(slots) and all(difference and difference.identical for difference in differences)
+        if op.inputs and (can_rerun or ledger.stored):
+            return True
+        # Its result has the form of a tensor that it does not read, or that vmap has batched.
+        return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
+
+    def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
+        ledger = self._ledger
+        partner = ledger.partner.get(ours, theirs)
+        if partner == theirs and (lost or ours in ledger.partner):
+            return True
+        content = self._golden.values[theirs].content
+        if partner != theirs and theirs in ledger.counterpart and (lost or content is None):
+            return content is not None and content == self._golden.values[partner].content
+        return lost or self._agreement.pairs(ours, theirs)
 
     def _pick_record(self, op: Op, expected: int | None) -> int | None:
         """By name, unless names have shifted, as they do when a layer moves or joins a container."""
@@ -48,39 +66,51 @@ class Partners:
         def agrees(index: int) -> bool:
             theirs = self._golden.ops[index].outputs
             return theirs.keys() == op.outputs.keys() and all(
-                self._chains.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
+                self._agreement.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
             )
 
         standings = [self._ledger.standing(value) for value in op.outputs.values()]
-        if op.kind in ("output", "save") or any(s.faulty for s in standings):
+        if op.kind in ("output", "save") or any(s.wrong or s.padded for s in standings):
             return expected
         if op.kind != "module":
-            return next(filter(agrees, self._aligner.candidates(op, ())), expected)
-        if expected is None or agrees(expected):
+            candidates = self._aligner.candidates(op, ())
+            return next((i for i in candidates if self._golden.ops[i].op == op.op and agrees(i)), expected)
+        if expected is None or self._golden.ops[expected].op == op.op:
             return expected
-        shapes = [
-            [trace.values[value].shape for value in side.outputs.values()]
-            for trace, side in ((self._actual, op), (self._golden, self._golden.ops[expected]))
-        ]
-        if self._rewritten and shapes[0] != shapes[1]:
-            return None
-        # A value that is right but in another place fails further on, if the change matters.
-        moved = all(s.measured for s in standings) or self._golden.ops[expected].op != op.op
-        return None if moved else expected
+        return expected if agrees(expected) else None
+
+    def slots(self, op: Op, old: Op) -> dict[str, str]:
+        """The golden's slot for each of a record's: the one of its name, or else the one of its content."""
+        ledger, values = self._ledger, self._actual.values
+        slots = {slot: slot for slot in op.outputs if slot in old.outputs}
+        spare = {slot: value for slot, value in old.outputs.items() if slot not in slots}
+        for limit in (0.0, UNLIKE, math.inf):
+            for slot, ours in op.outputs.items() if spare else ():
+                if slot in slots or (limit == math.inf and is_cache(slot)):
+                    continue
+                errors = {
+                    other: difference.error if (difference := ledger.difference(ours, theirs)) else 0.0
+                    for other, theirs in spare.items()
+                    if self._golden.values[theirs].shape == values[ours].shape
+                    and not (limit == math.inf and is_cache(other))
+                }
+                if errors and errors[nearest := min(errors, key=errors.__getitem__)] <= limit:
+                    slots[slot] = nearest
+                    del spare[nearest]
+        return slots
+
+    def must_agree(self, op: Op, slot: str, theirs: int) -> bool:
+        """A module may return things in another order or form. If that matters, a later value differs."""
+        ledger, ours = self._ledger, op.outputs[slot]
+        difference = ledger.difference(ours, theirs)
+        if difference and difference.mismatch == "shape" and (self._rewritten or len(op.outputs) > 1):
+            return False
+        if ledger.standing(ours).measured and (ours, theirs) not in ledger.paired:
+            return self._agreement.pairs(ours, theirs)  # it has a counterpart in another place
+        return True
 
     def from_outside(self, ours: int, theirs: int) -> bool:
+        """Whether both values are met for the first time, and come from outside in the same way."""
         origin = self._actual.values[ours].origin
         fresh = not self._ledger.standing(ours).measured and theirs not in self._ledger.measured_golden
         return fresh and origin in CAUSE_OF and origin == self._golden.values[theirs].origin
-
-    def _same_result(self, op: Op, golden: Op, drift: float) -> bool:
-        inherited = max(merge(map(self._ledger.standing, op.inputs.values())).error, drift)
-        for slot, value in op.outputs.items():
-            difference = (
-                self._ledger.difference(value, golden.outputs[slot]) if slot in golden.outputs else None
-            )
-            if difference is None or difference.error > limits.gate(
-                inherited, self._actual.values[value].dtype
-            ):
-                return False
-        return True

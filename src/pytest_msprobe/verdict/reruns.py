@@ -19,7 +19,6 @@ Arrays = Mapping[str, Array]
 
 REACH = 6.0  # how many times its measured error an input is pushed, to find the ties near it
 ROUNDS = 5  # pushes in opposite directions; each round finds a tie between two elements half the time
-_ABSORBING = -1e8  # a mask from here on swallows what it is added to, and is the same on every machine
 
 
 class Witness(Protocol):
@@ -30,9 +29,12 @@ class Witness(Protocol):
     def outputs(self) -> Arrays: ...
 
     def rerun(
-        self, inputs: Arrays, *, precise: bool, arguments: Mapping[str, Any] | None = None
+        self, inputs: Arrays, *, precise: bool, arguments: Mapping[str, Any] | None = None, op: str = ""
     ) -> Arrays | None:
-        """With some inputs or arguments replaced; in float64 if ``precise``. None if it cannot be done."""
+        """Run it with some inputs or arguments replaced, or run ``op`` in its place.
+
+        It runs in float64 if ``precise``. Returns None if it cannot be done.
+        """
 
 
 class Reruns:
@@ -81,7 +83,7 @@ class Reruns:
 
     def _rounded(self, eps: float) -> Arrays:
         return {
-            slot: np.where(x <= _ABSORBING, x, x * (1 + eps * self._random.uniform(-1, 1, x.size)))
+            slot: np.where(x <= limits.ABSORBING, x, x * (1 + eps * self._random.uniform(-1, 1, x.size)))
             for slot, x in self.inputs.items()
         }
 
@@ -171,11 +173,6 @@ class Reruns:
     def tied(self) -> Arrays:
         """How far outputs move when exact ties between input elements are broken."""
         return self._moved(self._rounded(2.0**-40), self.reference, precise=self.precise)
-
-    @cached_property
-    def typical(self) -> Arrays:
-        steps = self._disturbance(1)
-        return self._displaced(steps) if steps else {}
 
 
 def gap(ours: Array, theirs: Array | float) -> Array:

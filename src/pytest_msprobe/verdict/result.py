@@ -56,6 +56,11 @@ class Finding:
     error_map: ErrorMap | None = None
     stage: str | None = None  # of compilation
     headline: str = ""  # a whole sentence, where the one for its cause does not fit
+    lost: str = ""  # what a rule calls the result that this run lacks
+    is_wrong: bool = False  # float64 shows that the kernel is wrong, and not merely unlike the golden's
+
+    def __post_init__(self) -> None:
+        self.is_wrong |= self.evidence is not None and self.evidence.reference is not None
 
 
 class Row(Struct, gc=False):

@@ -147,9 +147,34 @@ class RuleBook:
         self._test = test
 
     def for_op(self, op: Op, dtype: str) -> Rule | None:
-        if not self.rules:
+        return self._last_match(self.rules, op, dtype, [op.op])
+
+    def for_result(self, op: Op, slot: str, dtype: str) -> Rule | None:
+        """The rule for a value where it surfaces. A glob over ops is not meant for "grad" or "Linear"."""
+        if op.kind in ("op", "save") or not self.rules:
+            return self.for_op(op, dtype)
+        names = [op.op]
+        if op.kind != "module":
+            names += [op.name.partition("#")[0], result_name(op, slot)]
+        meant = [
+            rule
+            for rule in self.rules
+            if (name := rule.selectors.get("op", op.op)) in (op.op, *map(glob.escape, names))
+            or (isinstance(name, str) and name.startswith(f"{names[-1].partition('.')[0]}."))
+        ]
+        return self._last_match(meant, op, dtype, names)
+
+    def _last_match(self, rules: Sequence[Rule], op: Op, dtype: str, names: list[str]) -> Rule | None:
+        if not rules:
             return None
-        facts = {"op": op.op, "module": op.scope.module, "phase": op.phase, "device": op.device}
-        hits = [rule for rule in self.rules if rule.selects({**facts, "dtype": dtype, "test": self._test})]
+        facts = {"module": op.scope.module, "phase": op.phase, "device": op.device}
+        facts |= {"dtype": dtype, "test": self._test}
+        hits = [rule for rule in rules if any(rule.selects({**facts, "op": name}) for name in names)]
         self.used.update(hits)
         return hits[-1] if hits and hits[-1].limits else None
+
+
+def result_name(op: Op, slot: str) -> str:
+    """What a rule calls one result, such as ``output.logits`` or ``head.weight.grad``."""
+    name = op.name.partition("#")[0]
+    return name + slot.removeprefix("out") if op.kind == "output" else name

@@ -37,8 +37,10 @@ class Replay:
         return _wide(self._results)
 
     def rerun(
-        self, inputs: Arrays, *, precise: bool, arguments: Mapping[str, Any] | None = None
+        self, inputs: Arrays, *, precise: bool, arguments: Mapping[str, Any] | None = None, op: str = ""
     ) -> Arrays | None:
+        if op:  # a primitive cannot be told from the name of its op
+            return None
         snapshot, arrays = self._snapshot, self._snapshot.arrays
         shaped = {slot: _like(flat, arrays[slot]) for slot, flat in inputs.items()}
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import execute, host, script, vary
+from pytest_msprobe.frameworks.torch import execute, host, private, script, vary
 from pytest_msprobe.frameworks.torch.aside import aside
 from pytest_msprobe.frameworks.torch.redo import Redo
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
@@ -59,7 +59,12 @@ class Replay:
         return aside(lambda: _arrays(self.results))
 
     def rerun(
-        self, inputs: Mapping[str, Array], *, precise: bool, arguments: Mapping[str, Any] | None = None
+        self,
+        inputs: Mapping[str, Array],
+        *,
+        precise: bool,
+        arguments: Mapping[str, Any] | None = None,
+        op: str = "",
     ) -> Mapping[str, Array] | None:
         if not self._faithful:
             return None
@@ -67,7 +72,11 @@ class Replay:
             self.snapshot,
             execute.Manner("cpu", torch.float64) if precise else execute.AS_IT_WAS,
         )
-        if precise and snapshot.device.type != "cpu":
+        if op:
+            if (function := _function_named(op)) is None or snapshot.written:
+                return None
+            snapshot = replace(snapshot, func=function)
+        elif precise and snapshot.device.type != "cpu":
             reference = BUILT_IN.get(snapshot.function.name)
             if snapshot.generator is not None or not (snapshot.function.native or reference):
                 return None
@@ -120,6 +129,17 @@ class Replay:
         if not self._faithful:
             raise NoRepro(_SHARDED)
         return script.write_case(self.snapshot, *self._frozen, slot, root, baseline)
+
+
+def _function_named(name: str) -> Callable[..., Any] | None:
+    """torch's function for an op of a golden. A golden can name only ATen ops that return new tensors."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, private.OpPacket) or name.startswith("_") or name.endswith("_"):
+        return None
+    if name in ("save", "from_file"):
+        return None
+    homes = (torch.nn.functional, torch, torch.Tensor)
+    return next((getattr(home, name) for home in homes if callable(getattr(home, name, None))), None)
 
 
 def _wide(array: Array) -> Array:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from pytest_msprobe.trace.records import Op, Trace
-from pytest_msprobe.verdict.blame import CAUSE_OF, Blame, moves_only
-from pytest_msprobe.verdict.limits import Ruling
+from pytest_msprobe.verdict.blame import Blame, moves_only
+from pytest_msprobe.verdict.edits import CAUSE_OF, Edit
 from pytest_msprobe.verdict.port import dialects
 from pytest_msprobe.verdict.result import Finding
 
@@ -13,15 +13,11 @@ _DULL = ("shape", "out_channel", "data_format", "alpha", "inplace", "dtype")
 
 
 class PortBlame(Blame):
-    def trace_back(self, at: int, ours: int, theirs: int, ruling: Ruling) -> Finding:
-        seen_at, (mine, gold) = self._actual.ops[at], self._chains.stretches(ours, theirs)
+    def trace_back(self, at: int, ours: int, theirs: int, edits: list[Edit]) -> list[Edit]:
+        mine, gold = self._ledger.stretches(ours, theirs)
         found = self._other_input(ours, theirs) or self._first_inaccurate(mine)
         found = found or self._other_sum(at, mine, gold) or self._parting(at, mine, gold, (ours, theirs))
-        if found.op.scope.module != seen_at.scope.module or seen_at.kind not in ("module", "output"):
-            found.detail += f"; seen at {seen_at.name}"
-        found.ruling, found.value = found.ruling or ruling, found.value or self._actual.values[ours]
-        found.golden = found.golden or self._golden.values[theirs]
-        return found
+        return [Edit(found)]
 
     def _other_input(self, ours: int, theirs: int) -> Finding | None:
         """Each side's first op has taken a tensor of one shape, and they differ. Other ones are constants."""
@@ -34,7 +30,7 @@ class PortBlame(Blame):
         mine, gold = self._actual.values[first[0]], self._golden.values[first[1]]
         alike = mine.origin == gold.origin == "input" and mine.shape == gold.shape
         return (
-            self.outside(0, first[0], first[1])
+            self._edits.outside(0, first[0], first[1])
             if alike and 0 in ledger.unmeasured_ancestry(ours)[0]
             else None
         )

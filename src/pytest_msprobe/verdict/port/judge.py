@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.ends import RESULTS, loose_ends
 from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Trace
-from pytest_msprobe.verdict.chain import UNLIKE
+from pytest_msprobe.verdict.agreement import UNLIKE
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.port import dialects
 from pytest_msprobe.verdict.port.blame import PortBlame
@@ -27,6 +27,7 @@ from pytest_msprobe.verdict.rules import RuleBook
 class PortJudge(Judge):
     _ledger_type = PortLedger
     _blame_type = PortBlame
+    _same_framework = False
 
     def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, any_dtype: bool = False) -> None:
         super().__init__(actual, golden, rules, any_dtype=any_dtype)
@@ -56,16 +57,17 @@ class PortJudge(Judge):
         op, ledger = self.actual.ops[index], self.ledger
         ledger.arrays = arrays or {}
         ledger.actual.note(index)
+        ledger.trained |= op.phase == "backward"
         if op.kind == "op":
             for slot, value in op.inputs.items():
-                self._meet(index, slot, value)
+                self._meet_input(index, slot, value)
             ledger.inherit(op, paired=False)
-            self.chains.remember(index, witness)
+            self.rounding.remember(index, witness)
             wrong = op.phase == "forward" and self._has_other_settings(index, op)
             for slot, value in op.outputs.items():
                 self._place(op, slot, value, wrong)
         else:
-            self._judge_record(index, op)
+            self._judge_port_record(index, op)
         ledger.arrays = {}
 
     def _pair(self, ours: int, theirs: int, phase: str, *, excused: bool = False) -> None:
@@ -73,7 +75,7 @@ class PortJudge(Judge):
         self.ledger.settle(ours, theirs, replace(standing, excused=standing.excused or excused), phase)
         self.ledger.measured_golden.update(self._lookalikes.copies(theirs))
 
-    def _meet(self, index: int, slot: str, ours: int) -> None:
+    def _meet_input(self, index: int, slot: str, ours: int) -> None:
         """An input that no op has made: a weight, the batch, a constant, or a sum of gradients."""
         value, ledger = self.actual.values[ours], self.ledger
         if ours in self._admitted or value.origin == "op" or ledger.standing(ours).faulty:
@@ -88,13 +90,13 @@ class PortJudge(Judge):
             return
         for external in (True, False) if value.origin in EXTERNAL else (False,):
             theirs = self._lookalikes.nearest(ours, external=external)
-            if theirs is not None and self.chains.pairs(ours, theirs):
+            if theirs is not None and self.agreement.pairs(ours, theirs):
                 self._their_names[value.name] = self.golden.values[theirs].name
                 self._pair(ours, theirs, "")
                 return
         if value.origin == "parameter" and not self.verdict.findings:
             detail = f"the golden has no weight to pair with {value.name!r}; name one with mapping="
-            self._report(Finding(self.actual.ops[index], "parameters", detail, index))
+            self.changes.report(Finding(self.actual.ops[index], "parameters", detail, index))
             ledger.condemn(ours)
 
     def _has_other_settings(self, index: int, op: Op) -> bool:
@@ -115,7 +117,7 @@ class PortJudge(Judge):
         hint = dialects.HINTS.get(op.op, "") * ("training" not in changes[0])
         hint *= op.op != "batch_norm" or "momentum" in changes[0]
         detail = "; ".join(filter(None, ["the golden has other settings", hint]))
-        self._report(Finding(op, "arguments", detail, index, changes=changes[0]))
+        self.changes.report(Finding(op, "arguments", detail, index, changes=changes[0]))
         return True
 
     def _place(self, op: Op, slot: str, ours: int, wrong: bool) -> None:
@@ -125,12 +127,12 @@ class PortJudge(Judge):
             self.verdict.rows.append(Row(op, slot, value, "failed"))
             return
         theirs = None if standing.faulty else self._lookalikes.nearest(ours, external=False)
-        if theirs is None or not self.chains.pairs(ours, theirs):
-            if theirs is None or not self._accepts(self._rule(op, value), ours, theirs):
+        if theirs is None or not self.agreement.pairs(ours, theirs):
+            if theirs is None or not self.agreement.rule_accepts(self._rule(op, value), ours, theirs):
                 self._unmatched(op, slot)
                 return
             self._pair(ours, theirs, op.phase, excused=True)
-        ruling = self.chains.assess(ours, theirs)
+        ruling = self.agreement.assess(ours, theirs)
         self.verdict.rows.append(
             Row(op, slot, value, "passed", ledger.difference(ours, theirs), ruling, standing.error)
         )
@@ -149,7 +151,7 @@ class PortJudge(Judge):
                 return self.golden.ops[index]
         return None
 
-    def _judge_record(self, index: int, op: Op) -> None:
+    def _judge_port_record(self, index: int, op: Op) -> None:
         old = self._record_for(op)
         theirs = old.outputs if old else {}
         if (
@@ -162,7 +164,7 @@ class PortJudge(Judge):
                 and slot in theirs
                 and (op.kind != "module" or self._must_agree(op, old, value, theirs[slot]))
             ):
-                self.observe(index, slot, value, theirs[slot])
+                self.results.observe(index, slot, value, theirs[slot])
                 self.ledger.measured_golden.update(self._lookalikes.copies(theirs[slot]))
             else:
                 self._unmatched(op, slot)
@@ -173,13 +175,13 @@ class PortJudge(Judge):
         """Modules of one name need not be one layer; and a layer may be given its data in another layout."""
         path = dialects.common(op.scope.module)
         if self.ledger.standing(ours).measured:
-            return self.chains.assess(ours, theirs).passed
+            return self.agreement.assess(ours, theirs).passed
         if path not in self._weighty and op.op.lower() != old.op.lower():
             return False
         mine, gold = self.actual.values[ours], self.golden.values[theirs]
         if mine.size == gold.size:
             return mine.shape == gold.shape and not self._may_be_permuted(ours, theirs)
-        stretches = zip((self.actual, self.golden), self.chains.stretches(ours, theirs), strict=True)
+        stretches = zip((self.actual, self.golden), self.ledger.stretches(ours, theirs), strict=True)
         return all(
             f"{dialects.common(trace.ops[index].scope.module)}.".startswith(f"{path}.")
             for trace, stretch in stretches
@@ -215,7 +217,7 @@ class PortJudge(Judge):
                 (f"its shape is {list(a)}, and the golden's {list(b)}" for a, b in forms if a != b), ""
             )
         if detail:
-            self._report(Finding(op, "structure", detail, index))
+            self.changes.report(Finding(op, "structure", detail, index))
 
     def _is_bookkeeping(self, op: Op) -> bool:
         """MindSpore's norms keep statistics even where they are told not to use them."""
@@ -231,7 +233,7 @@ class PortJudge(Judge):
                 # torch records a changed weight in every later step too.
                 spare |= old.kind == "state" and self.ledger.measured_golden >= {*old.outputs.values()}
                 if not spare and not self.ledger.forked:
-                    self._report(
+                    self.changes.report(
                         Finding(
                             old,
                             "structure",
@@ -244,7 +246,7 @@ class PortJudge(Judge):
                 row for row in self.verdict.rows if row.op.kind != "op" or row.status == "failed"
             ]
         self.verdict.findings.sort(key=lambda finding: finding.position)
-        self.chains.forget()
+        self.rounding.forget()
         return self.verdict
 
     def _compare_ends(self) -> None:
@@ -271,9 +273,9 @@ class PortJudge(Judge):
             ]
             spare = [end for end in alike if not self.ledger.standing(end.value).measured]
             if end := next(reversed(spare or alike), None):
-                self.observe(end.op, end.slot, end.value, golden.value)
+                self.results.observe(end.op, end.slot, end.value, golden.value)
             else:
-                self._report(
+                self.changes.report(
                     Finding(
                         old, "structure", "the golden has this and the port does not", len(self.actual.ops)
                     )

@@ -1,0 +1,108 @@
+"""Move the blame from where a change was first measured to where the user would mend it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+from msgspec import structs
+
+from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.verdict.align import WINDOW
+from pytest_msprobe.verdict.blame import moves_only
+from pytest_msprobe.verdict.edits import ADDED, REMOVED
+from pytest_msprobe.verdict.result import Finding
+
+
+def culprits(
+    findings: list[Finding], actual: Trace, golden: Trace, partners: Mapping[int, int]
+) -> list[Finding]:
+    """``partners`` holds the golden's op for each op of the run that has one."""
+    in_backward = [f for f in findings if f.cause == "structure" and f.op.phase == "backward"]
+    if in_backward and (cut := _cut_gradient(in_backward[0], actual, golden, partners)):
+        findings = [
+            cut if f is in_backward[0] else f for f in findings if not any(f is g for g in in_backward[1:])
+        ]
+    findings = findings[:1] + _really_changed(findings[1:], actual, golden)
+    called = _called(actual.ops) & _called(golden.ops)
+    return [_whole_module(_first_use(finding, actual), called) for finding in findings]
+
+
+def _really_changed(findings: list[Finding], actual: Trace, golden: Trace) -> list[Finding]:
+    """Leave out ops that both sides have, and that have only failed to pair behind the first change."""
+    counts = [Counter((op.scope, op.op, op.phase) for op in trace.ops) for trace in (actual, golden)]
+    return [
+        finding
+        for finding in findings
+        if not finding.detail.startswith((ADDED, REMOVED))
+        or len({count[finding.op.scope, finding.op.op, finding.op.phase] for count in counts}) > 1
+    ]
+
+
+def _first_use(finding: Finding, trace: Trace) -> Finding:
+    """For an input, pass over the ops that only collate it, to the first that uses it."""
+    ops, index = trace.ops, finding.position
+    if finding.cause != "inputs" or finding.op is not ops[index]:
+        return finding
+    while ops[index].kind == "op" and ops[index].scope.call < 0 and moves_only(ops[index], trace):
+        if not (users := _users(trace, index)):
+            break
+        index = users[0]
+    if index == finding.position:
+        return finding
+    detail = f"{finding.detail}; it comes in through {finding.op.op} at {finding.op.location}"
+    return replace(finding, op=ops[index], detail=detail, slot="")
+
+
+def _users(trace: Trace, index: int) -> list[int]:
+    """The next few ops that take an op's outputs."""
+    made = set(trace.ops[index].outputs.values())
+    later = range(index + 1, len(trace.ops))
+    return list(islice((i for i in later if not made.isdisjoint(trace.ops[i].inputs.values())), WINDOW))
+
+
+def _cut_gradient(
+    finding: Finding, actual: Trace, golden: Trace, partners: Mapping[int, int]
+) -> Finding | None:
+    """A detach that only one side has, behind which only the other side sends a gradient back."""
+    sides = (
+        (actual, golden, partners, "this op is not in the golden, and it cuts off a gradient"),
+        (golden, actual, {b: a for a, b in partners.items()}, "the golden cuts off a gradient here"),
+    )
+    for own, other, partner, detail in sides:
+        cuts = [
+            i for i, op in enumerate(own.ops) if op.op in ("detach", "stop_gradient") and i not in partner
+        ]
+        sent, sent_there = _gradients_sent(own), _gradients_sent(other)
+        for index in cuts:
+            for user in _users(own, index):
+                if user in partner and sent_there.get(partner[user], set()) - sent.get(user, set()):
+                    return replace(finding, op=own.ops[index], detail=detail)
+    return None
+
+
+def _gradients_sent(trace: Trace) -> dict[int, set[str]]:
+    return {op.forward: set(op.outputs) for op in trace.ops if op.forward is not None}
+
+
+def _called(ops: list[Op]) -> set[str]:
+    """The modules that have run, and those that hold them."""
+    paths = {""}
+    for path in {op.scope.module for op in ops}:
+        while path not in paths:
+            paths.add(path)
+            path = path.rpartition(".")[0]
+    return paths
+
+
+def _whole_module(finding: Finding, called: set[str]) -> Finding:
+    """For an op that only one side has, name the outermost module that only that side calls."""
+    path = finding.op.scope.module
+    while finding.cause == "structure" and path.rpartition(".")[0] not in called:
+        path = path.rpartition(".")[0]
+    if path == finding.op.scope.module:
+        return finding
+    op = structs.replace(finding.op, scope=structs.replace(finding.op.scope, module=path))
+    return replace(finding, op=op, detail=f"{finding.detail}; only one of the runs calls {path}")
