@@ -138,7 +138,10 @@ class Results(ABC, Generic[Seen]):
         if kind is None:
             return {}
         if outputs:
-            self._record(Op(name, builder.trace.modules[scope.module], scope, kind), outputs, masks)
+            method = outer.method if outer is not None and kind == "output" else ""
+            self._record(
+                Op(name, builder.trace.modules[scope.module], scope, kind, method=method), outputs, masks
+            )
         return outputs
 
     def run_method(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.options import FILTERS
-from pytest_msprobe.trace.records import EXTERNAL, Trace
+from pytest_msprobe.trace.records import EXTERNAL, Op, Trace
 
 RESULTS = ("output", "gradient", "state", "save")
 _RECENT = 256  # values among which the source of a Python result is looked for
@@ -50,6 +50,11 @@ def results(trace: Trace) -> list[End]:
 def is_cache(slot: str) -> bool:
     """Whether an output is keys and values that a model keeps for its next call."""
     return re.search(r"past_key_values|cache|mems", slot) is not None
+
+
+def is_step_of_method(op: Op) -> bool:
+    """Whether it records a call of the model that one of its methods has made, as generate() does."""
+    return op.kind == "output" and bool(op.method) and op.scope.call >= 0
 
 
 def source_of(trace: Trace, index: int) -> int | None:

@@ -52,7 +52,7 @@ class Agreement:
             return Ruling(not (standing.unpaired and value.origin == "blank"), 0.0, 0.0, "shape and dtype")
         error, rule = difference.error, "rounding and the error inherited from upstream"
         limit = limits.gate(standing.noise, value.dtype)
-        settled = (ours, theirs) in ledger.paired
+        settled = (ours, theirs) in ledger.paired and not standing.padded
         if difference.identical or (settled and not standing.changes):
             return Ruling(True, error, max(limit, error), rule)
         computed = value.origin in ("op", "derived")

@@ -61,8 +61,14 @@ class Blame:
         """A module on the way that has returned a sound tensor, but not the one that the golden's did."""
         mine = self._ledger.unmeasured_ancestry(ours)[1]
         gold = self._ledger.golden.chain(theirs, self._ledger.measured_golden.__contains__)[1]
+        # By their summaries, which a tensor shares with its reshaped views.
+        now = {id(self._actual.values[value].summary) for value in mine}
+        then = {id(self._golden.values[value].summary) for value in gold}
         for (value, other), index in self.misplaced.items():
-            if value in mine and other in gold:
+            if (
+                id(self._actual.values[value].summary) in now
+                and id(self._golden.values[other].summary) in then
+            ):
                 detail = "it returns another tensor than in the golden"
                 return Finding(self._actual.ops[index], "structure", detail, index)
         return None

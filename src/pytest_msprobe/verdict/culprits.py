@@ -26,8 +26,8 @@ def culprits(
             cut if f is in_backward[0] else f for f in findings if not any(f is g for g in in_backward[1:])
         ]
     findings = findings[:1] + _really_changed(findings[1:], actual, golden)
-    called = _called(actual.ops) & _called(golden.ops)
-    return [_whole_module(_first_use(finding, actual), called) for finding in findings]
+    skipped = (actual.modules.keys() & golden.modules.keys()) - (_called(actual.ops) & _called(golden.ops))
+    return [_whole_module(_first_use(finding, actual), skipped) for finding in findings]
 
 
 def _really_changed(findings: list[Finding], actual: Trace, golden: Trace) -> list[Finding]:
@@ -97,10 +97,10 @@ def _called(ops: list[Op]) -> set[str]:
     return paths
 
 
-def _whole_module(finding: Finding, called: set[str]) -> Finding:
+def _whole_module(finding: Finding, skipped: set[str]) -> Finding:
     """For an op that only one side has, name the outermost module that only that side calls."""
     path = finding.op.scope.module
-    while finding.cause == "structure" and path.rpartition(".")[0] not in called:
+    while finding.cause == "structure" and path.rpartition(".")[0] in skipped:
         path = path.rpartition(".")[0]
     if path == finding.op.scope.module:
         return finding

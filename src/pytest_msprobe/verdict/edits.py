@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from rapidfuzz.distance import Indel
@@ -142,7 +143,10 @@ class Edits:
                 return Edit(self.outside(index, ours, theirs))
         if changes:
             finding = Finding(op, "arguments", OTHER_CALL, index, changes=changes)
-            return Edit(finding, None if rewired else self._effect_of_calling(index, golden))
+            effect = None if rewired else self._effect_of_calling(index, golden)
+            if effect is None and index not in self._rounding.witnesses:
+                effect = _change_of_numbers(changes)
+            return Edit(finding, effect)
         if rewired:
             finding = Finding(op, "structure", "it is given other tensors than in the golden", index)
             skipped = self._skipped_update(index, op.inputs[rewired[0]], old.inputs[rewired[0]])
@@ -237,6 +241,14 @@ class Edits:
         rounded = witness.rerun(inputs, precise=False, arguments=arguments, op=name) or {}
         same_bits = all(np.array_equal(rounded.get(s, ()), array) for s, array in witness.outputs().items())
         return 0.0 if same_bits else effect
+
+
+def _change_of_numbers(changes: dict[str, tuple[Any, Any]]) -> float | None:
+    """For a call that cannot be run again: how far its arguments have moved, if they are all floats."""
+    if not all(isinstance(old, float) and isinstance(new, float) for old, new in changes.values()):
+        return None
+    change = max(abs(new - old) / max(abs(new), abs(old)) for old, new in changes.values())
+    return change if change > limits.NEGLIGIBLE else 0.0
 
 
 def _shapes(arrays: Arrays) -> dict[str, int]:

@@ -10,11 +10,21 @@ from pathlib import Path
 
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.trace.dtypes import FLOATS
-from pytest_msprobe.trace.ends import End, final_results, is_cache, loose_ends, results, taken_up
+from pytest_msprobe.trace.ends import (
+    End,
+    final_results,
+    is_cache,
+    is_step_of_method,
+    loose_ends,
+    results,
+    taken_up,
+)
 from pytest_msprobe.trace.records import VERSION, Trace
+from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import WINDOW
 from pytest_msprobe.verdict.judge import Judge
-from pytest_msprobe.verdict.ledger import Graph
+from pytest_msprobe.verdict.ledger import Graph, merge
+from pytest_msprobe.verdict.ranks import total_norm
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import result_name
 
@@ -67,20 +77,54 @@ class Leftovers:
             is_part = op.kind == "output" and op.scope.module and not op.name.endswith(self._methods)
             if is_part and end.op not in self._results_of_both:
                 ends += [end] * (end.value not in self._used)  # a part of a model, called by itself
-            elif end[:2] not in met:
+            elif end[:2] not in met and not (end.op in self._steps and self._may_vary(end)):
                 if (match := ours.agreeing(end.value)) and self._actual.ops[match.op].kind == op.kind:
                     ours.take(match, end.value)
                 else:
                     lost.append(end)
         self._compare_loose_ends(ends, ours)
         if not self._ledger.forked:
+            added = [end for end in ours.left if not is_step_of_method(self._actual.ops[end.op])]
+            self._match_regrouped(lost, added)
             self._judge_lost(lost)
-            self._judge_added(list(ours.left), ends)
+            self._judge_added(added, ends)
+
+    def _match_regrouped(self, lost: list[End], added: list[End]) -> None:
+        """Take out the gradients of weights that were fused or split, if together they have the same norm."""
+        sides = (self._golden, self._actual, lost), (self._actual, self._golden, added)
+        groups, norms = [], []
+        for own, other, ends in sides:
+            weights = {f"{value.name}.grad" for value in other.values if value.name}
+            names = ((end, own.ops[end.op]) for end in ends if own.ops[end.op].kind == "gradient")
+            groups.append(
+                {end for end, op in names if op.scope.module and op.name.partition("#")[0] not in weights}
+            )
+            norms.append(total_norm([own.values[end.value] for end in groups[-1]]))
+        standing = merge(self._ledger.standing(end.value) for end in groups[1])
+        limit = limits.GAIN * standing.noise + limits.rounding(standing.eps)
+        if all(groups) and not standing.wrong and abs(norms[0] - norms[1]) <= limit * norms[0]:
+            names_now = first_few(sorted(self._actual.ops[end.op].name for end in groups[1]))
+            self.notes.append(
+                f"weights were fused or split, so only the total norm of {names_now} was compared"
+            )
+            lost[:] = [end for end in lost if end not in groups[0]]
+            added[:] = [end for end in added if end not in groups[1]]
 
     @cached_property
     def _results_of_both(self) -> set[int]:
         pairs = self._judge.aligner.partner.items()
         return {theirs for ours, theirs in pairs if self._actual.ops[ours].kind == "output"}
+
+    @cached_property
+    def _steps(self) -> set[int]:
+        """The golden's records of the calls that a method of the model has made."""
+        pairs = self._judge.aligner.partner.items()
+        paired = {theirs for ours, theirs in pairs if is_step_of_method(self._actual.ops[ours])}
+        return paired | {index for index, op in enumerate(self._golden.ops) if is_step_of_method(op)}
+
+    def _may_vary(self, end: End) -> bool:
+        """A method need not ask the model for what it does not use. It may make fewer calls, too."""
+        return end.op in self._judge.aligner.taken or not self._is_old
 
     @cached_property
     def _methods(self) -> tuple[str, ...]:
@@ -118,7 +162,7 @@ class Leftovers:
 
     @cached_property
     def _computed(self) -> set[str]:
-        values = [*self._actual.values, *(self._golden.values[v] for v in self._ledger.measured_golden)]
+        values = [*self._actual.values, *(self._golden.values[v] for v in self._ledger.counterpart)]
         return {value.summary.digest for value in values if value.summary}
 
     def _missing(self, end: End) -> None:
@@ -226,7 +270,7 @@ class Leftovers:
                     yield end, True
             elif not self._is_bookkeeping(self._golden, end):
                 yield end, True
-            elif end.value in from_model and (value.dtype in FLOATS or value.size > 1):
+            elif end.value in from_model and value.size > 1:
                 yield end, False
 
     def _is_bookkeeping(self, trace: Trace, end: End) -> bool:

@@ -1,7 +1,5 @@
 """Choose, among the golden's ops that could be an op's partner, the one that took the same inputs."""
 
-import math
-
 from pytest_msprobe.trace.ends import is_cache
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.verdict.agreement import UNLIKE, Agreement
@@ -80,23 +78,27 @@ class Partners:
         return expected if agrees(expected) else None
 
     def slots(self, op: Op, old: Op) -> dict[str, str]:
-        """The golden's slot for each of a record's: the one of its name, or else the one of its content."""
-        ledger, values = self._ledger, self._actual.values
+        """The golden's slot for each of a record's: the one of its name, or else the nearest of its shape."""
+
+        def error(slot: str, other: str) -> float:
+            if slot in op.counted and other in old.counted:
+                return self._ledger.error(op.counted[slot], old.counted[other])
+            return self._ledger.error(op.outputs[slot], old.outputs[other])
+
         slots = {slot: slot for slot in op.outputs if slot in old.outputs}
-        spare = {slot: value for slot, value in old.outputs.items() if slot not in slots}
-        for limit in (0.0, UNLIKE, math.inf):
-            for slot, ours in op.outputs.items() if spare else ():
-                if slot in slots or (limit == math.inf and is_cache(slot)):
-                    continue
-                errors = {
-                    other: difference.error if (difference := ledger.difference(ours, theirs)) else 0.0
-                    for other, theirs in spare.items()
-                    if self._golden.values[theirs].shape == values[ours].shape
-                    and not (limit == math.inf and is_cache(other))
-                }
-                if errors and errors[nearest := min(errors, key=errors.__getitem__)] <= limit:
-                    slots[slot] = nearest
-                    del spare[nearest]
+        candidates = [
+            (error(slot, other), is_cache(slot) == is_cache(other), slot, other)
+            for slot in op.outputs
+            if slot not in slots
+            for other in old.outputs
+            if other not in slots
+            and self._actual.values[op.outputs[slot]].shape == self._golden.values[old.outputs[other]].shape
+        ]
+        taken = set()
+        for distance, same_sort, slot, other in sorted(candidates, key=lambda candidate: candidate[0]):
+            if slot not in slots and other not in taken and (same_sort or distance <= UNLIKE):
+                slots[slot] = other
+                taken.add(other)
         return slots
 
     def must_agree(self, op: Op, slot: str, theirs: int) -> bool:

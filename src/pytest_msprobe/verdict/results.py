@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
-from pytest_msprobe.trace.ends import RESULTS, source_of
+from pytest_msprobe.trace.ends import RESULTS, is_cache, is_step_of_method, source_of
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.agreement import Agreement
@@ -54,7 +54,7 @@ class Results:
             ours, theirs = self._sources(ours, theirs)
         compared = counted or (ours, theirs)
         difference, rule = ledger.difference(*compared), self._rule(op, slot, ours)
-        is_result, waived = op.kind != "module", self.is_waived(op, slot, value)
+        is_result, waived = self._is_result(op, slot, ours, theirs, counted), self.is_waived(op, slot, value)
         if waived and op.kind in RESULTS:
             status, ruling = "ignored", None
         elif difference and rule and not waived and not ledger.standing(ours).faulty:
@@ -69,6 +69,15 @@ class Results:
             if status == "passed" and waived:
                 status = "ignored"
         self._verdict.rows.append(Row(op, slot, value, status, difference, ruling))
+
+    def _is_result(self, op: Op, slot: str, ours: int, theirs: int, counted: tuple[int, int] | None) -> bool:
+        """Whether a difference here is final. Elsewhere it matters only if a later result differs."""
+        if op.kind == "output" and is_cache(slot) and self._ledger.standing(ours).padded and not counted:
+            return False  # it differs in its padding, and one side has not told where that is
+        if is_step_of_method(op):  # the method may ask for fewer logits, or keep its cache in another way
+            same_form = self._actual.values[ours].describe() == self._golden.values[theirs].describe()
+            return same_form and not is_cache(slot)
+        return op.kind != "module"
 
     def _sources(self, ours: int, theirs: int) -> tuple[int, int]:
         """The tensors that two Python results were read from, if both were. Those have a history."""
