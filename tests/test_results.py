@@ -505,3 +505,118 @@ def test_optimizer_state_and_earlier_gradients_are_not_recorded_twice(watch):
 
     step()
     assert {op.op for op in watch(model, step).trace.ops if op.kind == "state"} == {"state"}
+
+
+WRONG_RESULTS = """
+    import threading
+    from multiprocessing.pool import ThreadPool
+
+    from tests.test_results import Net
+
+    def array(model, y):
+        return y.detach().numpy() * (100 if CHANGED else 1)
+
+    def number(model, y):
+        return {"logits": y, "loss": y.square().mean().item() * (1.01 if CHANGED else 1)}
+
+    def tokens(model, y):
+        return [token + CHANGED for token in y.argmax(-1).tolist()]
+
+    def text(model, y):
+        return y, "no" if CHANGED else "yes"
+
+    def through_numpy(model, y):
+        y = y.detach()
+        y.numpy()[0] *= 2 if CHANGED else 1
+        return y
+
+    def cache_write(model, y):
+        if not CHANGED:
+            model.store.keys[:8] = y.detach()
+        return y
+
+    def attribute(model, y):
+        model.aux = y.square().mean() if CHANGED else y.square().mean() * 0.01
+        return y
+
+    class Store:
+        def __init__(self):
+            self.keys = torch.zeros(16, 4)
+
+    @pytest.mark.parametrize("head", [array, number, tokens, text, through_numpy, cache_write, attribute])
+    def test_head(msprobe, head):
+        model, x = Net(head), torch.randn(8, 16)
+        model.store = Store()
+        with msprobe.golden(model):
+            model(x)
+
+    class Swapping(Net):
+        def encode(self, x):
+            return super().encode(x)[:: -1 if CHANGED else 1]
+
+    def test_method(msprobe):
+        model, x = Swapping(), torch.randn(8, 16)
+        with msprobe.golden(model):
+            model.encode(x)
+
+    @pytest.mark.parametrize("pooled", [False, True])
+    def test_thread(msprobe, pooled):
+        model, x = Net(), torch.randn(8, 16)
+        work = lambda: model(x).detach() * (3 if CHANGED else 2)
+        with ThreadPool(1) as pool, msprobe.golden(model):
+            if pooled:
+                pool.apply(work)
+            else:
+                thread = threading.Thread(target=work, daemon=True)
+                thread.start()
+                thread.join()
+"""
+
+
+def test_a_golden_fails_for_each_kind_of_wrong_result(project):
+    project.write(WRONG_RESULTS).record()
+    first = project.goldens()
+    project.record()
+    assert project.goldens() == first
+    project.run().assert_outcomes(passed=10)
+    result = project.run("-rf", changed=True)
+    result.assert_outcomes(failed=10)
+    assert sum(line.startswith("FAILED") and "NumericalMismatch" in line for line in result.outlines) == 10
+
+
+def test_a_golden_goes_by_what_counts(project):
+    project.write("""
+        from tests.test_results import IDS, MASK, Net, Tagger, X
+
+        @pytest.mark.parametrize("positions", [None, "all"])
+        def test_padding(msprobe, positions):
+            model = Tagger(at_padding=5.0 if CHANGED else 1.0)
+            with msprobe.golden(model, positions=positions if CHANGED else None):
+                model(IDS, MASK)
+
+        def test_more_padding(msprobe):
+            model, mask = Tagger(), MASK.clone()
+            mask[1, 2] = 0 if CHANGED else 1
+            with msprobe.golden(model):
+                model(IDS, mask)
+
+        @pytest.mark.parametrize("outputs", ["logits", "extra"])
+        def test_outputs(msprobe, outputs):
+            model = Net(lambda _, y: {"logits": y, "extra": y * (3 if CHANGED else 2)})
+            with msprobe.golden(model, outputs=outputs if CHANGED else None):
+                model(X)
+    """).record()
+    result = project.run("-rf", changed=True)
+    failed = [line.split("::")[1].split()[0] for line in result.outlines if line.startswith("FAILED")]
+    assert failed == ["test_padding[all]", "test_more_padding", "test_outputs[extra]"]
+
+
+def test_compare_sends_no_gradient_into_what_does_not_count(msprobe):
+    reference = Tagger()
+    rewrite = copy.deepcopy(reference)
+    rewrite.at_padding = 5.0
+    assert msprobe.compare(rewrite, (IDS, MASK), reference=reference, backward=True).passed
+    options = {"reference": reference, "backward": True, "positions": "all"}
+    assert msprobe.compare(rewrite, (IDS, MASK), outputs=1, **options).passed
+    with pytest.raises(NumericalMismatch):
+        msprobe.compare(rewrite, (IDS, MASK), **options)
