@@ -595,7 +595,7 @@ def test_a_golden_goes_by_what_counts(project):
                 model(IDS, MASK)
 
         def test_more_padding(msprobe):
-            model, mask = Tagger(), MASK.clone()
+            model, mask = Tagger(at_padding=1.0), MASK.clone()
             mask[1, 2] = 0 if CHANGED else 1
             with msprobe.golden(model):
                 model(IDS, mask)

@@ -116,7 +116,10 @@ class Results(ABC, Generic[Seen]):
         outer = self._stack.outer
         if outermost and (outer is None or (root and not outer.compared)):
             return "output"
-        return "module" if self._builder.options.level in ("module", "mix") else None
+        kept = self._builder.options.level in ("module", "mix") or (
+            outermost and self._builder.has_old_golden
+        )
+        return "module" if kept else None
 
     def leave_module(self, scope: Scope, result: object, *, outermost: bool, root: bool) -> dict[str, Seen]:
         """Record what the module has returned, and return its tensors by slot."""
@@ -227,7 +230,8 @@ class Results(ABC, Generic[Seen]):
         whole = whole and not self._builder.forgets
         tensors = self._tensors(result, _OBJECT_DEPTH if outermost else 0)
         arrays = returned.split(result, tensors, self._is_tensor) if whole else {}
-        outputs = {slot: self._look_up(tensor, afresh=whole) for slot, tensor in tensors.items()}
+        afresh = whole and not self._builder.has_old_golden  # which has them as the last op left them
+        outputs = {slot: self._look_up(tensor, afresh=afresh) for slot, tensor in tensors.items()}
         for slot, array in arrays.items():
             outputs[slot] = self._add_array(array)
         return outputs

@@ -43,6 +43,11 @@ class Builder:
         self.trace.aliases = dict(golden.aliases) if golden else {}
         self._counts: dict[Hashable, int] = {}
 
+    @property
+    def has_old_golden(self) -> bool:
+        """Whether the golden is from before format 5, so that the run must be seen as that one was."""
+        return self.golden is not None and self.golden.version < 5
+
     def next_step(self) -> None:
         self.step += 1
         self._counts.clear()

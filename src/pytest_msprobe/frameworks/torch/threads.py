@@ -38,9 +38,8 @@ class Threads:
         self._queues = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[int, Iterator[int]]]()
         self._lane_numbers: dict[tuple[str, str], Iterator[int]] = {}
         self._queue_numbers = itertools.count()
-        # A golden from before format 5 has the work of daemons, pools and queues in the main lane.
-        golden = recorder.builder.golden
-        self._follows_all = golden is None or golden.version >= 5
+        # An old golden has the work of daemons, pools and queues in the main lane.
+        self._follows_all = not recorder.builder.has_old_golden
 
     def follow(self, stack: ExitStack) -> None:
         submit, start = ThreadPoolExecutor.submit, threading.Thread.start
