@@ -47,6 +47,7 @@ class _Sequence:
         self._outer = set(self._parents.values())
         self._by_stacks(stacks)
         self._by_dataflow(data)
+        self._by_weights(data)
         if not is_sorted(parents):  # construct.json has kept its order
             self._chain([name for name in parents if name in data and self._entries[name].kind == "op"])
 
@@ -121,6 +122,16 @@ class _Sequence:
         for name in data:
             if self._entries[name].phase == "forward" or not self._call_of(name):
                 self._needs[name] |= taken[name] & by_any
+
+    def _by_weights(self, data: dict[str, Any]) -> None:
+        """A module whose weights have moved since its last call has had that call's gradients."""
+        for name, entry in self._entries.items():
+            if entry.kind != "gradient" or not entry.number.isdecimal():
+                continue
+            calls = [self._calls.get((entry.stem, str(int(entry.number) + n))) for n in (0, 1)]
+            weights = [data[call].get("parameters") for call in calls if call and type(data[call]) is dict]
+            if calls[1] and len(weights) == 2 and {*_tensors(weights[0])} != {*_tensors(weights[1])}:
+                self._needs[calls[1]].add(name)
 
     def _priority(self, name: str) -> tuple[Any, ...]:
         """Among entries that may come next: forward calls, backward ones in reverse, then the optimizer."""
@@ -203,11 +214,11 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 
 def _tensors(item: Any) -> Iterator[Hashable]:
-    """The extremes of each tensor within an item. Whole numbers, as in masks, tell no tensors apart."""
+    """The extremes of each tensor within an item. Whole numbers tell no tensors apart."""
     if type(item) is dict and "shape" in item:
         extremes = [x for x in (item.get("Max"), item.get("Min")) if isinstance(x, int | float)]
-        if any(x % 1 > 0 for x in extremes) and type(shape := item["shape"]) is list:
-            yield *extremes, math.prod(size for size in shape if type(size) is int)
+        if any(x % 1 != 0 for x in extremes) and type(shape := item["shape"]) is list:
+            yield *map(str, extremes), math.prod(size for size in shape if type(size) is int)
     elif type(item) in (dict, list):
         for part in item.values() if type(item) is dict else item:
             yield from _tensors(part)
