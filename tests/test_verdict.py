@@ -270,3 +270,39 @@ def test_bookkeeping_in_a_method_is_no_result(project):
     """).record()
     project.passes(changed=True)
     assert project.check(changed=True, SHIFT="1")["culprit"]["name"] == "add#2"
+
+
+def test_a_large_change_is_not_undone_by_an_op_that_is_sensitive_to_rounding(msprobe):
+    model, x = residual_model(torch.bfloat16), torch.randn(13, 64).bfloat16()
+    x[0] *= 1000
+    new = edited(model, "1", lambda m, x: m.linear(x + m.norm(x)) ** 2)
+    with scaled(aten.rsqrt.default, 1 + 2**-22):
+        assert failure(msprobe, new, model, x).report.culprit.module == "1"
+
+
+def test_a_child_that_is_given_another_tensor_or_is_not_called(msprobe):
+    def child():
+        return nn.Sequential(nn.Sequential(nn.Linear(16, 16)), nn.Tanh())
+
+    inner = Code(lambda m, x: m.second(m.first(x)), first=child(), second=child())
+    model, x = nn.Sequential(inner, nn.Linear(16, 4)), torch.randn(8, 16)
+    miswired = edited(model, "0", lambda m, x: (m.first(x), m.second(x))[1])
+    assert failure(msprobe, miswired, model, x).report.culprit.module == "0"
+    dropped = edited(model, "0", lambda m, x: m.first(x))
+    assert failure(msprobe, dropped, model, x).report.culprit.module == "0.second"
+
+
+def test_gradients_of_weights_that_were_fused(msprobe):
+    old = Code(
+        lambda m, x: m.up(x) * m.gate(x), up=nn.Linear(8, 4, bias=False), gate=nn.Linear(8, 4, bias=False)
+    )
+    new = Code(lambda m, x: torch.mul(*m.both(x).chunk(2, -1)), both=nn.Linear(8, 8, bias=False))
+    new.both.weight.data = torch.cat([old.up.weight.data, old.gate.weight.data])
+    x = torch.randn(5, 8)
+    assert "weights were fused or split" in msprobe.compare(new, (x,), reference=old, backward=True).notes[0]
+
+    def larger_gradient(m, x):
+        weight = m.both.weight
+        return torch.mul(*F.linear(x, 1.01 * weight - 0.01 * weight.detach()).chunk(2, -1))
+
+    failure(msprobe, edited(new, "", larger_gradient), old, x, backward=True)

@@ -95,8 +95,10 @@ class Changes:
         if counted and ruling.passed and difference.error > ruling.limit:
             return self._differ_in_padding(at, ours, theirs, ruling, counted, edits), ruling
         made_up_for = bool(edits) and ruling.passed and standing.error > 2 * ruling.limit
-        undone = bool(standing.changes) and (made_up_for or is_undone(standing.error, ruling))
+        undone = bool(standing.changes) and ruling.limit < NOISE / 2
+        undone = undone and (made_up_for or is_undone(standing.error, ruling))
         if undone:
+            edits = edits or [self.found[min(standing.changes)]]  # from here on it counts as a rewrite
             standing = replace(standing, changes=frozenset())
         elif not ruling.passed or agreement.objection(ours, theirs, ruling):
             if standing.padded and not (is_result or counted):

@@ -96,6 +96,11 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
     outside = [e.finding.op for e in judge.changes.found if e.finding.cause in ("inputs", "parameters")]
     if outside:
         notes.append(f"inputs or weights changed and the results agree: at {listed(outside)}")
+    error, output = judge.results.furthest
+    if error:
+        notes.append(
+            f"{output} is {error:.1e} off, which a near tie, training or a rule accounts for op by op"
+        )
     rows = judge.verdict.rows
     if judge.ledger.forked:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)

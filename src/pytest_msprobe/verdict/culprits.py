@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
@@ -27,7 +27,7 @@ def culprits(
         ]
     findings = findings[:1] + _really_changed(findings[1:], actual, golden)
     skipped = (actual.modules.keys() & golden.modules.keys()) - (_called(actual.ops) & _called(golden.ops))
-    return [_whole_module(_first_use(finding, actual), skipped) for finding in findings]
+    return [_in_caller(_first_use(finding, actual), golden, skipped) for finding in findings]
 
 
 def _really_changed(findings: list[Finding], actual: Trace, golden: Trace) -> list[Finding]:
@@ -97,12 +97,27 @@ def _called(ops: list[Op]) -> set[str]:
     return paths
 
 
-def _whole_module(finding: Finding, skipped: set[str]) -> Finding:
-    """For an op that only one side has, name the outermost module that only that side calls."""
-    path = finding.op.scope.module
-    while finding.cause == "structure" and path.rpartition(".")[0] in skipped:
+def _outwards(path: str, trace: Trace) -> Iterator[str]:
+    """A module and those around it, but for containers that have no code of their own."""
+    while path:
+        if trace.modules.get(path) not in ("ModuleList", "ModuleDict", "CellList", "CellDict"):
+            yield path
         path = path.rpartition(".")[0]
-    if path == finding.op.scope.module:
+    yield ""
+
+
+def _in_caller(finding: Finding, golden: Trace, skipped: set[str]) -> Finding:
+    """Name a module further out, if that is not called at all, or has chosen which tensor to pass in."""
+    own = path = finding.op.scope.module
+    if finding.given is not None:
+        touching = (op for op in golden.ops if finding.given in (*op.inputs.values(), *op.outputs.values()))
+        holders = _called([op for op in touching if op.kind == "op" and op.phase == "forward"])
+        path = next(outer for outer in _outwards(own, golden) if outer in holders)
+        detail = f"the tensor is passed in by {path or 'the model or its caller'}"
+    elif finding.cause == "structure" and own in skipped:
+        path = [outer for outer in _outwards(own, golden) if outer in skipped][-1]
+        detail = f"only one of the runs calls {path}"
+    if path == own:
         return finding
     op = structs.replace(finding.op, scope=structs.replace(finding.op.scope, module=path))
-    return replace(finding, op=op, detail=f"{finding.detail}; only one of the runs calls {path}")
+    return replace(finding, op=op, detail=f"{finding.detail}; {detail}")

@@ -149,6 +149,7 @@ class Edits:
             return Edit(finding, effect)
         if rewired:
             finding = Finding(op, "structure", "it is given other tensors than in the golden", index)
+            finding.given = ledger.partner.get(op.inputs[rewired[0]])
             skipped = self._skipped_update(index, op.inputs[rewired[0]], old.inputs[rewired[0]])
             return Edit(skipped or finding, self._effect_of_calling(index, golden, rewired))
         if op.generator != old.generator:

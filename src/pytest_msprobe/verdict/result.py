@@ -57,6 +57,7 @@ class Finding:
     stage: str | None = None  # of compilation
     headline: str = ""  # a whole sentence, where the one for its cause does not fit
     lost: str = ""  # what a rule calls the result that this run lacks
+    given: int | None = None  # for an op that is given the wrong tensor: which of the golden's that is
     is_wrong: bool = False  # float64 shows that the kernel is wrong, and not merely unlike the golden's
 
     def __post_init__(self) -> None:

@@ -36,6 +36,7 @@ class Results:
         self._verdict, self._ledger, self._agreement, self._changes = verdict, ledger, agreement, changes
         self._rules, self._counts = rules, counts
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
+        self.furthest = 0.0, ""  # the error and name of the output that is excused from the ceiling the most
 
     def is_waived(self, op: Op, slot: str, value: Value) -> bool:
         """Whether the user has said that this value does not count."""
@@ -141,7 +142,10 @@ class Results:
             return self._changes.report(
                 Finding(finding.op, finding.cause, detail, finding.position, value, ruling=ruling)
             )
-        if standing.excused or not 0 < ceiling < error:
+        if not 0 < ceiling < error:
+            return ""
+        if standing.excused:
+            self.furthest = max(self.furthest, (error, op.name))
             return ""
         if any(finding.cause == "drift" for finding in self._verdict.findings):
             return "downstream"
