@@ -98,6 +98,37 @@ class TestChecks:
         project.passes(WHERE="device")
         assert blamed(project.check(WHERE="device", changed=True))[0] == ("gelu", "forward")
 
+    def test_the_course_is_summarised_on_the_device_too(self, project):
+        source = """
+            from fixtures.simulated_npu import kernels
+
+            def test(msprobe, monkeypatch):
+                model, x, fetched = MLP().npu(), torch.randn(64, 32).npu(), []
+                optimizer, lift = torch.optim.SGD(model.parameters(), 0.1, 0.9), kernels._Launch.lift
+
+                def counting(launch, value, overflows):
+                    result = lift(launch, value, overflows)
+                    if not isinstance(result, torch.Tensor) or result.is_cpu:
+                        fetched.append(launch._op)
+                    return result
+
+                monkeypatch.setattr(kernels._Launch, "lift", counting)
+                where = os.environ.get("WHERE", "device")
+                with msprobe.golden(model, summaries=where, steps=0) as check:
+                    for step in range(3):
+                        optimizer.zero_grad()
+                        (loss := model(x).square().mean()).backward()
+                        if CHANGED and step == 2:
+                            next(model.parameters()).grad *= 1.01
+                        optimizer.step()
+                        check.step([loss, 1.0])
+                assert len(fetched) == 3 or where == "host"
+        """
+        assert {"loss", "grad", "state"} <= {row["op"] for row in project.passes(source)["ops"]}
+        project.passes(WHERE="host")
+        culprit = project.check(changed=True)["culprit"]
+        assert (culprit["op"], culprit["step"]) == ("grad", 2)
+
     def test_inputs_come_back_from_the_disk(self, project, monkeypatch):
         from fixtures.simulated_npu import kernels
         from pytest_msprobe.frameworks.torch import keeper

@@ -213,7 +213,8 @@ def test_a_fault_in_a_later_step(project):
 
 def test_another_learning_rate(project):
     optimizer = "nn.Adam(model.trainable_params(), 1e-3 * (1 + CHANGED))"
-    project.blames(training(optimizer), op="adam", step=0)
+    report = project.blames(training(optimizer), op="adam", cause="arguments", step=0)
+    assert "learning_rate: 0.001 -> 0.002" in report["text"]
 
 
 def test_another_setting_of_the_optimizer(project):

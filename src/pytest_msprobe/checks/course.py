@@ -7,40 +7,26 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pytest_msprobe.frameworks import nests
+from pytest_msprobe.checks.course_values import CourseValues
 from pytest_msprobe.frameworks.both import OWNERS
 from pytest_msprobe.frameworks.optimizers import Update
-from pytest_msprobe.frameworks.protocol import Trainee
+from pytest_msprobe.frameworks.protocol import DeviceQueue, Trainee
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.course import GRADIENT, GROUPS, STATE, UPDATES, VALUE, CourseBuilder
-from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.source import Locator
-
-
-def mean_loss(loss: object, trainee: Trainee) -> Array | None:
-    """None unless it is a number, a tensor or a nest of them."""
-    with trainee.unseen():
-        parts = []
-        for _, leaf in nests.leaves(loss, ""):
-            array = np.asarray(leaf) if isinstance(leaf, int | float | np.generic | np.ndarray) else None
-            array = trainee.read(leaf) if array is None else array
-            if array is None or not array.size or array.dtype.kind in "OSUc":
-                return None
-            parts.append(array)
-    with np.errstate(all="ignore"):
-        return np.asarray(np.mean([part.astype(np.float64).mean() for part in parts])) if parts else None
 
 
 class CourseNotes:
     """It begins with the parameters as they are now. ``late`` says that the block has begun earlier."""
 
-    def __init__(self, trainee: Trainee, builder: Builder, root: Path, *, late: bool) -> None:
+    def __init__(
+        self, trainee: Trainee, builder: Builder, root: Path, queue: DeviceQueue | None, *, late: bool
+    ) -> None:
         self.trainee, self._builder = trainee, builder
         homes = (sys.modules[name].__file__ for name in OWNERS if sys.modules.get(name))
         self._locator = Locator(root, [Path(home).parent for home in homes if home])
         self._course = CourseBuilder(builder.golden and builder.golden.course)
+        self._reader = CourseValues(self._course, trainee, queue)
         self._has_numbers = builder.options.store != "structure"
         self._noted: set[str] = set()  # the parameters that the last step has left
         # Of this step:
@@ -77,17 +63,21 @@ class CourseNotes:
 
     def _take(self, gradients: dict[str, Any]) -> None:
         for name, gradient in gradients.items() if self._has_numbers else ():
-            if (array := self.trainee.read(gradient)) is not None:
-                value = self._course.value(array)
-                self._gradients[name] = value, self._course.frailty(array, value)
+            if taken := self._reader.gradient(gradient):
+                self._gradients[name] = taken
 
-    def end_step(self, loss: Array | None = None, *, idle: bool = False) -> None:
+    def read_loss(self, loss: object) -> int | None:
+        """The value of its mean. None unless it is a number, a tensor or a nest of them."""
+        with self.trainee.unseen():
+            return self._reader.mean(loss)
+
+    def end_step(self, loss: int | None = None, *, idle: bool = False) -> None:
         """``idle`` marks what is left of the block after its last step."""
         step, here, trainee, course = self._builder.step, self._locator.here(), self.trainee, self._course
         location = self._location or here
         with trainee.unseen():
             if loss is not None and self._has_numbers:
-                course.add("loss", "loss", step, here, {VALUE: course.value(loss)}, {})
+                course.add("loss", "loss", step, here, {VALUE: loss}, {})
             if not self._settings:  # gradients are accumulating, a scaler skipped it, or it is compiled
                 self._take(trainee.gradients())
             rounds = max(self._rounds.values(), default=0)
@@ -119,8 +109,8 @@ class CourseNotes:
             self._location = last[-1].location
 
     def _values(self, tensors: dict[str, Any]) -> dict[str, int]:
-        arrays = ((slot, self.trainee.read(tensor)) for slot, tensor in tensors.items())
-        return {slot: self._course.value(array) for slot, array in arrays if array is not None}
+        values = {slot: self._reader.value(tensor) for slot, tensor in tensors.items()}
+        return {slot: value for slot, value in values.items() if value is not None}
 
     def _note_parameters(self, step: int, location: str, *, only_new: bool = False) -> None:
         if not self._has_numbers:

@@ -8,12 +8,12 @@ from types import TracebackType
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.check import Check, Run, Setup
-from pytest_msprobe.checks.course import CourseNotes, mean_loss
+from pytest_msprobe.checks.course import CourseNotes
 from pytest_msprobe.checks.steps import Held, StepCounter
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.both import Both
 from pytest_msprobe.frameworks.optimizers import Update
-from pytest_msprobe.frameworks.protocol import Recorder, Trainee
+from pytest_msprobe.frameworks.protocol import HasDeviceQueue, Recorder, Trainee
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.course import COUNTED, FINDS_OPTIMIZERS, was_named
 from pytest_msprobe.trace.recount import Recount
@@ -34,6 +34,7 @@ class _Training:
     def __init__(self, builder: Builder, recorder: Recorder, setup: Setup) -> None:
         self._builder, self._recorder, self._root = builder, recorder, setup.context.root
         self._notes: CourseNotes | None = None
+        self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
         self._recount: Recount | None = None
         golden = builder.golden
         # A check counts as its golden did. A recording counts updates until step() is called.
@@ -49,7 +50,7 @@ class _Training:
         if golden is not None and old and golden.course is None:
             return
         if self._named:
-            self._notes = CourseNotes(trainees[0], self._builder, self._root, late=False)
+            self._notes = CourseNotes(trainees[0], self._builder, self._root, self._queue, late=False)
         for trainee in trainees:
             stack.enter_context(trainee.listening(self, only_named=old and self._named))
 
@@ -59,7 +60,7 @@ class _Training:
 
     def before_update(self, trainee: Trainee, update: Update) -> None:
         if self._notes is None:
-            self._notes = CourseNotes(trainee, self._builder, self._root, late=True)
+            self._notes = CourseNotes(trainee, self._builder, self._root, self._queue, late=True)
         if trainee is not self._notes.trainee:  # one course holds one framework's optimizers
             return
         if self._counter and not update.nested:
@@ -90,7 +91,7 @@ class _Training:
     def end_by_hand(self, loss: object) -> None:
         __tracebackhide__ = True
         builder, notes = self._builder, self._notes
-        mean = None if loss is None or notes is None else mean_loss(loss, notes.trainee)
+        mean = None if loss is None or notes is None else notes.read_loss(loss)
         if self._named and notes and loss is not None and mean is None:
             raise MsprobeError(
                 f"step() takes the loss as a number, a tensor or a list of them, not {type(loss).__name__}."
@@ -105,12 +106,15 @@ class _Training:
             )
             if not counter.has_begun:  # the update has ended it
                 return
+        shares_copy = self._queue is not None and not recount  # the recorder's, from the device
+        if notes and shares_copy:
+            notes.end_step(mean)
         self._recorder.end_step()
         if recount and notes:
             recount.choose_hand()
             notes.merge_steps()
             del builder.trace.options[COUNTED]
-        if notes:
+        if notes and not shares_copy:
             notes.end_step(mean)
         builder.next_step()
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.optimizers import Update
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.records import Array, Summary, Value
 from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.shadow.subject import Subject
 from pytest_msprobe.verdict.training.stalls import Rate
@@ -136,6 +136,29 @@ class Recorder(Protocol):
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
     ) -> None:
         """Record one call as one op, on copies of its tensors; its backward too if any needs a gradient."""
+
+
+class DeviceQueue(Protocol):
+    """Work on tensors where they lie. Use it unseen. Results come when the recorder next ends a step."""
+
+    def describe(self, tensor: object) -> Value | None:
+        """Its dtype and shape; or None, unless it is a tensor that the other methods take."""
+
+    def summarise(self, tensor: Any, receive: Callable[[Summary], None]) -> None: ...
+
+    def copy(self, tensor: Any, receive: Callable[[Array], None]) -> None:
+        """Its elements as they are now."""
+
+    def count_small(self, tensor: Any, stride: int, share: float, receive: Callable[[Array], None]) -> None:
+        """Among every ``stride``-th element: the zeros, and all below this share of the typical size."""
+
+
+@runtime_checkable
+class HasDeviceQueue(Protocol):
+    """A recorder that can make its summaries on the device."""
+
+    def device_queue(self) -> DeviceQueue | None:
+        """None unless the check has asked for that."""
 
 
 class Listener(Protocol):

@@ -18,7 +18,7 @@ UPDATES = "updates in a step"  # among an optimizer's settings, if it made sever
 GROUPS = "groups"  # among an update's settings: the number of each updated parameter's group
 COUNTED = "counted"  # among a trace's options, if updates ended its steps
 FINDS_OPTIMIZERS = 5  # older formats have a course only for named optimizers, and list no updates
-_FAINT = 1e-5  # of the typical size
+FAINT = 1e-5  # of the typical size
 _SAMPLE = 1 << 16
 
 
@@ -28,11 +28,14 @@ class CourseBuilder:
         self._known = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
 
     def value(self, array: Array) -> int:
+        return self.trace.add(Value(array.dtype.name, array.shape, self.summary(array)))
+
+    def summary(self, array: Array) -> Summary:
         flat, dtype = fingerprint.flatten(array), array.dtype.name
         if (digest := fingerprint.digest(flat, dtype)) not in self._known:
             summary = fingerprint.summarise(flat, dtype, digest)
             self._known[digest] = summary if array.size == 1 else replace(summary, whole=None)
-        return self.trace.add(Value(dtype, array.shape, self._known[digest]))
+        return self._known[digest]
 
     def add(
         self, sort: str, name: str, step: int, location: str, values: dict[str, int], facts: dict[str, Any]
@@ -44,13 +47,22 @@ class CourseBuilder:
         """Adam makes a full step of any element that is not 0, even if it is only rounding."""
         summary, flat = self.trace.values[value].summary, fingerprint.flatten(gradient)
         assert summary is not None
-        stride = flat.size // _SAMPLE | 1
+        stride = frailty_stride(flat.size)
         with np.errstate(all="ignore"):
             sizes = np.abs(flat[::stride].astype(np.float64))
-            faint = np.count_nonzero(sizes < _FAINT * summary.norm / math.sqrt(flat.size or 1))
-        zeros = sizes.size - int(np.count_nonzero(sizes))
-        counts = {"zeros": zeros, "faint": max(int(faint) - zeros, 0)}
-        return {key: float(f"{n / sizes.size:.5g}") for key, n in counts.items() if n}
+            faint = np.count_nonzero(sizes < FAINT * summary.norm / math.sqrt(flat.size or 1))
+        return frail_shares(sizes.size - int(np.count_nonzero(sizes)), int(faint), sizes.size)
+
+
+def frailty_stride(size: int) -> int:
+    """A large gradient is only sampled."""
+    return size // _SAMPLE | 1
+
+
+def frail_shares(zeros: int, faint: int, sampled: int) -> dict[str, Any]:
+    """``faint`` counts the zeros too."""
+    counts = {"zeros": zeros, "faint": max(faint - zeros, 0)}
+    return {key: float(f"{n / sampled:.5g}") for key, n in counts.items() if n}
 
 
 @dataclass

@@ -87,7 +87,18 @@ def settle(verdict: Verdict, rank: int, accounts: Mapping[int, Account]) -> floa
                 blamed.add(row.op.name)
                 verdict.findings.append(_finding(awaited, sorted(set(collective.group) - accounts.keys())))
     verdict.findings.sort(key=lambda finding: finding.position)
+    if blamed and verdict.findings[0].op.name in blamed:
+        _drop_consequences(verdict)
     return reached
+
+
+def _drop_consequences(verdict: Verdict) -> None:
+    """Behind a faulty collective, a gradient, a loss or a parameter that differs is no fault of its own."""
+    dropped = {id(f.op) for f in verdict.findings if f.op.kind != "op" and not f.op.collective}
+    verdict.findings[:] = [finding for finding in verdict.findings if id(finding.op) not in dropped]
+    for row in verdict.rows if dropped else ():
+        if row.status == "failed" and id(row.op) in dropped:
+            row.status = "downstream"
 
 
 def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:

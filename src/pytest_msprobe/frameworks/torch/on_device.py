@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.dtypes import FLOATS, NAMES
 from pytest_msprobe.trace.fingerprint import BLOCK, COLUMNS, DRAWS, MASK_ABOVE, MASK_BELOW, WIDTH
-from pytest_msprobe.trace.records import Array, Masked, NonFinite, Summary, numpy_dtype
+from pytest_msprobe.trace.records import Array, Masked, NonFinite, Summary, Value, numpy_dtype
 
 _SKETCH = COLUMNS * DRAWS
 _STRIDE = 16 * BLOCK * WIDTH  # elements at a time, which bounds the temporaries
@@ -26,16 +27,17 @@ _FIGURES = 3 * _SKETCH + 8  # of a block: three sketches, two scales, two sums o
 
 @dataclass
 class _Job:
-    values: list[int]
     dtype: str
     result: torch.Tensor  # the figures; or, if ``work`` is None, the elements
     work: str | None
+    values: list[int] = field(default_factory=list)
 
 
 class DeviceSummaries:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._jobs: dict[int, _Job] = {}
+        self._errands: list[tuple[_Job, Callable[[Array], None]]] = []  # for what is no value of the trace
         self._weights: dict[tuple[object, ...], torch.Tensor] = {}
 
     def launch(self, value: int, tensor: torch.Tensor, form: Form) -> None:
@@ -43,24 +45,54 @@ class DeviceSummaries:
         freed = tensor.untyped_storage().nbytes() < form.end and form.size
         if form.dtype not in NAMES or tensor.is_meta or freed:
             return
+        self._jobs[value] = job = self._job(tensor, form.dtype)
+        job.values.append(value)
+
+    def _job(self, tensor: torch.Tensor, dtype: str) -> _Job:
         with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
-            flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+            flat = _flat(tensor)
             flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
             # Integers are compared exactly and small tensors are kept whole, so the host needs all of them.
-            if (
-                form.dtype not in FLOATS
-                or flat.numel() <= fingerprint.WHOLE_FLOATS
-                or flat.element_size() == 1
-            ):
-                job = _Job([value], form.dtype, flat.clone(memory_format=torch.contiguous_format), None)
-            else:
-                work = torch.float64 if flat.dtype == torch.float64 else torch.float32
-                parts = [
-                    self._figures(flat[start : start + _STRIDE].to(work), start // (BLOCK * WIDTH))
-                    for start in range(0, flat.numel(), _STRIDE)
-                ]
-                job = _Job([value], form.dtype, torch.cat(parts).reshape(-1), host.name_of(work))
-        self._jobs[value] = job
+            if dtype not in FLOATS or flat.numel() <= fingerprint.WHOLE_FLOATS or flat.element_size() == 1:
+                return _Job(dtype, flat.clone(memory_format=torch.contiguous_format), None)
+            work = torch.float64 if flat.dtype == torch.float64 else torch.float32
+            parts = [
+                self._figures(flat[start : start + _STRIDE].to(work), start // (BLOCK * WIDTH))
+                for start in range(0, flat.numel(), _STRIDE)
+            ]
+            return _Job(dtype, torch.cat(parts).reshape(-1), host.name_of(work))
+
+    def describe(self, tensor: object) -> Value | None:
+        if not isinstance(tensor, torch.Tensor):
+            return None
+        local = host.unwrapped(tensor)
+        if not host.is_ordinary(local) or local.is_meta or local.is_complex() or local._is_zerotensor():
+            return None
+        dtype, shape = host.name_of(local.dtype), tuple(local.shape)
+        needed = host.extent(shape, local.stride(), int(local.storage_offset())) * local.element_size()
+        if dtype not in NAMES or not needed or local.untyped_storage().nbytes() < needed:
+            return None
+        return Value(dtype, shape)
+
+    def summarise(self, tensor: torch.Tensor, receive: Callable[[Summary], None]) -> None:
+        job = self._job(host.unwrapped(tensor), host.name_of(tensor.dtype))
+        self._errands.append((job, lambda array: receive(self._summary(job, array))))
+
+    def copy(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
+        elements = _flat(host.unwrapped(tensor)).clone(memory_format=torch.contiguous_format)
+        self._errands.append((_Job(host.name_of(tensor.dtype), elements, None), receive))
+
+    def count_small(
+        self, tensor: torch.Tensor, stride: int, share: float, receive: Callable[[Array], None]
+    ) -> None:
+        work = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        with torch.autocast(tensor.device.type, enabled=False):
+            sizes = _flat(host.unwrapped(tensor)).to(work).abs()
+            finite = torch.where(sizes < math.inf, sizes, torch.zeros_like(sizes))
+            peak = finite.amax().clamp_min(torch.finfo(work).tiny)  # so that no square overflows or vanishes
+            typical = (finite / peak).square().mean().sqrt() * peak
+            sample = sizes[::stride]
+            self.copy(torch.stack([sample == 0, sample < share * typical]).to(work).sum(1), receive)
 
     def share(self, value: int, source: int) -> None:
         """The value has the elements of another."""
@@ -118,17 +150,22 @@ class DeviceSummaries:
 
     def fetch(self) -> None:
         """One copy from each device, which is the step's only wait. The values then have their summaries."""
-        by_device: dict[torch.device, list[_Job]] = defaultdict(list)
-        for value, job in self._jobs.items():
-            if value == job.values[0]:
-                by_device[job.result.device].append(job)
+        waiting: list[tuple[_Job, Callable[[Array], None]]] = [
+            (job, partial(self._fill_in, job)) for value, job in self._jobs.items() if value == job.values[0]
+        ]
+        by_device: dict[torch.device, list[tuple[_Job, Callable[[Array], None]]]] = defaultdict(list)
+        for job, receive in waiting + self._errands:
+            by_device[job.result.device].append((job, receive))
         self._jobs.clear()
-        values = self._builder.trace.values
-        for jobs in by_device.values():
-            for job, array in zip(jobs, _brought(jobs), strict=True):
-                summary = self._summary(job, array)
-                for index in job.values:
-                    values[index] = replace(values[index], summary=summary)
+        self._errands.clear()
+        for own in by_device.values():
+            for (_, receive), array in zip(own, _brought([job for job, _ in own]), strict=True):
+                receive(array)
+
+    def _fill_in(self, job: _Job, array: Array) -> None:
+        summary, values = self._summary(job, array), self._builder.trace.values
+        for index in job.values:
+            values[index] = replace(values[index], summary=summary)
 
     def _summary(self, job: _Job, array: Array) -> Summary:
         builder = self._builder
@@ -141,6 +178,10 @@ class DeviceSummaries:
             return builder.remember(
                 _assembled(digest, array.reshape(-1, _FIGURES).astype(np.float64), job.work)
             )
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().reshape(-1)
 
 
 def _brought(jobs: list[_Job]) -> Iterator[Array]:

@@ -16,7 +16,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.methods import watching_methods
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.protocol import Sink, Surroundings
+from pytest_msprobe.frameworks.protocol import DeviceQueue, Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
 from pytest_msprobe.frameworks.torch.collectives import Collectives
@@ -128,6 +128,9 @@ class Watch:
     def stop(self) -> None:
         self._undo.close()
         self._recorder.values.names.clear()
+
+    def device_queue(self) -> DeviceQueue | None:
+        return self._recorder.values.on_device
 
     def end_step(self) -> None:
         self._recorder.quietly(self._end_step)

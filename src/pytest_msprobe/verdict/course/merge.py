@@ -34,11 +34,15 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
             both, notes=verdict.notes + course.notes, awaited=verdict.awaited, shares=verdict.shares
         )
     leads = bool(course.findings) and _comes_first(course.findings[0], verdict, judge)
-    if leads and verdict.findings and not was_named(golden.course):
-        leads = not _says_the_same(verdict.findings[0], course.findings[0])
+    shown_by_op = leads and verdict.findings and _says_the_same(verdict.findings[0], course.findings[0])
+    if shown_by_op and not was_named(golden.course):
+        _explain_by_setting(verdict.findings[0], course.findings[0])
+        leads = False
     if leads:
         first, step = course.findings[0], course.findings[0].op.scope.step
-        first.position = sum(op.scope.step <= step for op in actual.ops)
+        end_of_step = sum(op.scope.step <= step for op in actual.ops)
+        for finding in course.findings:  # all are of that step, and ranks order their faults by position
+            finding.position = end_of_step
         if first.cause in ("training", "non-finite") and step not in watched and first not in judge.plain:
             first.detail += f"; to find the op, add {step} to steps= and record again"
         own = [f for f in verdict.findings if f.cause == "kernel" and not _follows_setting(f, first)]
@@ -100,16 +104,27 @@ def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool
     op, step = verdict.findings[0].op, finding.op.scope.step
     if op.scope.step != step:
         return step < op.scope.step
+    if op.collective:
+        return False
     plain = finding in judge.plain and verdict.findings[0].cause not in ("kernel", "non-finite")
     return (plain and not _is_in_model(op)) or _follows_setting(verdict.findings[0], finding)
 
 
 def _says_the_same(found: Finding, setting: Finding) -> bool:
-    """Whether an optimizer that runs as one op, as MindSpore's do, has shown the setting as its argument."""
+    """Whether an optimizer that runs as one op, as MindSpore's do, has shown the setting itself.
+
+    It takes some settings as arguments, and others, such as the learning rate, as tensors.
+    """
     same_call = found.op.scope.step == setting.op.scope.step and found.op.location == setting.op.location
-    return (
-        same_call and found.cause == setting.cause and found.op.op.replace("_", "") == setting.op.op.lower()
-    )
+    same_name = found.op.op.replace("_", "") == setting.op.op.lower()
+    is_given = found.cause in ("arguments", "inputs", "parameters")
+    return same_call and same_name and is_given and setting.cause == "arguments"
+
+
+def _explain_by_setting(found: Finding, setting: Finding) -> None:
+    """Name the old and the new setting, where the op only shows a tensor that differs."""
+    if found.cause != setting.cause:
+        found.cause, found.detail, found.changes = setting.cause, setting.detail, setting.changes
 
 
 def _follows_setting(found: Finding, setting: Finding) -> bool:
