@@ -234,7 +234,9 @@ def test_the_dropout_of_the_stock_attention_is_seeded(project):
 
 
 def test_steps(project):
-    assert {row["step"] for row in project.passes(training(options="steps=1"))["ops"]} == {1}
+    rows = project.passes(training(options="steps=1"))["ops"]
+    assert {row["step"] for row in rows if row["kind"] == "op"} == {1}
+    assert {row["step"] for row in rows if row["op"] == "grad"} == {0, 1, 2}
 
 
 def test_dropout_off(project):
