@@ -19,7 +19,7 @@ from pytest_msprobe.trace.ends import (
     results,
     taken_up,
 )
-from pytest_msprobe.trace.records import VERSION, Trace
+from pytest_msprobe.trace.records import VERSION, Op, Trace, Value
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import WINDOW
 from pytest_msprobe.verdict.judge import Judge
@@ -217,17 +217,31 @@ class Leftovers:
             return
         theirs, maker = ledger.partner.get(end.value), ledger.actual.producer.get(end.value)
         if theirs is None and maker is not None:
-            scope = self._actual.ops[maker].scope
-            alike = (
-                old.value
-                for old in reversed(unrecorded)
-                if self._golden.ops[old.op].scope == scope
-                and self._golden.values[old.value].describe() == value.describe()
-                and old.value not in ledger.measured_golden
-            )
-            theirs = next(alike, None)
+            theirs = self._likely_holder(self._actual.ops[maker], value, unrecorded)
         if theirs is not None:
             self._judge.results.observe(end.op, end.slot, end.value, theirs)
+
+    def _likely_holder(self, maker: Op, value: Value, unrecorded: list[End]) -> int | None:
+        """The golden's last value of this form: unused in the same module, or made from the model's output."""
+        golden = self._golden
+        if any(other.content == value.content for other in golden.values):
+            return None
+        if maker.scope.call >= 0:
+            candidates = [end.value for end in unrecorded if golden.ops[end.op].scope == maker.scope]
+        else:
+            made = (v for op in golden.ops if op.op == maker.op for v in op.outputs.values())
+            candidates = [v for v in made if v in self._from_model]
+        alike = [v for v in candidates if golden.values[v].describe() == value.describe()]
+        return alike[-1] if alike and alike[-1] not in self._ledger.measured_golden else None
+
+    @cached_property
+    def _from_model(self) -> set[int]:
+        """The golden's values that are computed from what a model has returned."""
+        found: set[int] = set()
+        for op in self._golden.ops:
+            if op.kind == "output" or (op.kind == "op" and not found.isdisjoint(op.inputs.values())):
+                found.update(op.outputs.values())
+        return found
 
     def _compare_loose_ends(self, ends: list[End], outputs: _Spares) -> None:
         """What the block computes and nothing in it consumes: a loss, or a function's result."""
@@ -256,7 +270,6 @@ class Leftovers:
 
     def _that_count(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
         """Those to compare, and whether losing one is a fault."""
-        from_model = _descendants_of_outputs(self._golden)
         for end in ends:
             op, value = self._golden.ops[end.op], self._golden.values[end.value]
             if op.kind == "op" and self._judge.results.is_waived(op, end.slot, value):
@@ -270,7 +283,7 @@ class Leftovers:
                     yield end, True
             elif not self._is_bookkeeping(self._golden, end):
                 yield end, True
-            elif end.value in from_model and value.size > 1:
+            elif end.value in self._from_model and value.size > 1:
                 yield end, False
 
     def _is_bookkeeping(self, trace: Trace, end: End) -> bool:
@@ -322,14 +335,6 @@ class Leftovers:
             if alike and ledger.partner[root] in finals:
                 self._judge.results.observe(end.op, end.slot, end.value, ledger.partner[root])
                 return
-
-
-def _descendants_of_outputs(trace: Trace) -> set[int]:
-    found: set[int] = set()
-    for op in trace.ops:
-        if op.kind == "output" or (op.kind == "op" and not found.isdisjoint(op.inputs.values())):
-            found.update(op.outputs.values())
-    return found
 
 
 def _is_inner_gradient(graph: Graph, end: End) -> bool:

@@ -49,13 +49,16 @@ class Partners:
         return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
 
     def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
-        ledger = self._ledger
-        partner = ledger.partner.get(ours, theirs)
-        if partner == theirs and (lost or ours in ledger.partner):
+        """Whether two inputs are one tensor. A ``lost`` one is known to differ, so its numbers cannot tell."""
+        ledger, content = self._ledger, self._golden.values[theirs].content
+        partner = ledger.partner.get(ours)
+        if partner == theirs:
             return True
-        content = self._golden.values[theirs].content
-        if partner != theirs and theirs in ledger.counterpart and (lost or content is None):
-            return content is not None and content == self._golden.values[partner].content
+        made = partner is not None or theirs in ledger.golden.producer or ledger.standing(ours).unpaired
+        if content is None and made:
+            return False  # as at the module level, where only the pairing of their ops could tell
+        if lost and partner is not None and theirs in ledger.counterpart:
+            return content == self._golden.values[partner].content
         return lost or self._agreement.pairs(ours, theirs)
 
     def _pick_record(self, op: Op, expected: int | None) -> int | None:
