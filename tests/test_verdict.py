@@ -292,17 +292,14 @@ def test_a_child_that_is_given_another_tensor_or_is_not_called(msprobe):
     assert failure(msprobe, dropped, model, x).report.culprit.module == "0.second"
 
 
-def test_gradients_of_weights_that_were_fused(msprobe):
+def test_gradients_of_fused_weights_cannot_be_compared(msprobe):
     old = Code(
         lambda m, x: m.up(x) * m.gate(x), up=nn.Linear(8, 4, bias=False), gate=nn.Linear(8, 4, bias=False)
     )
     new = Code(lambda m, x: torch.mul(*m.both(x).chunk(2, -1)), both=nn.Linear(8, 8, bias=False))
     new.both.weight.data = torch.cat([old.up.weight.data, old.gate.weight.data])
     x = torch.randn(5, 8)
-    assert "weights were fused or split" in msprobe.compare(new, (x,), reference=old, backward=True).notes[0]
-
-    def larger_gradient(m, x):
-        weight = m.both.weight
-        return torch.mul(*F.linear(x, 1.01 * weight - 0.01 * weight.detach()).chunk(2, -1))
-
-    failure(msprobe, edited(new, "", larger_gradient), old, x, backward=True)
+    assert msprobe.compare(new, (x,), reference=old).passed
+    assert "up.weight.grad" in str(failure(msprobe, new, old, x, backward=True)).replace("gate.", "up.")
+    rules = [{"op": f"{name}.*", "ignore": True} for name in ("up", "gate", "both")]
+    assert msprobe.compare(new, (x,), reference=old, backward=True, tolerance=rules).passed

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_msprobe.trace.dtypes import EPS32
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import EXTERNAL, Op, Trace
@@ -80,18 +80,35 @@ def loose_ends(trace: Trace) -> list[End]:
     for index, op in enumerate(trace.ops):
         forward = op.phase == "forward" and "backward" not in op.scope.lane
         if op.kind == "op" and (forward or filtered) and used.isdisjoint(op.outputs.values()):
+            inner = (op.scope.call >= 0 or bool(op.method)) and not filtered
             for slot, value in op.outputs.items():
                 if trace.values[value].summary:
-                    inner = (op.scope.call >= 0 or bool(op.method)) and not filtered
                     ends.setdefault(value, End(index, slot, value, inner))
     return list(ends.values())
+
+
+def tested_ends(trace: Trace) -> list[End]:
+    """Floats from outside the model of which only tests or indexes are made, as by an assert or an argmax."""
+    used, tested = (
+        _results(trace) | {parent for value in trace.values for parent in value.parents},
+        set[int](),
+    )
+    outside = []
+    for index, op in enumerate(trace.ops):
+        if op.kind == "op" and op.phase == "forward":
+            is_outside = op.scope.call < 0 and not op.method
+            is_test = is_outside and not any(trace.values[v].dtype in FLOATS for v in op.outputs.values())
+            (tested if is_test else used).update(set(op.inputs.values()) - set(op.outputs.values()))
+            outside += [End(index, slot, value, False) for slot, value in op.outputs.items() if is_outside]
+    tested -= used
+    return [end for end in outside if end.value in tested and trace.values[end.value].dtype in FLOATS]
 
 
 def boundaries_only(trace: Trace) -> Trace:
     """The same ops, with summaries only at the edges of modules and of the run."""
     kept = {value for op in trace.ops if op.kind != "op" for value in op.outputs.values()}
     kept |= {value for op in trace.ops for value in op.counted.values()}
-    kept |= {end.value for end in loose_ends(trace)}
+    kept |= {end.value for end in loose_ends(trace) + tested_ends(trace)}
     values = [
         value if index in kept or value.origin in EXTERNAL else replace(value, summary=None)
         for index, value in enumerate(trace.values)

@@ -40,7 +40,7 @@ class Agreement:
                 return False
             ruling = self.assess(ours, theirs)
             self._misses += not ruling.passed and (ours, theirs) in self._limits
-        return ruling.passed and not self.objection(ours, theirs, ruling)
+        return ruling.passed and not self.hidden_edit(ours, theirs, ruling)
 
     def assess(
         self, ours: int, theirs: int, *, experiment: bool = True, counted: Difference | None = None
@@ -55,6 +55,8 @@ class Agreement:
         settled = (ours, theirs) in ledger.paired and not standing.padded
         if difference.identical or (settled and not standing.changes):
             return Ruling(True, error, max(limit, error), rule)
+        if self.compares_ops and ledger.stands_for_another(ours, theirs):
+            return Ruling(False, error, 0.0, "exact match")
         computed = value.origin in ("op", "derived")
         if difference.mismatch or not (value.dtype in FLOATS or computed):
             return Ruling(False, error, 0.0, "exact match")
@@ -128,13 +130,14 @@ class Agreement:
             return []
         return [] if (ours, theirs) in self._ledger.paired else self._edits.behind(ours, theirs)
 
-    def objection(self, ours: int, theirs: int, ruling: Ruling) -> Edit | None:
+    def hidden_edit(self, ours: int, theirs: int, ruling: Ruling) -> Edit | None:
         """An edit that makes two values differ, although their error is within the limit."""
         edits = [edit for edit in self.edits(ours, theirs) if edit.effect != 0]
         edits = [edit for edit in edits if call_of(edit.finding) not in self.accepted]
-        if len(edits) == 1 and (effect := edits[0].effect) and not is_undone(effect, ruling):
+        if len(edits) == 1 and (effect := edits[0].effect) and not has_vanished(effect, ruling):
             return edits[0]  # it changes its op's result, and no other edit is there to make up for it
-        if self._ledger.standing(ours).accepted:  # the accepted error would hide whatever an edit does
+        standing = self._ledger.standing(ours)
+        if standing.obscured and ruling.limit > limits.GAIN * limits.rounding(standing.eps):
             return next((edit for edit in edits if edit.finding.op.phase == "forward"), None)
         return None
 
@@ -146,9 +149,9 @@ class Agreement:
         return self._rounding.has_outliers(ours) is False
 
 
-def is_undone(size: float, ruling: Ruling) -> bool:
-    """Whether a difference of this size has vanished, as a mask's value does in a softmax.
+def has_vanished(size: float, ruling: Ruling) -> bool:
+    """Whether a difference of this size upstream is gone, as a mask's value is after a softmax.
 
     A smaller one may only have been diluted, or be hidden in the noise.
     """
-    return ruling.passed and size > max(UNLIKE, 8 * ruling.limit)
+    return ruling.passed and size > max(8 * ruling.limit, min(UNLIKE, 1000 * ruling.limit))

@@ -49,9 +49,13 @@ class Blame:
         """The edits that were tested where they are and matter, in modules that have no untested one."""
         untested: set[Scope] = {edit.finding.op.scope for edit in edits if edit.effect is None}
         tested = [edit for edit in edits if edit.effect and edit.finding.op.scope not in untested]
-        return tested if not untested else [edit for edit in tested if self._has_data(edit.finding.op)]
+        return (
+            tested
+            if not untested
+            else [e for e in tested if e.finding.cause == "parameters" or self._has_data(e.finding.op)]
+        )
 
-    def beside(self, accepted: list[Edit], edits: list[Edit]) -> list[Edit]:
+    def hidden_by(self, accepted: list[Edit], edits: list[Edit]) -> list[Edit]:
         """The other forward edits in the module calls of accepted ones, whose error would hide them."""
         scopes = {edit.finding.op.scope for edit in accepted}
         forward = [edit for edit in edits if edit.effect != 0 and edit.finding.op.phase == "forward"]

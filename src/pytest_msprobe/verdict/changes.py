@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.agreement import Agreement, is_undone
+from pytest_msprobe.verdict.agreement import Agreement, has_vanished
 from pytest_msprobe.verdict.blame import Blame
 from pytest_msprobe.verdict.edits import Edit, call_of
 from pytest_msprobe.verdict.ledger import Ledger, Standing
@@ -32,7 +32,7 @@ class Changes:
         self._verdict, self._ledger, self._rules = verdict, ledger, rules
         self._agreement, self._blame, self._actual = agreement, blame, ledger.actual.trace
         self.found: list[Edit] = []  # a Standing refers to them by position
-        self.rewrites: list[Finding] = []  # and to these, which have only rounded otherwise
+        self.rewrites: list[Finding] = []  # and to these, which have changed only the rounding
         self.untested: dict[str, None] = {}  # ops that changed behind another change, to unknown effect
         self._numbers: dict[tuple[str, int], int] = {}
         self._blamed: set[str] = set()
@@ -96,11 +96,11 @@ class Changes:
             return self._differ_in_padding(at, ours, theirs, ruling, counted, edits), ruling
         made_up_for = bool(edits) and ruling.passed and standing.error > 2 * ruling.limit
         undone = bool(standing.changes) and ruling.limit < NOISE / 2
-        undone = undone and (made_up_for or is_undone(standing.error, ruling))
+        undone = undone and (made_up_for or has_vanished(standing.error, ruling))
         if undone:
             edits = edits or [self.found[min(standing.changes)]]  # from here on it counts as a rewrite
             standing = replace(standing, changes=frozenset())
-        elif not ruling.passed or agreement.objection(ours, theirs, ruling):
+        elif not ruling.passed or agreement.hidden_edit(ours, theirs, ruling):
             if standing.padded and not (is_result or counted):
                 return "not compared", None
             return self.differ(at, ours, theirs, ruling, edits), ruling
@@ -121,9 +121,9 @@ class Changes:
         """Set aside the changes behind values that differ only in positions that do not count."""
         standing = self._ledger.standing(ours)
         changes = standing.changes | standing.padded
-        objection = self._agreement.objection(ours, theirs, ruling)
-        if objection and (changes or not is_undone(self._ledger.error(ours, theirs), ruling)):
-            return self.differ(at, ours, theirs, ruling, [objection])
+        hidden = self._agreement.hidden_edit(ours, theirs, ruling)
+        if hidden and (changes or not has_vanished(self._ledger.error(ours, theirs), ruling)):
+            return self.differ(at, ours, theirs, ruling, [hidden])
         changes = changes or frozenset(map(self._number, self._blame.trace_back(at, ours, theirs, edits)))
         standing = replace(standing, changes=frozenset(), padded=changes)
         self._ledger.settle(ours, theirs, standing, "forward", counted)
@@ -136,7 +136,7 @@ class Changes:
         after_a_tie = standing.diverged or (ledger.forked and (standing.excused or value.origin == "python"))
         if standing.padded and not edits:
             standing = replace(standing, changes=standing.changes | standing.padded)
-        if standing.changes or after_a_tie:
+        if standing.changes or (after_a_tie and not edits):
             # The values cannot tell what an edit does here, so it must have been tested where it is.
             blamed = self._blame.proven(edits)
             self.untested |= {edit.finding.op.name: None for edit in edits if edit.effect is None}
@@ -145,8 +145,8 @@ class Changes:
         accepted = [edit for edit in blamed if self._is_accepted(edit, ours, theirs)]
         if accepted:
             is_change = accepted[0].finding.cause not in _KERNEL_CAUSES
-            standing = replace(standing, accepted=standing.accepted or is_change)
-            hidden = [edit for edit in self._blame.beside(accepted, edits) if edit not in blamed]
+            standing = replace(standing, obscured=standing.obscured or is_change)
+            hidden = [edit for edit in self._blame.hidden_by(accepted, edits) if edit not in blamed]
             blamed = [edit for edit in blamed + hidden if not self._is_accepted(edit, ours, theirs)]
         status = "downstream" if standing.changes else "not compared" if after_a_tie else "passed"
         for edit in blamed:
@@ -171,6 +171,7 @@ class Changes:
         rule = self._rules.for_op(edit.finding.op, self._actual.values[ours].dtype)
         if self._agreement.rule_accepts(rule, ours, theirs):
             accepted.add(call)
+            self._ledger.ruled = True
             return True
         return False
 

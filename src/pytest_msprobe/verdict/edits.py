@@ -47,6 +47,11 @@ class Edits:
         self._ledger, self._aligner, self._rounding = ledger, aligner, rounding
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
         self._effects: dict[tuple[int, int], float | None] = {}
+        self._lines: tuple[set[tuple[str, str]], ...] = (
+            set(),
+            set(),
+        )  # the ops of each side, with their source
+        self._lines_read = 0
 
     def behind(self, ours: int, theirs: int) -> list[Edit]:
         """The edits on the way to two values, in order, since the last values that were measured."""
@@ -58,7 +63,23 @@ class Edits:
             [index for index in side if trace.ops[index].phase == "backward"]
             for trace, side in ((self._actual, mine), (self._golden, gold))
         ]
-        return self._compare(*backward) or self._compare(mine, gold)
+        edits = self._compare(*backward) or self._compare(mine, gold)
+        return [edit for edit in edits if not self._follows_from_a_tie(edit)]
+
+    def _follows_from_a_tie(self, edit: Edit) -> bool:
+        """Whether the same code may only have taken another path, or other sizes, after a near tie."""
+        finding, ledger = edit.finding, self._ledger
+        if not ledger.forked or finding.cause == "parameters":
+            return False
+        for op in self._actual.ops[self._lines_read :]:
+            self._lines[0].add((op.op, op.location))
+        self._lines_read = len(self._actual.ops)
+        if not self._lines[1]:
+            self._lines[1].update((op.op, op.location) for op in self._golden.ops)
+        same_code = all((finding.op.op, finding.op.location) in lines for lines in self._lines)
+        return same_code and (
+            ledger.reshaped or finding.detail in (ADDED, REMOVED) or finding.cause == "inputs"
+        )
 
     def _compare(self, mine: list[int], gold: list[int]) -> list[Edit]:
         if not mine and not gold:
@@ -140,7 +161,10 @@ class Edits:
         for slot in rewired:
             ours, theirs = op.inputs[slot], old.inputs[slot]
             if self._is_from_outside(ours, theirs):
-                return Edit(self.outside(index, ours, theirs))
+                is_weight = bool(self._actual.values[ours].name)
+                return Edit(
+                    self.outside(index, ours, theirs), ledger.error(ours, theirs) if is_weight else None
+                )
         if changes:
             finding = Finding(op, "arguments", OTHER_CALL, index, changes=changes)
             effect = None if rewired else self._effect_of_calling(index, golden)
@@ -168,7 +192,7 @@ class Edits:
                 continue
             dtype, difference = self._actual.values[ours].dtype, ledger.difference(ours, theirs)
             allowed = max(limits.gate(ledger.standing(ours).noise, dtype), limits.external(dtype))
-            if difference is None or difference.error > allowed:
+            if difference is None or difference.error > allowed or ledger.stands_for_another(ours, theirs):
                 slots.append(slot)
         return sorted(slots)
 

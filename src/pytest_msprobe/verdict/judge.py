@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.agreement import UNLIKE, Agreement
+from pytest_msprobe.verdict.agreement import Agreement
 from pytest_msprobe.verdict.align import Aligner
 from pytest_msprobe.verdict.blame import Blame
 from pytest_msprobe.verdict.changes import Changes, status_of
@@ -60,7 +60,7 @@ class Judge:
         self._partners = Partners(self.ledger, self.aligner, self.agreement, rewritten=rewritten)
         self.respelled: list[Op] = []  # other arguments, the same result
         self.met: dict[tuple[int, str], tuple[int, str]] = {}  # the golden's record and slot by the run's
-        self._rules, self._late_looks = rules, 0
+        self.rewritten, self._rules, self._late_looks = rewritten, rules, 0
 
     def feed(
         self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
@@ -140,7 +140,7 @@ class Judge:
         if ruling.passed:
             pass
         elif self.agreement.rule_accepts(rule, ours, theirs):
-            standing = replace(standing, excused=True, accepted=True)
+            standing, ledger.ruled = replace(standing, excused=True, obscured=True), True
         elif (ledger.forked and not value.name) or self._is_trained(op, value, difference):
             status, standing = "not compared", replace(standing, excused=True)
         elif self.verdict.findings and not value.name:  # it may have been computed from a wrong result
@@ -207,7 +207,7 @@ class Judge:
         # These are not the op's alone to answer for, but that of all ops since the last measured values.
         shared = not settled or inherited.unpaired or bool(inherited.padded)
         shared = shared or (suspect and call.has_unmeasured_input)
-        vanishing = inherited.changes and inherited.error > max(UNLIKE, 8 * difference.error)
+        vanishing = inherited.changes and inherited.error > 8 * difference.error
         status, ruling = "passed", None
         if difference.identical and not rule:
             ledger.settle(ours, theirs, inherited, op.phase)
@@ -238,6 +238,7 @@ class Judge:
         own_fault = evidence is not None and evidence.reference is not None and not difference.mismatch
         jumped = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
         standing = replace(inherited, excused=inherited.excused or (suspect and jumped))
+        self.ledger.ruled |= suspect and rule is not None
         if ignored:
             status = "ignored"
         elif inherited.wrong and not own_fault and not difference.identical:

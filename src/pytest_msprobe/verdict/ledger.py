@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, WHOLE_FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
-from pytest_msprobe.verdict.limits import drawn_as
+from pytest_msprobe.verdict.limits import drawn_as, rounding
 from pytest_msprobe.verdict.measure import Difference, measure
 
 LONGEST_CHAIN = 2000
@@ -31,11 +31,11 @@ class Standing(Struct, frozen=True, gc=False):
     faulty: bool = False  # it differs because of a fault that has been named
     excused: bool = False  # from the ceiling: a rule, a near tie or training accounts for a large error
     diverged: bool = False  # it differs in a way that no error figure describes: an index, a shape
-    accepted: bool = False  # it differs because of a change to the program that a rule accepts
+    obscured: bool = False  # a near tie or an accepted change gives it an error that would hide an edit
     # Changes to the program, by their numbers in the judge's list.
     changes: frozenset[int] = frozenset()  # that make it differ
     padded: frozenset[int] = frozenset()  # that make it differ only in positions that do not count
-    rewrite: int | None = None  # the latest that has only rounded otherwise
+    rewrite: int | None = None  # the latest that has changed only the rounding
 
     @property
     def wrong(self) -> bool:
@@ -46,7 +46,7 @@ class Standing(Struct, frozen=True, gc=False):
 def merge(standings: Iterable[Standing]) -> Standing:
     """What an op's output inherits from its inputs."""
     error = noise = peak = eps = 0.0
-    unpaired = faulty = excused = diverged = accepted = False
+    unpaired = faulty = excused = diverged = obscured = False
     changes = padded = frozenset[int]()
     rewrite = None
     for s in standings:
@@ -56,12 +56,12 @@ def merge(standings: Iterable[Standing]) -> Standing:
         faulty |= s.faulty
         excused |= s.excused
         diverged |= s.diverged
-        accepted |= s.accepted
+        obscured |= s.obscured
         if s.changes or s.padded:
             changes, padded = changes | s.changes, padded | s.padded
         if s.rewrite is not None:
             rewrite = max(rewrite or 0, s.rewrite)
-    flags = unpaired, faulty, excused, diverged, accepted
+    flags = unpaired, faulty, excused, diverged, obscured
     return Standing(error, noise, peak, eps, False, *flags, changes, padded, rewrite)
 
 
@@ -133,6 +133,8 @@ class Ledger:
         self.recent: deque[float] = deque(maxlen=16)  # the latest healthy errors in the forward pass
         self.coarsest = 0.0
         self.forked = False  # a near tie fell the other way, so control flow may differ from here
+        self.reshaped = False  # and shapes differ too, so arguments may
+        self.ruled = False  # a rule has let an error pass that the automatic limits would not
         self.trained = False  # gradients may have fed errors back into the weights
         self._standings: dict[int, Standing] = {}
         self._differences: dict[tuple[int, int], Difference] = {}
@@ -224,6 +226,14 @@ class Ledger:
         """It is wrong, whatever it measures."""
         self._standings[index] = replace(self.standing(index), faulty=True)
 
+    def stands_for_another(self, ours: int, theirs: int) -> bool:
+        """Whether a value whose own error proves nothing is paired with one that is unlike ``theirs``."""
+        partner, values = self.partner.get(ours, theirs), self.golden.trace.values
+        if partner == theirs or not self.standing(ours).obscured:
+            return False
+        difference = measure(values[partner], values[theirs])
+        return difference is not None and difference.error > rounding(eps_of(values[theirs].dtype))
+
     def link(self, ours: int, theirs: int) -> None:
         """Note that two values stand in the same place, whether or not they agree."""
         self.partner[ours] = theirs
@@ -249,6 +259,7 @@ class Ledger:
         discrete = value.dtype not in FLOATS and not difference.identical
         diverged = not flags.wrong and (discrete or difference.error > 1e30)
         self.forked |= diverged
+        self.reshaped |= diverged and difference.mismatch == "shape" and phase == "forward"
         error = 0.0 if diverged else difference.error
         self._standings[ours] = replace(
             flags,
@@ -261,6 +272,7 @@ class Ledger:
             # Training feeds every flipped tie back into the weights, and no ceiling holds after that.
             excused=flags.excused or diverged or phase == "backward",
             diverged=diverged,
+            obscured=flags.obscured or diverged,
         )
         if flags.wrong:
             return

@@ -18,18 +18,17 @@ from pytest_msprobe.trace.ends import (
     loose_ends,
     results,
     taken_up,
+    tested_ends,
 )
 from pytest_msprobe.trace.records import VERSION, Op, Trace, Value
-from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import WINDOW
 from pytest_msprobe.verdict.judge import Judge
-from pytest_msprobe.verdict.ledger import Graph, merge
-from pytest_msprobe.verdict.ranks import total_norm
+from pytest_msprobe.verdict.ledger import Graph
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import result_name
 
 
-class _Spares:
+class _Unmatched:
     """The run's values that are still free to be matched with one of the golden's."""
 
     def __init__(self, judge: Judge, ends: list[End]) -> None:
@@ -68,7 +67,7 @@ class Leftovers:
 
     def judge(self) -> None:
         judge, met = self._judge, set(self._judge.met.values())
-        ours = _Spares(judge, [end for end in results(self._actual) if end[:2] not in judge.met])
+        ours = _Unmatched(judge, [end for end in results(self._actual) if end[:2] not in judge.met])
         lost, ends = [], loose_ends(self._golden)
         for end in results(self._golden):
             op, value = self._golden.ops[end.op], self._golden.values[end.value]
@@ -82,33 +81,32 @@ class Leftovers:
                     ours.take(match, end.value)
                 else:
                     lost.append(end)
-        self._compare_loose_ends(ends, ours)
-        if not self._ledger.forked:
-            added = [end for end in ours.left if not is_step_of_method(self._actual.ops[end.op])]
-            self._match_regrouped(lost, added)
-            self._judge_lost(lost)
-            self._judge_added(added, ends)
+        if not judge.rewritten:  # a compared function has returned all that counts
+            self._compare_loose_ends(ends, ours)
+        added = [end for end in ours.left if not is_step_of_method(self._actual.ops[end.op])]
+        if self._ledger.forked:  # after a near tie, other modules may be called, and more or less often
+            lost, added = [end for end in lost if end.op in judge.aligner.taken], []
+        self._judge_lost(lost)
+        self._judge_added(added, ends)
 
-    def _match_regrouped(self, lost: list[End], added: list[End]) -> None:
-        """Take out the gradients of weights that were fused or split, if together they have the same norm."""
-        sides = (self._golden, self._actual, lost), (self._actual, self._golden, added)
-        groups, norms = [], []
-        for own, other, ends in sides:
-            weights = {f"{value.name}.grad" for value in other.values if value.name}
-            names = ((end, own.ops[end.op]) for end in ends if own.ops[end.op].kind == "gradient")
-            groups.append(
-                {end for end, op in names if op.scope.module and op.name.partition("#")[0] not in weights}
-            )
-            norms.append(total_norm([own.values[end.value] for end in groups[-1]]))
-        standing = merge(self._ledger.standing(end.value) for end in groups[1])
-        limit = limits.GAIN * standing.noise + limits.rounding(standing.eps)
-        if all(groups) and not standing.wrong and abs(norms[0] - norms[1]) <= limit * norms[0]:
-            names_now = first_few(sorted(self._actual.ops[end.op].name for end in groups[1]))
-            self.notes.append(
-                f"weights were fused or split, so only the total norm of {names_now} was compared"
-            )
-            lost[:] = [end for end in lost if end not in groups[0]]
-            added[:] = [end for end in added if end not in groups[1]]
+    def _unchanged_gradient(self, record: Op, trace: Trace) -> int | None:
+        """For the record of a gradient that only one side changed later: the other side's, as it arrived."""
+        if not record.name.partition("#")[0].endswith(".grad.final"):
+            return None
+        key = record.name.partition(".final")[0], record.scope.step
+        return self._gradients[trace is self._golden].get(key)
+
+    @cached_property
+    def _gradients(self) -> list[dict[tuple[str, int], int]]:
+        """The last gradient of each leaf and step, in the run and in the golden."""
+        return [
+            {
+                (op.name.partition("#")[0], op.scope.step): op.outputs["grad"]
+                for op in trace.ops
+                if op.kind == "gradient" and "grad" in op.outputs
+            }
+            for trace in (self._actual, self._golden)
+        ]
 
     @cached_property
     def _results_of_both(self) -> set[int]:
@@ -151,7 +149,9 @@ class Leftovers:
                 or _is_inner_gradient(self._ledger.golden, end)
             ):
                 noted.append(result_name(op, end.slot))
-            else:
+            elif (
+                mine := self._unchanged_gradient(op, self._actual)
+            ) is None or not self._judge.agreement.pairs(mine, end.value):
                 self._missing(end)
         if noted:
             self.notes.append(f"only the golden has {first_few(list(dict.fromkeys(noted)))}")
@@ -193,6 +193,8 @@ class Leftovers:
                 self._compare_unrecorded(end, unrecorded)
             elif op.kind == "output" or op.op == "attribute" or (op.op == "written" and value.size == 1):
                 noted.append(result_name(op, end.slot))
+            elif (theirs := self._unchanged_gradient(op, self._golden)) is not None:
+                self._judge.results.observe(end.op, end.slot, end.value, theirs)
             elif op.kind == "gradient" and self._golden.version < 4 and not self._golden_has_leaf(op.name):
                 noted.append(op.name)
             else:
@@ -222,7 +224,7 @@ class Leftovers:
             self._judge.results.observe(end.op, end.slot, end.value, theirs)
 
     def _likely_holder(self, maker: Op, value: Value, unrecorded: list[End]) -> int | None:
-        """The golden's last value of this form: unused in the same module, or made from the model's output."""
+        """The golden's last value of this form: unused in the same module, or made from an output."""
         golden = self._golden
         if any(other.content == value.content for other in golden.values):
             return None
@@ -243,23 +245,34 @@ class Leftovers:
                 found.update(op.outputs.values())
         return found
 
-    def _compare_loose_ends(self, ends: list[End], outputs: _Spares) -> None:
+    def _compare_loose_ends(self, ends: list[End], outputs: _Unmatched) -> None:
         """What the block computes and nothing in it consumes: a loss, or a function's result."""
         judge, ledger = self._judge, self._ledger
         ours = [end for end in loose_ends(self._actual) if not end.inner]
-        spare = _Spares(judge, [end for end in ours if not ledger.standing(end.value).measured])
-        for end, required in self._that_count(ends):
+        tested = _Unmatched(
+            judge, [e for e in tested_ends(self._actual) if not ledger.standing(e.value).measured]
+        )
+        spare = _Unmatched(judge, [end for end in ours if not ledger.standing(end.value).measured])
+        only_tested = dict.fromkeys(tested_ends(self._golden))
+        for end, required in self._ends_to_compare([*ends, *only_tested]):
             if (mine := ledger.counterpart.get(end.value)) is not None:
                 if ledger.standing(mine).changes or end.value not in ledger.measured_golden:
                     index = ledger.actual.producer.get(mine, len(self._actual.ops) - 1)
                     judge.results.observe(index, end.slot, mine, end.value)
             elif ledger.forked:
                 continue
-            elif match := spare.agreeing(end.value) or self._twin(end):
+            elif match := spare.agreeing(end.value) or self._same_content(end):
                 spare.take(match, end.value)
             elif match := outputs.agreeing(end.value):
                 outputs.take(match, end.value)
-            elif match := self._stand_in(end, spare, required):
+            elif end in only_tested:  # a softmax before an argmax may come and go
+                for pool in (tested, spare) if required else ():
+                    if match := pool.agreeing(end.value) or next(iter(pool.alike(end.value)), None):
+                        pool.take(match, end.value)
+                        break
+            elif self._is_dispensable(end):
+                continue
+            elif match := self._likeliest_replacement(end, spare, required):
                 spare.take(match, end.value)
             elif required:
                 self._missing(end)
@@ -268,7 +281,15 @@ class Leftovers:
             if not self._is_bookkeeping(self._actual, end):
                 self._compare_extension(end, finals)
 
-    def _that_count(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
+    def _is_dispensable(self, end: End) -> bool:
+        """Whether it is an assertion's truth value, or comes with an output that is still computed."""
+        value, op = self._golden.values[end.value], self._golden.ops[end.op]
+        if value.dtype == "bool" and value.size == 1 and self._golden.ops[end.op].inputs:
+            return True
+        others = (self._golden.values[v] for v in op.outputs.values() if v != end.value)
+        return any(other.dtype != value.dtype and other.content in self._unpaired_outputs for other in others)
+
+    def _ends_to_compare(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
         """Those to compare, and whether losing one is a fault."""
         for end in ends:
             op, value = self._golden.ops[end.op], self._golden.values[end.value]
@@ -283,8 +304,10 @@ class Leftovers:
                     yield end, True
             elif not self._is_bookkeeping(self._golden, end):
                 yield end, True
-            elif end.value in self._from_model and value.size > 1:
-                yield end, False
+            elif end.value in self._from_model:
+                is_loss = value.dtype in FLOATS and not end.slot.startswith("after.")
+                if is_loss or value.size > 1:
+                    yield end, False
 
     def _is_bookkeeping(self, trace: Trace, end: End) -> bool:
         """Whether a library that drives the model has made it, as generate() and trainers do."""
@@ -310,11 +333,11 @@ class Leftovers:
                     found.setdefault(self._actual.values[value].content, End(index, slot, value, False))
         return found
 
-    def _twin(self, end: End) -> End | None:
+    def _same_content(self, end: End) -> End | None:
         """What ends in the golden may be a step on the way now, as a fused optimizer's counter is."""
         return self._unpaired_outputs.get(self._golden.values[end.value].content or ())
 
-    def _stand_in(self, end: End, spare: _Spares, required: bool) -> End | None:
+    def _likeliest_replacement(self, end: End, spare: _Unmatched, required: bool) -> End | None:
         """The likeliest value to have taken its place. If it is not required, it must be of the same op."""
         name, alike = self._golden.ops[end.op].op, spare.alike(end.value)
         namesakes = [mine for mine in alike if self._actual.ops[mine.op].op == name]
@@ -331,7 +354,8 @@ class Leftovers:
         ledger, new = self._ledger, self._actual.values[end.value]
         for root in sorted(ledger.unmeasured_ancestry(end.value)[1]):
             old = self._actual.values[root]
-            alike = new.shape == old.shape and (new.dtype in FLOATS) == (old.dtype in FLOATS)
+            alike = new.size == old.size and (new.dtype in FLOATS) == (old.dtype in FLOATS)
+            alike = alike and not (old.size == 1 and ledger.trained)  # a loss that is also logged
             if alike and ledger.partner[root] in finals:
                 self._judge.results.observe(end.op, end.slot, end.value, ledger.partner[root])
                 return

@@ -49,7 +49,7 @@ class Partners:
         return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
 
     def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
-        """Whether two inputs are one tensor. A ``lost`` one is known to differ, so its numbers cannot tell."""
+        """Whether two inputs are one tensor. The numbers of a ``lost`` one cannot tell."""
         ledger, content = self._ledger, self._golden.values[theirs].content
         partner = ledger.partner.get(ours)
         if partner == theirs:
@@ -88,21 +88,28 @@ class Partners:
                 return self._ledger.error(op.counted[slot], old.counted[other])
             return self._ledger.error(op.outputs[slot], old.outputs[other])
 
-        slots = {slot: slot for slot in op.outputs if slot in old.outputs}
+        def shapes_match(slot: str, other: str) -> bool:
+            return (
+                self._actual.values[op.outputs[slot]].shape == self._golden.values[old.outputs[other]].shape
+            )
+
+        # In a tuple that has grown or shrunk, positions may have shifted.
+        shared = [slot for slot in op.outputs if slot in old.outputs]
+        shifted = len(op.outputs) != len(old.outputs) and not all(shapes_match(slot, slot) for slot in shared)
+        slots = {slot: slot for slot in shared if not (shifted and slot.split(".")[-1].isdigit())}
         candidates = [
             (error(slot, other), is_cache(slot) == is_cache(other), slot, other)
             for slot in op.outputs
             if slot not in slots
             for other in old.outputs
-            if other not in slots
-            and self._actual.values[op.outputs[slot]].shape == self._golden.values[old.outputs[other]].shape
+            if other not in slots and shapes_match(slot, other)
         ]
         taken = set()
         for distance, same_sort, slot, other in sorted(candidates, key=lambda candidate: candidate[0]):
             if slot not in slots and other not in taken and (same_sort or distance <= UNLIKE):
                 slots[slot] = other
                 taken.add(other)
-        return slots
+        return {slot: slot for slot in shared if slot not in taken} | slots
 
     def must_agree(self, op: Op, slot: str, theirs: int) -> bool:
         """A module may return things in another order or form. If that matters, a later value differs."""

@@ -10,9 +10,9 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.ends import RESULTS, is_cache, is_step_of_method, source_of
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.agreement import Agreement
+from pytest_msprobe.verdict.agreement import UNLIKE, Agreement
 from pytest_msprobe.verdict.changes import Changes
-from pytest_msprobe.verdict.edits import call_of
+from pytest_msprobe.verdict.edits import Edit, call_of
 from pytest_msprobe.verdict.ledger import Ledger
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import NOISE
@@ -104,7 +104,8 @@ class Results:
         standing, edits = ledger.standing(ours), agreement.edits(ours, theirs)
         if ruling.passed:
             if not agreement.assess(ours, theirs).passed:
-                standing = replace(standing, excused=True, accepted=standing.accepted or bool(edits))
+                ledger.ruled = True
+                standing = replace(standing, excused=True, obscured=standing.obscured or bool(edits))
                 agreement.accepted.update(call_of(edit.finding) for edit in edits)
             ledger.settle(ours, theirs, standing, self._actual.ops[index].phase)
             return "passed"
@@ -115,17 +116,12 @@ class Results:
     def _judge_result(self, index: int, ours: int, status: str, ruling: Ruling) -> str:
         op, standing = self._actual.ops[index], self._ledger.standing(ours)
         if standing.changes:
-            # An argument, an input or a weight that matters is a fault however little of it arrives. Other
-            # ops are a refactor if the result agrees, unless one is known to matter and rounding is coarse.
             edits = [self._changes.found[number] for number in standing.changes]
-            refactor = all(
-                edit.finding.cause == "structure" and (not edit.effect or standing.eps <= EPS32)
-                for edit in edits
-            )
-            if refactor and ruling.passed and ruling.limit < NOISE and not standing.accepted:
+            refactor = all(_may_be_refactor(edit, standing.eps) for edit in edits)
+            if refactor and ruling.passed and ruling.limit < NOISE and not standing.obscured:
                 return "passed"
             return self._changes.confirm(standing.changes)
-        if op.kind == "output" and not standing.faulty:
+        if op.phase == "forward" and not standing.faulty:
             return self._judge_growth(index, ours, ruling.error) or status
         return status
 
@@ -133,16 +129,19 @@ class Results:
         """Fail an output whose error has grown too large, though each op accounts for its part."""
         op, value, standing = self._actual.ops[index], self._actual.values[ours], self._ledger.standing(ours)
         ceiling = limits.ceiling(standing.eps) if value.dtype in FLOATS else 0.0
-        if standing.rewrite is not None and not self._ledger.trained and not self._rules.used:
-            if error <= ceiling / 4:  # a changed program has more to prove, and no near tie excuses it
+        if standing.rewrite is not None and not self._ledger.trained and not self._ledger.ruled:
+            # A changed program has more to prove, and no near tie excuses it. But one number among many
+            # that a block computes may lie near zero by chance.
+            ceiling = max(ceiling / 4, UNLIKE if op.kind == "op" and ceiling and value.size == 1 else 0.0)
+            if error <= ceiling:
                 return ""
             finding = self._changes.rewrites[standing.rewrite]
-            detail = f"{finding.detail}; it only rounds otherwise, but that has grown by {op.name}"
-            ruling = Ruling(False, error, ceiling / 4, _CEILING)
+            detail = f"{finding.detail}; it changes only the rounding there, but that has grown by {op.name}"
+            ruling = Ruling(False, error, ceiling, _CEILING)
             return self._changes.report(
                 Finding(finding.op, finding.cause, detail, finding.position, value, ruling=ruling)
             )
-        if not 0 < ceiling < error:
+        if op.kind != "output" or not 0 < ceiling < error:
             return ""
         if standing.excused:
             self.furthest = max(self.furthest, (error, op.name))
@@ -158,3 +157,10 @@ class Results:
         detail = f"no op fails alone, yet the error has grown too large by {op.name}; this op added the most"
         ruling = Ruling(False, error, ceiling, _CEILING)
         return self._changes.report(Finding(worst, "drift", detail, index, value, ruling=ruling))
+
+
+def _may_be_refactor(edit: Edit, eps: float) -> bool:
+    """Whether a result that agrees clears an edit. A setting that matters is a fault however little arrives."""
+    if edit.effect:  # coarse rounding could hide what it is known to do
+        return edit.finding.cause == "structure" and eps <= EPS32
+    return edit.finding.cause in ("structure", "arguments")
