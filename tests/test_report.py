@@ -27,7 +27,7 @@ def test_failure_fits_one_screen(project):
             "E *downstream * later ops differ as a result",
             "E *environment * MKL_CBWR unset -> AUTO",
             "E *repro * pytest .msprobe/repros/*",
-            "E *--msprobe-golden*pyproject.toml:",
+            "E *The op is wrong on its own inputs*",
         ]
     )
     lines = [line for line in result.stdout.lines if line.startswith("E ")]

@@ -303,3 +303,100 @@ def test_gradients_of_fused_weights_cannot_be_compared(msprobe):
     assert "up.weight.grad" in str(failure(msprobe, new, old, x, backward=True)).replace("gate.", "up.")
     rules = [{"op": f"{name}.*", "ignore": True} for name in ("up", "gate", "both")]
     assert msprobe.compare(new, (x,), reference=old, backward=True, tolerance=rules).passed
+
+
+def test_a_near_tie_excuses_no_changed_program(project):
+    project.write("""
+        class Routed(nn.Module):
+            def forward(self, x, scores):
+                row = x[scores.tanh().argmax()]
+                edit = os.environ.get("EDIT")
+                row = row.sin().exp() if edit == "ops" else row.abs()
+                return {"row": row} if edit == "lost" else {"row": row, "sum": x.sum(0)}
+
+        def test(msprobe):
+            model, x = Routed(), torch.randn(2, 16)
+            scores = torch.tensor([0.5, 0.5 + (4e-7 if CHANGED else -4e-7)])
+            with msprobe.golden(model):
+                model(x, scores)
+    """).record()
+    assert "near tie" in project.passes(changed=True)["text"]
+    assert project.check(changed=True, EDIT="ops")["culprit"]["op"] == "sin"
+    assert project.check(changed=True, EDIT="lost")["culprit"]["op"] == "sum"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "op"),
+    [
+        ("assert F.mse_loss(model(x), x) > 0", "assert F.l1_loss(model(x), x) > 0", "l1_loss"),
+        (
+            "model.fc1.register_forward_hook(keep(torch.sum)); model(x)",
+            "model.fc1.register_forward_hook(keep(torch.mean)); model(x)",
+            "mean",
+        ),
+        (
+            "(model(x) + 300).var(0, correction=0)",
+            "(y := model(x) + 300).square().mean(0) - y.mean(0).square()",
+            "square",
+        ),
+    ],
+)
+def test_results_that_the_model_does_not_return(project, old, new, op):
+    source = f"""
+        def test(msprobe):
+            model, x, kept = MLP(), torch.randn(8, 32), []
+            keep = lambda reduce: lambda module, args, output: kept.append(reduce(output))
+            with msprobe.golden(model):
+                if CHANGED:
+                    {new}
+                else:
+                    {old}
+    """
+    project.blames(source, op=op)
+
+
+def test_clipping_that_does_not_clip(project):
+    project.write("""
+        def test(msprobe):
+            model = MLP()
+            with msprobe.golden(model):
+                model(torch.randn(8, 32)).sum().backward()
+                if CHANGED:
+                    nn.utils.clip_grad_norm_(model.parameters(), float(os.environ.get("NORM", 1e9)))
+    """).record()
+    project.passes(changed=True)
+    assert not project.check(changed=True, NORM="1")["passed"]
+
+
+@pytest.mark.parametrize("change", ["weight", "operand"])
+def test_an_accepted_change_hides_no_other_weight_or_tensor(msprobe, change):
+    def model(activation, change=None):
+        def run(m, x):
+            near = x + 0.05 * m.linear(x)
+            return (x if change == "operand" else near) + near
+
+        torch.manual_seed(1)
+        last = Code(run, linear=nn.Linear(16, 16))
+        last.linear.weight.data *= 1.3 if change == "weight" else 1
+        return nn.Sequential(nn.Linear(16, 16), activation(), last)
+
+    new, rule = model(nn.SiLU, change), {"op": "silu", "rel_l2": 0.5}
+    assert (
+        failure(msprobe, new, model(nn.GELU), torch.randn(8, 16), tolerance=rule).report.culprit.module[0]
+        == "2"
+    )
+
+
+def test_an_accepted_change_hides_no_other_tensor_being_returned(msprobe):
+    def model(activation, chosen):
+        torch.manual_seed(1)
+        last = Code(lambda m, x: (near := m.linear(x), near + 0.2 * x)[chosen], linear=nn.Linear(16, 16))
+        return nn.Sequential(activation(), last)
+
+    failure(
+        msprobe,
+        model(nn.SiLU, 0),
+        model(nn.GELU, 1),
+        torch.randn(8, 16),
+        tolerance={"op": "silu", "rel_l2": 0.5},
+    )

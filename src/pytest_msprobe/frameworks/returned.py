@@ -6,6 +6,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ def _items(value: Any) -> list[tuple[object, Any]] | None:
         return list(enumerate(value))
     if isinstance(value, Mapping):
         return [(nests.key_of(key, position), item) for position, (key, item) in enumerate(value.items())]
+    if isinstance(value, SimpleNamespace):
+        return [(name, item) for name, item in vars(value).items() if not name.startswith("_")]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if not field.name.startswith("_")]
         return [(name, getattr(value, name, None)) for name in names]

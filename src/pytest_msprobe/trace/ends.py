@@ -80,7 +80,7 @@ def loose_ends(trace: Trace) -> list[End]:
     for index, op in enumerate(trace.ops):
         forward = op.phase == "forward" and "backward" not in op.scope.lane
         if op.kind == "op" and (forward or filtered) and used.isdisjoint(op.outputs.values()):
-            inner = (op.scope.call >= 0 or bool(op.method)) and not filtered
+            inner = (op.scope.call >= 0 or bool(op.method)) and not filtered and not op.held
             for slot, value in op.outputs.items():
                 if trace.values[value].summary:
                     ends.setdefault(value, End(index, slot, value, inner))

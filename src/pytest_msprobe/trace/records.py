@@ -146,6 +146,7 @@ class Op(Struct, gc=False, omit_defaults=True):
     partial: bool = False  # it reads tensors that ``inputs`` does not list
     collective: Collective | None = None
     method: str = ""  # the model's method that made this call outside every module, such as "generate"
+    held: bool = False  # its output, which no op took, was still alive when the recording ended
     # For a record whose outputs have positions that do not count: each output with zeros in those places.
     counted: dict[str, int] = {}
     time: float | None = None  # seconds; only a report's own copy of an op has it

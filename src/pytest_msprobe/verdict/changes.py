@@ -82,7 +82,8 @@ class Changes:
         if difference is None or (standing.faulty and not difference.identical):
             ledger.settle(ours, theirs, standing, op.phase)
             return "downstream" if difference else ledger.unmeasured_status, None
-        ledger.link(ours, theirs)
+        if not standing.measured:
+            ledger.link(ours, theirs)
         edits, ruling = agreement.edits(ours, theirs), agreement.assess(ours, theirs, experiment=False)
         # An experiment is of no use where values are known to differ, and have not come closer.
         known_to_differ = standing.changes and (counted or difference).error > standing.error / 2

@@ -248,7 +248,8 @@ class Leftovers:
     def _compare_loose_ends(self, ends: list[End], outputs: _Unmatched) -> None:
         """What the block computes and nothing in it consumes: a loss, or a function's result."""
         judge, ledger = self._judge, self._ledger
-        ours = [end for end in loose_ends(self._actual) if not end.inner]
+        held = {op.scope for op in self._golden.ops if op.held}
+        ours = [e for e in loose_ends(self._actual) if not e.inner or self._actual.ops[e.op].scope in held]
         tested = _Unmatched(
             judge, [e for e in tested_ends(self._actual) if not ledger.standing(e.value).measured]
         )
@@ -278,7 +279,7 @@ class Leftovers:
                 self._missing(end)
         finals = final_results(self._golden) | {end.value for end in ends if not end.inner}
         for end in list(spare.left) if not ledger.forked else ():
-            if not self._is_bookkeeping(self._actual, end):
+            if not end.inner and not self._is_bookkeeping(self._actual, end):
                 self._compare_extension(end, finals)
 
     def _is_dispensable(self, end: End) -> bool:
@@ -355,7 +356,8 @@ class Leftovers:
         for root in sorted(ledger.unmeasured_ancestry(end.value)[1]):
             old = self._actual.values[root]
             alike = new.size == old.size and (new.dtype in FLOATS) == (old.dtype in FLOATS)
-            alike = alike and not (old.size == 1 and ledger.trained)  # a loss that is also logged
+            if old.size == 1 and ledger.trained and not any(op.forward == end.op for op in self._actual.ops):
+                continue  # a loss that is also logged
             if alike and ledger.partner[root] in finals:
                 self._judge.results.observe(end.op, end.slot, end.value, ledger.partner[root])
                 return

@@ -76,7 +76,8 @@ def blind(inherited: float, eps: float, terms: float = 1) -> float:
 
 def drawn_as(actual: Value, golden: Value) -> str:
     """The dtype in which an input or weight was made: ``model.double()`` only widens float32 numbers."""
-    widened = all(value.summary and value.summary.widened for value in (actual, golden))
+    sides = [bool(value.summary and value.summary.widened) for value in (actual, golden)]
+    widened = any(sides) if actual.origin == "python" else all(sides)  # item() widens one too
     return "float32" if widened else max(actual.dtype, golden.dtype, key=eps_of)
 
 

@@ -78,7 +78,8 @@ class Partners:
             return next((i for i in candidates if self._golden.ops[i].op == op.op and agrees(i)), expected)
         if expected is None or self._golden.ops[expected].op == op.op:
             return expected
-        return expected if agrees(expected) else None
+        # Another class is another layer, unless its ops are new too.
+        return expected if all(s.unpaired for s in standings) or agrees(expected) else None
 
     def slots(self, op: Op, old: Op) -> dict[str, str]:
         """The golden's slot for each of a record's: the one of its name, or else the nearest of its shape."""

@@ -160,7 +160,7 @@ class Results:
 
 
 def _may_be_refactor(edit: Edit, eps: float) -> bool:
-    """Whether a result that agrees clears an edit. A setting that matters is a fault however little arrives."""
+    """Whether a result that agrees clears an edit. It clears no setting that is known to matter."""
     if edit.effect:  # coarse rounding could hide what it is known to do
         return edit.finding.cause == "structure" and eps <= EPS32
     return edit.finding.cause in ("structure", "arguments")

@@ -15,6 +15,8 @@ from pytest_msprobe.frameworks.torch import arguments, host
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.reading import Memory, Reading
 from pytest_msprobe.frameworks.torch.recorder import Recorder
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.ends import loose_ends
 from pytest_msprobe.trace.records import Op, Scope
 
 
@@ -89,6 +91,16 @@ class Leftovers:
             self._record_written([outsider for outsider in written if id(outsider.memory) not in recorded])
         self._optimizer_state.clear()
         self._outsiders = {key: known for key, known in self._outsiders.items() if known.tensor() is not None}
+
+    def mark_held(self) -> None:
+        """Mark the ops whose output has left a module by another way: a hook, or a dict of the caller's."""
+        trace = self._recorder.builder.trace
+        ends = [e for e in loose_ends(trace) if e.inner and trace.values[e.value].dtype in FLOATS]
+        if not self._values.alive().isdisjoint(end.value for end in ends):
+            gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
+            alive = self._values.alive()
+            for end in ends:
+                trace.ops[end.op].held |= end.value in alive
 
     def close(self) -> None:
         self._outsiders.clear()

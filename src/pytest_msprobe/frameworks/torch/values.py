@@ -328,6 +328,11 @@ class ValueTable:
         self._hash(reading)
         return self._add(reading, "op", name)
 
+    def alive(self) -> set[int]:
+        """The values that someone still holds. A view or a write does not count: it shares its memory."""
+        memories = [memory for memory in self._memories.values() if memory.reference() is not None]
+        return {value for memory in memories for epoch, value in memory.writes[:1] if epoch == 0}
+
     def last_value(self, tensor: torch.Tensor) -> int | None:
         """What it held when it was last seen, whatever it holds now."""
         reading = self.locate(tensor)

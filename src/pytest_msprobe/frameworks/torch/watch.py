@@ -109,6 +109,8 @@ class Watch:
         recorder = self._recorder
         recorder.quietly(self._backward.settle)
         recorder.quietly(self._end_step)
+        if self._leftovers and not recorder.sink.replays:
+            recorder.quietly(self._leftovers.mark_held)
         if recorder.used:
             self._builder.trace.environment |= environment.describe()
         for name in sorted(self._uncalled):
