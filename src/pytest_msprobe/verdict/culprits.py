@@ -26,7 +26,7 @@ def culprits(
             cut if f is in_backward[0] else f for f in findings if not any(f is g for g in in_backward[1:])
         ]
     findings = findings[:1] + _really_changed(findings[1:], actual, golden)
-    skipped = (actual.modules.keys() & golden.modules.keys()) - (_called(actual.ops) & _called(golden.ops))
+    skipped = (actual.modules.keys() & golden.modules.keys()) & (_called(actual.ops) ^ _called(golden.ops))
     return [_in_caller(_first_use(finding, actual), golden, skipped) for finding in findings]
 
 
@@ -117,6 +117,9 @@ def _in_caller(finding: Finding, golden: Trace, skipped: set[str]) -> Finding:
     elif finding.cause == "structure" and own in skipped:
         path = [outer for outer in _outwards(own, golden) if outer in skipped][-1]
         detail = f"only one of the runs calls {path}"
+        caller = [*_outwards(path, golden)][:2][-1]
+        if any(other != path and [*_outwards(other, golden)][1:2] == [caller] for other in skipped):
+            path = caller  # it leaves out several of its children
     if path == own:
         return finding
     op = structs.replace(finding.op, scope=structs.replace(finding.op.scope, module=path))

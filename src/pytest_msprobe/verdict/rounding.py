@@ -14,7 +14,7 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.ledger import Ledger
+from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
 from pytest_msprobe.verdict.look import SLACK
 from pytest_msprobe.verdict.measure import between
 from pytest_msprobe.verdict.reruns import REACH, Witness, gap
@@ -117,19 +117,22 @@ class Rounding:
             }
             exact = witness.rerun({slot: pair[0] for slot, pair in pairs.items()}, precise=True)
             noisy = exact and witness.rerun({slot: pair[1] for slot, pair in pairs.items()}, precise=True)
-        inherited = max((self._noise_of(trial, value) for value in op.inputs.values()), default=0.0)
+        given = {slot: Standing(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
+        everything, lanes = merge(given.values()), Lanes(op, given)
+        inputs = [values[value] for value in op.inputs.values()]
         for slot, output in op.outputs.items():
             value, summary = values[output], values[output].summary
             if self._ledger.actual.producer.get(output) != index:
                 continue
-            terms = limits.terms((values[given] for given in op.inputs.values()), value)
+            terms = limits.terms(inputs, value)
             own_eps = min(max(eps_of(value.dtype), eps_of(op.precision)), eps) * (value.dtype in FLOATS)
             # Half types round once, at the end. A sum in float32 rounds at every term.
             size = own_eps / 2 + min(own_eps, EPS32) * (4 + math.sqrt(terms) / 2)
-            size += limits.half_sums(op, (values[given] for given in op.inputs.values()), value) / 2
+            size += limits.half_sums(op, inputs, value) / 2
             actual = witness.outputs().get(slot) if witness else None
             sizes = {len(side[slot]) if side and slot in side else None for side in (exact, noisy)}
             if not (exact and noisy and summary) or actual is None or sizes != {len(actual)}:
+                inherited = (lanes.merged(slot) or everything).noise  # the op cannot be run again
                 self._noise[trial, output] = math.hypot(inherited, size * _PUSHES[trial])
                 continue
             moved = noisy[slot]
