@@ -159,10 +159,22 @@ class Changes:
             finding.value = finding.value or value
             finding.golden = finding.golden or ledger.golden.trace.values[theirs]
             status, standing = self.charge(edit, standing)
+        if standing.changes:
+            self._settle_doubts(ours, standing.changes)
         ledger.settle(
             ours, theirs, replace(standing, excused=standing.excused or not standing.wrong), seen_at.phase
         )
         return status
+
+    def _settle_doubts(self, ours: int, changes: frozenset[int]) -> None:
+        """Values on the way that seemed to agree, but had outliers, are now known to differ."""
+        ledger = self._ledger
+        for index in ledger.unmeasured_ancestry(ours)[0]:
+            for value in self._actual.ops[index].outputs.values():
+                standing = ledger.standing(value)
+                in_doubt = value != ours and value in ledger.partner and not standing.measured
+                if in_doubt and (standing.changes or standing.unpaired) and not standing.padded:
+                    ledger.settle(value, ledger.partner[value], replace(standing, changes=changes))
 
     def _is_accepted(self, edit: Edit, ours: int, theirs: int) -> bool:
         """Whether a rule accepts it. One that accepts a changed call accepts its gradient too."""

@@ -30,7 +30,10 @@ class Partners:
             pairs = [(value, golden.inputs[slot]) for slot, value in op.inputs.items()]
             differing = (pair for pair in pairs if not self._correspond(*pair, lost=pair[0] in lost))
             if (first := next(differing, None)) is None:
-                return index
+                in_place = golden.scope == op.scope or op.phase == "backward"
+                if in_place or not any(self._only_outliers_agree(*pair) for pair in pairs):
+                    return index
+                continue
             if index == expected and all(self.from_outside(*pair) for pair in (first, *differing)):
                 fallback = index
         return fallback
@@ -60,6 +63,12 @@ class Partners:
         if lost and partner is not None and theirs in ledger.counterpart:
             return content == self._golden.values[partner].content
         return lost or self._agreement.pairs(ours, theirs)
+
+    def _only_outliers_agree(self, ours: int, theirs: int) -> bool:
+        """A residual stream with huge activations looks alike in every layer, so it cannot tell which."""
+        if self._ledger.partner.get(ours) == theirs:
+            return False
+        return not self._agreement.is_conclusive(ours, self._agreement.assess(ours, theirs, experiment=False))
 
     def _pick_record(self, op: Op, expected: int | None) -> int | None:
         """By name, unless names have shifted, as they do when a layer moves or joins a container."""
