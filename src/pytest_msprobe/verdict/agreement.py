@@ -146,7 +146,7 @@ class Agreement:
         value = self._actual.values[ours]
         if self._ledger.stored or value.dtype not in FLOATS or value.size == 1 or ruling.error <= EPS32 / 16:
             return True
-        return self._rounding.has_outliers(ours) is False
+        return ruling.limit < NOISE / 2 and self._rounding.has_outliers(ours) is False
 
 
 def has_vanished(size: float, ruling: Ruling) -> bool:

@@ -7,6 +7,7 @@ where the stretch begins, and of the rounding of each op on the way. The gap bet
 from __future__ import annotations
 
 import math
+import statistics
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _PUSHES = (1.0, REACH, -REACH, REACH, -REACH, *[1.0] * 8)
 _FOR_LARGE_VALUES = 5
 _KEPT_CALLS = 128  # the latest are always kept, and older ones while all hold at most _KEPT_ELEMENTS
 _KEPT_ELEMENTS = 1 << 24
+_GAUSSIAN = 1.5  # the root mean square of normal numbers, over their median size
 _OUTLIERS = 6.0  # a tensor has outliers if its root mean square is this many times its median size
 
 
@@ -157,9 +159,12 @@ class Rounding:
         if error:
             typical, mean = _sizes(array)
             if mean > _OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
-                error = max([error, *self._ledger.recent])  # its own figure is that of the outliers
+                # Its own figures are those of the outliers. The others err as the tensors around it do.
+                error, mean = max(error, statistics.median(self._ledger.recent or [0.0])), _GAUSSIAN * typical
             body = np.where(np.isfinite(array) & ~is_mask(array), np.abs(array), 0.0)
-            noisy = noisy + error * draw * (body + min(mean, _OUTLIERS * typical))
+            # The error of a sum is spread over all elements. That of a positive scale goes with its size.
+            spread = body if (array > 0).all() else min(mean, _OUTLIERS * typical)
+            noisy = noisy + error * draw * (body + spread)
             if not (array < 0).any():
                 noisy = np.abs(noisy)  # stay in the domain of sqrt and log
         return array, noisy
