@@ -23,6 +23,8 @@ _MEASURED = "the measured rounding of the ops that lead to it"
 
 
 class Agreement:
+    """Sets the limit for two values from the rounding and the edits that lie behind them."""
+
     def __init__(self, ledger: Ledger, rounding: Rounding, edits: Edits | None) -> None:
         """``edits`` is None for two programs that have no op in common."""
         self._ledger, self._rounding, self._edits = ledger, rounding, edits

@@ -22,6 +22,8 @@ LEFT_OVER = "it still holds the gradient of step {}, as it does when zero_grad i
 
 
 class Blame:
+    """Chooses the edit, the wrong op or the input that a difference comes from."""
+
     def __init__(self, ledger: Ledger, rounding: Rounding, edits: Edits, agreement: Agreement) -> None:
         self._ledger, self._rounding, self._edits, self._agreement = ledger, rounding, edits, agreement
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace

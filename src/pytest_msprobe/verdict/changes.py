@@ -26,6 +26,8 @@ _TESTED = "a rerun of the golden's call on this run's tensors"
 
 
 class Changes:
+    """The changes found so far, and the faults that they and wrong kernels have become."""
+
     def __init__(
         self, verdict: Verdict, ledger: Ledger, agreement: Agreement, blame: Blame, rules: RuleBook
     ) -> None:

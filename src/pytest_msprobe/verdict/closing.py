@@ -21,9 +21,6 @@ def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
     added = [op for i, op in enumerate(judge.actual.ops) if i not in aligner.partner and op.kind == "op"]
     missing = [op for i, op in enumerate(judge.golden.ops) if i not in aligner.taken]
     removed = [op for op in missing if op.kind == "op"]
-    if judge.golden.version < judge.actual.version:  # it was not followed into every thread
-        lanes = {op.scope.lane for op in judge.golden.ops}
-        added = [op for op in added if op.scope.lane in lanes or op.scope.lane in ("", "backward")]
     if strict:
         judge.changes.confirm(range(len(judge.changes.found)))
     if not verdict.findings and (strict or judge.golden.options.get("store") == "structure"):

@@ -43,6 +43,8 @@ def call_of(finding: Finding) -> tuple[str, int]:
 
 
 class Edits:
+    """Lines up the unpaired ops of the run and of the golden, as a diff does."""
+
     def __init__(self, ledger: Ledger, aligner: Aligner, rounding: Rounding) -> None:
         self._ledger, self._aligner, self._rounding = ledger, aligner, rounding
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace

@@ -35,6 +35,8 @@ _INHERITED = "the error inherited from its inputs"
 
 
 class Judge:
+    """Pairs each op with the golden's, and judges it by the error of its inputs."""
+
     _ledger_type = Ledger
     _blame_type = Blame
     _same_framework = True

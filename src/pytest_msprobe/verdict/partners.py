@@ -9,6 +9,8 @@ from pytest_msprobe.verdict.ledger import Ledger
 
 
 class Partners:
+    """Pairs ops by their arguments and inputs, and records by their names."""
+
     def __init__(self, ledger: Ledger, aligner: Aligner, agreement: Agreement, *, rewritten: bool) -> None:
         self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
         self._ledger, self._aligner, self._agreement = ledger, aligner, agreement

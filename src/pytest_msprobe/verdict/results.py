@@ -23,6 +23,8 @@ _CEILING = "the ceiling on a model's outputs"
 
 
 class Results:
+    """Judges results, and makes faults of the changes that reach them."""
+
     def __init__(
         self,
         verdict: Verdict,

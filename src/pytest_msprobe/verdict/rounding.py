@@ -127,7 +127,9 @@ class Rounding:
             if self._ledger.actual.producer.get(output) != index:
                 continue
             terms = limits.terms(inputs, value)
-            own_eps = min(max(eps_of(value.dtype), eps_of(op.precision)), eps) * (value.dtype in FLOATS)
+            own_eps = 0.0
+            if value.dtype in FLOATS:
+                own_eps = min(max(eps_of(value.dtype), eps_of(op.precision)), eps)
             # Half types round once, at the end. A sum in float32 rounds at every term.
             size = own_eps / 2 + min(own_eps, EPS32) * (4 + math.sqrt(terms) / 2)
             size += limits.half_sums(op, inputs, value) / 2
