@@ -400,3 +400,47 @@ def test_an_accepted_change_hides_no_other_tensor_being_returned(msprobe):
         torch.randn(8, 16),
         tolerance={"op": "silu", "rel_l2": 0.5},
     )
+
+
+def test_a_cache_that_has_lost_a_layer(msprobe):
+    def model(layers):
+        return Code(
+            lambda _, x: {"cache": (keys := [x.sin(), x.cos()])[:layers], "logits": keys[0] + keys[1]}
+        )
+
+    assert "output.cache.1" in str(failure(msprobe, model(1), model(2), torch.randn(8, 16)))
+
+
+def test_huge_masks_hide_no_score_that_is_as_large_as_a_small_mask(msprobe):
+    def model(scale):
+        mask = torch.full((16, 16), torch.finfo().min).triu(1)
+        return nn.Sequential(Code(lambda _, x: x * scale), Code(lambda _, x: x + mask))
+
+    assert failure(msprobe, model(2e4), model(1.0), torch.randn(16, 16)).report.culprit.op == "mul"
+
+
+def test_a_call_with_the_same_bits_does_not_turn_a_near_tie_into_a_fault(project):
+    project.write("""
+        class Choice(nn.Module):
+            def forward(self, x):
+                return (x.swapaxes(1, 0) if CHANGED else x.transpose(0, 1)).tanh().argmax(0)
+
+        def test(msprobe):
+            model, x = Choice(), torch.tensor([[0.5, 0.5 + (4e-7 if CHANGED else -4e-7)], [0.1, 0.2]])
+            with msprobe.golden(model):
+                model(x)
+    """).record()
+    assert "near tie" in project.passes(changed=True)["text"]
+
+
+def test_a_changed_program_is_not_taken_for_a_wrong_kernel(msprobe):
+    def router(scale):
+        return nn.Sequential(Code(lambda _, x: (logits := x * scale, logits.softmax(-1).cumsum(-1))))
+
+    x = torch.randn(8, 16)
+    assert faults(failure(msprobe, router(2), router(3), x)) == [("0", "mul", "arguments")]
+
+    def clamp(choose):
+        return Code(lambda _, x: choose(x.abs() + 1, torch.zeros_like(x)).exp().sum(0))
+
+    assert failure(msprobe, clamp(torch.maximum), clamp(torch.minimum), x).report.culprit.cause == "structure"

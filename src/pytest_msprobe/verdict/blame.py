@@ -40,6 +40,8 @@ class Blame:
         if inaccurate := self._first_inaccurate(mine):
             return [Edit(inaccurate)]
         suspects = [edit for edit in edits if edit.effect != 0] or edits
+        if not suspects and not self._ledger.standing(ours).excused:
+            suspects = self._edits.behind(ours, theirs, keep_idle=True)  # as when max and min choose inputs
         if not suspects:
             return [Edit(self._by_elimination(at, ours, theirs, mine))]
         # The module call that is nearest to the difference. Helpers further up build masks and the like.

@@ -13,7 +13,7 @@ from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.agreement import Agreement, has_vanished
 from pytest_msprobe.verdict.blame import Blame
 from pytest_msprobe.verdict.edits import Edit, call_of
-from pytest_msprobe.verdict.ledger import Ledger, Standing
+from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import NOISE
 from pytest_msprobe.verdict.measure import Difference
@@ -136,6 +136,9 @@ class Changes:
         """Find what makes two values differ, and let that travel with them. Returns their status."""
         ledger, seen_at, value = self._ledger, self._actual.ops[at], self._actual.values[ours]
         standing = ledger.standing(ours)
+        # Its sources may have been found to differ since it was computed, as a module's other outputs are.
+        sources = merge(map(ledger.standing, ledger.unmeasured_ancestry(ours)[1]))
+        standing = replace(standing, changes=standing.changes | sources.changes)
         after_a_tie = standing.diverged or (ledger.forked and (standing.excused or value.origin == "python"))
         if standing.padded and not edits:
             standing = replace(standing, changes=standing.changes | standing.padded)

@@ -54,8 +54,9 @@ class Edits:
             set(),
         )  # the ops of each side, with their source
         self._lines_read = 0
+        self._same_bits: set[int] = set()  # calls that are spelled otherwise, and give the golden call's bits
 
-    def behind(self, ours: int, theirs: int) -> list[Edit]:
+    def behind(self, ours: int, theirs: int, *, keep_idle: bool = False) -> list[Edit]:
         """The edits on the way to two values, in order, since the last values that were measured."""
         mine, gold = self._ledger.stretches(ours, theirs)
         mine = [index for index in mine if index not in self._aligner.partner]
@@ -65,7 +66,7 @@ class Edits:
             [index for index in side if trace.ops[index].phase == "backward"]
             for trace, side in ((self._actual, mine), (self._golden, gold))
         ]
-        edits = self._compare(*backward) or self._compare(mine, gold)
+        edits = self._compare(backward[0], backward[1], keep_idle) or self._compare(mine, gold, keep_idle)
         return [edit for edit in edits if not self._follows_from_a_tie(edit)]
 
     def _follows_from_a_tie(self, edit: Edit) -> bool:
@@ -83,10 +84,11 @@ class Edits:
             ledger.reshaped or finding.detail in (ADDED, REMOVED) or finding.cause == "inputs"
         )
 
-    def _compare(self, mine: list[int], gold: list[int]) -> list[Edit]:
+    def _compare(self, mine: list[int], gold: list[int], keep_idle: bool) -> list[Edit]:
         if not mine and not gold:
             return []
-        mine, gold = self._working(mine, gold)
+        if not keep_idle:
+            mine, gold = self._working(mine, gold)
         links: dict[int, int] = {}  # the golden's value that each of ours stands for
         edits = []
         for new, old in self._blocks(mine, gold):
@@ -96,7 +98,7 @@ class Edits:
                 edit = self._other_ops(new, old, links)
             elif edit is not None and len(new) + len(old) > 2:
                 edit.effect = None
-            if edit is not None:
+            if edit is not None and not (edit.effect == 0 and new[0] in self._same_bits):
                 edits.append(edit)
             if new and old:
                 now, then = self._actual.ops[new[-1]].outputs, self._golden.ops[old[-1]].outputs
@@ -263,11 +265,11 @@ class Edits:
             if name and slot in now and distance(then[slot], form) > 2 * distance(now[slot], form) + EPS32:
                 return None
         effect = max(_relative_gap(now[slot], then[slot]) for slot in now)
-        if effect <= limits.NEGLIGIBLE:
-            return 0.0
         rounded = witness.rerun(inputs, precise=False, arguments=arguments, op=name) or {}
-        same_bits = all(np.array_equal(rounded.get(s, ()), array) for s, array in witness.outputs().items())
-        return 0.0 if same_bits else effect
+        if all(np.array_equal(rounded.get(slot, ()), array) for slot, array in witness.outputs().items()):
+            self._same_bits.add(index)
+            return 0.0
+        return effect if effect > limits.NEGLIGIBLE else 0.0
 
 
 def _change_of_numbers(changes: dict[str, tuple[Any, Any]]) -> float | None:

@@ -83,6 +83,12 @@ class Leftovers:
         return {theirs for ours, theirs in pairs if self._actual.ops[ours].kind == "output"}
 
     @cached_property
+    def _without_cache(self) -> set[int]:
+        """The golden's outputs for which the run returns no cache at all. A part of one must not be lost."""
+        pairs = ((self._actual.ops[ours], theirs) for ours, theirs in self._judge.aligner.partner.items())
+        return {theirs for op, theirs in pairs if op.kind == "output" and not any(map(is_cache, op.outputs))}
+
+    @cached_property
     def _steps(self) -> set[int]:
         """The golden's records of the calls that a method of the model has made."""
         pairs = self._judge.aligner.partner.items()
@@ -108,7 +114,7 @@ class Leftovers:
             op, value = self._golden.ops[end.op], self._golden.values[end.value]
             hidden = any(part.startswith("_") for part in f"{op.name}.{end.slot}".split("."))
             if (
-                (op.kind == "output" and is_cache(end.slot) and self._is_still_computed(end.value))
+                (is_cache(end.slot) and end.op in self._without_cache and self._is_still_computed(end.value))
                 or (hidden and (op.kind == "output" or op.op == "attribute"))
                 or (op.op == "written" and value.size == 1 and self._is_still_computed(end.value))
                 or _is_inner_gradient(self._ledger.golden, end)

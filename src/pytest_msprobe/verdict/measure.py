@@ -106,6 +106,9 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     if ours and theirs and _may_agree(ours.positions, theirs.positions):
         distance, mask_error = spread(delta), spread(ours.sketch - theirs.sketch) / theirs.norm
         return Difference(max(distance / scale, mask_error), distance, scale, mask_error, theirs.norm)
+    if ours and theirs and spread(ours.sketch - theirs.sketch) < 1e-12 * theirs.norm:
+        # The masks agree, and are so large that they have swallowed the ordinary elements that joined them.
+        return Difference(min(spread(delta) / scale, 1e300), spread(delta), scale, 0.0, theirs.norm)
     # Masks in different places are just values: a lost mask is a large error, and an
     # element that rounding moved across the threshold is a small one.
     if ours:
