@@ -209,7 +209,7 @@ def test_goldens(cli, project, only, monkeypatch):
         assert not report["other_differences"]
         return report["culprit"]["kind"], report["culprit"]["name"]
 
-    [rounded], [golden] = (list(project.path.glob(f"{name}/*/*")) for name in ("rounding", "nothing"))
+    [rounded], [golden] = (list(project.path.glob(f"{name}/*/*.msprobe")) for name in ("rounding", "nothing"))
     assert rounded.read_bytes() != golden.read_bytes()
     cli("env", rounded, golden, code=0)
     assert culprit("weights") == ("weights", "0.fc2.weight")
