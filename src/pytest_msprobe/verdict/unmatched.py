@@ -50,6 +50,9 @@ def report_missing(judge: Judge, end: End) -> None:
     stretch, roots = ledger.golden.chain(end.value, ledger.measured_golden.__contains__)
     for root in sorted(roots & ledger.counterpart.keys()):
         judge.changes.confirm(ledger.standing(ledger.counterpart[root]).changes)
+    maker = ledger.golden.producer.get(end.value)
+    if not stretch and maker is not None and maker not in judge.aligner.taken:
+        stretch = [maker]  # it copied a tensor that this run has too, as into a cache
     name = op.name if op.kind == "op" else result_name(op, end.slot)
     first = next((i for i in stretch if i not in judge.aligner.taken), (stretch or [end.op])[-1])
     detail = f"this run lacks {name}, which came from this op in the golden"
