@@ -57,7 +57,10 @@ class Edits:
         self._same_bits: set[int] = set()  # calls that are spelled otherwise, and give the golden call's bits
 
     def behind(self, ours: int, theirs: int, *, keep_idle: bool = False) -> list[Edit]:
-        """The edits on the way to two values, in order, since the last values that were measured."""
+        """The edits on the way to two values, in order, since the last values that were measured.
+
+        ``keep_idle`` includes those that seem to change no bit.
+        """
         mine, gold = self._ledger.stretches(ours, theirs)
         mine = [index for index in mine if index not in self._aligner.partner]
         gold = [index for index in gold if index not in self._aligner.taken]
@@ -98,7 +101,7 @@ class Edits:
                 edit = self._other_ops(new, old, links)
             elif edit is not None and len(new) + len(old) > 2:
                 edit.effect = None
-            if edit is not None and not (edit.effect == 0 and new[0] in self._same_bits):
+            if edit is not None and (keep_idle or edit.effect != 0 or new[0] not in self._same_bits):
                 edits.append(edit)
             if new and old:
                 now, then = self._actual.ops[new[-1]].outputs, self._golden.ops[old[-1]].outputs
