@@ -32,11 +32,11 @@ from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, Op, Trace, Value, numpy_dtype
 from pytest_msprobe.verdict import limits, op_facts
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.result import Verdict
 from pytest_msprobe.verdict.rules import RuleBook
-from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
 
 _SLICE = re.compile(r"<(-?\d*):(-?\d*):(-?\d*)>")
 _LARGEST = 2**31  # elements that are drawn for one tensor

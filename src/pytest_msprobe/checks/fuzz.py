@@ -22,8 +22,8 @@ from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro import search
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import write_crash_search
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.shadow.subject import NotRedone
 
 # A call has hung after this long, or after some times the example's first call, which may have compiled.
 HANG_SECONDS, _SLOWER = 30.0, 3

@@ -17,7 +17,7 @@ from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.shadow.subject import NotRedone
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 _SLOWER = 10  # a call that takes this many times as long as the example may have hung
 

@@ -24,9 +24,9 @@ from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import try_repro, write_repro, write_search
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.verdict.error_map import ErrorMap, error_map
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rules import RuleBook
-from pytest_msprobe.verdict.shadow.subject import NotRedone
 
 _HANG_SECONDS = 2.0  # a candidate that is passed over too soon costs little
 

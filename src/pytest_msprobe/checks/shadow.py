@@ -13,7 +13,7 @@ from pytest_msprobe.frameworks.protocol import Baseline, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op
-from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.shadow.tally import Tally
 
 

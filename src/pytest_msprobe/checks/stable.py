@@ -22,7 +22,7 @@ from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.trace.selection import Selection
-from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.stable.cancellation import cancellation
 from pytest_msprobe.verdict.stable.disturb import CHANGES, chosen, disturbed
 from pytest_msprobe.verdict.stable.lineage import Lineage

@@ -10,9 +10,9 @@ import numpy as np
 from pytest_msprobe.frameworks.protocol import Baseline, Call
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.verdict.kernel.call import Examination
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.rules import RuleBook
-from pytest_msprobe.verdict.shadow.call import Examination
-from pytest_msprobe.verdict.shadow.subject import Outcome
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Summary, Value
+from pytest_msprobe.verdict.kernel.subject import Subject
 from pytest_msprobe.verdict.reruns import Witness
-from pytest_msprobe.verdict.shadow.subject import Subject
 from pytest_msprobe.verdict.training.stalls import Rate
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.shadow.subject import Outcome
 
 Expectation = tuple[list[str], dict[str, Array]]  # lines of code, and what they need in ``data``
 

@@ -13,13 +13,13 @@ from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits, op_facts
 from pytest_msprobe.verdict.course.allowance import CHOOSES
+from pytest_msprobe.verdict.kernel.gaps import Rounding, overflowed, wide
+from pytest_msprobe.verdict.kernel.output import Floats, judge_discrete
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.reruns import gap
 from pytest_msprobe.verdict.rules import Rule
-from pytest_msprobe.verdict.shadow.gaps import Rounding, overflowed, wide
-from pytest_msprobe.verdict.shadow.output import Floats, judge_discrete
-from pytest_msprobe.verdict.shadow.subject import Outcome
 from pytest_msprobe.verdict.whole import NOISE
 
 Arrays = Mapping[str, Array]

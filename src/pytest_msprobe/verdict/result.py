@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.error_map import ErrorMap
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.look import Evidence
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.reruns import Witness
-from pytest_msprobe.verdict.shadow.subject import Outcome
 
 COMPARED = ("passed", "failed", "downstream")
 

@@ -22,8 +22,8 @@ from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.write import load_test, write_call, write_repro
 from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.verdict.error_map import error_map
+from pytest_msprobe.verdict.kernel.gaps import wide
 from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.shadow.gaps import wide
 
 _WHERE = {
     "eager": "in eager mode",

@@ -17,7 +17,7 @@ from pytest_msprobe.frameworks.mindspore.references import BUILT_IN
 from pytest_msprobe.frameworks.mindspore.snapshot import Arrays, Snapshot, run, run_reference
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.shadow.subject import NotRedone, Way
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Way
 
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 

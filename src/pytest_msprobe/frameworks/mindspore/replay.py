@@ -19,7 +19,7 @@ from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Arrangement, Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.shadow.subject import NotRedone
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 _MOST_AXES = 8  # a lone integer up to this is more likely an axis than a size
 

@@ -21,7 +21,7 @@ from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Way
 
 _LAST_BIT = {"own": 0, "high": 1, "low": -1}
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)

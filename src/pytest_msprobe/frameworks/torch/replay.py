@@ -21,7 +21,7 @@ from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.shadow.subject import NotRedone
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 _SHARDED = "it cannot be run on one rank's part of its tensors"
 

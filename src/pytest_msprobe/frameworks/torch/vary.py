@@ -19,7 +19,7 @@ from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, freeze, l
 from pytest_msprobe.repro.sample import Arrangement, Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.shadow.subject import NotRedone
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 _INTERNAL = re.compile(r"^_|^native_|backward|cudnn|mkldnn")
 _UNCHECKED = re.compile(r"lstm|gru|rnn")

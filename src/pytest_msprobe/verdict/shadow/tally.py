@@ -8,10 +8,10 @@ from collections.abc import Hashable, Mapping
 from msgspec import structs
 
 from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.verdict.kernel.call import IGNORED, UNSPECIFIED
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.result import Coverage, Finding, Row, Verdict, Worst
-from pytest_msprobe.verdict.shadow.call import IGNORED, UNSPECIFIED
-from pytest_msprobe.verdict.shadow.subject import Outcome
 
 
 class Tally:

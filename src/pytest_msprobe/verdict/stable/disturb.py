@@ -10,7 +10,7 @@ from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.shadow.subject import Arrays
+from pytest_msprobe.verdict.kernel.subject import Arrays
 
 # In the order in which they are tried, each with msprobe's name for it.
 PERTURBATIONS = {

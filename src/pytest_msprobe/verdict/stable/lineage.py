@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
-from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Subject
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Subject
 from pytest_msprobe.verdict.stable.disturb import is_real
 
 _FEWEST, _MOST = 16, 256  # calls that are remembered

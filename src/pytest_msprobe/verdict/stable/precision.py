@@ -18,13 +18,13 @@ from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, norm
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.diagnosis import scaled_down
+from pytest_msprobe.verdict.kernel import gaps
+from pytest_msprobe.verdict.kernel.call import IGNORED, Examination
+from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
+from pytest_msprobe.verdict.kernel.output import SLACK
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Way
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.reruns import gap
-from pytest_msprobe.verdict.shadow import gaps
-from pytest_msprobe.verdict.shadow.call import IGNORED, Examination
-from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
-from pytest_msprobe.verdict.shadow.output import SLACK
-from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Outcome, Way
 from pytest_msprobe.verdict.stable.disturb import half_the_digits, is_real, shaken
 
 RANGE = "the range of its dtype"

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.kernel.call import IGNORED, UNSPECIFIED
+from pytest_msprobe.verdict.kernel.gaps import same, wide
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome, Subject
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.rules import RuleBook
-from pytest_msprobe.verdict.shadow.call import IGNORED, UNSPECIFIED
-from pytest_msprobe.verdict.shadow.gaps import same, wide
-from pytest_msprobe.verdict.shadow.subject import NotRedone, Outcome, Subject
 from pytest_msprobe.verdict.stable.disturb import half_the_digits
 
 _REPEATS = 2

@@ -9,8 +9,8 @@ from itertools import combinations
 import numpy as np
 
 from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.verdict.kernel.gaps import same, wide
 from pytest_msprobe.verdict.pair import ANY_SIGN
-from pytest_msprobe.verdict.shadow.gaps import same, wide
 
 _SELECTS = re.compile(r"^(arg|cum|nan)?(max|min|median)$|sort|topk|top_k|kthvalue|^mode$|max_pool|quantile")
 

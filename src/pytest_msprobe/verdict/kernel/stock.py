@@ -15,7 +15,7 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
+from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
 
 _RESAMPLES = re.compile("interpolate|upsample|grid_sampl")
 _VECTOR_NORM = re.compile(r"^(linalg_|_foreach_)?(vector_|matrix_|re)?norm$|^normalize$|^dist$")

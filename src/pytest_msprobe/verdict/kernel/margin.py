@@ -12,10 +12,10 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Subject, Way
 from pytest_msprobe.verdict.limits import partial_sums
 from pytest_msprobe.verdict.reruns import gap
-from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
-from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Subject, Way
 
 # Their answer at a step is defined, so a nudge across the step excuses nothing.
 _DEFINED_AT_STEPS = re.compile(

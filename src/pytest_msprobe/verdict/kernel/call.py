@@ -14,15 +14,15 @@ from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import digest, flatten, norm
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.kernel import freedom, gaps, stock
+from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
+from pytest_msprobe.verdict.kernel.margin import Margin
+from pytest_msprobe.verdict.kernel.output import Floats, judge_discrete
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.pair import ANY_SIGN
 from pytest_msprobe.verdict.rules import Rule, RuleBook
-from pytest_msprobe.verdict.shadow import freedom, gaps, stock
-from pytest_msprobe.verdict.shadow.gaps import Rounding, wide
-from pytest_msprobe.verdict.shadow.margin import Margin
-from pytest_msprobe.verdict.shadow.output import Floats, judge_discrete
-from pytest_msprobe.verdict.shadow.subject import Arrays, NotRedone, Outcome, Subject
 
 IGNORED = "a rule says to ignore it"
 UNSPECIFIED = "its value is unspecified"

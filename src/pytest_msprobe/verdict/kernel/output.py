@@ -10,10 +10,10 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.kernel.gaps import Rounding, groups, same, wide
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.reruns import gap
-from pytest_msprobe.verdict.shadow.gaps import Rounding, groups, same, wide
-from pytest_msprobe.verdict.shadow.subject import Outcome
 
 SLACK = 3.0  # a sound kernel can be this many times as far off as another one
 
