@@ -163,7 +163,7 @@ def check(msprobe, case):
     elif fault is None:
         miss = "false alarm"
     else:
-        miss = None if survey(workload_key(case)).is_right(fault.site, culprit) else "wrong op"
+        miss = None if fault.site.is_blamed_by(culprit) else "wrong op"
     outcome = {"fault": facts, "miss": miss, "culprit": culprit and asdict(culprit), "text": text}
     with Path(PLAN["out"]).open("a") as file:
         file.write(json.dumps(case | outcome | {"seconds": round(time.process_time() - start, 2)}) + "\n")
