@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from pytest_msprobe.frameworks.torch import environment, private
+from pytest_msprobe.frameworks.torch import communication, environment, private
 from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
 from pytest_msprobe.trace.op_names import plain
 
@@ -29,6 +29,7 @@ _IGNORED = _names("""
     lift_fresh_copy sym_size sym_stride sym_numel
     deepcopy wait_tensor _wrap_tensor_autograd
 """)
+_TORCH_NAMESPACES = re.compile(r"aten|prims?|profiler|_?c10d\w*|_dtensor")
 _TENSOR_PROPERTIES = _names("T mT H mH real imag")
 # They take Python data, so what they return is an input to the run, and no kernel's work.
 _CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
@@ -87,6 +88,8 @@ class Function:
     family: str | None = None
     tracks: tuple[str, ...] = ()  # running statistics, which it writes without saying so
     functional: bool = False  # a collective that returns before its result is there
+    communicates: bool = False  # by its name or its schema, it talks to other ranks
+    overloaded: bool = False  # a packet whose overloads write different arguments
     linear: bool = False
     scales: bool = False  # linear if it takes only one tensor
     simple: bool = False  # given neither out= nor inplace=, it reads every argument and writes none
@@ -103,7 +106,7 @@ class Function:
 
 
 def custom(name: str) -> Function:
-    return Function(name, native=False)
+    return Function(name, native=False, communicates=communication.names_collective(name))
 
 
 def given(op: Any) -> Function:
@@ -124,8 +127,69 @@ def _statistics(func: Any, name: str) -> tuple[str, ...]:
     return "running_mean", "running_var", *(("1", "2") if functional else ("3", "4"))
 
 
+def _schemas(func: Any) -> list[Any]:
+    if isinstance(func, private.OpOverload):
+        return [func._schema]
+    return [getattr(func, overload)._schema for overload in func.overloads()]
+
+
+def _written(schema: Any) -> frozenset[str]:
+    """The arguments that a schema marks as written, both by position and by name."""
+    found: set[str] = set()
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            found |= {argument.name} if argument.kwarg_only else {str(position), argument.name}
+    return frozenset(found)
+
+
+def _results_by_keyword(schema: Any) -> set[str]:
+    """The arguments that follow torch's convention for ``out=``: they are filled, and then returned."""
+    return {argument.name for argument in schema.arguments if argument.is_out and schema.returns}
+
+
+def _is_extension(func: Any) -> bool:
+    """Whether it is an op of ``torch.ops`` that a library or the user has defined."""
+    if not isinstance(func, private.OpOverload | private.OpPacket):
+        return False
+    return not _TORCH_NAMESPACES.fullmatch(str(func).partition(".")[0])
+
+
+def _extension(op: Any, kernel_level: bool) -> Function:
+    """Describe a custom op by its schema. Its name says nothing: it may be called ``split`` or ``size``."""
+    schemas = _schemas(op)
+    name = plain(schemas[0].name.partition("::")[2])
+    writes = frozenset.intersection(*map(_written, schemas))
+    if name in UPDATES_OUT:
+        writes |= {"out"}
+    if name.endswith("_") and not any(map(_written, schemas)):
+        writes |= {"first"}
+    return Function(
+        name,
+        str(op) if kernel_level else "",
+        native=False,
+        writes=writes,
+        unread=frozenset() if name in UPDATES_OUT else frozenset().union(*map(_results_by_keyword, schemas)),
+        family=environment.family(name),
+        tracks=_statistics(op, name),
+        communicates=any(map(communication.declares_collective, schemas)),
+        overloaded=len(set(map(_written, schemas))) > 1,
+    )
+
+
+def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
+    """Describe the overload that a packet chooses for these arguments."""
+    try:
+        with private.no_function_modes():
+            chosen = private.resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    except RuntimeError:  # none fits, as the call itself is about to say
+        return describe(packet)
+    return describe(getattr(packet, chosen))
+
+
 @lru_cache(maxsize=4096)
 def describe(func: Any, kernel_level: bool = False) -> Function:
+    if _is_extension(func):
+        return _extension(func, kernel_level)
     name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
     writes, unread = {"out"}, {"out"}
     if (
@@ -155,8 +219,6 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         writes |= {"first", "2", "3", "4"} if name.startswith("_fused_") else {"first"}  # optimizer state
     if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":
         unread.add("first")
-    if name in UPDATES_OUT:
-        unread.discard("out")
     if name in _FORM_OF_SECOND:
         unread |= {"1", "other"}
     return Function(
@@ -175,6 +237,7 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         family=environment.family(name),
         tracks=_statistics(func, name),
         functional=isinstance(func, private.OpOverload | private.OpPacket) and "c10d_functional" in str(func),
+        communicates=not native and not isinstance(func, private.HigherOrderOp),
         linear=native and name in _LINEAR,
         scales=native and name in _SCALES,
         simple=writes == unread == {"out"} and name not in _IGNORES_INPUT_AT_BETA_0,

@@ -56,9 +56,14 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs its ops itself, in ``__torch_dispatch__``."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def is_strided(tensor: torch.Tensor) -> bool:
     """Whether it is numbers in a storage, described by sizes and strides alone."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper(tensor):
         return False
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 

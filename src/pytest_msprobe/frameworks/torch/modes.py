@@ -5,16 +5,20 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch import arguments, host, private
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _FUSING = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
+# An op that has a kernel for the CPU stays whole on every device, so that devices can share a golden.
+_BEFORE_DECOMPOSITION = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -48,7 +52,9 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
         __tracebackhide__ = True
         kwargs = kwargs or {}
         keys = torch._C.DispatchKey
-        if isinstance(func, private.OpOverload) and _is_whole_composite(func):
+        with private.no_function_modes():
+            decomposes = isinstance(func, private.OpOverload) and _is_whole_composite(func, args, kwargs)
+        if decomposes:
             # Under inference_mode these arrive undecomposed; op.decompose() would change their bits.
             with self:
                 return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
@@ -59,19 +65,26 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
             return self._handler(func, args, kwargs)
 
 
-def _is_whole_composite(func: Any) -> bool:
-    if (
-        not torch.is_inference_mode_enabled()
-        or func.namespace != "aten"
-        or not torch._C._dispatch_has_kernel(func.name())
-    ):
+def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the dispatcher would answer this call with torch's decomposition, and no kernel of its own."""
+    if not torch.is_inference_mode_enabled() or func.namespace != "aten":
         return False
-    keys = ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd")
-    return [torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in keys] == [
-        True,
-        False,
-        False,
-    ]
+    name = func.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has_kernel = partial(private.has_kernel, name)
+    if not has_kernel("CompositeImplicitAutograd") or any(map(has_kernel, _BEFORE_DECOMPOSITION)):
+        return False
+    backends: list[object] = []
+    if kwargs.get("device") is not None:
+        backends.append(torch._C._dispatch_key_for_device(torch.device(kwargs["device"]).type))
+    for tensor in arguments.tensors_in([args, kwargs], "").values():
+        if host.is_wrapper(tensor):  # its class is asked first, and may have a kernel
+            return False
+        if tensor.is_nested:
+            backends.append("CompositeImplicitAutogradNestedTensor")
+        backends.append((torch._C._dispatch_keys(tensor) & _BACKENDS).highestPriorityTypeId())
+    return not any(map(has_kernel, backends))
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_msprobe.frameworks.torch import arguments, callers, private
+from pytest_msprobe.frameworks.torch import arguments, callers, communication, private
 
 # The operator, the name that torch.distributed gives it, and the positions of what it reads and writes.
 _OPERATORS = {
@@ -136,6 +136,7 @@ class Network:
 
     def _pass_on(self, name: str, op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
+        communication.refuse_in_rerun(_OPERATORS[name][0])
         with private.no_function_modes():
             launch = self._describe(name, op, args)
         followers = [listener(launch) for listener in self._listeners]

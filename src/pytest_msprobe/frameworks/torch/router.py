@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, callers, catalog, npu, private, raised
+from pytest_msprobe.frameworks.torch import arguments, callers, catalog, communication, npu, private, raised
 from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import elements_dropped, has_rate, rate_of, without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
@@ -43,6 +43,7 @@ class Router:
         self.after_pass: list[Callable[[], None]] = []
         self.end_functional: Callable[[Call, object], bool] | None = None
         self._owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
+        self._exchanges = 0  # the calls within other ops that have talked to other ranks
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -90,9 +91,17 @@ class Router:
             if values.on_outsider and not any(isinstance(value, torch.Tensor) for value in kwargs.values()):
                 self._recorder.quietly(values.note_constructed, result)
             return result
+        if function.communicates and not self.is_listening() and communication.has_peers():
+            self._note_exchange()
         if self.kernels or not self.is_listening() or self.is_plumbing():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
+
+    def _note_exchange(self) -> None:
+        """The op that is running, forward or backward, talks to other ranks, and so must not run again."""
+        self._exchanges += 1
+        for group in self._backward.pending:
+            group.snapshot = None
 
     def _note_dropout(self, name: str, named: Kwargs) -> None:
         """Keep the rate of a call that is about to lose it."""
@@ -148,7 +157,9 @@ class Router:
     ) -> Any:
         """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
         __tracebackhide__ = True
-        recorder = self._recorder
+        recorder, exchanges = self._recorder, self._exchanges
+        if function.overloaded:
+            function = catalog.of_overload(func, args, kwargs)
         begun = recorder.quietly(self._begin, func, function, nests.by_name(args, kwargs), hidden)
         if begun is None:
             return run(*args, **kwargs)
@@ -162,6 +173,8 @@ class Router:
             raise
         finally:
             thread.inside_op = thread.functional = False
+        if self._exchanges != exchanges:
+            call.snapshot = None
         recorder.quietly(self._end, call, result, sources, range(first, private.sequence_number()))
         return result
 

@@ -12,9 +12,10 @@ from msgspec import Struct, structs
 from numpy.lib.stride_tricks import as_strided
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, environment, host, npu
+from pytest_msprobe.frameworks.torch import arguments, communication, environment, host, npu
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.reading import Reading
+from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.trace.records import Array
 
 _FAR = 1 << 20  # a view this deep in its storage does not bring along all that lies before it
@@ -56,7 +57,7 @@ def take(
     autocast: str | None,
 ) -> Snapshot | None:
     """None if the call cannot be repeated safely. Nothing is copied yet."""
-    if not (function.native or _is_harmless(template)):
+    if not (function.native or _is_harmless(function, template)):
         return None
     grad_enabled = torch.is_grad_enabled() and not function.kernel
     bases = {}
@@ -118,10 +119,15 @@ def at_home(snapshot: Snapshot) -> Snapshot:
     return structs.replace(snapshot, tensors=tensors, homes={})
 
 
-def _is_harmless(named: dict[str, Any]) -> bool:
-    """A user's own op may talk to other ranks, or change an object that it is given."""
-    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    return alone and all(arguments.is_simple(leaf) for _, leaf in nests.leaves(named, ""))
+def _is_harmless(function: Function, named: dict[str, Any]) -> bool:
+    """Whether a user's op can be repeated: it may talk to other ranks, or change an object that it is given.
+
+    One that is seen to launch a collective loses its snapshot afterwards.
+    """
+    at_risk = function.name not in BUILT_IN and communication.has_peers()
+    if at_risk and (function.communicates or not communication.is_listened_to()):
+        return False
+    return all(arguments.is_simple(leaf) for _, leaf in nests.leaves(named, ""))
 
 
 @dataclass(frozen=True)
