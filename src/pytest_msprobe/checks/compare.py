@@ -71,6 +71,7 @@ class _Comparing:
         apart = replace(setup, context=setup.context.with_suffix("-op"))
         shadowed = across and setup.options.level != "module"
         self._shadowing = Shadowing(self.builder, apart, baseline) if shadowed else None
+        self.hidden = (self._shadowing or self._judging).hidden
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         offer = offer and cache(offer)  # one copy of its inputs serves both

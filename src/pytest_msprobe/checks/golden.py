@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_msprobe.checks.check import NOTHING, Check, Run, Setup
+from pytest_msprobe.checks.hidden import HiddenChecks
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.training import TrainingCheck
 from pytest_msprobe.errors import MsprobeError
@@ -36,7 +37,7 @@ from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.lockstep import Lockstep
 from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.port.judge import PortJudge
-from pytest_msprobe.verdict.result import Row, Verdict
+from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.whole import WholeJudge
 
 
@@ -143,6 +144,14 @@ class Judging(_Run):
         self._any_dtype, self._rewritten = any_dtype, rewritten
         self._renaming = renaming
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
+        self.hidden = HiddenChecks(self.builder, setup.rules, baseline, self._add_fault, self._inherits_error)
+
+    def _inherits_error(self) -> bool:
+        return self._lockstep is None and not self.has_fault
+
+    def _add_fault(self, finding: Finding) -> None:
+        self._judge.verdict.findings.append(finding)
+        self._reproducer.follow(self._judge.verdict.findings)
 
     def _new_judge(self) -> Judge:
         traces, options = (self._trace, self._golden), self.builder.options
@@ -189,6 +198,7 @@ class Judging(_Run):
                 if isinstance(judge, PortJudge)
                 else close(judge, strict=self._strict, root=self._root)
             )
+            self.hidden.amend(verdict)
             self._reproducer.follow(verdict.findings)
         return verdict
 

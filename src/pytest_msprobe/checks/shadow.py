@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_msprobe.checks.check import Check, Setup
+from pytest_msprobe.checks.hidden import HiddenChecks
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.errors import MsprobeError
@@ -14,17 +15,24 @@ from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op
 from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
+from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.shadow.tally import Tally
 
 
 class Shadowing:
     replays = True
+    verifies = True  # off for a check that asks something else of each op than whether it is right
 
     def __init__(self, builder: Builder, setup: Setup, baseline: Baseline) -> None:
         self.builder, self._setup, self._baseline = builder, setup, baseline
         self._tally, self._reproducer = Tally(), Reproducer(builder.trace, setup, baseline)
         self._seen: set[str] = set()
         self._weak: dict[str, None] = {}
+        self.hidden = HiddenChecks(builder, setup.rules, baseline, self._add_fault) if self.verifies else None
+
+    def _add_fault(self, finding: Finding) -> None:
+        self._tally.findings.append(finding)
+        self._reproducer.follow(self._tally.findings)
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         trace = self.builder.trace
@@ -32,15 +40,21 @@ class Shadowing:
         if op.kind != "op":
             return
         self._seen.add(op.op)
-        try:
-            if (call := offer and offer()) is None:
-                raise NotRedone("it cannot be run again on its own")
+        if self.hidden and (by_kernels := self.hidden.outcome_of(op)):
+            self._count_as(index, op, by_kernels)
+        elif (call := offer and offer()) is None:
+            self._count_as(index, op, Outcome(None, "it cannot be run again on its own"))
+        else:
             trial = Trial(op, trace, call, self._baseline, self._setup.rules)
-            call.aside(lambda: self._try(index, trial))
-        except NotRedone as reason:
-            values = {slot: trace.values[value] for slot, value in op.outputs.items()}
-            self._tally.add(index, op, values, dict.fromkeys(values, Outcome(None, str(reason))))
+            try:
+                call.aside(lambda: self._try(index, trial))
+            except NotRedone as reason:
+                self._count_as(index, op, Outcome(None, str(reason)))
         self._reproducer.follow(self._tally.findings)
+
+    def _count_as(self, index: int, op: Op, outcome: Outcome) -> None:
+        values = {slot: self.builder.trace.values[value] for slot, value in op.outputs.items()}
+        self._tally.add(index, op, values, dict.fromkeys(values, outcome))
 
     def _try(self, index: int, trial: Trial) -> None:
         self._count(index, trial.op, trial.as_it_ran())
@@ -54,6 +68,8 @@ class Shadowing:
     def conclude(self) -> Report:
         self.builder.selection.require_all_used()
         verdict = self._tally.verdict()
+        if self.hidden:
+            self.hidden.amend(verdict)
         verdict.notes += self.builder.notes
         compared = {row.op.op for row in verdict.rows if row.ruling}
         for name, _, reason in verdict.coverage.skipped if verdict.coverage and not verdict.findings else ():

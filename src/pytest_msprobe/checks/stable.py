@@ -43,6 +43,8 @@ class _NoticesScaler(Selection):
 
 
 class Disturbing(Shadowing):
+    verifies = False
+
     def __init__(self, builder: Builder, setup: Setup, baseline: Baseline, ways: tuple[str, ...]) -> None:
         super().__init__(builder, setup, baseline)
         builder.selection = self._selection = _NoticesScaler(setup.options)

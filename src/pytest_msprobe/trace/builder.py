@@ -31,6 +31,7 @@ class Builder:
         self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
         self.selection = Selection(options)
         self.step = options.first_step
+        self.latest = 0  # the index of the latest op
         self.keeps_statistics = False  # only a trace that is stored can meet a msprobe dump
         self.communicates = False  # whether the run is known to involve other ranks
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
@@ -73,7 +74,7 @@ class Builder:
         return f"{base}#{earlier}" if earlier else base
 
     def append(self, op: Op) -> int:
-        index = self.trace.append(op)
+        index = self.latest = self.trace.append(op)
         if index >= bounds.OPS and not self.forgets:
             raise MsprobeError(
                 f"The check is beyond the limit of {bounds.OPS:,} ops. "

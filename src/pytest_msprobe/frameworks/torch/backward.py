@@ -14,12 +14,14 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_msprobe.frameworks.hidden import HiddenSink
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot
 from pytest_msprobe.trace.records import Collective, Op
+from pytest_msprobe.verdict.shadow.sums import rounded_once
 
 Edge = tuple[Any, int]  # an autograd node, or a leaf's id(), and which of its inputs
 Grads = tuple[torch.Tensor | None, ...]
@@ -33,10 +35,15 @@ class Inbox(Struct, eq=False, gc=False):
     outer: dict[int, list[torch.Tensor]] = {}
     owned: bool = False
     opaque: bool = False  # Python code that belongs to its op, and is not recorded call by call
-    inside: _Group | None = None  # the call of a node that has no hook yet, as no gradient enters there
+    group: Group | None = None
+    prehook: Any = None  # the handle of ours
+    entries: dict[int, str] | None = (
+        None  # the outputs of its call, by the node's input; None if it has no call
+    )
+    inside: Group | None = None  # the call of a node that has no hook yet, as no gradient enters there
 
 
-class _Group(Struct, eq=False, weakref=True):
+class Group(Struct, eq=False, weakref=True):
     """The nodes of one call. Their hooks hold it, so it must hold none of them, nor any tensor that does."""
 
     op: Op
@@ -50,6 +57,17 @@ class _Group(Struct, eq=False, weakref=True):
     incoming: dict[str, Reading] = {}
     outgoing: dict[str, list[torch.Tensor]] = {}
     targets: dict[str, tuple[Inbox, int]] = {}
+    versions: dict[str, int] = {}  # of the inputs of which the snapshot has no copy
+    gap: str | None = None  # if it is checked kernel by kernel: what that leaves unseen, or nothing
+
+    def can_be_redone(self) -> bool:
+        """Whether its snapshot still has the inputs of the forward call."""
+        if (snapshot := self.snapshot) is None:
+            return False
+        return all(
+            slot in snapshot.homes or snapshot.tensors[slot]._version == version
+            for slot, version in self.versions.items()
+        )
 
 
 class Backward:
@@ -58,10 +76,11 @@ class Backward:
     ):
         self._recorder, self._leaf_inbox, self._drain = recorder, leaf_inbox, drain
         self._key = object()  # ours alone, in the metadata of nodes
-        self._groups: list[weakref.ref[_Group]] = []
+        self._groups: list[weakref.ref[Group]] = []
         self._sweep_at = 256
-        self.pending: dict[_Group, None] = {}
+        self.pending: dict[Group, None] = {}
         self._touched: set[Inbox] = set()
+        self.hidden: HiddenSink | None = None
         self.on_arrival: Callable[[int, Reading], None] | None = None
 
     @property
@@ -118,7 +137,7 @@ class Backward:
                 entries.setdefault(node, {}).setdefault(tensor.output_nr, slot)
         if not entries:
             return
-        group = _Group(call.op, call.index, call.snapshot, call.keeps)
+        group = Group(call.op, call.index, call.snapshot, call.keeps)
         nodes, todo, others = set(entries), list(entries), 0
         while todo:
             node, exits = todo.pop(), []
@@ -146,7 +165,10 @@ class Backward:
                     self._hook_entry(target, inbox.inside, inbox, {})
             self._hook(node, group, entries.get(node, {}), exits)
         self._enrol(group)
-        if group.snapshot is not None:
+        if (snapshot := group.snapshot) is not None:
+            for slot, tensor in () if call.function.linear else snapshot.tensors.items():
+                if slot not in snapshot.before and not tensor.is_inference():
+                    group.versions[slot] = tensor._version
             size = sum(reading.form.end for reading in call.inputs.values())
             self._recorder.keeper.hold(group, 2 * size if call.before else size)
 
@@ -155,13 +177,13 @@ class Backward:
         for root in roots:  # its gradient comes from the caller, and not through the inbox
             if root.grad_fn:
                 self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
-        for node, edges in _graph(roots):
+        for node, edges in graph(roots):
             if type(node) is not private.LeafNode and not self.inbox(node).owned:
                 self._adopt(node, edges)
 
     def find_leaves(self, roots: Collection[torch.Tensor]) -> None:
         """Some are given to no kernel: TorchScript detaches its inputs, and an extension reads memory."""
-        for node, _ in _graph(roots):
+        for node, _ in graph(roots):
             if type(node) is private.LeafNode:
                 self._leaf_inbox(node.variable)
 
@@ -176,11 +198,13 @@ class Backward:
                 exits.append((position, f"grad.{position}", inbox := self.inbox(target), number))
                 if inbox.inside:
                     self._hook_entry(target, inbox.inside, inbox, {})
-        group = _Group(op, None, None, options.store == "tensor" and options.level != "module")
+        group = Group(op, None, None, options.store == "tensor" and options.level != "module")
+        if isinstance(node, private.FunctionNode):
+            group.gap = ""  # the calls in its Python code are recorded one by one
         self._hook(node, group, None, exits)
         self._enrol(group)
 
-    def _enrol(self, group: _Group) -> None:
+    def _enrol(self, group: Group) -> None:
         if len(self._groups) >= self._sweep_at:
             self._groups = [reference for reference in self._groups if reference()]
             self._sweep_at = 256 + 2 * len(self._groups)
@@ -189,12 +213,13 @@ class Backward:
     def _hook(
         self,
         node: Any,
-        group: _Group,
+        group: Group,
         entries: dict[int, str] | None,
         exits: list[tuple[int, str, Inbox, int]],
     ) -> None:
         inbox = self.inbox(node)
         inbox.owned, inbox.opaque, inbox.inside = True, entries is not None, group
+        inbox.group, inbox.entries = group, entries
         if entries or entries is None:
             self._hook_entry(node, group, inbox, entries)
         if exits:
@@ -202,10 +227,11 @@ class Backward:
             hook = partial(self._recorder.quietly, self._after_node, group, exits)
             group.handles.append(node.register_hook(hook))
 
-    def _hook_entry(self, node: Any, group: _Group, inbox: Inbox, entries: dict[int, str] | None) -> None:
+    def _hook_entry(self, node: Any, group: Group, inbox: Inbox, entries: dict[int, str] | None) -> None:
         inbox.inside = None
         hook = partial(self._recorder.quietly, self._before_node, group, inbox, entries)
-        group.handles.append(node.register_prehook(hook))
+        inbox.prehook = node.register_prehook(hook)
+        group.handles.append(inbox.prehook)
 
     def arrive(
         self, inbox: Inbox, number: int, grad: torch.Tensor, *, take: bool = True, earlier: Iterable[int] = ()
@@ -214,7 +240,7 @@ class Backward:
         options = self._recorder.options
         return self._recorder.values.gather(grad, [*earlier, *parts], complete=not options.filtered)
 
-    def settle(self, but: _Group | None = None) -> None:
+    def settle(self, but: Group | None = None) -> None:
         """Autograd runs a call's nodes back to back, so any other call that has begun is complete."""
         for group in list(self.pending):
             if group is not but:
@@ -222,7 +248,7 @@ class Backward:
         if not self.pending:
             self._drain()
 
-    def _before_node(self, group: _Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
+    def _before_node(self, group: Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
         self.settle(but=group)
         self.pending[group] = None
         for number, grad in enumerate(grads):
@@ -231,14 +257,14 @@ class Backward:
                 slot, group.snapshot = f"shared{len(group.incoming)}", None
             if number in inbox.outer:
                 parts, inbox.outer[number] = inbox.outer[number], []
-                grad = _total(parts) if parts else None
+                grad = self._total(parts) if parts else None
             if grad is not None and slot is not None:
                 group.incoming[f"grad.{slot}"] = reading = self.arrive(inbox, number, grad)
                 if self.on_arrival and slot in group.op.outputs:
                     self.on_arrival(group.op.outputs[slot], reading)
 
     def _after_node(
-        self, group: _Group, exits: list[tuple[int, str, Inbox, int]], grads: Grads, _: Grads
+        self, group: Group, exits: list[tuple[int, str, Inbox, int]], grads: Grads, _: Grads
     ) -> None:
         self.pending[group] = None
         for position, slot, inbox, number in exits:
@@ -250,7 +276,7 @@ class Backward:
         if group.fired >= group.nodes:
             self.settle()
 
-    def _emit(self, group: _Group) -> None:
+    def _emit(self, group: Group) -> None:
         recorder = self._recorder
         del self.pending[group]
         incoming, outgoing = group.incoming, group.outgoing
@@ -264,7 +290,7 @@ class Backward:
             return
         totals, readings, inputs, outputs = {}, [], {}, {}
         for slot in sorted(outgoing):
-            totals[slot] = total = _total(outgoing[slot])
+            totals[slot] = total = self._total(outgoing[slot])
             readings.append(reading := recorder.values.produce(total))
             outputs[slot] = reading.value
             inbox, number = group.targets[slot]
@@ -288,9 +314,25 @@ class Backward:
         )
         group.collective = None
         replay = partial(replay_of, group.snapshot, incoming, totals) if group.snapshot else None
+        if self.hidden and group.gap is not None:
+            self.hidden.account_for(forward, group.gap)
         recorder.emit(op, replay, [*incoming.values(), *readings] if group.keeps else ())
         if not private.keeps_graph():
             group.snapshot = None  # autograd lets go of its tensors here too
+
+    def _total(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Add the gradients of an argument that the call used several times, if possible on the host."""
+        first, *rest = parts = list(map(host.detached, parts))
+        if not rest:
+            return first
+        if self._recorder.values.on_device is None and all(map(host.is_ordinary, parts)):
+            arrays = [array for part in parts if (array := host.read(part)) is not None]
+            if len(arrays) == len(parts):
+                return host.to_torch(rounded_once(arrays)).to(first.device)
+        total = first.to(torch.promote_types(first.dtype, torch.float32))
+        for part in rest:
+            total = total + part
+        return total.to(first.dtype)
 
     def end_pass(self) -> None:
         for inbox in self._touched:
@@ -306,7 +348,7 @@ class Backward:
         self.pending.clear()
 
 
-def _graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
+def graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
     """Each node that the roots depend on, with its edges."""
     todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
     seen = set(todo)
@@ -329,14 +371,3 @@ def replay_of(
     tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
     slots = tuple(slot.removeprefix("grad.") for slot in grads)
     return Replay(replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals)
-
-
-def _total(parts: list[torch.Tensor]) -> torch.Tensor:
-    """An argument that the call used several times gets several gradients."""
-    if len(parts) == 1:
-        return host.detached(parts[0])
-    first, *rest = map(host.detached, parts)
-    total = first.to(torch.promote_types(first.dtype, torch.float32))
-    for part in rest:
-        total = total + part
-    return total.to(first.dtype)

@@ -15,6 +15,7 @@ from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import elements_dropped, has_rate, rate_of, without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
+from pytest_msprobe.frameworks.torch.passes import Passes
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.unguarded import unguarded
 from pytest_msprobe.store.location import file_stem
@@ -37,6 +38,7 @@ class Router:
         self._dumps = dumps
         self._recorder, self._options = recorder, recorder.options
         self._leaves, self._backward = leaves, leaves.backward
+        self.passes = Passes(recorder, leaves.backward)
         self.kernels = recorder.options.level == "kernel"
         self._mode = FunctionMode(self._on_function)
         self._opened = {id(func): unguarded(func) for func in _OPENED}
@@ -125,7 +127,7 @@ class Router:
             prepare = self._backward.find_leaves if self.kernels else self._backward.adopt
             quietly(prepare, arguments.tensors_in(args[:1] or kwargs, "").values())
         try:
-            grads = run(*args, **kwargs)
+            grads = self.passes.run(run, args, kwargs)
             quietly(self._backward.settle)
             for follower in self.after_pass if private.graph_task() < 0 else ():
                 quietly(follower)

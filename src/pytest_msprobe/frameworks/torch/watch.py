@@ -78,6 +78,7 @@ class Watch:
                 listener = interpose.MethodCalls(recorder, router, self._modules)
                 stack.enter_context(watching_methods(modules, torch.nn.Module, listener))
             stack.enter_context(interpose.backward_passes(router))
+            stack.enter_context(router.passes.seeing_past_hooks())
             if not router.kernels:
                 stack.enter_context(interpose.autograd_functions(router))
             for op in self._custom:

@@ -1,0 +1,38 @@
+"""Calls that autograd makes on its own. They are checked as they happen, and never join the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from pytest_msprobe.frameworks.protocol import Call, Sink
+from pytest_msprobe.trace.records import Op, Value
+
+
+@dataclass(frozen=True)
+class HiddenCall:
+    """A sum of gradients, or one kernel of a backward op that cannot be redone as a whole."""
+
+    owner: Op  # the forward op, under whose backward op it is reported
+    op: str
+    inputs: Mapping[str, Value]
+    outputs: Mapping[str, Value]
+    call: Call
+    kernel: str = ""  # empty for a sum
+
+
+class HiddenSink(Protocol):
+    def is_wanted(self) -> bool:
+        """Whether calls are of interest at this point of the run."""
+
+    def check(self, hidden: HiddenCall) -> None: ...
+
+    def account_for(self, owner: Op, gap: str) -> None:
+        """Say that the next backward op of ``owner`` was seen kernel by kernel, but for ``gap``."""
+
+
+def hidden_sink(sink: Sink) -> HiddenSink | None:
+    """A check takes hidden calls by having an attribute ``hidden``."""
+    found: HiddenSink | None = getattr(sink, "hidden", None)
+    return found
