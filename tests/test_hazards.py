@@ -349,7 +349,7 @@ def test_write_through_numpy_is_not_the_next_ops_fault(project):
                 x.numpy()[:] *= 3 if CHANGED else 2
                 x.sin()
     """
-    project.blames(source, op="sin", cause="inputs")
+    project.blames(source, op="unseen_write", cause="kernel")
 
 
 def test_write_through_a_view_reaches_the_base(project):

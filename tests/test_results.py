@@ -116,7 +116,7 @@ def test_a_returned_tensor_is_read_again(watch):
 
     model = Net(head)
     run = watch(model, lambda: model(X))
-    assert (run.value("output").origin, run.elements("output")) == ("python", [7] * 32)
+    assert (run.value("output").origin, run.elements("output")) == ("op", [7] * 32)
 
 
 @pytest.mark.parametrize("level", ["mix", "api"])

@@ -45,7 +45,7 @@ def test_one_element_written_in_a_large_input(project, position):
 
 
 def test_one_element_written_through_numpy(project):
-    project.blames(LARGE.format("nullcontext()", "x.numpy()[3, 5] = 1 + CHANGED"), op="cos", cause="inputs")
+    project.blames(LARGE.format("nullcontext()", "x.numpy()[3, 5] = 1 + CHANGED"), op="unseen_write")
 
 
 def test_permuted_tensors_are_known_by_their_elements(project):

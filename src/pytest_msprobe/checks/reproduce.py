@@ -129,7 +129,7 @@ class Reproducer:
             except Crashed as crash:
                 self._shrunk = f"no: the op {crash} when the repro was tried"
                 return True
-            if failed:
+            if failed and case.varies:
                 call.aside(lambda: self._add_variants(finding, call, case))
             return failed
 

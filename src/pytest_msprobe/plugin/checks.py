@@ -115,7 +115,8 @@ class Checks:
         __tracebackhide__ = True
         from pytest_msprobe import frameworks
 
-        if not callable(reference) or not (callable(op) or (isinstance(op, str) and op)):
+        is_kernel = hasattr(op, "arg_names")  # of Triton, which cannot be called if it is autotuned
+        if not callable(reference) or not (callable(op) or is_kernel or (isinstance(op, str) and op)):
             raise MsprobeError(
                 "register_reference(op, reference) takes an op or its name, and then a function."
             )

@@ -20,3 +20,4 @@ class Case:
     before: Array | None = None  # if the output is an argument that should have stayed as it was
     search_path: Path | None = None  # where a user's own op is imported from
     search: list[str] | None = None  # in place of ``body``: hands the call to ``msprobe.fuzz``
+    varies: bool = True  # it may be tried on other tensors; a kernel that takes addresses could overrun them

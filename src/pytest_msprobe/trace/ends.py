@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import EXTERNAL, Op, Trace
 
@@ -27,7 +28,7 @@ class End(NamedTuple):
 def taken_up(trace: Trace) -> set[int]:
     used = {parent for value in trace.values for parent in value.parents}
     for op in trace.ops:
-        if op.kind == "op" and op.phase == "forward":
+        if op.kind == "op" and op.phase == "forward" and op.op != UNSEEN_WRITE:  # whose inputs are a guess
             used.update(set(op.inputs.values()) - set(op.outputs.values()))
     return used
 

@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from pytest_msprobe.frameworks.torch import catalog, devices, dumped, environment, network, sides, weights
+from pytest_msprobe.frameworks.torch import (
+    catalog,
+    devices,
+    dumped,
+    environment,
+    launches,
+    network,
+    sides,
+    weights,
+)
 from pytest_msprobe.frameworks.torch.dropout import switched_off
 from pytest_msprobe.frameworks.torch.environment import seeded
 from pytest_msprobe.frameworks.torch.follower import Follower
@@ -47,4 +56,4 @@ class Torch:
 
     @staticmethod
     def name_of(op: object) -> str:
-        return catalog.given(op).name
+        return launches.name_of(op) if launches.is_kernel(op) else catalog.given(op).name

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -74,4 +75,5 @@ def python_api_frame() -> FrameType | None:
 
 
 def locator(root: Path) -> Locator:
-    return Locator(root, [Path(torch.__file__).parent])
+    triton = PathFinder.find_spec("triton")
+    return Locator(root, [_TORCH, *map(Path, (triton and triton.submodule_search_locations) or ())])

@@ -76,6 +76,7 @@ class Function:
     name: str
     kernel: str = ""
     native: bool = True  # torch's own, so free of side effects beyond its arguments
+    raw: bool = False  # it hands the addresses of its tensors to a kernel
     ignored: bool = False
     constructor: bool = False
     view: bool = False

@@ -198,7 +198,9 @@ class ModuleTree:
     def leave(self, module: nn.Module, scope: Scope, result: object) -> None:
         outermost = not self._recorder.thread.scopes and not scope.lane.endswith("backward")
         root = outermost and self._is_root(module)
+        self._recorder.thread.leaving = scope
         readings = self.results.leave_module(scope, result, outermost=outermost, root=root)
+        self._recorder.thread.leaving = None
         if self._recorder.options.level == "module":
             self._mark_boundary(f"{scope.module}.output".lstrip("."), scope, readings)
 

@@ -65,6 +65,17 @@ def wait() -> None:
         runtime.current_stream().synchronize()
 
 
+def graph_class() -> Any:
+    """None in a torch_npu that has no graphs."""
+    return getattr(_library().npu, "NPUGraph", None)
+
+
+def is_capturing() -> bool:
+    if not loaded() or graph_class() is None or not _library().npu.is_initialized():
+        return False
+    return bool(_library().npu.is_current_stream_capturing())
+
+
 def private_format(tensor: torch.Tensor) -> int | None:
     """CANN's number for a layout that sizes and strides do not describe, such as 29 for FRACTAL_NZ."""
     if tensor.device.type != "npu" or not loaded():

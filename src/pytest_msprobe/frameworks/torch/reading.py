@@ -13,6 +13,7 @@ import torch
 from msgspec import Struct
 
 from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.leads import Leads
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
@@ -89,6 +90,8 @@ class Memory(Struct, gc=False):
     awaited: Callable[[], None] | None = None  # a collective is filling it; this records that if it is done
     doubtful: bool = False  # it has changed before without an op that said so
     made_inside: bool = False  # the block has made it, by an op or from Python data
+    reused: bool = False  # autograd, a collective or an op's hidden state fills it, with no new epoch
+    leads: Leads | None = None
 
 
 class Reading(Struct, gc=False):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import xxhash
@@ -24,9 +25,14 @@ from pytest_msprobe.frameworks.torch.keeper import Keeper
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot, take
+from pytest_msprobe.frameworks.torch.unseen import POINTERS, UnseenWrites, is_called_by_torch
 from pytest_msprobe.frameworks.torch.values import ValueTable
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Collective, Kind, Op, Scope
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.graphs import Graph
+    from pytest_msprobe.frameworks.torch.launches import Launch
 
 T = TypeVar("T")
 
@@ -54,6 +60,9 @@ class ThreadState(threading.local):
         self.collective: Collective | None = None  # the first that the running op has launched
         self.running: Op | None = None  # for a recorder that keeps time
         self.users_own = False
+        self.used_addresses = False  # the running op has launched a kernel that takes them
+        self.launch: Launch | None = None  # if the running op is a Triton kernel
+        self.leaving: Scope | None = None  # the module call whose outputs are being read
 
 
 class Call(Struct, gc=False):
@@ -89,6 +98,9 @@ class Recorder:
         self.locator = callers.locator(root)
         self.failure: Exception | None = None
         self.open = self.used = False
+        self.capture: Graph | None = None  # the graph that is being captured; nothing is open meanwhile
+        self.unseen = UnseenWrites(self)
+        self.values.unseen = self.unseen if self.unseen.enabled else None
         self._lock = threading.RLock()
         self._process = _Process.id
 
@@ -112,6 +124,15 @@ class Recorder:
         except Exception as error:
             self.failure = error
             return None
+
+    def note_address(self, tensor: object, how: str, *, listening: bool) -> None:
+        """The block asks for a tensor's memory, by the method ``how``."""
+        if not isinstance(tensor, torch.Tensor) or (how in POINTERS and is_called_by_torch()):
+            return
+        if listening:
+            self.quietly(self.unseen.exposed, tensor)
+        elif how == "data_ptr" and self.thread.inside_op:
+            self.thread.used_addresses = True
 
     def lane(self) -> str:
         return self.thread.lane + "backward" if private.graph_task() >= 0 else self.thread.lane
@@ -150,6 +171,10 @@ class Recorder:
             self.builder.selection.keeps_tensors(op.name, op.op, op.scope.module)
             and self.options.level != "module"
         )
+        if not function.native:
+            self.thread.used_addresses = False
+            for tensor in tensors.values():
+                self.unseen.claim(tensor)
         self._read_inputs(call, read)
         call.device = device = _device(named, tensors)
         if device is not _CPU:
@@ -219,10 +244,15 @@ class Recorder:
             self._skip(call, results)
         else:
             self._read_outputs(call, results)
+        if call.function.blank:
+            for tensor in results.values():
+                self.unseen.allocated(tensor, op.location)
         if not call.watched:
             return
         self._describe(call)
         if (snapshot := call.snapshot) is not None:
+            if not call.function.native and self.thread.used_addresses:
+                snapshot.function = dataclasses.replace(call.function, raw=True)
             if call.results is not results:
                 snapshot.written = tuple(slot for slot in tensors if f"after.{slot}" in call.results)
                 snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)

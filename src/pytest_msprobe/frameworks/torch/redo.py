@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import catalog, devices, dropout, execute, host, npu, private
+from pytest_msprobe.frameworks.torch import catalog, devices, dropout, execute, host, launches, npu, private
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
 from pytest_msprobe.frameworks.torch.modes import KernelMode
@@ -30,6 +30,8 @@ _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.
 
 def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] | None:
     name = snapshot.function.name
+    if snapshot.function.raw:
+        return launches.reference_for(snapshot, baseline.references.get(name) or BUILT_IN.get(name))
     return baseline.references.get(name) or BUILT_IN.get(name)
 
 

@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
 from pytest_msprobe.frameworks.torch.passes import Passes
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.unguarded import unguarded
+from pytest_msprobe.frameworks.torch.unseen import EXPOSING
 from pytest_msprobe.store.location import file_stem
 from pytest_msprobe.trace.builder import Dropout
 from pytest_msprobe.trace.records import Op
@@ -72,6 +73,11 @@ class Router:
         function = catalog.describe(func)
         values = self._recorder.values
         if function.ignored or not self._recorder.open:
+            if (capture := self._recorder.capture) is not None:
+                capture.note_call(function, nests.by_name(args, kwargs), result := func(*args, **kwargs))
+                return result
+            if function.name in EXPOSING and args:
+                self._recorder.note_address(args[0], function.name, listening=self.is_listening())
             if function.name in _ALIASING and values.on_outsider and args:
                 self._recorder.quietly(values.note_alias, args[0])
             return func(*args, **kwargs)

@@ -16,6 +16,7 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import arguments, environment, private
+from pytest_msprobe.frameworks.torch.launches import Launch
 from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
@@ -85,6 +86,7 @@ def write_case(
         (stray := slot.removeprefix("after.")) in snapshot.strays
         and slot.startswith("after.")
         and not snapshot.backward
+        and not isinstance(snapshot.func, Launch)  # which cannot declare what it writes
     ):
         before = flatten(view_of(memories, layouts[stray]))
     any_complex = any(layout.dtype.startswith("complex") for layout in layouts.values()) or re.search(
@@ -103,6 +105,7 @@ def write_case(
         before,
         search_path,
         search,
+        varies=not snapshot.function.raw,
     )
 
 
@@ -220,6 +223,8 @@ def _find(owner: object, path: str) -> Any:
 
 def callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
     """How to spell the function, what to import for it, and from where."""
+    if isinstance(func, Launch):
+        return func.spell(root)
     name = getattr(func, "__name__", "")
     if isinstance(func, private.OpOverload | private.OpPacket):
         qualified = "::".join(str(func).split(".")[:2])  # without the overload, which a packet lacks

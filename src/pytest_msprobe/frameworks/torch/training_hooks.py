@@ -20,6 +20,7 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Listener
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.aside import AsideThread
+from pytest_msprobe.frameworks.torch.graphs import is_capturing
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -98,9 +99,9 @@ class TrainingHooks:
             yield
 
     def _is_program(self) -> bool:
-        """False for what a forked worker, or a second look at an op, runs."""
+        """False for what a forked worker, or a second look at an op, runs, and while a graph is captured."""
         aside = _modes_are_off() or isinstance(threading.current_thread(), AsideThread)
-        return self._open and not aside and os.getpid() == self._process
+        return self._open and not aside and os.getpid() == self._process and not is_capturing()
 
     def _calling(self, original: Callable[..., Any]) -> Callable[..., Any]:
         thread = self._thread

@@ -10,17 +10,21 @@ import math
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from pytest_msprobe.frameworks.torch import blanks, host
+from pytest_msprobe.frameworks.torch.leads import Leads
 from pytest_msprobe.frameworks.torch.on_device import DeviceSummaries
 from pytest_msprobe.frameworks.torch.reading import LARGE, Binding, Form, Memory, Reading, address_of, form_of
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Origin, Summary, Value
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.unseen import UnseenWrites
 
 
 class ValueTable:
@@ -28,13 +32,17 @@ class ValueTable:
         self._samples = samples
         self.on_stranger: Callable[[torch.Tensor, Reading], Reading | None] | None = None
         self.on_outsider: Callable[[torch.Tensor, Reading], None] | None = None
+        self.unseen: UnseenWrites | None = None
+        # Otherwise torch's own code may write out of sight: a wrapper's, or a backward pass that is left out.
+        options = builder.options
+        self._sees_every_op = samples and not (options.filtered or options.phase or options.steps)
         self._builder, self._trace = builder, builder.trace
         self._memories: dict[int, Memory] = {}
         self._unusual = Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
         self._sweep_at = 1024
         self.on_device = DeviceSummaries(builder) if builder.options.summaries == "device" else None
         self._summarises = builder.options.store != "structure"
-        self._hashes = self._summarises and self.on_device is None
+        self.hashes = self._summarises and self.on_device is None
         self.names: dict[int, tuple[Origin, str, torch.Tensor]] = {}  # by id()
 
     def locate(self, tensor: torch.Tensor) -> Reading:
@@ -77,12 +85,7 @@ class ValueTable:
 
     def _hash(self, reading: Reading) -> None:
         memory, form = reading.memory, reading.form
-        if (
-            reading.digest
-            or not self._hashes
-            or memory.awaited
-            or (memory.blank and blanks.is_blank(reading))
-        ):
+        if reading.digest or not self.hashes or memory.awaited or (memory.blank and blanks.is_blank(reading)):
             return
         if reading.address:
             reading.guard = guard = reading.hash_span()
@@ -167,14 +170,16 @@ class ValueTable:
         """
         reading = self.locate(tensor)
         memory = reading.memory
+        if memory.leads is not None and self.unseen is not None:
+            self.unseen.check(reading, thorough=again)
         bound = memory.views.get(reading.form.key)
         if bound is not None:
-            if trusting and bound.epoch == memory.epoch and self._trace.values[bound.value].origin != "input":
+            if trusting and bound.epoch == memory.epoch and self._can_trust(reading, bound):
                 reading.value, reading.digest = bound.value, bound.digest
                 return reading
             if again and bound.sample and self._recognise_by_sample(reading):
                 return reading
-        if self._recognise(reading):
+        if self._recognise(reading) or self._record_unseen_write(reading):
             return reading
         memory.doubtful |= bound is not None and bound.epoch == memory.epoch
         if self.on_stranger and (delivered := self.on_stranger(tensor, reading)):
@@ -191,11 +196,38 @@ class ValueTable:
             return self._add(reading, "derived", parents=(bound.value, *writes) if bound else writes)
         return self._add(reading, known[0] if known else "input", name)
 
+    def _can_trust(self, reading: Reading, bound: Binding) -> bool:
+        """Whether a tensor that no op has written since is as it was, as far as a glance can tell."""
+        if self._trace.values[bound.value].origin == "input":
+            return False
+        if not reading.address or bound.guard is None or self.unseen is None:
+            return True
+        if bound.sample is not None:
+            return reading.take_sample() == bound.sample
+        return reading.form.span >= LARGE or reading.hash_span() == bound.guard
+
+    def _record_unseen_write(self, reading: Reading) -> bool:
+        """For a tensor that is not what it was. Returns whether that has become an op's doing."""
+        memory = reading.memory
+        bound = memory.views.get(reading.form.key)
+        if self.unseen is None or bound is None or bound.epoch != memory.epoch:
+            return False
+        if bound.digest is None or reading.digest is None or memory.reused or memory.unwatched:
+            return False
+        exposed = memory.leads is not None and memory.leads.exposed
+        if not exposed and not (memory.made_inside and self._sees_every_op):
+            return False
+        memory.doubtful = True
+        self.unseen.overwritten(reading, bound.value)
+        return self._recognise(reading)
+
     def look_up_result(self, tensor: torch.Tensor) -> Reading:
         """The value of a tensor that the user gets back, which Python code may have made or written."""
         reading = self.locate(tensor)
         memory = reading.memory
-        if self._recognise(reading):
+        if memory.leads is not None and self.unseen is not None:
+            self.unseen.check(reading, thorough=True)
+        if self._recognise(reading) or self._record_unseen_write(reading):
             return reading
         bound = memory.views.get(reading.form.key)
         if memory is self._unusual or memory.unwatched or id(tensor) in self.names:
@@ -282,6 +314,8 @@ class ValueTable:
         elif view_of is not None and _same_elements(view_of, reading):
             self._reshape(view_of, reading)
         elif not self._recognise(reading):
+            if view_of is None or view_of.memory is not memory:
+                _note_reuse(memory)
             self._add(reading, "op")
         return reading
 
@@ -311,6 +345,8 @@ class ValueTable:
         whole = reading.form.bytes >= reading.tensor.untyped_storage().nbytes()
         if memory.blank and not scattered:
             blanks.mark_written(reading, index, whole=whole)
+        elif memory.blank and memory.leads is not None and memory.leads.allocation is not None:
+            blanks.mark_overwritten(reading, memory.leads.allocation.view.tensor(), memory.leads.marker)
         memory.epoch += 1
         if not self._recognise(reading):
             self._add(reading, "op")
@@ -325,6 +361,7 @@ class ValueTable:
         reading = self.locate(tensor)
         memory = reading.memory
         memory.blank = memory.unwatched = False
+        _note_reuse(memory)
         self._hash(reading)
         return self._add(reading, "op", name)
 
@@ -342,12 +379,13 @@ class ValueTable:
     def grow(self, tensor: torch.Tensor) -> None:
         """``resize_`` leaves the new elements unwritten."""
         memory = self.locate(tensor).memory
-        memory.blank, memory.written = memory is not self._unusual, None
+        memory.blank, memory.written, memory.leads = memory is not self._unusual, None, None
 
     def gather(self, tensor: torch.Tensor, parts: list[int], *, complete: bool) -> Reading:
         """The value of a gradient that autograd has put together from ``parts``."""
         reading = self.locate(tensor)
         reading.memory.made_inside = True
+        _note_reuse(reading.memory)
         if len(parts) == 1 and reading.form.span >= LARGE and self._recognise_by_sample(reading):
             return reading  # autograd has only passed it on
         # Autograd adds up in place, which without a hash looks like no change.
@@ -378,6 +416,10 @@ class ValueTable:
         memory = self.memory_of(tensor)
         return memory is not None and any(epoch or not in_place for epoch, _ in memory.writes)
 
+    def leads_of(self, storage: torch.UntypedStorage) -> Leads | None:
+        memory = self._memories.get(id(storage))
+        return memory.leads if memory and memory.reference() is storage else None
+
     def memory_of(self, tensor: torch.Tensor) -> Memory | None:
         """None if the block has not touched it."""
         tensor = host.unwrapped(tensor)
@@ -385,6 +427,13 @@ class ValueTable:
             return None
         memory = self._memories.get(id(storage := tensor.untyped_storage()))
         return memory if memory and memory.reference() is storage else None
+
+
+def _note_reuse(memory: Memory) -> None:
+    """It has been filled anew without an epoch, so a change in it proves no unseen write."""
+    memory.reused = True
+    if memory.leads is not None:
+        memory.leads.addressed.clear()
 
 
 def _bind(reading: Reading) -> Reading:

@@ -20,6 +20,8 @@ from pytest_msprobe.frameworks.protocol import DeviceQueue, Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
 from pytest_msprobe.frameworks.torch.collectives import Collectives
+from pytest_msprobe.frameworks.torch.graphs import Graphs
+from pytest_msprobe.frameworks.torch.launches import recording_launches
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.leftovers import Leftovers
 from pytest_msprobe.frameworks.torch.modes import keeping_fused_paths
@@ -83,6 +85,9 @@ class Watch:
                 stack.enter_context(interpose.autograd_functions(router))
             for op in self._custom:
                 stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
+            stack.enter_context(recording_launches(recorder, router))
+            stack.enter_context(Graphs(recorder, router).watching())
+            stack.callback(recorder.unseen.close)
             Threads(recorder, router).follow(stack)
             if self._network and self._collectives:
                 stack.enter_context(self._network.listening(self._collectives.on_launch))
@@ -141,6 +146,7 @@ class Watch:
     def _end_step(self) -> None:
         if self._collectives:
             self._collectives.settle()
+        self._recorder.unseen.end_step()
         self._modules.record_state()
         if self._leftovers:
             self._leftovers.record()

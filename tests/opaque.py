@@ -1,0 +1,34 @@
+"""Record a block and judge another against it, within this process."""
+
+from pytest_msprobe import NumericalMismatch, record
+from pytest_msprobe.checks import golden
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.scripts.recording import setup_for
+from pytest_msprobe.trace.options import Options
+
+
+def judged(folder, recorded, checked, model=None, **options):
+    """The report of running `checked` against a golden of `recorded`."""
+    path = folder / "run.msprobe"
+    with record(path, model, **options):
+        recorded()
+    setup = setup_for(Options.parse(options), None)
+    return report_of(golden.judge(model, setup, path, Baseline(), strict=False), checked)
+
+
+def report_of(check, block):
+    try:
+        with check:
+            block()
+    except NumericalMismatch as mismatch:
+        return mismatch.report
+    return check.report
+
+
+def faults(report):
+    return [(fault["name"], fault["cause"]) for fault in report.faults()]
+
+
+def op_names(report):
+    rows = [row for row in report.to_dict()["ops"] if row["kind"] == "op"]
+    return list(dict.fromkeys(row["name"] for row in rows))
