@@ -12,7 +12,7 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.options import FILTERS
-from pytest_msprobe.trace.records import EXTERNAL, Op, Trace
+from pytest_msprobe.trace.records import COMPILED, EXTERNAL, Op, Trace
 
 RESULTS = ("output", "gradient", "state", "save")
 _RECENT = 256  # values among which the source of a Python result is looked for
@@ -80,10 +80,13 @@ def loose_ends(trace: Trace) -> list[End]:
     ends: dict[int, End] = {}
     for index, op in enumerate(trace.ops):
         forward = op.phase == "forward" and "backward" not in op.scope.lane
-        if op.kind == "op" and (forward or filtered) and used.isdisjoint(op.outputs.values()):
+        if op.kind != "op" or not (forward or filtered):
+            continue
+        # The outputs of compiled code have nothing to do with each other, as a sort's two have.
+        if op.op == COMPILED or used.isdisjoint(op.outputs.values()):
             inner = (op.scope.call >= 0 or bool(op.method)) and not filtered and not op.held
             for slot, value in op.outputs.items():
-                if trace.values[value].summary:
+                if trace.values[value].summary and value not in used:
                     ends.setdefault(value, End(index, slot, value, inner))
     return list(ends.values())
 

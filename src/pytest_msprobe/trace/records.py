@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 VERSION = 5  # of the golden format
+COMPILED = "compiled"  # the op that stands for one call of code under torch.compile
 
 Origin = Literal[
     "op",  # an output of a recorded op

@@ -42,6 +42,7 @@ class Leftovers:
             if judge.results.is_waived(op, end.slot, value):
                 continue
             is_part = op.kind == "output" and op.scope.module and not op.name.endswith(self._methods)
+            is_part = is_part or (op.kind == "output" and self._loose_ends.may_be_compiled(end))
             if is_part and end.op not in self._results_of_both:
                 if end.value not in self._used:  # a part of a model, called by itself
                     ends.append(end)

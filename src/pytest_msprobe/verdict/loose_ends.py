@@ -14,7 +14,7 @@ from pytest_msprobe.trace.ends import (
     loose_ends,
     tested_ends,
 )
-from pytest_msprobe.trace.records import VERSION, Op, Trace, Value
+from pytest_msprobe.trace.records import COMPILED, VERSION, Op, Trace, Value
 from pytest_msprobe.verdict.align import WINDOW
 from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.unmatched import Unmatched, report_missing
@@ -49,6 +49,7 @@ class LooseEnds:
         )
         spare = Unmatched(judge, [end for end in ours if not ledger.standing(end.value).measured])
         only_tested = dict.fromkeys(tested_ends(self._golden))
+        unseen: list[End] = []
         for end, required in self._ends_to_compare([*ends, *only_tested]):
             if (mine := ledger.counterpart.get(end.value)) is not None:
                 if ledger.standing(mine).changes or end.value not in ledger.measured_golden:
@@ -65,14 +66,27 @@ class LooseEnds:
                     _take_any_alike(end.value, tested, spare)
             elif self._is_dispensable(end):
                 continue
+            elif self.may_be_compiled(end) and self._golden.values[end.value].size == 1:
+                unseen.append(end)
             elif match := self._likeliest_replacement(end, spare, required):
                 spare.take(match, end.value)
             elif required:
                 report_missing(judge, end)
+        for end in reversed(unseen):  # compiled code may have read it with item(), or have returned it
+            _take_any_alike(end.value, spare)
         finals = final_results(self._golden) | {end.value for end in ends if not end.inner}
         for end in list(spare.left):
             if not ledger.forked and not end.inner and not self._is_bookkeeping(self._actual, end):
                 self._compare_extension(end, finals)
+
+    @cached_property
+    def _has_new_compiled_code(self) -> bool:
+        ours, theirs = ({op.name for op in t.ops if op.op == COMPILED} for t in (self._actual, self._golden))
+        return bool(ours - theirs)
+
+    def may_be_compiled(self, end: End) -> bool:
+        """Whether the golden's op or record may lie within code that is compiled now, and so hidden."""
+        return self._has_new_compiled_code and end.op not in self._judge.aligner.taken
 
     def _is_dispensable(self, end: End) -> bool:
         """Whether it is an assertion's truth value, or comes with an output that is still computed."""

@@ -1,4 +1,4 @@
-"""Calls that no mode sees: modules, autograd Functions, the user's own ops and compiled code."""
+"""Calls that no mode sees: modules, autograd Functions and the user's own ops."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.aside import AsideThread
-from pytest_msprobe.frameworks.torch.compiling import entry
 from pytest_msprobe.frameworks.torch.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.router import Router
@@ -26,6 +24,28 @@ Patch = AbstractContextManager[None]
 
 _COMMUNICATING = ("torch.distributed.tensor", "torch.distributed.nn")
 _SPELLED = {"_ToTorchTensor": "to_local", "_FromTorchTensor": "from_local", "Redistribute": "redistribute"}
+
+
+def in_scope(
+    recorder: Recorder,
+    modules: ModuleTree,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    run: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any],
+) -> Any:
+    """Make a module's call by ``run``. Its ops belong to the module, and what it returns is recorded."""
+    __tracebackhide__ = True
+    scope = recorder.quietly(modules.enter, module, args, kwargs)
+    if scope is None:
+        return run(module, args, kwargs)
+    recorder.thread.scopes.append(scope)
+    try:
+        result = run(module, args, kwargs)
+    finally:
+        recorder.thread.scopes.pop()
+    recorder.quietly(modules.leave, module, scope, result)
+    return result
 
 
 def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Patch:
@@ -52,16 +72,7 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
                 return original(module, *args, **kwargs)
             with router.watching():
                 return call_module(module, *args, **kwargs)
-        scope = recorder.quietly(modules.enter, module, args, kwargs)
-        if scope is None:
-            return run(module, args, kwargs)
-        recorder.thread.scopes.append(scope)
-        try:
-            result = run(module, args, kwargs)
-        finally:
-            recorder.thread.scopes.pop()
-        recorder.quietly(modules.leave, module, scope, result)
-        return result
+        return in_scope(recorder, modules, module, args, kwargs, run)
 
     return patched(nn.Module, "__call__", call_module)
 
@@ -150,17 +161,3 @@ def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patc
         return router.record(func, function, func, args, kwargs)
 
     return patched(op.owner, op.name, type(descriptor)(as_one_op) if descriptor else as_one_op)
-
-
-def compiled_code(recorder: Recorder) -> Patch:
-    """Only to say so when the eager stance takes effect."""
-
-    def notice(wrapper: FrameType, compiling: bool) -> None:
-        if compiling:
-            recorder.builder.note(
-                f"{entry.compiled_name(wrapper)} is under torch.compile, and ran eagerly: this check watched "
-                "the eager code, not the compiled code; msprobe.compiled checks that"
-            )
-
-    noticeable = private.probe("torch._dynamo.eval_frame:_callback_from_stance", None)
-    return entry.switches(notice) if noticeable else nullcontext()

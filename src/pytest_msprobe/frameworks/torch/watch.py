@@ -20,6 +20,7 @@ from pytest_msprobe.frameworks.protocol import DeviceQueue, Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
 from pytest_msprobe.frameworks.torch.collectives import Collectives
+from pytest_msprobe.frameworks.torch.compiling.regions import Regions
 from pytest_msprobe.frameworks.torch.graphs import Graphs
 from pytest_msprobe.frameworks.torch.launches import recording_launches
 from pytest_msprobe.frameworks.torch.leaves import Leaves
@@ -56,6 +57,7 @@ class Watch:
         self._shards = None if builder.pieces is None else Shards(recorder, self._modules, builder.pieces)
         self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
         self._router.end_functional = self._collectives.end_functional if self._collectives else None
+        self.regions = Regions(recorder, self._router, self._modules)
         self._custom = () if self._router.kernels else tuple(around.custom)
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()
@@ -63,10 +65,8 @@ class Watch:
     def start(self) -> None:
         recorder, router = self._recorder, self._router
         with ExitStack() as stack:
-            # Compiled code would trace the recorder, or stay uncompiled for good. This also imports the
-            # compiler, which must not happen later, while there are patches for it to remember.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(interpose.compiled_code(recorder))
+            # This also imports the compiler, which must not happen while there are patches for it to remember.
+            stack.enter_context(self.regions.watching())
             if self._builder.stopwatch:
                 stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
             if self._options.deterministic:

@@ -77,8 +77,8 @@ class Activity:
                 self._compiled(code, event, made, self._failures.get(code, [])[failures:], reasons)
 
         with (
-            patched(sys.modules["torch._dynamo.convert_frame"], "_compile", compiling),
-            patched(unsupported, "add_to_stats", counting),
+            patched(sys.modules["torch._dynamo.convert_frame"], "_compile", compiling, liftable=False),
+            patched(unsupported, "add_to_stats", counting, liftable=False),
             switches(self._switched),
         ):
             yield

@@ -36,7 +36,7 @@ def switches(notice: Callable[[FrameType, bool], None]) -> AbstractContextManage
             switch(prior)
 
     private.probe(f"{_HOME}:skip_code")(noticing.__code__)
-    return patched(sys.modules[_HOME], "_callback_from_stance", noticing)
+    return patched(sys.modules[_HOME], "_callback_from_stance", noticing, liftable=False)
 
 
 def compiled_name(wrapper: FrameType) -> str:

@@ -1,0 +1,151 @@
+"""Run compiled code as it is shipped, and record each call of it as one op."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from pytest_msprobe.frameworks.patches import lifted
+from pytest_msprobe.frameworks.torch import catalog, interpose
+from pytest_msprobe.frameworks.torch.compiling import intercept, rehearsal
+from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall
+from pytest_msprobe.frameworks.torch.compiling.region import Region, Tensors
+from pytest_msprobe.frameworks.torch.compiling.updates import Updates
+from pytest_msprobe.frameworks.torch.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.recorder import Recorder
+from pytest_msprobe.frameworks.torch.router import Router
+from pytest_msprobe.trace.patterns import matches, matches_module
+from pytest_msprobe.trace.records import COMPILED, Op, Scope
+from pytest_msprobe.trace.selection import is_named
+
+# These call torch.compile in eager mode, only to trace a function. What they run is an op of its own.
+_TRACERS = ("torch._higher_order_ops", "torch.nn.attention")
+_EARLIER_CALLS = 8  # of a function, whose plain arguments are kept to explain a fault
+
+
+class Regions:
+    """``unverified`` gets one call of each function that cannot be held against its eager form as it runs."""
+
+    def __init__(self, recorder: Recorder, router: Router, modules: ModuleTree) -> None:
+        self._recorder, self._router, self._modules = recorder, router, modules
+        self._options, self._updates = recorder.options, Updates()
+        self._earlier: dict[Hashable, deque[dict[str, Any]]] = {}
+        self._reasons: dict[Hashable, str] = {}
+        self.unverified: dict[Hashable, tuple[Op, Region]] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        intercept.never_trace(Recorder.quietly.__code__)  # a backward pass in compiled code calls our hooks
+        with intercept.intercepting(self._on_call):
+            yield
+
+    def _on_call(self, call: CompiledCall) -> Any:
+        __tracebackhide__ = True
+        recorder, router = self._recorder, self._router
+        if call.caller.startswith(_TRACERS):
+            return call.run_eagerly()
+        if not router.is_listening() or not router.is_watching():
+            return call.run()
+        with lifted():
+            region = recorder.quietly(Region, call)
+        if region is None:
+            return call.run()
+        if recorder.quietly(self._must_run_eagerly, region):
+            return call.run_eagerly()
+        if (module := call.module) is None:
+            return self._record(call, region)
+        return interpose.in_scope(
+            recorder, self._modules, module, call.args, call.kwargs, lambda *_: self._record(call, region)
+        )
+
+    def _record(self, call: CompiledCall, region: Region) -> Any:
+        __tracebackhide__ = True
+        recorder, results = self._recorder, []
+        earlier = self._earlier.setdefault(region.key, deque(maxlen=_EARLIER_CALLS))
+        region.earlier = list(earlier)
+        earlier.append(region.scalars)
+
+        def run(*_: object, **__: object) -> Tensors:
+            __tracebackhide__ = True
+            with intercept.out_of_sight():
+                result, outputs = region.run_compiled(call.run)
+            results.append((result, outputs))
+            return outputs
+
+        before = recorder.quietly(self._updates.before, region)
+        self._router.record(region, catalog.custom(COMPILED), run, (), region.inputs)
+        result, outputs = results.pop()
+        gradients = {slot: outputs[f"{slot}.grad"] for slot in region.leaves if f"{slot}.grad" in outputs}
+        recorder.quietly(self._after, region, gradients)
+        if before:
+            self._updates.announce(before, {id(region.leaves[s]): grad for s, grad in gradients.items()})
+        return result
+
+    def _after(self, region: Region, gradients: Tensors) -> None:
+        recorder, unnamed = self._recorder, 0
+        if region.drew_other_numbers and recorder.builder.forgets:
+            self._leave_for_later(region)
+        for slot, gradient in gradients.items():
+            name = recorder.values.names.get(id(region.leaves[slot]), (None, ""))[1]
+            if not name:
+                name, unnamed = f"input{unnamed}", unnamed + 1
+            scope = Scope(name.rpartition(".")[0], -1, recorder.builder.step, recorder.thread.lane)
+            reading = recorder.values.look_up(gradient)
+            recorder.observe("gradient", f"{name}.grad", "grad", scope, {"grad": reading}, "backward")
+
+    def _leave_for_later(self, region: Region) -> None:
+        if region.key not in self.unverified:
+            scope = Scope(self._path_of(region), 0, self._recorder.builder.step)
+            name = f"{scope.module}/{COMPILED}".lstrip("/")
+            region.keep_inputs()
+            op = Op(name, COMPILED, scope, location=self._recorder.locator.here())
+            self.unverified[region.key] = op, region
+
+    def _path_of(self, region: Region) -> str:
+        path = self._modules.path_of(region.module)
+        return self._recorder.scope().module if path is None else path
+
+    def _must_run_eagerly(self, region: Region) -> bool:
+        """Whether the check asks for something that only eager code has. Its compiler is then checked apart."""
+        key = region.key, tuple(module.training for module in region.state.modules)
+        if key not in self._reasons:
+            self._reasons[key] = self._reason_for_eager_code(region)
+        if reason := self._reasons[key]:
+            self._recorder.builder.note(f"{region.name} is under torch.compile, and ran eagerly: {reason}")
+            self._leave_for_later(region)
+        return bool(reason)
+
+    def _reason_for_eager_code(self, region: Region) -> str:
+        if option := self._filter_that_looks_inside(region):
+            return f"{option}= names what compiled code does not show"
+        if not self._options.dropout and rehearsal.of(region).drops:
+            return "dropout cannot be turned off in compiled code"
+        if self._golden_drew_eagerly and region.has_own_draws and rehearsal.of(region).draws:
+            return "the golden holds eager code's random numbers, and the backend draws others"
+        return ""
+
+    def _filter_that_looks_inside(self, region: Region) -> str:
+        options, path = self._options, self._path_of(region)
+        if options.ops and not any(matches(pattern, COMPILED) for pattern in options.ops):
+            return "ops"
+        inside = {self._modules.path_of(module) for module in region.state.modules} - {None, path}
+        outside = {known for known, _ in self._modules.known()} - inside
+        if not any(matches_module(pattern, path) for pattern in options.modules) and any(
+            matches_module(pattern, inner or "") for pattern in options.modules for inner in inside
+        ):
+            return "modules"
+        name = f"{path}/{COMPILED}".lstrip("/")
+        for option in ("between", "tensors", "kernel_dump"):
+            for pattern in getattr(options, option):
+                if not any(is_named(pattern, name, COMPILED, module) for module in {path, *outside}):
+                    return option
+        return ""
+
+    @cached_property
+    def _golden_drew_eagerly(self) -> bool:
+        golden = self._recorder.builder.golden
+        ops = golden.ops if golden else []
+        return any(op.generator for op in ops) and all(op.op != COMPILED for op in ops)
