@@ -28,7 +28,7 @@ from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.records import COMPILED, Array
 from pytest_msprobe.verdict.result import Verdict
 from pytest_msprobe.verdict.rules import RuleBook
 
@@ -233,6 +233,13 @@ class Check(Handle):
             why = f"{'; '.join(coverage.gaps())}." if coverage and coverage.skipped else NOTHING
             raise MsprobeError(f"The check compared nothing. {why}")
 
+    def _follow_compiled_code(self, run: Run, recorder: Recorder, report: Report) -> None:
+        unverified = [] if report.recorded else getattr(recorder, "unverified_code", list)()
+        if unverified or any(finding.op.op == COMPILED for finding in report.verdict.findings[:1]):
+            from pytest_msprobe.checks.compiled.follow_up import follow_up  # it needs torch
+
+            follow_up(report, unverified, self._setup, finite=isinstance(run, Inquest))
+
     def _stop(self, *, completed: bool, error: BaseException | None = None) -> None:
         assert self._running is not None
         (run, recorder), self._running = self._running, None
@@ -250,6 +257,7 @@ class Check(Handle):
             self._stopped()
             if completed:
                 report = run.conclude()
+                self._follow_compiled_code(run, recorder, report)
                 if timing:
                     timing.conclude(run.builder, report.verdict)
                 together, self._together = self._together, None

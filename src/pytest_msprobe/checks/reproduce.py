@@ -22,7 +22,7 @@ from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import try_repro, write_repro, write_search
-from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.trace.records import COMPILED, Op, Trace
 from pytest_msprobe.verdict.error_map import ErrorMap, error_map
 from pytest_msprobe.verdict.kernel.subject import NotRedone
 from pytest_msprobe.verdict.result import Finding
@@ -93,6 +93,8 @@ class Reproducer:
             first.error_map = self._error_map(first)
             self._problem = self._write(first)
         for finding in findings:
+            if finding is first and finding.op.op == COMPILED:
+                continue  # its node is looked for once the check is over
             finding.witness = finding.evidence = finding.outcome = None
 
     def outcome(self, findings: list[Finding]) -> Repro | str:

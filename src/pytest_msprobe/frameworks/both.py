@@ -94,6 +94,9 @@ class _Recorders:
         self._torch.finish()
         self._mindspore.finish()
 
+    def unverified_code(self) -> list[Any]:
+        return list(getattr(self._torch, "unverified_code", list)())
+
     def end_step(self) -> None:
         self._torch.end_step()
         self._mindspore.end_step()

@@ -66,6 +66,23 @@ class StageSearch:
             self.passed.append(stage.name)
         return None
 
+    def first_nonfinite(self) -> Fault | None:
+        """The op that makes NaN or infinity in eager mode, if one does."""
+        return self._in_eager_mode(Search)
+
+    def first_stage_with_caches(self) -> str | None:
+        """The first stage whose results are wrong, with the compiler's cache of graphs left on."""
+        with stages.uncompiled():
+            self._eager = self._program.instance().run()
+        self.passed.append("eager")
+        for stage in self._compiler.stages(random=False):
+            if self._bench.judge(
+                self._compiler.run(stage, self._program.instance(), cached=True), None
+            ).wrong:
+                return stage.name
+            self.passed.append(stage.name)
+        return None
+
     def _shadowing(self, setup: Setup) -> Shadowing:
         return Shadowing(passing_builder(setup), setup, self._baseline)
 
@@ -74,7 +91,7 @@ class StageSearch:
         reports, instance, raised = list[Report](), self._program.instance(), None
         setup = replace(self._setup, on_report=reports.append)
         try:
-            with Check(instance.model, setup, lambda _: watch(setup), Torch()):
+            with stages.uncompiled(), Check(instance.model, setup, lambda _: watch(setup), Torch()):
                 instance.run()
         except (NumericalMismatch, MsprobeError):
             if not reports:

@@ -54,9 +54,13 @@ def switched_off() -> Iterator[None]:
     with ExitStack() as stack:
         for name, function in list(vars(torch.nn.functional).items()):
             if has_rate(name) and callable(function) and not name.startswith("_"):
-                stack.enter_context(patched(torch.nn.functional, name, rateless(name, function), liftable=False))
+                stack.enter_context(
+                    patched(torch.nn.functional, name, rateless(name, function), liftable=False)
+                )
         for name in _RECURRENT:
-            stack.enter_context(patched(torch._VF, name, rateless(name, getattr(torch._VF, name)), liftable=False))
+            stack.enter_context(
+                patched(torch._VF, name, rateless(name, getattr(torch._VF, name)), liftable=False)
+            )
         yield
 
 

@@ -62,7 +62,7 @@ class Router:
         recorder = self._recorder
         if not recorder.active or recorder.thread.inside_op:
             return False
-        return self.kernels or private.graph_task() < 0 or not self._backward.inside_opaque_node()
+        return private.graph_task() < 0 or not self._backward.inside_opaque_node()
 
     def is_plumbing(self) -> bool:
         """Whether DDP, FSDP or DTensor makes this call for its own ends."""

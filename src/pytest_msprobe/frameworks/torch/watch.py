@@ -20,6 +20,7 @@ from pytest_msprobe.frameworks.protocol import DeviceQueue, Sink, Surroundings
 from pytest_msprobe.frameworks.torch import arguments, catalog, environment, host, interpose, private, sides
 from pytest_msprobe.frameworks.torch.backward import Inbox
 from pytest_msprobe.frameworks.torch.collectives import Collectives
+from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.compiling.regions import Regions
 from pytest_msprobe.frameworks.torch.graphs import Graphs
 from pytest_msprobe.frameworks.torch.launches import recording_launches
@@ -34,6 +35,7 @@ from pytest_msprobe.frameworks.torch.shards import Shards
 from pytest_msprobe.frameworks.torch.threads import Threads
 from pytest_msprobe.frameworks.torch.timing import TimedRecorder, profiling
 from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Op
 
 
 class Watch:
@@ -57,7 +59,7 @@ class Watch:
         self._shards = None if builder.pieces is None else Shards(recorder, self._modules, builder.pieces)
         self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
         self._router.end_functional = self._collectives.end_functional if self._collectives else None
-        self.regions = Regions(recorder, self._router, self._modules)
+        self._regions = Regions(recorder, self._router, self._modules)
         self._custom = () if self._router.kernels else tuple(around.custom)
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()
@@ -66,7 +68,7 @@ class Watch:
         recorder, router = self._recorder, self._router
         with ExitStack() as stack:
             # This also imports the compiler, which must not happen while there are patches for it to remember.
-            stack.enter_context(self.regions.watching())
+            stack.enter_context(self._regions.watching())
             if self._builder.stopwatch:
                 stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
             if self._options.deterministic:
@@ -136,6 +138,9 @@ class Watch:
     def stop(self) -> None:
         self._undo.close()
         self._recorder.values.names.clear()
+
+    def unverified_code(self) -> list[tuple[Op, Region]]:
+        return list(self._regions.unverified.values())
 
     def device_queue(self) -> DeviceQueue | None:
         return self._recorder.values.on_device

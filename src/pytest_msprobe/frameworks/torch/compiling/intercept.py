@@ -130,7 +130,9 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
             lock.acquire()
             _set_function(wrapper, CompiledCall(wrapper, handler, lock))
 
-    context, module = (private.probe(f"{_HOME}:{name}") for name in ("_TorchDynamoContext", "OptimizedModule"))
+    context, module = (
+        private.probe(f"{_HOME}:{name}") for name in ("_TorchDynamoContext", "OptimizedModule")
+    )
     wrap, initialize = context.__call__, module._initialize
 
     # A wrapper that is made during the check must not keep a patch as the function to compile.

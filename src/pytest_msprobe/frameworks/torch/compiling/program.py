@@ -121,6 +121,7 @@ class Instance:
     backward: bool
     seed: int
     captured: dict[str, torch.Tensor]  # what a function takes from around it
+    earlier: Sequence[Mapping[str, Any]] = ()
     drew: bool = False  # whether the run took random numbers
     drew_from_numpy: bool = False  # Dynamo takes those from torch instead
 
@@ -142,7 +143,11 @@ class Instance:
         weights = {slot: _digest(t) for slot, t in inputs.items() if isinstance(t, nn.Parameter)}
         with _seeded(self.seed):
             before, numpys = environment.generator_states(), pickle.dumps(np.random.get_state())
-            result = (compile(self.function) if compile else self.function)(*self.args, **self.kwargs)
+            function = compile(self.function) if compile else self.function
+            for changed in self.earlier:
+                args, kwargs = nests.split(nests.by_name(tuple(self.args), self.kwargs) | dict(changed))
+                function(*args, **kwargs)
+            result = function(*self.args, **self.kwargs)
             self.drew = not all(map(torch.equal, before, environment.generator_states()))
             self.drew_from_numpy = numpys != pickle.dumps(np.random.get_state())
             found = {s: leaf for s, leaf in nests.leaves(result, "out", objects=3) if _is_numeric(leaf)}
@@ -205,6 +210,7 @@ class Program:
     backward: bool
     seed: int
     whole: bool = True  # the user's own, and no part of a graph
+    earlier: Sequence[Mapping[str, Any]] = ()  # calls to make first, each by the arguments that differ
 
     def instance(self, *, precise: bool = False, nudge: float = 0.0, draw: int = 0) -> Instance:
         """``nudge`` is a relative error to give every number, in the pattern of ``draw``."""
@@ -217,7 +223,9 @@ class Program:
         copier.differentiate = self.whole and self.backward and not learns
         args, kwargs = nests.rebuild((list(self.args), dict(self.kwargs)), "", copier.argument)
         model = copier.modules[0] if len(copier.modules) == 1 else copier.modules
-        return Instance(function, args, kwargs, model, self.backward, self.seed, copier.captured)
+        return Instance(
+            function, args, kwargs, model, self.backward, self.seed, copier.captured, self.earlier
+        )
 
     def require_gradients(self, results: Results) -> None:
         if self.backward and not any(slot.startswith("grad.") for slot in results):

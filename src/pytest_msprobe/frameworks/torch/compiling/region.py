@@ -37,15 +37,18 @@ class Region:
 
     def __init__(self, call: CompiledCall) -> None:
         function = call.function if call.module is None else call.module
-        if isinstance(function, nn.parallel.DistributedDataParallel):  # a second run must not tell its reducer
+        if isinstance(
+            function, nn.parallel.DistributedDataParallel
+        ):  # a second run must not tell its reducer
             function = function.module
         self.backend, self.dynamic = call.backend, call.dynamic
         owner = getattr(function, "__self__", function)
         self.module = owner if isinstance(owner, nn.Module) else None
-        self.name: str = getattr(function, "__name__", "a function") if self.module is None else type(owner).__name__
+        self.name: str = (
+            getattr(function, "__name__", "a function") if self.module is None else type(owner).__name__
+        )
         self.key = id(owner), getattr(function, "__code__", None)  # the same for each call of this code
         self.earlier: list[dict[str, Any]] = []  # the plain arguments of the calls before this one
-        self.grad_enabled = torch.is_grad_enabled()
         # The function and the arguments are in containers too, so that their tensors get replaced.
         self._given, self._code = nests.by_name(call.args, call.kwargs), {"function": function}
         self.state = State(self._given, self._code)
@@ -53,6 +56,10 @@ class Region:
         self.may_step = "step" in self.state.names or isinstance(owner, torch.optim.Optimizer)
         self.is_lazy = any(map(nn.parameter.is_lazy, self.state.tensors.values()))
         self.tensors = {s: t for s, t in self.state.tensors.items() if not nn.parameter.is_lazy(t)}
+        self.device = next((t.device.type for t in self.tensors.values() if not t.is_cpu), "cpu")
+        self.grad_enabled = torch.is_grad_enabled()
+        autocasts = torch.amp.is_autocast_available(self.device) and torch.is_autocast_enabled(self.device)
+        self._autocast = torch.get_autocast_dtype(self.device) if autocasts else None
         self.leaves = {s: t for s, t in self.tensors.items() if t.requires_grad and t.is_leaf}
         self._grads = {s: t.grad for s, t in self.leaves.items() if self.trains and t.grad is not None}
         self.scalars = {key: value for key, value in self._given.items() if _is_plain(value)}
@@ -81,11 +88,15 @@ class Region:
         """Whether its backend is known to have a generator of its own."""
         if getattr(self.backend, "compiler_name", "") != "inductor":
             return False
-        return not self.backend.config.get("fallback_random", private.probe("torch._inductor.config:fallback_random"))
+        return not self.backend.config.get(
+            "fallback_random", private.probe("torch._inductor.config:fallback_random")
+        )
 
     def copied_inputs(self) -> dict[str, Any]:
         return {
-            slot: value.detach().clone().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+            slot: value.detach().clone().requires_grad_(value.requires_grad)
+            if torch.is_tensor(value)
+            else value
             for slot, value in self.inputs.items()
         }
 
@@ -151,6 +162,13 @@ class Region:
         stand_ins = {id(self.tensors[slot]): tensor for slot, tensor in tensors.items()}
         with self.in_state(self.state.contents(stand_ins)):
             yield self._code["function"], *nests.split(self._given)
+
+    @contextmanager
+    def in_its_modes(self) -> Iterator[None]:
+        """With gradients and autocast on or off as they were for the call."""
+        autocast = torch.autocast(self.device, self._autocast) if self._autocast else nullcontext()
+        with torch.set_grad_enabled(self.grad_enabled), autocast:
+            yield
 
     @contextmanager
     def in_state(self, contents: list[Items]) -> Iterator[None]:
@@ -248,7 +266,9 @@ class _Isolated(torch.autograd.Function):
         with torch.enable_grad():
             outputs = list(run.forward().values())
         results = tuple(output.detach() for output in outputs)
-        constant = [result for result, output in zip(results, outputs, strict=True) if not output.requires_grad]
+        constant = [
+            result for result, output in zip(results, outputs, strict=True) if not output.requires_grad
+        ]
         ctx.mark_non_differentiable(*constant)
         return results
 

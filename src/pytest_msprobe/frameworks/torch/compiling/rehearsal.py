@@ -36,11 +36,11 @@ class _Listening(torch.overrides.TorchFunctionMode):
 
 def of(region: Region) -> Rehearsal:
     """It runs on copies. Code that cannot be run so counts with what it has done until then."""
-    found, grad_enabled = Rehearsal(), torch.is_grad_enabled()
+    found = Rehearsal()
 
     def run() -> None:
         before = environment.generator_states()
-        with suppress(Exception), torch.set_grad_enabled(grad_enabled), _Listening(found):
+        with suppress(Exception), region.in_its_modes(), _Listening(found):
             region(**region.copied_inputs())
         found.draws = not all(map(torch.equal, before, environment.generator_states()))
 

@@ -54,7 +54,7 @@ def uncompiled() -> Iterator[None]:
 
 
 @contextmanager
-def afresh(*, random: bool = False) -> Iterator[None]:
+def afresh(*, random: bool = False, cached: bool = False) -> Iterator[None]:
     """A cached graph would hide a changed decomposition, and a swallowed error would run eagerly."""
     counters, inductor = _dynamo.utils.counters, importlib.import_module("torch._inductor.config")
     before = copy.deepcopy(counters)
@@ -66,9 +66,8 @@ def afresh(*, random: bool = False) -> Iterator[None]:
         if "TORCH_TRACE" not in os.environ:  # pytest would print hundreds of its empty records
             stack.enter_context(patched(logging.getLogger("torch.__trace"), "disabled", True))
         stack.enter_context(_dynamo.config.patch(suppress_errors=False))
-        stack.enter_context(
-            inductor.patch({"fx_graph_cache": False} | ({"fallback_random": True} if random else {}))
-        )
+        settings = {} if cached else {"fx_graph_cache": False}
+        stack.enter_context(inductor.patch(settings | ({"fallback_random": True} if random else {})))
         yield
 
 
@@ -141,9 +140,15 @@ class Compiler:
             debug.run_eagerly = before
 
     def run(
-        self, stage: Stage, instance: Instance, observer: Observer | None = None, *, random: bool = False
+        self,
+        stage: Stage,
+        instance: Instance,
+        observer: Observer | None = None,
+        *,
+        random: bool = False,
+        cached: bool = False,
     ) -> Run:
-        """``random`` asks for eager mode's random numbers."""
+        """``random`` asks for eager mode's random numbers, and ``cached`` leaves the cache of graphs on."""
         __tracebackhide__ = True
         run = Run()
 
@@ -164,7 +169,7 @@ class Compiler:
             dynamic, fullgraph = self.settings.get("dynamic"), bool(self.settings.get("fullgraph"))
             return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
-        with afresh(random=random), stage.around():
+        with afresh(random=random, cached=cached), stage.around():
             try:
                 run.results = instance.run(compile)
             except Exception as error:
