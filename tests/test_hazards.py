@@ -84,7 +84,7 @@ def test_kernel_level_says_where_it_changes_rounding(project):
 
 
 @pytest.mark.parametrize("level", ["mix", "kernel"])
-def test_compiled_model_runs_eagerly_and_compiles_afterwards(project, level):
+def test_compiled_model_runs_as_it_was_compiled(project, level):
     report = project.passes(f"""
         def test(msprobe):
             torch._dynamo.reset()
@@ -95,12 +95,10 @@ def test_compiled_model_runs_eagerly_and_compiles_afterwards(project, level):
             model(x)
             with msprobe.golden(model, level={level!r}):
                 model(x).sum().backward()
-            assert len(runs) == 1
             model(x)
-            assert len(runs) == 2
+            assert len(runs) == 3
     """)
-    assert "ran eagerly" in report["text"]
-    assert "act" in {row["module"] for row in report["ops"]}
+    assert "compiled" in {row["op"] for row in report["ops"]}
 
 
 @pytest.mark.parametrize("level", ["mix", "kernel"])

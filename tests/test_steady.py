@@ -207,7 +207,7 @@ def test_reaching_the_limit_fails_then_and_afterwards(checks):
 
 
 @pytest.mark.parametrize("check", ["no_recompile", "no_graph_breaks"])
-def test_a_block_without_compiled_code_cannot_pass(msprobe, checks, check):
+def test_a_block_without_compiled_code_cannot_pass(checks, check):
     def refused(function, around=nullcontext):
         with (
             pytest.raises(MsprobeError, match="No compiled code ran"),
@@ -218,7 +218,6 @@ def test_a_block_without_compiled_code_cannot_pass(msprobe, checks, check):
         assert not own.report.passed
 
     refused(smooth)
-    refused(compiled(smooth, X), msprobe.finite)
     refused(compiled(smooth, X), lambda: torch.compiler.set_stance("force_eager"))
     refused(compiled(lambda x: x + 1), lambda: torch._dynamo.config.patch(disable=True))
 
@@ -307,24 +306,3 @@ def test_failure_in_a_run(project):
     assert "size mismatch" in report["culprit"]["detail"]
     assert "MLP.forward is compiled again after the warm-up" in report["text"]
     assert "pytest_msprobe/" not in report["text"]
-
-
-def test_golden_says_that_it_watched_the_eager_code(project):
-    project.write("""
-        @torch.compile(backend="eager")
-        def head(x):
-            return x.sin()
-
-        def test(msprobe):
-            model, last, x = MLP(), torch.compile(nn.Tanh(), backend="eager"), torch.ones(2, 32)
-            model.compile(backend="eager")
-            model(x)
-            with msprobe.golden(model):
-                last(head(model(x + CHANGED)))
-    """)
-    for text in (project.record().stdout.str(), project.check(changed=True)["text"]):
-        for name in ("MLP", "head", "Tanh"):
-            assert (
-                f"{name} is under torch.compile, and ran eagerly: this check watched the eager code" in text
-            )
-        assert "msprobe.compiled" in text

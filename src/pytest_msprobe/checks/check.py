@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.checks.context import Context
@@ -234,7 +234,7 @@ class Check(Handle):
             raise MsprobeError(f"The check compared nothing. {why}")
 
     def _follow_compiled_code(self, run: Run, recorder: Recorder, report: Report) -> None:
-        unverified = [] if report.recorded else getattr(recorder, "unverified_code", list)()
+        unverified: list[Any] = [] if report.recorded else getattr(recorder, "unverified_code", list)()
         if unverified or any(finding.op.op == COMPILED for finding in report.verdict.findings[:1]):
             from pytest_msprobe.checks.compiled.follow_up import follow_up  # it needs torch
 

@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.protocol import Call, Offer
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.write import load_test, write_call, write_repro
-from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.trace.records import COMPILED, Op, Value
 from pytest_msprobe.verdict.births import HALF_MAX, Birth
 from pytest_msprobe.verdict.diagnosis import diagnose
 from pytest_msprobe.verdict.result import Finding
@@ -85,6 +85,8 @@ def of_birth(born: Born, context: Context) -> Fault:
     if birth.way == "clamped":
         finding.headline = f"{op.op} ({op.phase}) is the first to overflow"
     reason, remedy = diagnose(op, birth, inputs, call)
+    if op.op == COMPILED:  # its node is looked for once the check is over
+        finding.witness = call
     finding.detail += f" in {birth.slot} {birth.value.describe()}; {reason}"
 
     def fails() -> bool:

@@ -22,7 +22,7 @@ _ADVICE = {
     "graph break": "Rewrite that line with tensor ops, or move it out of the compiled code.",
 }
 _IDLE = (
-    "Code runs eagerly inside golden() and the like, while dynamo is disabled, and once dynamo has given up "
+    "Code runs eagerly while dynamo is disabled, and once dynamo has given up "
     "on it, as at the recompile limit. For that, call torch.compiler.reset() at the start of the test. "
     "Nor is anything compiled if the backend fails under suppress_errors, or by Module.compile() on torch's "
     "own layers; use torch.compile(model) for those."

@@ -9,6 +9,7 @@ from pytest_msprobe.checks.check import Setup
 from pytest_msprobe.checks.compiled.search import StageSearch
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.frameworks.torch.compiling.intercept import is_watched
 from pytest_msprobe.frameworks.torch.compiling.program import Program
 from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
 from pytest_msprobe.report import terminal
@@ -25,6 +26,10 @@ def compiled(
     baseline: Baseline,
 ) -> Report:
     __tracebackhide__ = True
+    if is_watched():
+        raise MsprobeError(
+            "No compiled code ran: compiled() cannot be called inside another check. Move it out."
+        )
     search = StageSearch(
         Program(model, args, kwargs, backward, setup.context.seed), compiler, setup, baseline
     )

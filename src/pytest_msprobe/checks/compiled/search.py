@@ -210,7 +210,7 @@ class StageSearch:
             )
         if not run.calls:
             raise MsprobeError(
-                "No compiled code ran, so there is nothing to check. Call compiled() outside other checks, "
+                "No compiled code ran, so there is nothing to check. Call compiled() outside "
                 "dispatch modes and torch.compiler.disable or set_stance, and unset TORCHDYNAMO_DISABLE."
             )
         self._note("some code ran eagerly between the graphs; msprobe.no_graph_breaks finds it", run.breaks)

@@ -67,7 +67,7 @@ class Watch:
     def start(self) -> None:
         recorder, router = self._recorder, self._router
         with ExitStack() as stack:
-            # This also imports the compiler, which must not happen while there are patches for it to remember.
+            # This imports the compiler, which must not happen while there are patches for it to remember.
             stack.enter_context(self._regions.watching())
             if self._builder.stopwatch:
                 stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))

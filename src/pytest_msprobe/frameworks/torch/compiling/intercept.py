@@ -53,7 +53,7 @@ class CompiledCall:
 
     @property
     def module(self) -> nn.Module | None:
-        """The module that was given to torch.compile. With ``Module.compile()`` its call has begun already."""
+        """The module that was given to torch.compile. ``Module.compile()`` is entered as usual."""
         inner = inspect.unwrap(self.function, stop=lambda function: isinstance(function, nn.Module))
         if getattr(inner, "__func__", None) is nn.Module._wrapped_call_impl:
             inner = inner.__self__
@@ -99,8 +99,8 @@ class CompiledCall:
         __tracebackhide__ = True
         # Otherwise fullgraph=True raises, as no frame was compiled.
         count = private.probe(f"{_DYNAMO}.set_fullgraph_compiled_frame_count", None)
-        if count is not None and (before := count(1)) < 0:
-            count(before)
+        if count is not None and (before := count(-1)) >= 0:
+            count(before + 1)
         module = self.module if self._given is self.function else None
         return (self._given if module is None else module)(*self.args, **self.kwargs)
 
@@ -174,6 +174,11 @@ def out_of_sight() -> Iterator[None]:
     """Without the plugin's patches, modes and hooks. Dynamo would trace them, or compile anew, or give up."""
     with lifted(), _without_optimizer_hooks(), _without_our_modes():
         yield
+
+
+def is_watched() -> bool:
+    """Whether a check is recording this thread's ops."""
+    return any(isinstance(mode, FunctionMode) for mode in private.function_modes())
 
 
 def optimizer_hooks(when: str) -> dict[int, Callable[..., Any]]:

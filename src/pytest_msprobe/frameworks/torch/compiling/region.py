@@ -150,7 +150,7 @@ class Region:
         differentiable = [named[slot] for slot in run.differentiable]
         if not differentiable or not torch.is_grad_enabled():
             return run.forward()
-        results = _Isolated.apply(run, *differentiable)
+        results = _Isolated.apply(run, *differentiable)  # type: ignore[no-untyped-call]
         outputs = dict(zip(run.outputs, results, strict=True))
         for slot in run.written:
             named[slot].copy_(outputs.pop(f"after.{slot}"))
@@ -190,7 +190,7 @@ class Region:
         """The outputs, and the state that the code has left."""
         leaves = {slot: tensors[slot] for slot in self.leaves}
         with self.as_it_was(tensors) as (function, _, _), torch.compiler.set_stance("force_eager"):
-            args, kwargs = nests.split(self._given | scalars)
+            args, kwargs = nests.split(self._given | dict(scalars))
             with self._arriving_gradients(leaves) as gradients:
                 result = function(*args, **kwargs)
             if self.drew and not all(map(torch.equal, environment.generator_states(), self._draws_after)):

@@ -109,7 +109,7 @@ class Regions:
         return self._recorder.scope().module if path is None else path
 
     def _must_run_eagerly(self, region: Region) -> bool:
-        """Whether the check asks for something that only eager code has. Its compiler is then checked apart."""
+        """Whether the check asks for what only eager code has. The compiler is then checked afterwards."""
         key = region.key, tuple(module.training for module in region.state.modules)
         if key not in self._reasons:
             self._reasons[key] = self._reason_for_eager_code(region)

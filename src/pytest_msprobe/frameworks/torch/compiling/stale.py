@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from pytest_msprobe.frameworks.torch import callers, catalog, execute
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.trace.records import Array, Op, Scope
 
-_TRIES = 64
+_TRIES = 32  # ops, for each number
 _EXPLAINED = 0.1  # the share of the error that may be left
 
 
@@ -56,21 +55,20 @@ def _changes(region: Region) -> Iterator[tuple[float, float]]:
     for earlier in reversed(region.earlier):
         for key, new in region.scalars.items():
             if type(new) in (int, float) and type(old := earlier.get(key)) is type(new) and old != new:
-                yield new, old  # type: ignore[misc]
+                yield new, old
 
 
 def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:
-    """The op that, with an earlier call's number, makes the eager form give ``got`` as its output ``slot``."""
+    """The op that, with an earlier call's number, makes the eager form give ``got`` at ``slot``."""
 
     def error() -> float:
         outputs = region(**region.copied_inputs())
         want = execute.arrays(outputs)[slot.removeprefix("out.")]
         return float(np.linalg.norm(want.astype(np.float64).ravel() - got))
 
-    whole, tries = error(), 0
+    whole = error()
     for new, old in dict.fromkeys(_changes(region)):
-        for position in itertools.takewhile(lambda _: tries < _TRIES, itertools.count()):
-            tries += 1
+        for position in range(_TRIES):
             with _Substituting(new, old, position, root) as mode:
                 try:
                     left = error()

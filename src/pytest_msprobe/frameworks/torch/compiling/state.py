@@ -67,7 +67,7 @@ class _Dict(_Holder):
 
     def write(self, items: Items) -> None:
         """Past a subclass's own methods, which may refuse."""
-        kind = next(
+        kind: Any = next(
             base for base in type(self.owner).__mro__ if base.__module__ in ("builtins", "collections")
         )
         kind.clear(self.owner)
