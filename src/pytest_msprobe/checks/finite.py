@@ -13,7 +13,7 @@ from pytest_msprobe.checks.check import Check, Setup
 from pytest_msprobe.checks.finite_faults import FOLLOWS, Born, Fault, Raised, of_birth, of_error
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import mishaps
-from pytest_msprobe.frameworks.protocol import Offer
+from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.census import CensusBuilder, census_of
@@ -96,7 +96,7 @@ class Search:
         own = op.phase == "backward" and birth.way in ("computed", "clamped")
         if own and scaling.held and _within_backward(scaling.held.finding.op):
             scaling.held = None  # that call was part of this op's kernel
-        curable = yields_to_scale(birth, call) if own else None
+        curable = yields_to_scale(birth, witness(call, Baseline())) if own else None
         if curable is False or not self._may_be_scaled(op, birth):
             # The folder may hold the repro of an overflow on which the last word has not been said.
             place = context.with_suffix("-2") if scaling.held else context

@@ -14,7 +14,7 @@ from msgspec import structs
 from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.reproduce import attempt_repro, repro_fails, repro_in
 from pytest_msprobe.frameworks.isolation import run_apart
-from pytest_msprobe.frameworks.protocol import Call, Offer
+from pytest_msprobe.frameworks.protocol import Baseline, Call, Offer, witness
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.write import load_test, write_call, write_repro
@@ -84,7 +84,7 @@ def of_birth(born: Born, context: Context) -> Fault:
         return Fault(finding, _NO_REPRO[birth.way][0], [_NO_REPRO[birth.way][1]])
     if birth.way == "clamped":
         finding.headline = f"{op.op} ({op.phase}) is the first to overflow"
-    reason, remedy = diagnose(op, birth, inputs, call)
+    reason, remedy = diagnose(op, birth, inputs, witness(call, Baseline()))
     if op.op == COMPILED:  # its node is looked for once the check is over
         finding.witness = call
     finding.detail += f" in {birth.slot} {birth.value.describe()}; {reason}"

@@ -17,7 +17,7 @@ from pytest_msprobe.checks.hidden import HiddenChecks
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.training import TrainingCheck
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.protocol import Baseline, Offer
+from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
 from pytest_msprobe.report.curves import curves
 from pytest_msprobe.report.model import Report, Repro, environment_changes
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
@@ -142,7 +142,7 @@ class Judging(_Run):
         self._golden, self._strict, self._root = golden, strict, setup.context.root
         self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
         self._any_dtype, self._rewritten = any_dtype, rewritten
-        self._renaming = renaming
+        self._renaming, self._baseline = renaming, baseline
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
         self.hidden = HiddenChecks(self.builder, setup.rules, baseline, self._add_fault, self._inherits_error)
 
@@ -187,7 +187,7 @@ class Judging(_Run):
         if self._lockstep is not None and self._lockstep.advance():
             return
         with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
-            self._judge.feed(index, offer and offer(), arrays)
+            self._judge.feed(index, witness(offer and offer(), self._baseline), arrays)
             self._reproducer.follow(self._judge.verdict.findings)
 
     def _close(self) -> Verdict:

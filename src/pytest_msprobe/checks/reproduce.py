@@ -95,7 +95,7 @@ class Reproducer:
         for finding in findings:
             if finding is first and finding.op.op == COMPILED:
                 continue  # its node is looked for once the check is over
-            finding.witness = finding.evidence = finding.outcome = None
+            finding.witness = finding.outcome = None
 
     def outcome(self, findings: list[Finding]) -> Repro | str:
         """The repro, or else the reason that there is none."""
@@ -110,9 +110,7 @@ class Reproducer:
         ours = finding.witness.outputs().get(finding.slot) if finding.witness else self._trace.elements(value)
         theirs, against = self._golden.elements(golden) if self._golden and golden else None, "the golden"
         if theirs is None and finding.outcome is not None:
-            theirs, against = finding.outcome.want, "the baseline"
-        elif theirs is None and finding.evidence is not None:
-            theirs, against = finding.evidence.reference, "a rerun in float64"
+            theirs, against = finding.outcome.want, "a rerun in float64" if self._golden else "the baseline"
         return error_map(ours, theirs, value.shape, against)
 
     def _write(self, finding: Finding) -> str:
@@ -138,7 +136,7 @@ class Reproducer:
         return attempt_repro(folder, fails)
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
-        if finding.outcome is not None and finding.value is not None:
+        if finding.outcome and finding.value and (self._golden is None or finding.outcome.want is not None):
             return expect.from_baseline(finding.outcome, finding.value, case)
         elements = self._golden.elements(finding.golden) if self._golden and finding.golden else None
         if self._any_dtype and finding.golden and finding.value:
@@ -153,7 +151,8 @@ class Reproducer:
         rules = self._rules if self._golden is None else RuleBook((), "")
         trial = Trial(op, self._trace, call, self._baseline, rules)
         with suppress(NotRedone, NoRepro):
-            outcome = finding.outcome or trial.as_it_ran().outcomes.get(slot)
+            is_checked = self._golden is None or finding.is_wrong
+            outcome = finding.outcome if is_checked else trial.as_it_ran().outcomes.get(slot)
             if outcome is None or not outcome.failed or not self._context.shrink_seconds:
                 return
             small = self._shrink(trial, slot, outcome.error)

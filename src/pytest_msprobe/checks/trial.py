@@ -41,22 +41,20 @@ class Trial:
     ) -> None:
         self._examine = examine
         self.op, self.call, self.baseline, self._rules = op, call, baseline, rules
-        self._inputs = {slot: trace.values[index] for slot, index in op.inputs.items()}
+        self._values = {index: trace.values[index] for index in (*op.inputs.values(), *op.outputs.values())}
         self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
 
     def as_it_ran(self) -> Attempt:
-        return self._judge(self.call, self._inputs)
+        return self._judge(self.call, as_recorded=True)
 
     def with_sample(self, sample: Sample) -> Attempt:
         with np.errstate(all="ignore"):
-            return self._judge(self.call.varied(sample, self.baseline), {})
+            return self._judge(self.call.varied(sample, self.baseline), as_recorded=False)
 
-    def _judge(self, call: Call, recorded: Mapping[str, Value]) -> Attempt:
+    def _judge(self, call: Call, *, as_recorded: bool) -> Attempt:
         subject = call.against(self.baseline)
-        forms = [*self._inputs.values(), *self._outputs.values()]
-        blank = [slot for slot, value in self._outputs.items() if value.origin == "blank"]
         with np.errstate(all="ignore"):
-            examination = self._examine(self.op, forms, subject, self._rules, blank=blank, recorded=recorded)
+            examination = self._examine(self.op, self._values, subject, self._rules, as_recorded=as_recorded)
             outcomes = examination.outcomes()
         values = {slot: Value(array.dtype.name, array.shape) for slot, array in examination.answers.items()}
         return Attempt(call, self._outputs | values, outcomes, subject.weak)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -15,8 +16,8 @@ from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Summary, Value
 from pytest_msprobe.verdict.kernel.subject import Subject
-from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.training.stalls import Rate
+from pytest_msprobe.verdict.witness import Recorded, Witness
 
 T = TypeVar("T")
 
@@ -47,10 +48,7 @@ class Weight:
     saved: bool = True  # a checkpoint holds it
 
 
-class Call(Witness, Protocol):
-    def aside(self, work: Callable[[], T]) -> T:
-        """Run out of sight of every recorder, and without a trace in the test's own state."""
-
+class Call(Recorded, Protocol):
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         """The call as source code that ends with the output ``slot``. Raises NoRepro."""
 
@@ -61,6 +59,11 @@ class Call(Witness, Protocol):
 
     def varied(self, sample: Sample, baseline: Baseline) -> Call:
         """Make the call anew. Raises NotRedone if the baseline or the op refuses the sample."""
+
+
+def witness(call: Call | None, baseline: Baseline) -> Witness | None:
+    """The call as a judge takes it."""
+    return None if call is None else Witness(call, partial(call.against, baseline))
 
 
 # Most calls are never looked at again, so they are made ready only on demand. Ask before ``receive`` returns.

@@ -66,6 +66,13 @@ def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
     first = _want("the same call on the baseline")
     if value.dtype not in FLOATS:
         return [first, _EQUAL], data
+    if outcome.bits:
+        return [
+            f"kept = np.ldexp(np.frexp(got[np.isfinite(got)])[0], {outcome.bits})",
+            f"assert (kept % 1).any(), 'the results keep only {outcome.bits} bits'",
+        ], {}
+    if outcome.weights is not None or outcome.pattern is not None:
+        return _weighted(outcome, first, data)
     if outcome.allowed is None:
         return [first, *_close(data["want"], outcome.limit or 4 * FLOATS[value.dtype].eps, 0.0)], data
     return [
@@ -75,37 +82,43 @@ def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
     ], data | {"allowed": outcome.allowed}
 
 
+def _weighted(outcome: Outcome, first: str, data: dict[str, Array]) -> Expectation:
+    """For a wrong scale or offset, which shows in a sum; and for an error that outliers would drown."""
+    weights = outcome.weights if outcome.pattern is None else outcome.pattern
+    assert weights is not None and outcome.ruling is not None
+    measure = "np.linalg.norm(errors)" if outcome.pattern is None else "abs(errors.sum())"
+    return [
+        first,
+        "weights = numbers(data['weights'])",
+        "errors = ((got - want) * weights)[weights != 0]",
+        f"error = {measure}",
+        f"assert error <= {outcome.limit:.3g}, f'{outcome.ruling.metric} {{error:.3g}}'",
+    ], data | {"weights": weights}
+
+
 def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectation:
     """``golden`` holds the failed output's recorded elements, if they were kept."""
-    evidence, value = finding.evidence, finding.golden
+    outcome, value = finding.outcome, finding.golden
     if case.before is not None:
         return _untouched(case.before)
     if value and finding.value and value.describe() != finding.value.describe():
         form = f"str({case.result}.dtype).rpartition('.')[2].lower(), tuple({case.result}.shape)"
         return [f"assert ({form}) == ({value.dtype!r}, {value.shape})"], {}
-    if evidence is None or value is None or value.summary is None:
+    if outcome is None or value is None or value.summary is None:
         raise NoRepro("the golden holds no values to test it against")
-    if evidence.reference is not None and math.isfinite(evidence.own_limit):
-        want, limit, source = evidence.reference, evidence.own_limit, "the same call in float64"
-    elif golden is not None:
-        want, limit, source = golden.astype(np.float64), evidence.ruling.limit, "from the golden"
-    else:
+    if golden is None:
         return _from_fingerprint(finding)
-    if value.dtype == "float16":
-        want = np.where(np.abs(want) >= 65520, np.copysign(np.inf, want), want)
-    if value.dtype not in FLOATS:
-        lines = [_EQUAL]
-    elif share := evidence.element_limit:
-        atol = share * value.summary.norm / math.sqrt(want.size)
-        lines = [f"np.testing.assert_allclose(got, want, rtol={share:.3g}, atol={atol:.3g})"]
+    want = golden.astype(np.float64)
+    if value.dtype in FLOATS:
+        lines = _close(want, outcome.limit or 4 * FLOATS[value.dtype].eps, value.summary.norm)
     else:
-        lines = _close(want, limit or 4 * FLOATS[value.dtype].eps, value.summary.norm)
-    return [_want(source), *lines], {"want": want}
+        lines = [_EQUAL]
+    return [_want("from the golden"), *lines], {"want": want}
 
 
 def _from_fingerprint(finding: Finding) -> Expectation:
     """For a fault that float64 shares: the golden's fingerprint is all that knows the right answer."""
-    assert finding.golden and finding.golden.summary and finding.evidence
+    assert finding.golden and finding.golden.summary and finding.outcome
     value, summary = finding.golden, finding.golden.summary
     if summary.sketch is None:
         raise NoRepro("a checksum golden holds no values to test it against")
@@ -115,7 +128,7 @@ def _from_fingerprint(finding: Finding) -> Expectation:
         [fingerprint.row_weights(b) for b in range(-(-rows // fingerprint.BLOCK))], axis=1
     )
     scale = fingerprint.VARIANCE * math.sqrt(summary.sketch.size) * (summary.norm or 1e-30)
-    limit = finding.evidence.ruling.limit or 16 * FLOATS.get(value.dtype, (1e-15,))[0]
+    limit = finding.outcome.limit or 16 * FLOATS.get(value.dtype, (1e-15,))[0]
     plain, nonfinite = "np.isfinite(got)", sum(summary.nonfinite[:3]) if summary.nonfinite else 0
     if value.dtype in FLOATS:
         plain += f" & (got > {fingerprint.MASK_BELOW:g}) & (got < {fingerprint.MASK_ABOVE:g})"

@@ -10,8 +10,7 @@ from pytest_msprobe.trace.records import EXTERNAL
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.edits import Edit, Edits, call_of
 from pytest_msprobe.verdict.ledger import Ledger
-from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import NOISE, SLACK
+from pytest_msprobe.verdict.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.rounding import Rounding
 from pytest_msprobe.verdict.rules import Rule

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from msgspec import structs
 
-from pytest_msprobe.trace.dtypes import EPS32, FLOATS
+from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Scope, Trace
-from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.agreement import Agreement
 from pytest_msprobe.verdict.edits import ADDED, CAUSE_OF, OTHER_CALL, REMOVED, Edit, Edits, changes_nothing
 from pytest_msprobe.verdict.ledger import Ledger
-from pytest_msprobe.verdict.look import Look
-from pytest_msprobe.verdict.reruns import Reruns
+from pytest_msprobe.verdict.own_check import OwnCheck
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rounding import Rounding
 
@@ -151,20 +148,17 @@ class Blame:
 
     def _first_inaccurate(self, mine: list[int]) -> Finding | None:
         """The first of these ops that is wrong on its own inputs."""
-        values = self._actual.values
         for index in mine:
-            op, witness = self._actual.ops[index], self._rounding.witnesses.get(index)
-            if witness is None:
+            if (witness := self._rounding.witnesses.get(index)) is None:
                 continue
-            eps, inputs = limits.eps_behind(op, self._actual), [values[i] for i in op.inputs.values()]
-            dtypes = {slot: values[value].dtype for slot, value in op.inputs.items()}
-            look = Look(Reruns(witness, {}, dtypes, eps))
-            for slot, output in op.outputs.items():
-                value, terms = values[output], limits.terms(inputs, values[output])
-                floor = 2 * limits.rounding(max(eps, EPS32), terms) + limits.half_sums(op, inputs, value)
-                if evidence := look.own_error(slot, value, terms, floor):
-                    found = Finding(op, "kernel", evidence.detail, index, value, slot, evidence.ruling)
-                    return replace(found, witness=witness, evidence=evidence, golden=value)
+            own = OwnCheck(index, self._actual, witness)
+            for slot, value in self._actual.ops[index].outputs.items():
+                if (
+                    value not in self._rounding.own_errors
+                    and (found := own.fault(slot))
+                    and own.is_intact(slot)
+                ):
+                    return found
         return None
 
     def as_arguments(self, finding: Finding) -> Finding:

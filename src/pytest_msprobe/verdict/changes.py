@@ -14,8 +14,7 @@ from pytest_msprobe.verdict.agreement import Agreement, has_vanished
 from pytest_msprobe.verdict.blame import Blame
 from pytest_msprobe.verdict.edits import Edit, call_of
 from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
-from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import NOISE
+from pytest_msprobe.verdict.limits import NOISE, Ruling
 from pytest_msprobe.verdict.measure import Difference
 from pytest_msprobe.verdict.result import Finding, Verdict
 from pytest_msprobe.verdict.rules import RuleBook
@@ -59,6 +58,10 @@ class Changes:
         if edit.finding.cause in _KERNEL_CAUSES or not self._agreement.compares_ops:
             return self.report(edit.finding), replace(standing, faulty=True)
         return "failed", replace(standing, changes=standing.changes | {self._number(edit)})
+
+    def suspend(self, edit: Edit) -> int:
+        """Let a wrong op with no partner travel as a change does: the golden's ops may be just as wrong."""
+        return self._number(edit)
 
     def _number(self, edit: Edit) -> int:
         number = self._numbers.setdefault(call_of(edit.finding), len(self.found))

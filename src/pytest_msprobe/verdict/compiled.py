@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,12 +13,11 @@ from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits, op_facts
 from pytest_msprobe.verdict.course.allowance import CHOOSES
-from pytest_msprobe.verdict.kernel.gaps import Rounding, overflowed, wide
-from pytest_msprobe.verdict.kernel.output import Floats, judge_discrete
+from pytest_msprobe.verdict.kernel.gaps import Rounding, gap, overflowed, wide
+from pytest_msprobe.verdict.kernel.output import Answers, Floats, Sound, judge_discrete
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
-from pytest_msprobe.verdict.reruns import gap
 from pytest_msprobe.verdict.rules import Rule
 from pytest_msprobe.verdict.whole import NOISE
 
@@ -67,12 +66,12 @@ class Yardstick:
         self._largest = max(sizes, default=0.0)
         self._terms = max((array.size for array in eager.values()), default=1)
 
-    def _sound(self, slot: str) -> Iterator[tuple[str, Array | None]]:
-        yield "eager mode's own error", self._eager[slot]
+    def _sound(self, slot: str) -> Answers:
+        yield Sound("eager mode's own error", self._eager[slot], limits.SLACK)
         for draw in range(_NUDGES):
             if draw not in self._nudged:
                 self._nudged[draw] = self._nudge(draw) or {}
-            yield "the effect of rounding on these inputs", self._nudged[draw].get(slot)
+            yield Sound("the effect of rounding on these inputs", self._nudged[draw].get(slot))
 
     def judge(
         self, ours: Arrays, ties: Ties | None, rule_of: Callable[[str, str], Rule | None] = lambda *_: None
@@ -128,7 +127,7 @@ class Yardstick:
             return (_passed(outcome, outcome.error, NEAR_TIES) if near else outcome), ties is not None
         eps = max(eps_of(dtype), self._eps if ties is not None or slot.startswith("grad.") else 0.0)
         terms = max(1e3, self._terms / max(ours.size, 1))
-        known = eps if exact is not eager else limits.blind(0.0, eps, terms)
+        known = eps + (eps if exact is not eager else limits.blind(0.0, eps, terms))
         got = wide(ours)
         floats = Floats(
             got, overflowed(wide(exact), got, dtype, False), ours.shape, Rounding(dtype, eps, terms, known)

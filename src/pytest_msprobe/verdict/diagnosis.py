@@ -9,7 +9,7 @@ import numpy as np
 from pytest_msprobe.trace.census import census_of
 from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
 from pytest_msprobe.verdict.births import Birth, is_mask
-from pytest_msprobe.verdict.reruns import Witness
+from pytest_msprobe.verdict.witness import Witness
 
 _WIDER = "Run this op in a wider dtype, or make its inputs smaller."
 _SMALL_GRADIENT = 2.0**-10
@@ -28,7 +28,7 @@ def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None
     beyond = f"and {dtype} ends at {top:.5g}"
     ranges = [census_of(value) for value in inputs]
     peak = max((max(r.high, 0 if is_mask(r.low) else -r.low) for r in ranges), default=0.0)
-    precise = call.rerun({}, precise=True) if call else None
+    precise = call.rerun("float64") if call else None
     if call is not None and precise is not None and birth.slot in precise:
         ours, wide = call.outputs()[birth.slot], precise[birth.slot]
         wrong = ~(np.abs(ours) < top) & ~((ours < 0) & birth.masks)
@@ -67,7 +67,7 @@ def yields_to_scale(birth: Birth, call: Witness | None) -> bool | None:
     grads = scaled_down(call.inputs()) if call else {}
     if call is None or not grads:
         return None
-    again = call.rerun(grads, precise=False)
+    again = call.rerun("device", grads)
     if again is None or birth.slot not in again:
         return None
     return bool((np.abs(again[birth.slot]) < _largest(birth.value.dtype)).all())

@@ -16,10 +16,10 @@ from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.align import Aligner
+from pytest_msprobe.verdict.kernel.gaps import gap
+from pytest_msprobe.verdict.kernel.subject import Arrays
 from pytest_msprobe.verdict.ledger import Ledger
-from pytest_msprobe.verdict.look import distance
-from pytest_msprobe.verdict.measure import measure
-from pytest_msprobe.verdict.reruns import Arrays, gap
+from pytest_msprobe.verdict.measure import distance, measure
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rounding import Rounding
 
@@ -259,8 +259,8 @@ class Edits:
             if source is None or (array := witness.inputs().get(source)) is None:
                 return None
             inputs[slot] = array
-        now = witness.rerun({}, precise=True)
-        then = witness.rerun(inputs, precise=True, arguments=arguments, op=name)
+        now = witness.rerun("float64")
+        then = witness.rerun("float64", inputs, arguments, name)
         if not now or not then or _shapes(now) != _shapes(then):
             return None
         for slot, value in old.outputs.items():  # torch may have several functions of one name
@@ -268,7 +268,7 @@ class Edits:
             if name and slot in now and distance(then[slot], form) > 2 * distance(now[slot], form) + EPS32:
                 return None
         effect = max(_relative_gap(now[slot], then[slot]) for slot in now)
-        rounded = witness.rerun(inputs, precise=False, arguments=arguments, op=name) or {}
+        rounded = witness.rerun("device", inputs, arguments, name) or {}
         if all(np.array_equal(rounded.get(slot, ()), array) for slot, array in witness.outputs().items()):
             self._same_bits.add(index)
             return 0.0

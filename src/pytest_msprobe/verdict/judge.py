@@ -18,19 +18,20 @@ from pytest_msprobe.verdict.align import Aligner
 from pytest_msprobe.verdict.blame import Blame
 from pytest_msprobe.verdict.changes import Changes, status_of
 from pytest_msprobe.verdict.edits import Edit, Edits
-from pytest_msprobe.verdict.ledger import Ledger, merge
+from pytest_msprobe.verdict.ledger import Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.own_check import OwnCheck
 from pytest_msprobe.verdict.pair import Pair
 from pytest_msprobe.verdict.partners import Partners
 from pytest_msprobe.verdict.ranks import total_norm
-from pytest_msprobe.verdict.reruns import Witness
-from pytest_msprobe.verdict.result import Awaited, Row, Share, Verdict
+from pytest_msprobe.verdict.result import Awaited, Finding, Row, Share, Verdict
 from pytest_msprobe.verdict.results import Results
 from pytest_msprobe.verdict.rounding import Rounding
 from pytest_msprobe.verdict.rules import Rule, RuleBook
+from pytest_msprobe.verdict.witness import Witness
 
-LOOKS_AFTER_FAULT = 24  # at ops that inherit from a fault or a change, since second looks are slow
+LOOKS_AFTER_FAULT = 24  # at ops that inherit from a fault or a change, since reruns are slow
 _INHERITED = "the error inherited from its inputs"
 
 
@@ -82,6 +83,8 @@ class Judge:
             self._judge_op(index, self.golden.ops[partner], witness)
         else:
             ledger.inherit(op, paired=False)
+            if witness is not None and not self.verdict.findings and not ledger.any_dtype:
+                self._check_unpaired(index, witness)
             for slot in op.outputs:
                 self._unmatched(op, slot)
         if op.kind == "op" and all(ledger.standing(value).measured for value in op.outputs.values()):
@@ -92,6 +95,18 @@ class Judge:
             share = Share(given.error, norm, given.wrong or partner is None, given.diverged)
             self.verdict.shares[op.collective.key] = share
         ledger.arrays = {}
+
+    def _check_unpaired(self, index: int, witness: Witness) -> None:
+        """An op with no partner is checked on its own inputs. Its fault counts if it reaches a result."""
+        op, own = self.actual.ops[index], OwnCheck(index, self.actual, witness)
+        for slot, value in op.outputs.items():
+            if self._rule(op, self.actual.values[value]):
+                continue
+            if finding := own.fault(slot):
+                witness.inputs()  # for the repro
+                self.ledger.mark(value, self.changes.suspend(Edit(finding)))
+            elif outcome := own.outcome(slot):
+                self.rounding.own_errors[value] = outcome.error
 
     def ignores_every_op(self) -> bool:
         outputs = [(op, v) for op in self.actual.ops if op.kind == "op" for v in op.outputs.values()]
@@ -214,6 +229,8 @@ class Judge:
         if difference.identical and not rule:
             ledger.settle(ours, theirs, inherited, op.phase)
             ruling = Ruling(True, 0.0, gate, _INHERITED)
+        elif not rule and (fault := self._own_fault(call, slot, theirs, difference, gate)):
+            status, ruling = self._charge(call, fault, ours, theirs, inherited), fault.ruling
         elif not inherited.faulty and (vanishing or (shared and (not rule or inherited.padded))):
             status, ruling = self.changes.meet(call.index, ours, theirs)
         elif suspect and not inherited.wrong and self.changes.has_seen_enough():
@@ -223,6 +240,26 @@ class Judge:
             status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
         self.verdict.rows.append(Row(op, slot, value, status, difference, ruling, inherited.error))
 
+    def _own_fault(
+        self, call: Pair, slot: str, theirs: int, difference: Difference, gate: float
+    ) -> Finding | None:
+        """Check an op on its own inputs, unless the verdict is in and the op is no suspect."""
+        if self.verdict.findings:
+            if difference.error <= gate or self.changes.has_seen_enough(0):
+                return None
+            if call.inherited(slot).wrong and not self._worth_a_late_look(difference, gate):
+                return None
+        elif self.ledger.any_dtype and difference.error <= gate:  # a shadow check runs beside this one
+            return None
+        return call.own_fault(slot, theirs, difference)
+
+    def _charge(self, call: Pair, finding: Finding, ours: int, theirs: int, standing: Standing) -> str:
+        """Hold a finding against an output, and return its status."""
+        status, standing = self.changes.charge(Edit(finding), standing)
+        self.ledger.settle(ours, theirs, standing, call.op.phase)
+        is_same_call = status == "downstream" and finding.op.name == self.verdict.findings[-1].op.name
+        return "failed" if is_same_call else status
+
     def _judge_kernel(
         self, call: Pair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
     ) -> tuple[str, Ruling]:
@@ -230,33 +267,31 @@ class Judge:
         difference, inherited = self.ledger.difference(ours, theirs), call.inherited(slot)
         assert difference is not None
         gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
-        ruling, evidence = Ruling(True, difference.error, gate, _INHERITED), None
+        ruling, outcome = Ruling(True, difference.error, gate, _INHERITED), None
         ignored = rule is not None and "ignore" in rule.limits
         if rule and not ignored:
             ruling = self.agreement.apply_rule(rule, ours, theirs, difference)
-        elif suspect and not rule and (not inherited.wrong or self._worth_a_late_look(difference, gate)):
-            evidence = call.examine(slot, theirs, difference)
-            ruling = evidence.ruling
-        own_fault = evidence is not None and evidence.reference is not None and not difference.mismatch
+        elif suspect and not rule and not inherited.wrong:
+            outcome = call.examine(slot, theirs, difference)
+            ruling = outcome.ruling or ruling
         jumped = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
         standing = replace(inherited, excused=inherited.excused or (suspect and jumped))
         self.ledger.ruled |= suspect and rule is not None
         if ignored:
             status = "ignored"
-        elif inherited.wrong and not own_fault and not difference.identical:
+        elif inherited.wrong and not difference.identical:
             status = "downstream"
         elif ruling.passed:
-            status = status_of(ruling) if evidence else "passed"
-        elif inherited.diverged and not own_fault:
+            status = status_of(ruling) if outcome else "passed"
+        elif inherited.diverged:
             status = "not compared"
         else:
             by_inputs = not suspect and inherited.error > 0
-            finding = call.finding(slot, ours, theirs, ruling, evidence, inherited=by_inputs)
-            status, standing = self.changes.charge(Edit(finding), standing)
+            finding = call.finding(slot, ours, theirs, ruling, outcome, inherited=by_inputs)
+            status = self._charge(call, finding, ours, theirs, standing)
             if rule:
-                self.changes.confirm(standing.changes)
-            if status == "downstream" and finding.op.name == self.verdict.findings[-1].op.name:
-                status = "failed"  # another output of the same call
+                self.changes.confirm(self.ledger.standing(ours).changes)
+            return status, ruling
         self.ledger.settle(ours, theirs, standing, call.op.phase)
         return status, ruling
 

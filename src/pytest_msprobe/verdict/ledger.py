@@ -119,7 +119,7 @@ class Ledger:
         self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types
         # Of a value that has no summary on one side.
         self.unmeasured_status = "passed" if golden.options.get("store") == "structure" else "not compared"
-        self.stored = False  # the run is over, so no op can have a second look
+        self.stored = False  # the run is over, so no op can be run again
         self.actual, self.golden = Graph(actual), Graph(golden)
         for index in range(len(golden.ops)):
             self.golden.note(index)
@@ -225,6 +225,11 @@ class Ledger:
     def condemn(self, index: int) -> None:
         """It is wrong, whatever it measures."""
         self._standings[index] = replace(self.standing(index), faulty=True)
+
+    def mark(self, index: int, change: int) -> None:
+        """It differs because of this change, which travels with what is computed from it."""
+        standing = self.standing(index)
+        self._standings[index] = replace(standing, changes=standing.changes | {change})
 
     def stands_for_another(self, ours: int, theirs: int) -> bool:
         """Whether a value whose own error proves nothing is paired with one that is unlike ``theirs``."""

@@ -14,6 +14,9 @@ from pytest_msprobe.verdict.rules import Rule
 
 GAIN = 4.0  # an op that multiplies its input error by more is a suspect
 BLIND_GAIN = 32.0  # the same for an op that cannot be run again
+SLACK = 3.0  # a fingerprint can overstate a distance, and a measurement of rounding is only one sample
+NOISE = 0.5  # an output that its inputs' errors can move this far is noise, and proves nothing
+OUTLIERS = 6.0  # a tensor has outliers if its root mean square is this many times its median size
 NEGLIGIBLE = 4 * EPS32  # two calls that are this close in float64 compute the same
 ABSORBING = -1e8  # a mask from here on swallows what it is added to, and is the same on every machine
 NOISY_STEPS = 0.05  # how far steps on a gradient that is only noise may take each element of a bias
@@ -48,26 +51,6 @@ def rounding(eps: float, terms: float = 1) -> float:
 def partial_sums(terms: float) -> float:
     """Where large partial sums cancel in the end, their rounding is this many epsilons of the magnitudes."""
     return 2 + math.sqrt(math.sqrt(terms))
-
-
-def half_sums(op: Op, inputs: Iterable[Value], output: Value) -> float:
-    """torch's own CPU kernels sum the gradients of a norm's weight and bias in the half type itself."""
-    eps = eps_of(output.dtype)
-    if eps <= EPS32 or op.phase != "backward" or "norm" not in op.op:
-        return 0.0
-    rows = max((value.size for value in inputs), default=0) / max(output.size, 1)
-    return min(eps * math.sqrt(rows) / 2, 0.25) if rows > 1 else 0.0
-
-
-def near_certainty(op: Op, sizes: Iterable[int], weight: float, eps: float) -> float:
-    """As a distance: a small loss is the logarithm of nearly 1, and keeps the rounding of that 1.
-
-    ``weight`` is the norm of the gradient that comes in; or, forward, the root of the output's size.
-    """
-    if "cross_entropy" not in op.op:
-        return 0.0
-    rows = min((size for size in sizes if size > 1), default=1) if "sum" in op.arguments.values() else 1
-    return max(4 * EPS32, eps) * weight * math.sqrt(rows)
 
 
 def blind(inherited: float, eps: float, terms: float = 1) -> float:

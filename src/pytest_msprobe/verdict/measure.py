@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
-from pytest_msprobe.trace.fingerprint import is_mask, norm, spread
+from pytest_msprobe.trace.fingerprint import is_mask, norm, spread, summarise
 from pytest_msprobe.trace.records import Array, Summary, Value
 
 _CHUNK = 1 << 18
@@ -185,3 +185,12 @@ def allclose_ratio(ours: Array, theirs: Array, rtol: float, atol: float) -> floa
             gap = np.abs(a - g)
             worst = np.where(gap == 0, 0.0, gap / (atol + rtol * np.abs(g))).max(initial=worst)
     return float(worst)
+
+
+def distance(array: Array, golden: Value) -> float:
+    """The relative error of a flat float64 array against a stored fingerprint."""
+    if golden.summary is None or golden.summary.sketch is None:
+        return math.inf
+    if golden.dtype == "float16":
+        array = np.where(np.abs(array) >= 65520, np.copysign(np.inf, array), array)
+    return between(summarise(array, golden.dtype), golden.summary, golden).error

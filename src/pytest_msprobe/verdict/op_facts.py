@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+ANY_SIGN = re.compile(r"svd|(^|_)eig|(^|_)qr|lowrank|lobpcg")  # each vector is as right as its negative
 _RANDOM = re.compile(r"dropout|rand|bernoulli|normal_?$|uniform|nomial|poisson|exponential|gumbel|rrelu")
 _STEPS = re.compile(r"round|floor|ceil|trunc|si?gn|frac|remainder|fmod|heaviside|quant|shrink|threshold")
 _KINKS = re.compile(

@@ -1,4 +1,4 @@
-"""An op and its golden partner: what it inherits, what a second look says, and the cause if it fails."""
+"""An op and its golden partner: what it inherits, what accounts for a difference, or else its cause."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from msgspec.structs import replace
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits, stored_op
+from pytest_msprobe.verdict.gain import Allowance, Gain
+from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Allowance, Evidence, Look
-from pytest_msprobe.verdict.measure import Difference, measure
-from pytest_msprobe.verdict.reruns import Reruns, Witness
+from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.op_facts import ANY_SIGN
+from pytest_msprobe.verdict.own_check import OwnCheck
+from pytest_msprobe.verdict.reach import Reach
 from pytest_msprobe.verdict.result import Finding
-
-ANY_SIGN = re.compile(r"svd|(^|_)eig|(^|_)qr|lowrank|lobpcg")  # each vector is as right as its negative
+from pytest_msprobe.verdict.witness import Witness
 
 
 class Pair:
@@ -35,6 +37,7 @@ class Pair:
         self.index, self.op, self.witness = index, ledger.actual.trace.ops[index], witness
         self._ledger, self._golden, self._inputs, self._drift = ledger, golden, inputs, drift
         self._values = ledger.actual.trace.values
+        self.own = None if witness is None else OwnCheck(index, ledger.actual.trace, witness)
 
     @cached_property
     def _eps(self) -> float:
@@ -70,12 +73,12 @@ class Pair:
         return replace(merged, error=max(merged.error, self._drift, hidden), eps=max(merged.eps, self._eps))
 
     @cached_property
-    def _look(self) -> Look | None:
-        if self.witness is None:
+    def _gain(self) -> Gain | None:
+        if self.witness is None or self.own is None:
             return None
         errors = {slot: min(standing.error, 1.0) for slot, standing in self._inputs.items()}
         dtypes = {slot: self._values[value].dtype for slot, value in self.op.inputs.items()}
-        return Look(Reruns(self.witness, errors, dtypes, self._eps))
+        return Gain(self.witness, self.own, Reach(self.witness, errors, dtypes, self._eps))
 
     def _redrawn(self) -> bool:
         return self.op.generator != self._golden.generator or bool(
@@ -85,61 +88,54 @@ class Pair:
     def _stray_write(self, slot: str) -> bool:
         return slot.startswith("after.") and slot not in self._golden.outputs
 
-    def _update(self, slot: str, theirs: int) -> float:
-        """How far an in-place op moved its argument in the golden, if that exceeds inherited error."""
-        argument, values = slot.removeprefix("after."), self._ledger.golden.trace.values
-        if slot == argument or not self.op.op.endswith("_") or argument not in self._golden.inputs:
-            return 0.0
-        moved = measure(values[self._golden.inputs[argument]], values[theirs])
-        return (
-            moved.error
-            if moved and not moved.mismatch and moved.error > 8 * self._inputs[argument].error
-            else 0.0
-        )
-
-    def examine(self, slot: str, theirs: int, difference: Difference) -> Evidence:
+    def own_fault(self, slot: str, theirs: int, difference: Difference) -> Finding | None:
+        """The finding, if the op is wrong on its own inputs. In float32, the golden may be near enough."""
+        if self.own is None or slot not in self.op.outputs or self._stray_write(slot):
+            return None
         golden = self._ledger.golden.trace.values[theirs]
-        inputs = [self._values[value] for value in self.op.inputs.values()]
-        terms, half_sums = limits.terms(inputs, golden), limits.half_sums(self.op, inputs, golden)
-        # The second look cannot disturb a number among the arguments, or a result saved for backward.
+        if eps_of(golden.dtype) <= EPS32 and golden.dtype in FLOATS and not difference.mismatch:
+            arithmetic = limits.rounding(eps_of(golden.dtype), self._terms(golden))
+            if max(difference.error, difference.peak / 64) <= arithmetic:
+                return None
+        if found := self.own.fault(slot, golden, difference):
+            found.input_error = self.inherited(slot).error
+        return found
+
+    def _terms(self, output: Value) -> float:
+        return limits.terms((self._values[value] for value in self.op.inputs.values()), output)
+
+    def examine(self, slot: str, theirs: int, difference: Difference) -> Outcome:
+        """Whether rounding and the errors of its inputs account for a difference from the golden."""
+        golden = self._ledger.golden.trace.values[theirs]
+        comparable = not (
+            self._redrawn() or self._stray_write(slot) or difference.mismatch in ("shape", "dtype")
+        )
+        if self._gain and comparable:
+            allowed = self._allowance(slot, golden, difference)
+            if outcome := self._gain.judge(slot, golden, difference, allowed):
+                return outcome
+        if self._ledger.stored and not difference.mismatch and not self._stray_write(slot):
+            ruling = self._as_stored(slot, golden, difference)
+        elif difference.mismatch or golden.dtype not in FLOATS:
+            ruling = Ruling(False, difference.error, 0.0, "exact match")
+        else:
+            limit = limits.blind(self.inherited(slot).error, self._eps, self._terms(golden))
+            rule = "rounding and the gain of its input error"
+            ruling = Ruling(difference.error <= limit, difference.error, limit, rule)
+        return Outcome(ruling, limit=ruling.limit)
+
+    def _allowance(self, slot: str, golden: Value, difference: Difference) -> Allowance:
+        # A rerun cannot disturb a number among the arguments, or a result saved for backward.
         saved = [
-            s.error
-            for name, s in self._inputs.items()
+            standing.error
+            for name, standing in self._inputs.items()
             if name.startswith(("out", "after.")) and self.op.forward is not None
         ]
-        if (
-            self._look
-            and not self._redrawn()
-            and not self._stray_write(slot)
-            and difference.mismatch not in ("shape", "dtype")
-        ):
-            unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
-            unseen += (self._near_certainty(inputs, golden) + self._offsets(slot, golden)) / difference.scale
-            allowed = Allowance(
-                terms,
-                unseen,
-                half_sums,
-                self._update(slot, theirs),
-                bool(ANY_SIGN.search(self.op.op)),
-                bool(self.op.precision or self._golden.precision),
-            )
-            if evidence := self._look.examine(slot, golden, difference, allowed):
-                return evidence
-        if self._ledger.stored and not difference.mismatch and not self._stray_write(slot):
-            return Evidence(self._as_stored(slot, golden, difference))
-        if difference.mismatch or golden.dtype not in FLOATS:
-            return Evidence(Ruling(False, difference.error, 0.0, "exact match"))
-        limit = limits.blind(self.inherited(slot).error, self._eps, terms) + half_sums
-        return Evidence(
-            Ruling(
-                difference.error <= limit, difference.error, limit, "rounding and the gain of its input error"
-            )
-        )
-
-    def _near_certainty(self, inputs: list[Value], output: Value) -> float:
-        given = self._values[self.op.inputs["grad.out"]].summary if "grad.out" in self.op.inputs else None
-        weight = given.norm if given else output.size**0.5
-        return limits.near_certainty(self.op, (value.size for value in inputs), weight, EPS32)
+        unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
+        unseen += self._offsets(slot, golden) / difference.scale
+        own_eps = limits.eps_behind(self.op, self._ledger.actual.trace)
+        coarser = bool(self.op.precision or self._golden.precision) or self._eps > own_eps
+        return Allowance(self._eps, self._terms(golden), unseen, bool(ANY_SIGN.search(self.op.op)), coarser)
 
     def _offsets(self, slot: str, output: Value) -> float:
         """A norm's input may be off by one number in each channel, and its running mean takes that in."""
@@ -168,13 +164,13 @@ class Pair:
         )
 
     def finding(
-        self, slot: str, ours: int, theirs: int, ruling: Ruling, evidence: Evidence | None, *, inherited: bool
+        self, slot: str, ours: int, theirs: int, ruling: Ruling, outcome: Outcome | None, *, inherited: bool
     ) -> Finding:
         value, golden = self._values[ours], self._ledger.golden.trace.values[theirs]
         difference = self._ledger.difference(ours, theirs)
         assert difference is not None
         changes = self._ledger.changes(self.op, self._golden)[0]
-        cause, detail = "kernel", evidence.detail if evidence else ""
+        cause, detail = "kernel", outcome.detail if outcome else ""
         if changes:
             cause, detail = "arguments", "the call is not the one in the golden"
         elif self._golden.collective and not self.op.collective:
@@ -210,22 +206,19 @@ class Pair:
             self._values[v].origin == "blank" for v in self.op.inputs.values()
         ):
             detail += "; one of its inputs is uninitialised memory"
-        if evidence is None and cause in ("kernel", "non-finite"):
-            evidence = self.examine(
-                slot, theirs, difference
-            )  # a rule decided, but the repro needs a reference
-        error = self.inherited(slot).error
-        return Finding(
-            self.op,
-            cause,
-            detail,
-            self.index,
-            value,
-            slot,
-            ruling,
-            error,
-            changes,
-            self.witness,
-            evidence,
+        if outcome is None and cause in (
+            "kernel",
+            "non-finite",
+        ):  # a rule decided, but the repro needs a limit
+            own = self.own_fault(slot, theirs, difference)
+            outcome = own.outcome if own else self.examine(slot, theirs, difference)
+        found = Finding(
+            self.op, cause, detail, self.index, value, slot, ruling, self.inherited(slot).error, changes
+        )
+        found.witness, found.outcome, found.golden = (
+            self.witness.call if self.witness else None,
+            outcome,
             golden,
         )
+        found.is_wrong = outcome is not None and outcome.want is not None
+        return found

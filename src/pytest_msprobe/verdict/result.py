@@ -13,9 +13,8 @@ from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict.error_map import ErrorMap
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import Evidence
 from pytest_msprobe.verdict.measure import Difference
-from pytest_msprobe.verdict.reruns import Witness
+from pytest_msprobe.verdict.witness import Recorded
 
 COMPARED = ("passed", "failed", "downstream")
 
@@ -44,8 +43,7 @@ class Finding:
     input_error: float | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # argument: (old, new)
     # These serve the repro, and all but ``golden`` are dropped once that is written.
-    witness: Witness | None = None
-    evidence: Evidence | None = None
+    witness: Recorded | None = None
     golden: Value | None = None
     outcome: Outcome | None = None
     # A shadow check has one finding for all the faulty calls of an op; the fields above are of the first.
@@ -59,9 +57,6 @@ class Finding:
     lost: str = ""  # what a rule calls the result that this run lacks
     given: int | None = None  # for an op that is given the wrong tensor: which of the golden's that is
     is_wrong: bool = False  # float64 shows that the kernel is wrong, and not merely unlike the golden's
-
-    def __post_init__(self) -> None:
-        self.is_wrong |= self.evidence is not None and self.evidence.reference is not None
 
 
 class Row(Struct, gc=False):

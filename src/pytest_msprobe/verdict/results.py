@@ -14,8 +14,7 @@ from pytest_msprobe.verdict.agreement import UNLIKE, Agreement
 from pytest_msprobe.verdict.changes import Changes
 from pytest_msprobe.verdict.edits import Edit, call_of
 from pytest_msprobe.verdict.ledger import Ledger
-from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.look import NOISE
+from pytest_msprobe.verdict.limits import NOISE, Ruling
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 

@@ -15,10 +15,12 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.kernel.gaps import gap
 from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
-from pytest_msprobe.verdict.look import SLACK
+from pytest_msprobe.verdict.limits import OUTLIERS, SLACK
 from pytest_msprobe.verdict.measure import between
-from pytest_msprobe.verdict.reruns import REACH, Witness, gap
+from pytest_msprobe.verdict.reach import REACH
+from pytest_msprobe.verdict.witness import Witness
 
 # The size of the noise in each trial. The larger ones find the near ties that the first has not crossed.
 # The last ones are for values of a few elements, whose noise can be small by chance.
@@ -27,7 +29,6 @@ _FOR_LARGE_VALUES = 5
 _KEPT_CALLS = 128  # the latest are always kept, and older ones while all hold at most _KEPT_ELEMENTS
 _KEPT_ELEMENTS = 1 << 24
 _GAUSSIAN = 1.5  # the root mean square of normal numbers, over their median size
-_OUTLIERS = 6.0  # a tensor has outliers if its root mean square is this many times its median size
 
 
 class Rounding:
@@ -36,6 +37,7 @@ class Rounding:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._trace = ledger, ledger.actual.trace
         self.witnesses: dict[int, Witness] = {}
+        self.own_errors: dict[int, float] = {}  # by value: how far its sound op is from float64
         self._held = 0
         # By trial and value: the exact and the noisy elements, and the relative error between them.
         self._redone: dict[tuple[int, int], tuple[Array, Array]] = {}
@@ -85,7 +87,7 @@ class Rounding:
             for slot in slots:
                 if slots[slot] == value and (array := read().get(slot)) is not None:
                     typical, mean = _sizes(array)
-                    return mean > _OUTLIERS * typical
+                    return mean > OUTLIERS * typical
         return None
 
     def _measure(self, trial: int, value: int, eps: float) -> float:
@@ -117,8 +119,8 @@ class Rounding:
                 for slot, array in witness.inputs().items()
                 if slot in op.inputs and (pair := self._input(trial, op.inputs[slot], array, eps))
             }
-            exact = witness.rerun({slot: pair[0] for slot, pair in pairs.items()}, precise=True)
-            noisy = exact and witness.rerun({slot: pair[1] for slot, pair in pairs.items()}, precise=True)
+            exact = witness.rerun("float64", {slot: pair[0] for slot, pair in pairs.items()})
+            noisy = exact and witness.rerun("float64", {slot: pair[1] for slot, pair in pairs.items()})
         given = {slot: Standing(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
         everything, lanes = merge(given.values()), Lanes(op, given)
         inputs = [values[value] for value in op.inputs.values()]
@@ -132,7 +134,8 @@ class Rounding:
                 own_eps = min(max(eps_of(value.dtype), eps_of(op.precision)), eps)
             # Half types round once, at the end. A sum in float32 rounds at every term.
             size = own_eps / 2 + min(own_eps, EPS32) * (4 + math.sqrt(terms) / 2)
-            size += limits.half_sums(op, inputs, value) / 2
+            if own_eps >= eps_of(value.dtype):  # an op of several steps, or one that sums in a half type
+                size = max(size, math.sqrt(3) * self.own_errors.get(output, 0.0))
             actual = witness.outputs().get(slot) if witness else None
             sizes = {len(side[slot]) if side and slot in side else None for side in (exact, noisy)}
             if not (exact and noisy and summary) or actual is None or sizes != {len(actual)}:
@@ -160,12 +163,12 @@ class Rounding:
         noisy = _rounded(array, min(eps_of(value.dtype), eps) / 2 * draw)
         if error:
             typical, mean = _sizes(array)
-            if mean > _OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
+            if mean > OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
                 # Its own figures are those of the outliers. The others err as the tensors around it do.
                 error, mean = max(error, statistics.median(self._ledger.recent or [0.0])), _GAUSSIAN * typical
             body = np.where(np.isfinite(array) & ~is_mask(array), np.abs(array), 0.0)
             # The error of a sum is spread over all elements. That of a positive scale goes with its size.
-            spread = body if (array > 0).all() else min(mean, _OUTLIERS * typical)
+            spread = body if (array > 0).all() else min(mean, OUTLIERS * typical)
             noisy = noisy + error * draw * (body + spread)
             if not (array < 0).any():
                 noisy = np.abs(noisy)  # stay in the domain of sqrt and log

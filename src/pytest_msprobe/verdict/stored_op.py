@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pytest_msprobe.trace.dtypes import EPS32, FLOATS
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.verdict import limits, op_facts
@@ -88,7 +88,7 @@ def judge(
     terms = inputs[:1] if op.phase == "backward" else inputs
     possible = [
         tie,
-        limit + limits.GAIN * brought + limits.half_sums(op, inputs, output),
+        limit + limits.GAIN * brought + _half_sums(op, inputs, output),
         limits.GAIN * (brought + eps) * cancellation(op, terms, output, difference),
         limit * _steepness(op, inputs) if inherited else 0.0,
     ]
@@ -105,3 +105,15 @@ def _steepness(op: Op, inputs: Sequence[Value]) -> float:
     if divisor and divisor.max and divisor.min and divisor.min > 0:
         return divisor.max / divisor.min / limits.BLIND_GAIN
     return 1.0
+
+
+def _half_sums(op: Op, inputs: Sequence[Value], output: Value) -> float:
+    """torch's CPU kernels sum the gradients of a norm's weight and bias in the half type itself.
+
+    A stored run cannot be run again to measure that, so this is a bound.
+    """
+    eps = eps_of(output.dtype)
+    if eps <= EPS32 or op.phase != "backward" or "norm" not in op.op:
+        return 0.0
+    rows = max((value.size for value in inputs), default=0) / max(output.size, 1)
+    return min(eps * math.sqrt(rows) / 2, 0.25) if rows > 1 else 0.0

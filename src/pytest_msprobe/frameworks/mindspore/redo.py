@@ -25,7 +25,7 @@ _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.
 class Redo:
     def __init__(self, snapshot: Snapshot, results: Arrays, baseline: Baseline) -> None:
         self._snapshot, self._results, self._baseline = snapshot, results, baseline.device
-        self._given = baseline.references.get(snapshot.name)
+        self._settings, self._given = baseline, baseline.references.get(snapshot.name)
         self._narrow = False  # whether float64 has failed
 
     @cached_property
@@ -82,6 +82,8 @@ class Redo:
                 return self._on_baseline(_with(_with_rounded_scalars(snapshot), inputs, np.float64))
             if way == "precise":
                 return self._precisely(inputs)
+            if way == "float64":
+                return self._in_float64(inputs)
             if way == "wide":
                 return self._widely(inputs)
         except NotRedone:
@@ -90,7 +92,12 @@ class Redo:
             raise NotRedone(self._reason(error)) from None
         raise NotRedone("the op cannot vouch for itself")
 
-    def in_float64(self, inputs: Arrays) -> Arrays:
+    def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
+        if op:
+            raise NotRedone("a primitive cannot be told from the name of its op")
+        return Redo(_with_arguments(self._snapshot, arguments), self._results, self._settings)
+
+    def _in_float64(self, inputs: Arrays) -> Arrays:
         return self._on_baseline(_with(self._snapshot, inputs, np.float64))
 
     def _widely(self, inputs: Arrays) -> Arrays:
@@ -107,7 +114,7 @@ class Redo:
     def _precisely(self, inputs: Arrays) -> Arrays:
         if not self._narrow:
             try:
-                return self.in_float64(inputs)
+                return self._in_float64(inputs)
             except Exception:
                 if inputs or self._given:
                     raise
@@ -189,3 +196,25 @@ def _with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
 
     arguments = nests.rebuild(snapshot.callee.arguments, "", rounded)
     return replace(snapshot, callee=replace(snapshot.callee, arguments=arguments))
+
+
+def with_settings(snapshot: Snapshot, given: Mapping[str, Any]) -> Snapshot:
+    """With other arguments, of the call or of the primitive's constructor."""
+    callee, primitive = snapshot.callee, snapshot.callee.primitive
+    if (
+        primitive
+        and (settings := {k: given.get(k, v) for k, v in primitive.settings.items()}) != primitive.settings
+    ):
+        primitive = replace(primitive, settings=settings, instance=None)
+    arguments = {key: given.get(key, value) for key, value in callee.arguments.items()}
+    return replace(snapshot, callee=replace(callee, arguments=arguments, primitive=primitive))
+
+
+def _with_arguments(snapshot: Snapshot, literals: Mapping[str, Any]) -> Snapshot:
+    """Raises NotRedone for what a golden does not keep as it was."""
+    if any(leaf is ... or str(leaf).startswith("<") for _, leaf in nests.leaves(dict(literals), "")):
+        raise NotRedone("an argument of the golden's cannot be restored")
+    primitive = snapshot.callee.primitive
+    slots = {primitive.kind.title(slot): slot for slot in snapshot.callee.arguments} if primitive else {}
+    given = {slots.get(key, key): tuple(v) if isinstance(v, list) else v for key, v in literals.items()}
+    return with_settings(snapshot, given) if given else snapshot

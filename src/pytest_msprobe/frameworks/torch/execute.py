@@ -70,10 +70,8 @@ def _restore(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Callable[[
     return restore
 
 
-def run(
-    snapshot: Snapshot, tensors: Tensors, manner: Manner, old: Mapping[str, Any] | None = None
-) -> Tensors:
-    """The call's outputs by slot. ``old`` replaces arguments, and ``tensors`` is left as the call left it."""
+def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
+    """The call's outputs by slot. ``tensors`` is left as the call left it."""
     leaves = {slot: tensors[slot].requires_grad_() for slot in snapshot.needs_grad}
     for slot in snapshot.written:  # autograd forbids writing to a leaf
         if (base := f"base.{slot}") in leaves:
@@ -84,11 +82,6 @@ def run(
             tensors[slot] = leaves[slot].clone()
     tensors |= {slot: tensors[first] for slot, first in snapshot.same.items()}
     named = nests.rebuild(snapshot.arguments, "", _restore(snapshot, tensors, manner))
-    for key, value in (old or {}).items():
-        if value is ...:
-            named.pop(key, None)
-        else:
-            named[key] = arguments.from_literal(value)
     args, kwargs = nests.split(named)
     if snapshot.generator is not None:
         environment.set_generator_state(snapshot.generator, snapshot.device)

@@ -7,43 +7,67 @@ its own limit. Here each kernel's result is replaced by the float64 result, roun
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, catalog, host
 from pytest_msprobe.frameworks.torch.modes import KernelMode
-from pytest_msprobe.trace.dtypes import EPS32, eps_of
+from pytest_msprobe.trace.records import Array
 
 # What they compute depends on the dtype, so float64 gives another answer and not a better one.
 TIED_TO_DTYPE = re.compile(r"nan_to_num|nextafter|matrix_rank|pinv|lstsq|fake_quantize")
 _CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"  # marked as random, but it has no dropout
 
 
-def ideal_kernels(sign: int, *, backward: bool) -> KernelMode:
-    """With a ``sign``, each result is also off in its last bit or two; the other sign mirrors the errors."""
-    return KernelMode(partial(_ideally, sign, backward, np.random.default_rng(0)))
+@dataclass(frozen=True)
+class Step:
+    """One kernel call within an op, as it was before the kernel ran."""
+
+    kernel: Any
+    name: str
+    named: dict[str, Any]  # its arguments, with copies of the tensors
+    # By slot: the arguments as the kernel leaves them, and its results as "result.<n>".
+    own: dict[str, torch.Tensor]  # in the kernel's dtypes
+    exact: dict[str, Array] | None  # None if there is no kernel for float64
 
 
-def _widen(_: str, leaf: Any) -> Any:
-    if isinstance(leaf, torch.dtype) and (leaf.is_floating_point or leaf.is_complex):
-        return torch.complex128 if leaf.is_complex else torch.float64
-    if isinstance(leaf, torch.Tensor):
-        return leaf.to(_widen("", leaf.dtype), copy=True, memory_format=torch.contiguous_format)
-    return leaf
+# It is given a step, and returns the values for its tensors.
+Steps = Callable[[Step], dict[str, Array]]
 
 
-def _ideally(
-    sign: int,
-    backward: bool,
-    random: np.random.Generator,
-    func: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
+def ideal_kernels(values: Steps = lambda step: step.exact or {}) -> KernelMode:
+    return KernelMode(partial(_ideally, values))
+
+
+def widened(named: dict[str, Any]) -> dict[str, Any]:
+    """Arguments with dense float64 copies of their tensors."""
+
+    def widen(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.dtype) and (leaf.is_floating_point or leaf.is_complex):
+            return torch.complex128 if leaf.is_complex else torch.float64
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(widen("", leaf.dtype), copy=True, memory_format=torch.contiguous_format)
+        return leaf
+
+    found: dict[str, Any] = nests.rebuild(named, "", widen)
+    return found
+
+
+def outcome_of(kernel: Any, named: dict[str, Any], *, written: bool = False) -> dict[str, Array]:
+    """Call a kernel. Returns its results by slot and, if ``written``, its arguments as it leaves them."""
+    args, kwargs = nests.split(named)
+    tensors = arguments.tensors_in(kernel(*args, **kwargs), "result")
+    if written:
+        tensors = arguments.tensors_in(named, "") | tensors
+    return {slot: array for slot, tensor in tensors.items() if (array := host.read(tensor)) is not None}
+
+
+def _ideally(values: Steps, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     function, named = catalog.describe(func, True), nests.by_name(args, kwargs)
     given = arguments.tensors_in(named, "")
     about_layout = (
@@ -53,20 +77,16 @@ def _ideally(
     tied = function.blank or TIED_TO_DTYPE.search(function.name)
     if about_layout or draws or tied or not all(map(host.is_strided, given.values())):
         return func(*args, **kwargs)
-    wide = nests.rebuild(named, "", _widen)
+    before = nests.rebuild(
+        named, "", lambda _, leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+    )
     result = func(*args, **kwargs)
     try:
-        wide_args, wide_kwargs = nests.split(wide)
-        better = func(*wide_args, **wide_kwargs)
-    except Exception:  # it has no float64 kernel
-        return result
-    ours = given | arguments.tensors_in(result, "result")
-    for slot, tensor in (arguments.tensors_in(wide, "") | arguments.tensors_in(better, "result")).items():
-        if slot in ours and ours[slot].shape == tensor.shape and (values := host.read(tensor)) is not None:
-            if sign and slot not in given and values.dtype.kind in "fc":
-                eps = eps_of(host.dtype_name(ours[slot]))
-                # Half types are computed in float32, but stock backward kernels round on the way.
-                unit = max(min(eps, EPS32), eps / 2 if backward else 0.0)
-                values = values * (1 + sign * unit * random.choice((-1.0, 1.0), values.shape))
-            host.write(ours[slot], values)
+        exact = outcome_of(func, widened(before), written=True)
+    except Exception:
+        exact = None
+    own = given | arguments.tensors_in(result, "result")
+    for slot, array in values(Step(func, function.name, before, own, exact)).items():
+        if slot in own and tuple(own[slot].shape) == array.shape:
+            host.write(own[slot], array)
     return result

@@ -78,3 +78,20 @@ def no_tracing() -> Iterator[None]:
         yield
     finally:
         set_state(state)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's kernels written in terms of simpler ones. They take a second to import."""
+    table: dict[Any, Callable[..., Any]] = probe("torch._decomp:decomposition_table", {})
+    return table
+
+
+@contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """``torch.backends.mkldnn.flags`` would set its other switches too."""
+    was, switch = mkldnn_enabled(), probe("torch:_C._set_mkldnn_enabled")
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(was)

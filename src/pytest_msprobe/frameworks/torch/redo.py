@@ -1,9 +1,9 @@
-"""Do a call again on the baseline, for a shadow check."""
+"""Do a call again, on the baseline or where it ran."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,16 +14,18 @@ from msgspec.structs import replace
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import catalog, devices, dropout, execute, host, launches, npu, private
+from pytest_msprobe.frameworks.torch.arguments import from_literal
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
 from pytest_msprobe.frameworks.torch.modes import KernelMode
+from pytest_msprobe.frameworks.torch.numpy_kernels import numpy_kernels
+from pytest_msprobe.frameworks.torch.plain import plain_kernels
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Way
 
-_LAST_BIT = {"own": 0, "high": 1, "low": -1}
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
@@ -48,6 +50,17 @@ def _without_narrowing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
 
 
+def _function_named(name: str) -> Callable[..., Any] | None:
+    """torch's function for an op of a golden. A golden can name only ATen ops that return new tensors."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, private.OpPacket) or name.startswith("_") or name.endswith("_"):
+        return None
+    if name in ("save", "from_file"):
+        return None
+    homes = (torch.nn.functional, torch, torch.Tensor)
+    return next((getattr(home, name) for home in homes if callable(getattr(home, name, None))), None)
+
+
 def _in_own_memory(tensors: Tensors) -> Tensors:
     """NumPy aligns memory less strictly than torch, and the order of a BLAS's sums goes with the address."""
     storages = {t.untyped_storage()._cdata: t.untyped_storage() for t in tensors.values() if t.is_cpu}
@@ -65,6 +78,7 @@ class Redo:
     ) -> None:
         self._snapshot, self._results, self._frozen = snapshot, results, frozen
         self._baseline, self._portable = torch.device(baseline.device), baseline.portable
+        self._settings = baseline
         self._reference = reference_for(snapshot, baseline)
         self._elsewhere = self._baseline.type != snapshot.device.type
         self._manner: Manner | None = None  # the most precise one that works
@@ -142,8 +156,13 @@ class Redo:
                 return self._run(self._snapshot, AS_IT_WAS, inputs or {}, aligned=True)
             if way == "wide":
                 return self._widely(inputs or {})
-            if way in _LAST_BIT:
-                return self._own(_LAST_BIT[way])
+            if way == "float64":
+                return self._run(self._on_baseline, Manner("cpu", torch.float64), inputs or {})
+            if way == "other code":
+                with numpy_kernels():
+                    return self._run(self._on_baseline, Manner("cpu", torch.float64), {})
+            if way in ("own", "plain"):
+                return self._in_own_dtypes(way, inputs or {})
             if self._manner is None:
                 return self._first(inputs or {})
             snapshot = self._on_baseline if way == "precise" else self._with_rounded_scalars()
@@ -152,6 +171,22 @@ class Redo:
             raise
         except Exception as error:
             raise NotRedone(self._reason(error)) from None
+
+    def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
+        snapshot, named = self._snapshot, dict(self._snapshot.arguments)
+        if op:
+            if (function := _function_named(op)) is None or snapshot.written:
+                raise NotRedone("the golden's op cannot be told from its name")
+            snapshot = replace(snapshot, func=function, function=catalog.describe(function))
+        for key, value in arguments.items():
+            if value is ...:
+                named.pop(key, None)
+                continue
+            try:
+                named[key] = from_literal(value)
+            except Exception:
+                raise NotRedone("an argument of the golden's cannot be restored") from None
+        return Redo(replace(snapshot, arguments=named), self._results, self._frozen, self._settings)
 
     def _reason(self, error: Exception) -> str:
         """An error's own text may hold a path or a user's data, unless it is ours."""
@@ -176,7 +211,7 @@ class Redo:
 
     def _precisely(self, snapshot: Snapshot, manner: Manner, inputs: Arrays) -> Arrays:
         """A random op keeps its dtype, but the kernels around its draws can still be made exact."""
-        with ideal_kernels(0, backward=False) if manner is AS_IT_WAS else nullcontext():
+        with ideal_kernels() if manner is AS_IT_WAS else nullcontext():
             return self._run(snapshot, manner, inputs)
 
     def _widely(self, inputs: Arrays) -> Arrays:
@@ -242,13 +277,14 @@ class Redo:
 
         return replace(snapshot, arguments=nests.rebuild(snapshot.arguments, "", rounded))
 
-    def _own(self, last_bit: int) -> Arrays:
-        with (
-            nullcontext()
-            if self.independent and not last_bit
-            else ideal_kernels(last_bit, backward=bool(self._snapshot.backward))
-        ):
-            return self._run(self._on_baseline, Manner(str(self._baseline)), {})
+    def _in_own_dtypes(self, way: Way, inputs: Arrays) -> Arrays:
+        """Where the baseline is the device under test, its kernels cannot vouch for themselves."""
+        snapshot = self._on_baseline
+        kernels: AbstractContextManager[object] = nullcontext() if self.independent else ideal_kernels()
+        if way == "plain":
+            kernels = plain_kernels(snapshot.function.name, snapshot.device)
+        with kernels:
+            return self._run(snapshot, Manner(str(self._baseline)), inputs)
 
     @cached_property
     def _aliased(self) -> bool:

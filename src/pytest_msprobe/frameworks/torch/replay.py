@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import execute, host, private, script, vary
+from pytest_msprobe.frameworks.torch import execute, host, script, vary
 from pytest_msprobe.frameworks.torch.aside import aside
 from pytest_msprobe.frameworks.torch.redo import Redo
-from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot, at_home, freeze, view_of
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
@@ -27,7 +24,7 @@ _SHARDED = "it cannot be run on one rank's part of its tensors"
 
 
 class Replay:
-    """Holds the call's tensors, detached, and copies them only when someone takes a second look."""
+    """Holds the call's tensors, detached, and copies them only when it is run again."""
 
     aside = staticmethod(aside)
 
@@ -57,41 +54,6 @@ class Replay:
     @cached_property
     def _outputs(self) -> Mapping[str, Array]:
         return aside(lambda: _arrays(self.results))
-
-    def rerun(
-        self,
-        inputs: Mapping[str, Array],
-        *,
-        precise: bool,
-        arguments: Mapping[str, Any] | None = None,
-        op: str = "",
-    ) -> Mapping[str, Array] | None:
-        if not self._faithful:
-            return None
-        snapshot, manner = (
-            self.snapshot,
-            execute.Manner("cpu", torch.float64) if precise else execute.AS_IT_WAS,
-        )
-        if op:
-            if (function := _function_named(op)) is None or snapshot.written:
-                return None
-            snapshot = replace(snapshot, func=function)
-        elif precise and snapshot.device.type != "cpu":
-            reference = BUILT_IN.get(snapshot.function.name)
-            if snapshot.generator is not None or not (snapshot.function.native or reference):
-                return None
-            snapshot = replace(snapshot, func=reference or snapshot.func)
-        frozen = self._frozen
-
-        def run() -> Mapping[str, Array]:
-            return _arrays(
-                execute.run(snapshot, execute.laid_out(*frozen, inputs, manner), manner, arguments)
-            )
-
-        try:
-            return aside(run)
-        except Exception:  # no float64 kernel, an argument that cannot be restored: the judge does without
-            return None
 
     @cached_property
     def _faithful(self) -> bool:
@@ -129,17 +91,6 @@ class Replay:
         if not self._faithful:
             raise NoRepro(_SHARDED)
         return script.write_case(self.snapshot, *self._frozen, slot, root, baseline)
-
-
-def _function_named(name: str) -> Callable[..., Any] | None:
-    """torch's function for an op of a golden. A golden can name only ATen ops that return new tensors."""
-    packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, private.OpPacket) or name.startswith("_") or name.endswith("_"):
-        return None
-    if name in ("save", "from_file"):
-        return None
-    homes = (torch.nn.functional, torch, torch.Tensor)
-    return next((getattr(home, name) for home in homes if callable(getattr(home, name, None))), None)
 
 
 def _wide(array: Array) -> Array:

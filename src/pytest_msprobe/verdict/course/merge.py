@@ -130,5 +130,4 @@ def _explain_by_setting(found: Finding, setting: Finding) -> None:
 def _follows_setting(found: Finding, setting: Finding) -> bool:
     """An update that runs as one op hides its schedule, and so looks like a wrong kernel."""
     outside = found.op.phase == "forward" and found.op.location == setting.op.location
-    proven = found.evidence is not None and found.evidence.reference is not None
-    return setting.cause == "arguments" and outside and not proven
+    return setting.cause == "arguments" and outside and not found.is_wrong

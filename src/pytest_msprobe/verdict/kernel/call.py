@@ -1,10 +1,10 @@
-"""Judge every output of one call."""
+"""Judge the outputs of one call against its rerun in float64. docs/kernels.md explains each number."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,41 +14,41 @@ from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import digest, flatten, norm
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.kernel import freedom, gaps, stock
+from pytest_msprobe.verdict.kernel import freedom, gaps
 from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
 from pytest_msprobe.verdict.kernel.margin import Margin
-from pytest_msprobe.verdict.kernel.output import Floats, judge_discrete
+from pytest_msprobe.verdict.kernel.output import Answers, Floats, judge_discrete
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
-from pytest_msprobe.verdict.pair import ANY_SIGN
+from pytest_msprobe.verdict.op_facts import ANY_SIGN
 from pytest_msprobe.verdict.rules import Rule, RuleBook
+
+Values = Sequence[Value] | Mapping[int, Value]
 
 IGNORED = "a rule says to ignore it"
 UNSPECIFIED = "its value is unspecified"
+_NO_COPY = "it overwrites a large input, of which no copy was kept"
+_FEW_UPDATES = 32  # among fewer changed elements, a few that round the other way are a large share
 # They sum along an axis and keep it, so their shapes do not show the sum.
 _SUMS_IN_PLACE = re.compile("softmax|cross_entropy|cumsum")
 _DTYPE = re.compile(r"<(torch|mindspore)\.")  # as an argument
 
 
 class Examination:
-    """``forms`` describes the op's inputs and outputs, and ``blank`` names the outputs that nothing wrote.
+    """The check of one call on its own inputs. Use it aside; its methods raise NotRedone.
 
-    ``recorded`` has the inputs as they were when the op ran.
+    ``values`` are those of the op's trace. ``as_recorded`` says that the call's inputs should still be the
+    recorded ones, which they are not if the call was made anew with others.
     """
 
     def __init__(
-        self,
-        op: Op,
-        forms: Collection[Value],
-        subject: Subject,
-        rules: RuleBook,
-        *,
-        blank: Collection[str],
-        recorded: Mapping[str, Value],
+        self, op: Op, values: Values, subject: Subject, rules: RuleBook, *, as_recorded: bool = True
     ) -> None:
-        self._op, self._forms, self._subject, self._rules = op, forms, subject, rules
-        self._blank, self._recorded = blank, recorded
+        self._op, self._subject, self._rules = op, subject, rules
+        self._forms = {slot: values[index] for slot, index in (op.inputs | op.outputs).items()}
+        self._blank = [slot for slot, index in op.outputs.items() if values[index].origin == "blank"]
+        self._recorded = {slot: values[index] for slot, index in op.inputs.items()} if as_recorded else {}
         self._margin = Margin(op, subject)
         self.answers = dict(subject.answers())
 
@@ -57,7 +57,7 @@ class Examination:
         return self._subject.redo("precise")
 
     def outcomes(self) -> dict[str, Outcome]:
-        """Raises NotRedone."""
+        """Judge every output, and what the op writes and leaves out."""
         wanted = [slot for slot in self.answers if not self._ignores(slot) and slot not in self._blank]
         found = {
             slot: Outcome(None, UNSPECIFIED if slot in self._blank else IGNORED) for slot in self.answers
@@ -71,7 +71,7 @@ class Examination:
         if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
             return {slot: _overwritten(slot) for slot in overwritten}
         if not all(strays.values()):
-            raise NotRedone("it overwrites a large input, of which no copy was kept")
+            raise NotRedone(_NO_COPY)
         absent = [slot for slot in self._exact if slot not in self.answers and slot not in self._blank]
         for slot in absent:
             if (stand_in := self._stand_in(slot)) is not None:
@@ -87,16 +87,50 @@ class Examination:
             self._require_fresh_inputs()
         return found
 
+    def outcome(self, slot: str) -> Outcome:
+        """Judge the elements of one output."""
+        if slot not in self.answers or slot in self._blank:
+            return Outcome(None, UNSPECIFIED)
+        if not all(self._subject.strays().values()):
+            raise NotRedone(_NO_COPY)
+        found = self._judge(slot)
+        if found.failed:
+            self._require_one_answer()
+            self._require_fresh_inputs()
+        return found
+
+    def limit(self, slot: str, needed: float) -> float:
+        """How far from float64 another sound kernel can be. The experiments stop once that is ``needed``."""
+        ours, exact = self.answers[slot], self._exact.get(slot)
+        if exact is None or exact.shape != ours.shape:
+            return 0.0
+        rounding = self._rounding(ours)
+        floats, answers = self._floats(ours, exact, rounding), self._sound(slot, rounding)
+        while floats.limit < needed and (sound := next(answers, None)):
+            floats.widen(sound)
+        return floats.limit
+
+    def is_confirmed(self, slot: str) -> bool:
+        """Whether the float64 result is known to be right, since other code than the op's gives it."""
+        if self._subject.independent:
+            return True
+        try:
+            other, exact = self._subject.redo("other code").get(slot), self._exact[slot]
+        except NotRedone:
+            return False
+        if other is None or other.shape != exact.shape:
+            return False
+        return norm(gaps.gap(wide(other), wide(exact))) <= limits.NEGLIGIBLE * norm(
+            gaps.gap(wide(exact), 0.0)
+        )
+
     def _only_rounded(self, slot: str) -> bool:
         """instance_norm, for one, writes back the mean of several copies of its statistics."""
         ours, before = self.answers[slot], self._subject.arguments().get(slot.removeprefix("after."))
         if before is None:  # the baseline was given zeros for it, and so shows no write of zeros
             return not ours.any()
-        dtype = ours.dtype.name
-        return (
-            dtype in FLOATS
-            and gaps.within_rounding(ours, before, Rounding(dtype, eps_of(dtype), 1)) is not None
-        )
+        moved, eps = gaps.gap(wide(ours), wide(before)), eps_of(ours.dtype.name)
+        return bool(eps and np.isfinite(ours).all() and (moved <= 4 * eps * np.abs(wide(before))).all())
 
     def _stand_in(self, slot: str) -> Array | None:
         """What it comes to that the op lacks an output; None if it is free to."""
@@ -143,23 +177,23 @@ class Examination:
     def _ignores(self, slot: str) -> bool:
         return (rule := self._rule(slot)) is not None and "ignore" in rule.limits
 
-    def _rounding(self, ours: Array, exact: Array) -> Rounding:
+    def _rounding(self, ours: Array) -> Rounding:
         op, dtype = self._op, ours.dtype.name
-        # Fused attention works in its inputs' precision even for the float32 statistics that it returns.
-        as_inputs = op.phase == "backward" or op.autocast or "attention" in op.op
-        mixed = [form.dtype for form in self._forms] if as_inputs else []
-        eps = max(map(eps_of, (dtype, op.precision, *mixed)))
+        eps = max(eps_of(dtype), eps_of(op.precision))
+        # Under autocast and in fused attention, float32 gradients and statistics come from half arithmetic.
+        if op.autocast or "attention" in op.op:
+            eps = max(
+                [eps, *(eps_of(form.dtype) for slot, form in self._forms.items() if slot.startswith("out"))]
+            )
         given = self._subject.arguments().values()
         terms = limits.terms(given, ours)
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
-        alone = op.device == "cpu" and not self._subject.independent
-        known = stock.known_error(op, self._forms, given, ours, exact) if alone else 0.0
-        if "cross_entropy" in op.op and (size := norm(np.nan_to_num(wide(exact)))):
-            incoming = self._subject.arguments().get("grad.out")
-            weight = math.sqrt(ours.size) if incoming is None else norm(wide(incoming))
-            known += min(limits.near_certainty(op, (x.size for x in given), weight, eps) / size, 2.0)
-        return Rounding(dtype, eps, terms, known)
+        return Rounding(dtype, eps, terms, eps_of(op.precision))
+
+    def _sound(self, slot: str, rounding: Rounding) -> Answers:
+        if self._margin.is_repeatable(self._exact):
+            yield from self._margin.sound(slot, rounding)
 
     def _judge(self, slot: str) -> Outcome:
         ours, exact = self.answers[slot], self._exact.get(slot)
@@ -168,13 +202,13 @@ class Examination:
         if wrong := self._wrong_form(ours, exact):
             ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
             return Outcome(ruling, wrong, error=math.inf, shape=exact.shape)
-        rounding = self._rounding(ours, exact)
+        rounding = self._rounding(ours)
         if rule := self._rule(slot):
             return self._by_rule(rule, slot, ours, exact, rounding)
-        if lost := self._lost_update(slot, ours, exact):
+        if lost := self._lost_update(slot, ours, exact, rounding):
             return lost
         if rounding.dtype in FLOATS and (error := gaps.within_rounding(ours, exact, rounding)) is not None:
-            return Outcome(Ruling(True, error, rounding.of_norm(ours.size), "rounding"), error=error)
+            return Outcome(Ruling(True, error, rounding.limit(error), "rounding"), error=error)
         outcome = self._closely(slot, ours, exact, rounding)
         if outcome.failed and (other := self._as_another_right_answer(ours, exact, rounding)):
             return other
@@ -198,16 +232,10 @@ class Examination:
         return ""
 
     def _closely(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
-        sound = self._margin.sound(slot, rounding)
+        sound = self._sound(slot, rounding)
         if rounding.dtype not in FLOATS:
             return judge_discrete(ours, exact, sound)
-        floats = self._floats(ours, exact, rounding)
-        outcome = floats.judge(sound)
-        if outcome.failed and math.isfinite(outcome.error) and floats.could_be_noise():
-            noise = self._margin.noise(slot, floats.ours, floats.exact, rounding)
-            if noise is not None and not (excused := floats.widen(noise, "the kernel's own noise")).failed:
-                return excused
-        return outcome
+        return self._floats(ours, exact, rounding).judge(sound)
 
     def _floats(self, ours: Array, exact: Array, rounding: Rounding) -> Floats:
         got = wide(ours)
@@ -224,11 +252,11 @@ class Examination:
         else:
             # Vectors of near-equal eigenvalues turn easily.
             free = ANY_SIGN.search(self._op.op) and first is not None and ours.ndim == first.ndim
-            loose = replace(rounding, eps=max(rounding.eps, limits.ceiling(rounding.eps) if free else 0.0))
+            loose = replace(rounding, declared=limits.ceiling(rounding.eps)) if free else rounding
             outcome = self._floats(got, want, loose).outcome()
         return None if outcome.failed else outcome
 
-    def _lost_update(self, slot: str, ours: Array, exact: Array) -> Outcome | None:
+    def _lost_update(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
         """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
         before = (
             self._subject.arguments().get(slot.removeprefix("after.")) if slot.startswith("after.") else None
@@ -239,8 +267,10 @@ class Examination:
             or self._op.op.strip("_") in ("copy", "fill", "zero")
         ):
             return None
-        if before.shape != ours.shape or not np.array_equal(before, ours):
+        if before.shape != ours.shape:
             return None
+        if not np.array_equal(before, ours):
+            return self._wrong_update(slot, wide(before), wide(ours), wide(exact), rounding)
         (eps, tiny), want = FLOATS[ours.dtype.name], wide(exact)
         step, update = eps * np.maximum(np.abs(want), tiny / eps), np.nan_to_num(np.abs(want - wide(ours)))
         if not (due := update > step).any():
@@ -251,6 +281,27 @@ class Examination:
         return Outcome(
             ruling, detail, "kernel", error, want, 0.0, np.where(due, np.maximum(step, update / 2), np.inf)
         )
+
+    def _wrong_update(
+        self, slot: str, before: Array, ours: Array, exact: Array, rounding: Rounding
+    ) -> Outcome | None:
+        """In a half type, an op that is off by half of its own update is wrong, however small that is."""
+        if not rounding.is_half:
+            return None
+        want = rounding.rounded(exact)
+        update, off = gaps.gap(want, before), norm(gaps.gap(ours, want))
+        limit = norm(update) / 2
+        if off <= limit or np.count_nonzero(update) < _FEW_UPDATES:
+            return None
+        for sound in self._sound(slot, rounding):
+            if sound.answer is not None and sound.exact is None:
+                limit = max(limit, sound.slack * norm(gaps.gap(rounding.rounded(wide(sound.answer)), want)))
+            if off <= limit:
+                return None
+        size = norm(gaps.gap(want, 0.0)) or 1.0
+        ruling = Ruling(False, off / size, limit / size, "half of its own update")
+        detail = f"it should change its argument by {norm(update) / size:.1e}"
+        return Outcome(ruling, detail, "kernel", ruling.error, want, ruling.limit)
 
     def _by_rule(self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         got, want = wide(ours), wide(exact)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_msprobe.trace.records import Array, Op
 from pytest_msprobe.verdict.kernel.gaps import same, wide
-from pytest_msprobe.verdict.pair import ANY_SIGN
+from pytest_msprobe.verdict.op_facts import ANY_SIGN
 
 _SELECTS = re.compile(r"^(arg|cum|nan)?(max|min|median)$|sort|topk|top_k|kthvalue|^mode$|max_pool|quantile")
 

@@ -7,26 +7,36 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_msprobe.trace.dtypes import EPS32, FLOATS
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, flatten, is_mask, norm
-from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.records import Array, numpy_dtype
 
+# A sound kernel can be this many times as far off as another. Rounding twice more gives 1.7, and keeping
+# two bits less gives 4.
+HALF_SLACK = 2.5
+SLACK = 4.0  # the same for arithmetic in float32, whose error also goes with the order of its sums
 _CHUNK = 1 << 15  # small enough to stay in the processor's cache
+_MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wrong scale or offset
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """What any sound kernel may do to one output."""
+    """What any sound kernel may do to one output, besides rounding it correctly."""
 
     dtype: str
-    eps: float  # of the coarsest arithmetic behind it
+    eps: float  # of the coarsest type that it is rounded to
     terms: float  # the length of the sum behind each element
-    known: float = 0.0  # a further error that the stock kernel is known to make
+    declared: float = 0.0  # a further error that the user has asked for, as with TF32
 
-    def of_norm(self, size: int) -> float:
-        """Errors average out over many elements, and not over a few."""
-        unit = min(self.eps, EPS32)
-        return self.eps * (1 + 1 / math.sqrt(max(size, 1))) + unit * (16 + math.sqrt(self.terms)) + self.known
+    @property
+    def is_half(self) -> bool:
+        """Whether it is rounded to a coarser type than the float32 that kernels compute in."""
+        return self.eps > EPS32
+
+    @property
+    def of_arithmetic(self) -> float:
+        """The relative L2 error of the kernel's own arithmetic, which is float32 for half types too."""
+        return min(self.eps, EPS32) * (17 + math.sqrt(self.terms)) + self.declared
 
     @property
     def of_element(self) -> float:
@@ -34,7 +44,21 @@ class Rounding:
 
         Rounding has a long tail, and in float32 the norm shows any error that this limit is too wide for.
         """
-        return 4 * self.eps + 16 * self.known + 8192 * min(self.eps, EPS32)
+        return 4 * self.eps + 8 * self.declared + 8192 * min(self.eps, EPS32)
+
+    def limit(self, error: float) -> float:
+        """The limit to report for an output whose ``error`` is that of the correctly rounded result."""
+        return max(HALF_SLACK * error if self.is_half else 0.0, self.of_arithmetic)
+
+    def rounded(self, exact: Array) -> Array:
+        """The correctly rounded result, as float64."""
+        if self.eps > eps_of(self.dtype):
+            mantissa, exponent = np.frexp(exact)
+            steps = 2 / self.eps
+            coarse: Array = np.ldexp(np.round(mantissa * steps) / steps, exponent)
+            return coarse
+        real = {"complex64": "float32", "complex128": "float64"}.get(self.dtype, self.dtype)
+        return exact.astype(numpy_dtype(real)).astype(np.float64)
 
     def scale(self, size: float, count: int) -> float:
         """Below the smallest normal number, rounding is absolute and devices may flush to zero."""
@@ -47,32 +71,53 @@ def wide(array: Array) -> Array:
     return flatten(array).astype(np.float64, copy=False)
 
 
+def gap(ours: Array, theirs: Array | float) -> Array:
+    """The distance of each element, and 0 where that is not finite."""
+    with np.errstate(all="ignore"):
+        found: Array = np.abs(ours - theirs)
+    found[~np.isfinite(found)] = 0
+    return found
+
+
 def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | None:
-    """The relative error of an output that plainly passes; None if it needs a closer look."""
+    """The relative error of an output that plainly passes; None if it needs a closer look.
+
+    In a half type, that is an output whose elements are nearly all the correctly rounded ones.
+    """
     if ours.dtype == exact.dtype and np.array_equal(ours, exact):
         return 0.0
     ours, exact = flatten(ours), flatten(exact)
-    squares, size, peaks = 0.0, 0.0, []
+    squares, size, misrounded, peaks = 0.0, 0.0, 0, []
     work = np.empty(min(ours.size, _CHUNK))
     for start in range(0, ours.size, _CHUNK):
-        want = exact[start : start + _CHUNK].astype(np.float64, copy=False)
-        gap = work[: want.size]
-        gap[:] = ours[start : start + _CHUNK]
-        gap -= want
-        part, off = float(np.einsum("i,i", want, want)), float(np.einsum("i,i", gap, gap))
+        got, want = ours[start : start + _CHUNK], exact[start : start + _CHUNK].astype(np.float64, copy=False)
+        error = work[: want.size]
+        error[:] = got
+        error -= want
+        part, off = float(np.einsum("i,i", want, want)), float(np.einsum("i,i", error, error))
         if not math.isfinite(part + off) or (part >= MASK_BELOW**2 and is_mask(want).any()):
             return None
         squares, size = squares + off, size + part
-        peaks.append(max(gap.max(), -gap.min()) if off else 0.0)
+        if rounding.is_half:
+            wrong = np.flatnonzero(got != want.astype(got.dtype))
+            misrounded += wrong.size
+            peaks.append((np.abs(error[wrong]) - rounding.eps * np.abs(want[wrong])).max(initial=0.0))
+        else:
+            peaks.append(max(error.max(), -error.min()) if off else 0.0)
     scale = rounding.scale(math.sqrt(size), ours.size)
-    if scale < 1e-140 or (error := math.sqrt(squares) / scale) > rounding.of_norm(ours.size):
+    if scale < 1e-140:
         return None
-    typical = scale / math.sqrt(max(ours.size, 1))
+    relative, typical = math.sqrt(squares) / scale, scale / math.sqrt(max(ours.size, 1))
+    if rounding.is_half:
+        beyond_last_bit = max(peaks, default=0.0) > rounding.of_arithmetic * typical
+        return None if misrounded > _MISROUNDED * ours.size or beyond_last_bit else relative
+    if relative > rounding.of_arithmetic:
+        return None
     for number in np.flatnonzero(np.array(peaks) > rounding.of_element * typical):
         got, want = (wide(side[number * _CHUNK : (number + 1) * _CHUNK]) for side in (ours, exact))
         if (np.abs(got - want) > rounding.of_element * (np.abs(want) + typical)).any():
             return None
-    return error
+    return relative
 
 
 def groups(exact: Array, usable: Array) -> list[Array]:

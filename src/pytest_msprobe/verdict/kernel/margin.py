@@ -1,21 +1,24 @@
-"""How far sound kernels stray on these very inputs. Each experiment is made only when asked for."""
+"""How far sound kernels stray on these very inputs. Each experiment is made only when asked for.
+
+None of them runs the kernel under test, which would set its own limit.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
-from pytest_msprobe.trace.fingerprint import norm
+from pytest_msprobe.trace.fingerprint import is_mask, norm
 from pytest_msprobe.trace.records import Array, Op
-from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
+from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.kernel.gaps import HALF_SLACK, SLACK, Rounding, gap, wide
+from pytest_msprobe.verdict.kernel.output import Answers, Sound
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Subject, Way
-from pytest_msprobe.verdict.limits import partial_sums
-from pytest_msprobe.verdict.reruns import gap
 
 # Their answer at a step is defined, so a nudge across the step excuses nothing.
 _DEFINED_AT_STEPS = re.compile(
@@ -23,18 +26,54 @@ _DEFINED_AT_STEPS = re.compile(
     r"|round|frac|sign|sgn|heaviside|bucketize|searchsorted|remainder|fmod|clamp(_m..)?|clip|hardtanh|relu6?"
     r"|leaky_relu|threshold|hardshrink|maximum|minimum|abs)(_|_backward)?"
 )
-# Sound kernels keep these sums in float32, so noise beyond that is the fault itself.
-_SUMS_WIDELY = re.compile(r"sum|mean|mm_?$|mv_?$|matmul|linear|dot|softmax|norm|var|std|conv\d|convolution$")
-_SCATTERS_GRADIENT = re.compile("norm|conv")
-_SMALL = 1 << 14
-_PAIR: tuple[Way, Way] = ("device", "precise")
-_LAST_BIT: tuple[Way, Way] = ("high", "low")
+# In a small tensor one element can carry the whole error, and one draw may spare it by chance.
+_SMALL, _DRAWS_IF_SMALL, _DRAWS = 1 << 14, 6, 2
+_PLAIN = "the error of its plain form in this dtype"
+_CONDITIONING = "the effect of rounding on these inputs"
 
 
 class Margin:
     def __init__(self, op: Op, subject: Subject) -> None:
         self._op, self._subject = op, subject
         self._runs: dict[object, Arrays] = {}
+        self._repeatable: bool | None = None
+
+    def own(self, slot: str) -> Array | None:
+        """The baseline's answer in the op's own dtype."""
+        return self._run("own", "own").get(slot)
+
+    def is_repeatable(self, exact: Arrays) -> bool:
+        """A kernel that is noisy in float64 too would make every experiment explain its noise."""
+        if self._repeatable is None:
+            try:
+                again = self._subject.redo("precise")
+            except NotRedone:
+                again = {}
+            self._repeatable = all(slot in again and _repeats(again[slot], exact[slot]) for slot in exact)
+        return self._repeatable
+
+    def sound(self, slot: str, rounding: Rounding, *, plain: bool = True) -> Answers:
+        """Answers that are as right as a kernel can be asked to be, the likeliest explanations first."""
+        slack = HALF_SLACK if rounding.is_half else SLACK
+        if plain and rounding.is_half:
+            yield Sound(_PLAIN, self._run("plain", "plain").get(slot), slack)
+        if self._subject.independent or not plain:
+            yield Sound("the baseline's own error in this dtype", self.own(slot), slack)
+        if any(isinstance(value, float) for value in self._op.arguments.values()):
+            yield Sound(
+                "the rounding of its scalar arguments", self._run("scalars", "scalars").get(slot), slack
+            )
+        if not _DEFINED_AT_STEPS.fullmatch(self._op.op):
+            yield from self._conditioning(slot, rounding)
+        if not plain:
+            return
+        if slot not in self._run("plain", "plain"):
+            yield from self._without_a_plain_form(slot, rounding, slack)
+            return
+        if not rounding.is_half:
+            yield Sound(_PLAIN, self._run("plain", "plain")[slot], slack)
+        for seed in range(self._draws):
+            yield self._plain_nearby(slot, rounding, slack, seed)
 
     def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
         if key not in self._runs:
@@ -43,66 +82,72 @@ class Margin:
                 self._runs[key] = self._subject.redo(way, inputs)
         return self._runs[key]
 
-    def own(self, slot: str) -> Array | None:
-        """The baseline's answer in the op's own dtype."""
-        return self._run("own", "own").get(slot)
+    @cached_property
+    def _floats(self) -> Arrays:
+        given = self._subject.arguments()
+        return {slot: x for slot, x in given.items() if x.dtype.name in FLOATS and x.size}
 
-    def _nudged(self, size: float, coarse: float, seed: int, sign: int = 1) -> Arrays:
-        """``coarse`` is the rounding that the op may apply to an input that is finer than that."""
-        random, found = np.random.default_rng(seed), {}
-        for slot, x in self._subject.arguments().items():
-            if x.dtype.name in FLOATS and x.size:
-                step = max(size, coarse / 2 if coarse > eps_of(x.dtype.name) else 0.0)
-                found[slot] = x.astype(np.result_type(x.dtype, np.float64)) * (
-                    1 + sign * step * random.uniform(-1, 1, x.shape)
-                )
+    @property
+    def _draws(self) -> int:
+        smallest = min((x.size for x in self._subject.answers().values()), default=0)
+        largest = max((x.size for x in self._floats.values()), default=0)
+        return _DRAWS_IF_SMALL if largest <= _SMALL or smallest <= _DRAWS_IF_SMALL**2 else _DRAWS
+
+    def _nudged(self, size: float, seed: int, sign: int = 1) -> dict[str, Array]:
+        """The inputs in float64, each element changed by up to this share of itself."""
+        random, shortcut, found = np.random.default_rng(seed), eps_of(self._op.precision), {}
+        for slot, x in self._floats.items():
+            step = max(size, shortcut / 2 if shortcut > eps_of(x.dtype.name) else 0.0)
+            values = x.astype(np.result_type(x.dtype, np.float64))
+            moved = values * (1 + sign * step * random.uniform(-1, 1, x.shape))
+            found[slot] = np.where(values.real <= limits.ABSORBING, values, moved)
         return found
 
-    def sound(self, slot: str, rounding: Rounding) -> Iterator[tuple[str, Array | None]]:
-        """Answers that are as right as a kernel can be asked to be, each with what it stands for."""
-        yield "the baseline's own error in this dtype", self.own(slot)
-        if any(isinstance(value, float) for value in self._op.arguments.values()):
-            yield "the rounding of its scalar arguments", self._run("scalars", "scalars").get(slot)
-        if _DEFINED_AT_STEPS.fullmatch(self._op.op):
-            return
-        # Rounding each partial sum does more harm than rounding each input.
-        size = min(rounding.eps or EPS32, EPS32) * (8 + 2 * math.sqrt(rounding.terms)) / 3
-        coarse = eps_of(self._op.precision)
-        # In a small tensor one element can carry the whole error, and one draw may spare it by chance.
-        small = max((x.size for x in self._subject.arguments().values()), default=0) <= _SMALL
-        for seed, sign in [(0, 1), (0, -1), *((seed, 1) for seed in range(3, 7) if small)]:
-            key = (size, seed, sign)
-            inputs = None if key in self._runs else self._nudged(size, coarse, seed, sign)
-            yield "the effect of rounding on these inputs", self._run(key, "precise", inputs).get(slot)
-        size = min(rounding.eps or EPS32, EPS32) * partial_sums(rounding.terms)
-        raised = {slot: x + size * np.abs(x) for slot, x in self._nudged(0.0, 0.0, 0).items()}
-        yield "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
-        for way in _LAST_BIT:
-            yield "the rounding of its intermediate results", self._run(way, way).get(slot)
+    def _precisely_nudged(self, slot: str, size: float, seed: int, sign: int) -> Array | None:
+        key = (size, seed, sign)
+        return self._run(key, "precise", None if key in self._runs else self._nudged(size, seed, sign)).get(
+            slot
+        )
 
-    def noise(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Array | None:
-        """The part of its error that changes with the last bit of its inputs. A wrong formula has none."""
-        op = self._op
-        scatters = op.phase == "backward" and _SCATTERS_GRADIENT.search(op.op)
-        if rounding.eps > EPS32 and _SUMS_WIDELY.search(op.op) and not scatters:
-            return None
-        again = self._run("again", "device").get(slot)
-        if (
-            again is None
-            or again.size != ours.size
-            or norm(gap(wide(again), ours)) > norm(gap(ours, exact)) / 4
-        ):
-            return None  # a race or a read of stale memory would explain itself
-        changes = []
-        for seed in (1, 2):
-            given = self._subject.arguments()
-            inputs = {
-                name: x.astype(given[name].dtype).astype(x.dtype)
-                for name, x in self._nudged(2 * rounding.eps, 0.0, seed).items()
-            }
-            got, want = (self._run((way, seed), way, inputs).get(slot) for way in _PAIR)
-            if got is None or want is None or not wide(got).size == wide(want).size == ours.size:
-                return None
-            # Noise is as large as before, and other. A fault at one exact value is simply gone.
-            changes += [gap(wide(got) - wide(want), ours - exact), 1.5 * gap(wide(got), wide(want))]
-        return min(changes, key=norm)
+    def _conditioning(self, slot: str, rounding: Rounding) -> Answers:
+        """What the rounding of float32 arithmetic does where sums cancel, and near jumps."""
+        unit = min(rounding.eps or EPS32, EPS32)
+        # Rounding each partial sum does more harm than rounding each input.
+        size = unit * (8 + 2 * math.sqrt(rounding.terms)) / 3
+        for draw in range(self._draws):
+            yield Sound(_CONDITIONING, self._precisely_nudged(slot, size, draw // 2, (-1) ** draw))
+        size = unit * limits.partial_sums(rounding.terms)
+        raised = {name: x + size * np.abs(x) for name, x in self._nudged(0.0, 0).items()}
+        yield Sound(
+            "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
+        )
+
+    def _plain_nearby(self, slot: str, rounding: Rounding, slack: float, seed: int) -> Sound:
+        """Another sample of the plain form's error, from inputs whose last bits are changed."""
+        key, inputs = (rounding.eps, seed), {}
+        if ("plain", key) not in self._runs:
+            finest = min((eps_of(x.dtype.name) for x in self._floats.values()), default=0.0)
+            for name, x in self._nudged(4 * max(rounding.eps, finest), seed).items():
+                given = self._floats[name]
+                inputs[name] = np.where(is_mask(x.real), given, x.astype(given.dtype)).astype(x.dtype)
+        answer = self._run(("plain", key), "plain", inputs).get(slot)
+        exact = self._run(("precise", key), "precise", inputs).get(slot)
+        return Sound(_PLAIN, None if exact is None else answer, slack, exact)
+
+    def _without_a_plain_form(self, slot: str, rounding: Rounding, slack: float) -> Answers:
+        """A kernel whose steps are unknown may be the exact op on inputs that are off in their last bit."""
+        if not rounding.is_half or _DEFINED_AT_STEPS.fullmatch(self._op.op):
+            return
+        for draw in range(self._draws):
+            yield Sound(
+                _CONDITIONING, self._precisely_nudged(slot, rounding.eps / 2, draw // 2, (-1) ** draw), slack
+            )
+
+
+def _repeats(again: Array, first: Array) -> bool:
+    if again.shape != first.shape or first.dtype.name not in FLOATS:
+        return np.array_equal(again, first)
+    allowed = max(1e-9, limits.rounding(eps_of(first.dtype.name), first.size))
+    return np.array_equal(again, first) or norm(gap(wide(again), wide(first))) <= allowed * norm(
+        gap(wide(first), 0.0)
+    )

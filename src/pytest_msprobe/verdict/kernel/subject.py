@@ -1,10 +1,10 @@
-"""A call under a shadow check, and what can be said of each of its outputs."""
+"""A call that can be done again, and what the check says of each of its outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.limits import Ruling
@@ -12,11 +12,12 @@ from pytest_msprobe.verdict.limits import Ruling
 Arrays = Mapping[str, Array]
 
 Way = Literal[
-    "precise",  # on the baseline, in float64
-    "scalars",  # the same, with Python numbers rounded to the op's dtype
+    "precise",  # on the baseline, in the widest dtype that it has
+    "float64",  # the same, but in float64 or not at all
+    "scalars",  # as "precise", with Python numbers rounded to the op's dtype
     "own",  # as the baseline does it in the op's own dtypes
-    "high",  # the same, with the result of each kernel on the way off in its last bit
-    "low",  # and off in the other direction
+    "plain",  # in the op's own dtypes, step by step, and with every step correctly rounded
+    "other code",  # in float64, by none of the framework's own arithmetic
     "device",  # where and as it ran
     "again",  # the same, from memory that is aligned alike every time
     "wide",  # in float64 throughout: views too, and as far as can be seen, the casts within it
@@ -60,6 +61,9 @@ class Subject(Protocol):
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
         """With some inputs replaced by float64 arrays. Raises NotRedone."""
 
+    def altered(self, arguments: Mapping[str, Any], op: str) -> Subject:
+        """The call with some of a golden's arguments, or with ``op`` in its place. Raises NotRedone."""
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -72,7 +76,11 @@ class Outcome:
     # For the repro of a failure: the right answer, and how far a sound kernel can be from it.
     want: Array | None = None
     limit: float = 0.0  # relative L2
-    allowed: Array | None = None  # for each element, in place of ``limit``
+    # At most one of the following is set, and takes the place of the plain L2 error.
+    allowed: Array | None = None  # for each element
+    weights: Array | None = None  # ``limit`` is for the norm of the errors times these
+    pattern: Array | None = None  # ``limit`` is for the sum of the errors times these
+    bits: int = 0  # the results keep only this many
     shape: tuple[int, ...] | None = None  # the right one, if the shape or the dtype is what is wrong
 
     @property

@@ -19,9 +19,9 @@ from pytest_msprobe.verdict.judge import Judge
 from pytest_msprobe.verdict.port import dialects
 from pytest_msprobe.verdict.port.blame import PortBlame
 from pytest_msprobe.verdict.port.values import Lookalikes, PortLedger
-from pytest_msprobe.verdict.reruns import Witness
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import RuleBook
+from pytest_msprobe.verdict.witness import Witness
 
 
 class PortJudge(Judge):

@@ -18,11 +18,10 @@ from pytest_msprobe.trace.dtypes import EPS64, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.kernel.gaps import wide
+from pytest_msprobe.verdict.kernel.gaps import gap, wide
 from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
-from pytest_msprobe.verdict.reruns import gap
 from pytest_msprobe.verdict.rules import RuleBook
 from pytest_msprobe.verdict.stable.disturb import half_the_digits, is_real, shaken
 from pytest_msprobe.verdict.stable.lineage import Node, Step, ancestry, in_order, replay

@@ -1,7 +1,7 @@
 """Judge a call against itself in float64.
 
 A shadow check asks whether a kernel is as good as its formula allows. This asks whether the formula is good
-too, and so does not let an op plead its own noise, its own intermediate results or its dtype's range.
+too, and so does not let an op plead the error of its plain form or its dtype's range.
 """
 
 from __future__ import annotations
@@ -20,11 +20,9 @@ from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.diagnosis import scaled_down
 from pytest_msprobe.verdict.kernel import gaps
 from pytest_msprobe.verdict.kernel.call import IGNORED, Examination
-from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
-from pytest_msprobe.verdict.kernel.output import SLACK
+from pytest_msprobe.verdict.kernel.gaps import Rounding, gap, wide
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Way
-from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.reruns import gap
+from pytest_msprobe.verdict.limits import SLACK, Ruling
 from pytest_msprobe.verdict.stable.disturb import half_the_digits, is_real, shaken
 
 RANGE = "the range of its dtype"
@@ -60,7 +58,9 @@ class Precision(Examination):
         if rounds_mean and not (excused := self._by_its_inputs(slot, ours, exact, rounding)).failed:
             return excused
         if self._op.phase == "forward" and outcome.error > half_the_digits(rounding.eps):
-            strictly = self._floats(ours, exact, rounding).judge(self._margin.sound(slot, rounding))
+            strictly = self._floats(ours, exact, rounding).judge(
+                self._margin.sound(slot, rounding, plain=False)
+            )
             if strictly.failed and not outcome.failed:
                 return strictly
         return outcome
