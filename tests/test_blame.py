@@ -339,7 +339,7 @@ def test_swapped_rows(project):
 
 def test_few_wrong_elements_below_the_rounding_of_bfloat16(project):
     faulty = "faulty = lambda sound, x: sound(x).flatten().index_fill_(0, torch.arange(4), 0).view(x.shape)"
-    assert "assert_allclose" in one_op(project, faulty, dtype="bfloat16")
+    assert "wrong elements" in one_op(project, faulty, dtype="bfloat16")
 
 
 def test_one_slightly_wrong_element_needs_full_tensors(project):

@@ -13,6 +13,7 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Value
 from pytest_msprobe.verdict import limits
+from pytest_msprobe.verdict.kernel.call import NOISY
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.verdict.measure import Difference
@@ -21,7 +22,6 @@ from pytest_msprobe.verdict.reach import Reach
 from pytest_msprobe.verdict.witness import Witness
 
 _UNEXPLAINED = "neither rounding nor the error of its inputs accounts for the difference"
-_NOISY = "it gives another result each time it runs on the same inputs"
 _GOLDEN_IS_OFF = "this run is right in float64, and the golden is not"
 
 
@@ -52,8 +52,8 @@ class Gain:
             return self._discrete(slot, difference)
         if allowed.any_sign and own and not own.failed and len(golden.shape) > 1 and error > 0.1:
             return Outcome(Ruling(True, error, error, "the free sign of each vector"))
-        if own and error > limit:  # this run's measured error, and the most that the golden's can be
-            limit = max(limit, own.error + allowed.unseen + (own.ruling.limit if own.ruling else 0.0))
+        if own and not own.failed:  # this run's measured error, and as much again for the golden's
+            limit = max(limit, SLACK * own.error + allowed.unseen)
         if error > limit and allowed.coarser:
             limit += SLACK * self._reach.of_rounding(slot, difference, allowed.eps / 2)
         if error > limit:
@@ -66,7 +66,7 @@ class Gain:
         if ruling.passed:
             return Outcome(ruling)
         if not self._reach.repeatable:
-            return Outcome(ruling, _NOISY, limit=limit)
+            return Outcome(ruling, NOISY, limit=limit)
         if own is None or own.failed or not self._own.is_confirmed(slot):
             return Outcome(ruling, _UNEXPLAINED, limit=limit)
         # The golden's kernel was the less accurate one. That is no fault of this run, unless results move.

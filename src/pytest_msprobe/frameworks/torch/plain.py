@@ -28,6 +28,8 @@ _TRANSCENDENTAL = re.compile(
     r"|silu|mish|softplus|_(log_)?softmax)(_|_backward)?"
 )
 _UNITS = 2  # in the last place: what makers of hardware promise of such functions
+# Their decompositions are only wrappers, or casts around one step.
+_SINGLE_STEPS = ("convolution", "convolution_backward", "_to_copy", "clone", "sum", "mean", "addmm", "cat")
 _RECURRENT = re.compile("lstm|gru|rnn")
 
 
@@ -45,31 +47,43 @@ def _plainly(device: torch.device, random: np.random.Generator, step: Step) -> d
         if any(tensor.is_floating_point() for tensor in step.own.values()):
             raise NotRedone("one of its kernels would have to vouch for itself")
         return {}
-    values = dict(step.exact)
-    errors = error_of_steps(step, random) or _error_of_decomposition(step)
-    for slot, error in errors.items():
-        if slot in values and values[slot].dtype.kind in "fc" and error.shape == values[slot].shape:
-            values[slot] = values[slot] + np.where(np.isfinite(error), error, 0)
+    values = _with_errors(step, error_of_steps(step, random) or _error_of_decomposition(step))
     if _TRANSCENDENTAL.fullmatch(step.name) and "result" in values:
         values["result"] = values["result"] + _error_on_device(step, device, random)
     return values
 
 
 def _error_of_decomposition(step: Step) -> dict[str, Array]:
-    """What torch's own decomposition of a kernel loses in float32. Half kernels compute in float32 too."""
-    decomposition = private.decompositions().get(step.kernel)
-    dtypes = {
-        tensor.dtype for tensor in step.own.values() if tensor.is_floating_point() or tensor.is_complex()
-    }
-    if decomposition is None or step.kernel._schema.is_mutable or any(t.itemsize < 4 for t in dtypes):
+    """What a kernel loses when it is made of simpler ones, as torch makes it or says that it can be made."""
+    kernel, composite = step.kernel, torch._C.DispatchKey.CompositeExplicitAutograd
+    if kernel._schema.is_mutable or step.name in _SINGLE_STEPS:
+        return {}
+    in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
+    if kernel.has_kernel_for_dispatch_key(composite):
+        decomposition = partial(kernel._op_dk, composite)
+    elif in_half and torch.Tag.pointwise in kernel.tags:  # it computes in float32, and rounds once
+        return {}
+    elif (decomposition := private.decompositions().get(kernel)) is None:
         return {}
     try:
-        with ideal_kernels():
+        with ideal_kernels(partial(_by_steps, np.random.default_rng(0))):
             rounded = outcome_of(decomposition, dict(step.named))
         exact = outcome_of(decomposition, widened(step.named))
     except Exception:  # decompositions do not cover every argument
         return {}
     return {slot: rounded[slot] - exact[slot] for slot in exact if exact[slot].dtype.kind in "fc"}
+
+
+def _by_steps(random: np.random.Generator, step: Step) -> dict[str, Array]:
+    return _with_errors(step, error_of_steps(step, random))
+
+
+def _with_errors(step: Step, errors: dict[str, Array]) -> dict[str, Array]:
+    values = dict(step.exact or {})
+    for slot, error in errors.items():
+        if slot in values and values[slot].dtype.kind in "fc" and error.shape == values[slot].shape:
+            values[slot] = values[slot] + np.where(np.isfinite(error), error, 0)
+    return values
 
 
 def _error_on_device(step: Step, device: torch.device, random: np.random.Generator) -> Array | float:

@@ -170,6 +170,48 @@ def _log_softmax(call: _Call) -> Errors:
     return {"result": np.broadcast_to(np.log(total) - call.kept(np.log(call.kept(total))), x.shape)}
 
 
+def _mean_loss(call: _Call) -> Errors:
+    """The losses of the rows are summed in blocks in the half type, and then divided."""
+    if not call.is_half or not call.given["reduction"] or call.given["self"].ndim < 2:
+        return {}
+    losses = call.with_arguments(reduction=0)["result.0"].reshape(-1)
+    terms = call.kept(losses)
+    while terms.size > 1:
+        blocks = np.pad(terms, (0, -terms.size % _MOST_PARTS)).reshape(-1, _MOST_PARTS).T
+        terms = blocks.sum(0) + _running_error(blocks, call.dtype)
+    weight = call.exact["result.1"]
+    rough = terms.sum() / call.kept(weight) if call.given["reduction"] == 1 else terms.sum()
+    return {"result.0": np.asarray(rough - call.exact["result.0"])}
+
+
+def _rounded_quotient(call: _Call) -> Errors:
+    """The quotient is rounded to the kernel's dtype before it is cut to a whole number."""
+    mode, slot = call.given.get("rounding_mode"), "0" if call.step.name.endswith("_") else "result"
+    if mode != "trunc":
+        return {}
+    return {slot: np.trunc(call.kept(call.given["self"] / call.given["other"])) - call.exact[slot]}
+
+
+def _even_steps(call: _Call) -> Errors:
+    """A range goes on from a rounded number: by a rounded step, or within each vector register."""
+    exact = call.exact["result"]
+    if exact.size < 2:
+        return {}
+    places, step = np.arange(exact.size), exact[1] - exact[0]
+    if call.step.name == "arange":
+        width = 32 // call.dtype.itemsize
+        return {"result": call.kept(exact[places // width * width]) + step * (places % width) - exact}
+    rising = exact[0] + call.kept(call.kept(step) * places)
+    falling = exact[-1] - call.kept(call.kept(step) * places[::-1])
+    return {"result": np.where(places < exact.size // 2, rising, falling) - exact}
+
+
+def _average_pool(call: _Call) -> Errors:
+    """In three dimensions, the adaptive pool sums in the half type."""
+    labels = call.random.integers(_MOST_PARTS, size=call.given["self"].shape)
+    return _in_parts(call, "self", labels, ("result",)) if call.is_half else {}
+
+
 def _scattered(call: _Call, start: Array, places: Array, terms: Array, slot: str) -> Errors:
     """Terms that are added one at a time, as a loop or atomic adds do, to places of a flat array."""
     touched, positions = np.unique(places.reshape(-1), return_inverse=True)
@@ -230,13 +272,13 @@ def _convolution(call: _Call) -> Errors:
     """A transposed convolution adds up the taps of its filter one by one."""
     if not call.is_half or not call.given["transposed"]:
         return {}
-    unbiased = _Call(call.step, call.given, call.with_arguments(bias=None), call.dtype, call.random)
-    total = np.zeros_like(unbiased.exact["result"])
+    exact = call.with_arguments(bias=None)["result"]
+    total = np.zeros_like(exact)
     weight, taps = call.given["weight"], _taps(call.given["weight"])
     for tap in np.unique(taps):
         part = call.with_arguments(weight=np.where(taps == tap, weight, 0.0), bias=None)["result"]
         total = call.kept(total + call.kept(part))
-    return {"result": total - unbiased.exact["result"]}
+    return {"result": total - exact}
 
 
 def _convolution_backward(call: _Call) -> Errors:
@@ -275,8 +317,25 @@ def _resampling(call: _Call) -> Errors:
         for share in (0.0, call.random.choice((-1, 1)) * EPS32 / 2):
             nudged = {name: scale * (1 + share) for name, scale in zip(names, scales, strict=True)}
             sides.append(call.with_arguments(align_corners=False, **nudged)["result"])
-        error = sides[1] - sides[0]
+        error = sides[1] - sides[0] + (_rounded_weights(call, sizes, backward) if call.is_half else 0.0)
     return {"result": error + (_spreading(call).get("result", 0.0) if backward else 0.0)}
+
+
+def _rounded_weights(call: _Call, sizes: list[tuple[int, int]], backward: bool) -> Array:
+    """The weights of an interpolation are kept in the half type. Along each axis it is a matrix of them."""
+    kernel = getattr(
+        torch.ops.aten, re.sub("(tri|bi)?linear.d", "bilinear2d", call.step.name).replace("_backward", "")
+    )
+    scales = [value for name, value in call.given.items() if name.startswith("scales")]
+    exact = rough = next(iter(call.given.values()))
+    for axis, ((old, new), scale) in enumerate(zip(sizes, scales, strict=True), 2):
+        impulses = torch.eye(old, dtype=torch.float64).view(old, 1, 1, old)
+        matrix = kernel(impulses, [1, new], call.given["align_corners"], None, scale).view(old, new).numpy()
+        matrix = matrix.T if backward else matrix
+        exact = np.moveaxis(np.moveaxis(exact, axis, -1) @ matrix, -1, axis)
+        rough = np.moveaxis(np.moveaxis(rough, axis, -1) @ call.kept(matrix), -1, axis)
+    error: Array = rough - exact
+    return error
 
 
 def _nearest(
@@ -341,6 +400,10 @@ _FORMS: list[tuple[str, Callable[[_Call], Errors]]] = [
     ("linalg_vector_norm", _vector_norm),
     ("sum|mean", _sum_of_all),
     ("_log_softmax", _log_softmax),
+    ("nll_loss(2d)?_forward", _mean_loss),
+    ("div_?", _rounded_quotient),
+    ("arange|linspace", _even_steps),
+    ("_adaptive_avg_pool3d", _average_pool),
     ("embedding_dense_backward", _embedding_backward),
     ("(index_add|scatter_add|index_put|_index_put_impl)_?", _indexed_add),
     ("convolution", _convolution),

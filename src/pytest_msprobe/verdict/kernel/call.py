@@ -28,6 +28,7 @@ Values = Sequence[Value] | Mapping[int, Value]
 
 IGNORED = "a rule says to ignore it"
 UNSPECIFIED = "its value is unspecified"
+NOISY = "it gives another result each time it runs on the same inputs"
 _NO_COPY = "it overwrites a large input, of which no copy was kept"
 _FEW_UPDATES = 32  # among fewer changed elements, a few that round the other way are a large share
 # They sum along an axis and keep it, so their shapes do not show the sum.
@@ -212,6 +213,8 @@ class Examination:
         outcome = self._closely(slot, ours, exact, rounding)
         if outcome.failed and (other := self._as_another_right_answer(ours, exact, rounding)):
             return other
+        if outcome.failed and not self._margin.is_repeatable(self._exact):
+            return replace(outcome, detail=NOISY, want=None)  # the reference is no right answer either
         return outcome
 
     def _wrong_form(self, ours: Array, exact: Array) -> str:

@@ -42,9 +42,14 @@ class Rounding:
     def of_element(self) -> float:
         """As a share of the element's own size plus the typical size.
 
-        Rounding has a long tail, and in float32 the norm shows any error that this limit is too wide for.
+        The error of arithmetic has a long tail, since it goes with the terms of a sum and not its result.
         """
-        return 4 * self.eps + 8 * self.declared + 8192 * min(self.eps, EPS32)
+        return 4 * self.eps + 8 * self.declared + 32 * (self.of_arithmetic - self.declared)
+
+    @property
+    def of_jump(self) -> float:
+        """In the same units: a sound answer that is this far off has crossed a step of the function."""
+        return 32 * self.eps + 64 * self.declared + 65536 * min(self.eps, EPS32)
 
     def limit(self, error: float) -> float:
         """The limit to report for an output whose ``error`` is that of the correctly rounded result."""

@@ -54,8 +54,9 @@ class Margin:
 
     def sound(self, slot: str, rounding: Rounding, *, plain: bool = True) -> Answers:
         """Answers that are as right as a kernel can be asked to be, the likeliest explanations first."""
-        slack = HALF_SLACK if rounding.is_half else SLACK
-        if plain and rounding.is_half:
+        in_half = rounding.is_half or bool(self._op.autocast)
+        slack = HALF_SLACK if in_half else SLACK
+        if plain and in_half:
             yield Sound(_PLAIN, self._run("plain", "plain").get(slot), slack)
         if self._subject.independent or not plain:
             yield Sound("the baseline's own error in this dtype", self.own(slot), slack)
@@ -70,7 +71,7 @@ class Margin:
         if slot not in self._run("plain", "plain"):
             yield from self._without_a_plain_form(slot, rounding, slack)
             return
-        if not rounding.is_half:
+        if not in_half:
             yield Sound(_PLAIN, self._run("plain", "plain")[slot], slack)
         for seed in range(self._draws):
             yield self._plain_nearby(slot, rounding, slack, seed)
@@ -127,7 +128,9 @@ class Margin:
         key, inputs = (rounding.eps, seed), {}
         if ("plain", key) not in self._runs:
             finest = min((eps_of(x.dtype.name) for x in self._floats.values()), default=0.0)
-            for name, x in self._nudged(4 * max(rounding.eps, finest), seed).items():
+            for name, x in self._nudged(
+                4 * max(rounding.eps, finest, eps_of(self._op.autocast)), seed
+            ).items():
                 given = self._floats[name]
                 inputs[name] = np.where(is_mask(x.real), given, x.astype(given.dtype)).astype(x.dtype)
         answer = self._run(("plain", key), "plain", inputs).get(slot)

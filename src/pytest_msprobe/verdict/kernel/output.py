@@ -125,6 +125,7 @@ class _Group:
         self._error = np.where(members, ours - exact, 0.0)
         self._error[~np.isfinite(self._error)] = np.finfo("float64").max / 4
         self._of_element = rounding.of_element * (size + mean)
+        self._jump_ratio = rounding.of_jump / rounding.of_element
         self._spread = np.zeros(ours.size)  # how far a sound kernel can be off in each element
         self._jumps = np.zeros(ours.size, bool)  # where it can land on either side of a step
         self.limit, self._source = rounding.of_arithmetic, "rounding"
@@ -148,7 +149,7 @@ class _Group:
     def widen(self, error: Array, sound: Sound) -> None:
         error = np.where(self._members, error, 0.0)
         self._spread = np.maximum(self._spread, sound.slack * np.abs(error))
-        jumps = np.abs(error) > 8 * self._of_element
+        jumps = np.abs(error) > self._jump_ratio * self._of_element
         if jumps.sum() <= self._count / 8:  # a step says nothing about the other elements
             self._jumps |= jumps
             error[jumps] = 0
