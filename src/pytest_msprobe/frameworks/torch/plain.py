@@ -7,7 +7,7 @@ one may be as far off as the device's is, if that is within two units in the las
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -53,17 +53,21 @@ def _plainly(device: torch.device, random: np.random.Generator, step: Step) -> d
     return values
 
 
-def _error_of_decomposition(step: Step) -> dict[str, Array]:
-    """What a kernel loses when it is made of simpler ones, as torch makes it or says that it can be made."""
+def _decomposition(step: Step) -> Callable[..., Any] | None:
     kernel, composite = step.kernel, torch._C.DispatchKey.CompositeExplicitAutograd
     if kernel._schema.is_mutable or step.name in _SINGLE_STEPS:
-        return {}
-    in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
+        return None
     if kernel.has_kernel_for_dispatch_key(composite):
-        decomposition = partial(kernel._op_dk, composite)
-    elif in_half and torch.Tag.pointwise in kernel.tags:  # it computes in float32, and rounds once
-        return {}
-    elif (decomposition := private.decompositions().get(kernel)) is None:
+        return partial(kernel._op_dk, composite)
+    in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
+    if in_half and torch.Tag.pointwise in kernel.tags:  # it computes in float32, and rounds once
+        return None
+    return private.decompositions().get(kernel)
+
+
+def _error_of_decomposition(step: Step) -> dict[str, Array]:
+    """What a kernel loses when it is made of simpler ones, as torch makes it or says that it can be made."""
+    if (decomposition := _decomposition(step)) is None:
         return {}
     try:
         with ideal_kernels(partial(_by_steps, np.random.default_rng(0))):
