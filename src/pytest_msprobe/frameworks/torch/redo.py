@@ -13,7 +13,17 @@ from msgspec.structs import replace
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.frameworks.torch import catalog, devices, dropout, execute, host, launches, npu, private
+from pytest_msprobe.frameworks.torch import (
+    catalog,
+    devices,
+    dropout,
+    execute,
+    host,
+    launches,
+    npu,
+    private,
+    screen,
+)
 from pytest_msprobe.frameworks.torch.arguments import from_literal
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
@@ -21,10 +31,11 @@ from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.frameworks.torch.numpy_kernels import numpy_kernels
 from pytest_msprobe.frameworks.torch.plain import plain_kernels
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
+from pytest_msprobe.frameworks.torch.screen.operands import Operands
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, Effort, NotRedone, Piece, Way
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
@@ -119,6 +130,10 @@ class Redo:
         return {slot: array for slot, array in self._given.items() if slot not in unread}
 
     def answers(self) -> Arrays:
+        return self._answers
+
+    @cached_property
+    def _answers(self) -> Arrays:
         scratch = self._snapshot.function.scratch
         return execute.arrays({slot: t for slot, t in self._results.items() if slot not in scratch})
 
@@ -171,6 +186,18 @@ class Redo:
             raise
         except Exception as error:
             raise NotRedone(self._reason(error)) from None
+
+    def screen(self, effort: Effort) -> Iterator[Piece]:
+        snapshot = self._snapshot
+        if not snapshot.function.native or self._reference is not None or snapshot.generator is not None:
+            return
+        if self._baseline.type != "cpu" or self._aliased:
+            return
+        try:
+            call = Operands(self._on_baseline, self._results, self._given, self._answers)
+            yield from screen.pieces(call, effort)
+        except Exception as error:
+            raise NotRedone(self._reason(error)) from error
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
         snapshot, named = self._snapshot, dict(self._snapshot.arguments)

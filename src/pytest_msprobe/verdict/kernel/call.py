@@ -14,7 +14,7 @@ from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import digest, flatten, norm
 from pytest_msprobe.trace.records import Array, Op, Value
 from pytest_msprobe.verdict import limits
-from pytest_msprobe.verdict.kernel import freedom, gaps
+from pytest_msprobe.verdict.kernel import freedom, gaps, screening
 from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
 from pytest_msprobe.verdict.kernel.margin import Margin
 from pytest_msprobe.verdict.kernel.output import Answers, Floats, judge_discrete
@@ -57,6 +57,20 @@ class Examination:
     def _exact(self) -> Arrays:
         return self._subject.redo("precise")
 
+    @cached_property
+    def _cleared(self) -> Mapping[str, Outcome]:
+        """The outputs that a screening shows to be right, which spares the rerun of a large call."""
+        if not screening.is_worthwhile(self.answers, self._subject.arguments()):
+            return {}
+        if not all(self._subject.strays().values()):
+            return {}
+        roundings = {
+            slot: self._rounding(ours)
+            for slot, ours in self.answers.items()
+            if slot not in self._blank and self._rule(slot) is None and not self._is_too_coarse(ours)
+        }
+        return screening.clear(self._subject, roundings, sample=False)
+
     def outcomes(self) -> dict[str, Outcome]:
         """Judge every output, and what the op writes and leaves out."""
         wanted = [slot for slot in self.answers if not self._ignores(slot) and slot not in self._blank]
@@ -67,6 +81,8 @@ class Examination:
             return found
         if spoiled := self._spoiled_by_backward():
             return spoiled
+        if wanted and all(slot in self._cleared for slot in wanted):
+            return found | {slot: self._cleared[slot] for slot in wanted}
         strays = {f"after.{slot}": known for slot, known in self._subject.strays().items()}
         unwanted = [slot for slot in strays if slot in wanted and slot not in self._exact]
         if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
@@ -94,7 +110,7 @@ class Examination:
             return Outcome(None, UNSPECIFIED)
         if not all(self._subject.strays().values()):
             raise NotRedone(_NO_COPY)
-        found = self._judge(slot)
+        found = self._cleared.get(slot) or self._judge(slot)
         if found.failed:
             self._require_one_answer()
             self._require_fresh_inputs()
@@ -154,6 +170,8 @@ class Examination:
 
     def _spoiled_by_backward(self) -> dict[str, Outcome]:
         """Any op since the forward call may have changed an input; a rerun has to show that this did."""
+        if self._op.kernel:  # it is checked right after it has run, with the inputs that it had
+            return {}
         slots = self._subject.overwritten_by_backward() if self._changed_inputs else []
         self.answers |= {f"after.{slot}": self._subject.arguments()[slot] for slot in slots}
         return {f"after.{s}": _overwritten(f"after.{s}") for s in slots if not self._ignores(f"after.{s}")}
@@ -220,19 +238,18 @@ class Examination:
     def _wrong_form(self, ours: Array, exact: Array) -> str:
         if ours.shape != exact.shape:
             return f"its shape is {list(ours.shape)} and should be {list(exact.shape)}"
-        op, given = self._op, [eps_of(x.dtype.name) for x in self._subject.arguments().values()]
-        asked = (
-            op.autocast or op.phase == "backward" or any(_DTYPE.search(str(v)) for v in op.arguments.values())
-        )
-        coarser = (
-            exact.dtype == np.float64
-            and max(given, default=0) > 0
-            and not asked
-            and eps_of(ours.dtype.name) > max(*given, eps_of("float32"))
-        )
+        coarser = exact.dtype == np.float64 and self._is_too_coarse(ours)
         if coarser or (ours.dtype.name in FLOATS) != (exact.dtype.name in FLOATS):
             return f"its dtype is {ours.dtype.name}, which its inputs do not call for"
         return ""
+
+    def _is_too_coarse(self, ours: Array) -> bool:
+        """Whether an output has a coarser dtype than every input, and nothing asked for that."""
+        op = self._op
+        if op.autocast or op.phase == "backward" or any(_DTYPE.search(str(v)) for v in op.arguments.values()):
+            return False
+        coarsest = max((eps_of(x.dtype.name) for x in self._subject.arguments().values()), default=0)
+        return coarsest > 0 and eps_of(ours.dtype.name) > max(coarsest, eps_of("float32"))
 
     def _closely(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         sound = self._sound(slot, rounding)

@@ -16,7 +16,7 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 HALF_SLACK = 2.5
 SLACK = 4.0  # the same for arithmetic in float32, whose error also goes with the order of its sums
 _CHUNK = 1 << 15  # small enough to stay in the processor's cache
-_MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wrong scale or offset
+MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wrong scale or offset
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
     relative, typical = math.sqrt(squares) / scale, scale / math.sqrt(max(ours.size, 1))
     if rounding.is_half:
         beyond_last_bit = max(peaks, default=0.0) > rounding.of_arithmetic * typical
-        return None if misrounded > _MISROUNDED * ours.size or beyond_last_bit else relative
+        return None if misrounded > MISROUNDED * ours.size or beyond_last_bit else relative
     if relative > rounding.of_arithmetic:
         return None
     for number in np.flatnonzero(np.array(peaks) > rounding.of_element * typical):

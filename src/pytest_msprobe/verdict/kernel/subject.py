@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.limits import Ruling
@@ -22,6 +22,23 @@ Way = Literal[
     "again",  # the same, from memory that is aligned alike every time
     "wide",  # in float64 throughout: views too, and as far as can be seen, the casts within it
 ]
+
+Effort = Literal[
+    "sampled",  # products are folded, and other ops redone on some of their rows
+    "folded",  # products are folded, and other ops redone on all
+    "whole",  # every element of every op is redone
+]
+LEAST_WEIGHT = 0.7  # of an element in a folded sum
+
+
+class Piece(NamedTuple):
+    """A part of one output, with its reference."""
+
+    slot: str
+    ours: Array
+    exact: Array
+    folded: bool = False  # both are sums of elements, under weights whose mean square is 1
+    before: Array | None = None  # if the output is an argument that was written
 
 
 class NotRedone(Exception):
@@ -60,6 +77,9 @@ class Subject(Protocol):
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
         """With some inputs replaced by float64 arrays. Raises NotRedone."""
+
+    def screen(self, effort: Effort) -> Iterator[Piece]:
+        """Cheap references for those outputs that have one. Raises NotRedone, and all are then void."""
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Subject:
         """The call with some of a golden's arguments, or with ``op`` in its place. Raises NotRedone."""

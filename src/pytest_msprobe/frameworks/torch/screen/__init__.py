@@ -1,0 +1,31 @@
+"""Cheap references for a large call, a piece at a time, with no float64 copy of a whole tensor.
+
+The arithmetic is NumPy's, or torch's in float64, so that no kernel under test vouches for itself. A piece
+that disagrees only sends the call to the full check, so a call that is misread here costs time and no more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytest_msprobe.frameworks.torch.screen import blocks, convolutions, embeddings, products, views
+from pytest_msprobe.frameworks.torch.screen.operands import Operands
+from pytest_msprobe.verdict.kernel.subject import Effort, Piece
+
+
+def pieces(call: Operands, effort: Effort) -> Iterator[Piece]:
+    """For a call of torch's own that draws no random numbers. Yields nothing if it has no cheap check."""
+    if any(slot.startswith("base.") for slot in call.snapshot.tensors):  # it writes into a view
+        return
+    if any(array.dtype.kind == "c" for array in (*call.given.values(), *call.answers.values())):
+        return
+    if views.only_aliases(call):
+        yield from views.pieces(call)
+    elif (product := products.parse(call)) is not None:
+        yield from products.pieces(call.after_autocast(), product, fold=effort != "whole")
+    elif (convolution := convolutions.parse(call)) is not None:
+        yield from convolutions.pieces(call.after_autocast(), convolution, fold=effort != "whole")
+    elif (lookup := embeddings.parse(call)) is not None:
+        yield from embeddings.pieces(call, lookup)
+    else:
+        yield from blocks.pieces(call, sample=effort == "sampled")

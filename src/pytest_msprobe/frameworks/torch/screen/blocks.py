@@ -1,0 +1,109 @@
+"""Redo a call in float64 as many small calls, each on a block of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks.torch import execute
+from pytest_msprobe.frameworks.torch.screen import arithmetic, axes
+from pytest_msprobe.frameworks.torch.screen.operands import BLOCK, Operands, along, spans
+from pytest_msprobe.frameworks.torch.snapshot import Snapshot
+from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Piece
+
+_PRECISELY = execute.Manner("cpu", torch.float64)
+_SAMPLED = 8  # a sample has one row in so many
+_MEAN, _SUM = 1, 2  # a kernel's words for the reduction of a loss
+
+
+def pieces(call: Operands, *, sample: bool) -> Iterator[Piece]:
+    if (split := axes.find(call)) is None:
+        return
+    snapshot, factors = _summing(call)
+    # A norm may write its running statistics, or fail to, and does not say so.
+    tracked = [slot for slot in snapshot.function.tracks if slot in call.given and not snapshot.backward]
+    tracked = [slot for slot in tracked if call.given[slot].ndim == 1]
+    if not snapshot.backward and set(snapshot.strays) - set(tracked):
+        return
+    totals = {slot: np.zeros(ours.shape) for slot, ours in call.answers.items() if slot not in split.axes}
+    simple = arithmetic.covers(call)
+    width = max(array.size for array in (*call.given.values(), *call.answers.values())) // split.length
+    for rows in _sample(split.length, width) if sample and not totals else spans(split.length, width):
+        inputs = {slot: _cut(array, slot, split, rows) for slot, array in call.given.items()}
+        found = arithmetic.evaluate(call, inputs) if simple else _redo(call, snapshot, inputs, tracked)
+        for slot, ours in call.answers.items():
+            exact = found[slot]
+            if slot not in totals:
+                before = inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
+                exact = _scaled(exact, factors.get(slot))
+                yield Piece(slot, _cut(ours, slot, split, rows), exact, before=before)
+            elif exact.shape == ours.shape and exact.dtype == np.float64:
+                totals[slot] += exact
+            else:
+                raise NotRedone("one of its outputs is no sum over the blocks")
+    for slot, total in totals.items():
+        yield Piece(slot, call.answers[slot], _scaled(total, factors.get(slot)))
+
+
+def _redo(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]) -> Arrays:
+    tensors = {slot: _widened(array) for slot, array in inputs.items()}
+    found = execute.run(snapshot, tensors, _PRECISELY)
+    for slot in tracked:
+        if f"after.{slot}" in call.answers:
+            found[f"after.{slot}"] = tensors[slot]
+        elif not np.array_equal(tensors[slot].detach().numpy(), inputs[slot]):
+            raise NotRedone("it left its statistics as they were")
+    if _lacks_an_output(call, found):
+        raise NotRedone("it lacks an output")
+    return {slot: tensor.detach().numpy() for slot, tensor in found.items()}
+
+
+def _sample(length: int, width: int) -> list[Array]:
+    """Rows from all over, with the first and the last, in blocks."""
+    rows = np.linspace(0, length - 1, min(length, 2 + length // _SAMPLED)).round().astype(np.int64)
+    return [rows[run] for run in spans(len(rows), width, BLOCK)]
+
+
+def _cut(array: Array, slot: str, split: axes.Split, rows: slice | Array) -> Array:
+    return array[along(split.axes[slot], rows)] if slot in split.axes else array
+
+
+def _widened(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.array(array, _PRECISELY.dtype(array.dtype), order="C"))
+
+
+def _scaled(array: Array, factor: float | None) -> Array:
+    return array if factor is None else np.asarray(array * factor)
+
+
+def _lacks_an_output(call: Operands, found: execute.Tensors) -> bool:
+    """Whether the baseline gives more than the call did. An argument that is returned counts as written."""
+    snapshot = call.snapshot
+    if snapshot.written and not snapshot.strays and not snapshot.backward:
+        return any(slot not in call.answers for slot in found if slot != "out")
+    return any(slot not in call.answers for slot in found if slot not in snapshot.function.scratch)
+
+
+def _summing(call: Operands) -> tuple[Snapshot, dict[str, float]]:
+    """The mean of a loss is no sum of the blocks' means. Gives a call that sums, and what to scale it by."""
+    snapshot = call.snapshot
+    if call.name in ("cross_entropy", "nll_loss") and snapshot.arguments.get("reduction") == "mean":
+        summing = replace(snapshot, arguments=snapshot.arguments | {"reduction": "sum"})
+        scaled, ignored = list(call.answers), snapshot.arguments.get("ignore_index", -100)
+    elif call.name == "nll_loss_forward" and snapshot.arguments.get("3") == _MEAN:
+        summing = replace(snapshot, arguments=snapshot.arguments | {"3": _SUM})
+        scaled, ignored = ["out.0"], snapshot.arguments["4"]
+    else:
+        return snapshot, {}
+    target, weight = call.given[call.slot(1, "target")], call.given.get(call.slot(2, "weight"))
+    if target.dtype.kind not in "iu":  # the probability of each class
+        count = float(target.size // target.shape[1])
+    elif weight is None:
+        count = float(np.count_nonzero(target != ignored))
+    else:
+        count = float(weight[target[target != ignored]].sum(dtype=np.float64))
+    return summing, dict.fromkeys(scaled, 1 / count)
