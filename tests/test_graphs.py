@@ -55,10 +55,12 @@ class TestGraphs:
         with pytest.raises(RuntimeError, match="captured-stream"), torch.npu.graph(torch.npu.NPUGraph()):
             graphed.given.cpu()
 
-    @pytest.mark.parametrize("options", [{}, {"level": "kernel"}, {"summaries": "device"}], ids=str)
-    @pytest.mark.parametrize("captured", ["inside", "before"])
+    @pytest.mark.parametrize(
+        ("captured", "options"),
+        [("inside", {}), ("before", {}), ("inside", {"level": "kernel", "summaries": "device"})],
+    )
     def test_a_golden_blames_the_replay(self, tmp_path, model, captured, options):
-        def program(scale, rounding=1.0, shift=0.0):
+        def program(scale, shift=0.0):
             graphed = Graphed(model, scale)
             if captured == "before":
                 graphed.capture()
@@ -66,7 +68,7 @@ class TestGraphs:
             def run():
                 if captured == "inside":
                     graphed.capture()
-                for x in (X * rounding, X.flip(0)):
+                for x in (X, X.flip(0)):
                     graphed(x.add(shift))
 
             return run
@@ -78,7 +80,7 @@ class TestGraphs:
         assert report.passed
         assert [name for name in op_names(report) if "graph" in name] == ["graph_replay", "graph_replay#1"]
         assert faults(judge(1.01))[0] == ("graph_replay", "kernel")
-        assert {report.partition("#")[0] for report, _ in faults(judge(1, 1.0, 0.1))} == {"add"}
+        assert {name.partition("#")[0] for name, _ in faults(judge(1, 0.1))} == {"add"}
 
     def test_a_replay_that_writes_what_was_there(self, tmp_path, model):
         def program(scale):

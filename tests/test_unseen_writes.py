@@ -106,6 +106,20 @@ def test_the_last_thing_in_the_block(tmp_path, reach, options):
     assert faults(report) == [("unseen_write", "kernel")]
 
 
+@pytest.mark.parametrize("reach", [by_pointer, by_extension])
+@pytest.mark.parametrize("faulty", [1, 11])
+def test_each_of_many_results_that_nothing_uses(tmp_path, reach, faulty):
+    def run(scale):
+        for number in range(12):
+            out = torch.empty_like(X)
+            reach(out)[...] = (reach(X) + number) * (scale if number == faulty else 1)
+            if number == 10:
+                out.sum()
+
+    assert judged(tmp_path, lambda: run(1), lambda: run(1)).passed
+    assert judged(tmp_path, lambda: run(1), lambda: run(1.01)).culprit.op == "unseen_write"
+
+
 def test_the_source_line_is_where_the_address_was_taken(tmp_path):
     def run(value):
         out = torch.empty(200)

@@ -84,6 +84,7 @@ def test_tuning_is_no_fault(tmp_path, kernels):
         tmp_path, lambda: kernels.run_axpy(X, Y), lambda: kernels.run_axpy(X, Y, num_warps=8)
     ).passed
     rows = torch.randn(4, 512, generator=torch.Generator().manual_seed(0))
+    rows -= 0.99 * rows.mean(1, keepdim=True)  # the sums cancel, which magnifies their rounding
     narrow, wide = (functools.partial(kernels.run_row_sums, rows, block) for block in (512, 16))
     assert not torch.equal(narrow(), wide())
     assert judged(tmp_path, narrow, wide).passed
@@ -99,6 +100,17 @@ def test_an_output_from_outside_may_hold_garbage(tmp_path, kernels):
     assert judged(tmp_path, lambda: run(1), lambda: run(1 + 2e-7)).passed
     outs = [torch.full_like(X, torch.nan), torch.randn_like(X)]
     assert judged(tmp_path, lambda: run(1), lambda: run(1.01)).culprit.op == "axpy"
+
+
+def test_an_output_that_holds_the_result_of_a_warm_up(tmp_path, msprobe, kernels):
+    def warm(scale):
+        run = with_fault(kernels, functools.partial(kernels.run_axpy, X, Y, out=torch.empty_like(X)), scale)
+        run()
+        return run
+
+    assert faults(judged(tmp_path, warm(1), warm(1.01)))[0][0] == "axpy"
+    msprobe.register_reference("axpy", writing)
+    assert faults(report_of(msprobe.shadow(), warm(1.01))) == [("axpy", "kernel")]
 
 
 def writing(x, y, out, alpha, n):

@@ -6,6 +6,7 @@ from pytest_msprobe.verdict.agreement import UNLIKE, Agreement
 from pytest_msprobe.verdict.align import Aligner
 from pytest_msprobe.verdict.edits import CAUSE_OF
 from pytest_msprobe.verdict.ledger import Ledger
+from pytest_msprobe.verdict.tuning import is_retuned
 
 
 class Partners:
@@ -47,7 +48,8 @@ class Partners:
         slots = op.outputs.keys() & golden.outputs.keys()
         differences = (ledger.difference(op.outputs[slot], golden.outputs[slot]) for slot in slots)
         if op.phase == "forward" and ledger.changes(op, golden)[0]:
-            return bool(slots) and all(difference and difference.identical for difference in differences)
+            same_bits = bool(slots) and all(difference and difference.identical for difference in differences)
+            return same_bits or is_retuned(ledger, op, golden)
         if op.inputs and (can_rerun or ledger.stored):
             return True
         # Its result has the form of a tensor that it does not read, or that vmap has batched.

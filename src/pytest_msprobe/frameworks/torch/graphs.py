@@ -152,7 +152,7 @@ class Graphs:
         __tracebackhide__ = True
         recorder = self._recorder
         if not self._router.is_listening() or not recorder.unseen.enabled:
-            recorder.thread.used_addresses |= recorder.thread.inside_op
+            recorder.note_unrecorded(GRAPH_REPLAY, listening=self._router.is_listening())
             return replay()
         graph = self._graphs.setdefault(key, Graph(device, seen=False))
         before = recorder.quietly(self._before, graph)

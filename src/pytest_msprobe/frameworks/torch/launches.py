@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import after_import, patched
 from pytest_msprobe.frameworks.torch import arguments, blanks, catalog
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot
+from pytest_msprobe.frameworks.torch.stores import stored_parameters
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.trace.op_names import TRITON
@@ -46,9 +47,14 @@ def is_kernel(op: object) -> bool:
 
 
 def name_of(kernel: Any) -> str:
+    return _source_of(kernel).__name__
+
+
+def _source_of(kernel: Any) -> Callable[..., Any]:
+    """The Python function beneath the decorators."""
     while not inspect.isfunction(kernel):
         kernel = kernel.fn
-    return kernel.__name__
+    return kernel
 
 
 @dataclass
@@ -135,9 +141,10 @@ def _plain(_: str, leaf: Any) -> Any:
     return name_of(leaf) if is_kernel(leaf) else str(getattr(leaf, "name", type(leaf).__name__))
 
 
-def _describe(recorder: Recorder, name: str, named: dict[str, Any]) -> catalog.Function:
-    """A kernel does not say what it writes. New memory is taken for its outputs, and the rest is hashed."""
-    values, written = recorder.values, set()
+def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog.Function:
+    """Its outputs are what its source stores to, and new memory. The rest is hashed to find other writes."""
+    values, name = recorder.values, name_of(kernel)
+    written = set(stored_parameters(_source_of(kernel)))
     for slot, tensor in arguments.separate(named)[0].items():
         unhashed = not values.hashes and not isinstance(tensor, torch.nn.Parameter)
         if unhashed or blanks.is_blank(values.locate(tensor)):
@@ -153,19 +160,19 @@ def _recording(recorder: Recorder, router: Router, run: Callable[..., Any]) -> C
         if kwargs.get("warmup"):  # it only compiles
             return run(kernel, *args, **kwargs)
         if not router.is_listening() or not router.is_watching() or not recorder.unseen.enabled:
-            recorder.thread.used_addresses |= recorder.thread.inside_op
+            recorder.note_unrecorded(name_of(kernel), listening=router.is_listening())
             if (outer := recorder.thread.launch) is not None and inspect.isfunction(kernel.fn):
                 with suppress(Exception):  # if the launch is wrong, Triton says why
                     outer.note_bare_launch(kernel, args, kwargs)
             if recorder.capture is not None:
                 recorder.capture.note_launch(nests.rebuild([args, kwargs], "", _plain))
             return run(kernel, *args, **kwargs)
-        name, positional = name_of(kernel), tuple(kernel.arg_names[: len(args)])
+        positional = tuple(kernel.arg_names[: len(args)])
         given = dict(zip(positional, args, strict=False)) | kwargs
         # The grid, num_warps and the like are no parameters of the kernel.
         given = {key: given[key] for key in kernel.arg_names if key in given}
         named = nests.rebuild(given, "", _plain)
-        function = recorder.quietly(_describe, recorder, name, named)
+        function = recorder.quietly(_describe, recorder, kernel, named)
         if function is None:
             return run(kernel, *args, **kwargs)
         wrapped = any(_plain("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))

@@ -11,7 +11,7 @@ import torch
 
 from pytest_msprobe.trace.records import Scope
 
-_INPUTS = 32  # a kernel takes no more tensors than this
+_INPUTS, _OUTPUTS = 32, 8  # of one call, the latest that are remembered
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ class UnseenCall:
     scope: Scope
     name: str
     inputs: deque[int] = field(default_factory=lambda: deque(maxlen=_INPUTS))
-    recorded: bool = False  # one of its writes has been found, so later addresses are another call's
+    suspects: deque[Suspect] = field(default_factory=lambda: deque(maxlen=_OUTPUTS))
+    newest: int = -1  # of the values whose address it has taken
+    over: bool = False  # it has written something, so later addresses are another call's
 
 
 @dataclass

@@ -134,6 +134,14 @@ class Recorder:
         elif how == "data_ptr" and self.thread.inside_op:
             self.thread.used_addresses = True
 
+    def note_unrecorded(self, name: str, *, listening: bool) -> None:
+        """A launch or a replay is no op of its own: it is part of another, or the golden is too old."""
+        self.thread.used_addresses |= self.thread.inside_op
+        if listening and not self.unseen.enabled:
+            self.builder.note(
+                f"the golden is too old to hold what {name} writes; record it again to compare that"
+            )
+
     def lane(self) -> str:
         return self.thread.lane + "backward" if private.graph_task() >= 0 else self.thread.lane
 

@@ -73,8 +73,9 @@ class UnseenWrites:
         if not memory.blank:
             return
         marker = blanks.first_bits(tensor) if blanks.torch_fills_it() else blanks.fill(tensor)
-        call = self._open_call()
-        memory.leads = Leads(Suspect(View.of(tensor), call, location), marker)
+        call = self._open_call(None)
+        call.suspects.append(suspect := Suspect(View.of(tensor), call, location))
+        memory.leads = Leads(suspect, marker)
         self._follow(tensor, call)
 
     def exposed(self, tensor: torch.Tensor) -> None:
@@ -85,7 +86,8 @@ class UnseenWrites:
             return
         is_new = self.claim(tensor)
         reading = self._values.look_up(tensor)
-        call = self._open_call()
+        call = self._open_call(-1 if is_new else reading.value)
+        call.newest = max(call.newest, reading.value)
         if not is_new and reading.value not in call.inputs:
             call.inputs.append(reading.value)
         self.suspect(reading, call, self._recorder.locator.here(), contents(reading))
@@ -95,10 +97,11 @@ class UnseenWrites:
         """Make the call the author of any change from ``digest`` that no op accounts for."""
         memory = reading.memory
         leads = memory.leads = memory.leads or Leads()
-        leads.exposed = True
-        leads.addressed[reading.form.key] = Suspect(
-            View.of(reading.tensor), call, location, digest, memory.epoch
+        leads.exposed = memory.doubtful = True  # so a sample of it will not do
+        call.suspects.append(
+            suspect := Suspect(View.of(reading.tensor), call, location, digest, memory.epoch)
         )
+        leads.addressed[reading.form.key] = suspect
         if len(leads.addressed) > _KEPT:
             del leads.addressed[next(iter(leads.addressed))]
 
@@ -122,10 +125,14 @@ class UnseenWrites:
         memory.writes += [(memory.epoch, value) for _, value in memory.writes[:1]]
         return unwritten
 
-    def _open_call(self) -> UnseenCall:
+    def _open_call(self, value: int | None) -> UnseenCall:
+        """The call that a tensor is for. One that is made after a call has written is for the next."""
         scope = self._recorder.scope()
         call = self._calls.get(scope)
-        if call is None or call.recorded:
+        if call is not None and not call.over and (value is None or value > call.newest):
+            waits = self._values.on_device is not None and not call.inputs  # for nothing, most likely
+            call.over = not waits and any(self._has_changed(each, thorough=False) for each in call.suspects)
+        if call is None or call.over:
             call = self._calls[scope] = UnseenCall(scope, UNSEEN_WRITE)
             if len(self._calls) > _KEPT:
                 del self._calls[next(iter(self._calls))]
@@ -161,6 +168,7 @@ class UnseenWrites:
             return
         if blanks.has_unseen_write(tensor, leads.marker, memory.written, thorough=thorough):
             memory.blank, memory.written, leads.allocation = False, None, None
+            memory.doubtful = True
             self._record_call(suspect, tensor)
 
     def _check_addressed(self, leads: Leads) -> None:
@@ -180,7 +188,7 @@ class UnseenWrites:
 
     def _record_call(self, suspect: Suspect, tensor: torch.Tensor) -> None:
         call = suspect.call
-        call.recorded = True
+        call.over = True
         self._held = deque(entry for entry in self._held if entry[0] is not call)  # the rest is workspace
         own = self._values.last_value(tensor)
         # A kernel that was given no other address may have found its inputs in any way.
@@ -242,12 +250,13 @@ class UnseenWrites:
 
     def end_step(self) -> None:
         """Record the writes that nothing has used, to memory that is still alive."""
-        if any(self._has_changed(suspect) for suspect in self._suspects()):
+        changed = [suspect for suspect in self._suspects() if self._has_changed(suspect, thorough=True)]
+        held = {id(tensor.untyped_storage()) for _, tensor in self._held}
+        if any(id(suspect.view.storage()) not in held for suspect in changed):
             gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
-            tensors = [suspect.view.tensor() for suspect in self._suspects()]
-            for tensor in tensors:
-                if tensor is not None:
-                    self.check(self._values.locate(tensor), thorough=True)
+        for tensor in [suspect.view.tensor() for suspect in changed]:
+            if tensor is not None:
+                self.check(self._values.locate(tensor), thorough=True)
         self._held.clear()
         self._calls.clear()
         for storage in list(self._storages):
@@ -264,14 +273,19 @@ class UnseenWrites:
                 found += filter(None, [leads.allocation, *leads.addressed.values()])
         return found
 
-    def _has_changed(self, suspect: Suspect) -> bool:
-        if (tensor := suspect.view.tensor()) is None:
+    def _has_changed(self, suspect: Suspect, *, thorough: bool) -> bool:
+        storage = suspect.view.storage()
+        leads = None if storage is None else self._values.leads_of(storage)
+        if leads is None or (tensor := suspect.view.tensor()) is None:
             return False
         reading = self._values.locate(tensor)
-        memory, leads = reading.memory, reading.memory.leads
-        if leads is None or suspect is not leads.allocation:
-            return suspect.epoch == memory.epoch and contents(reading) != suspect.digest
-        return memory.blank and blanks.has_unseen_write(tensor, leads.marker, memory.written, thorough=True)
+        memory = reading.memory
+        if suspect is leads.allocation:
+            return memory.blank and blanks.has_unseen_write(
+                tensor, leads.marker, memory.written, thorough=thorough
+            )
+        is_current = leads.addressed.get(reading.form.key) is suspect and suspect.epoch == memory.epoch
+        return is_current and contents(reading) != suspect.digest
 
     def close(self) -> None:
         self._held.clear()
