@@ -130,7 +130,7 @@ class Recorder:
         if not isinstance(tensor, torch.Tensor) or (how in POINTERS and is_called_by_torch()):
             return
         if listening:
-            self.quietly(self.unseen.exposed, tensor)
+            self.quietly(self.unseen.exposed, tensor, how)
         elif how == "data_ptr" and self.thread.inside_op:
             self.thread.used_addresses = True
 

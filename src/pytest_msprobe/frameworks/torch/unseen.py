@@ -76,10 +76,10 @@ class UnseenWrites:
         call = self._open_call(None)
         call.suspects.append(suspect := Suspect(View.of(tensor), call, location))
         memory.leads = Leads(suspect, marker)
-        self._follow(tensor, call)
+        self._follow(tensor, call, hold=True)
 
-    def exposed(self, tensor: torch.Tensor) -> None:
-        """Call it when the block takes the tensor's address or its NumPy array."""
+    def exposed(self, tensor: torch.Tensor, how: str) -> None:
+        """Call it when the block takes the tensor's address or its NumPy array, by the method ``how``."""
         if not self.enabled or not self._builder.selection.in_step:
             return
         if not host.is_ordinary(tensor) or tensor.is_meta or not tensor.numel():
@@ -91,7 +91,7 @@ class UnseenWrites:
         if not is_new and reading.value not in call.inputs:
             call.inputs.append(reading.value)
         self.suspect(reading, call, self._recorder.locator.here(), contents(reading))
-        self._follow(tensor, call)
+        self._follow(tensor, call, hold="storage" not in how)  # which is how a program asks if it is freed
 
     def suspect(self, reading: Reading, call: UnseenCall, location: str, digest: str | None) -> None:
         """Make the call the author of any change from ``digest`` that no op accounts for."""
@@ -138,10 +138,10 @@ class UnseenWrites:
                 del self._calls[next(iter(self._calls))]
         return call
 
-    def _follow(self, tensor: torch.Tensor, call: UnseenCall) -> None:
+    def _follow(self, tensor: torch.Tensor, call: UnseenCall, *, hold: bool) -> None:
         """Have the tensor looked at when the step ends."""
         self._storages[tensor.untyped_storage()] = None
-        if call.scope.call >= 0:
+        if call.scope.call >= 0 or not hold:
             return
         self._held.append((call, tensor.detach()))
         if len(self._held) > _HELD:
