@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from fixtures.custom_ops import CALLS, off_by_a_tenth
 from pytest_msprobe import NumericalMismatch
 from tests.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
 
@@ -15,6 +16,51 @@ def culprit(check, work):
     with pytest.raises(NumericalMismatch) as caught, check:
         work()
     return caught.value.report.culprit
+
+
+@pytest.mark.parametrize(
+    ("level", "context", "rows"), [("mix", torch.inference_mode, 1100), ("kernel", torch.no_grad, 8)]
+)
+@pytest.mark.parametrize("spelling", CALLS)
+def test_a_shadow_check_verifies_what_a_custom_op_writes(msprobe, spelling, level, context, rows):
+    name, call, reference = CALLS[spelling]
+    msprobe.register_reference(name, reference)
+    with context():
+        a, b = torch.randn(rows, 16), torch.randn(16, 8)
+        with msprobe.shadow(level=level) as check:
+            call(torch.empty(rows, 8), a, b)
+        assert name in set(check.report.to_dataframe().query("status == 'passed'").op)
+        with off_by_a_tenth():
+            assert culprit(msprobe.shadow(level=level), lambda: call(torch.empty(rows, 8), a, b)).op == name
+
+
+def test_a_golden_blames_a_custom_op_for_what_it_writes_and_not_for_junk(project):
+    project.write("""
+        from fixtures.custom_ops import CALLS, off_by_a_tenth
+        from pytest_msprobe import NumericalMismatch
+
+        INSIDE = [(spelling, "mix", "inside") for spelling in CALLS] + [("packet", "kernel", "inside")]
+        OUTSIDE = [(spelling, "mix", "outside") for spelling in ("keywords", "hidden", "list")]
+
+        @pytest.mark.parametrize(("spelling", "level", "allocated"), INSIDE + OUTSIDE)
+        def test(msprobe, spelling, level, allocated):
+            (name, call, _), a, b = CALLS[spelling], torch.randn(8, 16), torch.randn(16, 8)
+            junk = torch.full((8, 8), float(os.environ["JUNK"]))
+            with when_changed(pytest.raises(NumericalMismatch)) as caught, when_changed(off_by_a_tenth()):
+                with msprobe.golden(level=level, strict=True), torch.inference_mode():
+                    out = torch.empty(8, 8) if allocated == "inside" else junk
+                    call(out, a, b)
+                    out[:4].tanh()
+            if CHANGED:
+                assert (caught.value.report.culprit.op, caught.value.report.culprit.cause) == (name, "kernel")
+
+        def test_contents_that_are_read_still_count(msprobe):
+            total, a, b = torch.full((8, 8), 2.0 + CHANGED), torch.randn(8, 16), torch.randn(16, 8)
+            with when_changed(pytest.raises(NumericalMismatch, match="other inputs")), msprobe.golden():
+                torch.ops.writing.accumulate(total, a, b)
+    """).record(JUNK="3")
+    project.run(JUNK="nan").assert_outcomes(passed=len(CALLS) + 5)
+    project.run(JUNK="1e30", changed=True).assert_outcomes(passed=len(CALLS) + 5)
 
 
 def test_users_ops_are_verified_on_two_ranks_unless_they_communicate(project):

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fixtures.simulated_npu import fused
 from fixtures.simulated_npu.fused_samples import samples
-from pytest_msprobe.frameworks.torch.references import BUILT_IN, UPDATES_OUT
+from pytest_msprobe.frameworks.torch.references import FUSED, UPDATES_OUT
 
-attention, attention_grad = BUILT_IN["npu_fusion_attention"], BUILT_IN["npu_fusion_attention_grad"]
+attention, attention_grad = FUSED["npu_fusion_attention"], FUSED["npu_fusion_attention_grad"]
 TILE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 PREFIX_TILE = torch.cat((TILE, torch.ones(1024, 2048, dtype=torch.bool).index_fill(1, torch.arange(1024), 0)))
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -75,10 +75,10 @@ def picture(text):
 
 
 def test_every_stand_in_has_a_reference():
-    assert {name.removesuffix(".out") for name in fused.SCHEMAS} == set(BUILT_IN)
+    assert {name.removesuffix(".out") for name in fused.SCHEMAS} == set(FUSED)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", FUSED)
 def test_a_reference_has_the_signature_of_its_op(npu, name):
     op = getattr(npu, name)
     schema = (op.out if "out" in op.overloads() else op.default)._schema
@@ -88,7 +88,7 @@ def test_a_reference_has_the_signature_of_its_op(npu, name):
     ]
     if name == "npu_sort_v2":  # one function serves both overloads
         expected[-1] = ("out", True, None)
-    parameters = inspect.signature(BUILT_IN[name]).parameters.values()
+    parameters = inspect.signature(FUSED[name]).parameters.values()
     assert [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in parameters] == expected
 
 
@@ -97,11 +97,11 @@ def test_matmul_backward_has_the_schema_of_the_aten_op():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", FUSED)
 def test_a_kernel_agrees_with_its_reference(npu, name, dtype):
     for call in calls(name, dtype):
-        actual, native = run(getattr(npu, name), call), run(BUILT_IN[name], call)
-        exact = run(BUILT_IN[name], call, torch.float64)
+        actual, native = run(getattr(npu, name), call), run(FUSED[name], call)
+        exact = run(FUSED[name], call, torch.float64)
         assert error(actual, exact) < 10 * torch.finfo(dtype).eps
         assert error(native, exact) < 10 * torch.finfo(dtype).eps
         for kernel, narrow, wide in zip(actual, native, exact, strict=True):
@@ -111,11 +111,11 @@ def test_a_kernel_agrees_with_its_reference(npu, name, dtype):
                 assert wide.dtype == (torch.float64 if kernel.is_floating_point() else kernel.dtype)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", FUSED)
 def test_a_reference_writes_only_to_optimizer_state(name):
     for call in calls(name):
         args, kwargs = copied(call)
-        result = BUILT_IN[name](*args, **kwargs)
+        result = FUSED[name](*args, **kwargs)
         state = kwargs["out"] if name in UPDATES_OUT else []
         assert all(returned is given for returned, given in zip(result, state, strict=False))
         for after, before in zip(tree_leaves((args, kwargs)), tree_leaves(call), strict=True):
@@ -146,24 +146,24 @@ def test_gradients_agree_and_come_from_a_backward_op(npu, name):
     for call in calls(name):
         with Seen() as seen:
             actual = backward(getattr(npu, name), call, None)
-        assert error(actual, backward(BUILT_IN[name], call, torch.float64)) < 2e-6
+        assert error(actual, backward(FUSED[name], call, torch.float64)) < 2e-6
         forward_op, backward_op = seen.names
         assert forward_op == name
-        assert backward_op in BUILT_IN and backward_op.endswith(("_backward", "_grad"))
+        assert backward_op in FUSED and backward_op.endswith(("_backward", "_grad"))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name.endswith(("_backward", "_grad"))])
+@pytest.mark.parametrize("name", [name for name in FUSED if name.endswith(("_backward", "_grad"))])
 def test_a_backward_reference_works_with_autograd_off(name, mode):
     for call in calls(name):
         with mode():
-            result = run(BUILT_IN[name], call)
-        assert error(result, run(BUILT_IN[name], call)) == 0
+            result = run(FUSED[name], call)
+        assert error(result, run(FUSED[name], call)) == 0
 
 
 def test_a_backward_reference_is_differentiable_too():
     grad, x = normal(2, 2).requires_grad_(), normal(2, 4).requires_grad_()
-    assert torch.autograd.gradcheck(BUILT_IN["npu_swiglu_backward"], (grad, x))
+    assert torch.autograd.gradcheck(FUSED["npu_swiglu_backward"], (grad, x))
 
 
 SPOILED = {
@@ -179,7 +179,7 @@ SPOILED = {
 @pytest.mark.parametrize("fault", fused.FAULTS)
 def test_a_planted_fault_disagrees_while_it_is_planted(npu, fault):
     def worst(name):
-        op, reference = getattr(npu, name), BUILT_IN[name]
+        op, reference = getattr(npu, name), FUSED[name]
         return max(error(run(op, call), run(reference, call, torch.float64)) for call in calls(name))
 
     with fused.plant(fault):
@@ -324,9 +324,9 @@ def test_packed_attention_refuses_tokens_that_are_left_over(queries, keys, reaso
 )
 def test_other_refusals(name, place, value, reason):
     args, kwargs = copied(calls(name)[0])
-    named = inspect.signature(BUILT_IN[name]).bind(*args, **kwargs).arguments
+    named = inspect.signature(FUSED[name]).bind(*args, **kwargs).arguments
     with pytest.raises(NotImplementedError, match=reason):
-        BUILT_IN[name](**named | {place: value})
+        FUSED[name](**named | {place: value})
 
 
 # The other ops, against stock torch and known values
@@ -339,23 +339,23 @@ def test_activations_at_known_points():
         "npu_mish": [-0.3034, 0.8651, 1.9440, 2.9865],
         "npu_swiglu": [-0.2689 * 2, 0.7311 * 3],
     }.items():
-        assert BUILT_IN[name](x).tolist() == pytest.approx(expected, abs=2e-4)
+        assert FUSED[name](x).tolist() == pytest.approx(expected, abs=2e-4)
 
 
 def test_a_masked_score_is_minus_ten_thousand():
     x = torch.tensor([[5.0, -5000.0, -5000.0, -6000.0]])
-    y = BUILT_IN["npu_scaled_masked_softmax"](x, picture("x..."), 2)
+    y = FUSED["npu_scaled_masked_softmax"](x, picture("x..."), 2)
     assert_close(y, torch.tensor([[1, 1, 1, 0]]) / 3)
 
 
 def test_norms_match_torch():
     x, weight, bias = normal(2, 4, 6), normal(4, 6), normal(4, 6)
-    y, rstd = BUILT_IN["npu_rms_norm"](x, weight, 0.1)
+    y, rstd = FUSED["npu_rms_norm"](x, weight, 0.1)
     assert_close(y, F.rms_norm(x, (4, 6), weight, 0.1))
     assert_close(x * rstd * weight, y)
-    y = BUILT_IN["npu_layer_norm_eval"](x, [4, 6], weight, bias, 0.1)
+    y = FUSED["npu_layer_norm_eval"](x, [4, 6], weight, bias, 0.1)
     assert_close(y, F.rms_norm(x - x.mean((1, 2), keepdim=True), (4, 6), weight, 0.1) + bias)
-    y, mean, rstd = BUILT_IN["npu_group_norm_silu"](x, weight[:, 0], bias[:, 0], 2, 0.1)
+    y, mean, rstd = FUSED["npu_group_norm_silu"](x, weight[:, 0], bias[:, 0], 2, 0.1)
     assert_close(y, F.silu(F.group_norm(x, 2, weight[:, 0], bias[:, 0], 0.1)))
     assert_close((mean, rstd), torch.native_group_norm(x, None, None, 2, 4, 6, 2, 0.1)[1:])
 
@@ -363,12 +363,12 @@ def test_norms_match_torch():
 def test_rms_norm_backward_finds_epsilon_in_rstd():
     dy, leaves = normal(3, 8), (normal(3, 8).requires_grad_(), normal(8).requires_grad_())
     expected = torch.autograd.grad(F.rms_norm(leaves[0], (8,), leaves[1], 0.5), leaves, dy)
-    rstd = BUILT_IN["npu_rms_norm"](*leaves, 0.5)[1]
-    assert_close(BUILT_IN["npu_rms_norm_backward"](dy, *leaves, rstd), expected)
+    rstd = FUSED["npu_rms_norm"](*leaves, 0.5)[1]
+    assert_close(FUSED["npu_rms_norm_backward"](dy, *leaves, rstd), expected)
 
 
 def test_rotary_is_a_complex_product():
-    rotary, x, angle = BUILT_IN["npu_rotary_mul"], normal(3, 4, 2), normal(3, 4, 1).expand(3, 4, 2)
+    rotary, x, angle = FUSED["npu_rotary_mul"], normal(3, 4, 2), normal(3, 4, 1).expand(3, 4, 2)
     turned = torch.view_as_real(torch.view_as_complex(x) * torch.exp(1j * angle[..., 0]))
     parts = x, angle.cos(), angle.sin()
     assert_close(rotary(*(part.flatten(1) for part in parts), "interleave"), turned.flatten(1))
@@ -379,15 +379,15 @@ def test_rotary_is_a_complex_product():
 
 def test_rotary_tables_have_gradients_only_if_they_ask(npu):
     call = calls("npu_rotary_mul_backward")[0][0]
-    assert BUILT_IN["npu_rotary_mul_backward"](*call)[1:] == (None, None)
+    assert FUSED["npu_rotary_mul_backward"](*call)[1:] == (None, None)
     call = copied(call, requires_grad=True)
     with torch.no_grad():
-        assert_close(BUILT_IN["npu_rotary_mul_backward"](*call), npu.npu_rotary_mul_backward(*call))
+        assert_close(FUSED["npu_rotary_mul_backward"](*call), npu.npu_rotary_mul_backward(*call))
 
 
 def test_matmul_backward_keeps_the_gradients_of_a_repeated_operand_apart():
     grad, x = normal(3, 3), normal(3, 3).requires_grad_()
-    assert_close(BUILT_IN["matmul_backward"](grad, x, x, [True, True]), (grad @ x.T, x.T @ grad))
+    assert_close(FUSED["matmul_backward"](grad, x, x, [True, True]), (grad @ x.T, x.T @ grad))
 
 
 @pytest.mark.parametrize(
@@ -400,18 +400,18 @@ def test_matmul_backward_keeps_the_gradients_of_a_repeated_operand_apart():
 )
 def test_matmul_backward_leaves_out_what_the_kernel_does_not_sum(left, right, specified):
     a, b = normal(*left), normal(*right)
-    assert [grad is not None for grad in BUILT_IN["matmul_backward"](a @ b, a, b, [True, True])] == specified
+    assert [grad is not None for grad in FUSED["matmul_backward"](a @ b, a, b, [True, True])] == specified
 
 
 def test_confusion_transpose_in_either_order():
-    transpose, x = BUILT_IN["npu_confusion_transpose"], torch.arange(6.0).view(2, 3)
+    transpose, x = FUSED["npu_confusion_transpose"], torch.arange(6.0).view(2, 3)
     assert transpose(x, [1, 0], [2, 3], True).tolist() == [[0, 3, 1], [4, 2, 5]]
     assert transpose(x, [1, 0], [3, 2], False).tolist() == [[0, 2, 4], [1, 3, 5]]
 
 
 def test_gating_marks_finished_rows_and_numbers_rows_down_the_columns():
     x = torch.tensor([[0.1, 0.6, 0.3], [0.4, 0.4, 0.2], [0.7, 0.1, 0.2]]).log()
-    weights, experts, rows = BUILT_IN["npu_moe_gating_top_k_softmax"](x, picture(".x.")[0], 2)
+    weights, experts, rows = FUSED["npu_moe_gating_top_k_softmax"](x, picture(".x.")[0], 2)
     assert_close(weights, torch.tensor([[0.6, 0.3], [0.4, 0.4], [0.7, 0.2]]))
     assert experts.tolist() == [[1, 2], [3, 3], [0, 2]]
     assert rows.tolist() == [[0, 3], [1, 4], [2, 5]]
@@ -419,7 +419,7 @@ def test_gating_marks_finished_rows_and_numbers_rows_down_the_columns():
 
 @pytest.mark.parametrize(("k", "specified"), [(1, True), (2, False), (3, False)])
 def test_gating_names_no_experts_when_a_tie_decides(k, specified):
-    experts = BUILT_IN["npu_moe_gating_top_k_softmax"](torch.tensor([[1.0, 2.0, 1.0, 0.0]]), k=k)[1]
+    experts = FUSED["npu_moe_gating_top_k_softmax"](torch.tensor([[1.0, 2.0, 1.0, 0.0]]), k=k)[1]
     assert (experts is not None) == specified
 
 
@@ -432,7 +432,7 @@ def test_adam_w_follows_torch(maximize):
         weight.grad = normal(8)
         optimizer.step()
         scalars = 0.9**step, 0.99**step, 0.1, 0.2, 0.9, 0.99, 0.01
-        BUILT_IN["npu_apply_adam_w"](*scalars, weight.grad, None, False, maximize, out=out)
+        FUSED["npu_apply_adam_w"](*scalars, weight.grad, None, False, maximize, out=out)
     assert_close(out, (weight, optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]))
 
 
@@ -445,7 +445,7 @@ def test_adam_follows_torch_but_for_the_place_of_epsilon():
         optimizer.param_groups[0]["eps"] = 0.01 / (1 - 0.99**step) ** 0.5
         optimizer.step()
         scalars = 0.9**step, 0.99**step, 0.1, 0.9, 0.99, 0.01
-        BUILT_IN["npu_apply_adam"](*scalars, weight.grad, False, False, out=out)
+        FUSED["npu_apply_adam"](*scalars, weight.grad, False, False, out=out)
     assert_close(out[0], weight)
 
 
@@ -454,7 +454,7 @@ def test_adam_in_float32_shows_the_cost_of_rounding_beta(npu):
         (1.0, 1.0, 0.1, 0.0, 0.9, 0.999, 1e-8, torch.ones(1), None, False, False),
         {"out": [torch.zeros(1)] * 3},
     )
-    exact = run(BUILT_IN["npu_apply_adam_w"], call, torch.float64)[2:]
-    normal_error = error(run(BUILT_IN["npu_apply_adam_w"], call)[2:], exact)
+    exact = run(FUSED["npu_apply_adam_w"], call, torch.float64)[2:]
+    normal_error = error(run(FUSED["npu_apply_adam_w"], call)[2:], exact)
     assert normal_error > 1e-5
     assert error(run(npu.npu_apply_adam_w, call)[2:], exact) == pytest.approx(normal_error, rel=0.05)

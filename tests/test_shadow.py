@@ -301,7 +301,7 @@ def test_faults_that_look_like_freedom_or_noise(project, body, kernel, code, fau
 def test_gaps_are_reported(project):
     setup = "def declines(x, **_): raise NotImplementedError\n"
     setup += "msprobe.register_reference('gelu', declines); msprobe.register_reference('idle', abs)"
-    report = project.shadow("model(x); x.to_sparse().sum()", setup=setup)
+    report = project.shadow("model(x); torch.vmap(torch.sum)(x)", setup=setup)
     reasons = {gap["op"]: gap["reason"] for gap in report["coverage"]["not_compared"]}
     assert reasons == {
         "gelu": "its reference raised NotImplementedError",

@@ -14,6 +14,7 @@ from pytest_msprobe.checks.context import Context
 from pytest_msprobe.checks.team import Team
 from pytest_msprobe.checks.timing import Timing
 from pytest_msprobe.checks.together import Together
+from pytest_msprobe.checks.unreadable import require_readable
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.frameworks.protocol import (
     CustomOp,
@@ -249,6 +250,7 @@ class Check(Handle):
                 self._stopping()
                 if completed:
                     recorder.finish()
+                    require_readable(run.builder, self._setup.rules)
                 elif isinstance(run, Inquest) and isinstance(error, Exception):
                     with suppress(MsprobeError):  # the test's own error matters more
                         recorder.finish()

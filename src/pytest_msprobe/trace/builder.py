@@ -25,6 +25,15 @@ class Dropout(NamedTuple):
     content: str | None = None  # their digest
 
 
+class Unreadable(NamedTuple):
+    """A tensor of an op whose values cannot be read."""
+
+    op: Op
+    slot: str
+    dtype: str
+    kind: str  # the name of its class
+
+
 class Builder:
     def __init__(self, options: Options, golden: Trace | None = None, *, forgets: bool = False) -> None:
         self.options, self.golden, self.forgets = options, golden, forgets
@@ -37,6 +46,7 @@ class Builder:
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
         self.pieces: list[Piece] | None = None  # set to a list to have the parameters and gradients put there
         self.dropouts: list[Dropout] | None = None  # set to a list to have the calls put there
+        self.unreadable: dict[tuple[str, str], Unreadable] = {}  # the first of each op in each module
         self.notes: dict[str, None] = {}
         self.stopwatch: Stopwatch | None = None  # set before the recorder is made, to have ops timed
         # A tensor with the bytes of one in the golden needs hashing and nothing more.

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.hidden import HiddenSink
-from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch import host, private, stand_ins
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.replay import Replay
@@ -366,8 +366,9 @@ def replay_of(
     snapshot: Snapshot, incoming: Mapping[str, Reading], totals: dict[str, torch.Tensor]
 ) -> Replay | None:
     grads = {slot: incoming[slot].tensor for slot in sorted(incoming)}
-    if not grads or not all(map(host.is_strided, grads.values())):
+    if not grads or (fitted := stand_ins.for_backward(snapshot, grads)) is None:
         return None
+    snapshot, grads = fitted
     tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
     slots = tuple(slot.removeprefix("grad.") for slot in grads)
     return Replay(replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
+
+import torch
 
 from pytest_msprobe.frameworks.torch import communication, environment, private
 from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
@@ -155,6 +157,17 @@ def _is_extension(func: Any) -> bool:
     return not _TORCH_NAMESPACES.fullmatch(str(func).partition(".")[0])
 
 
+def is_composite_extension(func: Any) -> bool:
+    """Whether it is a custom op that is written in other ops."""
+    if not _is_extension(func):
+        return False
+    names = [".".join(filter(None, (schema.name, schema.overload_name))) for schema in _schemas(func)]
+    return all(
+        torch._C._dispatch_has_kernel(name) and private.has_kernel(name, "CompositeImplicitAutograd")
+        for name in names
+    )
+
+
 def _extension(op: Any, kernel_level: bool) -> Function:
     """Describe a custom op by its schema. Its name says nothing: it may be called ``split`` or ``size``."""
     schemas = _schemas(op)
@@ -175,6 +188,17 @@ def _extension(op: Any, kernel_level: bool) -> Function:
         communicates=any(map(communication.declares_collective, schemas)),
         overloaded=len(set(map(_written, schemas))) > 1,
     )
+
+
+def as_in_format_4(func: Any, function: Function) -> Function:
+    """Goldens up to that format know a packet's writes only by its name and by the keyword ``out``."""
+    if not _is_extension(func):
+        return function
+    writes = {"out", *(function.writes if isinstance(func, private.OpOverload) else ())}
+    if function.name.endswith("_"):
+        writes.add("first")
+    unread = function.unread if function.name in UPDATES_OUT else function.unread | {"out"}
+    return replace(function, writes=frozenset(writes), unread=unread)
 
 
 def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.trace.dtypes import NAMES
+from pytest_msprobe.frameworks.torch import private, subclasses
+from pytest_msprobe.frameworks.torch.subclasses import is_wrapper
+from pytest_msprobe.trace.dtypes import FLOATS, NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 _NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
 _DISTRIBUTED = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}  # slow to import
+_LARGEST_FILLED = 1 << 26
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -56,11 +58,6 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is of a subclass that runs its ops itself, in ``__torch_dispatch__``."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
 def is_strided(tensor: torch.Tensor) -> bool:
     """Whether it is numbers in a storage, described by sizes and strides alone."""
     if is_wrapper(tensor):
@@ -73,7 +70,7 @@ def shape_of(tensor: torch.Tensor, array: Array | None) -> tuple[int, ...]:
         return array.shape
     try:
         return tuple(int(size) for size in tensor.shape)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, AttributeError):  # a nested tensor has no one shape
         return ()
 
 
@@ -139,42 +136,89 @@ def write(tensor: torch.Tensor, values: Array) -> None:
         tensor.data.copy_(to_torch(values))
 
 
-def _dequantized(tensor: Any) -> torch.Tensor | None:
-    """The numbers that a quantized subclass, such as one of torchao's, stands for."""
-    if type(tensor).dequantize is torch.Tensor.dequantize:
-        return None
-    try:
-        with torch.no_grad():
-            return cast(torch.Tensor, tensor.dequantize().to(tensor.dtype))
-    except (RuntimeError, TypeError):  # it is not implemented for this layout, or needs arguments
-        return None
+def is_too_large_to_fill(sparse: torch.Tensor) -> bool:
+    """Whether a sparse tensor is read as its stored values, and not as its dense form."""
+    return sparse.numel() > _LARGEST_FILLED
 
 
 def _read_unusual(tensor: Any) -> Array | None:
-    parts: list[Any]
-    if (plain := _dequantized(tensor)) is not None and type(plain) in PLAIN:
-        parts = [plain]
-    elif hasattr(tensor, "__tensor_flatten__"):  # jagged, distributed and other wrappers
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        parts = [part for part in parts if isinstance(part, torch.Tensor) and part.dtype == tensor.dtype]
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        parts = [
-            part
-            for part in vars(tensor).values()
-            if isinstance(part, torch.Tensor) and part.dtype == tensor.dtype
-        ]
-    elif tensor.is_nested:
-        parts = list(tensor.detach().unbind())
-    elif tensor.is_quantized:
-        parts = [tensor.dequantize()]
-    elif tensor.layout is torch.sparse_coo and tensor.numel() > 1 << 26:  # too large to fill in
-        parts = [tensor.detach().coalesce().values()]
-    else:
-        parts = [tensor.detach().to_dense()]
+    if subclasses.is_placeholder(tensor):
+        return None
+    if tensor.layout is torch.jagged:
+        return read(tensor._values)
+    if is_wrapper(tensor):
+        return _joined(subclasses.parts_of(tensor), tensor)
+    if tensor.is_nested:
+        return _concatenated(list(tensor.detach().unbind()))
+    if tensor.is_quantized:
+        return read(tensor.dequantize())
+    tensor = tensor.detach()
+    if not tensor.is_mkldnn and is_too_large_to_fill(tensor):
+        return read((tensor.coalesce() if tensor.is_sparse else tensor).values())
+    return _filled_in(tensor) if tensor.is_sparse and tensor.sparse_dim() else read(tensor.to_dense())
+
+
+def _filled_in(sparse: torch.Tensor) -> Array | None:
+    """The dense form of a COO tensor. torch's own would come from its kernel for sparse sums."""
+    indices, values = read(sparse._indices()), read(sparse._values())
+    if indices is None or values is None:
+        return None
+    dense = np.zeros(
+        tuple(sparse.shape), np.float32 if dtype_name(sparse).endswith("float16") else values.dtype
+    )
+    with np.errstate(all="ignore"):
+        np.add.at(dense, tuple(indices), values.astype(dense.dtype))
+        return dense.astype(values.dtype, copy=False)
+
+
+def read_plain_form(wrapper: torch.Tensor) -> Array | None:
+    """The numbers that a wrapper stands for; None unless they are all that it holds."""
+    parts = subclasses.parts_of(wrapper)
+    if len(parts) != 1 or (parts[0].shape, parts[0].dtype) != (wrapper.shape, wrapper.dtype):
+        return None
+    return read(parts[0])
+
+
+def _concatenated(parts: list[torch.Tensor]) -> Array | None:
     arrays = [array for part in parts if (array := read(part)) is not None]
     if not arrays or len(arrays) < len(parts):
         return None
     return arrays[0] if len(arrays) == 1 else np.concatenate([array.reshape(-1) for array in arrays])
+
+
+def _joined(parts: list[torch.Tensor], wrapper: torch.Tensor) -> Array | None:
+    """The parts of a wrapper as one array of its dtype.
+
+    Quantized data is taken byte by byte, as it may be packed, and brought to the size of the scales beside
+    it, so that neither drowns a change in the other.
+    """
+    if all(part.dtype == wrapper.dtype for part in parts):
+        return _concatenated(parts)
+    arrays = [np.ascontiguousarray(array).reshape(-1) for part in parts if (array := read(part)) is not None]
+    if len(arrays) < len(parts):
+        return None
+    floats = [array for array in arrays if array.itemsize > 1 and array.dtype.kind not in "iu"]
+    if dtype_name(wrapper) not in FLOATS:
+        floats = []
+    codes = [array.view(np.int8) for array in arrays if not any(array is other for other in floats)]
+    with np.errstate(all="ignore"):
+        sizes = [np.abs(np.nan_to_num(array.astype(np.complex128))).mean() for array in floats]
+        unit = min((size / 64 for size in sizes if size), default=1.0)
+        joined = [array.astype(numpy_type(wrapper)) for array in (*floats, *(code * unit for code in codes))]
+    return np.concatenate(joined)
+
+
+def read_as_in_format_4(tensor: torch.Tensor) -> Array | None:
+    """Goldens up to that format hold only those inner tensors of a wrapper that have its dtype."""
+    if subclasses.is_placeholder(tensor):
+        return None
+    if is_wrapper(tensor):
+        parts = [part for part in subclasses.inner_tensors(tensor) if part.dtype == tensor.dtype]
+        if (array := _concatenated(parts)) is not None:
+            return array
+    elif tensor.layout is not torch.strided and not (tensor.is_sparse and is_too_large_to_fill(tensor)):
+        return read(tensor.detach().to_dense())
+    return read(tensor)
 
 
 def like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, catalog, host
+from pytest_msprobe.frameworks.torch import arguments, catalog, host, layouts
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.trace.records import Array
 
@@ -74,6 +74,8 @@ def _ideally(values: Steps, func: Any, args: tuple[Any, ...], kwargs: dict[str, 
         function.view or getattr(func, "is_view", True) or catalog.READS_STRIDES.search(function.name)
     )
     draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and function.name != _CPU_ATTENTION
+    if layouts.is_involved(function.name, given) and not (about_layout or draws or function.blank):
+        return layouts.correctly_rounded(func, function, named)
     tied = function.blank or TIED_TO_DTYPE.search(function.name)
     if about_layout or draws or tied or not all(map(host.is_strided, given.values())):
         return func(*args, **kwargs)

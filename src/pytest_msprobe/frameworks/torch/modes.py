@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_msprobe.frameworks.torch import arguments, host, private
+from pytest_msprobe.frameworks.torch import arguments, host, private, subclasses
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -40,11 +40,13 @@ class FunctionMode(TorchFunctionMode):
 
 
 class KernelMode(private.DispatchMode):  # type: ignore[misc]
+    """With ``opens_wrappers``, the handler gets the plain kernels that a wrapper subclass runs for a call."""
+
     supports_higher_order_operators = True
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, *, opens_wrappers: bool = True) -> None:
         super().__init__()
-        self._handler = handler
+        self._handler, self._opens_wrappers = handler, opens_wrappers
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -53,7 +55,13 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         keys = torch._C.DispatchKey
         with private.no_function_modes():
-            decomposes = isinstance(func, private.OpOverload) and _is_whole_composite(func, args, kwargs)
+            eligible = isinstance(func, private.OpOverload) and (
+                self._opens_wrappers or func.namespace == "aten"
+            )
+            decomposes = eligible and _is_whole_composite(func, args, kwargs)
+            opens = bool(types) and self._opens_wrappers and _can_be_opened(func, args, kwargs)
+        if opens:
+            return NotImplemented  # their class runs the call, with this mode still on
         if decomposes:
             # Under inference_mode these arrive undecomposed; op.decompose() would change their bits.
             with self:
@@ -65,9 +73,16 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
             return self._handler(func, args, kwargs)
 
 
+def _can_be_opened(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensors = arguments.tensors_in([args, kwargs], "").values()
+    if isinstance(func, private.HigherOrderOp) or any(map(host.is_distributed, tensors)):
+        return False
+    return any(map(subclasses.holds_tensors, tensors))
+
+
 def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the dispatcher would answer this call with torch's decomposition, and no kernel of its own."""
-    if not torch.is_inference_mode_enabled() or func.namespace != "aten":
+    if not torch.is_inference_mode_enabled():
         return False
     name = func.name()
     if not torch._C._dispatch_has_kernel(name):
@@ -79,7 +94,7 @@ def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if kwargs.get("device") is not None:
         backends.append(torch._C._dispatch_key_for_device(torch.device(kwargs["device"]).type))
     for tensor in arguments.tensors_in([args, kwargs], "").values():
-        if host.is_wrapper(tensor):  # its class is asked first, and may have a kernel
+        if subclasses.is_wrapper(tensor):  # its class is asked first, and may have a kernel
             return False
         if tensor.is_nested:
             backends.append("CompositeImplicitAutogradNestedTensor")

@@ -47,7 +47,9 @@ class NodeKernels:
         __tracebackhide__ = True
         recorder, function = self._recorder, catalog.describe(func, True)
         if function.ignored or recorder.thread.inside_op:
-            return func(*args, **kwargs)  # a checkpoint's forward ops are recorded as they always are
+            result = func(*args, **kwargs)  # the ops of a checkpoint or a subclass are recorded as usual
+            self._explained |= recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+            return result
         if function.view or function.blank or getattr(func, "is_view", False):
             return func(*args, **kwargs)
         draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())

@@ -18,9 +18,10 @@ from msgspec.structs import replace
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Sink
 from pytest_msprobe.frameworks.results import OuterCall
-from pytest_msprobe.frameworks.torch import arguments, callers, environment, host, npu, private
+from pytest_msprobe.frameworks.torch import arguments, callers, environment, host, npu, private, unreadable
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.deferred import Deferred
+from pytest_msprobe.frameworks.torch.destinations import Destinations
 from pytest_msprobe.frameworks.torch.keeper import Keeper
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.replay import Replay
@@ -84,6 +85,7 @@ class Call(Struct, gc=False):
     device: torch.device = _CPU
     sizes: dict[str, int] | None = None
     index: int | None = None
+    opened: bool = False  # the plain ops that a tensor subclass runs for it have been recorded
     flag_was_clear: bool = False  # an npu's saturation flag
 
 
@@ -94,6 +96,7 @@ class Recorder:
         self.values = ValueTable(builder, samples=not distributed)
         self.keeper = Keeper(builder.note, spills=self.values.on_device is None)
         self._deferred = Deferred(sink) if self.values.on_device else None
+        self._destinations = Destinations(builder)
         self.thread = ThreadState()
         self.locator = callers.locator(root)
         self.failure: Exception | None = None
@@ -258,6 +261,8 @@ class Recorder:
         if not call.watched:
             return
         self._describe(call)
+        if self.values.has_met_unreadable:
+            unreadable.note(self.builder, op, call.inputs | call.outputs)
         if (snapshot := call.snapshot) is not None:
             if not call.function.native and self.thread.used_addresses:
                 snapshot.function = dataclasses.replace(call.function, raw=True)
@@ -266,6 +271,8 @@ class Recorder:
                 snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)
             if op.generator and not any(isinstance(v, torch.Generator) for v in call.named.values()):
                 snapshot.generator = call.generator
+            if snapshot.written:
+                self._destinations.forget_junk(op, snapshot, call.results)
         if call.outputs:
             kept: list[Reading] = []
             if call.keeps:  # a large input that was overwritten unannounced has no copy of what it held
@@ -377,6 +384,8 @@ class Recorder:
             if not readings:
                 return
         record.location, kept = self.locator.here(skip=2), list(readings.values())
+        if self.values.has_met_unreadable:
+            unreadable.note(self.builder, record, readings)
         for slot, reading in readings.items():
             record.outputs[slot] = reading.value
             if counted and slot in counted:

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, callers, catalog, communication, npu, private, raised
+from pytest_msprobe.frameworks.torch import (
+    arguments,
+    callers,
+    catalog,
+    communication,
+    npu,
+    private,
+    raised,
+)
 from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import elements_dropped, has_rate, rate_of, without_dropout
 from pytest_msprobe.frameworks.torch.leaves import Leaves
@@ -19,6 +28,7 @@ from pytest_msprobe.frameworks.torch.passes import Passes
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.unguarded import unguarded
 from pytest_msprobe.frameworks.torch.unseen import EXPOSING
+from pytest_msprobe.frameworks.torch.wrappers import Wrappers
 from pytest_msprobe.store.location import file_stem
 from pytest_msprobe.trace.builder import Dropout
 from pytest_msprobe.trace.records import Op
@@ -42,6 +52,7 @@ class Router:
         self.passes = Passes(recorder, leaves.backward)
         self.kernels = recorder.options.level == "kernel"
         self._mode = FunctionMode(self._on_function)
+        self._wrappers = Wrappers(recorder, self._mode, self._on_kernel)
         self._opened = {id(func): unguarded(func) for func in _OPENED}
         self.after_pass: list[Callable[[], None]] = []
         self.end_functional: Callable[[Call, object], bool] | None = None
@@ -51,7 +62,8 @@ class Router:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Turn the modes on in this thread."""
-        with self._mode, KernelMode(self._on_kernel) if self.kernels else nullcontext():
+        kernels = KernelMode(self._on_kernel, opens_wrappers=False) if self.kernels else nullcontext()
+        with self._mode, kernels:
             yield
 
     def is_watching(self) -> bool:
@@ -101,7 +113,9 @@ class Router:
             return result
         if function.communicates and not self.is_listening() and communication.has_peers():
             self._note_exchange()
-        if self.kernels or not self.is_listening() or self.is_plumbing():
+        if self.kernels:
+            return self._wrappers.pass_to_kernels(func, args, kwargs)
+        if not self.is_listening() or self.is_plumbing():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
 
@@ -166,7 +180,9 @@ class Router:
         """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
         __tracebackhide__ = True
         recorder, exchanges = self._recorder, self._exchanges
-        if function.overloaded:
+        if not function.native and recorder.builder.has_old_golden:
+            function = catalog.as_in_format_4(func, function)
+        elif function.overloaded:
             function = catalog.of_overload(func, args, kwargs)
         begun = recorder.quietly(self._begin, func, function, nests.by_name(args, kwargs), hidden)
         if begun is None:
@@ -175,7 +191,7 @@ class Router:
         first, thread = private.sequence_number(), recorder.thread
         thread.inside_op, thread.functional = True, function.functional
         try:
-            result = self._run(call, run, args, kwargs) if self._options.kernel_dump else run(*args, **kwargs)
+            result = self._run(call, run, args, kwargs)
         except Exception as error:
             recorder.quietly(raised.in_forward, recorder, call, error)
             raise
@@ -199,11 +215,16 @@ class Router:
         if call.function.functional and self.end_functional and self.end_functional(call, result):
             return
         self._recorder.end(call, result)
+        self._wrappers.note(call)
+        if call.opened:
+            call.snapshot = None  # so that its backward is verified kernel by kernel
         if sources is not None and created:
             self._backward.wire(call, sources, created)
 
     def _run(self, call: Call | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
+        if call is not None and self._wrappers.concerns(call):
+            run = partial(self._wrappers.run, call, run)
         if call is None or not self._options.kernel_dump:
             return run(*args, **kwargs)
         dumping = ExitStack()
@@ -249,6 +270,7 @@ class Router:
             raise
         if call is not None:
             recorder.quietly(recorder.end, call, result)
+            self._wrappers.note(call)
             if not backward:
                 recorder.quietly(self._own_node, call)
         return result

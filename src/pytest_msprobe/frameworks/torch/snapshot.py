@@ -12,7 +12,15 @@ from msgspec import Struct, structs
 from numpy.lib.stride_tricks import as_strided
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, communication, environment, host, npu
+from pytest_msprobe.frameworks.torch import (
+    arguments,
+    communication,
+    environment,
+    host,
+    npu,
+    private,
+    stand_ins,
+)
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.reading import Reading
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
@@ -42,6 +50,7 @@ class Snapshot(Struct, gc=False):
     strays: tuple[str, ...] = ()  # those of the written that the op does not declare
     backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
     homes: dict[str, torch.device] = {}  # for tensors that the keeper has moved to disk
+    origins: dict[str, torch.device] = {}  # for tensors of which it holds a plain copy on the host
     zeroed: tuple[str, ...] = ()  # inputs that it has let go, since the gradient does not depend on them
 
 
@@ -65,7 +74,7 @@ def take(
         if (base := tensors[slot]._base) is not None and base.requires_grad:
             bases[f"base.{slot}"] = base
     held, same, needs_grad, firsts = {}, {}, [], dict[int, str]()
-    sharded = False
+    sharded, unusual = False, {}
     for slot, tensor in tensors.items():
         reading = readings.get(slot)
         addressed = reading is not None and reading.address and reading.tensor is tensor
@@ -74,9 +83,15 @@ def take(
         else:
             sharded |= (local := host.is_distributed(tensor))
             own = host.unwrapped(tensor) if local else tensor
-            if not host.is_ordinary(own) or own.is_meta or (local and bases):
+            if (own.is_meta and not own.is_nested) or private.is_wrapped(own) or (local and bases):
                 return None
-            held[slot] = own.detach()
+            if host.is_ordinary(own):
+                held[slot] = own.detach()
+            elif local or bases:
+                return None
+            else:
+                unusual[slot] = own
+                held[slot] = own if (plain := stand_ins.of(own)) is None else plain
         if (first := firsts.setdefault(id(tensor), slot)) != slot:
             same[slot] = first
         elif grad_enabled and tensor.requires_grad and not (bases and f"base.{slot}" in bases):
@@ -89,7 +104,7 @@ def take(
             template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
         )
     switches = environment.switches(function.name)
-    return Snapshot(
+    snapshot = Snapshot(
         func,
         function,
         template,
@@ -103,6 +118,7 @@ def take(
         switches,
         sharded,
     )
+    return stand_ins.settle(snapshot, unusual, declared) if unusual else snapshot
 
 
 def at_home(snapshot: Snapshot) -> Snapshot:
@@ -187,6 +203,8 @@ def freeze(snapshot: Snapshot) -> Frozen:
             layouts[slot] = replace(
                 layout_of(snapshot.tensors[slot], len(memories) - 1, offset), stride=stride
             )
+            if slot in snapshot.origins:
+                layouts[slot] = replace(layouts[slot], device=str(snapshot.origins[slot]))
             view = view_of(memories, layouts[slot])
             if slot in snapshot.before and not tensor.is_conj() and not tensor.is_neg():
                 view[...] = snapshot.before[slot].view(memory.dtype).reshape(shape)

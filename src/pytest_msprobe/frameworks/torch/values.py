@@ -39,6 +39,7 @@ class ValueTable:
         self._builder, self._trace = builder, builder.trace
         self._memories: dict[int, Memory] = {}
         self._unusual = Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
+        self.has_met_unreadable = False
         self._sweep_at = 1024
         self.on_device = DeviceSummaries(builder) if builder.options.summaries == "device" else None
         self._summarises = builder.options.store != "structure"
@@ -76,7 +77,9 @@ class ValueTable:
         return Reading(tensor, memory, form, address_of(tensor, storage, form))
 
     def _read_unusual(self, tensor: torch.Tensor) -> Reading:
-        array, dtype = host.read(tensor), host.dtype_name(tensor)
+        read = host.read_as_in_format_4 if self._builder.has_old_golden else host.read
+        array, dtype = read(tensor), host.dtype_name(tensor)
+        self.has_met_unreadable |= array is None
         flat = None if array is None else fingerprint.flatten(array)
         digest = None if flat is None else fingerprint.digest(flat, dtype)
         shape = host.shape_of(tensor, array)

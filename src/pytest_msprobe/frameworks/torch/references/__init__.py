@@ -1,4 +1,4 @@
-"""CPU references for torch_npu's fused ops, in plain torch.
+"""CPU references for torch_npu's fused ops and for quantized products, in plain torch.
 
 A reference has its op's signature and is called with float64 tensors, or with the op's own dtypes to learn
 how much rounding is normal. It returns None for an output that the op leaves unspecified, and raises
@@ -11,7 +11,14 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from pytest_msprobe.frameworks.torch.references import activations, attention, layers, optimizers, ranking
+from pytest_msprobe.frameworks.torch.references import (
+    activations,
+    attention,
+    layers,
+    optimizers,
+    quantized,
+    ranking,
+)
 
 _REFERENCES: tuple[Callable[..., Any], ...] = (
     activations.npu_fast_gelu,
@@ -41,8 +48,13 @@ _REFERENCES: tuple[Callable[..., Any], ...] = (
     ranking.npu_sort_v2,
 )
 
-BUILT_IN: Mapping[str, Callable[..., Any]] = MappingProxyType(
+FUSED: Mapping[str, Callable[..., Any]] = MappingProxyType(
     {reference.__name__: reference for reference in _REFERENCES} | {"fast_gelu": activations.npu_fast_gelu}
+)
+
+_QUANTIZED = (quantized._int_mm, quantized._scaled_mm, quantized._weight_int8pack_mm)
+BUILT_IN: Mapping[str, Callable[..., Any]] = MappingProxyType(
+    {**FUSED, **{reference.__name__: reference for reference in _QUANTIZED}}
 )
 
 # These read `out` and then write it. Their schemas admit to neither: they say just `Tensor[] out`.

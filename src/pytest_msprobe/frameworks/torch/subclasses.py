@@ -1,0 +1,124 @@
+"""Find the plain tensors that hold the numbers of a wrapper subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.aside import aside
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs its ops itself, in ``__torch_dispatch__``."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def overrides_functions(tensor: torch.Tensor) -> bool:
+    """Whether its class has a ``__torch_function__`` of its own."""
+    method = type(tensor).__torch_function__
+    stock = (vars(torch.Tensor)["__torch_function__"].__func__, private.no_torch_function)
+    return getattr(method, "__func__", method) not in stock
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether it has a shape and, by design, no values."""
+    return tensor.is_meta or isinstance(tensor, private.FakeTensor)
+
+
+def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    """The tensors that a wrapper declares, or else those among its attributes."""
+    if hasattr(wrapper, "__tensor_flatten__"):
+        found = [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+    else:
+        found = [leaf for _, leaf in nests.leaves(vars(wrapper), "")]
+    return [part for part in found if isinstance(part, torch.Tensor) and part is not wrapper]
+
+
+def holds_tensors(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper around other tensors, as opposed to memory that only its class can reach."""
+    return is_wrapper(tensor) and not is_placeholder(tensor) and bool(inner_tensors(tensor))
+
+
+def innermost(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors at the bottom of a wrapper, or the tensor itself if there is nothing beneath it."""
+    parts = inner_tensors(tensor) if is_wrapper(tensor) else []
+    if not parts:
+        yield tensor
+    for part in parts:
+        yield from innermost(part)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """A number that the views of one storage share."""
+    if is_wrapper(tensor) or tensor.layout is not torch.strided:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+class _Reads(private.DispatchMode):  # type: ignore[misc]
+    """Notes the memory that kernels read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memories: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [leaf for _, leaf in nests.leaves([args, kwargs], "") if isinstance(leaf, torch.Tensor)]
+        self.memories.update(map(memory_of, tensors))
+        if any(map(is_wrapper, tensors)):
+            return NotImplemented  # their class runs the op, with this mode still on
+        return func(*args, **kwargs or {})
+
+
+def _dequantized(wrapper: torch.Tensor) -> torch.Tensor | None:
+    if type(wrapper).dequantize is torch.Tensor.dequantize:
+        return None
+    return wrapper.dequantize().to(wrapper.dtype)
+
+
+def _copied_into_plain(wrapper: torch.Tensor) -> torch.Tensor | None:
+    """None if the class copies into a tensor of its own, and leaves ours as it was."""
+    copies = [torch.full(wrapper.shape, fill, dtype=wrapper.dtype, device="cpu") for fill in (0, 1)]
+    for copy in copies:
+        copy.copy_(wrapper)
+    return None if bool((copies[0] == 0).all() and (copies[1] == 1).all()) else copies[0]
+
+
+_CONVERSIONS: tuple[Callable[[torch.Tensor], torch.Tensor | None], ...] = (
+    _dequantized,
+    lambda wrapper: wrapper.cpu(),
+    lambda wrapper: wrapper.to("cpu", copy=True),
+    _copied_into_plain,
+    lambda wrapper: torch.tensor(wrapper.tolist(), dtype=wrapper.dtype, device="cpu"),
+)
+
+
+def _parts(wrapper: torch.Tensor) -> list[torch.Tensor]:
+    inner = [part for part in inner_tensors(wrapper) if part.numel()]
+    for convert in _CONVERSIONS:
+        try:
+            with torch.no_grad(), _Reads() as reads:
+                plain = convert(wrapper)
+        except Exception:  # a class may refuse an op with any error
+            continue
+        if plain is None or is_wrapper(plain) or (plain.shape, plain.dtype) != (wrapper.shape, wrapper.dtype):
+            continue
+        used = reads.memories | {memory_of(plain)}
+        unread = [part for part in inner if memory_of(part) not in used]
+        return [plain, *unread] if hasattr(wrapper, "__tensor_flatten__") else [plain]
+    return inner
+
+
+def parts_of(wrapper: torch.Tensor) -> list[torch.Tensor]:
+    """All that a wrapper holds; nothing if it cannot be read.
+
+    That is its plain form, by ``dequantize()`` or a copy to the host, followed by the inner tensors that
+    this leaves out, such as a scale for activations. With no plain form, it is all its inner tensors.
+    """
+    if is_placeholder(wrapper):
+        return []
+    return aside(lambda: _parts(wrapper))  # the recorder's own thread has the class's methods turned off
