@@ -6,6 +6,7 @@ than the rounding of the two runs, and what the errors of the op's inputs can ca
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,7 +81,9 @@ class Gain:
         exact, limit = (self._reach.undisturbed or {}).get(slot), 0.0
         if exact is not None and not np.array_equal(exact, self._witness.outputs().get(slot, exact)):
             limit = 2 * SLACK * self._reach.of_rounding(slot, difference, 2.0**-40)
-        if difference.error > limit:
-            limit += self._reach.of_errors(slot, difference, difference.error - limit)
+        # Beside huge integers, as a cast makes of an infinity, a fingerprint cannot measure a small change.
+        error = difference.error if difference.distance else math.ulp(0.0)
+        if error > limit:
+            limit += self._reach.of_errors(slot, difference, error - limit)
         rule = "exact match, but for near ties" if limit else "exact match"
-        return Outcome(Ruling(difference.error <= limit, difference.error, limit, rule))
+        return Outcome(Ruling(error <= limit, difference.error, limit, rule))

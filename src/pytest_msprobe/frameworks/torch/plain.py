@@ -17,7 +17,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host, private
-from pytest_msprobe.frameworks.torch.ideal import Step, ideal_kernels, outcome_of, widened
+from pytest_msprobe.frameworks.torch.ideal import Step, Steps, ideal_kernels, outcome_of, widened
 from pytest_msprobe.frameworks.torch.plain_steps import error_of_steps
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array
@@ -30,6 +30,7 @@ _TRANSCENDENTAL = re.compile(
 _UNITS = 2  # in the last place: what makers of hardware promise of such functions
 # Their decompositions are only wrappers, or casts around one step.
 _SINGLE_STEPS = ("convolution", "convolution_backward", "_to_copy", "clone", "sum", "mean", "addmm", "cat")
+_IN_FLOAT32 = re.compile("(layer|group|batch|vector)_norm|softmax|nll_loss")  # decomposed, for half types too
 _RECURRENT = re.compile("lstm|gru|rnn")
 
 
@@ -42,44 +43,46 @@ def plain_kernels(op: str, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _plainly(device: torch.device, random: np.random.Generator, step: Step) -> dict[str, Array]:
+def _plainly(
+    device: torch.device, random: np.random.Generator, step: Step, depth: int = 0
+) -> dict[str, Array]:
     if step.exact is None:
         if any(tensor.is_floating_point() for tensor in step.own.values()):
             raise NotRedone("one of its kernels would have to vouch for itself")
         return {}
-    values = _with_errors(step, error_of_steps(step, random) or _error_of_decomposition(step))
+    errors = error_of_steps(step, random)
+    if not errors and (decomposition := _decomposition(step, depth)):
+        errors = _error_of_parts(step, decomposition, partial(_plainly, device, random, depth=depth + 1))
+    values = _with_errors(step, errors)
     if _TRANSCENDENTAL.fullmatch(step.name) and "result" in values:
         values["result"] = values["result"] + _error_on_device(step, device, random)
     return values
 
 
-def _decomposition(step: Step) -> Callable[..., Any] | None:
-    kernel, composite = step.kernel, torch._C.DispatchKey.CompositeExplicitAutograd
-    if kernel._schema.is_mutable or step.name in _SINGLE_STEPS:
+def _decomposition(step: Step, depth: int) -> Callable[..., Any] | None:
+    """The kernel in terms of simpler ones: as torch makes it, or else as torch says that it can be made."""
+    kernel, keys = step.kernel, torch._C.DispatchKey
+    if kernel._schema.is_mutable or step.name in _SINGLE_STEPS or kernel.namespace != "aten":
         return None
-    if kernel.has_kernel_for_dispatch_key(composite):
-        return partial(kernel._op_dk, composite)
+    if torch.Tag.pointwise not in kernel.tags:
+        if kernel.has_kernel_for_dispatch_key(keys.CompositeExplicitAutograd):
+            return partial(kernel._op_dk, keys.CompositeExplicitAutograd)
+        if not kernel.has_kernel_for_dispatch_key(keys.CPU):  # a composite that is not functional
+            return partial(kernel._op_dk, keys.CPU)
     in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
-    if in_half and torch.Tag.pointwise in kernel.tags:  # it computes in float32, and rounds once
-        return None
-    return private.decompositions().get(kernel)
+    rounds_once = torch.Tag.pointwise in kernel.tags or _IN_FLOAT32.search(step.name)
+    return None if depth or (in_half and rounds_once) else private.decompositions().get(kernel)
 
 
-def _error_of_decomposition(step: Step) -> dict[str, Array]:
-    """What a kernel loses when it is made of simpler ones, as torch makes it or says that it can be made."""
-    if (decomposition := _decomposition(step)) is None:
-        return {}
+def _error_of_parts(step: Step, decomposition: Callable[..., Any], parts: Steps) -> dict[str, Array]:
+    """It is measured against the same decomposition in float64, so that a flaw in that excuses nothing."""
     try:
-        with ideal_kernels(partial(_by_steps, np.random.default_rng(0))):
+        with ideal_kernels(parts):
             rounded = outcome_of(decomposition, dict(step.named))
         exact = outcome_of(decomposition, widened(step.named))
     except Exception:  # decompositions do not cover every argument
         return {}
     return {slot: rounded[slot] - exact[slot] for slot in exact if exact[slot].dtype.kind in "fc"}
-
-
-def _by_steps(random: np.random.Generator, step: Step) -> dict[str, Array]:
-    return _with_errors(step, error_of_steps(step, random))
 
 
 def _with_errors(step: Step, errors: dict[str, Array]) -> dict[str, Array]:

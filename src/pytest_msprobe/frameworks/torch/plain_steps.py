@@ -42,7 +42,7 @@ class _Call:
         """The values as the kernel's dtype keeps them."""
         return np.asarray(values).astype(self.dtype).astype(np.float64)
 
-    def with_arguments(self, **changes: Any) -> dict[str, Array]:
+    def with_arguments(self, /, **changes: Any) -> dict[str, Array]:
         """The exact results with other arguments."""
         named, names = widened(self.step.named), [a.name for a in self.step.kernel._schema.arguments]
         named = {names[int(key)] if key.isdigit() else key: value for key, value in named.items()}
@@ -55,7 +55,13 @@ def error_of_steps(step: Step, random: np.random.Generator) -> Errors:
     """Nothing, if the kernel is none of these."""
     form = next((form for pattern, form in _FORMS if re.fullmatch(pattern, step.name)), None)
     floats = [tensor for tensor in step.own.values() if tensor.is_floating_point()]
-    if form is None or step.exact is None or not floats or not floats[0].numel():
+    if (
+        form is None
+        or step.kernel.namespace != "aten"
+        or step.exact is None
+        or not floats
+        or not floats[0].numel()
+    ):
         return {}
     given, wide = {}, widened(step.named)
     for position, argument in enumerate(step.kernel._schema.arguments):
@@ -201,8 +207,9 @@ def _even_steps(call: _Call) -> Errors:
     if call.step.name == "arange":
         width = 32 // call.dtype.itemsize
         return {"result": call.kept(exact[places // width * width]) + step * (places % width) - exact}
-    rising = exact[0] + call.kept(call.kept(step) * places)
-    falling = exact[-1] - call.kept(call.kept(step) * places[::-1])
+    first, last = call.kept(exact[0]), call.kept(exact[-1])
+    step = call.kept(call.kept(last - first) / call.kept(places[-1]))
+    rising, falling = first + call.kept(step * places), last - call.kept(step * places[::-1])
     return {"result": np.where(places < exact.size // 2, rising, falling) - exact}
 
 
@@ -405,7 +412,7 @@ _FORMS: list[tuple[str, Callable[[_Call], Errors]]] = [
     ("arange|linspace", _even_steps),
     ("_adaptive_avg_pool3d", _average_pool),
     ("embedding_dense_backward", _embedding_backward),
-    ("(index_add|scatter_add|index_put|_index_put_impl)_?", _indexed_add),
+    ("(index_add|scatter_add|(_unsafe_)?index_put|_index_put_impl)_?", _indexed_add),
     ("convolution", _convolution),
     ("convolution_backward", _convolution_backward),
     (r"_?upsample_\w+", _resampling),
