@@ -61,14 +61,12 @@ def _plainly(
 
 def _decomposition(step: Step, depth: int) -> Callable[..., Any] | None:
     """The kernel in terms of simpler ones: as torch makes it, or else as torch says that it can be made."""
-    kernel, keys = step.kernel, torch._C.DispatchKey
+    kernel, cpu = step.kernel, torch.DispatchKey.CPU
     if kernel._schema.is_mutable or step.name in _SINGLE_STEPS or kernel.namespace != "aten":
         return None
-    if torch.Tag.pointwise not in kernel.tags:
-        if kernel.has_kernel_for_dispatch_key(keys.CompositeExplicitAutograd):
-            return partial(kernel._op_dk, keys.CompositeExplicitAutograd)
-        if not kernel.has_kernel_for_dispatch_key(keys.CPU):  # a composite that is not functional
-            return partial(kernel._op_dk, keys.CPU)
+    on_cpu = "0" in step.own and all(tensor.is_cpu for tensor in step.own.values())
+    if on_cpu and torch.Tag.pointwise not in kernel.tags and not kernel.has_kernel_for_dispatch_key(cpu):
+        return partial(kernel.redispatch, torch.DispatchKeySet(cpu))  # which finds its composite kernel
     in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
     rounds_once = torch.Tag.pointwise in kernel.tags or _IN_FLOAT32.search(step.name)
     return None if depth or (in_half and rounds_once) else private.decompositions().get(kernel)
