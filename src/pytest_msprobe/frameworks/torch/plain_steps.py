@@ -38,6 +38,11 @@ class _Call:
     def is_half(self) -> bool:
         return self.dtype.itemsize < 4
 
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The slots of its only result, which is also its first argument if it works in place."""
+        return ("0", "result") if self.step.name.endswith("_") else ("result",)
+
     def kept(self, values: Array) -> Array:
         """The values as the kernel's dtype keeps them."""
         return np.asarray(values).astype(self.dtype).astype(np.float64)
@@ -192,10 +197,10 @@ def _mean_loss(call: _Call) -> Errors:
 
 def _rounded_quotient(call: _Call) -> Errors:
     """The quotient is rounded to the kernel's dtype before it is cut to a whole number."""
-    mode, slot = call.given.get("rounding_mode"), "0" if call.step.name.endswith("_") else "result"
-    if mode != "trunc":
+    if call.given.get("rounding_mode") != "trunc":
         return {}
-    return {slot: np.trunc(call.kept(call.given["self"] / call.given["other"])) - call.exact[slot]}
+    rough = np.trunc(call.kept(call.given["self"] / call.given["other"]))
+    return dict.fromkeys(call.written, rough - call.exact["result"])
 
 
 def _even_steps(call: _Call) -> Errors:
@@ -219,7 +224,7 @@ def _average_pool(call: _Call) -> Errors:
     return _in_parts(call, "self", labels, ("result",)) if call.is_half else {}
 
 
-def _scattered(call: _Call, start: Array, places: Array, terms: Array, slot: str) -> Errors:
+def _scattered(call: _Call, start: Array, places: Array, terms: Array) -> Errors:
     """Terms that are added one at a time, as a loop or atomic adds do, to places of a flat array."""
     touched, positions = np.unique(places.reshape(-1), return_inverse=True)
     exact, rough = start.reshape(-1)[touched], start.reshape(-1)[touched].astype(call.dtype)
@@ -228,7 +233,7 @@ def _scattered(call: _Call, start: Array, places: Array, terms: Array, slot: str
     np.add.at(rough, positions, terms.astype(call.dtype))
     error = np.zeros(start.size)
     error[touched] = rough.astype(np.float64) - exact
-    return {slot: error.reshape(start.shape), "result": error.reshape(start.shape)}
+    return dict.fromkeys(call.written, error.reshape(start.shape))
 
 
 def _embedding_backward(call: _Call) -> Errors:
@@ -237,7 +242,7 @@ def _embedding_backward(call: _Call) -> Errors:
     grad = given["grad_output"].reshape(-1, width) * (ids != given["padding_idx"])[:, None]
     if given["scale_grad_by_freq"]:
         grad = grad / np.bincount(ids)[ids, None]
-    return _scattered(call, np.zeros(exact.shape), ids[:, None] * width + np.arange(width), grad, "result")
+    return _scattered(call, np.zeros(exact.shape), ids[:, None] * width + np.arange(width), grad)
 
 
 def _indexed_add(call: _Call) -> Errors:
@@ -248,16 +253,16 @@ def _indexed_add(call: _Call) -> Errors:
     places = np.arange(start.size).reshape(start.shape)
     if "index_put" in name:
         index = tuple(slice(None) if part is None else host.read(part) for part in given["indices"])
-        return _scattered(call, start, places[index], given["values"], "0")
+        return _scattered(call, start, places[index], given["values"])
     if "index_add" in name:
         picked = places.take(given["index"].reshape(-1), given["dim"])
-        return _scattered(call, start, picked, (given["alpha"] * given["source"]).reshape(picked.shape), "0")
+        return _scattered(call, start, picked, (given["alpha"] * given["source"]).reshape(picked.shape))
     index, axis = given["index"], given["dim"] % start.ndim
     if index.ndim != start.ndim:
         return {}
     corner = tuple(slice(size) for size in index.shape)
     picked = np.take_along_axis(places[(*corner[:axis], slice(None), *corner[axis + 1 :])], index, axis)
-    return _scattered(call, start, picked, given["src"][corner], "0")
+    return _scattered(call, start, picked, given["src"][corner])
 
 
 def _in_parts(call: _Call, name: str, labels: Array, slots: tuple[str, ...]) -> Errors:
