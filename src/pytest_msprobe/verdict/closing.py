@@ -109,16 +109,17 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
 
 
 def bluntness(rows: list[Row]) -> list[str]:
+    """A note, if inherited error widens the limits of many ops that were not checked on their own inputs."""
     notes = []
-    limits = [
-        (row.ruling.limit, eps_of(row.value.dtype))
-        for row in rows
-        if row.ruling and row.input_error is not None
-    ]
-    blunt = sum(limit > (1e-3 if eps <= EPS32 else 0.25) for limit, eps in limits)
-    if blunt > len(limits) / 10:
+    ruled = [(row, row.ruling.limit) for row in rows if row.ruling and row.input_error is not None]
+    blunt = sum(
+        limit > (1e-3 if eps_of(row.value.dtype) <= EPS32 else 0.25)
+        for row, limit in ruled
+        if not row.verified
+    )
+    if blunt > len(ruled) / 10:
         notes.append(
-            f"inherited error blunts the check of {blunt} of {len(limits)} tensors (see their limits); "
+            f"inherited error blunts the check of {blunt} of {len(ruled)} tensors (see their limits); "
             "msprobe.shadow, or a golden from this machine, resolves smaller faults"
         )
     return notes

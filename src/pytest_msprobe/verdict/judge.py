@@ -238,7 +238,10 @@ class Judge:
             ledger.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
         else:
             status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
-        self.verdict.rows.append(Row(op, slot, value, status, difference, ruling, inherited.error))
+        verified = call.own is not None and call.own.has_passed(slot)
+        self.verdict.rows.append(
+            Row(op, slot, value, status, difference, ruling, inherited.error, verified=verified)
+        )
 
     def _own_fault(
         self, call: Pair, slot: str, theirs: int, difference: Difference, gate: float

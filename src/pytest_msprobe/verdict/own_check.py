@@ -35,6 +35,11 @@ class OwnCheck:
             self._outcomes[slot] = found if found and found.ruling else None
         return self._outcomes[slot]
 
+    def has_passed(self, slot: str) -> bool:
+        """Whether the output has been checked, and found right."""
+        outcome = self._outcomes.get(slot)
+        return outcome is not None and not outcome.failed
+
     def limit(self, slot: str, needed: float) -> float:
         return self._witness.attempt(lambda: self._examination.limit(slot, needed)) or 0.0
 

@@ -70,6 +70,7 @@ class Row(Struct, gc=False):
     ruling: Ruling | None = None
     input_error: float | None = None
     calls: int = 1  # a shadow check keeps the worst of the calls from one place
+    verified: bool = False  # a golden check has found it right on its own inputs
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,162 @@
+"""The check of an op on its own inputs, which a golden and a shadow share."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fixtures.faults import aten
+from fixtures.small import scaled
+from pytest_msprobe.frameworks.torch import plain_steps
+from tests.kernel_cases import CASES, FAULTS, HALF, randn
+
+EVERY_CASE = """
+    from pytest_msprobe import NumericalMismatch
+    from tests.kernel_cases import CASES
+
+    @pytest.mark.parametrize("name", CASES)
+    def test(msprobe, name):
+        case = CASES[name]
+        step = case.program()
+        expected = pytest.raises(NumericalMismatch) if CHANGED and case.blamed else nullcontext()
+        with expected as caught, when_changed(case.planted()), msprobe.{}():
+            step()
+        if caught:
+            assert caught.value.report.culprit.name == case.blamed
+            assert caught.value.report.culprit.cause == "kernel"
+            assert case.says in str(caught.value)
+            assert caught.value.report.repro
+"""
+ONE_CASE = """
+    from tests.kernel_cases import CASES, LONG_SUMS, SHARED
+
+    def test(msprobe):
+        case = {}
+        step = case.program()
+        with when_changed(case.planted()), msprobe.golden():
+            step()
+"""
+
+
+@pytest.mark.parametrize("check", ["golden", "shadow"])
+def test_faults_down_to_rounding_and_sound_kernels(project, check):
+    project.write(EVERY_CASE.format(check)).record().assert_outcomes(passed=len(CASES))
+    project.run(changed=True).assert_outcomes(passed=len(CASES))
+
+
+@pytest.mark.parametrize(
+    "name", ["offset below rounding", "six bits, within a sum's own error", "beside outliers"]
+)
+def test_the_repro_makes_the_test_that_failed(project, name):
+    project.write(ONE_CASE.format(f"CASES[{name!r}]")).record()
+    project.reproduces(project.check(changed=True), FAULTS[name].planted())
+
+
+def test_a_run_that_is_better_than_its_golden_passes(project):
+    project.write(ONE_CASE.format("LONG_SUMS"))
+    project.record(changed=True)
+    assert max(row["error"] for row in project.passes()["ops"]) > 0.02
+
+
+def test_a_golden_sees_a_fault_in_a_product_that_float64_shares(project):
+    project.blames(ONE_CASE.format("SHARED"), op="mm", cause="kernel")
+
+
+def test_a_fault_that_the_golden_has_too_is_not_blamed(project):
+    project.passes("""
+        def test(msprobe):
+            x = torch.randn(64, 64)
+            other_bits = when_changed(scaled(aten.exp.default, 1 + 2e-7))
+            with scaled(aten.tanh.default), other_bits, msprobe.golden():
+                (40 * x.div(4).exp()).sin().tanh()
+    """)
+    assert project.check(changed=True)["passed"]
+
+
+@pytest.mark.parametrize("used", [True, False], ids=["it reaches a result", "nothing uses it"])
+def test_a_wrong_op_with_no_partner(project, used):
+    project.write(f"""
+        class Scaled(nn.Module):
+            def forward(self, x):
+                if not CHANGED:
+                    return x / (1 + x.square()).sqrt()
+                scaled = x * (1 + x.square()).rsqrt()
+                return scaled if {used} else x / (1 + x.square()).sqrt()
+
+        def test(msprobe):
+            model, x = Scaled(), torch.randn(64, 64).bfloat16()
+            wrong = lambda sound, x: (sound(x.double()) * 1.004).to(x.dtype)
+            with plant(aten.rsqrt.default, wrong), msprobe.golden(model):
+                model(x)
+    """).record()
+    culprit = project.check(changed=True)["culprit"]
+    assert (culprit and (culprit["op"], culprit["cause"])) == (("rsqrt", "kernel") if used else None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+def test_an_ill_conditioned_input_is_no_fault(msprobe, dtype):
+    with msprobe.shadow():
+        for rows in (1, 1, 2, 3) * 4:
+            x = (torch.randn(rows, 1) * 5 + torch.randn(rows, 2) / 30).to(dtype).requires_grad_()
+            F.layer_norm(x, [2]).backward(torch.randn(rows, 2).to(dtype))
+
+
+def test_every_file_of_a_repro_passes_once_the_kernel_is_right(project):
+    fault = "scaled(aten.native_layer_norm.default, 1.001)"
+    report = project.shrinking().shadow("F.layer_norm(x[:, :2], [2])", fault=fault)
+    assert len(list((project.path / report["repro"]).glob("*.py"))) == 3
+    project.reproduces(report, scaled(aten.native_layer_norm.default, 1.001))
+
+
+def with_gradient(result):
+    result.backward(torch.rand_like(result))
+
+
+def channels_last(*shape):
+    return torch.randn(shape).add(3).to(memory_format=torch.channels_last).requires_grad_()
+
+
+ROWS = torch.arange(512) % 3
+STOCK_KERNELS = {
+    "_layer_norm_backward": lambda: with_gradient(F.layer_norm(randn(512, 8), [8], randn(8, grad=True))),
+    "_batch_norm": lambda: F.batch_norm(channels_last(16, 2, 64, 64) + 30, None, None, training=True),
+    "_vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
+    "_log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],
+    "_mean_loss": lambda: [F.nll_loss(-randn(200, 3).abs(), ROWS[:200]) for _ in range(12)],
+    "_rounded_quotient": lambda: torch.div(randn(4096) * 40, randn(4096), rounding_mode="trunc"),
+    "_even_steps": lambda: (torch.arange(10000, dtype=HALF), torch.linspace(-2, 50, 50, dtype=HALF)),
+    "_average_pool": lambda: F.adaptive_avg_pool3d(randn(2, 8, 8, 8, 8), 3),
+    "_embedding_backward": lambda: with_gradient(F.embedding(ROWS, randn(3, 16, grad=True))),
+    "_indexed_add": lambda: (
+        randn(3, 16).index_add(0, ROWS, randn(512, 16)),
+        randn(3, 16).index_put_((ROWS,), randn(512, 16), accumulate=True),
+        randn(3).scatter_add(0, ROWS, randn(512)),
+    ),
+    "_resampling": lambda: with_gradient(
+        F.interpolate(randn(2, 3, 9, 9, grad=True), (40, 50), mode="bicubic")
+    ),
+    "_spreading": lambda: with_gradient(F.avg_pool2d(randn(2, 3, 16, 16, grad=True), 7, 1)),
+    "_attention_backward": lambda: with_gradient(
+        F.scaled_dot_product_attention(*(3 * randn(2, 2, 48, 16, grad=True) for _ in "qkv"), is_causal=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("program", STOCK_KERNELS.values(), ids=STOCK_KERNELS)
+def test_stock_kernels_that_round_on_the_way(msprobe, monkeypatch, program):
+    """A plain form that raised would give way to a looser limit, and so must not go unnoticed."""
+    raised = []
+
+    def watched(form):
+        def run(call):
+            try:
+                return form(call)
+            except Exception as error:
+                raised.append(error)
+                raise
+
+        return run
+
+    monkeypatch.setattr(plain_steps, "_FORMS", [(name, watched(form)) for name, form in plain_steps._FORMS])
+    with msprobe.shadow():
+        program()
+    assert not raised
