@@ -100,7 +100,8 @@ def test_a_backend_with_no_inner_tensors_is_read_by_a_copy(shadow, op, level):
     a, b = Backend(torch.randn(16, 32)).requires_grad_(), Backend(torch.randn(16, 32))
 
     def work():
-        return torch.autograd.grad((a + b).mul_(b).tanh(), a, b)[0].memory()
+        copy = torch.empty_like(b).copy_(b)
+        return torch.autograd.grad((a + b).mul_(copy).tanh(), a, b)[0].memory()
 
     assert shadow(work, patched(Backend, "faulty", op), level=level)[0] in op.__name__
 

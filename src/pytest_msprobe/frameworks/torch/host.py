@@ -171,14 +171,6 @@ def _filled_in(sparse: torch.Tensor) -> Array | None:
         return dense.astype(values.dtype, copy=False)
 
 
-def read_plain_form(wrapper: torch.Tensor) -> Array | None:
-    """The numbers that a wrapper stands for; None unless they are all that it holds."""
-    parts = subclasses.parts_of(wrapper)
-    if len(parts) != 1 or (parts[0].shape, parts[0].dtype) != (wrapper.shape, wrapper.dtype):
-        return None
-    return read(parts[0])
-
-
 def _concatenated(parts: list[torch.Tensor]) -> Array | None:
     arrays = [array for part in parts if (array := read(part)) is not None]
     if not arrays or len(arrays) < len(parts):
@@ -194,6 +186,7 @@ def _joined(parts: list[torch.Tensor], wrapper: torch.Tensor) -> Array | None:
     """
     if all(part.dtype == wrapper.dtype for part in parts):
         return _concatenated(parts)
+    parts = [part if part.dtype in _NAMES else part.contiguous().view(torch.uint8) for part in parts]
     arrays = [np.ascontiguousarray(array).reshape(-1) for part in parts if (array := read(part)) is not None]
     if len(arrays) < len(parts):
         return None

@@ -60,7 +60,7 @@ def _sparse_like(pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if pattern.layout is torch.sparse_coo:
         indices = pattern.coalesce().indices().to(values.device)
         stored = values if host.is_too_large_to_fill(pattern) else values[tuple(indices)]
-        return torch.sparse_coo_tensor(indices, stored, pattern.shape, is_coalesced=True)
+        return torch.sparse_coo_tensor(indices, stored, pattern.shape, is_coalesced=pattern.is_coalesced())
     by_rows = pattern.layout in (torch.sparse_csr, torch.sparse_bsr)
     starts = (pattern.crow_indices() if by_rows else pattern.ccol_indices()).to(values.device)
     places = (pattern.col_indices() if by_rows else pattern.row_indices()).to(values.device)

@@ -85,7 +85,6 @@ class Call(Struct, gc=False):
     device: torch.device = _CPU
     sizes: dict[str, int] | None = None
     index: int | None = None
-    opened: bool = False  # the plain ops that a tensor subclass runs for it have been recorded
     flag_was_clear: bool = False  # an npu's saturation flag
 
 

@@ -214,12 +214,17 @@ class Router:
     def _end(self, call: Call, result: Any, sources: Sources | None, created: range) -> None:
         if call.function.functional and self.end_functional and self.end_functional(call, result):
             return
-        self._recorder.end(call, result)
-        self._wrappers.note(call)
-        if call.opened:
+        self._end_op(call, result)
+        if call.snapshot is not None and call.snapshot.forward_only:
             call.snapshot = None  # so that its backward is verified kernel by kernel
         if sources is not None and created:
             self._backward.wire(call, sources, created)
+
+    def _end_op(self, call: Call, result: Any) -> None:
+        if call.function.blank:
+            self._wrappers.fill_new(result)
+        self._recorder.end(call, result)
+        self._wrappers.note(call)
 
     def _run(self, call: Call | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -269,8 +274,7 @@ class Router:
             recorder.quietly(raised.in_forward, recorder, call, error)
             raise
         if call is not None:
-            recorder.quietly(recorder.end, call, result)
-            self._wrappers.note(call)
+            recorder.quietly(self._end_op, call, result)
             if not backward:
                 recorder.quietly(self._own_node, call)
         return result

@@ -50,6 +50,7 @@ class Snapshot(Struct, gc=False):
     strays: tuple[str, ...] = ()  # those of the written that the op does not declare
     backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
     homes: dict[str, torch.device] = {}  # for tensors that the keeper has moved to disk
+    forward_only: bool = False  # a rerun does not give the gradients that the call gives
     origins: dict[str, torch.device] = {}  # for tensors of which it holds a plain copy on the host
     zeroed: tuple[str, ...] = ()  # inputs that it has let go, since the gradient does not depend on them
 
@@ -68,7 +69,9 @@ def take(
     """None if the call cannot be repeated safely. Nothing is copied yet."""
     if not (function.native or _is_harmless(function, template)):
         return None
-    grad_enabled = torch.is_grad_enabled() and not function.kernel
+    # No gradient goes back through a write to a stand-in.
+    forward_only = not all(host.is_strided(host.unwrapped(tensors[slot])) for slot in declared)
+    grad_enabled = torch.is_grad_enabled() and not function.kernel and not forward_only
     bases = {}
     for slot in declared if grad_enabled else ():  # the gradient of a written view goes through its base
         if (base := tensors[slot]._base) is not None and base.requires_grad:
@@ -87,7 +90,7 @@ def take(
                 return None
             if host.is_ordinary(own):
                 held[slot] = own.detach()
-            elif local or bases:
+            elif local:
                 return None
             else:
                 unusual[slot] = own
@@ -117,6 +120,7 @@ def take(
         autocast,
         switches,
         sharded,
+        forward_only=forward_only,
     )
     return stand_ins.settle(snapshot, unusual, declared) if unusual else snapshot
 

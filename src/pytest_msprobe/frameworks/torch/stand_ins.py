@@ -26,8 +26,8 @@ def of(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor.as_subclass(torch.Tensor).detach()
     if layouts.has_layout(tensor):
         return layouts.stand_in(tensor)
-    array = host.read_plain_form(tensor)
-    return None if array is None else host.to_torch(array.copy())
+    plain = subclasses.plain_form(tensor)
+    return None if plain is None else layouts.stand_in(plain)
 
 
 def settle(snapshot: Snapshot, unusual: Mapping[str, torch.Tensor], declared: list[str]) -> Snapshot | None:
@@ -41,6 +41,8 @@ def settle(snapshot: Snapshot, unusual: Mapping[str, torch.Tensor], declared: li
         # The user's own code may look inside a wrapper.
         looks_inside = is_python and subclasses.holds_tensors(tensor) and not layouts.has_layout(tensor)
         constant = slot not in declared and slot not in snapshot.needs_grad
+        if lacks_stand_in and snapshot.function.native and not subclasses.is_placeholder(tensor):
+            return None  # the very same kernel would have to vouch for itself
         if lacks_stand_in or shows_storage or (looks_inside and constant):
             as_given[slot] = tensor
         elif layouts.has_layout(tensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.aside import aside
+
+_UNWRITTEN = -23456.0  # as low as a mask, which is measured apart from the other elements
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -97,7 +100,8 @@ _CONVERSIONS: tuple[Callable[[torch.Tensor], torch.Tensor | None], ...] = (
 )
 
 
-def _parts(wrapper: torch.Tensor) -> list[torch.Tensor]:
+def _converted(wrapper: torch.Tensor) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    """Its plain form, by ``dequantize()`` or a copy to the host, and the inner tensors left out of that."""
     inner = [part for part in inner_tensors(wrapper) if part.numel()]
     for convert in _CONVERSIONS:
         try:
@@ -108,17 +112,35 @@ def _parts(wrapper: torch.Tensor) -> list[torch.Tensor]:
         if plain is None or is_wrapper(plain) or (plain.shape, plain.dtype) != (wrapper.shape, wrapper.dtype):
             continue
         used = reads.memories | {memory_of(plain)}
-        unread = [part for part in inner if memory_of(part) not in used]
-        return [plain, *unread] if hasattr(wrapper, "__tensor_flatten__") else [plain]
-    return inner
+        return plain, [part for part in inner if memory_of(part) not in used]
+    return None, inner
 
 
 def parts_of(wrapper: torch.Tensor) -> list[torch.Tensor]:
     """All that a wrapper holds; nothing if it cannot be read.
 
-    That is its plain form, by ``dequantize()`` or a copy to the host, followed by the inner tensors that
-    this leaves out, such as a scale for activations. With no plain form, it is all its inner tensors.
+    That is its plain form, followed by the inner tensors that this leaves out, such as a scale for
+    activations. With no plain form, it is all its inner tensors.
     """
-    if is_placeholder(wrapper):
-        return []
-    return aside(lambda: _parts(wrapper))  # the recorder's own thread has the class's methods turned off
+    plain, rest = aside(lambda: _converted(wrapper))  # the recorder's thread has the class's methods off
+    if plain is None:
+        return rest
+    return [plain, *rest] if hasattr(wrapper, "__tensor_flatten__") else [plain]  # others may be caches
+
+
+def plain_form(wrapper: torch.Tensor) -> torch.Tensor | None:
+    """A tensor that can stand for the wrapper in any op; None if it holds more, such as a mask."""
+    if len(inner_tensors(wrapper)) > 1 and type(wrapper).dequantize is torch.Tensor.dequantize:
+        return None
+    plain, rest = aside(lambda: _converted(wrapper))
+    return None if rest else plain
+
+
+def fill_new(wrapper: torch.Tensor) -> None:
+    """Put one number in the place of the junk in a wrapper that ``empty`` has made."""
+
+    def fill() -> None:
+        with suppress(Exception), torch.inference_mode(wrapper.is_inference()), torch.no_grad():
+            wrapper.fill_(_UNWRITTEN if wrapper.is_floating_point() and wrapper.element_size() > 1 else 91)
+
+    aside(fill)

@@ -309,7 +309,10 @@ class ValueTable:
         """The value of an op's result."""
         reading = self.locate(tensor)
         memory = reading.memory
-        if not memory.views and memory is not self._unusual:
+        if blank and memory is self._unusual:
+            reading.value = self._trace.add(Value(reading.form.dtype, reading.form.shape, None, "blank"))
+            _bind(reading)
+        elif not memory.views and memory is not self._unusual:
             memory.blank |= blank
             memory.made_inside = True
             self._hash(reading)
@@ -342,7 +345,8 @@ class ValueTable:
         reading = self.locate(tensor)
         memory = reading.memory
         if memory is self._unusual:
-            return reading if self._recognise(reading) else self._add(reading, "op")
+            known = self._recognise(reading) and self._trace.values[reading.value].origin != "blank"
+            return reading if known else self._add(reading, "op")
         if reading.form.key not in memory.views:  # it is filled without being read
             self._meet(tensor, reading)
         whole = reading.form.bytes >= reading.tensor.untyped_storage().nbytes()

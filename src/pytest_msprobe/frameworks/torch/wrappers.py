@@ -38,6 +38,14 @@ class Wrappers:
         """Whether the call takes a subclass, or is made by one."""
         return not _PLAIN.issuperset(map(type, call.tensors.values())) or bool(self._thread.inner_calls)
 
+    def fill_new(self, result: Any) -> None:
+        """Give the result of ``empty`` the same contents in every run, unless its inner tensors have them."""
+        is_wrapper = isinstance(result, torch.Tensor) and subclasses.is_wrapper(result)
+        if not is_wrapper or host.is_distributed(result) or subclasses.is_placeholder(result):
+            return
+        if not (self._opens and subclasses.holds_tensors(result)):
+            subclasses.fill_new(result)
+
     def note(self, call: Call) -> None:
         """Take note of a call that has ended, which may have run within an opened one."""
         for calls in self._thread.inner_calls if call.watched else ():
@@ -85,7 +93,6 @@ class Wrappers:
             self._thread.inner_calls.pop()
             thread.inside_op = was_inside
         self._recorder.quietly(_settle, call, result, inner)
-        call.opened = True
         return result
 
     def _by_functions(
@@ -120,7 +127,8 @@ def _settle(call: Call, result: Any, inner: list[Call]) -> None:
     given = call.tensors.values()
     wrappers = [tensor for tensor in (*given, *results.values()) if subclasses.is_wrapper(tensor)]
     whole = any(map(subclasses.is_wrapper, given)) and not any(map(_loses_precision, inner))
-    if whole and call.snapshot is not None and all(host.read_plain_form(t) is not None for t in wrappers):
+    if whole and call.snapshot is not None and all(subclasses.plain_form(t) is not None for t in wrappers):
+        call.snapshot.forward_only = True
         return
     call.snapshot = None
     if _accounts_for(call, results, inner):
