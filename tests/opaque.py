@@ -1,5 +1,7 @@
 """Record a block and judge another against it, within this process."""
 
+import torch
+
 from pytest_msprobe import NumericalMismatch, record
 from pytest_msprobe.checks import golden
 from pytest_msprobe.frameworks.protocol import Baseline
@@ -12,6 +14,10 @@ def judged(folder, recorded, checked, model=None, **options):
     path = folder / "run.msprobe"
     with record(path, model, **options):
         recorded()
+    return against(path, checked, model, **options)
+
+
+def against(path, checked, model=None, **options):
     setup = setup_for(Options.parse(options), None)
     return report_of(golden.judge(model, setup, path, Baseline(), strict=False), checked)
 
@@ -32,3 +38,12 @@ def faults(report):
 def op_names(report):
     rows = [row for row in report.to_dict()["ops"] if row["kind"] == "op"]
     return list(dict.fromkeys(row["name"] for row in rows))
+
+
+def through_an_address():
+    """The program of fixtures/raw_pointer.msprobe, which the release with format 4 has recorded."""
+    x = torch.arange(256.0).div(64)
+    out = torch.empty_like(x)
+    out.numpy()[:] = x.numpy() * 2
+    x.numpy()[:] += 1
+    return out.sum(), x.square()

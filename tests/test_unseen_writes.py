@@ -10,7 +10,8 @@ from torch import nn
 
 from fixtures.faults import aten, plant
 from fixtures.small import scaled
-from tests.opaque import faults, judged, op_names, report_of
+from tests.opaque import against, faults, judged, op_names, report_of, through_an_address
+from tests.support import ROOT
 
 X = torch.linspace(-2, 2, 512).reshape(16, 32).sin()
 
@@ -177,6 +178,10 @@ def test_reading_memory_is_no_write(tmp_path):
     report = judged(tmp_path, run, run, model)
     assert report.passed
     assert not any("unseen" in name for name in op_names(report))
+
+
+def test_a_golden_from_before_such_writes_were_ops():
+    assert against(ROOT / "fixtures" / "raw_pointer.msprobe", through_an_address).passed
 
 
 def test_a_write_inside_a_registered_op_is_that_ops(msprobe):
