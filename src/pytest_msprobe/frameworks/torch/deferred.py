@@ -20,6 +20,12 @@ class Deferred:
         self._ops: deque[tuple[int, Replay | None, list[int]]] = deque()
         self._storages: set[int] = set()
         self._room = BUFFER
+        self._overwritten: dict[int, int] = {}  # for a storage, the last op to write it
+
+    def note_write(self, tensor: torch.Tensor, index: int) -> None:
+        """The op ``index`` has written the tensor through its address, which leaves its version as it was."""
+        if host.is_strided(tensor):
+            self._overwritten[tensor.untyped_storage()._cdata] = index
 
     def add(self, index: int, replay: Replay | None) -> None:
         if replay is not None and not replay.snapshot.written and self._fits(replay):
@@ -42,8 +48,15 @@ class Deferred:
         self._storages, self._room = set(), BUFFER
         while self._ops:
             index, replay, versions = self._ops.popleft()
-            intact = replay is not None and _versions(replay) == versions
+            intact = (
+                replay is not None and _versions(replay) == versions and not self._is_stale(index, replay)
+            )
             self._sink.receive(index, (lambda call=replay: call) if intact else None, {})  # type: ignore[misc]
+        self._overwritten.clear()
+
+    def _is_stale(self, index: int, replay: Replay) -> bool:
+        storages = (tensor.untyped_storage()._cdata for tensor in _tensors(replay))
+        return any(index < self._overwritten.get(storage, -1) for storage in storages)
 
 
 def _tensors(replay: Replay) -> list[torch.Tensor]:

@@ -280,6 +280,8 @@ class Recorder:
                 ]
                 kept += call.outputs.values()
             call.index = self.emit(op, partial(Replay, snapshot, call.results) if snapshot else None, kept)
+            if call.declared and not call.function.native:
+                self.note_raw_writes(call.index, (tensors[slot] for slot in call.declared))
 
     def _describe(self, call: Call) -> None:
         function, op = call.function, call.op
@@ -349,6 +351,12 @@ class Recorder:
         else:
             self._deferred.add(index, replay and replay())
         return index
+
+    def note_raw_writes(self, index: int, tensors: Iterable[torch.Tensor]) -> None:
+        """Ops that still wait to be judged cannot be redone from these tensors any more."""
+        if self._deferred is not None:
+            for tensor in tensors:
+                self._deferred.note_write(tensor, index)
 
     def flush(self) -> None:
         """At the end of a step, the ops whose summaries are made on the device reach the sink."""

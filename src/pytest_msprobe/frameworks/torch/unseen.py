@@ -246,7 +246,8 @@ class UnseenWrites:
         keeps = (
             builder.selection.keeps_tensors(title, name, scope.module) and builder.options.level != "module"
         )
-        self._recorder.emit(op, None, list(readings.values()) if keeps else ())
+        index = self._recorder.emit(op, None, list(readings.values()) if keeps else ())
+        self._recorder.note_raw_writes(index, written.values())
 
     def end_step(self) -> None:
         """Record the writes that nothing has used, to memory that is still alive."""
