@@ -131,7 +131,8 @@ def beside_outliers():
 
 def all_but_the_first_row(sound, x, other):
     exact = exactly(sound, x, other)
-    return torch.cat([exact[:1], exact[1:] * (1 + 0.02 * torch.sin(7 * exact[1:]))]).to(x.dtype)
+    noisy = exact + sound(exact, (exact / 1e-3).sin()) / 50
+    return torch.cat([exact[:1], noisy[1:]]).to(x.dtype)
 
 
 def small_update():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fixtures.faults import aten
 from fixtures.small import scaled
-from pytest_msprobe.frameworks.torch import plain_steps
+from pytest_msprobe.frameworks.torch.plain import forms
 from tests.kernel_cases import CASES, FAULTS, HALF, randn
 
 EVERY_CASE = """
@@ -54,7 +54,7 @@ def test_the_repro_makes_the_test_that_failed(project, name):
 def test_a_run_that_is_better_than_its_golden_passes(project):
     project.write(ONE_CASE.format("LONG_SUMS"))
     project.record(changed=True)
-    assert max(row["error"] for row in project.passes()["ops"]) > 0.02
+    assert max(row["error"] for row in project.passes()["ops"]) > 0.013  # more than the rounding of both
 
 
 def test_a_golden_sees_a_fault_in_a_product_that_float64_shares(project):
@@ -117,25 +117,25 @@ def channels_last(*shape):
 
 ROWS = torch.arange(512) % 3
 STOCK_KERNELS = {
-    "_layer_norm_backward": lambda: with_gradient(F.layer_norm(randn(512, 8), [8], randn(8, grad=True))),
-    "_batch_norm": lambda: F.batch_norm(channels_last(16, 2, 64, 64) + 30, None, None, training=True),
-    "_vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
-    "_log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],
-    "_mean_loss": lambda: [F.nll_loss(-randn(200, 3).abs(), ROWS[:200]) for _ in range(12)],
-    "_rounded_quotient": lambda: torch.div(randn(4096) * 40, randn(4096), rounding_mode="trunc"),
-    "_even_steps": lambda: (torch.arange(10000, dtype=HALF), torch.linspace(-2, 50, 50, dtype=HALF)),
-    "_average_pool": lambda: F.adaptive_avg_pool3d(randn(2, 8, 8, 8, 8), 3),
-    "_embedding_backward": lambda: with_gradient(F.embedding(ROWS, randn(3, 16, grad=True))),
-    "_indexed_add": lambda: (
+    "layer_norm_backward": lambda: with_gradient(F.layer_norm(randn(512, 8), [8], randn(8, grad=True))),
+    "batch_norm": lambda: F.batch_norm(channels_last(16, 2, 64, 64) + 30, None, None, training=True),
+    "vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
+    "log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],
+    "mean_loss": lambda: [F.nll_loss(-randn(200, 3).abs(), ROWS[:200]) for _ in range(12)],
+    "rounded_quotient": lambda: torch.div(randn(4096) * 40, randn(4096), rounding_mode="trunc"),
+    "even_steps": lambda: (torch.arange(10000, dtype=HALF), torch.linspace(-2, 50, 50, dtype=HALF)),
+    "average_pool": lambda: F.adaptive_avg_pool3d(randn(2, 8, 8, 8, 8), 3),
+    "embedding_backward": lambda: with_gradient(F.embedding(ROWS, randn(3, 16, grad=True))),
+    "indexed_add": lambda: (
         randn(3, 16).index_add(0, ROWS, randn(512, 16)),
         randn(3, 16).index_put_((ROWS,), randn(512, 16), accumulate=True),
         randn(3).scatter_add(0, ROWS, randn(512)),
     ),
-    "_resampling": lambda: with_gradient(
+    "resampling": lambda: with_gradient(
         F.interpolate(randn(2, 3, 9, 9, grad=True), (40, 50), mode="bicubic")
     ),
-    "_spreading": lambda: with_gradient(F.avg_pool2d(randn(2, 3, 16, 16, grad=True), 7, 1)),
-    "_attention_backward": lambda: with_gradient(
+    "spreading": lambda: with_gradient(F.avg_pool2d(randn(2, 3, 16, 16, grad=True), 7, 1)),
+    "attention_backward": lambda: with_gradient(
         F.scaled_dot_product_attention(*(3 * randn(2, 2, 48, 16, grad=True) for _ in "qkv"), is_causal=True)
     ),
 }
@@ -156,7 +156,7 @@ def test_stock_kernels_that_round_on_the_way(msprobe, monkeypatch, program):
 
         return run
 
-    monkeypatch.setattr(plain_steps, "_FORMS", [(name, watched(form)) for name, form in plain_steps._FORMS])
+    monkeypatch.setattr(forms, "FORMS", [(name, watched(form)) for name, form in forms.FORMS])
     with msprobe.shadow():
         program()
     assert not raised

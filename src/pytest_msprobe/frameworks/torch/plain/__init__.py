@@ -18,7 +18,7 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.ideal import Step, Steps, ideal_kernels, outcome_of, widened
-from pytest_msprobe.frameworks.torch.plain_steps import error_of_steps
+from pytest_msprobe.frameworks.torch.plain.forms import error_of_steps
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.kernel.subject import NotRedone
