@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from fixtures.custom_ops import CALLS, off_by_a_tenth
+from fixtures.subclasses import Backend
 from pytest_msprobe import NumericalMismatch
 from tests.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
 
@@ -160,3 +161,15 @@ class TestOnDevice:
         with sound, context(), msprobe.shadow(level="kernel") as check:
             work()
         assert list(check.report.to_dataframe().op) == ["linear"]
+
+    def test_a_backend_whose_tensors_are_wrappers_is_checked_against_the_cpu(self, msprobe, monkeypatch):
+        a, b = (Backend(torch.randn(16, 32).to("npu")) for _ in range(2))
+
+        def work():
+            F.dropout(a + b, 0.5).mul_(b).sum(1)
+
+        with msprobe.shadow() as check:
+            work()
+        assert check.report.coverage["compared"] == 4
+        monkeypatch.setattr(Backend, "faulty", torch.ops.aten.add.Tensor)
+        assert culprit(msprobe.shadow(), work).op == "add"

@@ -1,7 +1,7 @@
 """Ops on subclassed, sparse and nested tensors are verified, and a tensor that cannot be read is an error."""
 
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -83,6 +83,20 @@ def patched(owner, name, value):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, value)
         yield
+
+
+def test_what_a_class_computes_out_of_sight_is_not_counted_as_verified(msprobe):
+    class InNumpy(Int8):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            if func is not aten.mm.default:
+                raise NotImplementedError(func)
+            return torch.from_numpy(args[0].numpy() @ (args[1].integers.numpy() * args[1].scale.numpy()))
+
+    x, weight = torch.randn(8, 16), InNumpy.of(torch.randn(16, 4))
+    with suppress(MsprobeError), msprobe.shadow() as check:
+        torch.mm(x, weight)
+    assert [gap["op"] for gap in check.report.coverage["not_compared"]] == ["mm"]
 
 
 def test_a_subclass_with_plain_memory_is_verified(shadow):
