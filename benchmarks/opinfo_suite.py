@@ -61,7 +61,7 @@ def test_shadow(msprobe, info):
     except NumericalMismatch as mismatch:
         text = str(mismatch)
     except MsprobeError as error:
-        if "compared nothing" not in str(error):
+        if "compared nothing" not in str(error) and "has no verdict" not in str(error):
             raise
     write(info, text=text, coverage=check.report.coverage, tensors=check.report.compared)
 
@@ -84,7 +84,7 @@ def test_fuzz(msprobe, info):
     except NumericalMismatch as mismatch:
         report, text = mismatch.report, str(mismatch)
     except MsprobeError as error:
-        if "compared nothing" not in str(error):
+        if "compared nothing" not in str(error) and "has no verdict" not in str(error):
             raise
         return
     write(info, text=text, coverage=report.coverage, tensors=report.compared)

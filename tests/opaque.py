@@ -2,7 +2,7 @@
 
 import torch
 
-from pytest_msprobe import NumericalMismatch, record
+from pytest_msprobe import MsprobeError, NumericalMismatch, record
 from pytest_msprobe.checks import golden
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.scripts.recording import setup_for
@@ -28,6 +28,9 @@ def report_of(check, block):
             block()
     except NumericalMismatch as mismatch:
         return mismatch.report
+    except MsprobeError as error:
+        if "has no verdict" not in str(error):
+            raise
     return check.report
 
 

@@ -117,7 +117,7 @@ def test_a_golden_sees_a_sum_beneath_inherited_error(project):
         """
         def rounded_otherwise(sound, *args, **kwargs):
             result = sound(*args, **kwargs)
-            return torch.nextafter(result, result * torch.randn_like(result).sign() * 9)
+            return torch.where(torch.rand_like(result) < 0.05, result.nextafter(result * 2), result)
 
         def too_large(sound, *args, **kwargs):
             with torch._C.DisableTorchFunction():

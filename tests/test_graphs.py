@@ -112,6 +112,7 @@ class TestGraphs:
     def test_a_shadow_check_cannot_redo_it(self, msprobe, model):
         report = report_of(msprobe.shadow(model), lambda: Graphed(model, 1).capture()(X))
         assert [gap["op"] for gap in report.coverage["not_compared"]] == ["graph_replay"]
+        assert not report.passed
 
     def test_a_check_cannot_begin_during_a_capture(self, tmp_path):
         with torch.npu.graph(torch.npu.NPUGraph()), pytest.raises(MsprobeError, match="around the replay"):

@@ -201,4 +201,5 @@ class TestChecks:
         gaps = {gap["op"]: gap["reason"] for gap in report["coverage"]["not_compared"]}
         assert gaps.keys() == {"Twice", "rand_like"}
         assert "register_reference" in gaps["Twice"]
-        assert report["passed"]
+        assert [one["op"] for one in report["unverified"]] == ["Twice"]
+        assert not report["passed"]

@@ -308,6 +308,7 @@ def test_gaps_are_reported(project):
         "sum": "it cannot be run again on its own",
     }
     assert "gelu (1x): its reference raised" in report["text"]
+    assert [one["op"] for one in report["unverified"]] == ["gelu", "sum"]
     assert "the reference for idle was not used" in report["text"]
 
 

@@ -166,4 +166,5 @@ def test_without_a_reference_it_is_launched_once(msprobe, kernels, wrapper):
     }[wrapper]()
     report = report_of(msprobe.shadow(), lambda: call(X.exp()).sum())
     assert [gap["op"] for gap in report.coverage["not_compared"]] == [name]
+    assert [one["op"] for one in report.unverified] == [name]
     assert launches == [torch.float32]

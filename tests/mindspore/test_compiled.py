@@ -213,7 +213,9 @@ def test_other_capture_modes_run_eagerly_and_say_so(project, mode):
 
 
 def test_shadow(project):
-    report = write(project, "jitted_loss", check="shadow").passes()
+    report = write(project, "jitted_loss", check="shadow").check()
+    assert report["culprit"] is None
+    assert {"loss", "construct"} < {one["op"] for one in report["unverified"]}
     assert "layer_norm" in {row["op"] for row in report["ops"] if row["status"] == "passed"}
 
 

@@ -229,6 +229,8 @@ class Check(Handle):
             return
         if report.culprit is not None:
             raise NumericalMismatch(terminal.render(report), report)
+        if report.unverified:
+            raise MsprobeError(terminal.render(report))
         if not report.passed:
             coverage = report.verdict.coverage
             why = f"{'; '.join(coverage.gaps())}." if coverage and coverage.skipped else NOTHING

@@ -24,7 +24,8 @@ from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Dropout
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
-from pytest_msprobe.verdict.result import Verdict
+from pytest_msprobe.verdict.result import COMPARED, Verdict
+from pytest_msprobe.verdict.unverified import Unverified
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class _Comparing:
         apart = replace(setup, context=setup.context.with_suffix("-op"))
         shadowed = across and setup.options.level != "module"
         self._shadowing = Shadowing(self.builder, apart, baseline) if shadowed else None
-        self.hidden = (self._shadowing or self._judging).hidden
+        own = self._shadowing or self._judging
+        self.hidden, self.inspection = own.hidden, own.inspection
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         offer = offer and cache(offer)  # one copy of its inputs serves both
@@ -97,7 +99,9 @@ class _Comparing:
         if self._dropouts is not None and self.builder.dropouts is not None:
             report.verdict.findings += other_rates(self.builder.dropouts, self._dropouts, comparison.renaming)
         if self._shadowing is not None:
-            _merge(report, self._shadowing.conclude())
+            _merge(report, shadowed := self._shadowing.conclude())
+            if comparison.reference is None:  # else ops need not have partners, and results decide
+                report.verdict.unverified = _not_compared(shadowed.verdict.unverified, report.verdict)
         whose = "" if comparison.reference is None else "the reference on "
         sides = f"{comparison.target} against {whose}{comparison.baseline}"
         return replace(report, baseline=comparison.baseline.device, sides=sides, environment={})
@@ -118,6 +122,15 @@ def _merge(report: Report, shadowed: Report) -> None:
     for row in verdict.rows:
         row.status = "failed" if (row.op.name, row.slot) in failed else row.status
     verdict.coverage = shadowed.verdict.coverage
+
+
+def _not_compared(unverified: list[Unverified], verdict: Verdict) -> list[Unverified]:
+    """Leave out the ops that were compared with those of the other side."""
+    rows = verdict.rows if unverified else []
+    compared = {
+        (row.op.op, row.op.phase) for row in rows if row.status in COMPARED and row.slot in row.op.outputs
+    }
+    return [one for one in unverified if (one.op.op, one.op.phase) not in compared]
 
 
 class _Side:

@@ -17,6 +17,7 @@ from pytest_msprobe.checks.hidden import HiddenChecks
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.training import TrainingCheck
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.inspection import Inspection
 from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
 from pytest_msprobe.report.curves import curves
 from pytest_msprobe.report.model import Report, Repro, environment_changes
@@ -38,6 +39,7 @@ from pytest_msprobe.verdict.lockstep import Lockstep
 from pytest_msprobe.verdict.port.dialects import framework_of
 from pytest_msprobe.verdict.port.judge import PortJudge
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
+from pytest_msprobe.verdict.unverified import UnverifiedOps
 from pytest_msprobe.verdict.whole import WholeJudge
 
 
@@ -144,6 +146,7 @@ class Judging(_Run):
         self._any_dtype, self._rewritten = any_dtype, rewritten
         self._renaming, self._baseline = renaming, baseline
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
+        self.inspection = Inspection(UnverifiedOps(self._trace, setup.rules))
         self.hidden = HiddenChecks(self.builder, setup.rules, baseline, self._add_fault, self._inherits_error)
 
     def _inherits_error(self) -> bool:
@@ -184,6 +187,8 @@ class Judging(_Run):
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
+        if self.builder.options.store != "structure":
+            self.inspection.unverified.add_if_unread(self._trace.ops[index])
         if self._lockstep is not None and self._lockstep.advance():
             return
         with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
@@ -218,6 +223,7 @@ class Judging(_Run):
             if isinstance(repro, Repro) and not any(finding is first[0] for finding in verdict.findings):
                 shutil.rmtree(repro.folder, ignore_errors=True)
                 repro = ""
+        verdict.unverified = self.inspection.unverified.found()
         return self._report(verdict, repro)
 
     def _report(self, verdict: Verdict, repro: Repro | str) -> Report:

@@ -10,6 +10,7 @@ from pytest_msprobe.checks.hidden import HiddenChecks
 from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.inspection import Inspection
 from pytest_msprobe.frameworks.protocol import Baseline, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
@@ -17,6 +18,9 @@ from pytest_msprobe.trace.records import Array, Op
 from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.shadow.tally import Tally
+from pytest_msprobe.verdict.unverified import UNREADABLE, UnverifiedOps
+
+_NO_REPLAY = "it cannot be run again on its own"
 
 
 class Shadowing:
@@ -28,6 +32,8 @@ class Shadowing:
         self._tally, self._reproducer = Tally(), Reproducer(builder.trace, setup, baseline)
         self._seen: set[str] = set()
         self._weak: dict[str, None] = {}
+        self._unproven: dict[tuple[str, ...], str] = {}  # by the op, its phase, place and dtypes
+        self.inspection = Inspection(UnverifiedOps(builder.trace, setup.rules))
         self.hidden = HiddenChecks(builder, setup.rules, baseline, self._add_fault) if self.verifies else None
 
     def _add_fault(self, finding: Finding) -> None:
@@ -37,13 +43,14 @@ class Shadowing:
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         trace = self.builder.trace
         op = trace.ops[-1]
+        self.inspection.unverified.follow(op)
         if op.kind != "op":
             return
         self._seen.add(op.op)
         if self.hidden and (by_kernels := self.hidden.outcome_of(op)):
             self._count_as(index, op, by_kernels)
         elif (call := offer and offer()) is None:
-            self._count_as(index, op, Outcome(None, "it cannot be run again on its own"))
+            self._count_as(index, op, Outcome(None, _NO_REPLAY))
         else:
             trial = Trial(op, trace, call, self._baseline, self._setup.rules)
             try:
@@ -55,21 +62,41 @@ class Shadowing:
     def _count_as(self, index: int, op: Op, outcome: Outcome) -> None:
         values = {slot: self.builder.trace.values[value] for slot, value in op.outputs.items()}
         self._tally.add(index, op, values, dict.fromkeys(values, outcome))
+        if outcome.ruling is None:
+            self.inspection.unverified.add(op, values, outcome.detail)
 
     def _try(self, index: int, trial: Trial) -> None:
-        self._count(index, trial.op, trial.as_it_ran())
+        op, attempt = trial.op, trial.as_it_ran()
+        if reason := self._count(index, op, attempt):
+            self.inspection.unverified.add(op, op.outputs, reason)
+        else:
+            values = self.builder.trace.values
+            unread = [slot for slot, value in op.outputs.items() if values[value].summary is None]
+            self.inspection.unverified.add(op, set(unread) - attempt.outcomes.keys(), UNREADABLE)
 
-    def _count(self, index: int, op: Op, attempt: Attempt) -> None:
+    def _count(self, index: int, op: Op, attempt: Attempt) -> str:
+        """Returns why a pass of this attempt proves nothing, if that is so. A failure counts anyway."""
+        outcomes, reason = attempt.outcomes, ""
         if attempt.weak:
+            key = op.op, op.phase, op.location, *(value.dtype for value in attempt.values.values())
+            if key not in self._unproven:
+                self._unproven[key] = self.inspection.why_unproven(attempt.call)
+            reason = self._unproven[key]
+        if reason:
+            unproven = Outcome(None, reason)
+            outcomes = {slot: unproven if o.ruling and o.ruling.passed else o for slot, o in outcomes.items()}
+        elif attempt.weak:
             self._weak[op.op] = None
-        if finding := self._tally.add(index, op, attempt.values, attempt.outcomes):
+        if finding := self._tally.add(index, op, attempt.values, outcomes):
             finding.witness = attempt.call
+        return reason
 
     def conclude(self) -> Report:
         self.builder.selection.require_all_used()
         verdict = self._tally.verdict()
-        if self.hidden:
+        if self.hidden:  # as it is whenever ops are verified
             self.hidden.amend(verdict)
+            verdict.unverified = self.inspection.unverified.found()
         verdict.notes += self.builder.notes
         compared = {row.op.op for row in verdict.rows if row.ruling}
         for name, _, reason in verdict.coverage.skipped if verdict.coverage and not verdict.findings else ():

@@ -119,4 +119,6 @@ def word_of(report: Report, rank: int, reached: float) -> Word:
         word.faults, word.text = report.faults(), terminal.render(report)
         if not isinstance(repro := report.reproduction, str):
             word.repro = str(repro.folder), repro.shown, repro.command
+    elif report.unverified:
+        word.unverified, word.text = report.unverified, terminal.render(report)
     return word

@@ -286,7 +286,7 @@ class Checks:
             self.properties += [
                 (f"msprobe_{key}", value) for key, value in facts.items() if value is not None
             ]
-        text = "" if report.culprit is None else terminal.render(report)
+        text = terminal.render(report) if report.culprit or report.unverified else ""
         if path := self._write("report", stem, {"test": self.facts.test, "text": text, **document}):
             self.outcome["reports"] = True
             if not report.recorded:

@@ -42,7 +42,9 @@ def render(documents: Sequence[Document]) -> str:
             "passed" if document["passed"] else "**failed**",
             f"{document['compared']:,}",
             _code(fault["name"]) if (fault := document.get("culprit")) else "",
-            fault["cause"] if fault else _code(document.get("problem", "")),
+            fault["cause"]
+            if fault
+            else _code(document.get("problem") or document.get("text", "").partition("\n")[0]),
         ]
         for document in ordered[:_LISTED]
     ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from pytest_msprobe.report import table
+from pytest_msprobe.report import no_verdict, table
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.verdict.result import Finding, Verdict
 
@@ -45,6 +45,7 @@ class Word(Struct):
     text: str = ""
     recorded: bool = False
     repro: tuple[str, str, str] | None = None  # the folder, how it is shown, and the command
+    unverified: list[dict[str, Any]] = []  # if it has no fault, ``text`` is about these
 
     def order(self) -> tuple[int, ...]:
         step = self.faults[0]["step"] if self.faults else 0
@@ -105,7 +106,14 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return self.culprit is None and (self.recorded or self.compared > 0)
+        return self.culprit is None and not self.unverified and (self.recorded or self.compared > 0)
+
+    @property
+    def unverified(self) -> list[dict[str, Any]]:
+        """The ops that compute part of a result, and that nothing has judged."""
+        if self.words:
+            return next((word.unverified for word in self.words if word.unverified), [])
+        return [no_verdict.describe(one) for one in self.verdict.unverified]
 
     @property
     def compared(self) -> int:
@@ -175,6 +183,7 @@ class Report:
             "coverage": self.coverage,
             "culprit": findings[0] if findings else None,
             "other_faults": findings[1:],
+            "unverified": self.unverified,
             "repro": self._repro and self._repro[1],
             "repro_command": self._repro[2] if self._repro else self.suggestion or None,
             "rank": self.rank,
@@ -195,7 +204,9 @@ class Report:
             if self.recorded
             else "passed"
             if self.passed
-            else f"failed at {self.culprit and self.culprit.name}"
+            else f"failed at {self.culprit.name}"
+            if self.culprit
+            else "no verdict"
         )
         return f"<Report: {outcome}, {self.compared} tensors compared>"
 

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from pytest_msprobe.report import no_verdict
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.ranges import Ranges
@@ -29,6 +30,8 @@ _HEADLINES = {
 
 
 def render(report: Report) -> str:
+    if report.culprit is None:
+        return _render_no_verdict(report)
     if not report.words:
         return _render_own(report)
     first, *others = report.words
@@ -50,6 +53,14 @@ def render(report: Report) -> str:
         if part
     ]
     return "\n".join([headline, *map(printable, lines), body])
+
+
+def _render_no_verdict(report: Report) -> str:
+    if not report.words:
+        return "\n".join(map(printable, no_verdict.lines(report.verdict.unverified, report.modules)))
+    word = next(word for word in report.words if word.unverified)
+    headline, _, body = word.text.partition("\n")
+    return "\n".join([headline, f"{'rank':<12} {word.rank} of {report.size}", body])
 
 
 def _render_own(report: Report) -> str:

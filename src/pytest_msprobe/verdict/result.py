@@ -14,6 +14,7 @@ from pytest_msprobe.verdict.error_map import ErrorMap
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.unverified import Unverified
 from pytest_msprobe.verdict.witness import Recorded
 
 COMPARED = ("passed", "failed", "downstream")
@@ -119,6 +120,7 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     coverage: Coverage | None = None
+    unverified: list[Unverified] = field(default_factory=list)
     awaited: list[Awaited] = field(default_factory=list)
     shares: dict[str, Share] = field(default_factory=dict)  # by the collective's key
     _rows: list[Row] = field(default_factory=list)

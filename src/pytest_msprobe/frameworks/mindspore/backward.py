@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from pytest_msprobe.frameworks.mindspore import host
+from pytest_msprobe.frameworks.mindspore import host, sums
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.private import node_key
@@ -34,6 +34,10 @@ class Inbox(Struct, eq=False):
 
     parts: dict[int, list[Held]] = {}
     owner: Group | None = None
+    terms: dict[int, list[tuple[Op, Held]]] = {}  # as they left each node, with the call that sent them
+
+
+Exit = tuple[int, str, Inbox, int]  # a node's output, its slot, and where it goes
 
 
 class Group(Struct, eq=False):
@@ -183,7 +187,7 @@ class Backward:
                 exits += [(position, f"grad.{slot}", inbox, number)] * bool(slot)
             self._hook(node, group, exits)
 
-    def _hook(self, node: Any, group: Group, exits: list[tuple[int, str, Inbox, int]]) -> None:
+    def _hook(self, node: Any, group: Group, exits: list[Exit]) -> None:
         group.nodes += 1
         key = node_key(node)
         node.register_hook(
@@ -231,7 +235,7 @@ class Backward:
         group: Group,
         key: object,
         inbox: Inbox,
-        exits: list[tuple[int, str, Inbox, int]],
+        exits: list[Exit],
         sent: Any,
         got: Any,
     ) -> None:
@@ -247,18 +251,36 @@ class Backward:
                 held = group.incoming[f"grad.{slot}"] = values.gather(
                     values.read(grad), inbox.parts.pop(number, [])
                 )
+                self.check_sum(inbox.terms.pop(number, []), held)
                 if slot in group.call.op.outputs:
                     self._on_arrival(group.call.op.outputs[slot], held)
-        for position, slot, target, number in exits:
-            group.replays &= position < len(sent)  # a jit function skips its Parameter arguments' gradients
+        for position, slot, target, number in self._aligned(group, exits, len(sent)):
+            group.replays &= position < len(sent)
             if position < len(sent) and host.is_floating(sent[position]):
                 held = values.hold(
                     np.array(host.read(sent[position])) if group.nodes > 1 else host.read(sent[position])
                 )
                 group.outgoing.setdefault(slot, ([], target, number))[0].append(held)
+                if self._recorder.hidden:
+                    target.terms.setdefault(number, []).append((group.call.op, held))
         group.fired += 1
         if group.fired >= group.nodes:
             self.settle()
+
+    def _aligned(self, group: Group, exits: list[Exit], count: int) -> list[Exit]:
+        """A jit function sends ``count`` gradients, and none for an argument that is a Parameter."""
+        callee, given = group.call.callee, group.call.inputs
+        if callee is None or callee.primitive or self._recorder.builder.has_old_golden:
+            return exits
+        slots = [f"grad.{slot}" for slot in given if slot not in callee.parameters]
+        if not count == len(slots) < len(given):
+            return exits
+        return [(slots.index(slot), slot, inbox, number) for _, slot, inbox, number in exits if slot in slots]
+
+    def check_sum(self, terms: list[tuple[Op, Held]], total: Held) -> None:
+        recorder, parts = self._recorder, [held.array for _, held in terms]
+        if recorder.hidden and not recorder.options.ops and sums.is_in_doubt(total.array, parts):
+            recorder.in_turn(partial(sums.check_sum, recorder.hidden, terms[-1][0], parts))
 
     def settle(self) -> None:
         """Autograd runs a call's nodes back to back, so a call that has begun is complete."""
@@ -286,11 +308,19 @@ class Backward:
         total = np.sum([part.array.astype(np.result_type(dtype, np.float32)) for part in parts], 0)
         return self._recorder.values.hold(np.asarray(total).astype(dtype))
 
-    def parts_for(self, parameter: Tensor) -> list[Held]:
+    def parts_for(self, parameter: Tensor, grad: Held) -> list[Held]:
         inbox = self._leaves.pop(id(parameter.param_info), None)
+        if inbox:
+            self.check_sum(inbox.terms.pop(0, []), grad)
         return inbox.parts.pop(0, []) if inbox else []
 
-    def parts_for_arguments(self) -> list[list[Held]]:
+    def parts_for_arguments(self, grads: list[Held]) -> list[list[Held]]:
+        for inbox in filter(None, self._arguments):
+            terms = inbox.terms.pop(0, [])
+            arrays = [held.array for _, held in terms]
+            alike = [grad for grad in grads if arrays and grad.array.shape == arrays[0].shape]
+            if alike and all(sums.is_in_doubt(grad.array, arrays) for grad in alike):
+                self.check_sum(terms, alike[0])
         return [parts for inbox in self._arguments if inbox and (parts := inbox.parts.pop(0, None))]
 
 

@@ -12,6 +12,7 @@ import mindspore as ms
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_msprobe.frameworks.hidden import hidden_sink
 from pytest_msprobe.frameworks.mindspore import devices, environment, host
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import executor
@@ -61,6 +62,7 @@ class Recorder:
     def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
         self.builder, self.options, self._sink = builder, builder.options, sink
         self.replays, self.stopwatch = sink.replays, builder.stopwatch
+        self.hidden = hidden_sink(sink)
         keeps = self.options.store == "tensor" or bool(self.options.tensors)
         self.values = ValueTable(builder, copies=sink.replays or keeps)
         self.locator = Locator(root, [Path(ms.__file__).parent])
@@ -71,7 +73,7 @@ class Recorder:
         self.passes = 0  # backward passes that are running
         self.awaited = False  # a forward pass has ended, and its backward pass may follow
         self._thread = threading.get_ident()
-        self._queue: list[tuple[Op, Call | None, Offer, Iterable[Held]]] = []
+        self._queue: list[tuple[Op, Call | None, Offer, Iterable[Held]] | Callable[[], None]] = []
         self._queued = 0
 
     @property
@@ -216,6 +218,10 @@ class Recorder:
         self._queue.append((op, call, offer if self._sink.replays else None, helds if keeps else ()))
         self._queued += _RECORD + (helds[-1].array.nbytes if helds else 0)
 
+    def in_turn(self, work: Callable[[], None]) -> None:
+        """Do it when the ops so far have been handed to the check."""
+        self._queue.append(work)
+
     def flush_if_full(self) -> None:
         if self._queued > _QUEUE:
             self.flush()
@@ -228,7 +234,10 @@ class Recorder:
     def deliver(self) -> None:
         queue, self._queue, self._queued = self._queue[::-1], [], 0
         while queue:
-            op, call, offer, kept = queue.pop()
+            if callable(entry := queue.pop()):
+                entry()
+                continue
+            op, call, offer, kept = entry
             if call is not None and op is not call.op:
                 op.forward = call.index
             index = self.builder.append(op)

@@ -47,6 +47,8 @@ class Redo:
             "getitem",
             "setitem",
         )
+        primitive = self._snapshot.callee.primitive
+        own_code |= primitive is not None and primitive.kind.primitive == "Custom"
         # A float that is made from no float is not made any wider by its inputs.
         made = any(map(host.is_float, self._results.values())) and not any(
             map(host.is_float, self._snapshot.operands.values())

@@ -29,6 +29,10 @@ class Replay:
     def __init__(self, snapshot: Snapshot, results: Arrays) -> None:
         self._snapshot, self._results = snapshot, results
 
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
     def inputs(self) -> Arrays:
         return _wide(self._snapshot.arrays)
 

@@ -293,14 +293,14 @@ class Router:
         grads, parameters = (list(host.tensors_in(nest, "").values()) for nest in (result, weights))
         first = max(len(grads) - len(parameters), 0)
         for parameter, grad in zip(parameters, grads[first:], strict=False):
-            parts, known = backward.parts_for(parameter), values.names.get(id(parameter.param_info))
             held = values.hold(host.read(grad))
+            parts, known = backward.parts_for(parameter, held), values.names.get(id(parameter.param_info))
             if parts or held.array.any():  # one that has no part in the result gets zeros
                 name = known[1] if known else f"input{self._recorder.builder.count('input')}"
                 self._cells.record_gradient(name, values.gather(held, parts), parameter=bool(known))
-        waiting = backward.parts_for_arguments()
-        for grad in grads[:first]:
-            held = values.hold(host.read(grad))
+        helds = [values.hold(host.read(grad)) for grad in grads[:first]]
+        waiting = backward.parts_for_arguments(helds)
+        for held in helds:
             alike = next(
                 (n for n, parts in enumerate(waiting) if parts[0].array.shape == held.array.shape), None
             )

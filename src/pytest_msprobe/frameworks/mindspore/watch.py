@@ -14,12 +14,14 @@ from mindspore import nn, ops
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import mspti, nests
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.inspection import inspection_of
 from pytest_msprobe.frameworks.methods import watching_methods
 from pytest_msprobe.frameworks.mindspore import devices, environment, host, interpose, primitives, sides
 from pytest_msprobe.frameworks.mindspore.backward import Backward
 from pytest_msprobe.frameworks.mindspore.cells import CellTree
 from pytest_msprobe.frameworks.mindspore.compiled import Compiled
 from pytest_msprobe.frameworks.mindspore.host import Tensor
+from pytest_msprobe.frameworks.mindspore.inspection import why_unproven
 from pytest_msprobe.frameworks.mindspore.leftovers import Leftovers
 from pytest_msprobe.frameworks.mindspore.private import executor, has_op_mode
 from pytest_msprobe.frameworks.mindspore.recorder import Recorder
@@ -47,6 +49,8 @@ class Watch:
         self._router.on_tensor = self._leftovers.meet if self._leftovers else None
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()
+        if inspection := inspection_of(sink):
+            inspection.why_unproven = why_unproven
         if model is not None:  # else the block may turn out to be torch's
             self._require_support()
 

@@ -33,6 +33,7 @@ from pytest_msprobe.frameworks.torch.plain import plain_kernels
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.screen.operands import Operands
 from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
+from pytest_msprobe.frameworks.torch.without_float64 import reference_of
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.kernel.subject import Arrays, Effort, NotRedone, Piece, Way
@@ -45,7 +46,7 @@ def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] 
     name = snapshot.function.name
     if snapshot.function.raw:
         return launches.reference_for(snapshot, baseline.references.get(name) or BUILT_IN.get(name))
-    return baseline.references.get(name) or BUILT_IN.get(name)
+    return baseline.references.get(name) or BUILT_IN.get(name) or reference_of(snapshot)
 
 
 def _without_narrowing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,8 +102,10 @@ class Redo:
     @property
     def weak(self) -> bool:
         snapshot, manner = self._snapshot, self._manner
-        if self.independent or manner is None or snapshot.function.view or snapshot.generator is not None:
+        if self.independent or manner is None or snapshot.function.view:
             return False
+        if snapshot.generator is not None:  # torch's own kernels around the draws are made exact
+            return not snapshot.function.native
         floats = any(t.is_floating_point() or t.is_complex() for t in self._results.values())
         return not snapshot.function.native or (floats and manner.floats is None)
 

@@ -22,6 +22,7 @@ from pytest_msprobe.frameworks.torch import (
 )
 from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import elements_dropped, has_rate, rate_of, without_dropout
+from pytest_msprobe.frameworks.torch.inspection import Inspector
 from pytest_msprobe.frameworks.torch.leaves import Leaves
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
 from pytest_msprobe.frameworks.torch.passes import Passes
@@ -50,6 +51,7 @@ class Router:
         self._recorder, self._options = recorder, recorder.options
         self._leaves, self._backward = leaves, leaves.backward
         self.passes = Passes(recorder, leaves.backward)
+        self._inspector = Inspector(recorder)
         self.kernels = recorder.options.level == "kernel"
         self._mode = FunctionMode(self._on_function)
         self._wrappers = Wrappers(recorder, self._mode, self._on_kernel)
@@ -90,6 +92,7 @@ class Router:
                 return result
             if function.name in EXPOSING and args:
                 self._recorder.note_address(args[0], function.name, listening=self.is_listening())
+            self._inspector.note_unrecorded(function.name, args)
             if function.name in _ALIASING and values.on_outsider and args:
                 self._recorder.quietly(values.note_alias, args[0])
             return func(*args, **kwargs)

@@ -17,6 +17,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import arguments, environment, private
 from pytest_msprobe.frameworks.torch.launches import Launch
+from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
@@ -136,7 +137,12 @@ def _search(
         imports, listed = [*imports, *more], [*listed, f"reference={spelled}"]
     lines += [f"import {module}" for module in dict.fromkeys(imports)]
     call = f"msprobe.fuzz({', '.join(listed)})"
-    return lines + spelling.within(snapshot.switches, _state_lines(snapshot, data, call))
+    contexts = list(snapshot.switches)
+    if not (reference or snapshot.function.native or snapshot.function.name in BUILT_IN):
+        # With no reference the search can find the fault, but may have no verdict once that is gone.
+        lines += ["import contextlib", "import pytest_msprobe"]
+        contexts.append("contextlib.suppress(pytest_msprobe.MsprobeError)")
+    return lines + spelling.within(contexts, _state_lines(snapshot, data, call))
 
 
 def _tensor_lines(

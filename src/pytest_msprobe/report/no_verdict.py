@@ -1,0 +1,62 @@
+"""What to tell the user of a check that has no verdict, because an op was neither verified nor compared."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_msprobe.verdict.rules import as_toml, quote
+from pytest_msprobe.verdict.unverified import UNREADABLE, Unverified
+
+_WANTS_REFERENCE = re.compile("reference|vouch|baseline raised")  # in a reason
+
+
+def describe(unverified: Unverified) -> dict[str, Any]:
+    op = unverified.op
+    place = {"name": op.name, "op": op.op, "module": op.scope.module, "phase": op.phase}
+    return place | {"location": op.location, "reason": unverified.reason, "calls": unverified.calls}
+
+
+def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
+    forwards = {one.op.op for one in found if one.op.phase == "forward"}
+    found = [one for one in found if one.op.phase == "forward" or one.op.op not in forwards]
+    first, op = found[0], found[0].op
+    kind = modules.get(op.scope.module) if op.scope.call >= 0 or op.scope.module else None
+    module = f"{op.scope.module or 'the model itself'} ({kind})" if kind else op.scope.module or "none"
+    entries = [
+        ("op", op.name + f", and {first.calls - 1} more calls" * (first.calls > 1)),
+        ("module", module),
+        ("source", op.location or "unknown"),
+        ("reason", first.reason),
+    ]
+    for number, other in enumerate(found[1:4]):
+        entries.append(("also" * (not number), f"{other.op.name} at {other.op.location}: {other.reason}"))
+    if len(found) > 4:
+        entries.append(("", f"{len(found) - 4} more ops, listed in the report"))
+    text = [f"The check has no verdict: {op.op} ({op.phase}) was neither verified nor compared."]
+    text += [f"{label:<12} {entry}" for label, entry in entries]
+    return [*text, *_remedies(found[:4])]
+
+
+def _remedies(found: list[Unverified]) -> list[str]:
+    names = dict.fromkeys(one.op.op for one in found if _WANTS_REFERENCE.search(one.reason))
+    if names:
+        text = [
+            "To verify it, write it in plain code that takes the same arguments, and call before the check:"
+        ]
+        text += [f"  msprobe.register_reference({quote(name)}, reference)" for name in names]
+    elif found[0].reason == UNREADABLE:
+        text = ["msprobe.register_reference cannot help: make it return a tensor whose elements can be read."]
+    else:
+        text = ["msprobe.register_reference cannot help. Try level='kernel', or a golden."]
+    if all(one.op.phase == "forward" for one in found):
+        excluded = ", ".join(dict.fromkeys(quote(glob.escape(one.op.op)) for one in found))
+        text.append(f"To waive it, give the check exclude=[{excluded}], or add to pyproject.toml:")
+    else:
+        text.append("To waive it, add to pyproject.toml:")
+    for name, phase in dict.fromkeys((one.op.op, one.op.phase) for one in found):
+        selectors = {"op": name, "phase": "backward" if phase == "backward" else ""}
+        text += [f"  {line}" for line in as_toml(selectors, "ignore = true")]
+    return text
