@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import importlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from pytest_msprobe.frameworks.torch.snapshot import freeze
 
 T = TypeVar("T")
 
-_SECONDS = 1800.0  # for all the compilations of one search
+_SECONDS = 900.0  # for all the compilations of one search
 
 
 def region_of(call: object) -> Region | None:
@@ -62,11 +63,15 @@ def program_of(region: Region, seed: int, *, backward: bool) -> Iterator[Program
 def apart(work: Callable[[], T], device: str) -> T:
     """Do work that resets the compiler: in a forked process if there can be one, so that its caches stay."""
 
-    def in_new_thread() -> T:
+    def without_pools() -> T:
         config: Any = importlib.import_module("torch._inductor.config")
         config.compile_threads = 1  # the workers of its pools are the parent's
+        return work()
+
+    def in_new_thread() -> T:
+        """The compiler's settings are context variables."""
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(work).result()
+            return pool.submit(contextvars.copy_context().run, without_pools).result()
 
     worker = next((worker for worker in workers(in_new_thread, device) if worker.forked), None)
     if worker is None:
