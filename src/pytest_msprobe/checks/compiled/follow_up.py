@@ -7,10 +7,11 @@ hold against its eager form.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,7 +24,7 @@ from pytest_msprobe.frameworks.torch.compiling import again, stale
 from pytest_msprobe.frameworks.torch.compiling.region import OTHER_DRAWS, Region
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.trace.records import COMPILED, Op, Scope
+from pytest_msprobe.trace.records import COMPILED, Array, Op, Scope
 from pytest_msprobe.verdict.result import Finding
 
 _EARLIER_CALLS = "compiled anew, this call is right: the fault takes earlier calls"
@@ -66,11 +67,10 @@ def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) 
         backward = culprit.op.phase == "backward"
         located = again.apart(partial(_search, region, setup, backward, finite), culprit.op.device)
         if located is None and (culprit.is_wrong or culprit.worst) and not backward:
-            culprit.witness = call
-            located = again.apart(partial(_search_history, region, culprit, setup), culprit.op.device)
+            got = again.output_of(call, culprit.slot)
+            located = again.apart(partial(_search_by_result, region, culprit, got, setup), culprit.op.device)
         if located is not None:
             _blame(report, culprit.op, region, located, culprit)
-    culprit.witness = None
 
 
 def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
@@ -92,7 +92,9 @@ def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
 
 def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Located | None:
     with again.program_of(region, setup.context.seed, backward=backward) as program:
-        search = StageSearch(program, again.compiler_of(region), setup, Baseline())
+        search = StageSearch(
+            program, again.compiler_of(region), setup, Baseline(references=region.references)
+        )
         fault = (search.first_nonfinite() if finite else None) or search.first_fault()
     if fault is None:
         return None
@@ -100,24 +102,32 @@ def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Loca
     return _Located(finding, fault.reproduction, search.report.advice or fault.advice, search.passed)
 
 
-def _search_history(region: Region, culprit: Finding, setup: Setup) -> _Located:
-    """For a call that is right when it is the first."""
-    assert culprit.witness is not None
-    compiler, got = again.compiler_of(region), culprit.witness.outputs()[culprit.slot]
-    with again.program_of(region, setup.context.seed, backward=False) as program:
-        search = StageSearch(
-            dataclasses.replace(program, earlier=region.earlier), compiler, setup, Baseline()
-        )
-        stage = search.first_stage_with_caches()
-    finding = dataclasses.replace(culprit, witness=None, outcome=None, stage=stage, detail=_EARLIER_CALLS)
-    if culprit.slot.startswith("out.") and (
-        number := stale.stale_number(region, culprit.slot, got, setup.context.root)
-    ):
+def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup) -> _Located | None:
+    """For a fault that no part of the graph shows: find the stage that gives the same wrong result."""
+    if not culprit.slot.startswith("out.") or region.drew:
+        return None
+    compiler, right = again.compiler_of(region), stale.eager_output(region, culprit.slot)
+    finding = dataclasses.replace(culprit, witness=None, outcome=None)
+
+    def first_stage(earlier: Sequence[Mapping[str, Any]]) -> tuple[str | None, list[str]]:
+        with again.program_of(region, setup.context.seed, backward=False) as program:
+            search = StageSearch(dataclasses.replace(program, earlier=earlier), compiler, setup, Baseline())
+            return search.first_stage_that_gives(got, right), search.passed
+
+    stage, passed = first_stage(())
+    if stage is not None:
+        why, advice = "no part of the graph fails on its own", ""
+    else:
+        why, advice, finding.detail = "the fault takes earlier calls", _STALE, _EARLIER_CALLS
+        stage, passed = first_stage(region.earlier) if region.earlier else (None, [])
+    if stage is None:  # no stage gives it now, so Dynamo has reused code that no longer fits
+        stage, passed = "dynamo", ["eager"]
+    if number := stale.stale_number(region, culprit.slot, got, setup.context.root):
         finding.op = number.op
         finding.detail = f"it is given {number.new}, and computes with {number.old} from an earlier call"
-    where = faults.where(stage, compiler) if stage else "than its eager form"
-    finding.headline = f"{finding.op.op} (forward) computes another result {where}"
-    return _Located(finding, "the fault takes earlier calls", _STALE, search.passed if stage else [])
+    finding.stage = stage
+    finding.headline = f"{finding.op.op} (forward) computes another result {faults.where(stage, compiler)}"
+    return _Located(finding, why, advice, passed)
 
 
 def _blame(report: Report, whole: Op, region: Region, located: _Located, culprit: Finding | None) -> None:

@@ -25,7 +25,9 @@ from pytest_msprobe.frameworks.torch.compiling.stages import Compiler, Run, Stag
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro.write import write_call
 from pytest_msprobe.trace.dtypes import EPS32
-from pytest_msprobe.trace.records import Op
+from pytest_msprobe.trace.fingerprint import norm
+from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.verdict.kernel.gaps import gap, wide
 from pytest_msprobe.verdict.result import Finding, Verdict
 
 _EXCUSED = (
@@ -70,15 +72,13 @@ class StageSearch:
         """The op that makes NaN or infinity in eager mode, if one does."""
         return self._in_eager_mode(Search)
 
-    def first_stage_with_caches(self) -> str | None:
-        """The first stage whose results are wrong, with the compiler's cache of graphs left on."""
-        with stages.uncompiled():
-            self._eager = self._program.instance().run()
+    def first_stage_that_gives(self, got: Array, right: Array) -> str | None:
+        """The first stage with a result that is nearer to ``got`` than to ``right``. Graphs may be cached."""
         self.passed.append("eager")
         for stage in self._compiler.stages(random=False):
-            if self._bench.judge(
-                self._compiler.run(stage, self._program.instance(), cached=True), None
-            ).wrong:
+            results = self._compiler.run(stage, self._program.instance(), cached=True).results
+            alike = (wide(array) for array in results.values() if array.size == got.size)
+            if any(norm(gap(array, got)) < norm(gap(right, got)) / 4 for array in alike):
                 return stage.name
             self.passed.append(stage.name)
         return None

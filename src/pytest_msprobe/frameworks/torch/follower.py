@@ -15,7 +15,9 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Observer, Surroundings
 from pytest_msprobe.frameworks.torch import callers, private
-from pytest_msprobe.frameworks.torch.modules import modules_in
+from pytest_msprobe.frameworks.torch.compiling.intercept import never_trace
+from pytest_msprobe.frameworks.torch.compiling.updates import monitoring
+from pytest_msprobe.frameworks.torch.modules import modules_in, roots
 from pytest_msprobe.frameworks.torch.network import Launch, Network
 from pytest_msprobe.frameworks.torch.trainee import Trainee
 from pytest_msprobe.frameworks.torch.training_hooks import innermost
@@ -75,6 +77,7 @@ class Follower(Trainee):
         with ExitStack() as stack:
             stack.callback(self._hooked.clear)
             stack.enter_context(self._hooks)
+            stack.enter_context(monitoring())
             hook_new()
             stack.enter_context(self._calls(observer if calls else None, hook_new))
             for name, optimizer in self._optimizers.items():
@@ -107,7 +110,12 @@ class Follower(Trainee):
             if passes:
                 observer.arrived(name, gradient)
 
-        stored = tensor.register_post_accumulate_grad_hook(lambda _: observer.accumulated(name, earlier))
+        def accumulated(_: torch.Tensor) -> None:
+            observer.accumulated(name, earlier)
+
+        never_trace(arriving.__code__)  # compiled code may make the backward pass
+        never_trace(accumulated.__code__)
+        stored = tensor.register_post_accumulate_grad_hook(accumulated)
         self._hooks.callback(stored.remove)
         handle = tensor.register_hook(_unsaved(arriving))
         self._hooks.callback(handle.remove)
@@ -117,6 +125,10 @@ class Follower(Trainee):
         """Not hooks: those survive in copies and turn fused layers off."""
         original, depth = nn.Module.__call__, 0
         paths = {id(module): (path, module) for path, module in modules_in(self._model)}
+        for root in roots(self._model).values():  # a compiled module's own call is hidden
+            for wrapper in root.modules():
+                if known := paths.get(id(wrapper._modules.get("_orig_mod"))):
+                    paths[id(wrapper)] = known
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -128,7 +140,9 @@ class Follower(Trainee):
                 hook_new()
             inputs, result, depth = (args, kwargs), None, depth + 1
             if observer:
-                observer.entered(paths[id(module)][0], type(module).__name__, inputs, torch.is_grad_enabled())
+                observer.entered(
+                    paths[id(module)][0], type(paths[id(module)][1]).__name__, inputs, torch.is_grad_enabled()
+                )
             try:
                 result = original(module, *args, **kwargs)
             finally:

@@ -25,6 +25,7 @@ from pytest_msprobe.frameworks.torch import (
     screen,
 )
 from pytest_msprobe.frameworks.torch.arguments import from_literal
+from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
 from pytest_msprobe.frameworks.torch.modes import KernelMode
@@ -91,6 +92,8 @@ class Redo:
         self._snapshot, self._results, self._frozen = snapshot, results, frozen
         self._baseline, self._portable = torch.device(baseline.device), baseline.portable
         self._settings = baseline
+        if isinstance(snapshot.func, Region):  # its eager form fits itself to the baseline
+            snapshot.func.references, self._portable = baseline.references, True
         self._reference = reference_for(snapshot, baseline)
         self._elsewhere = self._baseline.type != snapshot.device.type
         self._manner: Manner | None = None  # the most precise one that works

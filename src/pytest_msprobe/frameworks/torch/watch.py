@@ -59,7 +59,7 @@ class Watch:
         self._shards = None if builder.pieces is None else Shards(recorder, self._modules, builder.pieces)
         self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
         self._router.end_functional = self._collectives.end_functional if self._collectives else None
-        self._regions = Regions(recorder, self._router, self._modules)
+        self._regions = Regions(recorder, self._router, self._modules, around.custom)
         self._custom = () if self._router.kernels else tuple(around.custom)
         self._uncalled = {op.name for op in self._custom}
         self._undo = ExitStack()

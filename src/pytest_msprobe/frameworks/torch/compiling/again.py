@@ -18,6 +18,8 @@ from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.frameworks.torch.snapshot import freeze
+from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.kernel.gaps import wide
 
 T = TypeVar("T")
 
@@ -35,8 +37,15 @@ def region_of(call: object) -> Region | None:
     return region
 
 
+def output_of(call: Any, slot: str) -> Array:
+    """What a recorded call gave, flat and in float64."""
+    return wide(execute.arrays(call.results)[slot])
+
+
 def compiler_of(region: Region) -> Compiler:
-    backend, settings = region.backend, {} if region.dynamic is None else {"dynamic": region.dynamic}
+    """Unless it is told otherwise, Dynamo makes sizes dynamic once they have changed."""
+    dynamic = True if region.dynamic is None and region.resized else region.dynamic
+    backend, settings = region.backend, {} if dynamic is None else {"dynamic": dynamic}
     name = getattr(backend, "compiler_name", "")
     if name == "inductor":
         return Compiler(name, settings | ({"options": dict(backend.config)} if backend.config else {}))

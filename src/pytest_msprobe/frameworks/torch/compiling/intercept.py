@@ -12,8 +12,8 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
@@ -23,6 +23,9 @@ from pytest_msprobe.frameworks.patches import lifted, patched, unpatched
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.compiling import entry
 from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
+
+Hooks = dict[int, Callable[..., Any]]
+StepHooks = tuple[Hooks, Hooks]  # before and after
 
 _HOME = "torch._dynamo.eval_frame"
 _DYNAMO = "torch:_C._dynamo.eval_frame"
@@ -90,10 +93,12 @@ class CompiledCall:
     def run(self) -> Any:
         """Make the call as it would be made with no check."""
         __tracebackhide__ = True
-        with ExitStack() as stack:
-            if self._given is self.function:  # else the enclosing check has yet to see it
-                stack.enter_context(out_of_sight())
+        with self.out_of_sight():
             return _call_with(self._callback, self._given, self.args, self.kwargs)
+
+    def out_of_sight(self) -> AbstractContextManager[None]:
+        """Unless an enclosing check has yet to see the call."""
+        return out_of_sight() if self._given is self.function else nullcontext()
 
     def run_eagerly(self) -> Any:
         __tracebackhide__ = True
@@ -172,7 +177,7 @@ def never_trace(code: CodeType) -> None:
 @contextmanager
 def out_of_sight() -> Iterator[None]:
     """Without the plugin's patches, modes and hooks. Dynamo would trace them, or compile anew, or give up."""
-    with lifted(), _without_optimizer_hooks(), _without_our_modes():
+    with lifted(), without_our_hooks(global_step_hooks()), _without_our_modes():
         yield
 
 
@@ -181,31 +186,27 @@ def is_watched() -> bool:
     return any(isinstance(mode, FunctionMode) for mode in private.function_modes())
 
 
-def optimizer_hooks(when: str) -> dict[int, Callable[..., Any]]:
-    """The plugin's hooks on every optimizer's step. ``when`` is "pre" or "post"."""
-    ours = __name__.partition(".")[0]
-    return {
-        key: hook
-        for key, hook in _hook_table(when).items()
-        if (getattr(hook, "__module__", None) or "").startswith(f"{ours}.")
-    }
+def global_step_hooks() -> StepHooks:
+    """The tables of hooks that run before and after every optimizer's step."""
+    home = vars(sys.modules["torch.optim.optimizer"])
+    return home["_global_optimizer_pre_hooks"], home["_global_optimizer_post_hooks"]
 
 
-def _hook_table(when: str) -> dict[int, Callable[..., Any]]:
-    return vars(sys.modules["torch.optim.optimizer"])[f"_global_optimizer_{when}_hooks"]  # type: ignore[no-any-return]
+def our_hooks(table: Hooks) -> Hooks:
+    homes = {key: getattr(getattr(hook, "func", hook), "__module__", "") or "" for key, hook in table.items()}
+    return {key: table[key] for key, home in homes.items() if home.startswith("pytest_msprobe.")}
 
 
 @contextmanager
-def _without_optimizer_hooks() -> Iterator[None]:
-    removed = {when: optimizer_hooks(when) for when in ("pre", "post")}
-    for when, hooks in removed.items():
+def without_our_hooks(tables: Sequence[Hooks]) -> Iterator[None]:
+    removed = [our_hooks(table) for table in tables]
+    for table, hooks in zip(tables, removed, strict=True):
         for key in hooks:
-            _hook_table(when).pop(key, None)
+            table.pop(key, None)
     try:
         yield
     finally:
-        for when, hooks in removed.items():
-            table = _hook_table(when)
+        for table, hooks in zip(tables, removed, strict=True):
             for key, hook in sorted((table | hooks).items()) if hooks else ():  # keys go by age
                 table.pop(key, None)
                 table[key] = hook

@@ -5,8 +5,15 @@ from __future__ import annotations
 import io
 import logging
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+)
 from functools import partial
 from typing import Any
 
@@ -15,17 +22,17 @@ import torch
 from torch import nn
 
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import arguments, environment, host, private
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall, never_trace, out_of_sight
+from pytest_msprobe.frameworks.torch.compiling.on_baseline import NARROW, References, on_baseline
 from pytest_msprobe.frameworks.torch.compiling.state import Items, State
-from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 Tensors = dict[str, torch.Tensor]
 
 OTHER_DRAWS = "compiled code draws other random numbers than its eager form"
 _OBJECT_DEPTH = 3  # how many levels of plain objects, such as a cache, are searched for returned tensors
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Region:
@@ -35,12 +42,14 @@ class Region:
     code returns, the tensors that it leaves behind, and the gradients of a backward pass inside it.
     """
 
-    def __init__(self, call: CompiledCall) -> None:
+    def __init__(self, call: CompiledCall, custom: Sequence[CustomOp]) -> None:
         function = call.function if call.module is None else call.module
         if isinstance(
             function, nn.parallel.DistributedDataParallel
         ):  # a second run must not tell its reducer
             function = function.module
+        self.custom = custom
+        self.references: References = {}  # for the ops inside it, set by whoever judges it
         self.backend, self.dynamic = call.backend, call.dynamic
         owner = getattr(function, "__self__", function)
         self.module = owner if isinstance(owner, nn.Module) else None
@@ -48,6 +57,7 @@ class Region:
             getattr(function, "__name__", "a function") if self.module is None else type(owner).__name__
         )
         self.key = id(owner), getattr(function, "__code__", None)  # the same for each call of this code
+        self.resized = False  # whether an earlier call had tensors of other shapes
         self.earlier: list[dict[str, Any]] = []  # the plain arguments of the calls before this one
         # The function and the arguments are in containers too, so that their tensors get replaced.
         self._given, self._code = nests.by_name(call.args, call.kwargs), {"function": function}
@@ -57,6 +67,7 @@ class Region:
         self.is_lazy = any(map(nn.parameter.is_lazy, self.state.tensors.values()))
         self.tensors = {s: t for s, t in self.state.tensors.items() if not nn.parameter.is_lazy(t)}
         self.device = next((t.device.type for t in self.tensors.values() if not t.is_cpu), "cpu")
+        self.shapes = [tensor.shape for tensor in self.tensors.values() if not tensor.is_nested]
         self.grad_enabled = torch.is_grad_enabled()
         autocasts = torch.amp.is_autocast_available(self.device) and torch.is_autocast_enabled(self.device)
         self._autocast = torch.get_autocast_dtype(self.device) if autocasts else None
@@ -66,7 +77,7 @@ class Region:
         self._pythons_draws, self._numpys_draws = random.getstate(), np.random.get_state()
         self._torchs_draws = environment.generator_states()
         self._draws_after: list[torch.Tensor] = []
-        self.drew_other_numbers = False  # than its eager form, as far as that has been tried
+        self.was_redone = False  # whether its eager form has run, with the same random numbers
         self.inputs: dict[str, Any] = (
             self.tensors | {f"{slot}.grad": grad for slot, grad in self._grads.items()} | self.scalars
         )
@@ -78,6 +89,10 @@ class Region:
             result = call()
         self._draws_after = environment.generator_states()
         return result, self._outputs(result, self.tensors, gradients)
+
+    def gradients(self, outputs: Tensors) -> Tensors:
+        """The outputs that a backward pass inside the code has made, by the slots of their leaves."""
+        return {slot: outputs[f"{slot}.grad"] for slot in self.leaves if f"{slot}.grad" in outputs}
 
     @property
     def drew(self) -> bool:
@@ -143,7 +158,6 @@ class Region:
         if self.is_lazy:
             raise NotRedone("it initialises a lazy module")
         if self.drew and self.has_own_draws:
-            self.drew_other_numbers = True
             raise NotRedone(OTHER_DRAWS)
         named = dict(zip((key for key in self.inputs if key.isdigit()), args, strict=False)) | kwargs
         run = _EagerRun(self, named)
@@ -186,16 +200,18 @@ class Region:
             stack.enter_context(redirect_stderr(io.StringIO()))
             yield
 
-    def run_eagerly(self, tensors: Tensors, scalars: Mapping[str, Any]) -> tuple[Tensors, list[Items]]:
+    def run_eagerly(
+        self, tensors: Tensors, scalars: Mapping[str, Any], around: AbstractContextManager[None]
+    ) -> tuple[Tensors, list[Items]]:
         """The outputs, and the state that the code has left."""
         leaves = {slot: tensors[slot] for slot in self.leaves}
         with self.as_it_was(tensors) as (function, _, _), torch.compiler.set_stance("force_eager"):
             args, kwargs = nests.split(self._given | dict(scalars))
-            with self._arriving_gradients(leaves) as gradients:
+            with self._arriving_gradients(leaves) as gradients, around:
                 result = function(*args, **kwargs)
             if self.drew and not all(map(torch.equal, environment.generator_states(), self._draws_after)):
-                self.drew_other_numbers = True
                 raise NotRedone(OTHER_DRAWS)
+            self.was_redone = True
             return self._outputs(result, tensors, gradients), self.state.current()
 
 
@@ -209,6 +225,8 @@ class _EagerRun:
         self._widens = any(
             named[slot].dtype == torch.float64 != tensor.dtype for slot, tensor in region.tensors.items()
         )
+        moved = (named[s].device for s, tensor in region.tensors.items() if named[s].device != tensor.device)
+        self._device = next(moved, None)
         self._leaves: Tensors = {}
         self._tensors: Tensors = {}
         for slot, original in region.tensors.items():
@@ -230,13 +248,14 @@ class _EagerRun:
         vars(tensor).update(vars(original))
         return tensor
 
-    def _widening(self) -> Any:
-        return KernelMode(_in_float64) if self._widens else nullcontext()
+    def _on_baseline(self) -> AbstractContextManager[None]:
+        return on_baseline(self._region.references, self._region.custom, self._device, widens=self._widens)
 
     def forward(self) -> Tensors:
         nodes = {slot: self._tensors[slot].grad_fn for slot in self.differentiable}
-        with self._widening():
-            self.outputs, self._state = self._region.run_eagerly(self._tensors, self._scalars)
+        self.outputs, self._state = self._region.run_eagerly(
+            self._tensors, self._scalars, self._on_baseline()
+        )
         self.written = [slot for slot, node in nodes.items() if self._tensors[slot].grad_fn is not node]
         self.outputs |= {f"after.{slot}": self._tensors[slot] for slot in self.written}
         return self.outputs
@@ -251,7 +270,11 @@ class _EagerRun:
         leaves = [self._leaves[slot] for slot in self.differentiable]
         for leaf in leaves:
             leaf.grad = None
-        with self._region.in_state(self._state), torch.compiler.set_stance("force_eager"), self._widening():
+        with (
+            self._region.in_state(self._state),
+            torch.compiler.set_stance("force_eager"),
+            self._on_baseline(),
+        ):
             torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
         return [leaf.grad for leaf in leaves]
 
@@ -277,21 +300,6 @@ class _Isolated(torch.autograd.Function):
         return None, *ctx.run.backward(grads)
 
 
-def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A kernel that keeps to float64, though the code casts or makes new tensors."""
-    if func is torch.ops.aten.view.dtype:
-        raise NotImplementedError("it reads the bits of a tensor")
-
-    def widened(value: Any) -> Any:
-        return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
-
-    result = func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
-    if isinstance(result, torch.Tensor) and result.dtype in _NARROW:
-        is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)
-        return result.double() if is_new else result
-    return result
-
-
 def _is_plain(value: Any) -> bool:
     items = value if type(value) is tuple else (value,)
     return all(type(item) in arguments.ATOMS for item in items)
@@ -300,7 +308,7 @@ def _is_plain(value: Any) -> bool:
 def _as_tensor(value: Any, inputs: Tensors) -> torch.Tensor:
     """A Python number is as precise as the coarsest tensor that it may have been read from."""
     tensor = host.to_torch(np.array(value))
-    dtypes = [given.dtype for given in inputs.values() if given.dtype in (*_NARROW, torch.float64)]
+    dtypes = [given.dtype for given in inputs.values() if given.dtype in (*NARROW, torch.float64)]
     if isinstance(value, float) and dtypes:
         return tensor.to(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps))
     return tensor

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from pytest_msprobe.frameworks.patches import lifted
-from pytest_msprobe.frameworks.torch import catalog, interpose
+from pytest_msprobe.frameworks.protocol import CustomOp
+from pytest_msprobe.frameworks.torch import catalog, communication, interpose
 from pytest_msprobe.frameworks.torch.compiling import intercept, rehearsal
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall
 from pytest_msprobe.frameworks.torch.compiling.region import Region, Tensors
@@ -29,9 +32,13 @@ _EARLIER_CALLS = 8  # of a function, whose plain arguments are kept to explain a
 class Regions:
     """``unverified`` gets one call of each function that cannot be held against its eager form as it runs."""
 
-    def __init__(self, recorder: Recorder, router: Router, modules: ModuleTree) -> None:
+    def __init__(
+        self, recorder: Recorder, router: Router, modules: ModuleTree, custom: Sequence[CustomOp]
+    ) -> None:
         self._recorder, self._router, self._modules = recorder, router, modules
-        self._options, self._updates = recorder.options, Updates()
+        self._options, self._custom = recorder.options, custom
+        self._updates = Updates(lambda _: intercept.global_step_hooks(), always_copies=False)
+        self._first_shapes: dict[Hashable, list[torch.Size]] = {}
         self._earlier: dict[Hashable, deque[dict[str, Any]]] = {}
         self._reasons: dict[Hashable, str] = {}
         self.unverified: dict[Hashable, tuple[Op, Region]] = {}
@@ -50,7 +57,7 @@ class Regions:
         if not router.is_listening() or not router.is_watching():
             return call.run()
         with lifted():
-            region = recorder.quietly(Region, call)
+            region = recorder.quietly(Region, call, self._custom)
         if region is None:
             return call.run()
         if recorder.quietly(self._must_run_eagerly, region):
@@ -67,10 +74,11 @@ class Regions:
         earlier = self._earlier.setdefault(region.key, deque(maxlen=_EARLIER_CALLS))
         region.earlier = list(earlier)
         earlier.append(region.scalars)
+        region.resized = self._first_shapes.setdefault(region.key, region.shapes) != region.shapes
 
         def run(*_: object, **__: object) -> Tensors:
             __tracebackhide__ = True
-            with intercept.out_of_sight():
+            with call.out_of_sight():
                 result, outputs = region.run_compiled(call.run)
             results.append((result, outputs))
             return outputs
@@ -78,7 +86,7 @@ class Regions:
         before = recorder.quietly(self._updates.before, region)
         self._router.record(region, catalog.custom(COMPILED), run, (), region.inputs)
         result, outputs = results.pop()
-        gradients = {slot: outputs[f"{slot}.grad"] for slot in region.leaves if f"{slot}.grad" in outputs}
+        gradients = region.gradients(outputs)
         recorder.quietly(self._after, region, gradients)
         if before:
             self._updates.announce(before, {id(region.leaves[s]): grad for s, grad in gradients.items()})
@@ -86,7 +94,7 @@ class Regions:
 
     def _after(self, region: Region, gradients: Tensors) -> None:
         recorder, unnamed = self._recorder, 0
-        if region.drew_other_numbers and recorder.builder.forgets:
+        if region.drew and not region.was_redone and self._redoes_every_op:
             self._leave_for_later(region)
         for slot, gradient in gradients.items():
             name = recorder.values.names.get(id(region.leaves[slot]), (None, ""))[1]
@@ -97,7 +105,8 @@ class Regions:
             recorder.observe("gradient", f"{name}.grad", "grad", scope, {"grad": reading}, "backward")
 
     def _leave_for_later(self, region: Region) -> None:
-        if region.key not in self.unverified:
+        # Other ranks would not take part in a second run.
+        if region.key not in self.unverified and not communication.has_peers():
             scope = Scope(self._path_of(region), 0, self._recorder.builder.step)
             name = f"{scope.module}/{COMPILED}".lstrip("/")
             region.keep_inputs()
@@ -143,6 +152,11 @@ class Regions:
                 if not any(is_named(pattern, name, COMPILED, module) for module in {path, *outside}):
                     return option
         return ""
+
+    @property
+    def _redoes_every_op(self) -> bool:
+        builder = self._recorder.builder
+        return builder.forgets and builder.options.store == "checksum" and builder.selection.in_step
 
     @cached_property
     def _golden_drew_eagerly(self) -> bool:

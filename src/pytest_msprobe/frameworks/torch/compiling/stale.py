@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import callers, catalog, execute
 from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Scope
+from pytest_msprobe.verdict.kernel.gaps import gap, wide
 
 _TRIES = 32  # ops, for each number
 _EXPLAINED = 0.1  # the share of the error that may be left
@@ -58,13 +59,17 @@ def _changes(region: Region) -> Iterator[tuple[float, float]]:
                 yield new, old
 
 
+def eager_output(region: Region, slot: str) -> Array:
+    """Flat and in float64."""
+    with region.in_its_modes():
+        return wide(execute.arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
+
+
 def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:
     """The op that, with an earlier call's number, makes the eager form give ``got`` at ``slot``."""
 
     def error() -> float:
-        outputs = region(**region.copied_inputs())
-        want = execute.arrays(outputs)[slot.removeprefix("out.")]
-        return float(np.linalg.norm(want.astype(np.float64).ravel() - got))
+        return norm(gap(eager_output(region, slot), got))
 
     whole = error()
     for new, old in dict.fromkeys(_changes(region)):

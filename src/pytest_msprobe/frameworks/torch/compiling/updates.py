@@ -6,15 +6,23 @@ The hooks are off meanwhile, since Dynamo would trace them.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from pytest_msprobe.frameworks.torch import arguments, private
-from pytest_msprobe.frameworks.torch.compiling.intercept import optimizer_hooks
+from pytest_msprobe.frameworks.torch.compiling.intercept import (
+    CompiledCall,
+    StepHooks,
+    intercepting,
+    our_hooks,
+    out_of_sight,
+    without_our_hooks,
+)
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 
 
@@ -25,7 +33,7 @@ class Before:
     optimizer: Optimizer
     versions: list[int]
     gradients: dict[int, torch.Tensor | None]  # by the id() of their parameters
-    copies: list[tuple[torch.Tensor, torch.Tensor]]  # of its tensors, until its first update
+    copies: list[tuple[torch.Tensor, torch.Tensor]]  # each of its tensors, and what that held
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -37,14 +45,16 @@ def _versions(optimizer: Optimizer) -> list[int]:
 
 
 class Updates:
-    def __init__(self) -> None:
+    def __init__(self, hooks_of: Callable[[Optimizer], StepHooks], *, always_copies: bool) -> None:
+        """Without ``always_copies``, the hooks get to see the old weights only at the first update."""
+        self._hooks_of, self._always_copies = hooks_of, always_copies
         self._updated = weakref.WeakSet[Optimizer]()
 
     def before(self, region: Region) -> list[Before]:
         found = []
         for optimizer in region.state.optimizers if region.may_step else ():
             parameters, copies = _parameters(optimizer), []
-            if optimizer not in self._updated:  # a course of training starts from these
+            if self._always_copies or optimizer not in self._updated:
                 state = arguments.tensors_in(list(optimizer.state.values()), "").values()
                 copies = [(tensor, tensor.detach().clone()) for tensor in (*parameters, *state)]
             gradients = {id(parameter): parameter.grad for parameter in parameters}
@@ -58,10 +68,11 @@ class Updates:
             if _versions(optimizer) == before.versions:
                 continue
             self._updated.add(optimizer)
+            pre_hooks, post_hooks = map(our_hooks, self._hooks_of(optimizer))
             with _as_before_the_update(before, gradients):
-                for hook in optimizer_hooks("pre").values():
+                for hook in pre_hooks.values():
                     hook(optimizer, (optimizer,), {})
-            for hook in optimizer_hooks("post").values():
+            for hook in post_hooks.values():
                 hook(optimizer, (optimizer,), {})
 
 
@@ -82,3 +93,29 @@ def _as_before_the_update(before: Before, gradients: Mapping[int, torch.Tensor])
                 tensor.data = own
             for parameter, gradient in now:
                 parameter.grad = gradient
+
+
+def _own_hooks(optimizer: Optimizer) -> StepHooks:
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def monitoring() -> AbstractContextManager[None]:
+    """For a monitor, which hooks single optimizers: run compiled code as shipped, and tell of its updates."""
+    updates = Updates(_own_hooks, always_copies=True)
+
+    def on_call(call: CompiledCall) -> Any:
+        __tracebackhide__ = True
+        with out_of_sight():
+            region = Region(call, ())
+            before = updates.before(region)
+        if not before:
+            return call.run()
+        tables = [table for one in before for table in _own_hooks(one.optimizer)]
+        with without_our_hooks(tables), call.out_of_sight():
+            result, outputs = region.run_compiled(call.run)
+        updates.announce(
+            before, {id(region.leaves[s]): grad for s, grad in region.gradients(outputs).items()}
+        )
+        return result
+
+    return intercepting(on_call)

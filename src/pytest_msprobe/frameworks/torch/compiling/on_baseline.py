@@ -1,0 +1,80 @@
+"""Make the eager form of compiled code fit the baseline: its dtype, its device and its references."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import CustomOp
+from pytest_msprobe.frameworks.torch import arguments, catalog, private
+from pytest_msprobe.frameworks.torch.modes import KernelMode
+from pytest_msprobe.frameworks.torch.references import BUILT_IN
+from pytest_msprobe.frameworks.torch.unseen import is_called_by_torch
+
+References = Mapping[str, Callable[..., Any]]
+
+NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@contextmanager
+def on_baseline(
+    references: References, custom: Sequence[CustomOp], device: torch.device | None, *, widens: bool
+) -> Iterator[None]:
+    """``device`` is given if the tensors have moved there, and ``widens`` if they have become float64."""
+    with ExitStack() as stack:
+        stack.enter_context(_Calls(references, device, altered=widens or device is not None))
+        if widens:
+            stack.enter_context(KernelMode(_in_float64))
+        if references:
+            original = inspect.getattr_static(private.FunctionBase, "apply")
+            apply = classmethod(partial(_apply_reference, references, original))
+            stack.enter_context(patched(private.FunctionBase, "apply", apply))
+        for op in custom:
+            if op.name in references and not isinstance(op.owner, type):
+                stack.enter_context(patched(op.owner, op.name, references[op.name]))
+        yield
+
+
+def _apply_reference(references: References, original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return (references.get(cls.__name__) or original.__get__(None, cls))(*args, **kwargs)
+
+
+class _Calls(torch.overrides.TorchFunctionMode):
+    def __init__(self, references: References, device: torch.device | None, *, altered: bool) -> None:
+        super().__init__()
+        self._references, self._device, self._altered = references, device, altered
+
+    def _moved(self, _: str, leaf: Any) -> Any:
+        return self._device if arguments.is_device(leaf) and torch.device(leaf).type != "cpu" else leaf
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = catalog.describe(func).name, kwargs or {}
+        if name == "data_ptr" and self._altered and not is_called_by_torch():
+            raise NotImplementedError("a kernel that takes addresses expects the original tensors")
+        if self._device is not None:
+            args, kwargs = nests.rebuild((args, kwargs), "", self._moved)
+        return (self._references.get(name) or BUILT_IN.get(name) or func)(*args, **kwargs)
+
+
+def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A kernel that keeps to float64, though the code casts or makes new tensors."""
+    if func is torch.ops.aten.view.dtype:
+        raise NotImplementedError("it reads the bits of a tensor")
+
+    def widened(value: Any) -> Any:
+        return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+
+    result = func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    if isinstance(func, private.OpOverload) and isinstance(result, torch.Tensor) and result.dtype in NARROW:
+        is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)
+        return result.double() if is_new else result
+    return result
