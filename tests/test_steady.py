@@ -1,4 +1,4 @@
-"""no_recompile and no_graph_breaks, and what a golden says of compiled code."""
+"""no_recompile and no_graph_breaks."""
 
 import inspect
 from collections import namedtuple

@@ -23,6 +23,7 @@ from pytest_msprobe.verdict.reach import Reach
 from pytest_msprobe.verdict.witness import Witness
 
 _UNEXPLAINED = "neither rounding nor the error of its inputs accounts for the difference"
+CODE_CHANGED = "its eager form gives this result too, so its code or its settings have changed"
 _GOLDEN_IS_OFF = "this run is right in float64, and the golden is not"
 
 
@@ -35,6 +36,7 @@ class Allowance:
     unseen: float  # error from sources that a rerun cannot disturb
     any_sign: bool
     coarser: bool  # the golden has a coarser dtype, or one of the two runs a shortcut such as TF32
+    is_program: bool = False  # it is compiled code, whose rerun shares any change to that code
 
 
 class Gain:
@@ -70,6 +72,8 @@ class Gain:
             return Outcome(ruling, NOISY, limit=limit)
         if own is None or own.failed or not self._own.is_confirmed(slot):
             return Outcome(ruling, _UNEXPLAINED, limit=limit)
+        if allowed.is_program:
+            return Outcome(ruling, CODE_CHANGED, limit=limit)
         # The golden's kernel was the less accurate one. That is no fault of this run, unless results move.
         most = limits.ceiling(allowed.eps) / 4
         if error <= most:

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
-from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.trace.records import COMPILED, Op, Value
 from pytest_msprobe.verdict import limits, stored_op
 from pytest_msprobe.verdict.gain import Allowance, Gain
 from pytest_msprobe.verdict.kernel.subject import Outcome
@@ -135,7 +135,14 @@ class Pair:
         unseen += self._offsets(slot, golden) / difference.scale
         own_eps = limits.eps_behind(self.op, self._ledger.actual.trace)
         coarser = bool(self.op.precision or self._golden.precision) or self._eps > own_eps
-        return Allowance(self._eps, self._terms(golden), unseen, bool(ANY_SIGN.search(self.op.op)), coarser)
+        return Allowance(
+            self._eps,
+            self._terms(golden),
+            unseen,
+            bool(ANY_SIGN.search(self.op.op)),
+            coarser,
+            self.op.op == COMPILED,
+        )
 
     def _offsets(self, slot: str, output: Value) -> float:
         """A norm's input may be off by one number in each channel, and its running mean takes that in."""

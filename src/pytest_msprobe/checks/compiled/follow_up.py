@@ -25,6 +25,7 @@ from pytest_msprobe.frameworks.torch.compiling.region import OTHER_DRAWS, Region
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import COMPILED, Array, Op, Scope
+from pytest_msprobe.verdict.gain import CODE_CHANGED
 from pytest_msprobe.verdict.result import Finding
 
 _EARLIER_CALLS = "compiled anew, this call is right: the fault takes earlier calls"
@@ -45,8 +46,9 @@ def follow_up(report: Report, unverified: Iterable[tuple[Op, Region]], setup: Se
     setup = dataclasses.replace(setup, options=options, custom=(), team=None, timing=None, optimizer=None)
     findings = report.verdict.findings
     for finding in findings[:1]:
-        if finding.op.op == COMPILED:
+        if finding.op.op == COMPILED and CODE_CHANGED not in finding.detail:
             _name_node(report, finding, setup, finite=finite)
+        finding.witness = None
     for op, region in unverified:
         if not findings and not _is_waived(op, setup):
             _verify(report, op, region, setup)
@@ -59,7 +61,7 @@ def _is_waived(op: Op, setup: Setup) -> bool:
 
 def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) -> None:
     """If the search fails, the report stays as it is."""
-    call, culprit.witness = culprit.witness, None
+    call = culprit.witness
     with suppress(Exception):
         region = again.region_of(call)
         if call is None or region is None:
