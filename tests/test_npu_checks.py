@@ -194,10 +194,12 @@ class TestChecks:
     def test_what_the_baseline_cannot_redo(self, project):
         setup = """
             class Twice(torch.autograd.Function):
+                forward = staticmethod(lambda ctx, x: torch.ops.npu.npu_fast_gelu(x) * 2)
+            class Plain(torch.autograd.Function):
                 forward = staticmethod(lambda ctx, x: x + x)
             y = x.detach().npu()
         """
-        report = project.shadow("Twice.apply(torch.rand_like(y)).double().sum()", setup=setup)
+        report = project.shadow("Plain.apply(Twice.apply(torch.rand_like(y))).double().sum()", setup=setup)
         gaps = {gap["op"]: gap["reason"] for gap in report["coverage"]["not_compared"]}
         assert gaps.keys() == {"Twice", "rand_like"}
         assert "register_reference" in gaps["Twice"]

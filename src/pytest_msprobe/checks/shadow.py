@@ -11,7 +11,7 @@ from pytest_msprobe.checks.reproduce import Reproducer
 from pytest_msprobe.checks.trial import Attempt, Trial
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.inspection import Inspection
-from pytest_msprobe.frameworks.protocol import Baseline, Offer
+from pytest_msprobe.frameworks.protocol import Baseline, Call, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op
@@ -66,7 +66,7 @@ class Shadowing:
             self.inspection.unverified.add(op, values, outcome.detail)
 
     def _try(self, index: int, trial: Trial) -> None:
-        op, attempt = trial.op, trial.as_it_ran()
+        op, attempt = trial.op, self._as_it_ran(trial)
         if reason := self._count(index, op, attempt):
             self.inspection.unverified.add(op, op.outputs, reason)
         else:
@@ -74,14 +74,33 @@ class Shadowing:
             unread = [slot for slot, value in op.outputs.items() if values[value].summary is None]
             self.inspection.unverified.add(op, set(unread) - attempt.outcomes.keys(), UNREADABLE)
 
+    def _as_it_ran(self, trial: Trial) -> Attempt:
+        """A user's function may be given another device's tensors once it has shown only torch's kernels."""
+        op, baseline = trial.op, trial.baseline
+        try:
+            return trial.as_it_ran()
+        except NotRedone as reason:
+            if (
+                "register_reference" not in str(reason)
+                or baseline.portable
+                or self._why_unproven(op, trial.call)
+            ):
+                raise
+        portable = replace(baseline, portable=True)
+        return Trial(op, self.builder.trace, trial.call, portable, self._setup.rules).as_it_ran()
+
+    def _why_unproven(self, op: Op, call: Call) -> str:
+        dtypes = (self.builder.trace.values[value].dtype for value in op.outputs.values())
+        key = op.op, op.phase, op.location, op.device, *dtypes
+        if key not in self._unproven:
+            self._unproven[key] = self.inspection.why_unproven(call)
+        return self._unproven[key]
+
     def _count(self, index: int, op: Op, attempt: Attempt) -> str:
         """Returns why a pass of this attempt proves nothing, if that is so. A failure counts anyway."""
         outcomes, reason = attempt.outcomes, ""
         if attempt.weak:
-            key = op.op, op.phase, op.location, *(value.dtype for value in attempt.values.values())
-            if key not in self._unproven:
-                self._unproven[key] = self.inspection.why_unproven(attempt.call)
-            reason = self._unproven[key]
+            reason = self._why_unproven(op, attempt.call)
         if reason:
             unproven = Outcome(None, reason)
             outcomes = {slot: unproven if o.ruling and o.ruling.passed else o for slot, o in outcomes.items()}

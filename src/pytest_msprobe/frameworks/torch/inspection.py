@@ -53,7 +53,7 @@ def why_unproven(call: Call) -> str:
     snapshot = call.snapshot
     if snapshot.function.native:
         return NARROW
-    if isinstance(snapshot.func, private.OpOverload | private.OpPacket):
+    if snapshot.function.raw or isinstance(snapshot.func, private.OpOverload | private.OpPacket):
         return OPAQUE
     return _Survey().run(snapshot)
 

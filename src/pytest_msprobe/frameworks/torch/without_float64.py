@@ -21,6 +21,8 @@ def reference_of(snapshot: Snapshot) -> Callable[..., Any] | None:
         dtype = next(iter(snapshot.tensors.values())).dtype
         if dtype.is_floating_point:
             return partial(_nan_to_num, torch.finfo(dtype).max, function.name.endswith("_"))
+    if function.name == "histc" and not next(iter(snapshot.tensors.values())).is_floating_point():
+        return _histc_of_integers
     return _REFERENCES.get(function.name)
 
 
@@ -40,6 +42,11 @@ def _nan_to_num(
     result = result.masked_fill(input.isneginf(), -largest if neginf is None else neginf)
     target = input if in_place else out
     return result if target is None else target.copy_(result)
+
+
+def _histc_of_integers(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Accelerators count integers, as in the router of a mixture of experts, and the CPU does not."""
+    return torch.histc(input.double(), bins, min, max).to(input.dtype)
 
 
 def _grouped_mm(
