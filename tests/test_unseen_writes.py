@@ -10,6 +10,7 @@ from torch import nn
 
 from fixtures.faults import aten, plant
 from fixtures.small import scaled
+from pytest_msprobe import MsprobeError
 from tests.opaque import against, faults, judged, op_names, report_of, through_an_address
 from tests.support import ROOT
 
@@ -182,6 +183,16 @@ def test_reading_memory_is_no_write(tmp_path):
 
 def test_a_golden_from_before_such_writes_were_ops():
     assert against(ROOT / "fixtures" / "raw_pointer.msprobe", through_an_address).passed
+
+
+def test_a_shadow_check_has_no_verdict_until_it_is_waived(msprobe):
+    model = model_with(by_pointer, "empty", last=False)
+    with (
+        pytest.raises(MsprobeError, match=r"(?s)no verdict: unseen_write.*register_op"),
+        msprobe.shadow(model),
+    ):
+        model(X)
+    assert report_of(msprobe.shadow(model, exclude=["unseen_write"]), lambda: model(X)).passed
 
 
 def test_a_write_inside_a_registered_op_is_that_ops(msprobe):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from pytest_msprobe.trace.op_names import GRAPH_REPLAY, UNSEEN_WRITE
 from pytest_msprobe.verdict.rules import as_toml, quote
 from pytest_msprobe.verdict.unverified import UNREADABLE, Unverified
 
@@ -47,6 +48,14 @@ def _remedies(found: list[Unverified]) -> list[str]:
             "To verify it, write it in plain code that takes the same arguments, and call before the check:"
         ]
         text += [f"  msprobe.register_reference({quote(name)}, reference)" for name in names]
+    elif found[0].op.op == UNSEEN_WRITE:
+        text = [
+            "To verify it, make the function that writes an op, and give that plain code, before the check:",
+            '  msprobe.register_op(owner, "function")',
+            '  msprobe.register_reference("function", reference)',
+        ]
+    elif found[0].op.op == GRAPH_REPLAY:
+        text = ["msprobe.register_reference cannot help. Run the model without its graph, or use a golden."]
     elif found[0].reason == UNREADABLE:
         text = ["msprobe.register_reference cannot help: make it return a tensor whose elements can be read."]
     else:
