@@ -122,6 +122,12 @@ STOCK_KERNELS = {
     "vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
     "log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],
     "mean_loss": lambda: [F.nll_loss(-randn(200, 3).abs(), ROWS[:200]) for _ in range(12)],
+    "ctc_loss": lambda: F.ctc_loss(
+        torch.randn(50, 16, 20).log_softmax(2).requires_grad_(),
+        torch.randint(1, 20, (16, 30)),
+        [50] * 16,
+        [20] * 16,
+    ).backward(),
     "rounded_quotient": lambda: torch.div(randn(4096) * 40, randn(4096), rounding_mode="trunc"),
     "even_steps": lambda: (torch.arange(10000, dtype=HALF), torch.linspace(-2, 50, 50, dtype=HALF)),
     "average_pool": lambda: F.adaptive_avg_pool3d(randn(2, 8, 8, 8, 8), 3),

@@ -38,6 +38,12 @@ def mean_loss(call: KernelCall) -> Errors:
     return {"result.0": np.asarray(rough - call.exact["result.0"])}
 
 
+def ctc_loss(call: KernelCall) -> Errors:
+    """Its log-probabilities are running sums over time, and each keeps the rounding of all before it."""
+    paths = np.nan_to_num(call.exact["result.1"], posinf=0.0, neginf=0.0)
+    return {"result.1": np.cumsum(call.kept(paths) - paths, 1)}
+
+
 def average_pool(call: KernelCall) -> Errors:
     """In three dimensions, the adaptive pool sums in the half type."""
     labels = call.random.integers(PARTS, size=call.given["self"].shape)
