@@ -82,6 +82,24 @@ def test_a_golden_blames_the_write(tmp_path, reach, into, last):
     assert report.culprit.location.partition(":")[0].endswith("test_unseen_writes.py")
 
 
+def test_inherited_error_excuses_no_large_fault_in_a_write(tmp_path):
+    model = model_with(by_pointer, "empty", last=True)
+    model[0] = nn.Linear(32, 32).bfloat16().requires_grad_(False)
+    model[0].register_forward_hook(lambda _, __, out: out.float())
+
+    def bias_apart(sound, bias, x, weight):
+        return x.mm(weight) + bias
+
+    def run(scale, addmm=lambda sound, *args: sound(*args)):
+        model[1].scale = scale
+        with plant(aten.addmm.default, addmm):
+            model(X.bfloat16())
+
+    assert judged(tmp_path, lambda: run(1), lambda: run(1, bias_apart), model).passed
+    report = judged(tmp_path, lambda: run(1), lambda: run(1.05, bias_apart), model)
+    assert faults(report) == [("1/unseen_write", "kernel")]
+
+
 @pytest.mark.parametrize("into", ["empty", "itself"])
 @pytest.mark.parametrize("reach", [by_pointer, by_extension])
 def test_a_fault_before_the_write_is_not_the_writes(tmp_path, reach, into):

@@ -14,6 +14,7 @@ from pytest_msprobe.verdict.rules import Rule
 
 GAIN = 4.0  # an op that multiplies its input error by more is a suspect
 BLIND_GAIN = 32.0  # the same for an op that cannot be run again
+MOST_UNEXPLAINED = 0.03  # of a kernel that could have a reference, no gain over GAIN excuses more
 SLACK = 3.0  # a fingerprint can overstate a distance, and a measurement of rounding is only one sample
 NOISE = 0.5  # an output that its inputs' errors can move this far is noise, and proves nothing
 OUTLIERS = 6.0  # a tensor has outliers if its root mean square is this many times its median size

@@ -10,6 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
+from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.records import COMPILED, Op, Value
 from pytest_msprobe.verdict import limits, stored_op
 from pytest_msprobe.verdict.gain import Allowance, Gain
@@ -22,6 +23,11 @@ from pytest_msprobe.verdict.own_check import OwnCheck
 from pytest_msprobe.verdict.reach import Reach
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.witness import Witness
+
+_OPAQUE = (
+    "it cannot be run again; if it only amplifies the error of its inputs, "
+    "msprobe.register_reference will show that"
+)
 
 
 class Pair:
@@ -119,10 +125,20 @@ class Pair:
         elif difference.mismatch or golden.dtype not in FLOATS:
             ruling = Ruling(False, difference.error, 0.0, "exact match")
         else:
-            limit = limits.blind(self.inherited(slot).error, self._eps, self._terms(golden))
-            rule = "rounding and the gain of its input error"
-            ruling = Ruling(difference.error <= limit, difference.error, limit, rule)
+            return self._by_gain_alone(slot, golden, difference)
         return Outcome(ruling, limit=ruling.limit)
+
+    def _by_gain_alone(self, slot: str, golden: Value, difference: Difference) -> Outcome:
+        """For an op that cannot be run again, so that nothing shows how much it amplifies an error."""
+        inherited, terms, detail = self.inherited(slot).error, self._terms(golden), ""
+        limit = limits.blind(inherited, self._eps, terms)
+        if self.op.op == UNSEEN_WRITE or (self.witness is not None and self.witness.is_opaque()):
+            ordinary = limits.GAIN * inherited + limits.blind(0.0, self._eps, terms)
+            limit = min(limit, max(ordinary, limits.MOST_UNEXPLAINED))
+            if inherited:
+                detail = _OPAQUE
+        rule = "rounding and the gain of its input error"
+        return Outcome(Ruling(difference.error <= limit, difference.error, limit, rule), detail, limit=limit)
 
     def _allowance(self, slot: str, golden: Value, difference: Difference) -> Allowance:
         # A rerun cannot disturb a number among the arguments, or a result saved for backward.

@@ -12,7 +12,7 @@ from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict.kernel.call import Examination
 from pytest_msprobe.verdict.kernel.gaps import wide
-from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Subject, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Opaque, Subject, Way
 from pytest_msprobe.verdict.rules import RuleBook
 
 T = TypeVar("T")
@@ -40,6 +40,14 @@ class Witness:
     @cached_property
     def _subject(self) -> Subject:
         return self._on_baseline()
+
+    def is_opaque(self) -> bool:
+        """Whether it cannot be run again until the user gives it a reference."""
+        try:
+            self._on_baseline()
+        except NotRedone as reason:
+            return isinstance(reason, Opaque)
+        return False
 
     def attempt(self, work: Callable[[], T]) -> T | None:
         """Do something with the call, aside. None if the call cannot be done again in that way."""

@@ -22,7 +22,7 @@ from pytest_msprobe.frameworks.torch.stores import stored_parameters
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.trace.op_names import TRITON
-from pytest_msprobe.verdict.kernel.subject import NotRedone
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Opaque
 
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.torch.recorder import Recorder
@@ -103,7 +103,7 @@ class Launch:
 def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> Callable[..., Any]:
     """The code to redo an op with that hands out addresses. Raises NotRedone if the user has given none."""
     if reference is None:
-        raise NotRedone(_NEEDS_REFERENCE)
+        raise Opaque(_NEEDS_REFERENCE)
     if not isinstance(snapshot.func, Launch):
         return reference
     return functools.partial(_call_reference, reference, snapshot.func.positional, snapshot.written)

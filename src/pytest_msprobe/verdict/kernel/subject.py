@@ -45,6 +45,10 @@ class NotRedone(Exception):
     """The call cannot be done again in that way; the message says why."""
 
 
+class Opaque(NotRedone):
+    """The call hands its tensors to a kernel by address, and has no reference."""
+
+
 class Subject(Protocol):
     """Arrays are keyed by slot, and keep their shape and dtype."""
 
