@@ -97,6 +97,7 @@ def test_one_wrong_element(project, dtype):
         "y = x.detach().repeat(8, 1); torch.mul(y, 3, out=y); y[1:].add_(y[:1])",
         "y = x.repeat(8, 1) * 2; z = y.sigmoid(); y.zero_(); z.sum().backward()",
         "y = x * 2; y[:, :4].mul_(x[:, 4:8]); y.sum().backward()",
+        "torch.mul(*[x.detach().bfloat16()] * 2, out=torch.empty(64, 32))",
         "nn.BatchNorm1d(32)(x).square().sum().backward()",
         "with torch.autocast('cpu', torch.bfloat16): model(x).float().square().sum().backward()",
         "with torch.inference_mode(): model(x).view(torch.int32).sum()",

@@ -205,6 +205,11 @@ class Examination:
                 [eps, *(eps_of(form.dtype) for slot, form in self._forms.items() if slot.startswith("out"))]
             )
         given = self._subject.arguments().values()
+        if "after.out" in self.answers and eps:  # it computes in the dtype of its inputs, and then casts
+            eps = max(
+                eps,
+                min((eps_of(x.dtype.name) for x in given if x.dtype.name in FLOATS and x.ndim), default=0.0),
+            )
         terms = limits.terms(given, ours)
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
