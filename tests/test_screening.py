@@ -16,6 +16,7 @@ from tests.support import blamed
 
 IMAGE, ROWS = (2, 32, 24, 24), (3, 90, 520)
 TARGET = torch.arange(300) % 500
+STATISTICS = torch.linspace(0.5, 2, 180).view(2, 90)
 MASK = torch.full((90, 520), torch.finfo(torch.bfloat16).min).triu(300)
 
 
@@ -52,6 +53,7 @@ CALLS = {
     "masked softmax": (lambda x: (x + MASK.to(x.dtype)).softmax(-1), ROWS),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (520,), w, b), ROWS, (520,), (520,)),
     "batch_norm": (batch_norm, ROWS, (90,), (90,)),
+    "frozen batch_norm": (lambda x, w, b: F.batch_norm(x, *STATISTICS.to(x.dtype), w, b), ROWS, (90,), (90,)),
     "cross_entropy": (lambda x: F.cross_entropy(x, TARGET, ignore_index=7), (300, 500)),
     "embedding": (lambda w: F.embedding(TARGET % 200, w, padding_idx=3), (500, 300)),
     "max_pool": (lambda x: F.max_pool2d(x, 2), IMAGE),
@@ -159,6 +161,7 @@ SITES = {
     "convolution": ("grouped", aten.convolution.default),
     "gradient of an image": ("grouped", aten.convolution_backward.default, 0),
     "gradient of filters": ("strided", aten.convolution_backward.default, 1),
+    "batch_norm": ("frozen batch_norm", aten.native_batch_norm.default, 0),
     "gelu": ("gelu", aten.gelu.default),
     "gradient of a table": ("embedding", aten.embedding_dense_backward.default),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from pytest_msprobe.frameworks.mindspore.references import BUILT_IN
 from pytest_msprobe.frameworks.mindspore.snapshot import Arrays, Snapshot, run, run_reference
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.kernel.subject import Effort, NotRedone, Piece, Way
+from pytest_msprobe.verdict.kernel.subject import NotRedone, Piece, Way
 
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
@@ -73,7 +73,7 @@ class Redo:
     def overwritten_by_backward(self) -> list[str]:
         return []
 
-    def screen(self, effort: Effort) -> Iterator[Piece]:
+    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
         return iter(())
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -37,7 +37,7 @@ from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
 from pytest_msprobe.frameworks.torch.without_float64 import reference_of
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.kernel.subject import Arrays, Effort, NotRedone, Piece, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Piece, Way
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
@@ -193,15 +193,15 @@ class Redo:
         except Exception as error:
             raise NotRedone(self._reason(error)) from None
 
-    def screen(self, effort: Effort) -> Iterator[Piece]:
+    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
         snapshot = self._snapshot
         if not snapshot.function.native or self._reference is not None or snapshot.generator is not None:
             return
         if self._baseline.type != "cpu" or self._aliased:
             return
         try:
-            call = Operands(self._on_baseline, self._results, self._given, self._answers)
-            yield from screen.pieces(call, effort)
+            call = Operands(self._on_baseline, self._results, self._given, self._answers, slots)
+            yield from screen.pieces(call, rough=rough)
         except Exception as error:
             raise NotRedone(self._reason(error)) from error
 

@@ -69,7 +69,7 @@ class Examination:
             for slot, ours in self.answers.items()
             if slot not in self._blank and self._rule(slot) is None and not self._is_too_coarse(ours)
         }
-        return screening.clear(self._subject, roundings, sample=False)
+        return screening.clear(self._subject, roundings)
 
     def outcomes(self) -> dict[str, Outcome]:
         """Judge every output, and what the op writes and leaves out."""

@@ -19,7 +19,6 @@ from pytest_msprobe.verdict.kernel.output import Floats
 from pytest_msprobe.verdict.kernel.subject import (
     LEAST_WEIGHT,
     Arrays,
-    Effort,
     NotRedone,
     Outcome,
     Piece,
@@ -28,33 +27,31 @@ from pytest_msprobe.verdict.kernel.subject import (
 from pytest_msprobe.verdict.limits import OUTLIERS, Ruling
 
 SMALLEST = 1 << 15  # elements; a call with no larger tensor is as quick to check in full
-_FOLDED_SHARE = 1 / 2  # of each limit: folding only estimates an error
+_ROUGH_SHARE = 1 / 2  # of the L2 limit, since rough pieces only estimate the error
 _NEARLY = 0.8  # the full check takes its median from another sample
 _SAMPLE = 1 << 16
+_LEAST_SQUARED = 1e-17  # the square of a smaller float32 number may be lost
 _RUN = 1 << 13
 
 
-def clear(subject: Subject, roundings: Mapping[str, Rounding], *, sample: bool) -> dict[str, Outcome]:
-    """The outcomes of those outputs in ``roundings`` that are plainly right.
-
-    With ``sample``, something else has already shown that no small part of an output is far off.
-    """
-    efforts: list[Effort] = ["sampled" if sample else "folded", "whole"]
-    if any(rounding.is_half for rounding in roundings.values()):
-        efforts = ["whole"]  # in a sum of coarse elements, rounding would hide a wrong one
+def clear(subject: Subject, roundings: Mapping[str, Rounding]) -> dict[str, Outcome]:
+    """The outcomes of those outputs in ``roundings`` that are plainly right."""
+    # In a sum of coarse elements, rounding would hide a wrong one.
+    may_fold = not any(rounding.is_half for rounding in roundings.values())
     answers, doubtful = subject.answers(), list(roundings)
     cleared: dict[str, Outcome] = {}
-    for effort in efforts:
+    for rough in (True, False) if may_fold else (False,):
         if not doubtful:
             break
         sums = {slot: _Sums(answers[slot], roundings[slot]) for slot in doubtful}
+        pieces = subject.screen(doubtful, rough=rough)
         try:
-            if not all(sums[piece.slot].add(piece) for piece in subject.screen(effort) if piece.slot in sums):
+            if not all(sums[piece.slot].add(piece) for piece in pieces if piece.slot in sums):
                 break
         except NotRedone:
             break
         cleared |= {slot: outcome for slot in sums if (outcome := sums[slot].outcome()) is not None}
-        doubtful = [slot for slot in sums if slot not in cleared and sums[slot].folded]
+        doubtful = [slot for slot in sums if slot not in cleared and sums[slot].rough]
     return cleared
 
 
@@ -67,7 +64,7 @@ class _Sums:
 
     def __init__(self, ours: Array, rounding: Rounding) -> None:
         self._ours, self._rounding = ours, rounding
-        self.folded = False
+        self.rough = False
         self._seen = False
         self._count = 0
         self._size = self._error = 0.0  # sums of squares
@@ -87,8 +84,9 @@ class _Sums:
             return False
         if not floats:
             return bool(np.array_equal(ours, exact))
-        self.folded |= piece.folded
-        if ours.dtype == exact.dtype and not piece.folded and np.array_equal(ours, exact):
+        if piece.rough:
+            return self._add_rough(ours, exact)
+        if ours.dtype == exact.dtype and np.array_equal(ours, exact):
             self._count += ours.size  # and leaving out its size only makes the limits stricter
             return True
         exact = np.asarray(exact, np.float64, order="C").reshape(-1)
@@ -97,8 +95,6 @@ class _Sums:
         size = _squares(exact)
         if not size < MASK_BELOW**2 and (apart := is_mask(exact) | ~np.isfinite(exact)).any():
             ours = ours.reshape(-1)
-            if piece.folded:
-                apart = ~np.isfinite(exact)  # a large sum is no mask
             if not self._are_right_masks(ours[apart], exact[apart]):
                 return False
             ours, exact = ours[~apart], exact[~apart]
@@ -111,6 +107,14 @@ class _Sums:
         if self._half is not None:
             self._half.add(ours.reshape(-1), exact, errors)
         return math.isfinite(size + error)
+
+    def _add_rough(self, ours: Array, exact: Array) -> bool:
+        errors = np.subtract(ours, exact, order="C").reshape(-1)
+        error, peak = _squares(errors), _peak(errors)
+        self.rough = True
+        self._error += error if peak > _LEAST_SQUARED else peak**2 * errors.size
+        self._excess = max(self._excess, peak / LEAST_WEIGHT)
+        return True
 
     def _note_update(self, before: Array, ours: Array, exact: Array) -> None:
         """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
@@ -129,9 +133,6 @@ class _Sums:
 
     def _note_excess(self, errors: Array, exact: Array, error: float) -> None:
         share = self._rounding.of_element
-        if self.folded:
-            self._excess = max(self._excess, _peak(errors) / LEAST_WEIGHT / _FOLDED_SHARE)
-            return
         # The root mean square can only grow from here, so what is within this much needs no closer look.
         harmless = share * math.sqrt(self._size / max(self._ours.size, 1))
         if math.sqrt(error) > harmless and _peak(errors) > harmless:
@@ -144,11 +145,11 @@ class _Sums:
         if rounding.dtype not in FLOATS:
             return Outcome(Ruling(True, 0.0, 0.0, "exact match"))
         size, count, limit = self._size, self._count, rounding.of_arithmetic
-        if self.folded:
+        if self.rough:
             size, count = _squares_without_masks(self._ours), self._ours.size
         scale = rounding.scale(math.sqrt(size), count)
         error, typical = math.sqrt(self._error) / scale, scale / math.sqrt(max(count, 1))
-        if not math.isfinite(size) or (scale < 1e-140 and self._size):
+        if not math.isfinite(size + error) or (scale < 1e-140 and self._size):
             return None
         if self._excess > rounding.of_element * typical:
             return None
@@ -156,7 +157,7 @@ class _Sums:
             limit = max(limit, self._half.limit(scale))
             if not self._half.is_right(error <= limit, typical):
                 return None
-        elif error > limit * (_FOLDED_SHARE if self.folded else 1):
+        elif error > limit * (_ROUGH_SHARE if self.rough else 1):
             return None
         return Outcome(Ruling(True, error, max(limit, error), "rounding"), error=error)
 

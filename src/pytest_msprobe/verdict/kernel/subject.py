@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -23,11 +23,6 @@ Way = Literal[
     "wide",  # in float64 throughout: views too, and as far as can be seen, the casts within it
 ]
 
-Effort = Literal[
-    "sampled",  # products are folded, and other ops redone on some of their rows
-    "folded",  # products are folded, and other ops redone on all
-    "whole",  # every element of every op is redone
-]
 LEAST_WEIGHT = 0.7  # of an element in a folded sum
 
 
@@ -37,7 +32,9 @@ class Piece(NamedTuple):
     slot: str
     ours: Array
     exact: Array
-    folded: bool = False  # both are sums of elements, under weights whose mean square is 1
+    # The reference has float32 noise of its own, and both may be folded: sums of elements, under weights
+    # whose mean square is 1.
+    rough: bool = False
     before: Array | None = None  # if the output is an argument that was written
 
 
@@ -82,8 +79,11 @@ class Subject(Protocol):
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
         """With some inputs replaced by float64 arrays. Raises NotRedone."""
 
-    def screen(self, effort: Effort) -> Iterator[Piece]:
-        """Cheap references for those outputs that have one. Raises NotRedone, and all are then void."""
+    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
+        """Cheap references for those of ``slots`` that have one. ``rough`` allows rough pieces.
+
+        Raises NotRedone, and the pieces so far are then void.
+        """
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Subject:
         """The call with some of a golden's arguments, or with ``op`` in its place. Raises NotRedone."""

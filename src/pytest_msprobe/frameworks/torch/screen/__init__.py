@@ -8,12 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_msprobe.frameworks.torch.screen import blocks, convolutions, embeddings, products, views
+from pytest_msprobe.frameworks.torch.screen import (
+    blocks,
+    convolutions,
+    embeddings,
+    frozen_norms,
+    products,
+    views,
+)
 from pytest_msprobe.frameworks.torch.screen.operands import Operands
-from pytest_msprobe.verdict.kernel.subject import Effort, Piece
+from pytest_msprobe.verdict.kernel.subject import Piece
 
 
-def pieces(call: Operands, effort: Effort) -> Iterator[Piece]:
+def pieces(call: Operands, *, rough: bool) -> Iterator[Piece]:
     """For a call of torch's own that draws no random numbers. Yields nothing if it has no cheap check."""
     if any(slot.startswith("base.") for slot in call.snapshot.tensors):  # it writes into a view
         return
@@ -22,10 +29,12 @@ def pieces(call: Operands, effort: Effort) -> Iterator[Piece]:
     if views.only_aliases(call):
         yield from views.pieces(call)
     elif (product := products.parse(call)) is not None:
-        yield from products.pieces(call.after_autocast(), product, fold=effort != "whole")
+        yield from products.pieces(call.after_autocast(), product, fold=rough)
     elif (convolution := convolutions.parse(call)) is not None:
-        yield from convolutions.pieces(call.after_autocast(), convolution, fold=effort != "whole")
+        yield from convolutions.pieces(call.after_autocast(), convolution, fold=rough)
     elif (lookup := embeddings.parse(call)) is not None:
         yield from embeddings.pieces(call, lookup)
+    elif rough and frozen_norms.covers(call):
+        yield from frozen_norms.pieces(call)
     else:
-        yield from blocks.pieces(call, sample=effort == "sampled")
+        yield from blocks.pieces(call)

@@ -10,17 +10,16 @@ from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.torch import execute
 from pytest_msprobe.frameworks.torch.screen import arithmetic, axes
-from pytest_msprobe.frameworks.torch.screen.operands import BLOCK, Operands, along, spans
+from pytest_msprobe.frameworks.torch.screen.operands import Operands, spans
 from pytest_msprobe.frameworks.torch.snapshot import Snapshot
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Piece
 
 _PRECISELY = execute.Manner("cpu", torch.float64)
-_SAMPLED = 8  # a sample has one row in so many
 _MEAN, _SUM = 1, 2  # a kernel's words for the reduction of a loss
 
 
-def pieces(call: Operands, *, sample: bool) -> Iterator[Piece]:
+def pieces(call: Operands) -> Iterator[Piece]:
     if (split := axes.find(call)) is None:
         return
     snapshot, factors = _summing(call)
@@ -32,7 +31,7 @@ def pieces(call: Operands, *, sample: bool) -> Iterator[Piece]:
     totals = {slot: np.zeros(ours.shape) for slot, ours in call.answers.items() if slot not in split.axes}
     simple = arithmetic.covers(call)
     width = max(array.size for array in (*call.given.values(), *call.answers.values())) // split.length
-    for rows in _sample(split.length, width) if sample and not totals else spans(split.length, width):
+    for rows in spans(split.length, width):
         inputs = {slot: _cut(array, slot, split, rows) for slot, array in call.given.items()}
         found = arithmetic.evaluate(call, inputs) if simple else _redo(call, snapshot, inputs, tracked)
         for slot, ours in call.answers.items():
@@ -62,14 +61,8 @@ def _redo(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]
     return {slot: tensor.detach().numpy() for slot, tensor in found.items()}
 
 
-def _sample(length: int, width: int) -> list[Array]:
-    """Rows from all over, with the first and the last, in blocks."""
-    rows = np.linspace(0, length - 1, min(length, 2 + length // _SAMPLED)).round().astype(np.int64)
-    return [rows[run] for run in spans(len(rows), width, BLOCK)]
-
-
-def _cut(array: Array, slot: str, split: axes.Split, rows: slice | Array) -> Array:
-    return array[along(split.axes[slot], rows)] if slot in split.axes else array
+def _cut(array: Array, slot: str, split: axes.Split, rows: slice) -> Array:
+    return array[(*[slice(None)] * split.axes[slot], rows)] if slot in split.axes else array
 
 
 def _widened(array: Array) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ class Operands:
     results: Mapping[str, torch.Tensor]
     given: Arrays  # as they were before the call
     answers: Arrays
+    wanted: Collection[str]  # the answers that need a reference
 
     @property
     def name(self) -> str:
@@ -59,8 +60,3 @@ def spans(length: int, width: int, block: int = BLOCK) -> Iterator[slice]:
     """Cut ``length`` rows of ``width`` elements into runs of about ``block`` elements."""
     step = max(1, block // max(width, 1))
     return (slice(start, start + step) for start in range(0, length, step))
-
-
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """An index that picks along one axis, which is not negative."""
-    return (*[slice(None)] * axis, index)

@@ -12,11 +12,14 @@ import numpy as np
 
 from pytest_msprobe.frameworks.torch.screen import folding
 from pytest_msprobe.frameworks.torch.screen.operands import Operands, spans
+from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.kernel.subject import Piece
 
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
 _SMALLEST = 1 << 15  # a batch of smaller matrices is quicker to redo in blocks
+_LOUD = 2048 * EPS32  # of the root mean square; within what a folded sum may be off by
+_MOST_LOUD = 1 / 4
 _SIDE = 512  # of a tile
 
 
@@ -96,8 +99,8 @@ def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[Piece]:
         yield from _check("out", call.answers["out"], "out", arrays, product, bias, fold)
     elif call.has_every_gradient():
         arrays["out"] = arrays["grad.out"]
-        for slot in call.snapshot.needs_grad:
-            name, ours = f"grad.{slot}", call.answers[f"grad.{slot}"]
+        for name in call.wanted:
+            slot, ours = name.removeprefix("grad."), call.answers[name]
             if ours.shape != arrays[slot].shape:
                 return
             if slot in labels:
@@ -147,20 +150,28 @@ def _check(
     ):
         added = None if biases is None else next(biases)
         if fold and max(result.shape) >= folding.SHORTEST:
-            yield _folded(slot, result, a, b, added, product)
+            yield from _folded(slot, result, a, b, added, product)
         else:
             yield from _tiles(slot, result, a, b, added, product)
 
 
-def _folded(slot: str, ours: Array, a: Array, b: Array, bias: Array | None, product: Product) -> Piece:
+def _folded(
+    slot: str, ours: Array, a: Array, b: Array, bias: Array | None, product: Product
+) -> Iterator[Piece]:
     """The shorter axis is folded: in a shorter sum, less rounding surrounds a wrong element."""
     rows, columns = ours.shape
     if columns < folding.SHORTEST or folding.SHORTEST <= rows < columns:
         ours, a, b, bias = ours.T, b.T, a.T, None if bias is None else bias.T
-    exact = product.alpha * folding.contract(a, 1, folding.fold(b, 1))
+    got, exact = folding.fold(ours, 1), product.alpha * folding.contract(a, 1, folding.fold(b, 1))
     if bias is not None:
-        exact += product.beta * _fold_bias(bias)
-    return Piece(slot, folding.fold(ours, 1), exact, folded=True)
+        exact = exact + product.beta * _fold_bias(bias)
+    # The rounding of a row with outliers could hide a wrong element beside them, so it is redone in full.
+    typical = math.sqrt(np.square(got, dtype=np.float64).sum() / ours.size)
+    loud = (np.abs(got - exact) > _LOUD * typical).any(1)
+    if loud.any() and loud.mean() <= _MOST_LOUD:
+        yield from _tiles(slot, ours[loud], a[loud], b, None if bias is None else bias[loud], product)
+        got, exact = got[~loud], exact[~loud]
+    yield Piece(slot, got, exact, rough=True)
 
 
 def _fold_bias(bias: Array) -> Array:
