@@ -19,16 +19,17 @@ CHANGES = ("none", "rounding", "other ops")
 
 
 def memory(work, options):
-    print("| Workload | Plain step | Record | Check | Check, other bits |\n" + "|---" * 5 + "|")
+    print("| Workload | Plain step | Record | Check | Check, other bits | Shadow |\n" + "|---" * 6 + "|")
     for name in ("distilgpt2", "resnet50", *LARGER):
 
-        def peak(*flags, watch=True, name=name, **environment):
-            job = {"workload": name, "watch": watch}
+        def peak(*flags, check="golden", name=name, **environment):
+            job = {"workload": name, "check": check}
             return suite(work, "test_memory", job, *flags, **RETURNING, **environment)[0]["peak"] / 1e6
 
-        plain, peaks = peak(watch=False), [peak("--msprobe-golden"), peak()]
+        plain, peaks = peak(check=None), [peak("--msprobe-golden"), peak()]
         peak("--msprobe-golden", **OTHER_KERNELS["default"])
-        cells = [f"+{watched - plain:,.0f} MB ({watched / plain - 1:.0%})" for watched in (*peaks, peak())]
+        peaks += [peak(), peak(check="shadow")]
+        cells = [f"+{watched - plain:,.0f} MB ({watched / plain - 1:.0%})" for watched in peaks]
         print(f"| {name} | {plain:,.0f} MB | {' | '.join(cells)} |", flush=True)
 
 

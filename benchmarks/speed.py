@@ -88,7 +88,7 @@ def reading_once(golden):
 
 
 def speed(work, options):
-    titles = ["Workload", "Plain step", "Reading once", "Check", "Check, other bits", "Record"]
+    titles = ["Workload", "Plain step", "Reading once", "Check", "Check, other bits", "Record", "Shadow"]
     titles += [f"msprobe {release}" for release in options.releases]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name in (name for name in WORKLOADS if fnmatch(name, options.only)):
@@ -102,9 +102,10 @@ def speed(work, options):
         total, seconds = reading_once(next(place.rglob("*.msprobe")))
         suite(place, "test_time", few, "--msprobe-golden", **OTHER_KERNELS["default"])
         differing = suite(place, "test_time", few)
+        shadowed = suite(place, "test_time", few | {"check": "shadow"})
         plain = median(result["plain"] for result in recorded + checked)
         cells = [name, f"{plain:.3f} s", f"{1 + seconds / plain:.2f} ({total / 1e6:,.0f} MB)"]
-        cells += [f"{ratio(results):.2f}" for results in (checked, differing, recorded)]
+        cells += [f"{ratio(results):.2f}" for results in (checked, differing, recorded, shadowed)]
         cells += [f"{msprobe(place, release, name, 'statistics', 3)[0]:.1f}" for release in options.releases]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -37,7 +37,7 @@ def test_time(msprobe, workload, turn):
     model, step = workload
 
     def watched():
-        with msprobe.golden(model, **JOB.get("options", {})):
+        with getattr(msprobe, JOB.get("check", "golden"))(model, **JOB.get("options", {})):
             step()
 
     step()
@@ -46,7 +46,7 @@ def test_time(msprobe, workload, turn):
 
 def test_memory(msprobe):
     model, step = build(JOB["workload"])
-    with msprobe.golden(model) if JOB["watch"] else nullcontext():
+    with getattr(msprobe, JOB["check"])(model) if JOB["check"] else nullcontext():
         step()
     emit()
 

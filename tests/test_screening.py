@@ -1,13 +1,15 @@
 """The screening of large calls: it clears healthy ones, and none with a fault."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fixtures.faults import aten, plant
+from pytest_msprobe import NumericalMismatch
 from pytest_msprobe.frameworks.torch.redo import Redo
+from pytest_msprobe.frameworks.torch.screen import parts
 from pytest_msprobe.verdict.kernel import screening
 from pytest_msprobe.verdict.kernel.call import Examination
 from pytest_msprobe.verdict.kernel.subject import Outcome
@@ -177,6 +179,56 @@ def test_nothing_is_cleared_that_the_full_check_fails(msprobe, verdicts, site, k
         step()
     assert (False, True) in verdicts
     assert (True, True) not in verdicts
+
+
+def optimizer_step(**options):
+    torch.manual_seed(0)
+    weights = [torch.randn(shape, requires_grad=True) for shape in (ROWS, (7,), ())]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    return torch.optim.AdamW(weights, **options).step
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_an_optimizer_is_checked_one_tensor_at_a_time(msprobe, redone, kind):
+    step = optimizer_step(**{kind: True})
+    with msprobe.shadow() as check:
+        step()
+    assert check.report.coverage["compared"] > 3
+    assert not [name for name in redone if name.startswith(f"_{kind}")]
+
+
+def test_a_fault_in_one_tensor_of_a_list_is_not_cleared(msprobe, verdicts):
+    def faulty(sound, x):
+        return sound(x) * (1.001 if x.shape == (7,) else 1)
+
+    step = optimizer_step(foreach=True)
+    with plant(aten.sqrt.default, faulty), msprobe.shadow():
+        step()
+    assert verdicts.count((False, True)) == 1
+    assert (True, True) not in verdicts
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_huge_suspect_is_checked_in_parts(msprobe, monkeypatch, faulty):
+    """The stock gradient of tanh rounds on the way in bfloat16, which only the full check can excuse."""
+    monkeypatch.setattr(parts, "PART", 1 << 15)
+    sizes, redo = [], Redo.redo
+
+    def noting(self, *args):
+        sizes.append(max(array.size for array in self.answers().values()))
+        return redo(self, *args)
+
+    monkeypatch.setattr(Redo, "redo", noting)
+    torch.manual_seed(0)
+    x, incoming = (3 * torch.randn(ROWS)).bfloat16().requires_grad_(), torch.randn(ROWS).bfloat16()
+    with ExitStack() as stack:
+        if faulty:
+            stack.enter_context(pytest.raises(NumericalMismatch, match="tanh"))
+            stack.enter_context(spoiled(aten.tanh_backward.default, "nan"))
+        with msprobe.shadow():
+            x.tanh().backward(incoming)
+    assert (max(sizes) == x.numel()) == faulty
 
 
 def test_a_product_does_not_vouch_for_itself(project):

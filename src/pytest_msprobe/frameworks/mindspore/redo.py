@@ -73,6 +73,9 @@ class Redo:
     def overwritten_by_backward(self) -> list[str]:
         return []
 
+    def parts(self) -> Iterator[Redo]:
+        return iter(())
+
     def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
         return iter(())
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ from pytest_msprobe.frameworks.torch.numpy_kernels import numpy_kernels
 from pytest_msprobe.frameworks.torch.plain import plain_kernels
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.screen.operands import Operands
-from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot
+from pytest_msprobe.frameworks.torch.screen.parts import parts
+from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot, freeze
 from pytest_msprobe.frameworks.torch.without_float64 import reference_of
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
@@ -194,16 +195,32 @@ class Redo:
             raise NotRedone(self._reason(error)) from None
 
     def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
-        snapshot = self._snapshot
-        if not snapshot.function.native or self._reference is not None or snapshot.generator is not None:
-            return
-        if self._baseline.type != "cpu" or self._aliased:
-            return
         try:
-            call = Operands(self._on_baseline, self._results, self._given, self._answers, slots)
-            yield from screen.pieces(call, rough=rough)
+            if self._can_be_split:
+                yield from screen.pieces(self._operands(slots), rough=rough)
         except Exception as error:
             raise NotRedone(self._reason(error)) from error
+
+    def parts(self) -> Iterator[Redo]:
+        try:
+            for part, results in parts(self._operands(self._answers.keys())) if self._can_be_split else ():
+                yield Redo(part, results, partial(freeze, part), self._settings)
+        except Exception as error:
+            raise NotRedone(self._reason(error)) from error
+
+    @cached_property
+    def _can_be_split(self) -> bool:
+        """Whether it is one of torch's own ops on real numbers, with no random draws and no aliasing."""
+        snapshot = self._snapshot
+        if not snapshot.function.native or self._reference is not None or snapshot.generator is not None:
+            return False
+        if self._baseline.type != "cpu" or any(slot.startswith("base.") for slot in snapshot.tensors):
+            return False
+        arrays = (*self._given.values(), *self._answers.values())
+        return not self._aliased and all(array.dtype.kind != "c" for array in arrays)
+
+    def _operands(self, slots: Collection[str]) -> Operands:
+        return Operands(self._on_baseline, self._results, self._given, self._answers, slots)
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
         snapshot, named = self._snapshot, dict(self._snapshot.arguments)

@@ -46,7 +46,7 @@ class Examination:
     def __init__(
         self, op: Op, values: Values, subject: Subject, rules: RuleBook, *, as_recorded: bool = True
     ) -> None:
-        self._op, self._subject, self._rules = op, subject, rules
+        self._op, self._values, self._subject, self._rules = op, values, subject, rules
         self._forms = {slot: values[index] for slot, index in (op.inputs | op.outputs).items()}
         self._blank = [slot for slot, index in op.outputs.items() if values[index].origin == "blank"]
         self._recorded = {slot: values[index] for slot, index in op.inputs.items()} if as_recorded else {}
@@ -69,7 +69,25 @@ class Examination:
             for slot, ours in self.answers.items()
             if slot not in self._blank and self._rule(slot) is None and not self._is_too_coarse(ours)
         }
-        return screening.clear(self._subject, roundings)
+        cleared = screening.clear(self._subject, roundings)
+        if len(cleared) < len(roundings) == len(self.answers):
+            return self._cleared_in_parts() or cleared
+        return cleared
+
+    def _cleared_in_parts(self) -> dict[str, Outcome]:
+        """The worst outcome of each output, if every part of a huge call passes as a call of its own."""
+        worst: dict[str, Outcome] = {}
+        try:
+            for part in self._subject.parts():
+                found = type(self)(self._op, self._values, part, self._rules, as_recorded=False).outcomes()
+                if found.keys() != self.answers.keys() or any(
+                    o.failed or not o.ruling for o in found.values()
+                ):
+                    return {}
+                worst |= {s: o for s, o in found.items() if s not in worst or o.error > worst[s].error}
+        except NotRedone:
+            return {}
+        return worst
 
     def outcomes(self) -> dict[str, Outcome]:
         """Judge every output, and what the op writes and leaves out."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_ABOVE, MASK_BELOW, is_mask
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.kernel.gaps import HALF_SLACK, MISROUNDED, Rounding, gap
@@ -69,7 +69,7 @@ class _Sums:
         self._count = 0
         self._size = self._error = 0.0  # sums of squares
         self._excess = 0.0  # the most that an element is further off than its own size allows
-        self._moved: bool | None = None  # whether a written argument has changed
+        self._moved = self._due = False  # whether a written argument has changed, and whether it had to
         self._update = self._off = 0.0  # the squares of the change that is due, and of the error in it
         self._half = _HalfSums(ours, rounding) if rounding.is_half and rounding.dtype in FLOATS else None
 
@@ -119,6 +119,9 @@ class _Sums:
     def _note_update(self, before: Array, ours: Array, exact: Array) -> None:
         """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
         self._moved = self._moved or not np.array_equal(before, ours)
+        if not (self._moved or self._due):
+            steps = eps_of(self._rounding.dtype) * np.abs(exact)
+            self._due = bool((gap(exact, before.astype(np.float64)) > steps).any())
         if self._half is not None:
             due = self._rounding.rounded(exact)
             self._update += _squares(gap(due, before.astype(np.float64)))
@@ -140,7 +143,7 @@ class _Sums:
 
     def outcome(self) -> Outcome | None:
         rounding = self._rounding
-        if not self._seen or (self._moved is False and self._error) or self._off > self._update / 4:
+        if not self._seen or (self._due and not self._moved) or self._off > self._update / 4:
             return None
         if rounding.dtype not in FLOATS:
             return Outcome(Ruling(True, 0.0, 0.0, "exact match"))

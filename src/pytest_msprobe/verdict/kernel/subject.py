@@ -85,6 +85,9 @@ class Subject(Protocol):
         Raises NotRedone, and the pieces so far are then void.
         """
 
+    def parts(self) -> Iterator[Subject]:
+        """Smaller calls that together give all its outputs, if it is huge and has such. Raises NotRedone."""
+
     def altered(self, arguments: Mapping[str, Any], op: str) -> Subject:
         """The call with some of a golden's arguments, or with ``op`` in its place. Raises NotRedone."""
 

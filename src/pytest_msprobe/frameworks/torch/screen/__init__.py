@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_msprobe.frameworks.torch.screen import (
+    axes,
     blocks,
     convolutions,
     embeddings,
     frozen_norms,
+    lists,
     products,
     views,
 )
@@ -21,11 +23,7 @@ from pytest_msprobe.verdict.kernel.subject import Piece
 
 
 def pieces(call: Operands, *, rough: bool) -> Iterator[Piece]:
-    """For a call of torch's own that draws no random numbers. Yields nothing if it has no cheap check."""
-    if any(slot.startswith("base.") for slot in call.snapshot.tensors):  # it writes into a view
-        return
-    if any(array.dtype.kind == "c" for array in (*call.given.values(), *call.answers.values())):
-        return
+    """Yields nothing if it has no cheap check."""
     if views.only_aliases(call):
         yield from views.pieces(call)
     elif (product := products.parse(call)) is not None:
@@ -36,5 +34,7 @@ def pieces(call: Operands, *, rough: bool) -> Iterator[Piece]:
         yield from embeddings.pieces(call, lookup)
     elif rough and frozen_norms.covers(call):
         yield from frozen_norms.pieces(call)
-    else:
-        yield from blocks.pieces(call)
+    elif lists.covers(call):
+        yield from lists.pieces(call)
+    elif (split := axes.find(call)) is not None:
+        yield from blocks.pieces(call, split)

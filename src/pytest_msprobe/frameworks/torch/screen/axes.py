@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 import torch
 
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE
 from pytest_msprobe.frameworks.torch.screen.operands import BLOCK, Operands
 from pytest_msprobe.trace.records import Array
+
+T = TypeVar("T", bound=Array | torch.Tensor)
 
 # Besides those that torch tags as pointwise.
 _POINTWISE = re.compile(
@@ -40,6 +43,15 @@ class Split:
 
     length: int
     axes: dict[str, int]
+
+    def cut(self, tensor: T, slot: str, rows: slice) -> T:
+        if slot not in self.axes:
+            return tensor
+        index: Any = (*[slice(None)] * self.axes[slot], rows)
+        return cast(T, tensor[index])
+
+
+UNCUT = Split(1, {})
 
 
 @lru_cache(maxsize=1024)
@@ -89,7 +101,7 @@ def _candidates(call: Operands, arrays: dict[str, Array], whole: Array) -> Itera
         shape = call.option(2 if name.endswith("_backward") else 1, "normalized_shape")
         depth = 1 if isinstance(shape, int) else len(shape)
         return [_from_the_right(arrays, whole, axis) for axis in every[:-depth]]
-    if _is_pointwise(name) or name in _COPIES:
+    if _is_pointwise(name.removeprefix("_foreach_")) or name in _COPIES:
         return [_from_the_right(arrays, whole, axis) for axis in every]
     return []
 

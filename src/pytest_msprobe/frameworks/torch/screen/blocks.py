@@ -19,10 +19,8 @@ _PRECISELY = execute.Manner("cpu", torch.float64)
 _MEAN, _SUM = 1, 2  # a kernel's words for the reduction of a loss
 
 
-def pieces(call: Operands) -> Iterator[Piece]:
-    if (split := axes.find(call)) is None:
-        return
-    snapshot, factors = _summing(call)
+def pieces(call: Operands, split: axes.Split) -> Iterator[Piece]:
+    snapshot, factors = summing(call)
     # A norm may write its running statistics, or fail to, and does not say so.
     tracked = [slot for slot in snapshot.function.tracks if slot in call.given and not snapshot.backward]
     tracked = [slot for slot in tracked if call.given[slot].ndim == 1]
@@ -30,22 +28,22 @@ def pieces(call: Operands) -> Iterator[Piece]:
         return
     totals = {slot: np.zeros(ours.shape) for slot, ours in call.answers.items() if slot not in split.axes}
     simple = arithmetic.covers(call)
-    width = max(array.size for array in (*call.given.values(), *call.answers.values())) // split.length
-    for rows in spans(split.length, width):
-        inputs = {slot: _cut(array, slot, split, rows) for slot, array in call.given.items()}
+    for rows in spans(split.length, call.size // split.length):
+        inputs = {slot: split.cut(array, slot, rows) for slot, array in call.given.items()}
         found = arithmetic.evaluate(call, inputs) if simple else _redo(call, snapshot, inputs, tracked)
         for slot, ours in call.answers.items():
             exact = found[slot]
             if slot not in totals:
-                before = inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
                 exact = _scaled(exact, factors.get(slot))
-                yield Piece(slot, _cut(ours, slot, split, rows), exact, before=before)
+                yield Piece(slot, split.cut(ours, slot, rows), exact, before=_before(slot, inputs))
             elif exact.shape == ours.shape and exact.dtype == np.float64:
                 totals[slot] += exact
             else:
                 raise NotRedone("one of its outputs is no sum over the blocks")
     for slot, total in totals.items():
-        yield Piece(slot, call.answers[slot], _scaled(total, factors.get(slot)))
+        yield Piece(
+            slot, call.answers[slot], _scaled(total, factors.get(slot)), before=_before(slot, call.given)
+        )
 
 
 def _redo(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]) -> Arrays:
@@ -61,8 +59,8 @@ def _redo(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]
     return {slot: tensor.detach().numpy() for slot, tensor in found.items()}
 
 
-def _cut(array: Array, slot: str, split: axes.Split, rows: slice) -> Array:
-    return array[(*[slice(None)] * split.axes[slot], rows)] if slot in split.axes else array
+def _before(slot: str, inputs: Arrays) -> Array | None:
+    return inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
 
 
 def _widened(array: Array) -> torch.Tensor:
@@ -77,18 +75,18 @@ def _lacks_an_output(call: Operands, found: execute.Tensors) -> bool:
     """Whether the baseline gives more than the call did. An argument that is returned counts as written."""
     snapshot = call.snapshot
     if snapshot.written and not snapshot.strays and not snapshot.backward:
-        return any(slot not in call.answers for slot in found if slot != "out")
+        return any(slot not in call.answers for slot in found if not slot.startswith("out"))
     return any(slot not in call.answers for slot in found if slot not in snapshot.function.scratch)
 
 
-def _summing(call: Operands) -> tuple[Snapshot, dict[str, float]]:
+def summing(call: Operands) -> tuple[Snapshot, dict[str, float]]:
     """The mean of a loss is no sum of the blocks' means. Gives a call that sums, and what to scale it by."""
     snapshot = call.snapshot
     if call.name in ("cross_entropy", "nll_loss") and snapshot.arguments.get("reduction") == "mean":
-        summing = replace(snapshot, arguments=snapshot.arguments | {"reduction": "sum"})
+        summed = replace(snapshot, arguments=snapshot.arguments | {"reduction": "sum"})
         scaled, ignored = list(call.answers), snapshot.arguments.get("ignore_index", -100)
     elif call.name == "nll_loss_forward" and snapshot.arguments.get("3") == _MEAN:
-        summing = replace(snapshot, arguments=snapshot.arguments | {"3": _SUM})
+        summed = replace(snapshot, arguments=snapshot.arguments | {"3": _SUM})
         scaled, ignored = ["out.0"], snapshot.arguments["4"]
     else:
         return snapshot, {}
@@ -99,4 +97,4 @@ def _summing(call: Operands) -> tuple[Snapshot, dict[str, float]]:
         count = float(np.count_nonzero(target != ignored))
     else:
         count = float(weight[target[target != ignored]].sum(dtype=np.float64))
-    return summing, dict.fromkeys(scaled, 1 / count)
+    return summed, dict.fromkeys(scaled, 1 / count)

@@ -28,6 +28,11 @@ class Operands:
         return self.snapshot.function.name
 
     @property
+    def size(self) -> int:
+        """The number of elements in its largest tensor."""
+        return max(array.size for array in (*self.given.values(), *self.answers.values()))
+
+    @property
     def is_plain(self) -> bool:
         """Whether it writes no argument, and is given no tensor twice."""
         return not (self.snapshot.written or self.snapshot.same)
