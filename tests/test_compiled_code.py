@@ -206,6 +206,18 @@ def test_a_filter_that_looks_inside_still_has_the_compiler_checked(msprobe):
     assert culprit(report) == ("act/gelu", "forward", "backend")
 
 
+def test_a_value_saved_within_compiled_code(tmp_path):
+    with record(tmp_path / "run.msprobe") as check:
+
+        @torch.compile(backend="eager")
+        def forward(x):
+            check.save(x.sin(), "inner")
+            return x.cos()
+
+        forward(torch.ones(3))
+    assert "inner" in {row["name"] for row in check.report.to_dict()["ops"]}
+
+
 def test_finite_names_the_op_within(msprobe):
     fast = torch.compile(lambda x: (x - 2).log() + 1, backend="eager")
     assert culprit(report_of(msprobe.finite(), lambda: fast(torch.ones(3)))) == ("log", "forward", "eager")

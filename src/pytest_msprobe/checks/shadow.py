@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks.inspection import Inspection
 from pytest_msprobe.frameworks.protocol import Baseline, Call, Offer
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.trace.records import COMPILED, Array, Op
 from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.shadow.tally import Tally
@@ -104,7 +104,7 @@ class Shadowing:
         if reason:
             unproven = Outcome(None, reason)
             outcomes = {slot: unproven if o.ruling and o.ruling.passed else o for slot, o in outcomes.items()}
-        elif attempt.weak:
+        elif attempt.weak and op.op != COMPILED:  # its eager form is other code
             self._weak[op.op] = None
         if finding := self._tally.add(index, op, attempt.values, outcomes):
             finding.witness = attempt.call
@@ -135,6 +135,7 @@ class Shadowing:
         verdict.notes += [
             f"the reference for {name} was not used: no such op ran; a plain function needs register_op too"
             for name in self._baseline.references.keys() - self._seen
+            if COMPILED not in self._seen  # it may have run in there
         ]
         return Report(
             verdict,

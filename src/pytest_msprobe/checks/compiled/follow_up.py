@@ -21,7 +21,7 @@ from pytest_msprobe.checks.compiled.search import StageSearch
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch.compiling import again, stale
-from pytest_msprobe.frameworks.torch.compiling.region import OTHER_DRAWS, Region
+from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import COMPILED, Array, Op, Scope
@@ -89,7 +89,7 @@ def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
         _blame(report, op, region, located, None)
     else:
         report.verdict.notes.append(f"{region.name} was compiled anew for one call, and passed every stage")
-        report.verdict.unverified = [one for one in report.verdict.unverified if one.reason != OTHER_DRAWS]
+        report.verdict.unverified = [one for one in report.verdict.unverified if not (one.op.op == COMPILED and one.op.generator)]
 
 
 def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Located | None:

@@ -128,6 +128,8 @@ class Regions:
         return bool(reason)
 
     def _reason_for_eager_code(self, region: Region) -> str:
+        if region.state.has_handle:
+            return "it has the check's handle, and compiled code has no values to save"
         if option := self._filter_that_looks_inside(region):
             return f"{option}= names what compiled code does not show"
         if not self._options.dropout and rehearsal.of(region).drops:

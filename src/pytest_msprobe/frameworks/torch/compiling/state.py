@@ -154,6 +154,15 @@ class _Discarding(io.StringIO):
     readline = read  # type: ignore[assignment]
 
 
+class _Inert:
+    """Stands in for a check's handle, and for the functions that call one."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    save = step = save_step = start = stop = __call__
+
+
 class State:
     """All that can be reached from a function and its arguments, as it is now. Tensors are not copied."""
 
@@ -163,6 +172,7 @@ class State:
         self.modules: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.names: set[str] = set()  # the attributes and globals that the user's code names
+        self.has_handle = False  # of a check, to save values or end steps with
         self._holders: list[_Holder] = []
         self._copies: dict[int, Callable[[], Any]] = {}  # for objects whose state cannot be set
         self._seen: dict[int, Any] = {}
@@ -189,6 +199,8 @@ class State:
             self._hold(path, _Sequence(value), depth)
         elif isinstance(value, tuple):
             self._follow(path, list(enumerate(value)), depth)
+        elif _is_handle(value):
+            self.has_handle, self._copies[id(value)] = True, _Inert
         elif isinstance(value, FunctionType):
             self._visit_function(value, depth)
         elif isinstance(value, MethodType):
@@ -253,7 +265,7 @@ class State:
     def _visit_globals(self, path: str, space: dict[str, Any], names: tuple[str, ...], depth: int) -> None:
         self._hold(path, _Globals(space, names), depth)
         for name in names if not path else ():  # as in settings.SCALE
-            if isinstance(module := space.get(name), ModuleType) and _is_users(module):
+            if isinstance(module := space.get(name), ModuleType) and (_is_users(module) or module.__name__ == "pytest_msprobe"):
                 self._visit_globals(name, vars(module), names, depth)
 
     def contents(self, stand_ins: Mapping[int, Any]) -> list[Items]:
@@ -291,6 +303,15 @@ def _replace(value: Any, replaced: Mapping[int, Any]) -> Any:
     elif isinstance(value, partial) and (args := _replace(value.args, replaced)) is not value.args:
         return partial(value.func, *args, **{k: _replace(v, replaced) for k, v in value.keywords.items()})
     return value
+
+
+def _is_handle(value: Any) -> bool:
+    if isinstance(value, FunctionType | MethodType):
+        home, is_named = value.__module__ or "", value.__name__ in ("save", "save_step")
+    else:
+        kind = value if isinstance(value, type) else type(value)
+        home, is_named = kind.__module__, hasattr(kind, "save") or hasattr(kind, "step")
+    return is_named and home.startswith("pytest_msprobe.")
 
 
 def _copier(value: Any) -> Callable[[], Any] | None:
