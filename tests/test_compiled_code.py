@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fixtures.compiled_models import Net, program
 from fixtures.compiler_faults import remembering, too_large, widening
-from pytest_msprobe import record
+from pytest_msprobe import MsprobeError, record
 from pytest_msprobe.checks import golden
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.scripts.recording import setup_for
@@ -233,6 +233,14 @@ def test_stable_and_compare_see_a_wrong_result(msprobe, no_search):
         )
 
 
+def test_a_compiled_adam_rounds_its_bias_correction(msprobe):
+    weight = nn.Parameter(torch.zeros(32))
+    weight.grad = torch.randn(32)
+    step = torch.compile(torch.optim.Adam([weight]).step, backend="eager")
+    assert report_of(msprobe.shadow(), step).passed
+    assert weight.all()
+
+
 def test_a_monitor_follows_a_compiled_optimizer(msprobe):
     model, x = nn.Linear(4, 4), torch.ones(2, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -257,6 +265,8 @@ twice.register_fake(torch.empty_like)
 
 
 def test_a_reference_holds_within_compiled_code(msprobe):
-    msprobe.register_reference(twice, lambda x: x * 2)
     fast = torch.compile(lambda x: twice(x).sin(), backend="eager")
+    with pytest.raises(MsprobeError, match=r'register_reference\("twice"'), msprobe.shadow(name="without"):
+        fast(torch.randn(8))
+    msprobe.register_reference(twice, lambda x: x * 2)
     assert culprit(report_of(msprobe.shadow(), lambda: fast(torch.randn(8)))) == ("twice", "forward", "eager")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_msprobe.trace.op_names import GRAPH_REPLAY, UNSEEN_WRITE
+from pytest_msprobe.trace.records import COMPILED
 from pytest_msprobe.verdict.rules import as_toml, quote
 from pytest_msprobe.verdict.unverified import UNREADABLE, Unverified
 
@@ -41,8 +42,14 @@ def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
     return [*text, *_remedies(found[:4])]
 
 
+def _lacking_reference(one: Unverified) -> str:
+    """Compiled code needs none of its own, but one for the op within it."""
+    inner = re.match(r"it calls (\w+),", one.reason)
+    return inner[1] if inner and one.op.op == COMPILED else one.op.op
+
+
 def _remedies(found: list[Unverified]) -> list[str]:
-    names = dict.fromkeys(one.op.op for one in found if _WANTS_REFERENCE.search(one.reason))
+    names = dict.fromkeys(_lacking_reference(one) for one in found if _WANTS_REFERENCE.search(one.reason))
     if names:
         text = [
             "To verify it, write it in plain code that takes the same arguments, and call before the check:"

@@ -89,7 +89,9 @@ def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
         _blame(report, op, region, located, None)
     else:
         report.verdict.notes.append(f"{region.name} was compiled anew for one call, and passed every stage")
-        report.verdict.unverified = [one for one in report.verdict.unverified if not (one.op.op == COMPILED and one.op.generator)]
+        report.verdict.unverified = [
+            one for one in report.verdict.unverified if not (one.op.op == COMPILED and one.op.generator)
+        ]
 
 
 def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Located | None:

@@ -84,7 +84,7 @@ class _Survey(private.DispatchMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         function, named = catalog.describe(func, True), nests.by_name(args, kwargs)
-        if not function.native and not function.ignored:
+        if not (function.native or function.ignored or isinstance(func, private.HigherOrderOp)):
             self._problem = self._problem or f"it calls {function.name}, which cannot vouch for itself"
         if self._problem:
             return func(*args, **kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
@@ -15,6 +16,7 @@ from contextlib import (
     redirect_stdout,
 )
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ import torch
 from torch import nn
 
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import arguments, environment, host, private
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall, never_trace, out_of_sight
@@ -194,6 +197,8 @@ class Region:
             stack.callback(np.random.set_state, np.random.get_state())
             random.setstate(self._pythons_draws)
             np.random.set_state(self._numpys_draws)
+            for module in _optimizer_modules() if self.state.optimizers else ():
+                stack.enter_context(patched(module, "_get_value", lambda count: count))
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -298,6 +303,15 @@ class _Isolated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *ctx.run.backward(grads)
+
+
+def _optimizer_modules() -> list[ModuleType]:
+    """Those that read their count of steps as a Python number, but keep it a float32 tensor when compiled.
+
+    The eager form has to keep it a tensor too, or it would not show what the bias correction loses that way.
+    """
+    found = (module for name, module in list(sys.modules.items()) if name.startswith("torch.optim."))
+    return [module for module in found if "_get_value" in vars(module)]
 
 
 def _is_plain(value: Any) -> bool:

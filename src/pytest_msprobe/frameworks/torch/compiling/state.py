@@ -265,7 +265,9 @@ class State:
     def _visit_globals(self, path: str, space: dict[str, Any], names: tuple[str, ...], depth: int) -> None:
         self._hold(path, _Globals(space, names), depth)
         for name in names if not path else ():  # as in settings.SCALE
-            if isinstance(module := space.get(name), ModuleType) and (_is_users(module) or module.__name__ == "pytest_msprobe"):
+            if isinstance(module := space.get(name), ModuleType) and (
+                _is_users(module) or module.__name__ == "pytest_msprobe"
+            ):
                 self._visit_globals(name, vars(module), names, depth)
 
     def contents(self, stand_ins: Mapping[int, Any]) -> list[Items]:
