@@ -278,9 +278,7 @@ class Redo:
             yield AS_IT_WAS  # another dtype draws other numbers
             return
         reinterprets = name == "view" and any(isinstance(v, torch.dtype) for v in snapshot.arguments.values())
-        copies = snapshot.function.view and not (
-            snapshot.backward and name.startswith(("expand", "as_strided"))
-        )
+        copies = snapshot.function.view and not snapshot.backward  # its gradient takes a kernel
         if self._reference or not (copies or reinterprets or TIED_TO_DTYPE.search(name)):
             yield Manner(home if devices.has_float64(self._baseline) else "cpu", torch.float64)
             if any(t.is_floating_point() and t.element_size() < 4 for t in snapshot.tensors.values()):

@@ -93,6 +93,7 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
         return 0.0
     ours, exact = flatten(ours), flatten(exact)
     squares, size, misrounded, peaks = 0.0, 0.0, 0, []
+    of_misrounded = 0.0  # their part of the squared error
     work = np.empty(min(ours.size, _CHUNK))
     for start in range(0, ours.size, _CHUNK):
         got, want = ours[start : start + _CHUNK], exact[start : start + _CHUNK].astype(np.float64, copy=False)
@@ -106,6 +107,7 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
         if rounding.is_half:
             wrong = np.flatnonzero(got != want.astype(got.dtype))
             misrounded += wrong.size
+            of_misrounded += float(error[wrong] @ error[wrong])
             peaks.append((np.abs(error[wrong]) - rounding.eps * np.abs(want[wrong])).max(initial=0.0))
         else:
             peaks.append(max(error.max(), -error.min()) if off else 0.0)
@@ -115,7 +117,8 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
     relative, typical = math.sqrt(squares) / scale, scale / math.sqrt(max(ours.size, 1))
     if rounding.is_half:
         beyond_last_bit = max(peaks, default=0.0) > rounding.of_arithmetic * typical
-        return None if misrounded > MISROUNDED * ours.size or beyond_last_bit else relative
+        too_many = misrounded > MISROUNDED * ours.size or of_misrounded > squares / 2
+        return None if too_many or beyond_last_bit else relative
     if relative > rounding.of_arithmetic:
         return None
     for number in np.flatnonzero(np.array(peaks) > rounding.of_element * typical):

@@ -197,11 +197,11 @@ class _HalfSums:
 
     def is_right(self, within_limit: bool, typical: float) -> bool:
         rounding = self._rounding
+        if not within_limit:
+            return False
         few = self._misrounded <= MISROUNDED * self._total
         if few and self._beyond_last_bit <= rounding.of_arithmetic * typical:
             return True
-        if not within_limit:
-            return False
         outliers = typical > _NEARLY * OUTLIERS * (self._median or 0.0)
         if outliers and not self._weighted <= HALF_SLACK**2 * self._least_weighted:
             return False
