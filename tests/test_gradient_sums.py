@@ -112,12 +112,13 @@ def test_hooks_from_before_the_check_are_no_fault(msprobe):
     assert len(x._backward_hooks) == len(x._post_accumulate_grad_hooks) == 1
 
 
-def test_a_golden_sees_a_sum_beneath_inherited_error(project):
+@pytest.mark.parametrize("share", [0.05, 0], ids=["beneath inherited error", "as the first difference"])
+def test_a_golden_sees_a_sum(project, share):
     report = project.blames(
-        """
+        f"""
         def rounded_otherwise(sound, *args, **kwargs):
             result = sound(*args, **kwargs)
-            return torch.where(torch.rand_like(result) < 0.05, result.nextafter(result * 2), result)
+            return torch.where(torch.rand_like(result) < {share}, result.nextafter(result * 2), result)
 
         def too_large(sound, *args, **kwargs):
             with torch._C.DisableTorchFunction():

@@ -189,7 +189,9 @@ class Judging(_Run):
         self._require_store(self._trace.ops[index], arrays)
         if self.builder.options.store != "structure":
             self.inspection.unverified.add_if_unread(self._trace.ops[index])
-        if self._lockstep is not None and self._lockstep.advance():
+        agrees = self._lockstep is not None and self._lockstep.advance()
+        self.hidden.catch_up(wanted=not agrees and not self.has_fault)
+        if agrees:
             return
         with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
             self._judge.feed(index, witness(offer and offer(), self._baseline), arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 
 _WRONG_SUM = "the sum that its gradient goes into is wrong"
+_WAIT = 2  # ops: the one that sent the last term of a sum, and the one that takes it
 
 
 class HiddenChecks:
@@ -34,8 +36,19 @@ class HiddenChecks:
         self._on_fault, self.is_wanted = on_fault, is_wanted
         self._faults: dict[str, Finding] = {}  # by kernel
         self._rows: list[Row] = []
+        self._postponed: deque[tuple[int, Callable[[], None]]] = deque()  # each after the op at that index
         self._worst: dict[str, Outcome] = {}  # among the kernels of each backward op that is under way
         self._accounted: dict[str, Outcome] = {}
+
+    def postpone(self, work: Callable[[], None]) -> None:
+        self._postponed.append((self._builder.latest, work))
+
+    def catch_up(self, *, wanted: bool) -> None:
+        """Call it before each op is judged. A wrong sum may be why the run has just left its golden."""
+        while self._postponed and (wanted or self._postponed[0][0] < self._builder.latest - _WAIT):
+            work = self._postponed.popleft()[1]
+            if wanted:
+                work()
 
     def check(self, hidden: HiddenCall) -> None:
         owner = hidden.owner

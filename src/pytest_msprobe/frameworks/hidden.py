@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,6 +25,9 @@ class HiddenCall:
 class HiddenSink(Protocol):
     def is_wanted(self) -> bool:
         """Whether calls are of interest at this point of the run."""
+
+    def postpone(self, work: Callable[[], None]) -> None:
+        """Do this work only if calls become of interest within the next few ops."""
 
     def check(self, hidden: HiddenCall) -> None: ...
 

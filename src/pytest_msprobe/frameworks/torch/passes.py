@@ -174,11 +174,8 @@ class _Pass:
             self._keep(sender.register_hook(self._in_this_pass(self._sent, exits)))
 
     def _sent(self, exits: list[tuple[int, Sum]], grads: Grads, _: Grads) -> None:
-        wanted = self._sink.is_wanted()
         for position, found in exits:
-            if not wanted and found.parts:
-                found.give_up()
-            elif (grad := grads[position]) is not None:
+            if (grad := grads[position]) is not None:
                 found.add(grad)
 
     def _watch_arrival(self, node: Any, number: int, found: Sum) -> None:

@@ -67,9 +67,18 @@ class Sums:
         self._tried_in_place: set[Hashable] = set()
 
     def arrived(self, found: Sum, total: torch.Tensor | None) -> None:
-        owner, parts, intact = found.owner, found.parts, found.is_intact()
+        held = Sum(found.owner, found.parts, found.versions, hooks_unknown=found.hooks_unknown)
         found.give_up()  # whoever sees it next comes after a hook
-        if total is None or owner is None or len(parts) < 2 or not intact:
+        if total is None or len(held.parts) < 2:
+            return
+        if self._sink.is_wanted():
+            self._verify(held, total, _version(total))
+        else:
+            self._sink.postpone(functools.partial(self._verify, held, total.detach(), _version(total)))
+
+    def _verify(self, found: Sum, total: torch.Tensor, version: int) -> None:
+        owner, parts = found.owner, found.parts
+        if owner is None or not found.is_intact() or _version(total) != version:
             return
         if _is_right(total, parts):
             self._try_in_place(owner, parts[-2:])
