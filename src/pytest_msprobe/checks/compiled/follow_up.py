@@ -141,7 +141,8 @@ def _blame(report: Report, whole: Op, region: Region, located: _Located, culprit
         prefix = whole.scope.module if region.module is not None or not op.scope.module else ""
         module = f"{prefix}.{op.scope.module}".strip(".")
         name = f"{module}/{op.name.rpartition('/')[2]}".lstrip("/") if op.kind == "op" else op.name
-        finding.op = replace(op, name=name, scope=Scope(module, 0, whole.scope.step, whole.scope.lane))
+        scope = Scope(module, 0, whole.scope.step, whole.scope.lane)
+        finding.op = replace(op, name=name, scope=scope, location=op.location or whole.location)
     if culprit is not None:
         finding.position, finding.micro_batch = culprit.position, culprit.micro_batch
         finding.count, finding.calls, finding.worst = culprit.count, culprit.calls, culprit.worst
