@@ -181,6 +181,31 @@ def test_nothing_is_cleared_that_the_full_check_fails(msprobe, verdicts, site, k
     assert (True, True) not in verdicts
 
 
+def test_a_scale_far_below_rounding_is_not_cleared(msprobe, verdicts):
+    def faulty(sound, *args):
+        return (sound(*(x.float() for x in args)) * 1.001).bfloat16()
+
+    step = step_of("linear", torch.bfloat16)
+    with plant(aten.addmm.default, faulty), msprobe.shadow():
+        step()
+    assert verdicts[0] == (False, True)
+
+
+def test_a_wrong_element_beside_outliers_is_not_cleared(msprobe, verdicts):
+    def faulty(sound, a, b):
+        result = sound(a, b)
+        result[3, result[3].abs().argmin()] += 2e-3 * result.square().mean().sqrt()
+        return result
+
+    torch.manual_seed(0)
+    a, b = torch.randn(4000, 100), torch.randn(100, 800)
+    a[3] *= 1e4
+    for fault in (nullcontext(), plant(aten.mm.default, faulty)):
+        with fault, msprobe.shadow():
+            a @ b
+    assert verdicts == [(True, False), (False, True)]
+
+
 def optimizer_step(**options):
     torch.manual_seed(0)
     weights = [torch.randn(shape, requires_grad=True) for shape in (ROWS, (7,), ())]

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
-from pytest_msprobe.trace.fingerprint import MASK_ABOVE, MASK_BELOW, is_mask
+from pytest_msprobe.trace.fingerprint import MASK_ABOVE, MASK_BELOW, is_mask, norm
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.kernel.gaps import HALF_SLACK, MISROUNDED, Rounding, gap
 from pytest_msprobe.verdict.kernel.output import Floats
@@ -128,11 +128,16 @@ class _Sums:
             self._off += _squares(gap(due, ours.astype(np.float64)))
 
     def _are_right_masks(self, ours: Array, exact: Array) -> bool:
-        """Masks and infinities would drown the other elements, so each is judged alone."""
-        got, finite = ours.astype(np.float64), np.isfinite(exact)
-        close = np.abs(got - exact) <= self._rounding.of_arithmetic * np.abs(exact)
-        rounded = np.isfinite(got) & (ours == exact.astype(ours.dtype))
-        return bool(np.where(finite, close | rounded, got == exact).all())
+        """Masks and infinities would drown the other elements, so they are judged apart."""
+        got, finite, rounding = ours.astype(np.float64), np.isfinite(exact), self._rounding
+        if not (np.isfinite(got) == finite).all() or not (got == exact)[~finite].all():
+            return False
+        got, exact = got[finite], exact[finite]
+        if rounding.is_half:
+            return bool(np.array_equal(got, rounding.rounded(exact)))
+        errors = np.abs(got - exact)
+        each_is_close = bool((errors <= rounding.of_element * np.abs(exact)).all())
+        return each_is_close and norm(errors) <= rounding.of_arithmetic * norm(exact)
 
     def _note_excess(self, errors: Array, exact: Array, error: float) -> None:
         share = self._rounding.of_element

@@ -143,7 +143,7 @@ class _Probe:
             exact = np.zeros(got.shape, self._work)
             for tap, window in self._windows(filters, ours):
                 exact += folding.multiply(filters[tap].copy(), _flat(padded[window])).reshape(got.shape)
-            yield Piece(slot, got, self._with_bias(exact, bias), rough=got.shape[2] < ours.shape[2])
+            yield Piece(slot, got, self._with_bias(exact, bias), rough=self._folds)
 
     def image(
         self, slot: str, ours: Array, response: Array, weight: Array, bias: Array | None
@@ -156,7 +156,7 @@ class _Probe:
             for tap, window in self._windows(filters, response):
                 padded[window] += folding.multiply(filters[tap].copy(), flat).reshape(padded[window].shape)
             exact = self._with_bias(padded[self._inside(got)], bias)
-            yield Piece(slot, got, exact, rough=got.shape[2] < ours.shape[2])
+            yield Piece(slot, got, exact, rough=self._folds)
 
     def filters(self, slot: str, ours: Array, image: Array, response: Array) -> Piece:
         ours, image, response = self._grouped(ours, 0), self._grouped(image, 1), self._grouped(response, 1)
@@ -167,7 +167,7 @@ class _Probe:
             padded = self._padded(image[batch])
             for tap, window in self._windows(ours, response):
                 exact[tap] += folding.multiply(folded, _flat(padded[window]).swapaxes(2, 3)).sum(0)
-        return Piece(slot, got, exact, rough=got.shape[1] < ours.shape[1])
+        return Piece(slot, got, exact, rough=self._folds)
 
     def _windows(self, filters: Array, response: Array) -> Iterator[tuple[Any, Any]]:
         """The index of each tap, and that of the positions of the padded image which it meets."""
