@@ -1,6 +1,6 @@
 """Find the golden ops that a running op may correspond to. The judge picks among them by their inputs.
 
-Pairing happens while the model runs, since a second look needs the op's inputs.
+Pairing happens while the model runs, since a rerun needs the op's inputs.
 """
 
 from bisect import bisect_left

@@ -40,7 +40,7 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
             if not recorder.in_own_thread:
                 return change(mode, *args)
             if not recorder.inside_op:
-                recorder.quietly(recorder.flush)  # a second look should meet the modes that the op met
+                recorder.quietly(recorder.flush)  # a rerun should meet the modes that the op met
             stack.pop()
             try:
                 return change(mode, *args)

@@ -186,7 +186,7 @@ def _home(kernel: Kernel) -> tuple[Line, ...]:
 
 
 def _callee(kernel: Kernel, inputs: Helds, numbers: dict[str, Any]) -> Callee | None:
-    """For a second look. The dump leaves out empty tuples, and the settings of the older primitives."""
+    """For a rerun. The dump leaves out empty tuples, and the settings of the older primitives."""
     kind = kind_of(kernel.kind)
     if not kind.trailing or kind.operands is None or kind.random:
         return None

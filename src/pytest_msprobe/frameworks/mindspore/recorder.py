@@ -227,7 +227,7 @@ class Recorder:
             self.flush()
 
     def flush(self) -> None:
-        """A second look runs ops and backward passes of its own, which must not meet the model's."""
+        """A rerun runs ops and backward passes of its own, which must not meet the model's."""
         if (self._queued > _QUEUE or not self.awaited) and not self.passes and not executor.grad_flag():
             self.deliver()
 

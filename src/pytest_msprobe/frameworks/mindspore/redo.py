@@ -85,7 +85,7 @@ class Redo:
             if way in ("device", "again"):
                 return aside(lambda: run(_with(snapshot, inputs, None)))
             if way == "own" and self.independent:
-                return self._own()
+                return self._own(inputs)
             if way == "scalars":
                 return self._on_baseline(_with(_with_rounded_scalars(snapshot), inputs, np.float64))
             if way == "precise":
@@ -129,16 +129,17 @@ class Redo:
                 self._narrow = True
         return self._on_baseline(_with(self._snapshot, inputs, np.float32))
 
-    def _own(self) -> Arrays:
+    def _own(self, inputs: Arrays) -> Arrays:
         """Sound kernels work in float32 for the half types too, and round once."""
         snapshot, primitive = self._snapshot, self._snapshot.callee.primitive
-        if snapshot.saved is not None and primitive and primitive.kind.primitive == "LogSoftmax":
+        is_log_softmax = primitive is not None and primitive.kind.primitive == "LogSoftmax"
+        if snapshot.saved is not None and primitive and is_log_softmax and not inputs:
             # Its backward pass goes on from the forward result, whose rounding it makes several times larger.
             grad, saved = snapshot.grads["out"], snapshot.saved.astype(np.float64)
             total = grad.astype(np.float64).sum(primitive.settings["axis"], keepdims=True)
             return {"grad.0": (grad - np.exp(saved) * total).astype(grad.dtype)}
         wide = any(array.dtype.name in ("float64", "complex128") for array in self._snapshot.arrays.values())
-        found = self._on_baseline(_with(self._snapshot, {}, np.float64 if wide else np.float32))
+        found = self._on_baseline(_with(self._snapshot, inputs, np.float64 if wide else np.float32))
         return {slot: found[slot].astype(ours.dtype) for slot, ours in self._results.items() if slot in found}
 
     def _on_baseline(self, snapshot: Snapshot) -> Arrays:

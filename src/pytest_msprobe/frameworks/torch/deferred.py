@@ -13,7 +13,7 @@ from pytest_msprobe.frameworks.torch.replay import Replay
 
 
 class Deferred:
-    """Calls are kept for a second look as long as they fit the buffer and their tensors stay as they were."""
+    """Calls are kept for a rerun as long as they fit the buffer and their tensors stay as they were."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink

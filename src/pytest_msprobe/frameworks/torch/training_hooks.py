@@ -99,7 +99,7 @@ class TrainingHooks:
             yield
 
     def _is_program(self) -> bool:
-        """False for what a forked worker, or a second look at an op, runs, and while a graph is captured."""
+        """False for what a forked worker, or a rerun of an op, runs, and while a graph is captured."""
         aside = _modes_are_off() or isinstance(threading.current_thread(), AsideThread)
         return self._open and not aside and os.getpid() == self._process and not is_capturing()
 

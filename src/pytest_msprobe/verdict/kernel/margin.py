@@ -29,6 +29,7 @@ _DEFINED_AT_STEPS = re.compile(
 # In a small tensor one element can carry the whole error, and one draw may spare it by chance.
 _SMALL, _DRAWS_IF_SMALL, _DRAWS = 1 << 14, 6, 2
 _PLAIN = "the error of its plain form in this dtype"
+_BASELINE = "the baseline's own error in this dtype"
 _CONDITIONING = "the effect of rounding on these inputs"
 
 
@@ -59,7 +60,7 @@ class Margin:
         if plain and in_half:
             yield Sound(_PLAIN, self._run("plain", "plain").get(slot), slack)
         if self._subject.independent or not plain:
-            yield Sound("the baseline's own error in this dtype", self.own(slot), slack)
+            yield Sound(_BASELINE, self.own(slot), slack)
         if any(isinstance(value, float) for value in self._op.arguments.values()):
             yield Sound(
                 "the rounding of its scalar arguments", self._run("scalars", "scalars").get(slot), slack
@@ -70,11 +71,13 @@ class Margin:
             return
         if slot not in self._run("plain", "plain"):
             yield from self._without_a_plain_form(slot, rounding, slack)
+            for seed in range(self._draws if self._subject.independent else 0):
+                yield self._nearby(slot, rounding, "own", Sound(_BASELINE, None, slack), seed)
             return
         if not in_half:
             yield Sound(_PLAIN, self._run("plain", "plain")[slot], slack)
         for seed in range(self._draws):
-            yield self._plain_nearby(slot, rounding, slack, seed)
+            yield self._nearby(slot, rounding, "plain", Sound(_PLAIN, None, slack), seed)
 
     def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
         if key not in self._runs:
@@ -123,19 +126,19 @@ class Margin:
             "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
         )
 
-    def _plain_nearby(self, slot: str, rounding: Rounding, slack: float, seed: int) -> Sound:
-        """Another sample of the plain form's error, from inputs whose last bits are changed."""
+    def _nearby(self, slot: str, rounding: Rounding, way: Way, kind: Sound, seed: int) -> Sound:
+        """Another sample of one kind of sound error, from inputs whose last bits are changed."""
         key, inputs = (rounding.eps, seed), {}
-        if ("plain", key) not in self._runs:
+        if (way, key) not in self._runs:
             finest = min((eps_of(x.dtype.name) for x in self._floats.values()), default=0.0)
             for name, x in self._nudged(
                 4 * max(rounding.eps, finest, eps_of(self._op.autocast)), seed
             ).items():
                 given = self._floats[name]
                 inputs[name] = np.where(is_mask(x.real), given, x.astype(given.dtype)).astype(x.dtype)
-        answer = self._run(("plain", key), "plain", inputs).get(slot)
+        answer = self._run((way, key), way, inputs).get(slot)
         exact = self._run(("precise", key), "precise", inputs).get(slot)
-        return Sound(_PLAIN, None if exact is None else answer, slack, exact)
+        return kind._replace(answer=None if exact is None else answer, exact=exact)
 
     def _without_a_plain_form(self, slot: str, rounding: Rounding, slack: float) -> Answers:
         """A kernel whose steps are unknown may be the exact op on inputs that are off in their last bit."""
