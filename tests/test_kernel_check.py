@@ -61,6 +61,21 @@ def test_a_golden_sees_a_fault_in_a_product_that_float64_shares(project):
     project.blames(ONE_CASE.format("SHARED"), op="mm", cause="kernel")
 
 
+def test_a_changed_function_does_not_confirm_itself(project):
+    source = """
+        class Product(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, a, b):
+                return a @ b * (1.04 if CHANGED else 1.0)
+
+        def test(msprobe):
+            a, b = torch.randn(2, 256, 256).bfloat16()
+            with msprobe.golden():
+                Product.apply(a, b)
+    """
+    project.blames(source, op="Product", cause="kernel")
+
+
 def test_a_fault_that_the_golden_has_too_is_not_blamed(project):
     project.passes("""
         def test(msprobe):

@@ -70,12 +70,13 @@ class Gain:
             return Outcome(ruling)
         if not self._reach.repeatable:
             return Outcome(ruling, NOISY, limit=limit)
+        if own and not own.failed and allowed.is_program:
+            return Outcome(ruling, CODE_CHANGED, limit=limit)
         if own is None or own.failed or not self._own.is_confirmed(slot):
             return Outcome(ruling, _UNEXPLAINED, limit=limit)
-        if allowed.is_program:
-            return Outcome(ruling, CODE_CHANGED, limit=limit)
-        # The golden's kernel was the less accurate one. That is no fault of this run, unless results move.
-        most = limits.ceiling(allowed.eps) / 4
+        # The golden's kernel was the less accurate one. That is no fault of this run, as long as it is no
+        # more than a running sum in the op's own dtype can lose.
+        most = min(allowed.eps * math.sqrt(allowed.terms), limits.ceiling(allowed.eps) / 4)
         if error <= most:
             return Outcome(Ruling(True, error, most, "its rerun in float64, from which the golden is off"))
         return Outcome(ruling, _GOLDEN_IS_OFF, limit=limit)

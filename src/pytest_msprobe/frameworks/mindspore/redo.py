@@ -90,7 +90,7 @@ class Redo:
                 return self._on_baseline(_with(_with_rounded_scalars(snapshot), inputs, np.float64))
             if way == "precise":
                 return self._precisely(inputs)
-            if way == "float64":
+            if way == "float64" or (way == "other code" and (self._given or self._built_in)):
                 return self._in_float64(inputs)
             if way == "wide":
                 return self._widely(inputs)

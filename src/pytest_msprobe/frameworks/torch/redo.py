@@ -181,8 +181,7 @@ class Redo:
             if way == "float64":
                 return self._run(self._on_baseline, Manner("cpu", torch.float64), inputs or {})
             if way == "other code":
-                with numpy_kernels():
-                    return self._run(self._on_baseline, Manner("cpu", torch.float64), {})
+                return self._by_other_code()
             if way in ("own", "plain"):
                 return self._in_own_dtypes(way, inputs or {})
             if self._manner is None:
@@ -324,6 +323,12 @@ class Redo:
             return torch.tensor(leaf, dtype=floats[0]).item() if isinstance(leaf, float) else leaf
 
         return replace(snapshot, arguments=nests.rebuild(snapshot.arguments, "", rounded))
+
+    def _by_other_code(self) -> Arrays:
+        if self._reference is None and not self._snapshot.function.native:
+            raise NotRedone("a user's own code may have changed, and would agree with itself")
+        with nullcontext() if self.independent else numpy_kernels():
+            return self._run(self._on_baseline, Manner("cpu", torch.float64), {})
 
     def _in_own_dtypes(self, way: Way, inputs: Arrays) -> Arrays:
         """Where the baseline is the device under test, its kernels cannot vouch for themselves."""

@@ -147,8 +147,6 @@ class Examination:
 
     def is_confirmed(self, slot: str) -> bool:
         """Whether the float64 result is known to be right, since other code than the op's gives it."""
-        if self._subject.independent:
-            return True
         try:
             other, exact = self._subject.redo("other code").get(slot), self._exact[slot]
         except NotRedone:

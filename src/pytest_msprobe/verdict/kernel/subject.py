@@ -17,7 +17,7 @@ Way = Literal[
     "scalars",  # as "precise", with Python numbers rounded to the op's dtype
     "own",  # as the baseline does it in the op's own dtypes
     "plain",  # in the op's own dtypes, step by step, and with every step correctly rounded
-    "other code",  # in float64, by none of the framework's own arithmetic
+    "other code",  # in float64, by code that shares nothing with the op's
     "device",  # where and as it ran
     "again",  # the same, from memory that is aligned alike every time
     "wide",  # in float64 throughout: views too, and as far as can be seen, the casts within it
