@@ -14,11 +14,11 @@ from pytest_msprobe.frameworks.torch.screen import folding
 from pytest_msprobe.frameworks.torch.screen.operands import Operands, spans
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.kernel.gaps import Rounding
 from pytest_msprobe.verdict.kernel.subject import Piece
 
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
 _SMALLEST = 1 << 15  # a batch of smaller matrices is quicker to redo in blocks
-_LOUD = 2048 * EPS32  # of the root mean square; within what a folded sum may be off by
 _MOST_LOUD = 1 / 4
 _SIDE = 512  # of a tile
 
@@ -167,7 +167,8 @@ def _folded(
         exact = exact + product.beta * _fold_bias(bias)
     # The rounding of a row with outliers could hide a wrong element beside them, so it is redone in full.
     typical = math.sqrt(np.square(got, dtype=np.float64).sum() / ours.size)
-    loud = (np.abs(got - exact) > _LOUD * typical).any(1)
+    allowed = Rounding("float32", EPS32, len(b)).of_element * typical
+    loud = (np.abs(got - exact) > allowed / 2).any(1)
     if loud.any() and loud.mean() <= _MOST_LOUD:
         yield from _tiles(slot, ours[loud], a[loud], b, None if bias is None else bias[loud], product)
         got, exact = got[~loud], exact[~loud]
