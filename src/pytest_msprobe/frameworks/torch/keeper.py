@@ -1,7 +1,7 @@
 """Keep each forward call's inputs until its backward has run, within a fixed amount of memory.
 
 Most of them autograd keeps anyway. The others move to a temporary file once they fill the buffer, and stay
-mapped there, which costs no memory until a second look reads them.
+mapped there, which costs no memory until a rerun reads them.
 """
 
 from __future__ import annotations
@@ -128,7 +128,7 @@ class Keeper:
                 return
         except OSError:
             self._note(
-                "the temporary folder is nearly full, so some backward ops got no second look; "
+                "the temporary folder is nearly full, so some backward ops could not be run again; "
                 "set TMPDIR to one with more room"
             )
         for holder, _ in slots:
