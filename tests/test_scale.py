@@ -75,14 +75,14 @@ DEEP = """
 @pytest.mark.parametrize(
     ("kernel", "op"), [("tanh_backward", "tanh"), ("threshold_backward", "relu_")], ids=["input", "copy"]
 )
-def test_second_look_at_inputs_that_moved_to_disk(project, monkeypatch, kernel, op):
+def test_a_rerun_from_inputs_that_moved_to_disk(project, monkeypatch, kernel, op):
     monkeypatch.setattr(keeper, "BUFFER", 8192)
     report = project.blames(DEEP.format(f"scaled(aten.{kernel}.default, 1.001)"), op=op, phase="backward")
-    assert "rerun in float64" in report["culprit"]["detail"]
+    assert "wrong on its own inputs" in report["text"]
     project.reproduces(report, scaled(getattr(aten, kernel).default, 1.001))
 
 
-def test_full_disk_costs_only_the_second_look(project, monkeypatch):
+def test_full_disk_costs_only_the_rerun(project, monkeypatch):
     monkeypatch.setattr(keeper, "BUFFER", 8192)
     monkeypatch.setattr(keeper, "_SPARE", 1 << 60)
     report = project.blames(DEEP.format("scaled(aten.tanh_backward.default)"), op="tanh", phase="backward")

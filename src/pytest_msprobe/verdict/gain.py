@@ -36,6 +36,7 @@ class Allowance:
     unseen: float  # error from sources that a rerun cannot disturb
     any_sign: bool
     coarser: bool  # the golden has a coarser dtype, or one of the two runs a shortcut such as TF32
+    most_lost: float  # by the golden's kernel: beyond this, results change too much to pass unremarked
     is_program: bool = False  # it is compiled code, whose rerun shares any change to that code
 
 
@@ -76,7 +77,7 @@ class Gain:
             return Outcome(ruling, _UNEXPLAINED, limit=limit)
         # The golden's kernel was the less accurate one. That is no fault of this run, as long as it is no
         # more than a running sum in the op's own dtype can lose.
-        most = min(allowed.eps * math.sqrt(allowed.terms), limits.ceiling(allowed.eps) / 4)
+        most = min(allowed.eps * allowed.terms / 2, allowed.most_lost)
         if error <= most:
             return Outcome(Ruling(True, error, most, "its rerun in float64, from which the golden is off"))
         return Outcome(ruling, _GOLDEN_IS_OFF, limit=limit)

@@ -233,7 +233,7 @@ class Judge:
             status, ruling = self._charge(call, fault, ours, theirs, inherited), fault.ruling
         elif not inherited.faulty and (vanishing or (shared and (not rule or inherited.padded))):
             status, ruling = self.changes.meet(call.index, ours, theirs)
-        elif suspect and not inherited.wrong and self.changes.has_seen_enough():
+        elif suspect and not inherited.wrong and self.changes.has_seen_enough(int(bool(rule))):
             status = "not compared"
             ledger.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
         else:
@@ -248,7 +248,7 @@ class Judge:
     ) -> Finding | None:
         """Check an op on its own inputs, unless the verdict is in and the op is no suspect."""
         if self.verdict.findings:
-            if difference.error <= gate or self.changes.has_seen_enough(0):
+            if difference.error <= gate or self.changes.has_seen_enough():
                 return None
             if call.inherited(slot).wrong and not self._worth_a_late_look(difference, gate):
                 return None

@@ -17,7 +17,7 @@ from pytest_msprobe.verdict.gain import Allowance, Gain
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.ledger import Lanes, Ledger, Standing, merge
 from pytest_msprobe.verdict.limits import Ruling
-from pytest_msprobe.verdict.measure import Difference
+from pytest_msprobe.verdict.measure import Difference, measure
 from pytest_msprobe.verdict.op_facts import ANY_SIGN
 from pytest_msprobe.verdict.own_check import OwnCheck
 from pytest_msprobe.verdict.reach import Reach
@@ -101,11 +101,18 @@ class Pair:
         golden = self._ledger.golden.trace.values[theirs]
         if eps_of(golden.dtype) <= EPS32 and golden.dtype in FLOATS and not difference.mismatch:
             arithmetic = limits.rounding(eps_of(golden.dtype), self._terms(golden))
-            if max(difference.error, difference.peak / 64) <= arithmetic:
+            is_near = max(difference.error, difference.peak / 64) <= arithmetic
+            if is_near and difference.error <= self._update(slot, golden) / 4:
                 return None
         if found := self.own.fault(slot, golden, difference):
             found.input_error = self.inherited(slot).error
         return found
+
+    def _update(self, slot: str, golden: Value) -> float:
+        """How far an op that works in place moved its argument in the golden."""
+        before = self._golden.inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
+        moved = None if before is None else measure(self._ledger.golden.trace.values[before], golden)
+        return math.inf if moved is None else moved.error
 
     def _terms(self, output: Value) -> float:
         return limits.terms((self._values[value] for value in self.op.inputs.values()), output)
@@ -157,6 +164,7 @@ class Pair:
             unseen,
             bool(ANY_SIGN.search(self.op.op)),
             coarser,
+            1.0 if self.op.phase == "backward" else limits.ceiling(self._eps) / 4,
             self.op.op == COMPILED,
         )
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +16,10 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import arguments, catalog, host, layouts
+from pytest_msprobe.frameworks.torch import arguments, catalog, host, layouts, private
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 # What they compute depends on the dtype, so float64 gives another answer and not a better one.
 TIED_TO_DTYPE = re.compile(r"nan_to_num|nextafter|matrix_rank|pinv|lstsq|fake_quantize")
@@ -40,7 +42,18 @@ class Step:
 Steps = Callable[[Step], dict[str, Array]]
 
 
-def ideal_kernels(values: Steps = lambda step: step.exact or {}) -> KernelMode:
+def correctly_rounded(step: Step) -> dict[str, Array]:
+    if step.exact is None and any(tensor.is_floating_point() for tensor in step.own.values()):
+        raise NotRedone("one of its kernels would have to vouch for itself")
+    return step.exact or {}
+
+
+def unfused(op: str) -> AbstractContextManager[None]:
+    """oneDNN runs a whole recurrent layer as one kernel, which has no float64 form."""
+    return private.without_mkldnn() if re.search("lstm|gru|rnn|compiled", op) else nullcontext()
+
+
+def ideal_kernels(values: Steps = correctly_rounded) -> KernelMode:
     return KernelMode(partial(_ideally, values))
 
 

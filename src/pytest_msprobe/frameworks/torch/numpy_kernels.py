@@ -1,18 +1,20 @@
-"""Products and sums by NumPy, for a second opinion on torch's float64 kernels."""
+"""A second opinion on torch's float64 kernels: products and sums by NumPy, and norms by their formulas."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import catalog, host
+from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.verdict.kernel.subject import NotRedone
 
+_DECOMPOSED = re.compile("^native_.*_norm|^embedding(_dense_backward)?$")  # into quite other kernels
 _COPIES = ("clone", "_to_copy", "detach", "alias")
 
 
@@ -52,6 +54,8 @@ def _by_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     function = catalog.describe(func, True)
     if function.view or function.ignored or function.name in _COPIES or getattr(func, "is_view", False):
         return func(*args, **kwargs)
+    if _DECOMPOSED.search(function.name) and (decomposition := private.decompositions().get(func)):
+        return decomposition(*args, **kwargs)
     if function.name not in _KERNELS or not function.native:
         raise NotRedone("there is no other code for it")
     given = [host.read(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]

@@ -27,7 +27,7 @@ from pytest_msprobe.frameworks.torch import (
 from pytest_msprobe.frameworks.torch.arguments import from_literal
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
-from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels
+from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels, unfused
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.frameworks.torch.numpy_kernels import numpy_kernels
 from pytest_msprobe.frameworks.torch.plain import plain_kernels
@@ -260,7 +260,9 @@ class Redo:
 
     def _precisely(self, snapshot: Snapshot, manner: Manner, inputs: Arrays) -> Arrays:
         """A random op keeps its dtype, but the kernels around its draws can still be made exact."""
-        with ideal_kernels() if manner is AS_IT_WAS else nullcontext():
+        if manner is not AS_IT_WAS:
+            return self._run(snapshot, manner, inputs)
+        with unfused(snapshot.function.name), ideal_kernels():
             return self._run(snapshot, manner, inputs)
 
     def _widely(self, inputs: Arrays) -> Arrays:

@@ -326,19 +326,16 @@ class Examination:
     def _wrong_update(
         self, slot: str, before: Array, ours: Array, exact: Array, rounding: Rounding
     ) -> Outcome | None:
-        """In a half type, an op that is off by half of its own update is wrong, however small that is."""
-        if not rounding.is_half:
-            return None
+        """An op that is off by half of its own update is wrong, however small that is."""
         want = rounding.rounded(exact)
         update, off = gaps.gap(want, before), norm(gaps.gap(ours, want))
         limit = norm(update) / 2
         if off <= limit or np.count_nonzero(update) < _FEW_UPDATES:
             return None
-        for sound in self._sound(slot, rounding):
-            if sound.answer is not None and sound.exact is None:
-                limit = max(limit, sound.slack * norm(gaps.gap(rounding.rounded(wide(sound.answer)), want)))
-            if off <= limit:
-                return None
+        for answer in self._margin.of_own_steps(slot):
+            limit = max(limit, gaps.HALF_SLACK * norm(gaps.gap(rounding.rounded(wide(answer)), want)))
+        if off <= limit or not self._margin.is_repeatable(self._exact):
+            return None
         size = norm(gaps.gap(want, 0.0)) or 1.0
         ruling = Ruling(False, off / size, limit / size, "half of its own update")
         detail = f"it should change its argument by {norm(update) / size:.1e}"

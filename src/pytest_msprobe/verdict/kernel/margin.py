@@ -74,10 +74,17 @@ class Margin:
             for seed in range(self._draws if self._subject.independent else 0):
                 yield self._nearby(slot, rounding, "own", Sound(_BASELINE, None, slack), seed)
             return
+        if self._op.generator:  # its reference keeps its dtype, and so shows no rounding
+            yield from self._without_a_plain_form(slot, rounding, slack)
         if not in_half:
             yield Sound(_PLAIN, self._run("plain", "plain")[slot], slack)
         for seed in range(self._draws):
             yield self._nearby(slot, rounding, "plain", Sound(_PLAIN, None, slack), seed)
+
+    def of_own_steps(self, slot: str) -> list[Array]:
+        """The answers that differ only in how the op's own steps are rounded."""
+        ways: tuple[Way, ...] = ("plain", "own", "scalars")
+        return [answer for way in ways if (answer := self._run(way, way).get(slot)) is not None]
 
     def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
         if key not in self._runs:
@@ -142,11 +149,14 @@ class Margin:
 
     def _without_a_plain_form(self, slot: str, rounding: Rounding, slack: float) -> Answers:
         """A kernel whose steps are unknown may be the exact op on inputs that are off in their last bit."""
-        if not rounding.is_half or _DEFINED_AT_STEPS.fullmatch(self._op.op):
+        eps = max(rounding.eps, eps_of(self._op.autocast))
+        if eps <= EPS32 or _DEFINED_AT_STEPS.fullmatch(self._op.op):
             return
         for draw in range(self._draws):
             yield Sound(
-                _CONDITIONING, self._precisely_nudged(slot, rounding.eps / 2, draw // 2, (-1) ** draw), slack
+                _CONDITIONING,
+                self._precisely_nudged(slot, eps if self._op.generator else eps / 2, draw // 2, (-1) ** draw),
+                slack,
             )
 
 

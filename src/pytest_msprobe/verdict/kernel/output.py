@@ -17,6 +17,7 @@ from pytest_msprobe.verdict.kernel.gaps import HALF_SLACK, SLACK, Rounding, grou
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import OUTLIERS, Ruling
 
+_FEW = 4  # elements
 _TAIL = 3.0  # the worst of many elements is this much further off than the norm allows
 _BIAS = 0.1  # in epsilons: what a fast exp or erf, which is good enough for a half type, may be biased by
 
@@ -132,8 +133,11 @@ class _Group:
         self._weights: Array | None = None  # that keep outliers from drowning the other elements
         self._weighted_limit = 0.0
         self._biases: list[Bias] = []
+        self._half_units = 0.0  # a few elements can be rounded well by chance, in every sound answer
         if not rounding.is_half:
             return
+        if self._count <= _FEW:
+            self._half_units = norm(np.ldexp(rounding.eps / 4, np.frexp(size[size > 0])[1]))
         typical = max(_median(size), mean / 1000)
         floor = _BIAS * rounding.eps
         arithmetic = rounding.of_arithmetic
@@ -153,7 +157,8 @@ class _Group:
         if jumps.sum() <= self._count / 8:  # a step says nothing about the other elements
             self._jumps |= jumps
             error[jumps] = 0
-        if (limit := sound.slack * norm(error) / self._scale) > self.limit:
+        size = math.hypot(norm(error), self._half_units) if error.any() else 0.0
+        if (limit := sound.slack * size / self._scale) > self.limit:
             self._source = sound.source if limit > 1.5 * self.limit else self._source
             self.limit = limit
         if self._weights is not None:

@@ -122,10 +122,9 @@ class _Sums:
         if not (self._moved or self._due):
             steps = eps_of(self._rounding.dtype) * np.abs(exact)
             self._due = bool((gap(exact, before.astype(np.float64)) > steps).any())
-        if self._half is not None:
-            due = self._rounding.rounded(exact)
-            self._update += _squares(gap(due, before.astype(np.float64)))
-            self._off += _squares(gap(due, ours.astype(np.float64)))
+        due = self._rounding.rounded(exact)
+        self._update += _squares(gap(due, before.astype(np.float64)))
+        self._off += _squares(gap(due, ours.astype(np.float64)))
 
     def _are_right_masks(self, ours: Array, exact: Array) -> bool:
         """Masks and infinities would drown the other elements, so they are judged apart."""

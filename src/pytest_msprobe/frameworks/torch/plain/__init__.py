@@ -6,9 +6,10 @@ one may be as far off as the device's is, if that is within two units in the las
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,18 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host, private
-from pytest_msprobe.frameworks.torch.ideal import Step, Steps, ideal_kernels, outcome_of, widened
+from pytest_msprobe.frameworks.torch.ideal import (
+    Step,
+    Steps,
+    correctly_rounded,
+    ideal_kernels,
+    outcome_of,
+    unfused,
+    widened,
+)
 from pytest_msprobe.frameworks.torch.plain.forms import error_of_steps
-from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 _TRANSCENDENTAL = re.compile(
     r"(exp(2|m1)?|log(2|10|1p|it)?|a?(sin|cos|tan)h?|atan2|erf(c|inv)?|r?sqrt|reciprocal|pow|sigmoid|[gsc]?elu"
@@ -31,15 +39,12 @@ _UNITS = 2  # in the last place: what makers of hardware promise of such functio
 # Their decompositions are only wrappers, or casts around one step.
 _SINGLE_STEPS = ("convolution", "convolution_backward", "_to_copy", "clone", "sum", "mean", "addmm", "cat")
 _IN_FLOAT32 = re.compile("(layer|group|batch|vector)_norm|softmax|nll_loss")  # decomposed, for half types too
-_RECURRENT = re.compile("lstm|gru|rnn")
 
 
 @contextmanager
 def plain_kernels(op: str, device: torch.device) -> Iterator[None]:
     """``device`` is where the op ran. A kernel with no float64 form raises NotRedone."""
-    # oneDNN runs a whole recurrent layer as one kernel, which has no float64 form.
-    unfused = private.without_mkldnn() if _RECURRENT.search(op) else nullcontext()
-    with unfused, ideal_kernels(partial(_plainly, device, np.random.default_rng(0))):
+    with unfused(op), ideal_kernels(partial(_plainly, device, np.random.default_rng(0))):
         yield
 
 
@@ -47,9 +52,7 @@ def _plainly(
     device: torch.device, random: np.random.Generator, step: Step, depth: int = 0
 ) -> dict[str, Array]:
     if step.exact is None:
-        if any(tensor.is_floating_point() for tensor in step.own.values()):
-            raise NotRedone("one of its kernels would have to vouch for itself")
-        return {}
+        return correctly_rounded(step)
     errors = error_of_steps(step, random)
     if not errors and (decomposition := _decomposition(step, depth)):
         errors = _error_of_parts(step, decomposition, partial(_plainly, device, random, depth=depth + 1))
@@ -109,10 +112,18 @@ def _error_on_device(step: Step, device: torch.device, random: np.random.Generat
     rounded = exact.astype(got.dtype).astype(np.float64)
     off = np.nan_to_num(np.abs(got.astype(np.float64) - rounded), posinf=0.0)
     unit = eps * np.exp2(np.floor(np.log2(np.maximum(np.abs(rounded) + off, tiny))))
-    # Where a formula cancels, as gelu's does in its tail, float32 arithmetic is further off than that.
-    arithmetic = 16 * FLOATS["float32"].eps * np.abs(rounded[np.isfinite(rounded)]).max(initial=0.0)
     within = off <= _UNITS * unit
+    if "gelu" in step.name:  # in its tail 1 + erf cancels, and leaves the error of erf times the input
+        within |= off <= 4 * EPS32 * _size_of_inputs(step)
+    # A few float32 epsilons of the largest result do not make a kernel unsound, and need no allowance.
+    arithmetic = 16 * EPS32 * np.abs(rounded[np.isfinite(rounded)]).max(initial=0.0)
     if not (within | (off <= arithmetic)).all():
         return 0.0
     errors: Array = np.where(within, off, 0.0) * random.choice((-1.0, 1.0), off.shape)
     return errors
+
+
+def _size_of_inputs(step: Step) -> Array:
+    """The product of the sizes of a pointwise kernel's inputs."""
+    given = (host.read(leaf) for leaf in step.named.values() if isinstance(leaf, torch.Tensor))
+    return np.asarray(math.prod(np.abs(array.astype(np.float64)) for array in given if array is not None))

@@ -12,6 +12,7 @@ from pytest_msprobe.frameworks.torch.ideal import Step, outcome_of, widened
 from pytest_msprobe.trace.records import Array
 
 Errors = dict[str, Array]  # by result: what is to be added to the exact one
+_MOST_LOST = 0.1  # of a running sum; with its slack, no limit is then over a quarter
 PARTS = 16  # of a sum that is measured in parts
 
 
@@ -53,8 +54,18 @@ def running_error(terms: Array, dtype: np.dtype[Any]) -> Array:
     else:
         for row in terms:
             total = (total.astype(np.float64) + row).astype(dtype)
-    error: Array = total.astype(np.float64) - terms.sum(0)
-    return error
+    exact = terms.sum(0)
+    return short_of_stalling(total.astype(np.float64) - exact, exact, (terms * terms).sum(0))
+
+
+def short_of_stalling(error: Array, exact: Array, squares: Array) -> Array:
+    """A narrow sum stops growing once its terms are below its last bit. That is no rounding, and no excuse.
+
+    ``squares`` is the sum of the squared terms, by which a sum that cancels is measured.
+    """
+    most = _MOST_LOST * np.maximum(np.abs(exact), np.sqrt(squares))
+    found: Array = np.clip(error, -most, most)
+    return found
 
 
 def in_parts(call: KernelCall, name: str, labels: Array, slots: tuple[str, ...]) -> Errors:

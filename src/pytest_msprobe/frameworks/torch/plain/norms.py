@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.plain.call import Errors, KernelCall, running_error
 from pytest_msprobe.trace.records import Array
 
@@ -30,19 +31,25 @@ def _by_channel(x: Array, channels: int) -> Array:
 
 
 def batch_norm(call: KernelCall) -> Errors:
-    """With channels last, mean and variance are running sums in float32."""
+    """Mean and variance are running sums in float32, and are then kept in the dtype of the weights."""
     given, x = call.given, call.given["input"]
-    if call.dtype != np.float32 or not given["training"]:
+    if call.dtype == np.float64 or not given["training"]:
         return {}
     table, along = _by_channel(x, x.shape[1]), (1, -1, *[1] * (x.ndim - 2))
+    single, saved = np.dtype(np.float32), host.numpy_type(call.step.own["result.1"])
     mean, variance = table.mean(0), table.var(0)
-    rough_mean = call.kept(mean + running_error(table, call.dtype) / len(table))
+    rough_mean = mean + running_error(table, single) / len(table)
     squares = (table - rough_mean) ** 2
-    rough_variance = squares.mean(0) + running_error(squares, call.dtype) / len(table)
-    rstd, rough_rstd = ((v + given["eps"]) ** -0.5 for v in (variance, rough_variance))
+
+    def as_saved(values: Array | int) -> Array:
+        return np.asarray(values, np.float64).astype(saved).astype(np.float64)
+
+    total = as_saved(squares.sum(0) + running_error(squares, single))
+    rough_mean, rough_variance = as_saved(rough_mean), as_saved(total / as_saved(len(table)))
+    rstd, rough_rstd = (variance + given["eps"]) ** -0.5, as_saved((rough_variance + given["eps"]) ** -0.5)
     weight = 1.0 if given["weight"] is None else given["weight"].reshape(along)
-    scale = call.kept(weight * rough_rstd.reshape(along))
-    rough = call.kept(x * scale) - call.kept(rough_mean.reshape(along) * scale)
+    scale = (weight * rough_rstd.reshape(along)).astype(single)
+    rough = (x * scale).astype(single).astype(np.float64) - (rough_mean.reshape(along) * scale).astype(single)
     return {
         "result.0": rough - (x - mean.reshape(along)) * rstd.reshape(along) * weight,
         "result.1": rough_mean - mean,

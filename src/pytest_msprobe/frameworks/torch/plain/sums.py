@@ -8,7 +8,14 @@ import numpy as np
 import torch
 
 from pytest_msprobe.frameworks.torch import host
-from pytest_msprobe.frameworks.torch.plain.call import PARTS, Errors, KernelCall, in_parts, running_error
+from pytest_msprobe.frameworks.torch.plain.call import (
+    PARTS,
+    Errors,
+    KernelCall,
+    in_parts,
+    running_error,
+    short_of_stalling,
+)
 from pytest_msprobe.trace.records import Array
 
 _THREADED = 32768  # from this many elements on, torch shares a sum out among threads
@@ -58,7 +65,8 @@ def _scattered(call: KernelCall, start: Array, places: Array, terms: Array) -> E
     np.add.at(exact, positions, terms)
     np.add.at(rough, positions, terms.astype(call.dtype))
     error = np.zeros(start.size)
-    error[touched] = rough.astype(np.float64) - exact
+    squares = np.bincount(positions, terms * terms) + start.reshape(-1)[touched] ** 2
+    error[touched] = short_of_stalling(rough.astype(np.float64) - exact, exact, squares)
     return dict.fromkeys(call.written, error.reshape(start.shape))
 
 
