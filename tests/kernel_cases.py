@@ -140,6 +140,29 @@ def small_update():
     return lambda: weight.clone().add_(step)
 
 
+def float32_update():
+    weight, step = torch.rand(64, 64) + 1, torch.randn(64, 64) / 1e6
+    return lambda: weight.clone().add_(step)
+
+
+def stalling_sum():
+    table = randn(2, 64, grad=True)
+    return lambda: F.embedding(IDS.repeat(2) * 0, table).backward(torch.ones(4096, 64, dtype=HALF))
+
+
+def recurrent_with_dropout(dtype):
+    def program():
+        layers, x = torch.nn.LSTM(8, 8, 2, dropout=0.2).to(dtype), torch.randn(4, 2, 8).to(dtype)
+        return lambda: layers(x)[0].sum().backward()
+
+    return program
+
+
+def doubled_layer(sound, *args):
+    first, *rest = sound(*args)
+    return first * 2, *rest
+
+
 IDS = torch.arange(2048) % 4
 layer_norm = with_gradient(lambda x, w, b: F.layer_norm(x, [32], w, b), (256, 32), (32,), (32,))
 convolution = with_gradient(F.conv1d, (2, 16, 42), (48, 16, 3))
@@ -192,6 +215,15 @@ FAULTS = {
     ),
     "beside outliers": Case(beside_outliers, {aten.mul.Tensor: all_but_the_first_row}, "mul", "outliers"),
     "three units off": Case(tanh, {aten.tanh.default: units_off(3)}, "tanh"),
+    "a float32 step uphill": Case(
+        float32_update, {aten.add_.Tensor: lambda sound, x, step: sound(x, -step)}, "add_"
+    ),
+    "no gradient, where a sum stalls": Case(
+        stalling_sum, {aten.embedding_dense_backward.default: spoiled(torch.zeros_like)}, "embedding.backward"
+    ),
+    "a fused layer beside dropout": Case(
+        recurrent_with_dropout(torch.float32), {aten.mkldnn_rnn_layer.default: doubled_layer}, "lstm"
+    ),
     "a quarter of an update": Case(
         small_update, {aten.add_.Tensor: lambda sound, x, step: sound(x, step / 4)}, "add_"
     ),
@@ -202,6 +234,10 @@ SOUND = {
     "a better embedding": Case(embedding, {aten.embedding_dense_backward.default: spoiled(lambda y: y)}),
     "a better convolution": Case(convolution, {aten.convolution_backward.default: spoiled(lambda y: y, 0)}),
     "a better attention": Case(attention, {ATTENTION: spoiled(lambda y: y, 0)}),
+    "a sum that does not stall": Case(
+        stalling_sum, {aten.embedding_dense_backward.default: spoiled(lambda y: y)}
+    ),
+    "steps beside dropout": Case(recurrent_with_dropout(HALF), {aten.sigmoid.default: spoiled(lambda y: y)}),
     "two units off": Case(tanh, {aten.tanh.default: units_off(2)}),
 }
 CASES = FAULTS | SOUND

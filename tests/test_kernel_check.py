@@ -39,7 +39,9 @@ ONE_CASE = """
 
 @pytest.mark.parametrize("check", ["golden", "shadow"])
 def test_faults_down_to_rounding_and_sound_kernels(project, check):
-    project.write(EVERY_CASE.format(check)).record().assert_outcomes(passed=len(CASES))
+    project.write(EVERY_CASE.format(check))
+    if check == "golden":
+        project.record().assert_outcomes(passed=len(CASES))
     project.run(changed=True).assert_outcomes(passed=len(CASES))
 
 
@@ -134,6 +136,11 @@ ROWS = torch.arange(512) % 3
 STOCK_KERNELS = {
     "layer_norm_backward": lambda: with_gradient(F.layer_norm(randn(512, 8), [8], randn(8, grad=True))),
     "batch_norm": lambda: F.batch_norm(channels_last(16, 2, 64, 64) + 30, None, None, training=True),
+    "batch_norm in bfloat16": lambda: [
+        torch.nn.BatchNorm2d(channels).bfloat16()(randn(8, channels, 8, 8) + 1) for channels in (1, 3, 64) * 3
+    ],
+    "the tail of gelu": lambda: [F.gelu(torch.tensor([x], dtype=HALF)) for x in (-5.09375, -4.5, -5.5)],
+    "small losses": lambda: [F.cross_entropy(randn(32, 10), ROWS[:32]) for _ in range(40)],
     "vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
     "log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],
     "mean_loss": lambda: [F.nll_loss(-randn(200, 3).abs(), ROWS[:200]) for _ in range(12)],

@@ -108,7 +108,9 @@ def test_faults_of_the_loop(project, options):
 
     report = project.check(FAULT="skipped")
     assert culprit(report, "step", "name") == (0, "head.weight" if options else "addcdiv_#8")
-    assert bool(report["repro"]) == (not options)
+    faults = [report["culprit"], *report["other_faults"]]  # a later, watched step shows the kernel too
+    assert ("addcdiv_#8", "kernel") in [(fault["name"], fault["cause"]) for fault in faults]
+    assert report["repro"]
 
 
 def test_accumulation_and_a_first_step(project):

@@ -286,6 +286,8 @@ class Recorder:
     def _describe(self, call: Call) -> None:
         function, op = call.function, call.op
         op.arguments, op.kernel = arguments.literals(call.named, function.native), function.kernel
+        if not call.tensors and any(tensor.is_meta for tensor in call.results.values()):
+            op.device = "meta"  # a mode beneath ours has chosen it
         if len(call.inputs) < len(call.tensors):
             op.arguments |= _forms(call)
         for slot, reading in call.inputs.items():

@@ -18,7 +18,7 @@ from pytest_msprobe.verdict.kernel import freedom, gaps, screening
 from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
 from pytest_msprobe.verdict.kernel.margin import Margin
 from pytest_msprobe.verdict.kernel.output import Answers, Floats, judge_discrete
-from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject, Way
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.op_facts import ANY_SIGN
@@ -42,6 +42,8 @@ class Examination:
     ``values`` are those of the op's trace. ``as_recorded`` says that the call's inputs should still be the
     recorded ones, which they are not if the call was made anew with others.
     """
+
+    _way: Way = "precise"  # by which the reference is made
 
     def __init__(
         self, op: Op, values: Values, subject: Subject, rules: RuleBook, *, as_recorded: bool = True
@@ -232,7 +234,7 @@ class Examination:
         return Rounding(dtype, eps, terms, eps_of(op.precision))
 
     def _sound(self, slot: str, rounding: Rounding) -> Answers:
-        if self._margin.is_repeatable(self._exact):
+        if self._margin.is_repeatable(self._exact, self._way):
             yield from self._margin.sound(slot, rounding)
 
     def _judge(self, slot: str) -> Outcome:
@@ -252,7 +254,7 @@ class Examination:
         outcome = self._closely(slot, ours, exact, rounding)
         if outcome.failed and (other := self._as_another_right_answer(ours, exact, rounding)):
             return other
-        if outcome.failed and not self._margin.is_repeatable(self._exact):
+        if outcome.failed and not self._margin.is_repeatable(self._exact, self._way):
             return replace(outcome, detail=NOISY, want=None)  # the reference is no right answer either
         return outcome
 
@@ -334,7 +336,7 @@ class Examination:
             return None
         for answer in self._margin.of_own_steps(slot):
             limit = max(limit, gaps.HALF_SLACK * norm(gaps.gap(rounding.rounded(wide(answer)), want)))
-        if off <= limit or not self._margin.is_repeatable(self._exact):
+        if off <= limit or not self._margin.is_repeatable(self._exact, self._way):
             return None
         size = norm(gaps.gap(want, 0.0)) or 1.0
         ruling = Ruling(False, off / size, limit / size, "half of its own update")

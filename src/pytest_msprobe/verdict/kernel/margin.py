@@ -43,11 +43,11 @@ class Margin:
         """The baseline's answer in the op's own dtype."""
         return self._run("own", "own").get(slot)
 
-    def is_repeatable(self, exact: Arrays) -> bool:
+    def is_repeatable(self, exact: Arrays, way: Way) -> bool:
         """A kernel that is noisy in float64 too would make every experiment explain its noise."""
         if self._repeatable is None:
             try:
-                again = self._subject.redo("precise")
+                again = self._subject.redo(way)
             except NotRedone:
                 again = {}
             self._repeatable = all(slot in again and _repeats(again[slot], exact[slot]) for slot in exact)

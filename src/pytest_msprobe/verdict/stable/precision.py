@@ -21,7 +21,7 @@ from pytest_msprobe.verdict.diagnosis import scaled_down
 from pytest_msprobe.verdict.kernel import gaps
 from pytest_msprobe.verdict.kernel.call import IGNORED, Examination
 from pytest_msprobe.verdict.kernel.gaps import Rounding, gap, wide
-from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome
 from pytest_msprobe.verdict.limits import SLACK, Ruling
 from pytest_msprobe.verdict.stable.disturb import half_the_digits, is_real, shaken
 
@@ -34,8 +34,6 @@ _PROBABILITIES = re.compile("cross_entropy|kl_div|log_softmax|logsumexp")
 
 
 class Precision(Examination):
-    _way: Way = "precise"
-
     @cached_property
     def _exact(self) -> Arrays:
         exact = self._subject.redo("precise")

@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.torch.plain.call import Errors, KernelCall
 
 FORMS: list[tuple[str, Callable[[KernelCall], Errors]]] = [
     ("native_layer_norm_backward", norms.layer_norm_backward),
-    ("native_batch_norm|_native_batch_norm_legit", norms.batch_norm),
+    ("native_batch_norm|_native_batch_norm_legit|_batch_norm_with_update", norms.batch_norm),
     ("native_batch_norm_backward", norms.batch_norm_backward),
     ("linalg_vector_norm", norms.vector_norm),
     ("sum|mean", sums.sum_of_all),

@@ -33,7 +33,7 @@ def _by_channel(x: Array, channels: int) -> Array:
 def batch_norm(call: KernelCall) -> Errors:
     """Mean and variance are running sums in float32, and are then kept in the dtype of the weights."""
     given, x = call.given, call.given["input"]
-    if call.dtype == np.float64 or not given["training"]:
+    if call.dtype == np.float64 or not given.get("training", True):
         return {}
     table, along = _by_channel(x, x.shape[1]), (1, -1, *[1] * (x.ndim - 2))
     single, saved = np.dtype(np.float32), host.numpy_type(call.step.own["result.1"])
@@ -41,7 +41,7 @@ def batch_norm(call: KernelCall) -> Errors:
     rough_mean = mean + running_error(table, single) / len(table)
     squares = (table - rough_mean) ** 2
 
-    def as_saved(values: Array | int) -> Array:
+    def as_saved(values: Array | float) -> Array:
         return np.asarray(values, np.float64).astype(saved).astype(np.float64)
 
     total = as_saved(squares.sum(0) + running_error(squares, single))
@@ -50,13 +50,17 @@ def batch_norm(call: KernelCall) -> Errors:
     weight = 1.0 if given["weight"] is None else given["weight"].reshape(along)
     scale = (weight * rough_rstd.reshape(along)).astype(single)
     rough = (x * scale).astype(single).astype(np.float64) - (rough_mean.reshape(along) * scale).astype(single)
-    return {
+    errors = {
         "result.0": rough - (x - mean.reshape(along)) * rstd.reshape(along) * weight,
         "result.1": rough_mean - mean,
         "result.2": rough_rstd - rstd,
-        "3": given["momentum"] * (rough_mean - mean),
-        "4": given["momentum"] * (rough_variance - variance),
     }
+    momentum, unbiased = as_saved(given["momentum"]), as_saved(total / as_saved(len(table) - 1))
+    for slot, name, new in (("3", "running_mean", rough_mean), ("4", "running_var", unbiased)):
+        if given.get(name) is not None and slot in call.exact:
+            updated = as_saved(momentum * new) + as_saved(as_saved(1 - momentum) * given[name])
+            errors[slot] = updated - call.exact[slot]
+    return errors
 
 
 def batch_norm_backward(call: KernelCall) -> Errors:
