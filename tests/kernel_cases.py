@@ -222,7 +222,7 @@ FAULTS = {
         stalling_sum, {aten.embedding_dense_backward.default: spoiled(torch.zeros_like)}, "embedding.backward"
     ),
     "a fused layer beside dropout": Case(
-        recurrent_with_dropout(torch.float32), {aten.mkldnn_rnn_layer.default: doubled_layer}, "lstm"
+        recurrent_with_dropout(torch.float32), {aten.mkldnn_rnn_layer.default: doubled_layer}, "LSTM/lstm"
     ),
     "a quarter of an update": Case(
         small_update, {aten.add_.Tensor: lambda sound, x, step: sound(x, step / 4)}, "add_"

@@ -56,7 +56,7 @@ def test_the_repro_makes_the_test_that_failed(project, name):
 def test_a_run_that_is_better_than_its_golden_passes(project):
     project.write(ONE_CASE.format("LONG_SUMS"))
     project.record(changed=True)
-    assert max(row["error"] for row in project.passes()["ops"]) > 0.013  # more than the rounding of both
+    assert "mm (forward): this run is right in float64, and the golden is not" in project.passes()["notes"]
 
 
 def test_a_golden_sees_a_fault_in_a_product_that_float64_shares(project):

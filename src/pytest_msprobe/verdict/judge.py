@@ -286,6 +286,8 @@ class Judge:
             status = "downstream"
         elif ruling.passed:
             status = status_of(ruling) if outcome else "passed"
+            if outcome and outcome.detail:
+                self._note(f"{call.op.op} ({call.op.phase}): {outcome.detail}")
         elif inherited.diverged:
             status = "not compared"
         else:
@@ -297,6 +299,10 @@ class Judge:
             return status, ruling
         self.ledger.settle(ours, theirs, standing, call.op.phase)
         return status, ruling
+
+    def _note(self, text: str) -> None:
+        if text not in self.verdict.notes:
+            self.verdict.notes.append(text)
 
     def _await(self, call: Pair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
         """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
