@@ -73,6 +73,13 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
             return self._handler(func, args, kwargs)
 
 
+class WatchingMode(KernelMode):
+    """A mode that only looks on, and is taken off for compiled code.
+
+    Other kernel modes change what a rerun computes, so they stay on for the eager form of that code.
+    """
+
+
 def _can_be_opened(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     tensors = arguments.tensors_in([args, kwargs], "").values()
     if isinstance(func, private.HigherOrderOp) or any(map(host.is_distributed, tensors)):

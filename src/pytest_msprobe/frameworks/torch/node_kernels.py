@@ -16,7 +16,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.hidden import HiddenCall, HiddenSink
 from pytest_msprobe.frameworks.torch import arguments, catalog, host, private, snapshot
 from pytest_msprobe.frameworks.torch.backward import Grads, Group
-from pytest_msprobe.frameworks.torch.modes import KernelMode
+from pytest_msprobe.frameworks.torch.modes import WatchingMode
 from pytest_msprobe.frameworks.torch.recorder import Recorder
 from pytest_msprobe.frameworks.torch.replay import Replay
 from pytest_msprobe.trace.records import Value
@@ -27,7 +27,7 @@ class NodeKernels:
 
     def __init__(self, recorder: Recorder, sink: HiddenSink, group: Group) -> None:
         self._recorder, self._sink, self._group = recorder, sink, group
-        self._mode = KernelMode(self._on_kernel)
+        self._mode = WatchingMode(self._on_kernel)
         self._explained: set[int] = set()  # the storages that the node was given, or that a kernel filled
         self.running = False
 

@@ -24,7 +24,7 @@ from pytest_msprobe.frameworks.torch.backward import Edge
 from pytest_msprobe.frameworks.torch.dropout import elements_dropped, has_rate, rate_of, without_dropout
 from pytest_msprobe.frameworks.torch.inspection import Inspector
 from pytest_msprobe.frameworks.torch.leaves import Leaves
-from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
+from pytest_msprobe.frameworks.torch.modes import FunctionMode, WatchingMode
 from pytest_msprobe.frameworks.torch.passes import Passes
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.unguarded import unguarded
@@ -64,7 +64,7 @@ class Router:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Turn the modes on in this thread."""
-        kernels = KernelMode(self._on_kernel, opens_wrappers=False) if self.kernels else nullcontext()
+        kernels = WatchingMode(self._on_kernel, opens_wrappers=False) if self.kernels else nullcontext()
         with self._mode, kernels:
             yield
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks.torch import arguments, catalog, host, layouts, private, subclasses
-from pytest_msprobe.frameworks.torch.modes import FunctionMode, Handler, KernelMode
+from pytest_msprobe.frameworks.torch.modes import FunctionMode, Handler, WatchingMode
 from pytest_msprobe.frameworks.torch.recorder import Call, Recorder
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 
@@ -87,7 +87,7 @@ class Wrappers:
             if overriding:
                 result = self._by_functions(overriding, func, args, kwargs)
             else:
-                with KernelMode(self._on_kernel):
+                with WatchingMode(self._on_kernel):
                     result = func(*args, **kwargs)
         finally:
             self._thread.inner_calls.pop()

@@ -22,7 +22,7 @@ from torch import nn
 from pytest_msprobe.frameworks.patches import lifted, patched, unpatched
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.compiling import entry
-from pytest_msprobe.frameworks.torch.modes import FunctionMode, KernelMode
+from pytest_msprobe.frameworks.torch.modes import FunctionMode, WatchingMode
 
 Hooks = dict[int, Callable[..., Any]]
 StepHooks = tuple[Hooks, Hooks]  # before and after
@@ -216,7 +216,7 @@ def without_our_hooks(tables: Sequence[Hooks]) -> Iterator[None]:
 def _without_our_modes() -> Iterator[None]:
     functions, kernels = private.function_modes(), _dispatch_modes()
     other_functions = [mode for mode in functions if not isinstance(mode, FunctionMode)]
-    other_kernels = [mode for mode in kernels if not isinstance(mode, KernelMode)]
+    other_kernels = [mode for mode in kernels if not isinstance(mode, WatchingMode)]
     _change_function_modes(functions, other_functions)
     _change_dispatch_modes(kernels, other_kernels)
     try:

@@ -15,7 +15,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import arguments, callers, catalog, environment, host, private, script
 from pytest_msprobe.frameworks.torch.compiling.definitions import Definitions, is_custom_op
 from pytest_msprobe.frameworks.torch.compiling.piece import tensor_source
-from pytest_msprobe.frameworks.torch.modes import KernelMode
+from pytest_msprobe.frameworks.torch.modes import WatchingMode
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.records import Array, Op, Scope
 
@@ -128,5 +128,5 @@ def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
                 calls.append(CustomCall(op, function, *_copied((args, kwargs))))
         return function(*args, **kwargs)
 
-    with KernelMode(on_kernel):
+    with WatchingMode(on_kernel):
         yield calls

@@ -12,7 +12,7 @@ from pytest_msprobe.frameworks.torch import arguments, dropout, host
 from pytest_msprobe.frameworks.torch.compiling import stages
 from pytest_msprobe.frameworks.torch.compiling.graph import Node
 from pytest_msprobe.frameworks.torch.compiling.program import Instance
-from pytest_msprobe.frameworks.torch.modes import KernelMode
+from pytest_msprobe.frameworks.torch.modes import WatchingMode
 from pytest_msprobe.trace.dtypes import canonical, eps_of
 
 _Sketch = tuple[float, float]
@@ -33,7 +33,7 @@ def first_stranger(nodes: Sequence[Node], instance: Instance) -> Node | None:
         others = known.get((tensor.dtype, tensor.numel()), ())
         return any(math.hypot(size - a, total - b) <= slack * size for a, b in others)
 
-    with stages.uncompiled(), dropout.switched_off(), KernelMode(on_kernel):
+    with stages.uncompiled(), dropout.switched_off(), WatchingMode(on_kernel):
         instance.run()
     drawn = set[Node]()
     for node in nodes:
