@@ -145,6 +145,7 @@ class Op(Struct, gc=False, omit_defaults=True):
     precision: str | None = None  # a declared shortcut, such as tf32
     generator: str | None = None  # a digest of the generator's state, if the op drew from it
     partial: bool = False  # it reads tensors that ``inputs`` does not list
+    foreign: bool = False  # a user or a library has defined it, so its name says nothing of what it does
     collective: Collective | None = None
     method: str = ""  # the model's method that made this call outside every module, such as "generate"
     held: bool = False  # its output, which no op took, was still alive when the recording ended

@@ -87,7 +87,8 @@ class UnverifiedOps:
         value = self._trace.values[index]
         if op.collective or op.device == "meta" or value.origin == "blank" or not value.size:
             return False
-        if _DRAWS.fullmatch(op.op) or _VIEWS.fullmatch(op.op) or _PLACEHOLDER in op.kernel:
+        exempt = _DRAWS.fullmatch(op.op) or _VIEWS.fullmatch(op.op) or _PLACEHOLDER in op.kernel
+        if exempt and not op.foreign:
             return False
         return not self._is_waived(op, value) and not self._is_waived(replace(op, phase="forward"), value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -150,6 +151,9 @@ class Router:
         call.op.arguments = primitives.literals(named, native=False) | (
             {} if cell is None else settings_of(cell)
         )
+        home = getattr(function if cell is None else type(cell), "__module__", None) or ""
+        call.op.foreign = not home.startswith(("mindspore.", "pytest_msprobe."))
+        call.op.foreign |= inspect.ismethod(function) and isinstance(function.__self__, type)  # a Function
         call.updates = tuple(own) if is_optimizer(cell) else ()
         if all(isinstance(leaf, _PLAIN) for _, leaf in nests.leaves(template, "")):
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -32,6 +33,7 @@ _IGNORED = _names("""
     deepcopy wait_tensor _wrap_tensor_autograd
 """)
 _TORCH_NAMESPACES = re.compile(r"aten|prims?|profiler|_?c10d\w*|_dtensor")
+_OWN_PACKAGES = ("torch", "torch_npu")
 _TENSOR_PROPERTIES = _names("T mT H mH real imag")
 # They take Python data, so what they return is an input to the run, and no kernel's work.
 _CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
@@ -78,7 +80,9 @@ class Function:
     name: str
     kernel: str = ""
     native: bool = True  # torch's own, so free of side effects beyond its arguments
+    foreign: bool = False  # neither torch's nor torch_npu's, so its name says nothing of what it does
     raw: bool = False  # it hands the addresses of its tensors to a kernel
+    calls_extensions: bool = False  # it was seen to call a custom op of torch.ops
     ignored: bool = False
     constructor: bool = False
     view: bool = False
@@ -109,7 +113,19 @@ class Function:
 
 
 def custom(name: str) -> Function:
-    return Function(name, native=False, communicates=communication.names_collective(name))
+    return Function(name, native=False, foreign=True, communicates=communication.names_collective(name))
+
+
+def registered(name: str, func: Any) -> Function:
+    """A function that the user asks to have recorded as one op."""
+    return replace(custom(name), foreign=_is_foreign(func))
+
+
+def _is_foreign(func: Any) -> bool:
+    if isinstance(func, private.OpOverload | private.OpPacket):
+        return is_extension(func) and not str(func).startswith("npu.")
+    home = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
+    return home.partition(".")[0] not in _OWN_PACKAGES
 
 
 def given(op: Any) -> Function:
@@ -150,7 +166,7 @@ def _results_by_keyword(schema: Any) -> set[str]:
     return {argument.name for argument in schema.arguments if argument.is_out and schema.returns}
 
 
-def _is_extension(func: Any) -> bool:
+def is_extension(func: Any) -> bool:
     """Whether it is an op of ``torch.ops`` that a library or the user has defined."""
     if not isinstance(func, private.OpOverload | private.OpPacket):
         return False
@@ -159,7 +175,7 @@ def _is_extension(func: Any) -> bool:
 
 def is_composite_extension(func: Any) -> bool:
     """Whether it is a custom op that is written in other ops."""
-    if not _is_extension(func):
+    if not is_extension(func):
         return False
     names = [".".join(filter(None, (schema.name, schema.overload_name))) for schema in _schemas(func)]
     return all(
@@ -181,6 +197,7 @@ def _extension(op: Any, kernel_level: bool) -> Function:
         name,
         str(op) if kernel_level else "",
         native=False,
+        foreign=_is_foreign(op),
         writes=writes,
         unread=frozenset() if name in UPDATES_OUT else frozenset().union(*map(_results_by_keyword, schemas)),
         family=environment.family(name),
@@ -192,7 +209,7 @@ def _extension(op: Any, kernel_level: bool) -> Function:
 
 def as_in_format_4(func: Any, function: Function) -> Function:
     """Goldens up to that format know a packet's writes only by its name and by the keyword ``out``."""
-    if not _is_extension(func):
+    if not is_extension(func):
         return function
     writes = {"out", *(function.writes if isinstance(func, private.OpOverload) else ())}
     if function.name.endswith("_"):
@@ -213,8 +230,10 @@ def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> F
 
 @lru_cache(maxsize=4096)
 def describe(func: Any, kernel_level: bool = False) -> Function:
-    if _is_extension(func):
+    if is_extension(func):
         return _extension(func, kernel_level)
+    if inspect.isfunction(func) and _is_foreign(func):  # a library's, which calls handle_torch_function
+        return custom(func.__name__)
     name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
     writes, unread = {"out"}, {"out"}
     if (

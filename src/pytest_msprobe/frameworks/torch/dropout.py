@@ -9,6 +9,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.trace.records import Array
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -22,8 +23,8 @@ def has_rate(name: str) -> bool:
     return "dropout" in name or name in _RATE or name in _RECURRENT
 
 
-def is_masking(name: str) -> bool:
-    return "dropout" in name and "alpha" not in name
+def is_masking(function: Function) -> bool:
+    return "dropout" in function.name and "alpha" not in function.name and not function.foreign
 
 
 def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:

@@ -65,7 +65,9 @@ def _restore(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Callable[[
         if manner.floats and isinstance(leaf, torch.dtype) and snapshot.function.name != "view":
             wider = manner.floats.to_complex() if leaf.is_complex else manner.floats
             return wider if leaf.is_floating_point or leaf.is_complex else leaf
-        return torch.device(manner.device) if manner.device and arguments.is_device(leaf) else leaf
+        if manner.device and arguments.is_device(leaf) and torch.device(leaf).type != "meta":
+            return torch.device(manner.device)
+        return leaf
 
     return restore
 

@@ -150,7 +150,7 @@ def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patc
         static if isinstance(op.owner, type) and isinstance(static, staticmethod | classmethod) else None
     )
     func = descriptor.__func__ if descriptor else getattr(op.owner, op.name)
-    function = catalog.custom(op.name)
+    function = catalog.registered(op.name, func)
 
     @functools.wraps(func)
     def as_one_op(*args: Any, **kwargs: Any) -> Any:

@@ -36,7 +36,7 @@ _LAUNCHERS = (
     ("triton.runtime.jit", "JITFunction"),
     ("triton.runtime.interpreter", "InterpretedFunction"),
 )
-_NEEDS_REFERENCE = (
+NEEDS_REFERENCE = (
     "it hands its tensors to a kernel by address, so it cannot be redone in another dtype; "
     "give it plain code with msprobe.register_reference"
 )
@@ -103,7 +103,7 @@ class Launch:
 def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> Callable[..., Any]:
     """The code to redo an op with that hands out addresses. Raises NotRedone if the user has given none."""
     if reference is None:
-        raise Opaque(_NEEDS_REFERENCE)
+        raise Opaque(NEEDS_REFERENCE)
     if not isinstance(snapshot.func, Launch):
         return reference
     return functools.partial(_call_reference, reference, snapshot.func.positional, snapshot.written)

@@ -61,6 +61,7 @@ class ThreadState(threading.local):
         self.collective: Collective | None = None  # the first that the running op has launched
         self.running: Op | None = None  # for a recorder that keeps time
         self.users_own = False
+        self.used_extensions = False  # the running op has called a custom op of torch.ops
         self.used_addresses = False  # the running op has launched a kernel that takes them
         self.launch: Launch | None = None  # if the running op is a Triton kernel
         self.leaving: Scope | None = None  # the module call whose outputs are being read
@@ -174,6 +175,7 @@ class Recorder:
                 s for s, t in tensors.items() if s in function.tracks and t.ndim == 1 and _trains(named)
             ]
         op, watched = self._identify(function, backward, of)
+        op.foreign = function.foreign or (of is not None and of.op.foreign)
         call = Call(op, function, named, tensors, declared, watched)
         if not watched:
             return call
@@ -182,7 +184,7 @@ class Recorder:
             and self.options.level != "module"
         )
         if not function.native:
-            self.thread.used_addresses = False
+            self.thread.used_addresses = self.thread.used_extensions = False
             for tensor in tensors.values():
                 self.unseen.claim(tensor)
         self._read_inputs(call, read)
@@ -265,6 +267,8 @@ class Recorder:
         if (snapshot := call.snapshot) is not None:
             if not call.function.native and self.thread.used_addresses:
                 snapshot.function = dataclasses.replace(call.function, raw=True)
+            elif not call.function.native and self.thread.used_extensions:
+                snapshot.function = dataclasses.replace(call.function, calls_extensions=True)
             if call.results is not results:
                 snapshot.written = tuple(slot for slot in tensors if f"after.{slot}" in call.results)
                 snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)

@@ -20,11 +20,14 @@ from pytest_msprobe.frameworks.torch import (
     execute,
     host,
     launches,
+    masks,
     npu,
     private,
     screen,
+    survey,
 )
 from pytest_msprobe.frameworks.torch.arguments import from_literal
+from pytest_msprobe.frameworks.torch.aside import aside
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.execute import AS_IT_WAS, Manner, Tensors
 from pytest_msprobe.frameworks.torch.ideal import TIED_TO_DTYPE, ideal_kernels, unfused
@@ -38,7 +41,7 @@ from pytest_msprobe.frameworks.torch.snapshot import Frozen, Snapshot, freeze
 from pytest_msprobe.frameworks.torch.without_float64 import reference_of
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Piece, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Opaque, Piece, Way
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
@@ -46,9 +49,10 @@ _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.
 
 def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] | None:
     name = snapshot.function.name
+    reference = baseline.references.get(name) or (None if snapshot.function.foreign else BUILT_IN.get(name))
     if snapshot.function.raw:
-        return launches.reference_for(snapshot, baseline.references.get(name) or BUILT_IN.get(name))
-    return baseline.references.get(name) or BUILT_IN.get(name) or reference_of(snapshot)
+        return launches.reference_for(snapshot, reference)
+    return reference or reference_of(snapshot)
 
 
 def _without_narrowing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,6 +102,8 @@ class Redo:
         self._reference = reference_for(snapshot, baseline)
         self._elsewhere = self._baseline.type != snapshot.device.type
         self._manner: Manner | None = None  # the most precise one that works
+        if self._reference is None and self._takes_addresses():
+            raise Opaque(launches.NEEDS_REFERENCE)
 
     @property
     def independent(self) -> bool:
@@ -289,7 +295,7 @@ class Redo:
     @cached_property
     def _on_baseline(self) -> Snapshot:
         snapshot = self._snapshot
-        if snapshot.generator is not None and dropout.is_masking(snapshot.function.name):
+        if snapshot.generator is not None and dropout.is_masking(snapshot.function):
             return replace(snapshot, func=self._same_mask(), generator=None)
         if snapshot.generator is not None and self._elsewhere:
             hint = "; dropout=False turns that off" * dropout.has_rate(snapshot.function.name)
@@ -301,12 +307,21 @@ class Redo:
             raise NotRedone(_NEEDS_REFERENCE)  # it may hand the baseline's memory to the device
         if (
             snapshot.function.name == "rms_norm"
+            and snapshot.function.native
             and snapshot.tensors[next(iter(snapshot.tensors))].element_size() < 8
         ):
             key = "3" if "3" in snapshot.arguments else "eps"
             if snapshot.arguments.get(key) is None:  # the default is the dtype's own epsilon
                 return replace(snapshot, arguments=snapshot.arguments | {key: torch.finfo(torch.float32).eps})
         return snapshot
+
+    def _takes_addresses(self) -> bool:
+        """Whether the kernel of a custom op works by address, which cannot be seen while it is recorded."""
+        snapshot = self._snapshot
+        if not (catalog.is_extension(snapshot.func) or snapshot.function.calls_extensions):
+            return False
+        # A kernel that the dispatcher has for the baseline's device is other code, and checks its dtypes.
+        return aside(lambda: survey.takes_addresses(snapshot, self._frozen(), only_in_python=self._elsewhere))
 
     def _same_mask(self) -> Callable[..., Any]:
         """The device's dropout on ones shows which elements it keeps."""
@@ -315,6 +330,8 @@ class Redo:
         ones = {first: np.ones(tuple(snapshot.tensors[first].shape))}
         kept = execute.run(snapshot, execute.laid_out(*self._frozen(), ones, AS_IT_WAS), AS_IT_WAS)
         mask = next(iter(execute.arrays(kept).values())) != 0
+        if not self._snapshot.backward:
+            masks.require_plausible(snapshot, np.asarray(mask))
         return dropout.with_mask(snapshot.function.name, np.asarray(mask), bool(snapshot.written))
 
     def _with_rounded_scalars(self) -> Snapshot:

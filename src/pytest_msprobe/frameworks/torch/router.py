@@ -116,6 +116,8 @@ class Router:
             return result
         if function.communicates and not self.is_listening() and communication.has_peers():
             self._note_exchange()
+        if function.foreign and self._recorder.thread.inside_op:
+            self._recorder.thread.used_extensions = True
         if self.kernels:
             return self._wrappers.pass_to_kernels(func, args, kwargs)
         if not self.is_listening() or self.is_plumbing():

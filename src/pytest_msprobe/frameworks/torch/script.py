@@ -138,7 +138,8 @@ def _search(
     lines += [f"import {module}" for module in dict.fromkeys(imports)]
     call = f"msprobe.fuzz({', '.join(listed)})"
     contexts = list(snapshot.switches)
-    if not (reference or snapshot.function.native or snapshot.function.name in BUILT_IN):
+    built_in = snapshot.function.name in BUILT_IN and not snapshot.function.foreign
+    if not (reference or snapshot.function.native or built_in):
         # With no reference the search can find the fault, but may have no verdict once that is gone.
         lines += ["import contextlib", "import pytest_msprobe"]
         contexts.append("contextlib.suppress(pytest_msprobe.MsprobeError)")

@@ -144,7 +144,7 @@ def _is_harmless(function: Function, named: dict[str, Any]) -> bool:
 
     One that is seen to launch a collective loses its snapshot afterwards.
     """
-    at_risk = function.name not in BUILT_IN and communication.has_peers()
+    at_risk = (function.foreign or function.name not in BUILT_IN) and communication.has_peers()
     if at_risk and (function.communicates or not communication.is_listened_to()):
         return False
     return all(arguments.is_simple(leaf) for _, leaf in nests.leaves(named, ""))

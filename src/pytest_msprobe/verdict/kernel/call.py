@@ -18,7 +18,7 @@ from pytest_msprobe.verdict.kernel import freedom, gaps, screening
 from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
 from pytest_msprobe.verdict.kernel.margin import Margin
 from pytest_msprobe.verdict.kernel.output import Answers, Floats, judge_discrete
-from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject, Way
+from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject, Way, WrongDraws
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.measure import exactly
 from pytest_msprobe.verdict.op_facts import ANY_SIGN
@@ -103,6 +103,8 @@ class Examination:
             return spoiled
         if wanted and all(slot in self._cleared for slot in wanted):
             return found | {slot: self._cleared[slot] for slot in wanted}
+        if misdrawn := self._misdrawn():
+            return found | dict.fromkeys(wanted, misdrawn)
         strays = {f"after.{slot}": known for slot, known in self._subject.strays().items()}
         unwanted = [slot for slot in strays if slot in wanted and slot not in self._exact]
         if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
@@ -158,6 +160,13 @@ class Examination:
         return norm(gaps.gap(wide(other), wide(exact))) <= limits.NEGLIGIBLE * norm(
             gaps.gap(wide(exact), 0.0)
         )
+
+    def _misdrawn(self) -> Outcome | None:
+        try:
+            _ = self._exact
+        except WrongDraws as fault:
+            return Outcome(Ruling(False, math.inf, 0.0, "its rate"), str(fault), error=math.inf)
+        return None
 
     def _only_rounded(self, slot: str) -> bool:
         """instance_norm, for one, writes back the mean of several copies of its statistics."""

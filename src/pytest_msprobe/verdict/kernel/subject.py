@@ -46,6 +46,10 @@ class Opaque(NotRedone):
     """The call hands its tensors to a kernel by address, and has no reference."""
 
 
+class WrongDraws(NotRedone):
+    """Chance cannot explain the random numbers that the call has drawn; the message says how they are off."""
+
+
 class Subject(Protocol):
     """Arrays are keyed by slot, and keep their shape and dtype."""
 

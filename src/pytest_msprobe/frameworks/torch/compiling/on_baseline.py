@@ -13,7 +13,7 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
-from pytest_msprobe.frameworks.torch import arguments, catalog, private
+from pytest_msprobe.frameworks.torch import arguments, catalog, private, survey
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.unseen import is_called_by_torch
@@ -57,12 +57,14 @@ class _Calls(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = catalog.describe(func).name, kwargs or {}
+        function, kwargs = catalog.describe(func), kwargs or {}
+        name = function.name
         if name == "data_ptr" and self._altered and not is_called_by_torch():
             raise NotImplementedError("a kernel that takes addresses expects the original tensors")
         if self._device is not None:
             args, kwargs = nests.rebuild((args, kwargs), "", self._moved)
-        return (self._references.get(name) or BUILT_IN.get(name) or func)(*args, **kwargs)
+        built_in = None if function.foreign else BUILT_IN.get(name)
+        return (self._references.get(name) or built_in or func)(*args, **kwargs)
 
 
 def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,7 +75,8 @@ def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     def widened(value: Any) -> Any:
         return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
 
-    result = func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    run = partial(survey.refusing_addresses, func) if survey.is_python_op(func) else func
+    result = run(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
     if isinstance(func, private.OpOverload) and isinstance(result, torch.Tensor) and result.dtype in NARROW:
         is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)
         return result.double() if is_new else result
