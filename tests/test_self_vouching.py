@@ -80,7 +80,7 @@ def test_an_overridable_function_is_not_taken_for_torchs(msprobe):
     def transpose(x):
         return doubled_by_address(x)
 
-    has_no_verdict(msprobe.shadow(), lambda: transpose(torch.randn(8, 8)).sum(), "transpose")
+    has_no_verdict(msprobe.shadow(), lambda: transpose(torch.randn(8, 8)).sum(), "by address")
 
 
 @pytest.mark.parametrize("way", ["alone", "function", "compiled"])

@@ -82,7 +82,7 @@ class Function:
     native: bool = True  # torch's own, so free of side effects beyond its arguments
     foreign: bool = False  # neither torch's nor torch_npu's, so its name says nothing of what it does
     raw: bool = False  # it hands the addresses of its tensors to a kernel
-    calls_extensions: bool = False  # it was seen to call a custom op of torch.ops
+    partly_unseen: bool = False  # it runs code, such as a custom op's kernel, with the recorder's mode off
     ignored: bool = False
     constructor: bool = False
     view: bool = False
@@ -233,7 +233,7 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
     if is_extension(func):
         return _extension(func, kernel_level)
     if inspect.isfunction(func) and _is_foreign(func):  # a library's, which calls handle_torch_function
-        return custom(func.__name__)
+        return replace(custom(func.__name__), partly_unseen=True)
     name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
     writes, unread = {"out"}, {"out"}
     if (

@@ -268,7 +268,7 @@ class Recorder:
             if not call.function.native and self.thread.used_addresses:
                 snapshot.function = dataclasses.replace(call.function, raw=True)
             elif not call.function.native and self.thread.used_extensions:
-                snapshot.function = dataclasses.replace(call.function, calls_extensions=True)
+                snapshot.function = dataclasses.replace(call.function, partly_unseen=True)
             if call.results is not results:
                 snapshot.written = tuple(slot for slot in tensors if f"after.{slot}" in call.results)
                 snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)

@@ -318,7 +318,7 @@ class Redo:
     def _takes_addresses(self) -> bool:
         """Whether the kernel of a custom op works by address, which cannot be seen while it is recorded."""
         snapshot = self._snapshot
-        if not (catalog.is_extension(snapshot.func) or snapshot.function.calls_extensions):
+        if not (catalog.is_extension(snapshot.func) or snapshot.function.partly_unseen):
             return False
         # A kernel that the dispatcher has for the baseline's device is other code, and checks its dtypes.
         return aside(lambda: survey.takes_addresses(snapshot, self._frozen(), only_in_python=self._elsewhere))

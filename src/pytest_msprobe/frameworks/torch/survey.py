@@ -92,7 +92,7 @@ class _InsideCustomOps(Survey):
 
 def takes_addresses(snapshot: Snapshot, frozen: Frozen, *, only_in_python: bool) -> bool:
     """Run a call as it was, to see whether a custom op in it asks for addresses or writes through them."""
-    if only_in_python and not (is_python_op(snapshot.func) or snapshot.function.calls_extensions):
+    if only_in_python and not (is_python_op(snapshot.func) or snapshot.function.partly_unseen):
         return False
     survey = _InsideCustomOps(only_in_python=only_in_python)
     survey.run(snapshot, frozen)
