@@ -140,6 +140,9 @@ STOCK_KERNELS = {
         torch.nn.BatchNorm2d(channels).bfloat16()(randn(8, channels, 8, 8) + 1) for channels in (1, 3, 64) * 3
     ],
     "the tail of gelu": lambda: [F.gelu(torch.tensor([x], dtype=HALF)) for x in (-5.09375, -4.5, -5.5)],
+    "a sparse maximum": lambda: with_gradient(
+        torch.sparse.mm(randn(9, 9).relu().to_sparse_csr().requires_grad_(), randn(9, 5, grad=True), "amax")
+    ),
     "small losses": lambda: [F.cross_entropy(randn(32, 10), ROWS[:32]) for _ in range(40)],
     "vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
     "log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],

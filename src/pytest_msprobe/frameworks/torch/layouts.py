@@ -51,7 +51,8 @@ def correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) ->
 
     def rounded(slot: str, leaf: Any) -> Any:
         is_new = isinstance(leaf, torch.Tensor) and not any(leaf is tensor for tensor in own.values())
-        return exact[slot].to(leaf.dtype) if is_new and slot in exact else leaf
+        # Indices stay: for the widened tensors, a kernel may leave out those that its backward needs.
+        return exact[slot].to(leaf.dtype) if is_new and leaf.is_floating_point() and slot in exact else leaf
 
     return nests.rebuild(result, "", rounded)
 

@@ -354,7 +354,7 @@ class Redo:
         snapshot = self._on_baseline
         kernels: AbstractContextManager[object] = nullcontext() if self.independent else ideal_kernels()
         if way == "plain":
-            kernels = plain_kernels(snapshot.function.name, snapshot.device)
+            kernels = plain_kernels(snapshot.function.name, snapshot.device, backward=bool(snapshot.backward))
         with kernels:
             return self._run(snapshot, Manner(str(self._baseline)), inputs)
 

@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -41,24 +42,29 @@ _SINGLE_STEPS = ("convolution", "convolution_backward", "_to_copy", "clone", "su
 _IN_FLOAT32 = re.compile("(layer|group|batch|vector)_norm|softmax|nll_loss")  # decomposed, for half types too
 
 
+@dataclass(frozen=True)
+class _Run:
+    device: torch.device
+    backward: bool  # the op's forward kernels run only to give the backward ones what they saved
+    random: np.random.Generator
+
+
 @contextmanager
-def plain_kernels(op: str, device: torch.device) -> Iterator[None]:
+def plain_kernels(op: str, device: torch.device, *, backward: bool) -> Iterator[None]:
     """``device`` is where the op ran. A kernel with no float64 form raises NotRedone."""
-    with unfused(op), ideal_kernels(partial(_plainly, device, np.random.default_rng(0))):
+    with unfused(op), ideal_kernels(partial(_plainly, _Run(device, backward, np.random.default_rng(0)))):
         yield
 
 
-def _plainly(
-    device: torch.device, random: np.random.Generator, step: Step, depth: int = 0
-) -> dict[str, Array]:
+def _plainly(run: _Run, step: Step, depth: int = 0) -> dict[str, Array]:
     if step.exact is None:
         return correctly_rounded(step)
-    errors = error_of_steps(step, random)
+    errors = error_of_steps(step, run.random)
     if not errors and (decomposition := _decomposition(step, depth)):
-        errors = _error_of_parts(step, decomposition, partial(_plainly, device, random, depth=depth + 1))
+        errors = _error_of_parts(step, decomposition, partial(_plainly, run, depth=depth + 1))
     values = _with_errors(step, errors)
     if _TRANSCENDENTAL.fullmatch(step.name) and "result" in values:
-        values["result"] = values["result"] + _error_on_device(step, device, random)
+        values["result"] = values["result"] + _error_on_device(step, run)
     return values
 
 
@@ -94,12 +100,12 @@ def _with_errors(step: Step, errors: dict[str, Array]) -> dict[str, Array]:
     return values
 
 
-def _error_on_device(step: Step, device: torch.device, random: np.random.Generator) -> Array | float:
+def _error_on_device(step: Step, run: _Run) -> Array | float:
     """Errors as large as those of the device's kernel, but of random sign, so that they excuse no bias."""
     assert step.exact is not None
 
     def moved(_: str, leaf: Any) -> Any:
-        return leaf.to(device, copy=True) if isinstance(leaf, torch.Tensor) else leaf
+        return leaf.to(run.device, copy=True) if isinstance(leaf, torch.Tensor) else leaf
 
     exact = step.exact["result"]
     try:
@@ -119,7 +125,11 @@ def _error_on_device(step: Step, device: torch.device, random: np.random.Generat
     arithmetic = 16 * EPS32 * np.abs(rounded[np.isfinite(rounded)]).max(initial=0.0)
     if not (within | (off <= arithmetic)).all():
         return 0.0
-    errors: Array = np.where(within, off, 0.0) * random.choice((-1.0, 1.0), off.shape)
+    if run.backward and private.graph_task() < 0:  # the forward op has answered for these errors already
+        signs = np.sign(np.nan_to_num(got.astype(np.float64) - rounded))
+    else:
+        signs = run.random.choice((-1.0, 1.0), off.shape)
+    errors: Array = np.where(within, off, 0.0) * signs
     return errors
 
 
