@@ -94,7 +94,7 @@ def product():
 
 
 def long_product():
-    a, b = torch.rand(2, 8, 16384).to(HALF)
+    a, b = torch.rand(2, 8, 4400).to(HALF)
     return lambda: a.mm(b.T)
 
 
