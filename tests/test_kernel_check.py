@@ -143,6 +143,11 @@ STOCK_KERNELS = {
     "a sparse maximum": lambda: with_gradient(
         torch.sparse.mm(randn(9, 9).relu().to_sparse_csr().requires_grad_(), randn(9, 5, grad=True), "amax")
     ),
+    "attention whose first row cancels": lambda: F.scaled_dot_product_attention(
+        *(torch.randn(2, 2, 32, 64).mul(size).requires_grad_() for size in (0.1, 30, 30)), is_causal=True
+    ).backward(torch.randn(2, 2, 32, 64) * torch.tensor([1e4] + [1.0] * 31)[:, None]),
+    "products": lambda: [with_gradient(randn(3, 5, grad=True).prod(1)) for _ in range(20)],
+    "huber_loss": lambda: F.huber_loss(randn(999) * 5, randn(999) * 5, reduction="none", delta=7.3),
     "small losses": lambda: [F.cross_entropy(randn(32, 10), ROWS[:32]) for _ in range(40)],
     "vector_norm": lambda: torch.ones(1 << 20).div(3).norm(),
     "log_softmax": lambda: randn(64, 200).log_softmax(-1).mul(0) + (randn(64, 2) * 6).log_softmax(-1)[:, :1],

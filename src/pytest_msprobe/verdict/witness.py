@@ -11,7 +11,7 @@ import numpy as np
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.verdict.kernel.call import Examination
-from pytest_msprobe.verdict.kernel.gaps import wide
+from pytest_msprobe.verdict.kernel.gaps import SHORT_TAIL, TAIL, wide
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Opaque, Subject, Way
 from pytest_msprobe.verdict.rules import RuleBook
 
@@ -64,7 +64,12 @@ class Witness:
     def examination(self, op: Op, trace: Trace) -> Examination:
         """The check of the call on its own inputs. Make it and use it within ``attempt``."""
         has_hashes = trace.options.get("summaries") != "device"
-        return Examination(op, trace.values, self._on_baseline(), RuleBook((), ""), as_recorded=has_hashes)
+        tail = (
+            SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
+        )  # its user asks about every element
+        return Examination(
+            op, trace.values, self._on_baseline(), RuleBook((), ""), as_recorded=has_hashes, tail=tail
+        )
 
     def rerun(
         self, way: Way, inputs: Arrays | None = None, arguments: Mapping[str, Any] | None = None, op: str = ""

@@ -46,13 +46,20 @@ class Examination:
     _way: Way = "precise"  # by which the reference is made
 
     def __init__(
-        self, op: Op, values: Values, subject: Subject, rules: RuleBook, *, as_recorded: bool = True
+        self,
+        op: Op,
+        values: Values,
+        subject: Subject,
+        rules: RuleBook,
+        *,
+        as_recorded: bool = True,
+        tail: float = gaps.TAIL,
     ) -> None:
         self._op, self._values, self._subject, self._rules = op, values, subject, rules
         self._forms = {slot: values[index] for slot, index in (op.inputs | op.outputs).items()}
         self._blank = [slot for slot, index in op.outputs.items() if values[index].origin == "blank"]
         self._recorded = {slot: values[index] for slot, index in op.inputs.items()} if as_recorded else {}
-        self._margin = Margin(op, subject)
+        self._margin, self._tail = Margin(op, subject), tail
         self.answers = dict(subject.answers())
 
     @cached_property
@@ -240,7 +247,7 @@ class Examination:
         terms = limits.terms(given, ours)
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
-        return Rounding(dtype, eps, terms, eps_of(op.precision))
+        return Rounding(dtype, eps, terms, eps_of(op.precision), self._tail)
 
     def _sound(self, slot: str, rounding: Rounding) -> Answers:
         if self._margin.is_repeatable(self._exact, self._way):

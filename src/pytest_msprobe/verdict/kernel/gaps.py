@@ -15,6 +15,8 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 # two bits less gives 4.
 HALF_SLACK = 2.5
 SLACK = 4.0  # the same for arithmetic in float32, whose error also goes with the order of its sums
+# The gradients of real attention have elements that are 2,000 epsilons off, where its terms cancel.
+TAIL, SHORT_TAIL = 8192.0, 512.0
 _CHUNK = 1 << 15  # small enough to stay in the processor's cache
 MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wrong scale or offset
 
@@ -27,6 +29,7 @@ class Rounding:
     eps: float  # of the coarsest type that it is rounded to
     terms: float  # the length of the sum behind each element
     declared: float = 0.0  # a further error that the user has asked for, as with TF32
+    tail: float = TAIL  # in epsilons of its arithmetic: how far off one element can be
 
     @property
     def is_half(self) -> bool:
@@ -44,7 +47,7 @@ class Rounding:
 
         The error of arithmetic has a long tail, since it goes with the terms of a sum and not its result.
         """
-        return 4 * self.eps + 8 * self.declared + 32 * (self.of_arithmetic - self.declared)
+        return 4 * self.eps + 8 * self.declared + self.tail * min(self.eps, EPS32)
 
     @property
     def of_jump(self) -> float:

@@ -17,7 +17,7 @@ from pytest_msprobe.verdict.kernel.gaps import HALF_SLACK, SLACK, Rounding, grou
 from pytest_msprobe.verdict.kernel.subject import Outcome
 from pytest_msprobe.verdict.limits import OUTLIERS, Ruling
 
-_FEW = 4  # elements
+_FEW = 8  # elements
 _TAIL = 3.0  # the worst of many elements is this much further off than the norm allows
 _BIAS = 0.1  # in epsilons: what a fast exp or erf, which is good enough for a half type, may be biased by
 

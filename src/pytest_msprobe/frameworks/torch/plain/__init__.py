@@ -39,6 +39,7 @@ _TRANSCENDENTAL = re.compile(
 _UNITS = 2  # in the last place: what makers of hardware promise of such functions
 # Their decompositions are only wrappers, or casts around one step.
 _SINGLE_STEPS = ("convolution", "convolution_backward", "_to_copy", "clone", "sum", "mean", "addmm", "cat")
+_IN_HALF_STEPS = re.compile("huber_loss|smooth_l1_loss|margin_loss")
 _IN_FLOAT32 = re.compile("(layer|group|batch|vector)_norm|softmax|nll_loss")  # decomposed, for half types too
 
 
@@ -61,11 +62,19 @@ def _plainly(run: _Run, step: Step, depth: int = 0) -> dict[str, Array]:
         return correctly_rounded(step)
     errors = error_of_steps(step, run.random)
     if not errors and (decomposition := _decomposition(step, depth)):
-        errors = _error_of_parts(step, decomposition, partial(_plainly, run, depth=depth + 1))
+        parts: Steps = partial(_plainly, run, depth=depth + 1)
+        if _IN_HALF_STEPS.search(step.name) and (first := step.own.get("0")) is not None:
+            parts = partial(_narrowly, parts, host.numpy_type(first))
+        errors = _error_of_parts(step, decomposition, parts)
     values = _with_errors(step, errors)
     if _TRANSCENDENTAL.fullmatch(step.name) and "result" in values:
         values["result"] = values["result"] + _error_on_device(step, run)
     return values
+
+
+def _narrowly(parts: Steps, dtype: Any, step: Step) -> dict[str, Array]:
+    """A decomposition's step in the kernel's own dtype, where the decomposition would take a wider one."""
+    return {slot: x.astype(dtype) if x.dtype.kind == "f" else x for slot, x in parts(step).items()}
 
 
 def _decomposition(step: Step, depth: int) -> Callable[..., Any] | None:

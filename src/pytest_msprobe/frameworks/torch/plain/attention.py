@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from pytest_msprobe.frameworks.torch.plain.call import Errors, KernelCall
@@ -30,12 +32,21 @@ def attention(call: KernelCall) -> Errors:
 
 
 def attention_backward(call: KernelCall) -> Errors:
-    if not call.is_half:
+    """The gradient of a score is a difference of two float32 sums, which cancel where one weight is all."""
+    if call.dtype == np.float64:
         return {}
     given, (scores, key, value, scale) = call.given, _attention_weights(call)
     grad, weights = given["grad_out"], np.nan_to_num(np.exp(scores - given["logsumexp"][..., None]))
-    of_scores = weights * (grad @ value.swapaxes(-1, -2) - (grad * given["out"]).sum(-1, keepdims=True))
-    lost, lost_weights = call.kept(of_scores) - of_scores, call.kept(weights) - weights
+
+    def of_scores(dtype: type[np.floating[Any]]) -> Array:
+        outputs, values, grads = (array.astype(dtype) for array in (given["out"], value, grad))
+        found: Array = weights * (grads @ values.swapaxes(-1, -2) - (grads * outputs).sum(-1, keepdims=True))
+        return found
+
+    lost, lost_weights = (
+        call.kept(of_scores(np.float32)) - of_scores(np.float64),
+        call.kept(weights) - weights,
+    )
 
     def over_shared_heads(error: Array) -> Array:
         total: Array = error.reshape(len(error), given["key"].shape[1], -1, *error.shape[2:]).sum(2)

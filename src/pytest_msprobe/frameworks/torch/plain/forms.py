@@ -24,6 +24,7 @@ FORMS: list[tuple[str, Callable[[KernelCall], Errors]]] = [
     ("sum|mean", sums.sum_of_all),
     ("_log_softmax", norms.log_softmax),
     ("nll_loss(2d)?_forward", sums.mean_loss),
+    ("prod", sums.product),
     ("_ctc_loss", sums.ctc_loss),
     ("div_?", positions.rounded_quotient),
     ("arange|linspace", positions.even_steps),

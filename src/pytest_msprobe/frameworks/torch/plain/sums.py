@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks.torch.plain.call import (
 )
 from pytest_msprobe.trace.records import Array
 
+_LONGEST_PRODUCT = 1024
 _THREADED = 32768  # from this many elements on, torch shares a sum out among threads
 
 
@@ -31,17 +32,36 @@ def sum_of_all(call: KernelCall) -> Errors:
     return {"result": error / x.size if call.step.name == "mean" else error}
 
 
+def _sum_in_blocks(call: KernelCall, terms: Array) -> Array:
+    terms = call.kept(terms)
+    while terms.size > 1:
+        blocks = np.pad(terms, (0, -terms.size % PARTS)).reshape(-1, PARTS).T
+        terms = blocks.sum(0) + running_error(blocks, call.dtype)
+    return np.asarray(terms.sum())
+
+
+def product(call: KernelCall) -> Errors:
+    """The factors are multiplied one by one in the half type."""
+    x, axis, exact = call.given["self"], call.given.get("dim"), call.exact["result"]
+    if not call.is_half or not x.ndim or x.size > _LONGEST_PRODUCT * max(exact.size, 1):
+        return {}
+    rough = np.ones(())
+    for factors in x.reshape(-1) if axis is None else np.moveaxis(x, axis, 0):
+        rough = call.kept(rough * factors)
+    return {"result": rough.reshape(exact.shape) - exact}
+
+
 def mean_loss(call: KernelCall) -> Errors:
     """The losses of the rows are summed in blocks in the half type, and then divided."""
     if not call.is_half or not call.given["reduction"] or call.given["self"].ndim < 2:
         return {}
     losses = call.with_arguments(reduction=0)["result.0"].reshape(-1)
-    terms = call.kept(losses)
-    while terms.size > 1:
-        blocks = np.pad(terms, (0, -terms.size % PARTS)).reshape(-1, PARTS).T
-        terms = blocks.sum(0) + running_error(blocks, call.dtype)
-    weight = call.exact["result.1"]
-    rough = terms.sum() / call.kept(weight) if call.given["reduction"] == 1 else terms.sum()
+    rough, weight = _sum_in_blocks(call, losses), call.kept(call.exact["result.1"])
+    if call.given["weight"] is not None:
+        targets = call.given["target"].reshape(-1)
+        weight = _sum_in_blocks(call, call.given["weight"][targets[targets != call.given["ignore_index"]]])
+    if call.given["reduction"] == 1:
+        rough = rough / weight
     return {"result.0": np.asarray(rough - call.exact["result.0"])}
 
 
