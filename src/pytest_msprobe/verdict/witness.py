@@ -64,9 +64,7 @@ class Witness:
     def examination(self, op: Op, trace: Trace) -> Examination:
         """The check of the call on its own inputs. Make it and use it within ``attempt``."""
         has_hashes = trace.options.get("summaries") != "device"
-        tail = (
-            SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
-        )  # its user asks about every element
+        tail = SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
         return Examination(
             op, trace.values, self._on_baseline(), RuleBook((), ""), as_recorded=has_hashes, tail=tail
         )

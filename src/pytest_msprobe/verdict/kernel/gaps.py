@@ -15,7 +15,7 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 # two bits less gives 4.
 HALF_SLACK = 2.5
 SLACK = 4.0  # the same for arithmetic in float32, whose error also goes with the order of its sums
-# The gradients of real attention have elements that are 2,000 epsilons off, where its terms cancel.
+# The gradients of real attention have elements that are over 1,500 epsilons off, where its terms cancel.
 TAIL, SHORT_TAIL = 8192.0, 512.0
 _CHUNK = 1 << 15  # small enough to stay in the processor's cache
 MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wrong scale or offset

@@ -80,22 +80,24 @@ def _narrowly(parts: Steps, dtype: Any, step: Step) -> dict[str, Array]:
 def _decomposition(step: Step, depth: int) -> Callable[..., Any] | None:
     """The kernel in terms of simpler ones: as torch makes it, or else as torch says that it can be made."""
     kernel, cpu = step.kernel, torch.DispatchKey.CPU
-    if kernel._schema.is_mutable or step.name in _SINGLE_STEPS or kernel.namespace != "aten":
+    if step.name.endswith("_") or step.name in _SINGLE_STEPS or kernel.namespace != "aten":
         return None
     on_cpu = "0" in step.own and all(tensor.is_cpu for tensor in step.own.values())
     if on_cpu and torch.Tag.pointwise not in kernel.tags and not kernel.has_kernel_for_dispatch_key(cpu):
         return partial(kernel.redispatch, torch.DispatchKeySet(cpu))  # which finds its composite kernel
     in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
     rounds_once = torch.Tag.pointwise in kernel.tags or _IN_FLOAT32.search(step.name)
-    return None if depth or (in_half and rounds_once) else private.decompositions().get(kernel)
+    if depth or kernel._schema.is_mutable or (in_half and rounds_once):
+        return None
+    return private.decompositions().get(kernel)
 
 
 def _error_of_parts(step: Step, decomposition: Callable[..., Any], parts: Steps) -> dict[str, Array]:
     """It is measured against the same decomposition in float64, so that a flaw in that excuses nothing."""
     try:
+        exact = outcome_of(decomposition, widened(step.named))
         with ideal_kernels(parts):
             rounded = outcome_of(decomposition, dict(step.named))
-        exact = outcome_of(decomposition, widened(step.named))
     except Exception:  # decompositions do not cover every argument
         return {}
     return {slot: rounded[slot] - exact[slot] for slot in exact if exact[slot].dtype.kind in "fc"}

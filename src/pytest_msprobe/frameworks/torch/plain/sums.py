@@ -62,7 +62,10 @@ def mean_loss(call: KernelCall) -> Errors:
         weight = _sum_in_blocks(call, call.given["weight"][targets[targets != call.given["ignore_index"]]])
     if call.given["reduction"] == 1:
         rough = rough / weight
-    return {"result.0": np.asarray(rough - call.exact["result.0"])}
+    return {
+        "result.0": np.asarray(rough - call.exact["result.0"]),
+        "result.1": np.asarray(weight - call.exact["result.1"]),
+    }
 
 
 def ctc_loss(call: KernelCall) -> Errors:
