@@ -158,6 +158,17 @@ def recurrent_with_dropout(dtype):
     return program
 
 
+def group_norm_under_autocast():
+    x, weight, grad = randn(4, 32, 8, 8), torch.randn(32, requires_grad=True), randn(4, 32, 8, 8)
+
+    def step():
+        with torch.autocast("cpu", HALF):
+            result = F.group_norm(x, 4, weight)
+        result.backward(grad)
+
+    return step
+
+
 def doubled_layer(sound, *args):
     first, *rest = sound(*args)
     return first * 2, *rest
@@ -223,6 +234,16 @@ FAULTS = {
     ),
     "a fused layer beside dropout": Case(
         recurrent_with_dropout(torch.float32), {aten.mkldnn_rnn_layer.default: doubled_layer}, "LSTM/lstm"
+    ),
+    "a float32 gradient under autocast": Case(
+        group_norm_under_autocast,
+        {aten.native_group_norm_backward.default: spoiled(lambda y: y * 1.0005, 1)},
+        "group_norm.backward",
+    ),
+    "a count of ids": Case(
+        lambda: lambda: torch.histc(IDS.float(), 4, 0, 4),
+        {aten.histc.default: spoiled(lambda y: y + 1)},
+        "histc",
     ),
     "a quarter of an update": Case(
         small_update, {aten.add_.Tensor: lambda sound, x, step: sound(x, step / 4)}, "add_"

@@ -12,7 +12,7 @@ import numpy as np
 
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import digest, flatten, norm
-from pytest_msprobe.trace.records import Array, Op, Value
+from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.kernel import freedom, gaps, screening
 from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
@@ -233,11 +233,11 @@ class Examination:
     def _rounding(self, ours: Array) -> Rounding:
         op, dtype = self._op, ours.dtype.name
         eps = max(eps_of(dtype), eps_of(op.precision))
-        # Under autocast and in fused attention, float32 gradients and statistics come from half arithmetic.
-        if op.autocast or "attention" in op.op:
-            eps = max(
-                [eps, *(eps_of(form.dtype) for slot, form in self._forms.items() if slot.startswith("out"))]
-            )
+        # Under autocast and in fused attention, a float32 output can come from half arithmetic.
+        results = [form.dtype for slot, form in self._forms.items() if slot.startswith("out")]
+        narrow = max(results, key=eps_of, default=dtype)
+        if "attention" in op.op or (op.autocast and self._may_be_cast_from(narrow, ours)):
+            eps = max(eps, eps_of(narrow))
         given = self._subject.arguments().values()
         if "after.out" in self.answers and eps:  # it computes in the dtype of its inputs, and then casts
             eps = max(
@@ -248,6 +248,15 @@ class Examination:
         if _SUMS_IN_PLACE.search(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
         return Rounding(dtype, eps, terms, eps_of(op.precision), self._tail)
+
+    def _may_be_cast_from(self, narrow: str, ours: Array) -> bool:
+        """Whether an output may have been computed in a half type. Another device has its own cast lists."""
+        if narrow not in FLOATS or ours.dtype.kind != "f":
+            return False
+        sample = ours.flat[:: 1 + 2 * (ours.size >> 12)]
+        return self._subject.independent or np.array_equal(
+            sample.astype(numpy_dtype(narrow)), sample, equal_nan=True
+        )
 
     def _sound(self, slot: str, rounding: Rounding) -> Answers:
         if self._margin.is_repeatable(self._exact, self._way):

@@ -65,7 +65,7 @@ class Margin:
             yield Sound(
                 "the rounding of its scalar arguments", self._run("scalars", "scalars").get(slot), slack
             )
-        if not _DEFINED_AT_STEPS.fullmatch(self._op.op):
+        if not _DEFINED_AT_STEPS.fullmatch(self._op.op) and not self._counts_whole_numbers():
             yield from self._conditioning(slot, rounding)
         if not plain:
             return
@@ -85,6 +85,11 @@ class Margin:
         """The answers that differ only in how the op's own steps are rounded."""
         ways: tuple[Way, ...] = ("plain", "own", "scalars")
         return [answer for way in ways if (answer := self._run(way, way).get(slot)) is not None]
+
+    def _counts_whole_numbers(self) -> bool:
+        """A histogram of ids has them on the edges of its bins, where no rounding moves them."""
+        given = self._floats.values()
+        return self._op.op.startswith("hist") and all(np.array_equal(x, np.round(x)) for x in given)
 
     def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
         if key not in self._runs:
