@@ -49,7 +49,8 @@ class Gain:
         own, error = self._own.outcome(slot), difference.error
         if own is None and slot not in (self._reach.undisturbed or {}):
             return None
-        limit = limits.rounding(allowed.eps, allowed.terms) + allowed.unseen
+        rounding = limits.rounding(allowed.eps, allowed.terms)
+        limit = rounding + allowed.unseen
         if difference.mismatch:
             return Outcome(Ruling(False, error, 0.0, "exact match"), limit=limit)
         if golden.dtype not in FLOATS:
@@ -57,13 +58,16 @@ class Gain:
         if allowed.any_sign and own and not own.failed and len(golden.shape) > 1 and error > 0.1:
             return Outcome(Ruling(True, error, error, "the free sign of each vector"))
         if own and not own.failed:  # this run's measured error, and as much again for the golden's
-            limit = max(limit, SLACK * own.error + allowed.unseen)
+            rounding = max(rounding, SLACK * own.error)
+            limit = rounding + allowed.unseen
         if error > limit and allowed.coarser:
             limit += SLACK * self._reach.of_rounding(slot, difference, allowed.eps / 2)
         if error > limit:
             limit += self._reach.of_errors(slot, difference, error - limit)
-        if own and error > limit:
-            limit += self._own.limit(slot, error - limit)
+        if own and error > limit:  # the golden's kernel may round as the op's plain form does
+            ours = 0.0 if own.failed else own.error
+            measured = ours + self._own.limit(slot, error - limit + rounding - ours)
+            limit += max(measured - rounding, 0.0)
         if limit >= NOISE:
             limit = max(limit, error)
         ruling = Ruling(error <= limit, error, limit, "rounding and the reach of its input error")

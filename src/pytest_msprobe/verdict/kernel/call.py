@@ -16,7 +16,7 @@ from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
 from pytest_msprobe.verdict import limits
 from pytest_msprobe.verdict.kernel import freedom, gaps, screening
 from pytest_msprobe.verdict.kernel.gaps import Rounding, wide
-from pytest_msprobe.verdict.kernel.margin import Margin
+from pytest_msprobe.verdict.kernel.margin import SCALARS, Margin
 from pytest_msprobe.verdict.kernel.output import Answers, Floats, judge_discrete
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Outcome, Subject, Way, WrongDraws
 from pytest_msprobe.verdict.limits import Ruling
@@ -153,7 +153,8 @@ class Examination:
         rounding = self._rounding(ours)
         floats, answers = self._floats(ours, exact, rounding), self._sound(slot, rounding)
         while floats.limit < needed and (sound := next(answers, None)):
-            floats.widen(sound)
+            if sound.source != SCALARS:  # a fault that float64 shares may hang on a scalar's very value
+                floats.widen(sound)
         return floats.limit
 
     def is_confirmed(self, slot: str) -> bool:

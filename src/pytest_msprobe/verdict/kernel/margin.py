@@ -29,6 +29,7 @@ _DEFINED_AT_STEPS = re.compile(
 # In a small tensor one element can carry the whole error, and one draw may spare it by chance.
 _SMALL, _DRAWS_IF_SMALL, _DRAWS = 1 << 14, 6, 2
 _PLAIN = "the error of its plain form in this dtype"
+SCALARS = "the rounding of its scalar arguments"
 _BASELINE = "the baseline's own error in this dtype"
 _CONDITIONING = "the effect of rounding on these inputs"
 
@@ -62,9 +63,7 @@ class Margin:
         if self._subject.independent or not plain:
             yield Sound(_BASELINE, self.own(slot), slack)
         if any(isinstance(value, float) for value in self._op.arguments.values()):
-            yield Sound(
-                "the rounding of its scalar arguments", self._run("scalars", "scalars").get(slot), slack
-            )
+            yield Sound(SCALARS, self._run("scalars", "scalars").get(slot), slack)
         if not _DEFINED_AT_STEPS.fullmatch(self._op.op) and not self._counts_whole_numbers():
             yield from self._conditioning(slot, rounding)
         if not plain:

@@ -34,7 +34,7 @@ FORMS: list[tuple[str, Callable[[KernelCall], Errors]]] = [
     ("convolution", sums.convolution),
     ("convolution_backward", sums.convolution_backward),
     (r"_?upsample_\w+", positions.resampling),
-    (r"\w*(pool\dd|pad\dd|unfold|grid_sampler_\dd|embedding_bag)\w*_backward|col2im", sums.spreading),
+    (r"\w*(pool\dd|pad\dd|unfold|embedding_bag)\w*_backward|col2im", sums.spreading),
     ("_scaled_dot_product_flash_attention_for_cpu", attention.attention),
     ("_scaled_dot_product_flash_attention_for_cpu_backward", attention.attention_backward),
 ]

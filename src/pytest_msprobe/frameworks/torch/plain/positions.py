@@ -50,7 +50,7 @@ def resampling(call: KernelCall) -> Errors:
         error = _nearest(first, sizes, scales, "exact" in call.step.name, backward) - exact
     else:
         sides = []
-        for share in (0.0, call.random.choice((-1, 1)) * EPS32 / 2):
+        for share in call.random.permutation([-EPS32 / 4, EPS32 / 4]):
             nudged = {name: scale * (1 + share) for name, scale in zip(names, scales, strict=True)}
             sides.append(call.with_arguments(align_corners=False, **nudged)["result"])
         error = sides[1] - sides[0] + (_rounded_weights(call, sizes, backward) if call.is_half else 0.0)
