@@ -109,7 +109,7 @@ def test_a_site_has_the_name_of_its_op(kernel, name):
 def test_the_benchmark_runs_the_cases_that_it_is_given(tmp_path):
     out = tmp_path / "cases.jsonl"
     cells = ["--cells=float32-same", "--cells=float32-[oh]*", "--models=convnet"]
-    command = [sys.executable, ROOT / "benchmarks/kernels.py", "--faults=26", "--healthy=78", f"--out={out}"]
+    command = [sys.executable, ROOT / "benchmarks/planted.py", "--faults=26", "--healthy=78", f"--out={out}"]
     result = subprocess.run([*command, *cells], capture_output=True, text=True, check=False)
     assert "| float32 | 2 of 2 | 2 of 2 | - |" in result.stdout, result.stdout + result.stderr
     assert "False alarms: 0 in 2 healthy runs." in result.stdout

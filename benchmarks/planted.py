@@ -1,7 +1,7 @@
 """Are generated kernel faults blamed on their ops, and do healthy kernels pass?
 
-python benchmarks/kernels.py [--half HALF] [--faults N] [--healthy N] [--jobs N]
-python benchmarks/kernels.py --only bfloat16-shadow-17
+python benchmarks/planted.py [--half HALF] [--faults N] [--healthy N] [--jobs N]
+python benchmarks/planted.py --only bfloat16-shadow-17
 
 A case's id is its precision, its check and its number, and decides everything about it. The checks:
   same     a golden, on the kernels that recorded it
@@ -85,7 +85,7 @@ def run(ids, options, out, work):
     (work / "pyproject.toml").write_text(
         "[tool.pytest.ini_options]\n[tool.pytest-msprobe]\nshrink_seconds = 0\n"
     )
-    (work / "test_cases.py").write_text("from benchmarks.kernels_suite import *\n")
+    (work / "test_cases.py").write_text("from benchmarks.planted_suite import *\n")
     given = [Path(path).resolve() for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
     command += ["-p", "pytest_msprobe.plugin", "-p", "no:cacheprovider", "--msprobe-golden-missing"]

@@ -1,4 +1,4 @@
-"""The tests that benchmarks/kernels.py runs: one for each case, after one for the golden that it needs."""
+"""The tests that benchmarks/planted.py runs: one for each case, after one for the golden that it needs."""
 
 import json
 import random
