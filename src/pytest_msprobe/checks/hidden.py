@@ -12,12 +12,12 @@ from pytest_msprobe.frameworks.hidden import HiddenCall
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.verdict.blame import WRONG_SUM
 from pytest_msprobe.verdict.kernel.subject import NotRedone, Outcome
 from pytest_msprobe.verdict.limits import Ruling
 from pytest_msprobe.verdict.result import Finding, Row, Verdict
 from pytest_msprobe.verdict.rules import Rule, RuleBook
 
-_WRONG_SUM = "the sum that its gradient goes into is wrong"
 _WAIT = 2  # ops: the one that sent the last term of a sum, and the one that takes it
 
 
@@ -98,7 +98,7 @@ class HiddenChecks:
         )
         finding.outcome, finding.witness, finding.is_wrong = outcome, attempt.call, True
         if not hidden.kernel:
-            finding.detail = "; ".join(filter(None, (_WRONG_SUM, outcome.detail)))
+            finding.detail = "; ".join(filter(None, (WRONG_SUM, outcome.detail)))
             finding.headline = f"add gives a wrong sum of gradients after {op.op} (backward)"
         self._faults[hidden.kernel] = finding
         self._rows.append(Row(op, slot, value, "failed", None, outcome.ruling))
@@ -124,6 +124,6 @@ class HiddenChecks:
                 finding
                 for finding in verdict.findings
                 if finding.is_wrong
-                or finding.detail != _WRONG_SUM
+                or finding.detail != WRONG_SUM
                 or finding.position < self._faults[""].position
             ]

@@ -15,6 +15,7 @@ from pytest_msprobe.verdict.own_check import OwnCheck
 from pytest_msprobe.verdict.result import Finding
 from pytest_msprobe.verdict.rounding import Rounding
 
+WRONG_SUM = "the sum that its gradient goes into is wrong"
 LEFT_OVER = "it still holds the gradient of step {}, as it does when zero_grad is missing"
 
 
@@ -133,7 +134,7 @@ class Blame:
             if outside and not self._agreement.assess(part, golden).passed:
                 return self._edits.outside(at, part, golden)  # a gradient left from before the check
         if op.phase == "backward":
-            return Finding(op, "kernel", "the sum that its gradient goes into is wrong", writer)
+            return Finding(op, "kernel", WRONG_SUM, writer)
         return Finding(op, "kernel", "it wrote outside its output", writer)
 
     def _left_over(self, at: int, ours: int, theirs: int) -> Finding | None:

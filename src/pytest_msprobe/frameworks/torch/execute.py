@@ -17,6 +17,8 @@ from pytest_msprobe.trace.records import Array
 
 Tensors = dict[str, torch.Tensor]
 
+NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
 
 @dataclass(frozen=True)
 class Manner:
@@ -110,3 +112,12 @@ def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
 
 def arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     return {slot: array for slot, tensor in tensors.items() if (array := host.read(tensor)) is not None}
+
+
+def without_narrow_dtypes(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a kernel with float64 in the place of each narrower dtype among its arguments."""
+
+    def widened(value: Any) -> Any:
+        return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+
+    return func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})

@@ -43,7 +43,6 @@ from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.verdict.kernel.subject import Arrays, NotRedone, Opaque, Piece, Way
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
 
@@ -62,10 +61,7 @@ def _without_narrowing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         with KernelMode(_without_narrowing):  # its kernel is Python, and a mode is off within an op
             return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
-    def widened(value: Any) -> Any:
-        return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
-
-    return func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    return execute.without_narrow_dtypes(func, args, kwargs)
 
 
 def _function_named(name: str) -> Callable[..., Any] | None:

@@ -1,6 +1,6 @@
 """How far sound kernels stray on these very inputs. Each experiment is made only when asked for.
 
-None of them runs the kernel under test, which would set its own limit.
+The kernel under test does not set its own limit, but for the last two units of a transcendental one.
 """
 
 from __future__ import annotations

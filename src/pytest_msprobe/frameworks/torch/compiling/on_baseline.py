@@ -14,13 +14,12 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import arguments, catalog, private, survey
+from pytest_msprobe.frameworks.torch.execute import NARROW, without_narrow_dtypes
 from pytest_msprobe.frameworks.torch.modes import KernelMode
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.unseen import is_called_by_torch
 
 References = Mapping[str, Callable[..., Any]]
-
-NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @contextmanager
@@ -72,11 +71,8 @@ def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if func is torch.ops.aten.view.dtype:
         raise NotImplementedError("it reads the bits of a tensor")
 
-    def widened(value: Any) -> Any:
-        return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
-
     run = partial(survey.refusing_addresses, func) if survey.is_python_op(func) else func
-    result = run(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    result = without_narrow_dtypes(run, args, kwargs)
     if isinstance(func, private.OpOverload) and isinstance(result, torch.Tensor) and result.dtype in NARROW:
         is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)
         return result.double() if is_new else result

@@ -28,8 +28,9 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import arguments, environment, host, private
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall, never_trace, out_of_sight
-from pytest_msprobe.frameworks.torch.compiling.on_baseline import NARROW, References, on_baseline
+from pytest_msprobe.frameworks.torch.compiling.on_baseline import References, on_baseline
 from pytest_msprobe.frameworks.torch.compiling.state import Items, State
+from pytest_msprobe.frameworks.torch.execute import NARROW
 from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 Tensors = dict[str, torch.Tensor]

@@ -112,7 +112,7 @@ def _with_errors(step: Step, errors: dict[str, Array]) -> dict[str, Array]:
 
 
 def _error_on_device(step: Step, run: _Run) -> Array | float:
-    """Errors as large as those of the device's kernel, but of random sign, so that they excuse no bias."""
+    """The errors of the device's kernel. Where it is under test their signs are random, to excuse no bias."""
     assert step.exact is not None
 
     def moved(_: str, leaf: Any) -> Any:
