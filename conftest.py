@@ -3,4 +3,4 @@
 import pytest
 
 pytest_plugins = ["pytester"]
-pytest.register_assert_rewrite("tests.support", "tests.manual")
+pytest.register_assert_rewrite("tests.support.project", "tests.support.manual")

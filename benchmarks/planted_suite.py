@@ -172,7 +172,7 @@ def check(msprobe, case):
 @pytest.fixture(autouse=True)
 def without_repros_and_reports(monkeypatch):
     """They would take most of the time, and change no verdict."""
-    monkeypatch.setattr("pytest_msprobe.checks.reproduce.attempt_repro", lambda *_, **__: "none is wanted")
+    monkeypatch.setattr("pytest_msprobe.check.reproduce.attempt_repro", lambda *_, **__: "none is wanted")
     monkeypatch.setattr("pytest_msprobe.plugin.checks.Checks._closed", lambda *_: None)
 
 

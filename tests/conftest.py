@@ -6,29 +6,47 @@ import pytest
 from hypothesis import settings
 
 import pytest_msprobe
-from tests.stored import Command
-from tests.support import KeepLibraries, Project
+from tests.support.project import KeepLibraries, Project
+from tests.support.stored import Command
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
-absent = {name for name in ("torch", "mindspore") if find_spec(name) is None}
-collect_ignore = ["porting"] * bool(absent) + ["mindspore"] * ("mindspore" in absent)
-collect_ignore += ["real_msprobe"] * (find_spec("msprobe") is None)
-collect_ignore += [file.name for file in Path(__file__).parent.glob("test_*.py") if "torch" in absent]
+HERE = Path(__file__).parent
+HAS_TORCH = find_spec("torch") is not None
+HAS_MINDSPORE = find_spec("mindspore") is not None
 
-# Loaded here, they are shared by the tests and by the runs that pytester makes in this process.
-shared = ["pandas", "ml_dtypes"]
-shared += ["fixtures.small", "torch._dynamo", "safetensors.torch"] * ("torch" not in absent)
-for_torch = ("compiled", "steady") if "torch" in absent else ()
-source = Path(pytest_msprobe.__file__).parent
-for file in sorted(source.rglob("*.py")):
-    if not {"mindspore", *absent, *for_torch} & set(
-        parts := file.relative_to(source.parent).with_suffix("").parts
-    ):
-        shared.append(".".join(parts).removesuffix(".__init__"))
-for name in shared:
-    importlib.import_module(name)
+
+def folders_without_their_libraries():
+    """Three folders need other libraries than torch. Each has a tox environment that installs them."""
+    runnable = {
+        "mindspore": HAS_MINDSPORE,
+        "porting": HAS_MINDSPORE and HAS_TORCH,
+        "real_msprobe": find_spec("msprobe") is not None,
+        "conftest.py": True,
+    }
+    return [path.name for path in HERE.iterdir() if not runnable.get(path.name, HAS_TORCH)]
+
+
+def import_shared_modules():
+    """Load what the tests and pytester's runs in this process must share, since pytester forgets the rest."""
+    names = ["pandas", "ml_dtypes"]
+    left_out = {"mindspore"}
+    if HAS_TORCH:
+        names += ["fixtures.small", "torch._dynamo", "safetensors.torch"]
+    else:
+        left_out |= {"torch", "compiled"}
+    source = Path(pytest_msprobe.__file__).parent
+    for file in sorted(source.rglob("*.py")):
+        parts = file.relative_to(source.parent).with_suffix("").parts
+        if left_out.isdisjoint(parts):
+            names.append(".".join(parts).removesuffix(".__init__"))
+    for name in names:
+        importlib.import_module(name)
+
+
+collect_ignore = folders_without_their_libraries()
+import_shared_modules()
 
 
 @pytest.fixture(scope="session")

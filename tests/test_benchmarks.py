@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.support import ROOT
+from tests.support.project import ROOT
 
 
 def test_every_script_loads():

@@ -7,8 +7,8 @@ from torch.utils.checkpoint import checkpoint
 from fixtures.architectures import ARCHITECTURES
 from fixtures.faults import KERNELS
 from fixtures.small import MLP
-from tests.support import blamed
-from tests.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
+from tests.frameworks.torch.test_simulated_npu import ON_DEVICE, needs_simulator, run_on_device
+from tests.support.project import blamed
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.library, "get_kernel"), reason="it cannot plant on a device"

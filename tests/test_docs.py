@@ -13,11 +13,11 @@ import yaml
 
 import pytest_msprobe
 from pytest_msprobe.cli import main
-from pytest_msprobe.project import Project, read_project
+from pytest_msprobe.config import Project, read_project
 from pytest_msprobe.report.table import COLUMNS
 from pytest_msprobe.trace.options import Options
-from tests.manual import PAGES, examples, python_examples, run_example
-from tests.support import ROOT
+from tests.support.manual import PAGES, examples, python_examples, run_example
+from tests.support.project import ROOT
 
 
 @pytest.mark.parametrize("code", python_examples("torch"))

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support.project import ROOT
 
 TEST = """
 import pytest_msprobe, torch

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 
 if TYPE_CHECKING:
-    from pytest_msprobe.scripts import PrecisionDebugger, record, seed_all
+    from pytest_msprobe.tools.debugger import PrecisionDebugger, record, seed_all
 
 __all__ = ["MsprobeError", "NumericalMismatch", "PrecisionDebugger", "record", "seed_all"]
 
@@ -14,6 +14,6 @@ def __getattr__(name: str) -> object:
     """This module loads in every pytest run, and most have no use for a recorder of their own."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pytest_msprobe import scripts
+    from pytest_msprobe.tools import debugger
 
-    return getattr(scripts, name)
+    return getattr(debugger, name)

@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from tests.support import MINDSPORE_HEADER, Project
+from tests.support.project import MINDSPORE_HEADER, Project
 
 for name in ("pytest_msprobe.frameworks.mindspore", "fixtures.ports", "fixtures.mindspore_faults"):
     importlib.import_module(name)

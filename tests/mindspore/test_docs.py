@@ -1,6 +1,6 @@
 import pytest
 
-from tests.manual import python_examples, run_example
+from tests.support.manual import python_examples, run_example
 
 
 @pytest.mark.parametrize("code", python_examples("mindspore"))

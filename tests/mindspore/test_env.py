@@ -1,6 +1,6 @@
 """`pytest-msprobe env` with MindSpore."""
 
-from pytest_msprobe.checks.env import machine
+from pytest_msprobe.tools.env import machine
 
 
 def test_goldens_and_this_machine(cli, project, monkeypatch):

@@ -9,7 +9,7 @@ from fixtures import ports
 from fixtures.mindspore_faults import plant
 from pytest_msprobe import NumericalMismatch
 from pytest_msprobe.frameworks.mindspore.private import executor
-from tests.support import blamed
+from tests.support.project import blamed
 
 INF = float("inf")
 

@@ -10,7 +10,7 @@ import pytest
 from fixtures.mindspore_faults import plant
 from fixtures.ports import MLP, step
 from pytest_msprobe import PrecisionDebugger, seed_all
-from tests.stored import sample
+from tests.support.stored import sample
 
 # The model and the numbers behind the MindSpore dumps in fixtures/dumps.
 TEST = """

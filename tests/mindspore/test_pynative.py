@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ops
+from tests.support.project import ops
 
 GOLDEN = """
 def test(msprobe):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from fixtures.mindspore_faults import plant, plant_backward
-from tests.support import blamed
+from tests.support.project import blamed
 
 # x and y are [8, 16], and images are [2, 4, 8, 8].
 OPS = {

@@ -1,4 +1,4 @@
-"""Everything that a cell gives back is recorded. tests/test_results.py has the details, for torch."""
+"""Everything that a cell gives back is recorded. judge/run/test_results.py has the details, for torch."""
 
 import mindspore as ms
 import numpy as np

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import blamed
+from tests.support.project import blamed
 
 SHADOW = """
 def function(x, y, images):

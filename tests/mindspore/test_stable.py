@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fixtures.mindspore_faults import plant
-from tests.support import blamed
+from tests.support.project import blamed
 
 SOURCE = """
 from tests.mindspore.test_stable import unsteady

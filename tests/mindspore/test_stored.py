@@ -1,7 +1,7 @@
 import shutil
 
 from fixtures.mindspore_faults import plant
-from tests.support import ROOT
+from tests.support.project import ROOT
 
 
 def test_stored_samples_still_open(project):

@@ -10,7 +10,7 @@ from pytest_msprobe import NumericalMismatch
 
 @pytest.mark.parametrize("place", ["node", "argument", "parameter"])
 def test_a_sum_is_blamed_if_the_add_is_wrong_and_a_hook_is_not(msprobe, monkeypatch, place):
-    monkeypatch.setattr("pytest_msprobe.checks.reproduce.Reproducer._add_variants", lambda *_: None)
+    monkeypatch.setattr("pytest_msprobe.check.reproduce.Reproducer._add_variants", lambda *_: None)
     weight = ms.Parameter(randn(8, 16), name="weight")
 
     def loss(x):

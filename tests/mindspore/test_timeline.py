@@ -1,4 +1,4 @@
-from tests.timelines import encloses, named, times, traced
+from tests.support.timelines import encloses, named, times, traced
 
 
 def test_cells_and_ops_have_host_times(project):

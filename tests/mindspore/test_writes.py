@@ -6,7 +6,7 @@ from unittest.mock import patch
 import mindspore as ms
 import pytest
 
-from tests.support import blamed, ops
+from tests.support.project import blamed, ops
 
 SOURCE = """
 from tests.mindspore.test_writes import wrong_writes

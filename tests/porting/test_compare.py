@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.support import only_rounding
+from tests.support.project import only_rounding
 
 PORT = """
 import torch

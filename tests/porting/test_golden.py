@@ -3,7 +3,7 @@
 import pytest
 
 from tests.porting.test_compare import BATCHES, MISTAKES
-from tests.support import only_rounding
+from tests.support.project import only_rounding
 
 SOURCE = """
 import torch

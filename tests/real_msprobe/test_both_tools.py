@@ -13,7 +13,7 @@ import torch
 from fixtures.faults import aten
 from fixtures.small import MLP, scaled
 from pytest_msprobe import record
-from tests.support import ROOT
+from tests.support.project import ROOT
 
 SCRIPT = """
 import sys

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from pytest_msprobe.cli import common
+from pytest_msprobe.config import nearest_project
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.project import nearest_project
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +35,8 @@ def _without_program(words: list[str]) -> list[str]:
 
 
 def run(given: argparse.Namespace) -> int:
-    from pytest_msprobe.checks.bisect.search import bisect
-    from pytest_msprobe.checks.bisect.workspace import Interrupted, Request
+    from pytest_msprobe.tools.bisect.search import bisect
+    from pytest_msprobe.tools.bisect.workspace import Interrupted, Request
 
     arguments = _without_program(given.test)
     ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)

@@ -25,8 +25,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    from pytest_msprobe.checks.checkpoints import compare
-    from pytest_msprobe.report.checkpoints import render
+    from pytest_msprobe.tools.checkpoints.compare import compare
+    from pytest_msprobe.tools.checkpoints.wording import render
 
     call, paths = common.Invocation(given), (given.target, given.bench)
     with common.progress() as progress:

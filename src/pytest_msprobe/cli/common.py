@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_msprobe.checks.context import Context
-from pytest_msprobe.checks.stored import Advance, Progress, unseen
+from pytest_msprobe.check.context import Context
+from pytest_msprobe.check.progress import Advance, Progress, no_progress
+from pytest_msprobe.config import nearest_project
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.project import nearest_project
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store import runs
@@ -148,7 +148,7 @@ def _write_text(kind: str, document: dict[str, Any], file: Path) -> None:
 def progress() -> Iterator[Progress]:
     """One line on a terminal, which is gone at the end. Nothing goes to a pipe or a log."""
     if not sys.stderr.isatty():
-        yield unseen
+        yield no_progress
         return
     from rich import progress as bars
     from rich.console import Console

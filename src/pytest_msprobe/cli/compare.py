@@ -6,12 +6,13 @@ import argparse
 from contextlib import ExitStack
 from functools import partial
 
-from pytest_msprobe.checks.afterwards import Terms
-from pytest_msprobe.checks.stored_runs import judge_runs
 from pytest_msprobe.cli import common
-from pytest_msprobe.report import sheet, terminal
-from pytest_msprobe.store.dump.mappings import KINDS
-from pytest_msprobe.verdict.rules import RuleBook
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.report import terminal
+from pytest_msprobe.store.msprobe.mappings import KINDS
+from pytest_msprobe.tools.stored import spreadsheet
+from pytest_msprobe.tools.stored.compare_runs import judge_runs
+from pytest_msprobe.tools.stored.compare_traces import Terms
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +63,7 @@ def run(given: argparse.Namespace) -> int:
         )
         text = agreed if report.passed else terminal.render(report)
         writers = {
-            "csv": partial(sheet.write_csv, tables=tables),
-            "xlsx": partial(sheet.write_xlsx, tables=tables),
+            "csv": partial(spreadsheet.write_csv, tables=tables),
+            "xlsx": partial(spreadsheet.write_xlsx, tables=tables),
         }
         return call.conclude(report, title, call.command("compare", target.shown, bench.shown), text, writers)

@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_msprobe.checks.context import Context
+from pytest_msprobe.check.context import Context
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
 
 if TYPE_CHECKING:
-    from pytest_msprobe.verdict.env.survey import Survey
+    from pytest_msprobe.tools.env.survey import Survey
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(given: argparse.Namespace) -> int:
 
 
 def _with_machine(survey: Survey, context: Context) -> Survey:
-    from pytest_msprobe.checks.env.machine import survey_machine
+    from pytest_msprobe.tools.env.machine import survey_machine
 
     with common.progress() as progress:
         progress("asking the frameworks", 1)
@@ -49,9 +49,10 @@ def _with_machine(survey: Survey, context: Context) -> Survey:
 
 
 def _collect(given: argparse.Namespace, context: Context) -> int:
-    from pytest_msprobe.checks.env.files import survey_files
-    from pytest_msprobe.report import env, terminal
-    from pytest_msprobe.store import survey as saved
+    from pytest_msprobe.report import terminal
+    from pytest_msprobe.tools.env import survey_file as saved
+    from pytest_msprobe.tools.env import wording as env
+    from pytest_msprobe.tools.env.files import survey_files
 
     if given.save:
         saved.require_replaceable(given.save, context.show(given.save))
@@ -65,10 +66,10 @@ def _collect(given: argparse.Namespace, context: Context) -> int:
 
 
 def _compare(given: argparse.Namespace, context: Context) -> int:
-    from pytest_msprobe.checks.env.files import side
-    from pytest_msprobe.report import env
-    from pytest_msprobe.verdict.env.compare import compare
-    from pytest_msprobe.verdict.env.survey import Survey
+    from pytest_msprobe.tools.env import wording as env
+    from pytest_msprobe.tools.env.compare import compare
+    from pytest_msprobe.tools.env.files import side
+    from pytest_msprobe.tools.env.survey import Survey
 
     if len(given.files) > 2:
         raise MsprobeError("env compares two files. To gather several into one, add --save FILE.json.")

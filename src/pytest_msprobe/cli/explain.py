@@ -37,8 +37,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    from pytest_msprobe.report.explanation import explain
-    from pytest_msprobe.store import log
+    from pytest_msprobe.tools.explain import log
+    from pytest_msprobe.tools.explain.known_failures import explain
 
     piped, path = given.log == "-", common.path(given.log or ".")
     shown = "standard input" if piped else show(path, Path.cwd())

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.checks.stored import open_rank
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.terminal import printable
-from pytest_msprobe.store.dump.writer import export
+from pytest_msprobe.store.msprobe.writer import export
+from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.trace.records import Array
 
 
@@ -26,9 +26,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def _write_torch(file: Path, array: Array) -> None:
     frameworks.named("torch", "its tensors go into torch's files. Install it")
-    from pytest_msprobe.frameworks.torch import files
+    from pytest_msprobe.frameworks.torch import pt_files
 
-    files.write(file, array)
+    pt_files.write(file, array)
 
 
 def run(given: argparse.Namespace) -> int:

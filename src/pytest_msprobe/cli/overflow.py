@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from pytest_msprobe.checks.overflow import search
 from pytest_msprobe.cli import common
 from pytest_msprobe.report import terminal
+from pytest_msprobe.tools.stored.overflow import search
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

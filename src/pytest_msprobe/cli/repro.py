@@ -6,8 +6,6 @@ import argparse
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pytest_msprobe.checks.entry_repro import write_entry
-from pytest_msprobe.checks.stored import open_rank
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.report.terminal import printable
@@ -15,6 +13,8 @@ from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.store.location import file_stem
 from pytest_msprobe.store.output import free_name, holds_only_a_repro, mark_repros
 from pytest_msprobe.store.runs import spell
+from pytest_msprobe.tools.stored.open_run import open_rank
+from pytest_msprobe.tools.stored.repro import write_entry
 from pytest_msprobe.trace.records import Op, Trace
 
 

@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from pytest_msprobe.checks.stored import open_rank
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.judge.verdict import Row, Verdict
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.report.terminal import printable
 from pytest_msprobe.store.runs import Run, spell
+from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.trace.records import Op, Statistics, Trace, Value
 from pytest_msprobe.trace.selection import is_named
-from pytest_msprobe.verdict.result import Row, Verdict
 
 _FIGURES = ("max", "min", "mean", "norm")
 

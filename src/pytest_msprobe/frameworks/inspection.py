@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_msprobe.frameworks.protocol import Call, Sink
-from pytest_msprobe.verdict.unverified import UnverifiedOps
+from pytest_msprobe.judge.unverified import UnverifiedOps
 
 OPAQUE = "it has no reference, and its own kernel cannot vouch for it"
 NARROW = "the baseline has no wider kernel for it, and its own cannot vouch for it"

@@ -77,3 +77,11 @@ def setting(value: object, read: Callable[[object], Array | None]) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, bool | int | float) else None
+
+
+class UpdateSettings(NamedTuple):
+    """The settings of one parameter's update."""
+
+    learning: float
+    decay: float = 0.0
+    epsilon: float = 1e-8

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
-from pytest_msprobe.frameworks.optimizers import Update
+from pytest_msprobe.frameworks.optimizers import Update, UpdateSettings
+from pytest_msprobe.judge.call.flat_replay import Recorded, Witness
+from pytest_msprobe.judge.call.replay import Subject
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Summary, Value
-from pytest_msprobe.verdict.kernel.subject import Subject
-from pytest_msprobe.verdict.training.stalls import Rate
-from pytest_msprobe.verdict.witness import Recorded, Witness
 
 T = TypeVar("T")
 
@@ -249,7 +248,7 @@ class Follower(Trainee, Protocol):
     def optimized(self) -> set[str]:
         """The parameters that belong to an optimizer."""
 
-    def rates(self, names: Collection[str]) -> dict[str, Rate]:
+    def rates(self, names: Collection[str]) -> dict[str, UpdateSettings]:
         """Of those about to be updated, at least. The learning rate is 0 where it says nothing."""
 
     def floats(self, value: object, slot: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_msprobe.plugin.lifecycle import Lifecycle
+from pytest_msprobe.plugin.hooks import Lifecycle
 from pytest_msprobe.plugin.settings import MARKER, Settings, load_settings
 from pytest_msprobe.plugin.tally import Tally
 

@@ -14,20 +14,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.judge.rules import RuleBook, parse_rules
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.facts import Facts
 from pytest_msprobe.plugin.goldens import Goldens
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.store import location, output
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.verdict.rules import RuleBook, parse_rules
 
 if TYPE_CHECKING:
-    from pytest_msprobe.checks.check import Check, Setup
-    from pytest_msprobe.checks.steady import Steady
-    from pytest_msprobe.checks.team import Team
+    from pytest_msprobe.check.lifecycle import Check, Setup
+    from pytest_msprobe.check.rank_group import Team
     from pytest_msprobe.frameworks.protocol import CustomOp, Framework
     from pytest_msprobe.report.model import Report
+    from pytest_msprobe.tools.compiled.recompiles import Steady
     from pytest_msprobe.trace.stopwatch import Stopwatch
 
 Tracked = TypeVar("Tracked", "Check", "Steady")
@@ -89,7 +89,7 @@ class Checks:
     def join(self) -> Team | None:
         """With the other ranks, if this process is in a group. A test may make one group after another."""
         from pytest_msprobe import frameworks
-        from pytest_msprobe.checks.team import Team
+        from pytest_msprobe.check.rank_group import Team
 
         if self._team is not None and not self._team.network.is_current():
             self._team.leave("", wait=False)
@@ -124,9 +124,9 @@ class Checks:
 
     def setup(self, options: Options, tolerance: object, suffix: str, *, together: bool = False) -> Setup:
         """``together`` makes it one check across the ranks, if there are any."""
-        from pytest_msprobe.checks.check import Setup
-        from pytest_msprobe.checks.context import Context
-        from pytest_msprobe.checks.timing import Timing
+        from pytest_msprobe.check.context import Context
+        from pytest_msprobe.check.lifecycle import Setup
+        from pytest_msprobe.check.timing import Timing
 
         if os.getpid() != self._process:
             raise MsprobeError(
@@ -249,7 +249,7 @@ class Checks:
 
     def _leave(self, error: BaseException | None) -> None:
         """Even a test with no check on this rank tells the others that it is over, lest they wait."""
-        from pytest_msprobe.checks.together import failure
+        from pytest_msprobe.check.rank_merge import failure
 
         left, self._left = self._left, True
         if left or (team := self._team or self.join()) is None:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_msprobe.judge.rules import Rule, parse_rules
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.settings import MARKER, Settings
-from pytest_msprobe.verdict.rules import Rule, parse_rules
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import Options, flag
 
 if TYPE_CHECKING:
-    from pytest_msprobe.checks.check import Check, Setup
+    from pytest_msprobe.check.lifecycle import Check, Setup
     from pytest_msprobe.frameworks.protocol import Baseline
     from pytest_msprobe.report.model import Report
     from pytest_msprobe.trace.renaming import Renaming
@@ -95,7 +95,7 @@ class Msprobe:
     def _against_dump(
         self, model: object, setup: Setup, dump: object, renaming: Renaming, mixed: bool
     ) -> Check:
-        from pytest_msprobe.checks import dump_golden
+        from pytest_msprobe.tools.stored import dump_golden
 
         if not isinstance(dump, str | os.PathLike) or not str(dump):
             raise MsprobeError(f"dump= takes the path of a msprobe dump, not {dump!r}.")
@@ -126,7 +126,7 @@ class Msprobe:
     ) -> Check:
         """Watch a ``with`` block, and redo each op on the baseline from the same inputs, in float64."""
         __tracebackhide__ = True
-        from pytest_msprobe.checks.shadow import shadow
+        from pytest_msprobe.tools.shadow.check import shadow
 
         checks = self._checks
         with Briefly():
@@ -140,7 +140,7 @@ class Msprobe:
     ) -> Check:
         """Watch a ``with`` block for the first op that makes NaN or infinity, or that raises."""
         __tracebackhide__ = True
-        from pytest_msprobe.checks.finite import finite
+        from pytest_msprobe.tools.finite.check import finite
 
         checks = self._checks
         with Briefly():
@@ -158,7 +158,7 @@ class Msprobe:
     ) -> Check:
         """Watch a ``with`` block, and redo each op in the ways that ``perturb`` names."""
         __tracebackhide__ = True
-        from pytest_msprobe.checks.stable import stable
+        from pytest_msprobe.tools.stable.check import stable
 
         checks = self._checks
         with Briefly():
@@ -178,7 +178,7 @@ class Msprobe:
     ) -> Check:
         """Follow the training in a ``with`` block, and fail at the first sign that it has gone wrong."""
         __tracebackhide__ = True
-        from pytest_msprobe.checks.monitor import monitor
+        from pytest_msprobe.tools.monitor.check import monitor
 
         checks = self._checks
         with Briefly():
@@ -207,8 +207,8 @@ class Msprobe:
         """
         __tracebackhide__ = True
         from pytest_msprobe import frameworks
-        from pytest_msprobe.checks.compare import Comparison, compare
         from pytest_msprobe.frameworks.cotangents import Cotangents
+        from pytest_msprobe.tools.compare.check import Comparison, compare
         from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
@@ -265,8 +265,8 @@ class Msprobe:
         with Briefly():
             require_callable(model, "compiled() takes a module or a function first")
             require_torch("compiled()", model, args)
-            from pytest_msprobe.checks.compiled import compiled
-            from pytest_msprobe.frameworks.torch.compiling.stages import Compiler
+            from pytest_msprobe.tools.compiled.check import compiled
+            from pytest_msprobe.tools.compiled.stages import Compiler
 
             setup = checks.setup(Options(), tolerance, checks.suffix("compiled", name))
             given = args if isinstance(args, tuple | list) else (args,), keywords(kwargs)
@@ -278,7 +278,7 @@ class Msprobe:
         __tracebackhide__ = True
         with Briefly():
             require_torch("no_recompile()")
-            from pytest_msprobe.checks.steady import no_recompile
+            from pytest_msprobe.tools.compiled.recompiles import no_recompile
 
             checks = self._checks
             return checks.track(no_recompile(checks.setup(Options(), None, checks.suffix("recompile", name))))
@@ -288,7 +288,7 @@ class Msprobe:
         __tracebackhide__ = True
         with Briefly():
             require_torch("no_graph_breaks()")
-            from pytest_msprobe.checks.steady import no_graph_breaks
+            from pytest_msprobe.tools.compiled.recompiles import no_graph_breaks
 
             checks = self._checks
             return checks.track(no_graph_breaks(checks.setup(Options(), None, checks.suffix("breaks", name))))
@@ -306,8 +306,8 @@ class Msprobe:
         """Check one op against the baseline, on the example and on shapes, strides and values near it."""
         __tracebackhide__ = True
         from pytest_msprobe import frameworks
-        from pytest_msprobe.checks.fuzz import fuzz
         from pytest_msprobe.frameworks.protocol import Baseline
+        from pytest_msprobe.tools.shadow.fuzz import fuzz
 
         checks = self._checks
         with Briefly():

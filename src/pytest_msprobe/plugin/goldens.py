@@ -13,7 +13,7 @@ from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.store import location
 
 if TYPE_CHECKING:
-    from pytest_msprobe.checks.check import Check, Setup
+    from pytest_msprobe.check.lifecycle import Check, Setup
     from pytest_msprobe.frameworks.protocol import Baseline
     from pytest_msprobe.store.staged import Staged
     from pytest_msprobe.trace.renaming import Renaming
@@ -39,7 +39,7 @@ class Goldens:
         per_device: bool,
         renaming: Renaming,
     ) -> Check:
-        from pytest_msprobe.checks import golden
+        from pytest_msprobe.tools.golden import check as golden
 
         facts, settings, folder = self._facts, self._settings, self._folder
         stem = location.file_stem(facts.golden_label + suffix)

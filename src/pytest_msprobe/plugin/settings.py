@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
+from pytest_msprobe.config import Project, read_project
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.project import Project, read_project
 from pytest_msprobe.store import REPROS
 from pytest_msprobe.store.output import repros_folder
 
@@ -76,6 +76,6 @@ def _launched_as() -> int:
 def _named_devices(lists: list[str] | None) -> tuple[str, ...]:
     if not lists:
         return ()
-    from pytest_msprobe.project.table import device_names
+    from pytest_msprobe.config.table import device_names
 
     return device_names(",".join(lists).split(","), "--msprobe-device", "cpu,npu")

@@ -21,14 +21,18 @@ import cloudpickle
 import pytest
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.checks.team import GRACE
-from pytest_msprobe.checks.together import failure
+from pytest_msprobe.check.rank_group import GRACE
+from pytest_msprobe.check.rank_merge import failure
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
-from pytest_msprobe.plugin import parcel
+from pytest_msprobe.plugin import pickling
 from pytest_msprobe.plugin.checks import Checks
 
 # Each rank is forked from a process that has imported these, and has never started a thread or a device.
-_PRELOADED = [__name__, "pytest_msprobe.checks.golden", "pytest_msprobe.frameworks.torch.preload"]
+_PRELOADED = [
+    __name__,
+    "pytest_msprobe.tools.golden.check",
+    "pytest_msprobe.frameworks.torch.distributed.preload",
+]
 _LAUNCHER = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
 
 
@@ -65,7 +69,7 @@ def _run(
 ) -> list[Any]:
     __tracebackhide__ = True
     try:
-        work = parcel.pack((twin, function, args), checks.facts.path)
+        work = pickling.pack((twin, function, args), checks.facts.path)
     except Exception as error:
         why = "it uses the test's own msprobe" if isinstance(error, MsprobeError) else error
         raise MsprobeError(
@@ -155,7 +159,7 @@ def _be_rank(rank: int, size: int, backend: str, folder: Path, environment: dict
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     result = _Result()
     try:
-        checks, function, args = parcel.unpack((folder / "work").read_bytes())
+        checks, function, args = pickling.unpack((folder / "work").read_bytes())
         result.checks, project = checks, checks.settings.project
         with (
             frameworks.require().joined(rank, size, folder, backend, project.rank_timeout),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_msprobe.plugin import publishing
-from pytest_msprobe.plugin.lifecycle import runs_repros
+from pytest_msprobe.plugin.hooks import runs_repros
 from pytest_msprobe.plugin.ownership import Ownership
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_msprobe.plugin.lifecycle import Lifecycle
+from pytest_msprobe.plugin.hooks import Lifecycle
 from pytest_msprobe.plugin.settings import Settings
 
 if TYPE_CHECKING:

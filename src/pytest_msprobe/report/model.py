@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.report import no_verdict, table
 from pytest_msprobe.trace.records import Trace
-from pytest_msprobe.verdict.result import Finding, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd

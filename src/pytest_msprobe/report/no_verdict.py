@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from pytest_msprobe.judge.rules import as_toml, quote
+from pytest_msprobe.judge.unverified import UNREADABLE, Unverified
 from pytest_msprobe.trace.op_names import GRAPH_REPLAY, UNSEEN_WRITE
 from pytest_msprobe.trace.records import COMPILED
-from pytest_msprobe.verdict.rules import as_toml, quote
-from pytest_msprobe.verdict.unverified import UNREADABLE, Unverified
 
 _WANTS_REFERENCE = re.compile("reference|vouch|baseline raised")  # in a reason
 

@@ -1,12 +1,14 @@
 """The table of every op: one row for each tensor."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import fields
 from typing import Any
 
+from pytest_msprobe.judge.measure import Elementwise
+from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.trace.dtypes import eps_of
-from pytest_msprobe.verdict.measure import Elementwise
-from pytest_msprobe.verdict.result import Row
 
 _ELEMENTWISE = (field.name for field in fields(Elementwise))
 FIGURES = ("norm", "error", "input_error", "gain", "limit", *_ELEMENTWISE, "time")
@@ -62,3 +64,8 @@ def strict_cells(row: Row) -> dict[str, Any]:
         if (figure := found[key]) is not None:
             found[key] = float(figure) if math.isfinite(figure) else None
     return found
+
+
+def is_formula(text: str) -> bool:
+    """A spreadsheet would run a name that starts like a formula, so an apostrophe goes before it."""
+    return text.lstrip()[:1] in ("=", "+", "-", "@")

@@ -6,13 +6,13 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from pytest_msprobe.judge.rules import as_toml
+from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report import no_verdict
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.ranges import Ranges
 from pytest_msprobe.trace.records import Value
-from pytest_msprobe.verdict.result import Finding
-from pytest_msprobe.verdict.rules import as_toml
 
 _HEADLINES = {
     "kernel": "computes another result from the same inputs",

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
+from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.verdict.kernel.subject import Outcome
-from pytest_msprobe.verdict.result import Finding
 
 Expectation = tuple[list[str], dict[str, Array]]  # lines of code, and what they need in ``data``
 

@@ -18,7 +18,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store import manifest, tensors
 from pytest_msprobe.store.remote import Remote
 from pytest_msprobe.store.staged import Staged
-from pytest_msprobe.trace import bounds, course
+from pytest_msprobe.trace import bounds, history
 from pytest_msprobe.trace.records import VERSION, Array, Summary, Trace
 
 _MANIFEST, _NUMBERS = "manifest.json", "numbers.safetensors"
@@ -146,7 +146,7 @@ def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
     if any(name.startswith(_COURSE) for name in members):
         numbers = safetensors.numpy.load(archive.read(_COURSE + _NUMBERS))
         trace.course = manifest.decode(archive.read(_COURSE + _MANIFEST), numbers)[0]
-        course.require_whole(trace.course)
+        history.require_whole(trace.course)
     for name in (name for name in members if not name.endswith((_MANIFEST, _NUMBERS))):
         with archive.open(name) as member:  # reading it to the end verifies its checksum
             while member.read(1 << 20):

@@ -9,11 +9,11 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.fingerprint import Figures, extremes_and_mean, summarise, with_statistics
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.trace.passing import PassingTrace
-from pytest_msprobe.trace.pieces import Piece
 from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace
 from pytest_msprobe.trace.selection import Selection
+from pytest_msprobe.trace.shards import Piece
 from pytest_msprobe.trace.stopwatch import Stopwatch
+from pytest_msprobe.trace.streaming import PassingTrace
 
 
 class Dropout(NamedTuple):

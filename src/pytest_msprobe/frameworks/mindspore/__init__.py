@@ -4,20 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.mindspore import (
-    devices,
-    dumped,
-    environment,
-    host,
-    interpose,
-    primitives,
-    sides,
-    weights,
-)
+from pytest_msprobe.frameworks.mindspore import devices, environment, host, primitives, sides, weights
+from pytest_msprobe.frameworks.mindspore import stored_ops as dumped
+from pytest_msprobe.frameworks.mindspore.capture import interpose
+from pytest_msprobe.frameworks.mindspore.capture.watch import Watch
 from pytest_msprobe.frameworks.mindspore.environment import seeded
-from pytest_msprobe.frameworks.mindspore.follower import Follower
-from pytest_msprobe.frameworks.mindspore.trainee import Trainee
-from pytest_msprobe.frameworks.mindspore.watch import Watch
+from pytest_msprobe.frameworks.mindspore.training.follower import Follower
+from pytest_msprobe.frameworks.mindspore.training.state import Trainee
 
 
 class MindSpore:

@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.mindspore import copies, host
 from pytest_msprobe.frameworks.mindspore.environment import aside
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import context, executor
-from pytest_msprobe.frameworks.mindspore.snapshot import one_or_all
+from pytest_msprobe.frameworks.mindspore.replay.snapshot import one_or_all
 from pytest_msprobe.frameworks.protocol import Recorder, Side
 from pytest_msprobe.trace.records import Array, numpy_dtype
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe.frameworks.mindspore import copies, host
-from pytest_msprobe.frameworks.mindspore.cells import roots
+from pytest_msprobe.frameworks.mindspore.capture.cells import roots
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.protocol import Weight
+from pytest_msprobe.judge.run.port.dialects import is_statistic
 from pytest_msprobe.trace.records import Array, numpy_dtype
-from pytest_msprobe.verdict.port.dialects import is_statistic
 
 
 def _cells(model: object) -> Iterator[tuple[str, Any]]:

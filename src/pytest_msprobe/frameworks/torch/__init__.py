@@ -3,21 +3,15 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from pytest_msprobe.frameworks.torch import (
-    catalog,
-    devices,
-    dumped,
-    environment,
-    launches,
-    network,
-    sides,
-    weights,
-)
-from pytest_msprobe.frameworks.torch.dropout import switched_off
+from pytest_msprobe.frameworks.torch import catalog, devices, environment, sides, weights
+from pytest_msprobe.frameworks.torch import stored_ops as dumped
+from pytest_msprobe.frameworks.torch.capture import triton_launches
+from pytest_msprobe.frameworks.torch.capture.watch import Watch
+from pytest_msprobe.frameworks.torch.distributed import network
 from pytest_msprobe.frameworks.torch.environment import seeded
-from pytest_msprobe.frameworks.torch.follower import Follower
-from pytest_msprobe.frameworks.torch.trainee import Trainee
-from pytest_msprobe.frameworks.torch.watch import Watch
+from pytest_msprobe.frameworks.torch.replay.dropout import switched_off
+from pytest_msprobe.frameworks.torch.training.follower import Follower
+from pytest_msprobe.frameworks.torch.training.state import Trainee
 
 
 class Torch:
@@ -56,4 +50,4 @@ class Torch:
 
     @staticmethod
     def name_of(op: object) -> str:
-        return launches.name_of(op) if launches.is_kernel(op) else catalog.given(op).name
+        return triton_launches.name_of(op) if triton_launches.is_kernel(op) else catalog.given(op).name

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.torch import communication, environment, private
+from pytest_msprobe.frameworks.torch import environment, private
+from pytest_msprobe.frameworks.torch.distributed import communication
 from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
 from pytest_msprobe.trace.op_names import plain
 

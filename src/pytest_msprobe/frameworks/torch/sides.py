@@ -14,7 +14,8 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.protocol import Recorder, Side
-from pytest_msprobe.frameworks.torch import arguments, host, private
+from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch.capture import arguments
 
 
 def copied(model: nn.Module, made: dict[int, Any], check: str) -> nn.Module:

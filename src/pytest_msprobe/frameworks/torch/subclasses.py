@@ -10,7 +10,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.frameworks.torch.aside import aside
+from pytest_msprobe.frameworks.torch.unwatched import aside
 
 _UNWRITTEN = -23456.0  # as low as a mask, which is measured apart from the other elements
 

@@ -9,9 +9,9 @@ import torch
 
 from pytest_msprobe.frameworks.protocol import Weight
 from pytest_msprobe.frameworks.torch import host
-from pytest_msprobe.frameworks.torch.modules import roots
+from pytest_msprobe.frameworks.torch.capture.modules import roots
+from pytest_msprobe.judge.run.port.dialects import is_statistic
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.verdict.port.dialects import is_statistic
 
 
 def array(value: object) -> Array | None:

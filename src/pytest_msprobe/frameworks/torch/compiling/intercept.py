@@ -21,8 +21,8 @@ from torch import nn
 
 from pytest_msprobe.frameworks.patches import lifted, patched, unpatched
 from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, WatchingMode
 from pytest_msprobe.frameworks.torch.compiling import entry
-from pytest_msprobe.frameworks.torch.modes import FunctionMode, WatchingMode
 
 Hooks = dict[int, Callable[..., Any]]
 StepHooks = tuple[Hooks, Hooks]  # before and after

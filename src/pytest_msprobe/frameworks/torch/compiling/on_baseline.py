@@ -13,11 +13,13 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
-from pytest_msprobe.frameworks.torch import arguments, catalog, private, survey
-from pytest_msprobe.frameworks.torch.execute import NARROW, without_narrow_dtypes
-from pytest_msprobe.frameworks.torch.modes import KernelMode
+from pytest_msprobe.frameworks.torch import catalog, private
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
+from pytest_msprobe.frameworks.torch.capture.unseen_writes import is_called_by_torch
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
-from pytest_msprobe.frameworks.torch.unseen import is_called_by_torch
+from pytest_msprobe.frameworks.torch.replay import kernel_survey
+from pytest_msprobe.frameworks.torch.replay.execute import NARROW, without_narrow_dtypes
 
 References = Mapping[str, Callable[..., Any]]
 
@@ -71,7 +73,7 @@ def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if func is torch.ops.aten.view.dtype:
         raise NotImplementedError("it reads the bits of a tensor")
 
-    run = partial(survey.refusing_addresses, func) if survey.is_python_op(func) else func
+    run = partial(kernel_survey.refusing_addresses, func) if kernel_survey.is_python_op(func) else func
     result = without_narrow_dtypes(run, args, kwargs)
     if isinstance(func, private.OpOverload) and isinstance(result, torch.Tensor) and result.dtype in NARROW:
         is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)

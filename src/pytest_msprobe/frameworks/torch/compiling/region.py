@@ -26,12 +26,13 @@ from torch import nn
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
-from pytest_msprobe.frameworks.torch import arguments, environment, host, private
+from pytest_msprobe.frameworks.torch import environment, host, private
+from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall, never_trace, out_of_sight
 from pytest_msprobe.frameworks.torch.compiling.on_baseline import References, on_baseline
 from pytest_msprobe.frameworks.torch.compiling.state import Items, State
-from pytest_msprobe.frameworks.torch.execute import NARROW
-from pytest_msprobe.verdict.kernel.subject import NotRedone
+from pytest_msprobe.frameworks.torch.replay.execute import NARROW
+from pytest_msprobe.judge.call.replay import NotRedone
 
 Tensors = dict[str, torch.Tensor]
 

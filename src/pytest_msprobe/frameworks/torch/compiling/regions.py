@@ -12,14 +12,16 @@ import torch
 
 from pytest_msprobe.frameworks.patches import lifted
 from pytest_msprobe.frameworks.protocol import CustomOp
-from pytest_msprobe.frameworks.torch import catalog, communication, interpose
-from pytest_msprobe.frameworks.torch.compiling import intercept, rehearsal
+from pytest_msprobe.frameworks.torch import catalog
+from pytest_msprobe.frameworks.torch.capture import interpose
+from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.router import Router
+from pytest_msprobe.frameworks.torch.compiling import intercept, random_draws
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall
 from pytest_msprobe.frameworks.torch.compiling.region import Region, Tensors
 from pytest_msprobe.frameworks.torch.compiling.updates import Updates
-from pytest_msprobe.frameworks.torch.modules import ModuleTree
-from pytest_msprobe.frameworks.torch.recorder import Recorder
-from pytest_msprobe.frameworks.torch.router import Router
+from pytest_msprobe.frameworks.torch.distributed import communication
 from pytest_msprobe.trace.patterns import matches, matches_module
 from pytest_msprobe.trace.records import COMPILED, Op, Scope
 from pytest_msprobe.trace.selection import is_named
@@ -132,9 +134,9 @@ class Regions:
             return "it has the check's handle, and compiled code has no values to save"
         if option := self._filter_that_looks_inside(region):
             return f"{option}= names what compiled code does not show"
-        if not self._options.dropout and rehearsal.of(region).drops:
+        if not self._options.dropout and random_draws.of(region).drops:
             return "dropout cannot be turned off in compiled code"
-        if self._golden_drew_eagerly and region.has_own_draws and rehearsal.of(region).draws:
+        if self._golden_drew_eagerly and region.has_own_draws and random_draws.of(region).draws:
             return "the golden holds eager code's random numbers, and the backend draws others"
         return ""
 

@@ -21,9 +21,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from pytest_msprobe.frameworks.torch import arguments
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.judge.call.replay import NotRedone
 from pytest_msprobe.trace.source import is_library
-from pytest_msprobe.verdict.kernel.subject import NotRedone
 
 Items = list[tuple[Any, Any]]
 

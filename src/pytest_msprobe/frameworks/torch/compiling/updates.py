@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from pytest_msprobe.frameworks.torch import arguments, private
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.compiling.intercept import (
     CompiledCall,
     StepHooks,

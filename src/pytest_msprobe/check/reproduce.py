@@ -1,0 +1,221 @@
+"""Write and try the repro of the first fault, while its tensors are still at hand."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from msgspec.structs import replace
+
+from pytest_msprobe.check.context import Context
+from pytest_msprobe.check.isolated_trial import IsolatedTrial
+from pytest_msprobe.check.lifecycle import Setup
+from pytest_msprobe.check.trial import Attempt, Trial
+from pytest_msprobe.frameworks.isolation import Crashed, run_apart
+from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.error_map import ErrorMap, error_map
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.report.model import Repro
+from pytest_msprobe.repro import expect
+from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.repro.sample import Sample
+from pytest_msprobe.repro.write import try_repro, write_repro, write_search
+from pytest_msprobe.trace.records import COMPILED, Op, Trace
+
+_HANG_SECONDS = 2.0  # a candidate that is passed over too soon costs little
+
+
+def repro_in(context: Context, shrunk: str = "") -> Repro:
+    return Repro(context.repro, context.show(context.repro), context.command(context.repro), shrunk)
+
+
+def repro_fails(file: Path, op: Op, call: Call) -> bool:
+    """Run a repro in another process. True if its assertion fails. Raises Crashed."""
+    return run_apart(partial(call.aside, partial(try_repro, file)), op.device)
+
+
+def attempt_repro(
+    folder: Path,
+    fails: Callable[[], bool],
+    *,
+    passes: str = "the op passes when it is run on its own",
+    running: str = "running the op on its own",
+) -> str:
+    """``fails`` writes a repro there and runs it. Returns why there is none, or nothing if there is one."""
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        if fails():
+            return ""
+        problem = f"{passes}, so the fault depends on what is around it"
+    except NoRepro as error:
+        return str(error)
+    except Crashed as crash:
+        problem = f"{running} {crash}"
+    except OSError as error:
+        problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
+    except Exception as error:
+        problem = f"{running} raised {type(error).__name__}"
+    shutil.rmtree(folder, ignore_errors=True)
+    return problem
+
+
+class Reproducer:
+    def __init__(
+        self,
+        trace: Trace,
+        setup: Setup,
+        baseline: Baseline,
+        golden: Trace | None = None,
+        *,
+        any_dtype: bool = False,
+    ) -> None:
+        self._any_dtype = any_dtype
+        self._trace, self._baseline, self._golden = trace, baseline, golden
+        self._context, self._rules = setup.context, setup.rules
+        self._seen = 0
+        self._subject: Finding | None = None
+        self._problem = self._shrunk = ""
+
+    def follow(self, findings: list[Finding]) -> None:
+        """Call after every op. Findings let go of their tensors here."""
+        if len(findings) == self._seen:
+            return
+        self._seen = len(findings)
+        first = min(findings, key=lambda finding: finding.position)
+        if first is not self._subject:
+            self._subject, self._shrunk = first, ""
+            first.error_map = self._error_map(first)
+            self._problem = self._write(first)
+        for finding in findings:
+            if finding is first and finding.op.op == COMPILED:
+                continue  # its node is looked for once the check is over
+            finding.witness = finding.outcome = None
+
+    def outcome(self, findings: list[Finding]) -> Repro | str:
+        """The repro, or else the reason that there is none."""
+        if not findings or self._problem:
+            return self._problem
+        return repro_in(self._context, self._shrunk)
+
+    def _error_map(self, finding: Finding) -> ErrorMap | None:
+        value, golden = finding.value, finding.golden
+        if value is None or (golden is not None and golden.shape != value.shape):
+            return None
+        ours = finding.witness.outputs().get(finding.slot) if finding.witness else self._trace.elements(value)
+        theirs, against = self._golden.elements(golden) if self._golden and golden else None, "the golden"
+        if theirs is None and finding.outcome is not None:
+            theirs, against = finding.outcome.want, "a rerun in float64" if self._golden else "the baseline"
+        return error_map(ours, theirs, value.shape, against)
+
+    def _write(self, finding: Finding) -> str:
+        """Why there is no repro, or nothing if there is one."""
+        if finding.cause not in ("kernel", "non-finite"):
+            return "no kernel is at fault"
+        if finding.witness is None:
+            return "this call cannot be run on its own"
+        folder, call = self._context.repro, cast(Call, finding.witness)
+
+        def fails() -> bool:
+            case = call.case(finding.slot, self._context.root, self._baseline)
+            file = write_repro(folder, finding.op, case, self._expectation(finding, case))
+            try:
+                failed = repro_fails(file, finding.op, call)
+            except Crashed as crash:
+                self._shrunk = f"no: the op {crash} when the repro was tried"
+                return True
+            if failed and case.varies:
+                call.aside(lambda: self._add_variants(finding, call, case))
+            return failed
+
+        return attempt_repro(folder, fails)
+
+    def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
+        if finding.outcome and finding.value and (self._golden is None or finding.outcome.want is not None):
+            return expect.from_baseline(finding.outcome, finding.value, case)
+        elements = self._golden.elements(finding.golden) if self._golden and finding.golden else None
+        if self._any_dtype and finding.golden and finding.value:
+            finding.golden = replace(finding.golden, dtype=finding.value.dtype)
+        return expect.from_golden(finding, case, elements)
+
+    def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:
+        """Other inputs have no golden, so there are variants only if the baseline sees the fault too."""
+        folder, op, slot = self._context.repro, finding.op, finding.slot
+        if finding.golden and finding.value and finding.golden.describe() != finding.value.describe():
+            return
+        rules = self._rules if self._golden is None else RuleBook((), "")
+        trial = Trial(op, self._trace, call, self._baseline, rules)
+        with suppress(NotRedone, NoRepro):
+            is_checked = self._golden is None or finding.is_wrong
+            outcome = finding.outcome if is_checked else trial.as_it_ran().outcomes.get(slot)
+            if outcome is None or not outcome.failed or not self._context.shrink_seconds:
+                return
+            small = self._shrink(trial, slot, outcome.error)
+            if finding.value and not rules.for_op(op, finding.value.dtype):  # the repro has no rules
+                write_search(folder, op, small or case, "small" if small else "")
+
+    def _shrink(self, trial: Trial, slot: str, error: float) -> Case | None:
+        """Write the smallest case that fails, and say in the report how the search went."""
+        problems: list[str] = []
+        sample, case, outcome = trial.call.sample(), None, []
+        if found := self._search(trial, slot, error, problems):
+            small, attempt = found
+            case = self._write_small(trial, attempt, slot, problems)
+            if case and small.elements < sample.elements:
+                outcome.append(f"from {sample.elements:,} elements to {small.elements:,}: {small.describe()}")
+        if problems:
+            more = f", and on {len(problems) - 1} more" if len(problems) > 1 else ""
+            outcome.append(problems[0] + more)
+        self._shrunk = "; ".join(outcome)
+        return case
+
+    def _search(
+        self, trial: Trial, slot: str, error: float, problems: list[str]
+    ) -> tuple[Sample, Attempt] | None:
+        from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import
+
+        context = self._context
+        isolated = IsolatedTrial(trial, context.root, _HANG_SECONDS)
+
+        def same_fault(attempt: Attempt) -> bool:
+            """A much smaller error is more likely a limit that tiny tensors strain."""
+            outcome = attempt.outcomes.get(slot)
+            return outcome is not None and outcome.failed and outcome.error >= min(error, 1.0) / 4
+
+        def fails(candidate: Sample) -> Attempt | None:
+            try:
+                attempt = isolated.with_sample(candidate)
+            except NotRedone:
+                return None
+            except Crashed as crash:
+                problems.append(f"the op {crash} on {candidate.describe()}")
+                return None
+            return attempt if same_fault(attempt) else None
+
+        with closing(isolated):
+            if isolated.start(same_fault):
+                return shrink(trial.call.sample(), fails, context.shrink_seconds, context.seed)
+        if isolated.crash:
+            problems.append(f"no: the op {isolated.crash} when it was run again")
+        else:
+            problems.append("no: other inputs are tried in another process, and none shows this fault")
+        return None
+
+    def _write_small(self, trial: Trial, attempt: Attempt, slot: str, problems: list[str]) -> Case | None:
+        folder = self._context.repro
+        case = attempt.call.case(slot, self._context.root, self._baseline)
+        expectation = expect.from_baseline(attempt.outcomes[slot], attempt.values[slot], case)
+        file = write_repro(folder, trial.op, case, expectation, "small")
+        try:
+            if repro_fails(file, trial.op, trial.call):
+                return case
+        except Crashed as crash:
+            problems.append(f"the op {crash} when the small repro was tried")
+        file.unlink()
+        (folder / "small.safetensors").unlink()
+        return None

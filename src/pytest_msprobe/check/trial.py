@@ -1,0 +1,60 @@
+"""Judge one call against the baseline, and try it with other tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.judge.call.judge import Examination
+from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.repro.sample import Sample
+from pytest_msprobe.trace.records import Op, Trace, Value
+
+
+@dataclass(frozen=True)
+class Attempt:
+    call: Call
+    values: Mapping[str, Value]
+    outcomes: Mapping[str, Outcome]
+    weak: bool
+
+    @property
+    def failed(self) -> bool:
+        return any(outcome.failed for outcome in self.outcomes.values())
+
+
+class Trial:
+    """Use it aside. Its methods raise NotRedone."""
+
+    def __init__(
+        self,
+        op: Op,
+        trace: Trace,
+        call: Call,
+        baseline: Baseline,
+        rules: RuleBook,
+        examine: type[Examination] = Examination,
+    ) -> None:
+        self._examine = examine
+        self.op, self.call, self.baseline, self._rules = op, call, baseline, rules
+        self._values = {index: trace.values[index] for index in (*op.inputs.values(), *op.outputs.values())}
+        self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
+
+    def as_it_ran(self) -> Attempt:
+        return self._judge(self.call, as_recorded=True)
+
+    def with_sample(self, sample: Sample) -> Attempt:
+        with np.errstate(all="ignore"):
+            return self._judge(self.call.varied(sample, self.baseline), as_recorded=False)
+
+    def _judge(self, call: Call, *, as_recorded: bool) -> Attempt:
+        subject = call.against(self.baseline)
+        with np.errstate(all="ignore"):
+            examination = self._examine(self.op, self._values, subject, self._rules, as_recorded=as_recorded)
+            outcomes = examination.outcomes()
+        values = {slot: Value(array.dtype.name, array.shape) for slot, array in examination.answers.items()}
+        return Attempt(call, self._outputs | values, outcomes, subject.weak)

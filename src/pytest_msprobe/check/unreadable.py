@@ -1,0 +1,28 @@
+"""End a check in an error if it has met a tensor that cannot be read, and no rule waives its op."""
+
+from __future__ import annotations
+
+import glob
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.judge.rules import RuleBook, as_toml, quote
+from pytest_msprobe.trace.builder import Builder
+
+
+def require_readable(builder: Builder, rules: RuleBook) -> None:
+    found = list(builder.unreadable.values())
+    # What a module returns is the result of one of its ops, if those are watched.
+    for op, slot, dtype, kind in [one for one in found if one.op.kind == "op"] or found:
+        rule = rules.for_result(op, slot, dtype)
+        if rule is not None and "ignore" in rule.limits:
+            continue
+        is_op = op.kind == "op"
+        excluding = f"give the check exclude=[{quote(glob.escape(op.op))}], or " if is_op else ""
+        lines = [
+            f"{op.op if is_op else op.name} at {op.location} cannot be checked: its tensor {slot} is a "
+            f"{kind}, which cannot be read.",
+            "To have it read, give the class inner tensors, a dequantize() or a copy to a plain CPU tensor.",
+            f"To waive it, {excluding}add to pyproject.toml:",
+            *(f"  {line}" for line in as_toml({"op": op.op}, "ignore = true")),
+        ]
+        raise MsprobeError("\n".join(lines))

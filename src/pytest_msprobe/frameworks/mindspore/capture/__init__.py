@@ -1,0 +1,1 @@
+"""Record the calls of a MindSpore model as a trace."""

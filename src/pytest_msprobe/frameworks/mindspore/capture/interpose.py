@@ -1,0 +1,247 @@
+"""The patches that let us see cells, backward passes, compiled calls and what the dispatch mode misses."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import mindspore as ms
+from mindspore import nn
+from mindspore.ops import functional_overload as overloads
+
+from pytest_msprobe.frameworks.mindspore import environment, host
+from pytest_msprobe.frameworks.mindspore.capture.backward import Backward
+from pytest_msprobe.frameworks.mindspore.capture.recorder import Recorder
+from pytest_msprobe.frameworks.mindspore.capture.router import Router
+from pytest_msprobe.frameworks.mindspore.graph_mode.calls import Compiled
+from pytest_msprobe.frameworks.mindspore.private import api, executor, generated, native
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import CustomOp
+
+
+@contextmanager
+def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
+    """Our mode stays above the test's own, so that it sees what they make of an op."""
+    modes, stack = ms.MsDispatchMode, native._DispatchGuardStack
+    enter, leave = modes.__enter__, modes.__exit__
+
+    def dispatch(_: object, func: Any, args: Any, kwargs: object = None) -> Any:
+        __tracebackhide__ = True
+        return router.on_primitive(func, args)
+
+    ours = type("Watching", (modes,), {"__ms_dispatch__": dispatch})()
+
+    def beneath(change: Callable[..., Any]) -> Callable[..., Any]:
+        def changed(mode: object, *args: object) -> Any:
+            if not recorder.in_own_thread:
+                return change(mode, *args)
+            if not recorder.inside_op:
+                recorder.quietly(recorder.flush)  # a rerun should meet the modes that the op met
+            stack.pop()
+            try:
+                return change(mode, *args)
+            finally:
+                stack.push(ours)
+
+        return changed
+
+    with ExitStack() as undo:
+        undo.enter_context(patched(modes, "__enter__", beneath(enter)))
+        undo.enter_context(patched(modes, "__exit__", beneath(leave)))
+        stack.push(ours)
+        undo.callback(stack.pop)
+        yield
+
+
+@contextmanager
+def indexing(router: Router) -> Iterator[None]:
+    """Most of it bypasses the dispatch mode."""
+    read, write = ms.Tensor.__getitem__, ms.Tensor.__setitem__
+
+    def written(tensor: Any, index: Any, value: Any) -> Any:
+        __tracebackhide__ = True
+        write(tensor, index, value)
+        return tensor
+
+    def rewritten(tensor: Any, index: Any, value: Any) -> Any:
+        """A replay differentiates by a leaf, which must not be written."""
+        return written(tensor * 1 if tensor._requires_grad else tensor, index, value)
+
+    def getitem(*args: Any) -> Any:
+        __tracebackhide__ = True
+        return router.record("getitem", read, args, {}, function=read)
+
+    def setitem(*args: Any) -> None:
+        __tracebackhide__ = True
+        with router.writing_through(args[0]):
+            router.record("setitem", written, args, {}, function=rewritten)
+
+    with patched(ms.Tensor, "__getitem__", getitem), patched(ms.Tensor, "__setitem__", setitem):
+        yield
+
+
+@contextmanager
+def zeroed_memory(recorder: Recorder) -> Iterator[None]:
+    """Tensors are known by their elements, so what ``empty`` happens to hold would differ from the golden."""
+
+    def zeroing(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def allocated(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            tensor = allocate(*args, **kwargs)
+            recorder.quietly(host.clear, tensor)
+            return tensor
+
+        return allocated
+
+    with ExitStack() as stack:
+        for name in ("_empty_instance", "_empty_like_instance"):
+            stack.enter_context(patched(overloads, name, zeroing(getattr(overloads, name))))
+        stack.enter_context(patched(ms.Tensor, "new_empty", zeroing(ms.Tensor.new_empty)))
+        yield
+
+
+@contextmanager
+def cells(router: Router) -> Iterator[None]:
+    call, apply = nn.Cell.__call__, ms._Function.apply.__func__
+
+    def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return router.on_cell(partial(call, cell), cell, args, kwargs)
+
+    def on_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return router.record(cls.__name__, partial(apply, cls), args, kwargs, function=cls.apply)
+
+    on_apply.__name__ = "apply"
+    with patched(nn.Cell, "__call__", on_call), patched(ms._Function, "apply", classmethod(on_apply)):
+        yield
+
+
+@contextmanager
+def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[None]:
+    """Every way to take a gradient in PyNative mode goes through these three."""
+    new_graph, end_graph, grad = executor.new_graph, executor.end_graph, executor.grad
+
+    def on_new_graph(*args: Any, **kwargs: Any) -> None:
+        new_graph(*args, **kwargs)
+        if recorder.active and not recorder.inside_op and not recorder.passes and not executor.high_order():
+            backward.begin_graph()
+
+    def on_end_graph(function: Any, output: Any, /, *args: Any, **kwargs: Any) -> None:
+        if recorder.listening:
+            recorder.awaited = True
+            if recorder.options.phase != "forward":
+                recorder.quietly(backward.end_graph, output, [args, kwargs])
+        end_graph(function, output, *args, **kwargs)
+
+    def on_grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
+        __tracebackhide__ = True
+        if not recorder.active or recorder.inside_op:
+            return grad(function, operation, weights, *rest)
+        recorder.passes += 1
+        try:
+            result = grad(function, operation, weights, *rest)
+            recorder.quietly(backward.settle)
+        finally:
+            recorder.passes -= 1
+        if not recorder.passes:
+            executor.sync()
+            recorder.awaited = False
+            recorder.quietly(router.on_gradients, result, weights if operation.get_by_list else None)
+            recorder.quietly(recorder.flush)
+        return result
+
+    with ExitStack() as stack:
+        for name, patch in (("new_graph", on_new_graph), ("end_graph", on_end_graph), ("grad", on_grad)):
+            stack.enter_context(patched(executor, name, patch))
+        yield
+
+
+@contextmanager
+def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
+    jit, graph = api._JitExecutor.__call__, nn.Cell.compile_and_run
+
+    def on_jit(own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        run = partial(jit, own, *args, **kwargs)
+        result = compiled.on_call(run, own.fn, own.obj, args[own.obj is not None :], kwargs)
+        if recorder.listening and not recorder.scopes:
+            recorder.quietly(recorder.flush)
+        return result
+
+    def on_graph(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        construct = inspect.unwrap(type(cell).construct)
+        return compiled.on_call(partial(graph, cell, *args, **kwargs), construct, cell, args, kwargs)
+
+    with patched(api._JitExecutor, "__call__", on_jit), patched(nn.Cell, "compile_and_run", on_graph):
+        yield
+
+
+@contextmanager
+def uncompiled(recorder: Recorder) -> Iterator[None]:
+    """The experimental capture modes of ``jit`` have no place for a probe, so their code runs as it is."""
+    capture, tracing = api.PIJitCaptureContext, sys.modules[api._jit_trace.__module__]
+    enter, current = capture.__enter__, tracing.jit_context
+
+    def stays_eager() -> bool:
+        if recorder.active:
+            recorder.builder.note(
+                "code under jit's bytecode or trace mode ran eagerly, so the compiler was not checked"
+            )
+        return recorder.active or environment.thread.aside
+
+    with (
+        patched(capture, "__enter__", lambda own: None if stays_eager() else enter(own)),
+        patched(tracing, "jit_context", lambda: stays_eager() or current()),
+    ):
+        yield
+
+
+@contextmanager
+def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> Iterator[None]:
+    """These keep their rate for the backward pass before the mode sees them. ``unwatched`` adds the rest."""
+
+    def note(rate: float, x: Any) -> None:
+        if recorder is not None:
+            recorder.quietly(recorder.note_dropout, rate, x)
+
+    def without_rate(call: Any) -> Any:
+        def dropout(primitive: Any, x: Any, p: float, *rest: Any) -> Any:
+            # Some take a flag for training next.
+            note(0.0 if rest and rest[0] is False else p, x)
+            return call(primitive, x, 0.0, *rest)
+
+        return dropout
+
+    def keeping_all(kind: Any, call: Any) -> Any:
+        def dropout(primitive: Any, x: Any) -> Any:
+            note(1 - primitive.keep_prob, x)
+            return call(kind(1.0), x)
+
+        return dropout
+
+    with ExitStack() as stack:
+        for name in ("DropoutExt", "FuncDropoutExt", "Dropout2dExt"):
+            if kind := getattr(generated, name, None):
+                stack.enter_context(patched(kind, "__call__", without_rate(kind.__call__)))
+        for kind in (ms.ops.Dropout2D, ms.ops.Dropout3D, *[ms.ops.Dropout] * unwatched):
+            stack.enter_context(patched(kind, "__call__", keeping_all(kind, kind.__call__)))
+        yield
+
+
+def custom_op(router: Router, op: CustomOp, called: Callable[[], None]) -> Any:
+    function = getattr(op.owner, op.name)
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        called()
+        return router.record(op.name, function, args, kwargs, function=function)
+
+    static = isinstance(inspect.getattr_static(op.owner, op.name, None), staticmethod | classmethod)
+    return patched(op.owner, op.name, staticmethod(wrapper) if static else wrapper)

@@ -1,0 +1,1 @@
+"""Record MindSpore's compiled code."""

@@ -1,0 +1,189 @@
+"""Have compiled code report what its cells take and return, and the gradients of that.
+
+A probe is compiled into the graph, so one that only stored a tensor would store nothing. These call a Python
+kernel instead, and make the cell's output depend on it. They add no arithmetic and no side effect.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from pytest_msprobe.frameworks.mindspore import environment
+from pytest_msprobe.frameworks.mindspore.capture.values import Held, ValueTable
+from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import Visit
+from pytest_msprobe.frameworks.mindspore.private import api
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.trace.records import Array, numpy_dtype
+
+_VISIT, _OUTPUT_GRADIENT, _WEIGHT_GRADIENT = range(3)
+_HEADER = 5  # numbers, before one for each tensor
+_SLOTS = 8  # tensors that one cell can report
+_FLOATS = (ms.float16, ms.float32, ms.float64, ms.bfloat16)
+
+
+# MindSpore compiles the functions from here to the class, and knows only part of Python.
+def _flat(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return () if 0 in value.shape else (value,)
+    found: Any = ()
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            found = found + _flat(item)
+    return found
+
+
+def _report(kernel: Any, header: Any, tensors: Any) -> Any:
+    """The kernel takes a fixed number of arrays, and neither bfloat16 nor one without axes."""
+    sent: Any = ()
+    for tensor in tensors:
+        header = header + (int(tensor.dtype == ms.bfloat16) + 2 * int(tensor.ndim == 0),)  # noqa: RUF005
+        plain = ops.stop_gradient(tensor)
+        plain = plain.astype(ms.float32) if tensor.dtype == ms.bfloat16 else plain
+        sent = sent + (plain.reshape((1,)) if tensor.ndim == 0 else plain,)  # noqa: RUF005
+    first = Tensor(header, ms.int32)
+    return ops.stop_gradient(kernel(first, *(sent + (first,) * (_SLOTS - len(sent)))))
+
+
+def _gradient_probe(kernel: Any, header: tuple[int, ...]) -> Any:
+    def probe(grad):  # type: ignore[no-untyped-def]
+        return ops.depend(grad, _report(kernel, header, (grad,)))
+
+    return probe
+
+
+def _forward_probe(kernel: Any, number: int, inserts: tuple[Any, ...]) -> Any:
+    def probe(args, named, output):  # type: ignore[no-untyped-def]
+        outputs = _flat(output)[:_SLOTS]
+        inputs = (_flat(args) + _flat(named))[: _SLOTS - len(outputs)]
+        if len(outputs) == 0:
+            return output
+        single = isinstance(output, Tensor)
+        header = (_VISIT, number, len(inputs), int(len(inputs) == len(args) and len(named) == 0), int(single))
+        done = _report(kernel, header, inputs + outputs)
+        if single:
+            output = ops.depend(output, done)
+            return inserts[0](output) if output.dtype in _FLOATS else output
+        probed: Any = ()
+        for item in output:
+            if isinstance(item, Tensor):
+                item = ops.depend(item, done)
+                if item.dtype in _FLOATS and len(probed) < len(inserts) and len(outputs) == len(output):
+                    item = inserts[len(probed)](item)
+            probed = probed + (item,)  # noqa: RUF005
+        return probed if isinstance(output, tuple) else list(probed)
+
+    return probe
+
+
+def _on_gradient(probe: Callable[..., Any]) -> Any:
+    """With the side effect that it declares, the compiler fails on the gradient of a branch or a loop."""
+    primitive = ops.InsertGradientOf(probe)
+    return primitive.del_prim_attr("side_effect_backprop")
+
+
+class Probes:
+    def __init__(self, values: ValueTable, *, gradients: bool) -> None:
+        self._values, self._gradients = values, gradients
+        self._subjects: list[Any] = []
+        self._hooks: dict[int, Callable[..., Any]] = {}
+        self._heard: list[tuple[list[int], list[Array]]] = []
+        heard = self._heard  # MindSpore keeps the kernel's function for good, so it must not hold the check
+
+        def listen(header, a, b, c, d, e, f, g, h):  # type: ignore[no-untyped-def]
+            arrays = (a, b, c, d, e, f, g, h)[: len(header) - _HEADER]
+            heard.append((header.tolist(), [np.array(array) for array in arrays]))
+            return np.zeros(1, np.float32)
+
+        self._kernel = ops.Custom(listen, lambda *_: (1,), lambda *_: ms.float32, "pyfunc")
+        self._kernel.set_device("CPU")
+        self._key = f"msprobe{id(listen)}"
+
+    def _hook_for(self, subject: Any) -> Callable[..., Any]:
+        if id(subject) not in self._hooks:
+            number, kernel = len(self._subjects), self._kernel
+            self._subjects.append(subject)
+            if isinstance(subject, Tensor):
+                self._hooks[id(subject)] = _gradient_probe(kernel, (_WEIGHT_GRADIENT, number, 0, 0, 0))
+            else:
+                probes = (_gradient_probe(kernel, (_OUTPUT_GRADIENT, number, n, 0, 0)) for n in range(4))
+                inserts = tuple(_on_gradient(probe) if self._gradients else ops.identity for probe in probes)
+                self._hooks[id(subject)] = _forward_probe(kernel, number, inserts)
+        return self._hooks[id(subject)]
+
+    @contextmanager
+    def inserted(self, cells: Sequence[Any], parameters: Sequence[Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(own_graphs(self._key))
+            for cell in cells:
+                if not hasattr(cell, "__cell_as_list__") and not isinstance(cell, ms.nn.CellDict):
+                    stack.enter_context(_probed(cell, self._hook_for(cell)))
+            for parameter in parameters if self._gradients else ():
+                stack.callback(parameter.register_hook(self._hook_for(parameter)).remove)
+            yield
+
+    def take(self) -> tuple[list[Visit], list[tuple[Any, int, Held]]]:
+        """The visits, and the gradients as (cell, position of its output, gradient) or (parameter, ...).
+
+        Under a condition the compiler may compute a value twice, and that counts once.
+        """
+        visits, grads, seen = [], [], set()
+        for (kind, number, count, plain, single, *forms), arrays in self._heard:
+            helds = [self._values.hold(_restored(*pair)) for pair in zip(arrays, forms, strict=True)]
+            if (key := (kind, number, count, *(held.content for held in helds))) in seen:
+                continue
+            seen.add(key)
+            if kind == _VISIT:
+                inputs = {str(n): held for n, held in enumerate(helds[:count])}
+                outputs = {"out" if single else f"out.{n}": held for n, held in enumerate(helds[count:])}
+                visits.append(Visit(self._subjects[number], inputs, outputs, bool(plain)))
+            else:
+                grads.append((self._subjects[number], count, helds[0]))
+        self._heard.clear()
+        return visits, grads
+
+
+def _restored(array: Array, form: int) -> Array:
+    scalar, narrow = divmod(form, 2)
+    array = array.reshape(()) if scalar else array
+    return array.astype(numpy_dtype("bfloat16")) if narrow else array
+
+
+@contextmanager
+def _probed(cell: Any, probe: Callable[..., Any]) -> Iterator[None]:
+    """For now the cell calls a twin, and then the probe.
+
+    A forward hook would not do: the compiler refuses it on a cell with a bprop, and drops it in a container.
+    """
+    kind, state = type(cell), vars(cell)
+    twin, has_bprop = copy.copy(cell), cell.has_bprop
+    hooks = (key for key in state if key.startswith("_lazy_") and key.endswith("_hook"))
+    twin.__dict__ = state | dict.fromkeys(hooks) | {"compile_cache": set()}
+
+    def construct(self, *args, **kwargs):  # type: ignore[no-untyped-def]
+        return probe(args, tuple(kwargs.values()), twin(*args, **kwargs))
+
+    def absent(_: object) -> None:
+        raise AttributeError("bprop")
+
+    members = {"construct": construct, "bprop": property(absent), "__module__": kind.__module__}
+    object.__setattr__(cell, "__class__", type(kind.__name__, (kind,), members))
+    state["has_bprop"] = False
+    try:
+        yield
+    finally:
+        state["has_bprop"] = has_bprop
+        object.__setattr__(cell, "__class__", kind)
+
+
+@contextmanager
+def own_graphs(key: str) -> Iterator[None]:
+    """Compile anew under this key, and leave the graphs of the test as they are."""
+    with environment.variable("MS_DEV_JIT_AST_ENABLE_GUARD", "1"), patched(api, "_hook_version", lambda: key):
+        yield

@@ -1,0 +1,1 @@
+"""Run a recorded MindSpore call again, or write it as source code."""

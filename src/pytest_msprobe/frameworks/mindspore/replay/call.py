@@ -1,0 +1,94 @@
+"""One recorded call, able to run again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.mindspore.environment import aside
+from pytest_msprobe.frameworks.mindspore.replay import source_code
+from pytest_msprobe.frameworks.mindspore.replay.rerun import Redo, with_settings
+from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.repro.case import Case
+from pytest_msprobe.repro.sample import Arrangement, Sample
+from pytest_msprobe.trace.fingerprint import flatten
+from pytest_msprobe.trace.records import Array
+
+_MOST_AXES = 8  # a lone integer up to this is more likely an axis than a size
+
+
+class Replay:
+    aside = staticmethod(aside)
+
+    def __init__(self, snapshot: Snapshot, results: Arrays) -> None:
+        self._snapshot, self._results = snapshot, results
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
+    def inputs(self) -> Arrays:
+        return _wide(self._snapshot.arrays)
+
+    def outputs(self) -> Arrays:
+        return _wide(self._results)
+
+    def against(self, baseline: Baseline) -> Redo:
+        if not self._snapshot.callee.exact:
+            raise NotRedone("compiled code does not show all that went into it")
+        return Redo(self._snapshot, self._results, baseline)
+
+    def sample(self) -> Sample:
+        arrays, callee = self._snapshot.arrays, self._snapshot.callee
+        if callee.cell is not None or callee.unread:
+            raise NotRedone("its arguments are tied to their sizes")
+        sizes = {
+            slot: leaf
+            for slot, leaf in nests.leaves(_variable(self._snapshot), "")
+            if type(leaf) is int and (leaf > (1 if "." in slot else _MOST_AXES) or slot == "out_channel")
+        }
+        return Sample(dict(arrays), {slot: Arrangement.dense(a.ndim) for slot, a in arrays.items()}, sizes)
+
+    def varied(self, sample: Sample, baseline: Baseline) -> Replay:
+        """MindSpore hands its kernels dense tensors, so the sample's arrangements do not matter."""
+        original, arrays = (
+            self._snapshot,
+            {s: a for s, a in sample.values.items() if not s.startswith("grad.")},
+        )
+        given = nests.rebuild(_variable(original), "", sample.sizes.get)
+        snapshot = replace(with_settings(original, given), arrays=arrays, wanted=())
+        # The baseline goes first: where it raises for an index out of range, a device may be lost for good.
+        Redo(snapshot, {}, baseline).redo("precise")
+        try:
+            results = run(snapshot)
+            if original.wanted:
+                for output in original.grads:
+                    grad = sample.values[f"grad.{output}"]
+                    for axis, size in enumerate(results[output].shape):
+                        grad = np.take(grad, np.arange(size), axis, mode="wrap")
+                    arrays[f"grad.{output}"] = grad
+                snapshot = replace(snapshot, wanted=original.wanted, saved=results.get("out"))
+                results = run(snapshot)
+        except Exception as error:
+            raise NotRedone(f"the op raised {type(error).__name__}") from None
+        return Replay(snapshot, results)
+
+    def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
+        return source_code.write_case(self._snapshot, slot, root, baseline)
+
+
+def _variable(snapshot: Snapshot) -> dict[str, Any]:
+    """The arguments of the call, and the one of a constructor's that follows a tensor's size."""
+    settings = snapshot.callee.primitive.settings if snapshot.callee.primitive else {}
+    return snapshot.callee.arguments | {key: settings[key] for key in settings.keys() & {"out_channel"}}
+
+
+def _wide(arrays: Arrays) -> dict[str, Array]:
+    with np.errstate(all="ignore"):
+        return {slot: flatten(array).astype(np.float64) for slot, array in arrays.items()}

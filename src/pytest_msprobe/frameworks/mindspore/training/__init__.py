@@ -1,0 +1,1 @@
+"""Follow a MindSpore training loop: its parameters, gradients and optimizers."""

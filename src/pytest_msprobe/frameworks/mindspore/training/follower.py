@@ -1,0 +1,155 @@
+"""Tell a monitor of a model's calls, gradients and updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+from mindspore import nn
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.mindspore import environment, host
+from pytest_msprobe.frameworks.mindspore.capture.cells import is_optimizer
+from pytest_msprobe.frameworks.mindspore.copies import cells_in
+from pytest_msprobe.frameworks.mindspore.host import Tensor
+from pytest_msprobe.frameworks.mindspore.private import executor
+from pytest_msprobe.frameworks.mindspore.training.state import Trainee
+from pytest_msprobe.frameworks.optimizers import UpdateSettings
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import Observer, Surroundings
+from pytest_msprobe.trace.source import Locator
+
+
+class Follower(Trainee):
+    scale = unscaled_by = 1.0
+
+    def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
+        super().__init__(model, optimizer)
+        self._locator = Locator(around.root, [Path(ms.__file__).parent])
+        self._paths: dict[int, tuple[str, Any]] = {}
+        for prefix, root in self._roots.items():
+            for path, cell in cells_in(root, prefix):
+                if not is_optimizer(cell):
+                    self._paths.setdefault(id(cell), (path, cell))
+        self.may_skip = bool(self._optimizers)  # here the training loop does the skipping, unannounced
+
+    def modules(self) -> dict[str, str]:
+        return {path: type(cell).__name__ for path, cell in self._paths.values()}
+
+    def location(self) -> str:
+        return self._locator.here()
+
+    def floats(self, value: object, slot: str) -> dict[str, Any]:
+        return {name: leaf for name, leaf in nests.leaves(value, slot) if host.is_floating(leaf)}
+
+    def version(self, tensor: Tensor) -> int | None:
+        node = tensor._grad_node
+        return None if node is None or node.is_leaf() else int(node._sequence_nr())
+
+    def on_gradient(self, tensor: Tensor, hook: Callable[[Any], None]) -> None:
+        def pass_on(gradient: Tensor) -> None:
+            hook(gradient)
+
+        tensor.register_hook(pass_on)
+
+    def optimized(self) -> set[str]:
+        return {name for optimizer in self._optimizers.values() for name in self._names(optimizer)}
+
+    def rates(self, names: Collection[str]) -> dict[str, UpdateSettings]:
+        """Another optimizer's schedule may have run out."""
+        found: dict[str, UpdateSettings] = {}
+        for optimizer in self._optimizers.values():
+            own = self._names(optimizer)
+            if any(name in names for name in own):
+                found.update(zip(own, self._rates(optimizer), strict=True))
+        return found
+
+    def _rates(self, optimizer: Any) -> list[UpdateSettings]:
+        def number(value: Any, default: float = 0.0) -> float:
+            value = self._now(optimizer, value)
+            array = self.read(value)
+            value = value if array is None or array.size != 1 else array.item()
+            return float(value) if isinstance(value, int | float) else default
+
+        if groups := getattr(optimizer, "param_groups", None):
+            own = {
+                id(parameter): UpdateSettings(
+                    number(g.get("lr")), number(g.get("weight_decay")), number(g.get("eps"), 1e-8)
+                )
+                for g in groups
+                for parameter in g["params"]
+            }
+            return [own[id(parameter)] for parameter in optimizer.parameters]
+        epsilon, rate = number(getattr(optimizer, "eps", None), 1e-8), optimizer.learning_rate
+        if optimizer.is_group_lr:
+            return [UpdateSettings(number(own), epsilon=epsilon) for own in rate]
+        return [UpdateSettings(number(rate), epsilon=epsilon)] * len(optimizer.parameters)
+
+    @contextmanager
+    def following(
+        self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
+    ) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(environment.in_order())
+            stack.enter_context(self.updates(observer.updating))
+            for kind in {type(optimizer) for optimizer in self._optimizers.values()}:
+                stack.enter_context(self._after_updates(observer, kind))
+            if calls:
+                stack.enter_context(self._calls(observer))
+            if passes:
+                stack.enter_context(self._passes(observer))
+            yield
+
+    def _after_updates(self, observer: Observer, kind: Any) -> AbstractContextManager[None]:
+        original = vars(kind)["__call__"]
+        names = {
+            id(optimizer): name for name, optimizer in self._optimizers.items() if type(optimizer) is kind
+        }
+
+        def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            result = original(cell, *args, **kwargs)
+            if id(cell) in names and not environment.thread.aside:
+                observer.updated(names[id(cell)], False)
+            return result
+
+        return patched(kind, "__call__", on_call)
+
+    def _calls(self, observer: Observer) -> AbstractContextManager[None]:
+        original = nn.Cell.__call__
+
+        def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if id(cell) not in self._paths or environment.thread.aside:
+                return original(cell, *args, **kwargs)
+            inputs, result = (args, kwargs), None
+            observer.entered(self._paths[id(cell)][0], type(cell).__name__, inputs, executor.requires_grad())
+            try:
+                result = original(cell, *args, **kwargs)
+            finally:
+                observer.left(result)
+            return result
+
+        return patched(nn.Cell, "__call__", on_call)
+
+    def _passes(self, observer: Observer) -> AbstractContextManager[None]:
+        """Hooks on parameters would be compiled into graphs, so gradients are read as they are returned."""
+        original = executor.grad
+
+        def grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
+            __tracebackhide__ = True
+            result = original(function, operation, weights, *rest)
+            if operation.get_by_list and not environment.thread.aside:
+                names = {id(parameter): name for name, parameter in self.parameters().items()}
+                wanted = [leaf for _, leaf in nests.leaves(weights, "") if isinstance(leaf, ms.Parameter)]
+                # Those of the inputs, if any, come first; and the last layer's were the first to be made.
+                given = [leaf for _, leaf in nests.leaves(result, "") if host.is_numeric(leaf)]
+                for parameter, gradient in zip(reversed(wanted), reversed(given), strict=False):
+                    if id(parameter) in names and gradient.shape == parameter.shape:
+                        observer.arrived(names[id(parameter)], gradient)
+            return result
+
+        return patched(executor, "grad", grad)

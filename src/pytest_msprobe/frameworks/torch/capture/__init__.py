@@ -1,0 +1,1 @@
+"""Record the calls of a torch model as a trace."""

@@ -1,0 +1,375 @@
+"""Record the backward pass: one op for all the autograd nodes that a forward call created.
+
+Module backward hooks are of no use here: they change gradient bits, and fail on in-place layers.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks.autograd_calls import HiddenSink
+from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch.capture.reading import Reading
+from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
+from pytest_msprobe.frameworks.torch.replay import stand_ins
+from pytest_msprobe.frameworks.torch.replay.call import Replay
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
+from pytest_msprobe.judge.call.gradient_sums import rounded_once
+from pytest_msprobe.trace.records import Collective, Op
+
+Edge = tuple[Any, int]  # an autograd node, or a leaf's id(), and which of its inputs
+Grads = tuple[torch.Tensor | None, ...]
+
+
+class Inbox(Struct, eq=False, gc=False):
+    """The gradients sent to each input of a node so far, as values of the trace."""
+
+    parts: dict[int, list[int]] = {}
+    # For an output that also feeds another output of its call: the gradients from outside that call.
+    outer: dict[int, list[torch.Tensor]] = {}
+    owned: bool = False
+    opaque: bool = False  # Python code that belongs to its op, and is not recorded call by call
+    group: Group | None = None
+    prehook: Any = None  # the handle of ours
+    entries: dict[int, str] | None = (
+        None  # the outputs of its call, by the node's input; None if it has no call
+    )
+    inside: Group | None = None  # the call of a node that has no hook yet, as no gradient enters there
+
+
+class Group(Struct, eq=False, weakref=True):
+    """The nodes of one call. Their hooks hold it, so it must hold none of them, nor any tensor that does."""
+
+    op: Op
+    forward: int | None
+    snapshot: Snapshot | None
+    keeps: bool
+    nodes: int = 0  # those through which gradients leave
+    fired: int = 0
+    collective: Collective | None = None
+    handles: list[Any] = []
+    incoming: dict[str, Reading] = {}
+    outgoing: dict[str, list[torch.Tensor]] = {}
+    targets: dict[str, tuple[Inbox, int]] = {}
+    versions: dict[str, int] = {}  # of the inputs of which the snapshot has no copy
+    gap: str | None = None  # if it is checked kernel by kernel: what that leaves unseen, or nothing
+
+    def can_be_redone(self) -> bool:
+        """Whether its snapshot still has the inputs of the forward call."""
+        if (snapshot := self.snapshot) is None:
+            return False
+        return all(
+            slot in snapshot.homes or snapshot.tensors[slot]._version == version
+            for slot, version in self.versions.items()
+        )
+
+
+class Backward:
+    def __init__(
+        self, recorder: Recorder, leaf_inbox: Callable[[torch.Tensor], Inbox], drain: Callable[[], None]
+    ):
+        self._recorder, self._leaf_inbox, self._drain = recorder, leaf_inbox, drain
+        self._key = object()  # ours alone, in the metadata of nodes
+        self._groups: list[weakref.ref[Group]] = []
+        self._sweep_at = 256
+        self.pending: dict[Group, None] = {}
+        self._touched: set[Inbox] = set()
+        self.hidden: HiddenSink | None = None
+        self.on_arrival: Callable[[int, Reading], None] | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not self.pending
+
+    def inbox(self, node: Any) -> Inbox:
+        if type(node) is private.LeafNode:
+            return self._leaf_inbox(node.variable)
+        metadata = node.metadata
+        inbox: Inbox | None = metadata.get(self._key)
+        if inbox is None:
+            inbox = metadata[self._key] = Inbox()
+        return inbox
+
+    def inside_opaque_node(self) -> bool:
+        node = private.current_node()
+        return isinstance(node, private.FunctionNode) and self.inbox(node).opaque
+
+    def attach(self, collective: Collective) -> bool:
+        """Whether a call's backward is running, to which the collective then belongs."""
+        if not self.pending or type(private.current_node()) is private.LeafNode:
+            return False
+        group = next(reversed(self.pending))
+        group.collective, group.snapshot = group.collective or collective, None
+        return True
+
+    def sources(self, call: Call) -> dict[Edge, str]:
+        """Where each argument's gradient will go. Asked before the call, which may redirect it."""
+        edges: dict[Edge, str] = {}
+        for slot, tensor in call.tensors.items():
+            if slot in call.declared and tensor._base is not None:
+                slot, tensor = f"base.{slot}", tensor._base
+            if tensor.requires_grad:
+                try:
+                    edges.setdefault((tensor.grad_fn or id(tensor), tensor.output_nr), slot)
+                except RuntimeError:  # a view that was written illegally; if that matters, the op says so
+                    continue
+        return edges
+
+    def wire(self, call: Call, sources: Mapping[Edge, str], created: range) -> None:
+        """Hook the nodes whose sequence numbers lie in ``created``."""
+        entries: dict[Any, dict[int, str]] = {}
+        for slot, tensor in call.results.items():
+            if slot.startswith("after.") and tensor._base is not None:
+                tensor = (
+                    tensor._base
+                )  # asking the view for its node would create one, earlier than torch does
+            if (
+                (node := tensor.grad_fn) is not None
+                and node._sequence_nr() in created
+                and not self.inbox(node).owned
+            ):
+                entries.setdefault(node, {}).setdefault(tensor.output_nr, slot)
+        if not entries:
+            return
+        group = Group(call.op, call.index, call.snapshot, call.keeps)
+        nodes, todo, others = set(entries), list(entries), 0
+        while todo:
+            node, exits = todo.pop(), []
+            for position, (target, number) in enumerate(node.next_functions):
+                if target is None:
+                    continue
+                leaf = target.variable if type(target) is private.LeafNode else None
+                inbox = self.inbox(target) if leaf is None else self._leaf_inbox(leaf)
+                slot_of = sources.get((target if leaf is None else id(leaf), number))
+                if (
+                    slot_of is None
+                    and leaf is None
+                    and (target in nodes or (target._sequence_nr() in created and not inbox.owned))
+                ):
+                    if number in entries.get(target, ()):
+                        inbox.outer[number] = []
+                    if target not in nodes:
+                        nodes.add(target)
+                        todo.append(target)
+                    continue
+                if slot_of is None:  # a tensor that is no argument, such as a weight that autocast has cached
+                    slot_of, others, group.snapshot = f"other{others}", others + 1, None
+                exits.append((position, f"grad.{slot_of}", inbox, number))
+                if inbox.inside:
+                    self._hook_entry(target, inbox.inside, inbox, {})
+            self._hook(node, group, entries.get(node, {}), exits)
+        self._enrol(group)
+        if (snapshot := group.snapshot) is not None:
+            for slot, tensor in () if call.function.linear else snapshot.tensors.items():
+                if slot not in snapshot.before and not tensor.is_inference():
+                    group.versions[slot] = tensor._version
+            size = sum(reading.form.end for reading in call.inputs.values())
+            self._recorder.keeper.hold(group, 2 * size if call.before else size)
+
+    def adopt(self, roots: Collection[torch.Tensor]) -> None:
+        """Give an op of its own to each node that no recorded call created."""
+        for root in roots:  # its gradient comes from the caller, and not through the inbox
+            if root.grad_fn:
+                self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
+        for node, edges in graph(roots):
+            if type(node) is not private.LeafNode and not self.inbox(node).owned:
+                self._adopt(node, edges)
+
+    def find_leaves(self, roots: Collection[torch.Tensor]) -> None:
+        """Some are given to no kernel: TorchScript detaches its inputs, and an extension reads memory."""
+        for node, _ in graph(roots):
+            if type(node) is private.LeafNode:
+                self._leaf_inbox(node.variable)
+
+    def _adopt(self, node: Any, edges: Iterable[Edge]) -> None:
+        recorder, options, exits = self._recorder, self._recorder.options, []
+        name, scope = node.name().rpartition("::")[2].partition("Backward")[0], recorder.scope()
+        op = Op(
+            recorder.builder.name(scope, name), name, scope, location=recorder.locator.here(), partial=True
+        )
+        for position, (target, number) in enumerate(edges):
+            if target is not None:
+                exits.append((position, f"grad.{position}", inbox := self.inbox(target), number))
+                if inbox.inside:
+                    self._hook_entry(target, inbox.inside, inbox, {})
+        group = Group(op, None, None, options.store == "tensor" and options.level != "module")
+        if isinstance(node, private.FunctionNode):
+            group.gap = ""  # the calls in its Python code are recorded one by one
+        self._hook(node, group, None, exits)
+        self._enrol(group)
+
+    def _enrol(self, group: Group) -> None:
+        if len(self._groups) >= self._sweep_at:
+            self._groups = [reference for reference in self._groups if reference()]
+            self._sweep_at = 256 + 2 * len(self._groups)
+        self._groups.append(weakref.ref(group))
+
+    def _hook(
+        self,
+        node: Any,
+        group: Group,
+        entries: dict[int, str] | None,
+        exits: list[tuple[int, str, Inbox, int]],
+    ) -> None:
+        inbox = self.inbox(node)
+        inbox.owned, inbox.opaque, inbox.inside = True, entries is not None, group
+        inbox.group, inbox.entries = group, entries
+        if entries or entries is None:
+            self._hook_entry(node, group, inbox, entries)
+        if exits:
+            group.nodes += 1
+            hook = partial(self._recorder.quietly, self._after_node, group, exits)
+            group.handles.append(node.register_hook(hook))
+
+    def _hook_entry(self, node: Any, group: Group, inbox: Inbox, entries: dict[int, str] | None) -> None:
+        inbox.inside = None
+        hook = partial(self._recorder.quietly, self._before_node, group, inbox, entries)
+        inbox.prehook = node.register_prehook(hook)
+        group.handles.append(inbox.prehook)
+
+    def arrive(
+        self, inbox: Inbox, number: int, grad: torch.Tensor, *, take: bool = True, earlier: Iterable[int] = ()
+    ) -> Reading:
+        parts = inbox.parts.pop(number, []) if take else inbox.parts.get(number, [])
+        options = self._recorder.options
+        return self._recorder.values.gather(grad, [*earlier, *parts], complete=not options.filtered)
+
+    def settle(self, but: Group | None = None) -> None:
+        """Autograd runs a call's nodes back to back, so any other call that has begun is complete."""
+        for group in list(self.pending):
+            if group is not but:
+                self._emit(group)
+        if not self.pending:
+            self._drain()
+
+    def _before_node(self, group: Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
+        self.settle(but=group)
+        self.pending[group] = None
+        for number, grad in enumerate(grads):
+            slot = f"out.{number}" if entries is None else entries.get(number)
+            if slot is None and number in inbox.parts:  # another call shares this node
+                slot, group.snapshot = f"shared{len(group.incoming)}", None
+            if number in inbox.outer:
+                parts, inbox.outer[number] = inbox.outer[number], []
+                grad = self._total(parts) if parts else None
+            if grad is not None and slot is not None:
+                group.incoming[f"grad.{slot}"] = reading = self.arrive(inbox, number, grad)
+                if self.on_arrival and slot in group.op.outputs:
+                    self.on_arrival(group.op.outputs[slot], reading)
+
+    def _after_node(
+        self, group: Group, exits: list[tuple[int, str, Inbox, int]], grads: Grads, _: Grads
+    ) -> None:
+        self.pending[group] = None
+        for position, slot, inbox, number in exits:
+            if (grad := grads[position]) is not None:
+                # While we hold the tensor itself, autograd gives a leaf a copy, which its hooks may change.
+                group.outgoing.setdefault(slot, []).append(grad)
+                group.targets[slot] = inbox, number
+        group.fired += 1
+        if group.fired >= group.nodes:
+            self.settle()
+
+    def _emit(self, group: Group) -> None:
+        recorder = self._recorder
+        del self.pending[group]
+        incoming, outgoing = group.incoming, group.outgoing
+        group.incoming, group.outgoing, group.fired = {}, {}, 0
+        # A shadow check asks the baseline whether there should have been a gradient.
+        if not outgoing and not (recorder.builder.forgets and group.snapshot and incoming):
+            if group.op.partial:  # a checkpoint, still running: the nodes inside it came first
+                group.incoming = incoming
+            return
+        if not recorder.builder.selection.in_step:
+            return
+        totals, readings, inputs, outputs = {}, [], {}, {}
+        for slot in sorted(outgoing):
+            totals[slot] = total = self._total(outgoing[slot])
+            readings.append(reading := recorder.values.produce(total))
+            outputs[slot] = reading.value
+            inbox, number = group.targets[slot]
+            inbox.parts.setdefault(number, []).append(reading.value)
+            if number in inbox.outer:
+                inbox.outer[number].append(total)
+            self._touched.add(inbox)
+        for slot in sorted(incoming):
+            inputs[slot] = incoming[slot].value
+        forward, step = group.op, recorder.builder.step
+        scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
+        op = replace(
+            forward,
+            name=recorder.builder.name(scope, f"{forward.name}.backward"),
+            scope=scope,
+            phase="backward",
+            forward=group.forward,
+            inputs=inputs | forward.inputs | forward.outputs,
+            outputs=outputs,
+            collective=group.collective,
+        )
+        group.collective = None
+        replay = partial(replay_of, group.snapshot, incoming, totals) if group.snapshot else None
+        if self.hidden and group.gap is not None:
+            self.hidden.account_for(forward, group.gap)
+        recorder.emit(op, replay, [*incoming.values(), *readings] if group.keeps else ())
+        if not private.keeps_graph():
+            group.snapshot = None  # autograd lets go of its tensors here too
+
+    def _total(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Add the gradients of an argument that the call used several times, if possible on the host."""
+        first, *rest = parts = list(map(host.detached, parts))
+        if not rest:
+            return first
+        if self._recorder.values.on_device is None and all(map(host.is_ordinary, parts)):
+            arrays = [array for part in parts if (array := host.read(part)) is not None]
+            if len(arrays) == len(parts):
+                return host.to_torch(rounded_once(arrays)).to(first.device)
+        total = first.to(torch.promote_types(first.dtype, torch.float32))
+        for part in rest:
+            total = total + part
+        return total.to(first.dtype)
+
+    def end_pass(self) -> None:
+        for inbox in self._touched:
+            inbox.parts.clear()
+            inbox.outer = {number: [] for number in inbox.outer}
+        self._touched.clear()
+
+    def close(self) -> None:
+        for group in filter(None, [reference() for reference in self._groups]):
+            group.snapshot = None
+            for handle in group.handles:
+                handle.remove()
+        self.pending.clear()
+
+
+def graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
+    """Each node that the roots depend on, with its edges."""
+    todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
+    seen = set(todo)
+    while todo:
+        node = todo.pop()
+        edges = node.next_functions
+        for target, _ in edges:
+            if target is not None and target not in seen:
+                seen.add(target)
+                todo.append(target)
+        yield node, edges
+
+
+def replay_of(
+    snapshot: Snapshot, incoming: Mapping[str, Reading], totals: dict[str, torch.Tensor]
+) -> Replay | None:
+    grads = {slot: incoming[slot].tensor for slot in sorted(incoming)}
+    if not grads or (fitted := stand_ins.for_backward(snapshot, grads)) is None:
+        return None
+    snapshot, grads = fitted
+    tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
+    slots = tuple(slot.removeprefix("grad.") for slot in grads)
+    return Replay(replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals)

@@ -1,0 +1,230 @@
+"""Hook the places in one backward pass at which autograd does work that no op's replay would show."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.autograd_calls import HiddenSink, hidden_sink
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture.backward import Backward, Edge, Grads, Group, graph
+from pytest_msprobe.frameworks.torch.capture.gradient_sums import Sum, Sums, listeners_at
+from pytest_msprobe.frameworks.torch.capture.node_kernels import NodeKernels
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.trace.records import Op
+
+Sender = tuple[Any, int]  # a node, and which of its outputs
+
+
+class Passes:
+    def __init__(self, recorder: Recorder, backward: Backward) -> None:
+        self._recorder, self._backward = recorder, backward
+        options = recorder.options
+        # At the kernel level all this work is ops. Summaries on the device leave no tensor to look at.
+        applies = options.level != "kernel" and options.phase != "forward" and options.summaries != "device"
+        self._sink = hidden_sink(recorder.sink) if applies else None
+        self._sums = Sums(recorder, self._sink) if self._sink else None
+        self._first_node = private.sequence_number()
+        backward.hidden = self._sink
+
+    @contextmanager
+    def seeing_past_hooks(self) -> Iterator[None]:
+        with self._sums.seeing_past_hooks() if self._sums else nullcontext():
+            yield
+
+    def run(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Call ``autograd.backward`` or ``autograd.grad``."""
+        __tracebackhide__ = True
+        recorder = self._recorder
+        if self._sink is None or self._sums is None or not recorder.builder.selection.in_step:
+            return run(*args, **kwargs)
+        with ExitStack() as undo:
+            watch = _Pass(recorder, self._backward, self._sink, self._sums, self._first_node, undo)
+            recorder.quietly(watch.hook, args, kwargs)
+            grads = run(*args, **kwargs)
+            if grads is not None:
+                recorder.quietly(watch.captured, args[1] if len(args) > 1 else kwargs["inputs"], grads)
+            return grads
+
+
+class _Pass:
+    def __init__(
+        self,
+        recorder: Recorder,
+        backward: Backward,
+        sink: HiddenSink,
+        sums: Sums,
+        first_node: int,
+        undo: ExitStack,
+    ) -> None:
+        self._recorder, self._backward, self._sink, self._sums = recorder, backward, sink, sums
+        self._first_node, self._undo = first_node, undo
+        self._task: int | None = None  # another pass may run the same nodes meanwhile
+        self._found: dict[Edge, Sum] = {}
+        self._listeners: list[Callable[..., object]] = []
+        undo.callback(self._found.clear)
+        undo.callback(self._listeners.clear)
+
+    def hook(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        roots = [leaf for _, leaf in nests.leaves(args[:1] or kwargs.get("tensors"), "")]
+        if kwargs.get("is_grads_batched") or not all(isinstance(root, torch.Tensor) for root in roots):
+            return
+        senders: dict[Edge, list[Sender]] = defaultdict(list)
+        groups: dict[Any, Group | None] = {}
+        for node, edges in graph(roots):
+            groups[node] = None if type(node) is private.LeafNode else self._backward.inbox(node).group
+            for position, edge in enumerate(edges):
+                if edge[0] is not None:
+                    senders[edge].append((node, position))
+        by_kernels = self._not_replayable(groups, senders)
+        for node, group in groups.items():
+            if group is not None and group in by_kernels:
+                self._watch_kernels(node, group)
+        if not self._recorder.options.ops:
+            self._watch_sums(groups, senders, by_kernels, _seeds(roots, kwargs))
+        for node in {root.grad_fn for root in roots if root.grad_fn}:
+            self._keep(node.register_prehook(self._begin), first=True)
+
+    def _begin(self, _: Grads) -> None:
+        if self._task is None:
+            self._task = private.graph_task()
+
+    def _is_running(self) -> bool:
+        return self._task == private.graph_task() and self._recorder.active
+
+    def _keep(self, handle: Any, *, first: bool = False) -> None:
+        """Remove a hook after the pass. ``first`` puts it before the others of its kind."""
+        self._undo.callback(handle.remove)
+        hooks = handle.hooks_dict_ref()
+        for key in list(hooks)[:-1] if first else ():
+            hooks[key] = hooks.pop(key)
+
+    def _in_this_pass(self, work: Callable[..., None], *given: Any) -> Callable[..., None]:
+        def hook(*args: Any) -> None:
+            if self._is_running():
+                self._recorder.quietly(work, *given, *args)
+
+        return hook
+
+    def _not_replayable(
+        self, groups: Mapping[Any, Group | None], senders: Mapping[Edge, list[Sender]]
+    ) -> set[Group]:
+        found = {group for group in set(groups.values()) if group and not group.can_be_redone()}
+        for (node, number), sending in senders.items():
+            if (group := groups[node]) and any(groups[sender] is not group for sender, _ in sending):
+                entries = self._backward.inbox(node).entries
+                if entries is not None and number not in entries:  # another call shares this node
+                    found.add(group)
+        for node, group in groups.items():
+            prehook = self._backward.inbox(node).prehook if group else None
+            if group and prehook and len(prehook.hooks_dict_ref() or ()) > 1:
+                found.add(group)  # a hook of the user's may change the gradient after it was recorded
+        # What a Function's own Python code does cannot be told from its kernels.
+        opaque = (node for node in groups if isinstance(node, private.FunctionNode))
+        return {group for group in found - {groups[node] for node in opaque} if not group.op.collective}
+
+    def _watch_kernels(self, node: Any, group: Group) -> None:
+        kernels = NodeKernels(self._recorder, self._sink, group)
+
+        def before(incoming: Grads) -> None:
+            if self._is_running() and self._sink.is_wanted():
+                group.snapshot = None
+                kernels.start(incoming)
+
+        def after(outgoing: Grads, _: Grads) -> None:
+            if kernels.running and private.graph_task() == self._task:
+                kernels.stop(outgoing)
+
+        self._keep(node.register_prehook(before))
+        self._keep(node.register_hook(after), first=True)
+
+    def _watch_sums(
+        self,
+        groups: Mapping[Any, Group | None],
+        senders: Mapping[Edge, list[Sender]],
+        by_kernels: set[Group],
+        seeds: Mapping[Edge, list[torch.Tensor]],
+    ) -> None:
+        sent: dict[Any, list[tuple[int, Sum]]] = defaultdict(list)
+        for edge, sending in senders.items():
+            node, number = edge
+            watched = [(sender._sequence_nr(), group) for sender, _ in sending if (group := groups[sender])]
+            if not watched:
+                continue
+            owner = min(watched, key=lambda pair: pair[0])[1].op  # autograd runs the oldest node last
+            if type(node) is private.LeafNode:
+                self._watch_accumulation(node, owner)
+            own = groups[node]
+            replayed = own not in by_kernels and all(groups[sender] is own for sender, _ in sending)
+            if len(sending) + len(seeds.get(edge, ())) < 2 or (replayed and edge not in seeds):
+                continue
+            found = self._found[edge] = Sum(owner)
+            for seed in seeds.get(edge, ()):
+                found.add(seed)
+            for sender, position in sending:
+                sent[sender].append((position, found))
+            self._watch_arrival(node, number, found)
+        for sender, exits in sent.items():
+            exits.sort(key=lambda pair: pair[0])
+            self._keep(sender.register_hook(self._in_this_pass(self._sent, exits)))
+
+    def _sent(self, exits: list[tuple[int, Sum]], grads: Grads, _: Grads) -> None:
+        for position, found in exits:
+            if (grad := grads[position]) is not None:
+                found.add(grad)
+
+    def _watch_arrival(self, node: Any, number: int, found: Sum) -> None:
+        arrived = self._in_this_pass(self._sums.arrived, found)
+        if type(node) is private.LeafNode:
+            if node.variable.requires_grad:
+                self._keep(node.variable.register_hook(arrived), first=True)
+            return
+        found.hooks_unknown = node._sequence_nr() < self._first_node
+        self._listeners.append(arrived)
+        listeners_at(node, number).add(arrived)
+        self._keep(node.register_prehook(lambda grads: arrived(grads[number])), first=True)
+
+    def captured(self, inputs: Any, grads: Any) -> None:
+        """The node of a tensor whose gradient is asked for need not run."""
+        pairs = zip(nests.leaves(inputs, ""), nests.leaves(grads, ""), strict=False)
+        for (_, tensor), (_, grad) in pairs:
+            edge = (
+                (tensor.grad_fn, tensor.output_nr) if isinstance(tensor, torch.Tensor) else tuple(tensor)[:2]
+            )
+            if found := self._found.get(edge):
+                self._sums.arrived(found, grad)
+
+    def _watch_accumulation(self, node: Any, owner: Op) -> None:
+        self._keep(node.register_prehook(self._in_this_pass(self._accumulating, node.variable, owner)))
+
+    def _accumulating(self, leaf: torch.Tensor, owner: Op, grads: Grads) -> None:
+        if leaf.grad is None or grads[0] is None or not leaf.requires_grad or not self._sink.is_wanted():
+            return
+        if (before := self._sums.copy(leaf.grad)) is None:
+            return
+        operands = [before, grads[0].detach()]
+
+        def accumulated(tensor: torch.Tensor) -> None:
+            if operands and tensor.grad is not None:
+                self._sums.accumulated(owner, operands[0], operands[1], tensor.grad)
+            operands.clear()
+
+        self._keep(leaf.register_post_accumulate_grad_hook(self._in_this_pass(accumulated)), first=True)
+
+
+def _seeds(roots: list[torch.Tensor], kwargs: Mapping[str, Any]) -> dict[Edge, list[torch.Tensor]]:
+    """The gradients that the caller sends to the roots, if one root may lie behind another."""
+    seeds: dict[Edge, list[torch.Tensor]] = {}
+    given = kwargs.get("grad_tensors", kwargs.get("grad_outputs"))
+    grads = [given] if isinstance(given, torch.Tensor) else list(given or [None] * len(roots))
+    for root, grad in zip(roots, grads, strict=False) if len(roots) > 1 else ():
+        edge = torch.autograd.graph.get_gradient_edge(root) if root.requires_grad else None
+        if edge is not None:
+            seed = torch.ones_like(root) if grad is None else grad.to(root.dtype)
+            seeds.setdefault((edge.node, edge.output_nr), []).append(seed)
+    return seeds

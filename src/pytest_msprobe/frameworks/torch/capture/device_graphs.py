@@ -1,0 +1,259 @@
+"""Record each replay of a CUDA or NPU graph as one op, and leave the device alone while one is captured."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.patches import after_import, patched
+from pytest_msprobe.frameworks.torch import host, npu, private
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.capture.unseen_writes import POINTERS, contents
+from pytest_msprobe.frameworks.torch.capture.write_origins import UnseenCall, View
+from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.replay.dropout import switched_off
+from pytest_msprobe.trace.fingerprint import flatten
+from pytest_msprobe.trace.op_names import GRAPH_REPLAY
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+    from pytest_msprobe.frameworks.torch.capture.router import Router
+
+
+def is_capturing() -> bool:
+    """Whether this thread's stream is being captured. It starts no device."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return True
+    return npu.is_capturing()
+
+
+class Graph:
+    """What is known of the tensors that one graph reads and writes."""
+
+    def __init__(self, device: str, *, seen: bool) -> None:
+        self.device, self.seen = device, seen  # whether its capture was watched
+        self.older: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # than the capture
+        self.read: dict[Hashable, View] = {}
+        self.written: dict[Hashable, View] = {}
+        self.made: weakref.WeakKeyDictionary[torch.UntypedStorage, View] = weakref.WeakKeyDictionary()
+        self.addressed: dict[Hashable, View] = {}  # given to kernels that do not say what they write
+        self.searched: list[View] | None = None  # those that are hashed before and after a replay
+
+    def note_call(self, function: Function, named: dict[str, Any], result: object) -> None:
+        """Learn from a call that is being captured. This looks at no element."""
+        with private.no_function_modes():
+            tensors = self._on_device(arguments.separate(named)[0])
+            if function.name in POINTERS or not function.native:
+                self.note_launch(list(tensors.values()))
+            if function.ignored or function.view:
+                return
+            first = next(iter(tensors), "").partition(".")[0]
+            for slot, tensor in tensors.items():
+                if function.reads(slot.partition(".")[0], first, named):
+                    self._note_read(tensor)
+                if function.declares_write(slot.partition(".")[0], first, named):
+                    _add(self.written, self.made.get(tensor.untyped_storage()) or View.of(tensor))
+            given = [tensor.untyped_storage() for tensor in tensors.values()]
+            for slot, tensor in self._on_device(arguments.tensors_in(result, "out")).items():
+                if all(tensor.untyped_storage() is not storage for storage in given):
+                    view = self.made[tensor.untyped_storage()] = View.of(tensor)
+                    if not function.blank and slot not in function.scratch:
+                        _add(self.written, view)
+
+    def note_launch(self, given: object) -> None:
+        """Learn from a kernel that may read or write any of the tensors that it is given."""
+        with private.no_function_modes():
+            for tensor in self._on_device(arguments.tensors_in(given, "")).values():
+                self._note_read(tensor)
+                _add(self.addressed, self.made.get(tensor.untyped_storage()) or View.of(tensor))
+
+    def _note_read(self, tensor: torch.Tensor) -> None:
+        if tensor.untyped_storage() in self.older:
+            _add(self.read, View.of(tensor))
+
+    def _on_device(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {slot: tensor for slot, tensor in tensors.items() if _is_on(tensor, self.device)}
+
+
+class Graphs:
+    def __init__(self, recorder: Recorder, router: Router) -> None:
+        self._recorder, self._router, self._values = recorder, router, recorder.values
+        self._graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+        self._during_capture = ExitStack()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if is_capturing():
+            raise MsprobeError(
+                "A check cannot begin while a graph is captured, as nothing runs then. "
+                "Put it around the replay."
+            )
+        with ExitStack() as stack:
+            self._patch(stack, torch.cuda.CUDAGraph, "cuda")
+            if sys.modules.get("torch_npu") is None:
+                stack.enter_context(
+                    after_import("torch_npu", lambda: self._patch(stack, npu.graph_class(), "npu"))
+                )
+            else:
+                self._patch(stack, npu.graph_class(), "npu")
+            stack.callback(self._during_capture.close)
+            stack.callback(setattr, self._recorder, "capture", None)
+            yield
+
+    def _patch(self, stack: ExitStack, kind: Any, device: str) -> None:
+        if kind is None:
+            return
+        for name, handler in (
+            ("capture_begin", self._begin),
+            ("capture_end", self._end),
+            ("replay", self._replay),
+        ):
+            method = _handled(getattr(kind, name), functools.partial(handler, device))
+            stack.enter_context(patched(kind, name, method))
+
+    def _begin(self, device: str, graph: object, begin: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        recorder, captured = self._recorder, Graph(device, seen=True)
+        if self._router.is_listening():
+            recorder.quietly(lambda: captured.older.update(t.untyped_storage() for t in _all_tensors(device)))
+        result = begin()
+        if recorder.open:  # for every thread, as a read from any would end the capture
+            recorder.open = False
+            recorder.capture = self._graphs[graph] = captured
+            if not recorder.options.dropout:
+                self._during_capture.enter_context(switched_off())
+        return result
+
+    def _end(self, device: str, graph: object, end: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        recorder = self._recorder
+        try:
+            return end()
+        finally:
+            if (captured := recorder.capture) is not None and captured is self._graphs.get(graph):
+                self._during_capture.close()
+                recorder.open, recorder.capture = True, None
+                recorder.quietly(self._leave_blank, captured)
+
+    def _leave_blank(self, graph: Graph) -> None:
+        """What the capture has made holds nothing until the first replay."""
+        for tensor in _alive(list(graph.made.values())):
+            self._values.produce(tensor, blank=True)
+
+    def _replay(self, device: str, key: object, replay: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        recorder = self._recorder
+        if not self._router.is_listening() or not recorder.unseen.enabled:
+            recorder.note_unrecorded(GRAPH_REPLAY, listening=self._router.is_listening())
+            return replay()
+        graph = self._graphs.setdefault(key, Graph(device, seen=False))
+        before = recorder.quietly(self._before, graph)
+        result = replay()
+        if before is not None:
+            recorder.quietly(self._after, graph, *before)
+        return result
+
+    def _before(self, graph: Graph) -> tuple[list[int], list[tuple[torch.Tensor, str | None]]]:
+        """The replay's inputs, and a hash of each tensor that it may write unannounced."""
+        values = self._values
+        if graph.searched is None:  # a capture shows neither a backward pass nor compiled code
+            gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
+            graph.searched = [View.of(t) for t in _all_tensors(graph.device) if self._may_belong(graph, t)]
+        searched = _alive([*graph.searched, *graph.addressed.values()])
+        read = _alive(graph.read.values()) if graph.seen else self._likely_inputs(graph, searched)
+        inputs = [values.look_up(tensor).value for tensor in read]
+        return inputs, [(tensor, contents(values.locate(tensor))) for tensor in searched]
+
+    def _may_belong(self, graph: Graph, tensor: torch.Tensor) -> bool:
+        """A graph from before the check knows nothing of what the block has made."""
+        memory = self._values.memory_of(tensor)
+        return graph.seen or memory is None or not memory.made_inside
+
+    def _likely_inputs(self, graph: Graph, searched: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The model's weights, and the tensors from outside that the block has written."""
+        values = self._values
+        weights = [tensor for _, _, tensor in values.names.values() if _is_on(tensor, graph.device)]
+        written = [
+            (memory.writes[-1][1], t) for t in searched if (memory := values.memory_of(t)) and memory.writes
+        ]
+        return weights + [tensor for _, tensor in sorted(written, key=lambda entry: entry[0])]
+
+    def _after(self, graph: Graph, inputs: list[int], before: list[tuple[torch.Tensor, str | None]]) -> None:
+        recorder, values = self._recorder, self._values
+        known = {id(view.storage()) for view in graph.written.values()}
+        changed = [
+            tensor
+            for tensor, digest in before
+            if id(tensor.untyped_storage()) not in known and contents(values.locate(tensor)) != digest
+        ]
+        for tensor in sorted(changed, key=_order):
+            _add(graph.written, View.of(tensor))
+        if graph.seen:
+            graph.searched = []
+        scope, location = recorder.scope(), recorder.locator.here()
+        if written := _alive(graph.written.values()):
+            outputs = {f"out.{number}": tensor for number, tensor in enumerate(written)}
+            recorder.unseen.record(GRAPH_REPLAY, scope, location, inputs, outputs, partial=False)
+            return
+        # It has written what was there already. So any tensor that the block has yet to meet may be its own.
+        call = UnseenCall(scope, GRAPH_REPLAY)
+        call.inputs.extend(inputs)
+        weights = {id(values.memory_of(tensor)) for _, _, tensor in values.names.values()}
+        for tensor, _ in before:
+            reading = values.locate(tensor)
+            if not reading.memory.views and id(reading.memory) not in weights:
+                recorder.unseen.suspect(reading, call, location, "")
+
+
+def _handled(method: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(graph: object, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return handler(graph, functools.partial(method, graph, *args, **kwargs))
+
+    return call
+
+
+def _is_on(tensor: torch.Tensor, device: str) -> bool:
+    return host.is_ordinary(tensor) and tensor.device.type == device and tensor.numel() > 0
+
+
+def _add(views: dict[Hashable, View], view: View) -> None:
+    """A new storage may have the id() of one that has been freed."""
+    key = id(view.storage()), view.dtype, view.shape, view.stride, view.offset
+    if key in views and views[key].storage() is None:
+        del views[key]
+    views.setdefault(key, view)
+
+
+def _alive(views: Iterable[View]) -> list[torch.Tensor]:
+    return [tensor for view in views if (tensor := view.tensor()) is not None]
+
+
+def _all_tensors(device: str) -> list[torch.Tensor]:
+    """The largest tensor of each storage that Python holds on the device, with their gradients."""
+    found = [each for each in gc.get_objects() if type(each) in host.PLAIN and _is_on(each, device)]
+    found += [each.grad for each in found if each.is_leaf and each.grad is not None]
+    largest: dict[int, torch.Tensor] = {}
+    for tensor in found:
+        key = tensor.untyped_storage()._cdata if _is_on(tensor, device) else None
+        if key is not None and (key not in largest or tensor.numel() > largest[key].numel()):
+            largest[key] = tensor
+    return list(largest.values())
+
+
+def _order(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], float]:
+    """A key that sorts tensors alike in two runs, whatever their addresses and their rounding."""
+    array = host.read(tensor)
+    with np.errstate(all="ignore"):
+        numbers = np.zeros(0) if array is None else np.nan_to_num(flatten(array)[:4096].astype(np.float64))
+        return str(tensor.dtype), tuple(tensor.shape), float(numbers @ np.cos(np.arange(numbers.size)))

@@ -1,0 +1,54 @@
+"""Tell a check whether an op that was redone by its own code is verified by that, and where values go."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_msprobe.frameworks.inspection import NARROW, OPAQUE, inspection_of
+from pytest_msprobe.frameworks.protocol import Call
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.replay.call import Replay
+from pytest_msprobe.frameworks.torch.replay.kernel_survey import Survey
+from pytest_msprobe.frameworks.torch.replay.snapshot import freeze
+
+# They hand a tensor's elements to Python, and are not recorded.
+_PYTHON_READS = frozenset(
+    """item tolist numpy array dlpack bool_ float_ int_ index_ complex_ contains is_nonzero equal allclose
+    data_ptr const_data_ptr untyped_storage storage deepcopy reduce_ex _local_scalar_dense""".split()  # noqa: SIM905
+)
+
+
+class Inspector:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        inspection = inspection_of(recorder.sink)
+        self._unverified = inspection.unverified if inspection else None
+        if inspection is not None:
+            inspection.why_unproven = why_unproven
+            options = recorder.options
+            if not options.filtered and options.summaries != "device":  # else not all uses are seen in time
+                inspection.unverified.alive = recorder.values.alive
+
+    def note_unrecorded(self, name: str, args: tuple[Any, ...]) -> None:
+        """Call it for each torch function that is no op."""
+        if self._unverified is not None and self._unverified.is_following and name in _PYTHON_READS:
+            self._recorder.quietly(self._note_read, args)
+
+    def _note_read(self, args: tuple[Any, ...]) -> None:
+        assert self._unverified is not None
+        for tensor in arguments.tensors_in(args, "").values():
+            self._unverified.note_python_read(self._recorder.values.last_value(tensor))
+
+
+def why_unproven(call: Call) -> str:
+    """A function written in torch's ops is the user's program, and its rerun verifies those ops."""
+    if not isinstance(call, Replay):
+        return OPAQUE
+    snapshot = call.snapshot
+    if snapshot.function.native:
+        return NARROW
+    if snapshot.function.raw or isinstance(snapshot.func, private.OpOverload | private.OpPacket):
+        return OPAQUE
+    return Survey().run(snapshot, freeze(snapshot))

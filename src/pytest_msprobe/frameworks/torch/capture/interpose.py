@@ -1,0 +1,163 @@
+"""Calls that no mode sees: modules, autograd Functions and the user's own ops."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import CustomOp
+from pytest_msprobe.frameworks.torch import catalog, private
+from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.router import Router
+from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+
+Patch = AbstractContextManager[None]
+
+_COMMUNICATING = ("torch.distributed.tensor", "torch.distributed.nn")
+_SPELLED = {"_ToTorchTensor": "to_local", "_FromTorchTensor": "from_local", "Redistribute": "redistribute"}
+
+
+def in_scope(
+    recorder: Recorder,
+    modules: ModuleTree,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    run: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any],
+) -> Any:
+    """Make a module's call by ``run``. Its ops belong to the module, and what it returns is recorded."""
+    __tracebackhide__ = True
+    scope = recorder.quietly(modules.enter, module, args, kwargs)
+    if scope is None:
+        return run(module, args, kwargs)
+    recorder.thread.scopes.append(scope)
+    try:
+        result = run(module, args, kwargs)
+    finally:
+        recorder.thread.scopes.pop()
+    recorder.quietly(modules.leave, module, scope, result)
+    return result
+
+
+def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Patch:
+    """Not hooks: those miss keyword arguments, survive in copies or turn fused layers off."""
+    original = nn.Module.__call__
+
+    def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if router.kernels or not isinstance(module, torch.jit.ScriptModule):
+            return original(module, *args, **kwargs)
+        name, call = str(module.original_name), functools.partial(original, module)
+        recorder.builder.note(
+            f"the TorchScript module {name} is recorded as one op; level='kernel' sees inside it"
+        )
+        own = {"own": dict(module.named_parameters()) | dict(module.named_buffers())}
+        return router.record(call, catalog.custom(name), call, args, kwargs, own)
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not router.is_listening() or isinstance(threading.current_thread(), AsideThread):
+            return original(module, *args, **kwargs)
+        if not router.is_watching():
+            if not modules.knows(module):
+                return original(module, *args, **kwargs)
+            with router.watching():
+                return call_module(module, *args, **kwargs)
+        return in_scope(recorder, modules, module, args, kwargs, run)
+
+    return patched(nn.Module, "__call__", call_module)
+
+
+class MethodCalls:
+    """Hands the calls of a model's methods to the recorder."""
+
+    def __init__(self, recorder: Recorder, router: Router, modules: ModuleTree) -> None:
+        self._thread, self._router, self._modules = recorder.thread, router, modules
+
+    def wants_method(self, module: Any) -> bool:
+        thread = self._thread
+        if thread.scopes or (thread.outer is not None and thread.outer.method):
+            return False
+        return (
+            self._modules.path_of(module) is not None
+            and private.graph_task() < 0
+            and self._router.is_listening()
+            and not isinstance(threading.current_thread(), AsideThread)
+        )
+
+    def call_method(
+        self,
+        module: Any,
+        name: str,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        __tracebackhide__ = True
+        path = self._modules.path_of(module) or ""
+        with nullcontext() if self._router.is_watching() else self._router.watching():
+            return self._modules.results.run_method(path, name, method, args, kwargs)
+
+
+def autograd_functions(router: Router) -> Patch:
+    """Beneath ``Function.apply``, so that an alias taken before the check is seen too."""
+    original = inspect.getattr_static(private.FunctionBase, "apply")
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        run = original.__get__(None, cls)
+        # One that is given code, as a checkpoint is, is a wrapper: the ops inside it are what counts.
+        own = cls.__module__.startswith("torch.") and not cls.__module__.startswith(_COMMUNICATING)
+        own &= cls.__name__ != "SyncBatchNorm"
+        wrapper = own or any(callable(value) for value in args)
+        if wrapper or not router.is_listening() or not router.is_watching() or router.is_plumbing():
+            return run(*args, **kwargs)
+        return router.record(
+            cls.apply, catalog.custom(_SPELLED.get(cls.__name__, cls.__name__)), run, args, kwargs
+        )
+
+    return patched(private.FunctionBase, "apply", classmethod(apply))
+
+
+def backward_passes(router: Router) -> Patch:
+    """In older versions of torch, ``autograd.backward`` does not call the mode."""
+    original = torch.autograd.backward
+    if "has_torch_function" in inspect.unwrap(original).__code__.co_names:
+        return nullcontext()
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not router.is_watching():
+            return original(*args, **kwargs)
+        return router.run_pass(original, args, kwargs)
+
+    return patched(torch.autograd, "backward", backward)
+
+
+def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patch:
+    static = inspect.getattr_static(op.owner, op.name, None)
+    descriptor = (
+        static if isinstance(op.owner, type) and isinstance(static, staticmethod | classmethod) else None
+    )
+    func = descriptor.__func__ if descriptor else getattr(op.owner, op.name)
+    function = catalog.registered(op.name, func)
+
+    @functools.wraps(func)
+    def as_one_op(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        on_call()
+        if not router.is_listening() or not router.is_watching():
+            return func(*args, **kwargs)
+        return router.record(func, function, func, args, kwargs)
+
+    return patched(op.owner, op.name, type(descriptor)(as_one_op) if descriptor else as_one_op)

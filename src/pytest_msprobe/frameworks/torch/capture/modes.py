@@ -1,0 +1,137 @@
+"""The two torch modes through which calls reach the recorder."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_msprobe.frameworks.torch import host, private, subclasses
+from pytest_msprobe.frameworks.torch.capture import arguments
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_FUSING = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
+# An op that has a kernel for the CPU stays whole on every device, so that devices can share a golden.
+_BEFORE_DECOMPOSITION = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        return self._handler(func, args, kwargs or {})
+
+    def __exit__(self, *_: object) -> None:
+        """A mode that the test entered later and has not left yet stays where it is."""
+        for mode in [private.pop_mode() for _ in private.function_modes()][::-1]:
+            if mode is not self:
+                private.push_mode(mode)
+
+
+class KernelMode(private.DispatchMode):  # type: ignore[misc]
+    """With ``opens_wrappers``, the handler gets the plain kernels that a wrapper subclass runs for a call."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler, *, opens_wrappers: bool = True) -> None:
+        super().__init__()
+        self._handler, self._opens_wrappers = handler, opens_wrappers
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        keys = torch._C.DispatchKey
+        with private.no_function_modes():
+            eligible = isinstance(func, private.OpOverload) and (
+                self._opens_wrappers or func.namespace == "aten"
+            )
+            decomposes = eligible and _is_whole_composite(func, args, kwargs)
+            opens = bool(types) and self._opens_wrappers and _can_be_opened(func, args, kwargs)
+        if opens:
+            return NotImplemented  # their class runs the call, with this mode still on
+        if decomposes:
+            # Under inference_mode these arrive undecomposed; op.decompose() would change their bits.
+            with self:
+                return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+        # Without these keys a kernel's inner calls ignore lazy conjugation, and complex pinv is wrong.
+        excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.Conjugate).remove(keys.Negative)
+        included = torch._C._dispatch_tls_local_include_set()
+        with torch._C._ForceDispatchKeyGuard(included, excluded), private.no_function_modes():
+            return self._handler(func, args, kwargs)
+
+
+class WatchingMode(KernelMode):
+    """A mode that only looks on, and is taken off for compiled code.
+
+    Other kernel modes change what a rerun computes, so they stay on for the eager form of that code.
+    """
+
+
+def _can_be_opened(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensors = arguments.tensors_in([args, kwargs], "").values()
+    if isinstance(func, private.HigherOrderOp) or any(map(host.is_distributed, tensors)):
+        return False
+    return any(map(subclasses.holds_tensors, tensors))
+
+
+def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the dispatcher would answer this call with torch's decomposition, and no kernel of its own."""
+    if not torch.is_inference_mode_enabled():
+        return False
+    name = func.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has_kernel = partial(private.has_kernel, name)
+    if not has_kernel("CompositeImplicitAutograd") or any(map(has_kernel, _BEFORE_DECOMPOSITION)):
+        return False
+    backends: list[object] = []
+    if kwargs.get("device") is not None:
+        backends.append(torch._C._dispatch_key_for_device(torch.device(kwargs["device"]).type))
+    for tensor in arguments.tensors_in([args, kwargs], "").values():
+        if subclasses.is_wrapper(tensor):  # its class is asked first, and may have a kernel
+            return False
+        if tensor.is_nested:
+            backends.append("CompositeImplicitAutogradNestedTensor")
+        backends.append((torch._C._dispatch_keys(tensor) & _BACKENDS).highestPriorityTypeId())
+    return not any(map(has_kernel, backends))
+
+
+@contextmanager
+def _without_recorders() -> Iterator[None]:
+    modes = [private.pop_mode() for _ in private.function_modes()][::-1]
+    others = [mode for mode in modes if not isinstance(mode, FunctionMode)]
+    for mode in others:
+        private.push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in others:
+            private.pop_mode()
+        for mode in modes:
+            private.push_mode(mode)
+
+
+def keeping_fused_paths(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Attention layers give up their fused kernel, which is what users ship, if they find a mode."""
+
+    def answer(tensors: Any) -> bool:
+        if sys._getframe(1).f_globals.get("__name__") not in (*_FUSING, __name__):
+            return has_torch_function(tensors)
+        with _without_recorders():
+            return has_torch_function(tensors)
+
+    return answer

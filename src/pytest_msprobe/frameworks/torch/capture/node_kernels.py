@@ -1,0 +1,107 @@
+"""Check a backward op kernel by kernel while it runs, where it cannot be redone from its forward call.
+
+That is so if it shares nodes with other calls, as the uses of a weight that autocast has cached do; if an
+input has been overwritten since; and if no recorded call made its node, as in a second derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.autograd_calls import HiddenCall, HiddenSink
+from pytest_msprobe.frameworks.torch import catalog, host, private
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.capture.backward import Grads, Group
+from pytest_msprobe.frameworks.torch.capture.modes import WatchingMode
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.replay import snapshot
+from pytest_msprobe.frameworks.torch.replay.call import Replay
+from pytest_msprobe.trace.records import Value
+
+
+class NodeKernels:
+    """The kernels of one run of one node."""
+
+    def __init__(self, recorder: Recorder, sink: HiddenSink, group: Group) -> None:
+        self._recorder, self._sink, self._group = recorder, sink, group
+        self._mode = WatchingMode(self._on_kernel)
+        self._explained: set[int] = set()  # the storages that the node was given, or that a kernel filled
+        self.running = False
+
+    def start(self, incoming: Grads) -> None:
+        self._explained = self._recorder.quietly(_storages, incoming) or set()
+        self._group.gap = self._group.gap or ""
+        private.push_dispatch_mode(self._mode)  # if the node raises, autograd takes it off
+        self.running = True
+
+    def stop(self, outgoing: Grads) -> None:
+        self.running = False
+        private.pop_dispatch_mode(None)
+        if (self._recorder.quietly(_storages, outgoing) or set()) - self._explained:
+            self._group.gap = "no kernel that can be seen writes its gradient"
+
+    def _on_kernel(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        recorder, function = self._recorder, catalog.describe(func, True)
+        if function.ignored or recorder.thread.inside_op:
+            result = func(*args, **kwargs)  # the ops of a checkpoint or a subclass are recorded as usual
+            self._explained |= recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+            return result
+        if function.view or function.blank or getattr(func, "is_view", False):
+            return func(*args, **kwargs)
+        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        exempt = function.functional or (draws and "backward" not in function.name)
+        taken = (
+            None if exempt else recorder.quietly(self._before, func, function, nests.by_name(args, kwargs))
+        )
+        result = func(*args, **kwargs)
+        self._explained |= recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+        if taken is not None:
+            recorder.quietly(self._after, *taken, result)
+        return result
+
+    def _before(
+        self, func: Any, function: catalog.Function, named: dict[str, Any]
+    ) -> tuple[snapshot.Snapshot, dict[str, torch.Tensor]] | None:
+        tensors, template = arguments.separate(named)
+        first = next(iter(tensors), "").partition(".")[0]
+        declared = [s for s in tensors if function.declares_write(s.partition(".")[0], first, named)]
+        before = {
+            slot: np.array(a).reshape(-1) for slot in declared if (a := host.read(tensors[slot])) is not None
+        }
+        device = next(
+            (tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu")
+        )
+        taken = snapshot.take(func, function, template, tensors, {}, declared, before, device, None)
+        if taken is None:
+            self._group.gap = f"its kernel {function.name} cannot be run again on its own"
+            return None
+        taken.written = tuple(declared)
+        return taken, {f"after.{slot}": tensors[slot] for slot in declared}
+
+    def _after(self, taken: snapshot.Snapshot, written: dict[str, torch.Tensor], result: Any) -> None:
+        function, known = taken.function, {id(tensor) for tensor in written.values()}
+        results = {
+            s: t for s, t in arguments.tensors_in(result, "out").items() if id(t) not in known
+        } | written
+        self._explained |= _storages(written.values())
+        if results:
+            inputs, outputs = _forms(taken.tensors), _forms(results)
+            call = Replay(taken, results)
+            self._sink.check(
+                HiddenCall(self._group.op, function.name, inputs, outputs, call, function.kernel)
+            )
+
+
+def _forms(tensors: dict[str, torch.Tensor]) -> dict[str, Value]:
+    return {slot: Value(host.dtype_name(t), host.shape_of(t, None)) for slot, t in tensors.items()}
+
+
+def _storages(tensors: Iterable[torch.Tensor | None]) -> set[int]:
+    ordinary = (t for t in tensors if t is not None and host.is_ordinary(t) and not t._is_zerotensor())
+    return {int(tensor.untyped_storage()._cdata) for tensor in ordinary if tensor.numel()}

@@ -1,0 +1,212 @@
+"""Fingerprints computed where the tensors lie, and fetched all at once at the end of a step."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks.torch import environment, host
+from pytest_msprobe.frameworks.torch.capture.reading import Form
+from pytest_msprobe.trace import fingerprint
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.dtypes import FLOATS, NAMES
+from pytest_msprobe.trace.fingerprint import BLOCK, COLUMNS, DRAWS, MASK_ABOVE, MASK_BELOW, WIDTH
+from pytest_msprobe.trace.records import Array, Masked, NonFinite, Summary, Value, numpy_dtype
+
+_SKETCH = COLUMNS * DRAWS
+_STRIDE = 16 * BLOCK * WIDTH  # elements at a time, which bounds the temporaries
+_FIGURES = 3 * _SKETCH + 8  # of a block: three sketches, two scales, two sums of squares and four counts
+
+
+@dataclass
+class _Job:
+    dtype: str
+    result: torch.Tensor  # the figures; or, if ``work`` is None, the elements
+    work: str | None
+    values: list[int] = field(default_factory=list)
+
+
+class DeviceSummaries:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._jobs: dict[int, _Job] = {}
+        self._errands: list[tuple[_Job, Callable[[Array], None]]] = []  # for what is no value of the trace
+        self._weights: dict[tuple[object, ...], torch.Tensor] = {}
+
+    def launch(self, value: int, tensor: torch.Tensor, form: Form) -> None:
+        """Nothing here waits for the device."""
+        freed = tensor.untyped_storage().nbytes() < form.end and form.size
+        if form.dtype not in NAMES or tensor.is_meta or freed:
+            return
+        self._jobs[value] = job = self._job(tensor, form.dtype)
+        job.values.append(value)
+
+    def _job(self, tensor: torch.Tensor, dtype: str) -> _Job:
+        with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
+            flat = _flat(tensor)
+            flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+            # Integers are compared exactly and small tensors are kept whole, so the host needs all of them.
+            if dtype not in FLOATS or flat.numel() <= fingerprint.WHOLE_FLOATS or flat.element_size() == 1:
+                return _Job(dtype, flat.clone(memory_format=torch.contiguous_format), None)
+            work = torch.float64 if flat.dtype == torch.float64 else torch.float32
+            parts = [
+                self._figures(flat[start : start + _STRIDE].to(work), start // (BLOCK * WIDTH))
+                for start in range(0, flat.numel(), _STRIDE)
+            ]
+            return _Job(dtype, torch.cat(parts).reshape(-1), host.name_of(work))
+
+    def describe(self, tensor: object) -> Value | None:
+        if not isinstance(tensor, torch.Tensor):
+            return None
+        local = host.unwrapped(tensor)
+        if not host.is_ordinary(local) or local.is_meta or local.is_complex() or local._is_zerotensor():
+            return None
+        dtype, shape = host.name_of(local.dtype), tuple(local.shape)
+        needed = host.extent(shape, local.stride(), int(local.storage_offset())) * local.element_size()
+        if dtype not in NAMES or not needed or local.untyped_storage().nbytes() < needed:
+            return None
+        return Value(dtype, shape)
+
+    def summarise(self, tensor: torch.Tensor, receive: Callable[[Summary], None]) -> None:
+        job = self._job(host.unwrapped(tensor), host.name_of(tensor.dtype))
+        self._errands.append((job, lambda array: receive(self._summary(job, array))))
+
+    def copy(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
+        elements = _flat(host.unwrapped(tensor)).clone(memory_format=torch.contiguous_format)
+        self._errands.append((_Job(host.name_of(tensor.dtype), elements, None), receive))
+
+    def count_small(
+        self, tensor: torch.Tensor, stride: int, share: float, receive: Callable[[Array], None]
+    ) -> None:
+        work = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        with torch.autocast(tensor.device.type, enabled=False):
+            sizes = _flat(host.unwrapped(tensor)).to(work).abs()
+            finite = torch.where(sizes < math.inf, sizes, torch.zeros_like(sizes))
+            peak = finite.amax().clamp_min(torch.finfo(work).tiny)  # so that no square overflows or vanishes
+            typical = (finite / peak).square().mean().sqrt() * peak
+            sample = sizes[::stride]
+            self.copy(torch.stack([sample == 0, sample < share * typical]).to(work).sum(1), receive)
+
+    def share(self, value: int, source: int) -> None:
+        """The value has the elements of another."""
+        if job := self._jobs.get(source):
+            job.values.append(value)
+            self._jobs[value] = job
+
+    def _figures(self, part: torch.Tensor, first: int) -> torch.Tensor:
+        rows = min(math.ceil(part.numel() / WIDTH), BLOCK)
+        blocks = torch.nn.functional.pad(part, (0, -part.numel() % (rows * WIDTH))).reshape(-1, rows, WIDTH)
+        nan, high, low = blocks != blocks, blocks == math.inf, blocks == -math.inf
+        finite = ~(nan | high | low)
+        masked = finite & ((blocks <= MASK_BELOW) | (blocks >= MASK_ABOVE))
+        zero = torch.zeros_like(blocks)
+        groups = torch.stack([torch.where(finite & ~masked, blocks, zero), torch.where(masked, blocks, zero)])
+        # Scaled by a power of two near the peak, so that no square overflows or vanishes.
+        tiny = torch.finfo(part.dtype).tiny
+        scales = (
+            groups.abs()
+            .amax((2, 3), keepdim=True)
+            .clamp_min(tiny)
+            .log2()
+            .floor()
+            .sub(1)
+            .exp2()
+            .clamp_min(tiny)
+        )
+        groups = groups / scales
+        flags = torch.stack([nan, high, low, masked]).to(part.dtype)
+        sketches = self._project(torch.cat([groups, (flags[0] + 2 * flags[1] - flags[2])[None]]), first)
+        numbers = torch.cat([scales[:, :, 0, 0], groups.square().sum(3).sum(2), flags.sum((2, 3))])
+        return torch.cat([*sketches, numbers.T], 1)
+
+    def _project(self, groups: torch.Tensor, first: int) -> torch.Tensor:
+        count, rows = groups.shape[1:3]
+        columns = self._weight(groups, None)
+        if environment.declared_precision("matmul", groups.device.type):  # a product would take that shortcut
+            reduced = torch.stack([(groups * column).sum(3) for column in columns.T], 3)
+        else:
+            reduced = groups @ columns
+        weights = torch.stack([self._weight(groups, first + block)[:rows] for block in range(count)])
+        return (reduced[..., None] * weights).sum(2).flatten(2)
+
+    def _weight(self, like: torch.Tensor, block: int | None) -> torch.Tensor:
+        key = like.device, like.dtype, block
+        if key not in self._weights:
+            array = (
+                fingerprint.column_weights(8)
+                if block is None
+                else fingerprint.row_weights(block).swapaxes(0, 1)
+            )
+            own = torch.from_numpy(array.astype(host.name_of(like.dtype), order="C"))
+            self._weights[key] = own.to(like.device, non_blocking=True)
+        return self._weights[key]
+
+    def fetch(self) -> None:
+        """One copy from each device, which is the step's only wait. The values then have their summaries."""
+        waiting: list[tuple[_Job, Callable[[Array], None]]] = [
+            (job, partial(self._fill_in, job)) for value, job in self._jobs.items() if value == job.values[0]
+        ]
+        by_device: dict[torch.device, list[tuple[_Job, Callable[[Array], None]]]] = defaultdict(list)
+        for job, receive in waiting + self._errands:
+            by_device[job.result.device].append((job, receive))
+        self._jobs.clear()
+        self._errands.clear()
+        for own in by_device.values():
+            for (_, receive), array in zip(own, _brought([job for job, _ in own]), strict=True):
+                receive(array)
+
+    def _fill_in(self, job: _Job, array: Array) -> None:
+        summary, values = self._summary(job, array), self._builder.trace.values
+        for index in job.values:
+            values[index] = replace(values[index], summary=summary)
+
+    def _summary(self, job: _Job, array: Array) -> Summary:
+        builder = self._builder
+        digest = fingerprint.digest(array, job.dtype if job.work is None else f"{job.dtype} on a device")
+        if known := builder.known(digest):
+            return known
+        if job.work is None:
+            return builder.learn(digest, array, job.dtype)
+        with np.errstate(all="ignore"):
+            return builder.remember(
+                _assembled(digest, array.reshape(-1, _FIGURES).astype(np.float64), job.work)
+            )
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+
+
+def _brought(jobs: list[_Job]) -> Iterator[Array]:
+    parts = [
+        job.result.to(torch.uint8) if job.result.dtype == torch.bool else job.result.view(torch.uint8)
+        for job in jobs
+        if job.result.numel()
+    ]
+    data, start = host.read(torch.cat(parts)) if parts else np.zeros(0, np.uint8), 0
+    assert data is not None
+    for job in jobs:
+        size = job.result.numel() * job.result.element_size()
+        yield data[start : start + size].copy().view(numpy_dtype(host.dtype_name(job.result)))
+        start += size
+
+
+def _assembled(digest: str, figures: Array, work: str) -> Summary:
+    body, masks, holes = np.split(figures[:, : 3 * _SKETCH], 3, axis=1)
+    scales, squares, counts = np.split(figures[:, 3 * _SKETCH :], [2, 4], axis=1)
+    scales[:, 1] = scales[:, 1].clip(max=1e290)  # as on the host
+    norms = [fingerprint.norm(scales[:, n] * np.sqrt(squares[:, n])) for n in (0, 1)]
+    nan, high, low, large = (int(count) for count in counts.sum(0))
+    nonfinite = NonFinite(nan, high, low, "") if nan or high or low else None
+    masked = Masked("", norms[1], (masks * scales[:, 1:]).sum(0)) if large else None
+    sketch = (body * scales[:, :1]).sum(0).astype(work)
+    return Summary(
+        digest, norms[0], sketch, None, nonfinite, masked, holes=holes.sum(0) if nonfinite else None
+    )

@@ -1,0 +1,59 @@
+"""Keep the junk in a custom op's output argument from counting as an input that has changed.
+
+A schema says that an argument is written, but not whether it is read first. So where a tensor from before the
+check is not what the golden had, the op is run again with other contents in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks.torch.replay import execute
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, freeze, view_of
+from pytest_msprobe.frameworks.torch.unwatched import aside
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Op
+
+
+class Destinations:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    @cached_property
+    def _golden_digests(self) -> set[str]:
+        values = self._builder.golden.values if self._builder.golden else []
+        return {value.summary.digest for value in values if value.summary}
+
+    def forget_junk(self, op: Op, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
+        """Drop the summary of each changed input that the call has overwritten without reading it."""
+        if self._builder.golden is None or snapshot.function.native:
+            return
+        values = self._builder.trace.values
+        for slot in op.inputs.keys() & snapshot.written:
+            value = values[op.inputs[slot]]
+            if value.origin not in ("input", "buffer") or value.summary is None:
+                continue
+            if value.summary.digest in self._golden_digests:
+                continue
+            if aside(partial(_ignores_contents, snapshot, slot, results)):
+                values[op.inputs[slot]] = replace(value, summary=None)
+
+
+def _ignores_contents(snapshot: Snapshot, slot: str, results: Mapping[str, torch.Tensor]) -> bool:
+    try:
+        memories, layouts = freeze(snapshot)
+        old = view_of(memories, layouts[slot])
+        other = np.full(old.shape, 0 if old.any() else 1, old.dtype)  # valid as indices, too
+        tensors = execute.laid_out(memories, layouts, {slot: other}, execute.AS_IT_WAS)
+        again = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
+    except Exception:  # an op that refuses other contents has read them
+        return False
+    return all(
+        name in again and again[name].tobytes() == array.tobytes()
+        for name, array in execute.arrays(results).items()
+    )

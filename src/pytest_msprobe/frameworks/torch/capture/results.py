@@ -1,0 +1,53 @@
+"""Read the results of a torch model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks.results import Results
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.capture.reading import Reading
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.trace.records import Array, Op, Scope
+
+
+class TorchResults(Results[Reading]):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.builder, recorder.thread)
+        self._recorder, self._values = recorder, recorder.values
+
+    def _is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def _shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return host.shape_of(tensor, None)
+
+    def _code_of(self, module: torch.nn.Module) -> Any:
+        return module.forward
+
+    def _read(self, tensor: torch.Tensor) -> Array | None:
+        return host.read(tensor) if host.is_ordinary(tensor) else None
+
+    def _look_up(self, tensor: torch.Tensor, *, afresh: bool) -> Reading:
+        return self._values.look_up_result(tensor) if afresh else self._values.look_up(tensor, trusting=True)
+
+    def _add_array(self, array: Array) -> Reading:
+        return self._values.add_array(array)
+
+    def _add_masked(self, seen: Reading, keep: Array) -> Reading | None:
+        return self._values.add_masked(seen, keep)
+
+    def _emit(self, record: Op, outputs: Mapping[str, Reading], counted: Mapping[str, Reading]) -> None:
+        self._recorder.add_record(record, outputs, counted)
+
+    def _quietly(self, work: Callable[..., Any], *args: Any) -> Any:
+        return self._recorder.quietly(work, *args)
+
+    def _scope(self) -> Scope:
+        return self._recorder.scope()
+
+    def _weights(self) -> Collection[torch.Tensor]:
+        return [tensor for _, _, tensor in self._values.names.values()]

@@ -1,0 +1,161 @@
+"""Verify an op on a tensor subclass, such as a quantized weight, by the plain ops that its class runs.
+
+Those are recorded as ops of their own. Where none of them quantizes, the call must also equal the same call
+on the plain forms of its tensors, which tests the class's own formula.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks.torch import catalog, host, private, subclasses
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, Handler, WatchingMode
+from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
+from pytest_msprobe.frameworks.torch.replay import layouts
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+
+_PLAIN = frozenset(host.PLAIN)
+_QUANTIZES = re.compile(r"^(round|floor|ceil|trunc)_?$|(?<!de)quant|topk|sort|sparsif")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.inner_calls: list[list[Call]] = []  # of each opened call that is under way
+
+
+class Wrappers:
+    def __init__(self, recorder: Recorder, mode: FunctionMode, on_kernel: Handler) -> None:
+        self._recorder, self._mode, self._on_kernel = recorder, mode, on_kernel
+        # A golden keeps the call as one op, so that it outlasts a change in how the class goes about it.
+        self._opens = recorder.builder.forgets and recorder.options.store == "checksum"
+        self._thread = _Thread()
+
+    def concerns(self, call: Call) -> bool:
+        """Whether the call takes a subclass, or is made by one."""
+        return not _PLAIN.issuperset(map(type, call.tensors.values())) or bool(self._thread.inner_calls)
+
+    def fill_new(self, result: Any) -> None:
+        """Give the result of ``empty`` the same contents in every run, unless its inner tensors have them."""
+        is_wrapper = isinstance(result, torch.Tensor) and subclasses.is_wrapper(result)
+        if not is_wrapper or host.is_distributed(result) or subclasses.is_placeholder(result):
+            return
+        if not (self._opens and subclasses.holds_tensors(result)):
+            subclasses.fill_new(result)
+
+    def note(self, call: Call) -> None:
+        """Take note of a call that has ended, which may have run within an opened one."""
+        for calls in self._thread.inner_calls if call.watched else ():
+            calls.append(call)
+
+    def pass_to_kernels(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call at the kernel level, knowing meanwhile whether a class's own code is running."""
+        __tracebackhide__ = True
+        if not self._opens or not _overriding(arguments.tensors_in([args, kwargs], "").values()):
+            return func(*args, **kwargs)
+        self._thread.inner_calls.append([])
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._thread.inner_calls.pop()
+
+    def run(self, call: Call, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call that takes a subclass, and settle whether it is verified as a whole."""
+        __tracebackhide__ = True
+        if not (call.function.native or isinstance(func, private.OpOverload | private.OpPacket)):
+            return func(*args, **kwargs)  # the user's own code is run again on the same tensors
+        asked = private.asks_subclasses() and not call.function.kernel
+        with private.no_function_modes():
+            candidates = list(filter(_may_be_opened, call.tensors.values()))
+            overriding = _overriding(candidates) if asked else []
+            has_own_formula = any(map(subclasses.holds_tensors, candidates))
+        # The classes of libraries quantize by custom ops that are only names for torch's own ops.
+        has_own_formula |= bool(self._thread.inner_calls) and catalog.is_composite_extension(func)
+        if not overriding and not has_own_formula:
+            return func(*args, **kwargs)
+        if not self._opens or not call.watched:
+            call.snapshot = None  # a rerun on plain tensors would leave out what the class does
+            return func(*args, **kwargs)
+        thread = self._recorder.thread
+        was_inside, thread.inside_op = thread.inside_op, False
+        inner: list[Call] = []
+        self._thread.inner_calls.append(inner)
+        try:
+            if overriding:
+                result = self._by_functions(overriding, func, args, kwargs)
+            else:
+                with WatchingMode(self._on_kernel):
+                    result = func(*args, **kwargs)
+        finally:
+            self._thread.inner_calls.pop()
+            thread.inside_op = was_inside
+        self._recorder.quietly(_settle, call, result, inner)
+        return result
+
+    def _by_functions(
+        self, classes: list[Any], func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Do as torch does once the modes have passed a call on, but with ours turned on again."""
+        __tracebackhide__ = True
+        for kind in classes:
+            with self._mode:
+                result = kind.__torch_function__(func, tuple(classes), args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)  # for torch's own error
+
+
+def _may_be_opened(tensor: torch.Tensor) -> bool:
+    """Distributed and jagged tensors have their own ways of being run again."""
+    return not (
+        host.is_distributed(tensor) or layouts.has_layout(tensor) or subclasses.is_placeholder(tensor)
+    )
+
+
+def _overriding(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """The classes that have a ``__torch_function__`` of their own, each before its bases."""
+    classes = dict.fromkeys(type(tensor) for tensor in tensors if subclasses.overrides_functions(tensor))
+    return sorted(classes, key=lambda kind: any(kind in other.__mro__[1:] for other in classes))
+
+
+def _settle(call: Call, result: Any, inner: list[Call]) -> None:
+    """Drop the call itself if only its inner ops can be verified, and they account for its results."""
+    results = arguments.tensors_in(result, "out")
+    given = call.tensors.values()
+    wrappers = [tensor for tensor in (*given, *results.values()) if subclasses.is_wrapper(tensor)]
+    whole = any(map(subclasses.is_wrapper, given)) and not any(map(_loses_precision, inner))
+    if whole and call.snapshot is not None and all(subclasses.plain_form(t) is not None for t in wrappers):
+        call.snapshot.forward_only = True
+        return
+    call.snapshot = None
+    if _accounts_for(call, results, inner):
+        call.watched = False
+
+
+def _loses_precision(call: Call) -> bool:
+    """Whether the op turns floats into integers or into coarser floats."""
+    if _QUANTIZES.search(call.function.name):
+        return True
+    given = [eps_of(reading.form.dtype) for reading in call.inputs.values() if reading.form.dtype in FLOATS]
+    made = [reading.form.dtype for reading in call.outputs.values()]
+    if call.op.autocast or not given or not made:
+        return False
+    return made[0].startswith(("int", "uint")) or eps_of(made[0]) > min(given)
+
+
+def _memories(tensors: Iterable[torch.Tensor]) -> set[int]:
+    parts = (part for tensor in tensors for part in subclasses.innermost(tensor))
+    return {subclasses.memory_of(part) for part in parts if part.numel()}
+
+
+def _accounts_for(call: Call, results: Mapping[str, torch.Tensor], inner: list[Call]) -> bool:
+    """Whether the inner ops have made every result that is no view of an argument, and every write."""
+    made = _memories(tensor for other in inner for tensor in other.results.values())
+    if _memories(results.values()) - made - _memories(call.tensors.values()):
+        return False
+    return all(_memories([call.tensors[slot]]) & made for slot in call.declared)

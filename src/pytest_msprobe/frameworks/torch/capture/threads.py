@@ -1,0 +1,183 @@
+"""Follow the test into its worker threads, which start without torch's modes.
+
+Each piece of work is a lane, named by the order in which it was handed out, so that timing does not matter.
+"""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from multiprocessing.pool import ThreadPool
+from types import FrameType
+from typing import Any
+
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.torch.capture import modes
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.router import Router
+from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+from pytest_msprobe.trace.source import is_library
+
+Work = Callable[..., Any]
+
+_POOL_MAPS = ("map", "map_async", "imap", "imap_unordered", "starmap", "starmap_async")
+# Their threads serve pools, whose tasks are followed one by one, or fetch data ahead as timing allows.
+_SERVICES = ("concurrent", "multiprocessing", "torch")
+
+
+class Threads:
+    def __init__(self, recorder: Recorder, router: Router) -> None:
+        self._recorder, self._router, self._state = recorder, router, recorder.thread
+        self._owner = threading.current_thread()
+        self._queues = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[int, Iterator[int]]]()
+        self._lane_numbers: dict[tuple[str, str], Iterator[int]] = {}
+        self._queue_numbers = itertools.count()
+        # An old golden has the work of daemons, pools and queues in the main lane.
+        self._follows_all = not recorder.builder.has_old_golden
+
+    def follow(self, stack: ExitStack) -> None:
+        submit, start = ThreadPoolExecutor.submit, threading.Thread.start
+
+        def watched_submit(pool: ThreadPoolExecutor, work: Work, /, *args: Any, **kwargs: Any) -> Any:
+            if lane := self._new_lane("task"):
+                work = self._in_lane(work, lane)
+            return submit(pool, work, *args, **kwargs)
+
+        def watched_start(thread: threading.Thread) -> None:
+            if lane := self._lane_of(thread):
+                thread.run = self._in_lane(thread.run, lane, may_outlive=True)  # type: ignore[method-assign]
+            start(thread)
+
+        stack.enter_context(patched(ThreadPoolExecutor, "submit", watched_submit))
+        stack.enter_context(patched(threading.Thread, "start", watched_start))
+        if self._follows_all:
+            stack.enter_context(patched(ThreadPool, "apply_async", self._applying(ThreadPool.apply_async)))
+            for name in _POOL_MAPS:
+                mapping = self._mapping(getattr(ThreadPool, name), starred=name.startswith("star"))
+                stack.enter_context(patched(ThreadPool, name, mapping))
+            for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
+                stack.enter_context(patched(kind, "_get", self._getting(kind._get)))
+
+    def _new_lane(self, kind: str) -> str | None:
+        """None if the thread that hands out the work is not followed itself."""
+        parent = self._state.lane
+        if not self._recorder.active or (threading.current_thread() is not self._owner and not parent):
+            return None
+        if kind == "task":  # these are numbered anew in each step
+            number = self._recorder.builder.count(kind, parent)
+        else:
+            number = next(self._lane_numbers.setdefault((kind, parent), itertools.count()))
+        lane = f"{kind}{number}"
+        return f"{parent}.{lane}" if parent else lane
+
+    def _lane_of(self, thread: threading.Thread) -> str | None:
+        home = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
+        package = home.partition(".")[0]
+        if isinstance(thread, AsideThread) or package == "concurrent":
+            return None
+        if not thread.daemon:
+            return self._new_lane("task")
+        if not self._follows_all or package in _SERVICES or package == "pytest_msprobe":
+            return None
+        # A library may start its daemon only once in a process, which must not renumber the test's own.
+        file = getattr(sys.modules.get(home), "__file__", None) or ""
+        return self._new_lane(package if is_library(file) and package != "threading" else "daemon")
+
+    def _in_lane(self, work: Work, lane: str, *, may_outlive: bool = False) -> Work:
+        """Return a function that does the work in this lane, inside the modules that are running now."""
+        state = self._state
+        scopes, outer, inside_op = list(state.scopes), state.outer, state.inside_op
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not self._recorder.active:
+                return work(*args, **kwargs)
+            before = state.lane, state.scopes, state.outer, state.inside_op
+            state.lane, state.scopes, state.outer, state.inside_op = lane, list(scopes), outer, inside_op
+            try:
+                with self._watch_until_closed() if may_outlive else self._router.watching():
+                    return work(*args, **kwargs)
+            finally:
+                state.lane, state.scopes, state.outer, state.inside_op = before
+
+        return run
+
+    def _watch_until_closed(self) -> ExitStack:
+        """Turn the modes on in this thread. Only it can take them off, and it does once the check is over."""
+        stack, recorder = ExitStack(), self._recorder
+
+        def on_event(frame: FrameType, event: str, argument: object) -> None:
+            if not recorder.open and _may_leave_modes(frame) and self._router.is_watching():
+                stack.close()
+
+        stack.enter_context(self._router.watching())
+        if sys.getprofile() is None:
+            stack.callback(sys.setprofile, None)
+            sys.setprofile(on_event)
+        return stack
+
+    def _applying(self, apply: Work) -> Work:
+        def watched(pool: ThreadPool, func: Work, *args: Any, **kwargs: Any) -> Any:
+            if lane := self._new_lane("pool"):
+                func = self._in_lane(func, lane)
+            return apply(pool, func, *args, **kwargs)
+
+        return watched
+
+    def _mapping(self, method: Work, *, starred: bool) -> Work:
+        def watched(pool: ThreadPool, func: Work, iterable: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+            lane = self._new_lane("pool")
+            if lane is None:
+                return method(pool, func, iterable, *args, **kwargs)
+
+            def run_item(number: int, item: Any) -> Any:
+                if self._state.lane:
+                    self._state.lane = f"{lane}.{number}"
+                return func(*item) if starred else func(item)
+
+            run = self._in_lane(run_item, lane)
+            return method(
+                pool, run if starred else lambda pair: run(*pair), enumerate(iterable), *args, **kwargs
+            )
+
+        return watched
+
+    def _getting(self, take: Work) -> Work:
+        """A queue calls ``_get`` under its lock, even for a worker that began to wait before the check."""
+
+        def watched(jobs: queue.Queue[Any]) -> Any:
+            if self._recorder.active and threading.current_thread() is not self._owner:
+                caller: FrameType | None = sys._getframe(1)
+                while caller is not None and caller.f_globals.get("__name__") in ("queue", __name__):
+                    caller = caller.f_back
+                if caller is not None and not is_library(caller.f_code.co_filename):
+                    self._begin_job(jobs)
+            return take(jobs)
+
+        return watched
+
+    def _begin_job(self, jobs: queue.Queue[Any]) -> None:
+        """Whichever worker takes the job, it has the same lane."""
+        if jobs not in self._queues:
+            self._queues[jobs] = next(self._queue_numbers), itertools.count()
+        number, counter = self._queues[jobs]
+        if not self._state.lane and not self._router.is_watching():
+            if self._state.scopes or self._state.inside_op:
+                return
+            self._watch_until_closed()
+        self._state.lane = f"queue{number}.job{next(counter)}"
+
+
+def _may_leave_modes(frame: FrameType) -> bool:
+    """Not while torch is deciding whether to call a mode, nor inside one."""
+    if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "pytest_msprobe", "contextlib"):
+        return False
+    outer: FrameType | None = frame
+    while outer is not None and outer.f_globals is not vars(modes):
+        outer = outer.f_back
+    return outer is None

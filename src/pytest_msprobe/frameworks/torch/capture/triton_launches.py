@@ -1,0 +1,205 @@
+"""Record each launch of a Triton kernel as an op. Nothing here imports Triton unless the program has."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.patches import after_import, patched
+from pytest_msprobe.frameworks.torch import catalog
+from pytest_msprobe.frameworks.torch.capture import arguments, uninitialised
+from pytest_msprobe.frameworks.torch.capture.triton_stores import stored_parameters
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
+from pytest_msprobe.judge.call.replay import NotRedone, Opaque
+from pytest_msprobe.repro import spelling
+from pytest_msprobe.repro.case import NoRepro
+from pytest_msprobe.trace.op_names import TRITON
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+    from pytest_msprobe.frameworks.torch.capture.router import Router
+
+# Each wraps the next, and a launch is recorded at the outermost. So an autotuner's trial runs, and the
+# arguments that it or a heuristic chooses, are part of the op.
+_LAUNCHERS = (
+    ("triton.runtime.autotuner", "Heuristics"),
+    ("triton.runtime.autotuner", "Autotuner"),
+    ("triton.runtime.jit", "JITFunction"),
+    ("triton.runtime.interpreter", "InterpretedFunction"),
+)
+NEEDS_REFERENCE = (
+    "it hands its tensors to a kernel by address, so it cannot be redone in another dtype; "
+    "give it plain code with msprobe.register_reference"
+)
+
+
+def is_kernel(op: object) -> bool:
+    return hasattr(op, "arg_names") and hasattr(op, "run") and hasattr(op, "fn")
+
+
+def name_of(kernel: Any) -> str:
+    return _source_of(kernel).__name__
+
+
+def _source_of(kernel: Any) -> Callable[..., Any]:
+    """The Python function beneath the decorators."""
+    while not inspect.isfunction(kernel):
+        kernel = kernel.fn
+    return kernel
+
+
+@dataclass
+class Launch:
+    """Stands for the kernel in a snapshot. Its sizes, strides and grid fit only the tensors that it had."""
+
+    kernel: Any
+    positional: tuple[str, ...]  # the parameters that the launch passed by position
+    given: Collection[str]  # all that it passed
+    wrapped: bool  # whether any of these is an object of Triton's own
+    # The last launch of the bare kernel, with what tuners and heuristics have added.
+    grid: tuple[int, ...] | None = None
+    tuning: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotRedone("a Triton kernel is never launched again")
+
+    def note_bare_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        meta = {key: value for key, value in kwargs.items() if key not in ("grid", "warmup")}
+        self.tuning = {key: value for key, value in meta.items() if key not in self.given}
+        grid = kwargs["grid"]
+        if callable(grid):
+            bound = inspect.signature(kernel.fn).bind_partial(*args)
+            bound.apply_defaults()
+            grid = grid(bound.arguments | meta)
+        self.grid = tuple(map(int, grid))
+
+    def spell(self, root: Path) -> tuple[str, list[str], Path | None]:
+        """How a repro makes this launch, what it imports for that, and from where."""
+        numbers = all(type(value) in (int, float, bool, type(None)) for value in self.tuning.values())
+        if self.wrapped or not numbers or self.grid is None:
+            raise NoRepro("its launch has an argument that cannot be written down")
+        kernel, inner = self.kernel, ""
+        while not inspect.isfunction(kernel.fn):
+            kernel, inner = kernel.fn, f"{inner}.fn"
+        name, imports, search_path = spelling.imported(kernel.fn, root)
+        if getattr(sys.modules[kernel.fn.__module__], kernel.fn.__qualname__, None) is not self.kernel:
+            raise NoRepro("the kernel is not known by its own name in its module")
+        called = f"{name}{inner}[{self.grid}]"
+        if not self.tuning:
+            return called, imports, search_path
+        listed = ", ".join(f"{key}={value}" for key, value in self.tuning.items())
+        return f"functools.partial({called}, {listed})", ["functools", *imports], search_path
+
+
+def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> Callable[..., Any]:
+    """The code to redo an op with that hands out addresses. Raises NotRedone if the user has given none."""
+    if reference is None:
+        raise Opaque(NEEDS_REFERENCE)
+    if not isinstance(snapshot.func, Launch):
+        return reference
+    return functools.partial(_call_reference, reference, snapshot.func.positional, snapshot.written)
+
+
+def _call_reference(
+    reference: Callable[..., Any], positional: tuple[str, ...], written: tuple[str, ...], /, **named: Any
+) -> None:
+    """Call it as the kernel was called. It may write as the kernel does, or return what is to be written."""
+    tensors = arguments.separate(named)[0]
+    args = [named.pop(name) for name in positional]
+    try:
+        parameters = inspect.signature(reference).parameters
+    except ValueError:  # one of torch's own functions
+        parameters = None
+    if parameters is not None and all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        named = {name: value for name, value in named.items() if name in parameters}
+    returned = list(arguments.tensors_in(reference(*args, **named), "out").values())
+    given = {tensor.untyped_storage()._cdata for tensor in tensors.values()}
+    if all(tensor.untyped_storage()._cdata in given for tensor in returned):
+        return  # it has written in place
+    targets = {id(tensors[slot]): tensors[slot] for slot in written}
+    for target, values in zip(targets.values(), returned, strict=True):
+        target.copy_(values.reshape(target.shape))
+
+
+def _plain(_: str, leaf: Any) -> Any:
+    """An argument without Triton's own wrapping."""
+    if not type(leaf).__module__.startswith("triton."):
+        return leaf
+    if isinstance(getattr(leaf, "base", None), torch.Tensor):  # a descriptor, or a tensor in another dtype
+        return leaf.base
+    if type(leaf).__name__ == "constexpr":
+        return _plain("", leaf.value)
+    return name_of(leaf) if is_kernel(leaf) else str(getattr(leaf, "name", type(leaf).__name__))
+
+
+def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog.Function:
+    """Its outputs are what its source stores to, and new memory. The rest is hashed to find other writes."""
+    values, name = recorder.values, name_of(kernel)
+    written = set(stored_parameters(_source_of(kernel)))
+    for slot, tensor in arguments.separate(named)[0].items():
+        unhashed = not values.hashes and not isinstance(tensor, torch.nn.Parameter)
+        if unhashed or uninitialised.is_blank(values.locate(tensor)):
+            written.add(slot.partition(".")[0])
+    function = catalog.custom(name)
+    return replace(function, kernel=f"{TRITON}{name}", random=False, raw=True, writes=frozenset(written))
+
+
+def _recording(recorder: Recorder, router: Router, run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if kwargs.get("warmup"):  # it only compiles
+            return run(kernel, *args, **kwargs)
+        if not router.is_listening() or not router.is_watching() or not recorder.unseen.enabled:
+            recorder.note_unrecorded(name_of(kernel), listening=router.is_listening())
+            if (outer := recorder.thread.launch) is not None and inspect.isfunction(kernel.fn):
+                with suppress(Exception):  # if the launch is wrong, Triton says why
+                    outer.note_bare_launch(kernel, args, kwargs)
+            if recorder.capture is not None:
+                recorder.capture.note_launch(nests.rebuild([args, kwargs], "", _plain))
+            return run(kernel, *args, **kwargs)
+        positional = tuple(kernel.arg_names[: len(args)])
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        # The grid, num_warps and the like are no parameters of the kernel.
+        given = {key: given[key] for key in kernel.arg_names if key in given}
+        named = nests.rebuild(given, "", _plain)
+        function = recorder.quietly(_describe, recorder, kernel, named)
+        if function is None:
+            return run(kernel, *args, **kwargs)
+        wrapped = any(_plain("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))
+        recorder.thread.launch = own = Launch(kernel, positional, set(given), wrapped)
+        try:  # it comes here again, inside the op
+            return router.record(own, function, lambda **_: launch(kernel, *args, **kwargs), (), named)
+        finally:
+            recorder.thread.launch = None
+
+    return launch
+
+
+@contextmanager
+def recording_launches(recorder: Recorder, router: Router) -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def patch() -> None:
+            for module, name in _LAUNCHERS:
+                try:
+                    launcher = getattr(importlib.import_module(module), name)
+                except (ImportError, AttributeError):  # a vendor's fork may lack the interpreter
+                    continue
+                stack.enter_context(patched(launcher, "run", _recording(recorder, router, launcher.run)))
+
+        if sys.modules.get("triton") is None:
+            stack.enter_context(after_import("triton", patch))
+        else:
+            patch()
+        yield

@@ -1,0 +1,124 @@
+"""Which elements of an ``empty`` tensor have been written since. The others must never be compared.
+
+An op says what it writes, and a kernel that is given an address does not. Comparing with the old bytes would
+not tell either, as the allocator often hands back the memory of an equal result. So new memory is filled with
+a marker, and whatever no longer holds the marker has been written.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.capture.reading import Reading
+from pytest_msprobe.trace.records import Array
+
+# Finite in every dtype, far enough from zero to spoil a result that reads it, and as low as a mask, which a
+# fingerprint keeps apart from the other elements.
+_MARKER = -23456.789
+_MARKER_BYTE = -91
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WITH_ADDRESSES = ("cpu", "cuda", "npu", "xpu")
+_LARGEST_ON_HOST = 1 << 30  # bytes; the system lends more than this only because it is never touched
+_SAMPLES = 1024
+
+
+def mark_written(reading: Reading, index: Any, *, whole: bool) -> None:
+    memory, tensor = reading.memory, reading.tensor
+    if whole and index is ...:
+        memory.blank, memory.written = False, None
+        return
+    if memory.written is None:
+        memory.written = np.zeros(tensor.untyped_storage().nbytes() // tensor.element_size(), bool)
+    if (flags := _flags(reading)) is not None:
+        torch.from_numpy(flags)[index] = True
+        memory.blank = not memory.written.all()
+
+
+def is_blank(reading: Reading) -> bool:
+    if not reading.memory.blank or 0 in reading.form.shape:
+        return False
+    flags = _flags(reading)
+    return flags is None or not flags.all()
+
+
+def _flags(reading: Reading) -> Array | None:
+    written, form, stride = reading.memory.written, reading.form, reading.tensor.stride()
+    if written is None or host.extent(form.shape, stride, form.offset) > written.size:
+        return None
+    return as_strided(written[form.offset :], form.shape, stride)
+
+
+def can_be_marked(tensor: torch.Tensor) -> bool:
+    if not host.is_ordinary(tensor) or tensor.device.type not in _WITH_ADDRESSES:
+        return False
+    size = tensor.untyped_storage().nbytes()
+    return size > 0 and (size <= _LARGEST_ON_HOST or not tensor.is_cpu)
+
+
+def torch_fills_it() -> bool:
+    """Whether torch itself fills new memory, with NaN or the largest integer."""
+    return torch.are_deterministic_algorithms_enabled() and bool(
+        torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    )
+
+
+def fill(tensor: torch.Tensor) -> int:
+    """Fill the tensor's whole storage with the marker, and return the marker's bits."""
+    marker = _marker_of(tensor.dtype)
+    _as_integers(tensor).fill_(marker)
+    return marker
+
+
+def first_bits(tensor: torch.Tensor) -> int:
+    return int(_as_integers(tensor)[0])
+
+
+@cache
+def _marker_of(dtype: torch.dtype) -> int:
+    if dtype.itemsize == 1:
+        return _MARKER_BYTE
+    if not dtype.is_floating_point and not dtype.is_complex:
+        return int(_MARKER)
+    real = dtype.to_real()
+    return int(torch.tensor(_MARKER, dtype=real, device="cpu").view(_INTEGERS[real.itemsize]))
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Its whole storage, with one integer for each real number."""
+    width = tensor.element_size() // (2 if tensor.is_complex() else 1)
+    storage = tensor.untyped_storage()
+    flat = torch.empty(0, dtype=_INTEGERS[width], device=tensor.device)
+    return flat.set_(storage, 0, (storage.nbytes() // width,), (1,))
+
+
+def has_unseen_write(tensor: torch.Tensor, marker: int, written: Array | None, *, thorough: bool) -> bool:
+    """Whether an element that no op has written has lost the marker. Unless ``thorough``, it samples."""
+    flat = _as_integers(tensor)
+    step = 1 if thorough else len(flat) // _SAMPLES | 1
+    if (bits := host.read(flat[::step])) is None:
+        return False
+    changed = bits != marker
+    if written is not None and len(written) == len(flat):
+        changed &= ~written[::step]
+    elif written is not None:  # ops have written it as a dtype of another width
+        changed &= ~written[np.arange(0, len(flat), step) * len(written) // len(flat)]
+    return bool(changed.any())
+
+
+def mark_overwritten(reading: Reading, allocated: torch.Tensor | None, marker: int) -> None:
+    """After an op that does not say where it writes: whatever has lost the marker."""
+    if allocated is None or (bits := host.read(_as_integers(allocated))) is None:
+        return
+    memory = reading.memory
+    count = bits.nbytes // reading.tensor.element_size() if memory.written is None else len(memory.written)
+    changed = bits != marker
+    if count != len(bits):
+        changed = changed[np.arange(count) * len(bits) // count]
+    memory.written = changed if memory.written is None else memory.written | changed
+    memory.blank = not memory.written.all()

@@ -1,0 +1,220 @@
+"""Attach a recorder to torch for the length of a check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.methods import watching_methods
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import DeviceQueue, Sink, Surroundings
+from pytest_msprobe.frameworks.torch import catalog, environment, host, private, sides
+from pytest_msprobe.frameworks.torch.capture import arguments, interpose
+from pytest_msprobe.frameworks.torch.capture.backward import Inbox
+from pytest_msprobe.frameworks.torch.capture.device_graphs import Graphs
+from pytest_msprobe.frameworks.torch.capture.leaf_gradients import Leaves
+from pytest_msprobe.frameworks.torch.capture.modes import keeping_fused_paths
+from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.router import Router
+from pytest_msprobe.frameworks.torch.capture.side_outputs import Leftovers
+from pytest_msprobe.frameworks.torch.capture.threads import Threads
+from pytest_msprobe.frameworks.torch.capture.timing import TimedRecorder, profiling
+from pytest_msprobe.frameworks.torch.capture.triton_launches import recording_launches
+from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.frameworks.torch.compiling.regions import Regions
+from pytest_msprobe.frameworks.torch.distributed.collectives import Collectives
+from pytest_msprobe.frameworks.torch.distributed.network import Network
+from pytest_msprobe.frameworks.torch.distributed.shards import Shards
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Op
+
+
+class Watch:
+    def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
+        self._builder, self._options = builder, builder.options
+        self._network = cast(Network | None, around.network)
+        self._recorder = recorder = (TimedRecorder if builder.stopwatch else Recorder)(
+            builder, sink, around.root, distributed=self._network is not None
+        )
+        self._modules = ModuleTree(model, recorder)
+        # A check that judges each op at once has no use for results.
+        self._leftovers = None if builder.forgets else Leftovers(recorder, self._modules)
+        self._leaves = Leaves(recorder, self._modules)
+        self._backward = self._leaves.backward
+        if isinstance(recorder, TimedRecorder) and builder.stopwatch:
+            recorder.stopwatch, recorder.pending = builder.stopwatch, self._backward.pending
+        if self._options.level == "module":
+            self._backward.on_arrival = self._modules.gradient_arrived
+        self._router = Router(recorder, self._leaves, around.dumps)
+        self._collectives = Collectives(recorder, self._modules, self._leaves) if self._network else None
+        self._shards = None if builder.pieces is None else Shards(recorder, self._modules, builder.pieces)
+        self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
+        self._router.end_functional = self._collectives.end_functional if self._collectives else None
+        self._regions = Regions(recorder, self._router, self._modules, around.custom)
+        self._custom = () if self._router.kernels else tuple(around.custom)
+        self._uncalled = {op.name for op in self._custom}
+        self._undo = ExitStack()
+
+    def start(self) -> None:
+        recorder, router = self._recorder, self._router
+        with ExitStack() as stack:
+            # This imports the compiler, which must not happen while there are patches for it to remember.
+            stack.enter_context(self._regions.watching())
+            if self._builder.stopwatch:
+                stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
+            if self._options.deterministic:
+                stack.enter_context(environment.deterministic())
+            answer = keeping_fused_paths(torch.overrides.has_torch_function)
+            stack.enter_context(patched(torch.overrides, "has_torch_function", answer))
+            stack.enter_context(interpose.module_calls(recorder, router, self._modules))
+            if self._leftovers:
+                stack.callback(self._leftovers.close)
+                modules = [module for _, module in self._modules.known()]
+                listener = interpose.MethodCalls(recorder, router, self._modules)
+                stack.enter_context(watching_methods(modules, torch.nn.Module, listener))
+            stack.enter_context(interpose.backward_passes(router))
+            stack.enter_context(router.passes.seeing_past_hooks())
+            if not router.kernels:
+                stack.enter_context(interpose.autograd_functions(router))
+            for op in self._custom:
+                stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
+            stack.enter_context(recording_launches(recorder, router))
+            stack.enter_context(Graphs(recorder, router).watching())
+            stack.callback(recorder.unseen.close)
+            Threads(recorder, router).follow(stack)
+            if self._network and self._collectives:
+                stack.enter_context(self._network.listening(self._collectives.on_launch))
+            stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+            stack.callback(recorder.keeper.close)
+            stack.callback(self._leaves.close)
+            stack.enter_context(router.watching())
+            recorder.open = True
+            stack.callback(setattr, recorder, "open", False)
+            self._undo = stack.pop_all()
+        if self._shards:
+            recorder.quietly(self._shards.start)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Gradients count as the optimizer sees them. Adam's update would hide that one has been scaled."""
+        if self._router.is_listening() and self._router.is_watching():
+            updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            self._recorder.quietly(self._modules.record_gradients, updated)
+            if self._leftovers:
+                self._recorder.quietly(self._leftovers.leave_out, optimizer)
+            if self._shards:
+                self._recorder.quietly(self._shards.take_gradients, updated)
+
+    def finish(self) -> None:
+        recorder = self._recorder
+        recorder.quietly(self._backward.settle)
+        recorder.quietly(self._end_step)
+        if self._leftovers and not recorder.sink.replays:
+            recorder.quietly(self._leftovers.mark_held)
+        if recorder.used:
+            self._builder.trace.environment |= environment.describe()
+        for name in sorted(self._uncalled):
+            self._builder.note(
+                f"the registered op {name} was never called through the name it was registered under"
+            )
+        if (failure := recorder.failure) is not None:
+            if isinstance(failure, MsprobeError):
+                raise failure
+            ops = self._builder.trace.ops
+            raise MsprobeError(
+                f"Watching failed {f'after {ops[-1].name}' if ops else 'at the first op'}: {failure!r}. The "
+                "model itself ran unharmed. Leave that op out with ops= or modules=, and please report this."
+            ) from failure
+        self._builder.selection.require_chosen_results()
+
+    def stop(self) -> None:
+        self._undo.close()
+        self._recorder.values.names.clear()
+
+    def unverified_code(self) -> list[tuple[Op, Region]]:
+        return list(self._regions.unverified.values())
+
+    def device_queue(self) -> DeviceQueue | None:
+        return self._recorder.values.on_device
+
+    def end_step(self) -> None:
+        self._recorder.quietly(self._end_step)
+
+    def _end_step(self) -> None:
+        if self._collectives:
+            self._collectives.settle()
+        self._recorder.unseen.end_step()
+        self._modules.record_state()
+        if self._leftovers:
+            self._leftovers.record()
+        self._recorder.flush()
+        if self._shards:
+            self._shards.end_step()
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
+        __tracebackhide__ = True
+        is_model = (
+            self._modules.path_of(function) == "" and type(function).__call__ is torch.nn.Module.__call__
+        )
+        return self._modules.results.run_compared(function, tuple(args), dict(kwargs), is_model=is_model)
+
+    def call(
+        self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
+    ) -> None:
+        __tracebackhide__ = True
+        if isinstance(op, torch.nn.Module):
+            raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
+        op, function = getattr(op, "apply", getattr(op, "_opoverload", op)), catalog.given(op)
+        with private.no_function_modes():
+            new_args, new_kwargs = sides.copied_arguments(
+                args, kwargs, function.declares_write("0", "0", dict(kwargs))
+            )
+        result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
+        if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
+            sides.backpropagate(Returned(result), cotangents)
+        elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
+            self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
+
+    def save(self, value: object, name: str) -> None:
+        __tracebackhide__ = True
+        found = {}
+        for slot, leaf in nests.leaves(value, "value", objects=2):
+            if isinstance(leaf, torch.Tensor):
+                found[slot] = leaf
+            elif (
+                isinstance(leaf, int | float | complex | np.generic | np.ndarray)
+                and np.asarray(leaf).dtype.kind in "biufc"
+            ):
+                with private.no_function_modes(), private.no_dispatch_modes():
+                    found[slot] = host.to_torch(np.array(leaf, order="C"))
+        if not found:
+            raise MsprobeError(
+                f"save({name!r}) found no tensor, array or number in a {type(value).__name__}."
+            )
+        self._recorder.quietly(self._save, found, name)
+
+    def _save(self, tensors: dict[str, torch.Tensor], name: str) -> None:
+        recorder = self._recorder
+        scope, readings = recorder.scope(), {slot: recorder.values.look_up(t) for slot, t in tensors.items()}
+        recorder.observe("save", name, name, scope, readings)
+
+        def gradient(slot: str, inbox: Inbox, number: int, grad: torch.Tensor | None) -> None:
+            self._backward.settle()
+            if grad is not None:
+                reading = self._backward.arrive(inbox, number, grad, take=False)
+                recorder.observe("save", f"{name}.grad", name, scope, {slot: reading}, "backward")
+
+        for slot, tensor in tensors.items():
+            if tensor.requires_grad and self._options.phase != "forward":
+                inbox = self._leaves.inbox(tensor) if tensor.is_leaf else self._backward.inbox(tensor.grad_fn)
+                hook = partial(recorder.quietly, gradient, slot, inbox, tensor.output_nr)
+                self._undo.callback(tensor.register_hook(hook).remove)

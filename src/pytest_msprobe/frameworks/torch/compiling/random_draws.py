@@ -1,0 +1,49 @@
+"""Find out what a region's eager form does with random numbers, before the real call."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.torch import catalog, environment
+from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.frameworks.torch.replay import dropout
+from pytest_msprobe.frameworks.torch.unwatched import aside
+
+
+@dataclass
+class Rehearsal:
+    drops: bool = False  # it calls dropout with a rate
+    draws: bool = False
+
+
+class _Listening(torch.overrides.TorchFunctionMode):
+    def __init__(self, found: Rehearsal) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = catalog.describe(func).name
+        if dropout.has_rate(name) and dropout.rate_of(name, nests.by_name(args, kwargs or {})):
+            self._found.drops = True
+        return func(*args, **(kwargs or {}))
+
+
+def of(region: Region) -> Rehearsal:
+    """It runs on copies. Code that cannot be run so counts with what it has done until then."""
+    found = Rehearsal()
+
+    def run() -> None:
+        before = environment.generator_states()
+        with suppress(Exception), region.in_its_modes(), _Listening(found):
+            region(**region.copied_inputs())
+        found.draws = not all(map(torch.equal, before, environment.generator_states()))
+
+    aside(run)
+    return found

@@ -1,0 +1,1 @@
+"""Record runs on several ranks: collectives, DDP, FSDP and DTensor."""

@@ -1,0 +1,88 @@
+"""This rank's pieces of the parameters and gradients, summarised as if they lay in the whole tensor.
+
+A fingerprint is linear, so those of the pieces add up to that of the whole, and nothing has to be gathered.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.trace.fingerprint import flatten, summarise
+from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.shards import Piece, Role, total_sketch
+
+
+class Shards:
+    def __init__(self, recorder: Recorder, modules: ModuleTree, pieces: list[Piece]) -> None:
+        self._recorder, self._modules, self._pieces = recorder, modules, pieces
+        self._grads: dict[str, torch.Tensor] = {}  # held, since zero_grad may come before the end of the step
+        self._taken: set[str] = set()
+
+    def start(self) -> None:
+        for name, parameter in self._parameters():
+            self._add(name, "initial", parameter)
+
+    def _parameters(self) -> list[tuple[str, torch.Tensor]]:
+        self._modules.refresh()
+        named = self._recorder.values.names.values()
+        return [(name, tensor) for origin, name, tensor in named if origin == "parameter"]
+
+    def end_pass(self) -> None:
+        self._grads |= {name: tensor.grad for name, tensor in self._parameters() if tensor.grad is not None}
+
+    def take_gradients(self, only: set[int] | None) -> None:
+        for name, parameter in self._parameters():
+            if (only is None or id(parameter) in only) and name in self._grads:
+                held = self._grads.pop(name)
+                if name not in self._taken:
+                    self._add(name, "gradient", held if parameter.grad is None else parameter.grad)
+                self._taken.add(name)
+
+    def end_step(self) -> None:
+        self.take_gradients(None)
+        self._taken.clear()
+        for name, parameter in self._parameters() if self._recorder.builder.selection.ran else ():
+            self._add(name, "parameter", parameter)
+
+    def _add(self, name: str, role: Role, tensor: Any) -> None:
+        builder = self._recorder.builder
+        steps = builder.options.steps
+        if (steps and builder.step not in steps) or (local := host.read(host.unwrapped(tensor))) is None:
+            return
+        whole, replica = local, None
+        if hasattr(tensor, "placements"):
+            whole, replica = _placed(tensor, local)
+        dtype = host.dtype_name(tensor)
+        summary = summarise(flatten(whole), dtype)
+        nonfinite = sum(summary.nonfinite[:3]) if summary.nonfinite else 0
+        sketch = total_sketch(summary).tolist()
+        self._pieces.append(Piece(builder.step, name, role, dtype, whole.shape, sketch, nonfinite, replica))
+
+
+def _placed(tensor: Any, local: Array) -> tuple[Array, tuple[int, ...]]:
+    """The whole tensor with zeros for the others' pieces, and the ranks that hold all of them."""
+    mesh, coordinates = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    indices = [torch.arange(size) for size in tensor.shape]
+    sharing: list[Any] = []
+    share = 1.0
+    for axis, placement in enumerate(tensor.placements):
+        sharing.append(coordinates[axis] if placement.is_replicate() else slice(None))
+        if placement.is_partial():
+            share /= mesh.size(axis) if placement.reduce_op == "avg" else 1
+        elif not placement.is_replicate():
+            dim = placement.dim
+            upright = indices[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
+            chunks = placement._split_tensor(upright, mesh.size(axis), with_padding=False)[0]
+            indices[dim] = chunks[coordinates[axis]].reshape(-1)
+    whole = np.zeros(tuple(tensor.shape), local.dtype)
+    if math.prod(local.shape):
+        whole[np.ix_(*(index.tolist() for index in indices))] = local * np.asarray(share, local.dtype)
+    ranks = tuple(sorted(np.asarray(mesh.mesh.tolist())[tuple(sharing)].reshape(-1).tolist()))
+    return whole, ranks

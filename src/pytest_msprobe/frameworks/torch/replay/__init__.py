@@ -1,0 +1,1 @@
+"""Run a recorded torch call again, or write it as source code."""

@@ -1,0 +1,200 @@
+"""Repeat a call on sparse or nested tensors from strided stand-ins, which can be widened and disturbed.
+
+A stand-in holds what ``host.read`` gives for the tensor. It takes the tensor's layout again within the call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.catalog import Function
+
+
+def has_layout(tensor: torch.Tensor) -> bool:
+    """Whether it is sparse, nested or in MKL-DNN's layout."""
+    return tensor.is_nested or tensor.layout is not torch.strided
+
+
+def is_involved(kernel: str, tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Whether a kernel takes such a tensor, or makes one."""
+    return any(map(has_layout, tensors.values())) or "sparse" in kernel or "nested" in kernel
+
+
+def correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) -> Any:
+    """Call a kernel, and put what it gives in float64 in the place of its results and its writes."""
+
+    def widened(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(torch.float64, copy=True) if leaf.is_floating_point() else leaf.clone()
+        return torch.float64 if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf
+
+    def call(given: dict[str, Any]) -> Any:
+        args, kwargs = nests.split(given)
+        return kernel(*args, **kwargs)
+
+    try:
+        wide = nests.rebuild(named, "", widened)
+        exact = arguments.tensors_in(call(wide), "")
+    except RuntimeError:  # the layout or the kernel has no float64
+        return call(named)
+    result, own = call(named), arguments.tensors_in(named, "")
+    for slot, after in arguments.tensors_in(wide, "").items():
+        if slot.partition(".")[0] in function.writes:
+            own[slot].copy_(after.to(own[slot].dtype))
+
+    def rounded(slot: str, leaf: Any) -> Any:
+        is_new = isinstance(leaf, torch.Tensor) and not any(leaf is tensor for tensor in own.values())
+        # Indices stay: for the widened tensors, a kernel may leave out those that its backward needs.
+        return exact[slot].to(leaf.dtype) if is_new and leaf.is_floating_point() and slot in exact else leaf
+
+    return nests.rebuild(result, "", rounded)
+
+
+def _sparse_like(pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if pattern.layout is torch.sparse_coo:
+        indices = pattern.coalesce().indices().to(values.device)
+        stored = values if host.is_too_large_to_fill(pattern) else values[tuple(indices)]
+        return torch.sparse_coo_tensor(indices, stored, pattern.shape, is_coalesced=pattern.is_coalesced())
+    by_rows = pattern.layout in (torch.sparse_csr, torch.sparse_bsr)
+    starts = (pattern.crow_indices() if by_rows else pattern.ccol_indices()).to(values.device)
+    places = (pattern.col_indices() if by_rows else pattern.row_indices()).to(values.device)
+
+    def holding(stored: torch.Tensor) -> torch.Tensor:
+        stored = stored.reshape(pattern.values().shape)
+        return torch.sparse_compressed_tensor(starts, places, stored, pattern.shape, layout=pattern.layout)
+
+    if host.is_too_large_to_fill(pattern):
+        return holding(values)
+    # Each stored element's number, counted from 1, at its place in the dense form.
+    numbers = holding(torch.arange(1, pattern.values().numel() + 1, device=values.device)).to_dense()
+    return holding(values[numbers > 0][numbers[numbers > 0].argsort()])
+
+
+def _jagged_like(pattern: Any, values: torch.Tensor, moved: dict[int, torch.Tensor]) -> torch.Tensor:
+    """torch knows two jagged tensors to fit each other only if they have the very same offsets."""
+    names, details = pattern.__tensor_flatten__()
+    parts = {"_values": values}
+    for name in set(names) - {"_values"}:
+        part = getattr(pattern, name)
+        parts[name] = moved.setdefault(id(part), part.to(values.device))
+    found: torch.Tensor = pattern.__tensor_unflatten__(parts, details | {"requires_grad": False}, None, None)
+    return found
+
+
+def _like(pattern: torch.Tensor, values: torch.Tensor, moved: dict[int, torch.Tensor]) -> torch.Tensor:
+    """The stand-in's values in the layout of ``pattern``."""
+    values = values.detach().clone()
+    if pattern.layout is torch.jagged:
+        return _jagged_like(pattern, values, moved)
+    if pattern.is_mkldnn:  # which has no float64, and means no more than the strided tensor
+        return values if values.dtype == torch.float64 else values.to_mkldnn()
+    return _sparse_like(pattern, values)
+
+
+def _is_strided_nest(tensor: torch.Tensor) -> bool:
+    """No autograd Function can return such a tensor, but torch's own ways in and out have gradients."""
+    return tensor.is_nested and tensor.layout is torch.strided
+
+
+def _into_layout(pattern: torch.Tensor, values: torch.Tensor, moved: dict[int, torch.Tensor]) -> torch.Tensor:
+    if not _is_strided_nest(pattern):
+        build = partial(_like, pattern, moved=moved)
+        return cast(torch.Tensor, _IntoLayout.apply(values, build))  # type: ignore[no-untyped-call]
+    pieces = pattern.unbind()
+    runs = values.reshape(-1).split([piece.numel() for piece in pieces])
+    return torch.nested.as_nested_tensor(
+        [run.view(piece.shape) for run, piece in zip(runs, pieces, strict=True)]
+    )
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A strided copy on the host; None if the tensor cannot be read."""
+    array = host.read(tensor)
+    return None if array is None else host.to_torch(array.copy())
+
+
+def _strided(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if (copy := stand_in(tensor)) is None:
+        raise ValueError("a tensor cannot be read")
+    return copy.to(device)
+
+
+class _IntoLayout(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: torch.Tensor, build: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        ctx.device = values.device
+        return build(values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _strided(grads[0], ctx.device), None
+
+
+class _OutOfLayout(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, output: torch.Tensor, build: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        ctx.build = build
+        return _strided(output, output.device)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.build(grads[0]), None
+
+
+@dataclass(frozen=True)
+class OnStandIns:
+    """A function that takes stand-ins in the slots of ``patterns``."""
+
+    func: Callable[..., Any]
+    patterns: Mapping[str, torch.Tensor]
+    written: tuple[str, ...]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        moved: dict[int, torch.Tensor] = {}
+        pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def restore(slot: str, leaf: Any) -> Any:
+            if slot not in self.patterns:
+                return leaf
+            tensor = _into_layout(self.patterns[slot], leaf, moved)
+            pairs[slot] = leaf, tensor
+            return tensor
+
+        positional, keywords = nests.split(nests.rebuild(nests.by_name(args, kwargs), "", restore))
+        result = self.func(*positional, **keywords)
+        for slot in self.written:
+            given, tensor = pairs[slot]
+            given.copy_(_strided(tensor, given.device))
+        return result
+
+
+@dataclass(frozen=True)
+class ForGradients:
+    """A function whose outputs take stand-ins for their ``gradients``, by the outputs' slots."""
+
+    func: Callable[..., Any]
+    gradients: Mapping[str, torch.Tensor]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return nests.rebuild(self.func(*args, **kwargs), "out", self._converted)
+
+    def _converted(self, slot: str, output: Any) -> Any:
+        if slot not in self.gradients:
+            return output
+        if _is_strided_nest(output):
+            pieces = output.unbind()
+            return pieces[0] if len(pieces) == 1 else torch.cat([piece.reshape(-1) for piece in pieces])
+        pattern = output if output.layout is torch.jagged else self.gradients[slot]
+        return _OutOfLayout.apply(output, partial(_like, pattern, moved={}))  # type: ignore[no-untyped-call]

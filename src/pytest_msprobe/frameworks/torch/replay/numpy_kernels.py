@@ -1,0 +1,62 @@
+"""A second opinion on torch's float64 kernels: products and sums by NumPy, and norms by their formulas."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_msprobe.frameworks.torch import catalog, host, private
+from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
+from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.trace.records import Array
+
+_DECOMPOSED = re.compile("^native_.*_norm|^embedding(_dense_backward)?$")  # into quite other kernels
+_COPIES = ("clone", "_to_copy", "detach", "alias")
+
+
+def _product_plus(term: Array, left: Array, right: Array, *, beta: float = 1, alpha: float = 1) -> Any:
+    return alpha * (left @ right) + (beta * term if beta else 0)
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(x: Array, axes: list[int] | None = None, keep: bool = False, dtype: object = None) -> Any:
+        return function(x, tuple(axes) if axes else None, keepdims=keep)
+
+    return reduce
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "mm": np.matmul,
+    "bmm": np.matmul,
+    "mv": np.matmul,
+    "dot": np.matmul,
+    "addmm": _product_plus,
+    "addmv": _product_plus,
+    "baddbmm": _product_plus,
+    "sum": _reduction(np.sum),
+    "mean": _reduction(np.mean),
+    "add": lambda left, right, alpha=1: left + alpha * right,
+    "mul": np.multiply,
+    "div": np.divide,
+}
+
+
+def numpy_kernels() -> KernelMode:
+    """Any other kernel that computes something raises NotRedone."""
+    return KernelMode(_by_numpy)
+
+
+def _by_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    function = catalog.describe(func, True)
+    if function.view or function.ignored or function.name in _COPIES or getattr(func, "is_view", False):
+        return func(*args, **kwargs)
+    if _DECOMPOSED.search(function.name) and (decomposition := private.decompositions().get(func)):
+        return decomposition(*args, **kwargs)
+    if function.name not in _KERNELS or not function.native:
+        raise NotRedone("there is no other code for it")
+    given = [host.read(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    return host.to_torch(np.array(_KERNELS[function.name](*given, **kwargs), order="C"))

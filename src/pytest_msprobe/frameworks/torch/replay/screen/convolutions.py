@@ -1,0 +1,216 @@
+"""Convolutions and their gradients, with the channels of each result folded.
+
+A convolution relates an image, filters and a response. Each of the three follows from the other two: the
+response forward, and the gradients backward. A transposed convolution only swaps the image and the response.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_msprobe.frameworks.torch.replay.screen import folding
+from pytest_msprobe.frameworks.torch.replay.screen.operands import BLOCK, Operands, spans
+from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.trace.records import Array
+
+_BLOCK = 4 * BLOCK
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Its slots, and its geometry."""
+
+    input: str
+    weight: str
+    bias: str | None
+    incoming: str | None  # the gradient of its output, if this is the backward pass
+    gradients: tuple[str, ...]  # of the input, the weight and the bias
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    output_padding: Sequence[int]
+    groups: int
+    transposed: bool
+
+
+def parse(call: Operands) -> Convolution | None:
+    """None unless the call is a convolution of a batch, with the same padding on both sides."""
+    name = call.name
+    if name in ("conv1d", "conv2d", "conv3d"):
+        order = "input weight bias stride padding dilation groups"
+    elif name in ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"):
+        order = "input weight bias stride padding output_padding groups dilation"
+    elif name == "convolution":
+        order = "input weight bias stride padding dilation transposed output_padding groups"
+    elif name == "convolution_backward" and not call.snapshot.backward:
+        order = "grad_output input weight bias stride padding dilation transposed output_padding groups"
+    else:
+        return None
+    slots = {keyword: call.slot(position, keyword) for position, keyword in enumerate(order.split())}
+    options = {key: call.snapshot.arguments[s] for key, s in slots.items() if s in call.snapshot.arguments}
+    image, weight = call.given[slots["input"]], call.given[slots["weight"]]
+    if not call.is_plain or image.ndim != weight.ndim or image.dtype.kind in "biu" or not image.size:
+        return None
+
+    def per_axis(keyword: str, default: int) -> list[int]:
+        lengths = np.broadcast_to(options.get(keyword, default), image.ndim - 2)
+        return [int(length) for length in lengths]
+
+    dilation = per_axis("dilation", 1)
+    if options.get("padding") == "valid":
+        options["padding"] = 0
+    elif options.get("padding") == "same":
+        reaches = [step * (length - 1) for step, length in zip(dilation, weight.shape[2:], strict=True)]
+        if any(reach % 2 for reach in reaches):
+            return None
+        options["padding"] = [reach // 2 for reach in reaches]
+    incoming = "grad.out" if call.snapshot.backward else None
+    gradients = tuple(f"grad.{slots[keyword]}" for keyword in ("input", "weight", "bias"))
+    if name == "convolution_backward":
+        incoming, gradients = slots["grad_output"], ("out.0", "out.1", "out.2")
+    return Convolution(
+        slots["input"],
+        slots["weight"],
+        slots["bias"] if slots["bias"] in call.given else None,
+        incoming,
+        gradients,
+        per_axis("stride", 1),
+        per_axis("padding", 0),
+        dilation,
+        per_axis("output_padding", 0),
+        int(options.get("groups", 1)),
+        bool(options.get("transposed", "transpose" in name)),
+    )
+
+
+def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[Piece]:
+    given, answers = call.given, call.answers
+    data, weight = given[convolution.input], given[convolution.weight]
+    probe = _Probe(convolution, folding.working_type([data, weight, *answers.values()], folded=fold), fold)
+    if convolution.incoming is None:
+        bias = given[convolution.bias] if convolution.bias else None
+        if answers["out"].shape == _output_shape(convolution, data, weight):
+            find = probe.image if convolution.transposed else probe.response
+            yield from find("out", answers["out"], data, weight, bias)
+        return
+    if call.snapshot.backward and not call.has_every_gradient():
+        return
+    incoming, (of_input, of_weight, of_bias) = given[convolution.incoming], convolution.gradients
+    if of_input in call.wanted and answers[of_input].shape == data.shape:
+        find = probe.response if convolution.transposed else probe.image
+        yield from find(of_input, answers[of_input], incoming, weight, None)
+    if of_weight in call.wanted and answers[of_weight].shape == weight.shape:
+        image, response = (incoming, data) if convolution.transposed else (data, incoming)
+        yield probe.filters(of_weight, answers[of_weight], image, response)
+    if of_bias in call.wanted:
+        axes = (0, *range(2, incoming.ndim))
+        yield Piece(of_bias, answers[of_bias], np.asarray(incoming.sum(axes, dtype=np.float64)))
+
+
+def _output_shape(convolution: Convolution, data: Array, weight: Array) -> tuple[int, ...]:
+    lengths = []
+    for axis, (length, taps) in enumerate(zip(data.shape[2:], weight.shape[2:], strict=True)):
+        stride = convolution.stride[axis]
+        overhang = convolution.dilation[axis] * (taps - 1) + 1 - 2 * convolution.padding[axis]
+        if convolution.transposed:
+            lengths.append((length - 1) * stride + overhang + convolution.output_padding[axis])
+        else:
+            lengths.append((length - overhang) // stride + 1)
+    channels = weight.shape[1] * convolution.groups if convolution.transposed else len(weight)
+    return len(data), channels, *lengths
+
+
+class _Probe:
+    """A convolution as a sum of matrix products, one for each tap of its filters.
+
+    Images and responses are [batch, group, channel, ...] here, and filters [group, out, in, ...].
+    """
+
+    def __init__(self, convolution: Convolution, work: type[np.floating[Any]], fold: bool) -> None:
+        self._convolution, self._work, self._folds = convolution, work, fold
+
+    def response(
+        self, slot: str, ours: Array, image: Array, weight: Array, bias: Array | None
+    ) -> Iterator[Piece]:
+        ours, image = self._grouped(ours, 1), self._grouped(image, 1)
+        filters = self._fold(self._grouped(weight, 0), 1).astype(self._work, copy=False)
+        for batch in _batches(image, ours):
+            got, padded = self._fold(ours[batch], 2), self._padded(image[batch])
+            exact = np.zeros(got.shape, self._work)
+            for tap, window in self._windows(filters, ours):
+                exact += folding.multiply(filters[tap].copy(), _flat(padded[window])).reshape(got.shape)
+            yield Piece(slot, got, self._with_bias(exact, bias), rough=self._folds)
+
+    def image(
+        self, slot: str, ours: Array, response: Array, weight: Array, bias: Array | None
+    ) -> Iterator[Piece]:
+        ours, response = self._grouped(ours, 1), self._grouped(response, 1)
+        filters = self._fold(self._grouped(weight, 0), 2).astype(self._work, copy=False).swapaxes(1, 2)
+        for batch in _batches(ours, response):
+            got, flat = self._fold(ours[batch], 2), _flat(response[batch].astype(self._work, copy=False))
+            padded = self._padded(np.zeros(got.shape, self._work))
+            for tap, window in self._windows(filters, response):
+                padded[window] += folding.multiply(filters[tap].copy(), flat).reshape(padded[window].shape)
+            exact = self._with_bias(padded[self._inside(got)], bias)
+            yield Piece(slot, got, exact, rough=self._folds)
+
+    def filters(self, slot: str, ours: Array, image: Array, response: Array) -> Piece:
+        ours, image, response = self._grouped(ours, 0), self._grouped(image, 1), self._grouped(response, 1)
+        got = self._fold(ours, 1)
+        exact = np.zeros(got.shape)
+        for batch in _batches(image, response):
+            folded = _flat(self._fold(response[batch], 2).astype(self._work, copy=False))
+            padded = self._padded(image[batch])
+            for tap, window in self._windows(ours, response):
+                exact[tap] += folding.multiply(folded, _flat(padded[window]).swapaxes(2, 3)).sum(0)
+        return Piece(slot, got, exact, rough=self._folds)
+
+    def _windows(self, filters: Array, response: Array) -> Iterator[tuple[Any, Any]]:
+        """The index of each tap, and that of the positions of the padded image which it meets."""
+        steps = list(
+            zip(self._convolution.dilation, self._convolution.stride, response.shape[3:], strict=True)
+        )
+        for tap in np.ndindex(filters.shape[3:]):
+            window = [
+                slice(place * dilation, place * dilation + (length - 1) * stride + 1, stride)
+                for place, (dilation, stride, length) in zip(tap, steps, strict=True)
+            ]
+            yield (..., *tap), (..., *window)
+
+    def _padded(self, image: Array) -> Array:
+        padding = self._convolution.padding
+        if not any(padding):
+            return image.astype(self._work, copy=False)
+        lengths = [length + 2 * margin for length, margin in zip(image.shape[3:], padding, strict=True)]
+        padded = np.zeros((*image.shape[:3], *lengths), self._work)
+        padded[self._inside(image)] = image
+        return padded
+
+    def _inside(self, image: Array) -> Any:
+        margins = zip(self._convolution.padding, image.shape[3:], strict=True)
+        return ..., *(slice(margin, margin + length) for margin, length in margins)
+
+    def _with_bias(self, exact: Array, bias: Array | None) -> Array:
+        if bias is not None:
+            folded = self._fold(self._grouped(bias, 0), 1).astype(self._work)
+            exact += folded.reshape(folded.shape + (1,) * (exact.ndim - 3))
+        return exact
+
+    def _grouped(self, array: Array, axis: int) -> Array:
+        return array.reshape(*array.shape[:axis], self._convolution.groups, -1, *array.shape[axis + 1 :])
+
+    def _fold(self, array: Array, axis: int) -> Array:
+        return folding.fold(array, axis) if self._folds and array.shape[axis] >= folding.SHORTEST else array
+
+
+def _batches(image: Array, response: Array) -> Iterator[slice]:
+    return spans(len(image), max(image[0].size, response[0].size), _BLOCK)
+
+
+def _flat(array: Array) -> Array:
+    """With one axis for all positions."""
+    return array.reshape(*array.shape[:3], -1)

@@ -1,0 +1,72 @@
+"""Embeddings, which touch few rows of a large table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
+from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.trace.records import Array
+
+
+@dataclass(frozen=True)
+class Lookup:
+    indices: Array
+    shape: tuple[int, ...]  # of the table
+    source: Array  # the table; or backward, the gradient of the rows that were looked up
+    slot: str  # of the result
+    backward: bool
+    padding: int | None = None  # the row that gets no gradient
+
+
+def parse(call: Operands) -> Lookup | None:
+    """None unless the call is a plain embedding, or its dense gradient."""
+    if call.name not in ("embedding", "embedding_dense_backward") or not call.is_plain:
+        return None
+    given, backward = call.given, bool(call.snapshot.backward)
+    if call.name == "embedding_dense_backward":
+        if backward or call.option(4, "scale_grad_by_freq"):
+            return None
+        shape, padding = (call.option(2, "num_weights"), given["0"].shape[-1]), call.option(3, "padding_idx")
+        return Lookup(given["1"], shape, given["0"], "out", True, padding)
+    functional = getattr(call.snapshot.func, "__module__", None) == "torch.nn.functional"
+    table, indices = call.slot(int(functional), "weight"), call.slot(int(not functional), "input", "indices")
+    # All further options change what is computed: max_norm, scale_grad_by_freq and sparse.
+    known = (table, indices, call.slot(2, "padding_idx"), "norm_type")
+    if any(value for key, value in call.snapshot.arguments.items() if key not in known):
+        return None
+    shape, padding = given[table].shape, call.option(2, "padding_idx")
+    if len(shape) != 2:
+        return None
+    if not backward:
+        return Lookup(given[indices], shape, given[table], "out", False)
+    if functional and padding is not None:
+        padding %= shape[0]
+    return Lookup(given[indices], shape, given["grad.out"], f"grad.{table}", True, padding)
+
+
+def pieces(call: Operands, lookup: Lookup) -> Iterator[Piece]:
+    ours, indices, width = call.answers[lookup.slot], lookup.indices.reshape(-1), lookup.shape[1]
+    if ours.shape != (lookup.shape if lookup.backward else (*lookup.indices.shape, width)):
+        return
+    if indices.min() < 0 or indices.max() >= lookup.shape[0]:  # the baseline would raise
+        return
+    ours, source = ours.reshape(-1, width), lookup.source.reshape(-1, width)
+    if not lookup.backward:
+        for run in spans(len(indices), width):
+            yield Piece(lookup.slot, ours[run], source[indices[run]])
+        return
+    positions = np.argsort(indices)
+    positions = positions[indices[positions] != lookup.padding]
+    rows, starts = np.unique(indices[positions], return_index=True)
+    sources = np.split(positions, starts[1:])
+    for run in spans(len(rows), width):
+        sums = [source[group].sum(0, dtype=np.float64) for group in sources[run]]
+        yield Piece(lookup.slot, ours[rows[run]], np.stack(sums))
+    others = np.setdiff1d(np.arange(len(ours)), rows)
+    for run in spans(len(others), width):
+        untouched = ours[others[run]]
+        yield Piece(lookup.slot, untouched, np.zeros(untouched.shape, untouched.dtype))

@@ -1,0 +1,39 @@
+"""Split a huge call into smaller ones, which the full check can take one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks.torch import npu
+from pytest_msprobe.frameworks.torch.replay.screen import axes, blocks
+from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
+from pytest_msprobe.trace.fingerprint import flatten
+
+PART = 1 << 19  # elements; the full check holds a dozen or more float64 arrays of this size
+
+
+def parts(call: Operands) -> Iterator[tuple[Snapshot, dict[str, torch.Tensor]]]:
+    """Each smaller call with its share of the results. None if some result is a sum over all of them."""
+    snapshot = call.snapshot
+    if call.size <= 2 * PART or snapshot.strays or (split := axes.find(call)) is None:
+        return
+    if call.results.keys() - split.axes.keys() or blocks.summing(call)[1]:
+        return
+    if any(npu.private_format(tensor) is not None for tensor in snapshot.tensors.values()):
+        return
+    for rows in spans(split.length, call.size // split.length, PART):
+        before = {
+            slot: flatten(split.cut(call.given[slot], slot, rows))
+            for slot in snapshot.before.keys() & call.given
+        }
+        tensors = _cut(snapshot.tensors, split, rows)
+        tensors |= {slot: tensors[first] for slot, first in snapshot.same.items()}
+        yield replace(snapshot, tensors=tensors, before=before), _cut(call.results, split, rows)
+
+
+def _cut(tensors: Mapping[str, torch.Tensor], split: axes.Split, rows: slice) -> dict[str, torch.Tensor]:
+    return {slot: split.cut(tensor, slot, rows) for slot, tensor in tensors.items()}

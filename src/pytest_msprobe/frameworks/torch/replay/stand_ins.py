@@ -1,0 +1,92 @@
+"""Choose what a snapshot holds in place of a tensor that is not plain."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.torch import host, private, subclasses
+from pytest_msprobe.frameworks.torch.replay import layouts
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
+
+# They show how a sparse tensor is stored, and a stand-in keeps neither duplicates nor their order.
+_SHOW_STORAGE = ("_values", "_indices")
+
+
+def of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A plain tensor with the same numbers; None if there is none."""
+    if private.is_wrapped(tensor) or tensor.is_quantized or subclasses.is_placeholder(tensor):
+        return None
+    if host.is_strided(tensor):
+        return tensor.as_subclass(torch.Tensor).detach()
+    if layouts.has_layout(tensor):
+        return layouts.stand_in(tensor)
+    plain = subclasses.plain_form(tensor)
+    return None if plain is None else layouts.stand_in(plain)
+
+
+def settle(snapshot: Snapshot, unusual: Mapping[str, torch.Tensor], declared: list[str]) -> Snapshot | None:
+    """Complete a snapshot that holds either a stand-in for each ``unusual`` tensor, or the tensor itself."""
+    as_given, patterns = {}, {}
+    is_dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
+    is_python = not snapshot.function.native and not is_dispatched
+    for slot, tensor in unusual.items():
+        lacks_stand_in = snapshot.tensors[slot] is tensor
+        shows_storage = tensor.is_sparse and snapshot.function.name in _SHOW_STORAGE
+        # The user's own code may look inside a wrapper.
+        looks_inside = is_python and subclasses.holds_tensors(tensor) and not layouts.has_layout(tensor)
+        constant = slot not in declared and slot not in snapshot.needs_grad
+        if lacks_stand_in and snapshot.function.native and not subclasses.is_placeholder(tensor):
+            return None  # the very same kernel would have to vouch for itself
+        if lacks_stand_in or shows_storage or (looks_inside and constant):
+            as_given[slot] = tensor
+        elif layouts.has_layout(tensor):
+            patterns[slot] = tensor.detach().clone() if slot in declared else tensor.detach()
+        if not lacks_stand_in and not host.is_strided(tensor):
+            snapshot.origins = snapshot.origins | {slot: tensor.device}
+    if patterns:
+        written = tuple(slot for slot in declared if slot in patterns)
+        snapshot.func = layouts.OnStandIns(snapshot.func, patterns, written)
+    return _passing_as_given(snapshot, as_given, declared)
+
+
+def _passing_as_given(
+    snapshot: Snapshot, tensors: Mapping[str, torch.Tensor], declared: list[str]
+) -> Snapshot | None:
+    """A snapshot whose reruns get these very tensors; None if that could change them or their gradients."""
+    if not tensors:
+        return snapshot
+    if any(slot in declared or slot in snapshot.needs_grad for slot in tensors):
+        return None
+    return replace(
+        snapshot,
+        arguments=nests.rebuild(snapshot.arguments, "", lambda slot, leaf: tensors.get(slot, leaf)),
+        tensors={slot: held for slot, held in snapshot.tensors.items() if slot not in tensors},
+        before={slot: copy for slot, copy in snapshot.before.items() if slot not in tensors},
+        same={slot: first for slot, first in snapshot.same.items() if slot not in tensors},
+    )
+
+
+def for_backward(
+    snapshot: Snapshot, grads: Mapping[str, torch.Tensor]
+) -> tuple[Snapshot, dict[str, torch.Tensor]] | None:
+    """The snapshot and the incoming gradients, made fit for a rerun; None if one has no stand-in."""
+    if all(map(host.is_ordinary, grads.values())):
+        return snapshot, dict(grads)
+    plain, patterns, origins = {}, {}, dict(snapshot.origins)
+    for slot, grad in grads.items():
+        if (held := of(grad)) is None:
+            return None
+        plain[slot] = held
+        if not host.is_strided(grad):
+            origins[slot] = grad.device
+        if layouts.has_layout(grad):
+            patterns[slot.removeprefix("grad.")] = grad.detach()
+    func = layouts.ForGradients(snapshot.func, patterns) if patterns else snapshot.func
+    return replace(snapshot, func=func, origins=origins), plain

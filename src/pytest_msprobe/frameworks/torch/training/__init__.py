@@ -1,0 +1,1 @@
+"""Follow a torch training loop: its parameters, gradients and optimizers."""

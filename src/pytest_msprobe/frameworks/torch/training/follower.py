@@ -1,0 +1,231 @@
+"""Tell a monitor of a model's calls, gradients, updates and collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.optimizers import UpdateSettings
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import Observer, Surroundings
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
+from pytest_msprobe.frameworks.torch.compiling.intercept import never_trace
+from pytest_msprobe.frameworks.torch.compiling.updates import monitoring
+from pytest_msprobe.frameworks.torch.distributed import callers
+from pytest_msprobe.frameworks.torch.distributed.network import Launch, Network
+from pytest_msprobe.frameworks.torch.training.hooks import innermost
+from pytest_msprobe.frameworks.torch.training.state import Trainee
+
+# Else saving a checkpoint would warn of our hooks.
+_unsaved: Any = torch.utils.hooks.unserializable_hook
+
+
+class Follower(Trainee):
+    def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
+        super().__init__(model, optimizer)
+        self._network, self._locator = around.network, callers.locator(around.root)
+        self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
+        self._hooks = ExitStack()
+        self._under_way: list[Launch] = []
+        self._updates = 0
+        self.may_skip, self.scale, self.unscaled_by = False, 1.0, 1.0
+
+    def modules(self) -> dict[str, str]:
+        return {path: type(module).__name__ for path, module in modules_in(self._model)}
+
+    def location(self) -> str:
+        return self._locator.here()
+
+    def floats(self, value: object, slot: str) -> dict[str, Any]:
+        return {
+            name: leaf
+            for name, leaf in nests.leaves(value, slot)
+            if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+        }
+
+    def version(self, tensor: torch.Tensor) -> int | None:
+        return None if tensor.grad_fn is None or private.is_wrapped(tensor) else tensor._version
+
+    def on_gradient(self, tensor: torch.Tensor, hook: Callable[[Any], None]) -> None:
+        tensor.register_hook(_unsaved(partial(hook)))
+
+    def optimized(self) -> set[str]:
+        return set(self.rates(self.parameters()))
+
+    def rates(self, names: Collection[str]) -> dict[str, UpdateSettings]:
+        wanted = {id(tensor): name for name, tensor in self.parameters().items() if name in names}
+        return {
+            wanted[id(tensor)]: _rate(group)
+            for optimizer in self._optimizers.values()
+            for group in optimizer.param_groups
+            for tensor in group["params"]
+            if id(tensor) in wanted
+        }
+
+    @contextmanager
+    def following(
+        self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
+    ) -> Iterator[None]:
+        hook_new = partial(self._hook_parameters, observer, passes)
+        with ExitStack() as stack:
+            stack.callback(self._hooked.clear)
+            stack.enter_context(self._hooks)
+            stack.enter_context(monitoring())
+            hook_new()
+            stack.enter_context(self._calls(observer if calls else None, hook_new))
+            for name, optimizer in self._optimizers.items():
+                stack.callback(optimizer.register_step_pre_hook(partial(self._before, observer)).remove)
+                stack.callback(optimizer.register_step_post_hook(partial(self._after, observer, name)).remove)
+            stack.enter_context(self.updates(observer.updating))
+            stack.enter_context(self._scalers(observer))
+            if collectives and isinstance(self._network, Network):
+                stack.enter_context(self._network.listening(partial(self._launching, observer)))
+            yield
+            self._collect(observer)
+
+    def _hook_parameters(self, observer: Observer, passes: bool) -> None:
+        """Again at each call of the model, as parameters may have been unfrozen or made since."""
+        with self.unseen():
+            for name, tensor in self.parameters().items():
+                if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._hooked:
+                    self._hooked[id(tensor)] = tensor, self._hook(observer, name, tensor, passes)
+            for tensor, key in self._hooked.values():  # ours comes after the user's, which may change it
+                if key in (hooks := tensor._backward_hooks or {}):
+                    hooks[key] = hooks.pop(key)
+
+    def _hook(self, observer: Observer, name: str, tensor: torch.Tensor, passes: bool) -> int:
+        earlier = False
+
+        def arriving(gradient: torch.Tensor | None) -> None:
+            nonlocal earlier
+            with self.unseen():
+                earlier = (held := self.read(tensor.grad)) is not None and bool(held.any())
+            if passes:
+                observer.arrived(name, gradient)
+
+        def accumulated(_: torch.Tensor) -> None:
+            observer.accumulated(name, earlier)
+
+        never_trace(arriving.__code__)  # compiled code may make the backward pass
+        never_trace(accumulated.__code__)
+        stored = tensor.register_post_accumulate_grad_hook(accumulated)
+        self._hooks.callback(stored.remove)
+        handle = tensor.register_hook(_unsaved(arriving))
+        self._hooks.callback(handle.remove)
+        return int(handle.id)
+
+    def _calls(self, observer: Observer | None, hook_new: Callable[[], None]) -> AbstractContextManager[None]:
+        """Not hooks: those survive in copies and turn fused layers off."""
+        original, depth = nn.Module.__call__, 0
+        paths = {id(module): (path, module) for path, module in modules_in(self._model)}
+        for root in roots(self._model).values():  # a compiled module's own call is hidden
+            for wrapper in root.modules():
+                if known := paths.get(id(wrapper._modules.get("_orig_mod"))):
+                    paths[id(wrapper)] = known
+
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            nonlocal depth
+            # Within a backward pass, it is a checkpoint that runs the module again.
+            if torch.compiler.is_compiling() or id(module) not in paths or private.graph_task() >= 0:
+                return original(module, *args, **kwargs)
+            if not depth:
+                hook_new()
+            inputs, result, depth = (args, kwargs), None, depth + 1
+            if observer:
+                observer.entered(
+                    paths[id(module)][0], type(paths[id(module)][1]).__name__, inputs, torch.is_grad_enabled()
+                )
+            try:
+                result = original(module, *args, **kwargs)
+            finally:
+                depth -= 1
+                if observer:
+                    observer.left(result)
+            return result
+
+        return patched(nn.Module, "__call__", call_module)
+
+    def _before(self, observer: Observer, optimizer: Optimizer, *_: object) -> None:
+        """A fused optimizer is handed scaled gradients, and does the skipping itself."""
+        self._collect(observer)
+        with self.unseen():
+            scale = getattr(optimizer, "grad_scale", None)
+            self.unscaled_by = 0.0 if _overflowed(optimizer) else 1.0 if scale is None else float(scale)
+
+    def _after(self, observer: Observer, name: str, optimizer: Optimizer, *_: object) -> None:
+        self._updates += 1
+        observer.updated(name, not self.unscaled_by)
+
+    @contextmanager
+    def _scalers(self, observer: Observer) -> Iterator[None]:
+        kind = torch.amp.GradScaler
+        scale, step = kind.scale, kind.step
+        names = {id(optimizer): name for name, optimizer in self._optimizers.items()}
+
+        def on_scale(scaler: Any, outputs: Any) -> Any:
+            __tracebackhide__ = True
+            scaled = scale(scaler, outputs)
+            with self.unseen():
+                self.may_skip, self.scale = self.may_skip or scaler.is_enabled(), scaler.get_scale() or 1.0
+            return scaled
+
+        def on_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            before, result = self._updates, step(scaler, optimizer, *args, **kwargs)
+            if self._updates == before and (name := names.get(id(innermost(optimizer)))):
+                self._collect(observer)
+                observer.updated(name, True)
+            return result
+
+        with patched(kind, "scale", on_scale), patched(kind, "step", on_step):
+            yield
+
+    def _launching(self, observer: Observer, launch: Launch) -> Callable[[], None]:
+        for tensor in launch.reads.values():
+            observer.communicated(f"{launch.name}.input", tensor)
+        frame = callers.python_api_frame()
+        waits = frame is not None and frame.f_locals.get("async_op") is False
+
+        def launched() -> None:
+            if waits and launch.wait():
+                _delivered(observer, launch)
+            elif launch.writes:
+                self._under_way.append(launch)
+
+        return launched
+
+    def _collect(self, observer: Observer) -> None:
+        """Waiting for an asynchronous collective could hang the ranks, so it is read if it has ended."""
+        launches, self._under_way = self._under_way, []
+        for launch in launches:
+            if launch.work is None or launch.work.is_completed():
+                _delivered(observer, launch)
+
+
+def _delivered(observer: Observer, launch: Launch) -> None:
+    for tensor in launch.writes.values():
+        observer.communicated(f"{launch.name}.output", tensor)
+
+
+def _overflowed(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, "found_inf", False))
+
+
+def _rate(group: dict[str, Any]) -> UpdateSettings:
+    def number(key: str, default: float) -> float:
+        value = group.get(key)
+        return float(value) if isinstance(value, int | float | torch.Tensor) else default
+
+    stops = "tolerance_grad" in group  # it stands still once it has converged
+    return UpdateSettings(
+        0.0 if stops else number("lr", 0.0), number("weight_decay", 0.0), number("eps", 1e-8)
+    )

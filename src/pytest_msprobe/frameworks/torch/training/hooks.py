@@ -1,0 +1,190 @@
+"""Hear of the training passes and the optimizers' updates in a block, whoever makes them."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import Listener
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture.device_graphs import is_capturing
+from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# The recorder turns them off while it looks at an op again.
+_modes_are_off: Callable[[], bool] = private.probe("torch:_C._is_torch_function_all_disabled", lambda: False)
+
+
+def innermost(optimizer: object) -> object:
+    """Accelerate, Lightning and the like wrap the optimizer that does the work."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+
+
+def once_gradients_are_ready(
+    announce: Callable[[], None], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs] | None:
+    """The body of a hook before ``step``. If that is given a closure, the closure makes the gradients."""
+    closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        announce()
+        return None
+    announced = False
+
+    def announcing(*given: Any, **named: Any) -> Any:
+        nonlocal announced
+        loss = closure(*given, **named)
+        if not announced:  # LBFGS calls it again and again
+            announced = True
+            announce()
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": announcing}
+    return (args[0], announcing, *args[2:]), kwargs
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.in_module = False
+        self.steps: list[tuple[Optimizer, FrameType]] = []  # the calls of ``step`` that are under way
+
+
+class TrainingHooks:
+    """``announce`` takes an optimizer, whether it is nested, and whether it is skipped.
+
+    ``adopt`` is given each module with parameters that is called outside every other.
+    """
+
+    def __init__(
+        self,
+        listener: Listener,
+        announce: Callable[[Optimizer, bool, bool], None],
+        follows: Callable[[Optimizer], bool],
+        adopt: Callable[[nn.Module], None],
+    ) -> None:
+        self._listener, self._announce, self._follows, self._adopt = listener, announce, follows, adopt
+        self._thread, self._process = _Thread(), os.getpid()
+        self._updates = 0
+        self._modes: dict[
+            int, bool
+        ] = {}  # whether each module's last call with gradients was in training mode
+        self._trained: set[int] = set()  # those for which that held at the last update
+        self._open = False
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        scaler = torch.amp.GradScaler
+        with ExitStack() as stack:
+            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            stack.enter_context(patched(nn.Module, "__call__", self._calling(nn.Module.__call__)))
+            stack.enter_context(patched(scaler, "step", self._scaling(scaler.step)))
+            self._open = True
+            stack.callback(setattr, self, "_open", False)
+            yield
+
+    def _is_program(self) -> bool:
+        """False for what a forked worker, or a rerun of an op, runs, and while a graph is captured."""
+        aside = _modes_are_off() or isinstance(threading.current_thread(), AsideThread)
+        return self._open and not aside and os.getpid() == self._process and not is_capturing()
+
+    def _calling(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        thread = self._thread
+
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if thread.in_module:
+                return original(module, *args, **kwargs)
+            thread.in_module = self._before_module(module)
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                thread.in_module = False
+
+        return call_module
+
+    def _before_module(self, module: nn.Module) -> bool:
+        """Returns whether it is a model: one with no parameters is a loss, or a wrapper of other modules."""
+        if next(module.parameters(), None) is None or not self._is_program():
+            return False
+        if private.graph_task() >= 0:  # a checkpoint is running it again
+            return True
+        self._adopt(module)
+        if torch.is_grad_enabled():
+            self._modes[id(module)] = module.training
+        # A model may be trained in evaluation mode, but one that has been switched to it is being evaluated.
+        evaluates = not torch.is_grad_enabled() or (not module.training and id(module) in self._trained)
+        if not evaluates and not self._steps_under_way():
+            with private.no_function_modes():
+                learns = any(parameter.requires_grad for parameter in module.parameters())
+            if learns:
+                self._listener.before_pass()
+        return True
+
+    def _steps_under_way(self) -> list[tuple[Optimizer, FrameType]]:
+        """One that has raised has called no hook, but its frame is gone from the stack."""
+        steps = self._thread.steps
+        if steps:
+            running, frame = set[int](), sys._getframe().f_back
+            while frame is not None:
+                running.add(id(frame))
+                frame = frame.f_back
+            steps[:] = [step for step in steps if id(step[1]) in running]
+        return steps
+
+    def _before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        if not self._is_program() or innermost(optimizer) is not optimizer or not self._follows(optimizer):
+            return None
+        steps = self._steps_under_way()
+        if any(outer is optimizer for outer, _ in steps):  # a subclass is calling its parent's
+            return None
+        nested = bool(steps)
+
+        def announce() -> None:
+            self._updates += 1
+            self._trained = {key for key, training in self._modes.items() if training}
+            self._announce(optimizer, nested, False)
+
+        changed = once_gradients_are_ready(announce, args, kwargs)
+        if changed and not nested:  # the closure is the pass
+            self._listener.before_pass()
+        steps.append((optimizer, sys._getframe(1)))
+        return changed
+
+    def _after_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+        steps = self._steps_under_way()
+        if steps and steps[-1][1] is sys._getframe(1):
+            steps.pop()
+            if not steps:
+                self._listener.after_update()
+
+    def _scaling(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """An update that a scaler skips ends a step too, as it does for a trainer and its schedule."""
+
+        @wraps(original)
+        def step(scaler: object, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            before, inner = self._updates, innermost(optimizer)
+            result = original(scaler, optimizer, *args, **kwargs)
+            skipped = self._updates == before and self._is_program() and not self._steps_under_way()
+            if skipped and isinstance(inner, Optimizer) and self._follows(inner):
+                self._announce(inner, False, True)
+                self._listener.after_update()
+            return result
+
+        return step

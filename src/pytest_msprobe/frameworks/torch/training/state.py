@@ -1,0 +1,139 @@
+"""A model and its optimizers, as named tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from pytest_msprobe.frameworks import optimizers
+from pytest_msprobe.frameworks.protocol import Listener
+from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
+from pytest_msprobe.frameworks.torch.training.hooks import TrainingHooks, innermost, once_gradients_are_ready
+from pytest_msprobe.trace.records import Array
+
+_VARIANTS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")  # not the maths
+
+
+def _groups(optimizer: Optimizer) -> dict[int, int]:
+    """The number of each parameter's group, by its id()."""
+    return {id(t): number for number, group in enumerate(optimizer.param_groups) for t in group["params"]}
+
+
+class Trainee:
+    def __init__(self, model: object, optimizer: object) -> None:
+        self._model = model
+        self._optimizers: dict[str, Optimizer] = optimizers.by_name(
+            map(innermost, optimizers.listed(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
+        )
+        self._called: dict[int, nn.Module] = {}  # with no model, the modules that the block has called
+        roots(model)  # a model that is none fails now
+
+    def _models(self) -> object:
+        if self._model is not None:
+            return self._model
+        found: dict[str, nn.Module] = {}
+        for module in self._called.values():
+            found[optimizers.free_name(type(module).__name__, found)] = module
+        return found
+
+    def _named(self, kind: str) -> dict[int, tuple[str, torch.Tensor]]:
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for path, module in modules_in(self._models()):
+            for name, tensor in getattr(module, kind).items():
+                if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                    found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
+        return found
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        groups = (group for optimizer in self._optimizers.values() for group in optimizer.param_groups)
+        updated = {id(tensor): tensor for group in groups for tensor in group["params"]}
+        named = self._named("_parameters")
+        found = {name: t for key, (name, t) in named.items() if key in updated or t.requires_grad}
+        others = (t for key, t in updated.items() if key not in named and not torch.nn.parameter.is_lazy(t))
+        return found | {f"parameter{number}": tensor for number, tensor in enumerate(others)}
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return dict(self._named("_buffers").values())
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: t.grad for name, t in self.parameters().items() if t.grad is not None}
+
+    def state(self) -> dict[tuple[str, str], torch.Tensor]:
+        return {
+            (name, str(key)): value
+            for name, tensor in self.parameters().items()
+            for optimizer in self._optimizers.values()
+            for key, value in optimizer.state.get(tensor, {}).items()
+            if isinstance(value, torch.Tensor)
+        }
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                f"{key} of group {number}" if number else key: plain
+                for number, group in enumerate(optimizer.param_groups)
+                for key, value in group.items()
+                if key not in _VARIANTS and (plain := optimizers.setting(value, self.read)) is not None
+            }
+            for name, optimizer in self._optimizers.items()
+        }
+
+    @contextmanager
+    def updates(self, before: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+        def announce(optimizer: Optimizer) -> None:
+            with self.unseen():
+                before(self._gradients_of(optimizer))
+
+        def hook(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return once_gradients_are_ready(partial(announce, optimizer), args, kwargs)
+
+        with ExitStack() as stack:
+            for optimizer in self._optimizers.values():
+                stack.callback(optimizer.register_step_pre_hook(hook).remove)
+            yield
+
+    def _gradients_of(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
+        own = _groups(optimizer)
+        return {name: t.grad for name, t in self.parameters().items() if id(t) in own and t.grad is not None}
+
+    def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
+        def announce(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
+            with self.unseen():
+                name, own = optimizers.take_on(self._optimizers, optimizer, _groups), _groups(optimizer)
+                groups = {key: own[id(t)] for key, t in self.parameters().items() if id(t) in own}
+                update = optimizers.Update(name, groups, self._gradients_of(optimizer), nested, skipped)
+                listener.before_update(self, update)
+
+        def follows(optimizer: Optimizer) -> bool:
+            return not only_named or any(optimizer is known for known in self._optimizers.values())
+
+        def adopt(module: nn.Module) -> None:
+            if self._model is None and not only_named:
+                self._called.setdefault(id(module), module)
+
+        return TrainingHooks(listener, announce, follows, adopt).attached()
+
+    def has_other_optimizer(self, updated: Collection[str]) -> bool:
+        with self.unseen():
+            waiting = {
+                id(t) for name, t in self.parameters().items() if name not in updated and t.requires_grad
+            }
+        if not waiting:
+            return False
+        others = optimizers.alive(lambda kind: issubclass(kind, Optimizer))
+        return any(not waiting.isdisjoint(_groups(o)) for o in others if "param_groups" in vars(o))
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        with private.no_function_modes(), private.no_dispatch_modes(), torch.no_grad():
+            yield
+
+    def read(self, value: object) -> Array | None:
+        return host.read(host.unwrapped(value)) if isinstance(value, torch.Tensor) else None

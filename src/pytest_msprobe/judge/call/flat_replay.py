@@ -1,0 +1,96 @@
+"""A recorded call that the judge can run again, with flat float64 arrays going in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from pytest_msprobe.judge.call.distance import SHORT_TAIL, TAIL, wide
+from pytest_msprobe.judge.call.judge import Examination
+from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Opaque, Subject, Way
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Array, Op, Trace
+
+T = TypeVar("T")
+
+
+class Recorded(Protocol):
+    """A call with its tensors. Arrays are flat float64, in logical order, and keyed by slot."""
+
+    def inputs(self) -> Arrays:
+        """As they were before the call. From now on it keeps copies of them."""
+
+    def outputs(self) -> Arrays: ...
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """Run out of sight of every recorder, and without a trace in the test's own state."""
+
+
+class Witness:
+    """``on_baseline`` gives the same call as a subject of the check, or raises NotRedone."""
+
+    def __init__(self, call: Recorded, on_baseline: Callable[[], Subject]) -> None:
+        self.call, self._on_baseline = call, on_baseline
+        self.inputs, self.outputs = call.inputs, call.outputs
+
+    @cached_property
+    def _subject(self) -> Subject:
+        return self._on_baseline()
+
+    def is_opaque(self) -> bool:
+        """Whether it cannot be run again until the user gives it a reference."""
+        try:
+            self._on_baseline()
+        except NotRedone as reason:
+            return isinstance(reason, Opaque)
+        return False
+
+    def attempt(self, work: Callable[[], T]) -> T | None:
+        """Do something with the call, aside. None if the call cannot be done again in that way."""
+
+        def guarded() -> T | None:
+            try:
+                with np.errstate(all="ignore"):
+                    return work()
+            except NotRedone:
+                return None
+
+        return self.call.aside(guarded)
+
+    def examination(self, op: Op, trace: Trace) -> Examination:
+        """The check of the call on its own inputs. Make it and use it within ``attempt``."""
+        has_hashes = trace.options.get("summaries") != "device"
+        tail = SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
+        return Examination(
+            op, trace.values, self._on_baseline(), RuleBook((), ""), as_recorded=has_hashes, tail=tail
+        )
+
+    def rerun(
+        self, way: Way, inputs: Arrays | None = None, arguments: Mapping[str, Any] | None = None, op: str = ""
+    ) -> Arrays | None:
+        """Run it with some inputs or arguments replaced, or run ``op`` in its place."""
+        return self.attempt(lambda: self._rerun(way, inputs or {}, arguments or {}, op))
+
+    def _rerun(self, way: Way, inputs: Arrays, arguments: Mapping[str, Any], op: str) -> Arrays:
+        subject = self._subject.altered(arguments, op) if arguments or op else self._subject
+        forms, given = self._subject.arguments(), {}
+        # The copies go in too, since later ops may have overwritten the tensors themselves.
+        for slot, flat in {**self.inputs(), **inputs}.items():
+            if slot in forms and (slot in inputs or forms[slot].dtype.name in FLOATS):
+                given[slot] = _shaped(flat, forms[slot])
+        found = dict(subject.redo(way, given))
+        for slot in self._subject.strays():  # an argument that this run left alone
+            if slot in forms:
+                found.setdefault(f"after.{slot}", given.get(slot, forms[slot]))
+        return {slot: wide(array) for slot, array in found.items()}
+
+
+def _shaped(flat: Array, like: Array) -> Array:
+    paired = flat.view(np.complex128) if like.dtype.kind == "c" else flat
+    if paired.size != like.size:
+        raise NotRedone("it cannot be given a tensor of another size")
+    return paired.reshape(like.shape)

@@ -1,0 +1,75 @@
+"""Count the calls of a shadow check. What is kept grows with the model's code, and not with the run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+
+from msgspec import structs
+
+from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
+from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.verdict import Coverage, Finding, Row, Verdict, Worst
+from pytest_msprobe.trace.records import Op, Value
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._faults: dict[tuple[str, str], Finding] = {}
+        self._rows: dict[Hashable, Row] = {}
+        self._compared: Counter[tuple[str, str]] = Counter()
+        self._skipped: Counter[tuple[str, str, str]] = Counter()
+        self._faulty: set[int] = set()
+
+    def add(
+        self, index: int, op: Op, values: Mapping[str, Value], outcomes: Mapping[str, Outcome]
+    ) -> Finding | None:
+        """Returns the finding, if this is the first faulty call of its op."""
+        # A backward kernel reads what its forward kernel left, and is not to blame for that.
+        inherited = op.forward in self._faulty
+        for slot, outcome in outcomes.items():
+            self._count(op, slot, values[slot], outcome, inherited)
+        if any(outcome.ruling for outcome in outcomes.values()):
+            self._compared[op.op, op.phase] += 1
+        elif reason := next(
+            (o.detail for o in outcomes.values() if o.detail not in (UNSPECIFIED, IGNORED)), ""
+        ):
+            self._skipped[op.op, op.phase, reason] += 1
+        failed = {slot: outcome for slot, outcome in outcomes.items() if outcome.failed}
+        if not failed or inherited:
+            return None
+        self._faulty.add(index)
+        slot = max(failed, key=lambda slot: failed[slot].error)
+        outcome = failed[slot]
+        new = Finding(op, outcome.cause, outcome.detail, index, values[slot], slot, outcome.ruling)
+        new.outcome, new.count = outcome, 0
+        finding = self._faults.setdefault((op.op, op.phase), new)
+        finding.count += 1
+        if finding.worst is None or outcome.error > finding.worst.error:
+            finding.worst = Worst(op.name, op.location, f"{slot} {values[slot].describe()}", outcome.error)
+        if finding is not new:
+            return None
+        self.findings.append(new)
+        return new
+
+    def _count(self, op: Op, slot: str, value: Value, outcome: Outcome, inherited: bool) -> None:
+        if outcome.ruling is None:
+            status = "ignored" if outcome.detail == IGNORED else "not compared"
+        else:
+            status = "passed" if outcome.ruling.passed else "downstream" if inherited else "failed"
+        difference = Difference(outcome.error) if outcome.ruling else None
+        key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, status)
+        row = self._rows.get(key)
+        if row is None or (row.difference and outcome.error > row.difference.error):
+            bare, calls = structs.replace(op, inputs={}, outputs={}), row.calls if row else 0
+            row = self._rows[key] = Row(bare, slot, value, status, difference, outcome.ruling, 0.0, calls)
+        row.calls += 1
+
+    def verdict(self) -> Verdict:
+        for key, finding in self._faults.items():
+            finding.calls = self._compared[key]
+        operators = len({name for name, _ in self._compared})
+        coverage = Coverage(sum(self._compared.values()), operators, dict(self._skipped))
+        return Verdict(self.findings, coverage=coverage, _rows=list(self._rows.values()))

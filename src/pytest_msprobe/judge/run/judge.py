@@ -1,0 +1,322 @@
+"""The judge: takes the ops of a run one at a time, pairs them with the golden's, and asks three questions.
+
+Is each op right on its own inputs? That is judged here, and one that is not fails at once. Is it the same
+program? See ``changes``. Did the results change? See ``results``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.rules import Rule, RuleBook
+from pytest_msprobe.judge.run.agreement import Agreement
+from pytest_msprobe.judge.run.align import Aligner
+from pytest_msprobe.judge.run.blame import Blame
+from pytest_msprobe.judge.run.changes import Changes, status_of
+from pytest_msprobe.judge.run.collectives import total_norm
+from pytest_msprobe.judge.run.edits import Edit, Edits
+from pytest_msprobe.judge.run.error_tracker import Ledger, Standing, merge
+from pytest_msprobe.judge.run.own_inputs import OwnCheck
+from pytest_msprobe.judge.run.pair import Pair
+from pytest_msprobe.judge.run.partners import Partners
+from pytest_msprobe.judge.run.results import Results
+from pytest_msprobe.judge.run.rounding import Rounding
+from pytest_msprobe.judge.verdict import Awaited, Finding, Row, Share, Verdict
+from pytest_msprobe.trace.records import Array, Op, Trace, Value
+
+LOOKS_AFTER_FAULT = 24  # at ops that inherit from a fault or a change, since reruns are slow
+_INHERITED = "the error inherited from its inputs"
+
+
+class Judge:
+    """Pairs each op with the golden's, and judges it by the error of its inputs."""
+
+    _ledger_type = Ledger
+    _blame_type = Blame
+    _same_framework = True
+
+    def __init__(
+        self,
+        actual: Trace,
+        golden: Trace,
+        rules: RuleBook,
+        *,
+        any_dtype: bool = False,
+        rewritten: bool = False,
+        counts: Callable[[str], bool] = lambda slot: True,
+    ) -> None:
+        self.actual, self.golden, self.verdict = actual, golden, Verdict()
+        self.ledger, self.aligner = self._ledger_type(actual, golden, any_dtype), Aligner(golden)
+        self.rounding = Rounding(self.ledger)
+        self._edits = Edits(self.ledger, self.aligner, self.rounding)
+        self.agreement = Agreement(self.ledger, self.rounding, self._edits if self._same_framework else None)
+        self._blame = self._blame_type(self.ledger, self.rounding, self._edits, self.agreement)
+        self.changes = Changes(self.verdict, self.ledger, self.agreement, self._blame, rules)
+        self.results = Results(self.verdict, self.ledger, self.agreement, self.changes, rules, counts)
+        self._partners = Partners(self.ledger, self.aligner, self.agreement, rewritten=rewritten)
+        self.respelled: list[Op] = []  # other arguments, the same result
+        self.met: dict[tuple[int, str], tuple[int, str]] = {}  # the golden's record and slot by the run's
+        self.rewritten, self._rules, self._late_looks = rewritten, rules, 0
+
+    def feed(
+        self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
+    ) -> None:
+        """Judge the next op. ``arrays`` has the elements of its values, where they are at hand."""
+        op, ledger = self.actual.ops[index], self.ledger
+        ledger.arrays = arrays or {}
+        ledger.actual.note(index)
+        ledger.trained |= op.phase == "backward"
+        self.rounding.remember(index, witness)
+        partner = self._partners.pick(op, can_rerun=witness is not None)
+        if partner is not None:
+            self.aligner.pair(index, op, partner)
+        if op.kind != "op":
+            self._judge_record(index, op, partner)
+        elif partner is not None:
+            self._judge_op(index, self.golden.ops[partner], witness)
+        else:
+            ledger.inherit(op, paired=False)
+            if witness is not None and not self.verdict.findings and not ledger.any_dtype:
+                self._check_unpaired(index, witness)
+            for slot in op.outputs:
+                self._unmatched(op, slot)
+        if op.kind == "op" and all(ledger.standing(value).measured for value in op.outputs.values()):
+            self.rounding.release(index)
+        if op.collective:
+            given = merge(map(ledger.standing, op.inputs.values()))
+            norm = total_norm([self.actual.values[value] for value in op.inputs.values()])
+            share = Share(given.error, norm, given.wrong or partner is None, given.diverged)
+            self.verdict.shares[op.collective.key] = share
+        ledger.arrays = {}
+
+    def _check_unpaired(self, index: int, witness: Witness) -> None:
+        """An op with no partner is checked on its own inputs. Its fault counts if it reaches a result."""
+        op, own = self.actual.ops[index], OwnCheck(index, self.actual, witness)
+        for slot, value in op.outputs.items():
+            if self._rule(op, self.actual.values[value]):
+                continue
+            if finding := own.fault(slot):
+                witness.inputs()  # for the repro
+                self.ledger.mark(value, self.changes.suspend(Edit(finding)))
+            elif outcome := own.outcome(slot):
+                self.rounding.own_errors[value] = outcome.error
+
+    def ignores_every_op(self) -> bool:
+        outputs = [(op, v) for op in self.actual.ops if op.kind == "op" for v in op.outputs.values()]
+        rules = (self._rule(op, self.actual.values[value]) for op, value in outputs)
+        return bool(outputs) and all(rule and "ignore" in rule.limits for rule in rules)
+
+    def _unmatched(self, op: Op, slot: str) -> None:
+        value = op.outputs[slot]
+        status = "downstream" if self.ledger.standing(value).wrong else "not compared"
+        self.verdict.rows.append(Row(op, slot, self.actual.values[value], status))
+
+    def _rule(self, op: Op, value: Value) -> Rule | None:
+        return self._rules.for_op(op, value.dtype)
+
+    def _judge_record(self, index: int, op: Op, partner: int | None) -> None:
+        slots = {} if partner is None else self._partners.slots(op, self.golden.ops[partner])
+        for slot, ours in op.outputs.items():
+            if partner is None or slot not in slots:
+                self._unmatched(op, slot)
+                continue
+            old, other = self.golden.ops[partner], slots[slot]
+            if op.kind == old.kind == "module" and not self._partners.must_agree(
+                op, slot, old.outputs[other]
+            ):
+                self._blame.misplaced.setdefault((ours, old.outputs[other]), index)
+                self._unmatched(op, slot)
+                continue
+            self.met[index, slot] = partner, other
+            counted = (
+                (op.counted[slot], old.counted[other])
+                if slot in op.counted and other in old.counted
+                else None
+            )
+            self.results.observe(index, slot, ours, old.outputs[other], counted)
+
+    def _admit(self, index: int, slot: str, ours: int, theirs: int) -> None:
+        """Measure an input that this pair of ops is the first to share."""
+        ledger, op, value = self.ledger, self.actual.ops[index], self.actual.values[ours]
+        standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
+        if difference is None or not self._partners.from_outside(ours, theirs):
+            if self._same_framework:
+                self.changes.meet(index, ours, theirs)
+            else:
+                ledger.settle(ours, theirs, standing)
+            return
+        ruling, rule = self.agreement.assess(ours, theirs), self._rule(op, value)
+        status = "passed"
+        if ruling.passed:
+            pass
+        elif self.agreement.rule_accepts(rule, ours, theirs):
+            standing, ledger.ruled = replace(standing, excused=True, obscured=True), True
+        elif (ledger.forked and not value.name) or self._is_trained(op, value, difference):
+            status, standing = "not compared", replace(standing, excused=True)
+        elif self.verdict.findings and not value.name:  # it may have been computed from a wrong result
+            status, standing = "downstream", replace(standing, faulty=True)
+        else:
+            finding = dataclasses.replace(self._edits.outside(index, ours, theirs), ruling=ruling, slot=slot)
+            status, standing = self.changes.charge(Edit(finding), standing)
+        self.verdict.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
+        ledger.settle(ours, theirs, standing)
+
+    def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
+        """Whether unwatched steps account for it. If there is a course, that judges what they left."""
+        options, unwatched = self.golden.options, value.origin == "unwatched"
+        later = op.scope.step > self.golden.first_step
+        followed = self.golden.course is not None and self.actual.course is not None
+        if followed and later:
+            return (bool(value.name) or unwatched) and not difference.mismatch
+        # Moments and biases are filled from gradients that may be nothing but rounding, and a running mean
+        # follows such a bias. Its kernel writes it without a trace, so it still counts as a buffer.
+        if value.summary is None or value.summary.nonfinite is not None:
+            return False
+        if not value.name:
+            return unwatched and bool(options.get("steps"))
+        written = unwatched or (value.origin == "buffer" and later and bool(options.get("steps")))
+        small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
+        return written and (followed or later) and len(value.shape) < 2 and small
+
+    def _judge_op(self, index: int, golden: Op, witness: Witness | None) -> None:
+        ledger, op = self.ledger, self.actual.ops[index]
+        pairs = {slot: (ours, golden.inputs[slot]) for slot, ours in op.inputs.items()}
+        for slot, pair in pairs.items():
+            if pair not in ledger.paired:
+                self._admit(index, slot, *pair)
+        changes, drift = ledger.changes(op, golden)
+        standings = {slot: ledger.standing(value) for slot, value in op.inputs.items()}
+        if changes and op.phase == "forward":
+            self.respelled.append(op)
+        settled = ledger.paired.issuperset(pairs.values())
+        ledger.inherit(op, paired=settled)
+        call = Pair(ledger, index, golden, witness, standings, drift)
+        for slot in {**op.outputs, **golden.outputs}:
+            # An argument that only one side wrote is compared with the other side's, untouched.
+            untouched = slot.removeprefix("after.") if slot.startswith("after.") else ""
+            now, then = (side.outputs.get(slot, side.inputs.get(untouched)) for side in (op, golden))
+            if now is not None and then is not None:
+                self._judge_output(call, slot, now, then, settled=settled)
+            elif now is not None:
+                self._unmatched(op, slot)
+
+    def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int, *, settled: bool) -> None:
+        ledger, op, value = self.ledger, call.op, self.actual.values[ours]
+        difference, inherited = ledger.difference(ours, theirs), call.inherited(slot)
+        if difference is None:
+            ledger.settle(ours, theirs, inherited)
+            self.verdict.rows.append(Row(op, slot, value, ledger.unmeasured_status))
+            return
+        rule = self._rule(op, value)
+        if op.collective and not rule and not difference.identical:
+            self._await(call, slot, ours, theirs, difference)
+            return
+        gate = limits.gate(inherited.error, value.dtype)
+        peak_gate = limits.GAIN * max(inherited.peak, 4 * limits.gate(0, value.dtype))
+        suspect = difference.error > gate or difference.peak > peak_gate
+        # These are not the op's alone to answer for, but that of all ops since the last measured values.
+        shared = not settled or inherited.unpaired or bool(inherited.padded)
+        shared = shared or (suspect and call.has_unmeasured_input)
+        vanishing = inherited.changes and inherited.error > 8 * difference.error
+        status, ruling = "passed", None
+        if difference.identical and not rule:
+            ledger.settle(ours, theirs, inherited, op.phase)
+            ruling = Ruling(True, 0.0, gate, _INHERITED)
+        elif not rule and (fault := self._own_fault(call, slot, theirs, difference, gate)):
+            status, ruling = self._charge(call, fault, ours, theirs, inherited), fault.ruling
+        elif not inherited.faulty and (vanishing or (shared and (not rule or inherited.padded))):
+            status, ruling = self.changes.meet(call.index, ours, theirs)
+        elif suspect and not inherited.wrong and self.changes.has_seen_enough(int(bool(rule))):
+            status = "not compared"
+            ledger.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
+        else:
+            status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
+        verified = call.own is not None and call.own.has_passed(slot)
+        self.verdict.rows.append(
+            Row(op, slot, value, status, difference, ruling, inherited.error, verified=verified)
+        )
+
+    def _own_fault(
+        self, call: Pair, slot: str, theirs: int, difference: Difference, gate: float
+    ) -> Finding | None:
+        """Check an op on its own inputs, unless the verdict is in and the op is no suspect."""
+        if self.verdict.findings:
+            if difference.error <= gate or self.changes.has_seen_enough():
+                return None
+            if call.inherited(slot).wrong and not self._worth_a_late_look(difference, gate):
+                return None
+        elif self.ledger.any_dtype and difference.error <= gate:  # a shadow check runs beside this one
+            return None
+        return call.own_fault(slot, theirs, difference)
+
+    def _charge(self, call: Pair, finding: Finding, ours: int, theirs: int, standing: Standing) -> str:
+        """Hold a finding against an output, and return its status."""
+        status, standing = self.changes.charge(Edit(finding), standing)
+        self.ledger.settle(ours, theirs, standing, call.op.phase)
+        is_same_call = status == "downstream" and finding.op.name == self.verdict.findings[-1].op.name
+        return "failed" if is_same_call else status
+
+    def _judge_kernel(
+        self, call: Pair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
+    ) -> tuple[str, Ruling]:
+        """Judge an output of an op whose inputs have all been measured."""
+        difference, inherited = self.ledger.difference(ours, theirs), call.inherited(slot)
+        assert difference is not None
+        gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
+        ruling, outcome = Ruling(True, difference.error, gate, _INHERITED), None
+        ignored = rule is not None and "ignore" in rule.limits
+        if rule and not ignored:
+            ruling = self.agreement.apply_rule(rule, ours, theirs, difference)
+        elif suspect and not rule and not inherited.wrong:
+            outcome = call.examine(slot, theirs, difference)
+            ruling = outcome.ruling or ruling
+        jumped = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
+        standing = replace(inherited, excused=inherited.excused or (suspect and jumped))
+        self.ledger.ruled |= suspect and rule is not None
+        if ignored:
+            status = "ignored"
+        elif inherited.wrong and not difference.identical:
+            status = "downstream"
+        elif ruling.passed:
+            status = status_of(ruling) if outcome else "passed"
+            if outcome and outcome.detail:
+                self._note(f"{call.op.op} ({call.op.phase}): {outcome.detail}")
+        elif inherited.diverged:
+            status = "not compared"
+        else:
+            by_inputs = not suspect and inherited.error > 0
+            finding = call.finding(slot, ours, theirs, ruling, outcome, inherited=by_inputs)
+            status = self._charge(call, finding, ours, theirs, standing)
+            if rule:
+                self.changes.confirm(self.ledger.standing(ours).changes)
+            return status, ruling
+        self.ledger.settle(ours, theirs, standing, call.op.phase)
+        return status, ruling
+
+    def _note(self, text: str) -> None:
+        if text not in self.verdict.notes:
+            self.verdict.notes.append(text)
+
+    def _await(self, call: Pair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
+        """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
+        op, inherited, golden = call.op, call.inherited(slot), self.golden.values[theirs]
+        row = Row(op, slot, self.actual.values[ours], "not compared", difference, None, inherited.error)
+        terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
+        self.verdict.rows.append(row)
+        self.verdict.awaited.append(Awaited(row, call.index, golden, inherited.eps, terms))
+        faulty = inherited.faulty or difference.mismatch is not None
+        self.ledger.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)
+
+    def _worth_a_late_look(self, difference: Difference, gate: float) -> bool:
+        """Downstream of a fault, only a much larger error of its own makes an op a second suspect."""
+        if difference.mismatch or difference.error < 4 * gate or self._late_looks >= LOOKS_AFTER_FAULT:
+            return False
+        self._late_looks += 1
+        return True

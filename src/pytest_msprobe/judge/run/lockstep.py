@@ -1,0 +1,69 @@
+"""A run that has been its golden so far, op for op and bit for bit, needs no judge."""
+
+from __future__ import annotations
+
+from pytest_msprobe.judge.run.edits import CAUSE_OF
+from pytest_msprobe.trace.records import Trace
+
+
+class Lockstep:
+    def __init__(self, actual: Trace, golden: Trace) -> None:
+        self._actual, self._golden = actual, golden
+        self._partner: dict[int, int] = {}
+        self._taken: set[int] = set()
+        self._by_form = golden.options.get("store") == "structure"
+        self.length = 0  # how many ops have agreed
+        self.compared = 0  # tensors, as the judge would count them
+
+    @property
+    def complete(self) -> bool:
+        return self.length == len(self._actual.ops) == len(self._golden.ops)
+
+    def advance(self) -> bool:
+        """Whether the next op agrees too. Once one has not, do not ask again."""
+        if self.length == len(self._golden.ops):
+            return False
+        op, old = self._actual.ops[self.length], self._golden.ops[self.length]
+        if not (
+            op.name == old.name
+            and op.op == old.op
+            and op.scope == old.scope
+            and op.kind == old.kind
+            and op.phase == old.phase
+            and op.arguments == old.arguments
+            and op.forward == old.forward
+            and op.kernel == old.kernel
+            and op.autocast == old.autocast
+            and op.generator == old.generator
+            and op.collective == old.collective
+        ):
+            return False
+        values, partner, compared = self._actual.values, self._partner, 0
+        for ours, theirs in ((op.inputs, old.inputs), (op.outputs, old.outputs)):
+            if len(ours) != len(theirs):
+                return False
+            for slot, index in ours.items():
+                other, value = theirs.get(slot, -1), values[index]
+                if (new := partner.get(index) != other) and not self._pair(index, other):
+                    return False
+                if ours is op.outputs:
+                    compared += value.summary is not None or self._by_form
+                elif new:
+                    compared += value.summary is not None and value.origin in CAUSE_OF
+        self.length += 1
+        self.compared += compared
+        return True
+
+    def _pair(self, index: int, other: int) -> bool:
+        if other < 0 or index in self._partner or other in self._taken:
+            return False
+        self._partner[index] = other
+        self._taken.add(other)
+        ours, theirs = self._actual.values[index], self._golden.values[other]
+        # The builder hands out the golden's own summary for the same bytes.
+        return (
+            ours.summary is theirs.summary
+            and ours.shape == theirs.shape
+            and ours.dtype == theirs.dtype
+            and ours.origin == theirs.origin
+        )

@@ -1,0 +1,142 @@
+"""Choose, among the golden's ops that could be an op's partner, the one that took the same inputs."""
+
+from pytest_msprobe.judge.run.agreement import UNLIKE, Agreement
+from pytest_msprobe.judge.run.align import Aligner
+from pytest_msprobe.judge.run.edits import CAUSE_OF
+from pytest_msprobe.judge.run.error_tracker import Ledger
+from pytest_msprobe.judge.run.triton_tuning import is_retuned
+from pytest_msprobe.trace.records import Op
+from pytest_msprobe.trace.unconsumed import is_cache
+
+
+class Partners:
+    """Pairs ops by their arguments and inputs, and records by their names."""
+
+    def __init__(self, ledger: Ledger, aligner: Aligner, agreement: Agreement, *, rewritten: bool) -> None:
+        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
+        self._ledger, self._aligner, self._agreement = ledger, aligner, agreement
+        self._rewritten = rewritten  # its modules may be called on other pieces of the data
+
+    def pick(self, op: Op, *, can_rerun: bool) -> int | None:
+        """The golden op that is the same call. An op with none is judged further downstream."""
+        ledger, expected = self._ledger, self._aligner.expected(op)
+        if op.kind != "op":
+            return self._pick_record(op, expected)
+        # An input that is known to differ cannot tell the candidates apart, so only the op's place does.
+        lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).wrong or s.diverged or s.padded}
+        known = (ledger.partner[v] for v in op.inputs.values() if v in ledger.partner)
+        fallback = None
+        for index in self._aligner.candidates(op, known):
+            golden = self._golden.ops[index]
+            if (lost and index != expected) or not self._is_same_call(op, golden, can_rerun):
+                continue
+            pairs = [(value, golden.inputs[slot]) for slot, value in op.inputs.items()]
+            differing = (pair for pair in pairs if not self._correspond(*pair, lost=pair[0] in lost))
+            if (first := next(differing, None)) is None:
+                in_place = golden.scope == op.scope or op.phase == "backward"
+                if in_place or not any(self._only_outliers_agree(*pair) for pair in pairs):
+                    return index
+                continue
+            if index == expected and all(self.from_outside(*pair) for pair in (first, *differing)):
+                fallback = index
+        return fallback
+
+    def _is_same_call(self, op: Op, golden: Op, can_rerun: bool) -> bool:
+        ledger = self._ledger
+        if golden.inputs.keys() != op.inputs.keys():
+            return False
+        slots = op.outputs.keys() & golden.outputs.keys()
+        differences = (ledger.difference(op.outputs[slot], golden.outputs[slot]) for slot in slots)
+        if op.phase == "forward" and ledger.changes(op, golden)[0]:
+            same_bits = bool(slots) and all(difference and difference.identical for difference in differences)
+            return same_bits or is_retuned(ledger, op, golden)
+        if op.inputs and (can_rerun or ledger.stored):
+            return True
+        # Its result has the form of a tensor that it does not read, or that vmap has batched.
+        return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
+
+    def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
+        """Whether two inputs are one tensor. The numbers of a ``lost`` one cannot tell."""
+        ledger, content = self._ledger, self._golden.values[theirs].content
+        partner = ledger.partner.get(ours)
+        if partner == theirs:
+            return True
+        made = partner is not None or theirs in ledger.golden.producer or ledger.standing(ours).unpaired
+        if content is None and made:
+            return False  # as at the module level, where only the pairing of their ops could tell
+        if lost and partner is not None and theirs in ledger.counterpart:
+            return content == self._golden.values[partner].content
+        return lost or self._agreement.pairs(ours, theirs)
+
+    def _only_outliers_agree(self, ours: int, theirs: int) -> bool:
+        """A residual stream with huge activations looks alike in every layer, so it cannot tell which."""
+        if self._ledger.partner.get(ours) == theirs:
+            return False
+        return not self._agreement.is_conclusive(ours, self._agreement.assess(ours, theirs, experiment=False))
+
+    def _pick_record(self, op: Op, expected: int | None) -> int | None:
+        """By name, unless names have shifted, as they do when a layer moves or joins a container."""
+
+        def agrees(index: int) -> bool:
+            theirs = self._golden.ops[index].outputs
+            return theirs.keys() == op.outputs.keys() and all(
+                self._agreement.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
+            )
+
+        standings = [self._ledger.standing(value) for value in op.outputs.values()]
+        if op.kind in ("output", "save") or any(s.wrong or s.padded for s in standings):
+            return expected
+        if op.kind != "module":
+            candidates = self._aligner.candidates(op, ())
+            return next((i for i in candidates if self._golden.ops[i].op == op.op and agrees(i)), expected)
+        if expected is None or self._golden.ops[expected].op == op.op:
+            return expected
+        # Another class is another layer, unless its ops are new too.
+        return expected if all(s.unpaired for s in standings) or agrees(expected) else None
+
+    def slots(self, op: Op, old: Op) -> dict[str, str]:
+        """The golden's slot for each of a record's: the one of its name, or else the nearest of its shape."""
+
+        def error(slot: str, other: str) -> float:
+            if slot in op.counted and other in old.counted:
+                return self._ledger.error(op.counted[slot], old.counted[other])
+            return self._ledger.error(op.outputs[slot], old.outputs[other])
+
+        def shapes_match(slot: str, other: str) -> bool:
+            return (
+                self._actual.values[op.outputs[slot]].shape == self._golden.values[old.outputs[other]].shape
+            )
+
+        # In a tuple that has grown or shrunk, positions may have shifted.
+        shared = [slot for slot in op.outputs if slot in old.outputs]
+        shifted = len(op.outputs) != len(old.outputs) and not all(shapes_match(slot, slot) for slot in shared)
+        slots = {slot: slot for slot in shared if not (shifted and slot.split(".")[-1].isdigit())}
+        candidates = [
+            (error(slot, other), is_cache(slot) == is_cache(other), slot, other)
+            for slot in op.outputs
+            if slot not in slots
+            for other in old.outputs
+            if other not in slots and shapes_match(slot, other)
+        ]
+        taken = set()
+        for distance, same_sort, slot, other in sorted(candidates, key=lambda candidate: candidate[0]):
+            if slot not in slots and other not in taken and (same_sort or distance <= UNLIKE):
+                slots[slot] = other
+                taken.add(other)
+        return {slot: slot for slot in shared if slot not in taken} | slots
+
+    def must_agree(self, op: Op, slot: str, theirs: int) -> bool:
+        """A module may return things in another order or form. If that matters, a later value differs."""
+        ledger, ours = self._ledger, op.outputs[slot]
+        difference = ledger.difference(ours, theirs)
+        if difference and difference.mismatch == "shape" and (self._rewritten or len(op.outputs) > 1):
+            return False
+        if ledger.standing(ours).measured and (ours, theirs) not in ledger.paired:
+            return self._agreement.pairs(ours, theirs)  # it has a counterpart in another place
+        return True
+
+    def from_outside(self, ours: int, theirs: int) -> bool:
+        """Whether both values are met for the first time, and come from outside in the same way."""
+        origin = self._actual.values[ours].origin
+        fresh = not self._ledger.standing(ours).measured and theirs not in self._ledger.measured_golden
+        return fresh and origin in CAUSE_OF and origin == self._golden.values[theirs].origin

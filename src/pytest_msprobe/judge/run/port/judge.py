@@ -1,0 +1,289 @@
+"""The judge of a port. The two frameworks split a layer into other ops, so values are paired, and not ops.
+
+A value with no counterpart is no fault. One is only if a layer that both sides have ends in another result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.run.agreement import UNLIKE
+from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.port import dialects
+from pytest_msprobe.judge.run.port.blame import PortBlame
+from pytest_msprobe.judge.run.port.values import Lookalikes, PortLedger
+from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Trace
+from pytest_msprobe.trace.unconsumed import RESULTS, loose_ends
+
+
+class PortJudge(Judge):
+    _ledger_type = PortLedger
+    _blame_type = PortBlame
+    _same_framework = False
+
+    def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, any_dtype: bool = False) -> None:
+        super().__init__(actual, golden, rules, any_dtype=any_dtype)
+        self._lookalikes = Lookalikes(self.ledger)
+        self._admitted: set[int] = set()
+        self._weights: dict[str, deque[int]] = defaultdict(deque)
+        self._their_names: dict[str, str] = {}
+        self._records: dict[tuple[int, str], int] = {}
+        self._layers: dict[tuple[int, str], list[int]] = defaultdict(list)
+        for index, value in enumerate(golden.values):
+            if value.name and value.origin != "op":
+                self._weights[value.name].append(index)
+        for index, op in enumerate(golden.ops):
+            if op.kind != "op":
+                self._records[op.scope.step, op.name] = index
+                self._records.setdefault((op.scope.step, dialects.common(op.name)), index)
+            elif op.phase == "forward":
+                self._layers[op.scope.step, op.op].append(index)
+        self._common = {dialects.common(name): name for name in self._weights}
+        self._weighty = {
+            name[:end] for name in self._common for end in range(len(name)) if name[end] == "." or not end
+        }
+
+    def feed(
+        self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
+    ) -> None:
+        op, ledger = self.actual.ops[index], self.ledger
+        ledger.arrays = arrays or {}
+        ledger.actual.note(index)
+        ledger.trained |= op.phase == "backward"
+        if op.kind == "op":
+            for slot, value in op.inputs.items():
+                self._meet_input(index, slot, value)
+            ledger.inherit(op, paired=False)
+            self.rounding.remember(index, witness)
+            wrong = op.phase == "forward" and self._has_other_settings(index, op)
+            for slot, value in op.outputs.items():
+                self._place(op, slot, value, wrong)
+        else:
+            self._judge_port_record(index, op)
+        ledger.arrays = {}
+
+    def _pair(self, ours: int, theirs: int, phase: str, *, excused: bool = False) -> None:
+        standing = self.ledger.standing(ours)
+        self.ledger.settle(ours, theirs, replace(standing, excused=standing.excused or excused), phase)
+        self.ledger.measured_golden.update(self._lookalikes.copies(theirs))
+
+    def _meet_input(self, index: int, slot: str, ours: int) -> None:
+        """An input that no op has made: a weight, the batch, a constant, or a sum of gradients."""
+        value, ledger = self.actual.values[ours], self.ledger
+        if ours in self._admitted or value.origin == "op" or ledger.standing(ours).faulty:
+            return
+        self._admitted.add(ours)
+        name = (
+            value.name if value.name in self._weights else self._common.get(dialects.common(value.name), "")
+        )
+        if value.name and (namesakes := self._weights.get(name)):
+            self._their_names[value.name] = name
+            self._admit(index, slot, ours, namesakes.popleft() if len(namesakes) > 1 else namesakes[0])
+            return
+        for external in (True, False) if value.origin in EXTERNAL else (False,):
+            theirs = self._lookalikes.nearest(ours, external=external)
+            if theirs is not None and self.agreement.pairs(ours, theirs):
+                self._their_names[value.name] = self.golden.values[theirs].name
+                self._pair(ours, theirs, "")
+                return
+        if value.origin == "parameter" and not self.verdict.findings:
+            detail = f"the golden has no weight to pair with {value.name!r}; name one with mapping="
+            self.changes.report(Finding(self.actual.ops[index], "parameters", detail, index))
+            ledger.condemn(ours)
+
+    def _has_other_settings(self, index: int, op: Op) -> bool:
+        """An epsilon or a momentum is compared as a number, since its effect may hide behind rounding."""
+        ledger, first = self.ledger, next(iter(op.inputs.values()), None)
+        if first not in ledger.partner or not dialects.settings(op, "") or first is None:
+            return False
+        same = self._lookalikes.copies(ledger.partner[first]) or [ledger.partner[first]]
+        namesakes = [self.golden.ops[n] for n in self._layers[op.scope.step, op.op]]
+        twins = [
+            old
+            for old in namesakes
+            if next(iter(old.inputs.values()), None) in (*same, ledger.partner[first])
+        ]
+        changes = [ledger.changes(op, old)[0] for old in twins]
+        if not changes or not all(changes) or self._rule(op, self.actual.values[first]):
+            return False
+        hint = dialects.HINTS.get(op.op, "") * ("training" not in changes[0])
+        hint *= op.op != "batch_norm" or "momentum" in changes[0]
+        detail = "; ".join(filter(None, ["the golden has other settings", hint]))
+        self.changes.report(Finding(op, "arguments", detail, index, changes=changes[0]))
+        return True
+
+    def _place(self, op: Op, slot: str, ours: int, wrong: bool) -> None:
+        ledger, value, standing = self.ledger, self.actual.values[ours], self.ledger.standing(ours)
+        if wrong:
+            ledger.condemn(ours)
+            self.verdict.rows.append(Row(op, slot, value, "failed"))
+            return
+        theirs = None if standing.faulty else self._lookalikes.nearest(ours, external=False)
+        if theirs is None or not self.agreement.pairs(ours, theirs):
+            if theirs is None or not self.agreement.rule_accepts(self._rule(op, value), ours, theirs):
+                self._unmatched(op, slot)
+                return
+            self._pair(ours, theirs, op.phase, excused=True)
+        ruling = self.agreement.assess(ours, theirs)
+        self.verdict.rows.append(
+            Row(op, slot, value, "passed", ledger.difference(ours, theirs), ruling, standing.error)
+        )
+        self._pair(ours, theirs, op.phase)
+
+    def _record_for(self, op: Op) -> Op | None:
+        weight, dot, rest = op.name.partition(".grad") if op.kind == "gradient" else (op.name, "", "")
+        for name in (self._their_names.get(weight, weight) + dot + rest, dialects.common(op.name)):
+            index = self._records.get((op.scope.step, name))
+            if (
+                index is not None
+                and index not in self.aligner.taken
+                and self.golden.ops[index].kind == op.kind
+            ):
+                self.aligner.taken.add(index)
+                return self.golden.ops[index]
+        return None
+
+    def _judge_port_record(self, index: int, op: Op) -> None:
+        old = self._record_for(op)
+        theirs = old.outputs if old else {}
+        if (
+            not theirs.keys() & op.outputs.keys()
+        ):  # one side returns a tuple or a dict, and the other does not
+            theirs = dict(zip(op.outputs, theirs.values(), strict=False))
+        for slot, value in op.outputs.items():
+            if (
+                old
+                and slot in theirs
+                and (op.kind != "module" or self._must_agree(op, old, value, theirs[slot]))
+            ):
+                self.results.observe(index, slot, value, theirs[slot])
+                self.ledger.measured_golden.update(self._lookalikes.copies(theirs[slot]))
+            else:
+                self._unmatched(op, slot)
+        if op.kind in RESULTS and not self.verdict.findings and not self.ledger.forked:
+            self._require_same_form(index, op, old, theirs)
+
+    def _must_agree(self, op: Op, old: Op, ours: int, theirs: int) -> bool:
+        """Modules of one name need not be one layer; and a layer may be given its data in another layout."""
+        path = dialects.common(op.scope.module)
+        if self.ledger.standing(ours).measured:
+            return self.agreement.assess(ours, theirs).passed
+        if path not in self._weighty and op.op.lower() != old.op.lower():
+            return False
+        mine, gold = self.actual.values[ours], self.golden.values[theirs]
+        if mine.size == gold.size:
+            return mine.shape == gold.shape and not self._may_be_permuted(ours, theirs)
+        stretches = zip((self.actual, self.golden), self.ledger.stretches(ours, theirs), strict=True)
+        return all(
+            f"{dialects.common(trace.ops[index].scope.module)}.".startswith(f"{path}.")
+            for trace, stretch in stretches
+            for index in stretch
+        )
+
+    def _may_be_permuted(self, ours: int, theirs: int) -> bool:
+        """Two axes of one length can be swapped without a change of shape."""
+        mine, gold, difference = (
+            self.actual.values[ours],
+            self.golden.values[theirs],
+            self.ledger.difference(ours, theirs),
+        )
+        if not (mine.summary and gold.summary and difference) or len({*mine.shape}) == len(mine.shape):
+            return False
+        return difference.error > UNLIKE and math.isclose(mine.summary.norm, gold.summary.norm, rel_tol=1e-5)
+
+    def _require_same_form(self, index: int, op: Op, old: Op | None, theirs: Mapping[str, int]) -> None:
+        """Which arguments get a gradient is a choice of the test's, and not of the model's."""
+        detail = ""
+        if old is None:
+            optional = op.kind == "gradient" and (not op.scope.module and op.name.startswith("input"))
+            optional |= op.kind == "state" and all(v in self.ledger.partner for v in op.outputs.values())
+            detail = "" if optional or self._is_bookkeeping(op) else f"the golden has no {op.name}"
+        elif len(old.outputs) != len(op.outputs) or theirs.keys() != op.outputs.keys():
+            detail = f"it has {', '.join(op.outputs)}, and the golden {', '.join(old.outputs)}"
+        elif op.kind == "output":
+            forms = [
+                (self.actual.values[v].shape, self.golden.values[theirs[s]].shape)
+                for s, v in op.outputs.items()
+            ]
+            detail = next(
+                (f"its shape is {list(a)}, and the golden's {list(b)}" for a, b in forms if a != b), ""
+            )
+        if detail:
+            self.changes.report(Finding(op, "structure", detail, index))
+
+    def _is_bookkeeping(self, op: Op) -> bool:
+        """MindSpore's norms keep statistics even where they are told not to use them."""
+        unused = dialects.is_statistic(op.name) and dialects.common(op.name) not in self._common
+        return op.kind == "state" and (unused or op.name.endswith(("num_batches_tracked", "global_step")))
+
+    def close(self) -> Verdict:
+        if not self.verdict.findings and not self.ledger.forked:
+            self._compare_ends()
+        for index, old in enumerate(self.golden.ops):
+            if old.kind in RESULTS and index not in self.aligner.taken and not self.verdict.findings:
+                spare = self._is_bookkeeping(old) or old.name.startswith("input") or ".grad.final" in old.name
+                # torch records a changed weight in every later step too.
+                spare |= old.kind == "state" and self.ledger.measured_golden >= {*old.outputs.values()}
+                if not spare and not self.ledger.forked:
+                    self.changes.report(
+                        Finding(
+                            old,
+                            "structure",
+                            "the golden has this and the port does not",
+                            len(self.actual.ops),
+                        )
+                    )
+        if self.golden.options.get("level") == "module":
+            self.verdict.rows[:] = [
+                row for row in self.verdict.rows if row.op.kind != "op" or row.status == "failed"
+            ]
+        self.verdict.findings.sort(key=lambda finding: finding.position)
+        self.rounding.forget()
+        return self.verdict
+
+    def _compare_ends(self) -> None:
+        """A loss, or the result of a plain function. Each side's libraries leave unused values too."""
+        ours, theirs = (
+            [e for e in loose_ends(t) if not e.inner and t.values[e.value].dtype in FLOATS]
+            for t in (self.actual, self.golden)
+        )
+        modelled = any(op.kind == "output" for op in self.golden.ops)
+        for golden in theirs:
+            then, old = self.golden.values[golden.value], self.golden.ops[golden.op]
+            if (
+                golden.value in self.ledger.measured_golden
+                or self.verdict.findings
+                or golden.slot.startswith("after.")
+            ):
+                continue
+            if modelled and not self._follows_model(golden.value):
+                continue
+            alike = [
+                end
+                for end in ours
+                if self.actual.values[end.value].size == then.size and not end.slot.startswith("after.")
+            ]
+            spare = [end for end in alike if not self.ledger.standing(end.value).measured]
+            if end := next(reversed(spare or alike), None):
+                self.results.observe(end.op, end.slot, end.value, golden.value)
+            else:
+                self.changes.report(
+                    Finding(
+                        old, "structure", "the golden has this and the port does not", len(self.actual.ops)
+                    )
+                )
+
+    def _follows_model(self, theirs: int) -> bool:
+        """Unlike an optimizer's step counter."""
+        roots = self.ledger.golden.chain(theirs, self.ledger.measured_golden.__contains__)[1]
+        return any(
+            self.golden.values[root].origin == "op" and self.golden.values[root].size > 1 for root in roots
+        )

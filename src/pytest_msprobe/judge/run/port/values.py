@@ -1,0 +1,69 @@
+"""Find a port's values among its reference's, whatever ops made them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from pytest_msprobe.judge.run.error_tracker import Ledger
+from pytest_msprobe.judge.run.port import dialects
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import EXTERNAL, Op, Trace, Value
+
+_NEAREST = 12  # by norm, on either side
+
+
+class PortLedger(Ledger):
+    """One framework flattens where the other does not, and indexes with other integers."""
+
+    def comparable(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
+        ours = replace(ours, shape=theirs.shape) if ours.size == theirs.size else ours
+        if ours.dtype not in FLOATS and theirs.dtype not in FLOATS and ours.summary and theirs.summary:
+            mine, gold = ours.summary.sketch, theirs.summary.sketch
+            same = mine is not None and gold is not None and np.array_equal(mine, gold)
+            ours = replace(ours, dtype=theirs.dtype, summary=theirs.summary if same else ours.summary)
+        return super().comparable(ours, theirs)
+
+    def changes(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
+        new = dialects.settings(op, dialects.framework_of(self.actual.trace))
+        old = dialects.settings(golden, dialects.framework_of(self.golden.trace))
+        return {key: (old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]}, 0.0
+
+
+class Lookalikes:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        golden: Trace = ledger.golden.trace
+        places: dict[tuple[int, bool], dict[int, float]] = defaultdict(dict)
+        for index, value in enumerate(golden.values):
+            if value.summary is not None:
+                places[value.size, value.origin in EXTERNAL][index] = value.summary.norm
+        self._sorted = {
+            key: sorted((n, index) for index, n in norms.items()) for key, norms in places.items()
+        }
+
+    def nearest(self, ours: int, *, external: bool) -> int | None:
+        """Of equally near ones, the first that has no partner yet."""
+        ledger, value = self._ledger, self._ledger.actual.trace.values[ours]
+        if value.summary is None:
+            return None
+        alike, norm = self._sorted.get((value.size, external), []), value.summary.norm
+        middle = bisect_left(alike, (norm, -1))
+        ranked = [
+            (difference.error, theirs in ledger.measured_golden, theirs)
+            for other, theirs in alike[max(middle - _NEAREST, 0) : middle + _NEAREST]
+            if abs(other - norm) <= norm / 4 and (difference := ledger.difference(ours, theirs))
+        ]
+        return min(ranked)[2] if ranked else None
+
+    def copies(self, theirs: int) -> list[int]:
+        """With the same elements, as a reshaped tensor has."""
+        values = self._ledger.golden.trace.values
+        own = values[theirs].summary
+        alike = self._sorted.get((values[theirs].size, False), []) if own else []
+        first = bisect_left(alike, (own.norm if own else 0.0, -1))
+        return [index for _, index in alike[first : first + _NEAREST] if values[index].summary is own]

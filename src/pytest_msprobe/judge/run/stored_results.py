@@ -1,0 +1,158 @@
+"""Hold the results of a stored run to those of its golden, once no op has been found at fault."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+
+from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.run.closing import listed
+from pytest_msprobe.judge.run.stored_op import UNEXPLAINED, norm_of
+from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
+from pytest_msprobe.trace.records import Trace, Value
+
+BLUNT = 0.25  # a wider limit says nothing about a value
+
+
+def agreement(eps: float) -> float:
+    """The error up to which two results agree, by the coarsest dtype behind them."""
+    return min(limits.ceiling(eps), 1e-3 if eps <= EPS32 else BLUNT)
+
+
+def numbers_of(value: Value) -> Hashable:
+    """A key that two tensors share if they hold the same numbers, in whatever shape."""
+    figures = value.summary.statistics if value.summary else None
+    if figures is None or figures.max is None:
+        return id(value)
+    return (figures.max, figures.min, value.size) if figures.max == figures.max else ("NaN", value.size)
+
+
+def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row], Finding]) -> None:
+    """Mark the values that were not verified, and fail the run if its results differ."""
+    ruled = tuple(rule.describe() for rule in rules.used)
+    eps, accepted = _coarsest(verdict.rows), False
+    doubts: list[Row] = []  # beyond their limits, and not shown to be an op's fault
+    blunt: list[Row] = []  # within limits that say nothing
+    for row in verdict.rows:
+        if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(ruled)):
+            accepted |= _error(row) > limits.blind(row.input_error or 0.0, eps)
+        elif row.status == "passed" and row.ruling and row.ruling.rule == UNEXPLAINED:
+            doubts.append(row)
+        elif row.status == "passed" and row.ruling and row.ruling.limit > BLUNT:
+            if row.ruling.error <= agreement(eps):
+                row.ruling = replace(row.ruling, limit=agreement(eps))
+            else:
+                blunt.append(row)
+    for row in (*doubts, *blunt):
+        row.status = "not compared"
+    if verdict.findings:
+        return
+    # What a rule has accepted reaches the results too, so they can only confirm a doubt.
+    if doubts or not accepted:
+        limit = BLUNT if accepted else agreement(eps)
+        if differing := next(_differing(verdict.rows, doubts, actual, eps, limit), None):
+            verdict.findings.append(_finding(verdict.rows, doubts, *differing, blame))
+            return
+    if doubts or blunt:
+        names = listed(row.op for row in (*doubts, *blunt))
+        verdict.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
+
+
+def _coarsest(rows: list[Row]) -> float:
+    """The coarsest rounding among the tensors that may differ."""
+    dtypes = {
+        dtype
+        for row in rows
+        if row.difference and (row.difference.rough or not row.difference.identical)
+        for dtype in (row.value.dtype, row.op.precision)
+    }
+    return max(map(eps_of, dtypes), default=0.0) or EPS32
+
+
+def _error(row: Row) -> float:
+    return row.difference.error if row.difference else 0.0
+
+
+def _differing(
+    rows: list[Row], doubts: list[Row], actual: Trace, eps: float, limit: float
+) -> Iterator[tuple[Row, float]]:
+    """The results that do not agree, each with the limit that it exceeds."""
+    if all(_error(row) <= limit for row in rows):
+        return
+    gradients = (
+        row.value for row in rows if row.op.phase == "backward" and row.value.size > 1 and row.difference
+    )
+    largest = max((norm_of(value) / math.sqrt(value.size) for value in gradients), default=0.0)
+    forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in doubts)
+    is_result, midway = results_of(actual, forked=forked), bool(actual.options.get("partial"))
+    for row in rows:
+        if row.difference is None or row.status == "ignored":
+            continue
+        if row.slot.startswith("input."):
+            # After training, or midway, the model is one op whose weights and inputs are off already.
+            if (row.op.scope.step or midway) and row.status == "passed":
+                limit = max(limit, min(limits.BLIND_GAIN * row.difference.error, BLUNT))
+        elif row.difference.error > limit and is_result(row):
+            # Some gradients are zero but for rounding, as that of a bias before a norm.
+            noise = limits.blind(0.0, eps) * largest * math.sqrt(row.value.size)
+            if row.op.phase == "forward" or row.difference.mismatch or row.difference.distance > noise:
+                yield row, limit
+
+
+def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
+    """A test for what the run hands back: gradients, saved values, and what no later entry takes.
+
+    ``forked`` means that indexes differ. Dumps leave out the indexing that takes their elements, so
+    that many values only look as if nothing took them.
+    """
+    places = {id(op): index for index, op in enumerate(trace.ops)}
+    taken = {
+        numbers_of(trace.values[v]): index for index, op in enumerate(trace.ops) for v in op.inputs.values()
+    }
+    backward = {op.scope.step: index for index, op in enumerate(trace.ops) if op.phase == "backward"}
+    last = {(op.scope.step, op.phase): index for index, op in enumerate(trace.ops) if op.outputs}
+    has_model = any(op.kind == "output" for op in trace.ops)  # only a golden says what that returned
+
+    def is_result(row: Row) -> bool:
+        op, index = row.op, places.get(id(row.op), -1)
+        if op.kind in ("gradient", "save", "output"):
+            return True
+        if has_model and op.phase == "forward":
+            return False
+        in_place = op.op.endswith("_") or row.slot.startswith("after.")
+        updates = op.scope.step in backward and (in_place or index > backward[op.scope.step])
+        if updates and len(row.value.shape) == 1:
+            return False  # Adam moves a bias even on noise, and a running mean follows it
+        if forked or row.value.dtype not in FLOATS:
+            return index == last[op.scope.step, op.phase]
+        return taken.get(numbers_of(row.value), -1) <= index
+
+    return is_result
+
+
+def _finding(
+    rows: list[Row], doubts: list[Row], result: Row, limit: float, blame: Callable[[Row], Finding]
+) -> Finding:
+    """Blame the first unexplained error that can account for the result's, or else the largest gain."""
+    earlier = [*takewhile(lambda row: row is not result, rows), result]
+    large = {id(row) for row in doubts if _error(row) >= min(_error(result), 1.0) / limits.BLIND_GAIN}
+    proof = f"the result {result.op.name} is {_error(result):.1e} off, and may be {limit:.1e}"
+    for row in earlier:
+        dead_end = row.op.phase == "backward" and len(row.value.shape) == 1 and row is not result
+        if id(row) in large and not dead_end:
+            assert row.ruling is not None
+            row.status, finding = "failed", blame(row)
+            finding.ruling = replace(row.ruling, passed=False)
+            finding.detail += f"; a near tie or cancellation could do this too, but {proof}"
+            return finding
+    outputs = [row for row in earlier if row.input_error is not None and _error(row)] or [result]
+    row = max(outputs, key=lambda row: _error(row) / ((row.input_error or 0.0) + EPS32))
+    row.status, finding = "failed", blame(row)
+    finding.cause, finding.detail = "drift", f"no op fails alone, yet {proof}; this one has the largest gain"
+    finding.ruling = Ruling(False, _error(result), limit, "the limit on a run's results")
+    return finding

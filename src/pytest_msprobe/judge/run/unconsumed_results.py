@@ -1,0 +1,196 @@
+"""Judge the results that no record holds: what the block computes and nothing in it consumes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+
+from pytest_msprobe.judge.run.align import WINDOW
+from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.unmatched_golden import Unmatched, report_missing
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import COMPILED, VERSION, Op, Trace, Value
+from pytest_msprobe.trace.unconsumed import End, final_results, loose_ends, tested_ends
+
+
+class LooseEnds:
+    """Matches the unconsumed values of the run with the golden's."""
+
+    def __init__(self, judge: Judge, root: Path | None) -> None:
+        """``root`` is the project's folder, which tells its own code from that of libraries."""
+        self._judge, self._root = judge, root
+        self._actual, self._golden, self._ledger = judge.actual, judge.golden, judge.ledger
+        self._is_old = judge.golden.version < VERSION
+        self._has_model = any(op.kind == "output" for op in judge.golden.ops)
+
+    @cached_property
+    def _from_model(self) -> set[int]:
+        """The golden's values that are computed from what a model has returned."""
+        found: set[int] = set()
+        for op in self._golden.ops:
+            if op.kind == "output" or (op.kind == "op" and not found.isdisjoint(op.inputs.values())):
+                found.update(op.outputs.values())
+        return found
+
+    def compare(self, ends: list[End], outputs: Unmatched) -> None:
+        """Compare the golden's ``ends`` with the run's, or with ``outputs`` that have no counterpart."""
+        judge, ledger = self._judge, self._ledger
+        held = {op.scope for op in self._golden.ops if op.held}
+        ours = [e for e in loose_ends(self._actual) if not e.inner or self._actual.ops[e.op].scope in held]
+        tested = Unmatched(
+            judge, [e for e in tested_ends(self._actual) if not ledger.standing(e.value).measured]
+        )
+        spare = Unmatched(judge, [end for end in ours if not ledger.standing(end.value).measured])
+        only_tested = dict.fromkeys(tested_ends(self._golden))
+        unseen: list[End] = []
+        for end, required in self._ends_to_compare([*ends, *only_tested]):
+            if (mine := ledger.counterpart.get(end.value)) is not None:
+                if ledger.standing(mine).changes or end.value not in ledger.measured_golden:
+                    index = ledger.actual.producer.get(mine, len(self._actual.ops) - 1)
+                    judge.results.observe(index, end.slot, mine, end.value)
+            elif ledger.forked:
+                continue
+            elif match := spare.agreeing(end.value) or self._same_content(end):
+                spare.take(match, end.value)
+            elif match := outputs.agreeing(end.value):
+                outputs.take(match, end.value)
+            elif end in only_tested:  # a softmax before an argmax may come and go
+                if required:
+                    _take_any_alike(end.value, tested, spare)
+            elif self._is_dispensable(end):
+                continue
+            elif self.may_be_compiled(end) and self._golden.values[end.value].size == 1:
+                unseen.append(end)
+            elif match := self._likeliest_replacement(end, spare, required):
+                spare.take(match, end.value)
+            elif required:
+                report_missing(judge, end)
+        for end in reversed(unseen):  # compiled code may have read it with item(), or have returned it
+            _take_any_alike(end.value, spare)
+        finals = final_results(self._golden) | {end.value for end in ends if not end.inner}
+        for end in list(spare.left):
+            if not ledger.forked and not end.inner and not self._is_bookkeeping(self._actual, end):
+                self._compare_extension(end, finals)
+
+    @cached_property
+    def _has_new_compiled_code(self) -> bool:
+        ours, theirs = ({op.name for op in t.ops if op.op == COMPILED} for t in (self._actual, self._golden))
+        return bool(ours - theirs)
+
+    def may_be_compiled(self, end: End) -> bool:
+        """Whether the golden's op or record may lie within code that is compiled now, and so hidden."""
+        return self._has_new_compiled_code and end.op not in self._judge.aligner.taken
+
+    def _is_dispensable(self, end: End) -> bool:
+        """Whether it is an assertion's truth value, or comes with an output that is still computed."""
+        value, op = self._golden.values[end.value], self._golden.ops[end.op]
+        if value.dtype == "bool" and value.size == 1 and self._golden.ops[end.op].inputs:
+            return True
+        others = (self._golden.values[v] for v in op.outputs.values() if v != end.value)
+        return any(other.dtype != value.dtype and other.content in self._unpaired_outputs for other in others)
+
+    def _ends_to_compare(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
+        """Those to compare, and whether losing one is a fault."""
+        for end in ends:
+            op, value = self._golden.ops[end.op], self._golden.values[end.value]
+            if op.kind == "op" and self._judge.results.is_waived(op, end.slot, value):
+                continue
+            if end.inner:  # an older golden has no record of a write to a tensor from outside
+                written = (
+                    op.inputs.get(end.slot.removeprefix("after.")) if end.slot.startswith("after.") else None
+                )
+                outside = written is not None and self._golden.values[written].origin == "input"
+                if self._is_old and outside and value.dtype in FLOATS and value.size > 1:
+                    yield end, True
+            elif not self._is_bookkeeping(self._golden, end):
+                yield end, True
+            elif end.value in self._from_model:
+                is_loss = value.dtype in FLOATS and not end.slot.startswith("after.")
+                if is_loss or value.size > 1:
+                    yield end, False
+
+    def _is_bookkeeping(self, trace: Trace, end: End) -> bool:
+        """Whether a library that drives the model has made it, as generate() and trainers do."""
+        op = trace.ops[end.op]
+        if not self._has_model or op.kind != "op":
+            return False
+        file = op.location.rpartition(":")[0]
+        package, _, rest = file.partition("/")
+        if package in self._golden.environment or (self._is_old and file in self._files_of_methods):
+            return True
+        return bool(rest) and self._root is not None and not (self._root / package).exists()
+
+    @cached_property
+    def _files_of_methods(self) -> set[str]:
+        return {op.location.rpartition(":")[0] for op in self._actual.ops if op.method}
+
+    @cached_property
+    def _unpaired_outputs(self) -> dict[object, End]:
+        found: dict[object, End] = {}
+        for index, op in enumerate(self._actual.ops):
+            if op.kind == "op" and index not in self._judge.aligner.partner:
+                for slot, value in op.outputs.items():
+                    found.setdefault(self._actual.values[value].content, End(index, slot, value, False))
+        return found
+
+    def _same_content(self, end: End) -> End | None:
+        """What ends in the golden may be a step on the way now, as a fused optimizer's counter is."""
+        return self._unpaired_outputs.get(self._golden.values[end.value].content or ())
+
+    def _likeliest_replacement(self, end: End, spare: Unmatched, required: bool) -> End | None:
+        """The likeliest value to have taken its place. If it is not required, it must be of the same op."""
+        name, alike = self._golden.ops[end.op].op, spare.alike(end.value)
+        namesakes = [mine for mine in alike if self._actual.ops[mine.op].op == name]
+        if not required:
+            return next(iter(namesakes), None)
+        if end.inner:
+            return None
+        own = [mine for mine in islice(spare.left, WINDOW) if not self._is_bookkeeping(self._actual, mine)]
+        reshaped = [mine for mine in own if self._actual.ops[mine.op].op == name]
+        return next(chain(namesakes, alike, reshaped, own), None)
+
+    def _compare_extension(self, end: End, finals: set[int]) -> None:
+        """New ops on top of what was a final result change it, unless they only reduce or test it."""
+        ledger, new = self._ledger, self._actual.values[end.value]
+        for root in sorted(ledger.unmeasured_ancestry(end.value)[1]):
+            old = self._actual.values[root]
+            alike = new.size == old.size and (new.dtype in FLOATS) == (old.dtype in FLOATS)
+            if old.size == 1 and ledger.trained and not any(op.forward == end.op for op in self._actual.ops):
+                continue  # a loss that is also logged
+            if alike and ledger.partner[root] in finals:
+                self._judge.results.observe(end.op, end.slot, end.value, ledger.partner[root])
+                return
+
+    def compare_unrecorded(self, end: End, unrecorded: list[End]) -> None:
+        """An older golden has no record of this result, but may hold it as the output of an op."""
+        ledger, op, value = self._ledger, self._actual.ops[end.op], self._actual.values[end.value]
+        if any(part.startswith("_") for part in f"{op.name}.{end.slot}".split(".")):
+            return
+        theirs, maker = ledger.partner.get(end.value), ledger.actual.producer.get(end.value)
+        if theirs is None and maker is not None:
+            theirs = self._likely_holder(self._actual.ops[maker], value, unrecorded)
+        if theirs is not None:
+            self._judge.results.observe(end.op, end.slot, end.value, theirs)
+
+    def _likely_holder(self, maker: Op, value: Value, unrecorded: list[End]) -> int | None:
+        """The golden's last value of this form: unused in the same module, or made from an output."""
+        golden = self._golden
+        if any(other.content == value.content for other in golden.values):
+            return None
+        if maker.scope.call >= 0:
+            candidates = [end.value for end in unrecorded if golden.ops[end.op].scope == maker.scope]
+        else:
+            made = (v for op in golden.ops if op.op == maker.op for v in op.outputs.values())
+            candidates = [v for v in made if v in self._from_model]
+        alike = [v for v in candidates if golden.values[v].describe() == value.describe()]
+        return alike[-1] if alike and alike[-1] not in self._ledger.measured_golden else None
+
+
+def _take_any_alike(theirs: int, *pools: Unmatched) -> None:
+    """Compare a value with the first that agrees or has its shape, if there is one."""
+    for pool in pools:
+        if match := pool.agreeing(theirs) or next(iter(pool.alike(theirs)), None):
+            pool.take(match, theirs)
+            return

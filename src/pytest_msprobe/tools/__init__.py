@@ -1,0 +1,1 @@
+"""One folder for each feature. A tool may import golden, shadow, finite and explain, and no other tool."""

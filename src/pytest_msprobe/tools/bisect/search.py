@@ -1,0 +1,213 @@
+"""Check both ends, let git search between them, and gather what it found."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_msprobe.check.progress import Progress
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.store import REPROS
+from pytest_msprobe.store.location import show
+from pytest_msprobe.tools.bisect import git, pinned_files, step
+from pytest_msprobe.tools.bisect.plan import Outcome
+from pytest_msprobe.tools.bisect.wording import Bisection, Commit
+from pytest_msprobe.tools.bisect.workspace import Request, Workspace, workspace
+
+# The current folder is a commit's, and must not come first on the import path.
+_STEP = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    f"from {step.__name__} import main; sys.exit(main(*sys.argv[1:]))"
+)
+
+
+def bisect(good: str, bad: str, request: Request, progress: Progress) -> Bisection:
+    if (found := git.attempt(Path.cwd(), "rev-parse", "--show-toplevel")).returncode:
+        raise MsprobeError("git finds no working tree here. Run bisect in the project's repository.")
+    top = Path(os.fsdecode(found.stdout).removesuffix("\n")).resolve()
+    good, bad = git.resolve(top, good, "GOOD"), git.resolve(top, bad, "BAD")
+    bases = git.attempt(top, "merge-base", "--all", good, bad).stdout.decode().split()
+    if good == bad:
+        raise MsprobeError("GOOD and BAD are the same commit. Name an older one that passes as GOOD.")
+    if bad in bases:
+        raise MsprobeError("BAD is an ancestor of GOOD. Name the older commit, which passes, first.")
+    if not bases:
+        raise MsprobeError("GOOD and BAD share no history. In a shallow clone, run `git fetch --unshallow`.")
+    with workspace(top, request) as space:
+        return _Search(space, good, bad, progress).run(bases)
+
+
+class _Search:
+    def __init__(self, space: Workspace, good: str, bad: str, progress: Progress) -> None:
+        self._space, self._plan, self._good, self._bad = space, space.plan, good, bad
+        self._progress, self._notes = progress, list[str]()
+        self._step = [sys.executable, "-c", _STEP, str(space.plan.scratch)]
+
+    def run(self, bases: list[str]) -> Bisection:
+        plan = self._plan
+        changed = git.names(plan.top, "diff", "--name-only", self._good, self._bad, "--")
+        changed = [name for name in changed if pinned_files.is_test(name) or name in plan.named]
+        if problem := self._ends():
+            # The model may live among the tests, or today's tests may not fit the older code.
+            plan.own_tests = bool(changed)
+            if not plan.own_tests or self._ends():
+                raise MsprobeError(problem)
+            self._notes.append(
+                "each commit ran its own test files, with any tolerances in them, as those of your working "
+                "tree cannot tell GOOD from BAD"
+            )
+        elif unseen := [name for name in changed if pinned_files.may_serve(name, plan.watched)]:
+            self._notes.append(
+                f"every commit ran your {unseen[0]}, which changed between GOOD and BAD too: "
+                "if it holds part of the model, an earlier commit may be at fault"
+            )
+        last = self._let_git_search(bases)
+        outcomes = {outcome.commit: outcome for outcome in Outcome.all_in(plan.journal)}
+        verdicts = {commit: plan.verdict(outcome) for commit, outcome in outcomes.items()}
+        if any(verdicts.get(base) == "bad" for base in bases):
+            raise MsprobeError(
+                f"The test already fails at {bases[0][:10]}, where GOOD and BAD part. Name an older GOOD."
+            )
+        first = git.git(plan.tree, "rev-parse", "refs/bisect/bad")
+        sound = [f"^{commit}" for commit, verdict in verdicts.items() if verdict == "good"]
+        suspects = git.git(plan.tree, "rev-list", "--topo-order", "--reverse", first, *sound).split()
+        if verdicts.get(first) != "bad" or any(commit not in verdicts for commit in suspects):
+            raise MsprobeError(f"git bisect stopped early: {self._plain(last)}")
+        parents = git.git(plan.tree, "rev-parse", *(f"{commit}^@" for commit in suspects)).split()
+        suspects[:0] = [base for base in bases if base in parents and verdicts.get(base) == "skipped"]
+        return self._conclude(first, suspects, outcomes)
+
+    def _let_git_search(self, bases: list[str]) -> str:
+        plan = self._plan
+        count = int(git.git(plan.tree, "rev-list", "--count", self._bad, f"^{self._good}"))
+        advance = self._progress(f"searching {count} commits", count.bit_length())
+        sizes = {plan.journal.stat().st_size}
+
+        def tick() -> None:
+            if (size := plan.journal.stat().st_size) not in sizes:
+                sizes.add(size)
+                advance(1)
+
+        git.git(plan.tree, "bisect", "start", "--no-checkout", self._bad, self._good, "--")
+        if count == 1 and self._good in bases:
+            return ""
+        return self._space.run([*git.GIT, "bisect", "run", *self._step], tick)
+
+    def _test(self, commit: str, role: str) -> Outcome:
+        self._progress(f"testing {role}", 1)
+        before = len(Outcome.all_in(self._plan.journal))
+        last = self._space.run([*self._step, commit])
+        if not (outcomes := Outcome.all_in(self._plan.journal)[before:]):
+            raise MsprobeError(f"Cannot set up {role} ({commit[:10]}): {self._plain(last)}")
+        return outcomes[0]
+
+    def _ends(self) -> str:
+        """Why there is nothing to search for, if so."""
+        plan = self._plan
+        shutil.rmtree(plan.kept / "goldens", ignore_errors=True)
+        plan.records, self._notes = True, []
+        good = self._test(self._good, "GOOD")
+        plan.records = False
+        if good.recorded:
+            self._notes.append(
+                f"{good.recorded} golden{' was' if good.recorded == 1 else 's were'} recorded at GOOD"
+            )
+            good = self._test(self._good, "GOOD again")  # a test that never repeats would blame any commit
+        name = f"GOOD ({self._good[:10]})"
+        if (failed := good.having("differs", "fails")) and not good.stray:
+            way = "Name an older GOOD."
+            if good.having("differs"):
+                way = "If the golden is newer than GOOD, add --msprobe-golden to TEST to record one there."
+            if self._notes and all(good.tests[test] == "differs" for test in failed):
+                way = "Its golden was just recorded there, so make the test repeatable first."
+            return f"{name} fails: {self._why(good, failed)}. {way}"
+        if good.stray or good.problem or good.having("error") or not good.having("passed"):
+            return self._cannot_run(name, good)
+        bad, name = self._test(self._bad, "BAD"), f"BAD ({self._bad[:10]})"
+        plan.failures = ["differs"] if bad.having("differs") else ["differs", "fails"]
+        plan.watched = [test for test in bad.having(*plan.failures) if good.tests.get(test) == "passed"]
+        if plan.watched and not bad.stray:
+            return ""
+        if bad.stray or bad.problem or any(bad.tests.get(test) != "passed" for test in good.having("passed")):
+            return self._cannot_run(name, bad)
+        return (
+            f"{name} passes, with the tests and tolerances of your working tree. If it fails for you, "
+            "the cause is not in a commit: look at `git status` and `pytest-msprobe env`."
+        )
+
+    def _cannot_run(self, name: str, outcome: Outcome) -> str:
+        if outcome.stray:
+            return (
+                f"{name} was not what ran: {self._why(outcome, [])}. Put the folder of your project that "
+                "holds the package on PYTHONPATH, and bisect will use each commit's."
+            )
+        why = self._why(outcome, outcome.having("error") or outcome.having("skipped"))
+        return (
+            f"{name} cannot run the test: {why}. Check TEST, or name another commit. Files that git ignores "
+            "and submodules are not there."
+        )
+
+    def _why(self, outcome: Outcome, tests: Sequence[str]) -> str:
+        if outcome.stray:
+            return f"{show(Path(outcome.stray), self._plan.top)} was imported from outside the worktree"
+        found = [f"{t}: {outcome.reasons[t]}" for t in tests if outcome.tests.get(t, "passed") != "passed"]
+        return self._plain(next(iter(found), outcome.problem or "the test did not run"))[:400].rstrip(".")
+
+    def _plain(self, text: str) -> str:
+        """Without the worktree's place, the home folder and passwords in addresses."""
+        text = text.replace(f"{self._plan.tree}/", "").replace(f"{self._plan.kept}/", "")
+        return re.sub(r"//[^/\s]*@", "//", text.replace(f"{Path.home()}/", "~/"))
+
+    def _commit(self, commit: str, outcomes: dict[str, Outcome]) -> Commit:
+        plan, outcome = self._plan, outcomes[commit]
+        text = git.git(plan.tree, "log", "-1", "--no-show-signature", "--format=%p%n%s", commit, "--")
+        parents, _, subject = text.partition("\n")
+        verdict = plan.verdict(outcome)
+        reason = "" if verdict == "good" else self._why(outcome, self._failed(outcome) or plan.watched)
+        return Commit(commit, self._plain(subject), " " in parents, verdict, reason)
+
+    def _failed(self, outcome: Outcome) -> list[str]:
+        return [test for test in self._plan.watched if outcome.tests.get(test) in self._plan.failures]
+
+    def _report(self, outcome: Outcome) -> dict[str, Any]:
+        """Of the ranks' reports, that of the rank at fault."""
+        folder = self._plan.out(outcome.commit) / "reports"
+        files = [folder / name for name in outcome.reports.get(self._failed(outcome)[0], [])]
+        found: list[dict[str, Any]] = [json.loads(file.read_bytes()) for file in files]
+        return next((one for one in found if one["culprit"]), {})
+
+    def _conclude(self, first: str, suspects: list[str], outcomes: dict[str, Outcome]) -> Bisection:
+        plan = self._plan
+        report, at_bad = self._report(outcomes[first]), self._report(outcomes[self._bad])
+        if report and at_bad and report["culprit"]["name"] != at_bad["culprit"]["name"]:
+            self._notes.append(
+                f"at BAD the culprit is {at_bad['culprit']['name']}, so a later commit has changed more"
+            )
+        if later := [test for test in plan.watched if test not in self._failed(outcomes[first])]:
+            self._notes.append(f"{later[0]} fails at BAD but not yet here; bisect it by itself")
+        for commit in outcomes.keys() - {first}:
+            shutil.rmtree(plan.out(commit), ignore_errors=True)
+        for file in (plan.out(first) / REPROS).glob("*/*.py"):
+            self._point_home(file)
+        tested = {commit: self._commit(commit, outcomes) for commit in outcomes}
+        return Bisection(
+            [tested[commit] for commit in suspects],
+            list(tested.values()),
+            self._failed(outcomes[first])[0],
+            report,
+            show(plan.out(first), Path.cwd()),
+            self._notes,
+        )
+
+    def _point_home(self, repro: Path) -> None:
+        """The repro of a user's own op imports it from the worktree, which is about to go."""
+        old, new = (
+            repr(os.path.relpath(top, repro.parent))[:-1] for top in (self._plan.tree, self._plan.top)
+        )
+        repro.write_text(repro.read_text("utf-8").replace(old, new), "utf-8")

@@ -1,0 +1,123 @@
+"""A folder of ``torch.distributed.checkpoint``: ``.metadata`` says where each chunk of each tensor lies."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
+from pytest_msprobe.tools.checkpoints.formats import pickles, torch_file
+from pytest_msprobe.tools.checkpoints.formats.pickles import Call, members
+from pytest_msprobe.tools.checkpoints.formats.source import Show, Source, form, inside
+from pytest_msprobe.trace.records import Array, numpy_dtype
+
+METADATA = ".metadata"
+WITH_GAPS = "optimizer.distributed."  # Megatron does not save the padding of its buckets
+
+
+@dataclass(frozen=True)
+class Chunk:
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    source: Source
+
+
+@dataclass(frozen=True)
+class Chunked:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: list[Chunk]
+    index: Source
+
+    def tensor(self, *at: int) -> Tensor:
+        """The whole, or one slice along its first axes. Only the chunks within that are read."""
+        depth = len(at)
+        chunks = [c for c in self.chunks if all(0 <= n - c.offsets[k] < c.sizes[k] for k, n in enumerate(at))]
+        dtype, shape, _ = form(self.dtype, self.shape[depth:], self.name, self.index)
+
+        def part(chunk: Chunk) -> Array:
+            stored = torch_file.read(chunk.source).tensors.get("tensor")
+            if stored is None or stored.dtype != dtype or math.prod(stored.shape) != math.prod(chunk.sizes):
+                raise chunk.source.damaged(f"its part of {self.name} is not what {METADATA} describes")
+            within = tuple(n - start for n, start in zip(at, chunk.offsets, strict=False))
+            return np.asarray(stored.read().reshape(chunk.sizes)[within])
+
+        def read() -> Array:
+            if len(chunks) == 1 and chunks[0].sizes[depth:] == shape:
+                return part(chunks[0])
+            whole = np.zeros(shape, numpy_dtype(dtype))
+            for chunk in chunks:
+                spans = zip(chunk.offsets[depth:], chunk.sizes[depth:], strict=True)
+                whole[tuple(slice(start, start + size) for start, size in spans)] = part(chunk)
+            return whole
+
+        more = len({chunk.source.path for chunk in chunks}) - 1
+        file = (chunks[0].source if chunks else self.index).shown + f" and {more} more" * (more > 0)
+        return Tensor(dtype, shape, read, file)
+
+
+@dataclass(frozen=True)
+class Folder:
+    tensors: dict[str, Chunked]
+    objects: dict[str, Source]  # each is a file of torch.save
+    metadata: dict[str, Any]
+
+
+def load(folder: Path, show: Show) -> Folder:
+    index = Source.of(folder / METADATA, show)
+    file = cache(lambda name: inside(folder, name, index.shown, show))
+    with index.parsing("its list of chunks"), index.open() as stream:
+        found = Folder({}, {}, members(pickles.load(stream)[0]))
+        places = {}
+        for key, place in members(found.metadata["storage_data"]).items():
+            key, place = members(key), members(place)
+            if place.get("transform_descriptors"):
+                raise MsprobeError(f"{show(folder)} is compressed. Save it without stream extensions.")
+            source = file(place["relative_path"]).part(place["offset"], place["length"])
+            places[key["fqn"], _sizes(key.get("offset"))] = source
+        for name, entry in members(found.metadata["state_dict_metadata"]).items():
+            if entry.name == "BytesStorageMetadata":
+                found.objects[str(name)] = places[name, ()]
+            else:
+                found.tensors[str(name)] = _chunked(name, members(entry), places, index)
+    return found
+
+
+def read(folder: Path, show: Show) -> Checkpoint:
+    stored, found = load(folder, show), Checkpoint(show(folder), "torch distributed")
+    found.tensors = {name: chunked.tensor() for name, chunked in stored.tensors.items()}
+    for name, source in stored.objects.items():
+        saved = torch_file.load(source)
+        within = saved.contents(saved.value, name)
+        found.numbers |= within.numbers
+        for inner, tensor in within.tensors.items():
+            found.add(inner, tensor)
+    return found
+
+
+def _chunked(name: str, entry: dict[str, Any], places: dict[Any, Source], index: Source) -> Chunked:
+    shape, properties, chunks = _sizes(entry["size"]), entry["properties"], {}
+    dtype = properties.state[0] if isinstance(properties.state, tuple) else members(properties)["dtype"]
+    for chunk in map(members, entry["chunks"]):
+        offsets, sizes = _sizes(chunk["offsets"]), _sizes(chunk["sizes"])
+        if not math.prod(sizes):
+            continue
+        if not all(0 <= at < at + n <= end for at, n, end in zip(offsets, sizes, shape, strict=True)):
+            raise index.damaged(f"a chunk of {name} lies outside it")
+        if (name, offsets) in places:
+            chunks[offsets] = Chunk(offsets, sizes, places[name, offsets])
+    held = sum(math.prod(chunk.sizes) for chunk in chunks.values())
+    if held != math.prod(shape) and WITH_GAPS not in name:
+        raise index.damaged(f"it places {held:,} of the {math.prod(shape):,} elements of {name}")
+    return Chunked(name, dtype.name, shape, list(chunks.values()), index)
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    return tuple(map(int, value.args[0] if isinstance(value, Call) else value or ()))

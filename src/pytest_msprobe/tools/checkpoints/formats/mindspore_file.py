@@ -1,0 +1,83 @@
+"""MindSpore's .ckpt: a protocol buffer. Its own parser needs the whole file in memory, so this one skips."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import IO
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
+from pytest_msprobe.tools.checkpoints.formats.source import Source, form, reader
+from pytest_msprobe.trace.dtypes import canonical
+
+_TAG, _TENSOR = 1, 2  # the fields of a value
+_DIMS, _TYPE, _CONTENT = 1, 2, 3  # and of its tensor
+_CRC, _TRAILER = b"crc_num", 17
+
+
+def read(source: Source) -> Checkpoint:
+    found = Checkpoint(source.shown, "MindSpore", mindspore=True)
+    if source.size >= _TRAILER and source.part(source.size - _TRAILER, len(_CRC)).head(len(_CRC)) == _CRC:
+        source = source.part(0, source.size - _TRAILER)
+    slices: dict[str, tuple[str, list[int], list[Source]]] = {}  # a large tensor is saved as several values
+    with source.parsing("its list of tensors"), source.open() as stream:
+        for _, size in _fields(stream, source.size, source):
+            name, kind, dims, content = _value(stream, size, source)
+            slices.setdefault(name, (kind, dims, []))[2].append(content)
+    for name, (kind, dims, parts) in slices.items():
+        if kind == "str":
+            continue
+        stored = sum(part.size for part in parts)
+        if kind == "Int4":
+            kind, dims = "UInt8", [stored]
+        dtype, shape, size = form(canonical(kind), [] if dims == [0] and stored else dims, name, source)
+        if size != stored:
+            raise source.damaged(f"{name} has {stored:,} of its {size:,} bytes")
+        found.add(name, Tensor(dtype, shape, reader(parts, dtype, shape), source.shown))
+    return found
+
+
+def _value(stream: IO[bytes], length: int, source: Source) -> tuple[str, str, list[int], Source]:
+    name, kind, dims, content = "", "", [], source.part(0, 0)
+    for field, size in _fields(stream, length, source):
+        if field == _TAG:
+            name = stream.read(size).decode()
+        elif field != _TENSOR:
+            raise MsprobeError(
+                f"{name} in {source.shown} is a MapParameter, which cannot be read. Save the others alone."
+            )
+        else:
+            for inner, number in _fields(stream, size, source):
+                if inner == _DIMS:
+                    dims.append(number)
+                elif inner == _TYPE:
+                    kind = stream.read(number).decode()
+                elif inner == _CONTENT:
+                    content = source.part(stream.tell(), number)
+    if not kind:
+        raise ValueError("no tensor")
+    return name, kind, dims, content
+
+
+def _fields(stream: IO[bytes], length: int, source: Source) -> Iterator[tuple[int, int]]:
+    """Each field's number, with its value or else the length of the bytes that the stream is at."""
+    end = stream.tell() + length
+    while stream.tell() < end:
+        field, wire = divmod(_varint(stream), 8)
+        number = _varint(stream)
+        if wire not in (0, 2):
+            raise ValueError("not a checkpoint's field")
+        after = stream.tell() + (number if wire else 0)
+        source.part(0, after)
+        yield field, number
+        stream.seek(after)
+
+
+def _varint(stream: IO[bytes]) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        [byte] = stream.read(1)
+        number |= (byte & 127) << shift
+        if byte < 128:
+            return number
+    raise ValueError("too long a number")

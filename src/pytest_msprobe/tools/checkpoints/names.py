@@ -1,0 +1,74 @@
+"""Which tensor of one checkpoint is which of the other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+
+from pytest_msprobe.judge.run.port import dialects
+from pytest_msprobe.tools.checkpoints.contents import Checkpoint
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_CONTAINERS = re.compile(r"^((app|state|state_dict|model|model_state|model_state_dict|net|network)\.)+")
+# Transformer Engine's layers and the legacy ones, as Megatron Core's own layers are named.
+_MEGATRON = (
+    (r"^language_model\.(encoder|transformer)\.", "decoder."),
+    (r"^language_model\.", ""),
+    (r"\.(self_)?attention\.query_key_value\.", ".self_attention.linear_qkv."),
+    (r"\.(self_)?attention\.dense\.", ".self_attention.linear_proj."),
+    (r"\.dense_h_to_4h\.", ".linear_fc1."),
+    (r"\.dense_4h_to_h\.", ".linear_fc2."),
+    (r"\.(self_attention\.linear_qkv\.layer_norm_|input_norm\.)", ".input_layernorm."),
+    (r"\.(mlp\.linear_fc1\.layer_norm_|post_attention_(layer)?norm\.)", ".pre_mlp_layernorm."),
+    (r"\.final_norm\.", ".final_layernorm."),
+    (r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r".experts.local_experts.\2.\1"),
+)
+_TRAINING = re.compile(
+    r"((app|state|chained_\d+)\.)?"
+    r"((opt|optim|optimizers?|(lr_)?schedulers?|(grad|loss)_scaler)(_states?|_state_dict)?\."
+    r"|(moment[12]|moments|accum|adam_[mv]|exp_avg|exp_avg_sq)\."  # from here on, MindSpore's
+    r"|(global_step|learning_rate|beta[12]_power|momentum|epoch_num|step_num|loss_scale|epoch)$)"
+)
+_GENERATOR = re.compile(r"(?<![^._])(rng|random_states?)(?![^._])")
+
+
+def is_training_state(name: str) -> bool:
+    return _TRAINING.match(name) is not None
+
+
+def is_generator_state(name: str) -> bool:
+    return _GENERATOR.search(name) is not None
+
+
+def _as_megatron_core(name: str) -> str:
+    for pattern, replacement in _MEGATRON:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def paired(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
+    """The bench's name for each of the target's. A looser spelling pairs only what a stricter one left."""
+    steps: list[Callable[[str], str]] = [
+        str,
+        lambda name: _WRAPPERS.sub("", name),
+        lambda name: _CONTAINERS.sub("", name),
+    ]
+    steps += [_as_megatron_core] * (target.megatron or bench.megatron)
+    steps += [dialects.common] * (target.mindspore or bench.mindspore)
+    ours, theirs = ({name: name for name in side.tensors} for side in (target, bench))
+    pairs: dict[str, str] = {}
+    for step in steps:
+        ours, theirs = ({name: step(key) for name, key in side.items()} for side in (ours, theirs))
+        others = _unique(theirs.items())
+        for key, name in _unique(ours.items()).items():
+            if key in others:
+                pairs[name] = others[key]
+                del ours[name], theirs[others[key]]
+    return pairs
+
+
+def _unique(spellings: Iterable[tuple[str, str]]) -> dict[str, str]:
+    names: dict[str, list[str]] = {}
+    for name, key in spellings:
+        names.setdefault(key, []).append(name)
+    return {key: same[0] for key, same in names.items() if len(same) == 1}

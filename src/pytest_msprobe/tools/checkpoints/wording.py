@@ -1,0 +1,76 @@
+"""How two checkpoints differ, in one screen."""
+
+from __future__ import annotations
+
+import glob
+import math
+from dataclasses import asdict
+
+from pytest_msprobe.judge.rules import as_toml
+from pytest_msprobe.judge.verdict import Finding, Row
+from pytest_msprobe.report import wording
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.store.location import quoted
+
+_LISTED = 10
+
+
+def render(report: Report) -> str:
+    if report.passed:
+        return printable(f"{report.target} agrees with {report.golden}: {report.compared} tensors compared")
+    finding, *others = report.verdict.findings
+    rows = report.verdict.rows
+    listed = [_brief(other, rows[other.position - 1]) for other in others[:_LISTED]]
+    listed += [f"{len(others) - _LISTED:,} more; --json and --html list them all"] * (len(others) > _LISTED)
+    agreed = sum(row.status == "passed" for row in rows)
+    entries = {
+        "tensor": [rows[finding.position - 1].value.describe()],
+        "file": [finding.op.location],
+        "cause": [finding.cause + f": {finding.detail}" * bool(finding.detail)],
+        "error": _error(finding, rows[finding.position - 1]),
+        "elements": [wording.worst_element(asdict(finding.error_map))] if finding.error_map else [],
+        "also": listed,
+        "in all": [f"{len(others) + 1:,} at fault, {agreed:,} agree"],
+        "sides": [report.sides],
+    }
+    lines = [f"{label * (not n):<12} {text}" for label, own in entries.items() for n, text in enumerate(own)]
+    return "\n".join(map(printable, [finding.headline, *lines, *_advice(report)]))
+
+
+def _error(finding: Finding, row: Row) -> list[str]:
+    ruling, elements = finding.ruling, row.difference and row.difference.elements
+    if ruling is None or not elements:
+        return []
+    style, sign = (".9g", "<") if ruling.metric == "cosine" else (".1e", ">")
+    return [
+        f"{ruling.error:{style}} {sign} limit {ruling.limit:{style}} ({ruling.metric})",
+        f"limit set by {ruling.rule}",
+        f"cosine {elements.cosine:.8f}, Euclidean {elements.euclidean:.1e}, max abs {elements.max_abs:.1e}",
+    ]
+
+
+def _brief(finding: Finding, row: Row) -> str:
+    if finding.cause == "parameters" and row.difference:
+        return f"{finding.headline} (relative L2 error {row.difference.error:.1e})"
+    return finding.headline
+
+
+def _advice(report: Report) -> list[str]:
+    findings, rows = report.verdict.findings, report.verdict.rows
+    lost = [row.op.name for row in rows if row.status == "missing"]
+    if lost and not any(row.difference for row in rows) and rows[0].status != "missing":
+        return [
+            f"Nothing could be compared. The target has names like {rows[0].op.name}, and the bench like "
+            f"{lost[0]}: convert one of them first."
+        ]
+    if findings[0].cause in ("non-finite", "parallelism"):
+        return []
+    differences = [rows[finding.position - 1].difference for finding in findings]
+    worst = max(difference.error if difference else math.inf for difference in differences)
+    name = findings[0].op.name
+    if worst >= 0.25 or not worst:
+        return [f"If that is intended, pass --ignore {quoted(glob.escape(name))}"]
+    selectors = {"op": name} if len(findings) == 1 else {"test": "checkpoints"}
+    rule = as_toml(selectors, f"rel_l2 = {3 * worst:.1e}")
+    return ["To accept this, add to pyproject.toml:", *(f"  {line}" for line in rule)]

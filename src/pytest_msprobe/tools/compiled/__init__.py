@@ -1,0 +1,1 @@
+"""Checks of torch.compile: which stage is at fault, and whether code recompiles or breaks its graph."""

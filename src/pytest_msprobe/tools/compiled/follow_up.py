@@ -1,0 +1,151 @@
+"""After a check that has watched compiled code: put that code through the stages of compilation.
+
+That names the stage and the node of a call that has failed. It also judges the code that the check could not
+hold against its eager form.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from pytest_msprobe.check.lifecycle import Setup
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.judge.run.gain import CODE_CHANGED
+from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.report.model import Report, Repro
+from pytest_msprobe.tools.compiled import faults, from_region, stale_numbers
+from pytest_msprobe.tools.compiled.search import StageSearch
+from pytest_msprobe.trace.options import Options
+from pytest_msprobe.trace.records import COMPILED, Array, Op, Scope
+
+_EARLIER_CALLS = "compiled anew, this call is right: the fault takes earlier calls"
+_STALE = "Look at the compiler's guards and caches. torch.compiler.reset() between the calls should hide it."
+
+
+@dataclass
+class _Located:
+    finding: Finding
+    reproduction: Repro | str
+    advice: str
+    passed: list[str]  # the stages before it
+
+
+def follow_up(report: Report, unverified: Iterable[tuple[Op, Region]], setup: Setup, *, finite: bool) -> None:
+    """``finite`` says that the check looks for NaN and infinity."""
+    options = Options(deterministic=setup.options.deterministic)
+    setup = dataclasses.replace(setup, options=options, custom=(), team=None, timing=None, optimizer=None)
+    findings = report.verdict.findings
+    for finding in findings[:1]:
+        if finding.op.op == COMPILED and CODE_CHANGED not in finding.detail:
+            _name_node(report, finding, setup, finite=finite)
+        finding.witness = None
+    for op, region in unverified:
+        if not findings and not _is_waived(op, setup):
+            _verify(report, op, region, setup)
+
+
+def _is_waived(op: Op, setup: Setup) -> bool:
+    rule = setup.rules.for_op(op, "float32")
+    return rule is not None and "ignore" in rule.limits
+
+
+def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) -> None:
+    """If the search fails, the report stays as it is."""
+    call = culprit.witness
+    with suppress(Exception):
+        region = from_region.region_of(call)
+        if call is None or region is None:
+            return
+        backward = culprit.op.phase == "backward"
+        located = from_region.apart(partial(_search, region, setup, backward, finite), culprit.op.device)
+        if located is None and (culprit.is_wrong or culprit.worst) and not backward:
+            got = from_region.output_of(call, culprit.slot)
+            located = from_region.apart(
+                partial(_search_by_result, region, culprit, got, setup), culprit.op.device
+            )
+        if located is not None:
+            _blame(report, culprit.op, region, located, culprit)
+
+
+def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
+    backward = region.grad_enabled and bool(region.leaves) and not region.trains
+    try:
+        located = from_region.apart(partial(_search, region, setup, backward, False), region.device)
+    except Exception as error:
+        raise MsprobeError(
+            f"The compiled code of {region.name} at {op.location} could not be verified: "
+            f"{type(error).__name__}. msprobe.compiled tells more. To waive it, pass "
+            f"tolerance={{'op': '{COMPILED}', 'ignore': True}}."
+        ) from error
+    if located is not None:
+        _blame(report, op, region, located, None)
+    else:
+        report.verdict.notes.append(f"{region.name} was compiled anew for one call, and passed every stage")
+        report.verdict.unverified = [
+            one for one in report.verdict.unverified if not (one.op.op == COMPILED and one.op.generator)
+        ]
+
+
+def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Located | None:
+    with from_region.program_of(region, setup.context.seed, backward=backward) as program:
+        search = StageSearch(
+            program, from_region.compiler_of(region), setup, Baseline(references=region.references)
+        )
+        fault = (search.first_nonfinite() if finite else None) or search.first_fault()
+    if fault is None:
+        return None
+    finding = dataclasses.replace(fault.finding, witness=None, outcome=None)
+    return _Located(finding, fault.reproduction, search.report.advice or fault.advice, search.passed)
+
+
+def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup) -> _Located | None:
+    """For a fault that no part of the graph shows: find the stage that gives the same wrong result."""
+    if not culprit.slot.startswith("out.") or region.drew:
+        return None
+    compiler, right = from_region.compiler_of(region), stale_numbers.eager_output(region, culprit.slot)
+    finding = dataclasses.replace(culprit, witness=None, outcome=None)
+
+    def first_stage(earlier: Sequence[Mapping[str, Any]]) -> tuple[str | None, list[str]]:
+        with from_region.program_of(region, setup.context.seed, backward=False) as program:
+            search = StageSearch(dataclasses.replace(program, earlier=earlier), compiler, setup, Baseline())
+            return search.first_stage_that_gives(got, right), search.passed
+
+    stage, passed = first_stage(())
+    if stage is not None:
+        why, advice = "no part of the graph fails on its own", ""
+    else:
+        why, advice, finding.detail = "the fault takes earlier calls", _STALE, _EARLIER_CALLS
+        stage, passed = first_stage(region.earlier) if region.earlier else (None, [])
+    if stage is None:  # no stage gives it now, so Dynamo has reused code that no longer fits
+        stage, passed = "dynamo", ["eager"]
+    if number := stale_numbers.stale_number(region, culprit.slot, got, setup.context.root):
+        finding.op = number.op
+        finding.detail = f"it is given {number.new}, and computes with {number.old} from an earlier call"
+    finding.stage = stage
+    finding.headline = f"{finding.op.op} (forward) computes another result {faults.where(stage, compiler)}"
+    return _Located(finding, why, advice, passed)
+
+
+def _blame(report: Report, whole: Op, region: Region, located: _Located, culprit: Finding | None) -> None:
+    """The search knows modules only by their paths within the compiled code."""
+    finding, op = located.finding, located.finding.op
+    if op.op != COMPILED:
+        prefix = whole.scope.module if region.module is not None or not op.scope.module else ""
+        module = f"{prefix}.{op.scope.module}".strip(".")
+        name = f"{module}/{op.name.rpartition('/')[2]}".lstrip("/") if op.kind == "op" else op.name
+        scope = Scope(module, 0, whole.scope.step, whole.scope.lane)
+        finding.op = replace(op, name=name, scope=scope, location=op.location or whole.location)
+    if culprit is not None:
+        finding.position, finding.micro_batch = culprit.position, culprit.micro_batch
+        finding.count, finding.calls, finding.worst = culprit.count, culprit.calls, culprit.worst
+    report.verdict.findings[:1] = [finding]
+    report.reproduction, report.advice, report.stages = located.reproduction, located.advice, located.passed

@@ -1,0 +1,92 @@
+"""Make a watched call of compiled code into a program that can be compiled anew, stage by stage."""
+
+from __future__ import annotations
+
+import contextvars
+import importlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from pytest_msprobe.frameworks.isolation import workers
+from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.frameworks.torch.replay import execute
+from pytest_msprobe.frameworks.torch.replay.call import Replay
+from pytest_msprobe.frameworks.torch.replay.snapshot import freeze
+from pytest_msprobe.judge.call.distance import wide
+from pytest_msprobe.tools.compiled.program import Program
+from pytest_msprobe.tools.compiled.stages import Compiler
+from pytest_msprobe.trace.records import Array
+
+T = TypeVar("T")
+
+_SECONDS = 900.0  # for all the compilations of one search
+
+
+def region_of(call: object) -> Region | None:
+    """The region behind a recorded call, with the inputs that it had then."""
+    if not isinstance(call, Replay) or not isinstance(region := call.snapshot.func, Region):
+        return None
+    tensors = execute.laid_out(*freeze(call.snapshot), {}, execute.AS_IT_WAS)
+    for slot, tensor in tensors.items():
+        if slot in region.inputs:
+            region.inputs[slot] = tensor.requires_grad_(slot in call.snapshot.needs_grad)
+    return region
+
+
+def output_of(call: Any, slot: str) -> Array:
+    """What a recorded call gave, flat and in float64."""
+    return wide(execute.arrays(call.results)[slot])
+
+
+def compiler_of(region: Region) -> Compiler:
+    """Unless it is told otherwise, Dynamo makes sizes dynamic once they have changed."""
+    dynamic = True if region.dynamic is None and region.resized else region.dynamic
+    backend, settings = region.backend, {} if dynamic is None else {"dynamic": dynamic}
+    name = getattr(backend, "compiler_name", "")
+    if name == "inductor":
+        return Compiler(name, settings | ({"options": dict(backend.config)} if backend.config else {}))
+    given = name if name in torch.compiler.list_backends(()) else getattr(backend, "compiler_fn", backend)
+    return Compiler(given, settings | dict(getattr(backend, "kwargs", {})))
+
+
+@contextmanager
+def program_of(region: Region, seed: int, *, backward: bool) -> Iterator[Program]:
+    """It is valid within the block, where the state around it is as it was before the call."""
+    inputs = region.copied_inputs()
+    tensors = {
+        slot: torch.nn.Parameter(inputs[slot], own.requires_grad)
+        if isinstance(own, torch.nn.Parameter)
+        else inputs[slot]
+        for slot, own in region.tensors.items()
+    }
+    with region.as_it_was(tensors) as (function, args, kwargs), region.in_its_modes():
+        if getattr(function, "__name__", "") == "_call_impl":  # from Module.compile()
+            function = function.__self__
+        yield Program(function, args, kwargs, backward, seed)
+
+
+def apart(work: Callable[[], T], device: str) -> T:
+    """Do work that resets the compiler: in a forked process if there can be one, so that its caches stay."""
+
+    def without_pools() -> T:
+        config: Any = importlib.import_module("torch._inductor.config")
+        config.compile_threads = 1  # the workers of its pools are the parent's
+        return work()
+
+    def in_new_thread() -> T:
+        """The compiler's settings are context variables."""
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(contextvars.copy_context().run, without_pools).result()
+
+    worker = next((worker for worker in workers(in_new_thread, device) if worker.forked), None)
+    if worker is None:
+        return work()
+    try:
+        result: T = worker.call(_SECONDS)
+    finally:
+        worker.close()
+    return result

@@ -1,0 +1,116 @@
+"""Checks on the user's own compiled code: that it is not compiled again, and that its graph is whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+
+from pytest_msprobe.check.lifecycle import Handle, Setup
+from pytest_msprobe.errors import MsprobeError, NumericalMismatch
+from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.report import terminal
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.tools.compiled.dynamo_activity import Activity, Event
+from pytest_msprobe.trace.records import Op, Scope, Value
+
+Fault = tuple[Event, str, str]  # with what the function does, and the detail
+
+_ADVICE = {
+    "recompile": "Warm up with every kind of input before the block, or keep constant what the guard names.\n"
+    "For a size that varies, use torch._dynamo.mark_dynamic or dynamic=True.",
+    "graph break": "Rewrite that line with tensor ops, or move it out of the compiled code.",
+}
+_IDLE = (
+    "Code runs eagerly while dynamo is disabled, and once dynamo has given up "
+    "on it, as at the recompile limit. For that, call torch.compiler.reset() at the start of the test. "
+    "Nor is anything compiled if the backend fails under suppress_errors, or by Module.compile() on torch's "
+    "own layers; use torch.compile(model) for those."
+)
+
+
+def no_recompile(setup: Setup) -> Steady:
+    return Steady(setup, "recompile", lambda activity: list(map(_recompile, activity.compiles)))
+
+
+def no_graph_breaks(setup: Setup) -> Steady:
+    return Steady(setup, "graph break", lambda activity: list(map(_break, activity.breaks())))
+
+
+def _recompile(event: Event) -> Fault:
+    call = f", in the call at {event.caller}" * (event.caller not in ("", event.location))
+    if event.reason:
+        return event, "is compiled again after the warm-up", f"a guard failed{call}: {event.reason}"
+    return event, "is compiled after the warm-up", f"the warm-up left no code for it{call}"
+
+
+def _break(event: Event) -> Fault:
+    older = "it was compiled before the block; torch.compiler.reset() before it gives the reason"
+    return event, "breaks the graph", event.reason or older
+
+
+class Steady(Handle):
+    """The context manager, and the handle that it yields."""
+
+    def __init__(self, setup: Setup, cause: str, faults: Callable[[Activity], list[Fault]]) -> None:
+        self._setup, self._cause, self._faults = setup, cause, faults
+        self._activity, self._patches = Activity(setup.context.root), ExitStack()
+        self.entered = self.running = False
+
+    def __enter__(self) -> Steady:
+        __tracebackhide__ = True
+        if self.entered:
+            raise MsprobeError(
+                "A check runs once. Call no_recompile() or no_graph_breaks() again for another."
+            )
+        self._patches.enter_context(self._activity.watching())
+        self.entered = self.running = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        if not self.running:  # a fixture's check ends early if its test does not pass
+            return
+        self.running = False
+        self._patches.close()
+        if kind is not None:
+            return
+        self._report = report = self._conclude()
+        self._setup.on_report(report)
+        if report.culprit is not None:
+            raise NumericalMismatch(terminal.render(report), report)
+        if not report.passed:
+            raise MsprobeError(self._why_nothing())
+
+    def _conclude(self) -> Report:
+        """A row stands for the calls of one compiled function. One that ran no graph voids them all."""
+        activity, findings, modules = self._activity, list[Finding](), dict[str, str]()
+        for event, verb, detail in self._faults(activity):
+            scope = Scope() if event.module is None else Scope(event.module, 0)
+            name = ".".join(
+                filter(None, [event.module or event.kind, event.function * (event.function != event.kind)])
+            )
+            op = Op(name or event.function, event.function, scope, location=event.location)
+            headline = f"{op.name} {verb}"
+            findings.append(
+                Finding(op, self._cause, detail, len(findings), stage="dynamo", headline=headline)
+            )
+            modules |= {scope.module: event.kind} if event.kind else {}
+        status = "failed" if findings else "not compared" if +activity.idle else "passed"
+        rows = [
+            Row(Op(name, name, Scope()), "", Value("", ()), status, calls=n)
+            for name, n in activity.calls.items()
+        ]
+        return Report(Verdict(findings, _rows=rows), modules=modules, advice=_ADVICE[self._cause])
+
+    def _why_nothing(self) -> str:
+        for name, idle in (+self._activity.idle).items():
+            calls = self._activity.calls[name]
+            share = f"{idle} of {calls} calls" if calls > 1 else "the call"
+            return f"No compiled code ran in {share} of {name}, so the check cannot pass. {_IDLE}"
+        return (
+            "No compiled code ran in the block, so the check cannot pass. Call what torch.compile returned "
+            "inside it, and see that TORCHDYNAMO_DISABLE is not set."
+        )

@@ -1,0 +1,236 @@
+"""Give a repro its backend and its custom ops: by an import if there is one, or else as their source."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.replay import source_code
+from pytest_msprobe.repro import spelling
+from pytest_msprobe.repro.case import NoRepro
+
+_TORCHS_OWN = re.compile(r"aten|prims?|profiler|mkldnn|quantized|_?c10d.*|fsdp|inductor")
+CustomOp: Any = private.probe("torch._library.custom_ops:CustomOpDef")
+_MOST = 40  # functions to copy
+_Code = ast.FunctionDef | ast.Lambda
+
+
+def is_custom_op(function: object) -> bool:
+    is_op = isinstance(function, private.OpOverload | private.OpPacket)
+    return is_op and not _TORCHS_OWN.fullmatch(str(function).partition(".")[0])
+
+
+class Definitions:
+    """``lines`` has to run before any expression that ``spell`` has returned."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._copies = root, 0
+        self._spelled: dict[int, tuple[object, str]] = {}
+        self.lines: list[str] = []
+        self.search_path: Path | None = None
+
+    def spell(self, value: Any) -> str:
+        """Raises NoRepro."""
+        if id(value) not in self._spelled:
+            self._spelled[id(value)] = value, self._spell(value)
+        return self._spelled[id(value)][1]
+
+    def _spell(self, value: Any) -> str:
+        if isinstance(value, private.OpOverload | private.OpPacket):
+            return self._op(value)
+        if isinstance(value, CustomOp):
+            return self.spell(value._opoverload)
+        if isinstance(value, ModuleType):
+            name = value.__name__
+            return name if name.startswith("torch.ops") else self._import(name)
+        if callable(value) and (variable := self._variable(value)):
+            return variable
+        if isinstance(value, FunctionType):
+            return self._copy(value)
+        if isinstance(value, partial):
+            given = [*map(self.spell, (value.func, *value.args)), f"**{self.spell(value.keywords)}"]
+            return f"{self._import('functools')}.partial({', '.join(given)})"
+        if type(value).__name__ == "AotAutograd":
+            return f"{self.spell(type(value))}(**{self.spell(value.kwargs)})"
+        if type(value) is dict:
+            return f"{{{', '.join(f'{self._key(k)}: {self.spell(v)}' for k, v in value.items())}}}"
+        if type(value) in (list, tuple, set):
+            return f"{type(value).__name__}([{', '.join(map(self.spell, value))}])"
+        if arguments.may_be_private(value, False):
+            raise NoRepro("its code uses text that may be private, and repros get passed around")
+        try:
+            return source_code.callee(value, True, self._root)[0] if _is_builtin(value) else _constant(value)
+        except NoRepro:
+            raise NoRepro(
+                f"it needs a {type(value).__name__} that can be neither imported nor written down; "
+                "define the backend or the op at the top of a module"
+            ) from None
+
+    def _key(self, key: object) -> str:
+        return repr(key) if type(key) is str and key.isidentifier() else self.spell(key)
+
+    def _import(self, module: str) -> str:
+        if not self._can_import(module):
+            raise NoRepro(f"it needs {module}, which a file of its own cannot import")
+        path = spelling.importing(module, self._root)[1]
+        if path and self.search_path not in (None, path):
+            raise NoRepro("it needs modules from several folders")
+        self.search_path = self.search_path or path
+        self.lines += [line for line in [f"import {module}"] if line not in self.lines and module != "torch"]
+        return module
+
+    def _can_import(self, module: str) -> bool:
+        """The conftest.py at the root is loaded before a repro, and takes that name."""
+        first = self._root / "conftest.py"
+        if module == "conftest" and first.exists():
+            return _file(sys.modules.get(module)) == str(first)
+        return (
+            module in sys.modules and module != "__main__" and all(map(str.isidentifier, module.split(".")))
+        )
+
+    def _variable(self, value: object) -> str | None:
+        """In its own module, or in one of the project's."""
+        home = getattr(value, "__module__", None)
+        for name, module in sorted(sys.modules.items(), key=lambda item: item[0] != home):
+            file = _file(module)
+            if (name == home or (file and "site-packages" not in file)) and self._can_import(name):
+                for key, held in list(vars(module).items()):
+                    if held is value and key.isidentifier() and not _is_builtin(value):
+                        return f"{self._import(name)}.{key}"
+        return None
+
+    def _copy(self, function: FunctionType) -> str:
+        """Inside another function, whose arguments are the names that it takes from around it."""
+        self._copies += 1
+        if self._copies > _MOST:
+            raise NoRepro("it needs too much code that cannot be imported")
+        code, name, tree = function.__code__, f"copied{self._copies}", _tree(function.__code__)
+        used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        around = {key: function.__globals__[key] for key in _names(code) if key in function.__globals__}
+        try:
+            cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        except ValueError:
+            raise NoRepro("its code uses a variable that has no value yet") from None
+        around |= dict(zip(code.co_freevars, cells, strict=True))
+        own = code.co_name if isinstance(tree, ast.FunctionDef) else ""
+        given = {
+            key: self.spell(value)
+            for key, value in around.items()
+            if key in used and not (key == own and value is function)
+        }
+        body = [*ast.unparse(tree).splitlines(), f"return {own}"] if own else [f"return {ast.unparse(tree)}"]
+        defaults = {key: getattr(function, key) for key in ("__defaults__", "__kwdefaults__")}
+        settings = [f"{name}.{key} = {self.spell(value)}" for key, value in defaults.items() if value]
+        self.lines += [
+            f"def {name}({', '.join(given)}):  # a copy: mend it here too",
+            *(f"    {line}" for line in body),
+            f"{name} = {name}({', '.join(given.values())})",
+            *settings,
+        ]
+        return name
+
+    def _op(self, op: Any) -> str:
+        if not is_custom_op(op):
+            return f"torch.ops.{op}"
+        overload = op if isinstance(op, private.OpOverload) else getattr(op, op.overloads()[0])
+        definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(overload._name)
+        if definition is None:
+            self._import_registration(overload._name)
+            return f"torch.ops.{op}"
+        body = definition._init_fn
+        if "<locals>" not in body.__qualname__ and self._can_import(body.__module__):
+            self._import(body.__module__)
+            return f"torch.ops.{op}"
+        if set(definition._backend_fns) != {None}:
+            raise NoRepro("the op has kernels for single devices, and cannot be imported")
+        # Under another name, or the test's own op would be replaced.
+        schema, kernel = overload._schema, self.spell(body)
+        name = f"{overload._name.replace('::', '_')}_op"
+        written = [arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
+        settings = f"mutates_args={written}, schema={'(' + str(schema).partition('(')[2]!r}"
+        self.lines.append(f"{name} = torch.library.custom_op('repro::{name}', {kernel}, {settings})")
+        self._spelled[id(overload)] = overload, name  # its backward may call it
+        if definition._abstract_fn is not None:
+            fake = self.spell(definition._abstract_fn)
+            self.lines.append(f"{name}.register_fake({fake})")
+        if definition._backward_fn is not None:
+            backward, setup = self.spell(definition._backward_fn), self.spell(definition._setup_context_fn)
+            self.lines.append(f"{name}.register_autograd({backward}, setup_context={setup})")
+        return name
+
+    def _import_registration(self, name: str) -> None:
+        """The dispatcher knows the line that defined an op."""
+        places = re.findall(r"registered at (.+?):(\d+)", torch._C._dispatch_dump(name))
+        if not places or not places[0][0].endswith(".py"):
+            return  # in an extension
+        modules = {_file(module): key for key, module in list(sys.modules.items())}
+        for file, line in places:
+            if file in modules and not Path(file).is_relative_to(Path(torch.__file__).parent):
+                spans = [(code.lineno, code.end_lineno or 0) for code in _functions(file)]
+                if "site-packages" in file or not any(start < int(line) <= end for start, end in spans):
+                    self._import(modules[file])
+                    return
+        raise NoRepro("no import registers the op; define it at the top of a module")
+
+
+def _file(module: object) -> str:
+    return str(getattr(module, "__dict__", {}).get("__file__") or "")
+
+
+def _is_builtin(value: object) -> bool:
+    return type(value).__name__ in ("builtin_function_or_method", "method_descriptor") and bool(
+        torch.overrides.resolve_name(value)
+    )
+
+
+def _constant(value: object) -> str:
+    if isinstance(value, torch.Generator):
+        raise NoRepro
+    return source_code.source(value, "", {}, {})
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
+def _functions(file: str) -> list[_Code]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, _Code)]
+
+
+def _tree(code: CodeType) -> _Code:
+    """Without decorators, annotations and defaults, which were worked out when it was defined."""
+
+    def fits(node: _Code) -> bool:
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+        taken = tuple(arg.arg for arg in (*node.args.posonlyargs, *node.args.args))
+        here = first, getattr(node, "name", "<lambda>"), taken
+        return here == (code.co_firstlineno, code.co_name, code.co_varnames[: code.co_argcount])
+
+    found = list(filter(fits, _functions(code.co_filename)))
+    if len(found) != 1:
+        raise NoRepro("it needs a function that cannot be imported, and whose source cannot be told")
+    [tree] = found
+    tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
+    for node in ast.walk(tree.args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    if isinstance(tree, ast.FunctionDef):
+        tree.decorator_list, tree.returns = [], None
+    return tree

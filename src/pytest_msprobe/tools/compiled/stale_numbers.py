@@ -1,0 +1,88 @@
+"""Find the op in compiled code that still uses a number from an earlier call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.torch import catalog
+from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.frameworks.torch.distributed import callers
+from pytest_msprobe.frameworks.torch.replay import execute
+from pytest_msprobe.judge.call.distance import gap, wide
+from pytest_msprobe.trace.fingerprint import norm
+from pytest_msprobe.trace.records import Array, Op, Scope
+
+_TRIES = 32  # ops, for each number
+_EXPLAINED = 0.1  # the share of the error that may be left
+
+
+@dataclass(frozen=True)
+class StaleNumber:
+    op: Op
+    old: float
+    new: float
+
+
+class _Substituting(torch.overrides.TorchFunctionMode):
+    """Of the calls that take the number ``new``, gives the one at ``position`` the number ``old``."""
+
+    def __init__(self, new: float, old: float, position: int, root: Path) -> None:
+        super().__init__()
+        self._new, self._old, self._left, self._root = new, old, position, root
+        self.op: Op | None = None
+
+    def _is_new(self, leaf: Any) -> bool:
+        return type(leaf) is type(self._new) and leaf == self._new
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        given = args, kwargs or {}
+        if any(self._is_new(leaf) for _, leaf in nests.leaves(given, "")):
+            if not self._left:
+                name = catalog.describe(func).name
+                self.op = Op(name, name, Scope(), location=callers.locator(self._root).here())
+                given = nests.rebuild(given, "", lambda _, leaf: self._old if self._is_new(leaf) else leaf)
+            self._left -= 1
+        return func(*given[0], **given[1])
+
+
+def _changes(region: Region) -> Iterator[tuple[float, float]]:
+    """Each number among the arguments with each other value that it has had, the latest first."""
+    for earlier in reversed(region.earlier):
+        for key, new in region.scalars.items():
+            if type(new) in (int, float) and type(old := earlier.get(key)) is type(new) and old != new:
+                yield new, old
+
+
+def eager_output(region: Region, slot: str) -> Array:
+    """Flat and in float64."""
+    with region.in_its_modes():
+        return wide(execute.arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
+
+
+def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:
+    """The op that, with an earlier call's number, makes the eager form give ``got`` at ``slot``."""
+
+    def error() -> float:
+        return norm(gap(eager_output(region, slot), got))
+
+    whole = error()
+    for new, old in dict.fromkeys(_changes(region)):
+        for position in range(_TRIES):
+            with _Substituting(new, old, position, root) as mode:
+                try:
+                    left = error()
+                except Exception:  # the old number does not fit there
+                    left = whole
+            if mode.op is None:
+                break
+            if left < _EXPLAINED * whole:
+                return StaleNumber(mode.op, old, new)
+    return None

@@ -1,0 +1,181 @@
+"""msprobe's config.json. A key has its effect, or is named: in an error if that changes what is recorded."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.files import read_text
+from pytest_msprobe.tools.debugger.op_filter import Choice
+from pytest_msprobe.trace.options import Options
+from pytest_msprobe.trace.ranges import Ranges
+
+_STORES = {
+    "statistics": "fingerprint",
+    "tensor": "tensor",
+    "structure": "structure",
+    "overflow_check": "fingerprint",
+}
+_LEVELS = {"L0": "module", "L1": "api", "mix": "mix", "L2": "kernel", "debug": "api"}
+_OTHER_TASKS = {
+    "run_ut": "use msprobe.shadow in a test",
+    "acc_check": "use msprobe.shadow in a test",
+    "free_benchmark": "use msprobe.stable in a test",
+    "grad_probe": "the task statistics records every gradient",
+    "nan_check": "record statistics and run pytest-msprobe overflow",
+    "diff_check": "record statistics and run pytest-msprobe compare",
+    "exception_dump": "set mindspore_dump in pyproject.toml",
+}
+# The value that needs no remark, and why another changes nothing.
+_NO_EFFECT: dict[str, tuple[object, str]] = {
+    "async_dump": (False, "each step is written when it stops"),
+    "precision": ("high", "statistics are never computed in a half type"),
+    "risk_level": ("ALL", "every op is recorded"),
+    "extra_info": (True, "source lines and modules are always recorded"),
+    "custom_op_namespaces": ([], "every op under torch.ops is recorded"),
+    "overflow_nums": (-1, "every op is recorded, and pytest-msprobe overflow names the first"),
+}
+_UNSUPPORTED = {
+    "enable_dataloader": "Call start(), stop() and step() in the loop",
+    "load": "Leave it out",
+    "slice": "Leave it out to record whole tensors",
+    "request_id": "Leave it out to record every request",
+    "bench_path": "Record both runs, and use pytest-msprobe compare",
+    "diff_nums": "Record both runs, and use pytest-msprobe compare",
+    "online_run_ut": "Use msprobe.shadow in a test",
+}
+_TOP = ("task", "dump_path", "level", "rank", "step", "dump_enable")
+_OF_TASK = ("scope", "list", "data_mode", "summary_mode", "tensor_list")
+_MODES = ("all", "forward", "backward", "input", "output")
+
+
+@dataclass(frozen=True)
+class Config:
+    folder: Path
+    options: Options
+    choice: Choice
+    steps: Ranges | None
+    ranks: Ranges | None
+    saves_only: bool  # msprobe's level debug
+    exact: bool
+    enabled: bool
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} is given twice")
+    return found
+
+
+def read_config(path: Path | None, arguments: Mapping[str, Any]) -> Config:
+    """``arguments`` are the constructor's, which win over the file."""
+    given: Any = {}
+    if path is not None:
+        try:
+            given = json.loads(read_text(path, f"the configuration {path.name}"), object_pairs_hook=_unique)
+        except (ValueError, RecursionError) as error:
+            raise MsprobeError(
+                f"{path.name} is not valid JSON: {error}. JSON has no comments or trailing commas."
+            ) from None
+    reader = _Reader(path.name if path else "PrecisionDebugger")
+    config = reader.config(
+        reader.table("the file", given) | {k: v for k, v in arguments.items() if v is not None}
+    )
+    if reader.remarks:
+        warnings.warn(f"pytest-msprobe: {reader.where}: {'; '.join(reader.remarks)}", stacklevel=3)
+    return config
+
+
+class _Reader:
+    def __init__(self, where: str) -> None:
+        self.where, self.remarks = where, list[str]()
+
+    def _error(self, problem: str) -> MsprobeError:
+        return MsprobeError(f"{self.where}: {problem}")
+
+    def table(self, key: str, given: object) -> dict[str, Any]:
+        if not isinstance(given, dict):
+            raise self._error(f"{key} takes an object in braces, not {type(given).__name__}.")
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _one_of(self, key: str, value: object, choices: Iterable[str]) -> str:
+        known = {choice.lower(): choice for choice in choices}
+        if not isinstance(value, str) or value.strip().lower() not in known:
+            raise self._error(f"unknown {key} {value!r}. {suggest(value, known.values())}")
+        return known[value.strip().lower()]
+
+    def _texts(self, key: str, value: object) -> tuple[str, ...]:
+        if not isinstance(value, list) or not all(isinstance(item, str) and item.strip() for item in value):
+            raise self._error(f'{key} takes a list of names, as in ["gelu"], not {value!r}.')
+        return tuple(item.strip() for item in value)
+
+    def _name_the_rest(self, table: Mapping[str, Any], known: Iterable[str], prefix: str) -> None:
+        for key, value in table.items():
+            if key in _NO_EFFECT and value != _NO_EFFECT[key][0]:
+                self.remarks.append(f"{prefix}{key} has no effect, as {_NO_EFFECT[key][1]}")
+            elif key in _UNSUPPORTED and value:
+                raise self._error(f"{prefix}{key} is not supported. {_UNSUPPORTED[key]}.")
+            elif key in _OTHER_TASKS and not prefix:
+                self.remarks.append(f"{key} has no effect, as that task is not supported")
+            elif key not in (*known, *_NO_EFFECT, *_UNSUPPORTED):
+                raise self._error(f"the key {prefix + key!r} is not supported. {suggest(key, known)}")
+
+    def _ranges(self, key: str, value: object) -> Ranges | None:
+        try:
+            return Ranges.parse(key, value)
+        except MsprobeError as error:
+            raise self._error(str(error).replace("= takes", " takes")) from None
+
+    def config(self, top: dict[str, Any]) -> Config:
+        if isinstance(name := top.get("task", "statistics"), str) and name in _OTHER_TASKS:
+            raise self._error(f"the task {name} is not supported; {_OTHER_TASKS[name]}.")
+        task, level = (
+            self._one_of("task", name, _STORES),
+            self._one_of("level", top.get("level", "L1"), _LEVELS),
+        )
+        self._name_the_rest(top, (*_TOP, *_STORES), "")
+        own = self.table(task, top.get(task, {}))
+        self._name_the_rest(own, _OF_TASK, f"{task}.")
+        folder, enabled = top.get("dump_path", "dump_path"), top.get("dump_enable", True)
+        if not isinstance(folder, str | Path) or not str(folder).strip() or not str(folder).isprintable():
+            raise self._error(f"dump_path takes a folder, not {folder!r}. In JSON, write a backslash twice.")
+        if not isinstance(enabled, bool):
+            raise self._error(f"dump_enable takes true or false, without quotes, not {enabled!r}.")
+        if "dump_enable" in top:
+            self.remarks.append("dump_enable is read once, and not while the script runs")
+        lists = [self._texts(f"{task}.{key}", own.get(key, [])) for key in ("scope", "list", "tensor_list")]
+        try:
+            choice = Choice.parse(*lists)
+        except MsprobeError as error:
+            raise self._error(f"{task}.{error}") from None
+        summaries = self._one_of(
+            f"{task}.summary_mode", own.get("summary_mode", "statistics"), ("statistics", "md5", "xor")
+        )
+        options = Options(
+            _LEVELS[level],
+            _STORES[task],
+            ops=("*",) * choice.narrows,
+            exclude=("*",) * (level == "debug"),
+            tensors=choice.tensors,
+            phase=self._phase(f"{task}.data_mode", own.get("data_mode", [])),
+        )
+        steps, ranks = (self._ranges(key, top.get(key)) for key in ("step", "rank"))
+        place = Path(folder).expanduser().absolute()
+        return Config(
+            place, options, choice, steps, ranks, level == "debug", summaries != "statistics", enabled
+        )
+
+    def _phase(self, key: str, given: object) -> str | None:
+        modes = {self._one_of(key, mode, _MODES) for mode in self._texts(key, given)}
+        if len(sides := modes & {"input", "output"}) == 1 and "all" not in modes:
+            self.remarks.append(
+                f"{sides.pop()} in {key} has no effect, as an op is judged by inputs and outputs"
+            )
+        phases = modes & {"forward", "backward"}
+        return phases.pop() if len(phases) == 1 and "all" not in modes else None

@@ -1,0 +1,85 @@
+"""Record a golden with no test around it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_msprobe import frameworks
+from pytest_msprobe.check.context import Context
+from pytest_msprobe.check.lifecycle import Check, Idle, Setup
+from pytest_msprobe.config import nearest_project
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.protocol import CustomOp, Network
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.store import location
+from pytest_msprobe.tools.golden import check as golden
+from pytest_msprobe.trace.options import Options
+
+
+def connect(stack: ExitStack) -> Network | None:
+    """It sees this rank's collectives, and waits for no other rank."""
+    network = next(filter(None, (framework.connect() for framework in frameworks.installed())), None)
+    if network is not None:
+        stack.callback(network.close)
+    return network
+
+
+def rank_of(network: Network | None) -> tuple[int, int] | None:
+    """This process's rank and the number of ranks. A launcher tells them before there is a group."""
+    if network is not None:
+        return network.rank, network.size
+    for names in (("RANK", "WORLD_SIZE"), ("RANK_ID", "RANK_SIZE")):
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return None
+
+
+def setup_for(options: Options, network: Network | None, custom: Sequence[CustomOp] = ()) -> Setup:
+    root, project = nearest_project(Path.cwd())
+    context = Context.outside_pytest(root, project.tensor_store, project.tensor_cache)
+    return Setup(options, RuleBook((), ""), context, custom, lambda _: None, network=network)
+
+
+@contextmanager
+def record(
+    path: str | os.PathLike[str], model: object = None, *, optimizer: object = None, **capture: Any
+) -> Iterator[Check]:
+    """Record a ``with`` block as the golden ``path``. It takes the capture options of ``msprobe.golden``.
+
+    If the block raises, what ran until then is kept beside that, under a name with ``.interrupted``.
+    """
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise MsprobeError(
+            f"record() takes the path of a file first, and then the model, not {type(path).__name__}."
+        )
+    options, file = Options.parse(capture, ("optimizer",)), Path(path).expanduser().absolute()
+    stem, interrupted = file.name.removesuffix(location.SUFFIX), False
+
+    def place() -> Path:
+        named = file.with_name(stem + ".interrupted" * interrupted + location.SUFFIX)
+        return location.of_rank(named, *ranks) if ranks and ranks[1] > 1 else named
+
+    with ExitStack() as stack:
+        ranks = rank_of(network := connect(stack))
+        setup = replace(setup_for(options, network), optimizer=optimizer)
+        if ranks and options.ranks and ranks[0] not in options.ranks:
+            check = Check(model, setup, lambda _: Idle(setup, recorded=True))
+        else:
+            check = golden.record(
+                model, setup, place(), lambda staged: replace(staged, path=place()).commit()
+            )
+        check.__enter__()
+        try:
+            yield check
+        except BaseException:
+            interrupted = check.builder.trace.options["interrupted"] = True
+            with suppress(Exception):  # the script's own error is the one to show
+                check.__exit__(None, None, None)
+            raise
+        check.__exit__(None, None, None)

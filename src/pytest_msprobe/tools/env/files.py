@@ -1,0 +1,109 @@
+"""Survey launch files and goldens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pytest_msprobe import redact
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.store import runs
+from pytest_msprobe.store.golden import open_golden
+from pytest_msprobe.store.location import SUFFIX
+from pytest_msprobe.store.remote import Remote
+from pytest_msprobe.tools.env import survey_file as saved
+from pytest_msprobe.tools.env.launch import read_launch
+from pytest_msprobe.tools.env.survey import Draw, Golden, Survey, Tensor
+from pytest_msprobe.trace.history import moments
+from pytest_msprobe.trace.records import Op, Trace
+
+Show = Callable[[Path], str]
+
+
+def side(path: Path, show: Show) -> Survey:
+    """One side of a comparison."""
+    if path.is_file() and saved.is_saved(path):
+        return saved.read(path, show(path))
+    return survey_files([path], show)
+
+
+def survey_files(paths: Sequence[Path], show: Show) -> Survey:
+    survey, goldens, launch = Survey(), list[Path](), list[Path]()
+    for path in dict.fromkeys(paths):
+        if path.is_dir():
+            if not (within := sorted(path.rglob(f"*{SUFFIX}"))):
+                raise MsprobeError(f"{show(path)} holds no golden. Name launch files one by one.")
+            goldens += [file for file in within if file.is_file()]
+        elif path.suffix == SUFFIX:
+            goldens += [part.file for part in runs.find(path, show).parts]
+        elif not path.is_file():
+            raise MsprobeError(f"{show(path)} is not a file. Check the path.")
+        elif saved.is_saved(path):
+            raise MsprobeError(f"{show(path)} is a saved environment. To compare it, leave --save out.")
+        else:
+            launch.append(path)
+    for name, file in _by_name(launch).items():
+        survey.launch[name], notes = read_launch(file, show(file))
+        survey.notes += [f"{name}: {note}" for note in notes]
+    for name, file in _by_name(goldens).items():
+        with open_golden(file, show(file), Remote("", Path())) as trace:  # no full tensor is fetched
+            survey.goldens[name] = _golden(trace)
+    return survey
+
+
+def _by_name(files: list[Path]) -> dict[str, Path]:
+    """With folders only where they tell two files apart, as they are not the same on another machine."""
+    groups: dict[str, list[Path]] = {}
+    for file in dict.fromkeys(files):
+        groups.setdefault(file.name, []).append(file)
+    return {
+        Path(os.path.relpath(file, os.path.commonpath([other.parent for other in group]))).as_posix(): file
+        for group in groups.values()
+        for file in group
+    }
+
+
+def _golden(trace: Trace) -> Golden:
+    """Each weight counts as it was first seen: what training makes of it is a result, and no cause."""
+    golden, takers = Golden(dict(trace.environment)), dict[int, str]()
+    for op in trace.ops:
+        name = op.name + f" in step {op.scope.step}" * bool(op.scope.step)
+        for slot, index in (op.inputs if op.kind == "op" else op.outputs).items():
+            takers.setdefault(index, f"argument {slot} of {name}" if op.kind == "op" else name)
+        if op.generator and op.phase == "forward":
+            golden.draws.append(Draw(name, _call(op, trace), op.generator))
+    for index, value in enumerate(trace.values):
+        name = value.name or takers.get(index, f"number {len(golden.inputs)}")
+        if value.origin in ("parameter", "buffer") and name not in golden.weights:
+            golden.weights[name] = Tensor.of(value)
+        elif value.origin == "input":
+            name += f" ({len(golden.inputs)})" * (name in golden.inputs)
+            golden.inputs[name] = Tensor.of(value)
+    golden.optimizer = _optimizer(trace.course) if trace.course else []
+    return golden
+
+
+def _optimizer(course: Trace) -> list[dict[str, str]]:
+    steps, before = [], dict[str, str]()
+    for moment in moments(course)[1:]:
+        now = dict[str, str]()
+        for number, op in enumerate(moment.of("optimizer").values(), 1):
+            which = f" of optimizer {number}" * (number > 1)
+            now |= {key + which: _text(v) for key, v in {"optimizer": op.name, **op.arguments}.items()}
+        steps.append({name: text for name, text in now.items() if before.get(name) != text})
+        before = now
+    return steps
+
+
+def _text(setting: object) -> str:
+    """A schedule's last digits depend on the machine."""
+    if isinstance(setting, list | tuple):
+        return " ".join(map(_text, setting))
+    return f"{setting:.6g}" if isinstance(setting, float) else redact.cleaned(str(setting))
+
+
+def _call(op: Op, trace: Trace) -> str:
+    numbers = [f"{key}={value}" for key, value in sorted(op.arguments.items()) if isinstance(value, float)]
+    shapes = [trace.values[index].describe() for index in op.outputs.values()]
+    return " ".join([f"{op.op}({', '.join(numbers)})", *shapes[:1]])

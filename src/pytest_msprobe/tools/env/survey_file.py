@@ -1,0 +1,65 @@
+"""The file that ``pytest-msprobe env --save`` writes."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.files import read_text
+from pytest_msprobe.tools.env.survey import Survey
+
+FORMAT, VERSION = "pytest-msprobe environment", 1
+_REMEDY = "Write it with `pytest-msprobe env --save`."
+
+
+def document(survey: Survey) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(survey)}
+
+
+def is_saved(path: Path) -> bool:
+    with path.open("rb") as file:
+        return FORMAT.encode() in file.read(512).replace(b"\0", b"")
+
+
+def require_replaceable(path: Path, shown: str) -> None:
+    if path.suffix.lower() != ".json" or path.is_dir():
+        raise MsprobeError(f"--save {shown} is not a name for a JSON file. Name a .json file.")
+    if path.is_file() and path.stat().st_size and not is_saved(path):
+        raise MsprobeError(f"--save would overwrite {shown}, which it did not write. Name another file.")
+
+
+def write(survey: Survey, path: Path, shown: str) -> None:
+    """A line for each fact and for each list. An older file stays until the new one is whole."""
+    text = json.dumps(document(survey), indent=1)
+    text = re.sub(r"\[\n[^{}]*?\n *\]", lambda found: re.sub(r"\n *", "", found[0]), text)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(text + "\n", "utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise MsprobeError(f"Cannot write {shown}: {error.strerror}. Choose another place.") from None
+
+
+def read(path: Path, shown: str) -> Survey:
+    try:
+        found = json.loads(read_text(path, shown))
+        if not isinstance(found, dict) or found.get("format") != FORMAT:
+            raise MsprobeError(f"{shown} is not a saved environment. {_REMEDY}")
+        if msgspec.convert(found.get("version"), int) > VERSION:
+            raise MsprobeError(
+                f"{shown} has format version {found['version']}, newer than the {VERSION} that this release "
+                "reads. Upgrade pytest-msprobe."
+            )
+        return msgspec.convert(found, Survey)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise MsprobeError(f"{shown} is damaged ({error}). {_REMEDY}") from None

@@ -1,0 +1,1 @@
+"""Recognise known failures in a log or an exception."""

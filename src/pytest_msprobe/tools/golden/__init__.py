@@ -1,0 +1,1 @@
+"""The golden check: record a run, and judge later runs against the recording."""

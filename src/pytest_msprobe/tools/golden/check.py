@@ -1,0 +1,339 @@
+"""The golden check: record a run, or judge it against the recording."""
+
+from __future__ import annotations
+
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from pytest_msprobe.check.autograd_calls import HiddenChecks
+from pytest_msprobe.check.lifecycle import NOTHING, Check, Run, Setup
+from pytest_msprobe.check.reproduce import Reproducer
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.inspection import Inspection
+from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
+from pytest_msprobe.judge.first_nonfinite import births
+from pytest_msprobe.judge.run import micro_batches
+from pytest_msprobe.judge.run.closing import close
+from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.lockstep import Lockstep
+from pytest_msprobe.judge.run.port.dialects import framework_of
+from pytest_msprobe.judge.run.port.judge import PortJudge
+from pytest_msprobe.judge.unverified import UnverifiedOps
+from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.report.model import Report, Repro, environment_changes
+from pytest_msprobe.store.golden import GoldenWriter, open_golden
+from pytest_msprobe.store.spool import Spool
+from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.tools.golden.history.curves import curves
+from pytest_msprobe.tools.golden.history.merge import add_changed_settings, with_course
+from pytest_msprobe.tools.golden.sharded import WholeJudge
+from pytest_msprobe.tools.golden.training import TrainingCheck
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.trace.renaming import Renaming
+from pytest_msprobe.trace.shards import Piece
+from pytest_msprobe.trace.step_counting import Recount
+from pytest_msprobe.trace.unconsumed import boundaries_only
+
+
+class NothingRecorded(MsprobeError):
+    pass
+
+
+class _Run:
+    """What recording and judging share."""
+
+    def __init__(self, builder: Builder, setup: Setup, shown: str) -> None:
+        self.builder, self._rules, self._shown = builder, setup.rules, shown
+        self._trace = builder.trace
+        self._trace.environment = setup.context.environment()
+        if builder.options.summaries == "device" and any("exact" in r.limits for r in setup.rules.rules):
+            raise MsprobeError(
+                "A rule asks for exact bits, which summaries='device' cannot see. Leave one out."
+            )
+
+    def _require_store(self, op: Op, arrays: Mapping[int, Array]) -> None:
+        store = self.builder.options.store
+        for index in op.outputs.values() if self._rules.rules else ():
+            value = self._trace.values[index]
+            if (rule := self._rules.for_op(op, value.dtype)) and value.origin != "blank":
+                rule.require_store(store, store == "tensor" or index in arrays, op.name)
+
+
+class Recording(_Run):
+    """``keep`` is given the tensors that the options keep, by digest, and ``finish`` the trace."""
+
+    replays = False
+    warns = True  # of NaN and infinity
+
+    def __init__(
+        self, setup: Setup, shown: str, keep: Callable[[str, Array], None], finish: Callable[[Trace], None]
+    ) -> None:
+        super().__init__(Builder(setup.options), setup, shown)
+        self._keep, self._finish = keep, finish
+        self._spool = Spool()
+
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+        self._require_store(self._trace.ops[index], arrays)
+        for value, flat in arrays.items():
+            if (summary := self._trace.values[value].summary) and summary.whole is None:
+                # Until it is known how steps are counted, the op may not be one to keep.
+                undecided = isinstance(self.builder.selection, Recount) and self.builder.selection.adds_ops
+                (self._spool.add if undecided else self._keep)(summary.digest, flat)
+
+    def _keep_spooled(self) -> None:
+        used = (
+            self._trace.values[v]
+            for op in self._trace.ops
+            for v in (*op.inputs.values(), *op.outputs.values())
+        )
+        for digest, flat in self._spool.drain(value.summary.digest for value in used if value.summary):
+            self._keep(digest, flat)
+
+    def conclude(self) -> Report:
+        trace = self._trace
+        self._keep_spooled()
+        self.builder.selection.require_all_used()
+        boundaries = self.builder.options.level == "module"
+        ops = [op for op in trace.ops if op.kind != "op" or not boundaries]
+        rows = [
+            Row(op, slot, trace.values[value], "recorded") for op in ops for slot, value in op.outputs.items()
+        ]
+        if not any(row.value.summary or self.builder.options.store == "structure" for row in rows):
+            raise NothingRecorded(f"The check recorded nothing, so it would compare nothing. {NOTHING}")
+        if self.warns and (birth := next(births(trace), None)) and not birth.op.collective:
+            holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
+            where = f"{birth.op.name} at {birth.op.location}"
+            self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")
+            warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
+        self._finish(boundaries_only(trace) if boundaries else trace)
+        verdict = Verdict(notes=list(self.builder.notes), _rows=rows)
+        return Report(verdict, self._shown, True, trace.modules, curves=curves(trace, None))
+
+
+class Judging(_Run):
+    replays = True
+
+    def __init__(
+        self,
+        golden: Trace,
+        setup: Setup,
+        shown: str,
+        baseline: Baseline,
+        *,
+        strict: bool,
+        any_dtype: bool = False,
+        rewritten: bool = False,
+        renaming: Renaming | None = None,
+    ) -> None:
+        golden = renaming.applied(golden) if renaming else golden
+        super().__init__(Builder(setup.options, golden), setup, shown)
+        for key, now in setup.options.recorded().items():
+            if (then := golden.options.get(key)) != now:
+                raise MsprobeError(
+                    f"The golden {shown} was recorded with {key}={then!r}, and the check asks for "
+                    f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
+                )
+        self._golden, self._strict, self._root = golden, strict, setup.context.root
+        self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
+        self._any_dtype, self._rewritten = any_dtype, rewritten
+        self._renaming, self._baseline = renaming, baseline
+        self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
+        self.inspection = Inspection(UnverifiedOps(self._trace, setup.rules))
+        self.hidden = HiddenChecks(self.builder, setup.rules, baseline, self._add_fault, self._inherits_error)
+
+    def _inherits_error(self) -> bool:
+        return self._lockstep is None and not self.has_fault
+
+    def _add_fault(self, finding: Finding) -> None:
+        self._judge.verdict.findings.append(finding)
+        self._reproducer.follow(self._judge.verdict.findings)
+
+    def _new_judge(self) -> Judge:
+        traces, options = (self._trace, self._golden), self.builder.options
+        if set(map(framework_of, traces)) != {"torch", "mindspore"} or not self._trace.ops:
+            return Judge(
+                *traces,
+                self._rules,
+                any_dtype=self._any_dtype,
+                rewritten=self._rewritten,
+                counts=options.counts,
+            )
+        if self._strict or options.level == "kernel" or options.store not in ("fingerprint", "tensor"):
+            raise MsprobeError(
+                "The two frameworks have other kernels and round otherwise. To check one against the other, "
+                "leave out strict=, level='kernel', and the stores 'checksum' and 'structure'."
+            )
+        return PortJudge(*traces, self._rules, any_dtype=self._any_dtype)
+
+    @property
+    def has_fault(self) -> bool:
+        return self._lockstep is None and bool(self._judge.verdict.findings)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        """It first catches up with the ops that have agreed so far."""
+        judge, agreed, self._lockstep = self._new_judge(), self._lockstep, None
+        for index in range(agreed.length if agreed else 0):
+            judge.feed(index)
+        return judge
+
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+        self._require_store(self._trace.ops[index], arrays)
+        if self.builder.options.store != "structure":
+            self.inspection.unverified.add_if_unread(self._trace.ops[index])
+        agrees = self._lockstep is not None and self._lockstep.advance()
+        self.hidden.catch_up(wanted=not agrees and not self.has_fault)
+        if agrees:
+            return
+        with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
+            self._judge.feed(index, witness(offer and offer(), self._baseline), arrays)
+            self._reproducer.follow(self._judge.verdict.findings)
+
+    def _close(self) -> Verdict:
+        with np.errstate(all="ignore"):
+            judge = self._judge
+            verdict = (
+                judge.close()
+                if isinstance(judge, PortJudge)
+                else close(judge, strict=self._strict, root=self._root)
+            )
+            self.hidden.amend(verdict)
+            self._reproducer.follow(verdict.findings)
+        return verdict
+
+    def conclude(self) -> Report:
+        agreed, ignoring = self._lockstep, any("ignore" in rule.limits for rule in self._rules.used)
+        if agreed and agreed.complete and not ignoring and self.builder.options.level != "module":
+            verdict = Verdict.deferred(agreed.compared, lambda: self._close().rows)
+        else:
+            verdict = self._close()
+        if self._renaming:
+            self._renaming.require_targets(self._trace)
+        verdict.notes += self.builder.notes
+        micro_batches.locate(verdict.findings, self._trace)
+        first, repro = verdict.findings[:1], self._reproducer.outcome(verdict.findings)
+        if self._golden.course or self._trace.course:
+            verdict = with_course(verdict, self._trace, self._golden, self._rules)
+            if isinstance(repro, Repro) and not any(finding is first[0] for finding in verdict.findings):
+                shutil.rmtree(repro.folder, ignore_errors=True)
+                repro = ""
+        verdict.unverified = self.inspection.unverified.found()
+        return self._report(verdict, repro)
+
+    def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
+        changes = environment_changes(self._golden, self._trace)
+        modules = self._golden.modules | self._trace.modules
+        report = Report(verdict, self._shown, False, modules, changes, repro, facts=self._trace.environment)
+        return replace(report, curves=curves(self._trace, self._golden))
+
+
+class _JudgingAgainstOne(Judging):
+    """On several ranks, with the golden of a single process. Op by op, unless the ranks work together."""
+
+    def __init__(self, golden: Trace, setup: Setup, shown: str, baseline: Baseline, *, strict: bool) -> None:
+        super().__init__(golden, setup, shown, baseline, strict=strict)
+        self.builder.pieces = []
+        self._size = setup.team.size if setup.team else 1
+
+    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+        if self.builder.communicates:
+            self.builder.selection.switch_off()
+        else:
+            super().receive(index, offer, arrays)
+
+    def conclude(self) -> Report:
+        return self._report(Verdict(), "") if self.builder.communicates else super().conclude()
+
+    def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
+        report = super()._report(verdict, repro)
+        return replace(report, curves=[]) if self.builder.communicates else report
+
+    def judge_whole(self, pieces: Mapping[int, list[Piece]]) -> Report:
+        options = self.builder.options
+        if options.filtered or options.phase or options.store not in ("fingerprint", "tensor"):
+            raise MsprobeError(
+                f"The golden {self._shown} is that of a single process, so whole parameters and gradients "
+                "are compared. That takes fingerprints, both phases and no filter but steps=. Leave the "
+                "other options out, or record on the ranks."
+            )
+        judge = WholeJudge(self._golden, pieces, self._rules)
+        with np.errstate(all="ignore"):
+            verdict = judge.judge()
+        if not any(row.slot == "gradient" for row in verdict.rows) and not verdict.findings:
+            raise MsprobeError(
+                f"The golden {self._shown} is that of a single process, so only gradients and "
+                "parameters are compared, and this check has no backward pass. Record it on the ranks."
+            )
+        verdict.notes.append(
+            "the golden is that of a single process: only parameters and gradients were compared"
+        )
+        add_changed_settings(verdict, self._trace, self._golden, self._rules)
+        return replace(self._report(verdict, "it takes several ranks"), rank=judge.rank, size=self._size)
+
+
+def record(
+    model: object,
+    setup: Setup,
+    path: Path,
+    hand_over: Callable[[Staged], object] | None,
+    *,
+    trains: bool = True,
+) -> Check:
+    """The golden is complete but not yet in place when it is handed over. With no taker, none is written.
+
+    ``trains`` is off for a caller that counts the steps itself, and records each on its own.
+    """
+
+    def begin(stack: ExitStack) -> Run:
+        shown = setup.context.show(path)
+        if hand_over is None:
+            return Recording(setup, shown, lambda *_: None, lambda _: None)
+        writer = GoldenWriter(path, shown, setup.context.remote())
+        unfinished = stack.enter_context(ExitStack())
+        unfinished.callback(writer.discard)
+
+        def finish(trace: Trace) -> None:
+            hand_over(writer.finish(trace))
+            unfinished.pop_all()
+
+        recording = Recording(setup, shown, writer.add_tensor, finish)
+        recording.builder.keeps_statistics = True
+        return recording
+
+    return (TrainingCheck if trains else Check)(model, setup, begin)
+
+
+def judge(
+    model: object,
+    setup: Setup,
+    path: Path,
+    baseline: Baseline,
+    *,
+    strict: bool,
+    single: bool = False,
+    hint: str = "",
+    renaming: Renaming | None = None,
+) -> Check:
+    """``single`` means that the golden is that of one process, and this is one of several."""
+
+    def begin(stack: ExitStack) -> Run:
+        shown = setup.context.show(path)
+        if not path.exists():
+            raise MsprobeError(
+                f"The golden {shown} is missing.{hint} Record it with --msprobe-golden-missing, or record "
+                "every golden again with --msprobe-golden."
+            )
+        golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
+        if single:
+            return _JudgingAgainstOne(golden, setup, shown, baseline, strict=strict)
+        return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
+
+    return TrainingCheck(model, setup, begin)

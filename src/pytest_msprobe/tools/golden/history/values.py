@@ -1,0 +1,84 @@
+"""Turn tensors into the values of a course: at once on the host, or on the device without waiting for it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.protocol import DeviceQueue, Trainee
+from pytest_msprobe.trace.history import FAINT, CourseBuilder, frail_shares, frailty_stride
+from pytest_msprobe.trace.records import Array, Summary, Value
+
+
+class CourseValues:
+    """Use it unseen. With a ``queue``, a value is complete only once the recorder has ended a step."""
+
+    def __init__(self, course: CourseBuilder, trainee: Trainee, queue: DeviceQueue | None) -> None:
+        self._course, self._trainee, self._queue = course, trainee, queue
+
+    def value(self, tensor: object) -> int | None:
+        if self._queue and (described := self._queue.describe(tensor)):
+            index = self._course.trace.add(described)
+            self._queue.summarise(tensor, partial(self._fill_in, index))
+            return index
+        array = self._trainee.read(tensor)
+        return None if array is None else self._course.value(array)
+
+    def _fill_in(self, index: int, summary: Summary) -> None:
+        values = self._course.trace.values
+        kept = summary if values[index].size == 1 else replace(summary, whole=None)
+        values[index] = replace(values[index], summary=kept)
+
+    def gradient(self, tensor: object) -> tuple[int, dict[str, Any]] | None:
+        """Its value, and the shares of its elements that are zero or faint."""
+        if self._queue and (described := self._queue.describe(tensor)):
+            shares: dict[str, Any] = {}
+            stride = frailty_stride(described.size)
+            sampled = len(range(0, described.size, stride))
+
+            def receive(counts: Array) -> None:
+                shares.update(frail_shares(int(counts[0]), int(counts[1]), sampled))
+
+            self._queue.count_small(tensor, stride, FAINT, receive)
+            index = self.value(tensor)
+            assert index is not None
+            return index, shares
+        if (array := self._trainee.read(tensor)) is None:
+            return None
+        index = self._course.value(array)
+        return index, self._course.frailty(array, index)
+
+    def mean(self, loss: object) -> int | None:
+        """None unless it is a number, a tensor or a nest of them."""
+        parts: list[Array] = []
+        queued = []
+        for _, leaf in nests.leaves(loss, ""):
+            if self._queue and self._queue.describe(leaf):
+                queued.append(leaf)
+                continue
+            is_plain = isinstance(leaf, int | float | np.generic | np.ndarray)
+            array = np.asarray(leaf) if is_plain else self._trainee.read(leaf)
+            if array is None or not array.size or array.dtype.kind in "OSUc":
+                return None
+            parts.append(_mean(array))
+        if self._queue is None or not queued:
+            return self._course.value(_mean(np.stack(parts))) if parts else None
+        index, expected = self._course.trace.add(Value("float64", ())), len(parts) + len(queued)
+
+        def receive(elements: Array) -> None:
+            parts.append(_mean(elements))
+            if len(parts) == expected:
+                self._fill_in(index, self._course.summary(_mean(np.stack(parts))))
+
+        for leaf in queued:
+            self._queue.copy(leaf, receive)
+        return index
+
+
+def _mean(array: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(array.astype(np.float64).mean())

@@ -1,0 +1,185 @@
+"""A golden check, which follows every optimizer that steps inside it and counts the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+
+from pytest_msprobe import frameworks
+from pytest_msprobe.check.lifecycle import Check, Run, Setup
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.both import Both
+from pytest_msprobe.frameworks.optimizers import Update
+from pytest_msprobe.frameworks.protocol import HasDeviceQueue, Recorder, Trainee
+from pytest_msprobe.tools.golden.history.recorder import CourseNotes
+from pytest_msprobe.tools.golden.step_boundaries import Held, StepCounter
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.history import COUNTED, FINDS_OPTIMIZERS, was_named
+from pytest_msprobe.trace.step_counting import Recount
+
+
+def _trainees(model: object, optimizer: object) -> list[Trainee]:
+    """One for each framework that the block may turn out to use."""
+    framework = frameworks.require(optimizer, model)
+    if not isinstance(framework, Both):
+        return [framework.trainee(model, optimizer)]
+    torch, mindspore = frameworks.installed()
+    return [torch.trainee(None if callable(model) else model, optimizer), mindspore.trainee(model, optimizer)]
+
+
+class _Training:
+    """Hears of the passes and updates of one run, and ends its steps."""
+
+    def __init__(self, builder: Builder, recorder: Recorder, setup: Setup) -> None:
+        self._builder, self._recorder, self._root = builder, recorder, setup.context.root
+        self._notes: CourseNotes | None = None
+        self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
+        self._recount: Recount | None = None
+        golden = builder.golden
+        # A check counts as its golden did. A recording counts updates until step() is called.
+        counts = golden is None or bool(golden.options.get(COUNTED))
+        self._counter = StepCounter(self._end_by_update, self._others_wait) if counts else None
+        # A named optimizer keeps the loss in its course alone.
+        self._saves_loss = setup.optimizer is None if golden is None else not was_named(golden.course)
+        self._named = setup.optimizer is not None
+
+    def start(self, trainees: list[Trainee], stack: ExitStack) -> None:
+        golden = self._builder.golden
+        old = golden is not None and golden.version < FINDS_OPTIMIZERS
+        if golden is not None and old and golden.course is None:
+            return
+        if self._named:
+            self._notes = CourseNotes(trainees[0], self._builder, self._root, self._queue, late=False)
+        for trainee in trainees:
+            stack.enter_context(trainee.listening(self, only_named=old and self._named))
+
+    def before_pass(self) -> None:
+        if self._counter:
+            self._counter.before_pass()
+
+    def before_update(self, trainee: Trainee, update: Update) -> None:
+        if self._notes is None:
+            self._notes = CourseNotes(trainee, self._builder, self._root, self._queue, late=True)
+        if trainee is not self._notes.trainee:  # one course holds one framework's optimizers
+            return
+        if self._counter and not update.nested:
+            self._counter.before_update(update.optimizer, frozenset(update.groups))
+        if not update.skipped:
+            self._notes.before_update(update)
+
+    def after_update(self) -> None:
+        if self._counter:
+            self._counter.after_update()
+
+    def _others_wait(self, updated: Held) -> bool:
+        return self._notes is not None and self._notes.trainee.has_other_optimizer(updated)
+
+    def _end_by_update(self) -> None:
+        assert self._notes is not None
+        builder = self._builder
+        builder.trace.options[COUNTED] = True
+        if builder.golden is None and self._recount is None:
+            self._recount = Recount(builder)
+        self._notes.end_step()
+        first_record = len(builder.trace.ops)
+        self._recorder.end_step()
+        if self._recount and self._recount.is_open:
+            self._recount.step_ended(first_record)
+        builder.next_step()
+
+    def end_by_hand(self, loss: object) -> None:
+        __tracebackhide__ = True
+        builder, notes = self._builder, self._notes
+        mean = None if loss is None or notes is None else notes.read_loss(loss)
+        if self._named and notes and loss is not None and mean is None:
+            raise MsprobeError(
+                f"step() takes the loss as a number, a tensor or a list of them, not {type(loss).__name__}."
+            )
+        if loss is not None and self._saves_loss:
+            self._recorder.save(loss, "loss")
+        counter, self._counter = self._counter, None
+        recount = self._recount if self._recount and self._recount.is_open else None
+        if counter and builder.step > builder.options.first_step and not recount:
+            builder.note(
+                f"step() was first called in step {builder.step}; until then, each update was a step"
+            )
+            if not counter.has_begun:  # the update has ended it
+                return
+        shares_copy = self._queue is not None and not recount  # the recorder's, from the device
+        if notes and shares_copy:
+            notes.end_step(mean)
+        self._recorder.end_step()
+        if recount and notes:
+            recount.choose_hand()
+            notes.merge_steps()
+            del builder.trace.options[COUNTED]
+        if notes and not shares_copy:
+            notes.end_step(mean)
+        builder.next_step()
+
+    def finish(self) -> None:
+        """The end of the block ends its last step."""
+        builder, notes, golden = self._builder, self._notes, self._builder.golden
+        if notes is None:
+            return
+        if self._counter:
+            builder.trace.options[COUNTED] = True
+        if notes.has_update or builder.selection.ran or builder.step == builder.options.first_step:
+            notes.end_step(idle=not notes.has_update and builder.step > builder.options.first_step)
+        never_stepped = not self._counter and builder.step == builder.options.first_step
+        if never_stepped and golden and golden.course and golden.course.ops[-1].scope.step > builder.step:
+            builder.note("the golden's steps were ended with step(), which this run has not called")
+
+    def settle(self) -> None:
+        """Once the recorder has stopped."""
+        if self._recount:
+            self._recount.finish()
+
+
+class TrainingCheck(Check):
+    def __init__(self, model: object, setup: Setup, begin: Callable[[ExitStack], Run]) -> None:
+        if setup.optimizer is not None and setup.options.store == "structure":
+            raise MsprobeError(
+                "optimizer= compares numbers, and store='structure' keeps none. Leave one out."
+            )
+        # One that is named wrongly fails now.
+        self._trainees = None if setup.optimizer is None else _trainees(model, setup.optimizer)
+        self._training: _Training | None = None  # it stays so on a rank that is not watched
+        self._hooks = ExitStack()
+        framework = None if setup.optimizer is None else frameworks.require(setup.optimizer, model)
+        super().__init__(model, setup, begin, framework)
+
+    def _started(self, builder: Builder, recorder: Recorder) -> None:
+        trainees, self._trainees = self._trainees or _trainees(self._model, None), None
+        if self._together is None or self._together.watched:
+            self._training = _Training(builder, recorder, self._setup)
+            self._training.start(trainees, self._hooks)
+
+    def _stopping(self) -> None:
+        self._hooks.close()
+
+    def _stopped(self) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.settle()
+
+    def step(self, loss: object = None) -> None:
+        __tracebackhide__ = True
+        self.recorder("step")
+        if self._training is None:
+            super().step(loss)
+        else:
+            self._training.end_by_hand(loss)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        try:
+            if self._training is not None and kind is None:
+                self._training.finish()
+        except BaseException as failure:
+            super().__exit__(type(failure), failure, None)
+            raise
+        super().__exit__(kind, error, trace)

@@ -1,0 +1,1 @@
+"""The shadow check and fuzz: judge each call against its rerun on a baseline."""

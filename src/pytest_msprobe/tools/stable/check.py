@@ -1,0 +1,141 @@
+"""The stability check: every op is done again, unchanged or disturbed, with no benchmark but itself."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pytest_msprobe.check.lifecycle import Check, Setup
+from pytest_msprobe.check.trial import Attempt, Trial
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import nonfinite_events
+from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.judge.call.replay import NotRedone, Outcome
+from pytest_msprobe.report.model import Report
+from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
+from pytest_msprobe.tools.stable.cancellation import cancellation
+from pytest_msprobe.tools.stable.disturb import CHANGES, chosen, disturbed
+from pytest_msprobe.tools.stable.lineage import Lineage
+from pytest_msprobe.tools.stable.precision import Precision, PrecisionAndRange, UnderALossScale
+from pytest_msprobe.tools.stable.repeat import repeat
+from pytest_msprobe.tools.stable.wording import StableReproducer, explain
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Op, Value
+from pytest_msprobe.trace.selection import Selection
+
+_ABOUT_ROUNDING = {"precision", "noise", "bit"}
+
+
+class _NoticesScaler(Selection):
+    """It is asked about every op, so no filter hides that the loss was scaled."""
+
+    scaled = False
+
+    def admits(self, name: str, op: str, module: str) -> bool:
+        self.scaled = self.scaled or nonfinite_events.scales_the_loss(op)
+        return super().admits(name, op, module)
+
+
+class Disturbing(Shadowing):
+    verifies = False
+
+    def __init__(self, builder: Builder, setup: Setup, baseline: Baseline, ways: tuple[str, ...]) -> None:
+        super().__init__(builder, setup, baseline)
+        builder.selection = self._selection = _NoticesScaler(setup.options)
+        self._ways, self._lineage = ways, Lineage(builder.trace)
+        self._reproducer = StableReproducer(builder.trace, setup, baseline)
+
+    def _try(self, index: int, trial: Trial) -> None:
+        """The first way that fails decides, and else the one that leaves the call furthest off."""
+        attempts, refusals = [], []
+        with np.errstate(all="ignore"), _undrawn():
+            for experiment in list(self._experiments(index, trial)):
+                try:
+                    attempts.append(experiment())
+                except NotRedone as refusal:
+                    refusals.append(refusal)
+                if attempts and attempts[-1].failed:
+                    break
+        if refusals and not any(o.ruling for attempt in attempts for o in attempt.outcomes.values()):
+            raise refusals[0]
+        if refusals:
+            self.builder.note(f"{trial.op.op} was not redone in every way: {refusals[0]}")
+        self._count(index, trial.op, replace(max(attempts, key=_gravity), weak=False))
+
+    def _experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], Attempt]]:
+        op, call, rules = trial.op, trial.call, self._setup.rules
+        for way in self._ways:
+            yield partial(self._repeated, op, call) if way == "repeat" else partial(self._redone, trial, way)
+        if op.phase == "forward" and _ABOUT_ROUNDING.intersection(self._ways):
+            with suppress(NotRedone):
+                step = self._lineage.add(op, call.against(self._baseline))
+                attempt = partial(Attempt, call, self._outputs(op), weak=False)
+
+                def later(outcomes: dict[str, Outcome]) -> None:
+                    self._count(index, op, attempt(outcomes))
+
+                yield lambda: attempt(cancellation(step, rules, later))
+
+    def _outputs(self, op: Op) -> dict[str, Value]:
+        return {slot: self.builder.trace.values[index] for slot, index in op.outputs.items()}
+
+    def _repeated(self, op: Op, call: Call) -> Attempt:
+        subject = call.against(self._baseline)
+        values = {slot: Value(array.dtype.name, array.shape) for slot, array in subject.answers().items()}
+        return Attempt(call, values, repeat(op, subject, self._setup.rules, self._outputs(op)), weak=False)
+
+    def _redone(self, trial: Trial, way: str) -> Attempt:
+        """Changed inputs may change the result, so it is held to the float64 result of the same inputs."""
+        anew = partial(Trial, trial.op, self.builder.trace, trial.call, self._baseline, self._setup.rules)
+        if way in CHANGES:
+            sample = trial.call.sample()
+            attempt = anew(Precision).with_sample(replace(sample, values=disturbed(sample.values, way)))
+        elif trial.op.phase == "backward" and self._selection.scaled:
+            attempt = anew(UnderALossScale).as_it_ran()
+        else:
+            attempt = anew(Precision if way == "cpu" else PrecisionAndRange).as_it_ran()
+        return replace(attempt, outcomes={slot: _unstable(o, way) for slot, o in attempt.outcomes.items()})
+
+    def conclude(self) -> Report:
+        return explain(super().conclude())
+
+
+@contextmanager
+def _undrawn() -> Iterator[None]:
+    """A user's op may draw from generators that are not the framework's. Raises NotRedone if it does."""
+    python, numpy = random.getstate(), np.random.get_state()
+    yield
+    if random.getstate() != python or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy):
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise NotRedone("it draws random numbers from Python's or NumPy's generator")
+
+
+def _gravity(attempt: Attempt) -> tuple[bool, int, float]:
+    judged = [outcome for outcome in attempt.outcomes.values() if outcome.ruling]
+    return attempt.failed, len(judged), max((outcome.error for outcome in judged), default=0.0)
+
+
+def _unstable(outcome: Outcome, way: str) -> Outcome:
+    if not outcome.failed:
+        return outcome
+    detail = outcome.detail or f"it is far from its own result in float64{' on the CPU' * (way == 'cpu')}"
+    return replace(
+        outcome, cause="unstable", detail=f"{CHANGES[way]}, {detail}" if way in CHANGES else detail
+    )
+
+
+def stable(model: object, setup: Setup, baseline: Baseline, perturb: object) -> Check:
+    ways = chosen(perturb)
+    if setup.options.level == "module":
+        raise MsprobeError(
+            "A stability check judges ops, so level='module' has no meaning. Use modules= to choose."
+        )
+    builder = passing_builder(setup)
+    return Check(model, setup, lambda _: Disturbing(builder, setup, baseline, ways))

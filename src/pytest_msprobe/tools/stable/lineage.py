@@ -1,0 +1,140 @@
+"""The latest forward calls and what each was computed from, so that several can be redone as one."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Subject
+from pytest_msprobe.tools.stable.disturb import is_real
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.fingerprint import digest, flatten
+from pytest_msprobe.trace.records import Array, Op, Trace, Value
+
+_FEWEST, _MOST = 16, 256  # calls that are remembered
+_BYTES = 256 << 20  # of their inputs, beyond the fewest
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor. ``step`` is None if it is not known, or no longer, what made it."""
+
+    value: Value
+    step: Step | None = None
+    slot: str = ""
+    blame: Callable[[], None] | None = None  # for digits that it has lost, should a later op need them
+
+
+@dataclass(eq=False)
+class Step:
+    op: Op
+    subject: Subject
+    reads: dict[str, Node]
+    number: int
+    size: int
+    makes: list[Node] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)
+
+
+class Lineage:
+    """A tensor is known by its place in the trace; or, where the recorder forgets that, by its elements."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._steps: deque[Step] = deque()
+        self._known: dict[Hashable, list[tuple[Step, Node]]] = {}
+        self._count = self._size = 0
+
+    def add(self, op: Op, subject: Subject) -> Step:
+        given, values = subject.arguments(), self._trace.values
+        self._count += 1
+        step = Step(op, subject, {}, self._count, sum(array.nbytes for array in given.values()))
+        for slot, index in op.inputs.items():
+            if slot in given and is_real(given[slot]):
+                step.reads[slot] = self._find(index, step) or Node(values[index])
+                self._note(step, step.reads[slot], index)
+        for slot, index in op.outputs.items():
+            if (value := values[index]).dtype in FLOATS:
+                self._note(step, self._made(step, slot, value), index)
+        self._steps.append(step)
+        self._size += step.size
+        while len(self._steps) > (_FEWEST if self._size > _BYTES else _MOST):
+            self._forget(self._steps.popleft())
+        return step
+
+    def _alike(self, value: Value) -> list[Node]:
+        """The latest first."""
+        return list(dict.fromkeys(node for _, node in self._known.get(value.content, [])[::-1]))
+
+    def _find(self, index: int, reader: Step) -> Node | None:
+        if entries := self._known.get(int(index)):
+            return entries[-1][1]
+        alike = self._alike(self._trace.values[index])
+        # Two results that cancel entirely have the same elements, and are two tensors all the same.
+        unread = [node for node in alike if node not in reader.reads.values()]
+        return next(iter(unread or alike), None)
+
+    def _made(self, step: Step, slot: str, value: Value) -> Node:
+        for node in self._alike(value):
+            twice = node.step and node.step.op.op == step.op.op and node.step.reads == step.reads
+            if twice or node in step.reads.values():
+                return node
+        step.makes.append(node := Node(value, step, slot))
+        return node
+
+    def _note(self, step: Step, node: Node, index: int) -> None:
+        for key in (int(index), node.value.content):
+            if key is not None:
+                self._known.setdefault(key, []).append((step, node))
+                step.keys.append(key)
+
+    def _forget(self, step: Step) -> None:
+        self._size -= step.size
+        for node in step.makes:
+            node.step = None
+        for key in step.keys:
+            del self._known[key][0]
+            if not self._known[key]:
+                del self._known[key]
+
+
+def ancestry(node: Node) -> set[Node]:
+    """It includes the node itself."""
+    found, todo = {node}, [node]
+    while todo:
+        if step := todo.pop().step:
+            todo += (new := set(step.reads.values()) - found)
+            found |= new
+    return found
+
+
+def in_order(nodes: Iterable[Node]) -> list[Step]:
+    return sorted({node.step for node in nodes if node.step}, key=lambda step: step.number)
+
+
+def replay(inner: Collection[Node], last: Step, source: Callable[[Node, Array], Array]) -> Arrays:
+    """Redo in float64 what made ``inner``, and then ``last``.
+
+    ``source`` gives the other tensors that they read. Raises NotRedone.
+    """
+    known: dict[Node, Array] = {}
+    results: Mapping[str, Array] = {}
+    for step in (*in_order(inner), last):
+        for slot, node in step.reads.items():
+            if node not in known:
+                known[node] = source(node, _unspoilt(node, step.subject.arguments()[slot]))
+        inputs = {slot: known[node] for slot, node in step.reads.items()}
+        # MindSpore's cast has its dtype for an argument, and would round again.
+        cast = step.op.op == "cast" and len(inputs) == 1
+        results = {"out": next(iter(inputs.values()))} if cast else step.subject.redo("wide", inputs)
+        for node in step.makes:
+            if node in inner and node.slot in results:
+                known[node] = results[node.slot]
+    return results
+
+
+def _unspoilt(node: Node, array: Array) -> Array:
+    if node.value.summary and node.value.summary.digest != digest(flatten(array), node.value.dtype):
+        raise NotRedone("one of its inputs has been overwritten since it was read")
+    return array

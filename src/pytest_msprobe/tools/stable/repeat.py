@@ -1,0 +1,70 @@
+"""Find a call that gives other bits from the same inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.call.distance import same, wide
+from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
+from pytest_msprobe.judge.call.replay import NotRedone, Outcome, Subject
+from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.tools.stable.disturb import half_the_digits
+from pytest_msprobe.trace.dtypes import FLOATS, eps_of
+from pytest_msprobe.trace.records import Array, Op, Value
+
+_REPEATS = 2
+_IN_DOUBT = 8  # once a repeat differs from the run itself
+_SAME_BITS = "the rule that the same inputs give the same bits"
+
+
+def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Value]) -> dict[str, Outcome]:
+    """Raises NotRedone."""
+    answers, found = subject.answers(), {}
+    for slot, ours in answers.items():
+        rule = rules.for_op(op, ours.dtype.name)
+        if slot in outputs and outputs[slot].origin == "blank":
+            found[slot] = Outcome(None, UNSPECIFIED)
+        elif rule and "ignore" in rule.limits:
+            found[slot] = Outcome(None, IGNORED)
+    if not (wanted := {slot: ours for slot, ours in answers.items() if slot not in found}):
+        return found
+    if not all(subject.strays().values()):
+        raise NotRedone("it overwrites a large input, of which no copy was kept")
+    first = subject.redo("again")
+    doubtful = {slot for slot in wanted if slot in first and not _alike(first[slot], wanted[slot])}
+    for _ in range((_IN_DOUBT if doubtful else _REPEATS) - 1):
+        other = subject.redo("again")
+        for slot in wanted.keys() & first.keys() & other.keys():
+            if not _alike(other[slot], first[slot]) and not (slot in found and found[slot].failed):
+                found[slot] = _judge(op, rules, other[slot], first[slot])
+    for slot in doubtful - found.keys():
+        # Repeats that agree may still round otherwise than the run did, with its own threads and addresses.
+        outcome, eps = _judge(op, rules, wanted[slot], first[slot]), eps_of(wanted[slot].dtype.name)
+        if outcome.error > half_the_digits(eps) and op.phase == "forward":
+            found[slot] = outcome
+    passed, absent = Outcome(Ruling(True, 0.0, 0.0, _SAME_BITS)), Outcome(None, UNSPECIFIED)
+    return {slot: found.get(slot, passed if slot in first else absent) for slot in answers}
+
+
+def _alike(one: Array, other: Array) -> bool:
+    return one.shape == other.shape and (one.tobytes() == other.tobytes() or bool(same(one, other).all()))
+
+
+def _judge(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
+    form = Value(one.dtype.name, one.shape)
+    if one.shape != other.shape:
+        detail = f"two runs give the shapes {list(one.shape)} and {list(other.shape)}"
+        return Outcome(Ruling(False, math.inf, 0.0, _SAME_BITS), detail, "nondeterministic", math.inf)
+    got, want = wide(one), wide(other)
+    difference, differ = exactly(got, want, form), int((~same(one, other)).sum())
+    ruling = Ruling(False, difference.error, 0.0, _SAME_BITS)
+    if form.dtype not in FLOATS:
+        ruling = Ruling(False, differ / one.size, 0.0, _SAME_BITS, "share of wrong elements")
+    if rule := rules.for_op(op, form.dtype):
+        ruling = limits.apply_rule(rule, difference, form, got, want)
+    detail = f"two runs on the same inputs differ in {differ:,} of {one.size:,} elements"
+    return Outcome(ruling, detail, "nondeterministic", difference.error)

@@ -1,0 +1,1 @@
+"""Compare and search runs on disk: goldens and msprobe's dumps."""

@@ -1,0 +1,100 @@
+"""A test whose golden is a msprobe dump: its run is recorded aside, and then judged as a stored one."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_msprobe.check.lifecycle import Check, Run, Setup
+from pytest_msprobe.check.reproduce import repro_in
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.report.model import Report, Repro
+from pytest_msprobe.repro.case import NoRepro
+from pytest_msprobe.store import runs
+from pytest_msprobe.store.golden import GoldenWriter, open_golden
+from pytest_msprobe.store.msprobe.names import by_index
+from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.tools.golden.check import Recording
+from pytest_msprobe.tools.stored.compare_traces import Terms, judge_traces
+from pytest_msprobe.tools.stored.open_run import Stored, open_rank
+from pytest_msprobe.tools.stored.repro import write_entry
+from pytest_msprobe.trace.records import Trace
+from pytest_msprobe.trace.renaming import Renaming
+
+
+class _AgainstDump(Recording):
+    warns = False
+
+    def __init__(self, setup: Setup, dump: Stored, shown: str, stack: ExitStack, renaming: Renaming) -> None:
+        figures = (value.summary.statistics for value in dump.trace.values if value.summary)
+        if any(found and (found.file or found.crc) for found in figures):
+            setup = replace(setup, options=replace(setup.options, store="tensor", summaries="host"))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-msprobe-")))
+        writer = GoldenWriter(folder / "run", "of this run")
+        stack.callback(writer.discard)
+        self._written: list[Staged] = []
+        super().__init__(
+            setup, shown, writer.add_tensor, lambda trace: self._written.append(writer.finish(trace))
+        )
+        self.builder.keeps_statistics = True
+        self._dump, self._context, self._stack, self._renaming = dump, setup.context, stack, renaming
+
+    def conclude(self) -> Report:
+        notes = super().conclude().notes
+        run = self._stack.enter_context(open_golden(self._written[0].file, "of this run"))
+        dump = replace(self._dump, trace=self._renaming.applied(self._dump.trace))
+        report, table = judge_traces(Stored(run, dict.fromkeys(notes)), dump, Terms(self._rules))
+        findings = report.verdict.findings
+        paired = {table.golden.ops[partner].scope.step for partner in table.partners if partner >= 0}
+        if not findings and (missing := sorted({op.scope.step for op in dump.trace.ops} - paired)):
+            raise MsprobeError(
+                f"Nothing in this run is paired with {runs.spell('step', missing)} of the dump "
+                f"{self._shown}. Run the same model, end each step with the handle's step(), or name the "
+                "folder of one step."
+            )
+        repro = self._reproduce(table.actual, findings[0]) if findings else ""
+        return replace(report, golden=self._shown, reproduction=repro)
+
+    def _reproduce(self, trace: Trace, finding: Finding) -> Repro | str:
+        context = self._context
+        if finding.cause not in ("kernel", "non-finite"):
+            return "no kernel is at fault"
+        shutil.rmtree(context.repro, ignore_errors=True)
+        try:
+            if write_entry(trace, finding.op, context, finding.op.device).fails:
+                return repro_in(context)
+        except (NoRepro, MsprobeError) as reason:
+            return str(reason)
+        shutil.rmtree(context.repro, ignore_errors=True)
+        return (
+            "run on its own, the op agrees with float64; the fault may be in the dump, or depend on strides"
+        )
+
+
+def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> Check:
+    def begin(stack: ExitStack) -> Run:
+        run = runs.find(path, setup.context.show)
+        if run.parts[0].file.suffix != ".json":
+            raise MsprobeError(
+                f"dump= takes a dump of msprobe's, and {run.shown} is a golden. Use --msprobe-dir."
+            )
+        rank = setup.team.rank if setup.team and setup.team.size > 1 else None
+        rank = run.ranks[0] if len(run.ranks) == 1 else rank
+        if rank not in run.ranks:
+            raise MsprobeError(
+                f"The dump {run.shown} has {runs.spell('rank', run.ranks)}, and this is "
+                f"{'a single process' if rank is None else f'rank {rank}'}. Name the folder of one rank."
+            )
+        dump = open_rank(run, rank, setup.context, stack)
+        if dump.broken_off or not dump.trace.ops:
+            state = f"{dump.broken_off} is cut short" if dump.broken_off else f"{run.shown} is empty"
+            raise MsprobeError(f"The dump {state}. Dump again.")
+        return _AgainstDump(setup, dump, run.shown, stack, renaming)
+
+    if setup.options.store not in ("fingerprint", "tensor") or setup.options.summaries != "host":
+        raise MsprobeError("With dump=, the dump decides what is compared. Leave out store= and summaries=.")
+    return Check(by_index(model), setup, begin)

@@ -1,0 +1,87 @@
+"""What has been decided so far about the values of a dump."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.rules import Rule
+from pytest_msprobe.judge.run.stored_op import UNEXPLAINED
+from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.tools.stored.dump_judge.drift import Course, is_vague
+from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
+from pytest_msprobe.trace.records import Op, Trace, Value
+
+MOST_FINDINGS = 100
+
+
+class Known(NamedTuple):
+    partner: int
+    error: float
+    faulty: bool = False
+    unset: Finding | None = None  # the fault, unless it is uninitialised memory that nothing reads
+    doubtful: bool = False
+
+
+class Book:
+    def __init__(self, actual: Trace, golden: Trace, gauge: Gauge, course: Course) -> None:
+        self.actual, self.golden, self.gauge, self.course = actual, golden, gauge, course
+        self.verdict = Verdict()
+        self.known: dict[int, Known] = {}
+        self._blamed: set[tuple[int, str]] = set()
+        self.without_figures: list[Row] = []
+
+    def inputs(self, op: Op) -> list[Value]:
+        """A backward op's gradients come first."""
+        call = {} if op.forward is None else self.actual.ops[op.forward].inputs
+        return [self.actual.values[value] for slots in (op.inputs, call) for value in slots.values()]
+
+    def settle(self, row: Row, ours: int, theirs: int, prior: float, *, typical: bool) -> None:
+        """Enter a row. ``typical`` means that its error, if it passes, tells of the run as a whole."""
+        assert row.difference is not None
+        faulty, golden = row.status in ("failed", "downstream"), self.golden.values[theirs]
+        doubtful = row.ruling is not None and row.ruling.rule == UNEXPLAINED
+        healthy = typical and not (faulty or doubtful)
+        error = self.course.take(row.value, golden, row.difference, prior, healthy=healthy)
+        if doubtful and row.op.phase == "forward" and len(row.value.shape) > 1:
+            self.course.doubt = max(self.course.doubt, error)
+        faulty = faulty or (bool(self.verdict.findings) and is_vague(row.difference, row.value))
+        self.known[ours] = Known(theirs, error, faulty, None, doubtful)
+        self.verdict.rows.append(row)
+
+    def unmeasured(self, row: Row, golden: Value) -> None:
+        """Note an output that has figures on one side, and in the other dump none."""
+        now, then = (value.summary.statistics if value.summary else None for value in (row.value, golden))
+        if now and then and (now.max is None) != (then.max is None) and not row.slot.startswith("input."):
+            bare = now if now.max is None else then
+            if not (bare.crc or bare.file):
+                self.without_figures.append(row)
+
+    def doubt(self, row: Row) -> str:
+        """Leave a value beyond its limit to the results, as a near tie may have chosen other elements."""
+        assert row.ruling is not None
+        self.course.forked = True
+        row.ruling = replace(row.ruling, passed=True, rule=UNEXPLAINED)
+        return "passed"
+
+    def apply(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
+        """None if the rule ignores it."""
+        difference = row.difference
+        assert difference is not None
+        if "ignore" in rule.limits:
+            return None
+        if difference.mismatch == "bits" and "exact" not in rule.limits:
+            difference = self.gauge.by_statistics(row.value, golden) or difference
+        arrays = self.gauge.elements(row.value, golden) if difference.elements else (None, None)
+        return limits.apply_rule(rule, difference, golden, *arrays)
+
+    def report(self, finding: Finding) -> str:
+        """Returns the status. A call is blamed once, be it forward or backward."""
+        call = finding.op if finding.op.forward is None else self.actual.ops[finding.op.forward]
+        if (name := (call.scope.step, call.name)) in self._blamed or len(self._blamed) >= MOST_FINDINGS:
+            return "failed" if self.verdict.findings[-1].op is finding.op else "downstream"
+        self._blamed.add(name)
+        self.verdict.findings.append(finding)
+        return "failed"

@@ -1,0 +1,115 @@
+"""Judge a value that no paired op has made: an input, a weight, a module's result or a gradient."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.verdict import Row
+from pytest_msprobe.tools.stored.dump_judge.blame import Blame
+from pytest_msprobe.tools.stored.dump_judge.error_tracker import Book, Known
+from pytest_msprobe.trace.dtypes import FLOATS
+from pytest_msprobe.trace.records import Value
+
+# They write some elements of their first argument. The others may never have been set.
+FILLS_IN = re.compile(r"^(index_(copy|put|fill)|(masked_)?scatter|put)_$")
+
+
+class Sights:
+    def __init__(self, book: Book, blame: Blame, rules: RuleBook) -> None:
+        self._book, self._blame, self._rules = book, blame, rules
+        # The golden's value at each place in its latest step, and how far it had moved by then.
+        self._history: dict[tuple[str, str], tuple[int, Value, float | None]] = {}
+        self._several_steps = len({op.scope.step for op in book.actual.ops}) > 1
+
+    def observe(self, index: int, slot: str, ours: int, theirs: int, difference: Difference | None) -> None:
+        book, course = self._book, self._book.course
+        op, value, golden = book.actual.ops[index], book.actual.values[ours], book.golden.values[theirs]
+        after_fault, seen = bool(book.verdict.findings), book.known.get(ours)
+        row, given = Row(op, slot, value, "passed", difference), slot.startswith("input.")
+        travelled = (
+            self._travel(row, golden) if given and self._several_steps and op.phase == "forward" else None
+        )
+        if (
+            not given
+            and op.kind == "module"
+            and difference
+            and (difference.rough or not difference.identical)
+        ):
+            course.returned(value)
+        if difference is None:
+            read, row.status = "blank" not in (value.origin, golden.origin), "not compared"
+            book.unmeasured(row, golden)
+            book.known[ours] = Known(theirs, course.level * read, after_fault and read)
+            book.verdict.rows.append(row)
+        elif seen is not None and seen.partner == theirs and not difference.identical:
+            row.status = (
+                "downstream" if seen.faulty else "not compared" if seen.unset or seen.doubtful else "passed"
+            )
+            book.verdict.rows.append(row)
+        elif difference.identical or (after_fault and course.trained):
+            row.status = "passed" if difference.identical else "downstream"
+            book.settle(
+                row, ours, theirs, course.prior(value) * difference.rough, typical=difference.identical
+            )
+        else:
+            self._judge(index, row, ours, theirs, travelled)
+
+    def _travel(self, row: Row, golden: Value) -> float | None:
+        """Entries have the same names in every step, so a weight is found again by its place."""
+        place, step, travelled = (row.op.name, row.slot), row.op.scope.step, None
+        if (earlier := self._history.get(place)) and earlier[0] < step and earlier[1].shape == golden.shape:
+            moved = self._book.gauge.by_statistics(earlier[1], golden)
+            if moved and not moved.mismatch and (earlier[2] is not None or not earlier[0]):
+                travelled = (earlier[2] or 0.0) + moved.error * (step - earlier[0])
+        self._history[place] = step, golden, travelled
+        return travelled
+
+    def _judge(self, index: int, row: Row, ours: int, theirs: int, travelled: float | None) -> None:
+        book, course, op, value, difference = self._book, self._book.course, row.op, row.value, row.difference
+        assert difference is not None
+        given = row.slot.startswith("input.")
+        weight = given and difference.error > limits.external(value.dtype) and op.phase == "forward"
+        # Running statistics look like any other vector, and take up the noise of the bias before them.
+        weight = weight and (
+            self._blame.is_weight(row.slot, value)
+            or (course.trained and "norm" in op.op and len(value.shape) == 1)
+        )
+        if weight and value.dtype in FLOATS:
+            row.ruling = course.of_weight(value, difference, travelled)
+            typical = not course.trained or difference.error <= course.upstream(value) / 4
+        else:
+            sources = [] if given else [book.known[v].error for v in op.inputs.values() if v in book.known]
+            inputs = [] if given else book.inputs(op)
+            row.ruling = course.of_sight(op, inputs, value, difference, max(sources, default=0.0))
+            typical = course.prior(value) <= course.level and (op.phase == "forward" or len(value.shape) > 1)
+        if book.verdict.findings and not weight:
+            row.status = "downstream"
+        elif not row.ruling.passed and row.slot == "input.0" and FILLS_IN.search(op.op):
+            row.status, finding = (
+                "not compared",
+                self._blame.of_value(index, row.slot, ours, theirs, weight=False),
+            )
+            finding.ruling, book.known[ours] = row.ruling, Known(theirs, 0.0, False, finding)
+            book.verdict.rows.append(row)
+            return
+        elif not row.ruling.passed:
+            row.status, typical = self._explain(index, row, ours, theirs, weight=weight), True
+        book.settle(row, ours, theirs, 0.0 if weight else course.prior(value), typical=typical)
+
+    def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> str:
+        """The status of a value beyond its limit."""
+        book, course, op, dtype = self._book, self._book.course, row.op, row.value.dtype
+        assert row.difference is not None
+        if row.difference.mismatch != "non-finite" and (course.forked or (course.tie and not weight)):
+            return book.doubt(row)
+        finding = self._blame.of_value(index, row.slot, ours, theirs, weight=weight)
+        if rule := self._rules.for_op(finding.op, dtype) or self._rules.for_op(op, dtype):
+            row.ruling = book.apply(rule, row, book.golden.values[theirs])
+            if row.ruling is None or row.ruling.passed:
+                course.excused = True
+                return "passed" if row.ruling else "ignored"
+        finding.ruling = row.ruling
+        return book.report(finding)

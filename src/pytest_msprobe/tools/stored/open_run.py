@@ -1,0 +1,73 @@
+"""Open a stored run, be it goldens or msprobe's dumps, as one trace for each rank."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_msprobe import frameworks
+from pytest_msprobe.check.context import Context
+from pytest_msprobe.check.progress import Progress, no_progress
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.store.golden import open_golden
+from pytest_msprobe.store.msprobe.reader import DumpReader
+from pytest_msprobe.store.runs import Run
+from pytest_msprobe.trace.joining import joined, only_steps
+from pytest_msprobe.trace.records import Array, Trace
+
+
+@dataclass(frozen=True)
+class Stored:
+    trace: Trace
+    notes: dict[str, None]  # it grows as tensors are loaded
+    broken_off: str = ""
+
+    @property
+    def is_dump(self) -> bool:
+        return bool(self.trace.options.get("dump"))
+
+
+def _read_torch(file: Path) -> Array:
+    why = f"{file.name} is one of torch's files. To go by statistics alone, pass --statistics"
+    frameworks.named("torch", why)
+    from pytest_msprobe.frameworks.torch import pt_files
+
+    return pt_files.read(file)
+
+
+def open_rank(
+    run: Run, rank: int | None, context: Context, stack: ExitStack, progress: Progress = no_progress
+) -> Stored:
+    """Full tensors can be loaded for as long as the stack lasts."""
+    parts = run.of(rank)
+    advance = progress(f"reading {context.show(parts[0].file)}", len(parts))
+    if parts[0].file.suffix == ".json":
+        reader = DumpReader(context.show, _read_torch)
+        for part in parts:
+            reader.add(part.step, part.file)
+            advance(1)
+        return Stored(reader.trace, reader.notes, reader.broken_off)
+    traces = []
+    for part in parts:
+        if part.file.suffix != parts[0].file.suffix:
+            raise MsprobeError(f"{context.show(part.file)} is a dump among goldens. Choose with --step.")
+        traces.append(
+            (
+                part.step,
+                stack.enter_context(open_golden(part.file, context.show(part.file), context.remote())),
+            )
+        )
+        advance(1)
+    trace = joined(traces)
+    if run.within and not (trace := only_steps(trace, run.within)).ops:
+        raise MsprobeError(f"{run.shown} has no step {run.within}. Leave --step out.")
+    notes: dict[str, None] = {}
+    if len({part.options.get("run") for _, part in traces}) > 1:
+        notes[f"the steps of {run.shown} were written by several runs; delete those that are left over"] = (
+            None
+        )
+    cut = (
+        file for (_, part), (*_, file) in zip(traces, parts, strict=True) if part.options.get("interrupted")
+    )
+    return Stored(trace, notes, next(map(context.show, cut), ""))

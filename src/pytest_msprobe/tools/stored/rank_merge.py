@@ -1,0 +1,48 @@
+"""One report from those of the ranks of a stored run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_msprobe.check import rank_merge
+from pytest_msprobe.judge.run import collectives
+from pytest_msprobe.judge.verdict import Verdict
+from pytest_msprobe.report.model import Report, Word
+from pytest_msprobe.store.location import quoted
+from pytest_msprobe.store.runs import Run
+from pytest_msprobe.trace.records import Trace
+
+
+def repro_command(report: Report, run: Run) -> str:
+    """For the fault of one rank."""
+    first = report.verdict.findings[0] if report.verdict.findings else None
+    if (
+        first is None
+        or first.cause not in ("kernel", "non-finite")
+        or first.op.kind != "op"
+        or first.op.collective
+    ):
+        return ""
+    words = ["pytest-msprobe", "repro", quoted(run.shown), quoted(first.op.name)]
+    words += ["--step", str(first.op.scope.step)] * (
+        len(run.steps) > 1 or first.op.scope.step not in run.steps
+    )
+    return " ".join(words + ["--rank", str(report.rank)] * (len(run.ranks) > 1))
+
+
+def across_ranks(reports: dict[int | None, Report], traces: dict[int | None, Trace]) -> Report:
+    """One rank's fault reaches the others through the next collective."""
+    if len(reports) == 1:
+        return next(iter(reports.values()))
+    accounts = {rank or 0: _account(report.verdict, traces[rank]) for rank, report in reports.items()}
+    words = [
+        rank_merge.word_of(report, rank or 0, rank_merge.settle(report, rank or 0, accounts))
+        for rank, report in reports.items()
+    ]
+    words.sort(key=Word.order)
+    return replace(reports[words[0].rank], words=words)
+
+
+def _account(verdict: Verdict, trace: Trace) -> collectives.Account:
+    crossings = [(op.collective.key, index) for index, op in enumerate(trace.ops) if op.collective]
+    return collectives.Account(collectives.first_own(verdict), crossings, verdict.shares)

@@ -1,1 +1,0 @@
-"""Align two traces, measure their differences and decide who is to blame."""

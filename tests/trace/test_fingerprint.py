@@ -1,0 +1,104 @@
+"""Fingerprints estimate distances, and survive the trip through a golden file."""
+
+import hashlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from pytest_msprobe.judge.measure import measure
+from pytest_msprobe.store.golden import GoldenWriter, open_golden
+from pytest_msprobe.trace import fingerprint
+from pytest_msprobe.trace.dtypes import NAMES
+from pytest_msprobe.trace.records import Op, Scope, Trace, Value, numpy_dtype
+
+
+def value(array, dtype=None):
+    dtype, flat = dtype or array.dtype.name, fingerprint.flatten(array)
+    return Value(dtype, array.shape, fingerprint.summarise(flat, dtype, fingerprint.digest(flat, dtype)))
+
+
+def swap_rows(x, random):
+    rows = random.choice(len(x), 2, replace=False)
+    x[rows] = x[rows[::-1]]
+
+
+def one_element(x, random):
+    x[tuple(random.integers(x.shape))] += 1
+
+
+def tail(x, random):
+    x.reshape(-1)[-random.integers(1, 64) :] = 0
+
+
+def offset(x, random):
+    x += random.uniform(0.01, 1)
+
+
+def noise(x, random):
+    x += random.normal(0, 1e-3, x.shape).astype(x.dtype)
+
+
+@pytest.mark.parametrize("damage", [swap_rows, one_element, tail, offset, noise])
+def test_estimate_is_close_to_the_true_distance(damage):
+    random = np.random.default_rng(0)
+    golden = random.normal(size=(256, 1024)).astype("float32")
+    recorded, ratios = value(golden), []
+    for _ in range(200):
+        damage(actual := golden.copy(), random)
+        ratios.append(measure(value(actual), recorded).distance / np.linalg.norm(actual - golden))
+    assert 0.3 < min(ratios) <= max(ratios) < 2.2
+
+
+def test_weights_never_change():
+    weights = fingerprint.column_weights(8), fingerprint.row_weights(0), fingerprint.row_weights(3)
+    assert (
+        hashlib.sha256(b"".join(w.astype("<f8").tobytes() for w in weights)).hexdigest()[:16]
+        == "ee7de6eb6f0d57ec"
+    )
+
+
+@given(arrays("float32", array_shapes(min_dims=2, max_side=12)))
+def test_strides_do_not_matter(array):
+    assert measure(value(np.asfortranarray(array)), value(array)).identical
+
+
+@given(st.sampled_from(["float16", "float32", "float64"]).flatmap(lambda dtype: arrays(dtype, (2, 90))))
+def test_any_values_give_a_number(pair):
+    error = measure(value(pair[0]), value(pair[1])).error
+    assert error >= 0
+    finite = np.isfinite(pair)
+    if (finite[0] != finite[1]).any():
+        assert error == np.inf
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e-8, 1, 1e6, 1e25, 1e35])
+def test_relative_error_at_any_scale(scale):
+    golden = (np.random.default_rng(0).normal(size=5000) * scale).astype("float32")
+    assert 0.5e-3 < measure(value(golden * np.float32(1.001)), value(golden)).error < 1.7e-3
+
+
+def test_value_that_rounding_moves_across_the_mask_threshold():
+    golden = np.linspace(-9e3, 0, 1000, dtype="float32")
+    actual = golden.copy()
+    actual[0] = np.nextafter(golden[0], np.float32(0))
+    assert measure(value(actual), value(golden)).error < 1e-6
+
+
+@pytest.mark.parametrize("dtype", NAMES)
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 3), (40, 30)])
+def test_round_trip(tmp_path, dtype, shape):
+    numbers = np.random.default_rng(0).uniform(0, 3, shape[::-1])
+    array = np.asarray(numbers).astype(numpy_dtype(dtype)).T
+    trace = Trace([Op("x", "x", Scope(), outputs={"out": 0})], [value(array)])
+    writer = GoldenWriter(tmp_path / "golden", "golden")
+    writer.add_tensor(trace.values[0].summary.digest, fingerprint.flatten(array))
+    writer.finish(trace).commit()
+    with open_golden(tmp_path / "golden", "golden") as loaded:
+        [stored] = loaded.values
+        assert loaded.ops == trace.ops
+        assert stored.shape == shape
+        assert np.array_equal(stored.summary.sketch, trace.values[0].summary.sketch)
+        assert loaded.tensor(stored.summary, dtype).tobytes() == array.tobytes(order="C")
