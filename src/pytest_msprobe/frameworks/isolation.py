@@ -15,6 +15,8 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -29,6 +31,7 @@ T = TypeVar("T")
 
 FIRST_CALL_SECONDS = 20.0  # for a forked process to repeat a call that the test has made
 _START_SECONDS = 60.0  # more for a fresh one, to import its framework and start its device
+_THREAD_EXIT_SECONDS = 1.0  # the longest wait for native threads before a fork; some never stop spinning
 _ACCELERATORS = ("/dev/nvidia", "/dev/davinci", "/dev/kfd", "/dev/dri/render", "/dev/accel", "/dev/dxg")
 
 
@@ -89,6 +92,7 @@ class Worker:
     def _fork(self) -> Connection:
         ours, theirs = Pipe()
         fork, after_fork = _fork_functions()
+        _wait_for_native_threads()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that there are threads; a child that misses one is given up
             self._pid = fork()
@@ -163,6 +167,27 @@ def _holds_an_accelerator() -> bool:
     return any(os.path.realpath(file).startswith(_ACCELERATORS) for file in files.iterdir())
 
 
+def _wait_for_native_threads() -> None:
+    """Wait until no thread is running but Python's own, so that a fork copies no lock that one holds.
+
+    ``Thread.join`` returns before the thread has run its C++ destructors. MKL's hold a spin lock, and a
+    child that is forked at that moment hangs in its first matrix product.
+    """
+    deadline = time.monotonic() + _THREAD_EXIT_SECONDS
+    while _is_a_native_thread_running() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _is_a_native_thread_running() -> bool:
+    in_python = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # the thread has ended meanwhile
+            state = (task / "stat").read_bytes().rpartition(b")")[2].split()[0]
+            if task.name not in in_python and state in (b"R", b"D"):
+                return True
+    return False
+
+
 def _fork_functions() -> tuple[Callable[[], int], Callable[[], None]]:
     """How to fork, and what the child must do first."""
     if not sys.modules.get("mindspore"):
@@ -184,7 +209,7 @@ def _describe(code: int | None) -> str:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if type(value).__module__.startswith("torch."):
-            from pytest_msprobe.frameworks.torch.pickling import reduce_op
+            from pytest_msprobe.frameworks.torch.replay.pickling import reduce_op
 
             if (reduced := reduce_op(value)) is not NotImplemented:
                 return reduced
