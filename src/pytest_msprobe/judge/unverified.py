@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.trace.slots import is_written_slot
 
 # No second run can say what a draw should have been.
 _DRAWS = re.compile(
@@ -127,4 +128,4 @@ class UnverifiedOps:
 def _may_be_result(op: Op) -> bool:
     """Whether its outputs may reach the user in a way that no later op shows."""
     outside = op.scope.call < 0 or op.phase == "backward" or op.collective is not None
-    return outside or any(slot.startswith("after.") for slot in op.outputs)
+    return outside or any(is_written_slot(slot) for slot in op.outputs)

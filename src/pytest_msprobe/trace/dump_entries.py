@@ -8,6 +8,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 
 def _is_python(value: Value) -> bool:
@@ -57,7 +58,7 @@ def as_entries(trace: Trace) -> Trace:
         elif op.kind == "state" or (op.kind == "op" and boundaries):
             continue
         elif op.kind == "op" and op.phase == "backward":
-            gradients = {slot: value for slot, value in op.inputs.items() if slot.startswith("grad.")}
+            gradients = {slot: value for slot, value in op.inputs.items() if is_gradient_slot(slot)}
             op = replace(op, inputs=gradients, forward=None if op.forward is None else places.get(op.forward))
         places[index] = len(ops)
         ops.append(op)

@@ -15,6 +15,7 @@ from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.trace.selection import Selection
+from pytest_msprobe.trace.slots import argument_slot
 from pytest_msprobe.trace.step_merging import Merger, without
 
 # Watching more than was asked for takes time, so it ends once it has passed both of these.
@@ -124,7 +125,7 @@ def _unwatch(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
         for slot, value in op.outputs.items() if op.kind == "op" else ():
             # A view, or a write that changes nothing, has the value that an earlier op made.
             if index in unwanted and value not in made and values[value].origin == "op":
-                written = op.inputs.get(slot.removeprefix("after."), value)
+                written = op.inputs.get(argument_slot(slot), value)
                 values[value] = replace(values[value], origin="unwatched", name=values[written].name)
                 lost.add(value)
             made.add(value)

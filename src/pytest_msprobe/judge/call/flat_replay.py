@@ -14,6 +14,7 @@ from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Opaque, Subject,
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.trace.slots import written_slot
 
 T = TypeVar("T")
 
@@ -85,7 +86,7 @@ class Witness:
         found = dict(subject.redo(way, given))
         for slot in self._subject.strays():  # an argument that this run left alone
             if slot in forms:
-                found.setdefault(f"after.{slot}", given.get(slot, forms[slot]))
+                found.setdefault(written_slot(slot), given.get(slot, forms[slot]))
         return {slot: wide(array) for slot, array in found.items()}
 
 

@@ -23,6 +23,13 @@ from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import digest, flatten, norm
 from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
+from pytest_msprobe.trace.slots import (
+    argument_slot,
+    forward_slot,
+    is_gradient_slot,
+    is_written_slot,
+    written_slot,
+)
 
 Values = Sequence[Value] | Mapping[int, Value]
 
@@ -112,7 +119,7 @@ class Examination:
             return found | {slot: self._cleared[slot] for slot in wanted}
         if misdrawn := self._misdrawn():
             return found | dict.fromkeys(wanted, misdrawn)
-        strays = {f"after.{slot}": known for slot, known in self._subject.strays().items()}
+        strays = {written_slot(slot): known for slot, known in self._subject.strays().items()}
         unwanted = [slot for slot in strays if slot in wanted and slot not in self._exact]
         if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
             return {slot: _overwritten(slot) for slot in overwritten}
@@ -125,7 +132,7 @@ class Examination:
                 wanted += [slot] * (not self._ignores(slot))
         found |= {slot: self._judge(slot) for slot in wanted}
         for slot in absent:
-            if slot in found and found[slot].failed and not slot.startswith("after."):
+            if slot in found and found[slot].failed and not is_written_slot(slot):
                 detail = f"it gives no {slot}, and the baseline does"
                 found[slot] = Outcome(found[slot].ruling, detail, error=found[slot].error)
         if any(outcome.failed for outcome in found.values()):
@@ -178,7 +185,7 @@ class Examination:
 
     def _only_rounded(self, slot: str) -> bool:
         """instance_norm, for one, writes back the mean of several copies of its statistics."""
-        ours, before = self.answers[slot], self._subject.arguments().get(slot.removeprefix("after."))
+        ours, before = self.answers[slot], self._subject.arguments().get(argument_slot(slot))
         if before is None:  # the baseline was given zeros for it, and so shows no write of zeros
             return not ours.any()
         moved, eps = distance.gap(wide(ours), wide(before)), eps_of(ours.dtype.name)
@@ -186,17 +193,13 @@ class Examination:
 
     def _stand_in(self, slot: str) -> Array | None:
         """What it comes to that the op lacks an output; None if it is free to."""
-        if slot.startswith("after."):
-            return self._subject.arguments()[slot.removeprefix("after.")]
-        if slot.startswith("grad."):  # unless this backward pass had no use for it
+        if is_written_slot(slot):
+            return self._subject.arguments()[argument_slot(slot)]
+        if is_gradient_slot(slot):  # unless this backward pass had no use for it
             missing = slot not in self._subject.redo("device")
-            return np.zeros_like(self._subject.arguments()[slot.removeprefix("grad.")]) if missing else None
+            return np.zeros_like(self._subject.arguments()[forward_slot(slot)]) if missing else None
         # An argument that is returned counts as written, and a kernel's workspace is its own affair.
-        free = (
-            self._op.kernel
-            or self._op.op.startswith("_")
-            or any(s.startswith("after.") for s in self.answers)
-        )
+        free = self._op.kernel or self._op.op.startswith("_") or any(is_written_slot(s) for s in self.answers)
         return None if free or not self._subject.independent else np.zeros((0, 0), self._exact[slot].dtype)
 
     @cached_property
@@ -208,8 +211,12 @@ class Examination:
         if self._op.kernel:  # it is checked right after it has run, with the inputs that it had
             return {}
         slots = self._subject.overwritten_by_backward() if self._changed_inputs else []
-        self.answers |= {f"after.{slot}": self._subject.arguments()[slot] for slot in slots}
-        return {f"after.{s}": _overwritten(f"after.{s}") for s in slots if not self._ignores(f"after.{s}")}
+        self.answers |= {written_slot(slot): self._subject.arguments()[slot] for slot in slots}
+        return {
+            written_slot(s): _overwritten(written_slot(s))
+            for s in slots
+            if not self._ignores(written_slot(s))
+        }
 
     def _require_fresh_inputs(self) -> None:
         """Backward is redone from the forward call's large inputs, of which no copies are kept."""
@@ -330,9 +337,7 @@ class Examination:
 
     def _lost_update(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
         """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
-        before = (
-            self._subject.arguments().get(slot.removeprefix("after.")) if slot.startswith("after.") else None
-        )
+        before = self._subject.arguments().get(argument_slot(slot)) if is_written_slot(slot) else None
         if (
             before is None
             or ours.dtype.name not in FLOATS
@@ -393,5 +398,5 @@ class Examination:
 
 
 def _overwritten(slot: str) -> Outcome:
-    detail = f"it overwrites its argument {slot.removeprefix('after.')}, which the baseline leaves alone"
+    detail = f"it overwrites its argument {argument_slot(slot)}, which the baseline leaves alone"
     return Outcome(Ruling(False, math.inf, 0.0, "what the op may write"), detail, error=math.inf)

@@ -22,6 +22,7 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Trace
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 CAUSE_OF = {"input": "inputs", "unwatched": "inputs", "parameter": "parameters", "buffer": "parameters"}
 ADDED = "this op is not in the golden"
@@ -162,7 +163,7 @@ class Edits:
             return None
         changes = ledger.changes(op, old)[0]
         for slot in sorted(op.inputs.keys() ^ old.inputs.keys()):
-            if not slot.startswith("grad."):
+            if not is_gradient_slot(slot):
                 changes[slot] = _argument(old, slot, self._golden), _argument(op, slot, self._actual)
         rewired = self._rewired(op, old, links)
         for slot in rewired:

@@ -30,6 +30,7 @@ from pytest_msprobe.judge.run.results import Results
 from pytest_msprobe.judge.run.rounding import Rounding
 from pytest_msprobe.judge.verdict import Awaited, Finding, Row, Share, Verdict
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
+from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
 LOOKS_AFTER_FAULT = 24  # at ops that inherit from a fault or a change, since reruns are slow
 _INHERITED = "the error inherited from its inputs"
@@ -200,7 +201,7 @@ class Judge:
         call = Pair(ledger, index, golden, witness, standings, drift)
         for slot in {**op.outputs, **golden.outputs}:
             # An argument that only one side wrote is compared with the other side's, untouched.
-            untouched = slot.removeprefix("after.") if slot.startswith("after.") else ""
+            untouched = argument_slot(slot) if is_written_slot(slot) else ""
             now, then = (side.outputs.get(slot, side.inputs.get(untouched)) for side in (op, golden))
             if now is not None and then is not None:
                 self._judge_output(call, slot, now, then, settled=settled)

@@ -24,6 +24,7 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.records import COMPILED, Op, Value
+from pytest_msprobe.trace.slots import argument_slot, is_gradient_slot, is_written_slot
 
 _OPAQUE = (
     "it cannot be run again; if it only amplifies the error of its inputs, "
@@ -93,7 +94,7 @@ class Pair:
         )
 
     def _stray_write(self, slot: str) -> bool:
-        return slot.startswith("after.") and slot not in self._golden.outputs
+        return is_written_slot(slot) and slot not in self._golden.outputs
 
     def own_fault(self, slot: str, theirs: int, difference: Difference) -> Finding | None:
         """The finding, if the op is wrong on its own inputs. In float32, the golden may be near enough."""
@@ -111,7 +112,7 @@ class Pair:
 
     def _update(self, slot: str, golden: Value) -> float:
         """How far an op that works in place moved its argument in the golden."""
-        before = self._golden.inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
+        before = self._golden.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
         moved = None if before is None else measure(self._ledger.golden.trace.values[before], golden)
         return math.inf if moved is None else moved.error
 
@@ -171,7 +172,7 @@ class Pair:
 
     def _offsets(self, slot: str, output: Value) -> float:
         """A norm's input may be off by one number in each channel, and its running mean takes that in."""
-        if not slot.startswith("after.") or not re.search("(batch|instance)_norm", self.op.op):
+        if not is_written_slot(slot) or not re.search("(batch|instance)_norm", self.op.op):
             return 0.0
         name, given = next(iter(self.op.inputs.items()))
         value = self._values[given]
@@ -179,11 +180,9 @@ class Pair:
         return self._inputs[name].error * stored_op.norm_of(value) * share
 
     def _as_stored(self, slot: str, golden: Value, difference: Difference) -> Ruling:
-        slots = sorted(self.op.inputs, key=lambda name: not name.startswith("grad."))
+        slots = sorted(self.op.inputs, key=lambda name: not is_gradient_slot(name))
         inputs = [self._values[self.op.inputs[name]] for name in slots]
-        at_ties = max(
-            (self._inputs[name].error for name in slots if not name.startswith("grad.")), default=0.0
-        )
+        at_ties = max((self._inputs[name].error for name in slots if not is_gradient_slot(name)), default=0.0)
         return stored_op.judge(
             self.op,
             inputs,
@@ -219,9 +218,7 @@ class Pair:
             if self.op.device != self._golden.device:
                 detail = f"{self.op.device} and {self._golden.device} draw other numbers from one seed"
         elif self._stray_write(slot):
-            detail = (
-                f"it overwrote its argument {slot.removeprefix('after.')}, which it left alone in the golden"
-            )
+            detail = f"it overwrote its argument {argument_slot(slot)}, which it left alone in the golden"
         elif difference.mismatch == "non-finite":
             now, then = (side.summary.nonfinite if side.summary else None for side in (value, golden))
             had_none = all(

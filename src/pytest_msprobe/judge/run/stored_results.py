@@ -15,6 +15,7 @@ from pytest_msprobe.judge.run.stored_op import UNEXPLAINED, norm_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Trace, Value
+from pytest_msprobe.trace.slots import is_written_slot
 
 BLUNT = 0.25  # a wider limit says nothing about a value
 
@@ -124,7 +125,7 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
             return True
         if has_model and op.phase == "forward":
             return False
-        in_place = op.op.endswith("_") or row.slot.startswith("after.")
+        in_place = op.op.endswith("_") or is_written_slot(row.slot)
         updates = op.scope.step in backward and (in_place or index > backward[op.scope.step])
         if updates and len(row.value.shape) == 1:
             return False  # Adam moves a bias even on noise, and a running mean follows it

@@ -12,6 +12,7 @@ from pytest_msprobe.judge.run.judge import Judge
 from pytest_msprobe.judge.run.unmatched_golden import Unmatched, report_missing
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import COMPILED, VERSION, Op, Trace, Value
+from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 from pytest_msprobe.trace.unconsumed import End, final_results, loose_ends, tested_ends
 
 
@@ -98,16 +99,14 @@ class LooseEnds:
             if op.kind == "op" and self._judge.results.is_waived(op, end.slot, value):
                 continue
             if end.inner:  # an older golden has no record of a write to a tensor from outside
-                written = (
-                    op.inputs.get(end.slot.removeprefix("after.")) if end.slot.startswith("after.") else None
-                )
+                written = op.inputs.get(argument_slot(end.slot)) if is_written_slot(end.slot) else None
                 outside = written is not None and self._golden.values[written].origin == "input"
                 if self._is_old and outside and value.dtype in FLOATS and value.size > 1:
                     yield end, True
             elif not self._is_bookkeeping(self._golden, end):
                 yield end, True
             elif end.value in self._from_model:
-                is_loss = value.dtype in FLOATS and not end.slot.startswith("after.")
+                is_loss = value.dtype in FLOATS and not is_written_slot(end.slot)
                 if is_loss or value.size > 1:
                     yield end, False
 

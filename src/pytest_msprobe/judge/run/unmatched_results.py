@@ -13,6 +13,7 @@ from pytest_msprobe.judge.run.unconsumed_results import LooseEnds
 from pytest_msprobe.judge.run.unmatched_golden import Unmatched, report_missing
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import VERSION, Op, Trace
+from pytest_msprobe.trace.slots import forward_slot
 from pytest_msprobe.trace.unconsumed import End, is_cache, is_step_of_method, loose_ends, results, taken_up
 
 
@@ -172,7 +173,7 @@ def _is_inner_gradient(graph: Graph, end: End) -> bool:
         if op.kind != "op" or op.phase != "backward":
             continue
         for slot, value in op.outputs.items():
-            if value in parts and (leaf := op.inputs.get(slot.removeprefix("grad."))) is not None:
+            if value in parts and (leaf := op.inputs.get(forward_slot(slot))) is not None:
                 maker = graph.producer.get(leaf)
                 return maker is not None and trace.ops[maker].scope.call >= 0
     return False

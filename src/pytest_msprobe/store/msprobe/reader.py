@@ -18,6 +18,7 @@ from pytest_msprobe.store.msprobe.names import Entry
 from pytest_msprobe.store.msprobe.values import TorchLoader, Values
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array, Collective, Op, Scope, Summary, Trace
+from pytest_msprobe.trace.slots import gradient_slot
 
 # The arguments that an op only writes to. What they held before is chance.
 _BUFFERS = [
@@ -212,7 +213,7 @@ class _Step:
                 op.forward, op.scope, op.location = index, ops[index].scope, ops[index].location
             self._read_all(content.get("input"), "grad.out", op.inputs)
             for position, item in enumerate(content.get("output") or ()):
-                self._values.take(item, f"grad.{position}", op.outputs)
+                self._values.take(item, gradient_slot(position), op.outputs)
         ops.append(op)
 
     def _read_all(self, items: Any, slot: str, tensors: dict[str, int], *, numbers: bool = False) -> None:

@@ -20,6 +20,7 @@ from pytest_msprobe.store.msprobe.values import TENSORS
 from pytest_msprobe.trace.dump_entries import as_entries
 from pytest_msprobe.trace.fingerprint import extremes_and_mean, with_statistics
 from pytest_msprobe.trace.records import Array, Op, Statistics, Trace, Value, numpy_dtype
+from pytest_msprobe.trace.slots import gradient_slot
 
 TorchWriter = Callable[[Path, Array], None]
 _LEVELS = {"module": "L0", "api": "L1", "kernel": "L1"}
@@ -93,7 +94,7 @@ class _Dump:
         numbered = {slot: value for slot, value in op.outputs.items() if position(slot).isdigit()}
         start = max((int(position(slot)) + 1 for slot in numbered), default=0)
         others = (value for slot, value in op.outputs.items() if slot not in numbered)
-        return numbered | {f"grad.{start + n}": value for n, value in enumerate(others)}
+        return numbered | {gradient_slot(start + n): value for n, value in enumerate(others)}
 
     def _parent(self, path: str, op: Op) -> str | None:
         """The call that is under way, and whose entry is yet to come."""

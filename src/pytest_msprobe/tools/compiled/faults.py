@@ -24,6 +24,7 @@ from pytest_msprobe.tools.compiled.stage_runner import Attempt
 from pytest_msprobe.tools.compiled.stages import Compiler, afresh
 from pytest_msprobe.tools.explain.known_failures import advice_for
 from pytest_msprobe.trace.records import Op, Scope
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _WHERE = {
     "eager": "in eager mode",
@@ -82,7 +83,7 @@ def raised(op: Op, error: Exception, stage: str, compiler: Compiler) -> Finding:
 
 def differs(op: Op, attempt: Attempt, slot: str, stage: str, compiler: Compiler) -> Finding:
     judged = attempt.judged[slot]
-    outcome, op = judged.outcome, replace(op, phase="backward") if slot.startswith("grad.") else op
+    outcome, op = judged.outcome, replace(op, phase="backward") if is_gradient_slot(slot) else op
     finding = Finding(op, outcome.cause, outcome.detail, 0, judged.value, slot, outcome.ruling, stage=stage)
     finding.headline = f"{op.op} ({op.phase}) computes another result {where(stage, compiler)}"
     if (ours := attempt.run.results.get(slot)) is not None and outcome.want is not None:

@@ -20,6 +20,7 @@ from pytest_msprobe.tools.golden.sharded import NOISE
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Value
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 Arrays = Mapping[str, Array]
 NEAR_TIES = "near ties"
@@ -62,7 +63,7 @@ class Yardstick:
     ) -> None:
         self._eager, self._exact, self._nudge, self._eps = eager, exact or {}, nudged, eps
         self._nudged: dict[int, Arrays] = {}
-        sizes = (_typical(array) for slot, array in eager.items() if slot.startswith("grad."))
+        sizes = (_typical(array) for slot, array in eager.items() if is_gradient_slot(slot))
         self._largest = max(sizes, default=0.0)
         self._terms = max((array.size for array in eager.values()), default=1)
 
@@ -81,7 +82,7 @@ class Yardstick:
         with np.errstate(all="ignore"):
             for slot in {**self._eager, **ours}:
                 got, due = ours.get(slot), self._eager.get(slot)
-                if slot.startswith("grad."):  # zeros do what None does
+                if is_gradient_slot(slot):  # zeros do what None does
                     got, due = (np.zeros_like(b) if a is None else a for a, b in ((got, due), (due, got)))
                 form = due if got is None else got
                 assert form is not None
@@ -108,7 +109,7 @@ class Yardstick:
         exact, dtype = self._exact.get(slot, eager), ours.dtype.name
         exact = exact if exact.shape == eager.shape else eager
         sound = self._sound(slot) if slot in self._eager else iter(())
-        jumps = 0.0 if ties is None else ties.backward if slot.startswith("grad.") else ties.forward
+        jumps = 0.0 if ties is None else ties.backward if is_gradient_slot(slot) else ties.forward
         if rule is not None:
             got, want, form = (
                 wide(ours),
@@ -125,7 +126,7 @@ class Yardstick:
                 ties is not None and outcome.failed and outcome.error <= max(min(jumps, 0.5), 8 * self._eps)
             )
             return (_passed(outcome, outcome.error, NEAR_TIES) if near else outcome), ties is not None
-        eps = max(eps_of(dtype), self._eps if ties is not None or slot.startswith("grad.") else 0.0)
+        eps = max(eps_of(dtype), self._eps if ties is not None or is_gradient_slot(slot) else 0.0)
         terms = max(1e3, self._terms / max(ours.size, 1))
         known = eps + (eps if exact is not eager else limits.blind(0.0, eps, terms))
         got = wide(ours)
@@ -136,7 +137,7 @@ class Yardstick:
         if ties is None or outcome.ruling is None or not math.isfinite(outcome.error):
             return outcome, False
         noise = (NOISE if eps <= EPS32 else 1) * eps * self._largest
-        if slot.startswith("grad.") and max(_typical(ours), _typical(exact)) <= noise:
+        if is_gradient_slot(slot) and max(_typical(ours), _typical(exact)) <= noise:
             return _passed(outcome, outcome.error, "the noise of the largest gradient"), False
         if not outcome.failed:
             return outcome, outcome.ruling.limit > _SHARP

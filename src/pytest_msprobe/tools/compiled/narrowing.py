@@ -19,6 +19,7 @@ from pytest_msprobe.tools.compiled.stage_runner import Attempt, Bench
 from pytest_msprobe.tools.compiled.stages import Compiler, Run, Stage
 from pytest_msprobe.tools.compiled.subgraph import Piece, is_separable
 from pytest_msprobe.trace.dtypes import canonical, eps_of
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _FREE_AT_TIES = re.compile(r"sort|topk|kthvalue|median|^mode$|^(arg|cum)?(max|min)$|max_pool|svd|eig|qr")
 
@@ -59,7 +60,7 @@ class Narrowing:
             return Attempt(Run())
 
         def rule_of(slot: str, dtype: str) -> Rule | None:
-            return self.rule(piece.owner(slot), "backward" if slot.startswith("grad.") else "forward", dtype)
+            return self.rule(piece.owner(slot), "backward" if is_gradient_slot(slot) else "forward", dtype)
 
         bench = Bench(program, eager, coarsest(nodes), apart=apart)
         ties = None if apart else ties_in(nodes, bench.eps)
@@ -91,7 +92,7 @@ class Narrowing:
             return (self._screen(order[:half]) or self._screen(order[half:])) if half else None
         self.screened.append(together)
         owner = together.piece.owner
-        wrong = sorted(together.wrong, key=lambda slot: (slot.startswith("grad."), order.index(owner(slot))))
+        wrong = sorted(together.wrong, key=lambda slot: (is_gradient_slot(slot), order.index(owner(slot))))
         alone = (self._try([node]) for node in dict.fromkeys(map(owner, wrong)))
         return next((attempt for attempt in alone if attempt.wrong), None)
 
@@ -142,5 +143,5 @@ def _chose_among_equals(node: Node, slot: str, attempt: Attempt) -> bool:
     if not _FREE_AT_TIES.search(node.op.op) or not node.sources:
         return False
     first = next(iter(node.sources[0].tensors.values()))
-    free = slot.startswith("grad.") or not eps_of(attempt.judged[slot].value.dtype) or "max" not in node.op.op
+    free = is_gradient_slot(slot) or not eps_of(attempt.judged[slot].value.dtype) or "max" not in node.op.op
     return free and (first.unique().numel() < first.numel() or bool(re.search("svd|eig|qr", node.op.op)))

@@ -25,6 +25,7 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modules import modules_in
 from pytest_msprobe.tools.compiled.repro_definitions import CustomOp
 from pytest_msprobe.trace.records import Array, numpy_dtype
+from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot, written_slot
 
 Function = Callable[..., Any]
 Results = dict[str, Array]  # by slot: out..., after.<input> and grad.<input>
@@ -159,9 +160,9 @@ class Instance:
         inputs = self._tensors(inputs)  # a cache may have been replaced
         for slot, tensor in inputs.items():
             if slot not in weights or _digest(tensor) != weights[slot]:
-                arrays |= _arrays({f"after.{slot}": tensor})
+                arrays |= _arrays({written_slot(slot): tensor})
         leaves = {slot: t for slot, t in reversed(inputs.items()) if t.is_leaf and t.grad is not None}
-        return arrays | _arrays({f"grad.{slot}": tensor.grad for slot, tensor in leaves.items()})
+        return arrays | _arrays({gradient_slot(slot): tensor.grad for slot, tensor in leaves.items()})
 
 
 @contextmanager
@@ -229,7 +230,7 @@ class Program:
         )
 
     def require_gradients(self, results: Results) -> None:
-        if self.backward and not any(slot.startswith("grad.") for slot in results):
+        if self.backward and not any(is_gradient_slot(slot) for slot in results):
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "
                 "Check for no_grad, detach and frozen weights."

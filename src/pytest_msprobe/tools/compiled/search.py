@@ -28,6 +28,7 @@ from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _EXCUSED = (
     "its results differ from eager mode's, but no part of its graph does, apart from random numbers and "
@@ -152,7 +153,7 @@ class StageSearch:
             whole = self._traced_precisely(stage, nodes) or whole
         # Then the model's results may differ for a reason, and only pieces of its graph can tell.
         random = self._other_numbers or (self._random and not traced)
-        redrawn = random and any(not slot.startswith("grad.") for slot in whole.wrong)
+        redrawn = random and any(not is_gradient_slot(slot) for slot in whole.wrong)
         excused, found = redrawn or (not traced and any(map(narrowing.is_ruled, nodes))), None
         # Eager mode's random numbers take other decompositions than the backend's usual ones.
         if whole.failed or random or any(judged.doubtful for judged in whole.judged.values()):

@@ -14,6 +14,7 @@ from pytest_msprobe.tools.compiled.program import Program, Results
 from pytest_msprobe.tools.compiled.stages import Run
 from pytest_msprobe.tools.compiled.subgraph import Piece
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Attempt:
     def wrong(self) -> list[str]:
         """Results before gradients."""
         failed = (slot for slot, judged in self.judged.items() if judged.outcome.failed)
-        return sorted(failed, key=lambda slot: slot.startswith("grad."))
+        return sorted(failed, key=lambda slot: is_gradient_slot(slot))
 
     @property
     def _grounds(self) -> set[str]:

@@ -24,6 +24,7 @@ from pytest_msprobe.tools.compiled.repro_definitions import Definitions, is_cust
 from pytest_msprobe.tools.compiled.stages import Compiler
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot
 
 _COMES_WITH_TORCH = re.compile("inductor|eager|aot_eager(_decomp_partition)?|cudagraphs|npu")
 
@@ -152,7 +153,7 @@ class Piece:
         made = self.program(like).instance()
         results = arguments.tensors_in(made.function(**made.kwargs), "")
         grads = cotangents({slot: tensor for slot, tensor in results.items() if tensor.requires_grad})
-        given = [tensor_source(f"grad.{slot}", grad, data) for slot, grad in grads.items()]
+        given = [tensor_source(gradient_slot(slot), grad, data) for slot, grad in grads.items()]
         pairs = ", ".join(f"({_result(slot)}, {grad})" for slot, grad in zip(grads, given, strict=True))
         yield f"if roots := [pair for pair in [{pairs}] if pair[0].requires_grad]:"
         yield "    torch.autograd.backward(*zip(*roots))"

@@ -10,6 +10,7 @@ from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.tools.compiled.faults import of_result
 from pytest_msprobe.tools.compiled.stage_runner import Attempt
+from pytest_msprobe.trace.slots import is_gradient_slot, is_written_slot
 
 
 def rows(whole: Attempt, screened: list[Attempt], *, found: bool, excused: bool) -> Iterator[Row]:
@@ -19,8 +20,8 @@ def rows(whole: Attempt, screened: list[Attempt], *, found: bool, excused: bool)
             op, outcome = of_result(slot), judged.outcome
             if attempt.piece is not None:
                 node = attempt.piece.owner(slot)
-                op = replace(node.op, phase=op.phase) if slot.startswith("grad.") else node.op
-                if slot.startswith("after.") and not node.writes and not outcome.error:
+                op = replace(node.op, phase=op.phase) if is_gradient_slot(slot) else node.op
+                if is_written_slot(slot) and not node.writes and not outcome.error:
                     continue
             status = "ignored" if outcome.ruling is None else "failed" if outcome.failed else "passed"
             if outcome.failed and attempt is whole and (found or excused):

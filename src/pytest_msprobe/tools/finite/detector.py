@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pytest_msprobe.judge.first_nonfinite import Hole, fills, holes_in, made_by, sort_of
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 HALF_MAX = 65504.0
 LOGARITHMS = ("log", "log_", "log2", "log10")
@@ -94,7 +95,7 @@ class Births:
 
     def _backward(self, given: list[Hole], made: list[Hole]) -> Birth | None:
         """No gradient is meant to be infinite, whatever masks the forward pass had."""
-        incoming = [hole for hole in given if hole[0].startswith("grad.")]
+        incoming = [hole for hole in given if is_gradient_slot(hole[0])]
         for slot, value, holes in incoming:
             if value.origin == "derived":
                 return _summed(f"input.{slot}", value)

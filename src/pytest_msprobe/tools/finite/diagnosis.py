@@ -10,6 +10,7 @@ from pytest_msprobe.judge.call.flat_replay import Witness
 from pytest_msprobe.tools.finite.detector import Birth, is_mask
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _WIDER = "Run this op in a wider dtype, or make its inputs smaller."
 _SMALL_GRADIENT = 2.0**-10
@@ -57,7 +58,7 @@ def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None
 
 def scaled_down(inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The gradients among a backward op's inputs, as a far lower loss scale would leave them."""
-    grads = {slot: array for slot, array in inputs.items() if slot.startswith("grad.")}
+    grads = {slot: array for slot, array in inputs.items() if is_gradient_slot(slot)}
     peak = max((float(np.abs(array).max(initial=0.0)) for array in grads.values()), default=0.0)
     return {slot: array * (_SMALL_GRADIENT / max(1.0, peak)) for slot, array in grads.items()}
 

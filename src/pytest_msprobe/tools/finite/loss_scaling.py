@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from pytest_msprobe.judge.first_nonfinite import Hole, sort_of
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Op
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 Fault = TypeVar("Fault")
 
@@ -48,7 +49,7 @@ class Scaling(Generic[Fault]):
         reached = [hole for hole in seen if census_of(hole[1]).digest in self._spoiled]
         if op.phase == "backward" and self.held:
             direct = op.kind == "op" and not op.kernel and not op.collective
-            reached = [h for h in given if h[0].startswith("grad.")] if direct else [*given, *made]
+            reached = [h for h in given if is_gradient_slot(h[0])] if direct else [*given, *made]
         elif any(sort_of(holes) != "mask" for _, _, holes in reached) and _is_in_the_model(op):
             self.held, self.escaped = self.held or self._excused, True
             if self.held is None:

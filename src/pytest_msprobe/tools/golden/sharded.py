@@ -23,6 +23,7 @@ from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import spread
 from pytest_msprobe.trace.records import Array, Op, Scope, Trace, Value
 from pytest_msprobe.trace.shards import Piece, Role, total_sketch
+from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
 Key = tuple[int, Role, str]  # with the step and the parameter's name
 Copies = dict[tuple[int, ...], Piece]  # each whole copy, by the ranks that share it
@@ -49,7 +50,7 @@ def expected(golden: Trace) -> dict[Key, Value]:
     for op in golden.ops:
         step, name = op.scope.step, op.name.partition("#")[0]
         for slot, index in op.outputs.items():
-            old = op.inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
+            old = op.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
             key = gradients.get(old) if old is not None and "zero" not in op.op else None
             if op.kind == "gradient":
                 name = name.removesuffix(".reduced").removesuffix(".grad")

@@ -24,6 +24,7 @@ from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real, shaken
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, norm
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 RANGE = "the range of its dtype"
 _DRAWS = 3
@@ -72,7 +73,7 @@ class Precision(Examination):
             eps *= scores.size / scores.shape[1]
         if self._op.phase == "forward":
             return Ruling(bool(errors.max() <= eps), float(errors.max()), eps, source, "largest error")
-        weight = sum(gap(wide(x), 0.0).sum() for name, x in given.items() if name.startswith("grad."))
+        weight = sum(gap(wide(x), 0.0).sum() for name, x in given.items() if is_gradient_slot(name))
         error, limit = float(errors.sum()), float(2 * eps * weight)
         return Ruling(error <= limit, error, limit, source, "sum of the errors")
 
@@ -91,7 +92,7 @@ class Precision(Examination):
             ]
             if self._op.phase == "backward":  # a gradient may be nothing but the rounding of the one before
                 given = self._subject.arguments()
-                incoming = [norm(gap(wide(x), 0.0)) for name, x in given.items() if name.startswith("grad.")]
+                incoming = [norm(gap(wide(x), 0.0)) for name, x in given.items() if is_gradient_slot(name)]
                 effects.append(eps * max(incoming, default=0.0) / scale)
             if max(effects) > limit:
                 limit, source = max(effects), "the effect of rounding on these inputs"

@@ -30,6 +30,7 @@ from pytest_msprobe.trace.dump_entries import as_entries, in_order_of
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
+from pytest_msprobe.trace.slots import is_gradient_slot
 from pytest_msprobe.trace.step_merging import counted_like
 
 _BY_STATISTICS = "judged by max, min, mean and norm, which cannot show elements that changed places"
@@ -121,7 +122,7 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
             shared = [
                 slot
                 for slot in ours
-                if slot in theirs and (output or op.phase == "forward" or slot.startswith("grad."))
+                if slot in theirs and (output or op.phase == "forward" or is_gradient_slot(slot))
             ]
             yield from ((output, (slot, ours[slot], slot, theirs[slot])) for slot in shared)
 

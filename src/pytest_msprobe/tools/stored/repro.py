@@ -38,6 +38,7 @@ from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, Op, Trace, Value, numpy_dtype
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _SLICE = re.compile(r"<(-?\d*):(-?\d*):(-?\d*)>")
 _LARGEST = 2**31  # elements that are drawn for one tensor
@@ -240,9 +241,7 @@ def _write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written
             if not call.inputs or (function := framework.dumped.function(stem, call.op, named)) is None:
                 raise NoRepro("it is not an op of the framework that takes tensors")
             args, kwargs = nests.split(named)
-            incoming = [
-                arguments.array(trace.values[v]) for s, v in op.inputs.items() if s.startswith("grad.")
-            ]
+            incoming = [arguments.array(trace.values[v]) for s, v in op.inputs.items() if is_gradient_slot(s)]
             written.drawn = arguments.drawn
             with Check(None, setup, lambda _: writing, framework) as check:
                 check.recorder("repro").call(function, args, kwargs, Cotangents(incoming))

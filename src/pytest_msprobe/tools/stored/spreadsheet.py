@@ -18,6 +18,7 @@ from pytest_msprobe.report.terminal import printable
 from pytest_msprobe.store.msprobe import names
 from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link
 from pytest_msprobe.trace.records import Array, Op, Statistics, Trace, Value
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _FORM = ("Name", "Dtype", "Tensor Shape", "Requires_grad")
 _FIGURES = ("max", "min", "mean", "l2norm")
@@ -108,7 +109,7 @@ class _Rows:
             stack = op.location
             for output, slots in ((False, op.inputs), (True, op.outputs)):
                 for slot, value in slots.items():
-                    if output or op.phase == "forward" or slot.startswith("grad."):
+                    if output or op.phase == "forward" or is_gradient_slot(slot):
                         yield op, self._cells(op, old, output, slot, value, links.get((output, slot)), stack)
                         stack = ""
 

@@ -22,6 +22,7 @@ from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.private import node_key
 from pytest_msprobe.trace.records import Op
+from pytest_msprobe.trace.slots import gradient_slot
 
 Edge = tuple[object, int]  # a node's key, and which of its outputs
 Sources = dict[Edge, list[str]]  # the slots of a call's arguments, by where their gradients go
@@ -185,7 +186,7 @@ class Backward:
                 turn = used[key, number] = used.get((key, number), -1) + 1
                 group.replays &= slots is not None and (len(slots) == 1 or not (todo or group.nodes))
                 slot = slots[turn % len(slots)] if slots else f"other{group.nodes}.{position}"
-                exits += [(position, f"grad.{slot}", inbox, number)] * bool(slot)
+                exits += [(position, gradient_slot(slot), inbox, number)] * bool(slot)
             self._hook(node, group, exits)
 
     def _hook(self, node: Any, group: Group, exits: list[Exit]) -> None:
@@ -228,7 +229,7 @@ class Backward:
                 )
                 group = self._inbox(key).owner = Group(Call(op, True), {}, replays=False)
                 self._hook(
-                    node, group, [(p, f"grad.{p}", self._inbox(node_key(t)), n) for p, t, n in targets]
+                    node, group, [(p, gradient_slot(p), self._inbox(node_key(t)), n) for p, t, n in targets]
                 )
 
     def _fired(
@@ -249,7 +250,7 @@ class Backward:
         for number, grad in enumerate(got):
             slot = group.entries.get((key, number)) if group.sources else f"out.{number}"
             if slot is not None and host.is_floating(grad):
-                held = group.incoming[f"grad.{slot}"] = values.gather(
+                held = group.incoming[gradient_slot(slot)] = values.gather(
                     values.read(grad), inbox.parts.pop(number, [])
                 )
                 self.check_sum(inbox.terms.pop(number, []), held)
@@ -273,7 +274,7 @@ class Backward:
         callee, given = group.call.callee, group.call.inputs
         if callee is None or callee.primitive or self._recorder.builder.has_old_golden:
             return exits
-        slots = [f"grad.{slot}" for slot in given if slot not in callee.parameters]
+        slots = [gradient_slot(slot) for slot in given if slot not in callee.parameters]
         if not count == len(slots) < len(given):
             return exits
         return [(slots.index(slot), slot, inbox, number) for _, slot, inbox, number in exits if slot in slots]

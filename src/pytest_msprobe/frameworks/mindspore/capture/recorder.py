@@ -25,6 +25,7 @@ from pytest_msprobe.frameworks.results import OuterCall
 from pytest_msprobe.trace.builder import Builder, Dropout
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Kind, Op, Scope
+from pytest_msprobe.trace.slots import written_slot
 from pytest_msprobe.trace.source import Locator
 
 T = TypeVar("T")
@@ -141,11 +142,11 @@ class Recorder:
         for slot, tensor in tensors.items():
             before = call.inputs.get(slot)
             if slot == call.written:
-                found[f"after.{slot}"] = values.read(tensor)
+                found[written_slot(slot)] = values.read(tensor)
             if before is None or (call.op.device != "cpu" and not _may_write(call, tensor)):
                 continue  # to read it again would take a second copy from the device
             if values.content(host.read(tensor)) != before.content:
-                found[f"after.{slot}"] = values.read(tensor)
+                found[written_slot(slot)] = values.read(tensor)
         return found
 
     def conclude(self, call: Call, outputs: Helds) -> None:

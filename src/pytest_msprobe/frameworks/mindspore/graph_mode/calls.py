@@ -27,6 +27,7 @@ from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.trace.slots import argument_slot
 
 
 @dataclass
@@ -151,7 +152,7 @@ class Compiled:
         before = {id(tensors[slot]): call.inputs[slot] for slot in graph.weights}
         changed = self._recorder.changed(call, tensors)
         self._mark_updates(call, tensors, changed)
-        written = [(tensors[slot.removeprefix("after.")], held) for slot, held in changed.items()]
+        written = [(tensors[argument_slot(slot)], held) for slot, held in changed.items()]
         # Where there are gradients, it is an optimizer that has changed the weights, and not their cell.
         after = {id(tensor): held for tensor, held in written if not (grads and tensor.requires_grad)}
         given = [held for slot, held in call.inputs.items() if slot not in graph.weights]
@@ -182,7 +183,7 @@ class Compiled:
     def _mark_updates(self, call: Call, tensors: Mapping[str, Tensor], changed: Helds) -> None:
         """A graph that changes one learned weight has an optimizer, and is meant to change them all."""
         learned = {slot for slot, t in tensors.items() if isinstance(t, ms.Parameter) and t.requires_grad}
-        if any(slot.removeprefix("after.") in learned for slot in changed):
+        if any(argument_slot(slot) in learned for slot in changed):
             self._values.mark_changed(held for slot, held in call.inputs.items() if slot in learned)
 
     def _by_value(self, graph: _Graph, grads: Sequence[tuple[Any, int, Held]]) -> dict[int, Held]:
@@ -222,11 +223,11 @@ class Compiled:
         gradients = {s.name: held for s, _, held in grads if isinstance(s, ms.Parameter) and held.value >= 0}
         groups: dict[str, Helds] = {}
         for slot, held in written.items():
-            name = getattr(tensors[slot.removeprefix("after.")], "name", "")
+            name = getattr(tensors[argument_slot(slot)], "name", "")
             owners = (weight for weight in gradients if f".{name}".endswith(f".{weight}"))
             groups.setdefault(max(owners, key=len, default=""), {})[slot] = held
         for owner, outputs in groups.items():
-            read = {slot: call.inputs[slot] for slot in (name.removeprefix("after.") for name in outputs)}
+            read = {slot: call.inputs[slot] for slot in (argument_slot(name) for name in outputs)}
             given = [gradients[owner]] if owner else gradients.values()
             read |= {f"gradient{n}": held for n, held in enumerate(given)}
             self._outline.between(Frame(frame.scope, None, [], name="update"), outputs, read)

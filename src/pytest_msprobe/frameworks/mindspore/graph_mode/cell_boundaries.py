@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
+from pytest_msprobe.trace.slots import gradient_slot, written_slot
 
 _RECENT = 4  # of the values within a cell, besides its arguments
 
@@ -136,7 +137,7 @@ class Outline:
         }
         call.inputs = visit.inputs | {slot: self._weights[id(p)] for slot, p in own.items()}
         call.op.arguments = settings_of(cell)
-        written = {f"after.{slot}": after.pop(id(p)) for slot, p in own.items() if id(p) in after}
+        written = {written_slot(slot): after.pop(id(p)) for slot, p in own.items() if id(p) in after}
         if visit.plain and not ("Dropout" in type(cell).__name__ and cell.training):
             call.callee = Callee(dict.fromkeys(visit.inputs), cell=cell, own=own, exact=once or not written)
         self._recorder.conclude(call, visit.outputs | written)
@@ -155,14 +156,14 @@ class Outline:
         recent = list(given.values())
         for call in reversed(calls):
             own = {
-                f"grad.{slot}": grads[held.value]
+                gradient_slot(slot): grads[held.value]
                 for slot, held in call.inputs.items()
                 if held.value in grads
                 and takers[held.value][0] == (call, slot)
                 and grads[held.value].value < 0
             }
             incoming = {
-                f"grad.{s}": grads[held.value] for s, held in call.outputs.items() if held.value in grads
+                gradient_slot(s): grads[held.value] for s, held in call.outputs.items() if held.value in grads
             }
             for value, held in ((call.outputs[slot[5:]].value, held) for slot, held in incoming.items()):
                 if held.value < 0:

@@ -19,6 +19,7 @@ from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Arrangement, Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot
 
 _MOST_AXES = 8  # a lone integer up to this is more likely an axis than a size
 
@@ -59,7 +60,7 @@ class Replay:
         """MindSpore hands its kernels dense tensors, so the sample's arrangements do not matter."""
         original, arrays = (
             self._snapshot,
-            {s: a for s, a in sample.values.items() if not s.startswith("grad.")},
+            {s: a for s, a in sample.values.items() if not is_gradient_slot(s)},
         )
         given = nests.rebuild(_variable(original), "", sample.sizes.get)
         snapshot = replace(with_settings(original, given), arrays=arrays, wanted=())
@@ -69,10 +70,10 @@ class Replay:
             results = run(snapshot)
             if original.wanted:
                 for output in original.grads:
-                    grad = sample.values[f"grad.{output}"]
+                    grad = sample.values[gradient_slot(output)]
                     for axis, size in enumerate(results[output].shape):
                         grad = np.take(grad, np.arange(size), axis, mode="wrap")
-                    arrays[f"grad.{output}"] = grad
+                    arrays[gradient_slot(output)] = grad
                 snapshot = replace(snapshot, wanted=original.wanted, saved=results.get("out"))
                 results = run(snapshot)
         except Exception as error:

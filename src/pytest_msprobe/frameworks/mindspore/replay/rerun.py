@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import NotRedone, Piece, Way
 from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
@@ -65,7 +66,7 @@ class Redo:
 
     def strays(self) -> Mapping[str, bool]:
         """MindSpore does not declare what an op writes, so the baseline has to write the same."""
-        return {slot.removeprefix("after."): True for slot in self._results if slot.startswith("after.")}
+        return {argument_slot(slot): True for slot in self._results if is_written_slot(slot)}
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
         return set()  # they are copies

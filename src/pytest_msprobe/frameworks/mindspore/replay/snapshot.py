@@ -18,6 +18,7 @@ from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive
 from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import forward_slot, gradient_slot, is_gradient_slot, written_slot
 
 Arrays = Mapping[str, Array]
 
@@ -50,15 +51,15 @@ class Snapshot:
     @property
     def operands(self) -> dict[str, Array]:
         blanks = {slot: np.zeros(*form) for slot, form in self.callee.unread.items()}
-        return blanks | {slot: a for slot, a in self.arrays.items() if not slot.startswith("grad.")}
+        return blanks | {slot: a for slot, a in self.arrays.items() if not is_gradient_slot(slot)}
 
     @property
     def grads(self) -> dict[str, Array]:
-        return {s.removeprefix("grad."): a for s, a in self.arrays.items() if s.startswith("grad.")}
+        return {forward_slot(s): a for s, a in self.arrays.items() if is_gradient_slot(s)}
 
     @property
     def differentiated(self) -> list[str]:
-        return [slot.removeprefix("grad.") for slot in self.wanted]
+        return [forward_slot(slot) for slot in self.wanted]
 
     def filled(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = nests.split(nests.rebuild(self.callee.arguments, "", tensors.get))
@@ -99,11 +100,11 @@ def _run(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, A
     if not moving:
         found = {slot: np.array(host.read(tensor)) for slot, tensor in outputs().items()}
         after = {slot: np.array(host.read(tensor)) for slot, tensor in tensors.items()}
-        return found | {f"after.{s}": a for s, a in after.items() if a.tobytes() != operands[s].tobytes()}
+        return found | {written_slot(s): a for s, a in after.items() if a.tobytes() != operands[s].tobytes()}
     weights = [slot for slot in moving if slot in callee.own]
     _, backward = ms.vjp(roots, *(tensors[s] for s in free), weights=[tensors[s] for s in weights] or None)
     grads = host.tensors_in(backward(*map(host.tensor, snapshot.grads.values())), "").values()
-    return {f"grad.{s}": np.array(host.read(g)) for s, g in zip([*free, *weights], grads, strict=True)}
+    return {gradient_slot(s): np.array(host.read(g)) for s, g in zip([*free, *weights], grads, strict=True)}
 
 
 def one_or_all(tensors: list[Tensor]) -> Any:
@@ -127,4 +128,4 @@ def run_reference(snapshot: Snapshot, reference: Callable[..., Any]) -> dict[str
     if not moving:
         return {slot: np.asarray(getval(array)) for slot, array in outputs([]).items()}
     grads = grad(weighted)([operands[slot] for slot in moving])
-    return {f"grad.{s}": np.asarray(g, operands[s].dtype) for s, g in zip(moving, grads, strict=True)}
+    return {gradient_slot(s): np.asarray(g, operands[s].dtype) for s, g in zip(moving, grads, strict=True)}

@@ -17,6 +17,7 @@ from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.fingerprint import flatten
+from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
 
 _IMPORTS = ["import mindspore as ms", "from mindspore import ops", "from safetensors.numpy import load_file"]
 _FIRST_USE = [
@@ -30,7 +31,7 @@ _NUMBERS = "np.asarray(tensor if isinstance(tensor, np.ndarray) else {}.asnumpy(
 
 def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | None) -> Case:
     callee, operands = snapshot.callee, snapshot.operands
-    arrays = operands | {f"grad.{output}": grad for output, grad in snapshot.grads.items()}
+    arrays = operands | {gradient_slot(output): grad for output, grad in snapshot.grads.items()}
     names, moving = spelling.variables(arrays), snapshot.differentiated
     function, imports, search_path = _function(snapshot, root)
     first = [*_choose(snapshot.device), *_FIRST_USE, *(f"import {module}" for module in imports)]
@@ -53,15 +54,15 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
     ]
 
     def output(name: str) -> str:
-        if name.startswith("after."):
-            return names[name.removeprefix("after.")]
+        if is_written_slot(name):
+            return names[argument_slot(name)]
         parts = "".join(f"[{part if part.isdigit() else repr(part)}]" for part in name.split(".")[1:])
         return "result" + (callee.primitive.kind.selector(name) if callee.primitive else parts)
 
     if moving:
         variables = ", ".join(names[name] for name in moving)
-        grads = ", ".join(names[f"grad.{name}"] for name in snapshot.grads)
-        position = moving.index(slot.removeprefix("grad."))
+        grads = ", ".join(names[gradient_slot(name)] for name in snapshot.grads)
+        position = moving.index(forward_slot(slot))
         body += [
             "",
             f"def forward({variables}):",
@@ -79,7 +80,7 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
         loads = (load(s, s in callee.parameters or s in moving) for s in operands)
         search = [*first, *loads, f"msprobe.fuzz({', '.join([function, *args, *keywords])})"]
     in_place = snapshot.name.endswith("_") or snapshot.name == "setitem"
-    stray = slot.startswith("after.") and not (in_place or slot[6:] in callee.parameters)
+    stray = is_written_slot(slot) and not (in_place or slot[6:] in callee.parameters)
     pairs = any(array.dtype.kind == "c" for array in arrays.values())
     rare = any(array.dtype.isbuiltin != 1 for array in arrays.values()) or "bfloat16" in call
     numbers = _NUMBERS.format("tensor.float()" if rare else "tensor", "complex" if pairs else "float")
@@ -89,7 +90,7 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
         "gradient" if moving else output(slot),
         numbers + ".view(float)" * pairs,
         {names[name]: host.portable(array) for name, array in arrays.items()},
-        flatten(host.portable(operands[slot.removeprefix("after.")])) if stray else None,
+        flatten(host.portable(operands[argument_slot(slot)])) if stray else None,
         search_path,
         search,
     )

@@ -23,6 +23,7 @@ from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.judge.call.gradient_sums import rounded_once
 from pytest_msprobe.trace.records import Collective, Op
+from pytest_msprobe.trace.slots import forward_slot, gradient_slot, is_written_slot
 
 Edge = tuple[Any, int]  # an autograd node, or a leaf's id(), and which of its inputs
 Grads = tuple[torch.Tensor | None, ...]
@@ -126,7 +127,7 @@ class Backward:
         """Hook the nodes whose sequence numbers lie in ``created``."""
         entries: dict[Any, dict[int, str]] = {}
         for slot, tensor in call.results.items():
-            if slot.startswith("after.") and tensor._base is not None:
+            if is_written_slot(slot) and tensor._base is not None:
                 tensor = (
                     tensor._base
                 )  # asking the view for its node would create one, earlier than torch does
@@ -161,7 +162,7 @@ class Backward:
                     continue
                 if slot_of is None:  # a tensor that is no argument, such as a weight that autocast has cached
                     slot_of, others, group.snapshot = f"other{others}", others + 1, None
-                exits.append((position, f"grad.{slot_of}", inbox, number))
+                exits.append((position, gradient_slot(slot_of), inbox, number))
                 if inbox.inside:
                     self._hook_entry(target, inbox.inside, inbox, {})
             self._hook(node, group, entries.get(node, {}), exits)
@@ -196,7 +197,7 @@ class Backward:
         )
         for position, (target, number) in enumerate(edges):
             if target is not None:
-                exits.append((position, f"grad.{position}", inbox := self.inbox(target), number))
+                exits.append((position, gradient_slot(position), inbox := self.inbox(target), number))
                 if inbox.inside:
                     self._hook_entry(target, inbox.inside, inbox, {})
         group = Group(op, None, None, options.store == "tensor" and options.level != "module")
@@ -260,7 +261,7 @@ class Backward:
                 parts, inbox.outer[number] = inbox.outer[number], []
                 grad = self._total(parts) if parts else None
             if grad is not None and slot is not None:
-                group.incoming[f"grad.{slot}"] = reading = self.arrive(inbox, number, grad)
+                group.incoming[gradient_slot(slot)] = reading = self.arrive(inbox, number, grad)
                 if self.on_arrival and slot in group.op.outputs:
                     self.on_arrival(group.op.outputs[slot], reading)
 
@@ -371,5 +372,5 @@ def replay_of(
         return None
     snapshot, grads = fitted
     tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
-    slots = tuple(slot.removeprefix("grad.") for slot in grads)
+    slots = tuple(forward_slot(slot) for slot in grads)
     return Replay(replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals)

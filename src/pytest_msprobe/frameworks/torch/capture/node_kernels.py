@@ -22,6 +22,7 @@ from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
 from pytest_msprobe.frameworks.torch.replay import snapshot
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.trace.records import Value
+from pytest_msprobe.trace.slots import written_slot
 
 
 class NodeKernels:
@@ -82,7 +83,7 @@ class NodeKernels:
             self._group.gap = f"its kernel {function.name} cannot be run again on its own"
             return None
         taken.written = tuple(declared)
-        return taken, {f"after.{slot}": tensors[slot] for slot in declared}
+        return taken, {written_slot(slot): tensors[slot] for slot in declared}
 
     def _after(self, taken: snapshot.Snapshot, written: dict[str, torch.Tensor], result: Any) -> None:
         function, known = taken.function, {id(tensor) for tensor in written.values()}

@@ -10,6 +10,7 @@ from pytest_msprobe.frameworks.nonfinite_events import HearsErrors
 from pytest_msprobe.frameworks.torch.capture.backward import Backward, replay_of
 from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.replay.call import Replay
+from pytest_msprobe.trace.slots import gradient_slot
 
 
 def in_forward(recorder: Recorder, call: Call | None, error: Exception) -> None:
@@ -24,4 +25,6 @@ def in_backward(recorder: Recorder, backward: Backward, error: Exception) -> Non
         group = next(reversed(backward.pending))
         op, snapshot = replace(group.op, name=f"{group.op.name}.backward", phase="backward"), group.snapshot
         offer = partial(replay_of, snapshot, dict(group.incoming), {}) if snapshot else None
-        recorder.sink.raised(op, error, offer, [f"grad.{s}" for s in snapshot.needs_grad] if snapshot else [])
+        recorder.sink.raised(
+            op, error, offer, [gradient_slot(s) for s in snapshot.needs_grad] if snapshot else []
+        )

@@ -32,6 +32,7 @@ from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, take
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Collective, Kind, Op, Scope
+from pytest_msprobe.trace.slots import written_slot
 
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.torch.capture.device_graphs import Graph
@@ -250,7 +251,7 @@ class Recorder:
         if call.declared:
             written = {id(tensors[slot]) for slot in call.declared}
             results = {slot: t for slot, t in results.items() if id(t) not in written}
-            call.results = results | {f"after.{slot}": tensors[slot] for slot in call.declared}
+            call.results = results | {written_slot(slot): tensors[slot] for slot in call.declared}
         if self.distributed:
             op.collective, self.thread.collective = self.thread.collective, None
             call.snapshot = None if op.collective else call.snapshot
@@ -272,7 +273,7 @@ class Recorder:
             elif not call.function.native and self.thread.used_extensions:
                 snapshot.function = dataclasses.replace(call.function, partly_unseen=True)
             if call.results is not results:
-                snapshot.written = tuple(slot for slot in tensors if f"after.{slot}" in call.results)
+                snapshot.written = tuple(slot for slot in tensors if written_slot(slot) in call.results)
                 snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)
             if op.generator and not any(isinstance(v, torch.Generator) for v in call.named.values()):
                 snapshot.generator = call.generator
@@ -282,7 +283,9 @@ class Recorder:
             kept: list[Reading] = []
             if call.keeps:  # a large input that was overwritten unannounced has no copy of what it held
                 kept = [
-                    r for s, r in call.inputs.items() if f"after.{s}" not in call.outputs or s in call.before
+                    r
+                    for s, r in call.inputs.items()
+                    if written_slot(s) not in call.outputs or s in call.before
                 ]
                 kept += call.outputs.values()
             call.index = self.emit(op, partial(Replay, snapshot, call.results) if snapshot else None, kept)
@@ -327,8 +330,8 @@ class Recorder:
             for slot, reading in call.inputs.items():
                 if id(reading.memory) not in touched and not values.is_unchanged(reading):
                     reading.memory.doubtful = True
-                    changed[f"after.{slot}"] = values.overwrite(call.tensors[slot])
-                    call.results = call.results | {f"after.{slot}": call.tensors[slot]}
+                    changed[written_slot(slot)] = values.overwrite(call.tensors[slot])
+                    call.results = call.results | {written_slot(slot): call.tensors[slot]}
         base = None if changed else next(iter(call.inputs.values()), None)
         for slot, tensor in results.items():
             blank = function.blank or slot in function.scratch
@@ -346,7 +349,7 @@ class Recorder:
             tensor, scattered = call.tensors[slot], call.function.scatters and slot != "out"
             if call.sizes and tensor.numel() > call.sizes[slot]:
                 self.values.grow(tensor)
-            changed[f"after.{slot}"] = self.values.overwrite(tensor, index=index, scattered=scattered)
+            changed[written_slot(slot)] = self.values.overwrite(tensor, index=index, scattered=scattered)
         return changed
 
     def emit(self, op: Op, replay: Callable[[], Replay | None] | None, kept: Iterable[Reading]) -> int:

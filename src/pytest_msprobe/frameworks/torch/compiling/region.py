@@ -33,6 +33,7 @@ from pytest_msprobe.frameworks.torch.compiling.on_baseline import References, on
 from pytest_msprobe.frameworks.torch.compiling.state import Items, State
 from pytest_msprobe.frameworks.torch.replay.execute import NARROW
 from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.trace.slots import written_slot
 
 Tensors = dict[str, torch.Tensor]
 
@@ -172,7 +173,7 @@ class Region:
         results = _Isolated.apply(run, *differentiable)  # type: ignore[no-untyped-call]
         outputs = dict(zip(run.outputs, results, strict=True))
         for slot in run.written:
-            named[slot].copy_(outputs.pop(f"after.{slot}"))
+            named[slot].copy_(outputs.pop(written_slot(slot)))
         return outputs
 
     @contextmanager
@@ -264,7 +265,7 @@ class _EagerRun:
             self._tensors, self._scalars, self._on_baseline()
         )
         self.written = [slot for slot, node in nodes.items() if self._tensors[slot].grad_fn is not node]
-        self.outputs |= {f"after.{slot}": self._tensors[slot] for slot in self.written}
+        self.outputs |= {written_slot(slot): self._tensors[slot] for slot in self.written}
         return self.outputs
 
     def backward(self, grads: tuple[torch.Tensor | None, ...]) -> list[torch.Tensor | None]:

@@ -24,6 +24,7 @@ from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.distributed.network import Launch
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Collective, Op, Scope
+from pytest_msprobe.trace.slots import written_slot
 
 _REDUCING = ("all_reduce", "reduce_scatter")
 
@@ -134,7 +135,9 @@ class Collectives:
         del self._awaited[key]
         for reading in readings:
             reading.memory.awaited = None
-        outputs = {f"after.{slot}": self._values.overwrite(tensor) for slot, tensor in launch.writes.items()}
+        outputs = {
+            written_slot(slot): self._values.overwrite(tensor) for slot, tensor in launch.writes.items()
+        }
         for reading in readings:  # others may be filling other parts of the same buffer
             if self._filling(reading.memory):
                 reading.memory.awaited = partial(self._arrived, reading.memory)

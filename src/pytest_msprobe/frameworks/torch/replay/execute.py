@@ -15,6 +15,7 @@ from pytest_msprobe.frameworks.torch import environment, host, npu
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot, written_slot
 
 Tensors = dict[str, torch.Tensor]
 
@@ -96,19 +97,19 @@ def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
             kind = torch.device(manner.device or snapshot.device).type
             stack.enter_context(torch.autocast(kind, getattr(torch, snapshot.autocast)))
         outputs = arguments.tensors_in(snapshot.func(*args, **kwargs), "out")
-    outputs |= {f"after.{slot}": tensors[slot] for slot in snapshot.written}
+    outputs |= {written_slot(slot): tensors[slot] for slot in snapshot.written}
     if not snapshot.backward:
         return outputs
     outputs |= {
-        f"after.{slot}": tensors[f"base.{slot}"] for slot in snapshot.written if f"base.{slot}" in leaves
+        written_slot(slot): tensors[f"base.{slot}"] for slot in snapshot.written if f"base.{slot}" in leaves
     }
     # A reference need not give the statistics and workspace that a fused op returns beside its result.
     roots = {
         slot: outputs[slot] for slot in snapshot.backward if slot in outputs and outputs[slot].requires_grad
     }
-    incoming = [tensors[f"grad.{slot}"].to(root.device, root.dtype) for slot, root in roots.items()]
+    incoming = [tensors[gradient_slot(slot)].to(root.device, root.dtype) for slot, root in roots.items()]
     grads = torch.autograd.grad(list(roots.values()), list(leaves.values()), incoming, allow_unused=True)
-    return {f"grad.{slot}": grad for slot, grad in zip(leaves, grads, strict=True) if grad is not None}
+    return {gradient_slot(slot): grad for slot, grad in zip(leaves, grads, strict=True) if grad is not None}
 
 
 def arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:

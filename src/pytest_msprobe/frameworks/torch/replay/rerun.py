@@ -32,6 +32,7 @@ from pytest_msprobe.frameworks.torch.unwatched import aside
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Opaque, Piece, Way
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
+from pytest_msprobe.trace.slots import written_slot
 
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
@@ -384,9 +385,9 @@ class Redo:
         )
         found = execute.arrays(execute.run(snapshot, tensors, manner))
         for slot, before in watched.items():
-            found[f"after.{slot}"] = after = np.asarray(host.read(tensors[slot]))
+            found[written_slot(slot)] = after = np.asarray(host.read(tensors[slot]))
             if before.tobytes() == after.tobytes():
-                del found[f"after.{slot}"]
+                del found[written_slot(slot)]
         return found
 
     def _dense(self, slot: str, values: Array, manner: Manner) -> torch.Tensor:

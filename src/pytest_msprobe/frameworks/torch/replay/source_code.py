@@ -24,6 +24,7 @@ from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
 
 _HOMES = ("nn.functional", "", "Tensor", "linalg", "fft", "special", "sparse", "nn.init", "_C._nn", "_VF")
 NUMBERS = "tensor.detach().cpu().double().numpy().ravel()"
@@ -67,8 +68,8 @@ def write_case(
     calls = _state_lines(snapshot, data, f"result = {called}({listed})")
 
     def output(name: str) -> str:
-        if name.startswith("after."):
-            argument = name.removeprefix("after.")
+        if is_written_slot(name):
+            argument = argument_slot(name)
             return passed.get(f"base.{argument}", passed[argument]) if snapshot.backward else passed[argument]
         return "result" + "".join(
             f"[{part if part.isdigit() else repr(part)}]" for part in name.split(".")[1:]
@@ -77,16 +78,17 @@ def write_case(
     if snapshot.backward:
         roots, grads = (
             ", ".join(parts)
-            for parts in (map(output, snapshot.backward), (names[f"grad.{s}"] for s in snapshot.backward))
+            for parts in (
+                map(output, snapshot.backward),
+                (names[gradient_slot(s)] for s in snapshot.backward),
+            )
         )
-        calls.append(
-            f"[gradient] = torch.autograd.grad([{roots}], [{names[slot.removeprefix('grad.')]}], [{grads}])"
-        )
+        calls.append(f"[gradient] = torch.autograd.grad([{roots}], [{names[forward_slot(slot)]}], [{grads}])")
     body += spelling.within(snapshot.switches, calls)
     before = None
     if (
-        (stray := slot.removeprefix("after.")) in snapshot.strays
-        and slot.startswith("after.")
+        (stray := argument_slot(slot)) in snapshot.strays
+        and is_written_slot(slot)
         and not snapshot.backward
         and not isinstance(snapshot.func, Launch)  # which cannot declare what it writes
     ):

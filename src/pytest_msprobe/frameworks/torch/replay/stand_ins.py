@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host, private, subclasses
 from pytest_msprobe.frameworks.torch.replay import layouts
+from pytest_msprobe.trace.slots import forward_slot
 
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
@@ -87,6 +88,6 @@ def for_backward(
         if not host.is_strided(grad):
             origins[slot] = grad.device
         if layouts.has_layout(grad):
-            patterns[slot.removeprefix("grad.")] = grad.detach()
+            patterns[forward_slot(slot)] = grad.detach()
     func = layouts.ForGradients(snapshot.func, patterns) if patterns else snapshot.func
     return replace(snapshot, func=func, origins=origins), plain

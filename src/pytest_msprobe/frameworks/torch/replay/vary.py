@@ -21,6 +21,7 @@ from pytest_msprobe.judge.call.replay import NotRedone
 from pytest_msprobe.repro.sample import Arrangement, Sample
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot, is_written_slot, written_slot
 
 _INTERNAL = re.compile(r"^_|^native_|backward|cudnn|mkldnn")
 _UNCHECKED = re.compile(r"lstm|gru|rnn")
@@ -64,9 +65,9 @@ def perform(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Sna
     tensors = {
         slot: _tensor(original.tensors[slot], values, sample.arrangements[slot])
         for slot, values in sample.values.items()
-        if not slot.startswith("grad.")
+        if not is_gradient_slot(slot)
     }
-    tensors = {s: tensors[original.same.get(s, s)] for s in original.tensors if not s.startswith("grad.")}
+    tensors = {s: tensors[original.same.get(s, s)] for s in original.tensors if not is_gradient_slot(s)}
     first = next(iter(tensors), "").partition(".")[0]
     snapshot = structs.replace(
         original,
@@ -100,8 +101,8 @@ def _forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
         if id(copies[slot]) not in written
         and np.asarray(host.read(copies[slot])).tobytes() != before.tobytes()
     )
-    results = {slot: t for slot, t in outputs.items() if slot.startswith("after.") or id(t) not in written}
-    results |= {f"after.{slot}": copies[slot] for slot in strays}
+    results = {slot: t for slot, t in outputs.items() if is_written_slot(slot) or id(t) not in written}
+    results |= {written_slot(slot): copies[slot] for slot in strays}
     return structs.replace(snapshot, written=snapshot.written + strays, strays=strays), results
 
 
@@ -111,7 +112,7 @@ def _backward(
     """The gradients are cut or repeated to fit the outputs, whose sizes follow from the inputs'."""
     tensors = dict(forward.tensors)
     for output in original.backward:
-        values = sample.values[slot := f"grad.{output}"]
+        values = sample.values[slot := gradient_slot(output)]
         for axis, size in enumerate(outputs[output].shape):
             values = np.take(values, np.arange(size), axis, mode="wrap")
         tensors[slot] = _tensor(original.tensors[slot], values, sample.arrangements[slot])

@@ -7,6 +7,7 @@ from pytest_msprobe.judge.run.edits import CAUSE_OF, Edit
 from pytest_msprobe.judge.run.port import dialects
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.trace.slots import is_gradient_slot
 
 _SHOWN = 6  # ops of each side
 _DULL = ("shape", "out_channel", "data_format", "alpha", "inplace", "dtype")
@@ -106,7 +107,7 @@ def _sender(trace: Trace, gradient: int, default: int) -> int:
 
 def _gradients_into(trace: Trace, stretch: list[int]) -> set[int]:
     inputs = (item for index in stretch for item in trace.ops[index].inputs.items())
-    return {value for slot, value in inputs if slot.startswith("grad.")}
+    return {value for slot, value in inputs if is_gradient_slot(slot)}
 
 
 def _within(path: str, outer: str) -> bool:

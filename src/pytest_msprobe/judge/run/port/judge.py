@@ -21,6 +21,7 @@ from pytest_msprobe.judge.run.port.values import Lookalikes, PortLedger
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Trace
+from pytest_msprobe.trace.slots import is_written_slot
 from pytest_msprobe.trace.unconsumed import RESULTS, loose_ends
 
 
@@ -261,7 +262,7 @@ class PortJudge(Judge):
             if (
                 golden.value in self.ledger.measured_golden
                 or self.verdict.findings
-                or golden.slot.startswith("after.")
+                or is_written_slot(golden.slot)
             ):
                 continue
             if modelled and not self._follows_model(golden.value):
@@ -269,7 +270,7 @@ class PortJudge(Judge):
             alike = [
                 end
                 for end in ours
-                if self.actual.values[end.value].size == then.size and not end.slot.startswith("after.")
+                if self.actual.values[end.value].size == then.size and not is_written_slot(end.slot)
             ]
             spare = [end for end in alike if not self.ledger.standing(end.value).measured]
             if end := next(reversed(spare or alike), None):

@@ -7,6 +7,7 @@ import numpy as np
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
 from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot
 
 _BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 _RELU = ("relu", "threshold_backward")
@@ -28,7 +29,7 @@ def covers(call: Operands) -> bool:
         plain = snapshot.arguments.keys() == {"0", "1"} and numbers
     if not plain or not snapshot.backward:
         return plain
-    shape = call.given[f"grad.{snapshot.backward[0]}"].shape  # a smaller gradient would be a sum
+    shape = call.given[gradient_slot(snapshot.backward[0])].shape  # a smaller gradient would be a sum
     return call.has_every_gradient() and all(call.given[slot].shape == shape for slot in snapshot.needs_grad)
 
 
@@ -42,7 +43,7 @@ def evaluate(call: Operands, inputs: Arrays) -> dict[str, Array]:
     if name == "threshold_backward":
         return {"out": _where_positive(inputs["1"], inputs["0"])}
     result = "after.0" if snapshot.written else "out"
-    incoming = inputs[f"grad.{snapshot.backward[0]}"] if snapshot.backward else None
+    incoming = inputs[gradient_slot(snapshot.backward[0])] if snapshot.backward else None
     if name == "relu" and incoming is None:
         return {result: np.maximum(inputs["0"], np.zeros_like(inputs["0"]))}
     if name == "relu" and incoming is not None:
@@ -51,7 +52,7 @@ def evaluate(call: Operands, inputs: Arrays) -> dict[str, Array]:
     if incoming is None:
         return {result: _BINARY[name](left, right)}
     factors = {"0": right, "1": left} if name == "mul" else {"0": 1, "1": 1 if name == "add" else -1}
-    return {f"grad.{slot}": incoming * factors[slot] for slot in snapshot.needs_grad}
+    return {gradient_slot(slot): incoming * factors[slot] for slot in snapshot.needs_grad}
 
 
 def _where_positive(values: Array, gradient: Array) -> Array:

@@ -13,6 +13,7 @@ import torch
 from pytest_msprobe.frameworks.torch.replay.correctly_rounded import TIED_TO_DTYPE
 from pytest_msprobe.frameworks.torch.replay.screen.operands import BLOCK, Operands
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import forward_slot
 
 T = TypeVar("T", bound=Array | torch.Tensor)
 
@@ -89,7 +90,7 @@ def _candidates(call: Operands, arrays: dict[str, Array], whole: Array) -> Itera
         return [_checked(arrays, channels, whole.shape[1])]
     if _PER_SAMPLE.fullmatch(name):
         data = call.given[next(iter(call.given))] if not name.endswith("_backward") else whole
-        per_class = {slot for slot in arrays if slot.removeprefix("grad.") in _class_slots(call)}
+        per_class = {slot for slot in arrays if forward_slot(slot) in _class_slots(call)}
         samples = {slot: 0 for slot, array in arrays.items() if array.ndim and slot not in per_class}
         return [_checked(arrays, samples, len(data))] if data.ndim > 1 else []
     if _PER_CHANNEL.fullmatch(name):

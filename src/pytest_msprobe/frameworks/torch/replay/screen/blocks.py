@@ -14,6 +14,7 @@ from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spa
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Piece
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import argument_slot, is_written_slot, written_slot
 
 _PRECISELY = execute.Manner("cpu", torch.float64)
 _MEAN, _SUM = 1, 2  # a kernel's words for the reduction of a loss
@@ -50,8 +51,8 @@ def _redo(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]
     tensors = {slot: _widened(array) for slot, array in inputs.items()}
     found = execute.run(snapshot, tensors, _PRECISELY)
     for slot in tracked:
-        if f"after.{slot}" in call.answers:
-            found[f"after.{slot}"] = tensors[slot]
+        if written_slot(slot) in call.answers:
+            found[written_slot(slot)] = tensors[slot]
         elif not np.array_equal(tensors[slot].detach().numpy(), inputs[slot]):
             raise NotRedone("it left its statistics as they were")
     if _lacks_an_output(call, found):
@@ -60,7 +61,7 @@ def _redo(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]
 
 
 def _before(slot: str, inputs: Arrays) -> Array | None:
-    return inputs.get(slot.removeprefix("after.")) if slot.startswith("after.") else None
+    return inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
 
 
 def _widened(array: Array) -> torch.Tensor:

@@ -16,6 +16,7 @@ from pytest_msprobe.frameworks.torch.replay.screen import folding
 from pytest_msprobe.frameworks.torch.replay.screen.operands import BLOCK, Operands, spans
 from pytest_msprobe.judge.call.replay import Piece
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot
 
 _BLOCK = 4 * BLOCK
 
@@ -69,7 +70,7 @@ def parse(call: Operands) -> Convolution | None:
             return None
         options["padding"] = [reach // 2 for reach in reaches]
     incoming = "grad.out" if call.snapshot.backward else None
-    gradients = tuple(f"grad.{slots[keyword]}" for keyword in ("input", "weight", "bias"))
+    gradients = tuple(gradient_slot(slots[keyword]) for keyword in ("input", "weight", "bias"))
     if name == "convolution_backward":
         incoming, gradients = slots["grad_output"], ("out.0", "out.1", "out.2")
     return Convolution(

@@ -10,6 +10,7 @@ import numpy as np
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
 from pytest_msprobe.judge.call.replay import Piece
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import gradient_slot
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def parse(call: Operands) -> Lookup | None:
         return Lookup(given[indices], shape, given[table], "out", False)
     if functional and padding is not None:
         padding %= shape[0]
-    return Lookup(given[indices], shape, given["grad.out"], f"grad.{table}", True, padding)
+    return Lookup(given[indices], shape, given["grad.out"], gradient_slot(table), True, padding)
 
 
 def pieces(call: Operands, lookup: Lookup) -> Iterator[Piece]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
 from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.trace.slots import gradient_slot
 
 
 def covers(call: Operands) -> bool:
@@ -47,6 +48,6 @@ def pieces(call: Operands) -> Iterator[Piece]:
             centred *= incoming
             totals[0, run] += centred.sum(2).sum(0, dtype=np.float64)
             totals[1, run] += incoming.sum(2).sum(0, dtype=np.float64)
-    for slot, total in ((f"grad.{weight}", totals[0] * inverse), (f"grad.{bias}", totals[1])):
+    for slot, total in ((gradient_slot(weight), totals[0] * inverse), (gradient_slot(bias), totals[1])):
         if slot in answers:
             yield Piece(slot, answers[slot], total, rough=True)

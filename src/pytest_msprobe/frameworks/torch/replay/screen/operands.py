@@ -11,6 +11,7 @@ import torch
 
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.judge.call.replay import Arrays
+from pytest_msprobe.trace.slots import gradient_slot
 
 BLOCK = 1 << 17  # elements; a few float64 arrays of this size stay in the processor's cache
 
@@ -58,7 +59,7 @@ class Operands:
 
     def has_every_gradient(self) -> bool:
         """If one is missing, the full check has to find out whether it was due."""
-        return self.answers.keys() == {f"grad.{slot}" for slot in self.snapshot.needs_grad}
+        return self.answers.keys() == {gradient_slot(slot) for slot in self.snapshot.needs_grad}
 
 
 def spans(length: int, width: int, block: int = BLOCK) -> Iterator[slice]:

@@ -16,6 +16,7 @@ from pytest_msprobe.judge.call.distance import Rounding
 from pytest_msprobe.judge.call.replay import Piece
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.slots import forward_slot, is_gradient_slot
 
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
 _SMALLEST = 1 << 15  # a batch of smaller matrices is quicker to redo in blocks
@@ -61,7 +62,7 @@ def _parse(call: Operands) -> Product | None:
     given, options = call.given, call.snapshot.arguments
     if call.name == "einsum":
         match = _EQUATION.fullmatch(str(options.get("0")).replace(" ", ""))
-        factors = [slot for slot in given if not slot.startswith("grad.")]
+        factors = [slot for slot in given if not is_gradient_slot(slot)]
         if match is None or len(factors) != 2:
             return None
         return Product(factors[0], factors[1], dict(zip([*factors, "out"], match.groups(), strict=True)))
@@ -100,7 +101,7 @@ def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[Piece]:
     elif call.has_every_gradient():
         arrays["out"] = arrays["grad.out"]
         for name in call.wanted:
-            slot, ours = name.removeprefix("grad."), call.answers[name]
+            slot, ours = forward_slot(name), call.answers[name]
             if ours.shape != arrays[slot].shape:
                 return
             if slot in labels:

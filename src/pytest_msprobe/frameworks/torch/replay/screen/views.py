@@ -11,6 +11,7 @@ from pytest_msprobe.frameworks.torch import host, npu
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
 from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.trace.slots import gradient_slot
 
 # With nothing to change, they return their argument. In float64 they would have something to change.
 _CASTS = ("to", "float", "half", "bfloat16", "type_as")
@@ -37,7 +38,7 @@ def pieces(call: Operands) -> Iterator[Piece]:
     snapshot, source = call.snapshot, _source(call)
     if call.name in _PASS_GRADIENT_ON:
         blank = _blank(source, source.dtype)
-        expected = {f"grad.{slot}": blank for slot in snapshot.needs_grad}
+        expected = {gradient_slot(slot): blank for slot in snapshot.needs_grad}
     else:
         floats = None if call.name in _CASTS else torch.float64
         blanks = {
@@ -55,7 +56,7 @@ def pieces(call: Operands) -> Iterator[Piece]:
 
 def _source_slot(call: Operands) -> str:
     snapshot = call.snapshot
-    return f"grad.{snapshot.backward[0]}" if snapshot.backward else next(iter(snapshot.tensors))
+    return gradient_slot(snapshot.backward[0]) if snapshot.backward else next(iter(snapshot.tensors))
 
 
 def _source(call: Operands) -> torch.Tensor:
