@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-HIDDEN, PATH = "<hidden>", "<path>"
+HIDDEN = "<hidden>"
+PATH = "<path>"
 
 _SECRET_NAME = re.compile(
     r"passw|passphrase|secret|credential|api_?key|access_?key|private_?key|webhook|connection_string"

@@ -32,8 +32,11 @@ class HiddenChecks:
         on_fault: Callable[[Finding], None],
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._builder, self._rules, self._baseline = builder, rules, baseline
-        self._on_fault, self.is_wanted = on_fault, is_wanted
+        self._builder = builder
+        self._rules = rules
+        self._baseline = baseline
+        self._on_fault = on_fault
+        self.is_wanted = is_wanted
         self._faults: dict[str, Finding] = {}  # by kernel
         self._rows: list[Row] = []
         self._postponed: deque[tuple[int, Callable[[], None]]] = deque()  # each after the op at that index
@@ -54,7 +57,8 @@ class HiddenChecks:
         owner = hidden.owner
         scope = replace(owner.scope, step=self._builder.step)
         op = Op(f"{owner.name}.backward", owner.op, scope, "op", "backward", owner.location)
-        op.kernel, op.device = hidden.kernel, owner.device
+        op.kernel = hidden.kernel
+        op.device = owner.device
         try:
             attempt = self._attempt(op, hidden)
         except NotRedone as reason:
@@ -92,11 +96,14 @@ class HiddenChecks:
         if known := self._faults.get(hidden.kernel):
             known.count += 1
             return
-        outcome, value = attempt.outcomes[slot], attempt.values[slot]
+        outcome = attempt.outcomes[slot]
+        value = attempt.values[slot]
         finding = Finding(
             op, outcome.cause, outcome.detail, self._builder.latest, value, slot, outcome.ruling
         )
-        finding.outcome, finding.witness, finding.is_wrong = outcome, attempt.call, True
+        finding.outcome = outcome
+        finding.witness = attempt.call
+        finding.is_wrong = True
         if not hidden.kernel:
             finding.detail = "; ".join(filter(None, (WRONG_SUM, outcome.detail)))
             finding.headline = f"add gives a wrong sum of gradients after {op.op} (backward)"
@@ -110,7 +117,8 @@ class HiddenChecks:
 
     def outcome_of(self, op: Op) -> Outcome | None:
         """What the kernels of a backward op came to, if it has just been checked by them."""
-        accounted, self._accounted = self._accounted, {}
+        accounted = self._accounted
+        self._accounted = {}
         return next((outcome for name, outcome in accounted.items() if op.name.startswith(name)), None)
 
     def amend(self, verdict: Verdict) -> None:

@@ -30,7 +30,9 @@ def render(timeline: Timeline, modules: Mapping[str, str], title: str) -> dict[s
         return threads.setdefault(thread, f"thread {len(threads)}")
 
     for timed in timeline.ops:
-        op, start, end = timed.op, timeline.moment(timed.spans[0][0]), timeline.moment(timed.spans[-1][1])
+        op = timed.op
+        start = timeline.moment(timed.spans[0][0])
+        end = timeline.moment(timed.spans[-1][1])
         facts = {"op": op.op, "module": op.scope.module, "call": op.scope.call, "phase": op.phase}
         facts |= {"step": op.scope.step, "location": op.location, "time": timed.seconds}
         tracks[track(timed.thread)].append(_Slice(op.name, "op", start, end, facts))
@@ -38,7 +40,8 @@ def render(timeline: Timeline, modules: Mapping[str, str], title: str) -> dict[s
         ops[:0] = _modules(ops, modules)
     for activity, owner in timeline.activities:
         apart = "collectives" if activity.kind == "collective" else ""
-        start, end = timeline.moment(activity.start), timeline.moment(activity.end)
+        start = timeline.moment(activity.start)
+        end = timeline.moment(activity.end)
         tracks[activity.stream or apart or track(activity.thread)].append(
             _Slice(activity.name, activity.kind, start, end, {"op": owner.name} if owner else {})
         )
@@ -61,7 +64,8 @@ def _modules(ops: Sequence[_Slice], kinds: Mapping[str, str]) -> list[_Slice]:
     running: dict[tuple[str, str, int], _Slice] = {}
     for op in ops:
         module, call, phase, step = (op.facts[key] for key in ("module", "call", "phase", "step"))
-        earlier, running = running, {}
+        earlier = running
+        running = {}
         for path in _paths(module) if call >= 0 else ():
             around = earlier.get(key := (path, phase, step))
             if around is None or (path == module and around.facts.setdefault("call", call) != call):
@@ -73,7 +77,8 @@ def _modules(ops: Sequence[_Slice], kinds: Mapping[str, str]) -> list[_Slice]:
                     name, "module", op.start, op.end, facts | ({"call": call} if path == module else {})
                 )
                 found.append(around)
-            around.end, running[key] = max(around.end, op.end), around
+            around.end = max(around.end, op.end)
+            running[key] = around
     return found
 
 

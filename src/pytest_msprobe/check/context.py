@@ -32,7 +32,8 @@ class Context:
     @classmethod
     def outside_pytest(cls, root: Path, tensor_store: str, tensor_cache: str) -> Context:
         """Paths are shown from the current folder. ``root`` is the project's."""
-        here, out = Path.cwd(), root / ".msprobe"
+        here = Path.cwd()
+        out = root / ".msprobe"
         return cls(here, out / "repros", out / "kernels", 0, 0.0, here, "", tensor_store, root / tensor_cache)
 
     def remote(self) -> Remote | None:

@@ -34,8 +34,10 @@ class _RemoteCall:
     """Stands for a call that another process has made, as far as its repro needs one."""
 
     def __init__(self, example: Call, sample: Sample, evidence: _Evidence) -> None:
-        self._sample, self._evidence = sample, evidence
-        self.aside, self.varied = example.aside, example.varied
+        self._sample = sample
+        self._evidence = evidence
+        self.aside = example.aside
+        self.varied = example.varied
 
     def sample(self) -> Sample:
         return self._sample
@@ -53,7 +55,9 @@ class IsolatedTrial:
     """Use it aside, and close it. ``least_seconds`` is the shortest wait before a call counts as hung."""
 
     def __init__(self, trial: Trial, root: Path, least_seconds: float) -> None:
-        self._trial, self._root, self._seconds = trial, root, least_seconds
+        self._trial = trial
+        self._root = root
+        self._seconds = least_seconds
         self._worker: Worker | None = None
         self.crash: Crashed | None = None  # on the example itself
 
@@ -64,9 +68,11 @@ class IsolatedTrial:
 
     def start(self, shows_fault: Callable[[Attempt], bool] = lambda _: True) -> bool:
         """Find a process that can repeat the example, and if it is a fresh one, show its fault too."""
-        trial, example = self._trial, self._trial.call.sample()
+        trial = self._trial
+        example = self._trial.call.sample()
         for worker in isolation.workers(partial(_attempt, trial, self._root), trial.op.device):
-            self._worker, began = worker, time.monotonic()
+            self._worker = worker
+            began = time.monotonic()
             try:
                 attempt = self._ask(example, max(isolation.FIRST_CALL_SECONDS, self._seconds))
                 if not worker.forked:  # time it without its imports
@@ -149,7 +155,8 @@ def _evidence(attempt: Attempt, root: Path, baseline: Baseline) -> _Evidence:
 
 def _run_reference(trial: Trial, sample: Sample) -> None:
     """Run the reference, and then let it refuse the sample, so that the op is not run."""
-    name, baseline = trial.op.op, trial.baseline
+    name = trial.op.op
+    baseline = trial.baseline
 
     def refusing(*args: Any, **kwargs: Any) -> NoReturn:
         baseline.references[name](*args, **kwargs)

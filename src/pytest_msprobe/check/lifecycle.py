@@ -76,7 +76,8 @@ class Idle:
     replays = False
 
     def __init__(self, setup: Setup, *, recorded: bool = False) -> None:
-        self.builder, self._recorded = Builder(setup.options), recorded
+        self.builder = Builder(setup.options)
+        self._recorded = recorded
         self.builder.selection.switch_off()
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
@@ -121,7 +122,10 @@ class Check(Handle):
         begin: Callable[[ExitStack], Run],
         framework: Framework | None = None,
     ) -> None:
-        self._model, self._setup, self._begin, self._framework = model, setup, begin, framework
+        self._model = model
+        self._setup = setup
+        self._begin = begin
+        self._framework = framework
         self._resources = ExitStack()
         self._running: tuple[Run, Recorder] | None = None
         self._together: Together | None = None
@@ -172,8 +176,10 @@ class Check(Handle):
         return self
 
     def _start(self) -> None:
-        framework, setup = self._framework or frameworks.require(self._model), self._setup
-        team, context = setup.team, setup.context
+        framework = self._framework or frameworks.require(self._model)
+        setup = self._setup
+        team = setup.team
+        context = setup.context
         if team is not None and team.size > 1:
             self._together = Together(team, context.topic, setup.options)
         with ExitStack() as stack:
@@ -192,7 +198,9 @@ class Check(Handle):
                 self._stopping()
                 recorder.stop()
                 raise
-            self._running, self._resources, self._model = (run, recorder), stack.pop_all(), None
+            self._running = (run, recorder)
+            self._resources = stack.pop_all()
+            self._model = None
 
     def _started(self, builder: Builder, recorder: Recorder) -> None:
         """For a check whose own hooks go on top of the recorder's."""
@@ -204,7 +212,8 @@ class Check(Handle):
         """The recorder has added its last op, and the run is about to be concluded."""
 
     def _abandon(self, error: BaseException) -> None:
-        together, self._together = self._together, None
+        together = self._together
+        self._together = None
         if together and (others := together.abandon(error)):
             _attach(error, others)
 
@@ -245,7 +254,8 @@ class Check(Handle):
 
     def _stop(self, *, completed: bool, error: BaseException | None = None) -> None:
         assert self._running is not None
-        (run, recorder), self._running = self._running, None
+        (run, recorder) = self._running
+        self._running = None
         timing = self._setup.timing
         with self._resources:
             try:
@@ -264,7 +274,8 @@ class Check(Handle):
                 self._follow_compiled_code(run, recorder, report)
                 if timing:
                     timing.conclude(run.builder, report.verdict)
-                together, self._together = self._together, None
+                together = self._together
+                self._together = None
                 whole = getattr(run, "judge_whole", None)
                 self._report = together.conclude(report, run.builder, whole) if together else report
                 if isinstance(run, Inquest):

@@ -42,13 +42,17 @@ class Meeting:
 class Team:
     def __init__(self, network: Network, test: str, timeout: float) -> None:
         """``test`` is the same on every rank, and has not been used before."""
-        self.network, self.rank, self.size = network, network.rank, network.size
-        self._prefix, self._timeout = f"pytest-msprobe/{test}", timeout
+        self.network = network
+        self.rank = network.rank
+        self.size = network.size
+        self._prefix = f"pytest-msprobe/{test}"
+        self._timeout = timeout
         self._heard: dict[int, tuple[int, float]] = {}
         self._stuck: dict[tuple[str, int, str, int], float] = {}
         self.failed_at: float | None = None
         self._lost: dict[int, str] = {}
-        self._over, self._severed = threading.Event(), False
+        self._over = threading.Event()
+        self._severed = False
         self._pulse = threading.Thread(target=self._keep_beating, name="pytest-msprobe-pulse", daemon=True)
         self._beats = 0
         self._beat()
@@ -57,7 +61,8 @@ class Team:
     def _beat(self) -> None:
         self._beats += 1
         with suppress(ConnectionError):
-            channels, launched = self.network.unfinished(), self.network.launched()
+            channels = self.network.unfinished()
+            launched = self.network.launched()
             beat = msgspec.msgpack.encode(
                 _Beat(self._beats, {channel: launched[channel] for channel in channels})
             )
@@ -80,7 +85,8 @@ class Team:
         self, topic: str, data: bytes = b"", *, error: str = "", among: Collection[int] | None = None
     ) -> Meeting:
         """Say ``data``, or that this rank has failed, and hear what the ranks ``among`` say."""
-        meeting, started = Meeting(), time.monotonic()
+        meeting = Meeting()
+        started = time.monotonic()
         self.failed_at = self.failed_at or (time.time() if error else None)
         waiting = set(range(self.size) if among is None else among) - {self.rank}
         if among is None or self.rank in among:
@@ -103,7 +109,8 @@ class Team:
         return meeting
 
     def _say(self, topic: str, data: bytes, error: str) -> None:
-        key, parts = f"{self._prefix}/{topic}/{self.rank}", math.ceil(len(data) / _PART)
+        key = f"{self._prefix}/{topic}/{self.rank}"
+        parts = math.ceil(len(data) / _PART)
         for part in range(parts):
             self.network.put(f"{key}/{part}", data[part * _PART : (part + 1) * _PART])
         self.network.put(key, msgspec.msgpack.encode(_Message(error, parts)))
@@ -126,7 +133,8 @@ class Team:
         """Why it is no use waiting for the rank."""
         if end := self._message("end", rank):
             return end.error or "ended the test without this check; to watch some ranks only, pass ranks="
-        found, now = self.network.get(f"{self._prefix}/beat/{rank}"), time.monotonic()
+        found = self.network.get(f"{self._prefix}/beat/{rank}")
+        now = time.monotonic()
         beat = None if found is None else msgspec.msgpack.decode(found, type=_Beat)
         if beat and self._heard.get(rank, (-1, now))[0] != beat.count:
             self._heard[rank] = beat.count, now

@@ -32,7 +32,8 @@ class Together:
     """One check, on every rank that it watches. The others only listen."""
 
     def __init__(self, team: Team, topic: str, options: Options) -> None:
-        self.team, self._topic = team, topic
+        self.team = team
+        self._topic = topic
         if options.ranks and options.ranks.last >= team.size:
             raise MsprobeError(
                 f"ranks='{options.ranks}' goes beyond the last rank, which is {team.size - 1}."
@@ -48,14 +49,16 @@ class Together:
 
     def conclude(self, report: Report, builder: Builder, whole: WholeReport | None) -> Report:
         """``whole`` is given if the golden is that of a single process."""
-        verdict, rank = report.verdict, self.team.rank
+        verdict = report.verdict
+        rank = self.team.rank
         first = verdict.findings[0].position if verdict.findings else None
         shares = verdict.shares or collectives.untouched_shares(builder.trace)
         account = collectives.Account(first, builder.crossings, shares)
         own = _Statement(account, builder.pieces, builder.communicates)
         meeting = self.team.meet(f"{self._topic}/1", msgspec.msgpack.encode(own), among=self._among)
         statements = _decoded(meeting, _Statement)
-        reached, speakers = float("inf"), list(statements)
+        reached = float("inf")
+        speakers = list(statements)
         report = replace(report, rank=rank, size=self.team.size)
         if any(s.pieces is not None and s.communicated for s in statements.values()):
             _require_all(meeting)
@@ -116,9 +119,11 @@ def word_of(report: Report, rank: int, reached: float) -> Word:
         # Once another rank's fault has arrived, only a kernel's own error is news.
         kept = [f for f in findings if f is findings[0] or f.position < reached or f.cause == "kernel"]
         findings[:] = kept
-        word.faults, word.text = report.faults(), terminal.render(report)
+        word.faults = report.faults()
+        word.text = terminal.render(report)
         if not isinstance(repro := report.reproduction, str):
             word.repro = str(repro.folder), repro.shown, repro.command
     elif report.unverified:
-        word.unverified, word.text = report.unverified, terminal.render(report)
+        word.unverified = report.unverified
+        word.text = terminal.render(report)
     return word

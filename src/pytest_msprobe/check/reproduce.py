@@ -76,8 +76,11 @@ class Reproducer:
         any_dtype: bool = False,
     ) -> None:
         self._any_dtype = any_dtype
-        self._trace, self._baseline, self._golden = trace, baseline, golden
-        self._context, self._rules = setup.context, setup.rules
+        self._trace = trace
+        self._baseline = baseline
+        self._golden = golden
+        self._context = setup.context
+        self._rules = setup.rules
         self._seen = 0
         self._subject: Finding | None = None
         self._problem = self._shrunk = ""
@@ -89,7 +92,8 @@ class Reproducer:
         self._seen = len(findings)
         first = min(findings, key=lambda finding: finding.position)
         if first is not self._subject:
-            self._subject, self._shrunk = first, ""
+            self._subject = first
+            self._shrunk = ""
             first.error_map = self._error_map(first)
             self._problem = self._write(first)
         for finding in findings:
@@ -104,13 +108,16 @@ class Reproducer:
         return repro_in(self._context, self._shrunk)
 
     def _error_map(self, finding: Finding) -> ErrorMap | None:
-        value, golden = finding.value, finding.golden
+        value = finding.value
+        golden = finding.golden
         if value is None or (golden is not None and golden.shape != value.shape):
             return None
         ours = finding.witness.outputs().get(finding.slot) if finding.witness else self._trace.elements(value)
-        theirs, against = self._golden.elements(golden) if self._golden and golden else None, "the golden"
+        theirs = self._golden.elements(golden) if self._golden and golden else None
+        against = "the golden"
         if theirs is None and finding.outcome is not None:
-            theirs, against = finding.outcome.want, "a rerun in float64" if self._golden else "the baseline"
+            theirs = finding.outcome.want
+            against = "a rerun in float64" if self._golden else "the baseline"
         return error_map(ours, theirs, value.shape, against)
 
     def _write(self, finding: Finding) -> str:
@@ -119,7 +126,8 @@ class Reproducer:
             return "no kernel is at fault"
         if finding.witness is None:
             return "this call cannot be run on its own"
-        folder, call = self._context.repro, cast(Call, finding.witness)
+        folder = self._context.repro
+        call = cast(Call, finding.witness)
 
         def fails() -> bool:
             case = call.case(finding.slot, self._context.root, self._baseline)
@@ -145,7 +153,9 @@ class Reproducer:
 
     def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:
         """Other inputs have no golden, so there are variants only if the baseline sees the fault too."""
-        folder, op, slot = self._context.repro, finding.op, finding.slot
+        folder = self._context.repro
+        op = finding.op
+        slot = finding.slot
         if finding.golden and finding.value and finding.golden.describe() != finding.value.describe():
             return
         rules = self._rules if self._golden is None else RuleBook((), "")
@@ -162,7 +172,9 @@ class Reproducer:
     def _shrink(self, trial: Trial, slot: str, error: float) -> Case | None:
         """Write the smallest case that fails, and say in the report how the search went."""
         problems: list[str] = []
-        sample, case, outcome = trial.call.sample(), None, []
+        sample = trial.call.sample()
+        case = None
+        outcome = []
         if found := self._search(trial, slot, error, problems):
             small, attempt = found
             case = self._write_small(trial, attempt, slot, problems)

@@ -18,7 +18,8 @@ class _Spans:
     """A set of moments."""
 
     def __init__(self, spans: Iterable[Span] = ()) -> None:
-        self._starts, self._ends = list[int](), list[int]()
+        self._starts = list[int]()
+        self._ends = list[int]()
         for start, end in sorted(spans):
             if self._ends and start <= self._ends[-1]:
                 self._ends[-1] = max(self._ends[-1], end)
@@ -39,7 +40,8 @@ class _Spans:
         while index < len(self._starts) and self._starts[index] < end:
             if start < self._starts[index]:
                 yield start, self._starts[index]
-            start, index = self._ends[index], index + 1
+            start = self._ends[index]
+            index = index + 1
         if start < end:
             yield start, end
 
@@ -95,7 +97,8 @@ class Timeline:
         return stamp - self._cut.before(stamp) - self._origin
 
     def _split(self, charge: Charge) -> list[_Part]:
-        timed, parts = Timed(charge.op, charge.stretches[0].thread), []
+        timed = Timed(charge.op, charge.stretches[0].thread)
+        parts = []
         for start, end, thread in charge.stretches:
             if thread in self._ours:
                 more = [_Part(*span, timed) for span in self._ours[thread].outside(start, end)]

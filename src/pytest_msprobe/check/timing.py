@@ -36,7 +36,8 @@ class Timing:
 
     def conclude(self, builder: Builder, verdict: Verdict | None) -> None:
         """A block that has raised has no verdict, but still a timeline."""
-        stopwatch, builder.stopwatch = builder.stopwatch, None
+        stopwatch = builder.stopwatch
+        builder.stopwatch = None
         if stopwatch is None or not stopwatch.charges:
             return
         try:

@@ -40,7 +40,10 @@ class Trial:
         examine: type[Examination] = Examination,
     ) -> None:
         self._examine = examine
-        self.op, self.call, self.baseline, self._rules = op, call, baseline, rules
+        self.op = op
+        self.call = call
+        self.baseline = baseline
+        self._rules = rules
         self._values = {index: trace.values[index] for index in (*op.inputs.values(), *op.outputs.values())}
         self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
 

@@ -28,7 +28,8 @@ def run(given: argparse.Namespace) -> int:
     from pytest_msprobe.tools.checkpoints.compare import compare
     from pytest_msprobe.tools.checkpoints.wording import render
 
-    call, paths = common.Invocation(given), (given.target, given.bench)
+    call = common.Invocation(given)
+    paths = (given.target, given.bench)
     with common.progress() as progress:
         report = compare(paths, call.project.rules, given.ignore, call.context, progress)
     words = [*map(call.context.show, paths), *(f"--ignore={glob}" for glob in given.ignore)]

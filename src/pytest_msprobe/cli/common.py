@@ -60,7 +60,8 @@ def declare_reports(parser: argparse.ArgumentParser) -> None:
 class Invocation:
     def __init__(self, given: argparse.Namespace) -> None:
         self._given = given
-        self.steps, self._ranks = getattr(given, "step", None), getattr(given, "rank", None)
+        self.steps = getattr(given, "step", None)
+        self._ranks = getattr(given, "rank", None)
         root, self.project = nearest_project(Path.cwd())
         self.context = Context.outside_pytest(root, self.project.tensor_store, self.project.tensor_cache)
         self._outputs = {kind: file for kind in _SUFFIXES if (file := getattr(given, kind, None))}
@@ -69,7 +70,8 @@ class Invocation:
     def _require_safe_outputs(self) -> None:
         """Before the long part, and so that a slip overwrites no dump."""
         for kind, file in self._outputs.items():
-            shown, suffix = self.context.show(file), file.suffix.lower()
+            shown = self.context.show(file)
+            suffix = file.suffix.lower()
             others = [other for other in self._outputs if self._outputs[other] == file and other != kind]
             if others or any(suffix in suffixes for other, suffixes in _SUFFIXES.items() if other != kind):
                 raise MsprobeError(
@@ -83,7 +85,8 @@ class Invocation:
 
     def command(self, *words: str) -> str:
         """With the options that choose and judge, for someone else to run."""
-        given, options = vars(self._given), list[str]()
+        given = vars(self._given)
+        options = list[str]()
         for key in ("step", "rank", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping"):
             if value := given.get(key):
                 options += [

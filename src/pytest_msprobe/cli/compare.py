@@ -49,7 +49,8 @@ def run(given: argparse.Namespace) -> int:
     for kind in KINDS:
         if file := getattr(given, f"{kind}_mapping"):
             terms.mappings.add(kind, file, call.context.show(file))
-    target, bench = call.find(given.target), call.find(given.bench)
+    target = call.find(given.target)
+    bench = call.find(given.bench)
     with ExitStack() as stack:
         with common.progress() as progress:
             report, tables = judge_runs(target, bench, terms, call.context, stack, progress)

@@ -73,13 +73,15 @@ def _compare(given: argparse.Namespace, context: Context) -> int:
 
     if len(given.files) > 2:
         raise MsprobeError("env compares two files. To gather several into one, add --save FILE.json.")
-    sides, names = [side(file, context.show) for file in given.files], list(map(context.show, given.files))
+    sides = [side(file, context.show) for file in given.files]
+    names = list(map(context.show, given.files))
     if len(sides) == 1:
         if not (sides[0].machine or sides[0].goldens):
             raise MsprobeError(
                 f"{names[0]} says nothing of a machine. Name a second launch file, or add --save FILE.json."
             )
-        sides, names = [_with_machine(Survey(), context), *sides], ["this machine", *names]
+        sides = [_with_machine(Survey(), context), *sides]
+        names = ["this machine", *names]
     found = compare(*sides)
     if not found.compared:
         raise MsprobeError(

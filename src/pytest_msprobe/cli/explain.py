@@ -40,7 +40,8 @@ def run(given: argparse.Namespace) -> int:
     from pytest_msprobe.tools.explain import log
     from pytest_msprobe.tools.explain.known_failures import explain
 
-    piped, path = given.log == "-", common.path(given.log or ".")
+    piped = given.log == "-"
+    path = common.path(given.log or ".")
     shown = "standard input" if piped else show(path, Path.cwd())
     if piped and (sys.stdin is None or sys.stdin.isatty()):
         raise MsprobeError("Nothing is piped to standard input. Pipe a log into it, or name a file.")
@@ -57,7 +58,8 @@ def run(given: argparse.Namespace) -> int:
 
 
 def _render(document: dict[str, Any], shown: str, has_cause: bool) -> str:
-    matches, unknown = document["matches"], document["unknown"]
+    matches = document["matches"]
+    unknown = document["unknown"]
     blocks = [_entry(match, brief=has_cause and match["role"] == "wrapper") for match in matches]
     if unknown:
         title = (

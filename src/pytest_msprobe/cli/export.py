@@ -32,13 +32,16 @@ def _write_torch(file: Path, array: Array) -> None:
 
 
 def run(given: argparse.Namespace) -> int:
-    call, folder = common.Invocation(given), given.folder
-    found, shown = call.find(given.path), call.context.show(folder)
+    call = common.Invocation(given)
+    folder = given.folder
+    found = call.find(given.path)
+    shown = call.context.show(folder)
     if found.parts[0].file.suffix == ".json":
         raise MsprobeError(f"{found.shown} is in msprobe's format already. Name a golden.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise MsprobeError(f"{shown} exists. Name a new folder.")
-    written, bare = list[Path](), False
+    written = list[Path]()
+    bare = False
     with ExitStack() as undo, common.progress() as progress:
         undo.callback(_empty, folder)
         for rank in found.ranks:

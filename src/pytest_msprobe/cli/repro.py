@@ -32,7 +32,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> int:
     call = common.Invocation(given)
-    found, context = call.find(given.path), call.context
+    found = call.find(given.path)
+    context = call.context
     if len(found.ranks) > 1:
         raise MsprobeError(f"{found.shown} has {spell('rank', found.ranks)}. Choose one with --rank.")
     if given.out and given.out.exists() and (not given.out.is_dir() or any(given.out.iterdir())):

@@ -36,7 +36,8 @@ def run(given: argparse.Namespace) -> int:
     found = call.find(given.path)
     with ExitStack() as stack, common.progress() as progress:
         stored = open_rank(found, rank := found.ranks[0], call.context, stack, progress)
-    trace, notes = stored.trace, [*found.notes, *stored.notes]
+    trace = stored.trace
+    notes = [*found.notes, *stored.notes]
     if len(found.ranks) > 1:
         notes.append(f"this is rank {rank}, of {spell('rank', found.ranks)}; choose another with --rank")
     ops = [
@@ -80,7 +81,8 @@ def _figures(value: Value) -> dict[str, float | None]:
 
 
 def _header(found: Run, trace: Trace) -> Iterator[str]:
-    options, steps = trace.options, sorted({op.scope.step for op in trace.ops})
+    options = trace.options
+    steps = sorted({op.scope.step for op in trace.ops})
     yield f"{found.shown}: {'a msprobe dump' if options.get('dump') else 'a golden'}"
     shown = {key: value for key, value in options.items() if value and key not in ("dump", "release", "run")}
     counts = Counter(f"{op.phase} ops" if op.kind == "op" else f"{op.kind} records" for op in trace.ops)

@@ -34,7 +34,8 @@ _DUMPS = ("kernels", "exceptions")
 
 
 def parse_project(text: str, path: Path) -> Project:
-    table, where = _table(text, path), f"{path.name}: [tool.{TABLE}]"
+    table = _table(text, path)
+    where = f"{path.name}: [tool.{TABLE}]"
     if not table:
         return Project()
     for key in table.keys() - set(KEYS):

@@ -65,7 +65,8 @@ def named(name: str, why: str) -> Framework:
 def seeded() -> Iterator[Callable[[int], None]]:
     """Yields a function that seeds every framework, even a MindSpore that is imported afterwards."""
     with ExitStack() as stack:
-        seeders, latest = [stack.enter_context(f.seeded()) for f in installed()], list[int]()
+        seeders = [stack.enter_context(f.seeded()) for f in installed()]
+        latest = list[int]()
 
         def catch_up() -> None:
             seeders.append(stack.enter_context(installed()[-1].seeded()))

@@ -49,7 +49,8 @@ class Both:
     """For what belongs to neither. Ranks and the like are torch's."""
 
     def __init__(self, torch: Framework, mindspore: Framework) -> None:
-        self._torch, self._mindspore = torch, mindspore
+        self._torch = torch
+        self._mindspore = mindspore
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._torch, name)
@@ -77,7 +78,9 @@ class Both:
 
 class _Recorders:
     def __init__(self, torch: Recorder, mindspore: Recorder, builder: Builder) -> None:
-        self._torch, self._mindspore, self._builder = torch, mindspore, builder
+        self._torch = torch
+        self._mindspore = mindspore
+        self._builder = builder
         self._undo = ExitStack()
 
     def start(self) -> None:

@@ -35,7 +35,8 @@ class Cotangents:
         They are zero where ``positions`` is false. Both sides go by the masks of the first.
         """
         self._first = self._first or list(shapes)
-        random, slots = np.random.default_rng(0), self._first if {*self._first} == {*shapes} else shapes
+        random = np.random.default_rng(0)
+        slots = self._first if {*self._first} == {*shapes} else shapes
         drawn = {
             slot: random.standard_normal(shapes[slot], np.float32) if shapes[slot] else np.ones((), "f4")
             for slot in slots

@@ -51,7 +51,8 @@ class Worker:
     """
 
     def __init__(self, function: Callable[..., Any], *, forked: bool) -> None:
-        self._function, self.forked = function, forked
+        self._function = function
+        self.forked = forked
         self._connection: Connection | None = None
         self._fresh: subprocess.Popen[bytes] | None = None
         self._pid = 0
@@ -79,7 +80,8 @@ class Worker:
 
     def _stop(self) -> int | None:
         """End the process. Return its exit code, which is negative for a signal."""
-        connection, self._connection = self._connection, None
+        connection = self._connection
+        self._connection = None
         if connection is None:
             return None
         with closing(connection), suppress(ProcessLookupError, ChildProcessError):  # SIGCHLD may be ignored

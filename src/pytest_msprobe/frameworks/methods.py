@@ -36,7 +36,9 @@ class _Proxy:
 
     def __init__(self, function: Any, name: str, listeners: list[Listener]) -> None:
         """``listeners`` is emptied when the check ends, in case someone has kept the proxy."""
-        self.__wrapped__, self._name, self._listeners = function, name, listeners
+        self.__wrapped__ = function
+        self._name = name
+        self._listeners = listeners
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -84,7 +86,8 @@ class _InstanceMethod(_Proxy):
 @contextmanager
 def watching_methods(modules: Iterable[Any], base: type, listener: Listener) -> Iterator[None]:
     """Route the modules' public methods through the listener. Those of ``base`` are housekeeping."""
-    modules, listeners = list(modules), [listener]
+    modules = list(modules)
+    listeners = [listener]
     housekeeping = set(dir(base)) - set(_STOCK_METHODS)
     with ExitStack() as stack:
         stack.callback(listeners.clear)

@@ -39,7 +39,8 @@ def _monitors(stopwatch: Stopwatch) -> Iterator[None]:
 @contextmanager
 def _monitor(stopwatch: Stopwatch, monitor: Any, kind: str) -> Iterator[None]:
     def take(record: Any) -> None:
-        stream, middle = f"npu:{record.device_id} stream {record.stream_id}", (record.start + record.end) // 2
+        stream = f"npu:{record.device_id} stream {record.stream_id}"
+        middle = (record.start + record.end) // 2
         if 0 < record.start <= record.end:
             stopwatch.activities.append(
                 Activity(record.name, kind, record.start, record.end, None, stream, middle)

@@ -32,7 +32,8 @@ def alive(is_kind: Callable[[type], bool]) -> list[Any]:
 
 def free_name(kind: str, taken: Container[str]) -> str:
     """The name of a class, with a number if another has it."""
-    name, number = kind, 0
+    name = kind
+    number = 0
     while name in taken:
         number += 1
         name = f"{kind}{number}"

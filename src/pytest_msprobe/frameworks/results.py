@@ -57,7 +57,8 @@ class Results(ABC, Generic[Seen]):
     """A subclass reads its framework's tensors."""
 
     def __init__(self, builder: Builder, stack: CallStack) -> None:
-        self._builder, self._stack = builder, stack
+        self._builder = builder
+        self._stack = stack
         self._paddings: dict[Scope, Padding] = {}  # of the module calls that are running
         self._latest_masks: dict[str, Array] = {}  # those of the latest result, by slot
 
@@ -97,7 +98,8 @@ class Results(ABC, Generic[Seen]):
 
     def enter_module(self, scope: Scope, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Call it before ``scope`` is on the stack."""
-        scopes, outer = self._stack.scopes, self._stack.outer
+        scopes = self._stack.scopes
+        outer = self._stack.outer
         if self._builder.forgets or (scopes and not self._paddings):
             return
         if scopes:
@@ -123,7 +125,8 @@ class Results(ABC, Generic[Seen]):
 
     def leave_module(self, scope: Scope, result: object, *, outermost: bool, root: bool) -> dict[str, Seen]:
         """Record what the module has returned, and return its tensors by slot."""
-        builder, outer = self._builder, self._stack.outer
+        builder = self._builder
+        outer = self._stack.outer
         padding = self._paddings.pop(scope, None) if self._paddings else None
         kind = self.kind_of(outermost=outermost, root=root)
         if not builder.selection.in_step or (kind is None and not outermost):
@@ -169,7 +172,8 @@ class Results(ABC, Generic[Seen]):
     ) -> Returned:
         """Call what was given to ``compare``. ``is_model`` says that the call is recorded as ``output``."""
         __tracebackhide__ = True
-        scope, call = self._scope(), OuterCall(compared=True)
+        scope = self._scope()
+        call = OuterCall(compared=True)
         if is_model:
             result = function(*args, **kwargs)
         else:
@@ -183,7 +187,8 @@ class Results(ABC, Generic[Seen]):
 
     @contextmanager
     def _inside(self, call: OuterCall) -> Iterator[None]:
-        around, self._stack.outer = self._stack.outer, call
+        around = self._stack.outer
+        self._stack.outer = call
         try:
             yield
         finally:
@@ -240,7 +245,8 @@ class Results(ABC, Generic[Seen]):
         self, outputs: Mapping[str, Seen], padding: Padding | None, *, inner: bool
     ) -> dict[str, Array]:
         """For each output that has positions that do not count, a mask that is false there."""
-        chosen, masks = self._builder.options.positions, dict[str, Array]()
+        chosen = self._builder.options.positions
+        masks = dict[str, Array]()
         if padding is None and not isinstance(chosen, Positions):
             return masks
         for slot, seen in outputs.items():

@@ -40,7 +40,8 @@ def contents(value: Any, slot: str = "out", inside: tuple[int, ...] = ()) -> Ite
 
 def split(result: object, tensors: dict[str, Any], is_tensor: Callable[[Any], bool]) -> dict[str, Array]:
     """Return the arrays in a result, and add to ``tensors`` those that it does not list yet."""
-    arrays, listed = {}, {id(tensor) for tensor in tensors.values()}
+    arrays = {}
+    listed = {id(tensor) for tensor in tensors.values()}
     for slot, leaf in contents(result):
         if isinstance(leaf, np.ndarray):
             arrays[slot] = leaf

@@ -9,7 +9,8 @@ import numpy as np
 
 from pytest_msprobe.trace.records import Array
 
-ROWS, COLUMNS = 32, 64
+ROWS = 32
+COLUMNS = 64
 _CHUNK = 1 << 20
 
 
@@ -38,17 +39,20 @@ def error_map(
     size = math.prod(shape)
     if ours is None or theirs is None or not size or not ours.size == theirs.size == size:
         return None
-    ours, theirs = ours.reshape(-1), theirs.reshape(-1)
+    ours = ours.reshape(-1)
+    theirs = theirs.reshape(-1)
     sample = np.abs(theirs[:: max(size // _CHUNK, 1)].astype(np.float64))
     sample = sample[(sample > 0) & (sample < 9e3)]
-    typical, errors = float(sample.mean()) if sample.size else 1.0, np.empty(size, np.float32)
+    typical = float(sample.mean()) if sample.size else 1.0
+    errors = np.empty(size, np.float32)
     with np.errstate(all="ignore"):
         for start in range(0, size, _CHUNK):
             a, b = (side[start : start + _CHUNK].astype(np.float64) for side in (ours, theirs))
             gap = np.nan_to_num(np.abs(a - b) / (np.abs(b) + typical), nan=np.inf, posinf=np.inf)
             errors[start : start + _CHUNK] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, gap)
     matrix = errors.reshape(-1, shape[-1] if shape else 1)
-    height, width = -(-matrix.shape[0] // ROWS), -(-matrix.shape[1] // COLUMNS)
+    height = -(-matrix.shape[0] // ROWS)
+    width = -(-matrix.shape[1] // COLUMNS)
     cells = np.maximum.reduceat(matrix, np.arange(0, matrix.shape[0], height), 0)
     cells = np.maximum.reduceat(cells, np.arange(0, matrix.shape[1], width), 1)
     worst = int(errors.argmax())

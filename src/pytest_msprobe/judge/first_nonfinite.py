@@ -18,7 +18,8 @@ def births(trace: Trace) -> Iterator[Finding]:
     meant: set[str] = set()  # the sorts that earlier ops have made
     first = True
     for index, op in enumerate(trace.ops):
-        given, made = holes_in(trace, op.inputs), holes_in(trace, op.outputs)
+        given = holes_in(trace, op.inputs)
+        made = holes_in(trace, op.outputs)
         if made or given:
             if first:
                 found = _from_outside(trace, given, meant) or _born_in(trace, op, given, made, meant)

@@ -100,7 +100,8 @@ def apply_rule(
     baseline: Array | None = None,
 ) -> Ruling:
     """The rule's first limit that fails, or else its last. ``baseline`` is a sound answer in ours' dtype."""
-    source, limits = rule.describe(), rule.limits
+    source = rule.describe()
+    limits = rule.limits
     if difference.identical:
         return Ruling(True, 0.0, limits.get("rel_l2", limits.get("rtol", 0.0)), source)
     if "exact" in limits or limits.get("standard") == "binary" or difference.mismatch:
@@ -122,7 +123,8 @@ def apply_rule(
             Ruling(difference.error <= limits["rel_l2"], difference.error, limits["rel_l2"], source)
         )
     if "rtol" in limits or "atol" in limits:
-        rtol, atol = limits.get("rtol", 0.0), limits.get("atol", 0.0)
+        rtol = limits.get("rtol", 0.0)
+        atol = limits.get("atol", 0.0)
         if ours is not None and theirs is not None:
             ratio = allclose_ratio(ours, theirs, rtol, atol)
             rulings.append(Ruling(ratio <= 1, ratio, 1.0, source, "worst |Δ| / (atol + rtol·|golden|)"))

@@ -102,9 +102,11 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     if not same_holes(actual, golden):
         return Difference(math.inf, scale=scale, mismatch="non-finite")
     delta = actual.sketch.astype(np.float64) - golden.sketch
-    ours, theirs = actual.masked, golden.masked
+    ours = actual.masked
+    theirs = golden.masked
     if ours and theirs and _may_agree(ours.positions, theirs.positions):
-        distance, mask_error = spread(delta), spread(ours.sketch - theirs.sketch) / theirs.norm
+        distance = spread(delta)
+        mask_error = spread(ours.sketch - theirs.sketch) / theirs.norm
         return Difference(max(distance / scale, mask_error), distance, scale, mask_error, theirs.norm)
     if ours and theirs and spread(ours.sketch - theirs.sketch) < 1e-12 * theirs.norm:
         # The masks agree, and are so large that they have swallowed the ordinary elements that joined them.
@@ -114,7 +116,8 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     if ours:
         delta = delta + ours.sketch
     if theirs:
-        delta, scale = delta - theirs.sketch, max(math.hypot(golden.norm, theirs.norm), floor)
+        delta = delta - theirs.sketch
+        scale = max(math.hypot(golden.norm, theirs.norm), floor)
     distance = spread(delta)
     return Difference(min(distance / scale, 1e300), distance, scale)
 
@@ -126,7 +129,8 @@ def _may_agree(ours: str, theirs: str) -> bool:
 
 def same_holes(actual: Summary, golden: Summary) -> bool:
     """Whether NaN and infinity are in the same places."""
-    ours, theirs = actual.nonfinite, golden.nonfinite
+    ours = actual.nonfinite
+    theirs = golden.nonfinite
     if ours is None or theirs is None or (ours.positions and theirs.positions):
         return ours == theirs
     if ours[:3] != theirs[:3] or actual.holes is None or golden.holes is None:
@@ -146,30 +150,34 @@ def _pairs(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
 
 def _refine(rough: Difference, ours: Array, theirs: Array, form: Value) -> Difference:
     eps, tiny = FLOATS.get(form.dtype, (0.0, 1.0))
-    scale, typical = rough.scale, rough.scale / math.sqrt(theirs.size)
+    scale = rough.scale
+    typical = rough.scale / math.sqrt(theirs.size)
     dot = aa = gg = distance = max_abs = max_rel = ulp = peak = 0.0
     count = near = nearby = 0
     with np.errstate(all="ignore"):
         for a, g in _pairs(ours, theirs):
-            gap, size = np.abs(a - g), np.abs(g)
+            gap = np.abs(a - g)
+            size = np.abs(g)
             relative = np.where(gap == 0, 0.0, gap / np.maximum(size, tiny))
             step = eps * np.exp2(np.floor(np.log2(np.maximum(size, tiny)))) if eps else 1.0
-            count, near, nearby = (
-                count + g.size,
-                near + (relative < 1e-3).sum(),
-                nearby + (relative < 5e-3).sum(),
-            )
-            max_abs, max_rel = gap.max(initial=max_abs), relative.max(initial=max_rel)
-            ulp, peak = (gap / step).max(initial=ulp), (gap / (size + typical)).max(initial=peak)
+            count = count + g.size
+            near = near + (relative < 1e-3).sum()
+            nearby = nearby + (relative < 5e-3).sum()
+            max_abs = gap.max(initial=max_abs)
+            max_rel = relative.max(initial=max_rel)
+            ulp = (gap / step).max(initial=ulp)
+            peak = (gap / (size + typical)).max(initial=peak)
             if rough.mask_scale != math.inf:
                 body = ~is_mask(g)
-                a, g, gap = a[body], g[body], gap[body]
-            a, g, distance = a / scale, g / scale, math.hypot(distance, norm(gap))
-            dot, aa, gg = (
-                dot + np.einsum("i,i", a, g),
-                aa + np.einsum("i,i", a, a),
-                gg + np.einsum("i,i", g, g),
-            )
+                a = a[body]
+                g = g[body]
+                gap = gap[body]
+            a = a / scale
+            g = g / scale
+            distance = math.hypot(distance, norm(gap))
+            dot = dot + np.einsum("i,i", a, g)
+            aa = aa + np.einsum("i,i", a, a)
+            gg = gg + np.einsum("i,i", g, g)
         cosine = float(np.nan_to_num(dot / math.sqrt(aa * gg))) if aa and gg else float(aa == gg)
     shares = (float(near / count), float(nearby / count)) if count else (1.0, 1.0)
     elements = Elementwise(min(cosine, 1.0), distance, float(max_abs), float(max_rel), float(ulp), *shares)

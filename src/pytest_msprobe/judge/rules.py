@@ -44,11 +44,14 @@ class Rule:
         for key, value in self.limits.items():
             key = "exact" if value == "binary" else key
             if key in ("cosine", "ulp", "standard"):
-                possible, remedy = has_tensors, "store='tensor', or name the op in tensors="
+                possible = has_tensors
+                remedy = "store='tensor', or name the op in tensors="
             elif key == "exact":
-                possible, remedy = store != "structure", "store='checksum' or the default store"
+                possible = store != "structure"
+                remedy = "store='checksum' or the default store"
             else:
-                possible, remedy = key == "ignore" or store in ("fingerprint", "tensor"), "the default store"
+                possible = key == "ignore" or store in ("fingerprint", "tensor")
+                remedy = "the default store"
             if not possible:
                 raise MsprobeError(
                     f"{self.describe()} sets {key} for {name}, which a {store} golden cannot evaluate. "

@@ -42,10 +42,14 @@ def figures(standard: str, ours: Array, exact: Array, baseline: Array, dtype: st
     if dtype not in FLOATS or not finite.any():
         yield _none("share of elements that differ", ours[finite] != exact[finite])
         return
-    ours, exact, baseline = ours[finite], exact[finite], baseline[finite]
+    ours = ours[finite]
+    exact = exact[finite]
+    baseline = baseline[finite]
     baseline = np.where(np.isfinite(baseline), baseline, exact)
-    (eps, tiny), constants = FLOATS[dtype], _CONSTANTS.get(dtype, _CONSTANTS["float32"])
-    off, size = np.abs(ours - exact), np.abs(exact)
+    (eps, tiny) = FLOATS[dtype]
+    constants = _CONSTANTS.get(dtype, _CONSTANTS["float32"])
+    off = np.abs(ours - exact)
+    size = np.abs(exact)
     small = size < constants.small
     if standard == "absolute":
         yield _none("share of values beyond rtol", ~small & (off > constants.rtol * size))

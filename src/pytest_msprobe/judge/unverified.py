@@ -49,7 +49,8 @@ class UnverifiedOps:
     """
 
     def __init__(self, trace: Trace, rules: RuleBook) -> None:
-        self._trace, self._rules = trace, rules
+        self._trace = trace
+        self._rules = rules
         self.alive: Callable[[], Collection[int]] | None = None
         self._all: dict[Key, Unverified] = {}
         self._reaching: set[Key] = set()  # those that lead to a result

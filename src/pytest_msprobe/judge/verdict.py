@@ -134,7 +134,8 @@ class Verdict:
     @property
     def rows(self) -> list[Row]:
         if self._later is not None:
-            self._rows, self._later = self._later[1](), None
+            self._rows = self._later[1]()
+            self._later = None
         return self._rows
 
     @property

@@ -38,7 +38,9 @@ _JSON_STARTS = {"report": r'\{"test": ".*", "text": "', "timeline": r'\{"traceEv
 class Checks:
     def __init__(self, facts: Facts, settings: Settings, attempt: int = 0) -> None:
         """``attempt`` counts the earlier runs of the same test."""
-        self.facts, self.settings, self._attempt = facts, settings, attempt
+        self.facts = facts
+        self.settings = settings
+        self._attempt = attempt
         self._names: Counter[tuple[str, str | None]] = Counter()
         self.references: dict[str, Callable[..., Any]] = {}
         self._custom: list[CustomOp] = []
@@ -47,7 +49,10 @@ class Checks:
         self._of_fixtures: list[Check | Steady] = []
         self._stopwatches: list[Stopwatch] = []
         self._team: Team | None = None
-        self._teams, self._met, self._left, self._process = 0, False, False, os.getpid()
+        self._teams = 0
+        self._met = False
+        self._left = False
+        self._process = os.getpid()
         self.failed_at: float | None = None  # when this rank told the others that it had failed
         self.properties: list[tuple[str, object]] = []  # for JUnit
         # Plain data, so that it can travel from an xdist worker on the test's report.
@@ -57,7 +62,9 @@ class Checks:
     def for_rank(self) -> Checks:
         """A fresh one for a spawned rank, which goes on counting this test's checks."""
         twin = Checks(self.facts, self.settings)
-        twin._names, twin.references, twin._custom = self._names.copy(), self.references, self._custom
+        twin._names = self._names.copy()
+        twin.references = self.references
+        twin._custom = self._custom
         return twin
 
     def own_process(self) -> None:
@@ -67,7 +74,11 @@ class Checks:
     def bare(self) -> Checks:
         """What a spawned rank sends back."""
         twin = copy.copy(self)
-        twin.references, twin._custom, twin._open, twin._wrapped, twin._team = {}, [], [], [], None
+        twin.references = {}
+        twin._custom = []
+        twin._open = []
+        twin._wrapped = []
+        twin._team = None
         twin._of_fixtures = []
         return twin
 
@@ -132,10 +143,13 @@ class Checks:
             raise MsprobeError(
                 "This msprobe belongs to the test's own process. Start ranks with msprobe.spawn."
             )
-        facts, settings, project = self.facts, self.settings, self.settings.project
+        facts = self.facts
+        settings = self.settings
+        project = self.settings.project
         given = parse_rules(tolerance, f"tolerance= in {facts.name}")
         rules = RuleBook([*project.rules, *facts.rules(), *given], facts.test)
-        topic, out = location.file_stem(facts.label + suffix, facts.test), settings.out_dir
+        topic = location.file_stem(facts.label + suffix, facts.test)
+        out = settings.out_dir
         team = self.join()
         self._met |= together and team is not None
         rank = team.rank if team and team.size > 1 else settings.launched_as or None
@@ -154,7 +168,8 @@ class Checks:
         if together and (team is None or team.size == 1):
             options = replace(options, ranks=None)  # as when the golden for a sharded run is recorded
         closed = partial(self._closed, rules, stem)
-        title, write = "pytest-msprobe" if rank is None else f"rank {rank}", partial(self._timeline, stem)
+        title = "pytest-msprobe" if rank is None else f"rank {rank}"
+        write = partial(self._timeline, stem)
         timing = Timing(title, self._stopwatches, write) if settings.trace else None
         return Setup(options, rules, context, self._custom, closed, team if together else None, timing=timing)
 
@@ -167,7 +182,8 @@ class Checks:
         if name is not None and (not isinstance(name, str) or not name):
             raise MsprobeError(f"name= takes some text, not {name!r}.")
         self._names[kind, name] += 1
-        count, prefix = self._names[kind, name], f"::{kind}" * (kind != "golden")
+        count = self._names[kind, name]
+        prefix = f"::{kind}" * (kind != "golden")
         if name is None:
             return f"{prefix}::{count}" if count > 1 else prefix
         if count > 1:
@@ -217,7 +233,8 @@ class Checks:
     def end(self, error: BaseException | None) -> None:
         """Close every check that is open. With no error, each gives its verdict, and a failure is raised."""
         __tracebackhide__ = True
-        checks, self._open = self._open, []
+        checks = self._open
+        self._open = []
         failure = self._close(checks, error)
         self._mark_repros()
         self._leave(error or failure)
@@ -251,7 +268,8 @@ class Checks:
         """Even a test with no check on this rank tells the others that it is over, lest they wait."""
         from pytest_msprobe.check.rank_merge import failure
 
-        left, self._left = self._left, True
+        left = self._left
+        self._left = True
         if left or (team := self._team or self.join()) is None:
             return
         waits = (

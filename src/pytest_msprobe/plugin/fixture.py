@@ -69,13 +69,12 @@ class Msprobe:
 
         checks = self._checks
         with Briefly():
-            options, suffix = (
-                Options.parse(capture, ("strict", "per_device", "mapping", "dump", "optimizer")),
-                checks.suffix("golden", name),
-            )
+            options = Options.parse(capture, ("strict", "per_device", "mapping", "dump", "optimizer"))
+            suffix = checks.suffix("golden", name)
             setup = checks.setup(options, tolerance, suffix, together=True)
             setup = replace(setup, optimizer=optimizer)
-            strict, per_device = flag("strict", strict), flag("per_device", per_device)
+            strict = flag("strict", strict)
+            per_device = flag("per_device", per_device)
             if dump is not None:
                 return checks.track(
                     self._against_dump(model, setup, dump, Renaming(mapping), strict or per_device)
@@ -270,7 +269,8 @@ class Msprobe:
 
             setup = checks.setup(Options(), tolerance, checks.suffix("compiled", name))
             given = args if isinstance(args, tuple | list) else (args,), keywords(kwargs)
-            compiler, baseline = Compiler(backend, settings), self._baseline("cpu")
+            compiler = Compiler(backend, settings)
+            baseline = self._baseline("cpu")
             return compiled(model, *given, flag("backward", backward), compiler, setup, baseline)
 
     def no_recompile(self, *, name: str | None = None) -> AbstractContextManager[object]:

@@ -23,7 +23,9 @@ class Goldens:
     """Of one test. Only if that passes does a recording replace its golden."""
 
     def __init__(self, facts: Facts, settings: Settings, outcome: dict[str, Any]) -> None:
-        self._facts, self._settings, self._outcome = facts, settings, outcome
+        self._facts = facts
+        self._settings = settings
+        self._outcome = outcome
         self._folder = location.golden_folder(facts.path, settings.root, settings.golden_dir)
         self.staged: list[Staged] = []
         self.single = False  # whether to pass over the goldens of ranks
@@ -41,7 +43,9 @@ class Goldens:
     ) -> Check:
         from pytest_msprobe.tools.golden import check as golden
 
-        facts, settings, folder = self._facts, self._settings, self._folder
+        facts = self._facts
+        settings = self._settings
+        folder = self._folder
         stem = location.file_stem(facts.golden_label + suffix)
         if per_device:
             if facts.device is None:

@@ -117,7 +117,8 @@ class Lifecycle:
                 if not self._spoiled:
                     self._checks.goldens.commit()
             except MsprobeError as error:
-                report.outcome, report.longrepr = "failed", str(error)
+                report.outcome = "failed"
+                report.longrepr = str(error)
             self._checks.goldens.discard()
             self._checks.outcome["ran"] = None if devices.was_absent(item) else devices.identity(item)[1]
             report.msprobe = self._checks.outcome  # type: ignore[attr-defined]

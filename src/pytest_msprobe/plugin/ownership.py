@@ -45,7 +45,8 @@ class _Manifest(msgspec.Struct):
 
 class Ownership:
     def __init__(self, settings: Settings) -> None:
-        self._root, self._chosen = settings.root, settings.golden_dir
+        self._root = settings.root
+        self._chosen = settings.golden_dir
 
     def folder(self, test_file: Path) -> Path:
         return location.golden_folder(test_file, self._root, self._chosen)
@@ -63,7 +64,8 @@ class Ownership:
 
     def owns(self, test_file: Path, golden: Path) -> bool:
         """Whether the golden can be shown to come from that test file, and from no other project."""
-        check, own = _check_of(golden.name), self._list_of(test_file)
+        check = _check_of(golden.name)
+        own = self._list_of(test_file)
         if not check or golden.is_symlink():
             return False
         others = [file for file in golden.parent.glob(f"{_LIST}*") if file != own]

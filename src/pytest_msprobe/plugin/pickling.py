@@ -23,7 +23,8 @@ def pack(contents: object, test_file: Path) -> bytes:
     found = (
         m for m in list(sys.modules.values()) if getattr(m, "__dict__", {}).get("__file__") == str(test_file)
     )
-    module, file = next(found, None), io.BytesIO()
+    module = next(found, None)
+    file = io.BytesIO()
     own = vars(module) if module else {}
     names = {
         id(value): name for name, value in own.items() if getattr(value, "__module__", "") != own["__name__"]

@@ -110,7 +110,9 @@ def _run(
 
 def _supervise(processes: list[BaseProcess], folder: Path, timeout: float) -> dict[int, str]:
     """Waits for the ranks. Returns what became of those that left no result."""
-    running, lost, deadline = dict(enumerate(processes)), dict[int, str](), float("inf")
+    running = dict(enumerate(processes))
+    lost = dict[int, str]()
+    deadline = float("inf")
     while running and (left := deadline - time.monotonic()) > 0:
         wait([process.sentinel for process in running.values()], min(left, 60))
         for rank, process in list(running.items()):
@@ -160,7 +162,8 @@ def _be_rank(rank: int, size: int, backend: str, folder: Path, environment: dict
     result = _Result()
     try:
         checks, function, args = pickling.unpack((folder / "work").read_bytes())
-        result.checks, project = checks, checks.settings.project
+        result.checks = checks
+        project = checks.settings.project
         with (
             frameworks.require().joined(rank, size, folder, backend, project.rank_timeout),
             frameworks.generators() as seed,
@@ -174,7 +177,8 @@ def _be_rank(rank: int, size: int, backend: str, folder: Path, environment: dict
                 raise
             checks.end(None)
     except BaseException as error:
-        result.error, result.trace = error, traceback.format_exc()
+        result.error = error
+        result.trace = traceback.format_exc()
         result.at = (result.checks and result.checks.failed_at) or time.time()
         result.skipped = isinstance(error, pytest.skip.Exception)
         if result.skipped or isinstance(error, pytest.fail.Exception):  # neither survives pickling

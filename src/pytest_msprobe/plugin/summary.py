@@ -27,7 +27,9 @@ class Summary:
     def __init__(
         self, config: pytest.Config, settings: Settings, outcomes: list[tuple[str, dict[str, Any]]]
     ) -> None:
-        self._config, self._settings, self._outcomes = config, settings, outcomes
+        self._config = config
+        self._settings = settings
+        self._outcomes = outcomes
         self._housekeeping: list[str] = []
         self._published: list[str] = []
 
@@ -65,7 +67,8 @@ class Summary:
             self._housekeeping = self._listing(title, (show(path, settings.root) for path in unused))
 
     def _prune(self, unused: dict[Path, Path]) -> list[str]:
-        deleted, problems = [], []
+        deleted = []
+        problems = []
         for path, test_file in unused.items():
             try:
                 path.unlink()
@@ -90,9 +93,12 @@ class Summary:
         return [entry for _, outcome in self._outcomes for entry in outcome[key]]
 
     def _results(self) -> list[str]:
-        lines, checks, written = [], self._gather("checks"), self._gather("written")
+        lines = []
+        checks = self._gather("checks")
+        written = self._gather("written")
         if checks:
-            failed, compared = sum(not passed for passed, *_ in checks), sum(count for _, count, _ in checks)
+            failed = sum(not passed for passed, *_ in checks)
+            compared = sum(count for _, count, _ in checks)
             lines.append(
                 f"{_count(len(checks) - failed, 'check')} passed, {failed} failed; "
                 f"{_count(compared, 'tensor')} compared"
@@ -129,7 +135,8 @@ class Summary:
         return lines + (self._listing(f"{_count(len(notes), 'note')}:", notes) if notes else [])
 
     def write(self, terminalreporter: TerminalReporter) -> None:
-        results, warnings = self._results(), self._warnings() + self._housekeeping
+        results = self._results()
+        warnings = self._warnings() + self._housekeeping
         if results or warnings:
             terminalreporter.section("msprobe")
         for line in results:

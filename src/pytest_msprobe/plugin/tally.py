@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 class Tally:
     def __init__(self, config: pytest.Config, settings: Settings, lifecycle: Lifecycle) -> None:
-        self._config, self._settings, self._lifecycle = config, settings, lifecycle
+        self._config = config
+        self._settings = settings
+        self._lifecycle = lifecycle
         self._outcomes: list[tuple[str, dict[str, Any]]] = []
         self._files: set[str] = set()
         self._absent: set[str] = set()  # tests that skipped some device

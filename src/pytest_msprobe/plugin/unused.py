@@ -45,7 +45,8 @@ def unused_goldens(
 
     They are sought for the test files that ran, and for those that are gone from the folders that ran.
     """
-    files, ownership = set(ran), Ownership(settings)
+    files = set(ran)
+    ownership = Ownership(settings)
     for argument in config.args:
         if (path := Path(os.path.normpath(config.invocation_params.dir / argument))).is_dir():
             files.update(_removed_files(path, settings, config.getini("norecursedirs")))

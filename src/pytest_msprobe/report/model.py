@@ -212,7 +212,8 @@ class Report:
 
 
 def environment_changes(golden: Trace, run: Trace) -> Changes:
-    then, now = golden.environment, run.environment
+    then = golden.environment
+    now = run.environment
     return {key: (then.get(key), now.get(key)) for key in {**then, **now} if then.get(key) != now.get(key)}
 
 

@@ -24,7 +24,8 @@ def describe(unverified: Unverified) -> dict[str, Any]:
 def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
     forwards = {one.op.op for one in found if one.op.phase == "forward"}
     found = [one for one in found if one.op.phase == "forward" or one.op.op not in forwards]
-    first, op = found[0], found[0].op
+    first = found[0]
+    op = found[0].op
     kind = modules.get(op.scope.module) if op.scope.call >= 0 or op.scope.module else None
     module = f"{op.scope.module or 'the model itself'} ({kind})" if kind else op.scope.module or "none"
     entries = [

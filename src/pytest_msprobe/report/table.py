@@ -33,7 +33,10 @@ COLUMNS = (
 
 
 def cells(row: Row) -> dict[str, Any]:
-    op, value, difference, ruling = row.op, row.value, row.difference, row.ruling
+    op = row.op
+    value = row.value
+    difference = row.difference
+    ruling = row.ruling
     found: dict[str, Any] = dict.fromkeys(COLUMNS)
     found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
     found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}

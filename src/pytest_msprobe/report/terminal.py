@@ -38,7 +38,8 @@ def render(report: Report) -> str:
     headline, _, body = first.text.partition("\n")
     groups: dict[str, list[int]] = defaultdict(list)
     for word in others:
-        fault, own = word.faults[0] if word.faults else None, first.faults[0]
+        fault = word.faults[0] if word.faults else None
+        own = first.faults[0]
         if fault is None or word.follows:
             groups["no fault of their own" if len(others) > 1 else "no fault of its own"].append(word.rank)
         else:
@@ -170,7 +171,9 @@ def _nonfinite(value: Value) -> str:
 
 
 def _error(finding: Finding, report: Report) -> list[str]:
-    ruling, value, golden = finding.ruling, finding.value, finding.golden
+    ruling = finding.ruling
+    value = finding.value
+    golden = finding.golden
     if ruling is None or value is None:
         return []
     tensor = f"{finding.slot} {value.describe()}".strip()

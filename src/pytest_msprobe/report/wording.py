@@ -20,7 +20,8 @@ def figure(number: float | None) -> str:
 
 
 def facts(document: Document) -> Iterator[tuple[str, str]]:
-    fault, others = document["culprit"], document["other_faults"]
+    fault = document["culprit"]
+    others = document["other_faults"]
     kind = fault["module"] and document["modules"].get(fault["module"])
     place = [
         f"{key.replace('_', '-')} {fault[key]}"

@@ -28,7 +28,8 @@ def _want(source: str) -> str:
 
 
 def _close(want: Array, limit: float, scale_of_zeros: float) -> list[str]:
-    plain, lines = np.isfinite(want) & (want > fingerprint.MASK_BELOW), []
+    plain = np.isfinite(want) & (want > fingerprint.MASK_BELOW)
+    lines = []
     if not plain.all():
         lines = [
             f"plain = np.isfinite(want) & (want > {fingerprint.MASK_BELOW:g})  # masks would drown the rest",
@@ -98,7 +99,8 @@ def _weighted(outcome: Outcome, first: str, data: dict[str, Array]) -> Expectati
 
 def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectation:
     """``golden`` holds the failed output's recorded elements, if they were kept."""
-    outcome, value = finding.outcome, finding.golden
+    outcome = finding.outcome
+    value = finding.golden
     if case.before is not None:
         return _untouched(case.before)
     if value and finding.value and value.describe() != finding.value.describe():
@@ -119,17 +121,20 @@ def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectati
 def _from_fingerprint(finding: Finding) -> Expectation:
     """For a fault that float64 shares: the golden's fingerprint is all that knows the right answer."""
     assert finding.golden and finding.golden.summary and finding.outcome
-    value, summary = finding.golden, finding.golden.summary
+    value = finding.golden
+    summary = finding.golden.summary
     if summary.sketch is None:
         raise NoRepro("a checksum golden holds no values to test it against")
-    width, size = fingerprint.WIDTH, value.size * (2 if value.dtype.startswith("complex") else 1)
+    width = fingerprint.WIDTH
+    size = value.size * (2 if value.dtype.startswith("complex") else 1)
     rows = -(-size // width)
     weights = np.concatenate(
         [fingerprint.row_weights(b) for b in range(-(-rows // fingerprint.BLOCK))], axis=1
     )
     scale = fingerprint.VARIANCE * math.sqrt(summary.sketch.size) * (summary.norm or 1e-30)
     limit = finding.outcome.limit or 16 * FLOATS.get(value.dtype, (1e-15,))[0]
-    plain, nonfinite = "np.isfinite(got)", sum(summary.nonfinite[:3]) if summary.nonfinite else 0
+    plain = "np.isfinite(got)"
+    nonfinite = sum(summary.nonfinite[:3]) if summary.nonfinite else 0
     if value.dtype in FLOATS:
         plain += f" & (got > {fingerprint.MASK_BELOW:g}) & (got < {fingerprint.MASK_ABOVE:g})"
     return [

@@ -31,7 +31,8 @@ class Arrangement:
         repeats = frozenset(axis for axis, step in enumerate(stride) if not step and shape[axis] > 1)
         moving = [axis for axis, size in enumerate(shape) if size > 1 and axis not in repeats]
         inside_out = sorted(moving, key=stride.__getitem__)
-        gaps, expected = set(), 1
+        gaps = set()
+        expected = 1
         for axis in inside_out:
             gaps |= {axis} if stride[axis] != expected else set()
             expected = stride[axis] * shape[axis]
@@ -40,7 +41,8 @@ class Arrangement:
 
     def store(self, values: Array) -> tuple[Array, tuple[int, ...]]:
         """Memory that holds the values from ``offset`` on, and their strides."""
-        stride, span = [0] * values.ndim, 1
+        stride = [0] * values.ndim
+        span = 1
         for axis in reversed(self.order):
             if axis not in self.repeats:
                 stride[axis] = span + (axis in self.gaps)
@@ -72,7 +74,8 @@ class Sample:
         """Like ``describe``, with the strides and offset of each tensor that is not dense."""
         forms = []
         for slot, array in self.values.items():
-            form, arrangement = f"{array.dtype.name}{list(array.shape)}", self.arrangements[slot]
+            form = f"{array.dtype.name}{list(array.shape)}"
+            arrangement = self.arrangements[slot]
             if arrangement != Arrangement.dense(array.ndim):
                 form += f" with strides {arrangement.store(array)[1]} and offset {arrangement.offset}"
             forms.append(form)

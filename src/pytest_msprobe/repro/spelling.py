@@ -35,7 +35,8 @@ def argument(key: str, source: str) -> str:
 def imported(func: object, root: Path) -> tuple[str, list[str], Path | None]:
     """How to spell a user's function, what to import for it, and from where."""
     owner = getattr(func, "__self__", None) if getattr(func, "__name__", "") == "apply" else func
-    module, qualified = getattr(owner, "__module__", ""), getattr(owner, "__qualname__", "<")
+    module = getattr(owner, "__module__", "")
+    qualified = getattr(owner, "__qualname__", "<")
     if not all(part.isidentifier() for part in f"{module}.{qualified}".split(".")) or module == "__main__":
         raise NoRepro("the op is defined where it cannot be imported from")
     return f"{module}.{qualified}{'.apply' * (owner is not func)}", *importing(module, root)

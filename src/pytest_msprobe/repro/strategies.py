@@ -49,7 +49,8 @@ def _size(sample: Sample, axes: list[Axis]) -> int:
 
 def _cut(sample: Sample, picks: Mapping[Axis, range]) -> Sample:
     """Keep a range of each axis, wrapping around at its end. Sizes and indices among the arguments follow."""
-    values, resized = dict(sample.values), {}
+    values = dict(sample.values)
+    resized = {}
     for (slot, axis), pick in picks.items():
         resized[sample.values[slot].shape[axis]] = len(pick)
         values[slot] = np.take(values[slot], np.arange(pick.start, pick.stop), axis, mode="wrap")
@@ -135,7 +136,8 @@ def nearby(draw: st.DrawFn, sample: Sample) -> Sample:
         for slot, array in sample.values.items()
     )
     assume(elements <= max(4 * sample.elements, _ROOM))
-    cut, random = _cut(sample, picks), np.random.default_rng(draw(st.integers(0, 255)))
+    cut = _cut(sample, picks)
+    random = np.random.default_rng(draw(st.integers(0, 255)))
     changes = [_PLAIN[-1], *(_like(random, scale) for scale in (1.0, 1 / 64, 8.0)), _PLAIN[2]]
     values = {}
     for slot in _floats(sample):  # repeated values would make every grown matrix singular

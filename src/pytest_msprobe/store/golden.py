@@ -21,7 +21,8 @@ from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.trace import bounds, history
 from pytest_msprobe.trace.records import VERSION, Array, Summary, Trace
 
-_MANIFEST, _NUMBERS = "manifest.json", "numbers.safetensors"
+_MANIFEST = "manifest.json"
+_NUMBERS = "numbers.safetensors"
 _COURSE = "course/"  # holds the same two members again
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, msgspec.MsgspecError, EOFError, OSError,
@@ -36,7 +37,8 @@ def _member(digest: str) -> str:
 
 def _entry(name: str) -> zipfile.ZipInfo:
     info = zipfile.ZipInfo(name)  # its date is fixed, in 1980
-    info.create_system, info.external_attr = 3, 0o644 << 16
+    info.create_system = 3
+    info.external_attr = 0o644 << 16
     return info
 
 
@@ -44,7 +46,8 @@ class GoldenWriter:
     """Streams to a hidden file beside the golden, and full tensors to ``remote`` if there is one."""
 
     def __init__(self, path: Path, shown: str, remote: Remote | None = None) -> None:
-        self._staged, self._remote = Staged.beside(path, shown), remote
+        self._staged = Staged.beside(path, shown)
+        self._remote = remote
         self._tensors = tensors.TensorWriter(remote.open if remote else self._open_member)
         with self._staged.writing():
             self._file = self._staged.file.open("wb")

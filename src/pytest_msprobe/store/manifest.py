@@ -106,11 +106,14 @@ def encode(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Arra
     aliases: dict[str, list[str]] = defaultdict(list)
     for alias, digest in sorted(trace.aliases.items()):
         aliases[digest].append(alias)
-    arrays, values, summaries = _Arrays(), [], list[_Summary]()
+    arrays = _Arrays()
+    values = []
+    summaries = list[_Summary]()
     digests: dict[str, int] = {}
     statistics: list[tuple[float | None, ...]] = []
     for value in (trace.values[index] for index in numbers):
-        summary, parents = value.summary, tuple(numbers[parent] for parent in value.parents)
+        summary = value.summary
+        parents = tuple(numbers[parent] for parent in value.parents)
         if summary and summary.digest not in digests:
             digests[summary.digest] = len(summaries)
             summaries.append(_encode_summary(summary, arrays, tuple(aliases.get(summary.digest, ()))))
@@ -176,7 +179,8 @@ def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
 
     trace = Trace(manifest.ops, [], manifest.modules, manifest.options, manifest.environment)
     trace.version = manifest.version
-    summaries, length = [], COLUMNS * DRAWS
+    summaries = []
+    length = COLUMNS * DRAWS
     for entry in manifest.summaries:
         masked = entry.masked
         summaries.append(

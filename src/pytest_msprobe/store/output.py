@@ -19,7 +19,8 @@ _OWN_NAMES = re.compile(r"(repro-)?report\.(md|html)|reports|repros|timelines|ke
 
 def free_name(path: Path, is_ours: Callable[[Path], bool]) -> Path:
     """Return ``path``, or the same name with a prefix if something of the user's is there."""
-    candidate, number = path, 0
+    candidate = path
+    number = 0
     with suppress(OSError):  # whatever writes there reports a folder that cannot be searched
         while (candidate.exists() or candidate.is_symlink()) and not is_ours(candidate):
             number += 1

@@ -22,7 +22,8 @@ from pytest_msprobe.trace.records import Array
 
 class Remote:
     def __init__(self, url: str, cache: Path) -> None:
-        self._url, self._cache = url, cache
+        self._url = url
+        self._cache = cache
         self._shown = re.sub(r"//[^/]*@", "//", url.partition("?")[0]).replace(str(Path.home()), "~")
 
     @cached_property
@@ -49,7 +50,8 @@ class Remote:
     @contextmanager
     def open(self, digest: str, size: int) -> Iterator[IO[bytes] | None]:
         """A file appears whole or not at all. One that is there, with the right size, is not sent again."""
-        system, path = self._place[0], self._path(digest)
+        system = self._place[0]
+        path = self._path(digest)
         partial = f"{path}.{uuid.uuid4().hex}.partial"
         try:
             if system.exists(path) and system.size(path) == size:
@@ -94,7 +96,8 @@ class Remote:
         return found
 
     def _download(self, digest: str, golden: str) -> bytes:
-        system, path = self._place[0], self._path(digest)
+        system = self._place[0]
+        path = self._path(digest)
         try:
             return b"" if (system.size(path) or 0) > bounds.TENSOR else bytes(system.cat_file(path))
         except Exception as error:

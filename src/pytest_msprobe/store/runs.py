@@ -92,7 +92,8 @@ def _number(pattern: re.Pattern[str], name: str) -> int | None:
 
 class _Finder:
     def __init__(self, show: Callable[[Path], str]) -> None:
-        self._show, self._notes = show, list[str]()
+        self._show = show
+        self._notes = list[str]()
 
     def run(self, path: Path) -> Run:
         shown = self._show(path)

@@ -29,7 +29,8 @@ class Spool:
 
     def drain(self, digests: Iterable[str]) -> Iterator[tuple[str, Array]]:
         """Those of the ``digests`` that it holds, each once. The rest is thrown away."""
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is None:
             return
         with file:

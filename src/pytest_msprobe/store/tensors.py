@@ -18,12 +18,14 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 # Given a digest and a size, it opens a file; or gives None if the file is there already.
 Opener = Callable[[str, int], AbstractContextManager[IO[bytes] | None]]
 
-_CHUNK, _CHUNKS = 4 << 20, 8
+_CHUNK = 4 << 20
+_CHUNKS = 8
 
 
 def _header(flat: Array) -> bytes:
     """The library would copy the tensor twice to put these bytes before it. It cannot name every fp8."""
-    kind, bits = flat.dtype, 8 * flat.itemsize
+    kind = flat.dtype
+    bits = 8 * flat.itemsize
     name = {"bool": "BOOL", "bfloat16": "BF16"}.get(kind.name) or f"{kind.kind.upper()}{bits}"
     name = "U8" if kind.name.startswith("float8") else name
     entry = {"dtype": name, "shape": [flat.size], "data_offsets": [0, flat.nbytes]}
@@ -63,7 +65,8 @@ class TensorWriter:
             self._thread = threading.Thread(target=self._work, name="pytest-msprobe-writer", daemon=True)
             self._thread.start()
         self.digests.add(digest)
-        header, data = _header(flat), flat.view(np.uint8)
+        header = _header(flat)
+        data = flat.view(np.uint8)
         self._queue.put((digest, len(header) + len(data)))
         self._queue.put(header + data[:_CHUNK].tobytes())
         for start in range(_CHUNK, len(data), _CHUNK):

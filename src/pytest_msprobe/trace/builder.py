@@ -36,7 +36,9 @@ class Unreadable(NamedTuple):
 
 class Builder:
     def __init__(self, options: Options, golden: Trace | None = None, *, forgets: bool = False) -> None:
-        self.options, self.golden, self.forgets = options, golden, forgets
+        self.options = options
+        self.golden = golden
+        self.forgets = forgets
         self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
         self.selection = Selection(options)
         self.step = options.first_step

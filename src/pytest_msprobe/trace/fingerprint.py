@@ -19,9 +19,11 @@ from pytest_msprobe.trace.records import Array, Masked, NonFinite, Statistics, S
 
 WIDTH = 1024  # a tensor is read as rows of this many elements
 BLOCK = 256  # rows per block of row weights; one float32 block fits a core's cache
-COLUMNS, DRAWS = 8, 4
+COLUMNS = 8
+DRAWS = 4
 VARIANCE = 13 / 12  # of one weight
-WHOLE_FLOATS, WHOLE_INTEGERS = 64, 512
+WHOLE_FLOATS = 64
+WHOLE_INTEGERS = 512
 MASK_BELOW, MASK_ABOVE = -9e3, 1e30  # -1e4 is the smallest mask in common use
 Figures = list[tuple[float, float, float]]  # the max, min and sum of each block
 
@@ -116,7 +118,8 @@ def _plain(flat: Array, work: str, figures: Figures | None, *, floating: bool) -
 
     ``figures`` is given those of each block, while that is in the cache.
     """
-    sketch, total = np.zeros(COLUMNS * DRAWS), 0.0
+    sketch = np.zeros(COLUMNS * DRAWS)
+    total = 0.0
     for block, part in _blocks(flat, work):
         rows = _rows(part)
         squares = float((rows[:, None, :] @ rows[:, :, None]).sum(dtype=np.float64))
@@ -144,7 +147,8 @@ def _set_apart(flat: Array, checksum: str) -> Summary:
     """The non-finite and the mask-sized elements count as zero, and each group is described for itself."""
     sketch, masks, holes = np.zeros((3, COLUMNS * DRAWS))
     size = mask_size = 0.0
-    counts, bitmaps = [0] * 4, [list[Array]() for _ in range(4)]
+    counts = [0] * 4
+    bitmaps = [list[Array]() for _ in range(4)]
     for block, part in _blocks(flat, "float64"):
         flags = np.isnan(part), part == np.inf, part == -np.inf, is_mask(part)
         found = [int(np.count_nonzero(flag)) for flag in flags]
@@ -190,7 +194,9 @@ def _work(flat: Array, dtype: str) -> str:
 
 
 def summarise(flat: Array, dtype: str, checksum: str = "", figures: Figures | None = None) -> Summary:
-    floating, work, whole = dtype in FLOATS, _work(flat, dtype), None
+    floating = dtype in FLOATS
+    work = _work(flat, dtype)
+    whole = None
     if flat.size <= (WHOLE_FLOATS if floating else WHOLE_INTEGERS):
         whole = flat.astype(work if floating else np.int64)
     widened = (

@@ -31,7 +31,8 @@ class CourseBuilder:
         return self.trace.add(Value(array.dtype.name, array.shape, self.summary(array)))
 
     def summary(self, array: Array) -> Summary:
-        flat, dtype = fingerprint.flatten(array), array.dtype.name
+        flat = fingerprint.flatten(array)
+        dtype = array.dtype.name
         if (digest := fingerprint.digest(flat, dtype)) not in self._known:
             summary = fingerprint.summarise(flat, dtype, digest)
             self._known[digest] = summary if array.size == 1 else replace(summary, whole=None)
@@ -45,7 +46,8 @@ class CourseBuilder:
 
     def frailty(self, gradient: Array, value: int) -> dict[str, Any]:
         """Adam makes a full step of any element that is not 0, even if it is only rounding."""
-        summary, flat = self.trace.values[value].summary, fingerprint.flatten(gradient)
+        summary = self.trace.values[value].summary
+        flat = fingerprint.flatten(gradient)
         assert summary is not None
         stride = frailty_stride(flat.size)
         with np.errstate(all="ignore"):

@@ -26,7 +26,8 @@ def joined(parts: Sequence[tuple[int, Trace]]) -> Trace:
     made: dict[Hashable, int] = {}
     earlier: Counter[int] = Counter()
     for step, part in parts:
-        places, start = _add_values(whole, part, made, later=step > 0), len(whole.ops)
+        places = _add_values(whole, part, made, later=step > 0)
+        start = len(whole.ops)
         lane = f"part{earlier[step]}." if earlier[step] else ""  # each part counts its names from 0
         earlier[step] += 1
         whole.modules |= part.modules

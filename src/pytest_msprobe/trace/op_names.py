@@ -1,7 +1,8 @@
 """One name for an op, whether it was written as an operator, a method or a function."""
 
 # Work that cannot be seen inside.
-UNSEEN_WRITE, GRAPH_REPLAY = "unseen_write", "graph_replay"
+UNSEEN_WRITE = "unseen_write"
+GRAPH_REPLAY = "graph_replay"
 TRITON = "triton."  # how the ``kernel`` of a launch begins
 
 _DUNDERS = {

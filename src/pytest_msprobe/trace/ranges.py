@@ -23,7 +23,8 @@ class Ranges:
         spans: list[tuple[int, int]] = []
         for first, last in sorted(span for item in items for span in _spans(key, item)):
             if spans and first <= spans[-1][1] + 1:
-                first, last = spans[-1][0], max(last, spans.pop()[1])
+                first = spans[-1][0]
+                last = max(last, spans.pop()[1])
             spans.append((first, last))
         return cls(tuple(spans))
 

@@ -18,7 +18,8 @@ class Selection:
         self._used: set[tuple[str, Pattern]] = set()
         self._ops: set[str] = set()
         self._modules: set[str] = set()
-        self._step, self._last_call = options.first_step, 0
+        self._step = options.first_step
+        self._last_call = 0
         self._off = False
         self._returned: set[str] = set()  # the keys and positions in what has been returned
         self.positions_fit = False  # whether the mask of positions= has fitted an output
@@ -27,13 +28,16 @@ class Selection:
         self.in_step = options.steps is None or self._step in options.steps  # whether this step is watched
 
     def next_step(self) -> None:
-        self.range, self._token = "before", -1
-        self._step, self.ran = self._step + 1, False
+        self.range = "before"
+        self._token = -1
+        self._step = self._step + 1
+        self.ran = False
         self.in_step = not self._off and (self._options.steps is None or self._step in self._options.steps)
 
     def switch_off(self) -> None:
         """Watch no op from now on."""
-        self._off, self.in_step = True, False
+        self._off = True
+        self.in_step = False
 
     def next_model_call(self) -> None:
         self._token += 1
@@ -96,7 +100,8 @@ class Selection:
                     where = " after the first name" if key == "between" and position else ""
                     hint = suggest(spell(pattern), seen - {"", spell(pattern)})
                     raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
-        steps, micro_batches = self._options.steps, self._options.micro_batches
+        steps = self._options.steps
+        micro_batches = self._options.micro_batches
         last_step = self._step - (self._step > self._options.first_step and not self.ran)
         if steps and steps.last > last_step:
             raise MsprobeError(

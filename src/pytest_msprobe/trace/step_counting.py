@@ -19,15 +19,18 @@ from pytest_msprobe.trace.slots import argument_slot
 from pytest_msprobe.trace.step_merging import Merger, without
 
 # Watching more than was asked for takes time, so it ends once it has passed both of these.
-PATIENCE_STEPS, PATIENCE_OPS = 8, 20_000
+PATIENCE_STEPS = 8
+PATIENCE_OPS = 20_000
 
 
 class Recount:
     """Make it just before the first step is ended by an update. It stands in for the builder's selection."""
 
     def __init__(self, builder: Builder) -> None:
-        self._builder, self._first = builder, builder.step
-        self._by_updates, self._by_hand = builder.selection, copy.copy(builder.selection)
+        self._builder = builder
+        self._first = builder.step
+        self._by_updates = builder.selection
+        self._by_hand = copy.copy(builder.selection)
         self._merger = Merger(self._first)
         self._verdicts: dict[tuple[int, str], tuple[bool, bool]] = {}  # by updates, and by hand
         self._interim: set[int] = set()  # the records that only the end of a step has made
@@ -75,7 +78,8 @@ class Recount:
 
     def step_ended(self, first_record: int) -> None:
         """Call it before the builder goes on. The step's end has added the ops from ``first_record`` on."""
-        builder, ops = self._builder, self._builder.trace.ops
+        builder = self._builder
+        ops = self._builder.trace.ops
         self._interim.update(index for index in range(first_record, len(ops)) if ops[index].kind == "state")
         self._merger.step_ended(builder.step, builder.counts)
         long = builder.step + 1 - self._first >= PATIENCE_STEPS and self._extra_ops > PATIENCE_OPS
@@ -91,7 +95,8 @@ class Recount:
 
     def choose_hand(self) -> None:
         """All that has run so far becomes the first step."""
-        builder, ops = self._builder, self._builder.trace.ops
+        builder = self._builder
+        ops = self._builder.trace.ops
         steps = builder.options.steps
         self._choose(self._by_hand)
         for index, op in enumerate(ops):
@@ -101,7 +106,8 @@ class Recount:
         builder.step = self._first
 
     def _choose(self, selection: Selection) -> None:
-        self._builder.selection, self.is_open = selection, False
+        self._builder.selection = selection
+        self.is_open = False
 
     def _verdict(self, op: Op) -> tuple[bool, bool]:
         """A backward op is watched if its forward op is."""
@@ -120,7 +126,9 @@ class Recount:
 
 def _unwatch(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
     """Leave the trace as if these ops had not been watched."""
-    values, lost, made = trace.values, set[int](), set[int]()
+    values = trace.values
+    lost = set[int]()
+    made = set[int]()
     for index, op in enumerate(trace.ops):
         for slot, value in op.outputs.items() if op.kind == "op" else ():
             # A view, or a write that changes nothing, has the value that an earlier op made.

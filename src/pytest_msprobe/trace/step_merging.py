@@ -51,7 +51,8 @@ class Merger:
         states = [
             (index, op, _split(op.name, op.kind)[0]) for index, op in enumerate(ops) if op.kind == "state"
         ]
-        last, counts = {base: index for index, _, base in states}, Counter[str]()
+        last = {base: index for index, _, base in states}
+        counts = Counter[str]()
         for index, op, base in states:
             if index in interim and (last[base] != index or base.endswith(".grad.final")):
                 unwanted.add(index)
@@ -64,7 +65,9 @@ class Merger:
 
     def _move(self, op: Op, made_in: int) -> None:
         """``made_in`` is the step in which the op, or its forward op, got its number."""
-        scope, old_name, earlier = op.scope, op.name, self._earlier[made_in]
+        scope = op.scope
+        old_name = op.name
+        earlier = self._earlier[made_in]
         if _TASK.match(scope.lane):  # each task counts for itself
             lane = _TASK.sub(lambda found: f"task{int(found[1]) + earlier['task', '']}", scope.lane)
             op.scope = replace(scope, step=self._first, lane=lane)
@@ -85,7 +88,8 @@ def without(ops: list[Op], unwanted: Collection[int]) -> list[Op]:
     places: dict[int | None, int] = {}
     for index, op in enumerate(ops):
         if index not in unwanted:
-            op.forward, places[index] = places.get(op.forward), len(kept)
+            op.forward = places.get(op.forward)
+            places[index] = len(kept)
             kept.append(op)
     return kept
 
@@ -105,7 +109,8 @@ def counted_like(trace: Trace, other: Trace) -> Trace:
     counts: dict[int, Counter[Hashable]] = defaultdict(Counter)
     ends: dict[int, list[int]] = defaultdict(list)  # by step, the records of state after its last op
     for index, op in enumerate(ops):
-        scope, (base, number, _) = op.scope, _split(op.name, op.kind)
+        scope = op.scope
+        (base, number, _) = _split(op.name, op.kind)
         task = _TASK.match(scope.lane)
         seen: dict[Hashable, int] = {
             ("name", scope.lane, base): number + 1,
@@ -115,7 +120,9 @@ def counted_like(trace: Trace, other: Trace) -> Trace:
         for key, count in seen.items() if op.phase == "forward" or op.kind != "op" else ():
             counts[scope.step][key] = max(counts[scope.step][key], count)
         ends[scope.step] = [*ends[scope.step], index] if op.kind == "state" else []
-    merger, last, unwanted = Merger(trace.first_step), max(ends, default=trace.first_step), set[int]()
+    merger = Merger(trace.first_step)
+    last = max(ends, default=trace.first_step)
+    unwanted = set[int]()
     for step in range(trace.first_step, last):
         merger.step_ended(step, counts[step])
     merger.merge(ops, {index for step, own in ends.items() if step < last for index in own}, unwanted)

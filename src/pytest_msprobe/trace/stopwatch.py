@@ -48,7 +48,8 @@ class _Thread(threading.local):
 class Stopwatch:
     def __init__(self, running: list[Stopwatch]) -> None:
         """``running`` is shared by the checks of a test, so that each leaves out the work of the others."""
-        self._running, self._thread = running, _Thread()
+        self._running = running
+        self._thread = _Thread()
         self.nested = bool(running)
         self.ours: list[Stretch] = []
         self.charges: dict[int, Charge] = {}

@@ -32,7 +32,8 @@ class PassingTrace(Trace):
         self.values = _Values()
 
     def add(self, value: Value) -> int:
-        handle, self._values = _Handle(self._values), self._values + 1
+        handle = _Handle(self._values)
+        self._values = self._values + 1
         handle.value = replace(value, parents=()) if value.parents else value
         return handle
 

@@ -93,10 +93,8 @@ def loose_ends(trace: Trace) -> list[End]:
 
 def tested_ends(trace: Trace) -> list[End]:
     """Floats from outside the model of which only tests or indexes are made, as by an assert or an argmax."""
-    used, tested = (
-        _results(trace) | {parent for value in trace.values for parent in value.parents},
-        set[int](),
-    )
+    used = _results(trace) | {parent for value in trace.values for parent in value.parents}
+    tested = set[int]()
     outside = []
     for index, op in enumerate(trace.ops):
         if op.kind == "op" and op.phase == "forward":

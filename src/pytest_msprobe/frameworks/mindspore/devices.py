@@ -51,7 +51,8 @@ def on(name: str) -> Iterator[None]:
     if reason := unavailable(name):
         raise MsprobeError(reason)
     kind, _, index = name.lower().partition(":")
-    before, target = _target(), TARGETS[kind]
+    before = _target()
+    target = TARGETS[kind]
     if index and target != "CPU":
         try:
             ms.set_device(target, int(index))

@@ -56,7 +56,8 @@ def _seed(number: int) -> None:
 
 @contextmanager
 def _preserved_generators() -> Iterator[None]:
-    generator, kernels = ms.default_generator, dict(seeds._KERNEL_SEED)
+    generator = ms.default_generator
+    kernels = dict(seeds._KERNEL_SEED)
     state = int(generator._seed.asnumpy()), int(generator._offset.asnumpy())
     try:
         yield
@@ -107,7 +108,8 @@ def aside(work: Callable[[], T]) -> T:
 
 @contextmanager
 def variable(name: str, text: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), text
+    before = os.environ.get(name)
+    os.environ[name] = text
     try:
         yield
     finally:

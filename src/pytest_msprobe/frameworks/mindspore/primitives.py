@@ -181,7 +181,8 @@ class Primitive:
         if kind.trailing and kind.settings and count >= 0:
             settings = {key: _readable(key, v) for key, v in zip(kind.settings, flat[count:], strict=True)}
         else:
-            count, settings = len(flat), {} if instance is None else dict(instance.init_attrs)
+            count = len(flat)
+            settings = {} if instance is None else dict(instance.init_attrs)
         names = kind.operands if kind.operands and len(kind.operands) == count else [""] * count
         operands = {
             str(n): _readable(key, v) if type(v) is int else v
@@ -212,7 +213,8 @@ def _readable(key: str, value: Any) -> Any:
 
 @cache
 def _choices(key: str) -> dict[int, Any]:
-    found, handlers = {}, generated.gen_ops_prim
+    found = {}
+    handlers = generated.gen_ops_prim
     for choice in dtypes.NAMES if _DTYPES.search(key) else _ENUMS.get(key, ()):
         with suppress(Exception):  # this release does not have it
             if key in _ENUMS:

@@ -235,8 +235,11 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         return _extension(func, kernel_level)
     if inspect.isfunction(func) and _is_foreign(func):  # a library's, which calls handle_torch_function
         return replace(custom(func.__name__), partly_unseen=True)
-    name, native, kernel = getattr(func, "__name__", type(func).__name__), True, ""
-    writes, unread = {"out"}, {"out"}
+    name = getattr(func, "__name__", type(func).__name__)
+    native = True
+    kernel = ""
+    writes = {"out"}
+    unread = {"out"}
     if (
         getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
         or getattr(func, "namespace", "") == "c10d"
@@ -247,7 +250,8 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         if name not in _TENSOR_PROPERTIES:
             return Function(name, ignored=True)
     elif isinstance(func, private.OpOverload):
-        name, native = func.overloadpacket.__name__, func.namespace in ("aten", "prims")
+        name = func.overloadpacket.__name__
+        native = func.namespace in ("aten", "prims")
         kernel = str(func) if kernel_level else ""
         for position, argument in enumerate(func._schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:

@@ -135,7 +135,8 @@ def precision_switches(op: str, device: str) -> tuple[str, ...]:
 
     Defaults are spelled out too, since they differ between releases and between chips.
     """
-    kind, device = family(op), device.partition(":")[0]
+    kind = family(op)
+    device = device.partition(":")[0]
     if kind is None or device not in ("cuda", "npu"):
         return ()
     if device == "npu":

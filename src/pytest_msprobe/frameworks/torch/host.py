@@ -160,7 +160,8 @@ def _read_unusual(tensor: Any) -> Array | None:
 
 def _filled_in(sparse: torch.Tensor) -> Array | None:
     """The dense form of a COO tensor. torch's own would come from its kernel for sparse sums."""
-    indices, values = read(sparse._indices()), read(sparse._values())
+    indices = read(sparse._indices())
+    values = read(sparse._values())
     if indices is None or values is None:
         return None
     dense = np.zeros(

@@ -17,7 +17,8 @@ def survey() -> Iterator[tuple[str, dict[str, str]]]:
         if devices.unavailable(name):
             continue
         torch.empty(1, device=name)
-        module, facts = getattr(torch, name), environment.describe()
+        module = getattr(torch, name)
+        facts = environment.describe()
         yield f"{name} device", {key: text for key, text in facts.items() if key not in known}
         known = facts
         others[f"{name} devices"] = str(module.device_count())

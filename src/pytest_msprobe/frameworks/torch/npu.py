@@ -101,7 +101,8 @@ def to_format(tensor: torch.Tensor, format: int) -> torch.Tensor:
 @contextmanager
 def kernel_dump(directory: Path) -> Iterator[None]:
     """Have CANN write the inputs and outputs of every kernel that runs inside, under the directory."""
-    runtime, directory = _library().npu, directory.resolve()
+    runtime = _library().npu
+    directory = directory.resolve()
     config = directory / "kernel_config.json"
     settings = {"dump_path": str(directory), "dump_mode": "all", "dump_op_switch": "on", "dump_list": []}
     try:

@@ -75,7 +75,8 @@ def no_tracing() -> Iterator[None]:
     if not is_tracing():
         yield
         return
-    state, set_state = probe("torch:_C._get_tracing_state")(), probe("torch:_C._set_tracing_state")
+    state = probe("torch:_C._get_tracing_state")()
+    set_state = probe("torch:_C._set_tracing_state")
     set_state(None)
     try:
         yield
@@ -92,7 +93,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @contextmanager
 def without_mkldnn() -> Iterator[None]:
     """``torch.backends.mkldnn.flags`` would set its other switches too."""
-    was, switch = mkldnn_enabled(), probe("torch:_C._set_mkldnn_enabled")
+    was = mkldnn_enabled()
+    switch = probe("torch:_C._set_mkldnn_enabled")
     switch(False)
     try:
         yield

@@ -40,7 +40,8 @@ class _Mover:
     """Copies each tensor and module once, so that what was shared still is."""
 
     def __init__(self, side: Side) -> None:
-        self._device, self._dtype = side.device, getattr(torch, side.dtype) if side.dtype else None
+        self._device = side.device
+        self._dtype = getattr(torch, side.dtype) if side.dtype else None
         self._copies: dict[int, tuple[object, Any]] = {}
         self.modules: list[nn.Module] = []
         self.differentiate = False

@@ -55,10 +55,12 @@ def _picks_equals(op: Op, first: Array, ours: Array, exact: Array) -> bool:
     """Whether two sets of indices name equal elements, along some axis or run of axes of ``first``."""
     values = first.astype(np.float64) if first.dtype.kind not in "biu" else first
     for start, stop in combinations(range(first.ndim + 1), 2):
-        outer, inner = math.prod(first.shape[:start]), math.prod(first.shape[stop:])
+        outer = math.prod(first.shape[:start])
+        inner = math.prod(first.shape[stop:])
         if not first.size or ours.size % (outer * inner):
             continue
-        table, sides = values.reshape(outer, -1, inner), [x.reshape(outer, -1, inner) for x in (ours, exact)]
+        table = values.reshape(outer, -1, inner)
+        sides = [x.reshape(outer, -1, inner) for x in (ours, exact)]
         if any(side.min() < 0 or side.max() >= table.shape[1] for side in sides):
             continue
         repeats = re.search("sort|topk", op.op) and not np.diff(np.sort(sides[0], 1), axis=1).all()

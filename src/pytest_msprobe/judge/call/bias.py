@@ -16,7 +16,9 @@ class Bias:
     """How much of a pattern, such as the exact result itself or a constant, there is in an error."""
 
     def __init__(self, name: str, places: Array, pattern: Array, sizes: Array, floor: float) -> None:
-        self.name, self._places, self._pattern = name, places, pattern
+        self.name = name
+        self._places = places
+        self._pattern = pattern
         # Least squares, with each element weighed by its size, since that is what its rounding goes with.
         self._weights = pattern / sizes / sizes / norm(pattern / sizes) ** 2
         self.limit = floor

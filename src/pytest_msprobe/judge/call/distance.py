@@ -16,7 +16,8 @@ from pytest_msprobe.trace.records import Array, numpy_dtype
 HALF_SLACK = 2.5
 SLACK = 4.0  # the same for arithmetic in float32, whose error also goes with the order of its sums
 # The gradients of real attention have elements that are over 1,500 epsilons off, where its terms cancel.
-TAIL, SHORT_TAIL = 8192.0, 512.0
+TAIL = 8192.0
+SHORT_TAIL = 512.0
 _CHUNK = 1 << 15  # small enough to stay in the processor's cache
 MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wrong scale or offset
 
@@ -94,19 +95,26 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
     """
     if ours.dtype == exact.dtype and np.array_equal(ours, exact):
         return 0.0
-    ours, exact = flatten(ours), flatten(exact)
-    squares, size, misrounded, peaks = 0.0, 0.0, 0, []
+    ours = flatten(ours)
+    exact = flatten(exact)
+    squares = 0.0
+    size = 0.0
+    misrounded = 0
+    peaks = []
     of_misrounded = 0.0  # their part of the squared error
     work = np.empty(min(ours.size, _CHUNK))
     for start in range(0, ours.size, _CHUNK):
-        got, want = ours[start : start + _CHUNK], exact[start : start + _CHUNK].astype(np.float64, copy=False)
+        got = ours[start : start + _CHUNK]
+        want = exact[start : start + _CHUNK].astype(np.float64, copy=False)
         error = work[: want.size]
         error[:] = got
         error -= want
-        part, off = float(np.einsum("i,i", want, want)), float(np.einsum("i,i", error, error))
+        part = float(np.einsum("i,i", want, want))
+        off = float(np.einsum("i,i", error, error))
         if not math.isfinite(part + off) or (part >= MASK_BELOW**2 and is_mask(want).any()):
             return None
-        squares, size = squares + off, size + part
+        squares = squares + off
+        size = size + part
         if rounding.is_half:
             wrong = np.flatnonzero(got != want.astype(got.dtype))
             misrounded += wrong.size
@@ -117,7 +125,8 @@ def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | No
     scale = rounding.scale(math.sqrt(size), ours.size)
     if scale < 1e-140:
         return None
-    relative, typical = math.sqrt(squares) / scale, scale / math.sqrt(max(ours.size, 1))
+    relative = math.sqrt(squares) / scale
+    typical = scale / math.sqrt(max(ours.size, 1))
     if rounding.is_half:
         beyond_last_bit = max(peaks, default=0.0) > rounding.of_arithmetic * typical
         too_many = misrounded > MISROUNDED * ours.size or of_misrounded > squares / 2
@@ -154,7 +163,8 @@ def overflowed(exact: Array, ours: Array, dtype: str, saturates: bool) -> Array:
     size = np.abs(exact)
     if not (size > top * (1 - 4 * eps)).any():
         return exact
-    limited, infinite = np.clip(exact, -top, top), np.copysign(np.inf, exact)
+    limited = np.clip(exact, -top, top)
+    infinite = np.copysign(np.inf, exact)
     beyond = (size > min(top * (1 + 4 * eps), np.finfo("float64").max)) & (not saturates)
     edge = (size > top * (1 - 4 * eps)) & np.isinf(ours)
     return np.where(beyond | edge, infinite, limited)

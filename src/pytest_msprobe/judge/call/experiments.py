@@ -27,7 +27,9 @@ _DEFINED_AT_STEPS = re.compile(
     r"|leaky_relu|threshold|hardshrink|maximum|minimum|abs)(_|_backward)?"
 )
 # In a small tensor one element can carry the whole error, and one draw may spare it by chance.
-_SMALL, _DRAWS_IF_SMALL, _DRAWS = 1 << 14, 6, 2
+_SMALL = 1 << 14
+_DRAWS_IF_SMALL = 6
+_DRAWS = 2
 _PLAIN = "the error of its plain form in this dtype"
 SCALARS = "the rounding of its scalar arguments"
 _BASELINE = "the baseline's own error in this dtype"
@@ -36,7 +38,8 @@ _CONDITIONING = "the effect of rounding on these inputs"
 
 class Margin:
     def __init__(self, op: Op, subject: Subject) -> None:
-        self._op, self._subject = op, subject
+        self._op = op
+        self._subject = subject
         self._runs: dict[object, Arrays] = {}
         self._repeatable: bool | None = None
 
@@ -110,7 +113,9 @@ class Margin:
 
     def _nudged(self, size: float, seed: int, sign: int = 1) -> dict[str, Array]:
         """The inputs in float64, each element changed by up to this share of itself."""
-        random, shortcut, found = np.random.default_rng(seed), eps_of(self._op.precision), {}
+        random = np.random.default_rng(seed)
+        shortcut = eps_of(self._op.precision)
+        found = {}
         for slot, x in self._floats.items():
             step = max(size, shortcut / 2 if shortcut > eps_of(x.dtype.name) else 0.0)
             values = x.astype(np.result_type(x.dtype, np.float64))
@@ -139,7 +144,8 @@ class Margin:
 
     def _nearby(self, slot: str, rounding: Rounding, way: Way, kind: Sound, seed: int) -> Sound:
         """Another sample of one kind of sound error, from inputs whose last bits are changed."""
-        key, inputs = (rounding.eps, seed), {}
+        key = (rounding.eps, seed)
+        inputs = {}
         if (way, key) not in self._runs:
             finest = min((eps_of(x.dtype.name) for x in self._floats.values()), default=0.0)
             for name, x in self._nudged(

@@ -35,8 +35,10 @@ class Witness:
     """``on_baseline`` gives the same call as a subject of the check, or raises NotRedone."""
 
     def __init__(self, call: Recorded, on_baseline: Callable[[], Subject]) -> None:
-        self.call, self._on_baseline = call, on_baseline
-        self.inputs, self.outputs = call.inputs, call.outputs
+        self.call = call
+        self._on_baseline = on_baseline
+        self.inputs = call.inputs
+        self.outputs = call.outputs
 
     @cached_property
     def _subject(self) -> Subject:
@@ -78,7 +80,8 @@ class Witness:
 
     def _rerun(self, way: Way, inputs: Arrays, arguments: Mapping[str, Any], op: str) -> Arrays:
         subject = self._subject.altered(arguments, op) if arguments or op else self._subject
-        forms, given = self._subject.arguments(), {}
+        forms = self._subject.arguments()
+        given = {}
         # The copies go in too, since later ops may have overwritten the tensors themselves.
         for slot, flat in {**self.inputs(), **inputs}.items():
             if slot in forms and (slot in inputs or forms[slot].dtype.name in FLOATS):

@@ -62,11 +62,15 @@ class Examination:
         as_recorded: bool = True,
         tail: float = distance.TAIL,
     ) -> None:
-        self._op, self._values, self._subject, self._rules = op, values, subject, rules
+        self._op = op
+        self._values = values
+        self._subject = subject
+        self._rules = rules
         self._forms = {slot: values[index] for slot, index in (op.inputs | op.outputs).items()}
         self._blank = [slot for slot, index in op.outputs.items() if values[index].origin == "blank"]
         self._recorded = {slot: values[index] for slot, index in op.inputs.items()} if as_recorded else {}
-        self._margin, self._tail = Margin(op, subject), tail
+        self._margin = Margin(op, subject)
+        self._tail = tail
         self.answers = dict(subject.answers())
 
     @cached_property
@@ -154,11 +158,13 @@ class Examination:
 
     def limit(self, slot: str, needed: float) -> float:
         """How far from float64 another sound kernel can be. The experiments stop once that is ``needed``."""
-        ours, exact = self.answers[slot], self._exact.get(slot)
+        ours = self.answers[slot]
+        exact = self._exact.get(slot)
         if exact is None or exact.shape != ours.shape:
             return 0.0
         rounding = self._rounding(ours)
-        floats, answers = self._floats(ours, exact, rounding), self._sound(slot, rounding)
+        floats = self._floats(ours, exact, rounding)
+        answers = self._sound(slot, rounding)
         while floats.limit < needed and (sound := next(answers, None)):
             if sound.source != SCALARS:  # a fault that float64 shares may hang on a scalar's very value
                 floats.widen(sound)
@@ -167,7 +173,8 @@ class Examination:
     def is_confirmed(self, slot: str) -> bool:
         """Whether the float64 result is known to be right, since other code than the op's gives it."""
         try:
-            other, exact = self._subject.redo("other code").get(slot), self._exact[slot]
+            other = self._subject.redo("other code").get(slot)
+            exact = self._exact[slot]
         except NotRedone:
             return False
         if other is None or other.shape != exact.shape:
@@ -185,10 +192,12 @@ class Examination:
 
     def _only_rounded(self, slot: str) -> bool:
         """instance_norm, for one, writes back the mean of several copies of its statistics."""
-        ours, before = self.answers[slot], self._subject.arguments().get(argument_slot(slot))
+        ours = self.answers[slot]
+        before = self._subject.arguments().get(argument_slot(slot))
         if before is None:  # the baseline was given zeros for it, and so shows no write of zeros
             return not ours.any()
-        moved, eps = distance.gap(wide(ours), wide(before)), eps_of(ours.dtype.name)
+        moved = distance.gap(wide(ours), wide(before))
+        eps = eps_of(ours.dtype.name)
         return bool(eps and np.isfinite(ours).all() and (moved <= 4 * eps * np.abs(wide(before))).all())
 
     def _stand_in(self, slot: str) -> Array | None:
@@ -226,7 +235,8 @@ class Examination:
                 raise NotRedone("one of its inputs has been overwritten since it was read")
 
     def _require_one_answer(self) -> None:
-        op, first = self._op, next(iter(self._subject.arguments().values()), None)
+        op = self._op
+        first = next(iter(self._subject.arguments().values()), None)
         if op.phase == "backward" and ANY_SIGN.search(op.op):
             raise NotRedone("its gradient depends on the free sign of its vectors")
         if "layer_norm" in op.op and first is not None and first.shape[-1:] == (1,):
@@ -239,7 +249,8 @@ class Examination:
         return (rule := self._rule(slot)) is not None and "ignore" in rule.limits
 
     def _rounding(self, ours: Array) -> Rounding:
-        op, dtype = self._op, ours.dtype.name
+        op = self._op
+        dtype = ours.dtype.name
         eps = max(eps_of(dtype), eps_of(op.precision))
         # Under autocast and in fused attention, a float32 output can come from half arithmetic.
         results = [form.dtype for slot, form in self._forms.items() if slot.startswith("out")]
@@ -271,7 +282,8 @@ class Examination:
             yield from self._margin.sound(slot, rounding)
 
     def _judge(self, slot: str) -> Outcome:
-        ours, exact = self.answers[slot], self._exact.get(slot)
+        ours = self.answers[slot]
+        exact = self._exact.get(slot)
         if exact is None:
             return Outcome(None, UNSPECIFIED)
         if wrong := self._wrong_form(ours, exact):
@@ -322,7 +334,8 @@ class Examination:
         return Floats(got, want, ours.shape, rounding)
 
     def _as_another_right_answer(self, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
-        first, discrete = next(iter(self._subject.arguments().values()), None), rounding.dtype not in FLOATS
+        first = next(iter(self._subject.arguments().values()), None)
+        discrete = rounding.dtype not in FLOATS
         got, want = ambiguous_ops.canonical(self._op, first, ours, exact, discrete)
         if got is ours:
             return None
@@ -348,8 +361,10 @@ class Examination:
             return None
         if not np.array_equal(before, ours):
             return self._wrong_update(slot, wide(before), wide(ours), wide(exact), rounding)
-        (eps, tiny), want = FLOATS[ours.dtype.name], wide(exact)
-        step, update = eps * np.maximum(np.abs(want), tiny / eps), np.nan_to_num(np.abs(want - wide(ours)))
+        (eps, tiny) = FLOATS[ours.dtype.name]
+        want = wide(exact)
+        step = eps * np.maximum(np.abs(want), tiny / eps)
+        update = np.nan_to_num(np.abs(want - wide(ours)))
         if not (due := update > step).any():
             return None
         error = norm(update) / (norm(np.nan_to_num(want)) or 1.0)
@@ -364,7 +379,8 @@ class Examination:
     ) -> Outcome | None:
         """An op that is off by half of its own update is wrong, however small that is."""
         want = rounding.rounded(exact)
-        update, off = distance.gap(want, before), norm(distance.gap(ours, want))
+        update = distance.gap(want, before)
+        off = norm(distance.gap(ours, want))
         limit = norm(update) / 2
         if off <= limit or np.count_nonzero(update) < _FEW_UPDATES:
             return None
@@ -378,11 +394,13 @@ class Examination:
         return Outcome(ruling, detail, "kernel", ruling.error, want, ruling.limit)
 
     def _by_rule(self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
-        got, want = wide(ours), wide(exact)
+        got = wide(ours)
+        want = wide(exact)
         if rounding.dtype in FLOATS:
             want = distance.overflowed(want, got, rounding.dtype, self._subject.saturates)
         rounded = wide(want.astype(flatten(ours).dtype))
-        form, standard = Value(rounding.dtype, ours.shape), rule.limits.get("standard")
+        form = Value(rounding.dtype, ours.shape)
+        standard = rule.limits.get("standard")
         own = (
             self._margin.own(slot)
             if standard in ("binary", "ulp", "benchmark") or "exact" in rule.limits

@@ -51,7 +51,10 @@ class Floats:
     """One floating-point output. Arrays are flat float64."""
 
     def __init__(self, ours: Array, exact: Array, shape: tuple[int, ...], rounding: Rounding) -> None:
-        self.ours, self.exact, self._shape, self._rounding = ours, exact, shape, rounding
+        self.ours = ours
+        self.exact = exact
+        self._shape = shape
+        self._rounding = rounding
         finite = np.isfinite(ours) & np.isfinite(exact)
         self._unlike = ~finite & ~same(ours, exact)
         self._groups = [_Group(ours, exact, members, shape, rounding) for members in groups(exact, finite)]
@@ -118,7 +121,10 @@ class _Group:
     def __init__(
         self, ours: Array, exact: Array, members: Array, shape: tuple[int, ...], rounding: Rounding
     ) -> None:
-        self._ours, self._exact, self._members, self._shape = ours, exact, members, shape
+        self._ours = ours
+        self._exact = exact
+        self._members = members
+        self._shape = shape
         self._count = int(members.sum())
         size = np.where(members, np.abs(exact), 0.0)
         self._scale = rounding.scale(norm(size), self._count)
@@ -129,7 +135,8 @@ class _Group:
         self._jump_ratio = rounding.of_jump / rounding.of_element
         self._spread = np.zeros(ours.size)  # how far a sound kernel can be off in each element
         self._jumps = np.zeros(ours.size, bool)  # where it can land on either side of a step
-        self.limit, self._source = rounding.of_arithmetic, "rounding"
+        self.limit = rounding.of_arithmetic
+        self._source = "rounding"
         self._weights: Array | None = None  # that keep outliers from drowning the other elements
         self._weighted_limit = 0.0
         self._biases: list[Bias] = []
@@ -169,7 +176,8 @@ class _Group:
     def outcome(self) -> Outcome:
         at_a_step = self._jumps & (np.abs(self._error) <= self._spread)
         errors = np.where(at_a_step, 0.0, self._error)
-        error, allowed = norm(errors) / self._scale, self._allowed()
+        error = norm(errors) / self._scale
+        allowed = self._allowed()
         wrong = np.abs(errors) > allowed
         few = 0 < wrong.sum() <= self._count / 2
         detail = _wrong(wrong, self._ours, self._exact, self._shape) if few else ""
@@ -181,7 +189,8 @@ class _Group:
             return failed
         if wrong.any():
             worst = int(np.argmax(np.abs(errors) / allowed))
-            off, most = float(abs(errors[worst])), float(allowed[worst])
+            off = float(abs(errors[worst]))
+            most = float(allowed[worst])
             ruling = Ruling(False, off, most, self._source, "error of the worst element")
             return replace(failed, ruling=ruling, allowed=np.where(self._members, allowed, np.inf))
         if self._weights is not None and (weighted := norm(errors * self._weights)) > self._weighted_limit:
@@ -202,7 +211,8 @@ class _Group:
         """For each element. Its own spread can be small by chance, in a row that is ill-conditioned."""
         if not self._spread.any():
             return self._of_element
-        smooth, width = np.where(self._jumps, 0.0, self._spread), self._shape[-1] if self._shape else 1
+        smooth = np.where(self._jumps, 0.0, self._spread)
+        width = self._shape[-1] if self._shape else 1
         along_rows = (
             np.repeat(smooth.reshape(-1, width).mean(-1), width) if not smooth.size % width else smooth
         )
@@ -224,7 +234,8 @@ def _biased(bias: Bias, found: float) -> str:
 
 
 def _wrong(wrong: Array, ours: Array, exact: Array, shape: tuple[int, ...]) -> str:
-    first, count = int(wrong.argmax()), int(wrong.sum())
+    first = int(wrong.argmax())
+    count = int(wrong.sum())
     place = np.unravel_index(first * math.prod(shape) // wrong.size, shape)  # complex numbers count twice
     return (
         f"{count} of {wrong.size} elements {'is' if count == 1 else 'are'} wrong; "

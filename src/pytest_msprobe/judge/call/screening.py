@@ -31,7 +31,8 @@ def clear(subject: Subject, roundings: Mapping[str, Rounding]) -> dict[str, Outc
     """The outcomes of those outputs in ``roundings`` that are plainly right."""
     # In a sum of coarse elements, rounding would hide a wrong one.
     may_fold = not any(rounding.is_half for rounding in roundings.values())
-    answers, doubtful = subject.answers(), list(roundings)
+    answers = subject.answers()
+    doubtful = list(roundings)
     cleared: dict[str, Outcome] = {}
     for rough in (True, False) if may_fold else (False,):
         if not doubtful:
@@ -56,7 +57,8 @@ class _Sums:
     """What has been measured of one output so far."""
 
     def __init__(self, ours: Array, rounding: Rounding) -> None:
-        self._ours, self._rounding = ours, rounding
+        self._ours = ours
+        self._rounding = rounding
         self.rough = False
         self._seen = False
         self._count = 0
@@ -68,7 +70,8 @@ class _Sums:
 
     def add(self, piece: Piece) -> bool:
         """False if the piece alone makes the output a suspect."""
-        ours, exact = piece.ours, piece.exact
+        ours = piece.ours
+        exact = piece.exact
         self._seen = True
         if ours is exact:
             return True
@@ -90,12 +93,15 @@ class _Sums:
             ours = ours.reshape(-1)
             if not self._are_right_masks(ours[apart], exact[apart]):
                 return False
-            ours, exact = ours[~apart], exact[~apart]
+            ours = ours[~apart]
+            exact = exact[~apart]
             size = _squares(exact)
         errors = ours.astype(np.float64, order="C").reshape(-1)
         errors -= exact
         error = _squares(errors)
-        self._count, self._size, self._error = self._count + ours.size, self._size + size, self._error + error
+        self._count = self._count + ours.size
+        self._size = self._size + size
+        self._error = self._error + error
         self._note_excess(errors, exact, error)
         if self._half is not None:
             self._half.add(ours.reshape(-1), exact, errors)
@@ -103,7 +109,8 @@ class _Sums:
 
     def _add_rough(self, ours: Array, exact: Array) -> bool:
         errors = np.subtract(ours, exact, order="C").reshape(-1)
-        error, peak = _squares(errors), _peak(errors)
+        error = _squares(errors)
+        peak = _peak(errors)
         self.rough = True
         self._error += error if peak > _LEAST_SQUARED else peak**2 * errors.size
         self._excess = max(self._excess, peak / LEAST_WEIGHT)
@@ -121,10 +128,13 @@ class _Sums:
 
     def _are_right_masks(self, ours: Array, exact: Array) -> bool:
         """Masks and infinities would drown the other elements, so they are judged apart."""
-        got, finite, rounding = ours.astype(np.float64), np.isfinite(exact), self._rounding
+        got = ours.astype(np.float64)
+        finite = np.isfinite(exact)
+        rounding = self._rounding
         if not (np.isfinite(got) == finite).all() or not (got == exact)[~finite].all():
             return False
-        got, exact = got[finite], exact[finite]
+        got = got[finite]
+        exact = exact[finite]
         if rounding.is_half:
             return bool(np.array_equal(got, rounding.rounded(exact)))
         errors = np.abs(got - exact)
@@ -144,11 +154,15 @@ class _Sums:
             return None
         if rounding.dtype not in FLOATS:
             return Outcome(Ruling(True, 0.0, 0.0, "exact match"))
-        size, count, limit = self._size, self._count, rounding.of_arithmetic
+        size = self._size
+        count = self._count
+        limit = rounding.of_arithmetic
         if self.rough:
-            size, count = _squares_without_masks(self._ours), self._ours.size
+            size = _squares_without_masks(self._ours)
+            count = self._ours.size
         scale = rounding.scale(math.sqrt(size), count)
-        error, typical = math.sqrt(self._error) / scale, scale / math.sqrt(max(count, 1))
+        error = math.sqrt(self._error) / scale
+        typical = scale / math.sqrt(max(count, 1))
         if not math.isfinite(size + error) or (scale < 1e-140 and self._size):
             return None
         if self._excess > rounding.of_element * typical:
@@ -166,8 +180,10 @@ class _HalfSums:
     """What only a half type needs: its limits come from the error of the correctly rounded result."""
 
     def __init__(self, ours: Array, rounding: Rounding) -> None:
-        self._rounding, self._total = rounding, ours.size
-        self._misrounded, self._count = 0, 0
+        self._rounding = rounding
+        self._total = ours.size
+        self._misrounded = 0
+        self._count = 0
         self._beyond_last_bit = 0.0
         self._least = 0.0  # the squared error of the correctly rounded result
         self._median = _median_size(ours)
@@ -180,7 +196,8 @@ class _HalfSums:
         least = rounding.rounded(exact) - exact
         wrong = np.flatnonzero(errors != least)
         beyond = (np.abs(errors[wrong]) - rounding.eps * np.abs(exact[wrong])).max(initial=0.0)
-        self._misrounded, self._count = self._misrounded + wrong.size, self._count + exact.size
+        self._misrounded = self._misrounded + wrong.size
+        self._count = self._count + exact.size
         self._beyond_last_bit = max(self._beyond_last_bit, float(beyond))
         self._least += _squares(least)
         if self._median is not None:
@@ -218,7 +235,8 @@ def _median_size(ours: Array) -> float | None:
 def _squares(flat: Array) -> float:
     """BLAS takes runs of this length on one thread, and so does not compete with the framework's threads."""
     whole = flat.size - flat.size % _RUN
-    runs, rest = flat[:whole].reshape(-1, 1, _RUN), flat[whole:]
+    runs = flat[:whole].reshape(-1, 1, _RUN)
+    rest = flat[whole:]
     total = float((runs @ runs.swapaxes(1, 2)).sum(dtype=np.float64)) if whole else 0.0
     return total + float(rest @ rest)
 

@@ -44,7 +44,8 @@ class Tally:
         slot = max(failed, key=lambda slot: failed[slot].error)
         outcome = failed[slot]
         new = Finding(op, outcome.cause, outcome.detail, index, values[slot], slot, outcome.ruling)
-        new.outcome, new.count = outcome, 0
+        new.outcome = outcome
+        new.count = 0
         finding = self._faults.setdefault((op.op, op.phase), new)
         finding.count += 1
         if finding.worst is None or outcome.error > finding.worst.error:
@@ -63,7 +64,8 @@ class Tally:
         key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, status)
         row = self._rows.get(key)
         if row is None or (row.difference and outcome.error > row.difference.error):
-            bare, calls = structs.replace(op, inputs={}, outputs={}), row.calls if row else 0
+            bare = structs.replace(op, inputs={}, outputs={})
+            calls = row.calls if row else 0
             row = self._rows[key] = Row(bare, slot, value, status, difference, outcome.ruling, 0.0, calls)
         row.calls += 1
 

@@ -26,10 +26,14 @@ class Agreement:
 
     def __init__(self, ledger: Ledger, rounding: Rounding, edits: Edits | None) -> None:
         """``edits`` is None for two programs that have no op in common."""
-        self._ledger, self._rounding, self._edits = ledger, rounding, edits
-        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
+        self._ledger = ledger
+        self._rounding = rounding
+        self._edits = edits
+        self._actual = ledger.actual.trace
+        self._golden = ledger.golden.trace
         self._limits: dict[tuple[int, int], float] = {}
-        self._misses, self.compares_ops = 0, edits is not None
+        self._misses = 0
+        self.compares_ops = edits is not None
         self.accepted: set[tuple[str, int]] = set()  # the changed calls that a rule has accepted
 
     def pairs(self, ours: int, theirs: int) -> bool:
@@ -47,11 +51,14 @@ class Agreement:
         self, ours: int, theirs: int, *, experiment: bool = True, counted: Difference | None = None
     ) -> Ruling:
         """Whether rounding explains the difference of two values, or that of their ``counted`` part."""
-        ledger, value = self._ledger, self._actual.values[ours]
-        difference, standing = counted or ledger.difference(ours, theirs), ledger.standing(ours)
+        ledger = self._ledger
+        value = self._actual.values[ours]
+        difference = counted or ledger.difference(ours, theirs)
+        standing = ledger.standing(ours)
         if difference is None:
             return Ruling(not (standing.unpaired and value.origin == "blank"), 0.0, 0.0, "shape and dtype")
-        error, rule = difference.error, "rounding and the error inherited from upstream"
+        error = difference.error
+        rule = "rounding and the error inherited from upstream"
         limit = limits.gate(standing.noise, value.dtype)
         settled = (ours, theirs) in ledger.paired and not standing.padded
         if difference.identical or (settled and not standing.changes):
@@ -65,7 +72,8 @@ class Agreement:
             limit = limits.ceiling(max(ledger.coarsest, eps_of(value.dtype)))
             rule = "the ceiling for values from unwatched ops"
         elif not computed and not standing.measured:
-            limit, rule = self._limit_from_outside(ours, theirs), "the rounding of inputs and weights"
+            limit = self._limit_from_outside(ours, theirs)
+            rule = "the rounding of inputs and weights"
         else:
             eps = self._coarsest_rounding(ours, theirs)
             floor = limits.rounding(eps) if value.dtype in FLOATS else 0.0
@@ -76,11 +84,13 @@ class Agreement:
             if error > limit and experiment and not standing.measured:
                 self._limits[ours, theirs] = self._measure(ours, theirs, eps, error)
             if self._limits.get((ours, theirs), 0.0) > limit:
-                limit, rule = self._limits[ours, theirs], _MEASURED
+                limit = self._limits[ours, theirs]
+                rule = _MEASURED
         return Ruling(error <= limit, error, limit, rule)
 
     def _limit_from_outside(self, ours: int, theirs: int) -> float:
-        ledger, value = self._ledger, self._actual.values[ours]
+        ledger = self._ledger
+        value = self._actual.values[ours]
         dtype = limits.drawn_as(value, self._golden.values[theirs])
         if value.origin in EXTERNAL and value.origin != "input":
             return limits.external(dtype)
@@ -102,7 +112,8 @@ class Agreement:
     def _measure(self, ours: int, theirs: int, eps: float, needed: float) -> float:
         if (ours, theirs) in self._limits:
             return self._limits[ours, theirs]
-        ledger, standing = self._ledger, self._ledger.standing(ours)
+        ledger = self._ledger
+        standing = self._ledger.standing(ours)
         limit = self._rounding.limit(ours, eps, needed)
         unseen = any(index not in self._rounding.witnesses for index in ledger.unmeasured_ancestry(ours)[0])
         if unseen and not self.edits(ours, theirs) and self._actual.values[ours].dtype in FLOATS:

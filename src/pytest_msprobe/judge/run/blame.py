@@ -23,8 +23,12 @@ class Blame:
     """Chooses the edit, the wrong op or the input that a difference comes from."""
 
     def __init__(self, ledger: Ledger, rounding: Rounding, edits: Edits, agreement: Agreement) -> None:
-        self._ledger, self._rounding, self._edits, self._agreement = ledger, rounding, edits, agreement
-        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
+        self._ledger = ledger
+        self._rounding = rounding
+        self._edits = edits
+        self._agreement = agreement
+        self._actual = ledger.actual.trace
+        self._golden = ledger.golden.trace
         self.misplaced: dict[tuple[int, int], int] = {}  # the first module to return one value for another
 
     def trace_back(self, at: int, ours: int, theirs: int, edits: list[Edit]) -> list[Edit]:
@@ -88,7 +92,8 @@ class Blame:
         )
 
     def _by_elimination(self, at: int, ours: int, theirs: int, mine: list[int]) -> Finding:
-        ops, value = self._actual.ops, self._actual.values[ours]
+        ops = self._actual.ops
+        value = self._actual.values[ours]
         if value.origin in CAUSE_OF and not self._ledger.standing(ours).measured:
             return self._edits.outside(at, ours, theirs)
         if value.origin == "python":
@@ -99,7 +104,8 @@ class Blame:
         if len(working) == 1:
             return Finding(ops[working[0]], "kernel", "its inputs agree", working[0])
         if working:
-            last, names = ops[working[-1]], ", ".join(dict.fromkeys(ops[i].op for i in working))
+            last = ops[working[-1]]
+            names = ", ".join(dict.fromkeys(ops[i].op for i in working))
             kind = self._actual.modules.get(last.scope.module, last.op)
             module = structs.replace(ops[at], op=kind, scope=last.scope, location=last.location)
             return Finding(module, "kernel", f"one of its ops ({names}); level='mix' tells which", at)
@@ -113,7 +119,8 @@ class Blame:
         mine, gold = self._ledger.stretches(ours, theirs)
         pairs = [(ours, theirs)]
         for index, golden in zip(mine, gold, strict=False):
-            op, old = self._actual.ops[index], self._golden.ops[golden]
+            op = self._actual.ops[index]
+            old = self._golden.ops[golden]
             pairs += [(value, old.inputs[slot]) for slot, value in op.inputs.items() if slot in old.inputs]
         for value, other in pairs:
             derived = self._actual.values[value].parents and not self._ledger.unmeasured_ancestry(value)[0]
@@ -139,7 +146,8 @@ class Blame:
 
     def _left_over(self, at: int, ours: int, theirs: int) -> Finding | None:
         """For a gradient that has a part from an earlier step, where the golden's has none."""
-        op, earliest = self._actual.ops[at], []
+        op = self._actual.ops[at]
+        earliest = []
         for side, value in ((self._ledger.actual, ours), (self._ledger.golden, theirs)):
             makers = [side.producer[p] for p in side.trace.values[value].parents if p in side.producer]
             earliest.append(min((side.trace.ops[i].scope.step for i in makers), default=op.scope.step))
@@ -166,7 +174,8 @@ class Blame:
         """An op that seems added or removed may be on both sides, with arguments that make it idle on one."""
         if finding.detail not in (ADDED, REMOVED):
             return finding
-        op, other = finding.op, self._golden if finding.detail == ADDED else self._actual
+        op = finding.op
+        other = self._golden if finding.detail == ADDED else self._actual
         for twin in other.ops:
             if (twin.name, twin.scope, twin.inputs.keys()) == (op.name, op.scope, op.inputs.keys()):
                 new, old = (op, twin) if other is self._golden else (twin, op)

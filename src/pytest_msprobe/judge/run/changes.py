@@ -30,8 +30,12 @@ class Changes:
     def __init__(
         self, verdict: Verdict, ledger: Ledger, agreement: Agreement, blame: Blame, rules: RuleBook
     ) -> None:
-        self._verdict, self._ledger, self._rules = verdict, ledger, rules
-        self._agreement, self._blame, self._actual = agreement, blame, ledger.actual.trace
+        self._verdict = verdict
+        self._ledger = ledger
+        self._rules = rules
+        self._agreement = agreement
+        self._blame = blame
+        self._actual = ledger.actual.trace
         self.found: list[Edit] = []  # a Standing refers to them by position
         self.rewrites: list[Finding] = []  # and to these, which have changed only the rounding
         self.untested: dict[str, None] = {}  # ops that changed behind another change, to unknown effect
@@ -82,14 +86,18 @@ class Changes:
 
         ``counted`` is their difference in the positions that count, if some do not.
         """
-        ledger, agreement, op = self._ledger, self._agreement, self._actual.ops[at]
-        standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
+        ledger = self._ledger
+        agreement = self._agreement
+        op = self._actual.ops[at]
+        standing = ledger.standing(ours)
+        difference = ledger.difference(ours, theirs)
         if difference is None or (standing.faulty and not difference.identical):
             ledger.settle(ours, theirs, standing, op.phase)
             return "downstream" if difference else ledger.unmeasured_status, None
         if not standing.measured:
             ledger.link(ours, theirs)
-        edits, ruling = agreement.edits(ours, theirs), agreement.assess(ours, theirs, experiment=False)
+        edits = agreement.edits(ours, theirs)
+        ruling = agreement.assess(ours, theirs, experiment=False)
         # An experiment is of no use where values are known to differ, and have not come closer.
         known_to_differ = standing.changes and (counted or difference).error > standing.error / 2
         known_to_differ = known_to_differ or (standing.padded and op.kind == "op")
@@ -137,7 +145,9 @@ class Changes:
 
     def differ(self, at: int, ours: int, theirs: int, ruling: Ruling, edits: list[Edit]) -> str:
         """Find what makes two values differ, and let that travel with them. Returns their status."""
-        ledger, seen_at, value = self._ledger, self._actual.ops[at], self._actual.values[ours]
+        ledger = self._ledger
+        seen_at = self._actual.ops[at]
+        value = self._actual.values[ours]
         standing = ledger.standing(ours)
         # Its sources may have been found to differ since it was computed, as a module's other outputs are.
         sources = merge(map(ledger.standing, ledger.unmeasured_ancestry(ours)[1]))
@@ -186,7 +196,8 @@ class Changes:
 
     def _is_accepted(self, edit: Edit, ours: int, theirs: int) -> bool:
         """Whether a rule accepts it. One that accepts a changed call accepts its gradient too."""
-        call, accepted = call_of(edit.finding), self._agreement.accepted
+        call = call_of(edit.finding)
+        accepted = self._agreement.accepted
         if call in accepted and edit.finding.cause not in _KERNEL_CAUSES:
             return True
         rule = self._rules.for_op(edit.finding.op, self._actual.values[ours].dtype)

@@ -16,7 +16,9 @@ from pytest_msprobe.trace.records import Op
 
 def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
     """``root`` is the project's folder, which tells its own code from that of libraries."""
-    verdict, aligner, leftovers = judge.verdict, judge.aligner, Leftovers(judge, root)
+    verdict = judge.verdict
+    aligner = judge.aligner
+    leftovers = Leftovers(judge, root)
     leftovers.judge()
     added = [op for i, op in enumerate(judge.actual.ops) if i not in aligner.partner and op.kind == "op"]
     missing = [op for i, op in enumerate(judge.golden.ops) if i not in aligner.taken]
@@ -54,7 +56,8 @@ def _untested(judge: Judge) -> list[str]:
 
 
 def _require_same_ops(judge: Judge, added: list[Op], removed: list[Op], *, arguments: bool) -> None:
-    findings, why = judge.verdict.findings, "strict=True" if arguments else "store='structure'"
+    findings = judge.verdict.findings
+    why = "strict=True" if arguments else "store='structure'"
     if added:
         findings.append(Finding(added[0], "structure", f"this op is not in the golden ({why})", 0))
     elif removed:

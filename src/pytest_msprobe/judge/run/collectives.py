@@ -59,7 +59,8 @@ def tainted_from(accounts: Mapping[int, Account]) -> dict[int, float]:
                 sources &= {int(key.partition(">")[0])}
             for rank, at in members:
                 if sources - {rank} and at < reached[rank]:
-                    reached[rank], spreading = at, True
+                    reached[rank] = at
+                    spreading = True
     return reached
 
 
@@ -71,7 +72,8 @@ def settle(verdict: Verdict, rank: int, accounts: Mapping[int, Account]) -> floa
     reached = tainted_from(accounts)[rank]
     blamed: set[str] = set()
     for awaited in verdict.awaited:
-        row, collective = awaited.row, awaited.row.op.collective
+        row = awaited.row
+        collective = awaited.row.op.collective
         assert collective is not None and row.difference is not None
         shares = {r: a.shares[collective.key] for r, a in accounts.items() if collective.key in a.shares}
         row.ruling = _ruling(awaited, list(shares.values()), complete=len(shares) >= len(collective.group))
@@ -102,7 +104,8 @@ def _drop_consequences(verdict: Verdict) -> None:
 
 
 def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
-    difference, collective = awaited.row.difference, awaited.row.op.collective
+    difference = awaited.row.difference
+    collective = awaited.row.op.collective
     assert difference is not None and collective is not None
     if difference.mismatch or awaited.golden.dtype not in FLOATS:
         return Ruling(False, difference.error, 0.0, "exact match")
@@ -114,20 +117,21 @@ def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
         limit = limits.blind(inherited, awaited.eps, awaited.terms * len(shares))
     rule = "rounding and the errors that the ranks brought along"
     if not complete and limit < (ceiling := limits.ceiling(awaited.eps)):
-        limit, rule = ceiling, "the ceiling for values from unwatched ranks"
+        limit = ceiling
+        rule = "the ceiling for values from unwatched ranks"
     return Ruling(difference.error <= limit, difference.error, limit, rule)
 
 
 def _finding(awaited: Awaited, unwatched: list[int]) -> Finding:
-    row, golden = awaited.row, awaited.golden
+    row = awaited.row
+    golden = awaited.golden
     assert row.op.collective is not None and row.difference is not None
     size = len(row.op.collective.group)
-    cause, detail = "communication", "what every rank put in agrees with its golden"
+    cause = "communication"
+    detail = "what every rank put in agrees with its golden"
     if unwatched := [rank for rank in unwatched if rank >= 0]:
-        cause, detail = (
-            "inputs",
-            f"it may come from a rank that is not watched: {', '.join(map(str, unwatched))}",
-        )
+        cause = "inputs"
+        detail = f"it may come from a rank that is not watched: {', '.join(map(str, unwatched))}"
     elif row.value.summary and golden.summary and golden.summary.norm and size > 1:
         ratio = row.value.summary.norm / golden.summary.norm
         if math.isclose(ratio, size, rel_tol=0.02):

@@ -43,7 +43,8 @@ def _really_changed(findings: list[Finding], actual: Trace, golden: Trace) -> li
 
 def _first_use(finding: Finding, trace: Trace) -> Finding:
     """For an input, pass over the ops that only collate it, to the first that uses it."""
-    ops, index = trace.ops, finding.position
+    ops = trace.ops
+    index = finding.position
     if finding.cause != "inputs" or finding.op is not ops[index]:
         return finding
     while ops[index].kind == "op" and ops[index].scope.call < 0 and moves_only(ops[index], trace):
@@ -75,7 +76,8 @@ def _cut_gradient(
         cuts = [
             i for i, op in enumerate(own.ops) if op.op in ("detach", "stop_gradient") and i not in partner
         ]
-        sent, sent_there = _gradients_sent(own), _gradients_sent(other)
+        sent = _gradients_sent(own)
+        sent_there = _gradients_sent(other)
         for index in cuts:
             for user in _users(own, index):
                 if user in partner and sent_there.get(partner[user], set()) - sent.get(user, set()):

@@ -47,8 +47,11 @@ class Edits:
     """Lines up the unpaired ops of the run and of the golden, as a diff does."""
 
     def __init__(self, ledger: Ledger, aligner: Aligner, rounding: Rounding) -> None:
-        self._ledger, self._aligner, self._rounding = ledger, aligner, rounding
-        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
+        self._ledger = ledger
+        self._aligner = aligner
+        self._rounding = rounding
+        self._actual = ledger.actual.trace
+        self._golden = ledger.golden.trace
         self._effects: dict[tuple[int, int], float | None] = {}
         self._lines: tuple[set[tuple[str, str]], ...] = (
             set(),
@@ -75,7 +78,8 @@ class Edits:
 
     def _follows_from_a_tie(self, edit: Edit) -> bool:
         """Whether the same code may only have taken another path, or other sizes, after a near tie."""
-        finding, ledger = edit.finding, self._ledger
+        finding = edit.finding
+        ledger = self._ledger
         if not ledger.forked or finding.cause == "parameters":
             return False
         for op in self._actual.ops[self._lines_read :]:
@@ -105,7 +109,8 @@ class Edits:
             if edit is not None and (keep_idle or edit.effect != 0 or new[0] not in self._same_bits):
                 edits.append(edit)
             if new and old:
-                now, then = self._actual.ops[new[-1]].outputs, self._golden.ops[old[-1]].outputs
+                now = self._actual.ops[new[-1]].outputs
+                then = self._golden.ops[old[-1]].outputs
                 links |= {value: then[slot] for slot, value in now.items() if slot in then}
         return edits
 
@@ -138,7 +143,8 @@ class Edits:
                 yield mine[ours : match.a], gold[theirs : match.b]
             for offset in range(match.size):
                 yield [mine[match.a + offset]], [gold[match.b + offset]]
-            ours, theirs = match.a + match.size, match.b + match.size
+            ours = match.a + match.size
+            theirs = match.b + match.size
 
     def _other_ops(self, new: list[int], old: list[int], links: dict[int, int]) -> Edit:
         if not old:
@@ -157,7 +163,9 @@ class Edits:
 
     def _other_call(self, index: int, golden: int, links: dict[int, int]) -> Edit | None:
         """How two calls of one op differ. None if they are the same call."""
-        ledger, op, old = self._ledger, self._actual.ops[index], self._golden.ops[golden]
+        ledger = self._ledger
+        op = self._actual.ops[index]
+        old = self._golden.ops[golden]
         outputs = [ledger.difference(v, old.outputs[s]) for s, v in op.outputs.items() if s in old.outputs]
         if outputs and all(difference and difference.identical for difference in outputs):
             return None
@@ -167,7 +175,8 @@ class Edits:
                 changes[slot] = _argument(old, slot, self._golden), _argument(op, slot, self._actual)
         rewired = self._rewired(op, old, links)
         for slot in rewired:
-            ours, theirs = op.inputs[slot], old.inputs[slot]
+            ours = op.inputs[slot]
+            theirs = old.inputs[slot]
             if self._is_from_outside(ours, theirs):
                 is_weight = bool(self._actual.values[ours].name)
                 return Edit(
@@ -190,15 +199,18 @@ class Edits:
 
     def _rewired(self, op: Op, old: Op, links: dict[int, int]) -> list[str]:
         """The slots in which the op is given a tensor that is known not to be the golden's."""
-        ledger, slots = self._ledger, []
+        ledger = self._ledger
+        slots = []
         for slot in op.inputs.keys() & old.inputs.keys():
-            ours, theirs = op.inputs[slot], old.inputs[slot]
+            ours = op.inputs[slot]
+            theirs = old.inputs[slot]
             known = links.get(ours, ledger.partner.get(ours))
             placed = known is not None or self._actual.values[ours].origin in CAUSE_OF
             taken = theirs in ledger.counterpart or theirs in links.values()
             if known == theirs or not placed or not (taken or self._golden.values[theirs].origin in CAUSE_OF):
                 continue
-            dtype, difference = self._actual.values[ours].dtype, ledger.difference(ours, theirs)
+            dtype = self._actual.values[ours].dtype
+            difference = ledger.difference(ours, theirs)
             allowed = max(limits.gate(ledger.standing(ours).noise, dtype), limits.external(dtype))
             if difference is None or difference.error > allowed or ledger.stands_for_another(ours, theirs):
                 slots.append(slot)
@@ -212,7 +224,8 @@ class Edits:
 
     def outside(self, at: int, ours: int, theirs: int) -> Finding:
         """The finding for a value that came from outside the watched code, and differs."""
-        value, golden = self._actual.values[ours], self._golden.values[theirs]
+        value = self._actual.values[ours]
+        golden = self._golden.values[theirs]
         trained = value.origin == "unwatched" and bool(value.name)  # by steps that were left out
         what = "an input that no watched op made"
         if value.name:
@@ -245,15 +258,14 @@ class Edits:
 
     def _call_as_in_golden(self, index: int, golden: int, rewired: list[str]) -> float | None:
         """How far the golden's call is from this one, both made on this run's tensors in float64."""
-        op, old, witness = (
-            self._actual.ops[index],
-            self._golden.ops[golden],
-            self._rounding.witnesses.get(index),
-        )
+        op = self._actual.ops[index]
+        old = self._golden.ops[golden]
+        witness = self._rounding.witnesses.get(index)
         if witness is None or op.phase != "forward" or op.inputs.keys() != old.inputs.keys():
             return None
         arguments = {key: then for key, (then, _) in self._ledger.changes(op, old)[0].items()}
-        name, inputs = "" if old.op == op.op else old.op, {}
+        name = "" if old.op == op.op else old.op
+        inputs = {}
         for slot in rewired:  # it can be done if the operands have only changed places
             wanted = self._ledger.counterpart.get(old.inputs[slot])
             source = next((other for other, value in op.inputs.items() if value == wanted), None)

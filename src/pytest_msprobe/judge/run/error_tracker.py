@@ -50,15 +50,18 @@ def merge(standings: Iterable[Standing]) -> Standing:
     changes = padded = frozenset[int]()
     rewrite = None
     for s in standings:
-        error, noise = max(error, s.error), max(noise, s.noise)
-        peak, eps = max(peak, s.peak), max(eps, s.eps)
+        error = max(error, s.error)
+        noise = max(noise, s.noise)
+        peak = max(peak, s.peak)
+        eps = max(eps, s.eps)
         unpaired |= s.unpaired
         faulty |= s.faulty
         excused |= s.excused
         diverged |= s.diverged
         obscured |= s.obscured
         if s.changes or s.padded:
-            changes, padded = changes | s.changes, padded | s.padded
+            changes = changes | s.changes
+            padded = padded | s.padded
         if s.rewrite is not None:
             rewrite = max(rewrite or 0, s.rewrite)
     flags = unpaired, faulty, excused, diverged, obscured
@@ -97,7 +100,9 @@ class Graph:
     def chain(self, value: int, known: Callable[[int], bool]) -> tuple[list[int], set[int]]:
         """The ops between a value and its nearest known ancestors, in order; and those ancestors."""
         ops: set[int] = set()
-        roots, seen, todo = set(), {value}, [value]
+        roots = set()
+        seen = {value}
+        todo = [value]
         while todo and len(ops) < LONGEST_CHAIN:
             current = todo.pop()
             if known(current):
@@ -120,7 +125,8 @@ class Ledger:
         # Of a value that has no summary on one side.
         self.unmeasured_status = "passed" if golden.options.get("store") == "structure" else "not compared"
         self.stored = False  # the run is over, so no op can be run again
-        self.actual, self.golden = Graph(actual), Graph(golden)
+        self.actual = Graph(actual)
+        self.golden = Graph(golden)
         for index in range(len(golden.ops)):
             self.golden.note(index)
         self.arrays: Mapping[int, Array] = {}  # the tensors of the op being judged
@@ -171,7 +177,8 @@ class Ledger:
     def standing(self, index: int) -> Standing:
         if index not in self._standings:
             # Parents come first, and without recursion: a buffer may have been written a million times.
-            values, todo = self.actual.trace.values, [index]
+            values = self.actual.trace.values
+            todo = [index]
             while todo:
                 if missing := [p for p in values[todo[-1]].parents if p not in self._standings]:
                     todo.extend(missing)
@@ -203,7 +210,8 @@ class Ledger:
     def summed_error(self, index: int, error_of: Callable[[int], float]) -> float:
         """Absolute errors add up, however much the parts cancel."""
         values = self.actual.trace.values
-        value, total = values[index], 0.0
+        value = values[index]
+        total = 0.0
         for parent in value.parents:
             summary = values[parent].summary
             total += (error_of(parent) + eps_of(value.dtype) / 4) * (summary.norm if summary else 0.0)
@@ -214,7 +222,8 @@ class Ledger:
     def inherit(self, op: Op, *, paired: bool) -> None:
         """For outputs with nothing to be measured against."""
         inputs = {slot: self.standing(value) for slot, value in op.inputs.items()}
-        everything, lanes = merge(inputs.values()), Lanes(op, inputs)
+        everything = merge(inputs.values())
+        lanes = Lanes(op, inputs)
         for slot, index in op.outputs.items():
             if index in self._standings:
                 continue
@@ -233,7 +242,8 @@ class Ledger:
 
     def stands_for_another(self, ours: int, theirs: int) -> bool:
         """Whether a value whose own error proves nothing is paired with one that is unlike ``theirs``."""
-        partner, values = self.partner.get(ours, theirs), self.golden.trace.values
+        partner = self.partner.get(ours, theirs)
+        values = self.golden.trace.values
         if partner == theirs or not self.standing(ours).obscured:
             return False
         difference = measure(values[partner], values[theirs])
@@ -250,7 +260,8 @@ class Ledger:
         """Pair two values, and make their difference, or that of their counted part, what ops inherit."""
         self.link(ours, theirs)
         self.paired.add((ours, theirs))
-        difference, value = self.difference(ours, theirs), self.actual.trace.values[ours]
+        difference = self.difference(ours, theirs)
+        value = self.actual.trace.values[ours]
         if difference is None:
             return
         self.measured_golden.add(theirs)
@@ -293,7 +304,8 @@ class Ledger:
         drift = 0.0
         if op.arguments != golden.arguments:
             for key in {**golden.arguments, **op.arguments}:
-                old, new = golden.arguments.get(key, ...), op.arguments.get(key, ...)
+                old = golden.arguments.get(key, ...)
+                new = op.arguments.get(key, ...)
                 if old != new and not (self.any_dtype and _follows_dtype(old) and _follows_dtype(new)):
                     gap = _computed_gap(old, new)
                     if gap <= min(16 * max(self.worst_small, 1e-7), 0.05):

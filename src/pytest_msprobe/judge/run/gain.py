@@ -42,11 +42,14 @@ class Allowance:
 
 class Gain:
     def __init__(self, witness: Witness, own: OwnCheck, reach: Reach) -> None:
-        self._witness, self._own, self._reach = witness, own, reach
+        self._witness = witness
+        self._own = own
+        self._reach = reach
 
     def judge(self, slot: str, golden: Value, difference: Difference, allowed: Allowance) -> Outcome | None:
         """None if the op cannot be run again."""
-        own, error = self._own.outcome(slot), difference.error
+        own = self._own.outcome(slot)
+        error = difference.error
         if own is None and slot not in (self._reach.undisturbed or {}):
             return None
         rounding = limits.rounding(allowed.eps, allowed.terms)
@@ -89,7 +92,8 @@ class Gain:
 
     def _discrete(self, slot: str, difference: Difference) -> Outcome:
         """Which of several equal elements wins is each kernel's own choice."""
-        exact, limit = (self._reach.undisturbed or {}).get(slot), 0.0
+        exact = (self._reach.undisturbed or {}).get(slot)
+        limit = 0.0
         if exact is not None and not np.array_equal(exact, self._witness.outputs().get(slot, exact)):
             limit = 2 * SLACK * self._reach.of_rounding(slot, difference, 2.0**-40)
         # Beside huge integers, as a cast makes of an infinity, a fingerprint cannot measure a small change.

@@ -53,8 +53,11 @@ class Judge:
         rewritten: bool = False,
         counts: Callable[[str], bool] = lambda slot: True,
     ) -> None:
-        self.actual, self.golden, self.verdict = actual, golden, Verdict()
-        self.ledger, self.aligner = self._ledger_type(actual, golden, any_dtype), Aligner(golden)
+        self.actual = actual
+        self.golden = golden
+        self.verdict = Verdict()
+        self.ledger = self._ledger_type(actual, golden, any_dtype)
+        self.aligner = Aligner(golden)
         self.rounding = Rounding(self.ledger)
         self._edits = Edits(self.ledger, self.aligner, self.rounding)
         self.agreement = Agreement(self.ledger, self.rounding, self._edits if self._same_framework else None)
@@ -64,13 +67,16 @@ class Judge:
         self._partners = Partners(self.ledger, self.aligner, self.agreement, rewritten=rewritten)
         self.respelled: list[Op] = []  # other arguments, the same result
         self.met: dict[tuple[int, str], tuple[int, str]] = {}  # the golden's record and slot by the run's
-        self.rewritten, self._rules, self._late_looks = rewritten, rules, 0
+        self.rewritten = rewritten
+        self._rules = rules
+        self._late_looks = 0
 
     def feed(
         self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
         """Judge the next op. ``arrays`` has the elements of its values, where they are at hand."""
-        op, ledger = self.actual.ops[index], self.ledger
+        op = self.actual.ops[index]
+        ledger = self.ledger
         ledger.arrays = arrays or {}
         ledger.actual.note(index)
         ledger.trained |= op.phase == "backward"
@@ -99,7 +105,8 @@ class Judge:
 
     def _check_unpaired(self, index: int, witness: Witness) -> None:
         """An op with no partner is checked on its own inputs. Its fault counts if it reaches a result."""
-        op, own = self.actual.ops[index], OwnCheck(index, self.actual, witness)
+        op = self.actual.ops[index]
+        own = OwnCheck(index, self.actual, witness)
         for slot, value in op.outputs.items():
             if self._rule(op, self.actual.values[value]):
                 continue
@@ -128,7 +135,8 @@ class Judge:
             if partner is None or slot not in slots:
                 self._unmatched(op, slot)
                 continue
-            old, other = self.golden.ops[partner], slots[slot]
+            old = self.golden.ops[partner]
+            other = slots[slot]
             if op.kind == old.kind == "module" and not self._partners.must_agree(
                 op, slot, old.outputs[other]
             ):
@@ -145,24 +153,31 @@ class Judge:
 
     def _admit(self, index: int, slot: str, ours: int, theirs: int) -> None:
         """Measure an input that this pair of ops is the first to share."""
-        ledger, op, value = self.ledger, self.actual.ops[index], self.actual.values[ours]
-        standing, difference = ledger.standing(ours), ledger.difference(ours, theirs)
+        ledger = self.ledger
+        op = self.actual.ops[index]
+        value = self.actual.values[ours]
+        standing = ledger.standing(ours)
+        difference = ledger.difference(ours, theirs)
         if difference is None or not self._partners.from_outside(ours, theirs):
             if self._same_framework:
                 self.changes.meet(index, ours, theirs)
             else:
                 ledger.settle(ours, theirs, standing)
             return
-        ruling, rule = self.agreement.assess(ours, theirs), self._rule(op, value)
+        ruling = self.agreement.assess(ours, theirs)
+        rule = self._rule(op, value)
         status = "passed"
         if ruling.passed:
             pass
         elif self.agreement.rule_accepts(rule, ours, theirs):
-            standing, ledger.ruled = replace(standing, excused=True, obscured=True), True
+            standing = replace(standing, excused=True, obscured=True)
+            ledger.ruled = True
         elif (ledger.forked and not value.name) or self._is_trained(op, value, difference):
-            status, standing = "not compared", replace(standing, excused=True)
+            status = "not compared"
+            standing = replace(standing, excused=True)
         elif self.verdict.findings and not value.name:  # it may have been computed from a wrong result
-            status, standing = "downstream", replace(standing, faulty=True)
+            status = "downstream"
+            standing = replace(standing, faulty=True)
         else:
             finding = dataclasses.replace(self._edits.outside(index, ours, theirs), ruling=ruling, slot=slot)
             status, standing = self.changes.charge(Edit(finding), standing)
@@ -171,7 +186,8 @@ class Judge:
 
     def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
         """Whether unwatched steps account for it. If there is a course, that judges what they left."""
-        options, unwatched = self.golden.options, value.origin == "unwatched"
+        options = self.golden.options
+        unwatched = value.origin == "unwatched"
         later = op.scope.step > self.golden.first_step
         followed = self.golden.course is not None and self.actual.course is not None
         if followed and later:
@@ -187,7 +203,8 @@ class Judge:
         return written and (followed or later) and len(value.shape) < 2 and small
 
     def _judge_op(self, index: int, golden: Op, witness: Witness | None) -> None:
-        ledger, op = self.ledger, self.actual.ops[index]
+        ledger = self.ledger
+        op = self.actual.ops[index]
         pairs = {slot: (ours, golden.inputs[slot]) for slot, ours in op.inputs.items()}
         for slot, pair in pairs.items():
             if pair not in ledger.paired:
@@ -209,8 +226,11 @@ class Judge:
                 self._unmatched(op, slot)
 
     def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int, *, settled: bool) -> None:
-        ledger, op, value = self.ledger, call.op, self.actual.values[ours]
-        difference, inherited = ledger.difference(ours, theirs), call.inherited(slot)
+        ledger = self.ledger
+        op = call.op
+        value = self.actual.values[ours]
+        difference = ledger.difference(ours, theirs)
+        inherited = call.inherited(slot)
         if difference is None:
             ledger.settle(ours, theirs, inherited)
             self.verdict.rows.append(Row(op, slot, value, ledger.unmeasured_status))
@@ -226,12 +246,14 @@ class Judge:
         shared = not settled or inherited.unpaired or bool(inherited.padded)
         shared = shared or (suspect and call.has_unmeasured_input)
         vanishing = inherited.changes and inherited.error > 8 * difference.error
-        status, ruling = "passed", None
+        status = "passed"
+        ruling = None
         if difference.identical and not rule:
             ledger.settle(ours, theirs, inherited, op.phase)
             ruling = Ruling(True, 0.0, gate, _INHERITED)
         elif not rule and (fault := self._own_fault(call, slot, theirs, difference, gate)):
-            status, ruling = self._charge(call, fault, ours, theirs, inherited), fault.ruling
+            status = self._charge(call, fault, ours, theirs, inherited)
+            ruling = fault.ruling
         elif not inherited.faulty and (vanishing or (shared and (not rule or inherited.padded))):
             status, ruling = self.changes.meet(call.index, ours, theirs)
         elif suspect and not inherited.wrong and self.changes.has_seen_enough(int(bool(rule))):
@@ -268,10 +290,12 @@ class Judge:
         self, call: Pair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
     ) -> tuple[str, Ruling]:
         """Judge an output of an op whose inputs have all been measured."""
-        difference, inherited = self.ledger.difference(ours, theirs), call.inherited(slot)
+        difference = self.ledger.difference(ours, theirs)
+        inherited = call.inherited(slot)
         assert difference is not None
         gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
-        ruling, outcome = Ruling(True, difference.error, gate, _INHERITED), None
+        ruling = Ruling(True, difference.error, gate, _INHERITED)
+        outcome = None
         ignored = rule is not None and "ignore" in rule.limits
         if rule and not ignored:
             ruling = self.agreement.apply_rule(rule, ours, theirs, difference)
@@ -307,7 +331,9 @@ class Judge:
 
     def _await(self, call: Pair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
         """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
-        op, inherited, golden = call.op, call.inherited(slot), self.golden.values[theirs]
+        op = call.op
+        inherited = call.inherited(slot)
+        golden = self.golden.values[theirs]
         row = Row(op, slot, self.actual.values[ours], "not compared", difference, None, inherited.error)
         terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
         self.verdict.rows.append(row)

@@ -8,7 +8,8 @@ from pytest_msprobe.trace.records import Trace
 
 class Lockstep:
     def __init__(self, actual: Trace, golden: Trace) -> None:
-        self._actual, self._golden = actual, golden
+        self._actual = actual
+        self._golden = golden
         self._partner: dict[int, int] = {}
         self._taken: set[int] = set()
         self._by_form = golden.options.get("store") == "structure"
@@ -23,7 +24,8 @@ class Lockstep:
         """Whether the next op agrees too. Once one has not, do not ask again."""
         if self.length == len(self._golden.ops):
             return False
-        op, old = self._actual.ops[self.length], self._golden.ops[self.length]
+        op = self._actual.ops[self.length]
+        old = self._golden.ops[self.length]
         if not (
             op.name == old.name
             and op.op == old.op
@@ -38,12 +40,15 @@ class Lockstep:
             and op.collective == old.collective
         ):
             return False
-        values, partner, compared = self._actual.values, self._partner, 0
+        values = self._actual.values
+        partner = self._partner
+        compared = 0
         for ours, theirs in ((op.inputs, old.inputs), (op.outputs, old.outputs)):
             if len(ours) != len(theirs):
                 return False
             for slot, index in ours.items():
-                other, value = theirs.get(slot, -1), values[index]
+                other = theirs.get(slot, -1)
+                value = values[index]
                 if (new := partner.get(index) != other) and not self._pair(index, other):
                     return False
                 if ours is op.outputs:
@@ -59,7 +64,8 @@ class Lockstep:
             return False
         self._partner[index] = other
         self._taken.add(other)
-        ours, theirs = self._actual.values[index], self._golden.values[other]
+        ours = self._actual.values[index]
+        theirs = self._golden.values[other]
         # The builder hands out the golden's own summary for the same bytes.
         return (
             ours.summary is theirs.summary

@@ -18,7 +18,8 @@ def locate(findings: list[Finding], trace: Trace) -> None:
         ):
             ends[op.scope.step].append(index)
     for finding in findings:
-        op, calls = finding.op, ends[finding.op.scope.step]
+        op = finding.op
+        calls = ends[finding.op.scope.step]
         if len(calls) > 1 and op.scope.call >= 0 and finding.position < len(trace.ops):
             own = trace.ops[finding.position].name == op.name
             position = op.forward if own and op.forward is not None else finding.position

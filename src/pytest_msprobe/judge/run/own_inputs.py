@@ -20,7 +20,9 @@ class OwnCheck:
     """Each output is checked when it is first asked for."""
 
     def __init__(self, index: int, trace: Trace, witness: Witness) -> None:
-        self._index, self._trace, self._witness = index, trace, witness
+        self._index = index
+        self._trace = trace
+        self._witness = witness
         self._op: Op = trace.ops[index]
         self._outcomes: dict[str, Outcome | None] = {}
 
@@ -48,7 +50,8 @@ class OwnCheck:
 
     def is_intact(self, slot: str) -> bool:
         """For a check after the fact: whether the call's tensors still hold what they did."""
-        op, values = self._op, self._trace.values
+        op = self._op
+        values = self._trace.values
         now = [(values[op.outputs[slot]], self._witness.outputs().get(slot))]
         now += [
             (values[op.inputs[name]], array)
@@ -65,7 +68,8 @@ class OwnCheck:
         self, slot: str, golden: Value | None = None, difference: Difference | None = None
     ) -> Finding | None:
         """The finding, if the output is wrong and the golden's, where there is one, is not just as wrong."""
-        outcome, value = self.outcome(slot), self._trace.values[self._op.outputs[slot]]
+        outcome = self.outcome(slot)
+        value = self._trace.values[self._op.outputs[slot]]
         if outcome is None or not outcome.failed or outcome.want is None:
             return None
         detail = f"it is {outcome.error:.1e} off its rerun in float64" if np.isfinite(outcome.error) else ""
@@ -77,7 +81,10 @@ class OwnCheck:
             return None
         detail = outcome.detail or detail
         found = Finding(self._op, outcome.cause, detail, self._index, value, slot, outcome.ruling)
-        found.witness, found.outcome, found.golden, found.is_wrong = self._witness.call, outcome, golden, True
+        found.witness = self._witness.call
+        found.outcome = outcome
+        found.golden = golden
+        found.is_wrong = True
         return found
 
     def _is_shared(self, slot: str, outcome: Outcome, golden: Value, difference: Difference) -> bool:

@@ -42,8 +42,13 @@ class Pair:
         inputs: Mapping[str, Standing],
         drift: float,
     ) -> None:
-        self.index, self.op, self.witness = index, ledger.actual.trace.ops[index], witness
-        self._ledger, self._golden, self._inputs, self._drift = ledger, golden, inputs, drift
+        self.index = index
+        self.op = ledger.actual.trace.ops[index]
+        self.witness = witness
+        self._ledger = ledger
+        self._golden = golden
+        self._inputs = inputs
+        self._drift = drift
         self._values = ledger.actual.trace.values
         self.own = None if witness is None else OwnCheck(index, ledger.actual.trace, witness)
 
@@ -139,7 +144,9 @@ class Pair:
 
     def _by_gain_alone(self, slot: str, golden: Value, difference: Difference) -> Outcome:
         """For an op that cannot be run again, so that nothing shows how much it amplifies an error."""
-        inherited, terms, detail = self.inherited(slot).error, self._terms(golden), ""
+        inherited = self.inherited(slot).error
+        terms = self._terms(golden)
+        detail = ""
         limit = limits.blind(inherited, self._eps, terms)
         if self.op.op == UNSEEN_WRITE or (self.witness is not None and self.witness.is_opaque()):
             ordinary = limits.GAIN * inherited + limits.blind(0.0, self._eps, terms)
@@ -197,24 +204,23 @@ class Pair:
     def finding(
         self, slot: str, ours: int, theirs: int, ruling: Ruling, outcome: Outcome | None, *, inherited: bool
     ) -> Finding:
-        value, golden = self._values[ours], self._ledger.golden.trace.values[theirs]
+        value = self._values[ours]
+        golden = self._ledger.golden.trace.values[theirs]
         difference = self._ledger.difference(ours, theirs)
         assert difference is not None
         changes = self._ledger.changes(self.op, self._golden)[0]
-        cause, detail = "kernel", outcome.detail if outcome else ""
+        cause = "kernel"
+        detail = outcome.detail if outcome else ""
         if changes:
-            cause, detail = "arguments", "the call is not the one in the golden"
+            cause = "arguments"
+            detail = "the call is not the one in the golden"
         elif self._golden.collective and not self.op.collective:
             lacking = self._golden.collective
-            cause, detail = (
-                "communication",
-                f"it lacks the golden's {lacking.name} with ranks {list(lacking.group)}",
-            )
+            cause = "communication"
+            detail = f"it lacks the golden's {lacking.name} with ranks {list(lacking.group)}"
         elif self._redrawn():
-            cause, detail = (
-                "randomness",
-                "the generator was in another state: something else drew from it first",
-            )
+            cause = "randomness"
+            detail = "the generator was in another state: something else drew from it first"
             if self.op.device != self._golden.device:
                 detail = f"{self.op.device} and {self._golden.device} draw other numbers from one seed"
         elif self._stray_write(slot):
@@ -227,10 +233,8 @@ class Pair:
             cause = "non-finite" if now and (had_none or not then or now[:3] != then[:3]) else cause
             detail = "NaN or infinity in other places than in the golden"
         elif inherited:
-            cause, detail = (
-                "inputs",
-                "the op is sound: the error that its inputs brought along breaks the rule",
-            )
+            cause = "inputs"
+            detail = "the op is sound: the error that its inputs brought along breaks the rule"
         if cause in ("kernel", "non-finite") and any(
             self._values[v].origin == "blank" for v in self.op.inputs.values()
         ):
@@ -244,10 +248,8 @@ class Pair:
         found = Finding(
             self.op, cause, detail, self.index, value, slot, ruling, self.inherited(slot).error, changes
         )
-        found.witness, found.outcome, found.golden = (
-            self.witness.call if self.witness else None,
-            outcome,
-            golden,
-        )
+        found.witness = self.witness.call if self.witness else None
+        found.outcome = outcome
+        found.golden = golden
         found.is_wrong = outcome is not None and outcome.want is not None
         return found

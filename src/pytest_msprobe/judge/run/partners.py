@@ -13,13 +13,17 @@ class Partners:
     """Pairs ops by their arguments and inputs, and records by their names."""
 
     def __init__(self, ledger: Ledger, aligner: Aligner, agreement: Agreement, *, rewritten: bool) -> None:
-        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
-        self._ledger, self._aligner, self._agreement = ledger, aligner, agreement
+        self._actual = ledger.actual.trace
+        self._golden = ledger.golden.trace
+        self._ledger = ledger
+        self._aligner = aligner
+        self._agreement = agreement
         self._rewritten = rewritten  # its modules may be called on other pieces of the data
 
     def pick(self, op: Op, *, can_rerun: bool) -> int | None:
         """The golden op that is the same call. An op with none is judged further downstream."""
-        ledger, expected = self._ledger, self._aligner.expected(op)
+        ledger = self._ledger
+        expected = self._aligner.expected(op)
         if op.kind != "op":
             return self._pick_record(op, expected)
         # An input that is known to differ cannot tell the candidates apart, so only the op's place does.
@@ -57,7 +61,8 @@ class Partners:
 
     def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
         """Whether two inputs are one tensor. The numbers of a ``lost`` one cannot tell."""
-        ledger, content = self._ledger, self._golden.values[theirs].content
+        ledger = self._ledger
+        content = self._golden.values[theirs].content
         partner = ledger.partner.get(ours)
         if partner == theirs:
             return True
@@ -127,7 +132,8 @@ class Partners:
 
     def must_agree(self, op: Op, slot: str, theirs: int) -> bool:
         """A module may return things in another order or form. If that matters, a later value differs."""
-        ledger, ours = self._ledger, op.outputs[slot]
+        ledger = self._ledger
+        ours = op.outputs[slot]
         difference = ledger.difference(ours, theirs)
         if difference and difference.mismatch == "shape" and (self._rewritten or len(op.outputs) > 1):
             return False

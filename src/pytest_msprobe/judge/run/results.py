@@ -34,9 +34,14 @@ class Results:
         counts: Callable[[str], bool],
     ) -> None:
         """``counts`` says whether the user has chosen a slot of what the model returns."""
-        self._verdict, self._ledger, self._agreement, self._changes = verdict, ledger, agreement, changes
-        self._rules, self._counts = rules, counts
-        self._actual, self._golden = ledger.actual.trace, ledger.golden.trace
+        self._verdict = verdict
+        self._ledger = ledger
+        self._agreement = agreement
+        self._changes = changes
+        self._rules = rules
+        self._counts = counts
+        self._actual = ledger.actual.trace
+        self._golden = ledger.golden.trace
         self.furthest = 0.0, ""  # the error and name of the output that is excused from the ceiling the most
 
     def is_waived(self, op: Op, slot: str, value: Value) -> bool:
@@ -51,14 +56,19 @@ class Results:
 
         ``counted`` holds the same two values with zeros in the positions that do not count.
         """
-        ledger, op, value = self._ledger, self._actual.ops[index], self._actual.values[ours]
+        ledger = self._ledger
+        op = self._actual.ops[index]
+        value = self._actual.values[ours]
         if value.origin == "python":
             ours, theirs = self._sources(ours, theirs)
         compared = counted or (ours, theirs)
-        difference, rule = ledger.difference(*compared), self._rule(op, slot, ours)
-        is_result, waived = self._is_result(op, slot, ours, theirs, counted), self.is_waived(op, slot, value)
+        difference = ledger.difference(*compared)
+        rule = self._rule(op, slot, ours)
+        is_result = self._is_result(op, slot, ours, theirs, counted)
+        waived = self.is_waived(op, slot, value)
         if waived and op.kind in RESULTS:
-            status, ruling = "ignored", None
+            status = "ignored"
+            ruling = None
         elif difference and rule and not waived and not ledger.standing(ours).faulty:
             ruling = self._agreement.apply_rule(rule, *compared, difference)
             status = self._judge_by_rule(index, ours, theirs, ruling)
@@ -86,7 +96,8 @@ class Results:
         difference = self._ledger.difference(ours, theirs)
         if difference is None or difference.identical or difference.mismatch:
             return ours, theirs
-        mine, gold = source_of(self._actual, ours), source_of(self._golden, theirs)
+        mine = source_of(self._actual, ours)
+        gold = source_of(self._golden, theirs)
         if mine is None or gold is None or self._ledger.error(mine, gold) < difference.error / 4:
             return ours, theirs
         return mine, gold
@@ -101,8 +112,10 @@ class Results:
         return None if standing.measured else rule  # otherwise its op has answered to the rule already
 
     def _judge_by_rule(self, index: int, ours: int, theirs: int, ruling: Ruling) -> str:
-        ledger, agreement = self._ledger, self._agreement
-        standing, edits = ledger.standing(ours), agreement.edits(ours, theirs)
+        ledger = self._ledger
+        agreement = self._agreement
+        standing = ledger.standing(ours)
+        edits = agreement.edits(ours, theirs)
         if ruling.passed:
             if not agreement.assess(ours, theirs).passed:
                 ledger.ruled = True
@@ -115,7 +128,8 @@ class Results:
         return self._changes.confirm(changes) if changes else status
 
     def _judge_result(self, index: int, ours: int, status: str, ruling: Ruling) -> str:
-        op, standing = self._actual.ops[index], self._ledger.standing(ours)
+        op = self._actual.ops[index]
+        standing = self._ledger.standing(ours)
         if standing.changes:
             edits = [self._changes.found[number] for number in standing.changes]
             refactor = all(_may_be_refactor(edit, standing.eps) for edit in edits)
@@ -128,7 +142,9 @@ class Results:
 
     def _judge_growth(self, index: int, ours: int, error: float) -> str:
         """Fail an output whose error has grown too large, though each op accounts for its part."""
-        op, value, standing = self._actual.ops[index], self._actual.values[ours], self._ledger.standing(ours)
+        op = self._actual.ops[index]
+        value = self._actual.values[ours]
+        standing = self._ledger.standing(ours)
         ceiling = limits.ceiling(standing.eps) if value.dtype in FLOATS else 0.0
         if standing.rewrite is not None and not self._ledger.trained and not self._ledger.ruled:
             # A changed program has more to prove, and no near tie excuses it. But one number among many

@@ -35,7 +35,8 @@ class Rounding:
     """Keeps the latest calls whose outputs were not measured, and redoes them when asked."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._trace = ledger, ledger.actual.trace
+        self._ledger = ledger
+        self._trace = ledger.actual.trace
         self.witnesses: dict[int, Witness] = {}
         self.own_errors: dict[int, float] = {}  # by value: how far its sound op is from float64
         self._held = 0
@@ -71,7 +72,8 @@ class Rounding:
         for trial in range(1, len(_PUSHES) if is_small else _FOR_LARGE_VALUES):
             if limit >= needed:
                 break
-            pushed, push = self._measure(trial, value, eps), abs(_PUSHES[trial])
+            pushed = self._measure(trial, value, eps)
+            push = abs(_PUSHES[trial])
             is_jump = pushed > limits.GAIN * push * typical and not is_small
             limit = max(limit, 2 * pushed if is_jump or not typical else SLACK * pushed / push)
         return limit
@@ -111,7 +113,9 @@ class Rounding:
         return self._noise.get((trial, value), inherited)
 
     def _redo(self, trial: int, index: int, eps: float) -> None:
-        op, values, witness = self._trace.ops[index], self._trace.values, self.witnesses.get(index)
+        op = self._trace.ops[index]
+        values = self._trace.values
+        witness = self.witnesses.get(index)
         exact = noisy = None
         if witness is not None:
             pairs = {
@@ -122,10 +126,12 @@ class Rounding:
             exact = witness.rerun("float64", {slot: pair[0] for slot, pair in pairs.items()})
             noisy = exact and witness.rerun("float64", {slot: pair[1] for slot, pair in pairs.items()})
         given = {slot: Standing(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
-        everything, lanes = merge(given.values()), Lanes(op, given)
+        everything = merge(given.values())
+        lanes = Lanes(op, given)
         inputs = [values[value] for value in op.inputs.values()]
         for slot, output in op.outputs.items():
-            value, summary = values[output], values[output].summary
+            value = values[output]
+            summary = values[output].summary
             if self._ledger.actual.producer.get(output) != index:
                 continue
             terms = limits.terms(inputs, value)
@@ -152,7 +158,8 @@ class Rounding:
 
     def _input(self, trial: int, index: int, array: Array, eps: float) -> tuple[Array, Array] | None:
         """The exact and the noisy elements of an op's input. None if both are what the op was given."""
-        value, standing = self._trace.values[index], self._ledger.standing(index)
+        value = self._trace.values[index]
+        standing = self._ledger.standing(index)
         if not standing.measured and (trial, index) in self._redone:
             return self._redone[trial, index]
         error = min(self._noise_of(trial, index) / abs(_PUSHES[trial]), 1.0)
@@ -165,7 +172,8 @@ class Rounding:
             typical, mean = _sizes(array)
             if mean > OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
                 # Its own figures are those of the outliers. The others err as the tensors around it do.
-                error, mean = max(error, statistics.median(self._ledger.recent or [0.0])), _GAUSSIAN * typical
+                error = max(error, statistics.median(self._ledger.recent or [0.0]))
+                mean = _GAUSSIAN * typical
             body = np.where(np.isfinite(array) & ~is_mask(array), np.abs(array), 0.0)
             # The error of a sum is spread over all elements. That of a positive scale goes with its size.
             spread = body if (array > 0).all() else min(mean, OUTLIERS * typical)

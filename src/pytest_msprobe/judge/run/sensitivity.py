@@ -25,7 +25,10 @@ class Reach:
     """``errors`` holds each input's relative error, ``dtypes`` its dtype. Runs are made only when needed."""
 
     def __init__(self, witness: Witness, errors: Mapping[str, float], dtypes: Mapping[str, str], eps: float):
-        self._witness, self._errors, self._dtypes, self._eps = witness, errors, dtypes, eps
+        self._witness = witness
+        self._errors = errors
+        self._dtypes = dtypes
+        self._eps = eps
         self._random = np.random.default_rng(0)
         self._way: Way = "float64"
         self._envelope: dict[str, Array] = {}

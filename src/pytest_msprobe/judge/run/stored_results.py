@@ -36,7 +36,8 @@ def numbers_of(value: Value) -> Hashable:
 def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row], Finding]) -> None:
     """Mark the values that were not verified, and fail the run if its results differ."""
     ruled = tuple(rule.describe() for rule in rules.used)
-    eps, accepted = _coarsest(verdict.rows), False
+    eps = _coarsest(verdict.rows)
+    accepted = False
     doubts: list[Row] = []  # beyond their limits, and not shown to be an op's fault
     blunt: list[Row] = []  # within limits that say nothing
     for row in verdict.rows:
@@ -90,7 +91,8 @@ def _differing(
     )
     largest = max((norm_of(value) / math.sqrt(value.size) for value in gradients), default=0.0)
     forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in doubts)
-    is_result, midway = results_of(actual, forked=forked), bool(actual.options.get("partial"))
+    is_result = results_of(actual, forked=forked)
+    midway = bool(actual.options.get("partial"))
     for row in rows:
         if row.difference is None or row.status == "ignored":
             continue
@@ -120,7 +122,8 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
     has_model = any(op.kind == "output" for op in trace.ops)  # only a golden says what that returned
 
     def is_result(row: Row) -> bool:
-        op, index = row.op, places.get(id(row.op), -1)
+        op = row.op
+        index = places.get(id(row.op), -1)
         if op.kind in ("gradient", "save", "output"):
             return True
         if has_model and op.phase == "forward":
@@ -154,6 +157,7 @@ def _finding(
     outputs = [row for row in earlier if row.input_error is not None and _error(row)] or [result]
     row = max(outputs, key=lambda row: _error(row) / ((row.input_error or 0.0) + EPS32))
     row.status, finding = "failed", blame(row)
-    finding.cause, finding.detail = "drift", f"no op fails alone, yet {proof}; this one has the largest gain"
+    finding.cause = "drift"
+    finding.detail = f"no op fails alone, yet {proof}; this one has the largest gain"
     finding.ruling = Ruling(False, _error(result), limit, "the limit on a run's results")
     return finding

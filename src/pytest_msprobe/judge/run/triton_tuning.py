@@ -23,7 +23,8 @@ def is_retuned(ledger: Ledger, op: Op, golden: Op) -> bool:
     inputs = [values[index] for index in op.inputs.values()]
     inherited = max((ledger.standing(index).noise for index in op.inputs.values()), default=0.0)
     for slot, index in op.outputs.items():
-        value, difference = values[index], ledger.difference(index, golden.outputs[slot])
+        value = values[index]
+        difference = ledger.difference(index, golden.outputs[slot])
         if difference is None or difference.mismatch:
             return False
         own = limits.blind(0.0, eps_of(value.dtype), limits.terms(inputs, value))

@@ -21,8 +21,11 @@ class LooseEnds:
 
     def __init__(self, judge: Judge, root: Path | None) -> None:
         """``root`` is the project's folder, which tells its own code from that of libraries."""
-        self._judge, self._root = judge, root
-        self._actual, self._golden, self._ledger = judge.actual, judge.golden, judge.ledger
+        self._judge = judge
+        self._root = root
+        self._actual = judge.actual
+        self._golden = judge.golden
+        self._ledger = judge.ledger
         self._is_old = judge.golden.version < VERSION
         self._has_model = any(op.kind == "output" for op in judge.golden.ops)
 
@@ -37,7 +40,8 @@ class LooseEnds:
 
     def compare(self, ends: list[End], outputs: Unmatched) -> None:
         """Compare the golden's ``ends`` with the run's, or with ``outputs`` that have no counterpart."""
-        judge, ledger = self._judge, self._ledger
+        judge = self._judge
+        ledger = self._ledger
         held = {op.scope for op in self._golden.ops if op.held}
         ours = [e for e in loose_ends(self._actual) if not e.inner or self._actual.ops[e.op].scope in held]
         tested = Unmatched(
@@ -86,7 +90,8 @@ class LooseEnds:
 
     def _is_dispensable(self, end: End) -> bool:
         """Whether it is an assertion's truth value, or comes with an output that is still computed."""
-        value, op = self._golden.values[end.value], self._golden.ops[end.op]
+        value = self._golden.values[end.value]
+        op = self._golden.ops[end.op]
         if value.dtype == "bool" and value.size == 1 and self._golden.ops[end.op].inputs:
             return True
         others = (self._golden.values[v] for v in op.outputs.values() if v != end.value)
@@ -95,7 +100,8 @@ class LooseEnds:
     def _ends_to_compare(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
         """Those to compare, and whether losing one is a fault."""
         for end in ends:
-            op, value = self._golden.ops[end.op], self._golden.values[end.value]
+            op = self._golden.ops[end.op]
+            value = self._golden.values[end.value]
             if op.kind == "op" and self._judge.results.is_waived(op, end.slot, value):
                 continue
             if end.inner:  # an older golden has no record of a write to a tensor from outside
@@ -140,7 +146,8 @@ class LooseEnds:
 
     def _likeliest_replacement(self, end: End, spare: Unmatched, required: bool) -> End | None:
         """The likeliest value to have taken its place. If it is not required, it must be of the same op."""
-        name, alike = self._golden.ops[end.op].op, spare.alike(end.value)
+        name = self._golden.ops[end.op].op
+        alike = spare.alike(end.value)
         namesakes = [mine for mine in alike if self._actual.ops[mine.op].op == name]
         if not required:
             return next(iter(namesakes), None)
@@ -152,7 +159,8 @@ class LooseEnds:
 
     def _compare_extension(self, end: End, finals: set[int]) -> None:
         """New ops on top of what was a final result change it, unless they only reduce or test it."""
-        ledger, new = self._ledger, self._actual.values[end.value]
+        ledger = self._ledger
+        new = self._actual.values[end.value]
         for root in sorted(ledger.unmeasured_ancestry(end.value)[1]):
             old = self._actual.values[root]
             alike = new.size == old.size and (new.dtype in FLOATS) == (old.dtype in FLOATS)
@@ -164,10 +172,13 @@ class LooseEnds:
 
     def compare_unrecorded(self, end: End, unrecorded: list[End]) -> None:
         """An older golden has no record of this result, but may hold it as the output of an op."""
-        ledger, op, value = self._ledger, self._actual.ops[end.op], self._actual.values[end.value]
+        ledger = self._ledger
+        op = self._actual.ops[end.op]
+        value = self._actual.values[end.value]
         if any(part.startswith("_") for part in f"{op.name}.{end.slot}".split(".")):
             return
-        theirs, maker = ledger.partner.get(end.value), ledger.actual.producer.get(end.value)
+        theirs = ledger.partner.get(end.value)
+        maker = ledger.actual.producer.get(end.value)
         if theirs is None and maker is not None:
             theirs = self._likely_holder(self._actual.ops[maker], value, unrecorded)
         if theirs is not None:

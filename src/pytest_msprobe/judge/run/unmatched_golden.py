@@ -16,7 +16,8 @@ class Unmatched:
     """The run's values that are still free to be matched with one of the golden's."""
 
     def __init__(self, judge: Judge, ends: list[End]) -> None:
-        self._judge, self.left = judge, dict.fromkeys(ends)
+        self._judge = judge
+        self.left = dict.fromkeys(ends)
         self._by_shape: dict[tuple[int, ...], deque[End]] = defaultdict(deque)
         self._by_content: dict[object, list[End]] = defaultdict(list)
         for end in ends:
@@ -44,7 +45,9 @@ class Unmatched:
 
 def report_missing(judge: Judge, end: End) -> None:
     """Blame what is missing on the first op on the way to it that this run lacks."""
-    ops, ledger, op = judge.golden.ops, judge.ledger, judge.golden.ops[end.op]
+    ops = judge.golden.ops
+    ledger = judge.ledger
+    op = judge.golden.ops[end.op]
     stretch, roots = ledger.golden.chain(end.value, ledger.measured_golden.__contains__)
     for root in sorted(roots & ledger.counterpart.keys()):
         judge.changes.confirm(ledger.standing(ledger.counterpart[root]).changes)

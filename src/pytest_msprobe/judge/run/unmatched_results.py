@@ -21,18 +21,24 @@ class Leftovers:
     """Judges the records of results that only the run, or only the golden, has."""
 
     def __init__(self, judge: Judge, root: Path | None) -> None:
-        self._judge, self._loose_ends = judge, LooseEnds(judge, root)
+        self._judge = judge
+        self._loose_ends = LooseEnds(judge, root)
         self.notes: list[str] = []
-        self._actual, self._golden, self._ledger = judge.actual, judge.golden, judge.ledger
+        self._actual = judge.actual
+        self._golden = judge.golden
+        self._ledger = judge.ledger
         self._is_old = judge.golden.version < VERSION
 
     def judge(self) -> None:
         """Match what is left by content, and then judge what only one side has."""
-        judge, met = self._judge, set(self._judge.met.values())
+        judge = self._judge
+        met = set(self._judge.met.values())
         ours = Unmatched(judge, [end for end in results(self._actual) if end[:2] not in judge.met])
-        lost, ends = [], loose_ends(self._golden)
+        lost = []
+        ends = loose_ends(self._golden)
         for end in results(self._golden):
-            op, value = self._golden.ops[end.op], self._golden.values[end.value]
+            op = self._golden.ops[end.op]
+            value = self._golden.values[end.value]
             if judge.results.is_waived(op, end.slot, value):
                 continue
             is_part = op.kind == "output" and op.scope.module and not op.name.endswith(self._methods)
@@ -49,7 +55,8 @@ class Leftovers:
             self._loose_ends.compare(ends, ours)
         added = [end for end in ours.left if not is_step_of_method(self._actual.ops[end.op])]
         if self._ledger.forked:  # after a near tie, other modules may be called, and more or less often
-            lost, added = [end for end in lost if end.op in judge.aligner.taken], []
+            lost = [end for end in lost if end.op in judge.aligner.taken]
+            added = []
         self._judge_lost(lost)
         self._judge_added(added, ends)
 
@@ -106,7 +113,8 @@ class Leftovers:
     def _judge_lost(self, lost: list[End]) -> None:
         noted = []
         for end in lost:
-            op, value = self._golden.ops[end.op], self._golden.values[end.value]
+            op = self._golden.ops[end.op]
+            value = self._golden.values[end.value]
             hidden = any(part.startswith("_") for part in f"{op.name}.{end.slot}".split("."))
             if (
                 (is_cache(end.slot) and end.op in self._without_cache and self._is_still_computed(end.value))
@@ -133,10 +141,12 @@ class Leftovers:
 
     def _judge_added(self, added: list[End], ends: list[End]) -> None:
         """A new output does no harm. A new gradient, state or saved value cannot pass uncompared."""
-        ledger, noted = self._ledger, []
+        ledger = self._ledger
+        noted = []
         unrecorded = [end for end in ends if end.value not in ledger.measured_golden]
         for end in added:
-            op, value = self._actual.ops[end.op], self._actual.values[end.value]
+            op = self._actual.ops[end.op]
+            value = self._actual.values[end.value]
             if self._judge.results.is_waived(op, end.slot, value) or _is_inner_gradient(ledger.actual, end):
                 continue
             is_new = op.kind == "output" or op.op in ("attribute", "written")
@@ -165,7 +175,8 @@ class Leftovers:
 
 def _is_inner_gradient(graph: Graph, end: End) -> bool:
     """Whether it is the gradient of a leaf that the model has made for itself, as checkpointing needs one."""
-    trace, record = graph.trace, graph.trace.ops[end.op]
+    trace = graph.trace
+    record = graph.trace.ops[end.op]
     if record.kind != "gradient" or record.scope.module or not record.name.rpartition(".grad")[0]:
         return False
     parts = {end.value, *trace.values[end.value].parents}

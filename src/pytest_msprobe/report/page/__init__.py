@@ -39,7 +39,9 @@ def _template() -> jinja2.Template:
 
 def _columns(document: Document) -> dict[str, Any]:
     """The table by columns, with each text once. The page builds only the rows in view."""
-    rows, fault, words = document["ops"], document["culprit"], dict[str, int]()
+    rows = document["ops"]
+    fault = document["culprit"]
+    words = dict[str, int]()
     own = [
         n
         for n, row in enumerate(rows)

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-WIDTH, HEIGHT, LEFT, TOP = 1040, 190, 52, 12
+WIDTH = 1040
+HEIGHT = 190
+LEFT = 52
+TOP = 12
 _PLACES = 500
 _SEVERITY = {"failed": 2, "downstream": 1}
 _SHADES = 6
@@ -47,7 +50,8 @@ def chart(rows: Sequence[Row]) -> Chart | None:
     figures = [x for _, row in chosen for x in (row["error"], _limit(row)) if x] or [1e-7]
     low = min(max(math.floor(math.log10(min(figures))), -17), -1)
     high = max(min(math.ceil(math.log10(max(figures))), 2), low + 2)
-    zero, pitch = TOP + HEIGHT, WIDTH / len(chosen)
+    zero = TOP + HEIGHT
+    pitch = WIDTH / len(chosen)
 
     def y(figure: float | None) -> float:
         """0 has a line of its own below the scale, and what no figure describes goes to the top."""
@@ -92,7 +96,8 @@ class Heat:
 
 def heat(spots: Mapping[str, Any]) -> Heat:
     """Each shade is a tenth of the one before."""
-    grid, cells = spots["cells"], []
+    grid = spots["cells"]
+    cells = []
     peak = max((cell for line in grid for cell in line if cell), default=0.0)
     for y, line in enumerate(grid):
         for x, cell in enumerate(line):

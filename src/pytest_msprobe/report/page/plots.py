@@ -7,7 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-WIDTH, HEIGHT, LEFT, TOP = 260, 110, 52, 8
+WIDTH = 260
+HEIGHT = 110
+LEFT = 52
+TOP = 8
 _PLACES = 260
 
 
@@ -27,9 +30,11 @@ def plot(curve: Mapping[str, Any], fault: int | None) -> Plot | None:
         return None
     positive = [figure for figure in figures if figure > 0]
     decades = min(figures) >= 0 and bool(positive) and max(positive) > 50 * min(positive)
-    low, high = min(figures), max(figures)
+    low = min(figures)
+    high = max(figures)
     if decades:
-        low, high = math.floor(math.log10(min(positive))), math.ceil(math.log10(high))
+        low = math.floor(math.log10(min(positive)))
+        high = math.ceil(math.log10(high))
 
     def x(step: int) -> float:
         return round(LEFT + WIDTH * (step - steps[0]) / (steps[-1] - steps[0] or 1), 1)
@@ -38,7 +43,9 @@ def plot(curve: Mapping[str, Any], fault: int | None) -> Plot | None:
         return round(TOP + HEIGHT * ((high / 2 - place / 2) / (high / 2 - low / 2) if high > low else 0.5), 1)
 
     def path(line: Sequence[float | None]) -> str:
-        points, each, parts = list(zip(steps, line, strict=False)), -(-len(steps) // _PLACES), ["M"]
+        points = list(zip(steps, line, strict=False))
+        each = -(-len(steps) // _PLACES)
+        parts = ["M"]
         for start in range(0, len(points), each):  # of the steps that share a place, the highest shows
             step, figure = max(
                 points[start : start + each], key=lambda point: (point[1] is None, point[1] or 0)

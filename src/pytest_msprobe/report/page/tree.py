@@ -31,7 +31,8 @@ class Node:
 
 
 def of(document: Mapping[str, Any]) -> Node:
-    root, branches = Node("", "model", open=True), dict[str, list[Node]]()
+    root = Node("", "model", open=True)
+    branches = dict[str, list[Node]]()
     for row in document["ops"]:  # in the order in which they ran
         if (path := row["module"]) not in branches:
             branches[path] = root.branch(path)
@@ -46,5 +47,6 @@ def of(document: Mapping[str, Any]) -> Node:
         branch = root.branch(fault["module"])
         branch[-1].faults.append(fault)
         for node in branch:
-            node.status, node.open = "failed", node.open or fault is document["culprit"]
+            node.status = "failed"
+            node.open = node.open or fault is document["culprit"]
     return root

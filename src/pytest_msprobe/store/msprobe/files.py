@@ -33,7 +33,8 @@ def _complete_entries(text: str) -> dict[str, Any] | None:
     if (start := _DATA.search(text)) is None:
         return None
     document: dict[str, Any] = json.loads(text[: start.end()] + "}}")
-    position, decoder = start.end(), json.JSONDecoder()
+    position = start.end()
+    decoder = json.JSONDecoder()
     with suppress(ValueError):
         while key := _KEY.match(text, position):
             document["data"][json.loads(key[1])], position = decoder.raw_decode(text, key.end())
@@ -42,14 +43,17 @@ def _complete_entries(text: str) -> dict[str, Any] | None:
 
 def read_entries(file: Path, shown: str) -> tuple[dict[str, Any], bool]:
     """The document of a dump.json or debug.json, and whether it is whole."""
-    document, whole, problem = None, True, ""
+    document = None
+    whole = True
+    problem = ""
     try:
         raw = file.read_bytes()
         document = _parse(raw) if raw.strip() else {"data": {}}
     except OSError as error:
         raise MsprobeError(f"Cannot read {shown}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        whole, problem = False, f" ({error})"
+        whole = False
+        problem = f" ({error})"
         with suppress(ValueError, RecursionError):
             document = _complete_entries(raw.decode("utf-8-sig", "replace"))
     if not isinstance(document, dict) or not isinstance(document.get("data"), dict):

@@ -47,7 +47,8 @@ def _read(path: Path, shown: str) -> Any:
     try:
         return yaml.load(text.expandtabs(2).replace("\xa0", " "), _Loader) or {}
     except (yaml.YAMLError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or error
         raise MsprobeError(
             f"{shown} is not valid YAML{f', line {mark.line + 1}' if mark else ''}: {problem}."
         ) from None
@@ -59,7 +60,8 @@ class MappingFiles:
     _content: dict[str, Any] = field(default_factory=dict)
 
     def add(self, kind: str, path: Path, shown: str) -> None:
-        content, self.shown[kind] = _read(path, shown), shown
+        content = _read(path, shown)
+        self.shown[kind] = shown
         if kind == "api":
             content = content if isinstance(content, list) else [content] * bool(content)
             self._content[kind] = dict(self._api(item) for item in content)
@@ -140,7 +142,8 @@ class MappingFiles:
     def _entries(self, actual: Trace, golden: Trace) -> dict[str, tuple[str, dict[str, str]]]:
         found: dict[str, tuple[str, dict[str, str]]] = {}
         if pairs := self._content.get("data"):
-            ours, theirs = _value_names(actual), _value_names(golden)
+            ours = _value_names(actual)
+            theirs = _value_names(golden)
             for key, value in pairs.items():
                 if key in ours and value in theirs:
                     entry, slots = found.setdefault(ours[key][0], (theirs[value][0], {}))

@@ -47,7 +47,8 @@ def _unread(stem: str) -> frozenset[str]:
 
 class DumpReader:
     def __init__(self, show: Callable[[Path], str], read_torch: TorchLoader) -> None:
-        self._show, self._read_torch = show, read_torch
+        self._show = show
+        self._read_torch = read_torch
         self.trace = Trace(options={"dump": True}, tensor=self._tensor)
         self.notes: dict[str, None] = {}
         self.broken_off = ""  # the first file that is not whole
@@ -147,7 +148,10 @@ class _Step:
     def __init__(
         self, trace: Trace, step: int, folder: Path, locations: dict[str, str], parents: dict[str, Any]
     ) -> None:
-        self._trace, self._step, self._locations, self._parents = trace, step, locations, parents
+        self._trace = trace
+        self._step = step
+        self._locations = locations
+        self._parents = parents
         self._values = Values(trace, folder)
         self._outside = Scope(step=step)
         self._scopes: dict[str, Scope] = {}
@@ -158,7 +162,8 @@ class _Step:
     def _scope(self, name: str) -> Scope:
         """Of a module's entry."""
         if name not in self._scopes:
-            entry, scope = names.parse(name), self._outside
+            entry = names.parse(name)
+            scope = self._outside
             if entry.kind != "op":
                 path, kind = names.module_of(entry.stem)
                 self._trace.modules[path] = kind
@@ -178,7 +183,8 @@ class _Step:
             self._add_call(name, entry, content or {})
 
     def _add_gradients(self, name: str, entry: Entry, content: dict[str, Any]) -> None:
-        scope, call = replace(self._scope(name), call=-1), self._latest.get(entry.stem)
+        scope = replace(self._scope(name), call=-1)
+        call = self._latest.get(entry.stem)
         for parameter, grads in sorted(content.items()):
             op = Op(
                 f"{name}.{parameter}", "grad", scope, "gradient", "backward", call.location if call else ""
@@ -189,7 +195,8 @@ class _Step:
 
     def _add_call(self, name: str, entry: Entry, content: dict[str, Any]) -> None:
         kind, stem, number, phase = entry
-        ops, location = self._trace.ops, self._locations.get(name, "")
+        ops = self._trace.ops
+        location = self._locations.get(name, "")
         if kind == "module":
             scope = self._scope(name)
             op = Op(name, self._trace.modules[scope.module], scope, kind, phase, location)
@@ -210,7 +217,9 @@ class _Step:
             self._read_forward(op, stem, content)
         else:
             if (index := self._forward.get((stem, number))) is not None:
-                op.forward, op.scope, op.location = index, ops[index].scope, ops[index].location
+                op.forward = index
+                op.scope = ops[index].scope
+                op.location = ops[index].location
             self._read_all(content.get("input"), "grad.out", op.inputs)
             for position, item in enumerate(content.get("output") or ()):
                 self._values.take(item, gradient_slot(position), op.outputs)
@@ -222,7 +231,9 @@ class _Step:
         )
 
     def _read_forward(self, op: Op, stem: str, content: dict[str, Any]) -> None:
-        take, inputs, arguments = self._values.take, op.inputs, op.arguments
+        take = self._values.take
+        inputs = op.inputs
+        arguments = op.arguments
         for position, item in enumerate(content.get("input_args") or ()):
             if (literal := take(item, slot := str(position), inputs)) != "<tensor>":
                 arguments[slot] = literal

@@ -90,7 +90,8 @@ class _Sequence:
 
     def _by_stacks(self, stacks: dict[str, Any]) -> None:
         """Stacks are numbered as they first occur, and each lists its calls in order."""
-        outer, firsts = self._outer, []
+        outer = self._outer
+        firsts = []
         for number, key in enumerate(sorted(stacks, key=_natural)):
             stack = stacks[key]
             if not (type(stack) is list and stack and type(stack[0]) is list):

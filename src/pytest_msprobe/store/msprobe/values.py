@@ -25,7 +25,8 @@ class Values:
     """A tensor is described anew for every op that takes it. Equal descriptions become one value."""
 
     def __init__(self, trace: Trace, folder: Path) -> None:
-        self._values, self._folder = trace.values, f"{folder / TENSORS}/"
+        self._values = trace.values
+        self._folder = f"{folder / TENSORS}/"
         self._known: dict[tuple[Any, ...], int] = {}
         self._dtypes: dict[str, str] = {}
         self._shapes: dict[tuple[Any, ...], tuple[int, ...]] = {}

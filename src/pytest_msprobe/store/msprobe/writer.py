@@ -43,7 +43,9 @@ def export(trace: Trace, root: Path, rank: int | None, write_torch: TorchWriter)
 
 class _Dump:
     def __init__(self, trace: Trace, folder: Path, write_torch: TorchWriter) -> None:
-        self._trace, self._folder, self._write_torch = trace, folder, write_torch
+        self._trace = trace
+        self._folder = folder
+        self._write_torch = write_torch
         self._framework = "mindspore" if framework_of(trace) == "mindspore" else "torch"
         self._tensors = trace.options.get("store") == "tensor" or bool(trace.options.get("tensors"))
         self._data: dict[str, Any] = {}
@@ -68,7 +70,8 @@ class _Dump:
             name = f"{self._numbered(op.op + '_grad' * (op.phase == 'backward'))}.debug"
             self._saved[name] = self._nest(name, op, op.outputs, output=True, bare=True)
         elif op.kind == "gradient" and path and self._trace.options.get("level") not in ("api", "kernel"):
-            parameter, stem = _safe(parameter_of(op)), f"{self._module(path)}.parameters_grad"
+            parameter = _safe(parameter_of(op))
+            stem = f"{self._module(path)}.parameters_grad"
             entry = f"{stem}.{self._numbered(f'{stem}.{parameter}').rpartition('.')[2]}"
             self._data.setdefault(entry, {})[parameter] = [
                 self._tensor(f"{entry}.{parameter}", op.outputs["grad"])
@@ -128,7 +131,8 @@ class _Dump:
         return found["0"] if bare and [*slots] == ["value"] else _listed(found) or []
 
     def _tensor(self, name: str, index: int) -> dict[str, Any]:
-        value, torch = self._trace.values[index], self._framework == "torch"
+        value = self._trace.values[index]
+        torch = self._framework == "torch"
         figures = _statistics(value)
         found: dict[str, Any] = {
             "type": f"{self._framework}.Tensor",

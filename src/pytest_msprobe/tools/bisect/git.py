@@ -64,7 +64,8 @@ def borrow(top: Path, tree: Path) -> None:
     """
     kind = git(top, "rev-parse", "--show-object-format")
     git(top, "init", "--quiet", "--template=", f"--object-format={kind}", tree)
-    theirs, ours = top / git(top, "rev-parse", "--git-common-dir"), tree / ".git"
+    theirs = top / git(top, "rev-parse", "--git-common-dir")
+    ours = tree / ".git"
     (ours / "objects/info/alternates").write_bytes(os.fsencode(theirs.resolve() / "objects"))
     if (theirs / "shallow").exists():
         shutil.copy(theirs / "shallow", ours)

@@ -16,18 +16,25 @@ from pytest_msprobe.tools.bisect.plan import VARIABLE, Outcome, Plan
 def pytest_cmdline_main(config: Any) -> None:
     """Before the plugin reads its options."""
     commit, _, scratch = os.environ.pop(VARIABLE).partition(":")
-    plan, option = Plan.load(Path(scratch)), config.option
+    plan = Plan.load(Path(scratch))
+    option = config.option
     config.pluginmanager.register(_Probe(plan, config.rootpath, getattr(option, "msprobe_dir", None)))
-    option.msprobe_dir, option.msprobe_out = str(plan.kept / "goldens"), str(plan.out(commit))
-    option.msprobe_golden, option.msprobe_golden_missing, option.msprobe_prune = False, plan.records, False
-    option.continue_on_collection_errors, option.usepdb = True, False
+    option.msprobe_dir = str(plan.kept / "goldens")
+    option.msprobe_out = str(plan.out(commit))
+    option.msprobe_golden = False
+    option.msprobe_golden_missing = plan.records
+    option.msprobe_prune = False
+    option.continue_on_collection_errors = True
+    option.usepdb = False
     option.maxfail = 0  # or a test that has no say could keep the others from running
     option.numprocesses, option.dist, option.distload, option.tx = 0, "no", False, []  # imports are seen here
 
 
 class _Probe:
     def __init__(self, plan: Plan, root: Path, golden_dir: str | None) -> None:
-        self._plan, self._root, self._outcome = plan, root, Outcome()
+        self._plan = plan
+        self._root = root
+        self._outcome = Outcome()
         self._chosen = plan.top / plan.here / Path(golden_dir).expanduser() if golden_dir else None
         self._raised: tuple[str, str] = "error", ""
 
@@ -63,7 +70,8 @@ class _Probe:
             )
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        outcome, test = self._outcome, report.nodeid
+        outcome = self._outcome
+        test = report.nodeid
         if outcome.tests.get(test, "passed") == "passed" and (report.when == "call" or not report.passed):
             outcome.tests[test] = self._raised[0] if report.failed else report.outcome
             outcome.reasons[test] = self._raised[1]

@@ -31,7 +31,8 @@ def bisect(good: str, bad: str, request: Request, progress: Progress) -> Bisecti
     if (found := git.attempt(Path.cwd(), "rev-parse", "--show-toplevel")).returncode:
         raise MsprobeError("git finds no working tree here. Run bisect in the project's repository.")
     top = Path(os.fsdecode(found.stdout).removesuffix("\n")).resolve()
-    good, bad = git.resolve(top, good, "GOOD"), git.resolve(top, bad, "BAD")
+    good = git.resolve(top, good, "GOOD")
+    bad = git.resolve(top, bad, "BAD")
     bases = git.attempt(top, "merge-base", "--all", good, bad).stdout.decode().split()
     if good == bad:
         raise MsprobeError("GOOD and BAD are the same commit. Name an older one that passes as GOOD.")
@@ -45,8 +46,12 @@ def bisect(good: str, bad: str, request: Request, progress: Progress) -> Bisecti
 
 class _Search:
     def __init__(self, space: Workspace, good: str, bad: str, progress: Progress) -> None:
-        self._space, self._plan, self._good, self._bad = space, space.plan, good, bad
-        self._progress, self._notes = progress, list[str]()
+        self._space = space
+        self._plan = space.plan
+        self._good = good
+        self._bad = bad
+        self._progress = progress
+        self._notes = list[str]()
         self._step = [sys.executable, "-c", _STEP, str(space.plan.scratch)]
 
     def run(self, bases: list[str]) -> Bisection:
@@ -111,7 +116,8 @@ class _Search:
         """Why there is nothing to search for, if so."""
         plan = self._plan
         shutil.rmtree(plan.kept / "goldens", ignore_errors=True)
-        plan.records, self._notes = True, []
+        plan.records = True
+        self._notes = []
         good = self._test(self._good, "GOOD")
         plan.records = False
         if good.recorded:
@@ -129,7 +135,8 @@ class _Search:
             return f"{name} fails: {self._why(good, failed)}. {way}"
         if good.stray or good.problem or good.having("error") or not good.having("passed"):
             return self._cannot_run(name, good)
-        bad, name = self._test(self._bad, "BAD"), f"BAD ({self._bad[:10]})"
+        bad = self._test(self._bad, "BAD")
+        name = f"BAD ({self._bad[:10]})"
         plan.failures = ["differs"] if bad.having("differs") else ["differs", "fails"]
         plan.watched = [test for test in bad.having(*plan.failures) if good.tests.get(test) == "passed"]
         if plan.watched and not bad.stray:
@@ -165,7 +172,8 @@ class _Search:
         return re.sub(r"//[^/\s]*@", "//", text.replace(f"{Path.home()}/", "~/"))
 
     def _commit(self, commit: str, outcomes: dict[str, Outcome]) -> Commit:
-        plan, outcome = self._plan, outcomes[commit]
+        plan = self._plan
+        outcome = outcomes[commit]
         text = git.git(plan.tree, "log", "-1", "--no-show-signature", "--format=%p%n%s", commit, "--")
         parents, _, subject = text.partition("\n")
         verdict = plan.verdict(outcome)
@@ -184,7 +192,8 @@ class _Search:
 
     def _conclude(self, first: str, suspects: list[str], outcomes: dict[str, Outcome]) -> Bisection:
         plan = self._plan
-        report, at_bad = self._report(outcomes[first]), self._report(outcomes[self._bad])
+        report = self._report(outcomes[first])
+        at_bad = self._report(outcomes[self._bad])
         if report and at_bad and report["culprit"]["name"] != at_bad["culprit"]["name"]:
             self._notes.append(
                 f"at BAD the culprit is {at_bad['culprit']['name']}, so a later commit has changed more"

@@ -42,7 +42,8 @@ class Interrupted(BaseException):
 
 class Workspace:
     def __init__(self, plan: Plan, signals: list[int]) -> None:
-        self.plan, self._signals = plan, signals
+        self.plan = plan
+        self._signals = signals
 
     def run(self, command: Sequence[str], tick: Callable[[], None] = lambda: None) -> str:
         """Returns the last line that it printed. Nothing that it has started outlives it."""
@@ -147,7 +148,8 @@ def _moved(plan: Plan, flag: str, word: str, tracked: list[str]) -> str:
 
 def _installed_from(top: Path) -> tuple[list[str], list[Path]]:
     """The copies that pip has made of the project's files, and the folders that it was given."""
-    files, origins = list[str](), list[Path]()
+    files = list[str]()
+    origins = list[Path]()
     for package in metadata.distributions():
         with suppress(ValueError, KeyError):
             source = json.loads(package.read_text("direct_url.json") or "{}")

@@ -47,7 +47,9 @@ class Checkpoint:
 def joined(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
     """Parts of one dtype and shape. With ``blocks``, each has a share of every block of the whole."""
     first = parts[0]
-    before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
+    before = first.shape[:axis]
+    length = first.shape[axis]
+    after = first.shape[axis + 1 :]
     shape = (*before, length * len(parts), *after)
 
     def read() -> Array:

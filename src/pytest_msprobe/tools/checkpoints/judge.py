@@ -23,7 +23,9 @@ _LISTED = 3
 
 class Judge:
     def __init__(self, target: Checkpoint, bench: Checkpoint, rules: RuleBook) -> None:
-        self._target, self._bench, self._rules = target, bench, rules
+        self._target = target
+        self._bench = bench
+        self._rules = rules
         self._pairs = names.paired(target, bench)
         self._verdict = Verdict()
         self._remarks: dict[str, list[str]] = {}  # the tensors that each is made of
@@ -32,7 +34,8 @@ class Judge:
 
     def run(self, advance: Callable[[int], None]) -> Verdict:
         """``advance`` is told of each tensor of either side."""
-        ours, theirs = set(self._pairs), set(self._pairs.values())
+        ours = set(self._pairs)
+        theirs = set(self._pairs.values())
         for name in self._target.tensors:
             if name in ours:
                 self._pair(name, self._pairs[name])
@@ -48,7 +51,8 @@ class Judge:
         return self._verdict
 
     def _pair(self, name: str, other: str) -> None:
-        ours, theirs = self._target.tensors[name], self._bench.tensors[other]
+        ours = self._target.tensors[name]
+        theirs = self._bench.tensors[other]
         op = _op(name, ours)
         rule = self._rule(op, _op(other, theirs), coarser(ours, theirs))
         if self._set_aside(op, ours, rule):
@@ -59,7 +63,8 @@ class Judge:
         if name != other:
             self._remark("paired under another name", f"{name} with {other}")
         if _both_split(ours, theirs):
-            ours, theirs = _by_rank(ours), _by_rank(theirs)
+            ours = _by_rank(ours)
+            theirs = _by_rank(theirs)
         if not (self._copies_agree(op, ours, rule) and self._copies_agree(op, theirs, rule)):
             return
         ours, theirs = self._fitted(name, ours, theirs)
@@ -175,7 +180,8 @@ class Judge:
         """Of the latest row."""
         finding = Finding(op, cause, detail, len(self._verdict.rows), headline=f"{op.name} {what}")
         if found:
-            finding.value, finding.ruling = found.value, found.ruling
+            finding.value = found.value
+            finding.ruling = found.ruling
         self._verdict.findings.append(finding)
         return finding
 
@@ -194,7 +200,9 @@ class Judge:
                 )
 
     def _notes(self) -> list[str]:
-        remarks, ours, theirs = dict(self._remarks), self._target.numbers, self._bench.numbers
+        remarks = dict(self._remarks)
+        ours = self._target.numbers
+        theirs = self._bench.numbers
         shared = [key for key in ours if key in theirs and not names.is_generator_state(key)]
         # Only numbers: the text in a checkpoint can hold paths and keys.
         if changed := [
@@ -254,7 +262,8 @@ def _words(ours: Tensor, theirs: Tensor) -> int | None:
 
 def _twin(name: str, side: Checkpoint, paired: set[str]) -> str:
     """A tensor that is compared, and that this one is tied to. Only torch's own files record ties."""
-    tensor, is_head = side.tensors[name], name.endswith(_HEADS)
+    tensor = side.tensors[name]
+    is_head = name.endswith(_HEADS)
     if tensor.memory is None and not is_head:
         return ""
     for other, candidate in side.tensors.items():

@@ -17,7 +17,8 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import flatten, summarise
 from pytest_msprobe.trace.records import Array, Value
 
-_CHUNK, _SAMPLE = 1 << 20, 1 << 16
+_CHUNK = 1 << 20
+_SAMPLE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ def coarser(ours: Tensor, theirs: Tensor) -> str:
 
 def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> Weighed:
     """The only place where both are in memory."""
-    a, b = flatten(ours.read()), flatten(theirs.read())
-    dtype, same = coarser(ours, theirs), _equal(a, b)
+    a = flatten(ours.read())
+    b = flatten(theirs.read())
+    dtype = coarser(ours, theirs)
+    same = _equal(a, b)
     # Digests only tell ``measure`` whether the two are equal, which is known by now.
     golden = replace(theirs.form, summary=summarise(b, theirs.dtype, "bench"))
     value = replace(ours.form, summary=golden.summary if same else summarise(a, ours.dtype, "target"))
@@ -53,7 +56,8 @@ def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> Weighed:
 
 def _equal(ours: Array, theirs: Array) -> bool:
     for start in range(0, ours.size, _CHUNK):
-        a, b = ours[start : start + _CHUNK], theirs[start : start + _CHUNK]
+        a = ours[start : start + _CHUNK]
+        b = theirs[start : start + _CHUNK]
         if a.dtype == b.dtype and a.tobytes() == b.tobytes():
             continue
         if a.dtype.kind in "biu":
@@ -74,7 +78,8 @@ def _automatic(difference: Difference, value: Value, golden: Value, ours: Array,
         rtol = sum(map(eps_of, dtypes)) / 2 + limits.external("float32")
         atol = sum(FLOATS[dtype].eps * FLOATS[dtype].tiny for dtype in dtypes) / 2
     elif 0 < eps_of(dtypes[0]) <= EPS32 and not _is_count(ours, theirs):
-        source, rtol = f"the rounding of {dtypes[0]}", limits.external(dtypes[0])
+        source = f"the rounding of {dtypes[0]}"
+        rtol = limits.external(dtypes[0])
         atol = rtol * _typical(theirs)
     else:  # a whole training step can be less than the last place of a half type
         return Ruling(False, difference.error, 0.0, f"{dtypes[0]}, which must be equal")

@@ -39,7 +39,8 @@ def render(report: Report) -> str:
 
 
 def _error(finding: Finding, row: Row) -> list[str]:
-    ruling, elements = finding.ruling, row.difference and row.difference.elements
+    ruling = finding.ruling
+    elements = row.difference and row.difference.elements
     if ruling is None or not elements:
         return []
     style, sign = (".9g", "<") if ruling.metric == "cosine" else (".1e", ">")
@@ -57,7 +58,8 @@ def _brief(finding: Finding, row: Row) -> str:
 
 
 def _advice(report: Report) -> list[str]:
-    findings, rows = report.verdict.findings, report.verdict.rows
+    findings = report.verdict.findings
+    rows = report.verdict.rows
     lost = [row.op.name for row in rows if row.status == "missing"]
     if lost and not any(row.difference for row in rows) and rows[0].status != "missing":
         return [

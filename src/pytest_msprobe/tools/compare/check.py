@@ -55,7 +55,9 @@ class _Comparing:
         dropouts: list[Dropout] | None,
     ) -> None:
         """``dropouts`` holds the calls of the other side, if their rates are to be compared."""
-        self._comparison, self._known, self._dropouts = comparison, known, dropouts
+        self._comparison = comparison
+        self._known = known
+        self._dropouts = dropouts
         across = comparison.target != comparison.baseline
         self._judging = Judging(
             other,
@@ -73,7 +75,8 @@ class _Comparing:
         shadowed = across and setup.options.level != "module"
         self._shadowing = Shadowing(self.builder, apart, baseline) if shadowed else None
         own = self._shadowing or self._judging
-        self.hidden, self.inspection = own.hidden, own.inspection
+        self.hidden = own.hidden
+        self.inspection = own.inspection
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         offer = offer and cache(offer)  # one copy of its inputs serves both
@@ -86,7 +89,8 @@ class _Comparing:
         return self._judging.has_fault
 
     def conclude(self) -> Report:
-        comparison, report = self._comparison, self._judging.conclude()
+        comparison = self._comparison
+        report = self._judging.conclude()
         other = "the baseline" if comparison.reference is None else "the reference"
         for finding in report.verdict.findings:
             finding.detail = finding.detail.replace("the golden", other)
@@ -109,7 +113,8 @@ class _Comparing:
 
 def _merge(report: Report, shadowed: Report) -> None:
     """Where both blame an op, the shadow's finding has the tighter limit."""
-    verdict, own = report.verdict, shadowed.verdict.findings
+    verdict = report.verdict
+    own = shadowed.verdict.findings
     blamed = {finding.op.op for finding in own}
     others = [f for f in verdict.findings if f.op.op not in blamed or f.cause not in ("kernel", "non-finite")]
     others = [f for f in others if f.cause != "drift" or not own]
@@ -140,8 +145,10 @@ class _Side:
         self, comparison: Comparison, model: Callable[..., Any], side: Side, owners: Sequence[Framework]
     ) -> None:
         """``owners`` has its framework, and then the other side's."""
-        self.framework, self._device = owners[0], side.device
-        args, kwargs = comparison.args, comparison.kwargs
+        self.framework = owners[0]
+        self._device = side.device
+        args = comparison.args
+        kwargs = comparison.kwargs
         with self.framework.on(side.device):
             if type(owners[0]) is not type(owners[1]):
                 args, kwargs = nests.rebuild(
@@ -151,7 +158,8 @@ class _Side:
 
     def run(self, setup: Setup, run: Recording | _Comparing) -> Report:
         __tracebackhide__ = True
-        framework, states = self.framework, (random.getstate(), np.random.get_state())
+        framework = self.framework
+        states = (random.getstate(), np.random.get_state())
         try:
             with framework.on(self._device), framework.seeded() as seed:
                 seed(setup.context.seed)
@@ -181,7 +189,8 @@ def _carried(own: Framework, other: Framework, _: str, leaf: object) -> object:
 def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     __tracebackhide__ = True
     setup = replace(setup, options=replace(setup.options, summaries="host"))  # ops are redone there anyway
-    model, given = comparison.model, (comparison.args, comparison.kwargs)
+    model = comparison.model
+    given = (comparison.args, comparison.kwargs)
     first = model if comparison.reference is None else comparison.reference
     owners = frameworks.require(model, *given), frameworks.require(first, model, *given)
     theirs = _Side(comparison, first, comparison.baseline, owners[::-1])
@@ -194,7 +203,8 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     if port:
         copies = ((side.framework, side.model) for side in (port, theirs))
         known = make_alike(*copies, renaming=comparison.renaming, backward=bool(comparison.backward))
-    traces, tensors = list[Trace](), dict[str, Array]()
+    traces = list[Trace]()
+    tensors = dict[str, Array]()
 
     def keep(digest: str, flat: Array) -> None:
         if digest not in tensors:

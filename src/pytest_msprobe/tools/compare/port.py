@@ -17,7 +17,9 @@ Copy = tuple[Framework, object]
 
 def make_alike(port: Copy, reference: Copy, *, renaming: Renaming, backward: bool) -> Verdict:
     """Returns what is known before either has run."""
-    (ours, model), (theirs, original), known = port, reference, Verdict()
+    (ours, model) = port
+    (theirs, original) = reference
+    known = Verdict()
     theirs.load(original, varied(theirs.weights(original)))
     weights = theirs.weights(original)
     ours.load(model, paired(ours.weights(model), weights, renaming, backward=backward))

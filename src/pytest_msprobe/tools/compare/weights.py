@@ -18,7 +18,8 @@ _LISTED = 6
 
 def varied(weights: Sequence[Weight]) -> dict[str, Array]:
     """Other values for those of one value throughout: a new norm's ones and zeros would hide a mistake."""
-    random, found = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    found = {}
     for weight in weights:
         array = weight.array
         if weight.required and array.dtype.name in FLOATS and array.size and (array == array.flat[0]).all():
@@ -35,7 +36,9 @@ def paired(
     names = {name: renaming.renamed(name) for weight in theirs for name in weight.names}
     exact = {names[name]: weight for weight in theirs for name in weight.names}
     alike = {common(name): weight for name, weight in exact.items()}
-    arrays, used, spare = {}, dict[int, Weight](), []
+    arrays = {}
+    used = dict[int, Weight]()
+    spare = []
     for weight in ours:
         found = [exact.get(name) for name in weight.names] + [
             alike.get(common(name)) for name in weight.names
@@ -70,7 +73,8 @@ def _is_near(theirs: Array, ours: Array) -> bool:
 
 def _fitted(source: Weight, target: Weight) -> Array:
     """MindSpore's Conv1d keeps a weight with one more axis."""
-    have, want = source.array.shape, target.array.shape
+    have = source.array.shape
+    want = target.array.shape
     if [size for size in have if size != 1] != [size for size in want if size != 1]:
         hint = (
             "Keep it as the reference does, and transpose it in the call."

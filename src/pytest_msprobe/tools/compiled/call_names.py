@@ -19,7 +19,8 @@ def _as(op: Op, seen: Op) -> Op:
 
 def placed(op: Op, recorded: Sequence[Op]) -> Op:
     def likeness(seen: Op) -> tuple[bool, ...]:
-        named, there = seen.op == op.op, seen.location == op.location
+        named = seen.op == op.op
+        there = seen.location == op.location
         inside = f".{seen.scope.module}".endswith(f".{op.scope.module}")
         return named and there, named and inside, named and not op.location
 
@@ -29,7 +30,8 @@ def placed(op: Op, recorded: Sequence[Op]) -> Op:
 
 def at_line(location: str, error: Exception, recorded: Sequence[Op]) -> Op:
     """Of several ops on the line, the one that the error names. If that leaves a choice, none is blamed."""
-    op, words = Op("model", "model", Scope(), location=location), set(re.findall(r"\w+", str(error)))
+    op = Op("model", "model", Scope(), location=location)
+    words = set(re.findall(r"\w+", str(error)))
     there = [seen for seen in recorded if location and seen.location == location]
     there = [seen for seen in there if seen.op in words] or there
     if len({seen.op for seen in there}) == 1:
@@ -43,7 +45,8 @@ def at_line(location: str, error: Exception, recorded: Sequence[Op]) -> Op:
 
 def place_all(nodes: Sequence[Node], recorded: Sequence[Op]) -> None:
     """Like layers share their lines, so it is their order that tells them apart."""
-    traced, ran = defaultdict[tuple[str, str], list[Node]](list), defaultdict[tuple[str, str], list[Op]](list)
+    traced = defaultdict[tuple[str, str], list[Node]](list)
+    ran = defaultdict[tuple[str, str], list[Op]](list)
     for node in nodes:
         traced[node.op.op, node.op.location].append(node)
     for seen in recorded:

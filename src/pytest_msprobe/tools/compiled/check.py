@@ -33,10 +33,12 @@ def compiled(
     search = StageSearch(
         Program(model, args, kwargs, backward, setup.context.seed), compiler, setup, baseline
     )
-    fault, report = search.first_fault(), search.report
+    fault = search.first_fault()
+    report = search.report
     if fault is not None:
         report.verdict.findings.insert(0, fault.finding)
-        report.reproduction, report.advice = fault.reproduction, fault.advice
+        report.reproduction = fault.reproduction
+        report.advice = fault.advice
     report.stages = search.passed
     setup.on_report(report)
     if fault is not None:

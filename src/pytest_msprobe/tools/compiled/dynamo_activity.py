@@ -68,7 +68,9 @@ class Activity:
         def compiling(code: CodeType, names: object, values: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             event = self._event(code, values.get("self"), sys._getframe(1))
-            failures, reasons, made = len(self._failures.get(code, ())), len(self._reasons), None
+            failures = len(self._failures.get(code, ()))
+            reasons = len(self._reasons)
+            made = None
             self._refusal = None
             try:
                 result = original(code, names, values, *args, **kwargs)
@@ -149,7 +151,8 @@ class Activity:
 
         def likelihood(reason: Any) -> tuple[bool, ...]:
             """The same code may have broken elsewhere, further on or for another model."""
-            first, last = reason.user_stack[0], reason.user_stack[-1]
+            first = reason.user_stack[0]
+            last = reason.user_stack[-1]
             return first.name == code.co_name, first.lineno in own, (last.filename, _plain(last.name)) in ran
 
         best = max(reasons, key=likelihood)

@@ -83,7 +83,8 @@ def raised(op: Op, error: Exception, stage: str, compiler: Compiler) -> Finding:
 
 def differs(op: Op, attempt: Attempt, slot: str, stage: str, compiler: Compiler) -> Finding:
     judged = attempt.judged[slot]
-    outcome, op = judged.outcome, replace(op, phase="backward") if is_gradient_slot(slot) else op
+    outcome = judged.outcome
+    op = replace(op, phase="backward") if is_gradient_slot(slot) else op
     finding = Finding(op, outcome.cause, outcome.detail, 0, judged.value, slot, outcome.ruling, stage=stage)
     finding.headline = f"{op.op} ({op.phase}) computes another result {where(stage, compiler)}"
     if (ours := attempt.run.results.get(slot)) is not None and outcome.want is not None:
@@ -116,9 +117,11 @@ def _blamed(nodes: list[Node]) -> Node:
 
 
 def of_piece(attempt: Attempt, stage: str, compiler: Compiler, whole: Program, context: Context) -> Fault:
-    piece, error = attempt.piece, attempt.run.error
+    piece = attempt.piece
+    error = attempt.run.error
     assert piece is not None
-    node, slot = _blamed(piece.nodes), None if error else attempt.wrong[0]
+    node = _blamed(piece.nodes)
+    slot = None if error else attempt.wrong[0]
     op = replace(node.op, kernel=f"graph node {node.label}")
     finding = (
         raised(op, error, stage, compiler) if error else differs(op, attempt, slot or "", stage, compiler)

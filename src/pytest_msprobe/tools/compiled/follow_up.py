@@ -111,7 +111,8 @@ def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup
     """For a fault that no part of the graph shows: find the stage that gives the same wrong result."""
     if not culprit.slot.startswith("out.") or region.drew:
         return None
-    compiler, right = from_region.compiler_of(region), stale_numbers.eager_output(region, culprit.slot)
+    compiler = from_region.compiler_of(region)
+    right = stale_numbers.eager_output(region, culprit.slot)
     finding = dataclasses.replace(culprit, witness=None, outcome=None)
 
     def first_stage(earlier: Sequence[Mapping[str, Any]]) -> tuple[str | None, list[str]]:
@@ -121,12 +122,16 @@ def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup
 
     stage, passed = first_stage(())
     if stage is not None:
-        why, advice = "no part of the graph fails on its own", ""
+        why = "no part of the graph fails on its own"
+        advice = ""
     else:
-        why, advice, finding.detail = "the fault takes earlier calls", _STALE, _EARLIER_CALLS
+        why = "the fault takes earlier calls"
+        advice = _STALE
+        finding.detail = _EARLIER_CALLS
         stage, passed = first_stage(region.earlier) if region.earlier else (None, [])
     if stage is None:  # no stage gives it now, so Dynamo has reused code that no longer fits
-        stage, passed = "dynamo", ["eager"]
+        stage = "dynamo"
+        passed = ["eager"]
     if number := stale_numbers.stale_number(region, culprit.slot, got, setup.context.root):
         finding.op = number.op
         finding.detail = f"it is given {number.new}, and computes with {number.old} from an earlier call"
@@ -137,7 +142,8 @@ def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup
 
 def _blame(report: Report, whole: Op, region: Region, located: _Located, culprit: Finding | None) -> None:
     """The search knows modules only by their paths within the compiled code."""
-    finding, op = located.finding, located.finding.op
+    finding = located.finding
+    op = located.finding.op
     if op.op != COMPILED:
         prefix = whole.scope.module if region.module is not None or not op.scope.module else ""
         module = f"{prefix}.{op.scope.module}".strip(".")
@@ -145,7 +151,12 @@ def _blame(report: Report, whole: Op, region: Region, located: _Located, culprit
         scope = Scope(module, 0, whole.scope.step, whole.scope.lane)
         finding.op = replace(op, name=name, scope=scope, location=op.location or whole.location)
     if culprit is not None:
-        finding.position, finding.micro_batch = culprit.position, culprit.micro_batch
-        finding.count, finding.calls, finding.worst = culprit.count, culprit.calls, culprit.worst
+        finding.position = culprit.position
+        finding.micro_batch = culprit.micro_batch
+        finding.count = culprit.count
+        finding.calls = culprit.calls
+        finding.worst = culprit.worst
     report.verdict.findings[:1] = [finding]
-    report.reproduction, report.advice, report.stages = located.reproduction, located.advice, located.passed
+    report.reproduction = located.reproduction
+    report.advice = located.advice
+    report.stages = located.passed

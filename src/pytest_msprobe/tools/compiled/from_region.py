@@ -45,7 +45,8 @@ def output_of(call: Any, slot: str) -> Array:
 def compiler_of(region: Region) -> Compiler:
     """Unless it is told otherwise, Dynamo makes sizes dynamic once they have changed."""
     dynamic = True if region.dynamic is None and region.resized else region.dynamic
-    backend, settings = region.backend, {} if dynamic is None else {"dynamic": dynamic}
+    backend = region.backend
+    settings = {} if dynamic is None else {"dynamic": dynamic}
     name = getattr(backend, "compiler_name", "")
     if name == "inductor":
         return Compiler(name, settings | ({"options": dict(backend.config)} if backend.config else {}))

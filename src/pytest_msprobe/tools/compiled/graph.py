@@ -117,7 +117,9 @@ def _kept(value: Any, *, copy: bool) -> Any:
 class _Reader(fx.Interpreter):
     def __init__(self, graph: fx.GraphModule, frame: str, locator: Locator, copied: set[str]) -> None:
         super().__init__(graph, garbage_collect_values=False)
-        self._frame, self._locator, self._copied = frame, locator, copied
+        self._frame = frame
+        self._locator = locator
+        self._copied = copied
         self.nodes: dict[fx.Node, Node] = {}
         self.bodies: list[Graph] = []  # the graphs inside its checkpoints, conds and autograd.Functions
         self._versions: list[tuple[Node, torch.Tensor, int]] = []
@@ -139,7 +141,9 @@ class _Reader(fx.Interpreter):
             function = replace(function, name=plain(f"__{function.name.rstrip('_')}__"))
         args, kwargs = fx.node.map_arg((n.args, n.kwargs), self.nodes.__getitem__)  # type: ignore[arg-type]
         node.arguments = without_dropout(function.name, nests.by_name(tuple(args), kwargs))
-        node.function, node.view, module = n.target, function.view, _module_of(n, self._frame)
+        node.function = n.target
+        node.view = function.view
+        module = _module_of(n, self._frame)
         frames = [(Path(file), line) for file, line in _FRAME.findall(n.meta.get("stack_trace") or "")]
         name = f"{module}/{function.name}" if module else function.name
         node.op = Op(name, function.name, Scope(module, 0), location=self._locator.innermost(frames))
@@ -149,7 +153,8 @@ class _Reader(fx.Interpreter):
                 self.bodies.extend(self._bodies(n.target.name(), *given[0]))
         tensors = arguments.tensors_in(list(given), "").values()
         node.op.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
-        versions, states = list(map(_version, tensors)), environment.generator_states()
+        versions = list(map(_version, tensors))
+        states = environment.generator_states()
         positional, keywords = nests.split(without_dropout(function.name, nests.by_name(*given)))
         result = getattr(self, n.op)(n.target, tuple(positional), keywords)
         node.writes = versions != list(map(_version, tensors))
@@ -208,7 +213,8 @@ class Graph:
 
         Their names are added to those ``taken``.
         """
-        locator, copied = callers.locator(root), set[str]()
+        locator = callers.locator(root)
+        copied = set[str]()
         for _ in range(2):  # the first run shows which values need a copy
             reader = _Reader(self.module, self.frame, locator, copied)
             with environment.preserved_generators(), ExitStack() as stack:
@@ -220,7 +226,8 @@ class Graph:
             if copied or not (copied := reader.overwritten()):
                 break
         for node in reader.nodes.values():
-            node.overwritten, node.op.phase = node.name in copied, self.phase
+            node.overwritten = node.name in copied
+            node.op.phase = self.phase
             while node.name in taken:
                 node.name += f"_{len(taken)}"
             taken.add(node.name)

@@ -61,7 +61,10 @@ class Yardstick:
     def __init__(
         self, eager: Arrays, exact: Arrays | None, nudged: Callable[[int], Arrays | None], eps: float
     ) -> None:
-        self._eager, self._exact, self._nudge, self._eps = eager, exact or {}, nudged, eps
+        self._eager = eager
+        self._exact = exact or {}
+        self._nudge = nudged
+        self._eps = eps
         self._nudged: dict[int, Arrays] = {}
         sizes = (_typical(array) for slot, array in eager.items() if is_gradient_slot(slot))
         self._largest = max(sizes, default=0.0)
@@ -81,7 +84,8 @@ class Yardstick:
         found = {}
         with np.errstate(all="ignore"):
             for slot in {**self._eager, **ours}:
-                got, due = ours.get(slot), self._eager.get(slot)
+                got = ours.get(slot)
+                due = self._eager.get(slot)
                 if is_gradient_slot(slot):  # zeros do what None does
                     got, due = (np.zeros_like(b) if a is None else a for a, b in ((got, due), (due, got)))
                 form = due if got is None else got
@@ -91,10 +95,8 @@ class Yardstick:
                 if rule and "ignore" in rule.limits:
                     found[slot] = Judged(value, Outcome(None, "a rule says to ignore it"))
                 elif wrong := _wrong_form(got, due):
-                    ruling, shape = (
-                        Ruling(False, math.inf, 0.0, "its shape and dtype"),
-                        () if due is None else due.shape,
-                    )
+                    ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
+                    shape = () if due is None else due.shape
                     found[slot] = Judged(value, Outcome(ruling, wrong, error=math.inf, shape=shape))
                 else:
                     assert got is not None and due is not None
@@ -106,16 +108,15 @@ class Yardstick:
     ) -> tuple[Outcome, bool]:
         if ours.tobytes() == eager.tobytes():
             return Outcome(Ruling(True, 0.0, 0.0, SAME_BITS)), False
-        exact, dtype = self._exact.get(slot, eager), ours.dtype.name
+        exact = self._exact.get(slot, eager)
+        dtype = ours.dtype.name
         exact = exact if exact.shape == eager.shape else eager
         sound = self._sound(slot) if slot in self._eager else iter(())
         jumps = 0.0 if ties is None else ties.backward if is_gradient_slot(slot) else ties.forward
         if rule is not None:
-            got, want, form = (
-                wide(ours),
-                wide(eager if "exact" in rule.limits else exact),
-                Value(dtype, ours.shape),
-            )
+            got = wide(ours)
+            want = wide(eager if "exact" in rule.limits else exact)
+            form = Value(dtype, ours.shape)
             difference = exactly(got, want, form)
             ruling = limits.apply_rule(rule, difference, form, got, want, wide(eager))
             limit = rule.limits.get("rel_l2", min(difference.error / 2, 1.0))

@@ -109,23 +109,20 @@ def _copied(value: Any) -> Any:
 @contextmanager
 def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
     """Forward and backward, with a copy of their arguments."""
-    calls, seen = list[CustomCall](), dict[Any, set[Hashable]]()
+    calls = list[CustomCall]()
+    seen = dict[Any, set[Hashable]]()
     locator = callers.locator(root)
 
     def on_kernel(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         if is_custom_op(function):
             tensors = arguments.tensors_in([args, kwargs], "").values()
-            form, forms = (
-                tuple((t.dtype, t.shape, t.device) for t in tensors),
-                seen.setdefault(function, set()),
-            )
+            form = tuple((t.dtype, t.shape, t.device) for t in tensors)
+            forms = seen.setdefault(function, set())
             if form not in forms and len(forms) < _FORMS:
                 forms.add(form)
-                name, phase = (
-                    catalog.describe(function).name,
-                    ("forward", "backward")[private.graph_task() >= 0],
-                )
+                name = catalog.describe(function).name
+                phase = ("forward", "backward")[private.graph_task() >= 0]
                 op = Op(name, name, Scope(), phase=phase, location=locator.here(), kernel=str(function))
                 op.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
                 calls.append(CustomCall(op, function, *_copied((args, kwargs))))

@@ -38,7 +38,10 @@ class Narrowing:
         self, graphs: list[list[Node]], whole: Program, compiler: Compiler, stage: Stage, setup: Setup
     ):
         self._graphs = [[node for node in nodes if is_separable(node)] for nodes in graphs]
-        self._whole, self._compiler, self._stage, self._setup = whole, compiler, stage, setup
+        self._whole = whole
+        self._compiler = compiler
+        self._stage = stage
+        self._setup = setup
         self._tried: dict[tuple[Node, ...], Attempt] = {}
         self.screened: list[Attempt] = []
 
@@ -116,10 +119,12 @@ class Narrowing:
     def _shortest(self, nodes: list[Node], fails: Callable[[Sequence[Node]], bool]) -> list[Node]:
         """Its end, then its start, and then the calls between for as long as there is time."""
         end = bisect_left(range(len(nodes)), True, 1, key=lambda count: fails(nodes[:count]))
-        nodes, length = nodes[:end], 1
+        nodes = nodes[:end]
+        length = 1
         while length < len(nodes) and not fails(nodes[-length:]):  # most are short, and those compile quickly
             length *= 2
-        low, high = length // 2 + 1, min(length, len(nodes))
+        low = length // 2 + 1
+        high = min(length, len(nodes))
         nodes = nodes[
             -bisect_left(range(high), True, min(low, high), key=lambda count: fails(nodes[-count:])) :
         ]

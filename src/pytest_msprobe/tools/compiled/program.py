@@ -35,7 +35,9 @@ class _Copier:
     """Copies keep their strides and their aliasing. Precise ones are on the CPU in float64."""
 
     def __init__(self, *, precise: bool, nudge: float, seed: int) -> None:
-        self._precise, self._nudge, self._random = precise, nudge, np.random.default_rng(seed)
+        self._precise = precise
+        self._nudge = nudge
+        self._random = np.random.default_rng(seed)
         self._copies: dict[int, Any] = {}
         self._memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self.modules: list[nn.Module] = []
@@ -144,7 +146,8 @@ class Instance:
         inputs = self._tensors()
         weights = {slot: _digest(t) for slot, t in inputs.items() if isinstance(t, nn.Parameter)}
         with _seeded(self.seed):
-            before, numpys = environment.generator_states(), pickle.dumps(np.random.get_state())
+            before = environment.generator_states()
+            numpys = pickle.dumps(np.random.get_state())
             function = compile(self.function) if compile else self.function
             for changed in self.earlier:
                 args, kwargs = nests.split(nests.by_name(tuple(self.args), self.kwargs) | dict(changed))
@@ -168,7 +171,8 @@ class Instance:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Python and NumPy too: runs that drew other numbers would pass for rounding, and widen the limits."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+    pythons = random.getstate()
+    numpys = np.random.get_state()
     try:
         with environment.seeded() as seed_torch:
             seed_torch(seed)

@@ -53,8 +53,11 @@ class Steady(Handle):
     """The context manager, and the handle that it yields."""
 
     def __init__(self, setup: Setup, cause: str, faults: Callable[[Activity], list[Fault]]) -> None:
-        self._setup, self._cause, self._faults = setup, cause, faults
-        self._activity, self._patches = Activity(setup.context.root), ExitStack()
+        self._setup = setup
+        self._cause = cause
+        self._faults = faults
+        self._activity = Activity(setup.context.root)
+        self._patches = ExitStack()
         self.entered = self.running = False
 
     def __enter__(self) -> Steady:
@@ -86,7 +89,9 @@ class Steady(Handle):
 
     def _conclude(self) -> Report:
         """A row stands for the calls of one compiled function. One that ran no graph voids them all."""
-        activity, findings, modules = self._activity, list[Finding](), dict[str, str]()
+        activity = self._activity
+        findings = list[Finding]()
+        modules = dict[str, str]()
         for event, verb, detail in self._faults(activity):
             scope = Scope() if event.module is None else Scope(event.module, 0)
             name = ".".join(

@@ -35,7 +35,8 @@ class Definitions:
     """``lines`` has to run before any expression that ``spell`` has returned."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._copies = root, 0
+        self._root = root
+        self._copies = 0
         self._spelled: dict[int, tuple[object, str]] = {}
         self.lines: list[str] = []
         self.search_path: Path | None = None
@@ -115,7 +116,9 @@ class Definitions:
         self._copies += 1
         if self._copies > _MOST:
             raise NoRepro("it needs too much code that cannot be imported")
-        code, name, tree = function.__code__, f"copied{self._copies}", _tree(function.__code__)
+        code = function.__code__
+        name = f"copied{self._copies}"
+        tree = _tree(function.__code__)
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
         around = {key: function.__globals__[key] for key in _names(code) if key in function.__globals__}
         try:
@@ -155,7 +158,8 @@ class Definitions:
         if set(definition._backend_fns) != {None}:
             raise NoRepro("the op has kernels for single devices, and cannot be imported")
         # Under another name, or the test's own op would be replaced.
-        schema, kernel = overload._schema, self.spell(body)
+        schema = overload._schema
+        kernel = self.spell(body)
         name = f"{overload._name.replace('::', '_')}_op"
         written = [arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
         settings = f"mutates_args={written}, schema={'(' + str(schema).partition('(')[2]!r}"
@@ -165,7 +169,8 @@ class Definitions:
             fake = self.spell(definition._abstract_fn)
             self.lines.append(f"{name}.register_fake({fake})")
         if definition._backward_fn is not None:
-            backward, setup = self.spell(definition._backward_fn), self.spell(definition._setup_context_fn)
+            backward = self.spell(definition._backward_fn)
+            setup = self.spell(definition._setup_context_fn)
             self.lines.append(f"{name}.register_autograd({backward}, setup_context={setup})")
         return name
 
@@ -232,5 +237,6 @@ def _tree(code: CodeType) -> _Code:
         if isinstance(node, ast.arg):
             node.annotation = None
     if isinstance(tree, ast.FunctionDef):
-        tree.decorator_list, tree.returns = [], None
+        tree.decorator_list = []
+        tree.returns = None
     return tree

@@ -38,7 +38,10 @@ _EXCUSED = (
 
 class StageSearch:
     def __init__(self, program: Program, compiler: Compiler, setup: Setup, baseline: Baseline) -> None:
-        self._program, self._compiler, self._setup, self._baseline = program, compiler, setup, baseline
+        self._program = program
+        self._compiler = compiler
+        self._setup = setup
+        self._baseline = baseline
         self._graphs: dict[int, Graph] = {}
         self._seen: list[Op] = []
         self._custom: list[meta_kernels.CustomCall] = []
@@ -55,7 +58,9 @@ class StageSearch:
         except Exception as error:
             return self._in_eager_mode(Search) or self._of_error(error, "eager", None)
         self._program.require_gradients(eager)
-        self._random, self._other_numbers, self._eager = instance.drew, instance.drew_from_numpy, eager
+        self._random = instance.drew
+        self._other_numbers = instance.drew_from_numpy
+        self._eager = eager
         if fault := self._in_eager_mode(self._shadowing):
             return fault
         self.passed.append("eager")
@@ -88,7 +93,9 @@ class StageSearch:
 
     def _in_eager_mode(self, watch: Callable[[Setup], Shadowing | Search]) -> Fault | None:
         """A shadow check holds every op to float64, and a finite one names an op that raises."""
-        reports, instance, raised = list[Report](), self._program.instance(), None
+        reports = list[Report]()
+        instance = self._program.instance()
+        raised = None
         setup = replace(self._setup, on_report=reports.append)
         try:
             with stages.uncompiled(), Check(instance.model, setup, lambda _: watch(setup), Torch()):
@@ -103,9 +110,11 @@ class StageSearch:
         own = reports[0]
         self._seen = [row.op for row in own.verdict.rows if row.op.phase == "forward"]
         if not own.verdict.findings:
-            self.report.modules, self.report.facts = own.modules, own.facts
+            self.report.modules = own.modules
+            self.report.facts = own.facts
             return None
-        self.report, own.verdict.findings[0].stage = own, "eager"
+        self.report = own
+        own.verdict.findings[0].stage = "eager"
         return Fault(own.verdict.findings.pop(0), own.reproduction, raised)
 
     def _of_custom_op(self, call: meta_kernels.CustomCall, stage: str, detail: str) -> Fault:
@@ -123,7 +132,8 @@ class StageSearch:
     @cached_property
     def _calls(self) -> list[list[Node]]:
         """Of each graph. One that cannot run on its own is not looked into."""
-        found, taken = list[list[Node]](), set[str]()
+        found = list[list[Node]]()
+        taken = set[str]()
         for graph in self._graphs.values():
             with stages.uncompiled(), suppress(Exception):
                 found += graph.calls(self._setup.context.root, taken)
@@ -139,7 +149,9 @@ class StageSearch:
             self._graphs[id(graph)] = Graph.of(graph, args, model)
 
     def _in_stage(self, stage: Stage) -> Fault | None:
-        bench, traced, instance = self._bench, stage.name == "dynamo", self._program.instance()
+        bench = self._bench
+        traced = stage.name == "dynamo"
+        instance = self._program.instance()
         observer = partial(self._observe, instance.model) if traced else None
         run = self._compiler.run(stage, instance, observer, random=self._random)
         nodes = [node for calls in self._calls for node in calls]
@@ -154,7 +166,8 @@ class StageSearch:
         # Then the model's results may differ for a reason, and only pieces of its graph can tell.
         random = self._other_numbers or (self._random and not traced)
         redrawn = random and any(not is_gradient_slot(slot) for slot in whole.wrong)
-        excused, found = redrawn or (not traced and any(map(narrowing.is_ruled, nodes))), None
+        excused = redrawn or (not traced and any(map(narrowing.is_ruled, nodes)))
+        found = None
         # Eager mode's random numbers take other decompositions than the backend's usual ones.
         if whole.failed or random or any(judged.doubtful for judged in whole.judged.values()):
             found = narrowing.one_call()

@@ -51,7 +51,9 @@ class Bench:
     """``eps`` is the coarsest rounding inside the program, as far as that is known."""
 
     def __init__(self, program: Program, eager: Results, eps: float, *, apart: bool = False) -> None:
-        self.program, self._eager, self._apart = program, eager, apart
+        self.program = program
+        self._eager = eager
+        self._apart = apart
         self.eps = max([eps, *(eps_of(array.dtype.name) for array in eager.values())]) or EPS32
 
     def _plainly(self, *, precise: bool, nudge: float = 0.0, draw: int = 0) -> Results | None:

@@ -56,7 +56,8 @@ def uncompiled() -> Iterator[None]:
 @contextmanager
 def afresh(*, random: bool = False, cached: bool = False) -> Iterator[None]:
     """A cached graph would hide a changed decomposition, and a swallowed error would run eagerly."""
-    counters, inductor = _dynamo.utils.counters, importlib.import_module("torch._inductor.config")
+    counters = _dynamo.utils.counters
+    inductor = importlib.import_module("torch._inductor.config")
     before = copy.deepcopy(counters)
     with ExitStack() as stack:
         stack.callback(lambda: counters.clear() or counters.update(before))
@@ -86,7 +87,8 @@ class Compiler:
     """``settings`` holds those of torch.compile: ``fullgraph``, ``dynamic``, ``mode`` and ``options``."""
 
     def __init__(self, backend: object, settings: Mapping[str, Any]) -> None:
-        self.given, self.settings = backend, settings
+        self.given = backend
+        self.settings = settings
         for key in settings.keys() - _SETTINGS:
             hint = suggest(key, [*_SETTINGS, "backend", "backward", "name", "tolerance"])
             raise MsprobeError(f"Unknown option {key!r}. {hint}")
@@ -119,7 +121,8 @@ class Compiler:
 
     def _decompositions(self, *, random: bool) -> dict[Any, Any] | None:
         """The backend's own, as it hands them to AOTAutograd. None if it does without that."""
-        home, found = importlib.import_module("torch._functorch.aot_autograd"), []
+        home = importlib.import_module("torch._functorch.aot_autograd")
+        found = []
 
         def look(*_: object, **given: Any) -> None:
             found.append(dict(given.get("decompositions") or {}))
@@ -133,7 +136,8 @@ class Compiler:
     def _converting_only(self) -> Iterator[None]:
         """TorchAir then converts each graph, and runs the FX graph in place of the result."""
         debug = self.torchair.debug  # type: ignore[union-attr]
-        before, debug.run_eagerly = bool(debug.run_eagerly), True
+        before = bool(debug.run_eagerly)
+        debug.run_eagerly = True
         try:
             yield
         finally:
@@ -166,7 +170,8 @@ class Compiler:
             return counted
 
         def compile(function: Function) -> Function:
-            dynamic, fullgraph = self.settings.get("dynamic"), bool(self.settings.get("fullgraph"))
+            dynamic = self.settings.get("dynamic")
+            fullgraph = bool(self.settings.get("fullgraph"))
             return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
         with afresh(random=random, cached=cached), stage.around():

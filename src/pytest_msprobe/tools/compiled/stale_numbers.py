@@ -34,7 +34,10 @@ class _Substituting(torch.overrides.TorchFunctionMode):
 
     def __init__(self, new: float, old: float, position: int, root: Path) -> None:
         super().__init__()
-        self._new, self._old, self._left, self._root = new, old, position, root
+        self._new = new
+        self._old = old
+        self._left = position
+        self._root = root
         self.op: Op | None = None
 
     def _is_new(self, leaf: Any) -> bool:

@@ -40,7 +40,9 @@ class Piece:
     """``apart`` gives each call inputs of its own, so that none inherits another's error."""
 
     def __init__(self, nodes: Sequence[Node], root: Path, *, apart: bool = False) -> None:
-        self.nodes, self._root, self._apart = list(nodes), root, apart
+        self.nodes = list(nodes)
+        self._root = root
+        self._apart = apart
         self.inputs: dict[str, torch.Tensor] = {}
         self.owners: dict[str, Node] = {}  # the first call to take each input, and the maker of each result
         self._names: dict[tuple[str, Node | None], str] = {}
@@ -81,7 +83,8 @@ class Piece:
             if (key := (slot, taker if self._apart else None)) not in self._names:
                 short = re.split("_(?:parameters|buffers)_|^l_", slot)[-1].replace(".", "_").strip("_")
                 name = self._names[key] = f"in{len(self.inputs)}_{short}"
-                self.inputs[name], self.owners[name] = _own(value) if self._apart else value, taker
+                self.inputs[name] = _own(value) if self._apart else value
+                self.owners[name] = taker
                 if leaf.overwritten and value.requires_grad and self._writes_with_grad:  # not to a leaf
                     self._lines.append(f"{name} = {name}.clone()")
             return self._names[key]
@@ -179,7 +182,8 @@ def _result(path: str) -> str:
 
 def tensor_source(key: str, tensor: torch.Tensor, data: dict[str, Array]) -> str:
     """With its strides; its offset is dropped, along with all that lies before it."""
-    shape, stride = tuple(tensor.shape), tensor.stride()
+    shape = tuple(tensor.shape)
+    stride = tensor.stride()
     span = tensor.detach().resolve_conj().resolve_neg()
     memory = host.read(span.as_strided((host.extent(shape, span.stride(), 0),), (1,)))
     if memory is None:

@@ -17,7 +17,8 @@ def rows(whole: Attempt, screened: list[Attempt], *, found: bool, excused: bool)
     """``found`` says that a culprit has been, and ``excused`` that the results may differ for a reason."""
     for attempt in (*screened, whole):
         for slot, judged in attempt.judged.items():
-            op, outcome = of_result(slot), judged.outcome
+            op = of_result(slot)
+            outcome = judged.outcome
             if attempt.piece is not None:
                 node = attempt.piece.owner(slot)
                 op = replace(node.op, phase=op.phase) if is_gradient_slot(slot) else node.op

@@ -31,7 +31,8 @@ def first_stranger(nodes: Sequence[Node], instance: Instance) -> Node | None:
         return result
 
     def is_known(tensor: torch.Tensor) -> bool:
-        (size, total), slack = _sketch(tensor), min(32 * eps_of(canonical(tensor.dtype)), 1e-3)
+        (size, total) = _sketch(tensor)
+        slack = min(32 * eps_of(canonical(tensor.dtype)), 1e-3)
         others = known.get((tensor.dtype, tensor.numel()), ())
         return any(math.hypot(size - a, total - b) <= slack * size for a, b in others)
 

@@ -94,7 +94,8 @@ def read_config(path: Path | None, arguments: Mapping[str, Any]) -> Config:
 
 class _Reader:
     def __init__(self, where: str) -> None:
-        self.where, self.remarks = where, list[str]()
+        self.where = where
+        self.remarks = list[str]()
 
     def _error(self, problem: str) -> MsprobeError:
         return MsprobeError(f"{self.where}: {problem}")
@@ -135,14 +136,13 @@ class _Reader:
     def config(self, top: dict[str, Any]) -> Config:
         if isinstance(name := top.get("task", "statistics"), str) and name in _OTHER_TASKS:
             raise self._error(f"the task {name} is not supported; {_OTHER_TASKS[name]}.")
-        task, level = (
-            self._one_of("task", name, _STORES),
-            self._one_of("level", top.get("level", "L1"), _LEVELS),
-        )
+        task = self._one_of("task", name, _STORES)
+        level = self._one_of("level", top.get("level", "L1"), _LEVELS)
         self._name_the_rest(top, (*_TOP, *_STORES), "")
         own = self.table(task, top.get(task, {}))
         self._name_the_rest(own, _OF_TASK, f"{task}.")
-        folder, enabled = top.get("dump_path", "dump_path"), top.get("dump_enable", True)
+        folder = top.get("dump_path", "dump_path")
+        enabled = top.get("dump_enable", True)
         if not isinstance(folder, str | Path) or not str(folder).strip() or not str(folder).isprintable():
             raise self._error(f"dump_path takes a folder, not {folder!r}. In JSON, write a backslash twice.")
         if not isinstance(enabled, bool):

@@ -73,20 +73,24 @@ class PrecisionDebugger(metaclass=_OnLatest):
             model, step = None, model  # msprobe 26 has no model here
         path = None if config_path is None else Path(config_path).expanduser()
         self._config = read_config(path, {"task": task, "dump_path": dump_path, "level": level, "step": step})
-        self._model, self._custom = model, list[CustomOp]()
+        self._model = model
+        self._custom = list[CustomOp]()
         self._first = self._taken = self._part = 0
         self._check: Check | None = None
         self._resources = ExitStack()
         self._warned: set[str] = set()
         self._matched: set[str] = set()
         self._run = uuid.uuid4().hex[:8]
-        previous, _OnLatest.latest = _OnLatest.latest, self
+        previous = _OnLatest.latest
+        _OnLatest.latest = self
         if previous is not None:
             previous.stop()
         if (
             previous is not None and previous._config == self._config
         ):  # made anew in a loop, as msprobe allows
-            self._first, self._taken, self._run = previous._first, previous._taken, previous._run
+            self._first = previous._first
+            self._taken = previous._taken
+            self._run = previous._run
         elif any(self._config.folder.glob("step*/rank*")):
             self._warn(
                 f"{self._config.folder.name} holds an earlier run, whose steps stay until written again"
@@ -103,7 +107,8 @@ class PrecisionDebugger(metaclass=_OnLatest):
         if scheduled_tokens is not None:
             raise MsprobeError("scheduled_tokens= is not supported. Leave it out to record every request.")
         rank_id = None if rank_id is None else whole_number("rank_id=", rank_id)
-        config, step = self._config, self._first + self._taken
+        config = self._config
+        step = self._first + self._taken
         options = replace(config.options, tokens=Options.parse({"tokens": token_range}).tokens)
         self._model = self._model if model is None else model
         if self._check or not config.enabled or (config.steps and step not in config.steps):
@@ -143,7 +148,8 @@ class PrecisionDebugger(metaclass=_OnLatest):
 
     def stop(self) -> None:
         """Stop watching, and write what was seen."""
-        check, self._check = self._check, None
+        check = self._check
+        self._check = None
         if check is None:
             return
         atexit.unregister(self._at_exit)
@@ -160,7 +166,8 @@ class PrecisionDebugger(metaclass=_OnLatest):
     def step(self) -> None:
         """End the step."""
         self.stop()
-        self._taken, self._part = self._taken + 1, 0
+        self._taken = self._taken + 1
+        self._part = 0
 
     def save(self, variable: object, name: str, save_backward: bool = True) -> None:
         """Record a tensor, a number or a nest of them. At the level debug it needs no ``start()``."""
@@ -179,7 +186,8 @@ class PrecisionDebugger(metaclass=_OnLatest):
 
     def set_init_step(self, step: int) -> None:
         """Count the steps from here, as after a checkpoint."""
-        self._first, self._taken = whole_number("set_init_step()", step), 0
+        self._first = whole_number("set_init_step()", step)
+        self._taken = 0
 
     def register_custom_api(self, module: object, api: str, api_prefix: str | None = None) -> None:
         """Record the function ``module.api`` as one op."""

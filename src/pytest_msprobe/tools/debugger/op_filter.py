@@ -74,14 +74,17 @@ def _names(part: str, call: _Call) -> bool:
 class ByMsprobeNames(Selection):
     def __init__(self, builder: Builder, choice: Choice) -> None:
         super().__init__(builder.options)
-        self._builder, self._choice = builder, choice
+        self._builder = builder
+        self._choice = choice
         self._counts: Counter[str] = Counter()
         self._latest = _Call("", 0, ())
         self._where = "before" if choice.scope else "inside"
         self.matched: set[str] = set()
 
     def _call(self, op: str, number: int, module: str) -> _Call:
-        kinds, parts, entries = self._builder.trace.modules, module.split("."), []
+        kinds = self._builder.trace.modules
+        parts = module.split(".")
+        entries = []
         for path in (".".join(parts[: n + 1]) for n in range(len(parts))):
             if path and path in kinds:
                 turn = max(self._builder.counted("module", "", path) - 1, 0)

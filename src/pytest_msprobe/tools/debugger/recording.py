@@ -58,8 +58,10 @@ def record(
         raise MsprobeError(
             f"record() takes the path of a file first, and then the model, not {type(path).__name__}."
         )
-    options, file = Options.parse(capture, ("optimizer",)), Path(path).expanduser().absolute()
-    stem, interrupted = file.name.removesuffix(location.SUFFIX), False
+    options = Options.parse(capture, ("optimizer",))
+    file = Path(path).expanduser().absolute()
+    stem = file.name.removesuffix(location.SUFFIX)
+    interrupted = False
 
     def place() -> Path:
         named = file.with_name(stem + ".interrupted" * interrupted + location.SUFFIX)

@@ -31,7 +31,8 @@ def seed_all(
 ) -> None:
     """Seed every generator. ``mode`` turns deterministic algorithms on, and ``rm_dropout`` dropout off."""
     seed = whole_number("seed_all()", seed)
-    deterministic, dropout = flag("mode", mode), not flag("rm_dropout", rm_dropout)
+    deterministic = flag("mode", mode)
+    dropout = not flag("rm_dropout", rm_dropout)
     if is_enhanced:
         raise MsprobeError("is_enhanced= is not supported. Leave it out, and seed again where you need to.")
     _IN_FORCE.close()

@@ -59,7 +59,9 @@ class _Judge:
 
     def facts(self, target: Mapping[str, str], bench: Mapping[str, str], source: str = "") -> None:
         for name in {**target, **bench}:
-            ours, theirs, kind = target.get(name), bench.get(name), kind_of_fact(name)
+            ours = target.get(name)
+            theirs = bench.get(name)
+            kind = kind_of_fact(name)
             self.result.compared += 1
             alike = name.isupper() and ours and theirs and value_of(ours) == value_of(theirs)
             if ours != theirs and not alike:
@@ -85,7 +87,8 @@ class _Judge:
         """Files of one name are paired. The others count as one file on each side."""
         for name in [name for name in target if name in bench]:
             self._settings(_named(target, [name]), _named(bench, [name]))
-        ours, theirs = [n for n in target if n not in bench], [n for n in bench if n not in target]
+        ours = [n for n in target if n not in bench]
+        theirs = [n for n in bench if n not in target]
         if ours and theirs:
             self._settings(_named(target, ours), _named(bench, theirs))
         else:
@@ -96,7 +99,8 @@ class _Judge:
         _match_nesting(bench, target)
         unknown = []
         for key in {**target, **bench}:
-            ours, theirs = target.get(key), bench.get(key)
+            ours = target.get(key)
+            theirs = bench.get(key)
             if not (ours and theirs and value_of(ours[1]) == value_of(theirs[1])):
                 name, _, file = ours or bench[key]
                 now, then = (side[1] if side else None for side in (ours, theirs))
@@ -118,9 +122,11 @@ class _Judge:
         """Up to the first step at which they differ."""
         if bool(target) != bool(bench):
             self.one_sided("the optimizer of", [source])
-        ours, theirs = dict[str, str](), dict[str, str]()
+        ours = dict[str, str]()
+        theirs = dict[str, str]()
         for step, (now, then) in enumerate(zip(target, bench, strict=False)):
-            ours, theirs = ours | now, theirs | then
+            ours = ours | now
+            theirs = theirs | then
             detail = f"after {step} equal step{'s' * (step > 1)}" * bool(step)
             # Another release or framework has other keys.
             names = [n for n in ours if n in theirs and value_of(ours[n]) != value_of(theirs[n])]
@@ -137,7 +143,8 @@ class _Judge:
         pairs += zip_longest([n for n in target if n not in bench], [n for n in bench if n not in target])
         found = []
         for name, other in pairs:
-            ours, theirs = target.get(name or ""), bench.get(other or "")
+            ours = target.get(name or "")
+            theirs = bench.get(other or "")
             if (detail := _how(ours, theirs) if ours and theirs else "only one side has it") is None:
                 self.result.notes.append(f"not compared, as only their shapes were stored: some {kind}")
                 continue
@@ -184,7 +191,8 @@ def _match_nesting(flat: _Named, nested: _Named) -> None:
 
 def _how(target: Tensor, bench: Tensor) -> str | None:
     """How they differ beyond rounding, if they do. None if that cannot be told."""
-    ours, theirs = target.value(), bench.value()
+    ours = target.value()
+    theirs = bench.value()
     if (difference := measure(ours, theirs)) is None:
         return None
     if difference.mismatch:

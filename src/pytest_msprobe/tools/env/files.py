@@ -29,7 +29,9 @@ def side(path: Path, show: Show) -> Survey:
 
 
 def survey_files(paths: Sequence[Path], show: Show) -> Survey:
-    survey, goldens, launch = Survey(), list[Path](), list[Path]()
+    survey = Survey()
+    goldens = list[Path]()
+    launch = list[Path]()
     for path in dict.fromkeys(paths):
         if path.is_dir():
             if not (within := sorted(path.rglob(f"*{SUFFIX}"))):
@@ -66,7 +68,8 @@ def _by_name(files: list[Path]) -> dict[str, Path]:
 
 def _golden(trace: Trace) -> Golden:
     """Each weight counts as it was first seen: what training makes of it is a result, and no cause."""
-    golden, takers = Golden(dict(trace.environment)), dict[int, str]()
+    golden = Golden(dict(trace.environment))
+    takers = dict[int, str]()
     for op in trace.ops:
         name = op.name + f" in step {op.scope.step}" * bool(op.scope.step)
         for slot, index in (op.inputs if op.kind == "op" else op.outputs).items():
@@ -85,7 +88,8 @@ def _golden(trace: Trace) -> Golden:
 
 
 def _optimizer(course: Trace) -> list[dict[str, str]]:
-    steps, before = [], dict[str, str]()
+    steps = []
+    before = dict[str, str]()
     for moment in moments(course)[1:]:
         now = dict[str, str]()
         for number, op in enumerate(moment.of("optimizer").values(), 1):

@@ -52,7 +52,8 @@ _SECONDS = 300
 
 def survey_machine(context: Context) -> tuple[Machine, list[str]]:
     """With notes on what could not be asked."""
-    groups, notes = {"python": context.environment()}, list[str]()
+    groups = {"python": context.environment()}
+    notes = list[str]()
     facts = groups["python"] | _packages() | _system()
     names = [name for name in ("torch", "mindspore") if find_spec(name)]
     with ThreadPoolExecutor() as pool:
@@ -106,7 +107,8 @@ def answer(name: str) -> None:
     from pytest_msprobe import frameworks
     from pytest_msprobe.errors import MsprobeError
 
-    groups, problem = {}, ""
+    groups = {}
+    problem = ""
     try:
         frameworks.named(name, "it was to be described")
         for key, facts in importlib.import_module(f"{frameworks.__name__}.{name}.machine").survey():

@@ -14,7 +14,8 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.files import read_text
 from pytest_msprobe.tools.env.survey import Survey
 
-FORMAT, VERSION = "pytest-msprobe environment", 1
+FORMAT = "pytest-msprobe environment"
+VERSION = 1
 _REMEDY = "Write it with `pytest-msprobe env --save`."
 
 

@@ -23,7 +23,8 @@ _TITLES = {
 
 
 def listing(survey: Survey) -> str:
-    facts, lines = survey.machine.facts if survey.machine else {}, list[str]()
+    facts = survey.machine.facts if survey.machine else {}
+    lines = list[str]()
     for kind, title in _TITLES.items():
         lines += _section(title, {name: text for name, text in facts.items() if kind_of_fact(name) == kind})
     for name, settings in survey.launch.items():

@@ -7,7 +7,9 @@ import re
 from pytest_msprobe.redact import HIDDEN, PATH, cleaned, is_secret
 from pytest_msprobe.report.terminal import printable
 
-_WIDTH, _LEAD, _REACH = 240, 100, 1000
+_WIDTH = 240
+_LEAD = 100
+_REACH = 1000
 _SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(\s*[=:]\s*| +)(?=("[^"]*"|'[^']*'|\S+))""")
 _SCHEME = re.compile(r"\b(Bearer|Basic) +\S+")
 _PATH = re.compile(

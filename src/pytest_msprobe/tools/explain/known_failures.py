@@ -117,8 +117,10 @@ def explain(lines: Iterable[Line]) -> Explanation:
     """Few phrases occur in any stretch of a log, so each stretch is first searched as a whole."""
     phrases = [(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
     phrases += [(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
-    result, rest = Explanation(), iter(lines)
-    exceptions, complaints = _Quotes(), _Quotes()
+    result = Explanation()
+    rest = iter(lines)
+    exceptions = _Quotes()
+    complaints = _Quotes()
     while stretch := list(islice(rest, 2000)):
         text = "\n".join(line for _, line, _ in stretch)
         _note_versions(text.lower(), result.versions)
@@ -142,7 +144,8 @@ class _Quotes:
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
-        self.full, self._seen = False, set[int]()
+        self.full = False
+        self._seen = set[int]()
 
     def add(self, number: int, line: str, position: int) -> None:
         if hash(line) not in self._seen:

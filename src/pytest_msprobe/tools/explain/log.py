@@ -59,7 +59,8 @@ def messages(lines: Iterable[str]) -> Iterator[Line]:
                 kind = f"{text.upper()}: {kind}"
                 continue
             if kind and _is_message((field, text)):
-                text, kind = kind + text, ""
+                text = kind + text
+                kind = ""
             text = text if text.isascii() else text.translate(_PASTED)
             for part in (_ESCAPE.sub("", text) if "\x1b" in text else text).splitlines():
                 rank = _RANK.match(part)

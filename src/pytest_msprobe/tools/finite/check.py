@@ -39,11 +39,13 @@ class Search:
     replays = True
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._phase = setup, setup.options.phase
+        self._setup = setup
+        self._phase = setup.options.phase
         options = replace(setup.options, phase=None) if self._phase == "backward" else setup.options
         self.builder: Builder = CensusBuilder(options)  # a scaler's ops are forward ones
         self.builder.selection = _WithScalers(options)
-        self._births, self._scaling = Births(self.builder.trace, self.builder.note), Scaling[Fault]()
+        self._births = Births(self.builder.trace, self.builder.note)
+        self._scaling = Scaling[Fault]()
         self._logarithms = Logarithms[Born]()
         self._rows: dict[Hashable, Row] = {}
         self._fault: Fault | None = None
@@ -52,7 +54,8 @@ class Search:
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
         if self._raised is not None and sys.exc_info()[1] is None:
             self._raised = None  # the model has caught it, and we must not keep its tensors
-        op, values = self.builder.trace.ops[-1], self.builder.trace.values
+        op = self.builder.trace.ops[-1]
+        values = self.builder.trace.values
         given, made = self._births.holes(op)
         ignored = self._ignored(op)
         if op.phase == "backward":
@@ -74,7 +77,8 @@ class Search:
         self._count(op, "ignored" if ignored else status)
 
     def _ignored(self, op: Op) -> bool:
-        values, book = self.builder.trace.values, self._setup.rules
+        values = self.builder.trace.values
+        book = self._setup.rules
         rules = (book.for_op(op, values[index].dtype) for index in op.outputs.values() if book.rules)
         return any(rule and "ignore" in rule.limits for rule in rules) or self._phase not in (None, op.phase)
 
@@ -87,7 +91,11 @@ class Search:
 
     def _blame(self, born: Born, made: list[Hole]) -> str:
         """Returns the op's status."""
-        context, scaling, op, birth, call = self._setup.context, self._scaling, born.op, born.birth, born.call
+        context = self._setup.context
+        scaling = self._scaling
+        op = born.op
+        birth = born.birth
+        call = born.call
         if self._logarithms.can_wait(op, birth):
             if call is not None:  # it keeps copies from now on
                 call.inputs(), call.outputs()
@@ -183,7 +191,9 @@ class Search:
             word.follows |= word.position >= FOLLOWS
 
     def _report(self, fault: Fault | None) -> Report:
-        context, scaling, rows = self._setup.context, self._scaling, list(self._rows.values())
+        context = self._setup.context
+        scaling = self._scaling
+        rows = list(self._rows.values())
         for folder in (context.repro, context.with_suffix("-2").repro):
             if fault is None or folder != getattr(fault.reproduction, "folder", None):
                 shutil.rmtree(folder, ignore_errors=True)

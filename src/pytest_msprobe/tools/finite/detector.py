@@ -47,7 +47,8 @@ class Births:
     """Tensors are known by their digests, as MindSpore's have no other identity."""
 
     def __init__(self, trace: Trace, note: Callable[[str], None]) -> None:
-        self._trace, self._note = trace, note
+        self._trace = trace
+        self._note = note
         # Where each recent tensor with holes has them from; nothing if that is accounted for.
         self._sources: dict[str, str] = {}
 

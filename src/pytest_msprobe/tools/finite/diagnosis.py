@@ -31,7 +31,8 @@ def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None
     peak = max((max(r.high, 0 if is_mask(r.low) else -r.low) for r in ranges), default=0.0)
     precise = call.rerun("float64") if call else None
     if call is not None and precise is not None and birth.slot in precise:
-        ours, wide = call.outputs()[birth.slot], precise[birth.slot]
+        ours = call.outputs()[birth.slot]
+        wide = precise[birth.slot]
         wrong = ~(np.abs(ours) < top) & ~((ours < 0) & birth.masks)
         if wide.shape == ours.shape and any(r.nonfinite for r in ranges) and np.isfinite(wide[wrong]).any():
             wrong &= np.isfinite(wide)  # the others were not finite before

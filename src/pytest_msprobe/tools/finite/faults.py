@@ -73,7 +73,8 @@ def _reproduction(context: Context, fails: Callable[[], bool]) -> Repro | str:
 
 def of_birth(born: Born, context: Context) -> Fault:
     index, op, birth, inputs, call = born
-    position, bare = index + FOLLOWS * (birth.way == "received"), structs.replace(op, inputs={}, outputs={})
+    position = index + FOLLOWS * (birth.way == "received")
+    bare = structs.replace(op, inputs={}, outputs={})
     finding = Finding(bare, "non-finite", birth.detail, position, birth.value, birth.slot)
     if birth.way == "summed":
         subject = op.name if op.kind != "op" else f"the gradient that reaches {op.op}"
@@ -115,7 +116,8 @@ def _raises(repro: Path, gist: tuple[type, str]) -> bool:
 
 def of_error(raised: Raised, context: Context) -> Fault:
     """The exception's own text stays out of the report: it may hold a path or a user's data."""
-    op, kind = structs.replace(raised.op, inputs={}, outputs={}), type(raised.error).__name__
+    op = structs.replace(raised.op, inputs={}, outputs={})
+    kind = type(raised.error).__name__
     finding = Finding(op, "exception", kind, 0, headline=f"{op.op} ({op.phase}) raises {kind}")
     call = raised.offer and raised.offer()
 

@@ -24,7 +24,9 @@ class Scaling(Generic[Fault]):
 
     def hold(self, fault: Fault, made: list[Hole], *, doubtful: bool) -> None:
         """``doubtful``: nothing shows that a smaller scale would help."""
-        self.held, self._doubtful, self._unchecked = fault, doubtful, True
+        self.held = fault
+        self._doubtful = doubtful
+        self._unchecked = True
         self._spoiled = {census_of(value).digest for _, value, _ in made}
 
     def note_backward(self) -> None:
@@ -35,12 +37,14 @@ class Scaling(Generic[Fault]):
         if self.escaped:
             return
         if self._unchecked:
-            self.steps, self.skipped = self.steps + 1, self.skipped + (self.held is not None)
+            self.steps = self.steps + 1
+            self.skipped = self.skipped + (self.held is not None)
             self._in_a_row = self._in_a_row + 1 if self.held or (given and self._excused) else 0
             self._excused = (self.held or self._excused) if self._in_a_row else None
         if self._excused is None:
             self._spoiled.clear()
-        self.held, self._unchecked = None, False
+        self.held = None
+        self._unchecked = False
         self.spoil([*given, *made])
 
     def explains(self, op: Op, given: list[Hole], made: list[Hole]) -> bool:
@@ -51,7 +55,8 @@ class Scaling(Generic[Fault]):
             direct = op.kind == "op" and not op.kernel and not op.collective
             reached = [h for h in given if is_gradient_slot(h[0])] if direct else [*given, *made]
         elif any(sort_of(holes) != "mask" for _, _, holes in reached) and _is_in_the_model(op):
-            self.held, self.escaped = self.held or self._excused, True
+            self.held = self.held or self._excused
+            self.escaped = True
             if self.held is None:
                 return False
         if reached:

@@ -45,7 +45,8 @@ def _extremes(flat: Array) -> tuple[float, float]:
 
 def count(flat: Array, digest: str) -> Census:
     with np.errstate(all="ignore"):
-        (low, high), nonfinite = _extremes(flat), None
+        (low, high) = _extremes(flat)
+        nonfinite = None
         if not (math.isfinite(low) and math.isfinite(high)):
             wide = flat.astype(np.float32) if flat.itemsize < 4 else flat
             nan, above, below = map(np.count_nonzero, (np.isnan(wide), wide == np.inf, wide == -np.inf))

@@ -51,7 +51,9 @@ class _Run:
     """What recording and judging share."""
 
     def __init__(self, builder: Builder, setup: Setup, shown: str) -> None:
-        self.builder, self._rules, self._shown = builder, setup.rules, shown
+        self.builder = builder
+        self._rules = setup.rules
+        self._shown = shown
         self._trace = builder.trace
         self._trace.environment = setup.context.environment()
         if builder.options.summaries == "device" and any("exact" in r.limits for r in setup.rules.rules):
@@ -77,7 +79,8 @@ class Recording(_Run):
         self, setup: Setup, shown: str, keep: Callable[[str, Array], None], finish: Callable[[Trace], None]
     ) -> None:
         super().__init__(Builder(setup.options), setup, shown)
-        self._keep, self._finish = keep, finish
+        self._keep = keep
+        self._finish = finish
         self._spool = Spool()
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
@@ -141,10 +144,14 @@ class Judging(_Run):
                     f"The golden {shown} was recorded with {key}={then!r}, and the check asks for "
                     f"{key}={now!r}. Change the check back, or record again with --msprobe-golden."
                 )
-        self._golden, self._strict, self._root = golden, strict, setup.context.root
+        self._golden = golden
+        self._strict = strict
+        self._root = setup.context.root
         self._lockstep: Lockstep | None = Lockstep(self._trace, golden)
-        self._any_dtype, self._rewritten = any_dtype, rewritten
-        self._renaming, self._baseline = renaming, baseline
+        self._any_dtype = any_dtype
+        self._rewritten = rewritten
+        self._renaming = renaming
+        self._baseline = baseline
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
         self.inspection = Inspection(UnverifiedOps(self._trace, setup.rules))
         self.hidden = HiddenChecks(self.builder, setup.rules, baseline, self._add_fault, self._inherits_error)
@@ -157,7 +164,8 @@ class Judging(_Run):
         self._reproducer.follow(self._judge.verdict.findings)
 
     def _new_judge(self) -> Judge:
-        traces, options = (self._trace, self._golden), self.builder.options
+        traces = (self._trace, self._golden)
+        options = self.builder.options
         if set(map(framework_of, traces)) != {"torch", "mindspore"} or not self._trace.ops:
             return Judge(
                 *traces,
@@ -180,7 +188,9 @@ class Judging(_Run):
     @cached_property
     def _judge(self) -> Judge:
         """It first catches up with the ops that have agreed so far."""
-        judge, agreed, self._lockstep = self._new_judge(), self._lockstep, None
+        judge = self._new_judge()
+        agreed = self._lockstep
+        self._lockstep = None
         for index in range(agreed.length if agreed else 0):
             judge.feed(index)
         return judge
@@ -210,7 +220,8 @@ class Judging(_Run):
         return verdict
 
     def conclude(self) -> Report:
-        agreed, ignoring = self._lockstep, any("ignore" in rule.limits for rule in self._rules.used)
+        agreed = self._lockstep
+        ignoring = any("ignore" in rule.limits for rule in self._rules.used)
         if agreed and agreed.complete and not ignoring and self.builder.options.level != "module":
             verdict = Verdict.deferred(agreed.compared, lambda: self._close().rows)
         else:
@@ -219,7 +230,8 @@ class Judging(_Run):
             self._renaming.require_targets(self._trace)
         verdict.notes += self.builder.notes
         micro_batches.locate(verdict.findings, self._trace)
-        first, repro = verdict.findings[:1], self._reproducer.outcome(verdict.findings)
+        first = verdict.findings[:1]
+        repro = self._reproducer.outcome(verdict.findings)
         if self._golden.course or self._trace.course:
             verdict = with_course(verdict, self._trace, self._golden, self._rules)
             if isinstance(repro, Repro) and not any(finding is first[0] for finding in verdict.findings):

@@ -57,12 +57,14 @@ def expected(golden: Trace) -> dict[Key, Value]:
                 key = step, "gradient", name
             elif op.kind == "state" and not name.endswith(".grad.final"):
                 if latest.get(name) != index:
-                    found[step, "parameter", name], latest[name] = values[index], index
+                    found[step, "parameter", name] = values[index]
+                    latest[name] = index
             elif old in names:
                 names[index] = names[old]
                 updated.add((step, names[old]))
             if key is not None and key[0] == step and (step, key[2]) not in updated:
-                found[key], gradients[index] = values[index], key
+                found[key] = values[index]
+                gradients[index] = key
     buffers = {value.name for value in values if value.origin == "buffer"}
     return {
         key: value
@@ -92,7 +94,9 @@ def _assemble(pieces: Mapping[int, Sequence[Piece]]) -> dict[Key, Copies]:
 
 class WholeJudge:
     def __init__(self, golden: Trace, pieces: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:
-        self._expected, self._actual, self._rules = expected(golden), _assemble(pieces), rules
+        self._expected = expected(golden)
+        self._actual = _assemble(pieces)
+        self._rules = rules
         self._steps_skipped = bool(golden.options.get("steps"))
         self._split = any(piece.sharers for own in pieces.values() for piece in own)
         if not all(self._actual.values()):
@@ -142,12 +146,14 @@ class WholeJudge:
     def _allowance(self, key: Key, golden: Value) -> tuple[float, str]:
         """As a distance."""
         step, role, name = key
-        eps, size = max(self._eps, eps_of(golden.dtype)), _norm(golden)
+        eps = max(self._eps, eps_of(golden.dtype))
+        size = _norm(golden)
         if role == "gradient":
             if size <= 4 * (noise := self._noise(step, golden)):
                 self._noisy.add(name)
             return limits.ceiling(eps) * size + noise, "the ceiling for gradients of differing runs"
-        before, self._before[name] = self._before.get(name), golden
+        before = self._before.get(name)
+        self._before[name] = golden
         rounding = limits.external(golden.dtype) * size
         if role == "initial":
             return rounding, "the rounding of inputs and weights"
@@ -158,12 +164,15 @@ class WholeJudge:
 
     def _compare(self, key: Key, op: Op, golden: Value, copies: Copies, position: int) -> None:
         allowed, why = self._allowance(key, golden)
-        scale, rule = _norm(golden) or 1.0, self._rules.for_op(op, golden.dtype)
+        scale = _norm(golden) or 1.0
+        rule = self._rules.for_op(op, golden.dtype)
         differences = {ranks: _difference(piece, golden, scale) for ranks, piece in copies.items()}
         ranks = max(differences, key=lambda some: differences[some].error)
-        difference, piece = differences[ranks], copies[ranks]
+        difference = differences[ranks]
+        piece = copies[ranks]
         ruling = Ruling(difference.distance <= allowed, difference.error, allowed / scale, why)
-        status, detail = "passed", ""
+        status = "passed"
+        detail = ""
         if rule and "ignore" in rule.limits:
             status = "ignored"
         elif rule:
@@ -192,7 +201,8 @@ class WholeJudge:
     def _apart(self, key: Key, golden: Value, copies: Copies) -> tuple[Ruling, str] | None:
         """An all-reduce gives every replica the same bits. Under DTensor each may compute its own."""
         first, *others = (np.array(piece.sketch) for piece in copies.values())
-        distance, size = max((spread(other - first) for other in others), default=0.0), spread(first) or 1.0
+        distance = max((spread(other - first) for other in others), default=0.0)
+        size = spread(first) or 1.0
         limit = limits.rounding(max(self._eps, eps_of(golden.dtype))) * size
         if self._split and key[1] != "initial":
             limit = 4 * limit + (
@@ -205,8 +215,10 @@ class WholeJudge:
 
     def _scaled(self, key: Key, golden: Value, piece: Piece) -> tuple[Ruling, str] | None:
         """A factor stands out from rounding even where that is as large, as in the half types."""
-        ours, theirs = np.array(piece.sketch), _sketch(golden)
-        factor, distance = float(ours @ theirs / (theirs @ theirs or 1.0)), spread(ours - theirs)
+        ours = np.array(piece.sketch)
+        theirs = _sketch(golden)
+        factor = float(ours @ theirs / (theirs @ theirs or 1.0))
+        distance = spread(ours - theirs)
         plain = factor > 0 and abs(factor - 1) > FACTOR and spread(ours - factor * theirs) < distance / 3
         if key[1] != "gradient" or not plain or distance <= self._noise(key[0], golden):
             return None

@@ -15,7 +15,8 @@ class StepCounter:
     """
 
     def __init__(self, end_step: Callable[[], None], others_wait: Callable[[Held], bool]) -> None:
-        self._end_step, self._others_wait = end_step, others_wait
+        self._end_step = end_step
+        self._others_wait = others_wait
         self._updated: dict[str, Held] = {}  # by optimizer, in this step
         self._expected: dict[str, Held] | None = None  # the same of the last step
         self._has_pass = False
@@ -52,5 +53,7 @@ class StepCounter:
         return all(self._has_updated(optimizer, held) for optimizer, held in self._expected.items())
 
     def _end(self) -> None:
-        self._expected, self._updated, self._has_pass = self._updated, {}, False
+        self._expected = self._updated
+        self._updated = {}
+        self._has_pass = False
         self._end_step()

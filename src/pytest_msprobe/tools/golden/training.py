@@ -32,7 +32,9 @@ class _Training:
     """Hears of the passes and updates of one run, and ends its steps."""
 
     def __init__(self, builder: Builder, recorder: Recorder, setup: Setup) -> None:
-        self._builder, self._recorder, self._root = builder, recorder, setup.context.root
+        self._builder = builder
+        self._recorder = recorder
+        self._root = setup.context.root
         self._notes: CourseNotes | None = None
         self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
         self._recount: Recount | None = None
@@ -90,7 +92,8 @@ class _Training:
 
     def end_by_hand(self, loss: object) -> None:
         __tracebackhide__ = True
-        builder, notes = self._builder, self._notes
+        builder = self._builder
+        notes = self._notes
         mean = None if loss is None or notes is None else notes.read_loss(loss)
         if self._named and notes and loss is not None and mean is None:
             raise MsprobeError(
@@ -98,7 +101,8 @@ class _Training:
             )
         if loss is not None and self._saves_loss:
             self._recorder.save(loss, "loss")
-        counter, self._counter = self._counter, None
+        counter = self._counter
+        self._counter = None
         recount = self._recount if self._recount and self._recount.is_open else None
         if counter and builder.step > builder.options.first_step and not recount:
             builder.note(
@@ -120,7 +124,9 @@ class _Training:
 
     def finish(self) -> None:
         """The end of the block ends its last step."""
-        builder, notes, golden = self._builder, self._notes, self._builder.golden
+        builder = self._builder
+        notes = self._notes
+        golden = self._builder.golden
         if notes is None:
             return
         if self._counter:
@@ -151,7 +157,8 @@ class TrainingCheck(Check):
         super().__init__(model, setup, begin, framework)
 
     def _started(self, builder: Builder, recorder: Recorder) -> None:
-        trainees, self._trainees = self._trainees or _trainees(self._model, None), None
+        trainees = self._trainees or _trainees(self._model, None)
+        self._trainees = None
         if self._together is None or self._together.watched:
             self._training = _Training(builder, recorder, self._setup)
             self._training.start(trainees, self._hooks)
@@ -160,7 +167,8 @@ class TrainingCheck(Check):
         self._hooks.close()
 
     def _stopped(self) -> None:
-        training, self._training = self._training, None
+        training = self._training
+        self._training = None
         if training is not None:
             training.settle()
 

@@ -30,7 +30,9 @@ def _within(place: Place, part: str, phase: str = "forward") -> Place:
 
 class Activations:
     def __init__(self, log: Log, on_gradient: Callable[[Crossing, Any], None]) -> None:
-        self._log, self._follower, self._on_gradient = log, log.follower, on_gradient
+        self._log = log
+        self._follower = log.follower
+        self._on_gradient = on_gradient
         self._crossings: dict[int, Crossing] = {}
         self._pass: list[Sample] = []
         self._learning = False
@@ -46,7 +48,8 @@ class Activations:
             self._cross(tensor, _within(place, "input").name, place)
 
     def left(self, result: object) -> None:
-        log, (place, inputs) = self._log, self.calls.pop()
+        log = self._log
+        (place, inputs) = self.calls.pop()
         outer = self.calls[-1][0] if self.calls else Place("loss", "loss", "", "backward", place.location)
         for slot, tensor in self._follower.floats(result, "output").items():
             own = _within(place, slot)
@@ -57,15 +60,18 @@ class Activations:
             self._cross(tensor, own.name, replace(outer, location=place.location))
         if not self.calls:
             log.alarms.passed(self._pass if self._learning else ())
-            self._pass, self._crossings = [], {}
+            self._pass = []
+            self._crossings = {}
 
     def _maker(self, inputs: object, own: Place) -> Place:
         """A module that was given NaN did not make it: its caller did, or whoever made the batch."""
-        maker, given = own, inputs
+        maker = own
+        given = inputs
         for caller, its_inputs in reversed(self.calls):
             if self._finite(given):
                 return maker
-            maker, given = replace(_within(caller, "output"), location=maker.location), its_inputs
+            maker = replace(_within(caller, "output"), location=maker.location)
+            given = its_inputs
         return maker if self._finite(given) else _within(maker, "input")
 
     def _finite(self, nest: object) -> bool:
@@ -85,5 +91,6 @@ class Activations:
 
     def gradient(self, crossing: Crossing, gradient: Any) -> None:
         if (array := self._follower.read(gradient)) is not None:
-            log, figures = self._log, measure(array, scale=self._follower.scale)
+            log = self._log
+            figures = measure(array, scale=self._follower.scale)
             log.add(log.sample("activation_gradient", crossing.name, crossing.user, array, figures))

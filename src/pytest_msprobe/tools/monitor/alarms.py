@@ -51,7 +51,9 @@ def _subject(sample: Sample) -> str:
 
 class Alarms:
     def __init__(self, rules: RuleBook, huge: float, jump: float) -> None:
-        self._rules, self._huge, self._jumps = rules, huge, Jumps(jump)
+        self._rules = rules
+        self._huge = huge
+        self._jumps = Jumps(jump)
         self._findings: dict[tuple[str, str], Finding] = {}
         # In scaled gradients that no optimizer has taken yet: the first of each step and micro-batch.
         self._overflows: dict[tuple[int, int | None], Finding] = {}
@@ -67,7 +69,8 @@ class Alarms:
     ) -> Finding:
         value = Value(sample.dtype, sample.shape)
         finding = Finding(_op(sample, place), cause, detail, sample.position, value, sample.name)
-        finding.headline, finding.micro_batch = f"{headline} at step {sample.step}", sample.micro_batch
+        finding.headline = f"{headline} at step {sample.step}"
+        finding.micro_batch = sample.micro_batch
         return finding
 
     def _add(self, finding: Finding) -> None:
@@ -86,7 +89,8 @@ class Alarms:
         tensor = f"{name} {Value(sample.dtype, sample.shape).describe()}"
         if broken:
             counts = (f"{n} {what}" for n, what in ((figures.nans, "NaN"), (figures.infinities, "inf")) if n)
-            headline, detail = "has the first NaN or infinity", f"{tensor} has {' and '.join(counts)}"
+            headline = "has the first NaN or infinity"
+            detail = f"{tensor} has {' and '.join(counts)}"
         else:
             headline = "is the first to be huge"
             detail = f"{tensor} reaches {figures.peak:.1e}, and the limit is {self._huge:.1e}"
@@ -111,7 +115,8 @@ class Alarms:
                 self._jumped(jump)
 
     def _jumped(self, jump: Jump) -> None:
-        sample, size = jump.sample, jump.sample.figures.rms
+        sample = jump.sample
+        size = jump.sample.figures.rms
         detail = f"its root mean square is {size:.1e}, after at most {jump.usual:.1e} in the steps before"
         detail += f"; {jump.others} later tensor{'s follow' if jump.others > 1 else ' follows'}" * bool(
             jump.others
@@ -122,7 +127,8 @@ class Alarms:
 
     def updated(self) -> None:
         self._close_overflow()
-        self._overflows, self._updated = {}, True
+        self._overflows = {}
+        self._updated = True
 
     def _close_overflow(self, *, final: bool = False) -> None:
         """Where skips are unannounced, they look like micro-batches of a step that never ends."""
@@ -165,13 +171,15 @@ class Alarms:
         }
         for finding in findings:
             finding.micro_batch = finding.micro_batch if finding.op.scope.step in several else None
-        verdict, faulty = Verdict(findings), {finding.position: finding for finding in findings}
+        verdict = Verdict(findings)
+        faulty = {finding.position: finding for finding in findings}
         counts = Counter((sample.kind, sample.name) for sample in samples)
         shown = {(sample.kind, sample.name): sample for sample in samples}
         shown |= {(sample.kind, sample.name): sample for sample in samples if sample.position in faulty}
         for key, sample in shown.items():
             fault = faulty.get(sample.position)
             status = "failed" if fault else "ignored" if self.ignores(sample) else "passed"
-            op, value = fault.op if fault else _op(sample), Value(sample.dtype, sample.shape)
+            op = fault.op if fault else _op(sample)
+            value = Value(sample.dtype, sample.shape)
             verdict.rows.append(Row(op, sample.kind, value, status, calls=counts[key]))
         return verdict

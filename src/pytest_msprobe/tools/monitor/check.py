@@ -33,7 +33,8 @@ class Monitor(Check):
     def __init__(self, setup: Setup, training: Training, watch: frozenset[str]) -> None:
         super().__init__(None, setup, lambda _: Idle(setup))
         self._training: Training | None = training
-        self._samples, self._watch = training.log.samples, watch
+        self._samples = training.log.samples
+        self._watch = watch
 
     @property
     def running(self) -> bool:
@@ -88,7 +89,9 @@ class Monitor(Check):
             raise error.with_traceback(None) from None
 
     def _start(self) -> None:
-        setup, training, watch = self._setup, self._inside("monitor"), self._watch
+        setup = self._setup
+        training = self._inside("monitor")
+        watch = self._watch
         if setup.team is not None and setup.team.size > 1:
             self._together = Together(setup.team, setup.context.topic, setup.options)
         training.begin()
@@ -108,7 +111,8 @@ class Monitor(Check):
         self._resources.close()
         if completed:
             report = training.conclude(self._setup.context.environment())
-            together, self._together = self._together, None
+            together = self._together
+            self._together = None
             self._report = (
                 together.conclude(report, Builder(self._setup.options), None) if together else report
             )

@@ -33,7 +33,9 @@ class _Series:
 
     def accept(self, size: float) -> None:
         self.recent.extend([*self.high, size])
-        self.peak, self.high, self.onset = max(self.peak, size, *self.high), [], None
+        self.peak = max(self.peak, size, *self.high)
+        self.high = []
+        self.onset = None
 
 
 class Jumps:

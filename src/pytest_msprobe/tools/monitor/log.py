@@ -14,7 +14,8 @@ _OF_A_PASS = ("activation", "activation_gradient", "micro_gradient", "collective
 
 class Log:
     def __init__(self, follower: Follower, alarms: Alarms) -> None:
-        self.follower, self.alarms = follower, alarms
+        self.follower = follower
+        self.alarms = alarms
         self.samples: list[Sample] = []
         self.step = self.micro_batch = 0
         self.locations: dict[str, str] = {}  # where each module was last called
@@ -47,8 +48,10 @@ class Log:
     def end_pass(self) -> None:
         self.alarms.passed(self._backward)
         self.micro_batch += bool(self._reached)
-        self._backward, self._reached = [], set()
+        self._backward = []
+        self._reached = set()
 
     def next_step(self) -> None:
         self.end_pass()
-        self.step, self.micro_batch = self.step + 1, 0
+        self.step = self.step + 1
+        self.micro_batch = 0

@@ -51,12 +51,15 @@ def _quiet(method: Callable[Concatenate[Training, P], None]) -> Callable[Concate
 
 class Training:
     def __init__(self, follower: Follower, alarms: Alarms, watch: frozenset[str]) -> None:
-        self.follower, self._alarms, self.log = follower, alarms, Log(follower, alarms)
+        self.follower = follower
+        self._alarms = alarms
+        self.log = Log(follower, alarms)
         self._activations, self._updates = Activations(self.log, self._crossed), Updates(self.log, watch)
         self._optimizers: set[str] = set()
         self._done: set[str] = set()  # the optimizers that have had their turn in this step
         self._by_hand = False
-        self.lock, self.open = threading.RLock(), True
+        self.lock = threading.RLock()
+        self.open = True
         self.failure: Exception | None = None
 
     @_quiet
@@ -90,7 +93,8 @@ class Training:
     def arrived(self, name: str, gradient: Any) -> None:
         self._resume()
         if (array := self.follower.read(gradient)) is not None:
-            log, figures = self.log, measure(array, scale=self.follower.scale)
+            log = self.log
+            figures = measure(array, scale=self.follower.scale)
             log.reach(name)
             self._updates.arrived(
                 log.add(log.sample("micro_gradient", name, log.gradient_place(name), array, figures))

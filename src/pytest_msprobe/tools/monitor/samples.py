@@ -92,17 +92,22 @@ def blocks(array: Array) -> Iterator[slice]:
 
 def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> Figures:
     """``masks`` leaves out minus infinity and the like. The figures are divided by ``scale``."""
-    array, found = np.atleast_1d(array), Figures(min=math.inf, max=-math.inf)
+    array = np.atleast_1d(array)
+    found = Figures(min=math.inf, max=-math.inf)
     squares = total = most = 0.0
     with np.errstate(all="ignore"):
         for rows in blocks(array):
             part = real(array[rows]).ravel("K")
-            square, low, high = float(part.dot(part)), float(part.min()), float(part.max())
+            square = float(part.dot(part))
+            low = float(part.min())
+            high = float(part.max())
             if (not 1e-30 < square < math.inf and (low or high)) or (masks and low < -_MASK):
                 part = _ordinary(part, found, masks)
                 if not part.size:
                     continue
-                square, low, high = float(part.dot(part)), float(part.min()), float(part.max())
+                square = float(part.dot(part))
+                low = float(part.min())
+                high = float(part.max())
             found.size, found.min, found.max = (
                 found.size + part.size,
                 min(found.min, low),
@@ -112,11 +117,14 @@ def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> Figures
             total += _sum(part)
             squares += square
             if square > most:
-                most, found.heaviest = square, rows
+                most = square
+                found.heaviest = rows
     if not found.size:
         return Figures(nans=found.nans, infinities=found.infinities)
-    found.norm, found.mean = math.sqrt(squares) / scale, total / found.size / scale
-    found.min, found.max = found.min / scale, found.max / scale
+    found.norm = math.sqrt(squares) / scale
+    found.mean = total / found.size / scale
+    found.min = found.min / scale
+    found.max = found.max / scale
     return found
 
 
@@ -131,11 +139,14 @@ def around_peak(array: Array, rows: slice) -> slice:
 
 def unchanged(array: Array, figures: Figures) -> bool:
     """Whether these are still its figures. It takes half the time of measuring them again."""
-    array, squares, total = np.atleast_1d(array), 0.0, 0.0
+    array = np.atleast_1d(array)
+    squares = 0.0
+    total = 0.0
     with np.errstate(all="ignore"):
         for rows in blocks(array):
             part = real(array[rows]).ravel("K")
-            squares, total = squares + float(part.dot(part)), total + _sum(part)
+            squares = squares + float(part.dot(part))
+            total = total + _sum(part)
     return (array.size, math.sqrt(squares), total / (array.size or 1)) == (
         figures.size,
         figures.norm,
@@ -175,10 +186,14 @@ def update_ratio(before: Array, after: Array) -> float | None:
     """The norm of the change over that of the weight before it."""
     if before.shape != after.shape:
         return None
-    before, after, change, size = np.atleast_1d(before), np.atleast_1d(after), 0.0, 0.0
+    before = np.atleast_1d(before)
+    after = np.atleast_1d(after)
+    change = 0.0
+    size = 0.0
     with np.errstate(all="ignore"):
         for rows in blocks(before):
             old = real(before[rows])
             step = real(after[rows]) - old
-            change, size = change + float(np.vdot(step, step)), size + float(np.vdot(old, old))
+            change = change + float(np.vdot(step, step))
+            size = size + float(np.vdot(old, old))
     return math.sqrt(change / size) if size else None

@@ -76,8 +76,10 @@ class Stalls:
         rate: UpdateSettings,
     ) -> None:
         """The arrays hold the same rows of one parameter, and ``sample`` is its gradient."""
-        course, precision = self._courses[sample.name], FLOATS[before.dtype.name]
-        old, new = real(before), real(after)
+        course = self._courses[sample.name]
+        precision = FLOATS[before.dtype.name]
+        old = real(before)
+        new = real(after)
         with np.errstate(all="ignore"):
             rounding = 2 * precision.eps * (np.abs(old) + precision.tiny)
             same = np.array_equal(old, new)
@@ -92,7 +94,8 @@ class Stalls:
                 self._faint[sample.name] = None
             return
         if not course.pause:
-            course.since, course.decays = sample, not same
+            course.since = sample
+            course.decays = not same
         course.pause += 1
         if (
             course.pause >= _LONG_PAUSE

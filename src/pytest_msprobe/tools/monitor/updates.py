@@ -39,7 +39,10 @@ def _digest(array: Array) -> int:
 
 class Updates:
     def __init__(self, log: Log, watch: frozenset[str]) -> None:
-        self._log, self._follower, self._alarms, self._watch = log, log.follower, log.alarms, watch
+        self._log = log
+        self._follower = log.follower
+        self._alarms = log.alarms
+        self._watch = watch
         self._stalls = Stalls()
         self._probes: dict[str, _Probe] = {}
         self._before: dict[str, Array] = {}
@@ -91,9 +94,15 @@ class Updates:
         return any(self._steps.get(name) == self._log.step for name in gradients)
 
     def before(self, gradients: dict[str, Any]) -> None:
-        log, follower, watch = self._log, self._follower, self._watch
-        weights, rates, taken = self._weights(), follower.rates(gradients), []
-        self._location, self._given, self._probes = follower.location(), list(gradients), {}
+        log = self._log
+        follower = self._follower
+        watch = self._watch
+        weights = self._weights()
+        rates = follower.rates(gradients)
+        taken = []
+        self._location = follower.location()
+        self._given = list(gradients)
+        self._probes = {}
         self._steps |= dict.fromkeys(gradients, log.step)
         self._remember({name: weights[name] for name in gradients if name in weights})
         for name, gradient in reversed(gradients.items()):
@@ -103,7 +112,8 @@ class Updates:
             sample = log.sample("gradient", name, log.gradient_place(name), array, figures)
             taken.append(log.add(sample))
             if "signs" in watch:
-                earlier, self._signs[name] = self._signs.get(name), samples.signs(array)
+                earlier = self._signs.get(name)
+                self._signs[name] = samples.signs(array)
                 sample.sign_agreement = samples.agreement(self._signs[name], earlier)
             if self._spent.get(name):
                 detail = "the gradient of the last update was never zeroed, and the new one was added to it"
@@ -111,7 +121,8 @@ class Updates:
             self._spent[name] = False
             if figures.peak or not figures.finite:
                 self._claimed.add(name)
-            rows, weight = figures.heaviest, weights.get(name)
+            rows = figures.heaviest
+            weight = weights.get(name)
             if (
                 rows
                 and figures.finite
@@ -164,7 +175,9 @@ class Updates:
 
     def after(self) -> None:
         self.count, self._latest = self.count + 1, next(self._log.positions)
-        log, weights, moments = self._log, self._weights(), defaultdict[str, dict[str, Array]](dict)
+        log = self._log
+        weights = self._weights()
+        moments = defaultdict[str, dict[str, Array]](dict)
         weights = {name: weights[name] for name in self._given if name in weights}
         for (name, key), tensor in self._follower.state().items():
             array = self._follower.read(tensor) if name in weights and key != "step" else None
@@ -173,10 +186,8 @@ class Updates:
         for name, probe in self._probes.items():
             own = {key: np.atleast_1d(array)[probe.rows] for key, array in moments[name].items()}
             if empty := empty_moment(probe.gradient, own):
-                headline, detail = (
-                    f"gets a gradient but its {empty} stays zero",
-                    f"the update did not write it; {SUSPECT}",
-                )
+                headline = f"gets a gradient but its {empty} stays zero"
+                detail = f"the update did not write it; {SUSPECT}"
                 self._alarms.of_parameter(probe.sample, "stuck", headline, detail, self._location)
             if probe.rate.learning:
                 now = np.atleast_1d(weights[name])[probe.rows]
@@ -188,7 +199,9 @@ class Updates:
                 if key in FIRST_MOMENTS and name in self._signs:
                     sample.sign_agreement = samples.agreement(samples.signs(array), self._signs[name])
         self._log_weights(weights, self._location)
-        self._probes, self._before, self._given = {}, {}, []
+        self._probes = {}
+        self._before = {}
+        self._given = []
 
     def unannounced(self) -> None:
         """No optimizer was seen in this step, but the user's own code, or compiled code, may update."""
@@ -212,7 +225,8 @@ class Updates:
         """Whether any weight was updated, and the notes. ``optimized`` says that an optimizer was given."""
         for stall in self._stalls.conclude():
             self._alarms.stalled(stall, self._location)
-        weights, owned = self._weights(), self._follower.optimized()
+        weights = self._weights()
+        owned = self._follower.optimized()
         others = {name: array for name, array in weights.items() if name not in self._claimed}
         still = {name for name, array in others.items() if self._first.get(name) == _digest(array)}
         moved = len(still) < len(weights)

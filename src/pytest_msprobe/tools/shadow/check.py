@@ -28,8 +28,11 @@ class Shadowing:
     verifies = True  # off for a check that asks something else of each op than whether it is right
 
     def __init__(self, builder: Builder, setup: Setup, baseline: Baseline) -> None:
-        self.builder, self._setup, self._baseline = builder, setup, baseline
-        self._tally, self._reproducer = Tally(), Reproducer(builder.trace, setup, baseline)
+        self.builder = builder
+        self._setup = setup
+        self._baseline = baseline
+        self._tally = Tally()
+        self._reproducer = Reproducer(builder.trace, setup, baseline)
         self._seen: set[str] = set()
         self._weak: dict[str, None] = {}
         self._unproven: dict[tuple[str, ...], str] = {}  # by the op, its phase, place and dtypes
@@ -66,7 +69,8 @@ class Shadowing:
             self.inspection.unverified.add(op, values, outcome.detail)
 
     def _try(self, index: int, trial: Trial) -> None:
-        op, attempt = trial.op, self._as_it_ran(trial)
+        op = trial.op
+        attempt = self._as_it_ran(trial)
         if reason := self._count(index, op, attempt):
             self.inspection.unverified.add(op, op.outputs, reason)
         else:
@@ -76,7 +80,8 @@ class Shadowing:
 
     def _as_it_ran(self, trial: Trial) -> Attempt:
         """A user's function may be given another device's tensors once it has shown only torch's kernels."""
-        op, baseline = trial.op, trial.baseline
+        op = trial.op
+        baseline = trial.baseline
         try:
             return trial.as_it_ran()
         except NotRedone as reason:
@@ -98,7 +103,8 @@ class Shadowing:
 
     def _count(self, index: int, op: Op, attempt: Attempt) -> str:
         """Returns why a pass of this attempt proves nothing, if that is so. A failure counts anyway."""
-        outcomes, reason = attempt.outcomes, ""
+        outcomes = attempt.outcomes
+        reason = ""
         if attempt.weak:
             reason = self._why_unproven(op, attempt.call)
         if reason:

@@ -26,7 +26,8 @@ from pytest_msprobe.repro.write import write_crash_search
 from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
 
 # A call has hung after this long, or after some times the example's first call, which may have compiled.
-HANG_SECONDS, _SLOWER = 30.0, 3
+HANG_SECONDS = 30.0
+_SLOWER = 3
 
 
 class _Fuzzing(Shadowing):
@@ -61,7 +62,8 @@ class _Fuzzing(Shadowing):
         self._began = time.monotonic()
 
     def _explore(self, index: int, trial: Trial, sample: Sample, isolated: IsolatedTrial | None) -> None:
-        tried, refusals = 0, Counter[str]()
+        tried = 0
+        refusals = Counter[str]()
 
         def fails(candidate: Sample) -> bool:
             nonlocal tried
@@ -86,7 +88,8 @@ class _Fuzzing(Shadowing):
                 )
 
     def _blame_crash(self, index: int, trial: Trial, sample: Sample, crash: Crashed) -> None:
-        op, context = trial.op, self._setup.context
+        op = trial.op
+        context = self._setup.context
         headline = f"{op.op} ({op.phase}) {crash} on a generated input"
         detail = f"it was given {sample.describe_layouts()}"
         self._tally.findings.append(Finding(op, "kernel", detail, index, headline=headline))

@@ -143,7 +143,9 @@ class _Formula:
     """The ops from the data that a sum's terms share, up to that sum."""
 
     def __init__(self, step: Step, slot: str) -> None:
-        self._step, self._slot, self._random = step, slot, np.random.default_rng(0)
+        self._step = step
+        self._slot = slot
+        self._random = np.random.default_rng(0)
         terms = {node for node in step.reads.values() if node.step or node.value.size > 1}
         past = {node for term in terms for node in ancestry(term)}
         self._shared = _data(terms, past)
@@ -169,12 +171,14 @@ class _Formula:
         rule = rules.for_op(self._step.op, ours.dtype.name)
         if self._eps <= EPS64 or (rule and "ignore" in rule.limits):
             return None
-        got, exact = wide(ours), self._redo(lambda _, array: array.astype(np.float64))
+        got = wide(ours)
+        exact = self._redo(lambda _, array: array.astype(np.float64))
         terms = max(norm(gap(wide(self._step.subject.arguments()[slot]), 0.0)) for slot in self._step.reads)
         if exact.size != got.size or norm(gap(exact, 0.0)) <= 1024 * EPS64 * terms:
             return None  # the terms are one thing computed twice, and their difference is meant to be noise
         # Taking a probability from 1 is common, and harmless until little is left.
-        sizes, limit = size_of(exact), half_the_digits(self._eps) * (4 if self.alone else 1)
+        sizes = size_of(exact)
+        limit = half_the_digits(self._eps) * (4 if self.alone else 1)
         errors = gap(got, exact) / sizes
         if size_of is _own:  # as is the distance of a point from itself
             errors[gap(exact, 0.0) <= 1024 * EPS64 * terms] = 0.0
@@ -183,7 +187,8 @@ class _Formula:
         of_terms = self._harm(self._round_terms, lost)
         if of_terms <= _AVOIDABLE * self._harm(lambda: gap(self._redo(self._round_data), exact), lost):
             return None
-        form, worst = Value(ours.dtype.name, ours.shape), int(errors.argmax())
+        form = Value(ours.dtype.name, ours.shape)
+        worst = int(errors.argmax())
         difference = exactly(got, exact, form)
         ruling = Ruling(
             False, float(errors[worst]), limit, "half of its digits", "error of the worst element"

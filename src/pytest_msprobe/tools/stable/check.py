@@ -48,12 +48,14 @@ class Disturbing(Shadowing):
     def __init__(self, builder: Builder, setup: Setup, baseline: Baseline, ways: tuple[str, ...]) -> None:
         super().__init__(builder, setup, baseline)
         builder.selection = self._selection = _NoticesScaler(setup.options)
-        self._ways, self._lineage = ways, Lineage(builder.trace)
+        self._ways = ways
+        self._lineage = Lineage(builder.trace)
         self._reproducer = StableReproducer(builder.trace, setup, baseline)
 
     def _try(self, index: int, trial: Trial) -> None:
         """The first way that fails decides, and else the one that leaves the call furthest off."""
-        attempts, refusals = [], []
+        attempts = []
+        refusals = []
         with np.errstate(all="ignore"), _undrawn():
             for experiment in list(self._experiments(index, trial)):
                 try:
@@ -69,7 +71,9 @@ class Disturbing(Shadowing):
         self._count(index, trial.op, replace(max(attempts, key=_gravity), weak=False))
 
     def _experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], Attempt]]:
-        op, call, rules = trial.op, trial.call, self._setup.rules
+        op = trial.op
+        call = trial.call
+        rules = self._setup.rules
         for way in self._ways:
             yield partial(self._repeated, op, call) if way == "repeat" else partial(self._redone, trial, way)
         if op.phase == "forward" and _ABOUT_ROUNDING.intersection(self._ways):
@@ -109,7 +113,8 @@ class Disturbing(Shadowing):
 @contextmanager
 def _undrawn() -> Iterator[None]:
     """A user's op may draw from generators that are not the framework's. Raises NotRedone if it does."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     yield
     if random.getstate() != python or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy):
         random.setstate(python)

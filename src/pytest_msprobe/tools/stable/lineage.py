@@ -47,7 +47,8 @@ class Lineage:
         self._count = self._size = 0
 
     def add(self, op: Op, subject: Subject) -> Step:
-        given, values = subject.arguments(), self._trace.values
+        given = subject.arguments()
+        values = self._trace.values
         self._count += 1
         step = Step(op, subject, {}, self._count, sum(array.nbytes for array in given.values()))
         for slot, index in op.inputs.items():
@@ -101,7 +102,8 @@ class Lineage:
 
 def ancestry(node: Node) -> set[Node]:
     """It includes the node itself."""
-    found, todo = {node}, [node]
+    found = {node}
+    todo = [node]
     while todo:
         if step := todo.pop().step:
             todo += (new := set(step.reads.values()) - found)

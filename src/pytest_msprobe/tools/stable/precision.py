@@ -40,7 +40,8 @@ class Precision(Examination):
         exact = self._subject.redo("precise")
         if self._subject.weak:  # a user's op may cast to float32 first thing
             with suppress(NotRedone):
-                exact, self._way = self._subject.redo("wide"), "wide"
+                exact = self._subject.redo("wide")
+                self._way = "wide"
         return exact
 
     def _closely(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
@@ -66,7 +67,8 @@ class Precision(Examination):
 
     def _near_zero(self, ours: Array, exact: Array, eps: float) -> Ruling:
         """A loss that has converged, and its gradient, are left with the rounding of a probability near 1."""
-        errors, source = gap(wide(ours), wide(exact)), "the rounding of a probability"
+        errors = gap(wide(ours), wide(exact))
+        source = "the rounding of a probability"
         given = self._subject.arguments()
         scores = max(given.values(), key=np.size)
         if self._op.arguments.get("reduction") == "sum" and scores.ndim > 1:
@@ -74,16 +76,20 @@ class Precision(Examination):
         if self._op.phase == "forward":
             return Ruling(bool(errors.max() <= eps), float(errors.max()), eps, source, "largest error")
         weight = sum(gap(wide(x), 0.0).sum() for name, x in given.items() if is_gradient_slot(name))
-        error, limit = float(errors.sum()), float(2 * eps * weight)
+        error = float(errors.sum())
+        limit = float(2 * eps * weight)
         return Ruling(error <= limit, error, limit, source, "sum of the errors")
 
     def _by_its_inputs(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         """An op of many steps may round at each, but should lose no more than rounding its inputs does."""
-        eps, got, want = max(rounding.eps, eps_of(self._op.autocast)), wide(ours), wide(exact)
+        eps = max(rounding.eps, eps_of(self._op.autocast))
+        got = wide(ours)
+        want = wide(exact)
         plain = next(iter(distance.groups(want, np.isfinite(want))), np.isfinite(want))
         scale = rounding.scale(norm(want[plain]), int(plain.sum()))
         error = norm(gap(got, want)[plain]) / scale
-        limit, source = 4 * eps if eps > EPS32 else half_the_digits(eps), "the rounding of a few steps"
+        limit = 4 * eps if eps > EPS32 else half_the_digits(eps)
+        source = "the rounding of a few steps"
         if error > limit:
             # Rounding to a half type can swamp the data, and that is no excuse for a result without a digit.
             effects = [
@@ -95,12 +101,14 @@ class Precision(Examination):
                 incoming = [norm(gap(wide(x), 0.0)) for name, x in given.items() if is_gradient_slot(name)]
                 effects.append(eps * max(incoming, default=0.0) / scale)
             if max(effects) > limit:
-                limit, source = max(effects), "the effect of rounding on these inputs"
+                limit = max(effects)
+                source = "the effect of rounding on these inputs"
         ruling = Ruling(error <= limit, error, limit, source)
         return Outcome(ruling, "", "kernel", error, None if ruling.passed else want, limit)
 
     def _effect(self, slot: str, eps: float, want: Array, plain: Array) -> float:
-        random, found = np.random.default_rng(0), [0.0]
+        random = np.random.default_rng(0)
+        found = [0.0]
         for _ in range(_DRAWS):
             inputs = {s: shaken(x, eps, random) for s, x in self._subject.arguments().items() if is_real(x)}
             with suppress(NotRedone):
@@ -114,12 +122,16 @@ class PrecisionAndRange(Precision):
     """For the inputs that the model really gave. Changed ones may well overflow."""
 
     def _judge(self, slot: str) -> Outcome:
-        outcome, ours, exact = super()._judge(slot), self.answers[slot], self._exact.get(slot)
+        outcome = super()._judge(slot)
+        ours = self.answers[slot]
+        exact = self._exact.get(slot)
         if exact is None or not is_real(ours) or ours.shape != exact.shape:
             return outcome
         if not self._subject.saturates and np.isfinite(ours).all():
             return outcome
-        got, want, dtype = wide(ours), wide(exact), ours.dtype.name
+        got = wide(ours)
+        want = wide(exact)
+        dtype = ours.dtype.name
         beyond = np.isinf(distance.overflowed(want, got, dtype, saturates=False))
         lost = np.isfinite(want) & (beyond | ~np.isfinite(got))
         if lost.any() and self._masks():

@@ -23,7 +23,8 @@ _SAME_BITS = "the rule that the same inputs give the same bits"
 
 def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Value]) -> dict[str, Outcome]:
     """Raises NotRedone."""
-    answers, found = subject.answers(), {}
+    answers = subject.answers()
+    found = {}
     for slot, ours in answers.items():
         rule = rules.for_op(op, ours.dtype.name)
         if slot in outputs and outputs[slot].origin == "blank":
@@ -43,10 +44,12 @@ def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Valu
                 found[slot] = _judge(op, rules, other[slot], first[slot])
     for slot in doubtful - found.keys():
         # Repeats that agree may still round otherwise than the run did, with its own threads and addresses.
-        outcome, eps = _judge(op, rules, wanted[slot], first[slot]), eps_of(wanted[slot].dtype.name)
+        outcome = _judge(op, rules, wanted[slot], first[slot])
+        eps = eps_of(wanted[slot].dtype.name)
         if outcome.error > half_the_digits(eps) and op.phase == "forward":
             found[slot] = outcome
-    passed, absent = Outcome(Ruling(True, 0.0, 0.0, _SAME_BITS)), Outcome(None, UNSPECIFIED)
+    passed = Outcome(Ruling(True, 0.0, 0.0, _SAME_BITS))
+    absent = Outcome(None, UNSPECIFIED)
     return {slot: found.get(slot, passed if slot in first else absent) for slot in answers}
 
 
@@ -59,8 +62,10 @@ def _judge(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
     if one.shape != other.shape:
         detail = f"two runs give the shapes {list(one.shape)} and {list(other.shape)}"
         return Outcome(Ruling(False, math.inf, 0.0, _SAME_BITS), detail, "nondeterministic", math.inf)
-    got, want = wide(one), wide(other)
-    difference, differ = exactly(got, want, form), int((~same(one, other)).sum())
+    got = wide(one)
+    want = wide(other)
+    difference = exactly(got, want, form)
+    differ = int((~same(one, other)).sum())
     ruling = Ruling(False, difference.error, 0.0, _SAME_BITS)
     if form.dtype not in FLOATS:
         ruling = Ruling(False, differ / one.size, 0.0, _SAME_BITS, "share of wrong elements")

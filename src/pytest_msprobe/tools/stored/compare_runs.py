@@ -22,8 +22,11 @@ def judge_runs(
     """The report is that of the rank at fault. A run that agrees but is incomplete gets no verdict."""
     whole, target, golden = target, target.like(golden), golden.like(target)
     ours, theirs = _shared_steps(target, golden)
-    pairs, reports, tables = _paired_ranks(ours, theirs), {}, []
-    broken, gaps = "", _lacking(target, golden)
+    pairs = _paired_ranks(ours, theirs)
+    reports = {}
+    tables = []
+    broken = ""
+    gaps = _lacking(target, golden)
     for rank, other in pairs.items():
         sides = [open_rank(*side, context, stack, progress) for side in ((ours, rank), (theirs, other))]
         report, table = judge_traces(sides[0], sides[1], terms, progress)

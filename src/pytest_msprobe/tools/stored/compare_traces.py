@@ -95,7 +95,8 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
                 "Record both alike, or pass --statistics to compare what they share."
             )
     actual, golden = counted_like(actual, golden), counted_like(golden, actual)
-    rename, rules = terms.mappings.between(actual, golden).module, terms.rules
+    rename = terms.mappings.between(actual, golden).module
+    rules = terms.rules
     renamed = {
         path: new for path in actual.modules if (new := rename(path)) != path and new in golden.modules
     }
@@ -104,7 +105,8 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
         rules = RuleBook([Rule("summary_mode", {}, {"exact": True}), *rules.rules], "")
     ported = {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}
     judge = (PortJudge if ported else Judge)(actual, golden, rules, any_dtype=terms.any_dtype)
-    judge.ledger.stored, advance = True, progress("judging", len(actual.ops))
+    judge.ledger.stored = True
+    advance = progress("judging", len(actual.ops))
     for index in range(len(actual.ops)):
         judge.feed(index)
         if index % 256 == 255:
@@ -117,7 +119,8 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
     partners = [judge.aligner.partner.get(index, -1) for index in range(len(actual.ops))]
 
     def links(index: int) -> Iterator[tuple[bool, Link]]:
-        op, old = actual.ops[index], golden.ops[partners[index]]
+        op = actual.ops[index]
+        old = golden.ops[partners[index]]
         for output, ours, theirs in ((False, op.inputs, old.inputs), (True, op.outputs, old.outputs)):
             shared = [
                 slot

@@ -41,7 +41,10 @@ class _AgainstDump(Recording):
             setup, shown, writer.add_tensor, lambda trace: self._written.append(writer.finish(trace))
         )
         self.builder.keeps_statistics = True
-        self._dump, self._context, self._stack, self._renaming = dump, setup.context, stack, renaming
+        self._dump = dump
+        self._context = setup.context
+        self._stack = stack
+        self._renaming = renaming
 
     def conclude(self) -> Report:
         notes = super().conclude().notes

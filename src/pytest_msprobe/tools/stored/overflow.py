@@ -18,7 +18,9 @@ from pytest_msprobe.trace.records import Trace
 
 
 def search(run: Run, context: Context, progress: Progress) -> Report:
-    reports, traces, broken_off = {}, {}, ""
+    reports = {}
+    traces = {}
+    broken_off = ""
     for rank in run.ranks:
         with ExitStack() as stack:
             stored = open_rank(run, rank, context, stack, progress)
@@ -28,7 +30,8 @@ def search(run: Run, context: Context, progress: Progress) -> Report:
         report = Report(
             verdict, modules=stored.trace.modules, target=run.shown, rank=rank, size=len(run.ranks)
         )
-        report.suggestion, reports[rank] = repro_command(report, run), report
+        report.suggestion = repro_command(report, run)
+        reports[rank] = report
     report = across_ranks(reports, traces)
     if report.culprit is None and broken_off:
         raise MsprobeError(f"{broken_off} breaks off, and has no NaN or infinity up to there. Dump again.")
@@ -43,7 +46,8 @@ def _verdict(trace: Trace) -> Verdict:
     first = min(born, default=len(trace.ops))
     for index, op in enumerate(trace.ops):
         for slot, value in ((slot, trace.values[place]) for slot, place in op.outputs.items()):
-            summary, status = value.summary, "passed"
+            summary = value.summary
+            status = "passed"
             if summary is None or (
                 summary.sketch is None and not (summary.statistics and summary.statistics.max is not None)
             ):

@@ -58,11 +58,15 @@ class Written:
 
 class _Arguments:
     def __init__(self, trace: Trace, framework: Framework, device: str, seed: int) -> None:
-        self._trace, self._framework, self._device = trace, framework, device
-        self._random, self.drawn = np.random.default_rng(seed), 0
+        self._trace = trace
+        self._framework = framework
+        self._device = device
+        self._random = np.random.default_rng(seed)
+        self.drawn = 0
 
     def array(self, value: Value) -> Array:
-        flat, kind = self._trace.elements(value), numpy_dtype(value.dtype)
+        flat = self._trace.elements(value)
+        kind = numpy_dtype(value.dtype)
         if flat is not None and flat.size == value.size * (1 + (kind.kind == "c")):
             return (flat.view(kind) if kind.kind == "c" else flat.astype(kind)).reshape(value.shape)
         if value.size > _LARGEST:
@@ -125,8 +129,11 @@ class _Writing:
     replays = True
 
     def __init__(self, setup: Setup, op: Op, stored: Trace, written: Written) -> None:
-        self.builder, self._context = passing_builder(setup), setup.context
-        self._op, self._stored, self._written = op, stored, written
+        self.builder = passing_builder(setup)
+        self._context = setup.context
+        self._op = op
+        self._stored = stored
+        self._written = written
         self.problem = "it has no backward pass" if op.phase == "backward" else "it gives no tensor"
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
@@ -142,14 +149,16 @@ class _Writing:
                 self.problem = f"its folder cannot be written ({error.strerror})"
 
     def _write(self, op: Op, call: Call) -> None:
-        baseline, written = Baseline(), self._written
+        baseline = Baseline()
+        written = self._written
         attempt = Trial(op, self.builder.trace, call, baseline, RuleBook((), "")).as_it_ran()
         exact = call.against(baseline).redo("precise")
         slots = [slot for slot, outcome in attempt.outcomes.items() if outcome.ruling and slot in exact]
         if op.phase == "forward" and slots:
             self._check_stored(exact[slots[0]])
         for slot in slots[:8]:
-            outcome, value = attempt.outcomes[slot], attempt.values[slot]
+            outcome = attempt.outcomes[slot]
+            value = attempt.values[slot]
             if not outcome.failed:
                 terms = limits.terms((self.builder.trace.values[v] for v in op.inputs.values()), value)
                 limit = max(limits.blind(0.0, eps_of(value.dtype), terms), 8 * outcome.error)
@@ -229,7 +238,8 @@ def _write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written
     framework = frameworks.named(framework_of(trace) or "torch", "a repro is tried as it is written")
     if problem := framework.unavailable(device):
         raise NoRepro(problem)
-    arguments, written = _Arguments(trace, framework, device, context.seed), Written()
+    arguments = _Arguments(trace, framework, device, context.seed)
+    written = Written()
     setup = Setup(
         Options(level="api"), RuleBook((), ""), replace(context, shrink_seconds=0), (), lambda _: None
     )

@@ -36,7 +36,8 @@ _METRICS = {
 }
 _RESULTS = {"passed": "pass", "ignored": "pass", "failed": "error", "downstream": "warning"}
 _COLOURS = {"error": "#f4b6b6", "warning": "#fbe9b7"}
-_NONE, _UNKNOWN = "N/A", Statistics()
+_NONE = "N/A"
+_UNKNOWN = Statistics()
 _SHEET_ROWS = 1_048_575
 
 Cells = list[Any]
@@ -88,7 +89,8 @@ def rows(tables: Sequence[Table]) -> Iterator[Cells]:
 
 class _Rows:
     def __init__(self, table: Table, mode: str) -> None:
-        self._table, self._mode = table, mode
+        self._table = table
+        self._mode = mode
         self._judged = {(id(row.op), row.slot): row for row in table.verdict.rows}
         # A fault may show only further on, and have been traced back to an op that has no failed row.
         failed = {id(row.op) for row in table.verdict.rows if row.status == "failed"}
@@ -116,8 +118,10 @@ class _Rows:
     def _cells(
         self, op: Op, old: Op | None, output: bool, slot: str, index: int, link: Link | None, stack: str
     ) -> Cells:
-        ours, theirs = self._table.actual.values[index], self._table.golden.values[link[3]] if link else None
-        now, then = _figures(ours), _figures(theirs)
+        ours = self._table.actual.values[index]
+        theirs = self._table.golden.values[link[3]] if link else None
+        now = _figures(ours)
+        then = _figures(theirs)
         own = self._judged.get((id(op), slot if output else f"input.{slot}"))
         row = own or (self._latest.get(index) if link else None)
         if own:
@@ -130,7 +134,8 @@ class _Rows:
             else row.status
         )
         if traced := self._traced.get(id(op)) if output else None:
-            status, row = "failed", None
+            status = "failed"
+            row = None
         elif status == "failed" and self._blamed and id(op) not in self._blamed:
             status = "downstream"
         message = "" if status == "passed" else traced or status
@@ -181,12 +186,14 @@ def _percent(gap: float | None, base: float | None) -> object:
 
 def tensor_metrics(ours: Array, theirs: Array, *, scalar: bool) -> Cells:
     """By msprobe's definitions. They differ from the report's only where the golden is 0 or a mask."""
-    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    a = ours.astype(np.float64)
+    b = theirs.astype(np.float64)
     if not all(np.array_equal(test(a), test(b)) for test in (np.isnan, np.isinf)):
         return [None] * 6
     a[~np.isfinite(a)] = b[~np.isfinite(b)] = 0
     with np.errstate(all="ignore"):
-        gap, sizes = np.abs(a - b), (float(np.linalg.norm(a)), float(np.linalg.norm(b)))
+        gap = np.abs(a - b)
+        sizes = (float(np.linalg.norm(a)), float(np.linalg.norm(b)))
         relative = gap / np.where(b == 0, np.finfo(np.float64).eps, np.abs(b))
         cosine = float(a @ b / sizes[0] / sizes[1]) if all(sizes) else math.nan if any(sizes) else 1.0
     worst = [float(gap.max()), float(relative.max())]
@@ -227,7 +234,8 @@ def write_xlsx(path: Path, tables: Sequence[Table]) -> None:
     with path.open("wb") as file, xlsxwriter.Workbook(file, options) as book:
         styles = {result: book.add_format({"bg_color": colour}) for result, colour in _COLOURS.items()}
         header = next(lines := rows(tables))
-        result, sheet = header.index("Result"), None
+        result = header.index("Result")
+        sheet = None
         for number, cells in enumerate(lines):
             if sheet is None or not number % _SHEET_ROWS:
                 sheet = book.add_worksheet()

@@ -92,7 +92,8 @@ def _original(copy: Tensor, views: list[_Result]) -> _Result:
 
 class Backward:
     def __init__(self, recorder: Recorder, on_arrival: Callable[[int, Held], None]) -> None:
-        self._recorder, self._on_arrival = recorder, on_arrival
+        self._recorder = recorder
+        self._on_arrival = on_arrival
         self._inboxes: dict[object, Inbox] = {}
         self._results: dict[tuple[int, ...], list[_Result]] = {}  # by shape
         self._leaves: dict[int, Inbox] = {}  # by the id() of a parameter's info
@@ -101,7 +102,9 @@ class Backward:
 
     def begin_graph(self) -> None:
         """The hooks of an earlier graph hold all that they need."""
-        self._inboxes, self._results, self._arguments = {}, {}, []
+        self._inboxes = {}
+        self._results = {}
+        self._arguments = []
         if self._recorder.stopwatch:
             self._recorder.stopwatch.forget()
 
@@ -146,14 +149,14 @@ class Backward:
 
     def _claim(self, tensor: Tensor, node: Any, number: int, *, copied: bool) -> None:
         """A result is known by its memory, which we keep taken; a copy of it by where its node leads."""
-        waiting, place = self._results.get(tensor.shape, []), _place(tensor)
-        owner, targets = (
-            self._inbox(key := node_key(node)).owner,
-            {(node_key(t), n) for _, t, n in _targets(node)},
-        )
+        waiting = self._results.get(tensor.shape, [])
+        place = _place(tensor)
+        owner = self._inbox(key := node_key(node)).owner
+        targets = {(node_key(t), n) for _, t, n in _targets(node)}
 
         def fit(result: _Result) -> tuple[bool, ...]:
-            here, direct = _place(result.tensor) == place, targets <= result.group.sources.keys()
+            here = _place(result.tensor) == place
+            direct = targets <= result.group.sources.keys()
             possible = (here or (copied and direct)) and owner in (None, result.group)
             return possible, direct, here, result.slot in ("out", f"out.{number}")
 
@@ -172,11 +175,15 @@ class Backward:
                 self._own(result.group, node)
 
     def _own(self, group: Group, first: Any) -> None:
-        self._inbox(node_key(first)).owner, todo = group, [first]
+        self._inbox(node_key(first)).owner = group
+        todo = [first]
         while todo:
-            node, exits, used = todo.pop(), [], dict[Edge, int]()
+            node = todo.pop()
+            exits = []
+            used = dict[Edge, int]()
             for position, target, number in _targets(node):
-                inbox, slots = self._inbox(key := node_key(target)), group.sources.get((key, number))
+                inbox = self._inbox(key := node_key(target))
+                slots = group.sources.get((key, number))
                 if slots is None and not target.is_leaf() and inbox.owner in (None, group):
                     group.replays &= (key, number) not in group.entries  # one result is made from another
                     if inbox.owner is None:
@@ -219,7 +226,8 @@ class Backward:
                     seen.add(other)
                     todo[other] = target
             if not node.is_leaf() and self._inbox(key).owner is None:
-                name, scope = op_name(re.sub(r"[\d_]*\d[\d_]*", "", node.name())), recorder.scope()
+                name = op_name(re.sub(r"[\d_]*\d[\d_]*", "", node.name()))
+                scope = recorder.scope()
                 op = Op(
                     recorder.builder.name(scope, name),
                     name,
@@ -271,7 +279,8 @@ class Backward:
 
     def _aligned(self, group: Group, exits: list[Exit], count: int) -> list[Exit]:
         """A jit function sends ``count`` gradients, and none for an argument that is a Parameter."""
-        callee, given = group.call.callee, group.call.inputs
+        callee = group.call.callee
+        given = group.call.inputs
         if callee is None or callee.primitive or self._recorder.builder.has_old_golden:
             return exits
         slots = [gradient_slot(slot) for slot in given if slot not in callee.parameters]
@@ -280,17 +289,23 @@ class Backward:
         return [(slots.index(slot), slot, inbox, number) for _, slot, inbox, number in exits if slot in slots]
 
     def check_sum(self, terms: list[tuple[Op, Held]], total: Held) -> None:
-        recorder, parts = self._recorder, [held.array for _, held in terms]
+        recorder = self._recorder
+        parts = [held.array for _, held in terms]
         if recorder.hidden and not recorder.options.ops and gradient_sums.is_in_doubt(total.array, parts):
             recorder.in_turn(partial(gradient_sums.check_sum, recorder.hidden, terms[-1][0], parts))
 
     def settle(self) -> None:
         """Autograd runs a call's nodes back to back, so a call that has begun is complete."""
-        group, self._running = self._running, None
+        group = self._running
+        self._running = None
         if group is None:
             return
-        recorder, incoming, sent = self._recorder, dict(sorted(group.incoming.items())), group.outgoing
-        group.incoming, group.outgoing, group.fired = {}, {}, 0
+        recorder = self._recorder
+        incoming = dict(sorted(group.incoming.items()))
+        sent = group.outgoing
+        group.incoming = {}
+        group.outgoing = {}
+        group.fired = 0
         outgoing = {slot: self._total(sent[slot][0]) for slot in sorted(sent)}
         if outgoing and not group.discrete and recorder.builder.selection.in_step:
             if group.inside is not None:

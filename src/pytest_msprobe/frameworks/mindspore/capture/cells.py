@@ -86,7 +86,8 @@ def roots(model: Any) -> dict[str, Any]:
 
 class CellTree:
     def __init__(self, model: object, recorder: Recorder) -> None:
-        self._recorder, self._values = recorder, recorder.values
+        self._recorder = recorder
+        self._values = recorder.values
         self.results = CellResults(recorder)
         self.on_learn: Callable[[str, Any], None] | None = None
         self._roots = list(roots(model).items())
@@ -131,7 +132,8 @@ class CellTree:
         return id(cell) in self.paths
 
     def enter(self, cell: Any, outermost: bool) -> Scope:
-        builder, lane = self._recorder.builder, self._recorder.scope().lane
+        builder = self._recorder.builder
+        lane = self._recorder.scope().lane
         if outermost and not lane and self._is_root(cell):
             self._refresh()
             builder.selection.next_model_call()
@@ -160,7 +162,8 @@ class CellTree:
     def record(self, side: str, scope: Scope, helds: Helds, outermost: bool) -> None:
         """Record what a cell is given, or what it returns inside a compiled graph."""
         recorder = self._recorder
-        name, op = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
+        name = f"{scope.module}.{side}".lstrip(".")
+        op = recorder.builder.trace.modules[scope.module]
         root = any(path == scope.module for path, _ in self._roots)
         if kind := self.results.kind_of(outermost=outermost and not scope.lane, root=root):
             recorder.observe(kind, name, op, scope, helds)
@@ -171,7 +174,8 @@ class CellTree:
     def _mark_boundary(self, side: str, scope: Scope, helds: Helds) -> None:
         recorder = self._recorder
         if recorder.options.level == "module":
-            name, kind = f"{scope.module}.{side}".lstrip("."), recorder.builder.trace.modules[scope.module]
+            name = f"{scope.module}.{side}".lstrip(".")
+            kind = recorder.builder.trace.modules[scope.module]
             for held in helds.values():
                 self._boundaries.setdefault(held.value, (name, kind, scope))
 

@@ -24,7 +24,8 @@ def check_sum(sink: HiddenSink, owner: Op, parts: Sequence[Array]) -> None:
     if not sink.is_wanted():
         return
     if len(parts) == 2:
-        callee, arrays = Callee({"0": None, "1": None}, function=ms.ops.add), {"0": parts[0], "1": parts[1]}
+        callee = Callee({"0": None, "1": None}, function=ms.ops.add)
+        arrays = {"0": parts[0], "1": parts[1]}
     else:
         callee = Callee({"0": [None] * (len(parts) - 1), "1": None}, function=sum)
         arrays = {f"0.{n}": part for n, part in enumerate(parts[1:])} | {"1": parts[0]}

@@ -26,8 +26,10 @@ from pytest_msprobe.frameworks.protocol import CustomOp
 @contextmanager
 def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
     """Our mode stays above the test's own, so that it sees what they make of an op."""
-    modes, stack = ms.MsDispatchMode, native._DispatchGuardStack
-    enter, leave = modes.__enter__, modes.__exit__
+    modes = ms.MsDispatchMode
+    stack = native._DispatchGuardStack
+    enter = modes.__enter__
+    leave = modes.__exit__
 
     def dispatch(_: object, func: Any, args: Any, kwargs: object = None) -> Any:
         __tracebackhide__ = True
@@ -60,7 +62,8 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
 @contextmanager
 def indexing(router: Router) -> Iterator[None]:
     """Most of it bypasses the dispatch mode."""
-    read, write = ms.Tensor.__getitem__, ms.Tensor.__setitem__
+    read = ms.Tensor.__getitem__
+    write = ms.Tensor.__setitem__
 
     def written(tensor: Any, index: Any, value: Any) -> Any:
         __tracebackhide__ = True
@@ -106,7 +109,8 @@ def zeroed_memory(recorder: Recorder) -> Iterator[None]:
 
 @contextmanager
 def cells(router: Router) -> Iterator[None]:
-    call, apply = nn.Cell.__call__, ms._Function.apply.__func__
+    call = nn.Cell.__call__
+    apply = ms._Function.apply.__func__
 
     def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -124,7 +128,9 @@ def cells(router: Router) -> Iterator[None]:
 @contextmanager
 def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[None]:
     """Every way to take a gradient in PyNative mode goes through these three."""
-    new_graph, end_graph, grad = executor.new_graph, executor.end_graph, executor.grad
+    new_graph = executor.new_graph
+    end_graph = executor.end_graph
+    grad = executor.grad
 
     def on_new_graph(*args: Any, **kwargs: Any) -> None:
         new_graph(*args, **kwargs)
@@ -163,7 +169,8 @@ def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[N
 
 @contextmanager
 def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
-    jit, graph = api._JitExecutor.__call__, nn.Cell.compile_and_run
+    jit = api._JitExecutor.__call__
+    graph = nn.Cell.compile_and_run
 
     def on_jit(own: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -185,8 +192,10 @@ def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
 @contextmanager
 def uncompiled(recorder: Recorder) -> Iterator[None]:
     """The experimental capture modes of ``jit`` have no place for a probe, so their code runs as it is."""
-    capture, tracing = api.PIJitCaptureContext, sys.modules[api._jit_trace.__module__]
-    enter, current = capture.__enter__, tracing.jit_context
+    capture = api.PIJitCaptureContext
+    tracing = sys.modules[api._jit_trace.__module__]
+    enter = capture.__enter__
+    current = tracing.jit_context
 
     def stays_eager() -> bool:
         if recorder.active:

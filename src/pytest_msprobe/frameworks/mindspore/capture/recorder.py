@@ -61,8 +61,11 @@ class Call(Struct, eq=False):
 
 class Recorder:
     def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
-        self.builder, self.options, self._sink = builder, builder.options, sink
-        self.replays, self.stopwatch = sink.replays, builder.stopwatch
+        self.builder = builder
+        self.options = builder.options
+        self._sink = sink
+        self.replays = sink.replays
+        self.stopwatch = builder.stopwatch
         self.hidden = hidden_sink(sink)
         keeps = self.options.store == "tensor" or bool(self.options.tensors)
         self.values = ValueTable(builder, copies=sink.replays or keeps)
@@ -96,7 +99,8 @@ class Recorder:
         """A failure waits for the end of the check."""
         if not self.active:
             return None
-        inside, self.inside_op = self.inside_op, True
+        inside = self.inside_op
+        self.inside_op = True
         try:
             if self.stopwatch is None:
                 return work(*args)
@@ -109,16 +113,19 @@ class Recorder:
             self.inside_op = inside
 
     def scope(self) -> Scope:
-        lane, step = "backward" if self.passes else "", self.builder.step
+        lane = "backward" if self.passes else ""
+        step = self.builder.step
         scope = self.scopes[-1] if self.scopes else Scope("", -1, step, lane)
         return scope if scope.lane == lane and scope.step == step else replace(scope, step=step, lane=lane)
 
     def identify(self, name: str, scope: Scope, location: str | None = None, part: str = "") -> Call:
-        builder, module = self.builder, scope.module
+        builder = self.builder
+        module = scope.module
         title = builder.name(scope, (f"{module}/{name}" if module else name) + part)
         call = Call(Op(title, name, scope), builder.selection.admits(title, name, module))
         if scope.call < 0 and self.outer is not None:
-            call.op.method, self.outer.ran_ops = self.outer.method, True
+            call.op.method = self.outer.method
+            self.outer.ran_ops = True
         self.values.missed |= not call.watched
         if call.watched:
             call.op.location = self.locator.here(skip=1) if location is None else location
@@ -138,7 +145,8 @@ class Recorder:
 
     def changed(self, call: Call, tensors: Mapping[str, Tensor]) -> Helds:
         """The arguments that the call has written, whether or not it is meant to."""
-        values, found = self.values, {}
+        values = self.values
+        found = {}
         for slot, tensor in tensors.items():
             before = call.inputs.get(slot)
             if slot == call.written:
@@ -151,7 +159,8 @@ class Recorder:
 
     def conclude(self, call: Call, outputs: Helds) -> None:
         """Outputs that are values already stay what they are."""
-        op, hidden = call.op, self.options.phase == "backward" and call.op.phase == "forward"
+        op = call.op
+        hidden = self.options.phase == "backward" and call.op.phase == "forward"
         for held in outputs.values():
             if held.value < 0:
                 self.values.add(held, "unwatched" if hidden else "op")
@@ -168,7 +177,8 @@ class Recorder:
             self._sink.raised(call.op, error, call.offer(), ["out"])
 
     def emit_backward(self, call: Call, incoming: Helds, outgoing: Helds, *, replays: bool = True) -> None:
-        forward, step = call.op, self.builder.step
+        forward = call.op
+        step = self.builder.step
         for held in outgoing.values():
             self.values.add(held, "op")
         scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
@@ -206,7 +216,8 @@ class Recorder:
             if not helds:
                 return
         counted = {slot: held for slot, held in (counted or {}).items() if slot in helds}
-        record.location, record.device = self.locator.here(), devices.current()
+        record.location = self.locator.here()
+        record.device = devices.current()
         record.outputs = {slot: held.value for slot, held in helds.items()}
         record.counted = {slot: held.value for slot, held in counted.items()}
         keeps = self.builder.selection.keeps_tensors(record.name, record.op, record.scope.module)
@@ -233,7 +244,9 @@ class Recorder:
             self.deliver()
 
     def deliver(self) -> None:
-        queue, self._queue, self._queued = self._queue[::-1], [], 0
+        queue = self._queue[::-1]
+        self._queue = []
+        self._queued = 0
         while queue:
             if callable(entry := queue.pop()):
                 entry()

@@ -18,7 +18,8 @@ from pytest_msprobe.trace.records import Array, Op, Scope
 class CellResults(Results[Held]):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.builder, recorder)
-        self._recorder, self._values = recorder, recorder.values
+        self._recorder = recorder
+        self._values = recorder.values
         self.bridge: Callable[[Tensor], Held | None] = lambda tensor: None  # for ops that no mode shows
 
     def _is_tensor(self, value: object) -> bool:

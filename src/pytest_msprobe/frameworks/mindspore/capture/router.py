@@ -49,7 +49,9 @@ def parameters_of(cell: Any) -> Tensors:
 
 class Router:
     def __init__(self, recorder: Recorder, cells: CellTree, backward: Backward) -> None:
-        self._recorder, self._cells, self._backward = recorder, cells, backward
+        self._recorder = recorder
+        self._cells = cells
+        self._backward = backward
         self._values = recorder.values
         self.on_tensor: Callable[[Tensor], None] | None = (
             None  # for those that a model is given, or an op updates
@@ -94,13 +96,15 @@ class Router:
             self._recorder.inside_op = False
 
     def _begin_primitive(self, primitive: Primitive) -> Begun:
-        kind, tensors = primitive.kind, host.tensors_in(primitive.operands, "")
+        kind = primitive.kind
+        tensors = host.tensors_in(primitive.operands, "")
         call = self._recorder.identify(kind.name, self._recorder.scope())
         if kind.updates and self.on_tensor and "0" in tensors:
             self.on_tensor(tensors["0"])
         if not call.watched:
             return self._begun(call, tensors)
-        arguments, unread = primitive.arguments(), dict[str, Any]()
+        arguments = primitive.arguments()
+        unread = dict[str, Any]()
         if kind.random and arguments.get("keep_prob") != 1 and arguments.get("p") != 0:
             call.op.generator, seeds = primitive.take_seeds(arguments)
             tensors = {slot: tensor for slot, tensor in tensors.items() if slot not in seeds}
@@ -146,7 +150,8 @@ class Router:
     ) -> Begun:
         """For a function or a cell that is recorded as one op. ``own`` holds the parameters that it uses."""
         call = self._recorder.identify(name, self._recorder.scope())
-        tensors, own = host.tensors_in(named, ""), own or (parameters_of(cell) if cell is not None else {})
+        tensors = host.tensors_in(named, "")
+        own = own or (parameters_of(cell) if cell is not None else {})
         template = nests.rebuild(named, "", _without_tensors)
         call.op.arguments = primitives.literals(named, native=False) | (
             {} if cell is None else settings_of(cell)
@@ -211,7 +216,9 @@ class Router:
     @contextmanager
     def writing_through(self, view: Tensor) -> Iterator[None]:
         """``a[0][1] = b`` changes ``a`` too, which is then made of what it was and of what was written."""
-        recorder, values, bases = self._recorder, self._values, [view]
+        recorder = self._recorder
+        values = self._values
+        bases = [view]
         while recorder.listening and bases[-1].parent_tensor_ is not None:
             bases.append(bases[-1].parent_tensor_)
         before = [recorder.quietly(values.look_up, base) for base in bases[1:]]
@@ -224,7 +231,8 @@ class Router:
         recorder = self._recorder
         if not recorder.listening:
             return run(*args, **kwargs)
-        kind, outermost = type(cell).__name__, not recorder.scopes
+        kind = type(cell).__name__
+        outermost = not recorder.scopes
         if is_optimizer(cell):
             return self.record(primitives.op_name(kind), run, args, kwargs, cell=cell)
         scope = recorder.quietly(self._enter, cell, nests.by_name(args, kwargs))
@@ -249,13 +257,16 @@ class Router:
         return bool(cell.has_bprop) or (not has_op_mode() and known and not cell._cells)
 
     def _enter(self, cell: Any, named: dict[str, Any]) -> Scope | None:
-        recorder, cells, outermost = self._recorder, self._cells, not self._recorder.scopes
+        recorder = self._recorder
+        cells = self._cells
+        outermost = not self._recorder.scopes
         if not cells.adopt(cell):
             return None
         if outermost and self.on_tensor:
             for tensor in host.tensors_in(named, "").values():
                 self.on_tensor(tensor)
-        scope, wanted = cells.enter(cell, outermost), cells.wants("input", outermost)
+        scope = cells.enter(cell, outermost)
+        wanted = cells.wants("input", outermost)
         given = host.tensors_in(named, "") if wanted or not has_op_mode() else {}
         helds = {slot: self._take(tensor) for slot, tensor in given.items()}
         if wanted:
@@ -291,14 +302,16 @@ class Router:
 
     def on_gradients(self, result: Any, weights: Any) -> None:
         """A backward pass has returned those of its function's arguments, and then those of ``weights``."""
-        backward, values = self._backward, self._values
+        backward = self._backward
+        values = self._values
         if self._recorder.options.phase == "forward" or not self._recorder.builder.selection.in_step:
             return
         grads, parameters = (list(host.tensors_in(nest, "").values()) for nest in (result, weights))
         first = max(len(grads) - len(parameters), 0)
         for parameter, grad in zip(parameters, grads[first:], strict=False):
             held = values.hold(host.read(grad))
-            parts, known = backward.parts_for(parameter, held), values.names.get(id(parameter.param_info))
+            parts = backward.parts_for(parameter, held)
+            known = values.names.get(id(parameter.param_info))
             if parts or held.array.any():  # one that has no part in the result gets zeros
                 name = known[1] if known else f"input{self._recorder.builder.count('input')}"
                 self._cells.record_gradient(name, values.gather(held, parts), parameter=bool(known))

@@ -35,7 +35,9 @@ class _Met:
 
 class Leftovers:
     def __init__(self, recorder: Recorder, cells: CellTree) -> None:
-        self._recorder, self._values, self._cells = recorder, recorder.values, cells
+        self._recorder = recorder
+        self._values = recorder.values
+        self._cells = cells
         self._met: dict[int, _Met] = {}  # by id(), in the order of first use
         self._attributes: dict[tuple[int, str, str], Content] = {}
         self._known_cells: set[int] = set()
@@ -99,7 +101,8 @@ class Leftovers:
 
     def record(self) -> None:
         """Call it at the end of a step."""
-        recorded, builder = self._record_attributes(), self._recorder.builder
+        recorded = self._record_attributes()
+        builder = self._recorder.builder
         written = [
             met for key, met in list(self._met.items()) if self._was_written(met) and key not in recorded
         ]
@@ -111,7 +114,8 @@ class Leftovers:
                 met.held = met.tensor()
                 if met.held is not None:
                     if not met.name:
-                        met.name, named = f"written{named}", named + 1
+                        met.name = f"written{named}"
+                        named = named + 1
                     record = Op(met.name, "written", Scope(step=builder.step), "state")
                     self._recorder.add_record(record, {"value": self._values.look_up(met.held, "python")})
         for key in [key for key, met in self._met.items() if met.tensor() is None]:
@@ -122,13 +126,17 @@ class Leftovers:
         tensor = met.tensor()
         if tensor is None or met.content is None:
             return False
-        before, met.content = met.content, self._content(tensor)
-        written, met.written = met.written, False
+        before = met.content
+        met.content = self._content(tensor)
+        written = met.written
+        met.written = False
         return written or met.content != before
 
     def _record_attributes(self) -> set[int]:
         """Returns the id() of each tensor that is in an attribute."""
-        before, self._attributes, found = self._attributes, {}, set[int]()
+        before = self._attributes
+        self._attributes = {}
+        found = set[int]()
         builder = self._recorder.builder
         for path, cell in list(self._cells.paths.values()):
             for name, tensors in self._held_by(path, cell):

@@ -32,7 +32,8 @@ class Held(Struct, gc=False):
 
 class ValueTable:
     def __init__(self, builder: Builder, *, copies: bool) -> None:
-        self._builder, self._trace = builder, builder.trace
+        self._builder = builder
+        self._trace = builder.trace
         self._copies = weakref.WeakValueDictionary[Content, Array]() if copies else None
         self._dtypes: dict[np.dtype[np.generic], str] = {}
         self._known: dict[Content, int] = {}
@@ -63,7 +64,9 @@ class ValueTable:
         return self.hold(host.read(tensor), known[1] if known else "")
 
     def add(self, held: Held, origin: Origin, parents: tuple[int, ...] = ()) -> Held:
-        builder, dtype, summary = self._builder, self._dtype(held.array), None
+        builder = self._builder
+        dtype = self._dtype(held.array)
+        summary = None
         if builder.options.store != "structure":
             digest = held.content[0]
             summary = builder.known(digest) or builder.learn(digest, fingerprint.flatten(held.array), dtype)
@@ -94,7 +97,8 @@ class ValueTable:
         elif before is not None or not held.name:
             held.value = self._known.get(held.content, -1)
             if before is not None and held.value >= 0:
-                self._parameters[held.name], self.changed[held.name] = (held.content, held.value), None
+                self._parameters[held.name] = (held.content, held.value)
+                self.changed[held.name] = None
         return held.value >= 0
 
     def admit(self, held: Held, origin: Origin = "input") -> Held:

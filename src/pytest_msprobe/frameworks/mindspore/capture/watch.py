@@ -39,7 +39,9 @@ def _close_graph() -> None:
 
 class Watch:
     def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
-        self._builder, self._options, self._custom = builder, builder.options, tuple(around.custom)
+        self._builder = builder
+        self._options = builder.options
+        self._custom = tuple(around.custom)
         self._recorder = recorder = Recorder(builder, sink, around.root)
         self._cells = CellTree(model, recorder)
         self._backward = Backward(recorder, self._cells.gradient_arrived)
@@ -69,7 +71,8 @@ class Watch:
             )
 
     def start(self) -> None:
-        recorder, router = self._recorder, self._router
+        recorder = self._recorder
+        router = self._router
         with ExitStack() as stack:
             if self._options.deterministic:
                 environment.make_deterministic()
@@ -166,7 +169,9 @@ class Watch:
         self._recorder.quietly(self._save, found, name)
 
     def _save(self, found: dict[str, Any], name: str) -> None:
-        recorder, values, scope = self._recorder, self._recorder.values, self._recorder.scope()
+        recorder = self._recorder
+        values = self._recorder.values
+        scope = self._recorder.scope()
         tensors = host.tensors_in(found, "")
         helds = {
             slot: values.look_up(leaf) if slot in tensors else values.admit(values.hold(np.array(leaf)))

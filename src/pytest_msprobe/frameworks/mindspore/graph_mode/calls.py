@@ -45,8 +45,11 @@ class _Graph:
 
 class Compiled:
     def __init__(self, recorder: Recorder, cells: CellTree, router: Router, root: Path) -> None:
-        self._recorder, self._cells, self._router = recorder, cells, router
-        self._values, self._outline = recorder.values, router.outline
+        self._recorder = recorder
+        self._cells = cells
+        self._router = router
+        self._values = recorder.values
+        self._outline = router.outline
         self._kernels = Kernels(recorder, cells, root) if recorder.options.level == "kernel" else None
 
     @cached_property
@@ -138,7 +141,8 @@ class Compiled:
     def _end(self, graph: _Graph, begun: Begun, result: Any) -> bool:
         """False if nothing inside has shown, and the call is one op."""
         call, tensors, _ = begun
-        values, grads = self._values, list[tuple[Any, int, Held]]()
+        values = self._values
+        grads = list[tuple[Any, int, Held]]()
         if self._kernels:
             self._kernels.record(call.inputs, required=True)
             changed = self._recorder.changed(call, tensors)

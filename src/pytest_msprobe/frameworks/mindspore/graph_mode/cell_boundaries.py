@@ -49,7 +49,9 @@ class Visit:
 
 class Outline:
     def __init__(self, recorder: Recorder, cells: CellTree) -> None:
-        self._recorder, self._cells, self._values = recorder, cells, recorder.values
+        self._recorder = recorder
+        self._cells = cells
+        self._values = recorder.values
         self._weights: Mapping[int, Held] = {}  # as they were before the compiled call, by id()
         self._calls: list[Call] | None = None  # its ops so far
 
@@ -68,7 +70,8 @@ class Outline:
         if call.watched:
             call.inputs = {f"seen.{n}": held for n, held in enumerate([*frame.arguments, *frame.recent])}
             call.inputs |= self._own(frame.cell) | (weights or {})
-            call.op.partial, call.op.arguments = True, {} if frame.cell is None else settings_of(frame.cell)
+            call.op.partial = True
+            call.op.arguments = {} if frame.cell is None else settings_of(frame.cell)
             self._recorder.conclude(call, outputs)
             if self._calls is not None:
                 self._calls.append(call)
@@ -81,8 +84,10 @@ class Outline:
 
         ``after`` holds the parameters that the call has changed. Each cell takes its own out.
         """
-        self._weights, self._calls = weights, []
-        parents, frames = self._parents(visits), dict[int, Frame]()
+        self._weights = weights
+        self._calls = []
+        parents = self._parents(visits)
+        frames = dict[int, Frame]()
 
         def frame_of(index: int | None) -> Frame:
             if index is not None and index not in frames:
@@ -91,7 +96,8 @@ class Outline:
 
         last = {id(visit.cell): index for index, visit in enumerate(visits)}
         for index, visit in enumerate(visits):
-            leaf, frame = index not in frames, frame_of(index)
+            leaf = index not in frames
+            frame = frame_of(index)
             if leaf:
                 once = sum(other.cell is visit.cell for other in visits) == 1 if after else True
                 self._whole(visit, frame, after if last[id(visit.cell)] == index else {}, once)
@@ -105,7 +111,8 @@ class Outline:
         return self._calls
 
     def close(self) -> None:
-        self._weights, self._calls = {}, None
+        self._weights = {}
+        self._calls = None
 
     def _parents(self, visits: Sequence[Visit]) -> list[int | None]:
         upcoming: dict[str, int] = {}
@@ -127,7 +134,8 @@ class Outline:
         return Frame(scope, visit.cell, list(inputs.values()))
 
     def _whole(self, visit: Visit, frame: Frame, after: dict[int, Held], once: bool) -> None:
-        cell, call = visit.cell, self._recorder.identify(op_name(type(visit.cell).__name__), frame.scope)
+        cell = visit.cell
+        call = self._recorder.identify(op_name(type(visit.cell).__name__), frame.scope)
         if not call.watched:
             return
         own = {

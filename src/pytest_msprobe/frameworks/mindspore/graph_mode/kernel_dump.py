@@ -99,7 +99,8 @@ class Dump:
             numbers[kernel.graph, stem].add(number)
         for kernel in kernels:
             stem, number = _split(kernel.name)
-            ran, saved = sorted(numbers[kernel.graph, stem]), self._graph(kernel.graph).get(stem, [])
+            ran = sorted(numbers[kernel.graph, stem])
+            saved = self._graph(kernel.graph).get(stem, [])
             if len(ran) == len(saved):
                 kernel.lines = tuple(saved[ran.index(number)])
 

@@ -32,7 +32,10 @@ _MINDSPORE = Path(ms.__file__).parent
 
 class Kernels:
     def __init__(self, recorder: Recorder, cells: CellTree, root: Path) -> None:
-        self._recorder, self._cells, self._values, self._root = recorder, cells, recorder.values, root
+        self._recorder = recorder
+        self._cells = cells
+        self._values = recorder.values
+        self._root = root
         self._paths: list[str] = []
         self._scratch: set[Content] = set()
         self._touched: dict[int, list[Call]] = {}  # the kernels that read or made each value
@@ -88,13 +91,15 @@ class Kernels:
             self._paths[int(cell[1])] if (cell := _CELL.search(k.name)) and "Grad_" not in k.name else None
             for k in kernels
         ]
-        kinds, homes = self._recorder.builder.trace.modules, defaultdict[object, list[str]](list)
+        kinds = self._recorder.builder.trace.modules
+        homes = defaultdict[object, list[str]](list)
         alike: dict[object, list[int]] = defaultdict(list)
         for index, kernel in enumerate(kernels):
             alike[kernel.kind, kernel.lines, "Grad_" in kernel.name].append(index)
         for first, *others in alike.values():
             for index in (first, *others):
-                path, original = paths[index], paths[first]
+                path = paths[index]
+                original = paths[first]
                 if path is None or original is None:
                     continue
                 if index != first and (path == original or kinds[path] != kinds[original]):
@@ -112,8 +117,10 @@ class Kernels:
         return paths
 
     def _record(self, kernel: Kernel, path: str | None, backward: bool) -> None:
-        values, recorder = self._values, self._recorder
-        inputs, numbers = {}, {}
+        values = self._values
+        recorder = self._recorder
+        inputs = {}
+        numbers = {}
         for slot, array in sorted(kernel.inputs.items()):
             held = values.hold(array)
             if values.find(held) and (array.ndim or array.dtype.kind not in "bi"):
@@ -137,11 +144,9 @@ class Kernels:
         )
         if not call.watched or (backward and recorder.options.phase == "forward"):
             return
-        call.inputs, call.op.kernel, call.op.phase = (
-            inputs,
-            kernel.kind,
-            "backward" if backward else "forward",
-        )
+        call.inputs = inputs
+        call.op.kernel = kernel.kind
+        call.op.phase = "backward" if backward else "forward"
         call.op.arguments = primitives.literals(numbers, native=True)
         call.op.partial = len(inputs) + len(numbers) < len(kernel.inputs)
         call.callee = _callee(kernel, inputs, numbers)

@@ -90,7 +90,8 @@ def _on_gradient(probe: Callable[..., Any]) -> Any:
 
 class Probes:
     def __init__(self, values: ValueTable, *, gradients: bool) -> None:
-        self._values, self._gradients = values, gradients
+        self._values = values
+        self._gradients = gradients
         self._subjects: list[Any] = []
         self._hooks: dict[int, Callable[..., Any]] = {}
         self._heard: list[tuple[list[int], list[Array]]] = []
@@ -107,7 +108,8 @@ class Probes:
 
     def _hook_for(self, subject: Any) -> Callable[..., Any]:
         if id(subject) not in self._hooks:
-            number, kernel = len(self._subjects), self._kernel
+            number = len(self._subjects)
+            kernel = self._kernel
             self._subjects.append(subject)
             if isinstance(subject, Tensor):
                 self._hooks[id(subject)] = _gradient_probe(kernel, (_WEIGHT_GRADIENT, number, 0, 0, 0))
@@ -133,7 +135,9 @@ class Probes:
 
         Under a condition the compiler may compute a value twice, and that counts once.
         """
-        visits, grads, seen = [], [], set()
+        visits = []
+        grads = []
+        seen = set()
         for (kind, number, count, plain, single, *forms), arrays in self._heard:
             helds = [self._values.hold(_restored(*pair)) for pair in zip(arrays, forms, strict=True)]
             if (key := (kind, number, count, *(held.content for held in helds))) in seen:
@@ -161,8 +165,10 @@ def _probed(cell: Any, probe: Callable[..., Any]) -> Iterator[None]:
 
     A forward hook would not do: the compiler refuses it on a cell with a bprop, and drops it in a container.
     """
-    kind, state = type(cell), vars(cell)
-    twin, has_bprop = copy.copy(cell), cell.has_bprop
+    kind = type(cell)
+    state = vars(cell)
+    twin = copy.copy(cell)
+    has_bprop = cell.has_bprop
     hooks = (key for key in state if key.startswith("_lazy_") and key.endswith("_hook"))
     twin.__dict__ = state | dict.fromkeys(hooks) | {"compile_cache": set()}
 

@@ -61,7 +61,8 @@ def _batch_norm(
     if not is_training:
         normal = (x - _per_channel(mean, x)) / np.sqrt(_per_channel(variance, x) + epsilon)
         return {"out": _scaled(normal, *affine)}
-    axes, plain = _but_channels(x), getval(x)
+    axes = _but_channels(x)
+    plain = getval(x)
     return {
         "out": _scaled(_standardised(x, axes, epsilon), *affine),
         "after.3": mean + momentum * (plain.mean(axes) - mean),
@@ -107,7 +108,8 @@ def _taps(
     ends = [size - (k - 1) * d for size, k, d in zip(x.shape[2:], kernel, dilation, strict=True)]
     only_if(min(ends) > 0)
     for row, column in product(*map(range, kernel)):
-        top, left = row * dilation[0], column * dilation[1]
+        top = row * dilation[0]
+        left = column * dilation[1]
         yield row, column, x[:, :, top : top + ends[0] : stride[0], left : left + ends[1] : stride[1]]
 
 
@@ -121,7 +123,8 @@ def _convolve(x: Any, weight: Any, stride: list[int], pads: Pads, dilation: list
 
 def _conv2d(x: Any, weight: Any, *, pad_mode: str, pad: Any, group: int, **rest: Any) -> Any:
     only_if(rest["data_format"] == "NCHW")
-    stride, dilation = _pair(rest["stride"]), _pair(rest["dilation"])
+    stride = _pair(rest["stride"])
+    dilation = _pair(rest["dilation"])
     reach = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
     return _convolve(x, weight, stride, _padding(x, reach, stride, pad_mode, pad), dilation, group)
 
@@ -138,7 +141,8 @@ def _windows(
     x: Any, filler: float, kernel_size: Any, strides: Any, pad_mode: str, data_format: str
 ) -> list[Any]:
     only_if(data_format == "NCHW")
-    kernel, stride = _pair(kernel_size), _pair(strides)
+    kernel = _pair(kernel_size)
+    stride = _pair(strides)
     padded = _padded(x, _padding(x, kernel, stride, pad_mode), filler)
     return [tap for _, _, tap in _taps(padded, kernel, stride, [1, 1])]
 
@@ -154,7 +158,8 @@ def _avg_pool(x: Any, **window: Any) -> Any:
 
 def _adaptive_avg_pool(x: Any, output_size: Any) -> Any:
     def shares(size: int, count: int | None) -> Any:
-        count, places = count or size, numpy.arange(size)
+        count = count or size
+        places = numpy.arange(size)
         bins = numpy.arange(count)[:, None]
         inside = (places >= bins * size // count) & (places < -(-(bins + 1) * size // count))
         return (inside / inside.sum(1, keepdims=True)).astype(x.dtype)
@@ -168,8 +173,13 @@ def _lstm(x: Any, h: Any, c: Any, flat: Any, hidden_size: int, **settings: Any) 
     only_if(
         settings["num_layers"] == 1 and not any(map(settings.get, ("bidirectional", "dropout", "proj_size")))
     )
-    rows, flat, h, c, outputs = 4 * hidden_size, np.ravel(flat), h[0], c[0], []
-    first, second = rows * x.shape[2], rows * (x.shape[2] + hidden_size)
+    rows = 4 * hidden_size
+    flat = np.ravel(flat)
+    h = h[0]
+    c = c[0]
+    outputs = []
+    first = rows * x.shape[2]
+    second = rows * (x.shape[2] + hidden_size)
     bias = np.sum(np.reshape(flat[second:], (-1, rows)), 0) if settings["has_bias"] else 0
     for step in x:
         gates = (

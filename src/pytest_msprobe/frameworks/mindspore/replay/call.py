@@ -28,7 +28,8 @@ class Replay:
     aside = staticmethod(aside)
 
     def __init__(self, snapshot: Snapshot, results: Arrays) -> None:
-        self._snapshot, self._results = snapshot, results
+        self._snapshot = snapshot
+        self._results = results
 
     @property
     def snapshot(self) -> Snapshot:
@@ -46,7 +47,8 @@ class Replay:
         return Redo(self._snapshot, self._results, baseline)
 
     def sample(self) -> Sample:
-        arrays, callee = self._snapshot.arrays, self._snapshot.callee
+        arrays = self._snapshot.arrays
+        callee = self._snapshot.callee
         if callee.cell is not None or callee.unread:
             raise NotRedone("its arguments are tied to their sizes")
         sizes = {
@@ -58,10 +60,8 @@ class Replay:
 
     def varied(self, sample: Sample, baseline: Baseline) -> Replay:
         """MindSpore hands its kernels dense tensors, so the sample's arrangements do not matter."""
-        original, arrays = (
-            self._snapshot,
-            {s: a for s, a in sample.values.items() if not is_gradient_slot(s)},
-        )
+        original = self._snapshot
+        arrays = {s: a for s, a in sample.values.items() if not is_gradient_slot(s)}
         given = nests.rebuild(_variable(original), "", sample.sizes.get)
         snapshot = replace(with_settings(original, given), arrays=arrays, wanted=())
         # The baseline goes first: where it raises for an index out of range, a device may be lost for good.

@@ -25,14 +25,18 @@ _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.
 
 class Redo:
     def __init__(self, snapshot: Snapshot, results: Arrays, baseline: Baseline) -> None:
-        self._snapshot, self._results, self._baseline = snapshot, results, baseline.device
-        self._settings, self._given = baseline, baseline.references.get(snapshot.name)
+        self._snapshot = snapshot
+        self._results = results
+        self._baseline = baseline.device
+        self._settings = baseline
+        self._given = baseline.references.get(snapshot.name)
         self._narrow = False  # whether float64 has failed
 
     @cached_property
     def _built_in(self) -> Callable[..., Any] | None:
         """They know only real numbers. None also for the arguments that one of them does not cover."""
-        primitive, arrays = self._snapshot.callee.primitive, self._snapshot.arrays.values()
+        primitive = self._snapshot.callee.primitive
+        arrays = self._snapshot.arrays.values()
         real = not arrays or (any(map(host.is_float, arrays)) and all(a.dtype.kind != "c" for a in arrays))
         return BUILT_IN.get(primitive.kind.primitive) if primitive and real and not self._given else None
 
@@ -81,7 +85,8 @@ class Redo:
         return iter(())
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
-        snapshot, inputs = self._snapshot, inputs or {}
+        snapshot = self._snapshot
+        inputs = inputs or {}
         try:
             if way in ("device", "again"):
                 return aside(lambda: run(_with(snapshot, inputs, None)))
@@ -132,11 +137,13 @@ class Redo:
 
     def _own(self, inputs: Arrays) -> Arrays:
         """Sound kernels work in float32 for the half types too, and round once."""
-        snapshot, primitive = self._snapshot, self._snapshot.callee.primitive
+        snapshot = self._snapshot
+        primitive = self._snapshot.callee.primitive
         is_log_softmax = primitive is not None and primitive.kind.primitive == "LogSoftmax"
         if snapshot.saved is not None and primitive and is_log_softmax and not inputs:
             # Its backward pass goes on from the forward result, whose rounding it makes several times larger.
-            grad, saved = snapshot.grads["out"], snapshot.saved.astype(np.float64)
+            grad = snapshot.grads["out"]
+            saved = snapshot.saved.astype(np.float64)
             total = grad.astype(np.float64).sum(primitive.settings["axis"], keepdims=True)
             return {"grad.0": (grad - np.exp(saved) * total).astype(grad.dtype)}
         wide = any(array.dtype.name in ("float64", "complex128") for array in self._snapshot.arrays.values())
@@ -150,7 +157,8 @@ class Redo:
                     return run_reference(snapshot, self._built_in)
             except NotImplementedError:
                 self._built_in = None
-        given, primitive = self._given, snapshot.callee.primitive
+        given = self._given
+        primitive = snapshot.callee.primitive
 
         def natively() -> Arrays:
             with devices.on(self._baseline):
@@ -210,7 +218,8 @@ def _with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
 
 def with_settings(snapshot: Snapshot, given: Mapping[str, Any]) -> Snapshot:
     """With other arguments, of the call or of the primitive's constructor."""
-    callee, primitive = snapshot.callee, snapshot.callee.primitive
+    callee = snapshot.callee
+    primitive = snapshot.callee.primitive
     if (
         primitive
         and (settings := {k: given.get(k, v) for k, v in primitive.settings.items()}) != primitive.settings

@@ -78,7 +78,9 @@ def run(snapshot: Snapshot, function: Callable[..., Any] | None = None) -> dict[
 
 
 def _run(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, Array]:
-    callee, operands, moving = snapshot.callee, snapshot.operands, snapshot.differentiated
+    callee = snapshot.callee
+    operands = snapshot.operands
+    moving = snapshot.differentiated
     tensors = {slot: host.tensor(array) for slot, array in operands.items()}
     for slot in (*callee.own, *(slot for slot in callee.parameters if slot not in moving)):
         tensors[slot] = ms.Parameter(tensors[slot], name=slot, requires_grad=slot in moving)
@@ -113,7 +115,8 @@ def one_or_all(tensors: list[Tensor]) -> Any:
 
 def run_reference(snapshot: Snapshot, reference: Callable[..., Any]) -> dict[str, Array]:
     """With NumPy. A reference returns its outputs; or a dict by slot, if it also writes arguments."""
-    operands, moving = snapshot.operands, snapshot.differentiated
+    operands = snapshot.operands
+    moving = snapshot.differentiated
     settings = snapshot.callee.primitive.settings if snapshot.callee.primitive else {}
 
     def outputs(given: list[Array]) -> dict[str, Any]:

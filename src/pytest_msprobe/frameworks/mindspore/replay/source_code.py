@@ -30,9 +30,11 @@ _NUMBERS = "np.asarray(tensor if isinstance(tensor, np.ndarray) else {}.asnumpy(
 
 
 def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | None) -> Case:
-    callee, operands = snapshot.callee, snapshot.operands
+    callee = snapshot.callee
+    operands = snapshot.operands
     arrays = operands | {gradient_slot(output): grad for output, grad in snapshot.grads.items()}
-    names, moving = spelling.variables(arrays), snapshot.differentiated
+    names = spelling.variables(arrays)
+    moving = snapshot.differentiated
     function, imports, search_path = _function(snapshot, root)
     first = [*_choose(snapshot.device), *_FIRST_USE, *(f"import {module}" for module in imports)]
 

@@ -83,7 +83,8 @@ class Follower(Trainee):
                 for parameter in g["params"]
             }
             return [own[id(parameter)] for parameter in optimizer.parameters]
-        epsilon, rate = number(getattr(optimizer, "eps", None), 1e-8), optimizer.learning_rate
+        epsilon = number(getattr(optimizer, "eps", None), 1e-8)
+        rate = optimizer.learning_rate
         if optimizer.is_group_lr:
             return [UpdateSettings(number(own), epsilon=epsilon) for own in rate]
         return [UpdateSettings(number(rate), epsilon=epsilon)] * len(optimizer.parameters)
@@ -125,7 +126,8 @@ class Follower(Trainee):
             __tracebackhide__ = True
             if id(cell) not in self._paths or environment.thread.aside:
                 return original(cell, *args, **kwargs)
-            inputs, result = (args, kwargs), None
+            inputs = (args, kwargs)
+            result = None
             observer.entered(self._paths[id(cell)][0], type(cell).__name__, inputs, executor.requires_grad())
             try:
                 result = original(cell, *args, **kwargs)

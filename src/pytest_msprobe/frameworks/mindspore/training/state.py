@@ -78,7 +78,8 @@ class Trainee:
     def state(self) -> dict[tuple[str, str], Tensor]:
         found: dict[tuple[str, str], Tensor] = {}
         for optimizer in self._optimizers.values():
-            names, own = self._names(optimizer), {id(p) for p in optimizer.parameters}
+            names = self._names(optimizer)
+            own = {id(p) for p in optimizer.parameters}
             for key, value in vars(optimizer).items():
                 if isinstance(value, ms.ParameterTuple) and len(value) == len(names):
                     pairs = zip(names, value, optimizer.parameters, strict=True)
@@ -143,7 +144,8 @@ class Trainee:
     @contextmanager
     def listening(self, listener: Listener, *, only_named: bool) -> Iterator[None]:
         """Compiled code calls no ``__call__``, so its passes and updates go unannounced."""
-        call, thread = nn.Cell.__call__, threading.get_ident()
+        call = nn.Cell.__call__
+        thread = threading.get_ident()
         adopts = not self._roots and not only_named
         inside_model: list[Any] = []
         inside_update: list[Any] = []
@@ -178,7 +180,8 @@ class Trainee:
     def _announce(self, listener: Listener, optimizer: Any, grads: object, nested: bool) -> None:
         with self.unseen():
             name = optimizers.take_on(self._optimizers, optimizer, _groups)
-            names, numbers = self._names(optimizer), _groups(optimizer)
+            names = self._names(optimizer)
+            numbers = _groups(optimizer)
             groups = {key: numbers[id(p)] for key, p in zip(names, optimizer.parameters, strict=True)}
             pairs = zip(names, grads if isinstance(grads, list | tuple) else (), strict=False)
             gradients = {key: grad for key, grad in pairs if host.is_numeric(grad)}

@@ -57,7 +57,8 @@ def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[st
     for key, value in named.items():
         kind = type(value)
         if kind in host.PLAIN:
-            tensors[key], rest[key] = value, None
+            tensors[key] = value
+            rest[key] = None
         elif kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
             rest[key] = value
         else:

@@ -76,7 +76,9 @@ class Backward:
     def __init__(
         self, recorder: Recorder, leaf_inbox: Callable[[torch.Tensor], Inbox], drain: Callable[[], None]
     ):
-        self._recorder, self._leaf_inbox, self._drain = recorder, leaf_inbox, drain
+        self._recorder = recorder
+        self._leaf_inbox = leaf_inbox
+        self._drain = drain
         self._key = object()  # ours alone, in the metadata of nodes
         self._groups: list[weakref.ref[Group]] = []
         self._sweep_at = 256
@@ -107,7 +109,8 @@ class Backward:
         if not self.pending or type(private.current_node()) is private.LeafNode:
             return False
         group = next(reversed(self.pending))
-        group.collective, group.snapshot = group.collective or collective, None
+        group.collective = group.collective or collective
+        group.snapshot = None
         return True
 
     def sources(self, call: Call) -> dict[Edge, str]:
@@ -115,7 +118,8 @@ class Backward:
         edges: dict[Edge, str] = {}
         for slot, tensor in call.tensors.items():
             if slot in call.declared and tensor._base is not None:
-                slot, tensor = f"base.{slot}", tensor._base
+                slot = f"base.{slot}"
+                tensor = tensor._base
             if tensor.requires_grad:
                 try:
                     edges.setdefault((tensor.grad_fn or id(tensor), tensor.output_nr), slot)
@@ -140,9 +144,12 @@ class Backward:
         if not entries:
             return
         group = Group(call.op, call.index, call.snapshot, call.keeps)
-        nodes, todo, others = set(entries), list(entries), 0
+        nodes = set(entries)
+        todo = list(entries)
+        others = 0
         while todo:
-            node, exits = todo.pop(), []
+            node = todo.pop()
+            exits = []
             for position, (target, number) in enumerate(node.next_functions):
                 if target is None:
                     continue
@@ -161,7 +168,9 @@ class Backward:
                         todo.append(target)
                     continue
                 if slot_of is None:  # a tensor that is no argument, such as a weight that autocast has cached
-                    slot_of, others, group.snapshot = f"other{others}", others + 1, None
+                    slot_of = f"other{others}"
+                    others = others + 1
+                    group.snapshot = None
                 exits.append((position, gradient_slot(slot_of), inbox, number))
                 if inbox.inside:
                     self._hook_entry(target, inbox.inside, inbox, {})
@@ -190,8 +199,11 @@ class Backward:
                 self._leaf_inbox(node.variable)
 
     def _adopt(self, node: Any, edges: Iterable[Edge]) -> None:
-        recorder, options, exits = self._recorder, self._recorder.options, []
-        name, scope = node.name().rpartition("::")[2].partition("Backward")[0], recorder.scope()
+        recorder = self._recorder
+        options = self._recorder.options
+        exits = []
+        name = node.name().rpartition("::")[2].partition("Backward")[0]
+        scope = recorder.scope()
         op = Op(
             recorder.builder.name(scope, name), name, scope, location=recorder.locator.here(), partial=True
         )
@@ -220,8 +232,11 @@ class Backward:
         exits: list[tuple[int, str, Inbox, int]],
     ) -> None:
         inbox = self.inbox(node)
-        inbox.owned, inbox.opaque, inbox.inside = True, entries is not None, group
-        inbox.group, inbox.entries = group, entries
+        inbox.owned = True
+        inbox.opaque = entries is not None
+        inbox.inside = group
+        inbox.group = group
+        inbox.entries = entries
         if entries or entries is None:
             self._hook_entry(node, group, inbox, entries)
         if exits:
@@ -256,9 +271,11 @@ class Backward:
         for number, grad in enumerate(grads):
             slot = f"out.{number}" if entries is None else entries.get(number)
             if slot is None and number in inbox.parts:  # another call shares this node
-                slot, group.snapshot = f"shared{len(group.incoming)}", None
+                slot = f"shared{len(group.incoming)}"
+                group.snapshot = None
             if number in inbox.outer:
-                parts, inbox.outer[number] = inbox.outer[number], []
+                parts = inbox.outer[number]
+                inbox.outer[number] = []
                 grad = self._total(parts) if parts else None
             if grad is not None and slot is not None:
                 group.incoming[gradient_slot(slot)] = reading = self.arrive(inbox, number, grad)
@@ -281,8 +298,11 @@ class Backward:
     def _emit(self, group: Group) -> None:
         recorder = self._recorder
         del self.pending[group]
-        incoming, outgoing = group.incoming, group.outgoing
-        group.incoming, group.outgoing, group.fired = {}, {}, 0
+        incoming = group.incoming
+        outgoing = group.outgoing
+        group.incoming = {}
+        group.outgoing = {}
+        group.fired = 0
         # A shadow check asks the baseline whether there should have been a gradient.
         if not outgoing and not (recorder.builder.forgets and group.snapshot and incoming):
             if group.op.partial:  # a checkpoint, still running: the nodes inside it came first
@@ -290,7 +310,10 @@ class Backward:
             return
         if not recorder.builder.selection.in_step:
             return
-        totals, readings, inputs, outputs = {}, [], {}, {}
+        totals = {}
+        readings = []
+        inputs = {}
+        outputs = {}
         for slot in sorted(outgoing):
             totals[slot] = total = self._total(outgoing[slot])
             readings.append(reading := recorder.values.produce(total))
@@ -302,7 +325,8 @@ class Backward:
             self._touched.add(inbox)
         for slot in sorted(incoming):
             inputs[slot] = incoming[slot].value
-        forward, step = group.op, recorder.builder.step
+        forward = group.op
+        step = recorder.builder.step
         scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
         op = replace(
             forward,

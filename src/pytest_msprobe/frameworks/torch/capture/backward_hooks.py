@@ -23,7 +23,8 @@ Sender = tuple[Any, int]  # a node, and which of its outputs
 
 class Passes:
     def __init__(self, recorder: Recorder, backward: Backward) -> None:
-        self._recorder, self._backward = recorder, backward
+        self._recorder = recorder
+        self._backward = backward
         options = recorder.options
         # At the kernel level all this work is ops. Summaries on the device leave no tensor to look at.
         applies = options.level != "kernel" and options.phase != "forward" and options.summaries != "device"
@@ -62,8 +63,12 @@ class _Pass:
         first_node: int,
         undo: ExitStack,
     ) -> None:
-        self._recorder, self._backward, self._sink, self._sums = recorder, backward, sink, sums
-        self._first_node, self._undo = first_node, undo
+        self._recorder = recorder
+        self._backward = backward
+        self._sink = sink
+        self._sums = sums
+        self._first_node = first_node
+        self._undo = undo
         self._task: int | None = None  # another pass may run the same nodes meanwhile
         self._found: dict[Edge, Sum] = {}
         self._listeners: list[Callable[..., object]] = []

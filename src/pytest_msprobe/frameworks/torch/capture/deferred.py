@@ -45,7 +45,8 @@ class Deferred:
         return True
 
     def deliver(self) -> None:
-        self._storages, self._room = set(), BUFFER
+        self._storages = set()
+        self._room = BUFFER
         while self._ops:
             index, replay, versions = self._ops.popleft()
             intact = (

@@ -86,7 +86,9 @@ class Graph:
 
 class Graphs:
     def __init__(self, recorder: Recorder, router: Router) -> None:
-        self._recorder, self._router, self._values = recorder, router, recorder.values
+        self._recorder = recorder
+        self._router = router
+        self._values = recorder.values
         self._graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
         self._during_capture = ExitStack()
 
@@ -122,7 +124,8 @@ class Graphs:
 
     def _begin(self, device: str, graph: object, begin: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        recorder, captured = self._recorder, Graph(device, seen=True)
+        recorder = self._recorder
+        captured = Graph(device, seen=True)
         if self._router.is_listening():
             recorder.quietly(lambda: captured.older.update(t.untyped_storage() for t in _all_tensors(device)))
         result = begin()
@@ -141,7 +144,8 @@ class Graphs:
         finally:
             if (captured := recorder.capture) is not None and captured is self._graphs.get(graph):
                 self._during_capture.close()
-                recorder.open, recorder.capture = True, None
+                recorder.open = True
+                recorder.capture = None
                 recorder.quietly(self._leave_blank, captured)
 
     def _leave_blank(self, graph: Graph) -> None:
@@ -188,7 +192,8 @@ class Graphs:
         return weights + [tensor for _, tensor in sorted(written, key=lambda entry: entry[0])]
 
     def _after(self, graph: Graph, inputs: list[int], before: list[tuple[torch.Tensor, str | None]]) -> None:
-        recorder, values = self._recorder, self._values
+        recorder = self._recorder
+        values = self._values
         known = {id(view.storage()) for view in graph.written.values()}
         changed = [
             tensor
@@ -199,7 +204,8 @@ class Graphs:
             _add(graph.written, View.of(tensor))
         if graph.seen:
             graph.searched = []
-        scope, location = recorder.scope(), recorder.locator.here()
+        scope = recorder.scope()
+        location = recorder.locator.here()
         if written := _alive(graph.written.values()):
             outputs = {f"out.{number}": tensor for number, tensor in enumerate(written)}
             recorder.unseen.record(GRAPH_REPLAY, scope, location, inputs, outputs, partial=False)

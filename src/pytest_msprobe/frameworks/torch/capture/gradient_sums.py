@@ -22,7 +22,8 @@ from pytest_msprobe.judge.call.gradient_sums import chain_of_adds, is_chain_of_a
 from pytest_msprobe.trace.records import Array, Op, Value
 
 # Beyond either, the first two parts of a sum are added on the host, so that memory does not grow with it.
-_MOST_PARTS, _MOST_BYTES = 16, 32 << 20
+_MOST_PARTS = 16
+_MOST_BYTES = 32 << 20
 _IN_PLACE_BYTES = 16 << 20
 _LISTENERS = "pytest-msprobe listeners"  # in the metadata of a node
 
@@ -52,7 +53,9 @@ class Sum:
             self.versions[:2] = [_version(self.parts[0])]
 
     def give_up(self) -> None:
-        self.complete, self.parts, self.versions = False, [], []
+        self.complete = False
+        self.parts = []
+        self.versions = []
 
     def is_intact(self) -> bool:
         """False once some backward function has written into a gradient that it was given."""
@@ -63,7 +66,8 @@ class Sums:
     """A sum whose adds are all correctly rounded is right. Any other goes to the check as a call."""
 
     def __init__(self, recorder: Recorder, sink: HiddenSink) -> None:
-        self._recorder, self._sink = recorder, sink
+        self._recorder = recorder
+        self._sink = sink
         self._tried_in_place: set[Hashable] = set()
 
     def arrived(self, found: Sum, total: torch.Tensor | None) -> None:
@@ -77,7 +81,8 @@ class Sums:
             self._sink.postpone(functools.partial(self._verify, held, total.detach(), _version(total)))
 
     def _verify(self, found: Sum, total: torch.Tensor, version: int) -> None:
-        owner, parts = found.owner, found.parts
+        owner = found.owner
+        parts = found.parts
         if owner is None or not found.is_intact() or _version(total) != version:
             return
         if _is_right(total, parts):
@@ -112,12 +117,14 @@ class Sums:
     def _check(self, owner: Op, parts: list[torch.Tensor], total: torch.Tensor) -> None:
         call = aside(lambda: _as_call(_beside(parts, total), total.detach()))
         form = Value(host.dtype_name(total), tuple(total.shape))
-        inputs, outputs = dict.fromkeys(call.snapshot.tensors, form), dict.fromkeys(call.results, form)
+        inputs = dict.fromkeys(call.snapshot.tensors, form)
+        outputs = dict.fromkeys(call.results, form)
         self._sink.check(HiddenCall(owner, "add", inputs, outputs, call))
 
     def seeing_past_hooks(self) -> AbstractContextManager[None]:
         """A tensor's hooks run before those of its node, and may change the sum. They show it to us first."""
-        original, quietly = torch.Tensor.register_hook, self._recorder.quietly
+        original = torch.Tensor.register_hook
+        quietly = self._recorder.quietly
 
         @functools.wraps(original)
         def register_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
@@ -183,13 +190,17 @@ def _as_call(parts: list[torch.Tensor], total: torch.Tensor) -> Replay:
     func: Callable[..., Any]
     written: tuple[str, ...] = ()
     arguments: dict[str, Any] = {"0": None, "1": None}
-    tensors, function = {"0": parts[0], "1": parts[1]}, catalog.describe(torch.add)
+    tensors = {"0": parts[0], "1": parts[1]}
+    function = catalog.describe(torch.add)
     if len(parts) > 2:
-        func, arguments["0"] = sum, [None] * (len(parts) - 1)
+        func = sum
+        arguments["0"] = [None] * (len(parts) - 1)
         tensors = {f"0.{n}": part for n, part in enumerate(parts[1:])} | {"1": parts[0]}
         function = replace(function, name="sum_of_gradients")
     elif torch.equal(_added_in_place(parts), total) and not torch.equal(_added(parts), total):
-        func, written, function = torch.Tensor.add_, ("0",), catalog.describe(torch.Tensor.add_)
+        func = torch.Tensor.add_
+        written = ("0",)
+        function = catalog.describe(torch.Tensor.add_)
         tensors["0"] = parts[0].clone()
     else:
         func = torch.add

@@ -56,7 +56,8 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
         __tracebackhide__ = True
         if router.kernels or not isinstance(module, torch.jit.ScriptModule):
             return original(module, *args, **kwargs)
-        name, call = str(module.original_name), functools.partial(original, module)
+        name = str(module.original_name)
+        call = functools.partial(original, module)
         recorder.builder.note(
             f"the TorchScript module {name} is recorded as one op; level='kernel' sees inside it"
         )
@@ -81,7 +82,9 @@ class MethodCalls:
     """Hands the calls of a model's methods to the recorder."""
 
     def __init__(self, recorder: Recorder, router: Router, modules: ModuleTree) -> None:
-        self._thread, self._router, self._modules = recorder.thread, router, modules
+        self._thread = recorder.thread
+        self._router = router
+        self._modules = modules
 
     def wants_method(self, module: Any) -> bool:
         thread = self._thread

@@ -30,7 +30,8 @@ class Leaves:
     """A leaf's gradient can arrive while the call that sent it has nodes left to run, so it waits in line."""
 
     def __init__(self, recorder: Recorder, modules: ModuleTree) -> None:
-        self._recorder, self._modules = recorder, modules
+        self._recorder = recorder
+        self._modules = modules
         self._latest: dict[str, int] = {}
         self.backward = Backward(recorder, self.inbox, self._drain)
         self._leaves: dict[int, _Leaf] = {}
@@ -41,7 +42,8 @@ class Leaves:
     def inbox(self, tensor: torch.Tensor) -> Inbox:
         leaf = self._leaves.get(id(tensor))
         if leaf is None or leaf.tensor() is not tensor:
-            recorder, lane = self._recorder, self._recorder.lane()
+            recorder = self._recorder
+            lane = self._recorder.lane()
             name = recorder.values.names.get(id(tensor), (None, ""))[1]
             if not name and (shard := self._modules.shard_of(tensor)):
                 name = shard[0]
@@ -85,7 +87,9 @@ class Leaves:
     def _drain(self) -> None:
         if not self._waiting:
             return
-        recorder, waiting, self._waiting = self._recorder, self._waiting, {}
+        recorder = self._recorder
+        waiting = self._waiting
+        self._waiting = {}
         for leaf, (grad, earlier) in waiting.items():
             reading = self.backward.arrive(leaf.inbox, 0, grad, earlier=earlier)
             if leaf.name:
@@ -97,7 +101,8 @@ class Leaves:
 
     def take_latest(self) -> dict[str, int]:
         """The value of each gradient that has arrived since this was last asked, by its leaf's name."""
-        latest, self._latest = self._latest, {}
+        latest = self._latest
+        self._latest = {}
         return latest
 
     def close(self) -> None:

@@ -47,7 +47,8 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
 
     def __init__(self, handler: Handler, *, opens_wrappers: bool = True) -> None:
         super().__init__()
-        self._handler, self._opens_wrappers = handler, opens_wrappers
+        self._handler = handler
+        self._opens_wrappers = opens_wrappers
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -64,7 +64,8 @@ def roots(model: object) -> dict[str, nn.Module]:
 
 def modules_in(model: object) -> Iterator[tuple[str, nn.Module]]:
     """Each once, under the path that reports give it."""
-    todo, seen = list(roots(model).items())[::-1], set()
+    todo = list(roots(model).items())[::-1]
+    seen = set()
     while todo:
         path, module = todo.pop()
         if id(module := _inner(module)) not in seen:
@@ -110,7 +111,8 @@ class ModuleTree:
         module = _inner(module)
         if id(module) in self._paths:
             return
-        self._paths[id(module)], self._by_path[path] = (path, module), module
+        self._paths[id(module)] = (path, module)
+        self._by_path[path] = module
         self._recorder.builder.trace.modules[path] = _kind(module)
         if self.on_learn:
             self.on_learn(path, module)
@@ -173,7 +175,8 @@ class ModuleTree:
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope | None:
         """None for a module that is no part of a model, such as a loss."""
-        recorder, outermost = self._recorder, not self._recorder.thread.scopes
+        recorder = self._recorder
+        outermost = not self._recorder.thread.scopes
         if _inner(module) is not module:
             return None
         if not self.knows(module):

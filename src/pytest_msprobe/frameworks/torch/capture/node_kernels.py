@@ -29,7 +29,9 @@ class NodeKernels:
     """The kernels of one run of one node."""
 
     def __init__(self, recorder: Recorder, sink: HiddenSink, group: Group) -> None:
-        self._recorder, self._sink, self._group = recorder, sink, group
+        self._recorder = recorder
+        self._sink = sink
+        self._group = group
         self._mode = WatchingMode(self._on_kernel)
         self._explained: set[int] = set()  # the storages that the node was given, or that a kernel filled
         self.running = False
@@ -48,7 +50,8 @@ class NodeKernels:
 
     def _on_kernel(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        recorder, function = self._recorder, catalog.describe(func, True)
+        recorder = self._recorder
+        function = catalog.describe(func, True)
         if function.ignored or recorder.thread.inside_op:
             result = func(*args, **kwargs)  # the ops of a checkpoint or a subclass are recorded as usual
             self._explained |= recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
@@ -86,13 +89,15 @@ class NodeKernels:
         return taken, {written_slot(slot): tensors[slot] for slot in declared}
 
     def _after(self, taken: snapshot.Snapshot, written: dict[str, torch.Tensor], result: Any) -> None:
-        function, known = taken.function, {id(tensor) for tensor in written.values()}
+        function = taken.function
+        known = {id(tensor) for tensor in written.values()}
         results = {
             s: t for s, t in arguments.tensors_in(result, "out").items() if id(t) not in known
         } | written
         self._explained |= _storages(written.values())
         if results:
-            inputs, outputs = _forms(taken.tensors), _forms(results)
+            inputs = _forms(taken.tensors)
+            outputs = _forms(results)
             call = Replay(taken, results)
             self._sink.check(
                 HiddenCall(self._group.op, function.name, inputs, outputs, call, function.kernel)

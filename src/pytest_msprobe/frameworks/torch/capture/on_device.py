@@ -68,7 +68,8 @@ class DeviceSummaries:
         local = host.unwrapped(tensor)
         if not host.is_ordinary(local) or local.is_meta or local.is_complex() or local._is_zerotensor():
             return None
-        dtype, shape = host.name_of(local.dtype), tuple(local.shape)
+        dtype = host.name_of(local.dtype)
+        shape = tuple(local.shape)
         needed = host.extent(shape, local.stride(), int(local.storage_offset())) * local.element_size()
         if dtype not in NAMES or not needed or local.untyped_storage().nbytes() < needed:
             return None
@@ -103,7 +104,9 @@ class DeviceSummaries:
     def _figures(self, part: torch.Tensor, first: int) -> torch.Tensor:
         rows = min(math.ceil(part.numel() / WIDTH), BLOCK)
         blocks = torch.nn.functional.pad(part, (0, -part.numel() % (rows * WIDTH))).reshape(-1, rows, WIDTH)
-        nan, high, low = blocks != blocks, blocks == math.inf, blocks == -math.inf
+        nan = blocks != blocks
+        high = blocks == math.inf
+        low = blocks == -math.inf
         finite = ~(nan | high | low)
         masked = finite & ((blocks <= MASK_BELOW) | (blocks >= MASK_ABOVE))
         zero = torch.zeros_like(blocks)
@@ -163,7 +166,8 @@ class DeviceSummaries:
                 receive(array)
 
     def _fill_in(self, job: _Job, array: Array) -> None:
-        summary, values = self._summary(job, array), self._builder.trace.values
+        summary = self._summary(job, array)
+        values = self._builder.trace.values
         for index in job.values:
             values[index] = replace(values[index], summary=summary)
 
@@ -190,7 +194,8 @@ def _brought(jobs: list[_Job]) -> Iterator[Array]:
         for job in jobs
         if job.result.numel()
     ]
-    data, start = host.read(torch.cat(parts)) if parts else np.zeros(0, np.uint8), 0
+    data = host.read(torch.cat(parts)) if parts else np.zeros(0, np.uint8)
+    start = 0
     assert data is not None
     for job in jobs:
         size = job.result.numel() * job.result.element_size()

@@ -23,7 +23,8 @@ def in_backward(recorder: Recorder, backward: Backward, error: Exception) -> Non
     """The call whose nodes have been given their gradients, and have not all returned."""
     if backward.pending and isinstance(recorder.sink, HearsErrors):
         group = next(reversed(backward.pending))
-        op, snapshot = replace(group.op, name=f"{group.op.name}.backward", phase="backward"), group.snapshot
+        op = replace(group.op, name=f"{group.op.name}.backward", phase="backward")
+        snapshot = group.snapshot
         offer = partial(replay_of, snapshot, dict(group.incoming), {}) if snapshot else None
         recorder.sink.raised(
             op, error, offer, [gradient_slot(s) for s in snapshot.needs_grad] if snapshot else []

@@ -45,8 +45,11 @@ class Form(Struct, frozen=True, gc=False):
 def form_of(
     offset: int, shape: tuple[int, ...], stride: tuple[int, ...], kind: torch.dtype, conj: bool, neg: bool
 ) -> Form:
-    shape, dtype, item = tuple(shape), host.name_of(kind), kind.itemsize
-    size, span = math.prod(shape), host.extent(shape, stride, 0) * item
+    shape = tuple(shape)
+    dtype = host.name_of(kind)
+    item = kind.itemsize
+    size = math.prod(shape)
+    span = host.extent(shape, stride, 0) * item
     contiguous = size == 0 or all(
         length == 1 or step == math.prod(shape[axis + 1 :])
         for axis, (length, step) in enumerate(zip(shape, stride, strict=True))
@@ -113,12 +116,14 @@ class Reading(Struct, gc=False):
         return self.span()[:: self.form.span // _SAMPLES | 1].tobytes()
 
     def hash_span(self) -> str:
-        address, form = self.address, self.form
+        address = self.address
+        form = self.form
         return fingerprint.digest_bytes(_ADDRESSES[address : address + form.span], form.label)
 
     def copy(self) -> Array:
         """The elements of a tensor that has an address, as they are now."""
-        form, kind = self.form, numpy_dtype(self.form.dtype)
+        form = self.form
+        kind = numpy_dtype(self.form.dtype)
         source = (
             self.span() if form.contiguous else np.ndarray(form.shape, kind, self.span(), 0, form.strides)
         )

@@ -94,7 +94,9 @@ class Call(Struct, gc=False):
 
 class Recorder:
     def __init__(self, builder: Builder, sink: Sink, root: Path, *, distributed: bool) -> None:
-        self.builder, self.options, self.sink = builder, builder.options, sink
+        self.builder = builder
+        self.options = builder.options
+        self.sink = sink
         self.distributed = distributed
         self.values = ValueTable(builder, samples=not distributed)
         self.keeper = Keeper(builder.note, spills=self.values.on_device is None)
@@ -152,7 +154,9 @@ class Recorder:
         return self.thread.lane + "backward" if private.graph_task() >= 0 else self.thread.lane
 
     def scope(self) -> Scope:
-        lane, scopes, step = self.lane(), self.thread.scopes, self.builder.step
+        lane = self.lane()
+        scopes = self.thread.scopes
+        step = self.builder.step
         if not scopes:
             return Scope("", -1, step, lane)
         scope = scopes[-1]
@@ -168,7 +172,8 @@ class Recorder:
     ) -> Call:
         """``backward`` marks a kernel of the backward pass, and ``of`` is the call that it belongs to."""
         tensors, template = arguments.separate(named)
-        declared, read = [], tensors
+        declared = []
+        read = tensors
         if not function.simple or "out" in named or "inplace" in named:
             first = next(iter(tensors), "").partition(".")[0]
             declared = [s for s in tensors if function.declares_write(s.partition(".")[0], first, named)]
@@ -209,7 +214,8 @@ class Recorder:
         return call
 
     def _read_inputs(self, call: Call, read: Mapping[str, torch.Tensor]) -> None:
-        function, look_up = call.function, self.values.look_up
+        function = call.function
+        look_up = self.values.look_up
         if function.view:
             for slot, tensor in read.items():
                 call.inputs[slot] = look_up(tensor, trusting=not call.keeps)
@@ -217,7 +223,8 @@ class Recorder:
         if function.name.startswith("resize_"):
             call.sizes = {slot: call.tensors[slot].numel() for slot in call.declared}
         written = {_storage(call.tensors[slot]) for slot in call.declared} if call.declared else ()
-        copies, copied = self.sink.replays or call.keeps, 0
+        copies = self.sink.replays or call.keeps
+        copied = 0
         for slot, tensor in read.items():
             at_risk = not function.native or (bool(written) and _storage(tensor) in written)
             call.inputs[slot] = reading = look_up(tensor, again=not at_risk)
@@ -242,18 +249,21 @@ class Recorder:
         location = self.locator.here(skip=4) if watched else ""
         op = Op(name, function.name, scope, "op", "backward" if backward else "forward", location)
         if scope.call < 0 and (outer := self.thread.outer) is not None:
-            op.method, outer.ran_ops = outer.method, True
+            op.method = outer.method
+            outer.ran_ops = True
         return op, watched
 
     def end(self, call: Call, result: Any) -> None:
-        tensors, op = call.tensors, call.op
+        tensors = call.tensors
+        op = call.op
         call.results = results = arguments.tensors_in(result, "out")
         if call.declared:
             written = {id(tensors[slot]) for slot in call.declared}
             results = {slot: t for slot, t in results.items() if id(t) not in written}
             call.results = results | {written_slot(slot): tensors[slot] for slot in call.declared}
         if self.distributed:
-            op.collective, self.thread.collective = self.thread.collective, None
+            op.collective = self.thread.collective
+            self.thread.collective = None
             call.snapshot = None if op.collective else call.snapshot
         if not call.watched or (self.options.phase == "backward" and op.phase == "forward"):
             self._skip(call, results)
@@ -293,8 +303,10 @@ class Recorder:
                 self.note_raw_writes(call.index, (tensors[slot] for slot in call.declared))
 
     def _describe(self, call: Call) -> None:
-        function, op = call.function, call.op
-        op.arguments, op.kernel = arguments.literals(call.named, function.native), function.kernel
+        function = call.function
+        op = call.op
+        op.arguments = arguments.literals(call.named, function.native)
+        op.kernel = function.kernel
         if not call.tensors and any(tensor.is_meta for tensor in call.results.values()):
             op.device = "meta"  # a mode beneath ours has chosen it
         if len(call.inputs) < len(call.tensors):
@@ -323,7 +335,8 @@ class Recorder:
             self.values.lose_track(call.tensors[slot], written=True)
 
     def _read_outputs(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
-        function, values = call.function, self.values
+        function = call.function
+        values = self.values
         changed = self._read_written(call) if call.declared else {}
         if not function.view:
             touched = {id(reading.memory) for reading in changed.values()} if changed else ()
@@ -340,13 +353,15 @@ class Recorder:
             call.outputs |= changed
 
     def _read_written(self, call: Call) -> dict[str, Reading]:
-        index, changed = call.named["1"] if call.function.name == "setitem" else ..., {}
+        index = call.named["1"] if call.function.name == "setitem" else ...
+        changed = {}
         if index is not ... and call.device is not _CPU:
             index = nests.rebuild(
                 index, "", lambda _, leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
             )
         for slot in call.declared:
-            tensor, scattered = call.tensors[slot], call.function.scatters and slot != "out"
+            tensor = call.tensors[slot]
+            scattered = call.function.scatters and slot != "out"
             if call.sizes and tensor.numel() > call.sizes[slot]:
                 self.values.grow(tensor)
             changed[written_slot(slot)] = self.values.overwrite(tensor, index=index, scattered=scattered)
@@ -356,7 +371,8 @@ class Recorder:
         arrays = (
             {r.value: flat for r in kept if r.digest and (flat := r.elements()) is not None} if kept else {}
         )
-        index, self.used = self.builder.append(op), True
+        index = self.builder.append(op)
+        self.used = True
         if self._deferred is None:
             self.sink.receive(index, replay, arrays)
         else:
@@ -401,7 +417,8 @@ class Recorder:
             readings = {s: r for s, r in readings.items() if values[r.value].origin in ("op", "derived")}
             if not readings:
                 return
-        record.location, kept = self.locator.here(skip=2), list(readings.values())
+        record.location = self.locator.here(skip=2)
+        kept = list(readings.values())
         if self.values.has_met_unreadable:
             unreadable.note(self.builder, record, readings)
         for slot, reading in readings.items():

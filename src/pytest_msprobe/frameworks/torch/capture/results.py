@@ -17,7 +17,8 @@ from pytest_msprobe.trace.records import Array, Op, Scope
 class TorchResults(Results[Reading]):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.builder, recorder.thread)
-        self._recorder, self._values = recorder, recorder.values
+        self._recorder = recorder
+        self._values = recorder.values
 
     def _is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)

@@ -47,8 +47,10 @@ _ROUNDED_OTHERWISE = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
 class Router:
     def __init__(self, recorder: Recorder, leaves: Leaves, dumps: Path) -> None:
         self._dumps = dumps
-        self._recorder, self._options = recorder, recorder.options
-        self._leaves, self._backward = leaves, leaves.backward
+        self._recorder = recorder
+        self._options = recorder.options
+        self._leaves = leaves
+        self._backward = leaves.backward
         self.passes = Passes(recorder, leaves.backward)
         self._inspector = Inspector(recorder)
         self.kernels = recorder.options.level == "kernel"
@@ -131,10 +133,13 @@ class Router:
 
     def _note_dropout(self, name: str, named: Kwargs) -> None:
         """Keep the rate of a call that is about to lose it."""
-        recorder, calls = self._recorder, self._recorder.builder.dropouts
+        recorder = self._recorder
+        calls = self._recorder.builder.dropouts
         if calls is None or private.graph_task() >= 0 or not (rate := rate_of(name, named)):
             return
-        scope, elements, content = recorder.scope(), elements_dropped(name, named), None
+        scope = recorder.scope()
+        elements = elements_dropped(name, named)
+        content = None
         if "dropout" in name and isinstance(tensor := named.get("0"), torch.Tensor):
             content = recorder.values.digest(recorder.values.locate(tensor))
         op = Op(f"{scope.module}/{name}".lstrip("/"), name, scope, location=recorder.locator.here())
@@ -183,7 +188,8 @@ class Router:
     ) -> Any:
         """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
         __tracebackhide__ = True
-        recorder, exchanges = self._recorder, self._exchanges
+        recorder = self._recorder
+        exchanges = self._exchanges
         if not function.native and recorder.builder.has_old_golden:
             function = catalog.as_in_format_4(func, function)
         elif function.overloaded:
@@ -192,8 +198,10 @@ class Router:
         if begun is None:
             return run(*args, **kwargs)
         call, sources = begun
-        first, thread = private.sequence_number(), recorder.thread
-        thread.inside_op, thread.functional = True, function.functional
+        first = private.sequence_number()
+        thread = recorder.thread
+        thread.inside_op = True
+        thread.functional = function.functional
         try:
             result = self._run(call, run, args, kwargs)
         except Exception as error:
@@ -245,7 +253,8 @@ class Router:
                 dumping.close()
 
     def _start_dump(self, call: Call, dumping: ExitStack) -> None:
-        op, builder = call.op, self._recorder.builder
+        op = call.op
+        builder = self._recorder.builder
         if not call.watched or not builder.selection.dumps_kernels(op.name, op.op, op.scope.module):
             return
         if call.device.type == "npu":
@@ -255,7 +264,8 @@ class Router:
 
     def _on_kernel(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        recorder, function = self._recorder, catalog.describe(func, True)
+        recorder = self._recorder
+        function = catalog.describe(func, True)
         if function.ignored or not self.is_listening():
             return func(*args, **kwargs)
         if function.name in _ROUNDED_OTHERWISE or function.kernel == "aten.masked_fill.Tensor":

@@ -47,8 +47,10 @@ class _Disk:
                 raise OSError("no room")
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             self._file.truncate(size)
-            self._map, self._used = mmap.mmap(self._file.fileno(), size), 0
-        start, self._used = self._used, self._used + data.nbytes + -data.nbytes % 64
+            self._map = mmap.mmap(self._file.fileno(), size)
+            self._used = 0
+        start = self._used
+        self._used = self._used + data.nbytes + -data.nbytes % 64
         self._file.seek(start)
         self._file.write(data.view(np.uint8).data)  # writing through the map would make its pages ours
         self._file.flush()
@@ -62,7 +64,8 @@ class _Disk:
 
 class Keeper:
     def __init__(self, note: Callable[[str], None], *, spills: bool) -> None:
-        self._note, self._spills = note, spills
+        self._note = note
+        self._spills = spills
         self._holders: list[weakref.ref[Holder]] = []
         self._disk = _Disk()
         self._nothing: memoryview | None = None
@@ -103,7 +106,8 @@ class Keeper:
             extras += [
                 (a.nbytes, [(holder, slot)], True) for slot, a in copies if isinstance(a.base, bytes | None)
             ]
-        shared, idle = 0, _users(torch.empty(1, device="cpu")) - 1
+        shared = 0
+        idle = _users(torch.empty(1, device="cpu")) - 1
         for slots in places.values():
             tensor = _tensor(*slots[0])
             size = tensor.untyped_storage().nbytes()
@@ -169,7 +173,8 @@ def _needless(slots: list[tuple[Holder, str]]) -> bool:
     """Whether no gradient depends on its values, as with the terms of a sum."""
     for holder, slot in slots:
         if (snapshot := holder.snapshot) is not None:
-            function, tensors = snapshot.function, snapshot.tensors
+            function = snapshot.function
+            tensors = snapshot.tensors
             linear = function.linear or (function.scales and list(tensors) == ["0"])
             if not linear or not tensors[slot].is_floating_point():
                 return False

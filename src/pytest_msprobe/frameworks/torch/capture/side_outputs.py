@@ -44,7 +44,9 @@ def _stock_attributes() -> frozenset[str]:
 
 class Leftovers:
     def __init__(self, recorder: Recorder, modules: ModuleTree) -> None:
-        self._recorder, self._values, self._modules = recorder, recorder.values, modules
+        self._recorder = recorder
+        self._values = recorder.values
+        self._modules = modules
         self._outsiders: dict[int, _Outsider] = {}  # by id(), in the order of first use
         self._attributes: dict[tuple[int, str, str], tuple[weakref.ref[torch.Tensor], int]] = {}
         self._optimizer_state: dict[int, torch.Tensor] = {}
@@ -110,18 +112,23 @@ class Leftovers:
 
     def _was_written(self, outsider: _Outsider) -> bool:
         """Whether it has changed since this was last asked."""
-        tensor, memory = outsider.tensor(), outsider.memory
+        tensor = outsider.tensor()
+        memory = outsider.memory
         if tensor is None or id(tensor) in self._optimizer_state:
             return False
         if self._values.memory_of(tensor) is not memory:  # it has been given other ``data``
             outsider.memory = self._values.locate(tensor).memory
-            outsider.view, outsider.digest, outsider.epoch = None, None, outsider.memory.epoch
+            outsider.view = None
+            outsider.digest = None
+            outsider.epoch = outsider.memory.epoch
             return True
-        written, outsider.epoch = memory.epoch != outsider.epoch, memory.epoch
+        written = memory.epoch != outsider.epoch
+        outsider.epoch = memory.epoch
         # NumPy's hold makes a storage fixed in size.
         if memory.doubtful or not host.unwrapped(tensor).untyped_storage().resizable():
             seen = tensor if outsider.view is None else tensor.detach().as_strided(*outsider.view)
-            before, outsider.digest = outsider.digest, self._values.digest(self._values.locate(seen))
+            before = outsider.digest
+            outsider.digest = self._values.digest(self._values.locate(seen))
             return written or before not in (None, outsider.digest)
         if written:
             outsider.digest = None
@@ -135,14 +142,18 @@ class Leftovers:
 
     def _record_attributes(self, written: set[int]) -> set[int]:
         """Returns the id() of each memory that it has recorded, as ``written`` holds them."""
-        before, self._attributes, recorded = self._attributes, {}, set[int]()
-        modules, builder = dict(self._modules.known()), self._recorder.builder
+        before = self._attributes
+        self._attributes = {}
+        recorded = set[int]()
+        modules = dict(self._modules.known())
+        builder = self._recorder.builder
         for path, name, tensors in tensor_attributes(modules.items(), torch.Tensor, _stock_attributes()):
             changed = {}
             for slot, tensor in tensors.items():
                 if id(tensor) in self._values.names or isinstance(tensor, nn.Parameter):
                     continue
-                key, memory = (id(modules[path]), name, slot), self._values.memory_of(tensor)
+                key = (id(modules[path]), name, slot)
+                memory = self._values.memory_of(tensor)
                 epoch = memory.epoch if memory else 0
                 self._attributes[key] = weakref.ref(tensor), epoch
                 old = before.get(key)
@@ -166,8 +177,10 @@ class Leftovers:
             outsider.held = outsider.tensor()
             if outsider.held is not None:
                 if not outsider.name:
-                    outsider.name, named = f"written{named}", named + 1
+                    outsider.name = f"written{named}"
+                    named = named + 1
                 record = Op(outsider.name, "written", Scope(step=builder.step), "state")
                 reading = self._values.look_up_result(outsider.held)
-                outsider.view, outsider.digest = None, reading.digest
+                outsider.view = None
+                outsider.digest = reading.digest
                 self._recorder.add_record(record, {"value": reading})

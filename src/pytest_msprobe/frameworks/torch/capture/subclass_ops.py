@@ -31,7 +31,9 @@ class _Thread(threading.local):
 
 class Wrappers:
     def __init__(self, recorder: Recorder, mode: FunctionMode, on_kernel: Handler) -> None:
-        self._recorder, self._mode, self._on_kernel = recorder, mode, on_kernel
+        self._recorder = recorder
+        self._mode = mode
+        self._on_kernel = on_kernel
         # A golden keeps the call as one op, so that it outlasts a change in how the class goes about it.
         self._opens = recorder.builder.forgets and recorder.options.store == "checksum"
         self._thread = _Thread()
@@ -82,7 +84,8 @@ class Wrappers:
             call.snapshot = None  # a rerun on plain tensors would leave out what the class does
             return func(*args, **kwargs)
         thread = self._recorder.thread
-        was_inside, thread.inside_op = thread.inside_op, False
+        was_inside = thread.inside_op
+        thread.inside_op = False
         inner: list[Call] = []
         self._thread.inner_calls.append(inner)
         try:

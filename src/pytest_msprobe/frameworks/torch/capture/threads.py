@@ -33,7 +33,9 @@ _SERVICES = ("concurrent", "multiprocessing", "torch")
 
 class Threads:
     def __init__(self, recorder: Recorder, router: Router) -> None:
-        self._recorder, self._router, self._state = recorder, router, recorder.thread
+        self._recorder = recorder
+        self._router = router
+        self._state = recorder.thread
         self._owner = threading.current_thread()
         self._queues = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[int, Iterator[int]]]()
         self._lane_numbers: dict[tuple[str, str], Iterator[int]] = {}
@@ -42,7 +44,8 @@ class Threads:
         self._follows_all = not recorder.builder.has_old_golden
 
     def follow(self, stack: ExitStack) -> None:
-        submit, start = ThreadPoolExecutor.submit, threading.Thread.start
+        submit = ThreadPoolExecutor.submit
+        start = threading.Thread.start
 
         def watched_submit(pool: ThreadPoolExecutor, work: Work, /, *args: Any, **kwargs: Any) -> Any:
             if lane := self._new_lane("task"):
@@ -92,13 +95,18 @@ class Threads:
     def _in_lane(self, work: Work, lane: str, *, may_outlive: bool = False) -> Work:
         """Return a function that does the work in this lane, inside the modules that are running now."""
         state = self._state
-        scopes, outer, inside_op = list(state.scopes), state.outer, state.inside_op
+        scopes = list(state.scopes)
+        outer = state.outer
+        inside_op = state.inside_op
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if not self._recorder.active:
                 return work(*args, **kwargs)
             before = state.lane, state.scopes, state.outer, state.inside_op
-            state.lane, state.scopes, state.outer, state.inside_op = lane, list(scopes), outer, inside_op
+            state.lane = lane
+            state.scopes = list(scopes)
+            state.outer = outer
+            state.inside_op = inside_op
             try:
                 with self._watch_until_closed() if may_outlive else self._router.watching():
                     return work(*args, **kwargs)
@@ -109,7 +117,8 @@ class Threads:
 
     def _watch_until_closed(self) -> ExitStack:
         """Turn the modes on in this thread. Only it can take them off, and it does once the check is over."""
-        stack, recorder = ExitStack(), self._recorder
+        stack = ExitStack()
+        recorder = self._recorder
 
         def on_event(frame: FrameType, event: str, argument: object) -> None:
             if not recorder.open and _may_leave_modes(frame) and self._router.is_watching():

@@ -60,7 +60,8 @@ class TimedRecorder(Recorder):
     def begin(self, *args: Any, **kwargs: Any) -> Call:
         call = super().begin(*args, **kwargs)
         if call.watched and self.options.phase in (None, call.op.phase):
-            self.thread.running, self.thread.users_own = call.op, not call.function.native
+            self.thread.running = call.op
+            self.thread.users_own = not call.function.native
         return call
 
     def emit(self, op: Op, *args: Any, **kwargs: Any) -> int:
@@ -146,7 +147,8 @@ def activities(events: Sequence[Any]) -> Iterable[Activity]:
     ops = {event.correlation_id(): event for event in host if not _is_driver_call(event)}
     calls = {event.correlation_id(): event for event in host if _is_driver_call(event)}
     for event in events:
-        name, start = event.name(), event.start_ns()
+        name = event.name()
+        start = event.start_ns()
         kind = (
             "collective"
             if name.startswith(_COLLECTIVES)

@@ -88,9 +88,11 @@ class Launch:
         numbers = all(type(value) in (int, float, bool, type(None)) for value in self.tuning.values())
         if self.wrapped or not numbers or self.grid is None:
             raise NoRepro("its launch has an argument that cannot be written down")
-        kernel, inner = self.kernel, ""
+        kernel = self.kernel
+        inner = ""
         while not inspect.isfunction(kernel.fn):
-            kernel, inner = kernel.fn, f"{inner}.fn"
+            kernel = kernel.fn
+            inner = f"{inner}.fn"
         name, imports, search_path = spelling.imported(kernel.fn, root)
         if getattr(sys.modules[kernel.fn.__module__], kernel.fn.__qualname__, None) is not self.kernel:
             raise NoRepro("the kernel is not known by its own name in its module")
@@ -144,7 +146,8 @@ def _plain(_: str, leaf: Any) -> Any:
 
 def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog.Function:
     """Its outputs are what its source stores to, and new memory. The rest is hashed to find other writes."""
-    values, name = recorder.values, name_of(kernel)
+    values = recorder.values
+    name = name_of(kernel)
     written = set(stored_parameters(_source_of(kernel)))
     for slot, tensor in arguments.separate(named)[0].items():
         unhashed = not values.hashes and not isinstance(tensor, torch.nn.Parameter)

@@ -29,9 +29,11 @@ _SAMPLES = 1024
 
 
 def mark_written(reading: Reading, index: Any, *, whole: bool) -> None:
-    memory, tensor = reading.memory, reading.tensor
+    memory = reading.memory
+    tensor = reading.tensor
     if whole and index is ...:
-        memory.blank, memory.written = False, None
+        memory.blank = False
+        memory.written = None
         return
     if memory.written is None:
         memory.written = np.zeros(tensor.untyped_storage().nbytes() // tensor.element_size(), bool)
@@ -48,7 +50,9 @@ def is_blank(reading: Reading) -> bool:
 
 
 def _flags(reading: Reading) -> Array | None:
-    written, form, stride = reading.memory.written, reading.form, reading.tensor.stride()
+    written = reading.memory.written
+    form = reading.form
+    stride = reading.tensor.stride()
     if written is None or host.extent(form.shape, stride, form.offset) > written.size:
         return None
     return as_strided(written[form.offset :], form.shape, stride)

@@ -59,7 +59,9 @@ def is_called_by_torch() -> bool:
 
 class UnseenWrites:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._builder, self._values = recorder, recorder.builder, recorder.values
+        self._recorder = recorder
+        self._builder = recorder.builder
+        self._values = recorder.values
         # An old golden has no such ops, so the run must be seen as that one was.
         self.enabled = not self._builder.has_old_golden
         self._calls: dict[Scope, UnseenCall] = {}
@@ -123,7 +125,9 @@ class UnseenWrites:
         whole = memory.leads.allocation.view.tensor()
         if uninitialised.torch_fills_it() and memory.written is None and whole is not None:
             uninitialised.fill(whole)  # its NaN would count as the kernel's
-        memory.blank, memory.written, memory.leads.allocation = False, None, None
+        memory.blank = False
+        memory.written = None
+        memory.leads.allocation = None
         memory.epoch += 1
         memory.writes += [(memory.epoch, value) for _, value in memory.writes[:1]]
         return unwritten
@@ -170,7 +174,9 @@ class UnseenWrites:
         if (self._values.on_device and not thorough) or (tensor := suspect.view.tensor()) is None:
             return
         if uninitialised.has_unseen_write(tensor, leads.marker, memory.written, thorough=thorough):
-            memory.blank, memory.written, leads.allocation = False, None, None
+            memory.blank = False
+            memory.written = None
+            leads.allocation = None
             memory.doubtful = True
             self._record_call(suspect, tensor)
 
@@ -183,7 +189,8 @@ class UnseenWrites:
             digest = contents(reading)
             if digest != suspect.digest and suspect.epoch == reading.memory.epoch:
                 changed.append((suspect, tensor))
-            suspect.digest, suspect.epoch = digest, reading.memory.epoch
+            suspect.digest = digest
+            suspect.epoch = reading.memory.epoch
         if changed:
             leads.addressed.clear()
         for suspect, tensor in changed:
@@ -204,7 +211,8 @@ class UnseenWrites:
         recorder = self._recorder
         ops = self._builder.trace.ops[-_SEARCHED:]
         maker = next((op for op in reversed(ops) if op.kind == "op" and old in op.outputs.values()), None)
-        scope, location = recorder.thread.leaving or recorder.scope(), recorder.locator.here()
+        scope = recorder.thread.leaving or recorder.scope()
+        location = recorder.locator.here()
         if maker is not None:  # the innermost module that was running both then and now
             running = [*recorder.thread.scopes, scope]
             around = [each for each in running if _contains(each.module, maker.scope.module)]
@@ -232,7 +240,8 @@ class UnseenWrites:
         partial: bool,
     ) -> None:
         """Add an op that has already written these tensors, and cannot be run again."""
-        builder, values = self._builder, self._values
+        builder = self._builder
+        values = self._values
         scope = replace(scope, step=builder.step)
         title = builder.name(scope, f"{scope.module}/{name}" if scope.module else name)
         if not builder.selection.admits(title, name, scope.module) or builder.options.phase == "backward":
@@ -245,7 +254,8 @@ class UnseenWrites:
         op.outputs = {slot: reading.value for slot, reading in readings.items()}
         op.device = next(iter(written.values())).device.type
         if scope.call < 0 and (outer := self._recorder.thread.outer) is not None:
-            op.method, outer.ran_ops = outer.method, True
+            op.method = outer.method
+            outer.ran_ops = True
         keeps = (
             builder.selection.keeps_tensors(title, name, scope.module) and builder.options.level != "module"
         )

@@ -45,7 +45,8 @@ class ValueTable:
         # Otherwise torch's own code may write out of sight: a wrapper's, or a backward pass that is left out.
         options = builder.options
         self._sees_every_op = samples and not (options.filtered or options.phase or options.steps)
-        self._builder, self._trace = builder, builder.trace
+        self._builder = builder
+        self._trace = builder.trace
         self._memories: dict[int, Memory] = {}
         self._unusual = Memory()  # sparse, nested and wrapped tensors, which are known by their bytes alone
         self.has_met_unreadable = False
@@ -87,7 +88,8 @@ class ValueTable:
 
     def _read_unusual(self, tensor: torch.Tensor) -> Reading:
         read = host.read_as_in_format_4 if self._builder.has_old_golden else host.read
-        array, dtype = read(tensor), host.dtype_name(tensor)
+        array = read(tensor)
+        dtype = host.dtype_name(tensor)
         self.has_met_unreadable |= array is None
         flat = None if array is None else fingerprint.flatten(array)
         digest = None if flat is None else fingerprint.digest(flat, dtype)
@@ -96,7 +98,8 @@ class ValueTable:
         return Reading(tensor, self._unusual, form, digest=digest, flat=flat)
 
     def _hash(self, reading: Reading) -> None:
-        memory, form = reading.memory, reading.form
+        memory = reading.memory
+        form = reading.form
         if (
             reading.digest
             or not self.hashes
@@ -157,7 +160,9 @@ class ValueTable:
         ):
             return False
         reading.value = bound.value
-        bound.epoch, bound.guard, bound.sample = reading.memory.epoch, reading.guard, reading.sample
+        bound.epoch = reading.memory.epoch
+        bound.guard = reading.guard
+        bound.sample = reading.sample
         return True
 
     def _recognise_by_sample(self, reading: Reading) -> bool:
@@ -175,8 +180,10 @@ class ValueTable:
             or reading.take_sample() != bound.sample
         ):
             return False
-        reading.value, reading.digest = bound.value, bound.digest
-        reading.guard, reading.sample = bound.guard, bound.sample
+        reading.value = bound.value
+        reading.digest = bound.digest
+        reading.guard = bound.guard
+        reading.sample = bound.sample
         return True
 
     def look_up(self, tensor: torch.Tensor, *, trusting: bool = False, again: bool = False) -> Reading:
@@ -192,7 +199,8 @@ class ValueTable:
         bound = memory.views.get(reading.form.key)
         if bound is not None:
             if trusting and bound.epoch == memory.epoch and self._can_trust(reading, bound):
-                reading.value, reading.digest = bound.value, bound.digest
+                reading.value = bound.value
+                reading.digest = bound.digest
                 return reading
             if again and bound.sample and self._recognise_by_sample(reading):
                 return reading
@@ -263,7 +271,8 @@ class ValueTable:
 
     def add_masked(self, reading: Reading, keep: Array) -> Reading | None:
         """The value that a tensor would have with zeros wherever ``keep`` is false."""
-        form, parents = reading.form, (reading.value,)
+        form = reading.form
+        parents = (reading.value,)
         if self.on_device and host.is_ordinary(reading.tensor):
             padded = torch.from_numpy(~keep).to(reading.tensor.device)
             masked = self.locate(reading.tensor.detach().masked_fill(padded, 0))
@@ -272,7 +281,8 @@ class ValueTable:
             return None
         # The same bytes under the same mask have the same summary as before, or as in the golden.
         alias = fingerprint.digest_bytes(keep.tobytes(), f"{reading.digest}{form.shape}{keep.shape}".encode())
-        digest, options = self._trace.aliases.get(alias), self._builder.options
+        digest = self._trace.aliases.get(alias)
+        options = self._builder.options
         summary = self._builder.known(digest) if digest else None
         if summary and options.store != "tensor" and not options.tensors:
             value = self._trace.add(Value(form.dtype, form.shape, summary, "derived", parents=parents))
@@ -341,9 +351,13 @@ class ValueTable:
 
     def _reshape(self, base: Reading, reading: Reading) -> None:
         """The same elements in the same order have the same summary."""
-        memory, form = reading.memory, reading.form
-        old, bound = memory.views[base.form.key], memory.views.get(form.key)
-        reading.digest, reading.guard, reading.sample = base.digest, old.guard, old.sample
+        memory = reading.memory
+        form = reading.form
+        old = memory.views[base.form.key]
+        bound = memory.views.get(form.key)
+        reading.digest = base.digest
+        reading.guard = old.guard
+        reading.sample = old.sample
         if bound and bound.digest == base.digest and (base.digest or bound.epoch == memory.epoch):
             reading.value = bound.value
         else:
@@ -402,7 +416,9 @@ class ValueTable:
     def grow(self, tensor: torch.Tensor) -> None:
         """``resize_`` leaves the new elements unwritten."""
         memory = self.locate(tensor).memory
-        memory.blank, memory.written, memory.leads = memory is not self._unusual, None, None
+        memory.blank = memory is not self._unusual
+        memory.written = None
+        memory.leads = None
 
     def gather(self, tensor: torch.Tensor, parts: list[int], *, complete: bool) -> Reading:
         """The value of a gradient that autograd has put together from ``parts``."""
@@ -431,7 +447,8 @@ class ValueTable:
         tensor = host.unwrapped(tensor)
         if host.is_strided(tensor):
             memory = self.locate(tensor).memory
-            memory.unwatched, memory.blank = True, blank or (memory.blank and not written)
+            memory.unwatched = True
+            memory.blank = blank or (memory.blank and not written)
             memory.epoch += written
 
     def was_changed(self, tensor: torch.Tensor, *, in_place: bool = False) -> bool:
@@ -468,6 +485,7 @@ def _bind(reading: Reading) -> Reading:
 
 
 def _same_elements(base: Reading, view: Reading) -> bool:
-    a, b = base.form, view.form
+    a = base.form
+    b = view.form
     alike = a.contiguous and b.contiguous and a.offset == b.offset and a.size == b.size and a.dtype == b.dtype
     return alike and base.memory is view.memory

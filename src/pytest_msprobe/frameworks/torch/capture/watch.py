@@ -41,7 +41,8 @@ from pytest_msprobe.trace.records import Op
 
 class Watch:
     def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
-        self._builder, self._options = builder, builder.options
+        self._builder = builder
+        self._options = builder.options
         self._network = cast(Network | None, around.network)
         self._recorder = recorder = (TimedRecorder if builder.stopwatch else Recorder)(
             builder, sink, around.root, distributed=self._network is not None
@@ -52,7 +53,8 @@ class Watch:
         self._leaves = Leaves(recorder, self._modules)
         self._backward = self._leaves.backward
         if isinstance(recorder, TimedRecorder) and builder.stopwatch:
-            recorder.stopwatch, recorder.pending = builder.stopwatch, self._backward.pending
+            recorder.stopwatch = builder.stopwatch
+            recorder.pending = self._backward.pending
         if self._options.level == "module":
             self._backward.on_arrival = self._modules.gradient_arrived
         self._router = Router(recorder, self._leaves, around.dumps)
@@ -66,7 +68,8 @@ class Watch:
         self._undo = ExitStack()
 
     def start(self) -> None:
-        recorder, router = self._recorder, self._router
+        recorder = self._recorder
+        router = self._router
         with ExitStack() as stack:
             # This imports the compiler, which must not happen while there are patches for it to remember.
             stack.enter_context(self._regions.watching())
@@ -204,7 +207,8 @@ class Watch:
 
     def _save(self, tensors: dict[str, torch.Tensor], name: str) -> None:
         recorder = self._recorder
-        scope, readings = recorder.scope(), {slot: recorder.values.look_up(t) for slot, t in tensors.items()}
+        scope = recorder.scope()
+        readings = {slot: recorder.values.look_up(t) for slot, t in tensors.items()}
         recorder.observe("save", name, name, scope, readings)
 
         def gradient(slot: str, inbox: Inbox, number: int, grad: torch.Tensor | None) -> None:

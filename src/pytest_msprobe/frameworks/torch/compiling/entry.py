@@ -19,10 +19,8 @@ _HOME = "torch._dynamo.eval_frame"
 
 def switches(notice: Callable[[FrameType, bool], None]) -> AbstractContextManager[None]:
     """``notice`` gets the frame of each wrapper that turns dynamo on, or off as it is around every graph."""
-    choose, switch = (
-        private.probe(f"{_HOME}:_callback_from_stance"),
-        private.probe("torch:_C._dynamo.eval_frame.set_eval_frame"),
-    )
+    choose = private.probe(f"{_HOME}:_callback_from_stance")
+    switch = private.probe("torch:_C._dynamo.eval_frame.set_eval_frame")
 
     def noticing(callback: Any) -> Any:
         prior = switch(None)  # in older versions dynamo is on here, and would trace us

@@ -43,7 +43,9 @@ class CompiledCall:
         self._given: Callable[..., Any] = names["fn"]  # it may be the stand-in of an enclosing check
         self._context = names.get("self")
         self._wrapper: FrameType | None = wrapper
-        self._handler, self._lock, self._thread = handler, lock, threading.get_ident()
+        self._handler = handler
+        self._lock = lock
+        self._thread = threading.get_ident()
         self._callback: Any = None
         self.function: Callable[..., Any] = getattr(self._given, "function_of_call", self._given)
         self.caller: str = wrapper.f_back.f_globals.get("__name__", "") if wrapper.f_back else ""
@@ -85,7 +87,9 @@ class CompiledCall:
             _set_function(self._wrapper, self._given)
             self._wrapper = None
             self._lock.release()
-            self._callback, self.args, self.kwargs = callback, args, kwargs
+            self._callback = callback
+            self.args = args
+            self.kwargs = kwargs
             return self._handler(self)
         finally:
             _set_callback(callback)
@@ -138,7 +142,8 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
     context, module = (
         private.probe(f"{_HOME}:{name}") for name in ("_TorchDynamoContext", "OptimizedModule")
     )
-    wrap, initialize = context.__call__, module._initialize
+    wrap = context.__call__
+    initialize = module._initialize
 
     # A wrapper that is made during the check must not keep a patch as the function to compile.
     @functools.wraps(wrap)
@@ -214,7 +219,8 @@ def without_our_hooks(tables: Sequence[Hooks]) -> Iterator[None]:
 
 @contextmanager
 def _without_our_modes() -> Iterator[None]:
-    functions, kernels = private.function_modes(), _dispatch_modes()
+    functions = private.function_modes()
+    kernels = _dispatch_modes()
     other_functions = [mode for mode in functions if not isinstance(mode, FunctionMode)]
     other_kernels = [mode for mode in kernels if not isinstance(mode, WatchingMode)]
     _change_function_modes(functions, other_functions)

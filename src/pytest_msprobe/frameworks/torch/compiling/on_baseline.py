@@ -50,7 +50,9 @@ def _apply_reference(references: References, original: Any, cls: type, /, *args:
 class _Calls(torch.overrides.TorchFunctionMode):
     def __init__(self, references: References, device: torch.device | None, *, altered: bool) -> None:
         super().__init__()
-        self._references, self._device, self._altered = references, device, altered
+        self._references = references
+        self._device = device
+        self._altered = altered
 
     def _moved(self, _: str, leaf: Any) -> Any:
         return self._device if arguments.is_device(leaf) and torch.device(leaf).type != "cpu" else leaf
@@ -58,7 +60,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        function, kwargs = catalog.describe(func), kwargs or {}
+        function = catalog.describe(func)
+        kwargs = kwargs or {}
         name = function.name
         if name == "data_ptr" and self._altered and not is_called_by_torch():
             raise NotImplementedError("a kernel that takes addresses expects the original tensors")

@@ -56,7 +56,8 @@ class Region:
             function = function.module
         self.custom = custom
         self.references: References = {}  # for the ops inside it, set by whoever judges it
-        self.backend, self.dynamic = call.backend, call.dynamic
+        self.backend = call.backend
+        self.dynamic = call.dynamic
         owner = getattr(function, "__self__", function)
         self.module = owner if isinstance(owner, nn.Module) else None
         self.name: str = (
@@ -66,7 +67,8 @@ class Region:
         self.resized = False  # whether an earlier call had tensors of other shapes
         self.earlier: list[dict[str, Any]] = []  # the plain arguments of the calls before this one
         # The function and the arguments are in containers too, so that their tensors get replaced.
-        self._given, self._code = nests.by_name(call.args, call.kwargs), {"function": function}
+        self._given = nests.by_name(call.args, call.kwargs)
+        self._code = {"function": function}
         self.state = State(self._given, self._code)
         self.trains = bool(self.state.optimizers or self.state.names & {"backward", "grad"})
         self.may_step = "step" in self.state.names or isinstance(owner, torch.optim.Optimizer)
@@ -80,7 +82,8 @@ class Region:
         self.leaves = {s: t for s, t in self.tensors.items() if t.requires_grad and t.is_leaf}
         self._grads = {s: t.grad for s, t in self.leaves.items() if self.trains and t.grad is not None}
         self.scalars = {key: value for key, value in self._given.items() if _is_plain(value)}
-        self._pythons_draws, self._numpys_draws = random.getstate(), np.random.get_state()
+        self._pythons_draws = random.getstate()
+        self._numpys_draws = np.random.get_state()
         self._torchs_draws = environment.generator_states()
         self._draws_after: list[torch.Tensor] = []
         self.was_redone = False  # whether its eager form has run, with the same random numbers

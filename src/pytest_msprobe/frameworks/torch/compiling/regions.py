@@ -37,8 +37,11 @@ class Regions:
     def __init__(
         self, recorder: Recorder, router: Router, modules: ModuleTree, custom: Sequence[CustomOp]
     ) -> None:
-        self._recorder, self._router, self._modules = recorder, router, modules
-        self._options, self._custom = recorder.options, custom
+        self._recorder = recorder
+        self._router = router
+        self._modules = modules
+        self._options = recorder.options
+        self._custom = custom
         self._updates = Updates(lambda _: intercept.global_step_hooks(), always_copies=False)
         self._first_shapes: dict[Hashable, list[torch.Size]] = {}
         self._earlier: dict[Hashable, deque[dict[str, Any]]] = {}
@@ -53,7 +56,8 @@ class Regions:
 
     def _on_call(self, call: CompiledCall) -> Any:
         __tracebackhide__ = True
-        recorder, router = self._recorder, self._router
+        recorder = self._recorder
+        router = self._router
         if call.caller.startswith(_TRACERS):
             return call.run_eagerly()
         if not router.is_listening() or not router.is_watching():
@@ -72,7 +76,8 @@ class Regions:
 
     def _record(self, call: CompiledCall, region: Region) -> Any:
         __tracebackhide__ = True
-        recorder, results = self._recorder, []
+        recorder = self._recorder
+        results = []
         earlier = self._earlier.setdefault(region.key, deque(maxlen=_EARLIER_CALLS))
         region.earlier = list(earlier)
         earlier.append(region.scalars)
@@ -95,13 +100,15 @@ class Regions:
         return result
 
     def _after(self, region: Region, gradients: Tensors) -> None:
-        recorder, unnamed = self._recorder, 0
+        recorder = self._recorder
+        unnamed = 0
         if region.drew and not region.was_redone and self._redoes_every_op:
             self._leave_for_later(region)
         for slot, gradient in gradients.items():
             name = recorder.values.names.get(id(region.leaves[slot]), (None, ""))[1]
             if not name:
-                name, unnamed = f"input{unnamed}", unnamed + 1
+                name = f"input{unnamed}"
+                unnamed = unnamed + 1
             scope = Scope(name.rpartition(".")[0], -1, recorder.builder.step, recorder.thread.lane)
             reading = recorder.values.look_up(gradient)
             recorder.observe("gradient", f"{name}.grad", "grad", scope, {"grad": reading}, "backward")
@@ -141,7 +148,8 @@ class Regions:
         return ""
 
     def _filter_that_looks_inside(self, region: Region) -> str:
-        options, path = self._options, self._path_of(region)
+        options = self._options
+        path = self._path_of(region)
         if options.ops and not any(matches(pattern, COMPILED) for pattern in options.ops):
             return "ops"
         inside = {self._modules.path_of(module) for module in region.state.modules} - {None, path}

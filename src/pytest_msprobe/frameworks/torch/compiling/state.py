@@ -200,7 +200,8 @@ class State:
         elif isinstance(value, tuple):
             self._follow(path, list(enumerate(value)), depth)
         elif _is_handle(value):
-            self.has_handle, self._copies[id(value)] = True, _Inert
+            self.has_handle = True
+            self._copies[id(value)] = _Inert
         elif isinstance(value, FunctionType):
             self._visit_function(value, depth)
         elif isinstance(value, MethodType):
@@ -309,10 +310,12 @@ def _replace(value: Any, replaced: Mapping[int, Any]) -> Any:
 
 def _is_handle(value: Any) -> bool:
     if isinstance(value, FunctionType | MethodType):
-        home, is_named = value.__module__ or "", value.__name__ in ("save", "save_step")
+        home = value.__module__ or ""
+        is_named = value.__name__ in ("save", "save_step")
     else:
         kind = value if isinstance(value, type) else type(value)
-        home, is_named = kind.__module__, hasattr(kind, "save") or hasattr(kind, "step")
+        home = kind.__module__
+        is_named = hasattr(kind, "save") or hasattr(kind, "step")
     return is_named and home.startswith("pytest_msprobe.")
 
 

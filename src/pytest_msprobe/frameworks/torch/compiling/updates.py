@@ -48,13 +48,15 @@ def _versions(optimizer: Optimizer) -> list[int]:
 class Updates:
     def __init__(self, hooks_of: Callable[[Optimizer], StepHooks], *, always_copies: bool) -> None:
         """Without ``always_copies``, the hooks get to see the old weights only at the first update."""
-        self._hooks_of, self._always_copies = hooks_of, always_copies
+        self._hooks_of = hooks_of
+        self._always_copies = always_copies
         self._updated = weakref.WeakSet[Optimizer]()
 
     def before(self, region: Region) -> list[Before]:
         found = []
         for optimizer in region.state.optimizers if region.may_step else ():
-            parameters, copies = _parameters(optimizer), []
+            parameters = _parameters(optimizer)
+            copies = []
             if self._always_copies or optimizer not in self._updated:
                 state = arguments.tensors_in(list(optimizer.state.values()), "").values()
                 copies = [(tensor, tensor.detach().clone()) for tensor in (*parameters, *state)]

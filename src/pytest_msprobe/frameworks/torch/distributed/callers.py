@@ -55,7 +55,8 @@ def _role(file: str, function: str) -> str:
 
 def caller() -> Caller:
     frame: FrameType | None = sys._getframe(1)
-    in_hook, outermost = type(private.current_node()) is private.LeafNode, None
+    in_hook = type(private.current_node()) is private.LeafNode
+    outermost = None
     while frame is not None:
         role = _role(frame.f_code.co_filename, frame.f_code.co_name)
         if role == "wrapper" or role == "subclass":

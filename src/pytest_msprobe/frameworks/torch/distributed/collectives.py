@@ -31,8 +31,11 @@ _REDUCING = ("all_reduce", "reduce_scatter")
 
 class Collectives:
     def __init__(self, recorder: Recorder, modules: ModuleTree, leaves: Leaves) -> None:
-        self._recorder, self._modules, self._leaves = recorder, modules, leaves
-        self._builder, self._values = recorder.builder, recorder.values
+        self._recorder = recorder
+        self._modules = modules
+        self._leaves = leaves
+        self._builder = recorder.builder
+        self._values = recorder.values
         self._awaited: dict[str, tuple[Launch, Op, list[Reading]]] = {}
         self._latest: dict[str, tuple[int, ...]] = {}  # the group of each sort of collective of a wrapper
         self._reduction: tuple[str, tuple[int, ...], str] | None = None  # a wrapper's, in this backward pass
@@ -45,7 +48,8 @@ class Collectives:
         return self._recorder.quietly(self._begin, launch)
 
     def _begin(self, launch: Launch) -> Callable[[], object] | None:
-        recorder, builder = self._recorder, self._builder
+        recorder = self._recorder
+        builder = self._builder
         if launch.name == "barrier":
             return None
         if recorder.options.level == "kernel":
@@ -56,7 +60,8 @@ class Collectives:
         self._counts[launch.channel] += 1
         collective = Collective(launch.name, launch.group, f"{launch.channel}#{self._counts[launch.channel]}")
         builder.crossings.append((collective.key, len(builder.trace.ops)))
-        caller, api = callers.caller(), callers.python_api_frame()
+        caller = callers.caller()
+        api = callers.python_api_frame()
         backward = self._leaves.backward
         in_python_op = recorder.thread.inside_op or (
             private.graph_task() >= 0 and backward.inside_opaque_node()
@@ -80,7 +85,8 @@ class Collectives:
         return None
 
     def _begin_op(self, launch: Launch, collective: Collective, *, waits: bool) -> Callable[[], object]:
-        recorder, scope = self._recorder, self._recorder.scope()
+        recorder = self._recorder
+        scope = self._recorder.scope()
         name = self._builder.name(scope, f"{scope.module}/{launch.name}" if scope.module else launch.name)
         watched = self._builder.selection.admits(name, launch.name, scope.module)
         if not watched or recorder.options.phase == "backward":
@@ -88,18 +94,22 @@ class Collectives:
                 self._values.lose_track(tensor, written=True)
             return lambda: None
         op = Op(name, launch.name, scope, location=recorder.locator.here(), arguments=launch.arguments)
-        op.collective, recorder.thread.running = collective, op
+        op.collective = collective
+        recorder.thread.running = op
         op.device = next(iter((launch.reads | launch.writes).values()), torch.empty(0)).device.type
         op.inputs = {slot: self._values.look_up(tensor).value for slot, tensor in launch.reads.items()}
         return partial(self._launched, launch, op, waits)
 
     def end_functional(self, call: Call, result: object) -> bool:
         """A functional collective returns at once, with a tensor that is filled later. Whether it was one."""
-        found, self._functional = self._functional, None
+        found = self._functional
+        self._functional = None
         if found is None or not call.watched or self._recorder.options.phase == "backward":
             return False
-        (launch, call.op.collective), op = found, call.op
-        launch.writes, op.arguments = arguments.tensors_in(result, "out"), launch.arguments
+        (launch, call.op.collective) = found
+        op = call.op
+        launch.writes = arguments.tensors_in(result, "out")
+        op.arguments = launch.arguments
         op.inputs = {slot: reading.value for slot, reading in call.inputs.items()}
         self._await(launch, op, waits=False)
         return True
@@ -165,23 +175,30 @@ class Collectives:
         phase: str,
         sent: str | None = None,
     ) -> None:
-        builder, recorder = self._builder, self._recorder
+        builder = self._builder
+        recorder = self._recorder
         scope = Scope(name.removesuffix(".grad").rpartition(".")[0], -1, builder.step)
         title = builder.name(scope, f"{name}/{sort}")
         op = Op(title, sort, scope, "op", phase, recorder.locator.here(), {"group": list(group)})
         op.inputs = {str(position): value for position, value in enumerate(inputs)}
-        op.outputs, op.device = {"out": reading.value}, reading.tensor.device.type
+        op.outputs = {"out": reading.value}
+        op.device = reading.tensor.device.type
         op.precision = sent if eps_of(sent) > eps_of(reading.form.dtype) else None
         op.collective = Collective(sort, group, f"{title}@{builder.step}")
         self._emit(op, {"out": reading})
 
     def _delivered(self, tensor: torch.Tensor, reading: Reading) -> Reading | None:
         """For a tensor that holds something new, and not by any op."""
-        bound, known = reading.memory.views.get(reading.form.key), self._values.names.get(id(tensor))
+        bound = reading.memory.views.get(reading.form.key)
+        known = self._values.names.get(id(tensor))
         if (shard := self._modules.shard_of(tensor)) is not None:
-            name, sort, inputs = shard[0], "all_gather", [self._values.look_up(shard[1]).value]
+            name = shard[0]
+            sort = "all_gather"
+            inputs = [self._values.look_up(shard[1]).value]
         elif known and known[0] == "buffer" and bound and "broadcast" in self._latest:
-            name, sort, inputs = known[1], "broadcast", [bound.value]
+            name = known[1]
+            sort = "broadcast"
+            inputs = [bound.value]
         else:
             return None
         reading = self._values.replaced(tensor, name)
@@ -189,11 +206,13 @@ class Collectives:
         return reading
 
     def end_pass(self) -> None:
-        reduction, self._reduction = self._reduction, None
+        reduction = self._reduction
+        self._reduction = None
         if reduction is None or not self._builder.selection.in_step:
             return
         self._modules.refresh()
-        own, recorder = self._leaves.take_latest(), self._recorder
+        own = self._leaves.take_latest()
+        recorder = self._recorder
         for _, name, tensor in list(self._values.names.values()):
             if name in own and tensor.grad is not None:
                 # FSDP adds to the shard of the gradient that earlier micro-batches have left.

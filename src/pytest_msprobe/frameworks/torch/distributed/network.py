@@ -79,7 +79,8 @@ Listener = Callable[[Launch], Callable[[], object] | None]  # what it returns is
 
 class Network:
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self._store = private.probe("torch.distributed.distributed_c10d:_get_default_store")()
         self._world = private.probe("torch.distributed.distributed_c10d:_world")
         self._group = weakref.ref(dist.group.WORLD)

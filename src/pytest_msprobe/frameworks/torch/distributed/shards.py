@@ -21,7 +21,9 @@ from pytest_msprobe.trace.shards import Piece, Role, total_sketch
 
 class Shards:
     def __init__(self, recorder: Recorder, modules: ModuleTree, pieces: list[Piece]) -> None:
-        self._recorder, self._modules, self._pieces = recorder, modules, pieces
+        self._recorder = recorder
+        self._modules = modules
+        self._pieces = pieces
         self._grads: dict[str, torch.Tensor] = {}  # held, since zero_grad may come before the end of the step
         self._taken: set[str] = set()
 
@@ -56,7 +58,8 @@ class Shards:
         steps = builder.options.steps
         if (steps and builder.step not in steps) or (local := host.read(host.unwrapped(tensor))) is None:
             return
-        whole, replica = local, None
+        whole = local
+        replica = None
         if hasattr(tensor, "placements"):
             whole, replica = _placed(tensor, local)
         dtype = host.dtype_name(tensor)
@@ -68,7 +71,8 @@ class Shards:
 
 def _placed(tensor: Any, local: Array) -> tuple[Array, tuple[int, ...]]:
     """The whole tensor with zeros for the others' pieces, and the ranks that hold all of them."""
-    mesh, coordinates = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    mesh = tensor.device_mesh
+    coordinates = tensor.device_mesh.get_coordinate()
     indices = [torch.arange(size) for size in tensor.shape]
     sharing: list[Any] = []
     share = 1.0

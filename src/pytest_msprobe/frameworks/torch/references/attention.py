@@ -46,7 +46,9 @@ def npu_fusion_attention(
     if "N" in input_layout and query.shape[input_layout.index("N")] != head_num:
         raise NotImplementedError("head_num is not the number of the query's heads")
     masking = Masking(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
-    outputs, peaks, totals = [], [], []
+    outputs = []
+    peaks = []
+    totals = []
     for scores, values in _scores(query, key, value, pse, sink, scale, layout, masking):
         peak = scores.detach().amax(-1, keepdim=True)
         outputs.append(_mix(scores.softmax(-1), values))
@@ -108,7 +110,8 @@ def npu_fusion_attention_grad(
             strict=True,
         ):
             # Copies, since autograd cannot save a tensor that was made in inference mode.
-            total, output = total.clone(), output.clone()
+            total = total.clone()
+            output = output.clone()
             weights = (scores - peak).exp() / total
             # With `total` held still, the second term stands for the slope that it would have.
             outputs.append(_mix(weights, values) - weights.sum(-1, keepdim=True) * output)

@@ -22,7 +22,8 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Tensor:
-    rows, columns = len(input), mat2.shape[1]
+    rows = len(input)
+    columns = mat2.shape[1]
     if scale_a.numel() not in (1, rows) or scale_b.numel() not in (1, columns) or scale_result is not None:
         raise NotImplementedError("The reference for _scaled_mm knows only scales by tensor, row and column.")
     product = input.double() @ mat2.double() * scale_a.double().reshape(-1, 1) * scale_b.double().reshape(-1)

@@ -15,7 +15,8 @@ def npu_moe_gating_top_k_softmax(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     # Ranking the logits makes the choice the same in every dtype.
     order = x.argsort(dim=-1, descending=True, stable=True)
-    weights, experts = x.softmax(-1).gather(-1, order[..., :k]), order[..., :k].int()
+    weights = x.softmax(-1).gather(-1, order[..., :k])
+    experts = order[..., :k].int()
     # The order of equal probabilities is undocumented. They are equal or not as float32, as in a kernel.
     tied = x.detach().float().softmax(-1).gather(-1, order[..., : k + 1]).diff() == 0
     if finished is not None:

@@ -30,7 +30,8 @@ class Replay:
     aside = staticmethod(aside)
 
     def __init__(self, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
-        self._snapshot, self.results = snapshot, {slot: host.detached(t) for slot, t in results.items()}
+        self._snapshot = snapshot
+        self.results = {slot: host.detached(t) for slot, t in results.items()}
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -66,7 +67,8 @@ class Replay:
 
         def same() -> bool:
             again = execute.run(snapshot, execute.laid_out(*frozen, {}, execute.AS_IT_WAS), execute.AS_IT_WAS)
-            ours, theirs = execute.arrays(self.results), execute.arrays(again)
+            ours = execute.arrays(self.results)
+            theirs = execute.arrays(again)
             return all(
                 a.shape == theirs[slot].shape and a.tobytes() == theirs[slot].tobytes()
                 for slot, a in ours.items()

@@ -83,7 +83,8 @@ def outcome_of(kernel: Any, named: dict[str, Any], *, written: bool = False) -> 
 
 
 def _ideally(values: Steps, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    function, named = catalog.describe(func, True), nests.by_name(args, kwargs)
+    function = catalog.describe(func, True)
+    named = nests.by_name(args, kwargs)
     given = arguments.tensors_in(named, "")
     about_layout = (
         function.view or getattr(func, "is_view", True) or catalog.READS_STRIDES.search(function.name)

@@ -69,13 +69,15 @@ def rate_of(name: str, named: dict[str, Any]) -> float:
     """The rate at which the call drops; 0 in inference."""
     training = named.get("training", named.get("train", True))
     if "dropout" in name:
-        rate, training = named.get("1", named.get("p", 0.5)), named.get("2", training)
+        rate = named.get("1", named.get("p", 0.5))
+        training = named.get("2", training)
     elif name in _RECURRENT:  # the number of layers comes before the rate, and the training flag after it
         values = list(named.values())
         place = next((n for n, value in enumerate(values) if isinstance(value, float)), None)
         if place is None or values[place - 1] == 1:
             return 0.0
-        rate, training = values[place], values[place + 1]
+        rate = values[place]
+        training = values[place + 1]
     else:
         rate = next((named[key] for key in _RATE[name] if key in named), 0.0)
     return round(float(rate), 9) if training and isinstance(rate, int | float) else 0.0

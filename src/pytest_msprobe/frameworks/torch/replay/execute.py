@@ -81,7 +81,8 @@ def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
     leaves = {slot: tensors[slot].requires_grad_() for slot in snapshot.needs_grad}
     for slot in snapshot.written:  # autograd forbids writing to a leaf
         if (base := f"base.{slot}") in leaves:
-            view, tensors[base] = tensors[slot], leaves[base].clone()
+            view = tensors[slot]
+            tensors[base] = leaves[base].clone()
             offset = view.storage_offset() - leaves[base].storage_offset()
             tensors[slot] = tensors[base].as_strided(view.shape, view.stride(), offset)
         elif slot in leaves:

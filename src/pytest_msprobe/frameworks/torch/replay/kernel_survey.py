@@ -44,7 +44,8 @@ class Survey(private.DispatchMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        function, named = catalog.describe(func, True), nests.by_name(args, kwargs)
+        function = catalog.describe(func, True)
+        named = nests.by_name(args, kwargs)
         if not (function.native or function.ignored or isinstance(func, private.HigherOrderOp)):
             self._problem = self._problem or f"it calls {function.name}, which cannot vouch for itself"
         if self._problem:

@@ -45,7 +45,8 @@ def correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) ->
         exact = arguments.tensors_in(call(wide), "")
     except RuntimeError:  # the layout or the kernel has no float64
         return call(named)
-    result, own = call(named), arguments.tensors_in(named, "")
+    result = call(named)
+    own = arguments.tensors_in(named, "")
     for slot, after in arguments.tensors_in(wide, "").items():
         if slot.partition(".")[0] in function.writes:
             own[slot].copy_(after.to(own[slot].dtype))

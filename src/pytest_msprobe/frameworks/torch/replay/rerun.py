@@ -81,11 +81,15 @@ class Redo:
     def __init__(
         self, snapshot: Snapshot, results: Tensors, frozen: Callable[[], Frozen], baseline: Baseline
     ) -> None:
-        self._snapshot, self._results, self._frozen = snapshot, results, frozen
-        self._baseline, self._portable = torch.device(baseline.device), baseline.portable
+        self._snapshot = snapshot
+        self._results = results
+        self._frozen = frozen
+        self._baseline = torch.device(baseline.device)
+        self._portable = baseline.portable
         self._settings = baseline
         if isinstance(snapshot.func, Region):  # its eager form fits itself to the baseline
-            snapshot.func.references, self._portable = baseline.references, True
+            snapshot.func.references = baseline.references
+            self._portable = True
         self._reference = reference_for(snapshot, baseline)
         self._elsewhere = self._baseline.type != snapshot.device.type
         self._manner: Manner | None = None  # the most precise one that works
@@ -98,7 +102,8 @@ class Redo:
 
     @property
     def weak(self) -> bool:
-        snapshot, manner = self._snapshot, self._manner
+        snapshot = self._snapshot
+        manner = self._manner
         if self.independent or manner is None or snapshot.function.view:
             return False
         if snapshot.generator is not None:  # torch's own kernels around the draws are made exact
@@ -112,7 +117,8 @@ class Redo:
 
     @cached_property
     def _given(self) -> dict[str, Array]:
-        snapshot, found = self._snapshot, {}
+        snapshot = self._snapshot
+        found = {}
         for slot, tensor in snapshot.tensors.items():
             if slot in snapshot.same:
                 continue
@@ -142,7 +148,8 @@ class Redo:
         return {} if snapshot.backward else {slot: slot in snapshot.before for slot in snapshot.strays}
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
-        snapshot, changed = self._snapshot, set()
+        snapshot = self._snapshot
+        changed = set()
         for slot in self._given.keys() & recorded.keys() - {*snapshot.written, *snapshot.zeroed}:
             now = host.read(snapshot.tensors[slot]) if slot in snapshot.before else self._given[slot]
             if (then := recorded[slot].summary) and now is not None:
@@ -215,7 +222,8 @@ class Redo:
         return Operands(self._on_baseline, self._results, self._given, self._answers, slots)
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
-        snapshot, named = self._snapshot, dict(self._snapshot.arguments)
+        snapshot = self._snapshot
+        named = dict(self._snapshot.arguments)
         if op:
             if (function := _function_named(op)) is None or snapshot.written:
                 raise NotRedone("the golden's op cannot be told from its name")
@@ -240,7 +248,8 @@ class Redo:
         return f"its reference raised {type(error).__name__}"
 
     def _first(self, inputs: Arrays) -> Arrays:
-        snapshot, failure = self._on_baseline, Exception()
+        snapshot = self._on_baseline
+        failure = Exception()
         for manner in self._manners():
             try:
                 found = self._precisely(snapshot, manner, inputs)
@@ -265,7 +274,9 @@ class Redo:
             return self._run(self._on_baseline, Manner("cpu", torch.float64), inputs)
 
     def _manners(self) -> Iterator[Manner]:
-        snapshot, name, home = self._snapshot, self._snapshot.function.name, str(self._baseline)
+        snapshot = self._snapshot
+        name = self._snapshot.function.name
+        home = str(self._baseline)
         if self._on_baseline.generator is not None and not (
             "attention" in name and snapshot.device.type == "cpu"
         ):

@@ -71,8 +71,12 @@ def take(
     for slot in declared if grad_enabled else ():  # the gradient of a written view goes through its base
         if (base := tensors[slot]._base) is not None and base.requires_grad:
             bases[f"base.{slot}"] = base
-    held, same, needs_grad, firsts = {}, {}, [], dict[int, str]()
-    sharded, unusual = False, {}
+    held = {}
+    same = {}
+    needs_grad = []
+    firsts = dict[int, str]()
+    sharded = False
+    unusual = {}
     for slot, tensor in tensors.items():
         reading = readings.get(slot)
         addressed = reading is not None and reading.address and reading.tensor is tensor
@@ -122,7 +126,8 @@ def take(
 
 def at_home(snapshot: Snapshot) -> Snapshot:
     """With every tensor on its own device again."""
-    tensors, storages = dict(snapshot.tensors), dict[int, torch.UntypedStorage]()
+    tensors = dict(snapshot.tensors)
+    storages = dict[int, torch.UntypedStorage]()
     for slot, device in snapshot.homes.items():
         if device.type != "cpu":
             storage = tensors[slot].untyped_storage()

@@ -49,9 +49,11 @@ def write_case(
     search = _search(snapshot, list(body), names, data, root, baseline) if baseline else None
     passed = dict(names)
     for written in snapshot.written:  # autograd forbids writing to a leaf
-        base, copy = f"base.{written}", f"{names[written]}_written"
+        base = f"base.{written}"
+        copy = f"{names[written]}_written"
         if base in snapshot.needs_grad:
-            view, passed[base] = layouts[written], f"{names[base]}_written"
+            view = layouts[written]
+            passed[base] = f"{names[base]}_written"
             body.append(f"{passed[base]} = {names[base]}.clone()")
             offset = view.offset - layouts[base].offset
             body.append(f"{copy} = {passed[base]}.as_strided({view.shape}, {view.stride}, {offset})")
@@ -137,7 +139,8 @@ def _search(
             return None
         if elsewhere not in (None, search_path):
             return None
-        imports, listed = [*imports, *more], [*listed, f"reference={spelled}"]
+        imports = [*imports, *more]
+        listed = [*listed, f"reference={spelled}"]
     lines += [f"import {module}" for module in dict.fromkeys(imports)]
     call = f"msprobe.fuzz({', '.join(listed)})"
     contexts = list(snapshot.switches)
@@ -161,7 +164,8 @@ def _tensor_lines(
     lines = []
     for slot, layout in own.items():
         key = names[slot] if users[layout.memory] == 1 else f"shared{layout.memory}"
-        memory, pairs = memories[layout.memory], layout.dtype.startswith("complex")
+        memory = memories[layout.memory]
+        pairs = layout.dtype.startswith("complex")
         text = (
             f"data[{key!r}]{f'.view(torch.{layout.dtype})' if pairs else ''}.to({layout.device!r}, copy=True)"
         )

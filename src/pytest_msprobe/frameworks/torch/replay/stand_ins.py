@@ -34,7 +34,8 @@ def of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def settle(snapshot: Snapshot, unusual: Mapping[str, torch.Tensor], declared: list[str]) -> Snapshot | None:
     """Complete a snapshot that holds either a stand-in for each ``unusual`` tensor, or the tensor itself."""
-    as_given, patterns = {}, {}
+    as_given = {}
+    patterns = {}
     is_dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
     is_python = not snapshot.function.native and not is_dispatched
     for slot, tensor in unusual.items():
@@ -80,7 +81,9 @@ def for_backward(
     """The snapshot and the incoming gradients, made fit for a rerun; None if one has no stand-in."""
     if all(map(host.is_ordinary, grads.values())):
         return snapshot, dict(grads)
-    plain, patterns, origins = {}, {}, dict(snapshot.origins)
+    plain = {}
+    patterns = {}
+    origins = dict(snapshot.origins)
     for slot, grad in grads.items():
         if (held := of(grad)) is None:
             return None

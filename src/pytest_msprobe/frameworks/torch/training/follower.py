@@ -31,12 +31,15 @@ _unsaved: Any = torch.utils.hooks.unserializable_hook
 class Follower(Trainee):
     def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
         super().__init__(model, optimizer)
-        self._network, self._locator = around.network, callers.locator(around.root)
+        self._network = around.network
+        self._locator = callers.locator(around.root)
         self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
         self._hooks = ExitStack()
         self._under_way: list[Launch] = []
         self._updates = 0
-        self.may_skip, self.scale, self.unscaled_by = False, 1.0, 1.0
+        self.may_skip = False
+        self.scale = 1.0
+        self.unscaled_by = 1.0
 
     def modules(self) -> dict[str, str]:
         return {path: type(module).__name__ for path, module in modules_in(self._model)}
@@ -124,7 +127,8 @@ class Follower(Trainee):
 
     def _calls(self, observer: Observer | None, hook_new: Callable[[], None]) -> AbstractContextManager[None]:
         """Not hooks: those survive in copies and turn fused layers off."""
-        original, depth = nn.Module.__call__, 0
+        original = nn.Module.__call__
+        depth = 0
         paths = {id(module): (path, module) for path, module in modules_in(self._model)}
         for root in roots(self._model).values():  # a compiled module's own call is hidden
             for wrapper in root.modules():
@@ -139,7 +143,9 @@ class Follower(Trainee):
                 return original(module, *args, **kwargs)
             if not depth:
                 hook_new()
-            inputs, result, depth = (args, kwargs), None, depth + 1
+            inputs = (args, kwargs)
+            result = None
+            depth = depth + 1
             if observer:
                 observer.entered(
                     paths[id(module)][0], type(paths[id(module)][1]).__name__, inputs, torch.is_grad_enabled()
@@ -168,19 +174,22 @@ class Follower(Trainee):
     @contextmanager
     def _scalers(self, observer: Observer) -> Iterator[None]:
         kind = torch.amp.GradScaler
-        scale, step = kind.scale, kind.step
+        scale = kind.scale
+        step = kind.step
         names = {id(optimizer): name for name, optimizer in self._optimizers.items()}
 
         def on_scale(scaler: Any, outputs: Any) -> Any:
             __tracebackhide__ = True
             scaled = scale(scaler, outputs)
             with self.unseen():
-                self.may_skip, self.scale = self.may_skip or scaler.is_enabled(), scaler.get_scale() or 1.0
+                self.may_skip = self.may_skip or scaler.is_enabled()
+                self.scale = scaler.get_scale() or 1.0
             return scaled
 
         def on_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            before, result = self._updates, step(scaler, optimizer, *args, **kwargs)
+            before = self._updates
+            result = step(scaler, optimizer, *args, **kwargs)
             if self._updates == before and (name := names.get(id(innermost(optimizer)))):
                 self._collect(observer)
                 observer.updated(name, True)
@@ -205,7 +214,8 @@ class Follower(Trainee):
 
     def _collect(self, observer: Observer) -> None:
         """Waiting for an asynchronous collective could hang the ranks, so it is read if it has ended."""
-        launches, self._under_way = self._under_way, []
+        launches = self._under_way
+        self._under_way = []
         for launch in launches:
             if launch.work is None or launch.work.is_completed():
                 _delivered(observer, launch)

@@ -77,8 +77,12 @@ class TrainingHooks:
         follows: Callable[[Optimizer], bool],
         adopt: Callable[[nn.Module], None],
     ) -> None:
-        self._listener, self._announce, self._follows, self._adopt = listener, announce, follows, adopt
-        self._thread, self._process = _Thread(), os.getpid()
+        self._listener = listener
+        self._announce = announce
+        self._follows = follows
+        self._adopt = adopt
+        self._thread = _Thread()
+        self._process = os.getpid()
         self._updates = 0
         self._modes: dict[
             int, bool
@@ -140,7 +144,8 @@ class TrainingHooks:
         """One that has raised has called no hook, but its frame is gone from the stack."""
         steps = self._thread.steps
         if steps:
-            running, frame = set[int](), sys._getframe().f_back
+            running = set[int]()
+            frame = sys._getframe().f_back
             while frame is not None:
                 running.add(id(frame))
                 frame = frame.f_back
@@ -179,7 +184,8 @@ class TrainingHooks:
         @wraps(original)
         def step(scaler: object, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            before, inner = self._updates, innermost(optimizer)
+            before = self._updates
+            inner = innermost(optimizer)
             result = original(scaler, optimizer, *args, **kwargs)
             skipped = self._updates == before and self._is_program() and not self._steps_under_way()
             if skipped and isinstance(inner, Optimizer) and self._follows(inner):

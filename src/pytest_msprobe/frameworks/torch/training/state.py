@@ -106,7 +106,8 @@ class Trainee:
     def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
         def announce(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
             with self.unseen():
-                name, own = optimizers.take_on(self._optimizers, optimizer, _groups), _groups(optimizer)
+                name = optimizers.take_on(self._optimizers, optimizer, _groups)
+                own = _groups(optimizer)
                 groups = {key: own[id(t)] for key, t in self.parameters().items() if id(t) in own}
                 update = optimizers.Update(name, groups, self._gradients_of(optimizer), nested, skipped)
                 listener.before_update(self, update)

@@ -22,13 +22,12 @@ class PortBlame(Blame):
 
     def _other_input(self, ours: int, theirs: int) -> Finding | None:
         """Each side's first op has taken a tensor of one shape, and they differ. Other ones are constants."""
-        ledger, first = (
-            self._ledger,
-            [next(iter(t.ops[0].inputs.values()), None) for t in (self._actual, self._golden)],
-        )
+        ledger = self._ledger
+        first = [next(iter(t.ops[0].inputs.values()), None) for t in (self._actual, self._golden)]
         if first[0] is None or first[1] is None or ledger.standing(first[0]).measured:
             return None
-        mine, gold = self._actual.values[first[0]], self._golden.values[first[1]]
+        mine = self._actual.values[first[0]]
+        gold = self._golden.values[first[1]]
         alike = mine.origin == gold.origin == "input" and mine.shape == gold.shape
         return (
             self._edits.outside(0, first[0], first[1])
@@ -37,23 +36,21 @@ class PortBlame(Blame):
         )
 
     def _parting(self, at: int, mine: list[int], gold: list[int], values: tuple[int, int]) -> Finding:
-        ledger, actual, golden = self._ledger, self._actual, self._golden
+        ledger = self._ledger
+        actual = self._actual
+        golden = self._golden
         ours = _after_agreement(mine, actual, {v for v in ledger.partner if ledger.standing(v).measured})
         theirs = _after_agreement(gold, golden, ledger.measured_golden)
         if not ours and not theirs:
             return self._mixed_up(at, *values)
         modules = [dialects.common(actual.ops[index].scope.module) for index in ours]
-        port, original, hint = (
-            _listed(actual, ours),
-            _listed(golden, theirs),
-            _hint((actual, ours), (golden, theirs)),
-        )
+        port = _listed(actual, ours)
+        original = _listed(golden, theirs)
+        hint = _hint((actual, ours), (golden, theirs))
         if theirs:
             lacking = golden.ops[theirs[0]]
-            path, later = (
-                dialects.common(lacking.scope.module),
-                {dialects.common(golden.ops[n].scope.module) for n in theirs},
-            )
+            path = dialects.common(lacking.scope.module)
+            later = {dialects.common(golden.ops[n].scope.module) for n in theirs}
             # The golden does something first, and only then enters the layer that the port begins with.
             skipped = bool(modules) and path not in modules and modules[0] in later
             elsewhere = not any(_within(module, path) for module in modules)
@@ -78,7 +75,8 @@ class PortBlame(Blame):
     def _other_sum(self, at: int, mine: list[int], gold: list[int]) -> Finding | None:
         """One side goes on with a gradient that agrees, and the other first adds something to it."""
         ledger = self._ledger
-        ours, theirs = _gradients_into(self._actual, mine), _gradients_into(self._golden, gold)
+        ours = _gradients_into(self._actual, mine)
+        theirs = _gradients_into(self._golden, gold)
         for total in ours - ledger.partner.keys():
             parts = self._actual.values[total].parents
             extra = [part for part in parts if ledger.partner.get(part) not in theirs]
@@ -116,7 +114,8 @@ def _within(path: str, outer: str) -> bool:
 
 def _after_agreement(stretch: list[int], trace: Trace, agreed: set[int]) -> list[int]:
     """Without the ops that only build constants such as masks, or that reshape on the way in."""
-    reached, kept = set[int](), []
+    reached = set[int]()
+    kept = []
     computed = {
         v for i in stretch for v in trace.ops[i].inputs.values() if trace.values[v].origin not in CAUSE_OF
     }

@@ -55,7 +55,8 @@ class PortJudge(Judge):
     def feed(
         self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
-        op, ledger = self.actual.ops[index], self.ledger
+        op = self.actual.ops[index]
+        ledger = self.ledger
         ledger.arrays = arrays or {}
         ledger.actual.note(index)
         ledger.trained |= op.phase == "backward"
@@ -78,7 +79,8 @@ class PortJudge(Judge):
 
     def _meet_input(self, index: int, slot: str, ours: int) -> None:
         """An input that no op has made: a weight, the batch, a constant, or a sum of gradients."""
-        value, ledger = self.actual.values[ours], self.ledger
+        value = self.actual.values[ours]
+        ledger = self.ledger
         if ours in self._admitted or value.origin == "op" or ledger.standing(ours).faulty:
             return
         self._admitted.add(ours)
@@ -102,7 +104,8 @@ class PortJudge(Judge):
 
     def _has_other_settings(self, index: int, op: Op) -> bool:
         """An epsilon or a momentum is compared as a number, since its effect may hide behind rounding."""
-        ledger, first = self.ledger, next(iter(op.inputs.values()), None)
+        ledger = self.ledger
+        first = next(iter(op.inputs.values()), None)
         if first not in ledger.partner or not dialects.settings(op, "") or first is None:
             return False
         same = self._lookalikes.copies(ledger.partner[first]) or [ledger.partner[first]]
@@ -122,7 +125,9 @@ class PortJudge(Judge):
         return True
 
     def _place(self, op: Op, slot: str, ours: int, wrong: bool) -> None:
-        ledger, value, standing = self.ledger, self.actual.values[ours], self.ledger.standing(ours)
+        ledger = self.ledger
+        value = self.actual.values[ours]
+        standing = self.ledger.standing(ours)
         if wrong:
             ledger.condemn(ours)
             self.verdict.rows.append(Row(op, slot, value, "failed"))
@@ -179,7 +184,8 @@ class PortJudge(Judge):
             return self.agreement.assess(ours, theirs).passed
         if path not in self._weighty and op.op.lower() != old.op.lower():
             return False
-        mine, gold = self.actual.values[ours], self.golden.values[theirs]
+        mine = self.actual.values[ours]
+        gold = self.golden.values[theirs]
         if mine.size == gold.size:
             return mine.shape == gold.shape and not self._may_be_permuted(ours, theirs)
         stretches = zip((self.actual, self.golden), self.ledger.stretches(ours, theirs), strict=True)
@@ -191,11 +197,9 @@ class PortJudge(Judge):
 
     def _may_be_permuted(self, ours: int, theirs: int) -> bool:
         """Two axes of one length can be swapped without a change of shape."""
-        mine, gold, difference = (
-            self.actual.values[ours],
-            self.golden.values[theirs],
-            self.ledger.difference(ours, theirs),
-        )
+        mine = self.actual.values[ours]
+        gold = self.golden.values[theirs]
+        difference = self.ledger.difference(ours, theirs)
         if not (mine.summary and gold.summary and difference) or len({*mine.shape}) == len(mine.shape):
             return False
         return difference.error > UNLIKE and math.isclose(mine.summary.norm, gold.summary.norm, rel_tol=1e-5)
@@ -258,7 +262,8 @@ class PortJudge(Judge):
         )
         modelled = any(op.kind == "output" for op in self.golden.ops)
         for golden in theirs:
-            then, old = self.golden.values[golden.value], self.golden.ops[golden.op]
+            then = self.golden.values[golden.value]
+            old = self.golden.ops[golden.op]
             if (
                 golden.value in self.ledger.measured_golden
                 or self.verdict.findings

@@ -23,7 +23,8 @@ class PortLedger(Ledger):
     def comparable(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
         ours = replace(ours, shape=theirs.shape) if ours.size == theirs.size else ours
         if ours.dtype not in FLOATS and theirs.dtype not in FLOATS and ours.summary and theirs.summary:
-            mine, gold = ours.summary.sketch, theirs.summary.sketch
+            mine = ours.summary.sketch
+            gold = theirs.summary.sketch
             same = mine is not None and gold is not None and np.array_equal(mine, gold)
             ours = replace(ours, dtype=theirs.dtype, summary=theirs.summary if same else ours.summary)
         return super().comparable(ours, theirs)
@@ -48,10 +49,12 @@ class Lookalikes:
 
     def nearest(self, ours: int, *, external: bool) -> int | None:
         """Of equally near ones, the first that has no partner yet."""
-        ledger, value = self._ledger, self._ledger.actual.trace.values[ours]
+        ledger = self._ledger
+        value = self._ledger.actual.trace.values[ours]
         if value.summary is None:
             return None
-        alike, norm = self._sorted.get((value.size, external), []), value.summary.norm
+        alike = self._sorted.get((value.size, external), [])
+        norm = value.summary.norm
         middle = bisect_left(alike, (norm, -1))
         ranked = [
             (difference.error, theirs in ledger.measured_golden, theirs)

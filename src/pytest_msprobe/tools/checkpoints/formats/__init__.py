@@ -111,7 +111,8 @@ def _indexed(path: Path, show: Show) -> Checkpoint:
 def _together(shards: list[Source], shown: str) -> Checkpoint:
     found = Checkpoint(shown, "")
     for shard in map(_file, shards):
-        found.kind, found.mindspore = f"{shard.kind}, {len(shards)} files", shard.mindspore
+        found.kind = f"{shard.kind}, {len(shards)} files"
+        found.mindspore = shard.mindspore
         for name, tensor in shard.tensors.items():
             found.tensors[name] = with_copy(found.tensors.get(name), tensor)
     return found

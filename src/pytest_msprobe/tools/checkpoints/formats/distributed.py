@@ -77,7 +77,8 @@ def load(folder: Path, show: Show) -> Folder:
         found = Folder({}, {}, members(pickles.load(stream)[0]))
         places = {}
         for key, place in members(found.metadata["storage_data"]).items():
-            key, place = members(key), members(place)
+            key = members(key)
+            place = members(place)
             if place.get("transform_descriptors"):
                 raise MsprobeError(f"{show(folder)} is compressed. Save it without stream extensions.")
             source = file(place["relative_path"]).part(place["offset"], place["length"])
@@ -91,7 +92,8 @@ def load(folder: Path, show: Show) -> Folder:
 
 
 def read(folder: Path, show: Show) -> Checkpoint:
-    stored, found = load(folder, show), Checkpoint(show(folder), "torch distributed")
+    stored = load(folder, show)
+    found = Checkpoint(show(folder), "torch distributed")
     found.tensors = {name: chunked.tensor() for name, chunked in stored.tensors.items()}
     for name, source in stored.objects.items():
         saved = torch_file.load(source)
@@ -103,10 +105,13 @@ def read(folder: Path, show: Show) -> Checkpoint:
 
 
 def _chunked(name: str, entry: dict[str, Any], places: dict[Any, Source], index: Source) -> Chunked:
-    shape, properties, chunks = _sizes(entry["size"]), entry["properties"], {}
+    shape = _sizes(entry["size"])
+    properties = entry["properties"]
+    chunks = {}
     dtype = properties.state[0] if isinstance(properties.state, tuple) else members(properties)["dtype"]
     for chunk in map(members, entry["chunks"]):
-        offsets, sizes = _sizes(chunk["offsets"]), _sizes(chunk["sizes"])
+        offsets = _sizes(chunk["offsets"])
+        sizes = _sizes(chunk["sizes"])
         if not math.prod(sizes):
             continue
         if not all(0 <= at < at + n <= end for at, n, end in zip(offsets, sizes, shape, strict=True)):

@@ -55,7 +55,8 @@ def latest(folder: Path, show: Show) -> Path:
 def read(folder: Path, show: Show) -> Checkpoint:
     grid = _grid(folder, show)
     first = grid[0][0]
-    args, tensor_size = members(first.state.get("args")), len(grid[0])
+    args = members(first.state.get("args"))
+    tensor_size = len(grid[0])
     chunks = [[rank.chunks() for rank in stage] for stage in grid]
     virtual = len(chunks[0][0])
     if any(len(rank) != virtual for stage in chunks for rank in stage):
@@ -84,7 +85,8 @@ def _grid(folder: Path, show: Show) -> list[list[_Rank]]:
     """By pipeline stage, and then by tensor rank."""
     matches = [match for inner in sorted(folder.iterdir()) if (match := RANK.fullmatch(inner.name))]
     first = _open(folder / matches[0][0], show)
-    args, version = members(first.state.get("args")), first.state.get("checkpoint_version")
+    args = members(first.state.get("args"))
+    version = first.state.get("checkpoint_version")
     alone = f"Compare the ranks' files one by one, as in {show(first.saved.source.path)}"
     if any(match[3] for match in matches) or layers.setting(args, "expert_model_parallel_size") > 1:
         raise MsprobeError(f"{show(folder)} has expert parallelism, which only torch_dist can join. {alone}.")
@@ -94,7 +96,8 @@ def _grid(folder: Path, show: Show) -> list[list[_Rank]]:
         raise MsprobeError(f"{show(folder)} has the ranks of two pipeline sizes. Delete those left over.")
     sizes = []
     for group, key in ((2, "pipeline_model_parallel_size"), (1, "tensor_model_parallel_size")):
-        seen, stated = 1 + max(int(match[group] or 0) for match in matches), layers.setting(args, key)
+        seen = 1 + max(int(match[group] or 0) for match in matches)
+        stated = layers.setting(args, key)
         if 0 < stated < seen:
             raise MsprobeError(
                 f"{show(folder)} has {seen} ranks where its {key} is {stated}. Delete those left over."
@@ -121,7 +124,8 @@ def _open(folder: Path, show: Show) -> _Rank:
 
 def _renumbered(tensors: dict[str, Tensor], before: Counter[str]) -> dict[str, Tensor]:
     """Each stage counts its layers from 0. ``before`` has those of earlier stages, and gains these."""
-    found, numbers = {}, dict[str, list[int]]()
+    found = {}
+    numbers = dict[str, list[int]]()
     for match in filter(None, map(_LAYER.fullmatch, tensors)):
         numbers.setdefault(match[1], []).append(int(match[2]))
     # Converters write some with the numbers of the whole model.

@@ -15,7 +15,8 @@ from pytest_msprobe.tools.checkpoints.formats import megatron_layers as layers
 from pytest_msprobe.tools.checkpoints.formats.pickles import members
 from pytest_msprobe.tools.checkpoints.formats.source import Show, Source
 
-CONFIG, _COMMON = "metadata.json", "common.pt"
+CONFIG = "metadata.json"
+_COMMON = "common.pt"
 # In the order of their axes: what stands for a whole stack in a name, and how one of it is named.
 _STACKS = (
     (re.compile(r"(?<![^.])layers\.(?!\d)"), "layers.{}."),
@@ -30,12 +31,11 @@ def is_in(folder: Path) -> bool:
 
 
 def read(folder: Path, show: Show) -> Checkpoint:
-    stored, found = (
-        distributed.load(folder, show),
-        Checkpoint(show(folder), "Megatron torch_dist", megatron=True),
-    )
+    stored = distributed.load(folder, show)
+    found = Checkpoint(show(folder), "Megatron torch_dist", megatron=True)
     common = _common(folder, stored, show)
-    args, flattened = members(common.get("args")), members(stored.metadata.get("mcore_data"))
+    args = members(common.get("args"))
+    flattened = members(stored.metadata.get("mcore_data"))
     sizes = f"torch_dist {[layers.setting(args, key) for key in _SIZES]}"
     for name, chunked in stored.tensors.items():
         if distributed.WITH_GAPS in name or "nd_reformulated_orig_global_shape" in members(
@@ -50,7 +50,8 @@ def read(folder: Path, show: Show) -> Checkpoint:
                 own = stack.sub(single.format(number), own, 1)
             found.add(own, chunked.tensor(*at))
     for name in [name[:-2] for name in found.tensors if re.search(r"linear_fc1\.(weight|bias)_w$", name)]:
-        gate, rest = found.tensors[f"{name}_w"], found.tensors.get(f"{name}_v")
+        gate = found.tensors[f"{name}_w"]
+        rest = found.tensors.get(f"{name}_v")
         if rest and gate.shape and gate.form == rest.form:  # the halves of a gated layer, saved apart
             found.add(name, joined([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))
     layers.mark_padding(found.tensors, args, layers.setting(args, _SIZES[0]) or 1)

@@ -26,7 +26,8 @@ _COLUMN = _ending(
     "weight|bias",
 )
 _ROW_LAYERS = r"linear_proj|linear_fc2|\w*attention\.dense|dense_4h_to_h"
-_ROW, _ROW_BIAS = _ending(_ROW_LAYERS, "weight"), _ending(_ROW_LAYERS, "bias")
+_ROW = _ending(_ROW_LAYERS, "weight")
+_ROW_BIAS = _ending(_ROW_LAYERS, "bias")
 _REPLICATED = re.compile(
     r"(layer_?norm|input_norm|attention_norm|final_norm)[._](weight|bias)$"
     r"|(position_embeddings|tokentype_embeddings|router|pooler\.dense|binary_head)\.\w+$"
@@ -102,5 +103,6 @@ def mark_padding(tensors: dict[str, Tensor], args: Args, tensor_size: int) -> No
             most = tensor.shape[0]
             fewest = max(most - multiple + 1, 1) if most % multiple == 0 else most
             if fewest <= words <= most:  # otherwise the tokenizer had its own size
-                fewest, most = words, min(words + extra, most)
+                fewest = words
+                most = min(words + extra, most)
             tensors[name] = replace(tensor, words=(fewest, most))

@@ -12,7 +12,8 @@ from pytest_msprobe.trace.dtypes import canonical
 
 _TAG, _TENSOR = 1, 2  # the fields of a value
 _DIMS, _TYPE, _CONTENT = 1, 2, 3  # and of its tensor
-_CRC, _TRAILER = b"crc_num", 17
+_CRC = b"crc_num"
+_TRAILER = 17
 
 
 def read(source: Source) -> Checkpoint:
@@ -29,7 +30,8 @@ def read(source: Source) -> Checkpoint:
             continue
         stored = sum(part.size for part in parts)
         if kind == "Int4":
-            kind, dims = "UInt8", [stored]
+            kind = "UInt8"
+            dims = [stored]
         dtype, shape, size = form(canonical(kind), [] if dims == [0] and stored else dims, name, source)
         if size != stored:
             raise source.damaged(f"{name} has {stored:,} of its {size:,} bytes")
@@ -38,7 +40,10 @@ def read(source: Source) -> Checkpoint:
 
 
 def _value(stream: IO[bytes], length: int, source: Source) -> tuple[str, str, list[int], Source]:
-    name, kind, dims, content = "", "", [], source.part(0, 0)
+    name = ""
+    kind = ""
+    dims = []
+    content = source.part(0, 0)
     for field, size in _fields(stream, length, source):
         if field == _TAG:
             name = stream.read(size).decode()

@@ -21,7 +21,9 @@ class Call:
 
     def __new__(cls, *args: Any, **_: Any) -> Call:
         self = super().__new__(cls)
-        self.args, self.state, self.items = args, None, {}
+        self.args = args
+        self.state = None
+        self.items = {}
         return self
 
     def __call__(self, *args: Any) -> Call:

@@ -69,7 +69,8 @@ class Source:
 
 class _Stretch(io.RawIOBase):
     def __init__(self, source: Source) -> None:
-        self._source, self._at = source, 0
+        self._source = source
+        self._at = 0
         self._file = source.path.open("rb", buffering=0)
 
     def readable(self) -> bool:
@@ -96,7 +97,8 @@ class _Stretch(io.RawIOBase):
 
 def gather(parts: Sequence[Source]) -> Array:
     """Their bytes, one after the other."""
-    raw, at = np.empty(sum(part.size for part in parts), np.uint8), 0
+    raw = np.empty(sum(part.size for part in parts), np.uint8)
+    at = 0
     for part in parts:
         with part.open() as stream:
             if stream.readinto(raw[at : at + part.size].data) != part.size:
@@ -121,7 +123,8 @@ def inside(folder: Path, name: object, index: str, show: Show) -> Source:
 
 def form(dtype: str, sizes: Sequence[int], name: str, source: Source) -> tuple[str, tuple[int, ...], int]:
     """The dtype to read a tensor as, its shape and its bytes."""
-    dtype, shape = "uint8" if dtype in _AS_BYTES else dtype, tuple(sizes)
+    dtype = "uint8" if dtype in _AS_BYTES else dtype
+    shape = tuple(sizes)
     if dtype not in NAMES:
         raise MsprobeError(
             f"{name} in {source.shown} has the dtype {dtype}, which cannot be read. Save it as another."

@@ -98,7 +98,8 @@ class Saved:
         flags: dict[str, bool] | None = None,
     ) -> Tensor:
         dtype, shape, size = form(dtype or _dtype_of(storage.key), sizes, name, self.source)
-        kind, changes = numpy_dtype(dtype), [key for key in ("conj", "neg") if (flags or {}).get(key)]
+        kind = numpy_dtype(dtype)
+        changes = [key for key in ("conj", "neg") if (flags or {}).get(key)]
         if min(strides, default=0) < 0:
             raise ValueError("negative strides")
         extent = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
@@ -164,7 +165,9 @@ def _plain(source: Source) -> Saved:
         if first != _MAGIC:
             return Saved(first, source, {})
         _, _, (value, keys), (order, _) = (pickles.load(stream) for _ in range(4))
-        at, storages, known = stream.tell(), {}, {key[2]: key for key in keys if key[0] == "storage"}
+        at = stream.tell()
+        storages = {}
+        known = {key[2]: key for key in keys if key[0] == "storage"}
     for name in order:
         size = known[name][4] * numpy_dtype(_dtype_of(known[name])).itemsize
         storages[name], at = source.part(at + 8, size), at + 8 + size

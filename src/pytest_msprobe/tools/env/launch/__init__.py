@@ -21,7 +21,8 @@ def read_launch(path: Path, shown: str) -> tuple[dict[str, str], list[str]]:
     if path.stat().st_size > _LARGEST:
         raise MsprobeError(f"{shown} has over 1 MiB, which is too much for a launch file. {_WHAT}")
     text = read_text(path, shown).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
-    suffix, settings = path.suffix.lower(), Settings()
+    suffix = path.suffix.lower()
+    settings = Settings()
     try:
         if suffix in _NESTED:
             read_nested(text, settings)

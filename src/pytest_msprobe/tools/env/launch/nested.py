@@ -27,7 +27,8 @@ def read_nested(text: str, settings: Settings) -> None:
 
 class _Walk:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._left = settings, _MOST
+        self._settings = settings
+        self._left = _MOST
 
     def _count(self, depth: int) -> None:
         if depth > _DEEPEST:

@@ -49,16 +49,21 @@ class Settings:
     def add_command(self, words: Sequence[str]) -> None:
         """``--k v``, ``--k=v``, ``--flag`` and ``k=v``. A bare word counts only as a script's argument."""
         words = [part for word in words for part in _unpacked(word)]
-        name, values, scripted = "", list[str](), False
+        name = ""
+        values = list[str]()
+        scripted = False
         for word in [*words, "--"]:
-            option, override = _OPTION.fullmatch(word), _OVERRIDE.fullmatch(word)
+            option = _OPTION.fullmatch(word)
+            override = _OVERRIDE.fullmatch(word)
             awaited = name and not values and redact.is_secret(name) and not word.startswith("--")
             if awaited or not (option or override or word == "--" or _PROGRAM.fullmatch(word)):
                 values.append(word)
                 continue
             if values or not (override and name in _CARRIERS):
                 self._close(name, values, scripted)
-            name, values, scripted = "", [], scripted or bool(_PROGRAM.fullmatch(word))
+            name = ""
+            values = []
+            scripted = scripted or bool(_PROGRAM.fullmatch(word))
             if (given := option or override) and given[2] is not None:
                 self._close(given[1], [given[2]])
             elif option:

@@ -37,7 +37,8 @@ def read_shell(text: str, settings: Settings) -> None:
 
 class _Script:
     def __init__(self, text: str, settings: Settings) -> None:
-        self._settings, self._variables = settings, dict[str, list[str]]()
+        self._settings = settings
+        self._variables = dict[str, list[str]]()
         self._words = Words(text, self._variables, set())
         self._passed_on: set[str] = set()  # variables that show in some other setting
         self._kept: set[str] = set()  # exported, or choosing a branch
@@ -60,8 +61,11 @@ class _Script:
                 self._settings.add(name, value)
 
     def _command(self) -> None:
-        source, words, keyword = self._words, list[str](), ""
-        assigned, declares = list[str](), ""
+        source = self._words
+        words = list[str]()
+        keyword = ""
+        assigned = list[str]()
+        declares = ""
         source.used.clear()
         while source.take(_GAP):
             if found := source.take(_ARITHMETIC):
@@ -126,7 +130,8 @@ class _Script:
         self._set(name, self._array() if array else [" ".join(self._words.word())], appends, array)
 
     def _set(self, name: str, value: list[str], appends: str = "", array: str = "") -> None:
-        source, earlier = self._words, self._variables.get(name)
+        source = self._words
+        earlier = self._variables.get(name)
         if redact.is_secret(name):  # so that it reaches no option with an innocent name
             value = [redact.HIDDEN]
         elif earlier and appends:
@@ -138,7 +143,8 @@ class _Script:
         self._variables[name] = value
 
     def _array(self) -> list[str]:
-        source, items = self._words, list[str]()
+        source = self._words
+        items = list[str]()
         line = source.line
         while source.take(_BLANK) and not source.take(_CLOSE):
             start = source.at

@@ -34,8 +34,10 @@ class Words:
     """A variable is a list of words, as an array is. One that the text does not set stays as ``$NAME``."""
 
     def __init__(self, text: str, variables: dict[str, list[str]], used: set[str]) -> None:
-        self.text, self.at = text, 0
-        self.variables, self.used = variables, used
+        self.text = text
+        self.at = 0
+        self.variables = variables
+        self.used = used
 
     @property
     def line(self) -> int:
@@ -67,7 +69,8 @@ class Words:
         return [field for field in fields if field]
 
     def expanded(self, text: str) -> str:
-        inner, fields = Words(text, self.variables, self.used), [""]
+        inner = Words(text, self.variables, self.used)
+        fields = [""]
         while inner.at < len(text):
             self._extend(fields, inner._within_quotes())
         return " ".join(fields)
@@ -82,7 +85,8 @@ class Words:
         return self.text[self.at - 1 : self.at].strip("\n")
 
     def _quoted(self) -> list[str]:
-        start, fields = self.at, [""]
+        start = self.at
+        fields = [""]
         self.at += 1
         while not self.text.startswith('"', self.at):
             if self.at >= len(self.text):
@@ -121,7 +125,8 @@ class Words:
         for found in _NESTING.finditer(self.text, self.at):
             depth += (found[0] == pair[0]) - (found[0] == pair[1])
             if not depth:
-                start, self.at = self.at + 2, found.end()
+                start = self.at + 2
+                self.at = found.end()
                 return self.text[start : found.start()]
         raise Unreadable(f"the ${pair[0]} in line {self.line} is never closed")
 

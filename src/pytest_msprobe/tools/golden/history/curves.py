@@ -22,7 +22,8 @@ def curves(actual: Trace, golden: Trace | None) -> list[Curve]:
         return []
     sides = {"golden": moments(golden.course)[1:]} if golden and golden.course else {}
     sides["this run"] = moments(actual.course)[1:]
-    steps, found = [moment.step for moment in min(sides.values(), key=len)], []
+    steps = [moment.step for moment in min(sides.values(), key=len)]
+    found = []
     for title, figure in _FIGURES.items():
         found.append(
             Curve(title, steps, {key: [*map(figure, side[: len(steps)])] for key, side in sides.items()})

@@ -44,7 +44,8 @@ def _moved_alike(parameters: Iterable[str], now: Sides, before: Sides) -> bool:
     for name in parameters:
         ours, theirs, old, golden_old = (side.get("parameter", name) for side in (*now, *before))
         if ours and theirs and old and golden_old:
-            moved, due = _sketch(ours) - _sketch(old), _sketch(theirs) - _sketch(golden_old)
+            moved = _sketch(ours) - _sketch(old)
+            due = _sketch(theirs) - _sketch(golden_old)
             errors.append(spread(moved - due) / (spread(due) or spread(moved) or 1.0))
     return bool(errors) and statistics.median_high(errors) <= limits.ceiling(EPS32)
 
@@ -60,8 +61,10 @@ class CourseJudge:
         self._lists_updates = min(actual.version, golden.version) >= FINDS_OPTIMIZERS
         self._is_named = was_named(actual.course), was_named(golden.course)
         first_by_ops = self._theirs[0].step + 1 in judged_by_ops
-        self._nature, self._rules = Nature.of(golden, golden.course), rules
-        self._allowance, self._lenient = Allowance(self._nature), first_by_ops
+        self._nature = Nature.of(golden, golden.course)
+        self._rules = rules
+        self._allowance = Allowance(self._nature)
+        self._lenient = first_by_ops
         self._bitwise = golden.options.get("store") == "checksum"
         self._same_machine = actual.environment == golden.environment
         self._locations = {op.scope.module: op.location for op in reversed(golden.ops) if op.scope.module}
@@ -136,7 +139,8 @@ class CourseJudge:
         """``sign`` is a finding that no limit excuses. ``change`` is judged in place of the whole."""
         value = ours or theirs
         assert value is not None
-        slot, rule = "grad" if op.op == "grad" else VALUE, self._rules.for_op(op, value.dtype)
+        slot = "grad" if op.op == "grad" else VALUE
+        rule = self._rules.for_op(op, value.dtype)
         if rule and "ignore" in rule.limits:
             self.verdict.rows.append(Row(op, slot, value, "ignored"))
             return
@@ -148,7 +152,8 @@ class CourseJudge:
         whole = measure(ours, theirs)
         assert whole is not None
         self._identical &= whole.identical
-        difference, cause = whole if whole.identical or whole.mismatch else change or whole, "training"
+        difference = whole if whole.identical or whole.mismatch else change or whole
+        cause = "training"
         limit = allowed / difference.scale if theirs.dtype in FLOATS and not whole.identical else 0.0
         slot = "update" if difference is change else slot
         ruling = Ruling(difference.error <= limit and not sign, difference.error, limit, _GROWN)
@@ -156,7 +161,8 @@ class CourseJudge:
             self.verdict.rows.append(Row(op, slot, ours, "not compared"))  # as at a step that a scaler skips
             return
         if rule and not rule.limits.keys() & {"cosine", "ulp", "standard"} and "op" in rule.selectors:
-            difference, ruling = whole, limits.apply_rule(rule, whole, theirs, None, None)
+            difference = whole
+            ruling = limits.apply_rule(rule, whole, theirs, None, None)
         elif self._bitwise:
             ruling = Ruling(whole.identical, whole.error, 0.0, "store='checksum'")
         elif rule and not sign:
@@ -180,7 +186,8 @@ class CourseJudge:
 
     def _judge_start(self, start: Sides) -> None:
         """One that the block has run on may hold what watched ops have made, and those are judged."""
-        lenient, earlier = self._lenient, len(self.verdict.findings)
+        lenient = self._lenient
+        earlier = len(self.verdict.findings)
         self._lenient &= not all(self._is_named)
         for sort in ("parameter", "buffer"):
             for name, source in start[1].of(sort).items():
@@ -188,7 +195,8 @@ class CourseJudge:
                     ours, theirs = (side.get(sort, name, slot) for side in start)
                     if ours and theirs:
                         op = self._op(start, sort, name, slot)
-                        op.name, size = f"{op.name}.initial", norm_of(theirs)
+                        op.name = f"{op.name}.initial"
+                        size = norm_of(theirs)
                         allowed = limits.external(limits.drawn_as(ours, theirs)) * size
                         self._compare(op, ours, theirs, allowed, "it differs before the first step")
         for finding in self.verdict.findings[earlier:]:
@@ -229,10 +237,15 @@ class CourseJudge:
 
     def _judge_gradients(self, now: Sides, before: Sides) -> None:
         """From the last parameter to the first, as the backward pass mostly goes."""
-        (ours, theirs), earlier = (side.gradients() for side in now), before[0].gradients()
-        agreed, shares = "", []
+        (ours, theirs) = (side.gradients() for side in now)
+        earlier = before[0].gradients()
+        agreed = ""
+        shares = []
         for name in reversed({**theirs, **ours}):
-            got, golden, allowed, sign = ours.get(name), theirs.get(name), 0.0, None
+            got = ours.get(name)
+            golden = theirs.get(name)
+            allowed = 0.0
+            sign = None
             if got and golden:
                 allowed = self._allowance.gradient(name, golden)
                 shares.append(allowed / (norm_of(golden) or math.inf))
@@ -275,10 +288,14 @@ class CourseJudge:
             old, golden_old = (side.get("parameter", name) for side in before)
             if theirs is None:
                 continue
-            change, sign, allowed = None, None, limits.external(theirs.dtype) * norm_of(theirs)
+            change = None
+            sign = None
+            allowed = limits.external(theirs.dtype) * norm_of(theirs)
             if ours and old and golden_old:
-                moved, due = _sketch(ours) - _sketch(old), _sketch(theirs) - _sketch(golden_old)
-                size, off = spread(due) or spread(moved), spread(moved - due)
+                moved = _sketch(ours) - _sketch(old)
+                due = _sketch(theirs) - _sketch(golden_old)
+                size = spread(due) or spread(moved)
+                off = spread(moved - due)
                 change = Difference(off / (size or 1.0), off, size or 1.0)
                 allowed = self._allowance.update(name, theirs, change)
                 if self._allowance.gradient_error(name) < _BLUNT / 2 and not self._reset:
@@ -286,7 +303,8 @@ class CourseJudge:
             for slot in (slot for slot in source.outputs if slot.startswith(STATE) and ours):
                 got, golden = (side.get("parameter", name, slot) for side in now)
                 if got and golden and got.shape == golden.shape:
-                    limit, detail = self._allowance.state(name, slot, golden), "its gradient agrees"
+                    limit = self._allowance.state(name, slot, golden)
+                    detail = "its gradient agrees"
                     self._compare(self._op(now, "parameter", name, slot), got, golden, limit, detail)
                 else:
                     self._lacking[slot.removeprefix(STATE)] = None
@@ -297,7 +315,9 @@ class CourseJudge:
             )
 
     def _require_all_steps(self) -> None:
-        ours, theirs, notes = len(self._ours) - 1, len(self._theirs) - 1, self.verdict.notes
+        ours = len(self._ours) - 1
+        theirs = len(self._theirs) - 1
+        notes = self.verdict.notes
         if ours != theirs and not self.verdict.findings:
             extra: Moment = max(self._ours, self._theirs, key=len)[min(ours, theirs) + 1]
             source = next(iter(extra.of("optimizer").values()))

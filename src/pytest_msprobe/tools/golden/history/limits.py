@@ -77,7 +77,9 @@ class Allowance:
 
     def begin(self, now: Sides, before: Sides, *, exact: bool) -> None:
         """``exact`` says that the kernels are the golden's, so that no near tie can have fallen otherwise."""
-        self._now, self._before, self._exact = now, before, exact
+        self._now = now
+        self._before = before
+        self._exact = exact
         gradients = {name: v for name, v in now[1].gradients().items() if not summary_of(v).nonfinite}
         self._largest = max((norm_of(v) / math.sqrt(v.size or 1) for v in gradients.values()), default=0.0)
         # The error of each parameter counts by its gradient: a bias before a norm may wander freely.
@@ -119,14 +121,16 @@ class Allowance:
 
     def loss(self, golden: Value) -> float:
         """To first order, it moves by no more than the gradients times the errors of their parameters."""
-        size, eps = norm_of(golden), self._nature.eps
+        size = norm_of(golden)
+        eps = self._nature.eps
         rounding = self._floor * size + limits.rounding(min(eps, EPS32)) * self._reach
         jumps = self.ties * size * self._nature.chooses
         return rounding + jumps + limits.GAIN * max([self._shift, self.inherited * size, *self._losses])
 
     def gradient(self, name: str, golden: Value, *, shaped: bool = False) -> float:
         """``shaped`` is for an error with a pattern that neither a near tie nor fresh rounding has."""
-        size, eps = norm_of(golden), self._nature.eps
+        size = norm_of(golden)
+        eps = self._nature.eps
         floor = self._floor + (0.0 if shaped else self.ties)
         if shaped and self._exact:
             floor = limits.blind(0.0, eps := min(eps, EPS32), _TERMS)
@@ -168,8 +172,10 @@ class Allowance:
 
     def update(self, name: str, golden: Value, change: Difference) -> float:
         """Some optimizers, such as Muon, amplify errors by their own factor, which the last step shows."""
-        last, self._updates[name] = self._updates[name], change.error
-        eps, slots = eps_of(golden.dtype), self._slots(name)
+        last = self._updates[name]
+        self._updates[name] = change.error
+        eps = eps_of(golden.dtype)
+        slots = self._slots(name)
         given = self._stepped(name, ((sides, key) for sides in (self._before, self._now) for key in slots))
         share = max(given + limits.blind(0.0, eps), limits.GAIN * min(last, given))
         decayed = distance(*(side.get("parameter", name) for side in self._before)) / 8

@@ -23,7 +23,8 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
         return verdict
     if actual.course is None or golden.course is None:
         return _with_one_course(verdict, actual, golden, rules)
-    options, watched = golden.options, {op.scope.step for op in golden.ops if op.kind == "op"}
+    options = golden.options
+    watched = {op.scope.step for op in golden.ops if op.kind == "op"}
     whole = not any(options.get(key) for key in (*FILTERS, "phase"))
     judge = CourseJudge(actual, golden, rules, judged_by_ops=watched if whole else ())
     with np.errstate(all="ignore"):
@@ -39,7 +40,8 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
         _explain_by_setting(verdict.findings[0], course.findings[0])
         leads = False
     if leads:
-        first, step = course.findings[0], course.findings[0].op.scope.step
+        first = course.findings[0]
+        step = course.findings[0].op.scope.step
         end_of_step = sum(op.scope.step <= step for op in actual.ops)
         for finding in course.findings:  # all are of that step, and ranks order their faults by position
             finding.position = end_of_step
@@ -101,7 +103,8 @@ def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool
     """Within a step the op goes first, unless it only shows what the course can put into words."""
     if not verdict.findings:
         return True
-    op, step = verdict.findings[0].op, finding.op.scope.step
+    op = verdict.findings[0].op
+    step = finding.op.scope.step
     if op.scope.step != step:
         return step < op.scope.step
     if op.collective:
@@ -124,7 +127,9 @@ def _says_the_same(found: Finding, setting: Finding) -> bool:
 def _explain_by_setting(found: Finding, setting: Finding) -> None:
     """Name the old and the new setting, where the op only shows a tensor that differs."""
     if found.cause != setting.cause:
-        found.cause, found.detail, found.changes = setting.cause, setting.detail, setting.changes
+        found.cause = setting.cause
+        found.detail = setting.detail
+        found.changes = setting.changes
 
 
 def _follows_setting(found: Finding, setting: Finding) -> bool:

@@ -13,7 +13,8 @@ def aligned(actual: Trace, golden: Trace) -> tuple[list[Moment], list[Moment], l
 
     The third list has the updates that one side made before that, and whether it was the golden.
     """
-    ours, theirs = moments(actual), moments(golden)
+    ours = moments(actual)
+    theirs = moments(golden)
     start = max(ours[0].step, theirs[0].step)
     early = [
         (op, side is theirs) for side in (ours, theirs) for m in side if m.step <= start for op in m.updates
@@ -45,7 +46,8 @@ def _renamed(ours: Moment, theirs: Moment, sort: str) -> dict[str, str]:
         return {}
     if [value.shape for value in mine.values()] == [value.shape for value in golden.values()]:
         return dict(zip(golden, mine, strict=True))
-    new, found = {name: value for name, value in mine.items() if name not in golden}, {}
+    new = {name: value for name, value in mine.items() if name not in golden}
+    found = {}
     for name, value in golden.items():
         alike = [key for key, other in new.items() if other.shape == value.shape]
         if name not in mine and alike:

@@ -22,7 +22,8 @@ class CourseNotes:
     def __init__(
         self, trainee: Trainee, builder: Builder, root: Path, queue: DeviceQueue | None, *, late: bool
     ) -> None:
-        self.trainee, self._builder = trainee, builder
+        self.trainee = trainee
+        self._builder = builder
         homes = (sys.modules[name].__file__ for name in OWNERS if sys.modules.get(name))
         self._locator = Locator(root, [Path(home).parent for home in homes if home])
         self._course = CourseBuilder(builder.golden and builder.golden.course)
@@ -37,7 +38,8 @@ class CourseNotes:
         self._location = ""
 
         builder.trace.course = self._course.trace
-        step, here = builder.step - 1, self._locator.here()
+        step = builder.step - 1
+        here = self._locator.here()
         with trainee.unseen():
             if late:
                 self._course.add("start", "start", step, here, {}, {})
@@ -73,7 +75,10 @@ class CourseNotes:
 
     def end_step(self, loss: int | None = None, *, idle: bool = False) -> None:
         """``idle`` marks what is left of the block after its last step."""
-        step, here, trainee, course = self._builder.step, self._locator.here(), self.trainee, self._course
+        step = self._builder.step
+        here = self._locator.here()
+        trainee = self.trainee
+        course = self._course
         location = self._location or here
         with trainee.unseen():
             if loss is not None and self._has_numbers:
@@ -88,12 +93,16 @@ class CourseNotes:
                 course.add("update", name, step, place, {}, facts)
             self._note_parameters(step, location)
             self._note_buffers(step, location)
-        self._gradients, self._settings, self._updates, self._location = {}, {}, [], ""
+        self._gradients = {}
+        self._settings = {}
+        self._updates = []
+        self._location = ""
         self._rounds.clear()
 
     def merge_steps(self) -> None:
         """The steps that were ended so far become part of this one, which keeps the last gradients."""
-        ops, first = self._course.trace.ops, self._builder.options.first_step
+        ops = self._course.trace.ops
+        first = self._builder.options.first_step
         ended = [op for op in ops if op.scope.step >= first]
         ops[:] = [op for op in ops if op.scope.step < first]
         self._updates[:0] = [(op.name, op.location, op.arguments) for op in ended if op.op == "update"]

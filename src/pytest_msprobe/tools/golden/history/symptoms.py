@@ -30,7 +30,8 @@ def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) ->
     if golden.size <= _FEW or not norm_of(golden):
         return None
     got, due = (total_sketch(summary_of(value)) for value in (ours, golden))
-    off, factor = spread(got - due), float(got @ due / (due @ due))
+    off = spread(got - due)
+    factor = float(got @ due / (due @ due))
     if (unscaled := spread(got - factor * due)) < _REST * off:
         return Sign(f"it is {factor:.4g} times the golden's" if norm_of(ours) else "it is all zeros", False)
     if earlier is None or earlier.shape != golden.shape or summary_of(earlier).nonfinite:
@@ -75,7 +76,8 @@ def clipped(pairs: Mapping[str, tuple[Value, Value]]) -> tuple[float, set[str]]:
 
 def of_update(moved: float, due: float, golden: Value) -> Sign | None:
     """Weight decay may still have moved it. In a half type, a few elements can move by chance."""
-    eps, size = eps_of(golden.dtype), norm_of(golden)
+    eps = eps_of(golden.dtype)
+    size = norm_of(golden)
     least = max(limits.rounding(min(eps, EPS32)), 16 * eps / math.sqrt(golden.size or 1)) * size
     if due <= least or moved > due / 8:
         return None

@@ -39,7 +39,8 @@ def by_position(ours: Moment, theirs: Moment) -> list[Pair]:
 
 def paired(ours: Moment, theirs: Moment) -> list[Pair]:
     """Parameter by parameter, so that neither the order of optimizers nor that of their groups matters."""
-    mine, golden = _by_parameter(ours), _by_parameter(theirs)
+    mine = _by_parameter(ours)
+    golden = _by_parameter(theirs)
     pairs: dict[tuple[int, int, int, int], Pair] = {}
     for name in golden | mine:
         for op, old in zip_longest(mine.get(name, ()), golden.get(name, ())):
@@ -84,7 +85,8 @@ def other_kind(pair: Pair) -> bool:
 
 def replaced(pair: Pair) -> Finding:
     assert pair.ours and pair.theirs
-    ours, theirs = pair.ours.name, pair.theirs.name
+    ours = pair.ours.name
+    theirs = pair.theirs.name
     finding = Finding(_as_call(pair.ours), "structure", f"the golden's {theirs} makes another update", 0)
     finding.headline = f"{ours} takes the place of {theirs}, at step {pair.ours.scope.step}"
     return finding
@@ -93,9 +95,12 @@ def replaced(pair: Pair) -> Finding:
 def changed_settings(pair: Pair, inherited: float) -> Finding | None:
     """Only those that both have count, since releases add settings. ``inherited`` is the runs' drift."""
     assert pair.ours and pair.theirs
-    ours, theirs, suffix = pair.ours.arguments, pair.theirs.arguments, ""
+    ours = pair.ours.arguments
+    theirs = pair.theirs.arguments
+    suffix = ""
     if pair.groups is not None:
-        ours, theirs = _of_group(ours, pair.groups[0]), _of_group(theirs, pair.groups[1])
+        ours = _of_group(ours, pair.groups[0])
+        theirs = _of_group(theirs, pair.groups[1])
         suffix = f" of group {pair.groups[0]}" if pair.groups[0] else ""
     changes = {}
     for key, then in theirs.items():

@@ -18,7 +18,9 @@ class CourseValues:
     """Use it unseen. With a ``queue``, a value is complete only once the recorder has ended a step."""
 
     def __init__(self, course: CourseBuilder, trainee: Trainee, queue: DeviceQueue | None) -> None:
-        self._course, self._trainee, self._queue = course, trainee, queue
+        self._course = course
+        self._trainee = trainee
+        self._queue = queue
 
     def value(self, tensor: object) -> int | None:
         if self._queue and (described := self._queue.describe(tensor)):
@@ -67,7 +69,8 @@ class CourseValues:
             parts.append(_mean(array))
         if self._queue is None or not queued:
             return self._course.value(_mean(np.stack(parts))) if parts else None
-        index, expected = self._course.trace.add(Value("float64", ())), len(parts) + len(queued)
+        index = self._course.trace.add(Value("float64", ()))
+        expected = len(parts) + len(queued)
 
         def receive(elements: Array) -> None:
             parts.append(_mean(elements))

@@ -39,8 +39,12 @@ class Blame:
         loose: bool,
         has_ops: bool,
     ) -> None:
-        self._actual, self._golden, self._order, self._measured = actual, golden, order, measured
-        self._loose, self._has_ops = loose, has_ops
+        self._actual = actual
+        self._golden = golden
+        self._order = order
+        self._measured = measured
+        self._loose = loose
+        self._has_ops = has_ops
 
     @cached_property
     def _weights(self) -> set[Hashable]:
@@ -71,17 +75,22 @@ class Blame:
         self, index: int, old: Op, slot: str, value: Value, golden: Value, difference: Difference
     ) -> Finding:
         """Its inputs agree, and this result does not."""
-        op, cause, detail = self._actual.ops[index], "kernel", ""
+        op = self._actual.ops[index]
+        cause = "kernel"
+        detail = ""
         call = op if op.forward is None else self._actual.ops[op.forward]
         changes = self._changes(op, old)
         if changes:
-            cause, detail = "arguments", "the call is not the one in the golden"
+            cause = "arguments"
+            detail = "the call is not the one in the golden"
         elif op.collective:
-            cause, detail = "communication", "what this rank put in agrees with the golden"
+            cause = "communication"
+            detail = "what this rank put in agrees with the golden"
         elif difference.mismatch == "non-finite":
             cause = "non-finite" if value.summary and value.summary.nonfinite else cause
         elif op_traits.is_random(call.op) or _drops(call):
-            cause, detail = "randomness", "it draws random numbers; seed both runs alike, or turn dropout off"
+            cause = "randomness"
+            detail = "it draws random numbers; seed both runs alike, or turn dropout off"
         elif difference.mismatch == "bits" and (rough := Gauge.by_statistics(value, golden)):
             detail = f"its statistics are {rough.error:.1e} off"
             if not rough.error:
@@ -120,11 +129,9 @@ class Blame:
 
     def of_value(self, index: int, slot: str, ours: int, theirs: int, *, weight: bool) -> Finding:
         """For a value that is wrong when it is first seen."""
-        seen_at, value, golden = (
-            self._actual.ops[index],
-            self._actual.values[ours],
-            self._golden.values[theirs],
-        )
+        seen_at = self._actual.ops[index]
+        value = self._actual.values[ours]
+        golden = self._golden.values[theirs]
         found = None if weight else self._unpaired_maker(index, value, golden)
         if found is None and seen_at.phase == "backward" and not weight:
             found = self._backward_maker(index, slot)
@@ -132,7 +139,9 @@ class Blame:
             found = self._unrecorded(index, slot, weight)
         if found.op.name != seen_at.name:
             found.detail += f"; seen at {seen_at.name}"
-        found.value, found.golden, found.slot = value, golden, slot
+        found.value = value
+        found.golden = golden
+        found.slot = slot
         return found
 
     def _unrecorded(self, index: int, slot: str, weight: bool) -> Finding:
@@ -207,7 +216,9 @@ class Blame:
 
     def _backward_maker(self, index: int, slot: str) -> Finding | None:
         """A wrong gradient comes from the backward pass of an op that took the tensor that it belongs to."""
-        ops, values, seen_at = self._actual.ops, self._actual.values, self._actual.ops[index]
+        ops = self._actual.ops
+        values = self._actual.values
+        seen_at = self._actual.ops[index]
         earlier = [i for i in range(index - 1, -1, -1) if ops[i].phase == "backward" and ops[i].kind == "op"]
         earlier = [
             i for i in earlier if ops[i].scope.step == seen_at.scope.step and not MOVERS.search(ops[i].op)

@@ -22,7 +22,8 @@ _UNSEEN_FORWARD = 256  # forward, what a dump leaves out mostly moves numbers
 class Course:
     def __init__(self, *, has_ops: bool, partial: bool) -> None:
         """``partial`` means that a filter has left out an unknown stretch of the run."""
-        self._has_ops, self._partial = has_ops, partial
+        self._has_ops = has_ops
+        self._partial = partial
         self.level = 0.0  # the largest healthy error so far; it stands in for the ops that no dump shows
         self.doubt = 0.0  # the largest unexplained error of the forward passes so far
         self.trained = False  # an optimizer may have run
@@ -41,7 +42,8 @@ class Course:
         if not (eps := eps_of(value.dtype)):
             return float(self.tie or not difference.identical)
         self._eps = max(self._eps, eps, eps_of(golden.dtype))
-        error, floor = min(difference.error, 1.0), 0.0
+        error = min(difference.error, 1.0)
+        floor = 0.0
         if difference.rough and self._eps > EPS32 and (self.level or (healthy and not difference.identical)):
             floor = self._eps / 16  # the statistics of a half type are too coarse to show last bits
         self.level = max(self.level, error * healthy, floor)
@@ -84,9 +86,12 @@ class Course:
             return ruling(
                 difference, max(limits.external(value.dtype), eps), "the rounding of inputs and weights"
             )
-        limit, why, possible = self.upstream(value), "a share of how far training has moved it", 0.0
+        limit = self.upstream(value)
+        why = "a share of how far training has moved it"
+        possible = 0.0
         if travelled is None:
-            limit, why = max(limit, limits.ceiling(eps)), "the ceiling for steps that the dump lacks"
+            limit = max(limit, limits.ceiling(eps))
+            why = "the ceiling for steps that the dump lacks"
         elif self.level:
             limit = max(limit, min(travelled / 4, limits.ceiling(eps)))
         if len(value.shape) < 2 and (self.level or travelled is None):
@@ -101,7 +106,8 @@ class Course:
         """For a value that no paired op has made. ``inputs`` are those of a module that returns it."""
         if value.dtype not in FLOATS:
             return ruling(difference, 0.0, "exact match")
-        eps, backward = max(self._eps, FLOATS[value.dtype].eps), op.phase == "backward"
+        eps = max(self._eps, FLOATS[value.dtype].eps)
+        backward = op.phase == "backward"
         terms = _UNSEEN_SUM if backward else limits.terms(inputs, value) if inputs else _UNSEEN_FORWARD
         limit = self.upstream(value, terms)
         if op.kind == "save" or (self._partial and not inputs):

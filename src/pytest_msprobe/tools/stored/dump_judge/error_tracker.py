@@ -27,7 +27,10 @@ class Known(NamedTuple):
 
 class Book:
     def __init__(self, actual: Trace, golden: Trace, gauge: Gauge, course: Course) -> None:
-        self.actual, self.golden, self.gauge, self.course = actual, golden, gauge, course
+        self.actual = actual
+        self.golden = golden
+        self.gauge = gauge
+        self.course = course
         self.verdict = Verdict()
         self.known: dict[int, Known] = {}
         self._blamed: set[tuple[int, str]] = set()
@@ -41,7 +44,8 @@ class Book:
     def settle(self, row: Row, ours: int, theirs: int, prior: float, *, typical: bool) -> None:
         """Enter a row. ``typical`` means that its error, if it passes, tells of the run as a whole."""
         assert row.difference is not None
-        faulty, golden = row.status in ("failed", "downstream"), self.golden.values[theirs]
+        faulty = row.status in ("failed", "downstream")
+        golden = self.golden.values[theirs]
         doubtful = row.ruling is not None and row.ruling.rule == UNEXPLAINED
         healthy = typical and not (faulty or doubtful)
         error = self.course.take(row.value, golden, row.difference, prior, healthy=healthy)

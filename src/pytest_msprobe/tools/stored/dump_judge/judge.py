@@ -37,8 +37,12 @@ class DumpJudge:
         statistics: bool = False,
     ) -> None:
         """Both traces are in the shape of a dump. With ``statistics``, tensors and checksums do not count."""
-        self.actual, self.golden, self._rules, sides = actual, golden, rules, (actual, golden)
-        mappings, ported = mappings or Mappings(), framework_of(actual) != framework_of(golden)
+        self.actual = actual
+        self.golden = golden
+        self._rules = rules
+        sides = (actual, golden)
+        mappings = mappings or Mappings()
+        ported = framework_of(actual) != framework_of(golden)
         self._loose = loose = ported or _recorded_by_us(actual) != _recorded_by_us(golden)
         self.gauge = Gauge(
             actual, golden, any_dtype=any_dtype, ported=ported, loose=loose, statistics=statistics
@@ -54,7 +58,8 @@ class DumpJudge:
         self._calls: dict[int, tuple[float, bool]] = {}  # a forward call's error, and whether it is faulty
 
     def judge(self, advance: Callable[[int], None] = lambda _: None) -> Verdict:
-        order, verdict = self.order, self._book.verdict
+        order = self.order
+        verdict = self._book.verdict
         for index, op in enumerate(self.actual.ops):
             if index % 1024 == 1023:
                 advance(1024)
@@ -75,7 +80,8 @@ class DumpJudge:
 
     def links(self, index: int) -> Iterator[tuple[bool, Link]]:
         """The tensors that an entry shares with its partner, and whether each is an output."""
-        op, old = self.actual.ops[index], self.golden.ops[self.order.partner[index]]
+        op = self.actual.ops[index]
+        old = self.golden.ops[self.order.partner[index]]
         yield from ((False, link) for link in self._slots.inputs(op, old))
         yield from ((True, link) for link in self._slots.outputs(op, old, self.gauge))
 
@@ -110,9 +116,13 @@ class DumpJudge:
 
     def _judge(self, index: int, *, final: bool) -> bool:
         """False if the entry has been given another partner."""
-        op, old = self.actual.ops[index], self.golden.ops[self.order.partner[index]]
-        known, course, findings = self._book.known, self._course, self._book.verdict.findings
-        values, links = self.actual.values, self._slots.inputs(op, old)
+        op = self.actual.ops[index]
+        old = self.golden.ops[self.order.partner[index]]
+        known = self._book.known
+        course = self._course
+        findings = self._book.verdict.findings
+        values = self.actual.values
+        links = self._slots.inputs(op, old)
         fresh = [
             (slot, ours, theirs, self.gauge.difference(values[ours], self.golden.values[theirs]))
             for slot, ours, _, theirs in links
@@ -150,7 +160,10 @@ class DumpJudge:
 
     def _given(self, op: Op, old: Op, links: list[Link]) -> Known:
         """The inputs, taken together."""
-        book, error, faulty, unset = self._book, 0.0, False, None
+        book = self._book
+        error = 0.0
+        faulty = False
+        unset = None
         if not (links and len(links) == len(op.inputs) == len(old.inputs) and op.kind == "op"):
             error = self._course.level if links else self._course.unknown()
             faulty = bool(book.verdict.findings)
@@ -161,7 +174,8 @@ class DumpJudge:
             elif seen.unset and op.kind == "op" and not MOVERS.search(op.op):  # so it was read after all
                 book.report(seen.unset)
                 seen = book.known[ours] = Known(seen.partner, 1.0, True)
-            error, faulty = max(error, seen.error), faulty or seen.faulty
+            error = max(error, seen.error)
+            faulty = faulty or seen.faulty
         return Known(-1, error, faulty, unset)
 
     @cached_property
@@ -200,8 +214,12 @@ class DumpJudge:
     def _judge_output(
         self, index: int, slot: str, ours: int, theirs: int, given: Known, at_ties: float
     ) -> None:
-        op, value, golden = self.actual.ops[index], self.actual.values[ours], self.golden.values[theirs]
-        book, course, inherited = self._book, self._course, given.error
+        op = self.actual.ops[index]
+        value = self.actual.values[ours]
+        golden = self.golden.values[theirs]
+        book = self._book
+        course = self._course
+        inherited = given.error
         difference = self.gauge.difference(value, golden, any_shape=self._loose and op.phase == "backward")
         row = Row(op, slot, value, "not compared", difference, None, inherited)
         if difference is None:
@@ -270,7 +288,9 @@ class DumpJudge:
         return finding
 
     def _status(self, index: int, row: Row, golden: Value, *, faulty: bool) -> str:
-        course, difference, discrete = self._course, row.difference, row.value.dtype not in FLOATS
+        course = self._course
+        difference = row.difference
+        discrete = row.value.dtype not in FLOATS
         assert difference is not None
         if row.ruling is None or difference.identical:
             return "passed" if row.ruling else "ignored"
@@ -284,7 +304,8 @@ class DumpJudge:
             return self._book.doubt(row)
         old = self.golden.ops[self.order.partner[index]]
         finding = self._blame.of_call(index, old, row.slot, row.value, golden, difference)
-        finding.ruling, finding.input_error = row.ruling, row.input_error
+        finding.ruling = row.ruling
+        finding.input_error = row.input_error
         return self._book.report(finding)
 
 

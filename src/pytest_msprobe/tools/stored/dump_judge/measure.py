@@ -26,8 +26,11 @@ class Gauge:
     ) -> None:
         """``ported`` means that the frameworks differ, ``loose`` that they or the tools do, and
         ``statistics`` that nothing else counts."""
-        self._actual, self._golden = actual, golden
-        self._any_dtype, self._ported, self._statistics = any_dtype, ported, statistics
+        self._actual = actual
+        self._golden = golden
+        self._any_dtype = any_dtype
+        self._ported = ported
+        self._statistics = statistics
         self._loose = loose
         self.used_statistics = False
 
@@ -36,12 +39,14 @@ class Gauge:
 
     def difference(self, ours: Value, theirs: Value, *, any_shape: bool = False) -> Difference | None:
         """None if there is nothing to compare. With ``any_shape``, the order of elements is unknown too."""
-        mine, old = ours.summary, theirs.summary
+        mine = ours.summary
+        old = theirs.summary
         if ours.shape != theirs.shape and not (any_shape and ours.size == theirs.size):
             return Difference(math.inf, mismatch="shape")
         if mine is None or old is None:
             return None
-        form, retyped = theirs, ours.dtype != theirs.dtype
+        form = theirs
+        retyped = ours.dtype != theirs.dtype
         if retyped:
             floats = (ours.dtype in FLOATS) + (theirs.dtype in FLOATS)
             if floats == 1 or not (self._any_dtype or (self._ported and not floats)):
@@ -49,7 +54,8 @@ class Gauge:
             form = max(ours, theirs, key=lambda value: eps_of(value.dtype))
         if 0 in ours.shape:
             return IDENTICAL
-        now, then = mine.statistics, old.statistics
+        now = mine.statistics
+        then = old.statistics
         if not self._statistics and ours.shape == theirs.shape:
             plain = now and then and not (now.file or then.file or now.crc or then.crc)
             if not plain and (found := self._closely(ours, theirs, form, exact=not retyped)):
@@ -108,7 +114,8 @@ def crc(flat: Array, dtype: str) -> str:
 
 
 def _checksum(value: Value, flat: Array | None, other: Summary) -> str:
-    own, theirs = value.summary.statistics if value.summary else None, other.statistics
+    own = value.summary.statistics if value.summary else None
+    theirs = other.statistics
     if own and own.crc:
         return (
             own.crc if theirs is None or not theirs.crc or (own.max is None) == (theirs.max is None) else ""
@@ -142,7 +149,8 @@ def by_statistics(
         return None
     if all(new == old for new, old in both.values()):
         return _SAME_FIGURES
-    floating, size = FLOATS.get(form.dtype), form.size
+    floating = FLOATS.get(form.dtype)
+    size = form.size
     if size == 1 and "max" in both:  # msprobe gives the number itself as its norm, sign and all
         both = {"max": both["max"]}
     peak = max((abs(x) for name in ("max", "min") for x in both.get(name, ())), default=math.inf)

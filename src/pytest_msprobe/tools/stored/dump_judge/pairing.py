@@ -53,8 +53,11 @@ class Order:
 
     def __init__(self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool) -> None:
         self.alike = not loose and actual.options.get("release") == golden.options.get("release")
-        self._actual, self._golden, self._mappings = actual, golden, mappings
-        self.partner, self.owner = [-1] * len(actual.ops), [-1] * len(golden.ops)
+        self._actual = actual
+        self._golden = golden
+        self._mappings = mappings
+        self.partner = [-1] * len(actual.ops)
+        self.owner = [-1] * len(golden.ops)
         ours, theirs = (sorted({op.scope.step for op in trace.ops}) for trace in (actual, golden))
         self.steps = dict(zip(ours, theirs if {*ours}.isdisjoint(theirs) else ours, strict=False))
         self._keys = [self.key(op, ours=True) for op in actual.ops], [self.key(op) for op in golden.ops]
@@ -66,7 +69,8 @@ class Order:
         self._pair_by_turn()
 
     def key(self, op: Op, *, ours: bool = False) -> Hashable:
-        step, path = op.scope.step, op.scope.module
+        step = op.scope.step
+        path = op.scope.module
         if ours:
             step = self.steps.get(step, -1)
         if op.kind == "op":
@@ -177,7 +181,8 @@ class Order:
 
     def alternatives(self, index: int) -> Iterator[tuple[int, int]]:
         """Other pairs of like calls nearby, in case one side has an extra call or another order."""
-        theirs, keys = self.partner[index], self._keys
+        theirs = self.partner[index]
+        keys = self._keys
         for other in range(max(theirs - NEARBY, 0), min(theirs + NEARBY, len(self.owner))):
             if other != theirs and keys[1][other] == keys[1][theirs] and not 0 <= self.owner[other] < index:
                 yield index, other

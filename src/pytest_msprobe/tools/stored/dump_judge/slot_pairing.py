@@ -30,10 +30,15 @@ class Slots:
         self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool, alike: bool
     ) -> None:
         """``loose`` is for two tools or two frameworks, each with its own idea of a call's arguments."""
-        self._actual, self._golden = actual, golden
-        self._ours, self._theirs, self._mappings = actual.values, golden.values, mappings
+        self._actual = actual
+        self._golden = golden
+        self._ours = actual.values
+        self._theirs = golden.values
+        self._mappings = mappings
         self._mapped = bool(mappings.ops or mappings.entries)
-        self._loose, self._ported, self._alike = loose, ported, alike
+        self._loose = loose
+        self._ported = ported
+        self._alike = alike
 
     def inputs(self, op: Op, old: Op) -> list[Link]:
         if self._mapped and (found := self._as_told(op, op.inputs, old.inputs, "input")) is not None:
@@ -83,7 +88,9 @@ class Slots:
 
     def _by_shape(self, ours: Mapping[str, int], theirs: Mapping[str, int], *, insist: bool) -> list[Link]:
         """By name where the shapes agree, then in order. With ``insist``, even if they do not."""
-        found, left, spare = [], dict(ours), dict(theirs)
+        found = []
+        left = dict(ours)
+        spare = dict(theirs)
 
         def take(fits: Callable[[str, str], bool], *, shaped: bool = True) -> None:
             for slot in list(left):
@@ -101,9 +108,11 @@ class Slots:
 
     def _gradients(self, op: Op, old: Op, gauge: Gauge) -> list[Link]:
         """The closest pairs, if known to be the same things or else in agreement. Others show later."""
-        certain, pairs = not self._ported and self._is_one_node(op, old), []
+        certain = not self._ported and self._is_one_node(op, old)
+        pairs = []
         for (slot, index), (other, place) in product(op.outputs.items(), old.outputs.items()):
-            ours, theirs = self._ours[index], self._theirs[place]
+            ours = self._ours[index]
+            theirs = self._theirs[place]
             if ours.size == theirs.size and ours.dtype == theirs.dtype:
                 difference = gauge.difference(ours, theirs, any_shape=True)
                 shaped = ours.shape == theirs.shape or (

@@ -40,7 +40,8 @@ def require_figures(verdict: Verdict, actual: Trace, rows: list[Row]) -> None:
     """``rows`` have figures on one side only. Fail if a result is among them, or much of the run."""
     if verdict.findings or not rows or not verdict.compared:
         return
-    many, is_result = len(rows) > verdict.compared / 10, results_of(actual)
+    many = len(rows) > verdict.compared / 10
+    is_result = results_of(actual)
     if row := next((row for row in rows if many or is_result(row)), None):
         detail = f"only one side has figures for its {row.slot}, so it cannot be compared; dump again"
         verdict.findings.append(Finding(row.op, "structure", detail, len(actual.ops)))
@@ -61,7 +62,8 @@ def _holes(
     actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int]
 ) -> Iterator[Finding]:
     """Fail if much of either side is neither paired nor replaced by other calls with the same result."""
-    added, removed = _working(actual, added), _working(golden, removed)
+    added = _working(actual, added)
+    removed = _working(golden, removed)
     # A stretch of unpaired entries is known by the golden's paired entry that comes before it.
     ours = list(accumulate(order.partner, _latest))
     theirs = list(
@@ -129,8 +131,10 @@ def _tail(trace: Trace, partners: Sequence[int], unpaired: list[int]) -> list[in
 def _unverified(
     actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int], loose: bool
 ) -> Iterator[Finding]:
-    end, ours = len(actual.ops), order.sorts[0]
-    alike, (now, then) = order.alike, (trace.options.get("release", 0) for trace in (actual, golden))
+    end = len(actual.ops)
+    ours = order.sorts[0]
+    alike = order.alike
+    (now, then) = (trace.options.get("release", 0) for trace in (actual, golden))
     extra = [
         index for index in _tail(actual, order.partner, added) if actual.ops[index].kind == "op" or alike
     ]

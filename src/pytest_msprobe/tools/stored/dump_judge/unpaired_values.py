@@ -19,16 +19,23 @@ FILLS_IN = re.compile(r"^(index_(copy|put|fill)|(masked_)?scatter|put)_$")
 
 class Sights:
     def __init__(self, book: Book, blame: Blame, rules: RuleBook) -> None:
-        self._book, self._blame, self._rules = book, blame, rules
+        self._book = book
+        self._blame = blame
+        self._rules = rules
         # The golden's value at each place in its latest step, and how far it had moved by then.
         self._history: dict[tuple[str, str], tuple[int, Value, float | None]] = {}
         self._several_steps = len({op.scope.step for op in book.actual.ops}) > 1
 
     def observe(self, index: int, slot: str, ours: int, theirs: int, difference: Difference | None) -> None:
-        book, course = self._book, self._book.course
-        op, value, golden = book.actual.ops[index], book.actual.values[ours], book.golden.values[theirs]
-        after_fault, seen = bool(book.verdict.findings), book.known.get(ours)
-        row, given = Row(op, slot, value, "passed", difference), slot.startswith("input.")
+        book = self._book
+        course = self._book.course
+        op = book.actual.ops[index]
+        value = book.actual.values[ours]
+        golden = book.golden.values[theirs]
+        after_fault = bool(book.verdict.findings)
+        seen = book.known.get(ours)
+        row = Row(op, slot, value, "passed", difference)
+        given = slot.startswith("input.")
         travelled = (
             self._travel(row, golden) if given and self._several_steps and op.phase == "forward" else None
         )
@@ -40,7 +47,8 @@ class Sights:
         ):
             course.returned(value)
         if difference is None:
-            read, row.status = "blank" not in (value.origin, golden.origin), "not compared"
+            read = "blank" not in (value.origin, golden.origin)
+            row.status = "not compared"
             book.unmeasured(row, golden)
             book.known[ours] = Known(theirs, course.level * read, after_fault and read)
             book.verdict.rows.append(row)
@@ -59,7 +67,9 @@ class Sights:
 
     def _travel(self, row: Row, golden: Value) -> float | None:
         """Entries have the same names in every step, so a weight is found again by its place."""
-        place, step, travelled = (row.op.name, row.slot), row.op.scope.step, None
+        place = (row.op.name, row.slot)
+        step = row.op.scope.step
+        travelled = None
         if (earlier := self._history.get(place)) and earlier[0] < step and earlier[1].shape == golden.shape:
             moved = self._book.gauge.by_statistics(earlier[1], golden)
             if moved and not moved.mismatch and (earlier[2] is not None or not earlier[0]):
@@ -68,7 +78,11 @@ class Sights:
         return travelled
 
     def _judge(self, index: int, row: Row, ours: int, theirs: int, travelled: float | None) -> None:
-        book, course, op, value, difference = self._book, self._book.course, row.op, row.value, row.difference
+        book = self._book
+        course = self._book.course
+        op = row.op
+        value = row.value
+        difference = row.difference
         assert difference is not None
         given = row.slot.startswith("input.")
         weight = given and difference.error > limits.external(value.dtype) and op.phase == "forward"
@@ -96,12 +110,16 @@ class Sights:
             book.verdict.rows.append(row)
             return
         elif not row.ruling.passed:
-            row.status, typical = self._explain(index, row, ours, theirs, weight=weight), True
+            row.status = self._explain(index, row, ours, theirs, weight=weight)
+            typical = True
         book.settle(row, ours, theirs, 0.0 if weight else course.prior(value), typical=typical)
 
     def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> str:
         """The status of a value beyond its limit."""
-        book, course, op, dtype = self._book, self._book.course, row.op, row.value.dtype
+        book = self._book
+        course = self._book.course
+        op = row.op
+        dtype = row.value.dtype
         assert row.difference is not None
         if row.difference.mismatch != "non-finite" and (course.forked or (course.tie and not weight)):
             return book.doubt(row)

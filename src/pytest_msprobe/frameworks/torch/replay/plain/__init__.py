@@ -79,7 +79,8 @@ def _narrowly(parts: Steps, dtype: Any, step: Step) -> dict[str, Array]:
 
 def _decomposition(step: Step, depth: int) -> Callable[..., Any] | None:
     """The kernel in terms of simpler ones: as torch makes it, or else as torch says that it can be made."""
-    kernel, cpu = step.kernel, torch.DispatchKey.CPU
+    kernel = step.kernel
+    cpu = torch.DispatchKey.CPU
     if step.name.endswith("_") or step.name in _SINGLE_STEPS or kernel.namespace != "aten":
         return None
     on_cpu = "0" in step.own and all(tensor.is_cpu for tensor in step.own.values())

@@ -13,7 +13,8 @@ from pytest_msprobe.trace.records import Array
 def _attention_weights(call: KernelCall) -> tuple[Array, Array, Array, float]:
     """The scores, the keys and the values with one head for each of the queries', and the scale."""
     given = call.given
-    query, mask = given["query"], given["attn_mask"]
+    query = given["query"]
+    mask = given["attn_mask"]
     key, value = (given[name].repeat(query.shape[1] // given[name].shape[1], 1) for name in ("key", "value"))
     scale = given["scale"] if given["scale"] is not None else query.shape[-1] ** -0.5
     scores = query @ key.swapaxes(-1, -2) * scale + (0.0 if mask is None else mask)
@@ -35,18 +36,18 @@ def attention_backward(call: KernelCall) -> Errors:
     """The gradient of a score is a difference of two float32 sums, which cancel where one weight is all."""
     if call.dtype == np.float64:
         return {}
-    given, (scores, key, value, scale) = call.given, _attention_weights(call)
-    grad, weights = given["grad_out"], np.nan_to_num(np.exp(scores - given["logsumexp"][..., None]))
+    given = call.given
+    (scores, key, value, scale) = _attention_weights(call)
+    grad = given["grad_out"]
+    weights = np.nan_to_num(np.exp(scores - given["logsumexp"][..., None]))
 
     def of_scores(dtype: type[np.floating[Any]]) -> Array:
         outputs, values, grads = (array.astype(dtype) for array in (given["out"], value, grad))
         found: Array = weights * (grads @ values.swapaxes(-1, -2) - (grads * outputs).sum(-1, keepdims=True))
         return found
 
-    lost, lost_weights = (
-        call.kept(of_scores(np.float32)) - of_scores(np.float64),
-        call.kept(weights) - weights,
-    )
+    lost = call.kept(of_scores(np.float32)) - of_scores(np.float64)
+    lost_weights = call.kept(weights) - weights
 
     def over_shared_heads(error: Array) -> Array:
         total: Array = error.reshape(len(error), given["key"].shape[1], -1, *error.shape[2:]).sum(2)

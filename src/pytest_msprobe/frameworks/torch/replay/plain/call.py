@@ -39,7 +39,8 @@ class KernelCall:
 
     def with_arguments(self, /, **changes: Any) -> dict[str, Array]:
         """The exact results with other arguments."""
-        named, names = widened(self.step.named), [a.name for a in self.step.kernel._schema.arguments]
+        named = widened(self.step.named)
+        names = [a.name for a in self.step.kernel._schema.arguments]
         named = {names[int(key)] if key.isdigit() else key: value for key, value in named.items()}
         for name, value in changes.items():
             named[name] = host.to_torch(np.array(value)) if isinstance(value, np.ndarray) else value
@@ -70,7 +71,8 @@ def short_of_stalling(error: Array, exact: Array, squares: Array) -> Array:
 
 def in_parts(call: KernelCall, name: str, labels: Array, slots: tuple[str, ...]) -> Errors:
     """A kernel that is linear in one argument adds what each part of that gives, in the half type."""
-    labels, totals = np.broadcast_to(labels, call.given[name].shape), dict[str, Array]()
+    labels = np.broadcast_to(labels, call.given[name].shape)
+    totals = dict[str, Array]()
     slots = tuple(slot for slot in slots if slot in call.exact)
     for label in np.unique(labels) if slots else ():
         part = call.with_arguments(**{name: np.where(labels == label, call.given[name], 0.0)})

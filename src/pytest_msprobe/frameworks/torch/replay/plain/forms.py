@@ -52,7 +52,8 @@ def error_of_steps(step: Step, random: np.random.Generator) -> Errors:
         or not floats[0].numel()
     ):
         return {}
-    given, wide = {}, widened(step.named)
+    given = {}
+    wide = widened(step.named)
     for position, argument in enumerate(step.kernel._schema.arguments):
         value = wide.get(str(position), wide.get(argument.name, argument.default_value))
         given[argument.name] = host.read(value) if isinstance(value, torch.Tensor) else value

@@ -17,7 +17,8 @@ def layer_norm_backward(call: KernelCall) -> Errors:
     """The gradients of weight and bias are summed row by row in the half type."""
     if not call.is_half:
         return {}
-    given, shape = call.given, tuple(call.given["normalized_shape"])
+    given = call.given
+    shape = tuple(call.given["normalized_shape"])
     grad, x = (given[name].reshape(-1, math.prod(shape)) for name in ("grad_out", "input"))
     normalised = (x - given["mean"].reshape(-1, 1)) * given["rstd"].reshape(-1, 1)
     return {
@@ -32,12 +33,16 @@ def _by_channel(x: Array, channels: int) -> Array:
 
 def batch_norm(call: KernelCall) -> Errors:
     """Mean and variance are running sums in float32, and are then kept in the dtype of the weights."""
-    given, x = call.given, call.given["input"]
+    given = call.given
+    x = call.given["input"]
     if call.dtype == np.float64 or not given.get("training", True):
         return {}
-    table, along = _by_channel(x, x.shape[1]), (1, -1, *[1] * (x.ndim - 2))
-    single, saved = np.dtype(np.float32), host.numpy_type(call.step.own["result.1"])
-    mean, variance = table.mean(0), table.var(0)
+    table = _by_channel(x, x.shape[1])
+    along = (1, -1, *[1] * (x.ndim - 2))
+    single = np.dtype(np.float32)
+    saved = host.numpy_type(call.step.own["result.1"])
+    mean = table.mean(0)
+    variance = table.var(0)
     rough_mean = mean + running_error(table, single) / len(table)
     squares = (table - rough_mean) ** 2
 
@@ -45,8 +50,10 @@ def batch_norm(call: KernelCall) -> Errors:
         return np.asarray(values, np.float64).astype(saved).astype(np.float64)
 
     total = as_saved(squares.sum(0) + running_error(squares, single))
-    rough_mean, rough_variance = as_saved(rough_mean), as_saved(total / as_saved(len(table)))
-    rstd, rough_rstd = (variance + given["eps"]) ** -0.5, as_saved((rough_variance + given["eps"]) ** -0.5)
+    rough_mean = as_saved(rough_mean)
+    rough_variance = as_saved(total / as_saved(len(table)))
+    rstd = (variance + given["eps"]) ** -0.5
+    rough_rstd = as_saved((rough_variance + given["eps"]) ** -0.5)
     weight = 1.0 if given["weight"] is None else given["weight"].reshape(along)
     scale = (weight * rough_rstd.reshape(along)).astype(single)
     rough = (x * scale).astype(single).astype(np.float64) - (rough_mean.reshape(along) * scale).astype(single)
@@ -55,7 +62,8 @@ def batch_norm(call: KernelCall) -> Errors:
         "result.1": rough_mean - mean,
         "result.2": rough_rstd - rstd,
     }
-    momentum, unbiased = as_saved(given["momentum"]), as_saved(total / as_saved(len(table) - 1))
+    momentum = as_saved(given["momentum"])
+    unbiased = as_saved(total / as_saved(len(table) - 1))
     for slot, name, new in (("3", "running_mean", rough_mean), ("4", "running_var", unbiased)):
         if given.get(name) is not None and slot in call.exact:
             updated = as_saved(momentum * new) + as_saved(as_saved(1 - momentum) * given[name])
@@ -64,19 +72,20 @@ def batch_norm(call: KernelCall) -> Errors:
 
 
 def batch_norm_backward(call: KernelCall) -> Errors:
-    given, x = call.given, call.given["input"]
+    given = call.given
+    x = call.given["input"]
     if call.dtype != np.float32:
         return {}
     mean = given["save_mean"] if given["train"] else given["running_mean"]
     rstd = given["save_invstd"] if given["train"] else (given["running_var"] + given["eps"]) ** -0.5
-    grad, centred = _by_channel(given["grad_out"], x.shape[1]), _by_channel(x, x.shape[1]) - mean
-    weight, bias = running_error(grad * centred, call.dtype) * rstd, running_error(grad, call.dtype)
+    grad = _by_channel(given["grad_out"], x.shape[1])
+    centred = _by_channel(x, x.shape[1]) - mean
+    weight = running_error(grad * centred, call.dtype) * rstd
+    bias = running_error(grad, call.dtype)
     errors = {"result.1": weight, "result.2": bias}
     if given["train"]:
-        along, scale = (
-            (1, -1, *[1] * (x.ndim - 2)),
-            rstd * (1.0 if given["weight"] is None else given["weight"]),
-        )
+        along = (1, -1, *[1] * (x.ndim - 2))
+        scale = rstd * (1.0 if given["weight"] is None else given["weight"])
         normalised = (x - mean.reshape(along)) * rstd.reshape(along)
         shares = bias.reshape(along) + normalised * weight.reshape(along)
         terms = call.kept(given["grad_out"] * scale.reshape(along)) - given["grad_out"] * scale.reshape(along)
@@ -86,7 +95,9 @@ def batch_norm_backward(call: KernelCall) -> Errors:
 
 def vector_norm(call: KernelCall) -> Errors:
     """One running sum for each lane, which small terms stop adding to."""
-    x, order, axes = call.given["self"], call.given["ord"], call.given["dim"]
+    x = call.given["self"]
+    order = call.given["ord"]
+    axes = call.given["dim"]
     if order in (0, math.inf, -math.inf) or not x.ndim or call.dtype == np.float64:
         return {}
     axes = sorted(axis % x.ndim for axis in axes or range(x.ndim))
@@ -100,7 +111,8 @@ def vector_norm(call: KernelCall) -> Errors:
 
 def log_softmax(call: KernelCall) -> Errors:
     """The sum of the exponentials and its logarithm are kept in the kernel's dtype."""
-    x, axis = call.given["self"], call.given["dim"]
+    x = call.given["self"]
+    axis = call.given["dim"]
     if not x.ndim:
         return {}
     total = np.exp(x - x.max(axis, keepdims=True)).sum(axis, keepdims=True)

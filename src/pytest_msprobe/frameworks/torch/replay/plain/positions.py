@@ -26,20 +26,25 @@ def even_steps(call: KernelCall) -> Errors:
     exact = call.exact["result"]
     if exact.size < 2:
         return {}
-    places, step = np.arange(exact.size), exact[1] - exact[0]
+    places = np.arange(exact.size)
+    step = exact[1] - exact[0]
     if call.step.name == "arange":
         width = 32 // call.dtype.itemsize
         return {"result": call.kept(exact[places // width * width]) + step * (places % width) - exact}
-    first, last = call.kept(exact[0]), call.kept(exact[-1])
+    first = call.kept(exact[0])
+    last = call.kept(exact[-1])
     step = call.kept(call.kept(last - first) / call.kept(places[-1]))
-    rising, falling = first + call.kept(step * places), last - call.kept(step * places[::-1])
+    rising = first + call.kept(step * places)
+    falling = last - call.kept(step * places[::-1])
     return {"result": np.where(places < exact.size // 2, rising, falling) - exact}
 
 
 def resampling(call: KernelCall) -> Errors:
     """Positions are computed in float32, so one far along an axis is coarse, and may pick its neighbour."""
-    given, exact = call.given, call.exact["result"]
-    backward, first = "grad_output" in given, next(iter(given.values()))
+    given = call.given
+    exact = call.exact["result"]
+    backward = "grad_output" in given
+    first = next(iter(given.values()))
     small, large = (exact, first) if backward else (first, exact)
     names = [name for name in given if name.startswith("scales")]
     if len(names) != first.ndim - 2 or first.dtype.kind != "f":

@@ -24,7 +24,8 @@ _THREADED = 32768  # from this many elements on, torch shares a sum out among th
 
 def sum_of_all(call: KernelCall) -> Errors:
     """Each thread rounds its share to the half type."""
-    x, exact = call.given["self"], call.exact["result"]
+    x = call.given["self"]
+    exact = call.exact["result"]
     if not call.is_half or exact.size != 1 or x.size < _THREADED:
         return {}
     shares = np.array([part.sum() for part in np.array_split(x.reshape(-1), torch.get_num_threads())])
@@ -42,7 +43,9 @@ def _sum_in_blocks(call: KernelCall, terms: Array) -> Array:
 
 def product(call: KernelCall) -> Errors:
     """The factors are multiplied one by one in the half type."""
-    x, axis, exact = call.given["self"], call.given.get("dim"), call.exact["result"]
+    x = call.given["self"]
+    axis = call.given.get("dim")
+    exact = call.exact["result"]
     if not call.is_half or not x.ndim or x.size > _LONGEST_PRODUCT * max(exact.size, 1):
         return {}
     rough = np.ones(())
@@ -56,7 +59,8 @@ def mean_loss(call: KernelCall) -> Errors:
     if not call.is_half or not call.given["reduction"] or call.given["self"].ndim < 2:
         return {}
     losses = call.with_arguments(reduction=0)["result.0"].reshape(-1)
-    rough, weight = _sum_in_blocks(call, losses), call.kept(call.exact["result.1"])
+    rough = _sum_in_blocks(call, losses)
+    weight = call.kept(call.exact["result.1"])
     if call.given["weight"] is not None:
         targets = call.given["target"].reshape(-1)
         weight = _sum_in_blocks(call, call.given["weight"][targets[targets != call.given["ignore_index"]]])
@@ -83,7 +87,8 @@ def average_pool(call: KernelCall) -> Errors:
 def _scattered(call: KernelCall, start: Array, places: Array, terms: Array) -> Errors:
     """Terms that are added one at a time, as a loop or atomic adds do, to places of a flat array."""
     touched, positions = np.unique(places.reshape(-1), return_inverse=True)
-    exact, rough = start.reshape(-1)[touched], start.reshape(-1)[touched].astype(call.dtype)
+    exact = start.reshape(-1)[touched]
+    rough = start.reshape(-1)[touched].astype(call.dtype)
     terms = np.broadcast_to(terms, places.shape).reshape(-1)
     np.add.at(exact, positions, terms)
     np.add.at(rough, positions, terms.astype(call.dtype))
@@ -94,8 +99,10 @@ def _scattered(call: KernelCall, start: Array, places: Array, terms: Array) -> E
 
 
 def embedding_backward(call: KernelCall) -> Errors:
-    given, exact = call.given, call.exact["result"]
-    ids, width = given["indices"].reshape(-1), exact.shape[1]
+    given = call.given
+    exact = call.exact["result"]
+    ids = given["indices"].reshape(-1)
+    width = exact.shape[1]
     grad = given["grad_output"].reshape(-1, width) * (ids != given["padding_idx"])[:, None]
     if given["scale_grad_by_freq"]:
         grad = grad / np.bincount(ids)[ids, None]
@@ -103,7 +110,8 @@ def embedding_backward(call: KernelCall) -> Errors:
 
 
 def indexed_add(call: KernelCall) -> Errors:
-    given, name = call.given, call.step.name
+    given = call.given
+    name = call.step.name
     start = given["self"]
     if not start.ndim or start.dtype.kind != "f" or given.get("accumulate") is False:
         return {}
@@ -114,7 +122,8 @@ def indexed_add(call: KernelCall) -> Errors:
     if "index_add" in name:
         picked = places.take(given["index"].reshape(-1), given["dim"])
         return _scattered(call, start, picked, (given["alpha"] * given["source"]).reshape(picked.shape))
-    index, axis = given["index"], given["dim"] % start.ndim
+    index = given["index"]
+    axis = given["dim"] % start.ndim
     if index.ndim != start.ndim:
         return {}
     corner = tuple(slice(size) for size in index.shape)
@@ -132,7 +141,8 @@ def convolution(call: KernelCall) -> Errors:
         return {}
     exact = call.with_arguments(bias=None)["result"]
     total = np.zeros_like(exact)
-    weight, taps = call.given["weight"], _taps(call.given["weight"])
+    weight = call.given["weight"]
+    taps = _taps(call.given["weight"])
     for tap in np.unique(taps):
         part = call.with_arguments(weight=np.where(taps == tap, weight, 0.0), bias=None)["result"]
         total = call.kept(total + call.kept(part))

@@ -14,7 +14,8 @@ _RELU = ("relu", "threshold_backward")
 
 
 def covers(call: Operands) -> bool:
-    snapshot, name = call.snapshot, call.name.removesuffix("_")
+    snapshot = call.snapshot
+    name = call.name.removesuffix("_")
     if name not in _BINARY and name not in _RELU:
         return False
     if snapshot.same or any(x.dtype != np.float32 for x in (*call.given.values(), *call.answers.values())):
@@ -39,7 +40,8 @@ def _fits(number: float) -> bool:
 
 
 def evaluate(call: Operands, inputs: Arrays) -> dict[str, Array]:
-    snapshot, name = call.snapshot, call.name.removesuffix("_")
+    snapshot = call.snapshot
+    name = call.name.removesuffix("_")
     if name == "threshold_backward":
         return {"out": _where_positive(inputs["1"], inputs["0"])}
     result = "after.0" if snapshot.written else "out"

@@ -78,7 +78,8 @@ def find(call: Operands) -> Split | None:
 
 
 def _candidates(call: Operands, arrays: dict[str, Array], whole: Array) -> Iterable[Split | None]:
-    name, every = call.name, range(whole.ndim)
+    name = call.name
+    every = range(whole.ndim)
     if name in _ALONG_DIM:
         dims = call.option(_ALONG_DIM[name], "dim", 0 if name in ("cat", "concat") else None)
         dims = [dims] if type(dims) is int else dims

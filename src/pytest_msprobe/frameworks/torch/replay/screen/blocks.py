@@ -85,13 +85,16 @@ def summing(call: Operands) -> tuple[Snapshot, dict[str, float]]:
     snapshot = call.snapshot
     if call.name in ("cross_entropy", "nll_loss") and snapshot.arguments.get("reduction") == "mean":
         summed = replace(snapshot, arguments=snapshot.arguments | {"reduction": "sum"})
-        scaled, ignored = list(call.answers), snapshot.arguments.get("ignore_index", -100)
+        scaled = list(call.answers)
+        ignored = snapshot.arguments.get("ignore_index", -100)
     elif call.name == "nll_loss_forward" and snapshot.arguments.get("3") == _MEAN:
         summed = replace(snapshot, arguments=snapshot.arguments | {"3": _SUM})
-        scaled, ignored = ["out.0"], snapshot.arguments["4"]
+        scaled = ["out.0"]
+        ignored = snapshot.arguments["4"]
     else:
         return snapshot, {}
-    target, weight = call.given[call.slot(1, "target")], call.given.get(call.slot(2, "weight"))
+    target = call.given[call.slot(1, "target")]
+    weight = call.given.get(call.slot(2, "weight"))
     if target.dtype.kind not in "iu":  # the probability of each class
         count = float(target.size // target.shape[1])
     elif weight is None:

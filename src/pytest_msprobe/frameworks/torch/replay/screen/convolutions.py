@@ -53,7 +53,8 @@ def parse(call: Operands) -> Convolution | None:
         return None
     slots = {keyword: call.slot(position, keyword) for position, keyword in enumerate(order.split())}
     options = {key: call.snapshot.arguments[s] for key, s in slots.items() if s in call.snapshot.arguments}
-    image, weight = call.given[slots["input"]], call.given[slots["weight"]]
+    image = call.given[slots["input"]]
+    weight = call.given[slots["weight"]]
     if not call.is_plain or image.ndim != weight.ndim or image.dtype.kind in "biu" or not image.size:
         return None
 
@@ -72,7 +73,8 @@ def parse(call: Operands) -> Convolution | None:
     incoming = "grad.out" if call.snapshot.backward else None
     gradients = tuple(gradient_slot(slots[keyword]) for keyword in ("input", "weight", "bias"))
     if name == "convolution_backward":
-        incoming, gradients = slots["grad_output"], ("out.0", "out.1", "out.2")
+        incoming = slots["grad_output"]
+        gradients = ("out.0", "out.1", "out.2")
     return Convolution(
         slots["input"],
         slots["weight"],
@@ -89,8 +91,10 @@ def parse(call: Operands) -> Convolution | None:
 
 
 def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[Piece]:
-    given, answers = call.given, call.answers
-    data, weight = given[convolution.input], given[convolution.weight]
+    given = call.given
+    answers = call.answers
+    data = given[convolution.input]
+    weight = given[convolution.weight]
     probe = _Probe(convolution, folding.working_type([data, weight, *answers.values()], folded=fold), fold)
     if convolution.incoming is None:
         bias = given[convolution.bias] if convolution.bias else None
@@ -100,7 +104,8 @@ def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[
         return
     if call.snapshot.backward and not call.has_every_gradient():
         return
-    incoming, (of_input, of_weight, of_bias) = given[convolution.incoming], convolution.gradients
+    incoming = given[convolution.incoming]
+    (of_input, of_weight, of_bias) = convolution.gradients
     if of_input in call.wanted and answers[of_input].shape == data.shape:
         find = probe.response if convolution.transposed else probe.image
         yield from find(of_input, answers[of_input], incoming, weight, None)
@@ -132,15 +137,19 @@ class _Probe:
     """
 
     def __init__(self, convolution: Convolution, work: type[np.floating[Any]], fold: bool) -> None:
-        self._convolution, self._work, self._folds = convolution, work, fold
+        self._convolution = convolution
+        self._work = work
+        self._folds = fold
 
     def response(
         self, slot: str, ours: Array, image: Array, weight: Array, bias: Array | None
     ) -> Iterator[Piece]:
-        ours, image = self._grouped(ours, 1), self._grouped(image, 1)
+        ours = self._grouped(ours, 1)
+        image = self._grouped(image, 1)
         filters = self._fold(self._grouped(weight, 0), 1).astype(self._work, copy=False)
         for batch in _batches(image, ours):
-            got, padded = self._fold(ours[batch], 2), self._padded(image[batch])
+            got = self._fold(ours[batch], 2)
+            padded = self._padded(image[batch])
             exact = np.zeros(got.shape, self._work)
             for tap, window in self._windows(filters, ours):
                 exact += folding.multiply(filters[tap].copy(), _flat(padded[window])).reshape(got.shape)
@@ -149,10 +158,12 @@ class _Probe:
     def image(
         self, slot: str, ours: Array, response: Array, weight: Array, bias: Array | None
     ) -> Iterator[Piece]:
-        ours, response = self._grouped(ours, 1), self._grouped(response, 1)
+        ours = self._grouped(ours, 1)
+        response = self._grouped(response, 1)
         filters = self._fold(self._grouped(weight, 0), 2).astype(self._work, copy=False).swapaxes(1, 2)
         for batch in _batches(ours, response):
-            got, flat = self._fold(ours[batch], 2), _flat(response[batch].astype(self._work, copy=False))
+            got = self._fold(ours[batch], 2)
+            flat = _flat(response[batch].astype(self._work, copy=False))
             padded = self._padded(np.zeros(got.shape, self._work))
             for tap, window in self._windows(filters, response):
                 padded[window] += folding.multiply(filters[tap].copy(), flat).reshape(padded[window].shape)
@@ -160,7 +171,9 @@ class _Probe:
             yield Piece(slot, got, exact, rough=self._folds)
 
     def filters(self, slot: str, ours: Array, image: Array, response: Array) -> Piece:
-        ours, image, response = self._grouped(ours, 0), self._grouped(image, 1), self._grouped(response, 1)
+        ours = self._grouped(ours, 0)
+        image = self._grouped(image, 1)
+        response = self._grouped(response, 1)
         got = self._fold(ours, 1)
         exact = np.zeros(got.shape)
         for batch in _batches(image, response):

@@ -27,19 +27,23 @@ def parse(call: Operands) -> Lookup | None:
     """None unless the call is a plain embedding, or its dense gradient."""
     if call.name not in ("embedding", "embedding_dense_backward") or not call.is_plain:
         return None
-    given, backward = call.given, bool(call.snapshot.backward)
+    given = call.given
+    backward = bool(call.snapshot.backward)
     if call.name == "embedding_dense_backward":
         if backward or call.option(4, "scale_grad_by_freq"):
             return None
-        shape, padding = (call.option(2, "num_weights"), given["0"].shape[-1]), call.option(3, "padding_idx")
+        shape = (call.option(2, "num_weights"), given["0"].shape[-1])
+        padding = call.option(3, "padding_idx")
         return Lookup(given["1"], shape, given["0"], "out", True, padding)
     functional = getattr(call.snapshot.func, "__module__", None) == "torch.nn.functional"
-    table, indices = call.slot(int(functional), "weight"), call.slot(int(not functional), "input", "indices")
+    table = call.slot(int(functional), "weight")
+    indices = call.slot(int(not functional), "input", "indices")
     # All further options change what is computed: max_norm, scale_grad_by_freq and sparse.
     known = (table, indices, call.slot(2, "padding_idx"), "norm_type")
     if any(value for key, value in call.snapshot.arguments.items() if key not in known):
         return None
-    shape, padding = given[table].shape, call.option(2, "padding_idx")
+    shape = given[table].shape
+    padding = call.option(2, "padding_idx")
     if len(shape) != 2:
         return None
     if not backward:
@@ -50,12 +54,15 @@ def parse(call: Operands) -> Lookup | None:
 
 
 def pieces(call: Operands, lookup: Lookup) -> Iterator[Piece]:
-    ours, indices, width = call.answers[lookup.slot], lookup.indices.reshape(-1), lookup.shape[1]
+    ours = call.answers[lookup.slot]
+    indices = lookup.indices.reshape(-1)
+    width = lookup.shape[1]
     if ours.shape != (lookup.shape if lookup.backward else (*lookup.indices.shape, width)):
         return
     if indices.min() < 0 or indices.max() >= lookup.shape[0]:  # the baseline would raise
         return
-    ours, source = ours.reshape(-1, width), lookup.source.reshape(-1, width)
+    ours = ours.reshape(-1, width)
+    source = lookup.source.reshape(-1, width)
     if not lookup.backward:
         for run in spans(len(indices), width):
             yield Piece(lookup.slot, ours[run], source[indices[run]])

@@ -44,8 +44,10 @@ def fold(array: Array, axis: int) -> Array:
 def contract(array: Array, axis: int, matrix: Array) -> Array:
     """Multiply one axis by a narrow matrix. The array is read in the order of its memory."""
     order = sorted(range(array.ndim), key=lambda number: -array.strides[number])
-    stored, place = array.transpose(order), order.index(axis)
-    outer, inner = stored.shape[:place], stored.shape[place + 1 :]
+    stored = array.transpose(order)
+    place = order.index(axis)
+    outer = stored.shape[:place]
+    inner = stored.shape[place + 1 :]
     cube = stored.reshape(math.prod(outer), len(matrix), math.prod(inner))
     found = multiply(matrix.T, cube[:, :, 0].T).T if cube.shape[2] == 1 else multiply(matrix.T, cube)
     return found.reshape(*outer, matrix.shape[1], *inner).transpose(np.argsort(order))

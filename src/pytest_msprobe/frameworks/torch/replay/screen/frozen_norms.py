@@ -25,9 +25,14 @@ def covers(call: Operands) -> bool:
 
 
 def pieces(call: Operands) -> Iterator[Piece]:
-    given, answers, image = call.given, call.answers, call.given["0"]
-    weight, bias, channels = call.slot(3, "weight"), call.slot(4, "bias"), image.shape[1]
-    mean, variance = given[call.slot(1, "running_mean")], given[call.slot(2, "running_var")]
+    given = call.given
+    answers = call.answers
+    image = call.given["0"]
+    weight = call.slot(3, "weight")
+    bias = call.slot(4, "bias")
+    channels = image.shape[1]
+    mean = given[call.slot(1, "running_mean")]
+    variance = given[call.slot(2, "running_var")]
     inverse = 1 / np.sqrt(variance.astype(np.float64) + call.option(7, "eps", 1e-5))
     scale = (inverse * given.get(weight, 1)).astype(np.float32)
     shift = given.get(bias, np.zeros(channels, np.float32))

@@ -36,7 +36,8 @@ def pieces(call: Operands) -> Iterator[Piece]:
         return
     for position, slots in positions.items():
         assert position is not None
-        single, own_slots = _single(call, position, shared | slots), {new: old for old, new in slots.items()}
+        single = _single(call, position, shared | slots)
+        own_slots = {new: old for old, new in slots.items()}
         for piece in blocks.pieces(single, axes.find(single) or axes.UNCUT):
             yield piece._replace(slot=own_slots[piece.slot])
 

@@ -59,7 +59,8 @@ def parse(call: Operands) -> Product | None:
 
 
 def _parse(call: Operands) -> Product | None:
-    given, options = call.given, call.snapshot.arguments
+    given = call.given
+    options = call.snapshot.arguments
     if call.name == "einsum":
         match = _EQUATION.fullmatch(str(options.get("0")).replace(" ", ""))
         factors = [slot for slot in given if not is_gradient_slot(slot)]
@@ -67,17 +68,21 @@ def _parse(call: Operands) -> Product | None:
             return None
         return Product(factors[0], factors[1], dict(zip([*factors, "out"], match.groups(), strict=True)))
     if call.name == "linear":
-        left, right, bias = call.slot(0, "input"), call.slot(1, "weight"), call.slot(2, "bias")
+        left = call.slot(0, "input")
+        right = call.slot(1, "weight")
+        bias = call.slot(2, "bias")
         if given[right].ndim != 2:
             return None
         rows = ascii_letters[: given[left].ndim - 1]
         labels = {left: f"{rows}K", right: "NK", "out": f"{rows}N"}
         return Product(left, right, labels, bias if bias in given else None)
     if call.name in ("mm", "bmm", "matmul"):
-        left, right = call.slot(0, "input"), call.slot(1, "mat2", "other")
+        left = call.slot(0, "input")
+        right = call.slot(1, "mat2", "other")
         return _matmul(call, left, right, None)
     if call.name in ("addmm", "baddbmm"):
-        left, right = call.slot(1, "mat1", "batch1"), call.slot(2, "mat2", "batch2")
+        left = call.slot(1, "mat1", "batch1")
+        right = call.slot(2, "mat2", "batch2")
         return _matmul(call, left, right, call.slot(0, "input"))
     return None
 
@@ -94,14 +99,16 @@ def _matmul(call: Operands, left: str, right: str, bias: str | None) -> Product 
 
 
 def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[Piece]:
-    arrays, labels = dict(call.given), product.labels
+    arrays = dict(call.given)
+    labels = product.labels
     if not call.snapshot.backward:
         bias = arrays[product.bias] if product.bias and product.beta else None
         yield from _check("out", call.answers["out"], "out", arrays, product, bias, fold)
     elif call.has_every_gradient():
         arrays["out"] = arrays["grad.out"]
         for name in call.wanted:
-            slot, ours = forward_slot(name), call.answers[name]
+            slot = forward_slot(name)
+            ours = call.answers[name]
             if ours.shape != arrays[slot].shape:
                 return
             if slot in labels:
@@ -163,7 +170,8 @@ def _folded(
     rows, columns = ours.shape
     if columns < folding.SHORTEST or folding.SHORTEST <= rows < columns:
         ours, a, b, bias = ours.T, b.T, a.T, None if bias is None else bias.T
-    got, exact = folding.fold(ours, 1), product.alpha * folding.contract(a, 1, folding.fold(b, 1))
+    got = folding.fold(ours, 1)
+    exact = product.alpha * folding.contract(a, 1, folding.fold(b, 1))
     if bias is not None:
         exact = exact + product.beta * _fold_bias(bias)
     # The rounding of a row with outliers could hide a wrong element beside them, so it is redone in full.
@@ -172,7 +180,8 @@ def _folded(
     loud = (np.abs(got - exact) > allowed / 2).any(1)
     if loud.any() and loud.mean() <= _MOST_LOUD:
         yield from _tiles(slot, ours[loud], a[loud], b, None if bias is None else bias[loud], product)
-        got, exact = got[~loud], exact[~loud]
+        got = got[~loud]
+        exact = exact[~loud]
     yield Piece(slot, got, exact, rough=True)
 
 

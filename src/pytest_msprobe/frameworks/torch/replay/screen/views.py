@@ -35,7 +35,8 @@ def only_aliases(call: Operands) -> bool:
 
 def pieces(call: Operands) -> Iterator[Piece]:
     """The baseline does the call on memory that is never touched, and must lay its results out alike."""
-    snapshot, source = call.snapshot, _source(call)
+    snapshot = call.snapshot
+    source = _source(call)
     if call.name in _PASS_GRADIENT_ON:
         blank = _blank(source, source.dtype)
         expected = {gradient_slot(slot): blank for slot in snapshot.needs_grad}
