@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import NonFinite, Op, Trace, Value
 
 _FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
-_TURNS_THE_SIGN = re.compile("neg|abs|mul|sub|div|pow|square")
 Hole = tuple[str, Value, NonFinite]
 
 
@@ -85,9 +84,10 @@ def made_by(
         if not nan and not given and not filled and (posinf or not masked):
             return hole, f"turns finite inputs into {count}infinite values"
         if given and not nan and all(sort_of(holes) == "mask" for _, _, holes in given):
-            if posinf and not _TURNS_THE_SIGN.search(op.op):
+            if posinf and Trait.MAY_FLIP_SIGN not in traits_of(op.op):
                 return hole, "turns minus infinity, which may be a mask, into infinity"
-            if not hole[1].shape and "min" not in op.op and any(value.shape for _, value, _ in given):
+            reduces = not hole[1].shape and any(value.shape for _, value, _ in given)
+            if reduces and Trait.PICKS_MINIMUM not in traits_of(op.op):
                 return hole, "reduces minus infinity to a result, so that was no mask"
     return None
 

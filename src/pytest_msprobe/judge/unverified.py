@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.trace.records import Op, Trace, Value
 from pytest_msprobe.trace.slots import is_written_slot
 
-# No second run can say what a draw should have been.
-_DRAWS = re.compile(
-    r"_?((native_|fused_|alpha_|feature_|feature_alpha_|npu_)?dropout([123]d|_ext|_gen_mask)?"
-    r"|rand(n|int|perm)?(_like)?|rand_?int|random(_\w+)?|(standard_|truncated_|log_)?normal|uniform(_real|_int)?"
-    r"|(kaiming|xavier)_(normal|uniform)|bernoulli|(multi|bi)nomial(_with_replacement)?|poisson|exponential"
-    r"|geometric|cauchy|standard_gamma|sample_dirichlet|shuffle)_?"
-)
-# They show the elements of their argument, and compute none.
-_VIEWS = re.compile(
-    r"_?(view(_as(_real|_complex)?)?|reshape(_as|_alias)?|(un)?flatten|(un)?squeeze|expand_dims|transpose|t|m?T"
-    r"|permute|expand(_as)?|broadcast_to|narrow|select|slice|split(_with_sizes)?|chunk|unbind|detach|alias"
-    r"|as_strided|movedim|swapaxes|unsafe_view|real|imag|stop_gradient|values|indices|to_local|from_local)_?"
-)
 _PLACEHOLDER = "_nested_get_jagged_dummy"  # a kernel that gives a tensor with no elements, to dispatch on
 UNREADABLE = "its result cannot be read"
 _MOST_FOLLOWED = 4096  # values; beyond that, whatever is still held counts as a result
@@ -89,7 +76,8 @@ class UnverifiedOps:
         value = self._trace.values[index]
         if op.collective or op.device == "meta" or value.origin == "blank" or not value.size:
             return False
-        exempt = _DRAWS.fullmatch(op.op) or _VIEWS.fullmatch(op.op) or _PLACEHOLDER in op.kernel
+        traits = traits_of(op.op)
+        exempt = Trait.RANDOM_DRAW in traits or Trait.VIEW in traits or _PLACEHOLDER in op.kernel
         if exempt and not op.foreign:
             return False
         return not self._is_waived(op, value) and not self._is_waived(replace(op, phase="forward"), value)

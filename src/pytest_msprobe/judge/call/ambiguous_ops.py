@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import math
-import re
 from itertools import combinations
 
 import numpy as np
 
 from pytest_msprobe.judge.call.distance import same, wide
-from pytest_msprobe.judge.op_traits import ANY_SIGN
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.records import Array, Op
-
-_SELECTS = re.compile(r"^(arg|cum|nan)?(max|min|median)$|sort|topk|top_k|kthvalue|^mode$|max_pool|quantile")
 
 
 def canonical(op: Op, first: Array | None, ours: Array, exact: Array, discrete: bool) -> tuple[Array, Array]:
     """``first`` is the op's first argument. Returns the arrays themselves if there is nothing to choose."""
-    if ANY_SIGN.search(op.op) and not discrete:
+    if Trait.FREE_SIGN in traits_of(op.op) and not discrete:
         return _aligned(op, first, ours, exact)
-    if first is None or not _SELECTS.search(op.op) or op.arguments.get("stable") is True:
+    if first is None or Trait.FREE_AMONG_TIES not in traits_of(op.op) or op.arguments.get("stable") is True:
         return ours, exact
     if op.phase == "backward":
         return _by_value(first, ours, exact) if first.shape == ours.shape and not op.kernel else (ours, exact)
-    if "topk" in op.op and False in (op.arguments.get("sorted"), op.arguments.get("4")):
+    if Trait.TOP_K in traits_of(op.op) and False in (op.arguments.get("sorted"), op.arguments.get("4")):
         return _in_any_order(op, ours), _in_any_order(op, exact)
     if discrete and ours.dtype.kind == "i" and _picks_equals(op, first, ours, exact):
         return exact, exact
@@ -33,7 +30,9 @@ def canonical(op: Op, first: Array | None, ours: Array, exact: Array, discrete: 
 def _aligned(op: Op, first: Array | None, ours: Array, exact: Array) -> tuple[Array, Array]:
     """Each row or each column may turn as a whole. Values may not, but complex ones come in any order."""
     if ours.ndim < max(getattr(first, "ndim", 2), 2):
-        return (np.sort(ours), np.sort(exact)) if "eig" in op.op and ours.dtype.kind == "c" else (ours, exact)
+        if Trait.EIGENVALUES in traits_of(op.op) and ours.dtype.kind == "c":
+            return np.sort(ours), np.sort(exact)
+        return ours, exact
     got = ours.astype(np.result_type(ours.dtype, np.float64))
     overlaps = ((got.conj() * exact).sum(axis, keepdims=True) for axis in (-2, -1))
     turned = (got * np.where(overlap == 0, 1, overlap / np.abs(overlap)) for overlap in overlaps)
@@ -63,7 +62,9 @@ def _picks_equals(op: Op, first: Array, ours: Array, exact: Array) -> bool:
         sides = [x.reshape(outer, -1, inner) for x in (ours, exact)]
         if any(side.min() < 0 or side.max() >= table.shape[1] for side in sides):
             continue
-        repeats = re.search("sort|topk", op.op) and not np.diff(np.sort(sides[0], 1), axis=1).all()
+        repeats = (
+            Trait.DISTINCT_INDICES in traits_of(op.op) and not np.diff(np.sort(sides[0], 1), axis=1).all()
+        )
         if not repeats and same(*(np.take_along_axis(table, side, 1) for side in sides)).all():
             return True
     return False

@@ -6,7 +6,6 @@ The kernel under test does not set its own limit, but for the last two units of 
 from __future__ import annotations
 
 import math
-import re
 from contextlib import suppress
 from functools import cached_property
 
@@ -16,16 +15,11 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, Rounding, gap, wide
 from pytest_msprobe.judge.call.output import Answers, Sound
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Subject, Way
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
 from pytest_msprobe.trace.records import Array, Op
 
-# Their answer at a step is defined, so a nudge across the step excuses nothing.
-_DEFINED_AT_STEPS = re.compile(
-    r"(eq|ne|[lg][te]|(less|greater|not)(_equal)?|floor|ceil|trunc|to|_to_copy|long|int|bool|type"
-    r"|round|frac|sign|sgn|heaviside|bucketize|searchsorted|remainder|fmod|clamp(_m..)?|clip|hardtanh|relu6?"
-    r"|leaky_relu|threshold|hardshrink|maximum|minimum|abs)(_|_backward)?"
-)
 # In a small tensor one element can carry the whole error, and one draw may spare it by chance.
 _SMALL = 1 << 14
 _DRAWS_IF_SMALL = 6
@@ -67,7 +61,7 @@ class Margin:
             yield Sound(_BASELINE, self.own(slot), slack)
         if any(isinstance(value, float) for value in self._op.arguments.values()):
             yield Sound(SCALARS, self._run("scalars", "scalars").get(slot), slack)
-        if not _DEFINED_AT_STEPS.fullmatch(self._op.op) and not self._counts_whole_numbers():
+        if Trait.DEFINED_AT_JUMPS not in traits_of(self._op.op) and not self._counts_whole_numbers():
             yield from self._conditioning(slot, rounding)
         if not plain:
             return
@@ -91,7 +85,9 @@ class Margin:
     def _counts_whole_numbers(self) -> bool:
         """A histogram of ids has them on the edges of its bins, where no rounding moves them."""
         given = self._floats.values()
-        return self._op.op.startswith("hist") and all(np.array_equal(x, np.round(x)) for x in given)
+        return Trait.HISTOGRAM in traits_of(self._op.op) and all(
+            np.array_equal(x, np.round(x)) for x in given
+        )
 
     def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
         if key not in self._runs:
@@ -160,7 +156,7 @@ class Margin:
     def _without_a_plain_form(self, slot: str, rounding: Rounding, slack: float) -> Answers:
         """A kernel whose steps are unknown may be the exact op on inputs that are off in their last bit."""
         eps = max(rounding.eps, eps_of(self._op.autocast))
-        if eps <= EPS32 or _DEFINED_AT_STEPS.fullmatch(self._op.op):
+        if eps <= EPS32 or Trait.DEFINED_AT_JUMPS in traits_of(self._op.op):
             return
         for draw in range(self._draws):
             yield Sound(

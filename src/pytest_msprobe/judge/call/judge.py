@@ -18,7 +18,7 @@ from pytest_msprobe.judge.call.output import Answers, Floats, judge_discrete
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Outcome, Subject, Way, WrongDraws
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
-from pytest_msprobe.judge.op_traits import ANY_SIGN
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import digest, flatten, norm
@@ -38,8 +38,6 @@ UNSPECIFIED = "its value is unspecified"
 NOISY = "it gives another result each time it runs on the same inputs"
 _NO_COPY = "it overwrites a large input, of which no copy was kept"
 _FEW_UPDATES = 32  # among fewer changed elements, a few that round the other way are a large share
-# They sum along an axis and keep it, so their shapes do not show the sum.
-_SUMS_IN_PLACE = re.compile("softmax|cross_entropy|cumsum")
 _DTYPE = re.compile(r"<(torch|mindspore)\.")  # as an argument
 
 
@@ -208,7 +206,11 @@ class Examination:
             missing = slot not in self._subject.redo("device")
             return np.zeros_like(self._subject.arguments()[forward_slot(slot)]) if missing else None
         # An argument that is returned counts as written, and a kernel's workspace is its own affair.
-        free = self._op.kernel or self._op.op.startswith("_") or any(is_written_slot(s) for s in self.answers)
+        free = (
+            self._op.kernel
+            or Trait.PRIVATE in traits_of(self._op.op)
+            or any(is_written_slot(s) for s in self.answers)
+        )
         return None if free or not self._subject.independent else np.zeros((0, 0), self._exact[slot].dtype)
 
     @cached_property
@@ -237,9 +239,9 @@ class Examination:
     def _require_one_answer(self) -> None:
         op = self._op
         first = next(iter(self._subject.arguments().values()), None)
-        if op.phase == "backward" and ANY_SIGN.search(op.op):
+        if op.phase == "backward" and Trait.FREE_SIGN in traits_of(op.op):
             raise NotRedone("its gradient depends on the free sign of its vectors")
-        if "layer_norm" in op.op and first is not None and first.shape[-1:] == (1,):
+        if Trait.LAYER_NORM in traits_of(op.op) and first is not None and first.shape[-1:] == (1,):
             raise NotRedone("it normalises single elements, which leaves nothing but rounding")
 
     def _rule(self, slot: str) -> Rule | None:
@@ -255,7 +257,7 @@ class Examination:
         # Under autocast and in fused attention, a float32 output can come from half arithmetic.
         results = [form.dtype for slot, form in self._forms.items() if slot.startswith("out")]
         narrow = max(results, key=eps_of, default=dtype)
-        if "attention" in op.op or (op.autocast and self._may_be_cast_from(narrow, ours)):
+        if Trait.ATTENTION in traits_of(op.op) or (op.autocast and self._may_be_cast_from(narrow, ours)):
             eps = max(eps, eps_of(narrow))
         given = self._subject.arguments().values()
         if "after.out" in self.answers and eps:  # it computes in the dtype of its inputs, and then casts
@@ -264,7 +266,7 @@ class Examination:
                 min((eps_of(x.dtype.name) for x in given if x.dtype.name in FLOATS and x.ndim), default=0.0),
             )
         terms = limits.terms(given, ours)
-        if _SUMS_IN_PLACE.search(op.op):
+        if Trait.HIDDEN_SUM in traits_of(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
         return Rounding(dtype, eps, terms, eps_of(op.precision), self._tail)
 
@@ -343,7 +345,7 @@ class Examination:
             outcome = judge_discrete(got, want, iter(()))
         else:
             # Vectors of near-equal eigenvalues turn easily.
-            free = ANY_SIGN.search(self._op.op) and first is not None and ours.ndim == first.ndim
+            free = Trait.FREE_SIGN in traits_of(self._op.op) and first is not None and ours.ndim == first.ndim
             loose = replace(rounding, declared=limits.ceiling(rounding.eps)) if free else rounding
             outcome = self._floats(got, want, loose).outcome()
         return None if outcome.failed else outcome
@@ -351,11 +353,7 @@ class Examination:
     def _lost_update(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
         """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
         before = self._subject.arguments().get(argument_slot(slot)) if is_written_slot(slot) else None
-        if (
-            before is None
-            or ours.dtype.name not in FLOATS
-            or self._op.op.strip("_") in ("copy", "fill", "zero")
-        ):
+        if before is None or ours.dtype.name not in FLOATS or Trait.OVERWRITES in traits_of(self._op.op):
             return None
         if before.shape != ours.shape:
             return None

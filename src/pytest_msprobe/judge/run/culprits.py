@@ -9,6 +9,7 @@ from itertools import islice
 
 from msgspec import structs
 
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.align import WINDOW
 from pytest_msprobe.judge.run.blame import moves_only
 from pytest_msprobe.judge.run.edits import ADDED, REMOVED
@@ -74,7 +75,7 @@ def _cut_gradient(
     )
     for own, other, partner, detail in sides:
         cuts = [
-            i for i, op in enumerate(own.ops) if op.op in ("detach", "stop_gradient") and i not in partner
+            i for i, op in enumerate(own.ops) if Trait.STOPS_GRADIENT in traits_of(op.op) and i not in partner
         ]
         sent = _gradients_sent(own)
         sent_there = _gradients_sent(other)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.judge.limits import drawn_as, rounding
 from pytest_msprobe.judge.measure import Difference, measure
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, WHOLE_FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
@@ -74,7 +75,7 @@ class Lanes:
     def __init__(self, op: Op, inputs: Mapping[str, Standing]) -> None:
         self._lanes: dict[str, list[Standing]] = {}
         optimizer = "gradients.0" in inputs  # one of MindSpore's, which is recorded as one op
-        if (optimizer or op.op.startswith(("_foreach_", "_fused_"))) and op.phase == "forward":
+        if (optimizer or Trait.LIST_OP in traits_of(op.op)) and op.phase == "forward":
             for slot, standing in inputs.items():
                 self._lanes.setdefault(slot.partition(".")[2], []).append(standing)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -14,7 +13,7 @@ from pytest_msprobe.judge.call.flat_replay import Witness
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, measure
-from pytest_msprobe.judge.op_traits import ANY_SIGN
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run import stored_op
 from pytest_msprobe.judge.run.error_tracker import Lanes, Ledger, Standing, merge
 from pytest_msprobe.judge.run.gain import Allowance, Gain
@@ -171,7 +170,7 @@ class Pair:
             self._eps,
             self._terms(golden),
             unseen,
-            bool(ANY_SIGN.search(self.op.op)),
+            Trait.FREE_SIGN in traits_of(self.op.op),
             coarser,
             1.0 if self.op.phase == "backward" else limits.ceiling(self._eps) / 4,
             self.op.op == COMPILED,
@@ -179,7 +178,7 @@ class Pair:
 
     def _offsets(self, slot: str, output: Value) -> float:
         """A norm's input may be off by one number in each channel, and its running mean takes that in."""
-        if not is_written_slot(slot) or not re.search("(batch|instance)_norm", self.op.op):
+        if not is_written_slot(slot) or Trait.RUNNING_STATISTICS not in traits_of(self.op.op):
             return 0.0
         name, given = next(iter(self.op.inputs.items()))
         value = self._values[given]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pytest_msprobe.judge import limits, op_traits
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Op, Value
@@ -75,7 +76,7 @@ def judge(
         return ruling(difference, 0.0, "exact match", tie)
     limit = limits.blind(inherited, eps, limits.terms(inputs, output))
     alone = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
-    if alone and op_traits.is_elementwise(op.op) and not difference.rough:
+    if alone and Trait.UNARY_ELEMENTWISE in traits_of(op.op) and not difference.rough:
         if eps > EPS32:
             limit = limits.BLIND_GAIN * inherited + eps  # a last bit in every element
         if inherited <= eps / 4 and difference.error <= limit < difference.peak / 8:
@@ -99,9 +100,11 @@ def _steepness(op: Op, inputs: Sequence[Value]) -> float:
     """How much a forward op can magnify a relative error, at the stored size of its inputs."""
     if op.phase != "forward" or not inputs:
         return 1.0
-    if op_traits.is_steep(op.op):
+    if Trait.STEEP in traits_of(op.op):
         return norm_of(inputs[0]) / math.sqrt(inputs[0].size or 1)
-    divisor = inputs[-1].summary.statistics if "div" in op.op and inputs[-1].summary else None
+    if Trait.ANY_DIVISION not in traits_of(op.op) or inputs[-1].summary is None:
+        return 1.0
+    divisor = inputs[-1].summary.statistics
     if divisor and divisor.max and divisor.min and divisor.min > 0:
         return divisor.max / divisor.min / limits.BLIND_GAIN
     return 1.0
@@ -113,7 +116,7 @@ def _half_sums(op: Op, inputs: Sequence[Value], output: Value) -> float:
     A stored run cannot be run again to measure that, so this is a bound.
     """
     eps = eps_of(output.dtype)
-    if eps <= EPS32 or op.phase != "backward" or "norm" not in op.op:
+    if eps <= EPS32 or op.phase != "backward" or Trait.NORM not in traits_of(op.op):
         return 0.0
     rows = max((value.size for value in inputs), default=0) / max(output.size, 1)
     return min(eps * math.sqrt(rows) / 2, 0.25) if rows > 1 else 0.0

@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.closing import listed
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED, norm_of
@@ -128,7 +129,7 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
             return True
         if has_model and op.phase == "forward":
             return False
-        in_place = op.op.endswith("_") or is_written_slot(row.slot)
+        in_place = Trait.IN_PLACE in traits_of(op.op) or is_written_slot(row.slot)
         updates = op.scope.step in backward and (in_place or index > backward[op.scope.step])
         if updates and len(row.value.shape) == 1:
             return False  # Adam moves a bias even on noise, and a running mean follows it

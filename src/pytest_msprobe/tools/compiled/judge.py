@@ -14,8 +14,8 @@ from pytest_msprobe.judge.call.output import Answers, Floats, Sound, judge_discr
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import Rule
-from pytest_msprobe.tools.golden.history.limits import CHOOSES
 from pytest_msprobe.tools.golden.sharded import NOISE
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
@@ -43,7 +43,7 @@ class Ties:
         def reach(sizes: list[int]) -> float:
             return 8 * math.sqrt(eps) + 8 / math.sqrt(min(sizes) or 1) if sizes else 0.0
 
-        forward = reach([size for op, size in calls if CHOOSES.search(op.op)])
+        forward = reach([size for op, size in calls if Trait.DISCRETE_CHOICE in traits_of(op.op)])
         jumping = [size for op, size in calls if op_traits.has_jumps(op.op, "backward")]
         return cls(forward, max(forward, min(reach(jumping), 0.5 + 8 * math.sqrt(eps))))
 

@@ -3,35 +3,18 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_msprobe.judge.first_nonfinite import Hole, fills, holes_in, made_by, sort_of
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Op, Trace, Value
 from pytest_msprobe.trace.slots import is_gradient_slot
 
 HALF_MAX = 65504.0
-LOGARITHMS = ("log", "log_", "log2", "log10")
 _FILLED = "that was filled in by"
 _REMEMBERED = 1 << 14
-# They place or pick elements, and compute none.
-_MOVES = re.compile(
-    r"_*(view|reshape|(un)?flatten|(un)?squeeze|transpose|t|T|mT|permute|expand|broadcast_to|narrow|select"
-    r"|(strided_)?slice|split|chunk|unbind|detach|data|alias|as_strided|movedim|swapaxes|unsafe_view|[gs]etitem"
-    r"|index|index_(select|put|copy|fill)|gather|scatter|masked_(fill|select|scatter)|where|cat|concat|stack"
-    r"|pad|repeat|tile|roll|flip|tri[lu]|clone|contiguous|copy|to|to_copy|type|cast|cpu|cuda|npu|float|double"
-    r"|half|bfloat16|(new_)?full|fill|fill_diagonal|scalar_tensor|constant|assign|identity|stop_gradient"
-    r"|(arg)?sort|topk)(_as|_like|_scalar|_tensor|_with_sizes)?_?"
-)
-# An infinity in their input reaches only the elements that it is broadcast to.
-_ELEMENTWISE = re.compile(
-    r"_?(r?sub|add|mul|div|pow|square|to|to_copy|type|type_as|cast|half|float|bfloat16)_?"
-)
-_ADDS_PRODUCT = re.compile("(addmm|baddbmm)_?")
-_COPES = re.compile("nan|finite|inf|^(eq|ne|equal|not_equal|isclose|fmin|fmax)$")
-_EXTREMES = re.compile("min|max|median")
 
 
 @dataclass(frozen=True)
@@ -62,7 +45,7 @@ class Births:
             birth = Birth(slot, value, detail, "received") if _bad(made) or op.phase == "backward" else None
         elif op.phase == "backward" and not op.kernel and not op.collective:
             birth = self._backward(given, made)
-        elif _MOVES.fullmatch(op.op):
+        elif Trait.MOVES_ELEMENTS in traits_of(op.op):
             return self._moved(op, given, made)
         else:
             birth = self._given(op, given, made) or self._computed(op, given, made)
@@ -125,7 +108,7 @@ class Births:
             if not (source := self._source(value)):
                 continue
             if holes.nan:
-                counts = bool(made) or not _COPES.search(op.op)
+                counts = bool(made) or Trait.HANDLES_NONFINITE not in traits_of(op.op)
             elif value.origin == "parameter":
                 counts = bool(holes.posinf or _bad(made))
             else:
@@ -140,25 +123,29 @@ class Births:
     def _computed(self, op: Op, given: list[Hole], made: list[Hole]) -> Birth | None:
         inputs = self._inputs(op)
         masked = _takes_mask(op, inputs) or (
-            op.op in LOGARITHMS and all(census_of(value).binary for value in inputs)
+            Trait.LOGARITHM in traits_of(op.op) and all(census_of(value).binary for value in inputs)
         )
         if found := made_by(op, given, made, masked=masked):
             slot, value, _ = found[0]
             masks = bool(value.shape) and (masked or any(holes.neginf for _, _, holes in given))
             return Birth(slot, value, found[1], masks=masks)
-        for slot, value, holes in () if _MOVES.fullmatch(op.op) else _bad(made):
+        for slot, value, holes in () if Trait.MOVES_ELEMENTS in traits_of(op.op) else _bad(made):
             varied = any(census_of(v).low != census_of(v).high for v in inputs)
             if fills(op) and not given and (holes.nan or varied):
                 return Birth(slot, value, f"is called with {fills(op)[0]} as an argument", "given")
-            reduced = not value.shape and any(v.shape for _, v, _ in given) and not _EXTREMES.search(op.op)
+            reduced = (
+                not value.shape
+                and any(v.shape for _, v, _ in given)
+                and Trait.PICKS_EXTREME not in traits_of(op.op)
+            )
             if reduced and not holes.nan:
                 return Birth(slot, value, "reduces infinity to a result, so that was no padding")
         return self._more_infinite(op, given, made)
 
     def _more_infinite(self, op: Op, given: list[Hole], made: list[Hole]) -> Birth | None:
         """A mask in some elements is no excuse for an overflow in others."""
-        in_bias = _ADDS_PRODUCT.fullmatch(op.op) and [hole[0] for hole in given] == list(op.inputs)[:1]
-        if not given or fills(op) or not (in_bias or _ELEMENTWISE.fullmatch(op.op)):
+        in_bias = Trait.ADDS_MATMUL in traits_of(op.op) and [hole[0] for hole in given] == list(op.inputs)[:1]
+        if not given or fills(op) or not (in_bias or Trait.ELEMENTWISE_ARITHMETIC in traits_of(op.op)):
             return None
         for slot, value, holes in () if _takes_mask(op, self._inputs(op)) else made:
             inherited = sum((h.nan + h.posinf + h.neginf) * value.size // v.size for _, v, h in given)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.detector import Birth, is_mask
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
@@ -45,8 +46,8 @@ def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None
                     "inside it leaves the dtype's range",
                     "Run this op in a wider dtype, or take the repro to the kernel's authors.",
                 )
-        elif peak <= top or not op.op.endswith(("half", "float", "float16")):  # these ignore the precision
-            if birth.masks and "softmax" in op.op:
+        elif peak <= top or Trait.CASTS_TO_NAMED_FLOAT not in traits_of(op.op):
+            if birth.masks and Trait.SOFTMAX in traits_of(op.op):
                 return "a row is masked completely", "Leave something of each row, or mask with finfo.min."
             return (
                 "it is not finite in float64 either, so the inputs are outside the op's domain",

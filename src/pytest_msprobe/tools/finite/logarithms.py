@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from pytest_msprobe.judge.first_nonfinite import Hole, sort_of
-from pytest_msprobe.tools.finite.detector import LOGARITHMS, Birth
+from pytest_msprobe.judge.op_traits import Trait, traits_of
+from pytest_msprobe.tools.finite.detector import Birth
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Value
 
 Case = TypeVar("Case")
 
-_REPLACES = re.compile("(where|select|masked_fill|nan_to_num|clamp|clip|max)(_min|_scalar|_tensor|imum)?_?")
-_CASTS = re.compile("to|to_copy|_to_copy|type|type_as|cast|long|int")
-_SPREADS = re.compile("(reduce_)?(sum|mean)|cumsum|matmul|b?mm|linear|einsum")
 _MOST = 16
 
 
@@ -35,7 +32,10 @@ class Logarithms(Generic[Case]):
     def can_wait(self, op: Op, birth: Birth) -> bool:
         holes = census_of(birth.value).nonfinite
         zero = (
-            op.op in LOGARITHMS and op.phase == "forward" and holes is not None and sort_of(holes) == "mask"
+            Trait.LOGARITHM in traits_of(op.op)
+            and op.phase == "forward"
+            and holes is not None
+            and sort_of(holes) == "mask"
         )
         return zero and birth.way == "computed" and len(self._open) < _MOST
 
@@ -46,11 +46,12 @@ class Logarithms(Generic[Case]):
 
     def follow(self, op: Op, given: list[Hole], made: list[Hole], results: Iterable[Value]) -> None:
         digests = {census_of(value).digest for _, value, _ in given}
-        whole = _CASTS.fullmatch(op.op) and all(value.dtype not in FLOATS for value in results)
-        if not made and (whole or _REPLACES.fullmatch(op.op)):
+        traits = traits_of(op.op)
+        to_integer = Trait.MAY_CAST_TO_INTEGER in traits and all(v.dtype not in FLOATS for v in results)
+        if not made and (to_integer or Trait.REPLACES_INFINITY in traits):
             self._replaced += [entry for entry in self._open if not digests.isdisjoint(entry[1])]
             self._open = [entry for entry in self._open if digests.isdisjoint(entry[1])]
-        elif made and _SPREADS.fullmatch(op.op):  # it was replaced for one use, and not for this one
+        elif made and Trait.SUMS in traits:  # it was replaced for one use, and not for this one
             # One tensor of nothing but minus infinity is like any other.
             own = {census_of(value).digest for _, value, holes in given if holes.neginf < value.size}
             for entry in [entry for entry in self._replaced if not own.isdisjoint(entry[1])]:

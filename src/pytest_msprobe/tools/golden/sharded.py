@@ -17,6 +17,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
@@ -51,7 +52,7 @@ def expected(golden: Trace) -> dict[Key, Value]:
         step, name = op.scope.step, op.name.partition("#")[0]
         for slot, index in op.outputs.items():
             old = op.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
-            key = gradients.get(old) if old is not None and "zero" not in op.op else None
+            key = gradients.get(old) if old is not None and Trait.ZEROES not in traits_of(op.op) else None
             if op.kind == "gradient":
                 name = name.removesuffix(".reduced").removesuffix(".grad")
                 key = step, "gradient", name

@@ -6,7 +6,6 @@ one if the terms come from the same data, and rounding them does far more harm t
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +18,7 @@ from pytest_msprobe.judge.call.distance import gap, wide
 from pytest_msprobe.judge.call.replay import NotRedone, Outcome
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real, shaken
 from pytest_msprobe.tools.stable.lineage import Node, Step, ancestry, in_order, replay
@@ -27,15 +27,6 @@ from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Value
 
 CANCELS = "its terms cancel"
-_FUSED = re.compile(r"(add(cmul|cdiv|mm|mv|r)|baddbmm)_?")
-_ADDS = re.compile(rf"(r?sub(tract)?|add)_?|{_FUSED.pattern}")
-_PACKS = re.compile("(con)?cat(enate)?|[hv]?stack")
-_PICKS = re.compile(
-    "getitem|select|narrow|(strided_)?slice|(tensor_)?split(_with_sizes)?|chunk|unbind|unstack"
-)
-_ON_A_FIXED_SCALE = re.compile("^(special_)?log(?!ical)|entropy|nll_loss|kl_div|softplus|cosine|^exp_?$")
-_MAGNIFIES = re.compile("(log(2|10)?|r?sqrt|reciprocal|rdiv|rtruediv)_?")
-_DIVIDES = re.compile("(true_|real_)?div(ide)?_?")
 _GAIN = 8.0  # terms that are at most this many times their sum are not looked at
 _AVOIDABLE = 4.0  # how many times more harm the rounding of the terms must do than that of the data
 _NORM_EPSILON = 1e-5  # what is commonly added before a root or a division
@@ -48,9 +39,11 @@ def cancellation(
     step: Step, rules: RuleBook, blame: Callable[[dict[str, Outcome]], None]
 ) -> dict[str, Outcome]:
     """Only outputs at fault, or under a rule, have an outcome. ``blame`` takes those that show only later."""
-    found = {}
     _follow(step)
-    for slot, ours in step.subject.answers().items() if _ADDS.fullmatch(step.op.op) else ():
+    if Trait.ADDS not in traits_of(step.op.op):
+        return {}
+    found = {}
+    for slot, ours in step.subject.answers().items():
         if not is_real(ours) or not step.reads:
             continue
         with suppress(NotRedone):
@@ -84,8 +77,8 @@ def _follow(step: Step) -> None:
             continue
         size = _peak(step.subject.arguments()[slot])
         result = max((_peak(x) for x in step.subject.answers().values() if is_real(x)), default=0.0)
-        divides = _DIVIDES.fullmatch(step.op.op) and (position > 0 or result > _GAIN * size)
-        if divides or _MAGNIFIES.fullmatch(step.op.op):
+        divides = Trait.PLAIN_DIVISION in traits_of(step.op.op) and (position > 0 or result > _GAIN * size)
+        if divides or Trait.MAGNIFIES_NEAR_ZERO in traits_of(step.op.op):
             node.blame = None
             blame()
         elif result <= _GAIN * size + 10 * _NORM_EPSILON:
@@ -109,11 +102,13 @@ def _data(terms: set[Node], past: set[Node]) -> set[Node]:
     reads = [
         (step, node) for step in in_order(past - shared) for node in step.reads.values() if node in shared
     ]
-    if len({node for _, node in reads}) == 1 and all(_PICKS.fullmatch(step.op.op) for step, _ in reads):
+    if len({node for _, node in reads}) == 1 and all(
+        Trait.SLICES in traits_of(step.op.op) for step, _ in reads
+    ):
         maker = reads[0][1].step
         while maker and len(maker.reads) == 1:
             maker = next(iter(maker.reads.values())).step
-        if maker and _PACKS.fullmatch(maker.op.op):
+        if maker and Trait.CONCATENATES in traits_of(maker.op.op):
             return _shared(set(maker.reads.values())) or shared
     return shared
 
@@ -132,7 +127,9 @@ def _own(flat: Array) -> Array:
 
 def _gain(step: Step, ours: Array, sizes: Array) -> float:
     gains = []
-    slots = list(step.reads)[: 1 if _FUSED.fullmatch(step.op.op) else None]  # the others are factors
+    slots = list(step.reads)
+    if Trait.ADDS_PRODUCT in traits_of(step.op.op):
+        slots = slots[:1]  # the others are factors
     for term in (step.subject.arguments()[slot] for slot in slots):
         size = gap(wide(term), 0.0)
         gains.append(float(((size if term.shape == ours.shape else size.mean()) / sizes).max()))
@@ -151,7 +148,9 @@ class _Formula:
         self._shared = _data(terms, past)
         self.alone = len(terms) == 1  # as in exp(x) - 1
         self._inner = {
-            term for term in terms if self.alone and term.step and not _ADDS.fullmatch(term.step.op.op)
+            term
+            for term in terms
+            if self.alone and term.step and Trait.ADDS not in traits_of(term.step.op.op)
         }
         reached = set(self._shared)
         for earlier in in_order(past - self._shared):
@@ -164,8 +163,8 @@ class _Formula:
         """As a difference of logarithms is, or 1 less a similarity. For ``exp(x) - 1`` there is ``expm1``."""
         names = [step.op.op for step in in_order(self._inner)]
         if self.alone:
-            return not {"exp", "exp_"}.intersection(names)
-        return any(map(_ON_A_FIXED_SCALE.search, names))
+            return not any(Trait.EXPONENTIAL in traits_of(name) for name in names)
+        return any(Trait.FIXED_SCALE in traits_of(name) for name in names)
 
     def judge(self, ours: Array, rules: RuleBook, size_of: Callable[[Array], Array]) -> Outcome | None:
         rule = rules.for_op(self._step.op, ours.dtype.name)

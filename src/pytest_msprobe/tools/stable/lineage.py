@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Subject
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.stable.disturb import is_real
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.fingerprint import digest, flatten
@@ -128,7 +129,7 @@ def replay(inner: Collection[Node], last: Step, source: Callable[[Node, Array], 
                 known[node] = source(node, _unspoilt(node, step.subject.arguments()[slot]))
         inputs = {slot: known[node] for slot, node in step.reads.items()}
         # MindSpore's cast has its dtype for an argument, and would round again.
-        cast = step.op.op == "cast" and len(inputs) == 1
+        cast = Trait.MINDSPORE_CAST in traits_of(step.op.op) and len(inputs) == 1
         results = {"out": next(iter(inputs.values()))} if cast else step.subject.redo("wide", inputs)
         for node in step.makes:
             if node in inner and node.slot in results:

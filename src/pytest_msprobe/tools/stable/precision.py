@@ -7,7 +7,6 @@ too, and so does not let an op plead the error of its plain form or its dtype's 
 from __future__ import annotations
 
 import math
-import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from pytest_msprobe.judge.call.distance import Rounding, gap, wide
 from pytest_msprobe.judge.call.judge import IGNORED, Examination
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Outcome
 from pytest_msprobe.judge.limits import SLACK, Ruling
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.diagnosis import scaled_down
 from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real, shaken
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
@@ -28,10 +28,6 @@ from pytest_msprobe.trace.slots import is_gradient_slot
 
 RANGE = "the range of its dtype"
 _DRAWS = 3
-# Their stock kernels keep the mean in the half type.
-_ROUNDS_MEAN = re.compile("(batch|group|instance)_norm")
-# Near zero, these are differences of probabilities or of their logarithms.
-_PROBABILITIES = re.compile("cross_entropy|kl_div|log_softmax|logsumexp")
 
 
 class Precision(Examination):
@@ -51,10 +47,10 @@ class Precision(Examination):
         if self._subject.weak:
             return self._by_its_inputs(slot, ours, exact, rounding)
         doubtful = outcome.failed or outcome.error > half_the_digits(rounding.eps)
-        doubtful &= bool(_PROBABILITIES.search(self._op.op))
+        doubtful &= Trait.LOG_PROBABILITY in traits_of(self._op.op)
         if doubtful and (ruling := self._near_zero(ours, exact, rounding.eps)).passed:
             return Outcome(ruling, error=outcome.error)
-        rounds_mean = rounding.eps > EPS32 and _ROUNDS_MEAN.search(self._op.op)
+        rounds_mean = rounding.eps > EPS32 and Trait.ROUNDS_MEAN in traits_of(self._op.op)
         if rounds_mean and not (excused := self._by_its_inputs(slot, ours, exact, rounding)).failed:
             return excused
         if self._op.phase == "forward" and outcome.error > half_the_digits(rounding.eps):

@@ -159,8 +159,6 @@ def _hint(*sides: tuple[Trace, list[int]]) -> str:
         op = trace.ops[stretch[0]] if stretch else None
         if op is None or op.phase != "forward" or dialects.framework_of(trace) != "mindspore":
             continue
-        if op.op == "gelu" or (op.op == "conv2d" and op.arguments.get("pad_mode") == "same"):
-            return f"; {dialects.HINTS[op.op]}"
-        if trace.modules.get(op.scope.module) == "LeakyReLU":
-            return f"; {dialects.HINTS['LeakyReLU']}"
+        if hint := dialects.hint_for_default(op, trace):
+            return f"; {hint}"
     return ""

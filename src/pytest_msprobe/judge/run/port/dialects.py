@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from typing import Any
 
 from pytest_msprobe.trace.records import Op, Trace
@@ -65,3 +66,19 @@ def settings(op: Op, framework: str) -> dict[str, Any]:
     return {
         key: float(f"{v:.6g}") if isinstance(v, float) else v for key, v in found.items() if v is not None
     }
+
+
+def hint_for_settings(op: Op, changed: Container[str]) -> str:
+    """Say how the frameworks' defaults differ for an op, if that can explain the changed settings."""
+    if "training" in changed or (op.op == "batch_norm" and "momentum" not in changed):
+        return ""
+    return HINTS.get(op.op, "")
+
+
+def hint_for_default(op: Op, trace: Trace) -> str:
+    """Say which of MindSpore's defaults makes this op of a MindSpore trace compute something else."""
+    if op.op == "gelu" or (op.op == "conv2d" and op.arguments.get("pad_mode") == "same"):
+        return HINTS[op.op]
+    if trace.modules.get(op.scope.module) == "LeakyReLU":
+        return HINTS["LeakyReLU"]
+    return ""

@@ -118,8 +118,7 @@ class PortJudge(Judge):
         changes = [ledger.changes(op, old)[0] for old in twins]
         if not changes or not all(changes) or self._rule(op, self.actual.values[first]):
             return False
-        hint = dialects.HINTS.get(op.op, "") * ("training" not in changes[0])
-        hint *= op.op != "batch_norm" or "momentum" in changes[0]
+        hint = dialects.hint_for_settings(op, changes[0])
         detail = "; ".join(filter(None, ["the golden has other settings", hint]))
         self.changes.report(Finding(op, "arguments", detail, index, changes=changes[0]))
         return True

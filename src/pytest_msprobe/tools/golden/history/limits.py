@@ -6,7 +6,6 @@ Training feeds rounding back into the weights, so no fixed limit holds. docs/tra
 from __future__ import annotations
 
 import math
-import re
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 
 from pytest_msprobe.judge import limits, op_traits
 from pytest_msprobe.judge.measure import Difference, measure
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.golden.sharded import NOISE
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.history import GRADIENT, STATE, UPDATES, Moment, norm_of, summary_of
@@ -24,7 +24,6 @@ MEMORY = 3  # steps
 _TERMS = 1e4  # a gradient is a sum over the batch
 _COARSE = 1e-4  # with more error than this, even a small tensor may have an element that is only noise
 Sides = tuple[Moment, Moment]  # this run's and the golden's
-CHOOSES = re.compile("topk|top_k|sort|^arg|round|floor|ceil|nomial")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Nature:
         ]
         unknown = not backward or any(golden.options.get(key) for key in ("ops", "modules", "between"))
         ties = min(filter(None, sizes), default=1024 * unknown)
-        return cls(eps, ties, any(CHOOSES.search(op.op) for op in ops if op.scope.module))
+        return cls(eps, ties, any(Trait.DISCRETE_CHOICE in traits_of(op.op) for op in ops if op.scope.module))
 
 
 def distance(ours: Value | None, theirs: Value | None) -> float:

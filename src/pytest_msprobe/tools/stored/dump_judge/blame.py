@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import chain
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.judge import op_traits
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.stored_results import numbers_of
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
@@ -19,12 +19,6 @@ from pytest_msprobe.tools.stored.dump_judge.pairing import Order
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Trace, Value
 
-# They make or move numbers and compute nothing. Each release of msprobe records another choice of them.
-MOVERS = re.compile(
-    r"view|shape|flatten|squeeze|transpose|^(t|T|mT|to|float|half|bfloat16|double|long|int|bool_?|type_as|cast)$"
-    r"|permute|expand|contiguous|clone|detach|numpy|_like$|^new_|empty|^(zeros|ones|full|arange|stride)$"
-    r"|^(cat|stack|split|chunk|unbind|narrow|select|getitem|setitem|copy_|repeat|barrier)$"
-)
 _FURTHEST = 64  # unpaired ops on the way back
 
 
@@ -169,9 +163,12 @@ class Blame:
         gold = self._chain(
             self._golden, self._golden_makers, self._order.owner, self._order.partner[index], golden
         )
-        working = [i for i in ours if not MOVERS.search(self._actual.ops[i].op)]
+        working = [i for i in ours if Trait.OPTIONAL_IN_DUMPS not in traits_of(self._actual.ops[i].op)]
         lacking = [
-            op for i in gold if not MOVERS.search((op := self._golden.ops[i]).op) and op.phase == "forward"
+            op
+            for i in gold
+            if Trait.OPTIONAL_IN_DUMPS not in traits_of((op := self._golden.ops[i]).op)
+            and op.phase == "forward"
         ]
         if not self._has_ops or not (working or lacking):
             return None
@@ -207,10 +204,12 @@ class Blame:
             )
             if partners[maker] < 0 or unseen:
                 found.add(maker)
-                if op.phase == "forward" or MOVERS.search(op.op):
+                if op.phase == "forward" or Trait.OPTIONAL_IN_DUMPS in traits_of(op.op):
                     todo += [(trace.values[source], maker) for source in op.inputs.values()]
         backward = [
-            i for i in found if trace.ops[i].phase == "backward" and not MOVERS.search(trace.ops[i].op)
+            i
+            for i in found
+            if trace.ops[i].phase == "backward" and Trait.OPTIONAL_IN_DUMPS not in traits_of(trace.ops[i].op)
         ]
         return sorted(backward or found)
 
@@ -221,7 +220,9 @@ class Blame:
         seen_at = self._actual.ops[index]
         earlier = [i for i in range(index - 1, -1, -1) if ops[i].phase == "backward" and ops[i].kind == "op"]
         earlier = [
-            i for i in earlier if ops[i].scope.step == seen_at.scope.step and not MOVERS.search(ops[i].op)
+            i
+            for i in earlier
+            if ops[i].scope.step == seen_at.scope.step and Trait.OPTIONAL_IN_DUMPS not in traits_of(ops[i].op)
         ]
         call = None if seen_at.forward is None else ops[seen_at.forward]
         given = slot.startswith("input.")

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Hashable, Sequence
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.stored_op import cancellation, may_tie, ruling
 from pytest_msprobe.judge.run.stored_results import agreement, numbers_of
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Value
 
-_RANKS = re.compile("^(topk|(arg)?(sort|max|min))$|gating")
 _UNSEEN_SUM = 4096  # the terms behind a gradient whose op is not in the dump
 _UNSEEN_FORWARD = 256  # forward, what a dump leaves out mostly moves numbers
 
@@ -66,7 +65,7 @@ class Course:
         """Statistics do not show an element that fell the other way, but later values may."""
         if op.phase == "backward":
             self.jumped |= may_tie(op, [], output, at_ties)
-        elif output.dtype not in FLOATS and _RANKS.search(op.op):
+        elif output.dtype not in FLOATS and Trait.RANKS_OR_GATES in traits_of(op.op):
             self.tie |= limits.BLIND_GAIN * at_ties * output.size >= 0.1
 
     def returned(self, value: Value) -> None:

@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run import stored_op, stored_results
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.store.msprobe.mappings import Mappings
 from pytest_msprobe.tools.stored.dump_judge import unpaired_entries
-from pytest_msprobe.tools.stored.dump_judge.blame import MOVERS, Blame
+from pytest_msprobe.tools.stored.dump_judge.blame import Blame
 from pytest_msprobe.tools.stored.dump_judge.drift import Course
 from pytest_msprobe.tools.stored.dump_judge.error_tracker import Book, Known
 from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
 from pytest_msprobe.tools.stored.dump_judge.pairing import Order
 from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link, Slots
-from pytest_msprobe.tools.stored.dump_judge.unpaired_values import FILLS_IN, Sights
+from pytest_msprobe.tools.stored.dump_judge.unpaired_values import Sights
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace, Value
@@ -108,7 +109,9 @@ class DumpJudge:
                     rows[:] = [row for row in rows if row.op is not op]
                     self._judge(ours, final=True)
                 return True
-        if not self.order.alike and MOVERS.search(self.actual.ops[index].op):  # each side has its own views
+        if not self.order.alike and Trait.OPTIONAL_IN_DUMPS in traits_of(
+            self.actual.ops[index].op
+        ):  # each side has its own views
             self.order.link(-1, self.order.partner[index])
             self.order.link(index, -1)
             return True
@@ -169,9 +172,11 @@ class DumpJudge:
             faulty = bool(book.verdict.findings)
         for slot, ours, _, _ in links:
             seen = book.known[ours]
-            if seen.unset and slot == "0" and FILLS_IN.search(op.op):
+            if seen.unset and slot == "0" and Trait.FILLS_IN in traits_of(op.op):
                 unset = seen.unset
-            elif seen.unset and op.kind == "op" and not MOVERS.search(op.op):  # so it was read after all
+            elif (
+                seen.unset and op.kind == "op" and Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
+            ):  # so it was read after all
                 book.report(seen.unset)
                 seen = book.known[ours] = Known(seen.partner, 1.0, True)
             error = max(error, seen.error)

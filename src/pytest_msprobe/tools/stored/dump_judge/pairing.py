@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 
 from rapidfuzz.distance import Indel, Levenshtein
 
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.port.dialects import common
 from pytest_msprobe.store.msprobe.mappings import Mappings
 from pytest_msprobe.store.msprobe.names import parameter_of
@@ -21,19 +22,6 @@ _SYNONYMS = {
     "concat": "cat", "concatenate": "cat", "negative": "neg", "absolute": "abs", "clip": "clamp",
     "dense": "linear", "reducesum": "sum", "reducemean": "mean", "batchmatmul": "bmm",
 }  # fmt: skip
-# Each tool sees others of these, inside and between calls, and they would be mistaken for each other.
-_VIEWS = {
-    "view",
-    "view_as",
-    "reshape",
-    "transpose",
-    "t",
-    "permute",
-    "expand",
-    "squeeze",
-    "unsqueeze",
-    "flatten",
-}
 _TABLE = 4 * 10**8  # bits; longer sequences are paired without a table of all against all
 
 
@@ -117,7 +105,7 @@ class Order:
             if op.phase == "forward"
             and op.kind != "save"
             and taken[index] < 0
-            and (self.alike or op.op not in _VIEWS)
+            and (self.alike or Trait.COMMON_VIEW not in traits_of(op.op))
         ]
 
     def _pair_calls(self) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from itertools import product
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.port.dialects import common
 from pytest_msprobe.judge.run.stored_results import numbers_of
 from pytest_msprobe.store.msprobe.mappings import Mappings
@@ -16,13 +16,6 @@ from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Op, Trace
 
 Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the golden
-
-# msprobe's backward entry is of the call's last autograd node. These calls have no other.
-_ONE_NODE = re.compile(
-    r"^(.?.?elu|silu|mish|tanh|sigmoid|softmax|softplus|log_softmax|(layer|group|batch)_norm|conv2d|"
-    r"linear|addmm|embedding|(max|avg)_pool2d"
-    r"|add|sub|mul|div|pow|exp|log|r?sqrt|neg|abs|sin|cos|sum|mean|bmm|mm|masked_fill|clamp)$"
-)
 
 
 class Slots:
@@ -116,7 +109,7 @@ class Slots:
             if ours.size == theirs.size and ours.dtype == theirs.dtype:
                 difference = gauge.difference(ours, theirs, any_shape=True)
                 shaped = ours.shape == theirs.shape or (
-                    op.op == "linear" and ours.shape == theirs.shape[::-1]
+                    Trait.LINEAR in traits_of(op.op) and ours.shape == theirs.shape[::-1]
                 )
                 if difference and (
                     (certain and shaped) or difference.error <= limits.rounding(eps_of(ours.dtype))
@@ -136,10 +129,10 @@ class Slots:
                 return False
             if len({*given}) < len(given) and not trace.options.get("dump"):
                 return False  # for x * x we record one gradient, and msprobe its two halves
-            if side.op == "linear" and not (given and len(trace.values[given[0]].shape) == 2):
+            if Trait.LINEAR in traits_of(side.op) and not (given and len(trace.values[given[0]].shape) == 2):
                 return False
-        halves = len(op.outputs) != len(old.outputs) and op.op in ("add", "sub", "mul", "div")
-        return bool(_ONE_NODE.match(op.op)) and not halves
+        halves = len(op.outputs) != len(old.outputs) and Trait.BINARY_OPERATOR in traits_of(op.op)
+        return Trait.ONE_AUTOGRAD_NODE in traits_of(op.op) and not halves
 
 
 def _unnamed(ours: str, theirs: str) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.closing import bluntness, listed
 from pytest_msprobe.judge.run.stored_results import numbers_of, results_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.store.msprobe.names import parameter_of
-from pytest_msprobe.tools.stored.dump_judge.blame import MOVERS
 from pytest_msprobe.tools.stored.dump_judge.pairing import Order
 from pytest_msprobe.trace.records import Op, Trace
 
@@ -31,7 +31,9 @@ def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose
         return
     sides = ("this run", [actual.ops[i] for i in added]), ("the golden", [golden.ops[i] for i in removed])
     for side, ops in sides:
-        if working := [op for op in ops if op.kind != "op" or not MOVERS.search(op.op)]:
+        if working := [
+            op for op in ops if op.kind != "op" or Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
+        ]:
             verdict.notes.append(f"not compared, as only {side} has them: {listed(working)}")
     verdict.notes += bluntness(verdict.rows)
 
@@ -102,7 +104,9 @@ def _latest(before: int, partner: int) -> int:
 
 def _working(trace: Trace, places: list[int]) -> list[int]:
     return [
-        index for index in places if trace.ops[index].kind != "op" or not MOVERS.search(trace.ops[index].op)
+        index
+        for index in places
+        if trace.ops[index].kind != "op" or Trait.OPTIONAL_IN_DUMPS not in traits_of(trace.ops[index].op)
     ]
 
 
@@ -124,7 +128,7 @@ def _tail(trace: Trace, partners: Sequence[int], unpaired: list[int]) -> list[in
         index
         for index in unpaired
         if index > last[(op := trace.ops[index]).scope.step] and op.kind in ("op", "module")
-        if op.kind == "module" or not MOVERS.search(op.op)
+        if op.kind == "module" or Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
     ]
 
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.tools.stored.dump_judge.blame import Blame
 from pytest_msprobe.tools.stored.dump_judge.error_tracker import Book, Known
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Value
-
-# They write some elements of their first argument. The others may never have been set.
-FILLS_IN = re.compile(r"^(index_(copy|put|fill)|(masked_)?scatter|put)_$")
 
 
 class Sights:
@@ -89,7 +85,7 @@ class Sights:
         # Running statistics look like any other vector, and take up the noise of the bias before them.
         weight = weight and (
             self._blame.is_weight(row.slot, value)
-            or (course.trained and "norm" in op.op and len(value.shape) == 1)
+            or (course.trained and Trait.NORM in traits_of(op.op) and len(value.shape) == 1)
         )
         if weight and value.dtype in FLOATS:
             row.ruling = course.of_weight(value, difference, travelled)
@@ -101,7 +97,7 @@ class Sights:
             typical = course.prior(value) <= course.level and (op.phase == "forward" or len(value.shape) > 1)
         if book.verdict.findings and not weight:
             row.status = "downstream"
-        elif not row.ruling.passed and row.slot == "input.0" and FILLS_IN.search(op.op):
+        elif not row.ruling.passed and row.slot == "input.0" and Trait.FILLS_IN in traits_of(op.op):
             row.status, finding = (
                 "not compared",
                 self._blame.of_value(index, row.slot, ours, theirs, weight=False),
