@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import mindspore as ms
@@ -13,7 +12,7 @@ import numpy as np
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import devices, host
 from pytest_msprobe.frameworks.mindspore.environment import aside
-from pytest_msprobe.frameworks.mindspore.references import BUILT_IN
+from pytest_msprobe.frameworks.mindspore.references import built_in_references
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run, run_reference
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import NotRedone, Piece, Way
@@ -30,15 +29,9 @@ class Redo:
         self._baseline = baseline.device
         self._settings = baseline
         self._given = baseline.references.get(snapshot.name)
+        # Looked up here, since ``redo`` would turn the error for a missing ``autograd`` into "not compared".
+        self._built_in = None if self._given else _built_in_reference(snapshot)
         self._narrow = False  # whether float64 has failed
-
-    @cached_property
-    def _built_in(self) -> Callable[..., Any] | None:
-        """They know only real numbers. None also for the arguments that one of them does not cover."""
-        primitive = self._snapshot.callee.primitive
-        arrays = self._snapshot.arrays.values()
-        real = not arrays or (any(map(host.is_float, arrays)) and all(a.dtype.kind != "c" for a in arrays))
-        return BUILT_IN.get(primitive.kind.primitive) if primitive and real and not self._given else None
 
     @property
     def independent(self) -> bool:
@@ -171,6 +164,19 @@ class Redo:
         if self._given is not None:
             return f"its reference raised {type(error).__name__}"
         return f"the baseline raised {type(error).__name__}" if self._built_in else _NEEDS_REFERENCE
+
+
+def _built_in_reference(snapshot: Snapshot) -> Callable[..., Any] | None:
+    """Return our NumPy reference for the call, if there is one. They cover only real floating-point ops."""
+    primitive = snapshot.callee.primitive
+    if primitive is None:
+        return None
+    arrays = snapshot.arrays.values()
+    if arrays and not any(map(host.is_float, arrays)):
+        return None
+    if any(array.dtype.kind == "c" for array in arrays):
+        return None
+    return built_in_references().get(primitive.kind.primitive)
 
 
 def _without_narrowing() -> Any:

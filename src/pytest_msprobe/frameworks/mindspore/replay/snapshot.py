@@ -8,9 +8,6 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from autograd import grad
-from autograd import numpy as anp
-from autograd.tracer import getval
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import copies, host
@@ -115,6 +112,11 @@ def one_or_all(tensors: list[Tensor]) -> Any:
 
 def run_reference(snapshot: Snapshot, reference: Callable[..., Any]) -> dict[str, Array]:
     """With NumPy. A reference returns its outputs; or a dict by slot, if it also writes arguments."""
+    # Only the references need this package, and ``built_in_references`` has made sure that it is there.
+    from autograd import grad
+    from autograd import numpy as anp
+    from autograd.tracer import getval
+
     operands = snapshot.operands
     moving = snapshot.differentiated
     settings = snapshot.callee.primitive.settings if snapshot.callee.primitive else {}
