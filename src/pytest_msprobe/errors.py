@@ -1,4 +1,4 @@
-"""The two ways a check fails, and the wording that their messages share."""
+"""The two exceptions that a check raises, and helpers that word their messages."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,11 +17,15 @@ class NumericalMismatch(AssertionError):
 
 
 def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    """List the first three names, and count the rest."""
+    text = ", ".join(names[:3])
+    if len(names) > 3:
+        text += f" and {len(names) - 3} more"
+    return text
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the likeliest spelling, or else the choices."""
+    """Return a sentence that offers the choice nearest to a misspelled word, or else lists the choices."""
     import difflib  # this module loads in every pytest run
 
     known = sorted(set(choices))
@@ -31,3 +35,16 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if not known:
         return "There is nothing to choose from."
     return f"Choose from {', '.join(map(repr, known[:12]))}{', ...' if len(known) > 12 else '.'}"
+
+
+def require_valid(value: object, kind: object, message: str) -> None:
+    """Raise MsprobeError with ``message`` unless the value has the type ``kind``.
+
+    The type may carry bounds, as in ``Annotated[int, msgspec.Meta(ge=0)]``. A bool is no number here.
+    """
+    import msgspec  # this module loads in every pytest run
+
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise MsprobeError(message) from None

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Advance, Progress, no_progress
 from pytest_msprobe.config import nearest_project
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.files import atomic_write
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store import runs
@@ -115,22 +116,17 @@ class Invocation:
         return int(not report.passed)
 
     def _write(self, file: Path, write: Callable[[Path], None]) -> None:
-        """An older file stays as it is until the new one is whole."""
-        special = file.is_symlink() or (file.exists() and not file.is_file())
-        partial_file = file if special else file.with_name(f".{file.name}.{os.getpid()}.partial")
+        """Call ``write`` so that an older file stays as it is until the new one is complete."""
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write(partial_file)
-            if not special:
-                partial_file.replace(file)
+            if file.is_symlink() or (file.exists() and not file.is_file()):
+                write(file)  # a rename would replace the link or the device itself
+            else:
+                with atomic_write(file) as partial_file:
+                    write(partial_file)
         except OSError as error:
             raise MsprobeError(
                 f"Cannot write {self.context.show(file)}: {error.strerror}. Choose another place."
             ) from None
-        finally:
-            if not special:
-                with suppress(OSError):
-                    partial_file.unlink()
 
 
 def say(text: str) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import io
 import json
 import sys
 import textwrap
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
@@ -47,7 +46,7 @@ def run(given: argparse.Namespace) -> int:
         raise MsprobeError("Nothing is piped to standard input. Pipe a log into it, or name a file.")
     try:
         with nullcontext(sys.stdin.buffer) if piped else path.open("rb") as stream:
-            found = explain(log.read(cast(io.BufferedReader, stream), shown))
+            found = explain(log.read(stream, shown))
     except OSError as error:
         raise MsprobeError(
             f"Cannot read {shown}: {error.strerror}. Name a log file, or - for a pipe."

@@ -1,8 +1,11 @@
-"""What pyproject.toml asks for. This loads in every pytest run, so the parser waits until needed."""
+"""The project's settings, from pyproject.toml.
+
+This module loads in every pytest run, so it imports the parser only for a file that mentions this plugin.
+"""
 
 from __future__ import annotations
 
-import codecs
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Project(NamedTuple):
+    """The settings of the [tool.pytest-msprobe] table, with their defaults."""
+
     seed: int = 0
     rules: tuple[Rule, ...] = ()
     devices: tuple[str, ...] = ("cpu", "cuda", "npu")
@@ -22,21 +27,25 @@ class Project(NamedTuple):
 
 
 def nearest_project(folder: Path) -> tuple[Path, Project]:
-    """Outside pytest: the folder of the nearest pyproject.toml, and what that says."""
-    root = next(
-        (place for place in (folder, *folder.parents) if (place / "pyproject.toml").is_file()), folder
-    )
-    return root, read_project(root / "pyproject.toml")
+    """Find the nearest pyproject.toml at or above ``folder``, and return its folder and its settings.
+
+    This is for commands and scripts, which have no pytest rootdir.
+    """
+    for root in (folder, *folder.parents):
+        if (root / "pyproject.toml").is_file():
+            return root, read_project(root / "pyproject.toml")
+    return folder, read_project(folder / "pyproject.toml")
 
 
 def read_project(path: Path) -> Project:
+    """Return the settings in a pyproject.toml, or the defaults if there is no such file."""
     try:
         raw = path.read_bytes()
     except OSError:
         return Project()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    if "probe" not in text.lower():  # a project that does not configure us is not ours to criticise
+    # TOML is Unicode by its specification, so `files.decode` has nothing to guess, and is slow to import.
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    if "probe" not in text.lower():  # mistakes in a file that does not mention us are not ours to report
         return Project()
     from pytest_msprobe.config.table import parse_project
 

@@ -24,6 +24,7 @@ from pytest_msprobe import frameworks
 from pytest_msprobe.check.rank_group import GRACE
 from pytest_msprobe.check.rank_merge import failure
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
+from pytest_msprobe.files import atomic_write
 from pytest_msprobe.plugin import pickling
 from pytest_msprobe.plugin.checks import Checks
 
@@ -183,8 +184,8 @@ def _be_rank(rank: int, size: int, backend: str, folder: Path, environment: dict
         result.skipped = isinstance(error, pytest.skip.Exception)
         if result.skipped or isinstance(error, pytest.fail.Exception):  # neither survives pickling
             result.error = AssertionError(str(error))
-    (folder / f"{rank}.partial").write_bytes(_pickled(result))
-    (folder / f"{rank}.partial").replace(folder / f"{rank}.result")
+    with atomic_write(folder / f"{rank}.result") as partial:
+        partial.write_bytes(_pickled(result))
     sys.stdout.flush(), sys.stderr.flush()
     os._exit(0)  # tearing a process group down can wait for ranks that are gone
 

@@ -5,7 +5,6 @@ The address may hold a password, so it goes neither into a golden nor, whole, in
 
 from __future__ import annotations
 
-import os
 import re
 import uuid
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.files import atomic_write
 from pytest_msprobe.store import tensors
 from pytest_msprobe.trace import bounds, fingerprint
 from pytest_msprobe.trace.records import Array
@@ -90,9 +90,8 @@ class Remote:
             self._cache.mkdir(parents=True, exist_ok=True)
             if not any(self._cache.iterdir()):  # a folder with the user's files is not ours to hide
                 (self._cache / ".gitignore").write_text("*\n")
-            partial = cached.with_suffix(f".{os.getpid()}.partial")
-            partial.write_bytes(data)
-            partial.replace(cached)
+            with atomic_write(cached) as partial:
+                partial.write_bytes(data)
         return found
 
     def _download(self, digest: str, golden: str) -> bytes:

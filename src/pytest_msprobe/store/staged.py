@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 import filecmp
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.files import partial_path
 
 _RETRIES = 8
 
@@ -23,7 +23,7 @@ class Staged:
 
     @classmethod
     def beside(cls, path: Path, shown: str) -> Staged:
-        staged = cls(path, shown, path.with_name(f".{path.name}.{os.getpid()}.partial"))
+        staged = cls(path, shown, partial_path(path))
         with staged.writing():
             for _ in range(_RETRIES):  # another rank or worker may remove the folder while it is empty
                 with suppress(FileNotFoundError, FileExistsError):

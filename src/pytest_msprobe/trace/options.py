@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from msgspec import Meta
+
+from pytest_msprobe.errors import MsprobeError, require_valid, suggest
 from pytest_msprobe.trace.patterns import Pattern, matches_module, spell
 from pytest_msprobe.trace.positions import Positions, parse_positions
 from pytest_msprobe.trace.ranges import Ranges
@@ -18,6 +20,7 @@ LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}
 STORES = ("fingerprint", "tensor", "checksum", "structure")
 PHASES = ("forward", "backward")
 FILTERS = ("ops", "modules", "between", "tokens", "micro_batches", "exclude")
+_StepNumber = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,10 @@ def flag(key: str, value: object) -> bool:
     return value
 
 
-def _first_step(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**62:
-        raise MsprobeError(f"first_step= takes a whole number of 0 or more, not {value!r}.")
-    return value
+def _first_step(value: Any) -> int:
+    message = f"first_step= takes a whole number of 0 or more, not {value!r}."
+    require_valid(value, _StepNumber, message)
+    return int(value)
 
 
 def _choice(key: str, value: object, choices: Iterable[str]) -> str:

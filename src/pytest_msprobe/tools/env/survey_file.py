@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.files import read_text
+from pytest_msprobe.files import atomic_write, read_text
 from pytest_msprobe.tools.env.survey import Survey
 
 FORMAT = "pytest-msprobe environment"
@@ -36,17 +35,12 @@ def require_replaceable(path: Path, shown: str) -> None:
 
 
 def write(survey: Survey, path: Path, shown: str) -> None:
-    """A line for each fact and for each list. An older file stays until the new one is whole."""
+    """Save the survey atomically, as JSON with one line for each fact and for each list."""
     text = json.dumps(document(survey), indent=1)
     text = re.sub(r"\[\n[^{}]*?\n *\]", lambda found: re.sub(r"\n *", "", found[0]), text)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic_write(path) as partial:
             partial.write_text(text + "\n", "utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise MsprobeError(f"Cannot write {shown}: {error.strerror}. Choose another place.") from None
 

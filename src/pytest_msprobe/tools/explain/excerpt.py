@@ -34,10 +34,6 @@ def excerpt(line: str, position: int) -> str:
 
 
 def _public(text: str) -> str:
-    if re.search("[\udc80-\udcff]", text):  # not UTF-8
-        text = text.encode(
-            "utf-8", "replace" if re.search("[\ud800-\udc7f]", text) else "surrogateescape"
-        ).decode("gb18030", "replace")
     text = _SCHEME.sub(HIDDEN, " ".join(text.split()))
     for setting in reversed(list(_SETTING.finditer(text))):
         name = setting[1]

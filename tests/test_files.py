@@ -1,0 +1,51 @@
+"""Decoding text, writing atomically and validating numbers."""
+
+import io
+
+import pytest
+
+from pytest_msprobe import files
+from pytest_msprobe.config import read_project
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.tools.explain import log
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "gbk"])
+@pytest.mark.parametrize("text", ["", "lr: 1\n", "# 误差\nlr: 1\n", "层.Linear: fc1.Linear\r\n"])
+def test_short_files_are_decoded(text, encoding):
+    assert files.decode(text.encode(encoding), "the file") == text
+
+
+def test_other_encodings_are_refused():
+    with pytest.raises(MsprobeError, match=r"Cannot read the file: .* Save it as UTF-8"):
+        files.decode("# café\n".encode("cp1252"), "the file")
+
+
+def test_stray_bytes_do_not_make_a_log_unreadable():
+    lines = log.read(io.BytesIO(b"step 1 \xff\x81\nOSError: no space\n"), "the log")
+    assert [text for _, text, _ in lines][-1] == "OSError: no space"
+
+
+def test_blocks_of_a_log_end_between_lines(monkeypatch):
+    monkeypatch.setattr(log, "_BLOCK_BYTES", 10)
+    lines = log.read(io.BytesIO("开始训练 step\n".encode() * 3), "the log")
+    assert [line[:2] for line in lines] == [(number, "开始训练 step") for number in (1, 2, 3)]
+
+
+def test_a_failed_write_leaves_the_older_file(tmp_path):
+    path = tmp_path / "new" / "file"
+    with files.atomic_write(path) as partial:
+        partial.write_text("old")
+    with pytest.raises(OSError, match="full"), files.atomic_write(path) as partial:
+        partial.write_text("half")
+        raise OSError("full")
+    assert [(file, file.read_text()) for file in path.parent.iterdir()] == [(path, "old")]
+
+
+@pytest.mark.parametrize("key", ["seed", "rank_timeout"])
+@pytest.mark.parametrize("value", ["true", "nan", "inf", "-1", '"3"', "99999999999999999999999"])
+def test_numbers_in_the_project_file_are_validated(tmp_path, key, value):
+    path = tmp_path / "pyproject.toml"
+    path.write_text(f"[tool.pytest-msprobe]\n{key} = {value}\n")
+    with pytest.raises(MsprobeError, match=f"{key} takes a"):
+        read_project(path)
