@@ -1,9 +1,12 @@
 """Record a block and judge another against it, within this process."""
 
+import dataclasses
+
 import torch
 
 from pytest_msprobe import MsprobeError, NumericalMismatch, record
 from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.tools.compiled.follow_up import follow_up
 from pytest_msprobe.tools.debugger.recording import setup_for
 from pytest_msprobe.tools.golden import check as golden
 from pytest_msprobe.trace.options import Options
@@ -18,7 +21,7 @@ def judged(folder, recorded, checked, model=None, **options):
 
 
 def against(path, checked, model=None, **options):
-    setup = setup_for(Options.parse(options), None)
+    setup = dataclasses.replace(setup_for(Options.parse(options), None), follow_up=follow_up)
     return report_of(golden.judge(model, setup, path, Baseline(), strict=False), checked)
 
 

@@ -1,4 +1,4 @@
-"""The ranks of one test, and how they tell each other things without ever waiting for good."""
+"""Exchange messages between the ranks of one test, without ever waiting forever for a rank."""
 
 from __future__ import annotations
 
@@ -13,169 +13,214 @@ import msgspec
 
 from pytest_msprobe.frameworks.protocol import Network
 
-BEAT = 0.25  # seconds between a rank's signs of life
-SILENCE = 15.0  # a rank that gives none for this long is dead
-STUCK = 3.0  # a collective that lasts this long, while one of its ranks is at a meeting, waits for that one
-GRACE = 10.0  # how long a rank that has failed waits for one that is in no check
-_PART = 4 << 20  # a TCPStore takes 8 MB at most
+HEARTBEAT_SECONDS = 0.25  # between a rank's heartbeats
+SILENCE = 15.0  # A rank that sends no heartbeat for this many seconds is dead.
+# If a collective lasts this long while one of its ranks is in an exchange, it is waiting for that rank.
+DEADLOCK_SECONDS = 3.0
+GRACE = 10.0  # the seconds that a rank which has failed waits for one that is in no check
+_PART_BYTES = 4 << 20  # A TCPStore takes values of 8 MB at most, so a message is sent in parts.
 
 
-class _Beat(msgspec.Struct):
+class _Heartbeat(msgspec.Struct):
+    """A rank's sign of life, with the collectives that it is waiting in."""
+
     count: int
     unfinished: dict[str, int]  # by group, the number of the collective that is under way
 
 
-class _Message(msgspec.Struct):
+class _Header(msgspec.Struct):
+    """Announces a rank's message. It is stored after the parts, so the message is complete by then."""
+
     error: str = ""
     parts: int = 0
 
 
 @dataclass
-class Meeting:
-    said: dict[int, bytes] = field(default_factory=dict)
-    absent: dict[int, str] = field(default_factory=dict)  # with what became of each
+class Replies:
+    """What one exchange has brought from each rank: its data, or the reason that there is none."""
+
+    data: dict[int, bytes] = field(default_factory=dict)
+    absent: dict[int, str] = field(default_factory=dict)
 
     def absences(self) -> str:
+        """Say in one line what became of the ranks that sent no data."""
         return "; ".join(f"rank {rank} {why}" for rank, why in sorted(self.absent.items()))
 
 
 class Team:
+    """This rank's link to the other ranks of one test, through the process group's key-value store.
+
+    A thread sends heartbeats, so that the others can tell a slow rank from a dead or a deadlocked one.
+    """
+
     def __init__(self, network: Network, test: str, timeout: float) -> None:
-        """``test`` is the same on every rank, and has not been used before."""
+        """``test`` is a name that is the same on every rank, and has not been used before."""
         self.network = network
         self.rank = network.rank
         self.size = network.size
+        self.failed_at: float | None = None  # when this rank first told the others of an error
         self._prefix = f"pytest-msprobe/{test}"
         self._timeout = timeout
-        self._heard: dict[int, tuple[int, float]] = {}
-        self._stuck: dict[tuple[str, int, str, int], float] = {}
-        self.failed_at: float | None = None
-        self._lost: dict[int, str] = {}
-        self._over = threading.Event()
-        self._severed = False
-        self._pulse = threading.Thread(target=self._keep_beating, name="pytest-msprobe-pulse", daemon=True)
-        self._beats = 0
-        self._beat()
-        self._pulse.start()
+        self._last_heartbeat: dict[int, tuple[int, float]] = {}  # by rank: its count, and when it came
+        self._blocked_since: dict[tuple[str, int, str, int], float] = {}  # by topic, rank and collective
+        self._lost: dict[int, str] = {}  # the ranks that have been given up, with the reason
+        self._has_left = threading.Event()
+        self._collectives_aborted = False
+        self._heartbeats = 0
+        self._thread = threading.Thread(target=self._keep_beating, name="pytest-msprobe-pulse", daemon=True)
+        self._send_heartbeat()
+        self._thread.start()
 
-    def _beat(self) -> None:
-        self._beats += 1
+    def _send_heartbeat(self) -> None:
+        """Send a heartbeat, and abort this rank's collectives if another rank has aborted its own."""
+        self._heartbeats += 1
         with suppress(ConnectionError):
-            channels = self.network.unfinished()
+            groups = self.network.unfinished()
             launched = self.network.launched()
-            beat = msgspec.msgpack.encode(
-                _Beat(self._beats, {channel: launched[channel] for channel in channels})
-            )
-            self.network.put(f"{self._prefix}/beat/{self.rank}", beat)
-            if not self._severed and self.network.get(f"{self._prefix}/severed"):
-                self._sever()
+            heartbeat = _Heartbeat(self._heartbeats, {group: launched[group] for group in groups})
+            self.network.put(f"{self._prefix}/beat/{self.rank}", msgspec.msgpack.encode(heartbeat))
+            if not self._collectives_aborted and self.network.get(f"{self._prefix}/severed"):
+                self._abort_collectives()
 
     def _keep_beating(self) -> None:
-        while not self._over.wait(BEAT):
-            self._beat()
+        while not self._has_left.wait(HEARTBEAT_SECONDS):
+            self._send_heartbeat()
 
-    def _sever(self) -> None:
-        """Collectives that wait for a rank which will never come now fail, and so do all later ones."""
-        self._severed = True
+    def _abort_collectives(self) -> None:
+        """Make the collectives fail that wait for a rank which will never come, and all later ones too."""
+        self._collectives_aborted = True
         with suppress(ConnectionError):
             self.network.put(f"{self._prefix}/severed", b"1")
         self.network.sever()
 
-    def meet(
+    def exchange(
         self, topic: str, data: bytes = b"", *, error: str = "", among: Collection[int] | None = None
-    ) -> Meeting:
-        """Say ``data``, or that this rank has failed, and hear what the ranks ``among`` say."""
-        meeting = Meeting()
+    ) -> Replies:
+        """Send ``data``, or this rank's ``error``, and wait for the ranks ``among``: by default, for all."""
+        replies = Replies()
         started = time.monotonic()
-        self.failed_at = self.failed_at or (time.time() if error else None)
-        waiting = set(range(self.size) if among is None else among) - {self.rank}
-        if among is None or self.rank in among:
-            meeting.absent |= {self.rank: error} if error else {}
-            meeting.said |= {} if error else {self.rank: data}
+        if error and self.failed_at is None:
+            self.failed_at = time.time()
+        senders = set(range(self.size) if among is None else among)
+        if self.rank in senders:
+            if error:
+                replies.absent[self.rank] = error
+            else:
+                replies.data[self.rank] = data
+        waiting = senders - {self.rank}
         try:
-            self._say(topic, data, error)
-            while waiting := {rank for rank in waiting if not self._hear(topic, rank, meeting)}:
+            self._send(topic, data, error)
+            while waiting := {rank for rank in waiting if not self._receive(topic, rank, replies)}:
                 waited = time.monotonic() - started
                 for rank in sorted(waiting):
-                    if why := self._lost.get(rank) or self._trouble(topic, rank, waited, failed=bool(error)):
-                        if not self._hear(topic, rank, meeting):
-                            meeting.absent[rank] = why
+                    why = self._lost.get(rank) or self._why_give_up(topic, rank, waited, failed=bool(error))
+                    if why:
+                        if not self._receive(topic, rank, replies):  # Its message may have just come.
+                            replies.absent[rank] = why
                         waiting.remove(rank)
                 time.sleep(min(0.002 + waited / 20, 0.1))
         except ConnectionError:
-            meeting.absent |= dict.fromkeys(
-                waiting - meeting.said.keys(), "is out of reach: the store is gone"
-            )
-        return meeting
+            for rank in waiting - replies.data.keys():
+                replies.absent[rank] = "is out of reach: the store is gone"
+        return replies
 
-    def _say(self, topic: str, data: bytes, error: str) -> None:
+    def _send(self, topic: str, data: bytes, error: str) -> None:
         key = f"{self._prefix}/{topic}/{self.rank}"
-        parts = math.ceil(len(data) / _PART)
+        parts = math.ceil(len(data) / _PART_BYTES)
         for part in range(parts):
-            self.network.put(f"{key}/{part}", data[part * _PART : (part + 1) * _PART])
-        self.network.put(key, msgspec.msgpack.encode(_Message(error, parts)))
+            self.network.put(f"{key}/{part}", data[part * _PART_BYTES : (part + 1) * _PART_BYTES])
+        self.network.put(key, msgspec.msgpack.encode(_Header(error, parts)))
 
-    def _message(self, topic: str, rank: int) -> _Message | None:
+    def _header(self, topic: str, rank: int) -> _Header | None:
         found = self.network.get(f"{self._prefix}/{topic}/{rank}")
-        return None if found is None else msgspec.msgpack.decode(found, type=_Message)
+        return None if found is None else msgspec.msgpack.decode(found, type=_Header)
 
-    def _hear(self, topic: str, rank: int, meeting: Meeting) -> bool:
-        if (message := self._message(topic, rank)) is None:
+    def _receive(self, topic: str, rank: int, replies: Replies) -> bool:
+        """Add the rank's message to the replies. Return False if it has sent none yet."""
+        if (header := self._header(topic, rank)) is None:
             return False
-        if message.error:
-            meeting.absent[rank] = message.error
+        if header.error:
+            replies.absent[rank] = header.error
         else:
-            parts = (self.network.get(f"{self._prefix}/{topic}/{rank}/{n}") for n in range(message.parts))
-            meeting.said[rank] = b"".join(part or b"" for part in parts)
+            parts = (self.network.get(f"{self._prefix}/{topic}/{rank}/{n}") for n in range(header.parts))
+            replies.data[rank] = b"".join(part or b"" for part in parts)
         return True
 
-    def _trouble(self, topic: str, rank: int, waited: float, *, failed: bool) -> str | None:
-        """Why it is no use waiting for the rank."""
-        if end := self._message("end", rank):
-            return end.error or "ended the test without this check; to watch some ranks only, pass ranks="
+    def _heartbeat_of(self, rank: int) -> _Heartbeat | None:
+        """Return the rank's latest heartbeat, and note the time if it is a new one."""
         found = self.network.get(f"{self._prefix}/beat/{rank}")
-        now = time.monotonic()
-        beat = None if found is None else msgspec.msgpack.decode(found, type=_Beat)
-        if beat and self._heard.get(rank, (-1, now))[0] != beat.count:
-            self._heard[rank] = beat.count, now
-        if beat and now - self._heard[rank][1] > SILENCE:
-            self._lost[rank] = f"has died: it gave no sign of life for {SILENCE:g} seconds"
-        elif waited > self._timeout:
-            self._lost[rank] = f"did not get here within rank_timeout, {self._timeout:g} seconds"
-        elif (beat and self._waits_for_us(topic, rank, beat, now)) or (
-            failed and not beat and waited > GRACE
-        ):
-            if not self._severed and self._message(topic, rank) is None:
-                self._sever()
-            return None if beat else "is not in this test's checks"  # once released, it speaks for itself
-        else:
+        if found is None:
             return None
-        self._sever()
-        return self._lost[rank]
+        heartbeat = msgspec.msgpack.decode(found, type=_Heartbeat)
+        if rank not in self._last_heartbeat or self._last_heartbeat[rank][0] != heartbeat.count:
+            self._last_heartbeat[rank] = heartbeat.count, time.monotonic()
+        return heartbeat
 
-    def _waits_for_us(self, topic: str, rank: int, beat: _Beat, now: float) -> bool:
-        """The counts tell a collective that is only slow, or a message that has not been picked up yet."""
-        own = self.network.launched()
-        for channel, count in beat.unfinished.items():
-            ours = str(self.rank) in channel.replace(">", ",").split(",") and count > own.get(channel, 0)
-            if ours and now - self._stuck.setdefault((topic, rank, channel, count), now) > STUCK:
-                return True
+    def _why_give_up(self, topic: str, rank: int, waited: float, *, failed: bool) -> str | None:
+        """Return why it is no use waiting for the rank, or None to go on waiting.
+
+        ``failed`` says that this rank has sent an error in place of data.
+        """
+        if end := self._header("end", rank):
+            return end.error or "ended the test without this check; to watch some ranks only, pass ranks="
+        heartbeat = self._heartbeat_of(rank)
+        now = time.monotonic()
+        if heartbeat and now - self._last_heartbeat[rank][1] > SILENCE:
+            return self._give_up(rank, f"has died: it gave no sign of life for {SILENCE:g} seconds")
+        if waited > self._timeout:
+            return self._give_up(rank, f"did not get here within rank_timeout, {self._timeout:g} seconds")
+        if heartbeat and self._waits_for_this_rank(topic, rank, heartbeat, now):
+            self._unblock(topic, rank)
+            return None  # Once its collective has failed, the rank sends its own error.
+        if failed and not heartbeat and waited > GRACE:
+            self._unblock(topic, rank)
+            return "is not in this test's checks"
+        return None
+
+    def _give_up(self, rank: int, why: str) -> str:
+        """Stop waiting for the rank, in later exchanges too. Return the reason."""
+        self._lost[rank] = why
+        self._abort_collectives()
+        return why
+
+    def _unblock(self, topic: str, rank: int) -> None:
+        """Abort the collectives that may be holding the rank, unless its message has come meanwhile."""
+        if not self._collectives_aborted and self._header(topic, rank) is None:
+            self._abort_collectives()
+
+    def _waits_for_this_rank(self, topic: str, rank: int, heartbeat: _Heartbeat, now: float) -> bool:
+        """Whether the other rank has long been in a collective that this rank has not started.
+
+        Comparing the counts rules out a collective that is only slow, and a message that is yet to be read.
+        """
+        launched = self.network.launched()
+        for group, count in heartbeat.unfinished.items():
+            is_member = str(self.rank) in group.replace(">", ",").split(",")
+            if is_member and count > launched.get(group, 0):
+                since = self._blocked_since.setdefault((topic, rank, group, count), now)
+                if now - since > DEADLOCK_SECONDS:
+                    return True
         return False
 
     def leave(self, error: str, *, wait: bool) -> str:
-        """At the end of the test. Returns what became of the other ranks, if any of them failed."""
+        """Tell the others that the test is over here. Return what became of those that have failed."""
         try:
-            meeting = self.meet("end", error=error, among=None if wait else ())
+            replies = self.exchange("end", error=error, among=None if wait else ())
             with suppress(ConnectionError):
-                self._say("gone", b"", "")
-                deadline = time.monotonic() + 2
-                others = set(range(1, self.size)) - self._lost.keys() if wait and not self.rank else set()
-                while others and time.monotonic() < deadline:  # the store may live in this process
-                    others = {rank for rank in others if not self._message("gone", rank)}
-                    time.sleep(0.002)
-            meeting.absent.pop(self.rank, None)
-            return meeting.absences()
+                self._send("gone", b"", "")
+                if wait and self.rank == 0:
+                    self._wait_until_others_are_gone()
+            replies.absent.pop(self.rank, None)
+            return replies.absences()
         finally:
-            self._over.set()
-            self._pulse.join(5)
+            self._has_left.set()
+            self._thread.join(5)
             self.network.close()
+
+    def _wait_until_others_are_gone(self) -> None:
+        """Give the other ranks up to two seconds to finish with the store, which may live in this process."""
+        deadline = time.monotonic() + 2
+        others = set(range(1, self.size)) - self._lost.keys()
+        while others and time.monotonic() < deadline:
+            others = {rank for rank in others if not self._header("gone", rank)}
+            time.sleep(0.002)

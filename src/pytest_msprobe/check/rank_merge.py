@@ -1,129 +1,169 @@
-"""One verdict from the runs of all ranks."""
+"""Merge the reports of all ranks into one verdict, which every rank then gives."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
 
-from pytest_msprobe.check.rank_group import Meeting, Team
+from pytest_msprobe.check.rank_group import Replies, Team
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.run import collectives
 from pytest_msprobe.report import terminal
-from pytest_msprobe.report.model import Report, Word
+from pytest_msprobe.report.model import RankResult, Report, Repro
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.shards import Piece
 
 T = TypeVar("T")
-WholeReport = Callable[[Mapping[int, list[Piece]]], Report]
+# Judges the shards of all ranks, given by rank, against the golden of a single process.
+ShardedJudge = Callable[[Mapping[int, list[Piece]]], Report]
 
 
-class _Statement(msgspec.Struct):
+class _RunSummary(msgspec.Struct):
+    """What the other ranks need to know of one rank's run, to tell their own faults from inherited ones."""
+
     account: collectives.Account
-    pieces: list[Piece] | None
+    pieces: list[Piece] | None  # its shards, if the golden is that of a single process
     communicated: bool
 
 
-class Together:
-    """One check, on every rank that it watches. The others only listen."""
+class RankMerger:
+    """Merges the reports of one check across the ranks. Ranks that are not watched only listen.
+
+    It takes two rounds. In the first the ranks exchange summaries of their runs, from which each works out
+    which of its faults are its own. In the second they exchange their results.
+    """
 
     def __init__(self, team: Team, topic: str, options: Options) -> None:
-        self.team = team
-        self._topic = topic
+        self._team = team
+        self._options = options
+        self._first_round = f"{topic}/1"
+        self._second_round = f"{topic}/2"
         if options.ranks and options.ranks.last >= team.size:
             raise MsprobeError(
                 f"ranks='{options.ranks}' goes beyond the last rank, which is {team.size - 1}."
             )
-        self._among = [rank for rank in range(team.size) if not options.ranks or rank in options.ranks]
-        self.watched = team.rank in self._among
+        self._watched_ranks = [r for r in range(team.size) if not options.ranks or r in options.ranks]
+        self.watched = team.rank in self._watched_ranks
 
     def abandon(self, error: BaseException) -> str:
-        """Tell the others that this rank has no verdict. Returns what became of them."""
-        meeting = self.team.meet(f"{self._topic}/1", error=failure(error), among=self._among)
-        meeting.absent.pop(self.team.rank, None)
-        return meeting.absences()
+        """Tell the others that this rank has no verdict. Return what became of those that have none too."""
+        replies = self._team.exchange(self._first_round, error=failure(error), among=self._watched_ranks)
+        replies.absent.pop(self._team.rank, None)
+        return replies.absences()
 
-    def conclude(self, report: Report, builder: Builder, whole: WholeReport | None) -> Report:
-        """``whole`` is given if the golden is that of a single process."""
-        verdict = report.verdict
-        rank = self.team.rank
-        first = verdict.findings[0].position if verdict.findings else None
-        shares = verdict.shares or collectives.untouched_shares(builder.trace)
-        account = collectives.Account(first, builder.crossings, shares)
-        own = _Statement(account, builder.pieces, builder.communicates)
-        meeting = self.team.meet(f"{self._topic}/1", msgspec.msgpack.encode(own), among=self._among)
-        statements = _decoded(meeting, _Statement)
-        reached = float("inf")
-        speakers = list(statements)
-        report = replace(report, rank=rank, size=self.team.size)
-        if any(s.pieces is not None and s.communicated for s in statements.values()):
-            _require_all(meeting)
-            _forget_repro(report)
-            speakers = speakers[:1]  # they would all say the same
-            if whole and self.watched:
-                try:
-                    report = whole({rank: statement.pieces or [] for rank, statement in statements.items()})
-                except MsprobeError as error:
-                    self.team.meet(f"{self._topic}/2", error=failure(error), among=())
-                    raise
+    def merge(
+        self, report: Report, builder: Builder | None = None, sharded_judge: ShardedJudge | None = None
+    ) -> Report:
+        """Return this rank's report with the results of all ranks in it.
+
+        ``builder`` is left out by a check that records no ops. ``sharded_judge`` is given if the golden is
+        that of a single process.
+        """
+        team = self._team
+        own = _summarise(report, Builder(self._options) if builder is None else builder)
+        first = team.exchange(self._first_round, msgspec.msgpack.encode(own), among=self._watched_ranks)
+        summaries = _decode(first, _RunSummary)
+        senders = list(summaries)
+        inherited_from = math.inf
+        report = dataclasses.replace(report, rank=team.rank, size=team.size)
+        if any(summary.pieces is not None and summary.communicated for summary in summaries.values()):
+            _require_all_ranks(first)
+            _discard_repro(report)
+            senders = senders[:1]  # Every rank judges the same shards, so one result is enough.
+            if sharded_judge and self.watched:
+                report = self._judge_shards(sharded_judge, summaries)
         elif self.watched and report.golden:
-            reached = settle(report, rank, {rank: s.account for rank, s in statements.items()})
-        word = msgspec.msgpack.encode(word_of(report, rank, reached))
-        second = self.team.meet(f"{self._topic}/2", word, among=speakers)
-        second.absent |= meeting.absent
-        report.words = sorted(_decoded(second, Word).values(), key=Word.order)
+            accounts = {rank: summary.account for rank, summary in summaries.items()}
+            inherited_from = attribute_faults(report, team.rank, accounts)
+
+        result = msgspec.msgpack.encode(result_of(report, team.rank, inherited_from))
+        second = team.exchange(self._second_round, result, among=senders)
+        second.absent |= first.absent
+        report.rank_results = sorted(_decode(second, RankResult).values(), key=RankResult.order)
         if report.culprit is None:
-            _require_all(second)
-        report.recorded = any(word.recorded for word in report.words)
+            _require_all_ranks(second)
+        report.recorded = any(result.recorded for result in report.rank_results)
         report.absences = second.absences()
         return report
 
+    def _judge_shards(self, judge: ShardedJudge, summaries: Mapping[int, _RunSummary]) -> Report:
+        """Judge all ranks' shards. If that raises, the ranks that wait for a result are told so."""
+        try:
+            return judge({rank: summary.pieces or [] for rank, summary in summaries.items()})
+        except MsprobeError as error:
+            self._team.exchange(self._second_round, error=failure(error), among=())
+            raise
+
+
+def _summarise(report: Report, builder: Builder) -> _RunSummary:
+    verdict = report.verdict
+    first_fault = verdict.findings[0].position if verdict.findings else None
+    shares = verdict.shares or collectives.untouched_shares(builder.trace)
+    account = collectives.Account(first_fault, builder.crossings, shares)
+    return _RunSummary(account, builder.pieces, builder.communicates)
+
 
 def failure(error: BaseException) -> str:
-    first = str(error).strip().partition("\n")[0][:200]
-    return terminal.printable(f"raised {type(error).__name__}{': ' * bool(first)}{first}")
+    """Describe an exception in one short line, which completes the sentence "rank 1 ..."."""
+    text = f"raised {type(error).__name__}"
+    if first_line := str(error).strip().partition("\n")[0][:200]:
+        text += f": {first_line}"
+    return terminal.printable(text)
 
 
-def _decoded(meeting: Meeting, kind: type[T]) -> dict[int, T]:
-    return {rank: msgspec.msgpack.decode(data, type=kind) for rank, data in sorted(meeting.said.items())}
+def _decode(replies: Replies, kind: type[T]) -> dict[int, T]:
+    return {rank: msgspec.msgpack.decode(data, type=kind) for rank, data in sorted(replies.data.items())}
 
 
-def _require_all(meeting: Meeting) -> None:
-    if meeting.absent:
-        raise MsprobeError(f"The check has no verdict: {meeting.absences()}.")
+def _require_all_ranks(replies: Replies) -> None:
+    if replies.absent:
+        raise MsprobeError(f"The check has no verdict: {replies.absences()}.")
 
 
-def settle(report: Report, rank: int, accounts: Mapping[int, collectives.Account]) -> float:
+def attribute_faults(report: Report, rank: int, accounts: Mapping[int, collectives.Account]) -> float:
+    """Revise a rank's findings in the light of the other ranks' faults.
+
+    Return the position in its trace from which another rank's fault may have reached it.
+    """
     findings = report.verdict.findings
     first = findings[0] if findings else None
-    reached = collectives.settle(report.verdict, rank, accounts)
+    inherited_from = collectives.settle(report.verdict, rank, accounts)
     if findings and findings[0] is not first:
-        _forget_repro(report)
-    return reached
+        _discard_repro(report)
+    return inherited_from
 
 
-def _forget_repro(report: Report) -> None:
+def _discard_repro(report: Report) -> None:
+    """Delete the repro of a finding that has turned out to depend on other ranks."""
     if report.repro is not None:
         shutil.rmtree(report.repro, ignore_errors=True)
     report.reproduction = "it takes several ranks"
 
 
-def word_of(report: Report, rank: int, reached: float) -> Word:
-    word = Word(rank, report.compared, [*report.notes], recorded=report.recorded)
+def result_of(report: Report, rank: int, inherited_from: float) -> RankResult:
+    """Return a rank's result for the other ranks, and drop the findings that it has only inherited."""
+    result = RankResult(rank, report.compared, [*report.notes], recorded=report.recorded)
     if findings := report.verdict.findings:
-        word.position, word.follows = findings[0].position, findings[0].position >= reached
-        # Once another rank's fault has arrived, only a kernel's own error is news.
-        kept = [f for f in findings if f is findings[0] or f.position < reached or f.cause == "kernel"]
-        findings[:] = kept
-        word.faults = report.faults()
-        word.text = terminal.render(report)
-        if not isinstance(repro := report.reproduction, str):
-            word.repro = str(repro.folder), repro.shown, repro.command
+        first = findings[0]
+        result.position = first.position
+        result.follows = first.position >= inherited_from
+        # Once another rank's fault has arrived, only a kernel's own error is a separate fault.
+        findings[:] = [
+            finding
+            for finding in findings
+            if finding is first or finding.position < inherited_from or finding.cause == "kernel"
+        ]
+        result.faults = report.faults()
+        result.text = terminal.render(report)
+        if isinstance(repro := report.reproduction, Repro):
+            result.repro = str(repro.folder), repro.shown, repro.command
     elif report.unverified:
-        word.unverified = report.unverified
-        word.text = terminal.render(report)
-    return word
+        result.unverified = report.unverified
+        result.text = terminal.render(report)
+    return result

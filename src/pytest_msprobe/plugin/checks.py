@@ -6,7 +6,7 @@ import copy
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,16 +23,25 @@ from pytest_msprobe.store import location, output
 from pytest_msprobe.trace.options import Options
 
 if TYPE_CHECKING:
-    from pytest_msprobe.check.lifecycle import Check, Setup
+    from pytest_msprobe.check.lifecycle import Handle, Setup
     from pytest_msprobe.check.rank_group import Team
     from pytest_msprobe.frameworks.protocol import CustomOp, Framework
     from pytest_msprobe.report.model import Report
-    from pytest_msprobe.tools.compiled.recompiles import Steady
+    from pytest_msprobe.trace.records import Op
     from pytest_msprobe.trace.stopwatch import Stopwatch
 
-Tracked = TypeVar("Tracked", "Check", "Steady")
+Tracked = TypeVar("Tracked", bound="Handle")
 _LISTS = ("used", "written", "claimed", "kept", "checks", "notes", "timelines")
 _JSON_STARTS = {"report": r'\{"test": ".*", "text": "', "timeline": r'\{"traceEvents": \['}
+
+
+def _follow_up_compiled_code(
+    report: Report, unverified: Iterable[tuple[Op, Any]], setup: Setup, *, finite: bool
+) -> None:
+    """Examine the compiled code that a check has met. The import waits until then, as it needs torch."""
+    from pytest_msprobe.tools.compiled.follow_up import follow_up
+
+    follow_up(report, unverified, setup, finite=finite)
 
 
 class Checks:
@@ -44,9 +53,9 @@ class Checks:
         self._names: Counter[tuple[str, str | None]] = Counter()
         self.references: dict[str, Callable[..., Any]] = {}
         self._custom: list[CustomOp] = []
-        self._open: list[Check | Steady] = []
-        self._wrapped: list[Check] = []
-        self._of_fixtures: list[Check | Steady] = []
+        self._open: list[Handle] = []
+        self._wrapped: list[Handle] = []
+        self._of_fixtures: list[Handle] = []
         self._stopwatches: list[Stopwatch] = []
         self._team: Team | None = None
         self._teams = 0
@@ -171,7 +180,16 @@ class Checks:
         title = "pytest-msprobe" if rank is None else f"rank {rank}"
         write = partial(self._timeline, stem)
         timing = Timing(title, self._stopwatches, write) if settings.trace else None
-        return Setup(options, rules, context, self._custom, closed, team if together else None, timing=timing)
+        return Setup(
+            options,
+            rules,
+            context,
+            self._custom,
+            closed,
+            team if together else None,
+            timing=timing,
+            follow_up=_follow_up_compiled_code,
+        )
 
     def track(self, check: Tracked) -> Tracked:
         self._open.append(check)
@@ -197,7 +215,7 @@ class Checks:
         __tracebackhide__ = True
         devices.require(name, self.settings, framework)
 
-    def keep_open(self, check: Check) -> None:
+    def keep_open(self, check: Handle) -> None:
         __tracebackhide__ = True
         if any(other.running and other not in self._wrapped for other in self._open):
             self._open.remove(check)
@@ -241,7 +259,7 @@ class Checks:
         if failure:
             raise failure
 
-    def _close(self, checks: list[Check | Steady], error: BaseException | None) -> Exception | None:
+    def _close(self, checks: list[Handle], error: BaseException | None) -> Exception | None:
         """Return the failure of the earliest check that has one."""
         __tracebackhide__ = True
         failures: list[Exception] = []

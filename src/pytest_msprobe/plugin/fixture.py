@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -23,7 +22,7 @@ from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import Options, flag
 
 if TYPE_CHECKING:
-    from pytest_msprobe.check.lifecycle import Check, Setup
+    from pytest_msprobe.check.lifecycle import Handle, Setup
     from pytest_msprobe.frameworks.protocol import Baseline
     from pytest_msprobe.report.model import Report
     from pytest_msprobe.trace.renaming import Renaming
@@ -53,7 +52,7 @@ class Msprobe:
         dump: str | os.PathLike[str] | None = None,
         optimizer: object = None,
         **capture: Any,
-    ) -> Check:
+    ) -> Handle:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
 
         ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
@@ -93,7 +92,7 @@ class Msprobe:
 
     def _against_dump(
         self, model: object, setup: Setup, dump: object, renaming: Renaming, mixed: bool
-    ) -> Check:
+    ) -> Handle:
         from pytest_msprobe.tools.stored import dump_golden
 
         if not isinstance(dump, str | os.PathLike) or not str(dump):
@@ -122,7 +121,7 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         **capture: Any,
-    ) -> Check:
+    ) -> Handle:
         """Watch a ``with`` block, and redo each op on the baseline from the same inputs, in float64."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.shadow.check import shadow
@@ -136,7 +135,7 @@ class Msprobe:
 
     def finite(
         self, model: object = None, *, name: str | None = None, tolerance: object = None, **options: Any
-    ) -> Check:
+    ) -> Handle:
         """Watch a ``with`` block for the first op that makes NaN or infinity, or that raises."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.finite.check import finite
@@ -154,7 +153,7 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         **options: Any,
-    ) -> Check:
+    ) -> Handle:
         """Watch a ``with`` block, and redo each op in the ways that ``perturb`` names."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.stable.check import stable
@@ -174,7 +173,7 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         **options: Any,
-    ) -> Check:
+    ) -> Handle:
         """Follow the training in a ``with`` block, and fail at the first sign that it has gone wrong."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.monitor.check import monitor
@@ -273,7 +272,7 @@ class Msprobe:
             baseline = self._baseline("cpu")
             return compiled(model, *given, flag("backward", backward), compiler, setup, baseline)
 
-    def no_recompile(self, *, name: str | None = None) -> AbstractContextManager[object]:
+    def no_recompile(self, *, name: str | None = None) -> Handle:
         """Fail if torch.compile compiles anything anew in a ``with`` block, and give the guard."""
         __tracebackhide__ = True
         with Briefly():
@@ -283,7 +282,7 @@ class Msprobe:
             checks = self._checks
             return checks.track(no_recompile(checks.setup(Options(), None, checks.suffix("recompile", name))))
 
-    def no_graph_breaks(self, *, name: str | None = None) -> AbstractContextManager[object]:
+    def no_graph_breaks(self, *, name: str | None = None) -> Handle:
         """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
         __tracebackhide__ = True
         with Briefly():

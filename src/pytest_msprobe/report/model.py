@@ -33,8 +33,8 @@ class Culprit:
     micro_batch: int | None = None
 
 
-class Word(Struct):
-    """One rank's verdict, as the other ranks hear it."""
+class RankResult(Struct):
+    """One rank's verdict, as plain data that is sent to the other ranks."""
 
     rank: int
     compared: int
@@ -48,6 +48,7 @@ class Word(Struct):
     unverified: list[dict[str, Any]] = []  # if it has no fault, ``text`` is about these
 
     def order(self) -> tuple[int, ...]:
+        """Return a sort key that puts the rank with the earliest fault of its own first."""
         step = self.faults[0]["step"] if self.faults else 0
         return not self.faults, self.follows, step, self.position, self.rank
 
@@ -83,7 +84,7 @@ class Report:
     sides: str = ""  # of a comparison
     rank: int | None = None
     size: int = 1  # how many ranks there are
-    words: list[Word] = field(default_factory=list)  # of every rank, with the first at fault first
+    rank_results: list[RankResult] = field(default_factory=list)  # the rank at fault comes first
     absences: str = ""  # what became of the ranks that gave none
     target: str = ""  # if the run that was judged is a stored one
     suggestion: str = ""  # a command that would write a repro
@@ -99,8 +100,8 @@ class Report:
 
     @property
     def _repro(self) -> tuple[str, str, str] | None:
-        if self.words:
-            return self.words[0].repro
+        if self.rank_results:
+            return self.rank_results[0].repro
         own = self.reproduction
         return (str(own.folder), own.shown, own.command) if isinstance(own, Repro) else None
 
@@ -111,18 +112,22 @@ class Report:
     @property
     def unverified(self) -> list[dict[str, Any]]:
         """The ops that compute part of a result, and that nothing has judged."""
-        if self.words:
-            return next((word.unverified for word in self.words if word.unverified), [])
+        if self.rank_results:
+            return next((result.unverified for result in self.rank_results if result.unverified), [])
         return [no_verdict.describe(one) for one in self.verdict.unverified]
 
     @property
     def compared(self) -> int:
-        return sum(word.compared for word in self.words) if self.words else self.verdict.compared
+        return (
+            sum(result.compared for result in self.rank_results)
+            if self.rank_results
+            else self.verdict.compared
+        )
 
     @property
     def culprit(self) -> Culprit | None:
-        if self.words and self.words[0].faults:
-            return Culprit(*(self.words[0].faults[0][key.name] for key in fields(Culprit)))
+        if self.rank_results and self.rank_results[0].faults:
+            return Culprit(*(self.rank_results[0].faults[0][key.name] for key in fields(Culprit)))
         return self._culprit(self.verdict.findings[0]) if self.verdict.findings else None
 
     def _culprit(self, finding: Finding) -> Culprit:
@@ -131,22 +136,27 @@ class Report:
         return Culprit(*place, finding.cause, op.scope.step, self.rank, finding.stage, finding.micro_batch)
 
     def faults(self) -> list[dict[str, Any]]:
-        if not self.words:
+        if not self.rank_results:
             return [_strict(_describe(finding, self._culprit(finding))) for finding in self.verdict.findings]
         return [
-            fault for word in self.words if word is self.words[0] or not word.follows for fault in word.faults
+            fault
+            for result in self.rank_results
+            if result is self.rank_results[0] or not result.follows
+            for fault in result.faults
         ]
 
     @property
     def notes(self) -> list[str]:
-        if not self.words:
+        if not self.rank_results:
             return self.verdict.notes
         ranks: dict[str, list[int]] = {}
-        for word in self.words:
-            for note in word.notes:
-                ranks.setdefault(note, []).append(word.rank)
+        for result in self.rank_results:
+            for note in result.notes:
+                ranks.setdefault(note, []).append(result.rank)
         return [
-            note if len(some) == len(self.words) else f"rank {', '.join(map(str, sorted(some)))}: {note}"
+            note
+            if len(some) == len(self.rank_results)
+            else f"rank {', '.join(map(str, sorted(some)))}: {note}"
             for note, some in ranks.items()
         ]
 

@@ -32,19 +32,19 @@ _HEADLINES = {
 def render(report: Report) -> str:
     if report.culprit is None:
         return _render_no_verdict(report)
-    if not report.words:
+    if not report.rank_results:
         return _render_own(report)
-    first, *others = report.words
+    first, *others = report.rank_results
     headline, _, body = first.text.partition("\n")
     groups: dict[str, list[int]] = defaultdict(list)
-    for word in others:
-        fault = word.faults[0] if word.faults else None
+    for result in others:
+        fault = result.faults[0] if result.faults else None
         own = first.faults[0]
-        if fault is None or word.follows:
-            groups["no fault of their own" if len(others) > 1 else "no fault of its own"].append(word.rank)
+        if fault is None or result.follows:
+            groups["no fault of their own" if len(others) > 1 else "no fault of its own"].append(result.rank)
         else:
             same = (fault["name"], fault["cause"]) == (own["name"], own["cause"])
-            groups["the same fault" if same else f"a separate fault in {fault['name']}"].append(word.rank)
+            groups["the same fault" if same else f"a separate fault in {fault['name']}"].append(result.rank)
     parts = [f"{Ranges.parse('ranks', ranks)}: {what}" for what, ranks in groups.items()]
     rank = first.faults[0]["rank"]
     lines = [f"{'rank':<12} {'all' if rank is None else rank} of {report.size}"]
@@ -57,11 +57,11 @@ def render(report: Report) -> str:
 
 
 def _render_no_verdict(report: Report) -> str:
-    if not report.words:
+    if not report.rank_results:
         return "\n".join(map(printable, no_verdict.lines(report.verdict.unverified, report.modules)))
-    word = next(word for word in report.words if word.unverified)
-    headline, _, body = word.text.partition("\n")
-    return "\n".join([headline, f"{'rank':<12} {word.rank} of {report.size}", body])
+    result = next(result for result in report.rank_results if result.unverified)
+    headline, _, body = result.text.partition("\n")
+    return "\n".join([headline, f"{'rank':<12} {result.rank} of {report.size}", body])
 
 
 def _render_own(report: Report) -> str:

@@ -1,5 +1,6 @@
 """Checks around code under torch.compile, which runs as it is shipped."""
 
+import dataclasses
 import itertools
 import random
 import shutil
@@ -15,6 +16,7 @@ from fixtures.compiled_models import Net, program
 from fixtures.compiler_faults import remembering, too_large, widening
 from pytest_msprobe import MsprobeError, record
 from pytest_msprobe.frameworks.protocol import Baseline
+from pytest_msprobe.tools.compiled.follow_up import follow_up
 from pytest_msprobe.tools.debugger.recording import setup_for
 from pytest_msprobe.tools.golden import check as golden
 from pytest_msprobe.trace.options import Options
@@ -46,7 +48,7 @@ def recorded(path, model, step, **options):
 
 def against(path, model, step, **options):
     torch.compiler.reset()
-    setup = setup_for(Options.parse(options), None)
+    setup = dataclasses.replace(setup_for(Options.parse(options), None), follow_up=follow_up)
     return report_of(golden.judge(model, setup, path, Baseline(), strict=False), step)
 
 

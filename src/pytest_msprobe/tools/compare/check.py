@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.lifecycle import Check, Setup
+from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Baseline, Framework, Offer, Side
@@ -40,7 +40,7 @@ class Comparison:
     backward: Cotangents | None
 
 
-class _Comparing:
+class _Comparing(OpReceiver):
     """Inherited error blunts a comparison of two runs, so on another device or dtype ops are shadowed too."""
 
     replays = True

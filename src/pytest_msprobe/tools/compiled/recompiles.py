@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import TracebackType
 
-from pytest_msprobe.check.lifecycle import Handle, Setup
-from pytest_msprobe.errors import MsprobeError, NumericalMismatch
+from pytest_msprobe.check.lifecycle import Handle, Session, Setup
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
-from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.compiled.dynamo_activity import Activity, Event
 from pytest_msprobe.trace.records import Op, Scope, Value
@@ -29,12 +26,22 @@ _IDLE = (
 )
 
 
-def no_recompile(setup: Setup) -> Steady:
-    return Steady(setup, "recompile", lambda activity: list(map(_recompile, activity.compiles)))
+def no_recompile(setup: Setup) -> Handle:
+    """Return a check that fails if Dynamo compiles anything inside its block."""
+    return Handle(setup, _DynamoSession(setup, "recompile", _recompiles))
 
 
-def no_graph_breaks(setup: Setup) -> Steady:
-    return Steady(setup, "graph break", lambda activity: list(map(_break, activity.breaks())))
+def no_graph_breaks(setup: Setup) -> Handle:
+    """Return a check that fails if the compiled code in its block has a graph break."""
+    return Handle(setup, _DynamoSession(setup, "graph break", _graph_breaks))
+
+
+def _recompiles(activity: Activity) -> list[Fault]:
+    return [_recompile(event) for event in activity.compiles]
+
+
+def _graph_breaks(activity: Activity) -> list[Fault]:
+    return [_break(event) for event in activity.breaks()]
 
 
 def _recompile(event: Event) -> Fault:
@@ -49,46 +56,29 @@ def _break(event: Event) -> Fault:
     return event, "breaks the graph", event.reason or older
 
 
-class Steady(Handle):
-    """The context manager, and the handle that it yields."""
+class _DynamoSession(Session):
+    """Watches what Dynamo does in a block, and reports the events that ``faults`` picks out."""
+
+    started_by = "no_recompile() or no_graph_breaks()"
 
     def __init__(self, setup: Setup, cause: str, faults: Callable[[Activity], list[Fault]]) -> None:
-        self._setup = setup
         self._cause = cause
         self._faults = faults
         self._activity = Activity(setup.context.root)
         self._patches = ExitStack()
-        self.entered = self.running = False
 
-    def __enter__(self) -> Steady:
-        __tracebackhide__ = True
-        if self.entered:
-            raise MsprobeError(
-                "A check runs once. Call no_recompile() or no_graph_breaks() again for another."
-            )
+    def start(self, resources: ExitStack, *, watched: bool) -> None:
         self._patches.enter_context(self._activity.watching())
-        self.entered = self.running = True
-        return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        __tracebackhide__ = True
-        if not self.running:  # a fixture's check ends early if its test does not pass
-            return
-        self.running = False
+    def abort(self, error: BaseException) -> None:
         self._patches.close()
-        if kind is not None:
-            return
-        self._report = report = self._conclude()
-        self._setup.on_report(report)
-        if report.culprit is not None:
-            raise NumericalMismatch(terminal.render(report), report)
-        if not report.passed:
-            raise MsprobeError(self._why_nothing())
 
-    def _conclude(self) -> Report:
-        """A row stands for the calls of one compiled function. One that ran no graph voids them all."""
+    def finish(self) -> Report:
+        """Make a report with a row for each compiled function.
+
+        If any call ran no compiled graph, no row counts as compared.
+        """
+        self._patches.close()
         activity = self._activity
         findings = list[Finding]()
         modules = dict[str, str]()
@@ -110,7 +100,7 @@ class Steady(Handle):
         ]
         return Report(Verdict(findings, _rows=rows), modules=modules, advice=_ADVICE[self._cause])
 
-    def _why_nothing(self) -> str:
+    def why_nothing_compared(self, report: Report) -> str:
         for name, idle in (+self._activity.idle).items():
             calls = self._activity.calls[name]
             share = f"{idle} of {calls} calls" if calls > 1 else "the call"

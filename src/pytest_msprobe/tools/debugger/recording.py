@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.check.context import Context
-from pytest_msprobe.check.lifecycle import Check, Idle, Setup
+from pytest_msprobe.check.lifecycle import Check, Setup, Unwatched
 from pytest_msprobe.config import nearest_project
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import CustomOp, Network
@@ -71,7 +71,7 @@ def record(
         ranks = rank_of(network := connect(stack))
         setup = replace(setup_for(options, network), optimizer=optimizer)
         if ranks and options.ranks and ranks[0] not in options.ranks:
-            check = Check(model, setup, lambda _: Idle(setup, recorded=True))
+            check = Check(model, setup, lambda _: Unwatched(setup, recorded=True))
         else:
             check = golden.record(
                 model, setup, place(), lambda staged: replace(staged, path=place()).commit()

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from pytest_msprobe.check.lifecycle import Check, Setup
+from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nonfinite_events
 from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
@@ -35,8 +35,12 @@ class _WithScalers(Selection):
         )
 
 
-class Search:
+class Search(OpReceiver):
+    """Follows the ops of a run to find the first that makes NaN or infinity, or that raises."""
+
     replays = True
+    explains_errors = True
+    seeks_nonfinite = True
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -186,9 +190,10 @@ class Search:
                 report.advice += f"\nThe exception has a repro of its own: {repro.command}"
         return report
 
-    def amend(self, report: Report) -> None:
-        for word in report.words[1:]:
-            word.follows |= word.position >= FOLLOWS
+    def after_merge(self, report: Report) -> None:
+        """Mark the faults that other ranks have only received through a collective."""
+        for result in report.rank_results[1:]:
+            result.follows |= result.position >= FOLLOWS
 
     def _report(self, fault: Fault | None) -> Report:
         context = self._setup.context

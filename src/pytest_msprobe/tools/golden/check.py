@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from pytest_msprobe.check.autograd_calls import HiddenChecks
-from pytest_msprobe.check.lifecycle import NOTHING, Check, Run, Setup
+from pytest_msprobe.check.lifecycle import EMPTY_CHECK_ADVICE, Check, OpReceiver, Setup
+from pytest_msprobe.check.rank_merge import ShardedJudge
 from pytest_msprobe.check.reproduce import Reproducer
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.inspection import Inspection
@@ -34,7 +35,7 @@ from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.tools.golden.history.curves import curves
 from pytest_msprobe.tools.golden.history.merge import add_changed_settings, with_course
 from pytest_msprobe.tools.golden.sharded import WholeJudge
-from pytest_msprobe.tools.golden.training import TrainingCheck
+from pytest_msprobe.tools.golden.training import training_check
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.renaming import Renaming
@@ -47,7 +48,7 @@ class NothingRecorded(MsprobeError):
     pass
 
 
-class _Run:
+class _Run(OpReceiver):
     """What recording and judging share."""
 
     def __init__(self, builder: Builder, setup: Setup, shown: str) -> None:
@@ -110,12 +111,14 @@ class Recording(_Run):
             Row(op, slot, trace.values[value], "recorded") for op in ops for slot, value in op.outputs.items()
         ]
         if not any(row.value.summary or self.builder.options.store == "structure" for row in rows):
-            raise NothingRecorded(f"The check recorded nothing, so it would compare nothing. {NOTHING}")
+            raise NothingRecorded(
+                f"The check recorded nothing, so it would compare nothing. {EMPTY_CHECK_ADVICE}"
+            )
         if self.warns and (birth := next(births(trace), None)) and not birth.op.collective:
             holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
             where = f"{birth.op.name} at {birth.op.location}"
             self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")
-            warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=5)  # the with block
         self._finish(boundaries_only(trace) if boundaries else trace)
         verdict = Verdict(notes=list(self.builder.notes), _rows=rows)
         return Report(verdict, self._shown, True, trace.modules, curves=curves(trace, None))
@@ -268,7 +271,11 @@ class _JudgingAgainstOne(Judging):
         report = super()._report(verdict, repro)
         return replace(report, curves=[]) if self.builder.communicates else report
 
-    def judge_whole(self, pieces: Mapping[int, list[Piece]]) -> Report:
+    def sharded_judge(self) -> ShardedJudge:
+        return self._judge_shards
+
+    def _judge_shards(self, pieces: Mapping[int, list[Piece]]) -> Report:
+        """Join the ranks' shards of each parameter and gradient, and judge them against the golden."""
         options = self.builder.options
         if options.filtered or options.phase or options.store not in ("fingerprint", "tensor"):
             raise MsprobeError(
@@ -304,7 +311,7 @@ def record(
     ``trains`` is off for a caller that counts the steps itself, and records each on its own.
     """
 
-    def begin(stack: ExitStack) -> Run:
+    def begin(stack: ExitStack) -> OpReceiver:
         shown = setup.context.show(path)
         if hand_over is None:
             return Recording(setup, shown, lambda *_: None, lambda _: None)
@@ -320,7 +327,9 @@ def record(
         recording.builder.keeps_statistics = True
         return recording
 
-    return (TrainingCheck if trains else Check)(model, setup, begin)
+    if trains:
+        return training_check(model, setup, begin)
+    return Check(model, setup, begin)
 
 
 def judge(
@@ -336,7 +345,7 @@ def judge(
 ) -> Check:
     """``single`` means that the golden is that of one process, and this is one of several."""
 
-    def begin(stack: ExitStack) -> Run:
+    def begin(stack: ExitStack) -> OpReceiver:
         shown = setup.context.show(path)
         if not path.exists():
             raise MsprobeError(
@@ -348,4 +357,4 @@ def judge(
             return _JudgingAgainstOne(golden, setup, shown, baseline, strict=strict)
         return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
-    return TrainingCheck(model, setup, begin)
+    return training_check(model, setup, begin)

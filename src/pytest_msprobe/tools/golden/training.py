@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import TracebackType
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.lifecycle import Check, Run, Setup
+from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup, Steps
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.both import Both
 from pytest_msprobe.frameworks.optimizers import Update
@@ -28,12 +27,12 @@ def _trainees(model: object, optimizer: object) -> list[Trainee]:
     return [torch.trainee(None if callable(model) else model, optimizer), mindspore.trainee(model, optimizer)]
 
 
-class _Training:
-    """Hears of the passes and updates of one run, and ends its steps."""
+class _TrainingSteps(Steps):
+    """Listens to the passes and optimizer updates of one run, keeps its history, and ends its steps."""
 
-    def __init__(self, builder: Builder, recorder: Recorder, setup: Setup) -> None:
-        self._builder = builder
-        self._recorder = recorder
+    def __init__(self, builder: Builder, recorder: Recorder, setup: Setup, trainees: list[Trainee]) -> None:
+        super().__init__(builder, recorder)
+        self._trainees = trainees
         self._root = setup.context.root
         self._notes: CourseNotes | None = None
         self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
@@ -46,15 +45,16 @@ class _Training:
         self._saves_loss = setup.optimizer is None if golden is None else not was_named(golden.course)
         self._named = setup.optimizer is not None
 
-    def start(self, trainees: list[Trainee], stack: ExitStack) -> None:
+    def install_hooks(self, hooks: ExitStack) -> None:
+        """Listen to the optimizers, unless the golden comes from a release that did not follow them."""
         golden = self._builder.golden
         old = golden is not None and golden.version < FINDS_OPTIMIZERS
         if golden is not None and old and golden.course is None:
             return
         if self._named:
-            self._notes = CourseNotes(trainees[0], self._builder, self._root, self._queue, late=False)
-        for trainee in trainees:
-            stack.enter_context(trainee.listening(self, only_named=old and self._named))
+            self._notes = CourseNotes(self._trainees[0], self._builder, self._root, self._queue, late=False)
+        for trainee in self._trainees:
+            hooks.enter_context(trainee.listening(self, only_named=old and self._named))
 
     def before_pass(self) -> None:
         if self._counter:
@@ -90,7 +90,8 @@ class _Training:
             self._recount.step_ended(first_record)
         builder.next_step()
 
-    def end_by_hand(self, loss: object) -> None:
+    def step(self, loss: object) -> None:
+        """End a step because the user says so. From then on, updates no longer end steps."""
         __tracebackhide__ = True
         builder = self._builder
         notes = self._notes
@@ -122,7 +123,7 @@ class _Training:
             notes.end_step(mean)
         builder.next_step()
 
-    def finish(self) -> None:
+    def end_last_step(self) -> None:
         """The end of the block ends its last step."""
         builder = self._builder
         notes = self._notes
@@ -137,57 +138,24 @@ class _Training:
         if never_stepped and golden and golden.course and golden.course.ops[-1].scope.step > builder.step:
             builder.note("the golden's steps were ended with step(), which this run has not called")
 
-    def settle(self) -> None:
-        """Once the recorder has stopped."""
+    def after_recording(self) -> None:
         if self._recount:
             self._recount.finish()
 
 
-class TrainingCheck(Check):
-    def __init__(self, model: object, setup: Setup, begin: Callable[[ExitStack], Run]) -> None:
-        if setup.optimizer is not None and setup.options.store == "structure":
+def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitStack], OpReceiver]) -> Check:
+    """Return a check on ops that also follows the model's optimizers, and counts steps by their updates."""
+    framework = None
+    named_trainees = None
+    if setup.optimizer is not None:
+        if setup.options.store == "structure":
             raise MsprobeError(
                 "optimizer= compares numbers, and store='structure' keeps none. Leave one out."
             )
-        # One that is named wrongly fails now.
-        self._trainees = None if setup.optimizer is None else _trainees(model, setup.optimizer)
-        self._training: _Training | None = None  # it stays so on a rank that is not watched
-        self._hooks = ExitStack()
-        framework = None if setup.optimizer is None else frameworks.require(setup.optimizer, model)
-        super().__init__(model, setup, begin, framework)
+        named_trainees = _trainees(model, setup.optimizer)  # A wrong optimizer= raises here, at the call.
+        framework = frameworks.require(setup.optimizer, model)
 
-    def _started(self, builder: Builder, recorder: Recorder) -> None:
-        trainees = self._trainees or _trainees(self._model, None)
-        self._trainees = None
-        if self._together is None or self._together.watched:
-            self._training = _Training(builder, recorder, self._setup)
-            self._training.start(trainees, self._hooks)
+    def make_steps(builder: Builder, recorder: Recorder) -> Steps:
+        return _TrainingSteps(builder, recorder, setup, named_trainees or _trainees(model, None))
 
-    def _stopping(self) -> None:
-        self._hooks.close()
-
-    def _stopped(self) -> None:
-        training = self._training
-        self._training = None
-        if training is not None:
-            training.settle()
-
-    def step(self, loss: object = None) -> None:
-        __tracebackhide__ = True
-        self.recorder("step")
-        if self._training is None:
-            super().step(loss)
-        else:
-            self._training.end_by_hand(loss)
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        __tracebackhide__ = True
-        try:
-            if self._training is not None and kind is None:
-                self._training.finish()
-        except BaseException as failure:
-            super().__exit__(type(failure), failure, None)
-            raise
-        super().__exit__(kind, error, trace)
+    return Check(model, setup, make_receiver, framework, make_steps)

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.lifecycle import Check, Idle, Setup
-from pytest_msprobe.check.rank_merge import Together
+from pytest_msprobe.check.lifecycle import Handle, Session, Setup
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.frameworks.both import owner_of
 from pytest_msprobe.frameworks.protocol import Surroundings
+from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.monitor import history
 from pytest_msprobe.tools.monitor.alarms import Alarms
 from pytest_msprobe.tools.monitor.run import Training
 from pytest_msprobe.tools.monitor.samples import Sample
-from pytest_msprobe.trace.builder import Builder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,41 +26,74 @@ TARGETS = ("activations", "gradients", "weights", "moments", "updates", "signs",
 _LIMITS = {"huge": (1e12, 0), "jump": (4.0, 1)}  # the default, and what it must exceed
 
 
-class Monitor(Check):
-    """It records no ops, so it has no recorder. The rest of a check's life is the same."""
+class _MonitorSession(Session):
+    """Follows a training run through its framework's hooks. It records no ops."""
 
     def __init__(self, setup: Setup, training: Training, watch: frozenset[str]) -> None:
-        super().__init__(None, setup, lambda _: Idle(setup))
-        self._training: Training | None = training
-        self._samples = training.log.samples
+        self._context = setup.context
+        self._training = training
         self._watch = watch
+        self._hooks = ExitStack()
 
-    @property
-    def running(self) -> bool:
-        return self.entered and self._training is not None
+    def start(self, resources: ExitStack, *, watched: bool) -> None:
+        """Measure the model as it is, and install the hooks that ``watch=`` needs."""
+        training = self._training
+        training.begin()
+        following = training.follower.following(
+            training,
+            calls="activations" in self._watch,
+            passes="gradients" in self._watch,
+            collectives="collectives" in self._watch,
+        )
+        self._hooks.enter_context(following)
+        resources.callback(self._release_run)
 
-    def _inside(self, method: str) -> Training:
-        __tracebackhide__ = True
-        if self._training is None or not self.entered:
-            raise MsprobeError(f"{method}() works only inside the with block of its check.")
-        return self._training
+    def _release_run(self) -> None:
+        """Let go of the model, since the user may keep the handle for its history."""
+        del self._training
 
-    def step(self, loss: object = None) -> None:
-        """End a training step, and record its loss. Without it, each update of the optimizer ends one."""
+    def step(self, loss: object) -> None:
+        """End a step, and record its loss. Until this is called, each update of the optimizer ends one."""
         __tracebackhide__ = True
         if loss is not None:
             self.save(loss, "loss")
-        self._inside("step").end_step()
+        self._training.end_step()
 
     def save(self, value: object, name: str) -> None:
         """Add a tensor, array, number or nest of them to the history."""
         __tracebackhide__ = True
-        if not isinstance(name, str) or not name:
-            raise MsprobeError("save(value, name) takes the value first, then a name as text.")
         try:
-            self._inside("save").save(value, name)
+            self._training.save(value, name)
         except MsprobeError as error:
             raise error.with_traceback(None) from None
+
+    def _stop_following(self) -> None:
+        try:
+            self._hooks.close()
+        finally:
+            self._training.open = False
+
+    def finish(self) -> Report:
+        self._stop_following()
+        return self._training.conclude(self._context.environment())
+
+    def abort(self, error: BaseException) -> Report | None:
+        """Report an alarm that may explain the error, such as a failed assertion that the loss is finite."""
+        self._stop_following()
+        if isinstance(error, Exception):
+            with suppress(MsprobeError):
+                report = self._training.conclude(self._context.environment())
+                if report.culprit and report.culprit.cause != "stuck":
+                    return report
+        return None
+
+
+class Monitor(Handle):
+    """The handle of a monitor, which also gives the history of the run."""
+
+    def __init__(self, setup: Setup, training: Training, watch: frozenset[str]) -> None:
+        super().__init__(setup, _MonitorSession(setup, training, watch))
+        self._samples = training.log.samples
 
     @property
     def history(self) -> pd.DataFrame:
@@ -87,39 +119,6 @@ class Monitor(Check):
             raise MsprobeError(why) from None
         except MsprobeError as error:
             raise error.with_traceback(None) from None
-
-    def _start(self) -> None:
-        setup = self._setup
-        training = self._inside("monitor")
-        watch = self._watch
-        if setup.team is not None and setup.team.size > 1:
-            self._together = Together(setup.team, setup.context.topic, setup.options)
-        training.begin()
-        following = training.follower.following(
-            training,
-            calls="activations" in watch,
-            passes="gradients" in watch,
-            collectives="collectives" in watch,
-        )
-        with ExitStack() as stack:
-            stack.callback(setattr, training, "open", False)
-            stack.enter_context(following)
-            self._resources = stack.pop_all()
-
-    def _stop(self, *, completed: bool, error: BaseException | None = None) -> None:
-        training, self._training = self._inside("monitor"), None  # the history must not keep the model alive
-        self._resources.close()
-        if completed:
-            report = training.conclude(self._setup.context.environment())
-            together = self._together
-            self._together = None
-            self._report = (
-                together.conclude(report, Builder(self._setup.options), None) if together else report
-            )
-        elif isinstance(error, Exception):  # such as the test's own assertion that the loss is finite
-            with suppress(MsprobeError):
-                report = training.conclude(self._setup.context.environment())
-                self._report = report if report.culprit and report.culprit.cause != "stuck" else None
 
 
 def _watched(given: object) -> frozenset[str]:

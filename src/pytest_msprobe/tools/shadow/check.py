@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_msprobe.check.autograd_calls import HiddenChecks
-from pytest_msprobe.check.lifecycle import Check, Setup
+from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
 from pytest_msprobe.check.reproduce import Reproducer
 from pytest_msprobe.check.trial import Attempt, Trial
 from pytest_msprobe.errors import MsprobeError
@@ -23,7 +23,9 @@ from pytest_msprobe.trace.records import COMPILED, Array, Op
 _NO_REPLAY = "it cannot be run again on its own"
 
 
-class Shadowing:
+class Shadowing(OpReceiver):
+    """Reruns each op on the baseline from the same inputs, and judges the op by that."""
+
     replays = True
     verifies = True  # off for a check that asks something else of each op than whether it is right
 

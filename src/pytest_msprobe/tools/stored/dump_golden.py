@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_msprobe.check.lifecycle import Check, Run, Setup
+from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
 from pytest_msprobe.check.reproduce import repro_in
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.verdict import Finding
@@ -79,7 +79,7 @@ class _AgainstDump(Recording):
 
 
 def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> Check:
-    def begin(stack: ExitStack) -> Run:
+    def begin(stack: ExitStack) -> OpReceiver:
         run = runs.find(path, setup.context.show)
         if run.parts[0].file.suffix != ".json":
             raise MsprobeError(

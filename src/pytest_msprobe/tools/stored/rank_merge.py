@@ -7,7 +7,7 @@ from dataclasses import replace
 from pytest_msprobe.check import rank_merge
 from pytest_msprobe.judge.run import collectives
 from pytest_msprobe.judge.verdict import Verdict
-from pytest_msprobe.report.model import Report, Word
+from pytest_msprobe.report.model import RankResult, Report
 from pytest_msprobe.store.location import quoted
 from pytest_msprobe.store.runs import Run
 from pytest_msprobe.trace.records import Trace
@@ -35,12 +35,12 @@ def across_ranks(reports: dict[int | None, Report], traces: dict[int | None, Tra
     if len(reports) == 1:
         return next(iter(reports.values()))
     accounts = {rank or 0: _account(report.verdict, traces[rank]) for rank, report in reports.items()}
-    words = [
-        rank_merge.word_of(report, rank or 0, rank_merge.settle(report, rank or 0, accounts))
-        for rank, report in reports.items()
-    ]
-    words.sort(key=Word.order)
-    return replace(reports[words[0].rank], words=words)
+    results = []
+    for rank, report in reports.items():
+        inherited_from = rank_merge.attribute_faults(report, rank or 0, accounts)
+        results.append(rank_merge.result_of(report, rank or 0, inherited_from))
+    results.sort(key=RankResult.order)
+    return replace(reports[results[0].rank], rank_results=results)
 
 
 def _account(verdict: Verdict, trace: Trace) -> collectives.Account:
