@@ -1,1 +1,1 @@
-"""What every judge shares: measures, limits, tolerance rules, traits of ops and the verdict."""
+"""What every judge shares: measures, limits, tolerance rules, traits of ops, findings and the verdict."""

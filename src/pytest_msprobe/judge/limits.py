@@ -1,14 +1,9 @@
-"""The automatic limits, and the evaluation of a user's rule. docs/verdict.md explains each number."""
+"""The automatic limits, which hold where the user has set no rule. docs/verdict.md explains each number."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
-from pytest_msprobe.judge import standards
-from pytest_msprobe.judge.measure import Difference, allclose_ratio
-from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.trace.dtypes import EPS32, EPS64, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 
@@ -89,53 +84,3 @@ def terms(inputs: Iterable[Value | Array], output: Value | Array) -> float:
     second, first = sorted([1, 1, *(value.size for value in inputs)])[-2:]
     size = max(output.size, 1)
     return max(first / size, math.sqrt(first * second / size))
-
-
-def apply_rule(
-    rule: Rule,
-    difference: Difference,
-    form: Value,
-    ours: Array | None,
-    theirs: Array | None,
-    baseline: Array | None = None,
-) -> Ruling:
-    """The rule's first limit that fails, or else its last. ``baseline`` is a sound answer in ours' dtype."""
-    source = rule.describe()
-    limits = rule.limits
-    if difference.identical:
-        return Ruling(True, 0.0, limits.get("rel_l2", limits.get("rtol", 0.0)), source)
-    if "exact" in limits or limits.get("standard") == "binary" or difference.mismatch:
-        return Ruling(False, difference.error, 0.0, source)
-    rulings = []
-    if "standard" in limits:
-        rule.require_store(
-            "fingerprint", ours is not None and theirs is not None, form.name or form.describe()
-        )
-        sides = [
-            np.asarray(side, np.float64) for side in (ours, theirs, theirs if baseline is None else baseline)
-        ]
-        found = standards.figures(limits["standard"], sides[0], sides[1], sides[2], form.dtype)
-        rulings += [
-            Ruling(figure.passed, figure.value, figure.limit, source, figure.metric) for figure in found
-        ]
-    if "rel_l2" in limits:
-        rulings.append(
-            Ruling(difference.error <= limits["rel_l2"], difference.error, limits["rel_l2"], source)
-        )
-    if "rtol" in limits or "atol" in limits:
-        rtol = limits.get("rtol", 0.0)
-        atol = limits.get("atol", 0.0)
-        if ours is not None and theirs is not None:
-            ratio = allclose_ratio(ours, theirs, rtol, atol)
-            rulings.append(Ruling(ratio <= 1, ratio, 1.0, source, "worst |Δ| / (atol + rtol·|golden|)"))
-        else:
-            limit = rtol + atol * math.sqrt(form.size) / difference.scale
-            on_norms = f"{source}, applied to norms: ‖Δ‖ ≤ atol·√n + rtol·‖golden‖"
-            rulings.append(Ruling(difference.error <= limit, difference.error, limit, on_norms))
-    for key in ("cosine", "ulp"):
-        if key in limits:
-            rule.require_store("fingerprint", difference.elements is not None, form.name or form.describe())
-            figure = getattr(difference.elements, key)
-            passed = figure >= limits[key] if key == "cosine" else figure <= limits[key]
-            rulings.append(Ruling(passed, figure, limits[key], source, key))
-    return next((ruling for ruling in rulings if not ruling.passed), rulings[-1])

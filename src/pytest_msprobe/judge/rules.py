@@ -27,9 +27,21 @@ LIMITS = (*NUMBERS, *SWITCHES, "standard")
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """One of the user's tolerance rules: which ops it selects, and the limits that it sets for them."""
+
     source: str
     selectors: Mapping[str, Pattern] = field(default_factory=dict)
     limits: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def ignores(self) -> bool:
+        """Whether the tensors that it selects do not count at all."""
+        return "ignore" in self.limits
+
+    @property
+    def is_bitwise(self) -> bool:
+        """Whether it accepts nothing but the same bits."""
+        return "exact" in self.limits or self.limits.get("standard") == "binary"
 
     def selects(self, facts: Mapping[str, str]) -> bool:
         return all(_selects(key, pattern, facts[key]) for key, pattern in self.selectors.items())
@@ -151,6 +163,11 @@ class RuleBook:
 
     def for_op(self, op: Op, dtype: str) -> Rule | None:
         return self._last_match(self.rules, op, dtype, [op.op])
+
+    def ignores(self, op: Op, dtype: str) -> bool:
+        """Whether a rule says to ignore this op's tensors of this dtype."""
+        rule = self.for_op(op, dtype)
+        return rule is not None and rule.ignores
 
     def for_result(self, op: Op, slot: str, dtype: str) -> Rule | None:
         """The rule for a value where it surfaces. A glob over ops is not meant for "grad" or "Linear"."""

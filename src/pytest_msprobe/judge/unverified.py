@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
-from pytest_msprobe.trace.records import Op, Trace, Value
+from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.trace.slots import is_written_slot
 
 _PLACEHOLDER = "_nested_get_jagged_dummy"  # a kernel that gives a tensor with no elements, to dispatch on
@@ -80,11 +80,9 @@ class UnverifiedOps:
         exempt = Trait.RANDOM_DRAW in traits or Trait.VIEW in traits or _PLACEHOLDER in op.kernel
         if exempt and not op.foreign:
             return False
-        return not self._is_waived(op, value) and not self._is_waived(replace(op, phase="forward"), value)
-
-    def _is_waived(self, op: Op, value: Value) -> bool:
-        rule = self._rules.for_op(op, value.dtype)
-        return rule is not None and "ignore" in rule.limits
+        if self._rules.ignores(op, value.dtype):
+            return False
+        return not self._rules.ignores(replace(op, phase="forward"), value.dtype)
 
     def follow(self, op: Op) -> None:
         """Pass on what the op's inputs come from. Call it for every op and record, before ``add``."""

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from pytest_msprobe.judge.call.flat_replay import Recorded
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.error_map import ErrorMap
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.unverified import Unverified
 from pytest_msprobe.trace.records import Op, Value
+
+if TYPE_CHECKING:  # it imports the judge of a call, which needs this module
+    from pytest_msprobe.judge.call.flat_replay import Recorded
 
 COMPARED = ("passed", "failed", "downstream")
 
@@ -66,7 +68,7 @@ class Row(Struct, gc=False):
     op: Op
     slot: str
     value: Value
-    status: str  # "passed", "failed", "downstream", "ignored" or "not compared"
+    status: str
     difference: Difference | None = None
     ruling: Ruling | None = None
     input_error: float | None = None
@@ -117,6 +119,8 @@ class Coverage:
 
 @dataclass
 class Verdict:
+    """All that a check has found: its faults, a row for each tensor, and notes."""
+
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     coverage: Coverage | None = None

@@ -16,6 +16,7 @@ from pytest_msprobe.judge.call.distance import Rounding, wide
 from pytest_msprobe.judge.call.experiments import SCALARS, Margin
 from pytest_msprobe.judge.call.output import Answers, Floats, judge_discrete
 from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Outcome, Subject, Way, WrongDraws
+from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -248,7 +249,7 @@ class Examination:
         return self._rules.for_op(self._op, self.answers[slot].dtype.name)
 
     def _ignores(self, slot: str) -> bool:
-        return (rule := self._rule(slot)) is not None and "ignore" in rule.limits
+        return self._rules.ignores(self._op, self.answers[slot].dtype.name)
 
     def _rounding(self, ours: Array) -> Rounding:
         op = self._op
@@ -398,17 +399,12 @@ class Examination:
             want = distance.overflowed(want, got, rounding.dtype, self._subject.saturates)
         rounded = wide(want.astype(flatten(ours).dtype))
         form = Value(rounding.dtype, ours.shape)
-        standard = rule.limits.get("standard")
-        own = (
-            self._margin.own(slot)
-            if standard in ("binary", "ulp", "benchmark") or "exact" in rule.limits
-            else None
-        )
+        needs_baseline = rule.is_bitwise or rule.limits.get("standard") in ("ulp", "benchmark")
+        own = self._margin.own(slot) if needs_baseline else None
         baseline = rounded if own is None or own.shape != ours.shape else wide(own)
-        bitwise = standard == "binary" or "exact" in rule.limits
-        want = baseline if bitwise else want
+        want = baseline if rule.is_bitwise else want
         difference = exactly(got, want, form)
-        ruling = limits.apply_rule(rule, difference, form, got, want, baseline)
+        ruling = rule_on_elements(rule, difference, form, got, want, baseline=baseline)
         limit = rule.limits.get("rel_l2", difference.error / 2 if math.isfinite(difference.error) else 1.0)
         return Outcome(ruling, "", "kernel", difference.error, None if ruling.passed else want, float(limit))
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.trace.records import Array, Value
 
@@ -102,7 +103,7 @@ class Outcome:
 
     ruling: Ruling | None
     detail: str = ""
-    cause: str = "kernel"
+    cause: Cause = "kernel"
     error: float = 0.0  # relative L2, whichever measure the ruling used
     # For the repro of a failure: the right answer, and how far a sound kernel can be from it.
     want: Array | None = None

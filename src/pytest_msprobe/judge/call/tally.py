@@ -9,15 +9,19 @@ from msgspec import structs
 
 from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
 from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.verdict import Coverage, Finding, Row, Verdict, Worst
 from pytest_msprobe.trace.records import Op, Value
 
 
 class Tally:
+    """Sums up the outcomes of many calls: one finding for each faulty op, and one row for each call site."""
+
     def __init__(self) -> None:
-        self.findings: list[Finding] = []
-        self._faults: dict[tuple[str, str], Finding] = {}
+        self._findings = Findings()
+        self.findings = self._findings.faults
         self._rows: dict[Hashable, Row] = {}
         self._compared: Counter[tuple[str, str]] = Counter()
         self._skipped: Counter[tuple[str, str, str]] = Counter()
@@ -46,20 +50,21 @@ class Tally:
         new = Finding(op, outcome.cause, outcome.detail, index, values[slot], slot, outcome.ruling)
         new.outcome = outcome
         new.count = 0
-        finding = self._faults.setdefault((op.op, op.phase), new)
+        self._findings.blame_once(new, key=(op.op, op.phase))
+        finding = self._findings.fault_by_key[op.op, op.phase]
         finding.count += 1
         if finding.worst is None or outcome.error > finding.worst.error:
             finding.worst = Worst(op.name, op.location, f"{slot} {values[slot].describe()}", outcome.error)
-        if finding is not new:
-            return None
-        self.findings.append(new)
-        return new
+        return new if finding is new else None
 
     def _count(self, op: Op, slot: str, value: Value, outcome: Outcome, inherited: bool) -> None:
+        status: Status
         if outcome.ruling is None:
             status = "ignored" if outcome.detail == IGNORED else "not compared"
+        elif outcome.ruling.passed:
+            status = "passed"
         else:
-            status = "passed" if outcome.ruling.passed else "downstream" if inherited else "failed"
+            status = "downstream" if inherited else "failed"
         difference = Difference(outcome.error) if outcome.ruling else None
         key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, status)
         row = self._rows.get(key)
@@ -70,8 +75,10 @@ class Tally:
         row.calls += 1
 
     def verdict(self) -> Verdict:
-        for key, finding in self._faults.items():
-            finding.calls = self._compared[key]
+        for finding in self._findings.fault_by_key.values():
+            finding.calls = self._compared[finding.op.op, finding.op.phase]
         operators = len({name for name, _ in self._compared})
-        coverage = Coverage(sum(self._compared.values()), operators, dict(self._skipped))
-        return Verdict(self.findings, coverage=coverage, _rows=list(self._rows.values()))
+        self._findings.rows[:] = self._rows.values()
+        verdict = self._findings.verdict
+        verdict.coverage = Coverage(sum(self._compared.values()), operators, dict(self._skipped))
+        return verdict

@@ -6,6 +6,7 @@ That is so behind a change to the program, for what comes from outside, and at t
 from __future__ import annotations
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.findings import rule_on_stored
 from pytest_msprobe.judge.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.rules import Rule
@@ -122,18 +123,19 @@ class Agreement:
         only_noise = limit >= (NOISE if ledger.trained else _ONLY_NOISE)
         return 8 * limit if only_noise and self._actual.values[ours].dtype in FLOATS else limit
 
-    def apply_rule(self, rule: Rule, ours: int, theirs: int, difference: Difference) -> Ruling:
-        arrays = (None, None) if difference.elements is None else self._ledger.elements(ours, theirs)
-        return limits.apply_rule(rule, difference, self._golden.values[theirs], *arrays)
+    def assess_by_rule(self, rule: Rule, ours: int, theirs: int, difference: Difference) -> Ruling:
+        """Hold the difference of two values to a user's rule, in place of the automatic limit."""
+        golden = self._golden.values[theirs]
+        return rule_on_stored(rule, difference, golden, lambda: self._ledger.elements(ours, theirs))
 
     def rule_accepts(self, rule: Rule | None, ours: int, theirs: int) -> bool:
         """Whether a rule lets a difference pass that the automatic limits do not."""
         difference = self._ledger.difference(ours, theirs)
-        if rule is None or difference is None or "ignore" in rule.limits:
+        if rule is None or difference is None or rule.ignores:
             return rule is not None
         if difference.elements is None and rule.limits.keys() & {"cosine", "ulp"}:
             return False
-        return self.apply_rule(rule, ours, theirs, difference).passed
+        return self.assess_by_rule(rule, ours, theirs, difference).passed
 
     def edits(self, ours: int, theirs: int) -> list[Edit]:
         """The changes to the program on the way to two values that differ."""

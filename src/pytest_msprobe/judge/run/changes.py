@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import NOISE, Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.rules import RuleBook
@@ -17,7 +19,7 @@ from pytest_msprobe.judge.run.agreement import Agreement, has_vanished
 from pytest_msprobe.judge.run.blame import Blame
 from pytest_msprobe.judge.run.edits import Edit, call_of
 from pytest_msprobe.judge.run.error_tracker import Ledger, Standing, merge
-from pytest_msprobe.judge.verdict import Finding, Verdict
+from pytest_msprobe.judge.verdict import Finding
 
 _KERNEL_CAUSES = ("kernel", "non-finite", "communication")  # these fail whatever the results are
 SUSPECTS_AFTER_FAULT = 256  # once there is a fault the verdict is in, and experiments are slow
@@ -28,9 +30,9 @@ class Changes:
     """The changes found so far, and the faults that they and wrong kernels have become."""
 
     def __init__(
-        self, verdict: Verdict, ledger: Ledger, agreement: Agreement, blame: Blame, rules: RuleBook
+        self, findings: Findings, ledger: Ledger, agreement: Agreement, blame: Blame, rules: RuleBook
     ) -> None:
-        self._verdict = verdict
+        self._findings = findings
         self._ledger = ledger
         self._rules = rules
         self._agreement = agreement
@@ -40,24 +42,18 @@ class Changes:
         self.rewrites: list[Finding] = []  # and to these, which have changed only the rounding
         self.untested: dict[str, None] = {}  # ops that changed behind another change, to unknown effect
         self._numbers: dict[tuple[str, int], int] = {}
-        self._blamed: set[str] = set()
         self._late_suspects = 0
 
-    def report(self, finding: Finding) -> str:
+    def report(self, finding: Finding) -> Status:
         """Make it a fault, unless its forward call has been blamed already. Returns the value's status."""
-        name = call_of(finding)[0]
-        if name in self._blamed:
-            return "downstream"
-        self._blamed.add(name)
-        self._verdict.findings.append(finding)
-        return "failed"
+        return self._findings.blame_once(finding, key=call_of(finding)[0])
 
-    def confirm(self, numbers: Iterable[int]) -> str:
+    def confirm(self, numbers: Iterable[int]) -> Status:
         """Make faults of changes that have reached a result. Returns the status of that result."""
         statuses = [self.report(self.found[number].finding) for number in sorted(numbers)]
         return "failed" if "failed" in statuses else "downstream"
 
-    def charge(self, edit: Edit, standing: Standing) -> tuple[str, Standing]:
+    def charge(self, edit: Edit, standing: Standing) -> tuple[Status, Standing]:
         """A wrong kernel is a fault at once. Anything else is a change, which may yet do no harm."""
         if edit.finding.cause in _KERNEL_CAUSES or not self._agreement.compares_ops:
             return self.report(edit.finding), replace(standing, faulty=True)
@@ -75,13 +71,13 @@ class Changes:
 
     def has_seen_enough(self, cost: int = 1) -> bool:
         """Whether to stop examining suspects. Tracing a value back costs more than a look at one op."""
-        if self._verdict.findings:
+        if self._findings.faults:
             self._late_suspects += cost
         return self._late_suspects > SUSPECTS_AFTER_FAULT
 
     def meet(
         self, at: int, ours: int, theirs: int, counted: Difference | None = None, *, is_result: bool = False
-    ) -> tuple[str, Ruling | None]:
+    ) -> tuple[Status, Ruling | None]:
         """Judge two values that stand in the same place, by all that lies between them and measured ones.
 
         ``counted`` is their difference in the positions that count, if some do not.
@@ -131,7 +127,7 @@ class Changes:
 
     def _differ_in_padding(
         self, at: int, ours: int, theirs: int, ruling: Ruling, counted: Difference, edits: list[Edit]
-    ) -> str:
+    ) -> Status:
         """Set aside the changes behind values that differ only in positions that do not count."""
         standing = self._ledger.standing(ours)
         changes = standing.changes | standing.padded
@@ -143,7 +139,7 @@ class Changes:
         self._ledger.settle(ours, theirs, standing, "forward", counted)
         return status_of(ruling)
 
-    def differ(self, at: int, ours: int, theirs: int, ruling: Ruling, edits: list[Edit]) -> str:
+    def differ(self, at: int, ours: int, theirs: int, ruling: Ruling, edits: list[Edit]) -> Status:
         """Find what makes two values differ, and let that travel with them. Returns their status."""
         ledger = self._ledger
         seen_at = self._actual.ops[at]
@@ -167,7 +163,11 @@ class Changes:
             standing = replace(standing, obscured=standing.obscured or is_change)
             hidden = [edit for edit in self._blame.hidden_by(accepted, edits) if edit not in blamed]
             blamed = [edit for edit in blamed + hidden if not self._is_accepted(edit, ours, theirs)]
-        status = "downstream" if standing.changes else "not compared" if after_a_tie else "passed"
+        status: Status = "passed"
+        if standing.changes:
+            status = "downstream"
+        elif after_a_tie:
+            status = "not compared"
         for edit in blamed:
             finding = edit.finding = self._blame.as_arguments(edit.finding)
             if finding.op.name != seen_at.name and seen_at.kind != "op":
@@ -208,6 +208,6 @@ class Changes:
         return False
 
 
-def status_of(ruling: Ruling) -> str:
+def status_of(ruling: Ruling) -> Status:
     """A value whose limit is near its own size was not compared, though it is within that limit."""
     return "not compared" if ruling.limit >= NOISE and ruling.error > 0 else "passed"

@@ -16,7 +16,7 @@ from pytest_msprobe.trace.records import Op
 
 def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
     """``root`` is the project's folder, which tells its own code from that of libraries."""
-    verdict = judge.verdict
+    findings = judge.findings
     aligner = judge.aligner
     leftovers = Leftovers(judge, root)
     leftovers.judge()
@@ -25,30 +25,30 @@ def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
     removed = [op for op in missing if op.kind == "op"]
     if strict:
         judge.changes.confirm(range(len(judge.changes.found)))
-    if not verdict.findings and (strict or judge.golden.options.get("store") == "structure"):
+    if not findings.faults and (strict or judge.golden.options.get("store") == "structure"):
         _require_same_ops(judge, added, removed, arguments=strict)
     for op in missing:
-        verdict.rows.extend(Row(op, s, judge.golden.values[v], "missing") for s, v in op.outputs.items())
-    if verdict.findings:
-        verdict.findings.sort(key=lambda finding: finding.position)
-        verdict.findings[:] = culprits(verdict.findings, judge.actual, judge.golden, aligner.partner)
-        verdict.notes += _untested(judge)
+        findings.rows.extend(Row(op, s, judge.golden.values[v], "missing") for s, v in op.outputs.items())
+    if findings.faults:
+        judge.findings.sort_by_position()
+        findings.faults[:] = culprits(findings.faults, judge.actual, judge.golden, aligner.partner)
+        findings.notes += _untested(judge)
     else:
         nothing_counts = judge.ignores_every_op()
-        for row in verdict.rows:
+        for row in findings.rows:
             if row.status in ("failed", "downstream"):  # it differs, but has reached no result
                 row.status = "not compared"
             elif row.status == "passed" and nothing_counts:
                 row.status = "ignored"
-        verdict.notes += leftovers.notes + _notes(judge, added, removed)
+        findings.notes += leftovers.notes + _notes(judge, added, removed)
     if judge.golden.options.get("level") == "module":
-        verdict.rows[:] = [row for row in verdict.rows if row.op.kind != "op" or row.status == "failed"]
+        findings.rows[:] = [row for row in findings.rows if row.op.kind != "op" or row.status == "failed"]
     judge.rounding.forget()
-    return verdict
+    return findings.verdict
 
 
 def _untested(judge: Judge) -> list[str]:
-    blamed = {finding.op.name for finding in judge.verdict.findings}
+    blamed = {finding.op.name for finding in judge.findings.faults}
     names = [name for name in judge.changes.untested if name not in blamed and ".backward" not in name]
     if not names:
         return []
@@ -56,16 +56,16 @@ def _untested(judge: Judge) -> list[str]:
 
 
 def _require_same_ops(judge: Judge, added: list[Op], removed: list[Op], *, arguments: bool) -> None:
-    findings = judge.verdict.findings
+    findings = judge.findings
     why = "strict=True" if arguments else "store='structure'"
     if added:
-        findings.append(Finding(added[0], "structure", f"this op is not in the golden ({why})", 0))
+        findings.blame(Finding(added[0], "structure", f"this op is not in the golden ({why})", 0))
     elif removed:
-        findings.append(
+        findings.blame(
             Finding(removed[0], "structure", f"the golden has this op and this run does not ({why})", 0)
         )
     elif judge.respelled and arguments:
-        findings.append(
+        findings.blame(
             Finding(judge.respelled[0], "arguments", f"it is called with other arguments ({why})", 0)
         )
 
@@ -101,7 +101,7 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
         notes.append(
             f"{output} is {error:.1e} off, which a near tie, training or a rule accounts for op by op"
         )
-    rows = judge.verdict.rows
+    rows = judge.findings.rows
     if judge.ledger.forked:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)
         notes.append(

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Cause
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.verdict import Awaited, Finding, Share, Verdict
 from pytest_msprobe.trace.dtypes import FLOATS
@@ -70,7 +72,7 @@ def settle(verdict: Verdict, rank: int, accounts: Mapping[int, Account]) -> floa
     Returns the position from which those may have had an effect.
     """
     reached = tainted_from(accounts)[rank]
-    blamed: set[str] = set()
+    findings = Findings(verdict)
     for awaited in verdict.awaited:
         row = awaited.row
         collective = awaited.row.op.collective
@@ -85,22 +87,13 @@ def settle(verdict: Verdict, rank: int, accounts: Mapping[int, Account]) -> floa
             row.status = "not compared"
         else:
             row.status = "failed"
-            if row.op.name not in blamed:
-                blamed.add(row.op.name)
-                verdict.findings.append(_finding(awaited, sorted(set(collective.group) - accounts.keys())))
-    verdict.findings.sort(key=lambda finding: finding.position)
-    if blamed and verdict.findings[0].op.name in blamed:
-        _drop_consequences(verdict)
+            unwatched = sorted(set(collective.group) - accounts.keys())
+            findings.blame_once(_finding(awaited, unwatched), key=row.op.name)
+    findings.sort_by_position()
+    if findings.faults and findings.faults[0].op.name in findings.fault_by_key:
+        # Behind a faulty collective, a gradient, a loss or a parameter that differs is no fault of its own.
+        findings.withdraw(f for f in findings.faults if f.op.kind != "op" and not f.op.collective)
     return reached
-
-
-def _drop_consequences(verdict: Verdict) -> None:
-    """Behind a faulty collective, a gradient, a loss or a parameter that differs is no fault of its own."""
-    dropped = {id(f.op) for f in verdict.findings if f.op.kind != "op" and not f.op.collective}
-    verdict.findings[:] = [finding for finding in verdict.findings if id(finding.op) not in dropped]
-    for row in verdict.rows if dropped else ():
-        if row.status == "failed" and id(row.op) in dropped:
-            row.status = "downstream"
 
 
 def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
@@ -127,7 +120,7 @@ def _finding(awaited: Awaited, unwatched: list[int]) -> Finding:
     golden = awaited.golden
     assert row.op.collective is not None and row.difference is not None
     size = len(row.op.collective.group)
-    cause = "communication"
+    cause: Cause = "communication"
     detail = "what every rank put in agrees with its golden"
     if unwatched := [rank for rank in unwatched if rank >= 0]:
         cause = "inputs"

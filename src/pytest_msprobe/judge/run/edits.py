@@ -14,6 +14,7 @@ from rapidfuzz.distance import Indel
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import gap
 from pytest_msprobe.judge.call.replay import Arrays
+from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.measure import distance, measure
 from pytest_msprobe.judge.run.align import Aligner
 from pytest_msprobe.judge.run.error_tracker import Ledger
@@ -24,7 +25,12 @@ from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.slots import is_gradient_slot
 
-CAUSE_OF = {"input": "inputs", "unwatched": "inputs", "parameter": "parameters", "buffer": "parameters"}
+CAUSE_OF: dict[str, Cause] = {
+    "input": "inputs",
+    "unwatched": "inputs",
+    "parameter": "parameters",
+    "buffer": "parameters",
+}
 ADDED = "this op is not in the golden"
 REMOVED = "the golden has this op and this run does not"
 OTHER_CALL = "the call is not the one in the golden"
@@ -234,7 +240,7 @@ class Edits:
         later = self._actual.ops[at].scope.step > self._golden.first_step
         if value.name and later and self._golden.options.get("steps") and self._golden.course is None:
             detail += "; to find the unwatched step that did it, record again"
-        cause = "parameters" if trained else CAUSE_OF[value.origin]
+        cause: Cause = "parameters" if trained else CAUSE_OF[value.origin]
         return Finding(self._actual.ops[at], cause, detail, at, value, golden=golden)
 
     def _skipped_update(self, at: int, ours: int, theirs: int) -> Finding | None:

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.limits import drawn_as, rounding
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -124,7 +125,8 @@ class Ledger:
     def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
         self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types
         # Of a value that has no summary on one side.
-        self.unmeasured_status = "passed" if golden.options.get("store") == "structure" else "not compared"
+        by_form = golden.options.get("store") == "structure"
+        self.unmeasured_status: Status = "passed" if by_form else "not compared"
         self.stored = False  # the run is over, so no op can be run again
         self.actual = Graph(actual)
         self.golden = Graph(golden)

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.rules import Rule, RuleBook
@@ -28,7 +30,7 @@ from pytest_msprobe.judge.run.pair import Pair
 from pytest_msprobe.judge.run.partners import Partners
 from pytest_msprobe.judge.run.results import Results
 from pytest_msprobe.judge.run.rounding import Rounding
-from pytest_msprobe.judge.verdict import Awaited, Finding, Row, Share, Verdict
+from pytest_msprobe.judge.verdict import Awaited, Finding, Row, Share
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
@@ -55,15 +57,16 @@ class Judge:
     ) -> None:
         self.actual = actual
         self.golden = golden
-        self.verdict = Verdict()
+        self.findings = Findings()
+        self.verdict = self.findings.verdict  # so far
         self.ledger = self._ledger_type(actual, golden, any_dtype)
         self.aligner = Aligner(golden)
         self.rounding = Rounding(self.ledger)
         self._edits = Edits(self.ledger, self.aligner, self.rounding)
         self.agreement = Agreement(self.ledger, self.rounding, self._edits if self._same_framework else None)
         self._blame = self._blame_type(self.ledger, self.rounding, self._edits, self.agreement)
-        self.changes = Changes(self.verdict, self.ledger, self.agreement, self._blame, rules)
-        self.results = Results(self.verdict, self.ledger, self.agreement, self.changes, rules, counts)
+        self.changes = Changes(self.findings, self.ledger, self.agreement, self._blame, rules)
+        self.results = Results(self.findings, self.ledger, self.agreement, self.changes, rules, counts)
         self._partners = Partners(self.ledger, self.aligner, self.agreement, rewritten=rewritten)
         self.respelled: list[Op] = []  # other arguments, the same result
         self.met: dict[tuple[int, str], tuple[int, str]] = {}  # the golden's record and slot by the run's
@@ -90,7 +93,7 @@ class Judge:
             self._judge_op(index, self.golden.ops[partner], witness)
         else:
             ledger.inherit(op, paired=False)
-            if witness is not None and not self.verdict.findings and not ledger.any_dtype:
+            if witness is not None and not self.findings.faults and not ledger.any_dtype:
                 self._check_unpaired(index, witness)
             for slot in op.outputs:
                 self._unmatched(op, slot)
@@ -118,13 +121,13 @@ class Judge:
 
     def ignores_every_op(self) -> bool:
         outputs = [(op, v) for op in self.actual.ops if op.kind == "op" for v in op.outputs.values()]
-        rules = (self._rule(op, self.actual.values[value]) for op, value in outputs)
-        return bool(outputs) and all(rule and "ignore" in rule.limits for rule in rules)
+        ignored = (self._rules.ignores(op, self.actual.values[value].dtype) for op, value in outputs)
+        return bool(outputs) and all(ignored)
 
     def _unmatched(self, op: Op, slot: str) -> None:
         value = op.outputs[slot]
-        status = "downstream" if self.ledger.standing(value).wrong else "not compared"
-        self.verdict.rows.append(Row(op, slot, self.actual.values[value], status))
+        status: Status = "downstream" if self.ledger.standing(value).wrong else "not compared"
+        self.findings.rows.append(Row(op, slot, self.actual.values[value], status))
 
     def _rule(self, op: Op, value: Value) -> Rule | None:
         return self._rules.for_op(op, value.dtype)
@@ -166,7 +169,7 @@ class Judge:
             return
         ruling = self.agreement.assess(ours, theirs)
         rule = self._rule(op, value)
-        status = "passed"
+        status: Status = "passed"
         if ruling.passed:
             pass
         elif self.agreement.rule_accepts(rule, ours, theirs):
@@ -175,13 +178,13 @@ class Judge:
         elif (ledger.forked and not value.name) or self._is_trained(op, value, difference):
             status = "not compared"
             standing = replace(standing, excused=True)
-        elif self.verdict.findings and not value.name:  # it may have been computed from a wrong result
+        elif self.findings.faults and not value.name:  # it may have been computed from a wrong result
             status = "downstream"
             standing = replace(standing, faulty=True)
         else:
             finding = dataclasses.replace(self._edits.outside(index, ours, theirs), ruling=ruling, slot=slot)
             status, standing = self.changes.charge(Edit(finding), standing)
-        self.verdict.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
+        self.findings.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
         ledger.settle(ours, theirs, standing)
 
     def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
@@ -233,7 +236,7 @@ class Judge:
         inherited = call.inherited(slot)
         if difference is None:
             ledger.settle(ours, theirs, inherited)
-            self.verdict.rows.append(Row(op, slot, value, ledger.unmeasured_status))
+            self.findings.rows.append(Row(op, slot, value, ledger.unmeasured_status))
             return
         rule = self._rule(op, value)
         if op.collective and not rule and not difference.identical:
@@ -246,7 +249,7 @@ class Judge:
         shared = not settled or inherited.unpaired or bool(inherited.padded)
         shared = shared or (suspect and call.has_unmeasured_input)
         vanishing = inherited.changes and inherited.error > 8 * difference.error
-        status = "passed"
+        status: Status = "passed"
         ruling = None
         if difference.identical and not rule:
             ledger.settle(ours, theirs, inherited, op.phase)
@@ -262,7 +265,7 @@ class Judge:
         else:
             status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
         verified = call.own is not None and call.own.has_passed(slot)
-        self.verdict.rows.append(
+        self.findings.rows.append(
             Row(op, slot, value, status, difference, ruling, inherited.error, verified=verified)
         )
 
@@ -270,7 +273,7 @@ class Judge:
         self, call: Pair, slot: str, theirs: int, difference: Difference, gate: float
     ) -> Finding | None:
         """Check an op on its own inputs, unless the verdict is in and the op is no suspect."""
-        if self.verdict.findings:
+        if self.findings.faults:
             if difference.error <= gate or self.changes.has_seen_enough():
                 return None
             if call.inherited(slot).wrong and not self._worth_a_late_look(difference, gate):
@@ -279,16 +282,16 @@ class Judge:
             return None
         return call.own_fault(slot, theirs, difference)
 
-    def _charge(self, call: Pair, finding: Finding, ours: int, theirs: int, standing: Standing) -> str:
+    def _charge(self, call: Pair, finding: Finding, ours: int, theirs: int, standing: Standing) -> Status:
         """Hold a finding against an output, and return its status."""
         status, standing = self.changes.charge(Edit(finding), standing)
         self.ledger.settle(ours, theirs, standing, call.op.phase)
-        is_same_call = status == "downstream" and finding.op.name == self.verdict.findings[-1].op.name
+        is_same_call = status == "downstream" and finding.op.name == self.findings.faults[-1].op.name
         return "failed" if is_same_call else status
 
     def _judge_kernel(
         self, call: Pair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
-    ) -> tuple[str, Ruling]:
+    ) -> tuple[Status, Ruling]:
         """Judge an output of an op whose inputs have all been measured."""
         difference = self.ledger.difference(ours, theirs)
         inherited = call.inherited(slot)
@@ -296,15 +299,16 @@ class Judge:
         gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
         ruling = Ruling(True, difference.error, gate, _INHERITED)
         outcome = None
-        ignored = rule is not None and "ignore" in rule.limits
+        ignored = rule is not None and rule.ignores
         if rule and not ignored:
-            ruling = self.agreement.apply_rule(rule, ours, theirs, difference)
+            ruling = self.agreement.assess_by_rule(rule, ours, theirs, difference)
         elif suspect and not rule and not inherited.wrong:
             outcome = call.examine(slot, theirs, difference)
             ruling = outcome.ruling or ruling
         jumped = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
         standing = replace(inherited, excused=inherited.excused or (suspect and jumped))
         self.ledger.ruled |= suspect and rule is not None
+        status: Status
         if ignored:
             status = "ignored"
         elif inherited.wrong and not difference.identical:
@@ -312,7 +316,7 @@ class Judge:
         elif ruling.passed:
             status = status_of(ruling) if outcome else "passed"
             if outcome and outcome.detail:
-                self._note(f"{call.op.op} ({call.op.phase}): {outcome.detail}")
+                self.findings.note(f"{call.op.op} ({call.op.phase}): {outcome.detail}")
         elif inherited.diverged:
             status = "not compared"
         else:
@@ -325,10 +329,6 @@ class Judge:
         self.ledger.settle(ours, theirs, standing, call.op.phase)
         return status, ruling
 
-    def _note(self, text: str) -> None:
-        if text not in self.verdict.notes:
-            self.verdict.notes.append(text)
-
     def _await(self, call: Pair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
         """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
         op = call.op
@@ -336,7 +336,7 @@ class Judge:
         golden = self.golden.values[theirs]
         row = Row(op, slot, self.actual.values[ours], "not compared", difference, None, inherited.error)
         terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
-        self.verdict.rows.append(row)
+        self.findings.rows.append(row)
         self.verdict.awaited.append(Awaited(row, call.index, golden, inherited.eps, terms))
         faulty = inherited.faulty or difference.mismatch is not None
         self.ledger.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)

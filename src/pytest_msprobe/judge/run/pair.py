@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.flat_replay import Witness
 from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -208,7 +209,7 @@ class Pair:
         difference = self._ledger.difference(ours, theirs)
         assert difference is not None
         changes = self._ledger.changes(self.op, self._golden)[0]
-        cause = "kernel"
+        cause: Cause = "kernel"
         detail = outcome.detail if outcome else ""
         if changes:
             cause = "arguments"

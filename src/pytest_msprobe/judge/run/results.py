@@ -7,13 +7,15 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import NOISE, Ruling
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.run.agreement import UNLIKE, Agreement
 from pytest_msprobe.judge.run.changes import Changes
 from pytest_msprobe.judge.run.edits import Edit, call_of
 from pytest_msprobe.judge.run.error_tracker import Ledger
-from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.trace.unconsumed import RESULTS, is_cache, is_step_of_method, source_of
@@ -26,7 +28,7 @@ class Results:
 
     def __init__(
         self,
-        verdict: Verdict,
+        findings: Findings,
         ledger: Ledger,
         agreement: Agreement,
         changes: Changes,
@@ -34,7 +36,7 @@ class Results:
         counts: Callable[[str], bool],
     ) -> None:
         """``counts`` says whether the user has chosen a slot of what the model returns."""
-        self._verdict = verdict
+        self._findings = findings
         self._ledger = ledger
         self._agreement = agreement
         self._changes = changes
@@ -47,7 +49,7 @@ class Results:
     def is_waived(self, op: Op, slot: str, value: Value) -> bool:
         """Whether the user has said that this value does not count."""
         rule = self._rules.for_result(op, slot, value.dtype)
-        return (op.kind == "output" and not self._counts(slot)) or bool(rule and "ignore" in rule.limits)
+        return (op.kind == "output" and not self._counts(slot)) or bool(rule and rule.ignores)
 
     def observe(
         self, index: int, slot: str, ours: int, theirs: int, counted: tuple[int, int] | None = None
@@ -66,11 +68,12 @@ class Results:
         rule = self._rule(op, slot, ours)
         is_result = self._is_result(op, slot, ours, theirs, counted)
         waived = self.is_waived(op, slot, value)
+        status: Status
         if waived and op.kind in RESULTS:
             status = "ignored"
             ruling = None
         elif difference and rule and not waived and not ledger.standing(ours).faulty:
-            ruling = self._agreement.apply_rule(rule, *compared, difference)
+            ruling = self._agreement.assess_by_rule(rule, *compared, difference)
             status = self._judge_by_rule(index, ours, theirs, ruling)
         else:
             status, ruling = self._changes.meet(
@@ -80,7 +83,7 @@ class Results:
                 status = self._judge_result(index, ours, status, ruling)
             if status == "passed" and waived:
                 status = "ignored"
-        self._verdict.rows.append(Row(op, slot, value, status, difference, ruling))
+        self._findings.rows.append(Row(op, slot, value, status, difference, ruling))
 
     def _is_result(self, op: Op, slot: str, ours: int, theirs: int, counted: tuple[int, int] | None) -> bool:
         """Whether a difference here is final. Elsewhere it matters only if a later result differs."""
@@ -111,7 +114,7 @@ class Results:
             return None if "module" in rule.selectors else rule
         return None if standing.measured else rule  # otherwise its op has answered to the rule already
 
-    def _judge_by_rule(self, index: int, ours: int, theirs: int, ruling: Ruling) -> str:
+    def _judge_by_rule(self, index: int, ours: int, theirs: int, ruling: Ruling) -> Status:
         ledger = self._ledger
         agreement = self._agreement
         standing = ledger.standing(ours)
@@ -127,7 +130,7 @@ class Results:
         changes = ledger.standing(ours).changes
         return self._changes.confirm(changes) if changes else status
 
-    def _judge_result(self, index: int, ours: int, status: str, ruling: Ruling) -> str:
+    def _judge_result(self, index: int, ours: int, status: Status, ruling: Ruling) -> Status:
         op = self._actual.ops[index]
         standing = self._ledger.standing(ours)
         if standing.changes:
@@ -140,7 +143,7 @@ class Results:
             return self._judge_growth(index, ours, ruling.error) or status
         return status
 
-    def _judge_growth(self, index: int, ours: int, error: float) -> str:
+    def _judge_growth(self, index: int, ours: int, error: float) -> Status | None:
         """Fail an output whose error has grown too large, though each op accounts for its part."""
         op = self._actual.ops[index]
         value = self._actual.values[ours]
@@ -151,7 +154,7 @@ class Results:
             # that a block computes may lie near zero by chance.
             ceiling = max(ceiling / 4, UNLIKE if op.kind == "op" and ceiling and value.size == 1 else 0.0)
             if error <= ceiling:
-                return ""
+                return None
             finding = self._changes.rewrites[standing.rewrite]
             detail = f"{finding.detail}; it changes only the rounding there, but that has grown by {op.name}"
             ruling = Ruling(False, error, ceiling, _CEILING)
@@ -159,15 +162,15 @@ class Results:
                 Finding(finding.op, finding.cause, detail, finding.position, value, ruling=ruling)
             )
         if op.kind != "output" or not 0 < ceiling < error:
-            return ""
+            return None
         if standing.excused:
             self.furthest = max(self.furthest, (error, op.name))
-            return ""
-        if any(finding.cause == "drift" for finding in self._verdict.findings):
+            return None
+        if any(finding.cause == "drift" for finding in self._findings.faults):
             return "downstream"
         growth = [
             (row.difference.error - row.input_error, row.op)
-            for row in self._verdict.rows
+            for row in self._findings.rows
             if row.difference and row.op.phase == "forward" and row.input_error is not None
         ]
         worst = max(growth, key=lambda step: step[0])[1] if growth else op

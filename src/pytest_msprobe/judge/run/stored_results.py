@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
@@ -36,12 +37,13 @@ def numbers_of(value: Value) -> Hashable:
 
 def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row], Finding]) -> None:
     """Mark the values that were not verified, and fail the run if its results differ."""
+    findings = Findings(verdict)
     ruled = tuple(rule.describe() for rule in rules.used)
-    eps = _coarsest(verdict.rows)
+    eps = _coarsest(findings.rows)
     accepted = False
     doubts: list[Row] = []  # beyond their limits, and not shown to be an op's fault
     blunt: list[Row] = []  # within limits that say nothing
-    for row in verdict.rows:
+    for row in findings.rows:
         if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(ruled)):
             accepted |= _error(row) > limits.blind(row.input_error or 0.0, eps)
         elif row.status == "passed" and row.ruling and row.ruling.rule == UNEXPLAINED:
@@ -53,17 +55,17 @@ def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row
                 blunt.append(row)
     for row in (*doubts, *blunt):
         row.status = "not compared"
-    if verdict.findings:
+    if findings.faults:
         return
     # What a rule has accepted reaches the results too, so they can only confirm a doubt.
     if doubts or not accepted:
         limit = BLUNT if accepted else agreement(eps)
-        if differing := next(_differing(verdict.rows, doubts, actual, eps, limit), None):
-            verdict.findings.append(_finding(verdict.rows, doubts, *differing, blame))
+        if differing := next(_differing(findings.rows, doubts, actual, eps, limit), None):
+            findings.blame(_finding(findings.rows, doubts, *differing, blame))
             return
     if doubts or blunt:
         names = listed(row.op for row in (*doubts, *blunt))
-        verdict.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
+        findings.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
 
 
 def _coarsest(rows: list[Row]) -> float:

@@ -61,5 +61,5 @@ def report_missing(judge: Judge, end: End) -> None:
         detail = f"the golden has {name} and this run does not"
     finding = Finding(ops[first], "structure", detail, len(judge.actual.ops))
     finding.lost = op.op if op.kind in ("op", "save") else name
-    if not judge.verdict.findings:
+    if not judge.findings.faults:
         judge.changes.report(finding)

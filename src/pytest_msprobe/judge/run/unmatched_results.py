@@ -158,7 +158,7 @@ class Leftovers:
                 self._judge.results.observe(end.op, end.slot, end.value, theirs)
             elif op.kind == "gradient" and self._golden.version < 4 and not self._golden_has_leaf(op.name):
                 noted.append(op.name)
-            elif not self._judge.verdict.findings:
+            elif not self._judge.findings.faults:
                 stretch = ledger.unmeasured_ancestry(end.value)[0]
                 first = next((i for i in stretch if i not in self._judge.aligner.partner), end.op)
                 detail = f"the golden has no {op.name}"

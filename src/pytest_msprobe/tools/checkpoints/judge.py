@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.error_map import error_map
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.checkpoints import names
@@ -27,7 +29,7 @@ class Judge:
         self._bench = bench
         self._rules = rules
         self._pairs = names.paired(target, bench)
-        self._verdict = Verdict()
+        self._findings = Findings()
         self._remarks: dict[str, list[str]] = {}  # the tensors that each is made of
         self._evidence: dict[int, tuple[Tensor, Tensor, str]] = {}  # by a finding's position
         self._layouts = {id(side): _layouts(side) for side in (target, bench)}
@@ -47,8 +49,8 @@ class Judge:
                 self._alone(name, self._bench, self._target, theirs)
                 advance(1)
         self._rank_findings()
-        self._verdict.notes += dict.fromkeys([*self._notes(), *self._target.notes, *self._bench.notes])
-        return self._verdict
+        self._findings.notes += dict.fromkeys([*self._notes(), *self._target.notes, *self._bench.notes])
+        return self._findings.verdict
 
     def _pair(self, name: str, other: str) -> None:
         ours = self._target.tensors[name]
@@ -69,7 +71,7 @@ class Judge:
             return
         ours, theirs = self._fitted(name, ours, theirs)
         if ours.shape != theirs.shape or _kind(ours) != _kind(theirs):
-            self._verdict.rows.append(Row(op, "", ours.form, "failed"))
+            self._findings.rows.append(Row(op, "", ours.form, "failed"))
             self._other_form(op, ours, theirs)
         else:
             self._compare(op, ours, theirs, rule)
@@ -91,7 +93,7 @@ class Judge:
             )
             what = "differs in NaN or infinity" if holes else "has other values"
             self._fault(op, "non-finite" if holes else "parameters", what, detail, found)
-            self._evidence[len(self._verdict.rows)] = ours, theirs, "the bench"
+            self._evidence[len(self._findings.rows)] = ours, theirs, "the bench"
         elif ours.dtype != theirs.dtype:
             self._remark(f"{ours.dtype} where the bench has {theirs.dtype}", op.name)
         elif not found.difference.identical:
@@ -113,9 +115,9 @@ class Judge:
             op = _op(op.name, copy)
             if found:
                 self._add_row(op, found)
-                self._evidence[len(self._verdict.rows)] = copy, tensor, "the first copy"
+                self._evidence[len(self._findings.rows)] = copy, tensor, "the first copy"
             else:
-                self._verdict.rows.append(Row(op, "", copy.form, "failed"))
+                self._findings.rows.append(Row(op, "", copy.form, "failed"))
             doubt = "; or the layer is split in a way that is not known here" * tensor.may_be_split
             detail = f"it is not as in {tensor.file}{doubt}"
             self._fault(op, "parallelism", "has copies that disagree within one checkpoint", detail, found)
@@ -147,15 +149,15 @@ class Judge:
         elif twin := _twin(name, side, paired):
             self._skip(op, tensor, f"tied to {twin}, and not repeated in {other.shown}")
         else:
-            self._verdict.rows.append(
+            self._findings.rows.append(
                 Row(op, "", tensor.form, "failed" if side is self._target else "missing")
             )
             what = f"is only in {side.shown}" if side is self._target else f"is missing from {other.shown}"
             self._fault(op, "structure", what, f"{other.shown} has no such tensor").value = tensor.form
 
     def _set_aside(self, op: Op, tensor: Tensor, rule: Rule | None) -> bool:
-        if rule and "ignore" in rule.limits:
-            self._verdict.rows.append(Row(op, "", tensor.form, "ignored"))
+        if rule and rule.ignores:
+            self._findings.rows.append(Row(op, "", tensor.form, "ignored"))
             self._remark(f"ignored by {rule.source}", op.name)
         elif names.is_generator_state(op.name) and tensor.dtype not in FLOATS:
             self._skip(op, tensor, "the state of random generators")
@@ -166,33 +168,33 @@ class Judge:
         return True
 
     def _skip(self, op: Op, tensor: Tensor, why: str) -> None:
-        self._verdict.rows.append(Row(op, "", tensor.form, "not compared"))
+        self._findings.rows.append(Row(op, "", tensor.form, "not compared"))
         self._remark(f"not compared: {why}", op.name)
 
     def _remark(self, text: str, name: str) -> None:
         self._remarks.setdefault(text, []).append(name)
 
     def _add_row(self, op: Op, found: Weighed) -> None:
-        status = "passed" if found.ruling.passed else "failed"
-        self._verdict.rows.append(Row(op, "", found.value, status, found.difference, found.ruling))
+        status: Status = "passed" if found.ruling.passed else "failed"
+        self._findings.rows.append(Row(op, "", found.value, status, found.difference, found.ruling))
 
-    def _fault(self, op: Op, cause: str, what: str, detail: str, found: Weighed | None = None) -> Finding:
+    def _fault(self, op: Op, cause: Cause, what: str, detail: str, found: Weighed | None = None) -> Finding:
         """Of the latest row."""
-        finding = Finding(op, cause, detail, len(self._verdict.rows), headline=f"{op.name} {what}")
+        finding = Finding(op, cause, detail, len(self._findings.rows), headline=f"{op.name} {what}")
         if found:
             finding.value = found.value
             finding.ruling = found.ruling
-        self._verdict.findings.append(finding)
+        self._findings.blame(finding)
         return finding
 
     def _rank_findings(self) -> None:
         def gravity(finding: Finding) -> tuple[bool, int, float]:
-            difference = self._verdict.rows[finding.position - 1].difference
+            difference = self._findings.rows[finding.position - 1].difference
             error = difference.error if difference else math.inf
             return names.is_training_state(finding.op.name), _CAUSES.index(finding.cause), -error
 
-        self._verdict.findings.sort(key=gravity)
-        for finding in self._verdict.findings[:1]:
+        self._findings.faults.sort(key=gravity)
+        for finding in self._findings.faults[:1]:
             if evidence := self._evidence.get(finding.position):
                 ours, theirs, against = evidence
                 finding.error_map = error_map(

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import IDENTICAL, Difference, allclose_ratio, measure
 from pytest_msprobe.judge.rules import Rule
@@ -50,7 +51,7 @@ def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> Weighed:
         difference = Difference(math.inf, mismatch="dtype")
         ruling = Ruling(False, math.inf, 0.0, rule.describe())
     else:
-        ruling = limits.apply_rule(rule, difference, form, a, b)
+        ruling = rule_on_elements(rule, difference, form, a, b)
     return Weighed(value, golden, difference, ruling)
 
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from pytest_msprobe.judge import limits, op_traits
 from pytest_msprobe.judge.call.distance import Rounding, gap, overflowed, wide
+from pytest_msprobe.judge.call.judge import IGNORED
 from pytest_msprobe.judge.call.output import Answers, Floats, Sound, judge_discrete
 from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -92,8 +94,8 @@ class Yardstick:
                 assert form is not None
                 value = Value(form.dtype.name, form.shape)
                 rule = rule_of(slot, value.dtype)
-                if rule and "ignore" in rule.limits:
-                    found[slot] = Judged(value, Outcome(None, "a rule says to ignore it"))
+                if rule and rule.ignores:
+                    found[slot] = Judged(value, Outcome(None, IGNORED))
                 elif wrong := _wrong_form(got, due):
                     ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
                     shape = () if due is None else due.shape
@@ -118,7 +120,7 @@ class Yardstick:
             want = wide(eager if "exact" in rule.limits else exact)
             form = Value(dtype, ours.shape)
             difference = exactly(got, want, form)
-            ruling = limits.apply_rule(rule, difference, form, got, want, wide(eager))
+            ruling = rule_on_elements(rule, difference, form, got, want, baseline=wide(eager))
             limit = rule.limits.get("rel_l2", min(difference.error / 2, 1.0))
             return Outcome(ruling, "", "kernel", difference.error, want, limit), False
         if dtype not in FLOATS:

@@ -15,6 +15,8 @@ from msgspec.structs import replace
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Cause, Status
+from pytest_msprobe.judge.findings import Findings, rule_on_summaries
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -117,7 +119,7 @@ class WholeJudge:
         self._before: dict[str, Value] = {}
         self._path: dict[str, float] = defaultdict(float)
         self._noisy: set[str] = set()
-        self.verdict = Verdict()
+        self._findings = Findings()
         self.rank: int | None = None  # of the first finding, unless every rank has it
 
     def judge(self) -> Verdict:
@@ -137,7 +139,7 @@ class WholeJudge:
                 lacking = "this run has none" if golden else "the golden has none"
                 if golden or any(any(piece.sketch) for piece in (copies or {}).values()):
                     self._blame(Finding(op, "structure", lacking, position), None)
-        return self.verdict
+        return self._findings.verdict
 
     def _keys(self) -> Iterator[Key]:
         order = {key: position for position, key in enumerate({**self._expected, **self._actual})}
@@ -172,12 +174,12 @@ class WholeJudge:
         difference = differences[ranks]
         piece = copies[ranks]
         ruling = Ruling(difference.distance <= allowed, difference.error, allowed / scale, why)
-        status = "passed"
+        status: Status = "passed"
         detail = ""
-        if rule and "ignore" in rule.limits:
+        if rule and rule.ignores:
             status = "ignored"
         elif rule:
-            ruling = limits.apply_rule(rule, difference, golden, None, None)
+            ruling = rule_on_summaries(rule, difference, golden)
         elif not difference.mismatch:
             ruling, detail = (
                 self._apart(key, golden, copies) or self._scaled(key, golden, piece) or (ruling, "")
@@ -192,8 +194,8 @@ class WholeJudge:
             cause, detail = _explain(key[1], golden, piece, detail)
             finding = Finding(op, cause, detail, position, value, ruling=ruling, golden=golden)
             alone = len(ranks) == 1 and wrong < len(copies)
-            status = "failed" if self._blame(finding, ranks[0] if alone else None) else "downstream"
-        self.verdict.rows.append(Row(op, key[1], value, status, difference, ruling))
+            status = self._blame(finding, ranks[0] if alone else None)
+        self._findings.rows.append(Row(op, key[1], value, status, difference, ruling))
 
     def _noise(self, step: int, golden: Value) -> float:
         eps = min(max(self._eps, eps_of(golden.dtype)), EPS32)
@@ -229,18 +231,14 @@ class WholeJudge:
         ruling = Ruling(False, abs(factor - 1), FACTOR, "the most that rounding scales a gradient")
         return ruling, f"it is {factor:.3g} times the golden{hint}"
 
-    def _blame(self, finding: Finding, rank: int | None) -> bool:
-        """What follows the step's gradients, or the initial weights, follows from them."""
-        findings = self.verdict.findings
-        if not findings:
+    def _blame(self, finding: Finding, rank: int | None) -> Status:
+        """Record a fault if it is of the first one's kind and step. Otherwise it is downstream."""
+        if not self._findings.faults:
             self.rank = rank
-        elif (finding.op.kind, finding.op.scope.step) != (findings[0].op.kind, findings[0].op.scope.step):
-            return False
-        findings.append(finding)
-        return True
+        return self._findings.blame_if_like_first(finding, lambda f: (f.op.kind, f.op.scope.step))
 
 
-def _explain(role: Role, golden: Value, piece: Piece, known: str) -> tuple[str, str]:
+def _explain(role: Role, golden: Value, piece: Piece, known: str) -> tuple[Cause, str]:
     if piece.shape != golden.shape:
         return "structure", "only a DTensor says where its piece lies in the whole"
     if role == "initial":

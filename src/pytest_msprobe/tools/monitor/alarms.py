@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from pytest_msprobe.judge.codes import Cause, Status
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.monitor.jumps import Jump, Jumps
@@ -54,18 +56,17 @@ class Alarms:
         self._rules = rules
         self._huge = huge
         self._jumps = Jumps(jump)
-        self._findings: dict[tuple[str, str], Finding] = {}
+        self._findings = Findings()
         # In scaled gradients that no optimizer has taken yet: the first of each step and micro-batch.
         self._overflows: dict[tuple[int, int | None], Finding] = {}
         self._updated = False
         self.skipped = 0
 
     def ignores(self, sample: Sample, place: Place | None = None) -> bool:
-        rule = self._rules.for_op(_op(sample, place), sample.dtype) if self._rules.rules else None
-        return rule is not None and "ignore" in rule.limits
+        return bool(self._rules.rules) and self._rules.ignores(_op(sample, place), sample.dtype)
 
     def _finding(
-        self, sample: Sample, cause: str, headline: str, detail: str, place: Place | None = None
+        self, sample: Sample, cause: Cause, headline: str, detail: str, place: Place | None = None
     ) -> Finding:
         value = Value(sample.dtype, sample.shape)
         finding = Finding(_op(sample, place), cause, detail, sample.position, value, sample.name)
@@ -74,9 +75,9 @@ class Alarms:
         return finding
 
     def _add(self, finding: Finding) -> None:
-        key = finding.cause, "" if finding.cause in _BLOW_UPS else finding.op.name
-        if key not in self._findings or finding.position < self._findings[key].position:
-            self._findings[key] = finding
+        """Keep the earliest blow-up of each cause, and the earliest other fault of each parameter."""
+        tensor = "" if finding.cause in _BLOW_UPS else finding.op.name
+        self._findings.blame_earliest(finding, key=(finding.cause, tensor))
 
     def see(self, sample: Sample, *, skippable: bool = False) -> None:
         """``skippable`` says that a loss scaler may throw this gradient away."""
@@ -141,7 +142,7 @@ class Alarms:
             self._add(first)
 
     def of_parameter(
-        self, gradient: Sample, cause: str, headline: str, detail: str, location: str = ""
+        self, gradient: Sample, cause: Cause, headline: str, detail: str, location: str = ""
     ) -> None:
         place = replace(gradient.place, location=location or gradient.place.location)
         if cause == "stuck":
@@ -159,10 +160,11 @@ class Alarms:
 
     def verdict(self, samples: Sequence[Sample]) -> Verdict:
         self._close_overflow(final=True)
-        findings = sorted(self._findings.values(), key=lambda finding: finding.position)
+        self._findings.sort_by_position()
+        findings = self._findings.faults
         # Whatever blows up after a fault may be its doing.
         later = [finding for finding in findings[1:] if finding.cause in _BLOW_UPS]
-        findings = [finding for finding in findings if not any(finding is other for other in later)]
+        self._findings.withdraw(later)
         for finding in later:
             if finding.cause == "non-finite":
                 findings[0].detail += f"; NaN or infinity follows at step {finding.op.scope.step}"
@@ -171,15 +173,18 @@ class Alarms:
         }
         for finding in findings:
             finding.micro_batch = finding.micro_batch if finding.op.scope.step in several else None
-        verdict = Verdict(findings)
         faulty = {finding.position: finding for finding in findings}
         counts = Counter((sample.kind, sample.name) for sample in samples)
         shown = {(sample.kind, sample.name): sample for sample in samples}
         shown |= {(sample.kind, sample.name): sample for sample in samples if sample.position in faulty}
         for key, sample in shown.items():
             fault = faulty.get(sample.position)
-            status = "failed" if fault else "ignored" if self.ignores(sample) else "passed"
+            status: Status = "passed"
+            if fault:
+                status = "failed"
+            elif self.ignores(sample):
+                status = "ignored"
             op = fault.op if fault else _op(sample)
             value = Value(sample.dtype, sample.shape)
-            verdict.rows.append(Row(op, sample.kind, value, status, calls=counts[key]))
-        return verdict
+            self._findings.rows.append(Row(op, sample.kind, value, status, calls=counts[key]))
+        return self._findings.verdict

@@ -13,9 +13,9 @@ from functools import partial
 
 import numpy as np
 
-from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import gap, wide
 from pytest_msprobe.judge.call.replay import NotRedone, Outcome
+from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -168,7 +168,7 @@ class _Formula:
 
     def judge(self, ours: Array, rules: RuleBook, size_of: Callable[[Array], Array]) -> Outcome | None:
         rule = rules.for_op(self._step.op, ours.dtype.name)
-        if self._eps <= EPS64 or (rule and "ignore" in rule.limits):
+        if self._eps <= EPS64 or (rule and rule.ignores):
             return None
         got = wide(ours)
         exact = self._redo(lambda _, array: array.astype(np.float64))
@@ -193,7 +193,7 @@ class _Formula:
             False, float(errors[worst]), limit, "half of its digits", "error of the worst element"
         )
         if rule:
-            ruling = limits.apply_rule(rule, difference, form, got, exact)
+            ruling = rule_on_elements(rule, difference, form, got, exact)
         names = list(dict.fromkeys(step.op.op for step in in_order(self._inner)))
         detail = (
             f"{CANCELS} and leave the rounding of {', '.join(names[-6:])}; "

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import same, wide
 from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
 from pytest_msprobe.judge.call.replay import NotRedone, Outcome, Subject
+from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.rules import RuleBook
@@ -29,7 +29,7 @@ def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Valu
         rule = rules.for_op(op, ours.dtype.name)
         if slot in outputs and outputs[slot].origin == "blank":
             found[slot] = Outcome(None, UNSPECIFIED)
-        elif rule and "ignore" in rule.limits:
+        elif rule and rule.ignores:
             found[slot] = Outcome(None, IGNORED)
     if not (wanted := {slot: ours for slot, ours in answers.items() if slot not in found}):
         return found
@@ -70,6 +70,6 @@ def _judge(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
     if form.dtype not in FLOATS:
         ruling = Ruling(False, differ / one.size, 0.0, _SAME_BITS, "share of wrong elements")
     if rule := rules.for_op(op, form.dtype):
-        ruling = limits.apply_rule(rule, difference, form, got, want)
+        ruling = rule_on_elements(rule, difference, form, got, want)
     detail = f"two runs on the same inputs differ in {differ:,} of {one.size:,} elements"
     return Outcome(ruling, detail, "nondeterministic", difference.error)

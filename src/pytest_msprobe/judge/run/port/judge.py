@@ -97,7 +97,7 @@ class PortJudge(Judge):
                 self._their_names[value.name] = self.golden.values[theirs].name
                 self._pair(ours, theirs, "")
                 return
-        if value.origin == "parameter" and not self.verdict.findings:
+        if value.origin == "parameter" and not self.findings.faults:
             detail = f"the golden has no weight to pair with {value.name!r}; name one with mapping="
             self.changes.report(Finding(self.actual.ops[index], "parameters", detail, index))
             ledger.condemn(ours)
@@ -129,7 +129,7 @@ class PortJudge(Judge):
         standing = self.ledger.standing(ours)
         if wrong:
             ledger.condemn(ours)
-            self.verdict.rows.append(Row(op, slot, value, "failed"))
+            self.findings.rows.append(Row(op, slot, value, "failed"))
             return
         theirs = None if standing.faulty else self._lookalikes.nearest(ours, external=False)
         if theirs is None or not self.agreement.pairs(ours, theirs):
@@ -138,7 +138,7 @@ class PortJudge(Judge):
                 return
             self._pair(ours, theirs, op.phase, excused=True)
         ruling = self.agreement.assess(ours, theirs)
-        self.verdict.rows.append(
+        self.findings.rows.append(
             Row(op, slot, value, "passed", ledger.difference(ours, theirs), ruling, standing.error)
         )
         self._pair(ours, theirs, op.phase)
@@ -173,7 +173,7 @@ class PortJudge(Judge):
                 self.ledger.measured_golden.update(self._lookalikes.copies(theirs[slot]))
             else:
                 self._unmatched(op, slot)
-        if op.kind in RESULTS and not self.verdict.findings and not self.ledger.forked:
+        if op.kind in RESULTS and not self.findings.faults and not self.ledger.forked:
             self._require_same_form(index, op, old, theirs)
 
     def _must_agree(self, op: Op, old: Op, ours: int, theirs: int) -> bool:
@@ -229,10 +229,10 @@ class PortJudge(Judge):
         return op.kind == "state" and (unused or op.name.endswith(("num_batches_tracked", "global_step")))
 
     def close(self) -> Verdict:
-        if not self.verdict.findings and not self.ledger.forked:
+        if not self.findings.faults and not self.ledger.forked:
             self._compare_ends()
         for index, old in enumerate(self.golden.ops):
-            if old.kind in RESULTS and index not in self.aligner.taken and not self.verdict.findings:
+            if old.kind in RESULTS and index not in self.aligner.taken and not self.findings.faults:
                 spare = self._is_bookkeeping(old) or old.name.startswith("input") or ".grad.final" in old.name
                 # torch records a changed weight in every later step too.
                 spare |= old.kind == "state" and self.ledger.measured_golden >= {*old.outputs.values()}
@@ -246,10 +246,10 @@ class PortJudge(Judge):
                         )
                     )
         if self.golden.options.get("level") == "module":
-            self.verdict.rows[:] = [
-                row for row in self.verdict.rows if row.op.kind != "op" or row.status == "failed"
+            self.findings.rows[:] = [
+                row for row in self.findings.rows if row.op.kind != "op" or row.status == "failed"
             ]
-        self.verdict.findings.sort(key=lambda finding: finding.position)
+        self.findings.sort_by_position()
         self.rounding.forget()
         return self.verdict
 
@@ -265,7 +265,7 @@ class PortJudge(Judge):
             old = self.golden.ops[golden.op]
             if (
                 golden.value in self.ledger.measured_golden
-                or self.verdict.findings
+                or self.findings.faults
                 or is_written_slot(golden.slot)
             ):
                 continue

@@ -8,6 +8,8 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Cause, Status
+from pytest_msprobe.judge.findings import Findings, rule_on_summaries
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.rules import RuleBook
@@ -72,7 +74,7 @@ class CourseJudge:
         self._reset = False  # an optimizer has had other settings
         self._blunt: list[int] = []
         self._lacking: dict[str, None] = {}
-        self.verdict = Verdict()
+        self._findings = Findings()
         self.plain: list[Finding] = []  # those that say more than any op would
 
     def judge(self) -> Verdict:
@@ -89,7 +91,7 @@ class CourseJudge:
             self._allowance.end()
             self._lenient = False
         self._require_all_steps()
-        return self.verdict
+        return self._findings.verdict
 
     def _is_exact(self, now: Sides, first: bool) -> bool:
         """Rounding to a half type can hide other kernels for a while."""
@@ -110,21 +112,16 @@ class CourseJudge:
         title = name if slot == VALUE else f"{name}.{slot.removeprefix(STATE)}"
         return Op(title, "loss" if sort == "loss" else "state", scope, kind, location=source.location)
 
-    def _blame(self, finding: Finding, *, plain: bool = False) -> str:
-        """Only the like of the first, in the same step, is a fault too."""
-        findings = self.verdict.findings
-        if findings and (findings[0].op.scope.step, findings[0].op.op, findings[0].cause) != (
-            finding.op.scope.step,
-            finding.op.op,
-            finding.cause,
-        ):
-            return "downstream"
-        finding.headline = finding.headline or (
-            f"{finding.op.name} is the first to depart from the golden, at step {finding.op.scope.step}"
-        )
-        findings.append(finding)
-        self.plain += [finding] * plain
-        return "failed"
+    def _blame(self, finding: Finding, *, plain: bool = False) -> Status:
+        """Record a fault if it has the first one's step, op and cause. Otherwise it is downstream."""
+        status = self._findings.blame_if_like_first(finding, lambda f: (f.op.scope.step, f.op.op, f.cause))
+        if status == "failed":
+            finding.headline = finding.headline or (
+                f"{finding.op.name} is the first to depart from the golden, at step {finding.op.scope.step}"
+            )
+            if plain:
+                self.plain.append(finding)
+        return status
 
     def _compare(
         self,
@@ -141,28 +138,30 @@ class CourseJudge:
         assert value is not None
         slot = "grad" if op.op == "grad" else VALUE
         rule = self._rules.for_op(op, value.dtype)
-        if rule and "ignore" in rule.limits:
-            self.verdict.rows.append(Row(op, slot, value, "ignored"))
+        if rule and rule.ignores:
+            self._findings.rows.append(Row(op, slot, value, "ignored"))
             return
         if ours is None or theirs is None:
             why = "the golden has this and this run does not" if theirs else "the golden has none"
             status = self._blame(Finding(op, "structure", why, 0))
-            self.verdict.rows.append(Row(op, slot, value, status))
+            self._findings.rows.append(Row(op, slot, value, status))
             return
         whole = measure(ours, theirs)
         assert whole is not None
         self._identical &= whole.identical
         difference = whole if whole.identical or whole.mismatch else change or whole
-        cause = "training"
+        cause: Cause = "training"
         limit = allowed / difference.scale if theirs.dtype in FLOATS and not whole.identical else 0.0
         slot = "update" if difference is change else slot
         ruling = Ruling(difference.error <= limit and not sign, difference.error, limit, _GROWN)
         if whole.mismatch == "non-finite" and summary_of(ours).nonfinite and summary_of(theirs).nonfinite:
-            self.verdict.rows.append(Row(op, slot, ours, "not compared"))  # as at a step that a scaler skips
+            self._findings.rows.append(
+                Row(op, slot, ours, "not compared")
+            )  # as at a step that a scaler skips
             return
         if rule and not rule.limits.keys() & {"cosine", "ulp", "standard"} and "op" in rule.selectors:
             difference = whole
-            ruling = limits.apply_rule(rule, whole, theirs, None, None)
+            ruling = rule_on_summaries(rule, whole, theirs)
         elif self._bitwise:
             ruling = Ruling(whole.identical, whole.error, 0.0, "store='checksum'")
         elif rule and not sign:
@@ -171,7 +170,7 @@ class CourseJudge:
         if whole.mismatch:
             cause = "non-finite" if summary_of(ours).nonfinite else "structure"
         status = "passed"
-        if self.verdict.findings and self.verdict.findings[0].op.scope.step < op.scope.step:
+        if self._findings.faults and self._findings.faults[0].op.scope.step < op.scope.step:
             status = "passed" if whole.identical else "downstream"
         elif not ruling.passed and (sign or whole.mismatch or not self._lenient):
             finding = Finding(
@@ -182,12 +181,12 @@ class CourseJudge:
             status = self._blame(finding, plain=bool(sign and sign.telling))
         elif not ruling.passed or (limit >= 1 and difference.error > _BLUNT):
             status = "not compared"
-        self.verdict.rows.append(Row(op, slot, ours, status, difference, ruling))
+        self._findings.rows.append(Row(op, slot, ours, status, difference, ruling))
 
     def _judge_start(self, start: Sides) -> None:
         """One that the block has run on may hold what watched ops have made, and those are judged."""
         lenient = self._lenient
-        earlier = len(self.verdict.findings)
+        earlier = len(self._findings.faults)
         self._lenient &= not all(self._is_named)
         for sort in ("parameter", "buffer"):
             for name, source in start[1].of(sort).items():
@@ -199,7 +198,7 @@ class CourseJudge:
                         size = norm_of(theirs)
                         allowed = limits.external(limits.drawn_as(ours, theirs)) * size
                         self._compare(op, ours, theirs, allowed, "it differs before the first step")
-        for finding in self.verdict.findings[earlier:]:
+        for finding in self._findings.faults[earlier:]:
             finding.cause = "parameters"
         self._lenient = lenient
 
@@ -219,7 +218,7 @@ class CourseJudge:
 
     def _blame_optimizer(self, finding: Finding) -> None:
         self._reset = True
-        named = any(other.op.name == finding.op.name for other in self.verdict.findings)
+        named = any(other.op.name == finding.op.name for other in self._findings.faults)
         if not named and not updates.is_ignored(finding.op, self._rules):
             self._blame(finding, plain=True)
 
@@ -260,14 +259,14 @@ class CourseJudge:
             detail = "no earlier step accounts for it" + f"; {agreed}.grad still agrees" * bool(agreed)
             self._compare(self._op(now, "parameter", name, GRADIENT), got, golden, allowed, detail, sign)
             agreed = name
-        if self.verdict.findings and self.verdict.findings[0].op.scope.step == now[0].step:
+        if self._findings.faults and self._findings.faults[0].op.scope.step == now[0].step:
             self._explain_gradients({n: (ours[n], theirs[n]) for n in reversed(theirs) if n in ours})
         if sum(share > _BLUNT for share in shares) > len(shares) / 2 and not self._identical:
             self._blunt.append(now[0].step)
 
     def _explain_gradients(self, pairs: dict[str, tuple[Value, Value]]) -> None:
         """The gradients of a step together say more than the first of them, which may be tiny or sound."""
-        findings = self.verdict.findings
+        findings = self._findings.faults
         if (findings[0].op.op, findings[0].cause) != ("grad", "training"):
             return
         if len(self.plain) >= min(2, len(findings)):
@@ -317,19 +316,19 @@ class CourseJudge:
     def _require_all_steps(self) -> None:
         ours = len(self._ours) - 1
         theirs = len(self._theirs) - 1
-        notes = self.verdict.notes
-        if ours != theirs and not self.verdict.findings:
+        notes = self._findings.notes
+        if ours != theirs and not self._findings.faults:
             extra: Moment = max(self._ours, self._theirs, key=len)[min(ours, theirs) + 1]
             source = next(iter(extra.of("optimizer").values()))
             op = Op(source.name, source.name, source.scope, location=source.location)
             finding = Finding(op, "structure", f"this run has {ours} steps and the golden {theirs}", 0)
             finding.headline = f"only one of this run and the golden has step {extra.step}"
             self._blame(finding)
-        if self._blunt and not self.verdict.findings:
+        if self._blunt and not self._findings.faults:
             notes.append(
                 f"rounding has grown so far that at {len(self._blunt)} of {ours} steps, the first being "
                 f"{self._blunt[0]}, most gradients could be off by half and pass; train for fewer steps, "
                 "or watch those with steps= or msprobe.shadow"
             )
-        if self._lacking and not self.verdict.findings:
+        if self._lacking and not self._findings.faults:
             notes.append(f"not compared: the optimizer's {', '.join(self._lacking)}, which this run lacks")

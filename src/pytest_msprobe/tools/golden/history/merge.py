@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Verdict
@@ -49,10 +50,11 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
             first.detail += f"; to find the op, add {step} to steps= and record again"
         own = [f for f in verdict.findings if f.cause == "kernel" and not _follows_setting(f, first)]
         verdict.findings[:], verdict.notes[:] = [*course.findings, *own], []
-    shown = {id(finding.op) for finding in verdict.findings}
-    for row in [*(verdict.rows if leads else ()), *course.rows]:
-        row.status = "downstream" if row.status == "failed" and id(row.op) not in shown else row.status
-    verdict.rows.extend(course.rows)
+    merged = Findings(verdict)
+    if leads:
+        merged.mark_unblamed_downstream(verdict.rows)
+    merged.mark_unblamed_downstream(course.rows)
+    merged.rows.extend(course.rows)
     return verdict
 
 

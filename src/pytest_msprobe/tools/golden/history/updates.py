@@ -66,8 +66,7 @@ def _as_call(update: Op) -> Op:
 
 
 def is_ignored(update: Op, rules: RuleBook) -> bool:
-    rule = rules.for_op(_as_call(update), "float64")
-    return rule is not None and "ignore" in rule.limits
+    return rules.ignores(_as_call(update), "float64")
 
 
 def one_sided(update: Op, *, in_golden: bool) -> Finding:

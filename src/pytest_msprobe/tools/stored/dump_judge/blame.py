@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pytest_msprobe.judge import op_traits
+from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.stored_results import numbers_of
@@ -70,7 +71,7 @@ class Blame:
     ) -> Finding:
         """Its inputs agree, and this result does not."""
         op = self._actual.ops[index]
-        cause = "kernel"
+        cause: Cause = "kernel"
         detail = ""
         call = op if op.forward is None else self._actual.ops[op.forward]
         changes = self._changes(op, old)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.findings import Findings, rule_on_stored
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED
-from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.tools.stored.dump_judge.drift import Course, is_vague
 from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
 from pytest_msprobe.trace.records import Op, Trace, Value
@@ -31,9 +32,8 @@ class Book:
         self.golden = golden
         self.gauge = gauge
         self.course = course
-        self.verdict = Verdict()
+        self.findings = Findings()
         self.known: dict[int, Known] = {}
-        self._blamed: set[tuple[int, str]] = set()
         self.without_figures: list[Row] = []
 
     def inputs(self, op: Op) -> list[Value]:
@@ -51,9 +51,9 @@ class Book:
         error = self.course.take(row.value, golden, row.difference, prior, healthy=healthy)
         if doubtful and row.op.phase == "forward" and len(row.value.shape) > 1:
             self.course.doubt = max(self.course.doubt, error)
-        faulty = faulty or (bool(self.verdict.findings) and is_vague(row.difference, row.value))
+        faulty = faulty or (bool(self.findings.faults) and is_vague(row.difference, row.value))
         self.known[ours] = Known(theirs, error, faulty, None, doubtful)
-        self.verdict.rows.append(row)
+        self.findings.rows.append(row)
 
     def unmeasured(self, row: Row, golden: Value) -> None:
         """Note an output that has figures on one side, and in the other dump none."""
@@ -63,7 +63,7 @@ class Book:
             if not (bare.crc or bare.file):
                 self.without_figures.append(row)
 
-    def doubt(self, row: Row) -> str:
+    def doubt(self, row: Row) -> Status:
         """Leave a value beyond its limit to the results, as a near tie may have chosen other elements."""
         assert row.ruling is not None
         self.course.forked = True
@@ -71,21 +71,18 @@ class Book:
         return "passed"
 
     def apply(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
-        """None if the rule ignores it."""
+        """Hold a row to a user's rule. Returns None if the rule says to ignore it."""
         difference = row.difference
         assert difference is not None
-        if "ignore" in rule.limits:
+        if rule.ignores:
             return None
         if difference.mismatch == "bits" and "exact" not in rule.limits:
             difference = self.gauge.by_statistics(row.value, golden) or difference
-        arrays = self.gauge.elements(row.value, golden) if difference.elements else (None, None)
-        return limits.apply_rule(rule, difference, golden, *arrays)
+        return rule_on_stored(rule, difference, golden, lambda: self.gauge.elements(row.value, golden))
 
-    def report(self, finding: Finding) -> str:
-        """Returns the status. A call is blamed once, be it forward or backward."""
+    def report(self, finding: Finding) -> Status:
+        """Blame a call once, be it forward or backward, and return the status of its tensor."""
         call = finding.op if finding.op.forward is None else self.actual.ops[finding.op.forward]
-        if (name := (call.scope.step, call.name)) in self._blamed or len(self._blamed) >= MOST_FINDINGS:
-            return "failed" if self.verdict.findings[-1].op is finding.op else "downstream"
-        self._blamed.add(name)
-        self.verdict.findings.append(finding)
-        return "failed"
+        status = self.findings.blame_once(finding, key=(call.scope.step, call.name), most=MOST_FINDINGS)
+        # Every wrong output of the entry that was just blamed has failed, and not only its first.
+        return "failed" if self.findings.faults[-1].op is finding.op else status

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run import stored_op, stored_results
@@ -60,7 +61,7 @@ class DumpJudge:
 
     def judge(self, advance: Callable[[int], None] = lambda _: None) -> Verdict:
         order = self.order
-        verdict = self._book.verdict
+        findings = self._book.findings
         for index, op in enumerate(self.actual.ops):
             if index % 1024 == 1023:
                 advance(1024)
@@ -71,13 +72,13 @@ class DumpJudge:
             if order.partner[index] < 0:
                 self._unmatched(op, op.outputs)
         unpaired_entries.close(
-            verdict, self.actual, self.golden, order, loose=self._loose, forked=self._course.forked
+            findings, self.actual, self.golden, order, loose=self._loose, forked=self._course.forked
         )
-        unpaired_entries.require_figures(verdict, self.actual, self._book.without_figures)
-        stored_results.close(verdict, self.actual, self._rules, self._finding)
+        unpaired_entries.require_figures(findings, self.actual, self._book.without_figures)
+        stored_results.close(findings.verdict, self.actual, self._rules, self._finding)
         if self.actual.options.get("sorted"):
-            unpaired_entries.without_order(verdict)
-        return verdict
+            unpaired_entries.without_order(findings)
+        return findings.verdict
 
     def links(self, index: int) -> Iterator[tuple[bool, Link]]:
         """The tensors that an entry shares with its partner, and whether each is an output."""
@@ -88,7 +89,7 @@ class DumpJudge:
 
     def _unmatched(self, op: Op, slots: dict[str, int]) -> None:
         for slot, value in slots.items():
-            self._book.verdict.rows.append(Row(op, slot, self.actual.values[value], "not compared"))
+            self._book.findings.rows.append(Row(op, slot, self.actual.values[value], "not compared"))
 
     def _agree(self, ours: Value, theirs: Value) -> bool:
         difference = self.gauge.difference(ours, theirs, any_shape=True)
@@ -105,7 +106,7 @@ class DumpJudge:
             ):
                 self.order.exchange(ours, theirs)
                 if ours < index:  # it had been passed over
-                    rows = self._book.verdict.rows
+                    rows = self._book.findings.rows
                     rows[:] = [row for row in rows if row.op is not op]
                     self._judge(ours, final=True)
                 return True
@@ -123,7 +124,7 @@ class DumpJudge:
         old = self.golden.ops[self.order.partner[index]]
         known = self._book.known
         course = self._course
-        findings = self._book.verdict.findings
+        faults = self._book.findings.faults
         values = self.actual.values
         links = self._slots.inputs(op, old)
         fresh = [
@@ -131,7 +132,7 @@ class DumpJudge:
             for slot, ours, _, theirs in links
             if (seen := known.get(ours)) is None or seen.partner != theirs
         ]
-        if fresh and not final and op.phase == "forward" and not findings and not course.forked:
+        if fresh and not final and op.phase == "forward" and not faults and not course.forked:
             odd = any(d and d.error and d.error > course.upstream(values[ours]) for _, ours, _, d in fresh)
             if odd and self._mend(index):
                 return False
@@ -141,7 +142,7 @@ class DumpJudge:
         at_ties = given.error
         if op.phase == "backward":
             call = self._calls.get(-1 if op.forward is None else op.forward)
-            at_ties, was_faulty = call or (course.unknown(), bool(findings))
+            at_ties, was_faulty = call or (course.unknown(), bool(faults))
             given = Known(-1, max(given.error, at_ties), given.faulty or was_faulty)
             course.gradient = [values[links[0][1]]] if links else course.gradient
         outputs = self._slots.outputs(op, old, self.gauge)
@@ -154,10 +155,10 @@ class DumpJudge:
         if len(outputs) < len(op.outputs):
             linked = {link[0] for link in outputs}
             self._unmatched(op, {slot: value for slot, value in op.outputs.items() if slot not in linked})
-        if op.outputs.keys() != old.outputs.keys() and not findings and not course.forked:
+        if op.outputs.keys() != old.outputs.keys() and not faults and not course.forked:
             self._require_outputs(index, op, old)
         if op.phase == "forward":
-            wrong = findings and any(known[v].faulty for _, v, _, _ in outputs if v in known)
+            wrong = faults and any(known[v].faulty for _, v, _, _ in outputs if v in known)
             self._calls[index] = given.error, given.faulty or bool(wrong)
         return True
 
@@ -169,7 +170,7 @@ class DumpJudge:
         unset = None
         if not (links and len(links) == len(op.inputs) == len(old.inputs) and op.kind == "op"):
             error = self._course.level if links else self._course.unknown()
-            faulty = bool(book.verdict.findings)
+            faulty = bool(book.findings.faults)
         for slot, ours, _, _ in links:
             seen = book.known[ours]
             if seen.unset and slot == "0" and Trait.FILLS_IN in traits_of(op.op):
@@ -230,7 +231,7 @@ class DumpJudge:
         if difference is None:
             book.unmeasured(row, golden)
             book.known[ours] = given._replace(partner=theirs)
-            book.verdict.rows.append(row)
+            book.findings.rows.append(row)
             return
         if op.collective:  # the other ranks' inputs are as far off as ours have been
             inherited = row.input_error = max(inherited, course.level)
@@ -264,9 +265,9 @@ class DumpJudge:
             row.ruling = book.apply(rule, row, golden)
         if given.unset and row.ruling and not row.ruling.passed:
             note = f"not compared, as it fills in a tensor that may be uninitialised: {op.op}"
-            book.verdict.notes += [note] * (note not in book.verdict.notes)
+            book.findings.note(note)
             book.known[ours] = given._replace(partner=theirs)
-            book.verdict.rows.append(row)
+            book.findings.rows.append(row)
             return
         row.status = self._status(index, row, golden, faulty=given.faulty)
         prior = inherited / 2  # each op whose statistics do not show it makes an error less likely
@@ -292,7 +293,7 @@ class DumpJudge:
         finding.input_error = row.input_error
         return finding
 
-    def _status(self, index: int, row: Row, golden: Value, *, faulty: bool) -> str:
+    def _status(self, index: int, row: Row, golden: Value, *, faulty: bool) -> Status:
         course = self._course
         difference = row.difference
         discrete = row.value.dtype not in FLOATS

@@ -5,59 +5,63 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.closing import bluntness, listed
 from pytest_msprobe.judge.run.stored_results import numbers_of, results_of
-from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.store.msprobe.names import parameter_of
 from pytest_msprobe.tools.stored.dump_judge.pairing import Order
 from pytest_msprobe.trace.records import Op, Trace
 
 
-def close(verdict: Verdict, actual: Trace, golden: Trace, order: Order, *, loose: bool, forked: bool) -> None:
+def close(
+    findings: Findings, actual: Trace, golden: Trace, order: Order, *, loose: bool, forked: bool
+) -> None:
     steps = {op.scope.step for index, op in enumerate(golden.ops) if order.owner[index] >= 0}
     added = _unpaired(actual, order.partner, golden, {s for s, old in order.steps.items() if old in steps})
     removed = _unpaired(golden, order.owner, actual, steps)
     for op in (golden.ops[index] for index in removed):
-        verdict.rows.extend(
+        findings.rows.extend(
             Row(op, slot, golden.values[value], "missing") for slot, value in op.outputs.items()
         )
-    if not verdict.findings and not forked:
-        verdict.findings += [*_unverified(actual, golden, order, added, removed, loose)][:1]
-    if not verdict.findings and not forked:
-        verdict.findings += [*_holes(actual, golden, order, added, removed)][:1]
-    verdict.findings.sort(key=lambda finding: finding.position)
-    if verdict.findings:
+    if not findings.faults and not forked:
+        first = next(_unverified(actual, golden, order, added, removed, loose), None)
+        if first is None:
+            first = next(_holes(actual, golden, order, added, removed), None)
+        if first is not None:
+            findings.blame(first)
+    findings.sort_by_position()
+    if findings.faults:
         return
     sides = ("this run", [actual.ops[i] for i in added]), ("the golden", [golden.ops[i] for i in removed])
     for side, ops in sides:
         if working := [
             op for op in ops if op.kind != "op" or Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
         ]:
-            verdict.notes.append(f"not compared, as only {side} has them: {listed(working)}")
-    verdict.notes += bluntness(verdict.rows)
+            findings.notes.append(f"not compared, as only {side} has them: {listed(working)}")
+    findings.notes += bluntness(findings.rows)
 
 
-def require_figures(verdict: Verdict, actual: Trace, rows: list[Row]) -> None:
+def require_figures(findings: Findings, actual: Trace, rows: list[Row]) -> None:
     """``rows`` have figures on one side only. Fail if a result is among them, or much of the run."""
-    if verdict.findings or not rows or not verdict.compared:
+    if findings.faults or not rows or not findings.verdict.compared:
         return
-    many = len(rows) > verdict.compared / 10
+    many = len(rows) > findings.verdict.compared / 10
     is_result = results_of(actual)
     if row := next((row for row in rows if many or is_result(row)), None):
         detail = f"only one side has figures for its {row.slot}, so it cannot be compared; dump again"
-        verdict.findings.append(Finding(row.op, "structure", detail, len(actual.ops)))
+        findings.blame(Finding(row.op, "structure", detail, len(actual.ops)))
     else:
-        verdict.notes.append(f"not compared, as one side has no figures: {listed(row.op for row in rows)}")
+        findings.notes.append(f"not compared, as one side has no figures: {listed(row.op for row in rows)}")
 
 
-def without_order(verdict: Verdict) -> None:
+def without_order(findings: Findings) -> None:
     """For a dump whose keys were sorted: an op that is wrong on the same inputs is at fault in any order."""
-    verdict.findings.sort(key=lambda finding: finding.input_error is None)
-    if verdict.findings and verdict.findings[0].input_error is None:
-        verdict.findings[
-            0
-        ].detail += "; the dump's keys were sorted, so which entry differs first cannot be known"
+    findings.faults.sort(key=lambda finding: finding.input_error is None)
+    if findings.faults and findings.faults[0].input_error is None:
+        first = findings.faults[0]
+        first.detail += "; the dump's keys were sorted, so which entry differs first cannot be known"
 
 
 def _holes(

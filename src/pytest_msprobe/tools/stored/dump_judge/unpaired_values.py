@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
@@ -28,7 +29,7 @@ class Sights:
         op = book.actual.ops[index]
         value = book.actual.values[ours]
         golden = book.golden.values[theirs]
-        after_fault = bool(book.verdict.findings)
+        after_fault = bool(book.findings.faults)
         seen = book.known.get(ours)
         row = Row(op, slot, value, "passed", difference)
         given = slot.startswith("input.")
@@ -47,12 +48,12 @@ class Sights:
             row.status = "not compared"
             book.unmeasured(row, golden)
             book.known[ours] = Known(theirs, course.level * read, after_fault and read)
-            book.verdict.rows.append(row)
+            book.findings.rows.append(row)
         elif seen is not None and seen.partner == theirs and not difference.identical:
             row.status = (
                 "downstream" if seen.faulty else "not compared" if seen.unset or seen.doubtful else "passed"
             )
-            book.verdict.rows.append(row)
+            book.findings.rows.append(row)
         elif difference.identical or (after_fault and course.trained):
             row.status = "passed" if difference.identical else "downstream"
             book.settle(
@@ -95,7 +96,7 @@ class Sights:
             inputs = [] if given else book.inputs(op)
             row.ruling = course.of_sight(op, inputs, value, difference, max(sources, default=0.0))
             typical = course.prior(value) <= course.level and (op.phase == "forward" or len(value.shape) > 1)
-        if book.verdict.findings and not weight:
+        if book.findings.faults and not weight:
             row.status = "downstream"
         elif not row.ruling.passed and row.slot == "input.0" and Trait.FILLS_IN in traits_of(op.op):
             row.status, finding = (
@@ -103,14 +104,14 @@ class Sights:
                 self._blame.of_value(index, row.slot, ours, theirs, weight=False),
             )
             finding.ruling, book.known[ours] = row.ruling, Known(theirs, 0.0, False, finding)
-            book.verdict.rows.append(row)
+            book.findings.rows.append(row)
             return
         elif not row.ruling.passed:
             row.status = self._explain(index, row, ours, theirs, weight=weight)
             typical = True
         book.settle(row, ours, theirs, 0.0 if weight else course.prior(value), typical=typical)
 
-    def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> str:
+    def _explain(self, index: int, row: Row, ours: int, theirs: int, *, weight: bool) -> Status:
         """The status of a value beyond its limit."""
         book = self._book
         course = self._book.course
