@@ -161,15 +161,22 @@ def _apply_rule(
     source = rule.describe()
     limits = rule.limits
     if difference.identical:
-        return Ruling(True, 0.0, limits.get("rel_l2", limits.get("rtol", 0.0)), source)
+        return Ruling(
+            passed=True, error=0.0, limit=limits.get("rel_l2", limits.get("rtol", 0.0)), rule=source
+        )
     if rule.is_bitwise or difference.mismatch:
-        return Ruling(False, difference.error, 0.0, source)
+        return Ruling(passed=False, error=difference.error, limit=0.0, rule=source)
     rulings = []
     if "standard" in limits:
         rulings += _apply_standard(rule, form, arrays, baseline)
     if "rel_l2" in limits:
         rulings.append(
-            Ruling(difference.error <= limits["rel_l2"], difference.error, limits["rel_l2"], source)
+            Ruling(
+                passed=difference.error <= limits["rel_l2"],
+                error=difference.error,
+                limit=limits["rel_l2"],
+                rule=source,
+            )
         )
     if "rtol" in limits or "atol" in limits:
         rulings.append(_apply_rtol_and_atol(rule, difference, form, arrays))
@@ -189,7 +196,12 @@ def _apply_standard(
     sound = reference if baseline is None else np.asarray(baseline, np.float64)
     figures = standards.figures(rule.limits["standard"], ours, reference, sound, form.dtype)
     source = rule.describe()
-    return [Ruling(figure.passed, figure.value, figure.limit, source, figure.metric) for figure in figures]
+    return [
+        Ruling(
+            passed=figure.passed, error=figure.value, limit=figure.limit, rule=source, metric=figure.metric
+        )
+        for figure in figures
+    ]
 
 
 def _apply_rtol_and_atol(
@@ -200,10 +212,16 @@ def _apply_rtol_and_atol(
     atol = rule.limits.get("atol", 0.0)
     if arrays is not None:
         ratio = allclose_ratio(*arrays, rtol, atol)
-        return Ruling(ratio <= 1, ratio, 1.0, rule.describe(), "worst |Δ| / (atol + rtol·|golden|)")
+        return Ruling(
+            passed=ratio <= 1,
+            error=ratio,
+            limit=1.0,
+            rule=rule.describe(),
+            metric="worst |Δ| / (atol + rtol·|golden|)",
+        )
     limit = rtol + atol * math.sqrt(form.size) / difference.scale
     on_norms = f"{rule.describe()}, applied to norms: ‖Δ‖ ≤ atol·√n + rtol·‖golden‖"
-    return Ruling(difference.error <= limit, difference.error, limit, on_norms)
+    return Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=on_norms)
 
 
 def _apply_elementwise_metric(rule: Rule, metric: str, difference: Difference, form: Value) -> Ruling:
@@ -212,4 +230,4 @@ def _apply_elementwise_metric(rule: Rule, metric: str, difference: Difference, f
     figure = getattr(difference.elements, metric)
     limit = rule.limits[metric]
     passed = figure >= limit if metric == "cosine" else figure <= limit
-    return Ruling(passed, figure, limit, rule.describe(), metric)
+    return Ruling(passed=passed, error=figure, limit=limit, rule=rule.describe(), metric=metric)

@@ -28,7 +28,7 @@ def births(trace: Trace) -> Iterator[Finding]:
                 continue
             if found:
                 (slot, value, _), detail, first = *found, False
-                yield Finding(op, "non-finite", detail, index, value, slot)
+                yield Finding(op, "non-finite", detail, position=index, value=value, slot=slot)
             meant.update(sort_of(holes) for _, _, holes in made)
 
 

@@ -186,7 +186,9 @@ class Examination:
         try:
             _ = self._exact
         except WrongDraws as fault:
-            return Outcome(Ruling(False, math.inf, 0.0, "its rate"), str(fault), error=math.inf)
+            return Outcome(
+                Ruling(passed=False, error=math.inf, limit=0.0, rule="its rate"), str(fault), error=math.inf
+            )
         return None
 
     def _only_rounded(self, slot: str) -> bool:
@@ -290,7 +292,7 @@ class Examination:
         if exact is None:
             return Outcome(None, UNSPECIFIED)
         if wrong := self._wrong_form(ours, exact):
-            ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
+            ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="its shape and dtype")
             return Outcome(ruling, wrong, error=math.inf, shape=exact.shape)
         rounding = self._rounding(ours)
         if rule := self._rule(slot):
@@ -301,7 +303,9 @@ class Examination:
             rounding.dtype in FLOATS
             and (error := distance.within_rounding(ours, exact, rounding)) is not None
         ):
-            return Outcome(Ruling(True, error, rounding.limit(error), "rounding"), error=error)
+            return Outcome(
+                Ruling(passed=True, error=error, limit=rounding.limit(error), rule="rounding"), error=error
+            )
         outcome = self._closely(slot, ours, exact, rounding)
         if outcome.failed and (other := self._as_another_right_answer(ours, exact, rounding)):
             return other
@@ -368,9 +372,21 @@ class Examination:
             return None
         error = norm(update) / (norm(np.nan_to_num(want)) or 1.0)
         detail = f"it left its argument as it was, and should have changed {due.sum()} of {due.size} elements"
-        ruling = Ruling(False, float(due.mean()), 0.0, "its own update", "share of wrong elements")
+        ruling = Ruling(
+            passed=False,
+            error=float(due.mean()),
+            limit=0.0,
+            rule="its own update",
+            metric="share of wrong elements",
+        )
         return Outcome(
-            ruling, detail, "kernel", error, want, 0.0, np.where(due, np.maximum(step, update / 2), np.inf)
+            ruling,
+            detail,
+            cause="kernel",
+            error=error,
+            want=want,
+            limit=0.0,
+            allowed=np.where(due, np.maximum(step, update / 2), np.inf),
         )
 
     def _wrong_update(
@@ -388,9 +404,9 @@ class Examination:
         if off <= limit or not self._margin.is_repeatable(self._exact, self._way):
             return None
         size = norm(distance.gap(want, 0.0)) or 1.0
-        ruling = Ruling(False, off / size, limit / size, "half of its own update")
+        ruling = Ruling(passed=False, error=off / size, limit=limit / size, rule="half of its own update")
         detail = f"it should change its argument by {norm(update) / size:.1e}"
-        return Outcome(ruling, detail, "kernel", ruling.error, want, ruling.limit)
+        return Outcome(ruling, detail, cause="kernel", error=ruling.error, want=want, limit=ruling.limit)
 
     def _by_rule(self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         got = wide(ours)
@@ -406,9 +422,18 @@ class Examination:
         difference = exactly(got, want, form)
         ruling = rule_on_elements(rule, difference, form, got, want, baseline=baseline)
         limit = rule.limits.get("rel_l2", difference.error / 2 if math.isfinite(difference.error) else 1.0)
-        return Outcome(ruling, "", "kernel", difference.error, None if ruling.passed else want, float(limit))
+        return Outcome(
+            ruling,
+            "",
+            cause="kernel",
+            error=difference.error,
+            want=None if ruling.passed else want,
+            limit=float(limit),
+        )
 
 
 def _overwritten(slot: str) -> Outcome:
     detail = f"it overwrites its argument {argument_slot(slot)}, which the baseline leaves alone"
-    return Outcome(Ruling(False, math.inf, 0.0, "what the op may write"), detail, error=math.inf)
+    return Outcome(
+        Ruling(passed=False, error=math.inf, limit=0.0, rule="what the op may write"), detail, error=math.inf
+    )

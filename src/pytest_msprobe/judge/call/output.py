@@ -40,8 +40,11 @@ def judge_discrete(ours: Array, exact: Array, answers: Answers) -> Outcome:
         if sound.answer is not None and sound.exact is None and sound.answer.shape == ours.shape:
             wrong &= (ours != sound.answer).reshape(-1)
     if not wrong.any():
-        return Outcome(Ruling(True, 0.0, 0.0, "exact match"))
-    ruling = Ruling(False, share := float(wrong.mean()), 0.0, "exact match", "share of wrong elements")
+        return Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule="exact match"))
+    share = float(wrong.mean())
+    ruling = Ruling(
+        passed=False, error=share, limit=0.0, rule="exact match", metric="share of wrong elements"
+    )
     return Outcome(
         ruling, _wrong(wrong, ours.reshape(-1), exact.reshape(-1), ours.shape), error=share, want=exact
     )
@@ -93,13 +96,20 @@ class Floats:
 
     def outcome(self) -> Outcome:
         if self._unlike.any():
-            ruling = Ruling(False, math.inf, 0.0, "the places of NaN and infinity")
+            ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="the places of NaN and infinity")
             born = np.isfinite(self.exact[self._unlike]).any() and np.isfinite(self.exact).all()
             detail = _wrong(self._unlike, self.ours, self.exact, self._shape)
             limit = max(self.limit, SLACK * self._rounding.eps)
-            return Outcome(ruling, detail, "non-finite" if born else "kernel", math.inf, self.exact, limit)
+            return Outcome(
+                ruling,
+                detail,
+                cause="non-finite" if born else "kernel",
+                error=math.inf,
+                want=self.exact,
+                limit=limit,
+            )
         outcomes = [group.outcome() for group in self._groups]
-        passed = Outcome(Ruling(True, 0.0, self.limit, "rounding"))
+        passed = Outcome(Ruling(passed=True, error=0.0, limit=self.limit, rule="rounding"))
         worst = max(outcomes, key=lambda outcome: (outcome.failed, outcome.error), default=passed)
         return worst if worst.failed else self._with_all_its_bits(worst)
 
@@ -110,9 +120,15 @@ class Floats:
         bits = bits_used(self.ours)
         if bits is None or bits > self._bits - 2:
             return passed
-        ruling = Ruling(False, self._bits - bits, 1, "the precision of its dtype", "number of lost bits")
+        ruling = Ruling(
+            passed=False,
+            error=self._bits - bits,
+            limit=1,
+            rule="the precision of its dtype",
+            metric="number of lost bits",
+        )
         detail = f"its results keep {bits} bits of {self._bits}"
-        return Outcome(ruling, detail, "kernel", passed.error, self.exact, bits=bits)
+        return Outcome(ruling, detail, cause="kernel", error=passed.error, want=self.exact, bits=bits)
 
 
 class _Group:
@@ -181,8 +197,8 @@ class _Group:
         wrong = np.abs(errors) > allowed
         few = 0 < wrong.sum() <= self._count / 2
         detail = _wrong(wrong, self._ours, self._exact, self._shape) if few else ""
-        ruling = Ruling(error <= self.limit, error, self.limit, self._source)
-        failed = Outcome(ruling, detail, "kernel", error, self._exact, self.limit)
+        ruling = Ruling(passed=error <= self.limit, error=error, limit=self.limit, rule=self._source)
+        failed = Outcome(ruling, detail, cause="kernel", error=error, want=self._exact, limit=self.limit)
         if not ruling.passed:
             if self._jumps.any():
                 return replace(failed, weights=(self._members & ~self._jumps) / self._scale)
@@ -191,15 +207,27 @@ class _Group:
             worst = int(np.argmax(np.abs(errors) / allowed))
             off = float(abs(errors[worst]))
             most = float(allowed[worst])
-            ruling = Ruling(False, off, most, self._source, "error of the worst element")
+            ruling = Ruling(
+                passed=False, error=off, limit=most, rule=self._source, metric="error of the worst element"
+            )
             return replace(failed, ruling=ruling, allowed=np.where(self._members, allowed, np.inf))
         if self._weights is not None and (weighted := norm(errors * self._weights)) > self._weighted_limit:
-            ruling = Ruling(False, weighted, self._weighted_limit, self._source, "error beside its outliers")
+            ruling = Ruling(
+                passed=False,
+                error=weighted,
+                limit=self._weighted_limit,
+                rule=self._source,
+                metric="error beside its outliers",
+            )
             return replace(failed, ruling=ruling, limit=ruling.limit, weights=self._weights * ~self._jumps)
         for bias in self._biases:
             if abs(found := bias.of(errors)) > bias.limit:
                 ruling = Ruling(
-                    False, abs(found), bias.limit, "what rounding leaves of it", f"{bias.name} error"
+                    passed=False,
+                    error=abs(found),
+                    limit=bias.limit,
+                    rule="what rounding leaves of it",
+                    metric=f"{bias.name} error",
                 )
                 pattern = bias.weights(errors.size) * ~self._jumps
                 return replace(

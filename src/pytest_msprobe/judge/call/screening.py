@@ -153,7 +153,7 @@ class _Sums:
         if not self._seen or (self._due and not self._moved) or self._off > self._update / 4:
             return None
         if rounding.dtype not in FLOATS:
-            return Outcome(Ruling(True, 0.0, 0.0, "exact match"))
+            return Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule="exact match"))
         size = self._size
         count = self._count
         limit = rounding.of_arithmetic
@@ -173,7 +173,9 @@ class _Sums:
                 return None
         elif error > limit * (_ROUGH_SHARE if self.rough else 1):
             return None
-        return Outcome(Ruling(True, error, max(limit, error), "rounding"), error=error)
+        return Outcome(
+            Ruling(passed=True, error=error, limit=max(limit, error), rule="rounding"), error=error
+        )
 
 
 class _HalfSums:

@@ -47,7 +47,15 @@ class Tally:
         self._faulty.add(index)
         slot = max(failed, key=lambda slot: failed[slot].error)
         outcome = failed[slot]
-        new = Finding(op, outcome.cause, outcome.detail, index, values[slot], slot, outcome.ruling)
+        new = Finding(
+            op,
+            outcome.cause,
+            outcome.detail,
+            position=index,
+            value=values[slot],
+            slot=slot,
+            ruling=outcome.ruling,
+        )
         new.outcome = outcome
         new.count = 0
         self._findings.blame_once(new, key=(op.op, op.phase))
@@ -71,7 +79,16 @@ class Tally:
         if row is None or (row.difference and outcome.error > row.difference.error):
             bare = structs.replace(op, inputs={}, outputs={})
             calls = row.calls if row else 0
-            row = self._rows[key] = Row(bare, slot, value, status, difference, outcome.ruling, 0.0, calls)
+            row = self._rows[key] = Row(
+                bare,
+                slot,
+                value,
+                status=status,
+                difference=difference,
+                ruling=outcome.ruling,
+                input_error=0.0,
+                calls=calls,
+            )
         row.calls += 1
 
     def verdict(self) -> Verdict:

@@ -57,18 +57,23 @@ class Agreement:
         difference = counted or ledger.difference(ours, theirs)
         standing = ledger.standing(ours)
         if difference is None:
-            return Ruling(not (standing.unpaired and value.origin == "blank"), 0.0, 0.0, "shape and dtype")
+            return Ruling(
+                passed=not (standing.unpaired and value.origin == "blank"),
+                error=0.0,
+                limit=0.0,
+                rule="shape and dtype",
+            )
         error = difference.error
         rule = "rounding and the error inherited from upstream"
         limit = limits.gate(standing.noise, value.dtype)
         settled = (ours, theirs) in ledger.paired and not standing.padded
         if difference.identical or (settled and not standing.changes):
-            return Ruling(True, error, max(limit, error), rule)
+            return Ruling(passed=True, error=error, limit=max(limit, error), rule=rule)
         if self.compares_ops and ledger.stands_for_another(ours, theirs):
-            return Ruling(False, error, 0.0, "exact match")
+            return Ruling(passed=False, error=error, limit=0.0, rule="exact match")
         computed = value.origin in ("op", "derived")
         if difference.mismatch or not (value.dtype in FLOATS or computed):
-            return Ruling(False, error, 0.0, "exact match")
+            return Ruling(passed=False, error=error, limit=0.0, rule="exact match")
         if value.origin == "unwatched" and not standing.measured:
             limit = limits.ceiling(max(ledger.coarsest, eps_of(value.dtype)))
             rule = "the ceiling for values from unwatched ops"
@@ -87,7 +92,7 @@ class Agreement:
             if self._limits.get((ours, theirs), 0.0) > limit:
                 limit = self._limits[ours, theirs]
                 rule = _MEASURED
-        return Ruling(error <= limit, error, limit, rule)
+        return Ruling(passed=error <= limit, error=error, limit=limit, rule=rule)
 
     def _limit_from_outside(self, ours: int, theirs: int) -> float:
         ledger = self._ledger

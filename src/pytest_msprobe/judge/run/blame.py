@@ -80,7 +80,7 @@ class Blame:
                 and id(self._golden.values[other].summary) in then
             ):
                 detail = "it returns another tensor than in the golden"
-                return Finding(self._actual.ops[index], "structure", detail, index)
+                return Finding(self._actual.ops[index], "structure", detail, position=index)
         return None
 
     def _has_data(self, op: Op) -> bool:
@@ -97,22 +97,28 @@ class Blame:
         if value.origin in CAUSE_OF and not self._ledger.standing(ours).measured:
             return self._edits.outside(at, ours, theirs)
         if value.origin == "python":
-            return Finding(ops[at], "structure", "Python code that no op shows computes another result", at)
+            return Finding(
+                ops[at], "structure", "Python code that no op shows computes another result", position=at
+            )
         if found := self._bad_sum(at, ours, theirs):
             return found
         working = [i for i in mine if not moves_only(ops[i], self._actual)] or mine
         if len(working) == 1:
-            return Finding(ops[working[0]], "kernel", "its inputs agree", working[0])
+            return Finding(ops[working[0]], "kernel", "its inputs agree", position=working[0])
         if working:
             last = ops[working[-1]]
             names = ", ".join(dict.fromkeys(ops[i].op for i in working))
             kind = self._actual.modules.get(last.scope.module, last.op)
             module = structs.replace(ops[at], op=kind, scope=last.scope, location=last.location)
-            return Finding(module, "kernel", f"one of its ops ({names}); level='mix' tells which", at)
+            return Finding(
+                module, "kernel", f"one of its ops ({names}); level='mix' tells which", position=at
+            )
         if (ours, theirs) in self._ledger.paired:
             maker = self._ledger.actual.producer.get(ours, at)
-            return Finding(ops[maker], "inputs", "the op is sound, but its result breaks the rule", maker)
-        return Finding(ops[at], "structure", "it is another tensor than in the golden", at)
+            return Finding(
+                ops[maker], "inputs", "the op is sound, but its result breaks the rule", position=maker
+            )
+        return Finding(ops[at], "structure", "it is another tensor than in the golden", position=at)
 
     def _bad_sum(self, at: int, ours: int, theirs: int) -> Finding | None:
         """The first derived value on the way, such as a sum of gradients, that differs unlike its parts."""
@@ -135,14 +141,16 @@ class Blame:
         if len(parents) != len(self._golden.values[theirs].parents):
             if found := self._left_over(at, ours, theirs):
                 return found
-            return Finding(op, "structure", "its result is combined with other tensors than before", writer)
+            return Finding(
+                op, "structure", "its result is combined with other tensors than before", position=writer
+            )
         for part, golden in zip(parents, self._golden.values[theirs].parents, strict=True):
             outside = self._actual.values[part].origin in CAUSE_OF
             if outside and not self._agreement.assess(part, golden).passed:
                 return self._edits.outside(at, part, golden)  # a gradient left from before the check
         if op.phase == "backward":
-            return Finding(op, "kernel", WRONG_SUM, writer)
-        return Finding(op, "kernel", "it wrote outside its output", writer)
+            return Finding(op, "kernel", WRONG_SUM, position=writer)
+        return Finding(op, "kernel", "it wrote outside its output", position=writer)
 
     def _left_over(self, at: int, ours: int, theirs: int) -> Finding | None:
         """For a gradient that has a part from an earlier step, where the golden's has none."""
@@ -153,7 +161,7 @@ class Blame:
             earliest.append(min((side.trace.ops[i].scope.step for i in makers), default=op.scope.step))
         if op.kind != "gradient" or not earliest[0] < earliest[1] == op.scope.step:
             return None
-        return Finding(op, "training", LEFT_OVER.format(earliest[0]), at)
+        return Finding(op, "training", LEFT_OVER.format(earliest[0]), position=at)
 
     def _first_inaccurate(self, mine: list[int]) -> Finding | None:
         """The first of these ops that is wrong on its own inputs."""
@@ -180,7 +188,7 @@ class Blame:
             if (twin.name, twin.scope, twin.inputs.keys()) == (op.name, op.scope, op.inputs.keys()):
                 new, old = (op, twin) if other is self._golden else (twin, op)
                 if changes_nothing(twin, other) and (changes := self._ledger.changes(new, old)[0]):
-                    return Finding(new, "arguments", OTHER_CALL, finding.position, changes=changes)
+                    return Finding(new, "arguments", OTHER_CALL, position=finding.position, changes=changes)
         return finding
 
 

@@ -172,7 +172,9 @@ class Changes:
             finding = edit.finding = self._blame.as_arguments(edit.finding)
             if finding.op.name != seen_at.name and seen_at.kind != "op":
                 finding.detail += f"; seen at {seen_at.name}"
-            tested = Ruling(False, edit.effect or ruling.error, limits.NEGLIGIBLE, _TESTED)
+            tested = Ruling(
+                passed=False, error=edit.effect or ruling.error, limit=limits.NEGLIGIBLE, rule=_TESTED
+            )
             finding.ruling = finding.ruling or (tested if ruling.passed else ruling)
             finding.value = finding.value or value
             finding.golden = finding.golden or ledger.golden.trace.values[theirs]

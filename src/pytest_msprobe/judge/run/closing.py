@@ -28,7 +28,9 @@ def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
     if not findings.faults and (strict or judge.golden.options.get("store") == "structure"):
         _require_same_ops(judge, added, removed, arguments=strict)
     for op in missing:
-        findings.rows.extend(Row(op, s, judge.golden.values[v], "missing") for s, v in op.outputs.items())
+        findings.rows.extend(
+            Row(op, s, judge.golden.values[v], status="missing") for s, v in op.outputs.items()
+        )
     if findings.faults:
         judge.findings.sort_by_position()
         findings.faults[:] = culprits(findings.faults, judge.actual, judge.golden, aligner.partner)
@@ -59,14 +61,16 @@ def _require_same_ops(judge: Judge, added: list[Op], removed: list[Op], *, argum
     findings = judge.findings
     why = "strict=True" if arguments else "store='structure'"
     if added:
-        findings.blame(Finding(added[0], "structure", f"this op is not in the golden ({why})", 0))
+        findings.blame(Finding(added[0], "structure", f"this op is not in the golden ({why})", position=0))
     elif removed:
         findings.blame(
-            Finding(removed[0], "structure", f"the golden has this op and this run does not ({why})", 0)
+            Finding(
+                removed[0], "structure", f"the golden has this op and this run does not ({why})", position=0
+            )
         )
     elif judge.respelled and arguments:
         findings.blame(
-            Finding(judge.respelled[0], "arguments", f"it is called with other arguments ({why})", 0)
+            Finding(judge.respelled[0], "arguments", f"it is called with other arguments ({why})", position=0)
         )
 
 

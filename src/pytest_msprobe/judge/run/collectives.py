@@ -101,7 +101,7 @@ def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
     collective = awaited.row.op.collective
     assert difference is not None and collective is not None
     if difference.mismatch or awaited.golden.dtype not in FLOATS:
-        return Ruling(False, difference.error, 0.0, "exact match")
+        return Ruling(passed=False, error=difference.error, limit=0.0, rule="exact match")
     inherited = max((share.error for share in shares), default=0.0)
     if collective.alone:  # errors add up, however much the ranks' shares cancel
         cancelling = max(1.0, sum(share.norm for share in shares) / difference.scale)
@@ -112,7 +112,7 @@ def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
     if not complete and limit < (ceiling := limits.ceiling(awaited.eps)):
         limit = ceiling
         rule = "the ceiling for values from unwatched ranks"
-    return Ruling(difference.error <= limit, difference.error, limit, rule)
+    return Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule)
 
 
 def _finding(awaited: Awaited, unwatched: list[int]) -> Finding:
@@ -131,4 +131,13 @@ def _finding(awaited: Awaited, unwatched: list[int]) -> Finding:
             detail = f"it is {size} times the golden, as with a sum in place of a mean"
         elif math.isclose(ratio, 1 / size, rel_tol=0.02):
             detail = f"it is 1/{size} of the golden, as with a mean in place of a sum"
-    return Finding(row.op, cause, detail, awaited.position, row.value, row.slot, row.ruling, golden=golden)
+    return Finding(
+        row.op,
+        cause,
+        detail,
+        position=awaited.position,
+        value=row.value,
+        slot=row.slot,
+        ruling=row.ruling,
+        golden=golden,
+    )

@@ -154,16 +154,17 @@ class Edits:
 
     def _other_ops(self, new: list[int], old: list[int], links: dict[int, int]) -> Edit:
         if not old:
-            finding = Finding(self._actual.ops[new[0]], "structure", ADDED, new[0])
+            finding = Finding(self._actual.ops[new[0]], "structure", ADDED, position=new[0])
             return Edit(finding, _effect_of_running(new, self._actual))
         lacking = self._golden.ops[old[0]]
         if not new:
             position = len(self._actual.ops) - 1
             return Edit(
-                Finding(lacking, "structure", REMOVED, position), _effect_of_running(old, self._golden)
+                Finding(lacking, "structure", REMOVED, position=position),
+                _effect_of_running(old, self._golden),
             )
         op = self._actual.ops[new[0]]
-        finding = Finding(op, "structure", f"the golden has {lacking.op} in its place", new[0])
+        finding = Finding(op, "structure", f"the golden has {lacking.op} in its place", position=new[0])
         one_for_one = len(new) == len(old) == 1 and not self._rewired(op, lacking, links)
         return Edit(finding, self._effect_of_calling(new[0], old[0]) if one_for_one else None)
 
@@ -189,18 +190,18 @@ class Edits:
                     self.outside(index, ours, theirs), ledger.error(ours, theirs) if is_weight else None
                 )
         if changes:
-            finding = Finding(op, "arguments", OTHER_CALL, index, changes=changes)
+            finding = Finding(op, "arguments", OTHER_CALL, position=index, changes=changes)
             effect = None if rewired else self._effect_of_calling(index, golden)
             if effect is None and index not in self._rounding.witnesses:
                 effect = _change_of_numbers(changes)
             return Edit(finding, effect)
         if rewired:
-            finding = Finding(op, "structure", "it is given other tensors than in the golden", index)
+            finding = Finding(op, "structure", "it is given other tensors than in the golden", position=index)
             finding.given = ledger.partner.get(op.inputs[rewired[0]])
             skipped = self._skipped_update(index, op.inputs[rewired[0]], old.inputs[rewired[0]])
             return Edit(skipped or finding, self._effect_of_calling(index, golden, rewired))
         if op.generator != old.generator:
-            return Edit(Finding(op, "randomness", "the generator was in another state", index))
+            return Edit(Finding(op, "randomness", "the generator was in another state", position=index))
         return None
 
     def _rewired(self, op: Op, old: Op, links: dict[int, int]) -> list[str]:
@@ -241,7 +242,7 @@ class Edits:
         if value.name and later and self._golden.options.get("steps") and self._golden.course is None:
             detail += "; to find the unwatched step that did it, record again"
         cause: Cause = "parameters" if trained else CAUSE_OF[value.origin]
-        return Finding(self._actual.ops[at], cause, detail, at, value, golden=golden)
+        return Finding(self._actual.ops[at], cause, detail, position=at, value=value, golden=golden)
 
     def _skipped_update(self, at: int, ours: int, theirs: int) -> Finding | None:
         """The finding for a parameter that a step of the golden changed, and that of this run did not."""
@@ -255,7 +256,9 @@ class Edits:
             for op in self._actual.ops
         ):
             return None
-        return Finding(state, "training", "it did not move as in the golden: its update was skipped", at)
+        return Finding(
+            state, "training", "it did not move as in the golden: its update was skipped", position=at
+        )
 
     def _effect_of_calling(self, index: int, golden: int, rewired: list[str] | None = None) -> float | None:
         if (index, golden) not in self._effects:

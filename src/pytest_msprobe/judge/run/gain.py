@@ -55,11 +55,11 @@ class Gain:
         rounding = limits.rounding(allowed.eps, allowed.terms)
         limit = rounding + allowed.unseen
         if difference.mismatch:
-            return Outcome(Ruling(False, error, 0.0, "exact match"), limit=limit)
+            return Outcome(Ruling(passed=False, error=error, limit=0.0, rule="exact match"), limit=limit)
         if golden.dtype not in FLOATS:
             return self._discrete(slot, difference)
         if allowed.any_sign and own and not own.failed and len(golden.shape) > 1 and error > 0.1:
-            return Outcome(Ruling(True, error, error, "the free sign of each vector"))
+            return Outcome(Ruling(passed=True, error=error, limit=error, rule="the free sign of each vector"))
         if own and not own.failed:  # this run's measured error, and as much again for the golden's
             rounding = max(rounding, SLACK * own.error)
             limit = rounding + allowed.unseen
@@ -73,7 +73,9 @@ class Gain:
             limit += max(measured - rounding, 0.0)
         if limit >= NOISE:
             limit = max(limit, error)
-        ruling = Ruling(error <= limit, error, limit, "rounding and the reach of its input error")
+        ruling = Ruling(
+            passed=error <= limit, error=error, limit=limit, rule="rounding and the reach of its input error"
+        )
         if ruling.passed:
             return Outcome(ruling)
         if not self._reach.repeatable:
@@ -86,7 +88,7 @@ class Gain:
         # more than a running sum in the op's own dtype can lose.
         most = min(allowed.eps * allowed.terms / 2, allowed.most_lost)
         if min(error, 1.0) <= most:  # a sum that has stalled is any number of times too small
-            ruling = Ruling(True, error, max(most, error), "its rerun in float64")
+            ruling = Ruling(passed=True, error=error, limit=max(most, error), rule="its rerun in float64")
             return Outcome(ruling, _GOLDEN_IS_OFF)
         return Outcome(ruling, _GOLDEN_IS_OFF, limit=limit)
 
@@ -101,4 +103,4 @@ class Gain:
         if error > limit:
             limit += self._reach.of_errors(slot, difference, error - limit)
         rule = "exact match, but for near ties" if limit else "exact match"
-        return Outcome(Ruling(error <= limit, difference.error, limit, rule))
+        return Outcome(Ruling(passed=error <= limit, error=difference.error, limit=limit, rule=rule))

@@ -127,7 +127,7 @@ class Judge:
     def _unmatched(self, op: Op, slot: str) -> None:
         value = op.outputs[slot]
         status: Status = "downstream" if self.ledger.standing(value).wrong else "not compared"
-        self.findings.rows.append(Row(op, slot, self.actual.values[value], status))
+        self.findings.rows.append(Row(op, slot, self.actual.values[value], status=status))
 
     def _rule(self, op: Op, value: Value) -> Rule | None:
         return self._rules.for_op(op, value.dtype)
@@ -184,7 +184,9 @@ class Judge:
         else:
             finding = dataclasses.replace(self._edits.outside(index, ours, theirs), ruling=ruling, slot=slot)
             status, standing = self.changes.charge(Edit(finding), standing)
-        self.findings.rows.append(Row(op, f"input.{slot}", value, status, difference, ruling))
+        self.findings.rows.append(
+            Row(op, f"input.{slot}", value, status=status, difference=difference, ruling=ruling)
+        )
         ledger.settle(ours, theirs, standing)
 
     def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
@@ -236,7 +238,7 @@ class Judge:
         inherited = call.inherited(slot)
         if difference is None:
             ledger.settle(ours, theirs, inherited)
-            self.findings.rows.append(Row(op, slot, value, ledger.unmeasured_status))
+            self.findings.rows.append(Row(op, slot, value, status=ledger.unmeasured_status))
             return
         rule = self._rule(op, value)
         if op.collective and not rule and not difference.identical:
@@ -253,7 +255,7 @@ class Judge:
         ruling = None
         if difference.identical and not rule:
             ledger.settle(ours, theirs, inherited, op.phase)
-            ruling = Ruling(True, 0.0, gate, _INHERITED)
+            ruling = Ruling(passed=True, error=0.0, limit=gate, rule=_INHERITED)
         elif not rule and (fault := self._own_fault(call, slot, theirs, difference, gate)):
             status = self._charge(call, fault, ours, theirs, inherited)
             ruling = fault.ruling
@@ -266,7 +268,16 @@ class Judge:
             status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
         verified = call.own is not None and call.own.has_passed(slot)
         self.findings.rows.append(
-            Row(op, slot, value, status, difference, ruling, inherited.error, verified=verified)
+            Row(
+                op,
+                slot,
+                value,
+                status=status,
+                difference=difference,
+                ruling=ruling,
+                input_error=inherited.error,
+                verified=verified,
+            )
         )
 
     def _own_fault(
@@ -297,7 +308,7 @@ class Judge:
         inherited = call.inherited(slot)
         assert difference is not None
         gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
-        ruling = Ruling(True, difference.error, gate, _INHERITED)
+        ruling = Ruling(passed=True, error=difference.error, limit=gate, rule=_INHERITED)
         outcome = None
         ignored = rule is not None and rule.ignores
         if rule and not ignored:
@@ -334,7 +345,14 @@ class Judge:
         op = call.op
         inherited = call.inherited(slot)
         golden = self.golden.values[theirs]
-        row = Row(op, slot, self.actual.values[ours], "not compared", difference, None, inherited.error)
+        row = Row(
+            op,
+            slot,
+            self.actual.values[ours],
+            status="not compared",
+            difference=difference,
+            input_error=inherited.error,
+        )
         terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
         self.findings.rows.append(row)
         self.verdict.awaited.append(Awaited(row, call.index, golden, inherited.eps, terms))

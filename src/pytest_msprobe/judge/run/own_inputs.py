@@ -80,7 +80,15 @@ class OwnCheck:
         ):
             return None
         detail = outcome.detail or detail
-        found = Finding(self._op, outcome.cause, detail, self._index, value, slot, outcome.ruling)
+        found = Finding(
+            self._op,
+            outcome.cause,
+            detail,
+            position=self._index,
+            value=value,
+            slot=slot,
+            ruling=outcome.ruling,
+        )
         found.witness = self._witness.call
         found.outcome = outcome
         found.golden = golden

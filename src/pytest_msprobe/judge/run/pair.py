@@ -137,7 +137,7 @@ class Pair:
         if self._ledger.stored and not difference.mismatch and not self._stray_write(slot):
             ruling = self._as_stored(slot, golden, difference)
         elif difference.mismatch or golden.dtype not in FLOATS:
-            ruling = Ruling(False, difference.error, 0.0, "exact match")
+            ruling = Ruling(passed=False, error=difference.error, limit=0.0, rule="exact match")
         else:
             return self._by_gain_alone(slot, golden, difference)
         return Outcome(ruling, limit=ruling.limit)
@@ -154,7 +154,11 @@ class Pair:
             if inherited:
                 detail = _OPAQUE
         rule = "rounding and the gain of its input error"
-        return Outcome(Ruling(difference.error <= limit, difference.error, limit, rule), detail, limit=limit)
+        return Outcome(
+            Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule),
+            detail,
+            limit=limit,
+        )
 
     def _allowance(self, slot: str, golden: Value, difference: Difference) -> Allowance:
         # A rerun cannot disturb a number among the arguments, or a result saved for backward.
@@ -246,7 +250,15 @@ class Pair:
             own = self.own_fault(slot, theirs, difference)
             outcome = own.outcome if own else self.examine(slot, theirs, difference)
         found = Finding(
-            self.op, cause, detail, self.index, value, slot, ruling, self.inherited(slot).error, changes
+            self.op,
+            cause,
+            detail,
+            position=self.index,
+            value=value,
+            slot=slot,
+            ruling=ruling,
+            input_error=self.inherited(slot).error,
+            changes=changes,
         )
         found.witness = self.witness.call if self.witness else None
         found.outcome = outcome

@@ -83,7 +83,7 @@ class Results:
                 status = self._judge_result(index, ours, status, ruling)
             if status == "passed" and waived:
                 status = "ignored"
-        self._findings.rows.append(Row(op, slot, value, status, difference, ruling))
+        self._findings.rows.append(Row(op, slot, value, status=status, difference=difference, ruling=ruling))
 
     def _is_result(self, op: Op, slot: str, ours: int, theirs: int, counted: tuple[int, int] | None) -> bool:
         """Whether a difference here is final. Elsewhere it matters only if a later result differs."""
@@ -157,9 +157,11 @@ class Results:
                 return None
             finding = self._changes.rewrites[standing.rewrite]
             detail = f"{finding.detail}; it changes only the rounding there, but that has grown by {op.name}"
-            ruling = Ruling(False, error, ceiling, _CEILING)
+            ruling = Ruling(passed=False, error=error, limit=ceiling, rule=_CEILING)
             return self._changes.report(
-                Finding(finding.op, finding.cause, detail, finding.position, value, ruling=ruling)
+                Finding(
+                    finding.op, finding.cause, detail, position=finding.position, value=value, ruling=ruling
+                )
             )
         if op.kind != "output" or not 0 < ceiling < error:
             return None
@@ -175,8 +177,10 @@ class Results:
         ]
         worst = max(growth, key=lambda step: step[0])[1] if growth else op
         detail = f"no op fails alone, yet the error has grown too large by {op.name}; this op added the most"
-        ruling = Ruling(False, error, ceiling, _CEILING)
-        return self._changes.report(Finding(worst, "drift", detail, index, value, ruling=ruling))
+        ruling = Ruling(passed=False, error=error, limit=ceiling, rule=_CEILING)
+        return self._changes.report(
+            Finding(worst, "drift", detail, position=index, value=value, ruling=ruling)
+        )
 
 
 def _may_be_refactor(edit: Edit, eps: float) -> bool:

@@ -35,10 +35,12 @@ def ruling(difference: Difference, limit: float, why: str, possible: float = 0.0
     """An error between ``limit`` and ``possible`` blames no op. ``stored_results`` follows it up."""
     metric = "relative change in max, min, mean or norm" if difference.rough else "relative L2 error"
     if difference.mismatch:
-        return Ruling(False, difference.error, 0.0, why, metric)
+        return Ruling(passed=False, error=difference.error, limit=0.0, rule=why, metric=metric)
     if limit < difference.error <= possible:
-        return Ruling(True, difference.error, limit, UNEXPLAINED, metric)
-    return Ruling(difference.error <= limit, difference.error, limit, why, metric)
+        return Ruling(passed=True, error=difference.error, limit=limit, rule=UNEXPLAINED, metric=metric)
+    return Ruling(
+        passed=difference.error <= limit, error=difference.error, limit=limit, rule=why, metric=metric
+    )
 
 
 def may_tie(op: Op, inputs: Sequence[Value], output: Value, error: float) -> bool:
@@ -80,7 +82,13 @@ def judge(
         if eps > EPS32:
             limit = limits.BLIND_GAIN * inherited + eps  # a last bit in every element
         if inherited <= eps / 4 and difference.error <= limit < difference.peak / 8:
-            return Ruling(False, difference.peak, 8 * limit, GAIN, "error of the worst element")
+            return Ruling(
+                passed=False,
+                error=difference.peak,
+                limit=8 * limit,
+                rule=GAIN,
+                metric="error of the worst element",
+            )
         return ruling(difference, limit, GAIN, limits.GAIN * level if inherited else 0.0)
     if difference.error <= limit:
         return ruling(difference, limit, GAIN)

@@ -162,5 +162,7 @@ def _finding(
     row.status, finding = "failed", blame(row)
     finding.cause = "drift"
     finding.detail = f"no op fails alone, yet {proof}; this one has the largest gain"
-    finding.ruling = Ruling(False, _error(result), limit, "the limit on a run's results")
+    finding.ruling = Ruling(
+        passed=False, error=_error(result), limit=limit, rule="the limit on a run's results"
+    )
     return finding

@@ -59,7 +59,7 @@ def report_missing(judge: Judge, end: End) -> None:
     detail = f"this run lacks {name}, which came from this op in the golden"
     if first == end.op:
         detail = f"the golden has {name} and this run does not"
-    finding = Finding(ops[first], "structure", detail, len(judge.actual.ops))
+    finding = Finding(ops[first], "structure", detail, position=len(judge.actual.ops))
     finding.lost = op.op if op.kind in ("op", "save") else name
     if not judge.findings.faults:
         judge.changes.report(finding)

@@ -162,7 +162,9 @@ class Leftovers:
                 stretch = ledger.unmeasured_ancestry(end.value)[0]
                 first = next((i for i in stretch if i not in self._judge.aligner.partner), end.op)
                 detail = f"the golden has no {op.name}"
-                self._judge.changes.report(Finding(self._actual.ops[first], "structure", detail, first))
+                self._judge.changes.report(
+                    Finding(self._actual.ops[first], "structure", detail, position=first)
+                )
         if noted:
             self.notes.append(f"only this run has {first_few(list(dict.fromkeys(noted)))}")
 

@@ -71,7 +71,7 @@ class Judge:
             return
         ours, theirs = self._fitted(name, ours, theirs)
         if ours.shape != theirs.shape or _kind(ours) != _kind(theirs):
-            self._findings.rows.append(Row(op, "", ours.form, "failed"))
+            self._findings.rows.append(Row(op, "", ours.form, status="failed"))
             self._other_form(op, ours, theirs)
         else:
             self._compare(op, ours, theirs, rule)
@@ -117,7 +117,7 @@ class Judge:
                 self._add_row(op, found)
                 self._evidence[len(self._findings.rows)] = copy, tensor, "the first copy"
             else:
-                self._findings.rows.append(Row(op, "", copy.form, "failed"))
+                self._findings.rows.append(Row(op, "", copy.form, status="failed"))
             doubt = "; or the layer is split in a way that is not known here" * tensor.may_be_split
             detail = f"it is not as in {tensor.file}{doubt}"
             self._fault(op, "parallelism", "has copies that disagree within one checkpoint", detail, found)
@@ -150,14 +150,14 @@ class Judge:
             self._skip(op, tensor, f"tied to {twin}, and not repeated in {other.shown}")
         else:
             self._findings.rows.append(
-                Row(op, "", tensor.form, "failed" if side is self._target else "missing")
+                Row(op, "", tensor.form, status="failed" if side is self._target else "missing")
             )
             what = f"is only in {side.shown}" if side is self._target else f"is missing from {other.shown}"
             self._fault(op, "structure", what, f"{other.shown} has no such tensor").value = tensor.form
 
     def _set_aside(self, op: Op, tensor: Tensor, rule: Rule | None) -> bool:
         if rule and rule.ignores:
-            self._findings.rows.append(Row(op, "", tensor.form, "ignored"))
+            self._findings.rows.append(Row(op, "", tensor.form, status="ignored"))
             self._remark(f"ignored by {rule.source}", op.name)
         elif names.is_generator_state(op.name) and tensor.dtype not in FLOATS:
             self._skip(op, tensor, "the state of random generators")
@@ -168,7 +168,7 @@ class Judge:
         return True
 
     def _skip(self, op: Op, tensor: Tensor, why: str) -> None:
-        self._findings.rows.append(Row(op, "", tensor.form, "not compared"))
+        self._findings.rows.append(Row(op, "", tensor.form, status="not compared"))
         self._remark(f"not compared: {why}", op.name)
 
     def _remark(self, text: str, name: str) -> None:
@@ -176,11 +176,13 @@ class Judge:
 
     def _add_row(self, op: Op, found: Weighed) -> None:
         status: Status = "passed" if found.ruling.passed else "failed"
-        self._findings.rows.append(Row(op, "", found.value, status, found.difference, found.ruling))
+        self._findings.rows.append(
+            Row(op, "", found.value, status=status, difference=found.difference, ruling=found.ruling)
+        )
 
     def _fault(self, op: Op, cause: Cause, what: str, detail: str, found: Weighed | None = None) -> Finding:
         """Of the latest row."""
-        finding = Finding(op, cause, detail, len(self._findings.rows), headline=f"{op.name} {what}")
+        finding = Finding(op, cause, detail, position=len(self._findings.rows), headline=f"{op.name} {what}")
         if found:
             finding.value = found.value
             finding.ruling = found.ruling

@@ -49,7 +49,7 @@ def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> Weighed:
         ruling = _automatic(difference, value, golden, a, b)
     elif "exact" in rule.limits and ours.dtype != theirs.dtype:
         difference = Difference(math.inf, mismatch="dtype")
-        ruling = Ruling(False, math.inf, 0.0, rule.describe())
+        ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule=rule.describe())
     else:
         ruling = rule_on_elements(rule, difference, form, a, b)
     return Weighed(value, golden, difference, ruling)
@@ -73,7 +73,7 @@ def _automatic(difference: Difference, value: Value, golden: Value, ours: Array,
     """Every element is held to the limit, so that one wrong among millions fails."""
     dtypes = sorted({value.dtype, golden.dtype}, key=eps_of)
     if difference.identical:
-        return Ruling(True, 0.0, 0.0, "equal values")
+        return Ruling(passed=True, error=0.0, limit=0.0, rule="equal values")
     if len(dtypes) == 2 and dtypes[0] in FLOATS:
         source = f"a cast to {dtypes[1]}"
         rtol = sum(map(eps_of, dtypes)) / 2 + limits.external("float32")
@@ -83,17 +83,21 @@ def _automatic(difference: Difference, value: Value, golden: Value, ours: Array,
         rtol = limits.external(dtypes[0])
         atol = rtol * _typical(theirs)
     else:  # a whole training step can be less than the last place of a half type
-        return Ruling(False, difference.error, 0.0, f"{dtypes[0]}, which must be equal")
+        return Ruling(
+            passed=False, error=difference.error, limit=0.0, rule=f"{dtypes[0]}, which must be equal"
+        )
     if difference.mismatch:
-        return Ruling(False, math.inf, rtol, source)
+        return Ruling(passed=False, error=math.inf, limit=rtol, rule=source)
     size = golden.summary.norm if golden.summary else 0.0
     error = max(difference.distance / size, difference.error) if size else difference.error
     # A cast that flushes most of a tensor to zero is within the rounding of each element, and still loses it.
     ceiling = max(limits.ceiling(eps_of(dtypes[-1])), rtol)
     limit = min(rtol + atol * math.sqrt(theirs.size) / (size or difference.scale), ceiling)
     if error <= limit and (ratio := allclose_ratio(ours, theirs, rtol, atol)) > 1:
-        return Ruling(False, ratio, 1.0, source, "the worst element's error, in limits")
-    return Ruling(error <= limit, error, limit, source)
+        return Ruling(
+            passed=False, error=ratio, limit=1.0, rule=source, metric="the worst element's error, in limits"
+        )
+    return Ruling(passed=error <= limit, error=error, limit=limit, rule=source)
 
 
 def _is_count(ours: Array, theirs: Array) -> bool:

@@ -97,7 +97,7 @@ class Yardstick:
                 if rule and rule.ignores:
                     found[slot] = Judged(value, Outcome(None, IGNORED))
                 elif wrong := _wrong_form(got, due):
-                    ruling = Ruling(False, math.inf, 0.0, "its shape and dtype")
+                    ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="its shape and dtype")
                     shape = () if due is None else due.shape
                     found[slot] = Judged(value, Outcome(ruling, wrong, error=math.inf, shape=shape))
                 else:
@@ -109,7 +109,7 @@ class Yardstick:
         self, slot: str, ours: Array, eager: Array, ties: Ties | None, rule: Rule | None
     ) -> tuple[Outcome, bool]:
         if ours.tobytes() == eager.tobytes():
-            return Outcome(Ruling(True, 0.0, 0.0, SAME_BITS)), False
+            return Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule=SAME_BITS)), False
         exact = self._exact.get(slot, eager)
         dtype = ours.dtype.name
         exact = exact if exact.shape == eager.shape else eager
@@ -122,7 +122,7 @@ class Yardstick:
             difference = exactly(got, want, form)
             ruling = rule_on_elements(rule, difference, form, got, want, baseline=wide(eager))
             limit = rule.limits.get("rel_l2", min(difference.error / 2, 1.0))
-            return Outcome(ruling, "", "kernel", difference.error, want, limit), False
+            return Outcome(ruling, "", cause="kernel", error=difference.error, want=want, limit=limit), False
         if dtype not in FLOATS:
             outcome = judge_discrete(ours, exact, sound)
             near = (
@@ -153,7 +153,7 @@ class Yardstick:
 
 
 def _passed(outcome: Outcome, limit: float, why: str) -> Outcome:
-    return replace(outcome, ruling=Ruling(True, outcome.error, limit, why), detail="")
+    return replace(outcome, ruling=Ruling(passed=True, error=outcome.error, limit=limit, rule=why), detail="")
 
 
 def _typical(array: Array) -> float:

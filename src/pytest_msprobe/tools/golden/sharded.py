@@ -138,7 +138,7 @@ class WholeJudge:
             elif role == "gradient" or copies is None:
                 lacking = "this run has none" if golden else "the golden has none"
                 if golden or any(any(piece.sketch) for piece in (copies or {}).values()):
-                    self._blame(Finding(op, "structure", lacking, position), None)
+                    self._blame(Finding(op, "structure", lacking, position=position), None)
         return self._findings.verdict
 
     def _keys(self) -> Iterator[Key]:
@@ -173,7 +173,9 @@ class WholeJudge:
         ranks = max(differences, key=lambda some: differences[some].error)
         difference = differences[ranks]
         piece = copies[ranks]
-        ruling = Ruling(difference.distance <= allowed, difference.error, allowed / scale, why)
+        ruling = Ruling(
+            passed=difference.distance <= allowed, error=difference.error, limit=allowed / scale, rule=why
+        )
         status: Status = "passed"
         detail = ""
         if rule and rule.ignores:
@@ -192,10 +194,12 @@ class WholeJudge:
                 other.distance > min(allowed, difference.distance / 4) for other in differences.values()
             )
             cause, detail = _explain(key[1], golden, piece, detail)
-            finding = Finding(op, cause, detail, position, value, ruling=ruling, golden=golden)
+            finding = Finding(op, cause, detail, position=position, value=value, ruling=ruling, golden=golden)
             alone = len(ranks) == 1 and wrong < len(copies)
             status = self._blame(finding, ranks[0] if alone else None)
-        self._findings.rows.append(Row(op, key[1], value, status, difference, ruling))
+        self._findings.rows.append(
+            Row(op, key[1], value, status=status, difference=difference, ruling=ruling)
+        )
 
     def _noise(self, step: int, golden: Value) -> float:
         eps = min(max(self._eps, eps_of(golden.dtype)), EPS32)
@@ -214,7 +218,9 @@ class WholeJudge:
         if distance <= limit:
             return None
         detail = "the ranks' copies differ from each other, as they do without an all-reduce"
-        return Ruling(False, distance / size, limit / size, "rounding, between replicas"), detail
+        return Ruling(
+            passed=False, error=distance / size, limit=limit / size, rule="rounding, between replicas"
+        ), detail
 
     def _scaled(self, key: Key, golden: Value, piece: Piece) -> tuple[Ruling, str] | None:
         """A factor stands out from rounding even where that is as large, as in the half types."""
@@ -228,7 +234,9 @@ class WholeJudge:
         times = max(factor, 1 / factor)
         swapped = "a sum in place of a mean" if factor > 1 else "a mean in place of a sum"
         hint = f", as with {swapped}" if times > 1.5 and abs(times / round(times) - 1) < 0.02 else ""
-        ruling = Ruling(False, abs(factor - 1), FACTOR, "the most that rounding scales a gradient")
+        ruling = Ruling(
+            passed=False, error=abs(factor - 1), limit=FACTOR, rule="the most that rounding scales a gradient"
+        )
         return ruling, f"it is {factor:.3g} times the golden{hint}"
 
     def _blame(self, finding: Finding, rank: int | None) -> Status:

@@ -69,7 +69,9 @@ class Alarms:
         self, sample: Sample, cause: Cause, headline: str, detail: str, place: Place | None = None
     ) -> Finding:
         value = Value(sample.dtype, sample.shape)
-        finding = Finding(_op(sample, place), cause, detail, sample.position, value, sample.name)
+        finding = Finding(
+            _op(sample, place), cause, detail, position=sample.position, value=value, slot=sample.name
+        )
         finding.headline = f"{headline} at step {sample.step}"
         finding.micro_batch = sample.micro_batch
         return finding
@@ -186,5 +188,5 @@ class Alarms:
                 status = "ignored"
             op = fault.op if fault else _op(sample)
             value = Value(sample.dtype, sample.shape)
-            self._findings.rows.append(Row(op, sample.kind, value, status, calls=counts[key]))
+            self._findings.rows.append(Row(op, sample.kind, value, status=status, calls=counts[key]))
         return self._findings.verdict

@@ -190,7 +190,11 @@ class _Formula:
         worst = int(errors.argmax())
         difference = exactly(got, exact, form)
         ruling = Ruling(
-            False, float(errors[worst]), limit, "half of its digits", "error of the worst element"
+            passed=False,
+            error=float(errors[worst]),
+            limit=limit,
+            rule="half of its digits",
+            metric="error of the worst element",
         )
         if rule:
             ruling = rule_on_elements(rule, difference, form, got, exact)
@@ -200,7 +204,15 @@ class _Formula:
             f"{list(map(int, np.unravel_index(worst, ours.shape)))} is {got[worst]:.6g}, "
             f"and {exact[worst]:.6g} with those in float64"
         )
-        return Outcome(ruling, detail, "unstable", difference.error, exact, limit, limit * sizes)
+        return Outcome(
+            ruling,
+            detail,
+            cause="unstable",
+            error=difference.error,
+            want=exact,
+            limit=limit,
+            allowed=limit * sizes,
+        )
 
     def _redo(self, source: Source, inner: set[Node] | None = None) -> Array:
         results = replay(self._inner if inner is None else inner, self._step, source)

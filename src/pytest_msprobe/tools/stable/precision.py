@@ -70,11 +70,19 @@ class Precision(Examination):
         if self._op.arguments.get("reduction") == "sum" and scores.ndim > 1:
             eps *= scores.size / scores.shape[1]
         if self._op.phase == "forward":
-            return Ruling(bool(errors.max() <= eps), float(errors.max()), eps, source, "largest error")
+            return Ruling(
+                passed=bool(errors.max() <= eps),
+                error=float(errors.max()),
+                limit=eps,
+                rule=source,
+                metric="largest error",
+            )
         weight = sum(gap(wide(x), 0.0).sum() for name, x in given.items() if is_gradient_slot(name))
         error = float(errors.sum())
         limit = float(2 * eps * weight)
-        return Ruling(error <= limit, error, limit, source, "sum of the errors")
+        return Ruling(
+            passed=error <= limit, error=error, limit=limit, rule=source, metric="sum of the errors"
+        )
 
     def _by_its_inputs(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
         """An op of many steps may round at each, but should lose no more than rounding its inputs does."""
@@ -99,8 +107,10 @@ class Precision(Examination):
             if max(effects) > limit:
                 limit = max(effects)
                 source = "the effect of rounding on these inputs"
-        ruling = Ruling(error <= limit, error, limit, source)
-        return Outcome(ruling, "", "kernel", error, None if ruling.passed else want, limit)
+        ruling = Ruling(passed=error <= limit, error=error, limit=limit, rule=source)
+        return Outcome(
+            ruling, "", cause="kernel", error=error, want=None if ruling.passed else want, limit=limit
+        )
 
     def _effect(self, slot: str, eps: float, want: Array, plain: Array) -> float:
         random = np.random.default_rng(0)
@@ -141,7 +151,7 @@ class PrecisionAndRange(Precision):
             else f"{count} are NaN or infinite in {dtype}, and finite in float64"
         )
         limit = half_the_digits(eps_of(dtype))
-        ruling = Ruling(False, math.inf, 0.0, RANGE)
+        ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule=RANGE)
         return replace(
             outcome, ruling=ruling, detail=detail, error=math.inf, want=want, limit=limit, allowed=None
         )

@@ -48,7 +48,7 @@ def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Valu
         eps = eps_of(wanted[slot].dtype.name)
         if outcome.error > half_the_digits(eps) and op.phase == "forward":
             found[slot] = outcome
-    passed = Outcome(Ruling(True, 0.0, 0.0, _SAME_BITS))
+    passed = Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule=_SAME_BITS))
     absent = Outcome(None, UNSPECIFIED)
     return {slot: found.get(slot, passed if slot in first else absent) for slot in answers}
 
@@ -61,15 +61,26 @@ def _judge(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
     form = Value(one.dtype.name, one.shape)
     if one.shape != other.shape:
         detail = f"two runs give the shapes {list(one.shape)} and {list(other.shape)}"
-        return Outcome(Ruling(False, math.inf, 0.0, _SAME_BITS), detail, "nondeterministic", math.inf)
+        return Outcome(
+            Ruling(passed=False, error=math.inf, limit=0.0, rule=_SAME_BITS),
+            detail,
+            cause="nondeterministic",
+            error=math.inf,
+        )
     got = wide(one)
     want = wide(other)
     difference = exactly(got, want, form)
     differ = int((~same(one, other)).sum())
-    ruling = Ruling(False, difference.error, 0.0, _SAME_BITS)
+    ruling = Ruling(passed=False, error=difference.error, limit=0.0, rule=_SAME_BITS)
     if form.dtype not in FLOATS:
-        ruling = Ruling(False, differ / one.size, 0.0, _SAME_BITS, "share of wrong elements")
+        ruling = Ruling(
+            passed=False,
+            error=differ / one.size,
+            limit=0.0,
+            rule=_SAME_BITS,
+            metric="share of wrong elements",
+        )
     if rule := rules.for_op(op, form.dtype):
         ruling = rule_on_elements(rule, difference, form, got, want)
     detail = f"two runs on the same inputs differ in {differ:,} of {one.size:,} elements"
-    return Outcome(ruling, detail, "nondeterministic", difference.error)
+    return Outcome(ruling, detail, cause="nondeterministic", error=difference.error)

@@ -59,9 +59,9 @@ class PortBlame(Blame):
                 (skipped or elsewhere) and (lacking.scope.module in actual.modules or {*modules} == {seen_in})
             ):
                 detail = f"from here the golden has {original}, and the port {port}"
-                return Finding(lacking, "port", detail + hint, ours[0] if ours else at)
+                return Finding(lacking, "port", detail + hint, position=ours[0] if ours else at)
         detail = f"from the same values, the port has {port} and the golden {original}"
-        return Finding(actual.ops[ours[0]], "port", detail + hint, ours[0])
+        return Finding(actual.ops[ours[0]], "port", detail + hint, position=ours[0])
 
     def _mixed_up(self, at: int, ours: int, theirs: int) -> Finding:
         """Both values have counterparts, but not in each other."""
@@ -70,7 +70,7 @@ class PortBlame(Blame):
             for graph, value in ((self._ledger.actual, ours), (self._ledger.golden, theirs))
         )
         detail = f"it is the result of {mine} in the port, and another tensor, from {gold}, in the golden"
-        return Finding(self._actual.ops[at], "port", detail, at)
+        return Finding(self._actual.ops[at], "port", detail, position=at)
 
     def _other_sum(self, at: int, mine: list[int], gold: list[int]) -> Finding | None:
         """One side goes on with a gradient that agrees, and the other first adds something to it."""
@@ -85,7 +85,7 @@ class PortBlame(Blame):
                 detail = (
                     "it adds a gradient that the golden does not have, as if a stop_gradient were missing"
                 )
-                return Finding(self._actual.ops[index], "port", detail, index)
+                return Finding(self._actual.ops[index], "port", detail, position=index)
         agreeing = {self._golden.values[ledger.partner[v]].content for v in ours if v in ledger.partner}
         for total in theirs - ledger.measured_golden:
             parts = self._golden.values[total].parents
@@ -93,7 +93,7 @@ class PortBlame(Blame):
             index = _sender(self._golden, (extra or parts)[-1], -1) if len(parts) > 1 else -1
             if index >= 0 and len(extra) < len(parts):
                 detail = "in the golden it adds a gradient that the port does not have"
-                return Finding(self._golden.ops[index], "port", detail, mine[0] if mine else at)
+                return Finding(self._golden.ops[index], "port", detail, position=mine[0] if mine else at)
         return None
 
 

@@ -99,7 +99,7 @@ class PortJudge(Judge):
                 return
         if value.origin == "parameter" and not self.findings.faults:
             detail = f"the golden has no weight to pair with {value.name!r}; name one with mapping="
-            self.changes.report(Finding(self.actual.ops[index], "parameters", detail, index))
+            self.changes.report(Finding(self.actual.ops[index], "parameters", detail, position=index))
             ledger.condemn(ours)
 
     def _has_other_settings(self, index: int, op: Op) -> bool:
@@ -120,7 +120,7 @@ class PortJudge(Judge):
             return False
         hint = dialects.hint_for_settings(op, changes[0])
         detail = "; ".join(filter(None, ["the golden has other settings", hint]))
-        self.changes.report(Finding(op, "arguments", detail, index, changes=changes[0]))
+        self.changes.report(Finding(op, "arguments", detail, position=index, changes=changes[0]))
         return True
 
     def _place(self, op: Op, slot: str, ours: int, wrong: bool) -> None:
@@ -129,7 +129,7 @@ class PortJudge(Judge):
         standing = self.ledger.standing(ours)
         if wrong:
             ledger.condemn(ours)
-            self.findings.rows.append(Row(op, slot, value, "failed"))
+            self.findings.rows.append(Row(op, slot, value, status="failed"))
             return
         theirs = None if standing.faulty else self._lookalikes.nearest(ours, external=False)
         if theirs is None or not self.agreement.pairs(ours, theirs):
@@ -139,7 +139,15 @@ class PortJudge(Judge):
             self._pair(ours, theirs, op.phase, excused=True)
         ruling = self.agreement.assess(ours, theirs)
         self.findings.rows.append(
-            Row(op, slot, value, "passed", ledger.difference(ours, theirs), ruling, standing.error)
+            Row(
+                op,
+                slot,
+                value,
+                status="passed",
+                difference=ledger.difference(ours, theirs),
+                ruling=ruling,
+                input_error=standing.error,
+            )
         )
         self._pair(ours, theirs, op.phase)
 
@@ -221,7 +229,7 @@ class PortJudge(Judge):
                 (f"its shape is {list(a)}, and the golden's {list(b)}" for a, b in forms if a != b), ""
             )
         if detail:
-            self.changes.report(Finding(op, "structure", detail, index))
+            self.changes.report(Finding(op, "structure", detail, position=index))
 
     def _is_bookkeeping(self, op: Op) -> bool:
         """MindSpore's norms keep statistics even where they are told not to use them."""
@@ -242,7 +250,7 @@ class PortJudge(Judge):
                             old,
                             "structure",
                             "the golden has this and the port does not",
-                            len(self.actual.ops),
+                            position=len(self.actual.ops),
                         )
                     )
         if self.golden.options.get("level") == "module":
@@ -282,7 +290,10 @@ class PortJudge(Judge):
             else:
                 self.changes.report(
                     Finding(
-                        old, "structure", "the golden has this and the port does not", len(self.actual.ops)
+                        old,
+                        "structure",
+                        "the golden has this and the port does not",
+                        position=len(self.actual.ops),
                     )
                 )
 

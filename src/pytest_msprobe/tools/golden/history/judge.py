@@ -139,12 +139,12 @@ class CourseJudge:
         slot = "grad" if op.op == "grad" else VALUE
         rule = self._rules.for_op(op, value.dtype)
         if rule and rule.ignores:
-            self._findings.rows.append(Row(op, slot, value, "ignored"))
+            self._findings.rows.append(Row(op, slot, value, status="ignored"))
             return
         if ours is None or theirs is None:
             why = "the golden has this and this run does not" if theirs else "the golden has none"
-            status = self._blame(Finding(op, "structure", why, 0))
-            self._findings.rows.append(Row(op, slot, value, status))
+            status = self._blame(Finding(op, "structure", why, position=0))
+            self._findings.rows.append(Row(op, slot, value, status=status))
             return
         whole = measure(ours, theirs)
         assert whole is not None
@@ -153,17 +153,19 @@ class CourseJudge:
         cause: Cause = "training"
         limit = allowed / difference.scale if theirs.dtype in FLOATS and not whole.identical else 0.0
         slot = "update" if difference is change else slot
-        ruling = Ruling(difference.error <= limit and not sign, difference.error, limit, _GROWN)
+        ruling = Ruling(
+            passed=difference.error <= limit and not sign, error=difference.error, limit=limit, rule=_GROWN
+        )
         if whole.mismatch == "non-finite" and summary_of(ours).nonfinite and summary_of(theirs).nonfinite:
             self._findings.rows.append(
-                Row(op, slot, ours, "not compared")
+                Row(op, slot, ours, status="not compared")
             )  # as at a step that a scaler skips
             return
         if rule and not rule.limits.keys() & {"cosine", "ulp", "standard"} and "op" in rule.selectors:
             difference = whole
             ruling = rule_on_summaries(rule, whole, theirs)
         elif self._bitwise:
-            ruling = Ruling(whole.identical, whole.error, 0.0, "store='checksum'")
+            ruling = Ruling(passed=whole.identical, error=whole.error, limit=0.0, rule="store='checksum'")
         elif rule and not sign:
             most = rule.limits.get("rel_l2", rule.limits.get("rtol", 0.0))  # of a rule for a module's ops
             ruling = replace(ruling, passed=ruling.passed or whole.error <= most)
@@ -174,14 +176,21 @@ class CourseJudge:
             status = "passed" if whole.identical else "downstream"
         elif not ruling.passed and (sign or whole.mismatch or not self._lenient):
             finding = Finding(
-                op, cause, sign.detail if sign else detail, 0, ours, slot, ruling, golden=theirs
+                op,
+                cause,
+                sign.detail if sign else detail,
+                position=0,
+                value=ours,
+                slot=slot,
+                ruling=ruling,
+                golden=theirs,
             )
             if sign and ruling.error <= ruling.limit:
                 finding.ruling = None
             status = self._blame(finding, plain=bool(sign and sign.telling))
         elif not ruling.passed or (limit >= 1 and difference.error > _BLUNT):
             status = "not compared"
-        self._findings.rows.append(Row(op, slot, ours, status, difference, ruling))
+        self._findings.rows.append(Row(op, slot, ours, status=status, difference=difference, ruling=ruling))
 
     def _judge_start(self, start: Sides) -> None:
         """One that the block has run on may hold what watched ops have made, and those are judged."""
@@ -321,7 +330,9 @@ class CourseJudge:
             extra: Moment = max(self._ours, self._theirs, key=len)[min(ours, theirs) + 1]
             source = next(iter(extra.of("optimizer").values()))
             op = Op(source.name, source.name, source.scope, location=source.location)
-            finding = Finding(op, "structure", f"this run has {ours} steps and the golden {theirs}", 0)
+            finding = Finding(
+                op, "structure", f"this run has {ours} steps and the golden {theirs}", position=0
+            )
             finding.headline = f"only one of this run and the golden has step {extra.step}"
             self._blame(finding)
         if self._blunt and not self._findings.faults:

@@ -72,7 +72,7 @@ def is_ignored(update: Op, rules: RuleBook) -> bool:
 def one_sided(update: Op, *, in_golden: bool) -> Finding:
     has, lacks = ("the golden", "this run") if in_golden else ("this run", "the golden")
     detail = f"{has} has an update by {update.name} here, and {lacks} has none"
-    finding = Finding(_as_call(update), "structure", detail, 0)
+    finding = Finding(_as_call(update), "structure", detail, position=0)
     finding.headline = f"{update.name} updates only in {has}, at step {update.scope.step}"
     return finding
 
@@ -86,7 +86,9 @@ def replaced(pair: Pair) -> Finding:
     assert pair.ours and pair.theirs
     ours = pair.ours.name
     theirs = pair.theirs.name
-    finding = Finding(_as_call(pair.ours), "structure", f"the golden's {theirs} makes another update", 0)
+    finding = Finding(
+        _as_call(pair.ours), "structure", f"the golden's {theirs} makes another update", position=0
+    )
     finding.headline = f"{ours} takes the place of {theirs}, at step {pair.ours.scope.step}"
     return finding
 
@@ -109,7 +111,7 @@ def changed_settings(pair: Pair, inherited: float) -> Finding | None:
     if not changes:
         return None
     finding = Finding(
-        _as_call(pair.ours), "arguments", "its settings are not the golden's", 0, changes=changes
+        _as_call(pair.ours), "arguments", "its settings are not the golden's", position=0, changes=changes
     )
     finding.headline = f"{pair.ours.name} has another {next(iter(changes))}, at step {pair.ours.scope.step}"
     return finding

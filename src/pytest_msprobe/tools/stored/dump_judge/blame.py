@@ -95,7 +95,9 @@ class Blame:
             last = max((maker for found in makers for maker in found if maker < index), default=None)
             if last is not None:
                 detail = f"or else {self._actual.ops[last].name} misplaced elements, unseen by statistics"
-        return Finding(op, cause, detail, index, value, slot, changes=changes, golden=golden)
+        return Finding(
+            op, cause, detail, position=index, value=value, slot=slot, changes=changes, golden=golden
+        )
 
     def _changes(self, op: Op, old: Op) -> dict[str, tuple[Any, Any]]:
         if op.phase == "backward":
@@ -142,25 +144,33 @@ class Blame:
     def _unrecorded(self, index: int, slot: str, weight: bool) -> Finding:
         op = self._actual.ops[index]
         if weight:
-            return Finding(op, "parameters", "a weight already differs before this runs", index)
+            return Finding(op, "parameters", "a weight already differs before this runs", position=index)
         if slot.startswith("input.") or op.kind == "save":
             before = (o for o in reversed(self._actual.ops[:index]) if o.outputs)
             last = next((f"; the entry before is {o.name}" for o in before), "")
             what = "it differs" if op.kind == "save" else "an input already differs"
-            return Finding(op, "inputs", f"{what}, and no entry shows where it was made{last}", index)
+            return Finding(
+                op, "inputs", f"{what}, and no entry shows where it was made{last}", position=index
+            )
         if changes := self._changes(op, self._golden.ops[self._order.partner[index]]):
-            return Finding(op, "arguments", "the call is not the one in the golden", index, changes=changes)
+            return Finding(
+                op, "arguments", "the call is not the one in the golden", position=index, changes=changes
+            )
         inside = (
             "an op that msprobe does not record" if self._has_ops else "one of its ops; level mix tells which"
         )
         kind = self._actual.modules.get(op.scope.module, op.op)
-        return Finding(replace(op, op=kind) if op.kind == "gradient" else op, "kernel", inside, index)
+        return Finding(
+            replace(op, op=kind) if op.kind == "gradient" else op, "kernel", inside, position=index
+        )
 
     def _unpaired_maker(self, index: int, value: Value, golden: Value) -> Finding | None:
         ours = self._chain(self._actual, self._makers, self._order.partner, index, value)
         if ours and self._actual.ops[ours[-1]].phase == "backward":
             op = self._actual.ops[ours[-1]]
-            return Finding(op, "kernel", "the dump has only the last autograd node of each call", ours[-1])
+            return Finding(
+                op, "kernel", "the dump has only the last autograd node of each call", position=ours[-1]
+            )
         gold = self._chain(
             self._golden, self._golden_makers, self._order.owner, self._order.partner[index], golden
         )
@@ -174,15 +184,22 @@ class Blame:
         if not self._has_ops or not (working or lacking):
             return None
         if not working:
-            return Finding(lacking[0], "structure", "the golden has this op and this run does not", index)
+            return Finding(
+                lacking[0], "structure", "the golden has this op and this run does not", position=index
+            )
         op = self._actual.ops[working[0]]
         if lacking:
-            return Finding(op, "structure", f"the golden has {lacking[0].op} in its place", working[0])
+            return Finding(
+                op, "structure", f"the golden has {lacking[0].op} in its place", position=working[0]
+            )
         if self._order.key(op, ours=True) in self._order.sorts[1] or not self._loose:
-            return Finding(op, "structure", "this op is not in the golden", working[0])
+            return Finding(op, "structure", "this op is not in the golden", position=working[0])
         names = ", ".join(dict.fromkeys(self._actual.ops[i].op for i in working))
         return Finding(
-            op, "kernel", f"the golden does not record {names}, from which a wrong value comes", working[0]
+            op,
+            "kernel",
+            f"the golden does not record {names}, from which a wrong value comes",
+            position=working[0],
         )
 
     def _chain(
@@ -245,7 +262,9 @@ class Blame:
         maker = next(chain((i for i in earlier if took_it(ops[i])), inside), None)
         if maker is None or not self._has_ops:
             return None
-        return Finding(ops[maker], "kernel", "the dump has only the last autograd node of each call", maker)
+        return Finding(
+            ops[maker], "kernel", "the dump has only the last autograd node of each call", position=maker
+        )
 
 
 def _makers(trace: Trace) -> dict[Hashable, list[int]]:

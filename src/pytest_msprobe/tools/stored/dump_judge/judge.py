@@ -89,7 +89,7 @@ class DumpJudge:
 
     def _unmatched(self, op: Op, slots: dict[str, int]) -> None:
         for slot, value in slots.items():
-            self._book.findings.rows.append(Row(op, slot, self.actual.values[value], "not compared"))
+            self._book.findings.rows.append(Row(op, slot, self.actual.values[value], status="not compared"))
 
     def _agree(self, ours: Value, theirs: Value) -> bool:
         difference = self.gauge.difference(ours, theirs, any_shape=True)
@@ -215,7 +215,9 @@ class DumpJudge:
             slots = sorted(old.outputs.keys() ^ op.outputs.keys())
             side = "the golden" if len(old.outputs) > len(op.outputs) else "this run"
             advice = "; check for frozen weights and detach" if op.phase == "backward" else ""
-            self._book.report(Finding(op, "structure", f"only {side} gives its {slots[-1]}{advice}", index))
+            self._book.report(
+                Finding(op, "structure", f"only {side} gives its {slots[-1]}{advice}", position=index)
+            )
 
     def _judge_output(
         self, index: int, slot: str, ours: int, theirs: int, given: Known, at_ties: float
@@ -227,7 +229,7 @@ class DumpJudge:
         course = self._course
         inherited = given.error
         difference = self.gauge.difference(value, golden, any_shape=self._loose and op.phase == "backward")
-        row = Row(op, slot, value, "not compared", difference, None, inherited)
+        row = Row(op, slot, value, status="not compared", difference=difference, input_error=inherited)
         if difference is None:
             book.unmeasured(row, golden)
             book.known[ours] = given._replace(partner=theirs)

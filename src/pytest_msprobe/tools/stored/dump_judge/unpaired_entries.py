@@ -23,7 +23,7 @@ def close(
     removed = _unpaired(golden, order.owner, actual, steps)
     for op in (golden.ops[index] for index in removed):
         findings.rows.extend(
-            Row(op, slot, golden.values[value], "missing") for slot, value in op.outputs.items()
+            Row(op, slot, golden.values[value], status="missing") for slot, value in op.outputs.items()
         )
     if not findings.faults and not forked:
         first = next(_unverified(actual, golden, order, added, removed, loose), None)
@@ -51,7 +51,7 @@ def require_figures(findings: Findings, actual: Trace, rows: list[Row]) -> None:
     is_result = results_of(actual)
     if row := next((row for row in rows if many or is_result(row)), None):
         detail = f"only one side has figures for its {row.slot}, so it cannot be compared; dump again"
-        findings.blame(Finding(row.op, "structure", detail, len(actual.ops)))
+        findings.blame(Finding(row.op, "structure", detail, position=len(actual.ops)))
     else:
         findings.notes.append(f"not compared, as one side has no figures: {listed(row.op for row in rows)}")
 
@@ -99,7 +99,7 @@ def _holes(
         if len(lacking) > max(2, total * (0.1 if order.alike else 0.5)):
             detail = f"{other} has nothing for {len(lacking)} of {total} entries, from this one on"
             advice = "dump both alike, or give a mapping file"
-            yield Finding(lacking[0], "structure", f"{detail}; {advice}", len(actual.ops))
+            yield Finding(lacking[0], "structure", f"{detail}; {advice}", position=len(actual.ops))
 
 
 def _latest(before: int, partner: int) -> int:
@@ -170,13 +170,20 @@ def _unverified(
     lacking = [op for i in _tail(golden, order.owner, removed) if would_be_recorded(op := golden.ops[i])]
     if extra and lacking and actual.ops[extra[0]].phase == lacking[0].phase:
         yield Finding(
-            actual.ops[extra[0]], "structure", f"the golden has {lacking[0].op} in its place", extra[0]
+            actual.ops[extra[0]],
+            "structure",
+            f"the golden has {lacking[0].op} in its place",
+            position=extra[0],
         )
     elif lacking:
         more = f", nor the {len(lacking) - 1} after it" * (len(lacking) > 1)
-        yield Finding(lacking[0], "structure", f"this run ends without this entry of the golden{more}", end)
+        yield Finding(
+            lacking[0], "structure", f"this run ends without this entry of the golden{more}", position=end
+        )
     elif extra and not loose and then <= now:
-        yield Finding(actual.ops[extra[0]], "structure", "the golden ends before this entry", extra[0])
+        yield Finding(
+            actual.ops[extra[0]], "structure", "the golden ends before this entry", position=extra[0]
+        )
     weights = {value.name for value in actual.values}  # of one that is tied, only the first name
     for op in (golden.ops[index] for index in removed):
         owned = (
@@ -184,7 +191,7 @@ def _unverified(
         ) or f"{op.scope.module}.{parameter_of(op)}" in weights
         expected = op.kind == "save" or (op.kind == "gradient" and owned and "backward" in phases)
         if expected and order.key(op) not in ours:
-            yield Finding(op, "structure", "the golden has this and this run does not", end)
+            yield Finding(op, "structure", "the golden has this and this run does not", position=end)
     for index in added if alike else ():
         op = actual.ops[index]
         if (
@@ -192,4 +199,6 @@ def _unverified(
             and op.scope.module in golden.modules
             and order.key(op, ours=True) not in order.sorts[1]
         ):
-            yield Finding(op, "structure", "this run has this gradient and the golden does not", index)
+            yield Finding(
+                op, "structure", "this run has this gradient and the golden does not", position=index
+            )

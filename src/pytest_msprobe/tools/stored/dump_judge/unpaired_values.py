@@ -31,7 +31,7 @@ class Sights:
         golden = book.golden.values[theirs]
         after_fault = bool(book.findings.faults)
         seen = book.known.get(ours)
-        row = Row(op, slot, value, "passed", difference)
+        row = Row(op, slot, value, status="passed", difference=difference)
         given = slot.startswith("input.")
         travelled = (
             self._travel(row, golden) if given and self._several_steps and op.phase == "forward" else None
