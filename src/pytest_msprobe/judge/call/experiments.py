@@ -31,6 +31,8 @@ _CONDITIONING = "the effect of rounding on these inputs"
 
 
 class Margin:
+    """Reruns one call in several ways, to measure how far a correct kernel can be from float64."""
+
     def __init__(self, op: Op, subject: Subject) -> None:
         self._op = op
         self._subject = subject

@@ -32,7 +32,10 @@ class Recorded(Protocol):
 
 
 class Witness:
-    """``on_baseline`` gives the same call as a subject of the check, or raises NotRedone."""
+    """Reruns one recorded call for the judge of a run, with all arrays flat and in float64.
+
+    ``on_baseline`` gives the same call as a subject of the check, or raises NotRedone.
+    """
 
     def __init__(self, call: Recorded, on_baseline: Callable[[], Subject]) -> None:
         self.call = call

@@ -43,7 +43,9 @@ _DTYPE = re.compile(r"<(torch|mindspore)\.")  # as an argument
 
 
 class Examination:
-    """The check of one call on its own inputs. Use it aside; its methods raise NotRedone.
+    """Judges one call on its own inputs, against a rerun in float64.
+
+    Use it with recording paused. Its methods raise ``NotRedone`` if the call cannot be rerun.
 
     ``values`` are those of the op's trace. ``as_recorded`` says that the call's inputs should still be the
     recorded ones, which they are not if the call was made anew with others.

@@ -52,7 +52,10 @@ class WrongDraws(NotRedone):
 
 
 class Subject(Protocol):
-    """Arrays are keyed by slot, and keep their shape and dtype."""
+    """One recorded call that can be rerun on the baseline, in float64 or in other ways.
+
+    Arrays are keyed by slot, and keep their shape and dtype.
+    """
 
     @property
     def independent(self) -> bool:

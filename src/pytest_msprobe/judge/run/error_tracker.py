@@ -22,7 +22,7 @@ LONGEST_CHAIN = 2000
 
 
 class Standing(Struct, frozen=True, gc=False):
-    """How one value stands against the golden. One that was not measured inherits from its sources."""
+    """What is known of one value's error. A value that was not measured inherits from its sources."""
 
     error: float = 0.0
     noise: float = 0.0  # the part of the error that no change to the program accounts for
@@ -71,7 +71,10 @@ def merge(standings: Iterable[Standing]) -> Standing:
 
 
 class Lanes:
-    """A list op such as ``_foreach_add_`` is many ops side by side, one per position."""
+    """Groups the errors of a list op's inputs by their position in the lists.
+
+    A list op such as ``_foreach_add_`` is many ops side by side, one per position.
+    """
 
     def __init__(self, op: Op, inputs: Mapping[str, Standing]) -> None:
         self._lanes: dict[str, list[Standing]] = {}
@@ -120,7 +123,7 @@ class Graph:
 
 
 class Ledger:
-    """The pairs of values so far, their differences, and the standing of each value of the run."""
+    """Tracks which values are paired with the golden's, how they differ, and the error of each."""
 
     def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
         self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types

@@ -41,6 +41,8 @@ class Allowance:
 
 
 class Gain:
+    """Decides whether an op's amplification of its inputs' errors explains its output's error."""
+
     def __init__(self, witness: Witness, own: OwnCheck, reach: Reach) -> None:
         self._witness = witness
         self._own = own

@@ -39,7 +39,7 @@ _INHERITED = "the error inherited from its inputs"
 
 
 class Judge:
-    """Pairs each op with the golden's, and judges it by the error of its inputs."""
+    """Judges a run against its golden: pairs the ops, and holds each to the error of its inputs."""
 
     _ledger_type = Ledger
     _blame_type = Blame

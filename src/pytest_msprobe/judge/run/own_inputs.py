@@ -17,7 +17,10 @@ from pytest_msprobe.trace.records import Op, Trace, Value
 
 
 class OwnCheck:
-    """Each output is checked when it is first asked for."""
+    """Checks one op against float64 on the inputs that it had in this run.
+
+    Each output is checked when it is first asked for.
+    """
 
     def __init__(self, index: int, trace: Trace, witness: Witness) -> None:
         self._index = index

@@ -33,6 +33,8 @@ _OPAQUE = (
 
 
 class Pair:
+    """One op of the run with its partner in the golden."""
+
     def __init__(
         self,
         ledger: Ledger,

@@ -32,7 +32,10 @@ _GAUSSIAN = 1.5  # the root mean square of normal numbers, over their median siz
 
 
 class Rounding:
-    """Keeps the latest calls whose outputs were not measured, and redoes them when asked."""
+    """Measures how much rounding lies behind a value, by rerunning the ops that led to it.
+
+    Keeps the latest calls whose outputs were not measured, and redoes them when asked.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger

@@ -22,7 +22,10 @@ ROUNDS = 5  # pushes in opposite directions; each round finds a tie between two 
 
 
 class Reach:
-    """``errors`` holds each input's relative error, ``dtypes`` its dtype. Runs are made only when needed."""
+    """Measures how far the errors of a call's inputs can move its outputs.
+
+    ``errors`` holds each input's relative error, ``dtypes`` its dtype. Runs are made only when needed.
+    """
 
     def __init__(self, witness: Witness, errors: Mapping[str, float], dtypes: Mapping[str, str], eps: float):
         self._witness = witness

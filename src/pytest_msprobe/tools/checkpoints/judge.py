@@ -24,6 +24,8 @@ _LISTED = 3
 
 
 class Judge:
+    """Compares two checkpoints tensor by tensor. Each tensor that differs is a fault of its own."""
+
     def __init__(self, target: Checkpoint, bench: Checkpoint, rules: RuleBook) -> None:
         self._target = target
         self._bench = bench

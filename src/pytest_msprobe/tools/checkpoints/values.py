@@ -24,6 +24,8 @@ _SAMPLE = 1 << 16
 
 @dataclass(frozen=True)
 class Weighed:
+    """Two tensors of checkpoints, their difference, and the ruling on it."""
+
     value: Value
     golden: Value
     difference: Difference

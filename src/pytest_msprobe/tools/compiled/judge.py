@@ -52,13 +52,18 @@ class Ties:
 
 @dataclass(frozen=True)
 class Judged:
+    """One result of compiled code, with the outcome of its check."""
+
     value: Value
     outcome: Outcome
     doubtful: bool = False  # it passes, but only a look at each call can tell whether it should
 
 
 class Yardstick:
-    """``exact`` is None if float64 cannot be had. ``nudged`` runs it with other rounding in every input."""
+    """Judges compiled results against float64, allowing as much error as eager mode has.
+
+    ``exact`` is None if float64 cannot be had. ``nudged`` runs it with other rounding in every input.
+    """
 
     def __init__(
         self, eager: Arrays, exact: Arrays | None, nudged: Callable[[int], Arrays | None], eps: float

@@ -19,6 +19,8 @@ _REMEMBERED = 1 << 14
 
 @dataclass(frozen=True)
 class Birth:
+    """The tensor in which a NaN or an infinity first appears, and how it got there."""
+
     slot: str
     value: Value
     detail: str  # continues a sentence about the op
@@ -27,7 +29,10 @@ class Birth:
 
 
 class Births:
-    """Tensors are known by their digests, as MindSpore's have no other identity."""
+    """Finds the op that first makes a NaN or an infinity that nobody meant.
+
+    Tensors are known by their digests, as MindSpore's have no other identity.
+    """
 
     def __init__(self, trace: Trace, note: Callable[[str], None]) -> None:
         self._trace = trace

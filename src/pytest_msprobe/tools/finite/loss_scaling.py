@@ -15,6 +15,8 @@ _PATIENCE = 32  # steps in a row; by then a scale of 65536 has come down to 1, a
 
 
 class Scaling(Generic[Fault]):
+    """Holds back a gradient's overflow until it is known whether a loss scaler skips the step."""
+
     def __init__(self) -> None:
         self.held: Fault | None = None  # no scaler has looked at the gradients since
         self._excused: Fault | None = None

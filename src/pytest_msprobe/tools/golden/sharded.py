@@ -96,6 +96,8 @@ def _assemble(pieces: Mapping[int, Sequence[Piece]]) -> dict[Key, Copies]:
 
 
 class WholeJudge:
+    """Judges the ranks' reassembled parameters and gradients against a single process's golden."""
+
     def __init__(self, golden: Trace, pieces: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:
         self._expected = expected(golden)
         self._actual = _assemble(pieces)

@@ -52,6 +52,8 @@ def _subject(sample: Sample) -> str:
 
 
 class Alarms:
+    """Turns the tensors that a monitor sees into findings, and makes its verdict."""
+
     def __init__(self, rules: RuleBook, huge: float, jump: float) -> None:
         self._rules = rules
         self._huge = huge

@@ -65,6 +65,8 @@ class Place(Struct, frozen=True, gc=False):
 
 
 class Sample(Struct, gc=False):
+    """The figures of one tensor, and where and when the monitor saw it."""
+
     kind: Kind
     name: str
     place: Place

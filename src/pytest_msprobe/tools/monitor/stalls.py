@@ -29,6 +29,8 @@ class Stall:
 
 @dataclass
 class _Course:
+    """Whether one parameter has moved so far, and for how many updates it has paused."""
+
     moved: bool = False
     longest: int = 0  # of the pauses that ended
     pause: int = 0

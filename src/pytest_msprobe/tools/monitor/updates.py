@@ -38,6 +38,8 @@ def _digest(array: Array) -> int:
 
 
 class Updates:
+    """Watches each optimizer update: its gradients, and the weights and moments that it leaves."""
+
     def __init__(self, log: Log, watch: frozenset[str]) -> None:
         self._log = log
         self._follower = log.follower

@@ -29,6 +29,8 @@ class Node:
 
 @dataclass(eq=False)
 class Step:
+    """One forward call, with the tensors that it reads and makes."""
+
     op: Op
     subject: Subject
     reads: dict[str, Node]

@@ -31,6 +31,8 @@ _DRAWS = 3
 
 
 class Precision(Examination):
+    """Judges how many digits a call loses, against the same call in float64."""
+
     @cached_property
     def _exact(self) -> Arrays:
         exact = self._subject.redo("precise")
@@ -125,7 +127,10 @@ class Precision(Examination):
 
 
 class PrecisionAndRange(Precision):
-    """For the inputs that the model really gave. Changed ones may well overflow."""
+    """Judges a call's precision, and also whether it leaves the range of its dtype.
+
+    For the inputs that the model really gave. Changed ones may well overflow.
+    """
 
     def _judge(self, slot: str) -> Outcome:
         outcome = super()._judge(slot)
@@ -164,7 +169,10 @@ class PrecisionAndRange(Precision):
 
 
 class UnderALossScale(PrecisionAndRange):
-    """A scaler makes gradients overflow on purpose, and goes on with smaller ones."""
+    """Judges precision and range in a run that has a loss scaler.
+
+    A scaler makes gradients overflow on purpose, and goes on with smaller ones.
+    """
 
     def _judge(self, slot: str) -> Outcome:
         if is_real(ours := self.answers[slot]) and not np.isfinite(ours).all():

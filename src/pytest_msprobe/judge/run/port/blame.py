@@ -14,6 +14,8 @@ _DULL = ("shape", "out_channel", "data_format", "alpha", "inplace", "dtype")
 
 
 class PortBlame(Blame):
+    """Finds the first op of a port after the last values that agree with the golden."""
+
     def trace_back(self, at: int, ours: int, theirs: int, edits: list[Edit]) -> list[Edit]:
         mine, gold = self._ledger.stretches(ours, theirs)
         found = self._other_input(ours, theirs) or self._first_inaccurate(mine)

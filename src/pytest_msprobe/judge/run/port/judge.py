@@ -26,6 +26,8 @@ from pytest_msprobe.trace.unconsumed import RESULTS, loose_ends
 
 
 class PortJudge(Judge):
+    """Judges a run against a golden from the other framework, by pairing values instead of ops."""
+
     _ledger_type = PortLedger
     _blame_type = PortBlame
     _same_framework = False

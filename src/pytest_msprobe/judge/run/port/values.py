@@ -18,7 +18,10 @@ _NEAREST = 12  # by norm, on either side
 
 
 class PortLedger(Ledger):
-    """One framework flattens where the other does not, and indexes with other integers."""
+    """Tracks errors between two frameworks, where equal values may differ in shape and dtype.
+
+    One framework flattens where the other does not, and indexes with other integers.
+    """
 
     def comparable(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
         ours = replace(ours, shape=theirs.shape) if ours.size == theirs.size else ours
@@ -36,6 +39,8 @@ class PortLedger(Ledger):
 
 
 class Lookalikes:
+    """Finds the golden's value that is nearest to one of the port's."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         golden: Trace = ledger.golden.trace

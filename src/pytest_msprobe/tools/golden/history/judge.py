@@ -53,7 +53,10 @@ def _moved_alike(parameters: Iterable[str], now: Sides, before: Sides) -> bool:
 
 
 class CourseJudge:
-    """``judged_by_ops`` holds the steps of which every op is judged. In the first, that is sharper."""
+    """Judges a training run's losses, gradients and updates against the golden's, step by step.
+
+    ``judged_by_ops`` holds the steps of which every op is judged. In the first, that is sharper.
+    """
 
     def __init__(
         self, actual: Trace, golden: Trace, rules: RuleBook, *, judged_by_ops: Container[int]

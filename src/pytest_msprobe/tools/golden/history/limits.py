@@ -63,7 +63,10 @@ def relative(ours: Value | None, theirs: Value | None) -> float:
 
 
 class Allowance:
-    """Ask about a step's gradients before its state and parameters. Limits are distances."""
+    """Sets the limits of each training step from how far the runs have drifted apart.
+
+    Ask about a step's gradients before its state and parameters. Limits are distances.
+    """
 
     def __init__(self, nature: Nature) -> None:
         self._nature = nature

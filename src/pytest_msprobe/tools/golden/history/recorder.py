@@ -17,7 +17,10 @@ from pytest_msprobe.trace.source import Locator
 
 
 class CourseNotes:
-    """It begins with the parameters as they are now. ``late`` says that the block has begun earlier."""
+    """Records the loss, gradients, optimizer state and parameters of every training step.
+
+    It begins with the parameters as they are now. ``late`` says that the block has begun earlier.
+    """
 
     def __init__(
         self, trainee: Trainee, builder: Builder, root: Path, queue: DeviceQueue | None, *, late: bool

@@ -21,6 +21,8 @@ _REST = 1 / 4  # of the error, that an explanation may leave
 
 
 class Sign(NamedTuple):
+    """A pattern in a difference that rounding never makes, and the words for it."""
+
     detail: str
     telling: bool = True  # it says more than the op that shows it would
 

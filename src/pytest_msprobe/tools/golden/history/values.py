@@ -15,7 +15,11 @@ from pytest_msprobe.trace.records import Array, Summary, Value
 
 
 class CourseValues:
-    """Use it unseen. With a ``queue``, a value is complete only once the recorder has ended a step."""
+    """Turns tensors into the values that a training history stores.
+
+    Use it with recording paused. With a ``queue``, a value is complete only once the recorder has ended
+    a step.
+    """
 
     def __init__(self, course: CourseBuilder, trainee: Trainee, queue: DeviceQueue | None) -> None:
         self._course = course

@@ -24,6 +24,8 @@ _FURTHEST = 64  # unpaired ops on the way back
 
 
 class Blame:
+    """Finds the entry of a dump that a difference comes from, and the cause."""
+
     def __init__(
         self,
         actual: Trace,

@@ -19,6 +19,8 @@ _UNSEEN_FORWARD = 256  # forward, what a dump leaves out mostly moves numbers
 
 
 class Course:
+    """Tracks how far two dumps have drifted apart, and derives limits from that."""
+
     def __init__(self, *, has_ops: bool, partial: bool) -> None:
         """``partial`` means that a filter has left out an unknown stretch of the run."""
         self._has_ops = has_ops

@@ -19,6 +19,8 @@ MOST_FINDINGS = 100
 
 
 class Known(NamedTuple):
+    """What is known of one value of a dump: its partner in the golden, and its error."""
+
     partner: int
     error: float
     faulty: bool = False
@@ -27,6 +29,8 @@ class Known(NamedTuple):
 
 
 class Book:
+    """Tracks the error of each value of a dump, and holds the findings so far."""
+
     def __init__(self, actual: Trace, golden: Trace, gauge: Gauge, course: Course) -> None:
         self.actual = actual
         self.golden = golden

@@ -28,6 +28,8 @@ from pytest_msprobe.trace.records import Op, Trace, Value
 
 
 class DumpJudge:
+    """Judges one msprobe dump against another, entry by entry, without rerunning anything."""
+
     def __init__(
         self,
         actual: Trace,
@@ -54,14 +56,16 @@ class DumpJudge:
         has_ops = all(any(op.kind == "op" for op in trace.ops) for trace in sides)
         partial = any(trace.options.get(key) for trace in sides for key in (*FILTERS, "partial"))
         self._course = Course(has_ops=has_ops, partial=partial)
-        self._book = book = Book(actual, golden, self.gauge, self._course)
-        self._blame = Blame(actual, golden, self.order, book.known.__contains__, loose=loose, has_ops=has_ops)
-        self._sights = Sights(book, self._blame, rules)
+        self._tracker = tracker = Book(actual, golden, self.gauge, self._course)
+        self._blame = Blame(
+            actual, golden, self.order, tracker.known.__contains__, loose=loose, has_ops=has_ops
+        )
+        self._unpaired = Sights(tracker, self._blame, rules)
         self._calls: dict[int, tuple[float, bool]] = {}  # a forward call's error, and whether it is faulty
 
     def judge(self, advance: Callable[[int], None] = lambda _: None) -> Verdict:
         order = self.order
-        findings = self._book.findings
+        findings = self._tracker.findings
         for index, op in enumerate(self.actual.ops):
             if index % 1024 == 1023:
                 advance(1024)
@@ -74,7 +78,7 @@ class DumpJudge:
         unpaired_entries.close(
             findings, self.actual, self.golden, order, loose=self._loose, forked=self._course.forked
         )
-        unpaired_entries.require_figures(findings, self.actual, self._book.without_figures)
+        unpaired_entries.require_figures(findings, self.actual, self._tracker.without_figures)
         stored_results.close(findings.verdict, self.actual, self._rules, self._finding)
         if self.actual.options.get("sorted"):
             unpaired_entries.without_order(findings)
@@ -89,7 +93,9 @@ class DumpJudge:
 
     def _unmatched(self, op: Op, slots: dict[str, int]) -> None:
         for slot, value in slots.items():
-            self._book.findings.rows.append(Row(op, slot, self.actual.values[value], status="not compared"))
+            self._tracker.findings.rows.append(
+                Row(op, slot, self.actual.values[value], status="not compared")
+            )
 
     def _agree(self, ours: Value, theirs: Value) -> bool:
         difference = self.gauge.difference(ours, theirs, any_shape=True)
@@ -106,7 +112,7 @@ class DumpJudge:
             ):
                 self.order.exchange(ours, theirs)
                 if ours < index:  # it had been passed over
-                    rows = self._book.findings.rows
+                    rows = self._tracker.findings.rows
                     rows[:] = [row for row in rows if row.op is not op]
                     self._judge(ours, final=True)
                 return True
@@ -122,9 +128,9 @@ class DumpJudge:
         """False if the entry has been given another partner."""
         op = self.actual.ops[index]
         old = self.golden.ops[self.order.partner[index]]
-        known = self._book.known
+        known = self._tracker.known
         course = self._course
-        faults = self._book.findings.faults
+        faults = self._tracker.findings.faults
         values = self.actual.values
         links = self._slots.inputs(op, old)
         fresh = [
@@ -137,7 +143,7 @@ class DumpJudge:
             if odd and self._mend(index):
                 return False
         for slot, ours, theirs, difference in fresh:
-            self._sights.observe(index, f"input.{slot}", ours, theirs, difference)
+            self._unpaired.observe(index, f"input.{slot}", ours, theirs, difference)
         given = self._given(op, old, links)
         at_ties = given.error
         if op.phase == "backward":
@@ -151,7 +157,7 @@ class DumpJudge:
                 self._judge_output(index, slot, ours, theirs, given, at_ties)
             else:
                 difference = self.gauge.difference(values[ours], self.golden.values[theirs])
-                self._sights.observe(index, slot, ours, theirs, difference)
+                self._unpaired.observe(index, slot, ours, theirs, difference)
         if len(outputs) < len(op.outputs):
             linked = {link[0] for link in outputs}
             self._unmatched(op, {slot: value for slot, value in op.outputs.items() if slot not in linked})
@@ -164,22 +170,22 @@ class DumpJudge:
 
     def _given(self, op: Op, old: Op, links: list[Link]) -> Known:
         """The inputs, taken together."""
-        book = self._book
+        tracker = self._tracker
         error = 0.0
         faulty = False
         unset = None
         if not (links and len(links) == len(op.inputs) == len(old.inputs) and op.kind == "op"):
             error = self._course.level if links else self._course.unknown()
-            faulty = bool(book.findings.faults)
+            faulty = bool(tracker.findings.faults)
         for slot, ours, _, _ in links:
-            seen = book.known[ours]
+            seen = tracker.known[ours]
             if seen.unset and slot == "0" and Trait.FILLS_IN in traits_of(op.op):
                 unset = seen.unset
             elif (
                 seen.unset and op.kind == "op" and Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
             ):  # so it was read after all
-                book.report(seen.unset)
-                seen = book.known[ours] = Known(seen.partner, 1.0, True)
+                tracker.report(seen.unset)
+                seen = tracker.known[ours] = Known(seen.partner, 1.0, True)
             error = max(error, seen.error)
             faulty = faulty or seen.faulty
         return Known(-1, error, faulty, unset)
@@ -215,7 +221,7 @@ class DumpJudge:
             slots = sorted(old.outputs.keys() ^ op.outputs.keys())
             side = "the golden" if len(old.outputs) > len(op.outputs) else "this run"
             advice = "; check for frozen weights and detach" if op.phase == "backward" else ""
-            self._book.report(
+            self._tracker.report(
                 Finding(op, "structure", f"only {side} gives its {slots[-1]}{advice}", position=index)
             )
 
@@ -225,15 +231,15 @@ class DumpJudge:
         op = self.actual.ops[index]
         value = self.actual.values[ours]
         golden = self.golden.values[theirs]
-        book = self._book
+        tracker = self._tracker
         course = self._course
         inherited = given.error
         difference = self.gauge.difference(value, golden, any_shape=self._loose and op.phase == "backward")
         row = Row(op, slot, value, status="not compared", difference=difference, input_error=inherited)
         if difference is None:
-            book.unmeasured(row, golden)
-            book.known[ours] = given._replace(partner=theirs)
-            book.findings.rows.append(row)
+            tracker.unmeasured(row, golden)
+            tracker.known[ours] = given._replace(partner=theirs)
+            tracker.findings.rows.append(row)
             return
         if op.collective:  # the other ranks' inputs are as far off as ours have been
             inherited = row.input_error = max(inherited, course.level)
@@ -242,7 +248,7 @@ class DumpJudge:
             difference, limits.blind(inherited, eps) if eps else 0.0, stored_op.GAIN
         )
         if (difference.error > row.ruling.limit / 8 or difference.peak) and not given.faulty:
-            inputs = book.inputs(op)
+            inputs = tracker.inputs(op)
             coarsest = max([eps, *(eps_of(source.dtype) for source in inputs)])
             row.ruling = stored_op.judge(
                 op,
@@ -264,12 +270,12 @@ class DumpJudge:
             row.ruling = stored_op.ruling(difference, row.ruling.limit, row.ruling.rule, math.inf)
         if (rule := self._rules.for_op(op, value.dtype)) is not None:
             course.excused |= not difference.identical
-            row.ruling = book.apply(rule, row, golden)
+            row.ruling = tracker.apply(rule, row, golden)
         if given.unset and row.ruling and not row.ruling.passed:
             note = f"not compared, as it fills in a tensor that may be uninitialised: {op.op}"
-            book.findings.note(note)
-            book.known[ours] = given._replace(partner=theirs)
-            book.findings.rows.append(row)
+            tracker.findings.note(note)
+            tracker.known[ours] = given._replace(partner=theirs)
+            tracker.findings.rows.append(row)
             return
         row.status = self._status(index, row, golden, faulty=given.faulty)
         prior = inherited / 2  # each op whose statistics do not show it makes an error less likely
@@ -278,7 +284,7 @@ class DumpJudge:
         if inherited > course.level:  # it is noise, and may be all gone
             prior = min(prior, max(limits.GAIN * difference.error, course.level))
         summed = op.phase == "backward" and len(value.shape) < 2  # it leads nowhere else
-        book.settle(row, ours, theirs, prior, typical=inherited <= course.level and not summed)
+        tracker.settle(row, ours, theirs, prior, typical=inherited <= course.level and not summed)
 
     def _finding(self, row: Row) -> Finding:
         """Name the entry behind a row that the results have shown to matter."""
@@ -309,12 +315,12 @@ class DumpJudge:
             return "passed"
         chosen = difference.mismatch == "shape" or (discrete and (row.input_error or 0.0) >= 1)
         if chosen and (course.forked or course.tie):
-            return self._book.doubt(row)
+            return self._tracker.doubt(row)
         old = self.golden.ops[self.order.partner[index]]
         finding = self._blame.of_call(index, old, row.slot, row.value, golden, difference)
         finding.ruling = row.ruling
         finding.input_error = row.input_error
-        return self._book.report(finding)
+        return self._tracker.report(finding)
 
 
 def _recorded_by_us(trace: Trace) -> bool:

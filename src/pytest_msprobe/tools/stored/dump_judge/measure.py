@@ -21,6 +21,8 @@ _BITS = Difference(math.inf, mismatch="bits")
 
 
 class Gauge:
+    """Measures the difference of two dumped values, by the best data that both have."""
+
     def __init__(
         self, actual: Trace, golden: Trace, *, any_dtype: bool, ported: bool, loose: bool, statistics: bool
     ) -> None:

@@ -37,7 +37,10 @@ def spelling(op: str) -> str:
 
 
 class Order:
-    """``partner`` holds the golden's entry for each of the run's, or -1."""
+    """Pairs the entries of a dump with the golden's.
+
+    ``partner`` holds the golden's entry for each of the run's, or -1.
+    """
 
     def __init__(self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool) -> None:
         self.alike = not loose and actual.options.get("release") == golden.options.get("release")

@@ -19,6 +19,8 @@ Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the 
 
 
 class Slots:
+    """Pairs the inputs and outputs of an entry with those of its partner."""
+
     def __init__(
         self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool, alike: bool
     ) -> None:
