@@ -1,4 +1,11 @@
-"""The pytest-msprobe command. It exits with 0 if all agrees, 1 if not, and 2 if it cannot tell."""
+"""The pytest-msprobe command. It exits with 0 if all agrees, 1 if not, and 2 if it cannot tell.
+
+To add a subcommand, write a module in this folder and list it in ``SUBCOMMANDS``. The module's name is the
+subcommand's name, and its one-line docstring is the help text. It has two functions:
+``add_arguments(parser)`` declares the arguments, and ``run(args)`` calls the code under ``tools/`` that does
+the work and returns the exit status. An ``MsprobeError`` is printed for it, with status 2. ``overflow.py`` is
+the shortest example.
+"""
 
 from __future__ import annotations
 
@@ -15,35 +22,39 @@ from pytest_msprobe.cli import bisect, checkpoints, compare, env, explain, expor
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.terminal import printable
 
+SUBCOMMANDS = (compare, show, overflow, repro, export, env, checkpoints, bisect, explain)
+
 
 def parser() -> argparse.ArgumentParser:
+    """Build the parser of the whole command, with a subparser for each subcommand."""
     top = argparse.ArgumentParser(
         "pytest-msprobe",
         description="Work with goldens, msprobe's dumps, environments, checkpoints and logs.",
         epilog="Exit status: 0 agrees, 1 differs, 2 no verdict.",
     )
     commands = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (compare, show, overflow, repro, export, env, checkpoints, bisect, explain):
-        own = commands.add_parser(
+    for module in SUBCOMMANDS:
+        subparser = commands.add_parser(
             module.__name__.rpartition(".")[2],
             help=module.__doc__,
             description=module.__doc__,
             allow_abbrev=False,
         )
-        module.declare(own)
-        own.set_defaults(run=module.run)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
     return top
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit status. An error is printed, and never raised."""
     try:
-        given = parser().parse_args(arguments)
-    except SystemExit as refusal:
-        return int(refusal.code or 0)
+        args = parser().parse_args(arguments)
+    except SystemExit as exit_request:
+        return int(exit_request.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(given.run(given))
+        return int(args.run(args))
     except MsprobeError as error:
         print(f"pytest-msprobe: {printable(str(error))}", file=sys.stderr)
     except OSError as error:
@@ -60,7 +71,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def command() -> int:
-    """As a process of its own. A dump is millions of objects, which are not worth collecting."""
+    """Run ``main`` as the entry point of a process, with garbage collection off.
+
+    A dump is millions of objects, and collecting them would only cost time.
+    """
     gc.disable()
     try:
         return main()

@@ -9,7 +9,7 @@ from pytest_msprobe.cli import common
 _CHECKPOINT = "a file of safetensors, torch or MindSpore; or a Hugging Face, distributed or Megatron folder"
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", type=common.path, metavar="TARGET", help=f"the checkpoint in question: {_CHECKPOINT}"
     )
@@ -21,17 +21,17 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="leave out the tensors or modules with such a name; may be repeated",
     )
-    common.declare_reports(parser)
+    common.add_report_options(parser)
 
 
-def run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from pytest_msprobe.tools.checkpoints.compare import compare
     from pytest_msprobe.tools.checkpoints.wording import render
 
-    call = common.Invocation(given)
-    paths = (given.target, given.bench)
+    invocation = common.Invocation(args)
+    paths = (args.target, args.bench)
     with common.progress() as progress:
-        report = compare(paths, call.project.rules, given.ignore, call.context, progress)
-    words = [*map(call.context.show, paths), *(f"--ignore={glob}" for glob in given.ignore)]
+        report = compare(paths, invocation.project.rules, args.ignore, invocation.context, progress)
+    words = [*map(invocation.context.show, paths), *(f"--ignore={glob}" for glob in args.ignore)]
     title = f"{report.target} against {report.golden}"
-    return call.conclude(report, title, call.command("checkpoints", *words), render(report))
+    return invocation.conclude(report, title, invocation.command_line("checkpoints", *words), render(report))

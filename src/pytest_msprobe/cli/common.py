@@ -23,7 +23,7 @@ from pytest_msprobe.store import runs
 from pytest_msprobe.store.location import quoted
 from pytest_msprobe.trace.ranges import Ranges
 
-RUN = "a golden; or a dump's JSON file, step folder or root"
+RUN_HELP = "a golden; or a dump's JSON file, step folder or root"
 _SUFFIXES = {
     "html": (".html", ".htm"),
     "markdown": (".md", ".markdown"),
@@ -33,24 +33,27 @@ _SUFFIXES = {
 
 
 def path(text: str) -> Path:
+    """Convert an argument to an absolute path, with ``~`` expanded and symbolic links left as they are."""
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(os.path.normpath(Path(os.path.expanduser(text)).absolute()))  # noqa: PTH111
 
 
-def _numbers(text: str) -> Ranges | None:
+def _ranges(text: str) -> Ranges | None:
     try:
         return Ranges.parse("", text)
     except MsprobeError:
         raise argparse.ArgumentTypeError(f"it takes numbers and ranges, as in 0,4-6, not {text!r}") from None
 
 
-def declare_choice(parser: argparse.ArgumentParser) -> None:
+def add_step_and_rank(parser: argparse.ArgumentParser) -> None:
+    """Add --step and --rank, which choose a part of a stored run."""
     for noun in ("step", "rank"):
-        parser.add_argument(f"--{noun}", type=_numbers, metavar="N", help=f"only these {noun}s, as in 0,4-6")
+        parser.add_argument(f"--{noun}", type=_ranges, metavar="N", help=f"only these {noun}s, as in 0,4-6")
 
 
-def declare_reports(parser: argparse.ArgumentParser) -> None:
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    """Add --json, --html and --markdown, which ``Invocation.conclude`` acts on."""
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=path, metavar="FILE", help="write the report as one offline page")
     parser.add_argument(
@@ -59,58 +62,63 @@ def declare_reports(parser: argparse.ArgumentParser) -> None:
 
 
 class Invocation:
-    def __init__(self, given: argparse.Namespace) -> None:
-        self._given = given
-        self.steps = getattr(given, "step", None)
-        self._ranks = getattr(given, "rank", None)
+    """One call of a subcommand: its shared options, the project's settings and the files to write."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self.steps = getattr(args, "step", None)
+        self._ranks = getattr(args, "rank", None)
         root, self.project = nearest_project(Path.cwd())
         self.context = Context.outside_pytest(root, self.project.tensor_store, self.project.tensor_cache)
-        self._outputs = {kind: file for kind in _SUFFIXES if (file := getattr(given, kind, None))}
+        self._outputs = {kind: getattr(args, kind) for kind in _SUFFIXES if getattr(args, kind, None)}
         self._require_safe_outputs()
 
     def _require_safe_outputs(self) -> None:
-        """Before the long part, and so that a slip overwrites no dump."""
+        """Refuse output paths that look like slips, before the slow work starts or a dump is overwritten."""
         for kind, file in self._outputs.items():
             shown = self.context.show(file)
             suffix = file.suffix.lower()
-            others = [other for other in self._outputs if self._outputs[other] == file and other != kind]
-            if others or any(suffix in suffixes for other, suffixes in _SUFFIXES.items() if other != kind):
-                raise MsprobeError(
-                    f"--{kind} {shown} is a name for another kind of file. Name a {_SUFFIXES[kind][0]} file."
-                )
+            remedy = f"Name a {_SUFFIXES[kind][0]} file."
+            other_kinds = _SUFFIXES.keys() - {kind}
+            if any(self._outputs.get(other) == file or suffix in _SUFFIXES[other] for other in other_kinds):
+                raise MsprobeError(f"--{kind} {shown} is a name for another kind of file. {remedy}")
             if file.is_dir() or (suffix not in _SUFFIXES[kind] and file.is_file() and file.stat().st_size):
-                raise MsprobeError(f"--{kind} would overwrite {shown}. Name a {_SUFFIXES[kind][0]} file.")
+                raise MsprobeError(f"--{kind} would overwrite {shown}. {remedy}")
 
-    def find(self, place: Path) -> runs.Run:
-        return runs.find(place, self.context.show).only(self.steps, self._ranks)
+    def find_run(self, location: Path) -> runs.Run:
+        """Find the stored run at a path, narrowed to the steps and ranks that were asked for."""
+        return runs.find(location, self.context.show).only(self.steps, self._ranks)
 
-    def command(self, *words: str) -> str:
-        """With the options that choose and judge, for someone else to run."""
-        given = vars(self._given)
+    def command_line(self, *words: str) -> str:
+        """Return a shell command that repeats this call, without its output options."""
+        args = vars(self._args)
         options = list[str]()
         for key in ("step", "rank", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping"):
-            if value := given.get(key):
+            if value := args.get(key):
                 options += [
                     f"--{key.replace('_', '-')}",
                     self.context.show(value) if isinstance(value, Path) else str(value),
                 ]
-        options += [f"--{key.replace('_', '-')}" for key in ("statistics", "any_dtype") if given.get(key)]
+        options += [f"--{key.replace('_', '-')}" for key in ("statistics", "any_dtype") if args.get(key)]
         return " ".join(["pytest-msprobe", *map(quoted, [*words, *options])])
 
     def conclude(
         self,
         report: Report,
         title: str,
-        command: str,
+        command_line: str,
         text: str,
         writers: Mapping[str, Callable[[Path], None]] = {},
     ) -> int:
-        """Print the report, write the files that were asked for, and give the exit status."""
-        wanted = self._given.json or self._outputs.keys() - writers.keys()
-        document = report.to_dict() if wanted else {}
+        """Print the report, write the files that were asked for, and return the exit status.
+
+        ``text`` is the report as printed. ``writers`` write the kinds of file other than HTML and Markdown.
+        """
+        needs_document = self._args.json or self._outputs.keys() - writers.keys()
+        document = report.to_dict() if needs_document else {}
         notes = [f"note: {terminal.printable(note)}" for note in report.notes]
-        say(json.dumps(document, allow_nan=False) if self._given.json else "\n".join([text, *notes]))
-        document |= {"test": title, "command": command, "text": "" if report.passed else text}
+        print_result(json.dumps(document, allow_nan=False) if self._args.json else "\n".join([text, *notes]))
+        document |= {"test": title, "command": command_line, "text": "" if report.passed else text}
         for kind, file in self._outputs.items():
             self._write(file, writers.get(kind) or partial(_write_text, kind, document))
         return int(not report.passed)
@@ -129,8 +137,8 @@ class Invocation:
             ) from None
 
 
-def say(text: str) -> None:
-    """A reader that stops early, as head does, must not change the exit status."""
+def print_result(text: str) -> None:
+    """Print to standard output. A reader that stops early, as head does, is not an error."""
     try:
         print(text, flush=True)
     except BrokenPipeError:
@@ -138,14 +146,16 @@ def say(text: str) -> None:
 
 
 def _write_text(kind: str, document: dict[str, Any], file: Path) -> None:
+    """Write a report as HTML or Markdown."""
     from pytest_msprobe.report import markdown, page
 
-    file.write_text((page if kind == "html" else markdown).render([document]), "utf-8", "backslashreplace")
+    render = page.render if kind == "html" else markdown.render
+    file.write_text(render([document]), "utf-8", "backslashreplace")
 
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """One line on a terminal, which is gone at the end. Nothing goes to a pipe or a log."""
+    """Show a progress bar on a terminal while the block runs. A pipe or a log gets nothing."""
     if not sys.stderr.isatty():
         yield no_progress
         return

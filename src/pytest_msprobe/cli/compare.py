@@ -15,14 +15,14 @@ from pytest_msprobe.tools.stored.compare_runs import judge_runs
 from pytest_msprobe.tools.stored.compare_traces import Terms
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "target", type=common.path, metavar="TARGET", help=f"the run in question: {common.RUN}"
+        "target", type=common.path, metavar="TARGET", help=f"the run in question: {common.RUN_HELP}"
     )
     parser.add_argument(
         "bench", type=common.path, metavar="BENCH", help="the run that is trusted, as the golden"
     )
-    common.declare_choice(parser)
+    common.add_step_and_rank(parser)
     parser.add_argument("--statistics", action="store_true", help="go by max, min, mean and norm alone")
     parser.add_argument(
         "--any-dtype", action="store_true", help="the runs are meant to have other float types"
@@ -32,28 +32,32 @@ def declare(parser: argparse.ArgumentParser) -> None:
             f"-{kind[0]}m",
             f"--{kind}-mapping",
             type=common.path,
-            nargs=None if kind == "data" else "?",  # with no file, msprobe turns on what is always on here
+            # In msprobe, the flag without a file turns on built-in mappings. Here those are always on.
+            nargs=None if kind == "data" else "?",
             metavar="FILE",
             help=f"msprobe's {kind} mapping",
         )
-    common.declare_reports(parser)
+    common.add_report_options(parser)
     for kind in ("csv", "xlsx"):
         parser.add_argument(
             f"--{kind}", type=common.path, metavar="FILE", help="write a table with msprobe's columns"
         )
 
 
-def run(given: argparse.Namespace) -> int:
-    call = common.Invocation(given)
-    terms = Terms(RuleBook(call.project.rules, ""), any_dtype=given.any_dtype, statistics=given.statistics)
+def run(args: argparse.Namespace) -> int:
+    """Judge TARGET against BENCH under the project's rules, and print or write the report."""
+    invocation = common.Invocation(args)
+    terms = Terms(
+        RuleBook(invocation.project.rules, ""), any_dtype=args.any_dtype, statistics=args.statistics
+    )
     for kind in KINDS:
-        if file := getattr(given, f"{kind}_mapping"):
-            terms.mappings.add(kind, file, call.context.show(file))
-    target = call.find(given.target)
-    bench = call.find(given.bench)
+        if file := getattr(args, f"{kind}_mapping"):
+            terms.mappings.add(kind, file, invocation.context.show(file))
+    target = invocation.find_run(args.target)
+    bench = invocation.find_run(args.bench)
     with ExitStack() as stack:
         with common.progress() as progress:
-            report, tables = judge_runs(target, bench, terms, call.context, stack, progress)
+            report, tables = judge_runs(target, bench, terms, invocation.context, stack, progress)
         unused = (rule for rule in terms.rules.rules if rule not in terms.rules.used)
         report.verdict.notes += [
             f"a rule matches nothing: {rule.describe()}" for rule in unused if "test" not in rule.selectors
@@ -67,4 +71,6 @@ def run(given: argparse.Namespace) -> int:
             "csv": partial(spreadsheet.write_csv, tables=tables),
             "xlsx": partial(spreadsheet.write_xlsx, tables=tables),
         }
-        return call.conclude(report, title, call.command("compare", target.shown, bench.shown), text, writers)
+        return invocation.conclude(
+            report, title, invocation.command_line("compare", target.shown, bench.shown), text, writers
+        )

@@ -12,10 +12,10 @@ from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
 
 if TYPE_CHECKING:
-    from pytest_msprobe.tools.env.survey import Survey
+    from pytest_msprobe.tools.env.survey import EnvSurvey
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files",
         type=common.path,
@@ -33,12 +33,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the facts or the comparison as JSON")
 
 
-def run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     context = Context.outside_pytest(Path.cwd(), "", "")
-    return (_compare if given.files and not given.save else _collect)(given, context)
+    if args.files and not args.save:
+        return _compare(args, context)
+    return _collect(args, context)
 
 
-def _with_machine(survey: Survey, context: Context) -> Survey:
+def _with_machine(survey: EnvSurvey, context: Context) -> EnvSurvey:
+    """Add the facts of this machine to the survey, and return it."""
     from pytest_msprobe.tools.env.machine import survey_machine
 
     with common.progress() as progress:
@@ -48,45 +51,48 @@ def _with_machine(survey: Survey, context: Context) -> Survey:
     return survey
 
 
-def _collect(given: argparse.Namespace, context: Context) -> int:
+def _collect(args: argparse.Namespace, context: Context) -> int:
+    """Print the facts of this machine and of the named files, and save them if asked to."""
     from pytest_msprobe.report import terminal
-    from pytest_msprobe.tools.env import survey_file as saved
-    from pytest_msprobe.tools.env import wording as env
+    from pytest_msprobe.tools.env import survey_file, wording
     from pytest_msprobe.tools.env.files import survey_files
 
-    if given.save:
-        saved.require_replaceable(given.save, context.show(given.save))
-    survey = _with_machine(survey_files(given.files, context.show), context)
-    text = env.listing(survey)
-    if given.save:
-        saved.write(survey, given.save, context.show(given.save))
-        text += f"\nsaved as {terminal.printable(context.show(given.save))}"
-    common.say(json.dumps(saved.document(survey)) if given.json else text)
+    if args.save:
+        survey_file.require_replaceable(args.save, context.show(args.save))
+    survey = _with_machine(survey_files(args.files, context.show), context)
+    text = wording.listing(survey)
+    if args.save:
+        survey_file.write(survey, args.save, context.show(args.save))
+        text += f"\nsaved as {terminal.printable(context.show(args.save))}"
+    common.print_result(json.dumps(survey_file.document(survey)) if args.json else text)
     return 0
 
 
-def _compare(given: argparse.Namespace, context: Context) -> int:
-    from pytest_msprobe.tools.env import wording as env
+def _compare(args: argparse.Namespace, context: Context) -> int:
+    """Compare two files, or this machine with one file."""
+    from pytest_msprobe.tools.env import wording
     from pytest_msprobe.tools.env.compare import compare
-    from pytest_msprobe.tools.env.files import side
-    from pytest_msprobe.tools.env.survey import Survey
+    from pytest_msprobe.tools.env.files import read_side
+    from pytest_msprobe.tools.env.survey import EnvSurvey
 
-    if len(given.files) > 2:
+    if len(args.files) > 2:
         raise MsprobeError("env compares two files. To gather several into one, add --save FILE.json.")
-    sides = [side(file, context.show) for file in given.files]
-    names = list(map(context.show, given.files))
+    sides = [read_side(file, context.show) for file in args.files]
+    names = list(map(context.show, args.files))
     if len(sides) == 1:
         if not (sides[0].machine or sides[0].goldens):
             raise MsprobeError(
                 f"{names[0]} says nothing of a machine. Name a second launch file, or add --save FILE.json."
             )
-        sides = [_with_machine(Survey(), context), *sides]
+        sides = [_with_machine(EnvSurvey(), context), *sides]
         names = ["this machine", *names]
-    found = compare(*sides)
-    if not found.compared:
+    comparison = compare(*sides)
+    if not comparison.compared:
         raise MsprobeError(
             f"{names[0]} and {names[1]} have nothing in common to compare. Name two of one kind, or goldens "
             "with the same names."
         )
-    common.say(json.dumps(env.to_dict(found, *names)) if given.json else env.render(found, *names))
-    return int(bool(found.differences))
+    common.print_result(
+        json.dumps(wording.to_dict(comparison, *names)) if args.json else wording.render(comparison, *names)
+    )
+    return int(bool(comparison.differences))

@@ -9,19 +9,21 @@ from pytest_msprobe.report import terminal
 from pytest_msprobe.tools.stored.overflow import search
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=common.path, metavar="RUN", help=common.RUN)
-    common.declare_choice(parser)
-    common.declare_reports(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=common.path, metavar="RUN", help=common.RUN_HELP)
+    common.add_step_and_rank(parser)
+    common.add_report_options(parser)
 
 
-def run(given: argparse.Namespace) -> int:
-    call = common.Invocation(given)
-    found = call.find(given.path)
+def run(args: argparse.Namespace) -> int:
+    invocation = common.Invocation(args)
+    stored_run = invocation.find_run(args.path)
     with common.progress() as progress:
-        report = search(found, call.context, progress)
+        report = search(stored_run, invocation.context, progress)
     clean = terminal.printable(
-        f"{found.shown} has no NaN or infinity but masks: {report.compared} tensors examined"
+        f"{stored_run.shown} has no NaN or infinity but masks: {report.compared} tensors examined"
     )
     text = clean if report.passed else terminal.render(report)
-    return call.conclude(report, found.shown, call.command("overflow", found.shown), text)
+    return invocation.conclude(
+        report, stored_run.shown, invocation.command_line("overflow", stored_run.shown), text
+    )

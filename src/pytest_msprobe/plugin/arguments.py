@@ -1,4 +1,4 @@
-"""Checks of what a test passes to the fixture."""
+"""Validate the arguments that a test passes to the fixture."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SIDE_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 class Briefly:
-    """A user who made a mistake needs our message, and none of our frames."""
+    """A context manager that strips our frames from an MsprobeError, so the user sees only the message."""
 
     def __enter__(self) -> None:
         return None
@@ -29,11 +29,13 @@ class Briefly:
 
 
 def require_callable(value: object, rule: str) -> None:
+    """Refuse a value that cannot be called. ``rule`` is the start of the message."""
     if not callable(value):
         raise MsprobeError(f"{rule}, not {type(value).__name__}.")
 
 
 def require_torch(check: str, *subjects: object) -> None:
+    """Refuse a check of torch.compile if its subjects are MindSpore's, or torch is not installed."""
     from pytest_msprobe import frameworks
     from pytest_msprobe.frameworks.both import owner_of
 
@@ -44,7 +46,7 @@ def require_torch(check: str, *subjects: object) -> None:
 
 
 def op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:
-    """The options of a check that judges each op on its own, and so has no results to choose from."""
+    """Parse the options of a check that judges each op on its own, and so cannot select results."""
     for key in ("outputs", "positions"):
         if key in given:
             raise MsprobeError(f"{key}= is for golden(), wrap() and compare(). Leave it out here.")
@@ -52,23 +54,25 @@ def op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:
 
 
 def keywords(kwargs: object) -> dict[str, Any]:
+    """Validate ``kwargs=``, and return it as a dict."""
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise MsprobeError(f"kwargs takes a dict of keyword arguments, not {type(kwargs).__name__}.")
     return dict(kwargs or {})
 
 
 def side(checks: Checks, key: str, given: object, default_device: str, framework: Framework) -> Side:
+    """Parse one side of a comparison, which the option ``key`` gives as a device, a dtype or both."""
     __tracebackhide__ = True
     from pytest_msprobe.frameworks.protocol import Side
 
     parts = list(given) if isinstance(given, tuple | list) else [given]
-    kinds = [name for part in parts if (name := dtypes.canonical(part)) in dtypes.NAMES]
-    places = [str(part) for part in parts if dtypes.canonical(part) not in dtypes.NAMES]
-    if not parts or len(kinds) > 1 or len(places) > 1 or not set(kinds) <= set(_SIDE_DTYPES):
+    dtype_names = [name for name in map(dtypes.canonical, parts) if name in dtypes.NAMES]
+    devices = [str(part) for part in parts if dtypes.canonical(part) not in dtypes.NAMES]
+    if not parts or len(dtype_names) > 1 or len(devices) > 1 or not set(dtype_names) <= set(_SIDE_DTYPES):
         raise MsprobeError(
             f"{key}= takes a device, a floating-point dtype or both, "
             f"as in ('npu', 'bfloat16'), not {given!r}."
         )
-    found = Side(places[0] if places else default_device, kinds[0] if kinds else None)
+    found = Side(devices[0] if devices else default_device, dtype_names[0] if dtype_names else None)
     checks.require_device(found.device, framework)
     return found

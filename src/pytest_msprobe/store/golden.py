@@ -23,27 +23,31 @@ from pytest_msprobe.trace.records import VERSION, Array, Summary, Trace
 
 _MANIFEST = "manifest.json"
 _NUMBERS = "numbers.safetensors"
-_COURSE = "course/"  # holds the same two members again
-_DAMAGE = (
+_HISTORY = "course/"  # the training history is a second manifest and its numbers, in this folder
+_CORRUPTION_ERRORS = (
     zipfile.BadZipFile, zlib.error, safetensors.SafetensorError, msgspec.MsgspecError, EOFError, OSError,
     ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError,
 )  # fmt: skip
 _REMEDY = "Restore it from version control, or record it again (a test's with --msprobe-golden)."
 
 
-def _member(digest: str) -> str:
+def _tensor_member(digest: str) -> str:
     return f"tensors/{digest}.safetensors"
 
 
-def _entry(name: str) -> zipfile.ZipInfo:
-    info = zipfile.ZipInfo(name)  # its date is fixed, in 1980
-    info.create_system = 3
+def _zip_entry(name: str) -> zipfile.ZipInfo:
+    """Return a member's header with a fixed date and mode, so that equal data gives equal bytes."""
+    info = zipfile.ZipInfo(name)  # the default date is in 1980
+    info.create_system = 3  # Unix
     info.external_attr = 0o644 << 16
     return info
 
 
 class GoldenWriter:
-    """Streams to a hidden file beside the golden, and full tensors to ``remote`` if there is one."""
+    """Writes a golden to a hidden file beside its final path, while the model still runs.
+
+    Full tensors go into the same file, or to ``remote`` if there is one.
+    """
 
     def __init__(self, path: Path, shown: str, remote: Remote | None = None) -> None:
         self._staged = Staged.beside(path, shown)
@@ -54,15 +58,17 @@ class GoldenWriter:
             self._zip = zipfile.ZipFile(self._file, "w")
 
     def _open_member(self, digest: str, size: int) -> AbstractContextManager[IO[bytes]]:
-        info = _entry(_member(digest))
+        info = _zip_entry(_tensor_member(digest))
         info.file_size = size
         return self._zip.open(info, "w")
 
     def add_tensor(self, digest: str, flat: Array) -> None:
+        """Queue the elements of a full tensor for writing."""
         with self._staged.writing():
             self._tensors.add(digest, flat)
 
     def finish(self, trace: Trace) -> Staged:
+        """Write the trace and close the file. The caller commits or discards the result."""
         document, arrays = manifest.encode(trace, self._tensors.digests if self._remote else ())
         if len(document) > bounds.MEMBER:
             raise _too_large(self._staged.shown, f"its manifest takes {len(document) >> 30} GiB")
@@ -71,7 +77,7 @@ class GoldenWriter:
                 raise failure
             self._write("", document, arrays)
             if trace.course is not None:
-                self._write(_COURSE, *manifest.encode(trace.course, ()))
+                self._write(_HISTORY, *manifest.encode(trace.course, ()))
             self._zip.close()
             self._file.flush()
             os.fsync(self._file.fileno())
@@ -79,10 +85,13 @@ class GoldenWriter:
         return self._staged
 
     def _write(self, folder: str, document: bytes, arrays: dict[str, Array]) -> None:
-        self._zip.writestr(_entry(folder + _MANIFEST), document, zipfile.ZIP_DEFLATED)
-        self._zip.writestr(_entry(folder + _NUMBERS), safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED)
+        self._zip.writestr(_zip_entry(folder + _MANIFEST), document, zipfile.ZIP_DEFLATED)
+        self._zip.writestr(
+            _zip_entry(folder + _NUMBERS), safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED
+        )
 
     def discard(self) -> None:
+        """Stop writing, and delete the hidden file."""
         self._tensors.close()
         for stream in (self._zip, self._file):
             with suppress(OSError, ValueError):
@@ -99,7 +108,7 @@ def _too_large(shown: str, why: str) -> MsprobeError:
 
 @contextmanager
 def open_golden(path: Path, shown: str, remote: Remote | None = None) -> Iterator[Trace]:
-    """The trace loads full tensors on demand, for as long as the block lasts."""
+    """Yield the trace in a golden. It loads full tensors on demand, for as long as the block lasts."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -113,23 +122,32 @@ def open_golden(path: Path, shown: str, remote: Remote | None = None) -> Iterato
         try:
             archive = zipfile.ZipFile(file)
             trace = _read(archive, shown, remote)
-        except _DAMAGE as error:
-            problem = f"corrupt ({error})"
-            if not zipfile.is_zipfile(file):
-                problem = "truncated" if start.startswith(b"PK") else "corrupt: it is not a golden file"
-            raise MsprobeError(f"The golden {shown} is {problem if start else 'empty'}. {_REMEDY}") from None
+        except _CORRUPTION_ERRORS as error:
+            if not start:
+                problem = "empty"
+            elif zipfile.is_zipfile(file):
+                problem = f"corrupt ({error})"
+            elif start.startswith(b"PK"):
+                problem = "truncated"
+            else:
+                problem = "corrupt: it is not a golden file"
+            raise MsprobeError(f"The golden {shown} is {problem}. {_REMEDY}") from None
         yield trace
 
 
-def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
+def _require_safe_sizes(archive: zipfile.ZipFile, shown: str) -> None:
+    """Refuse members that would fill the memory, before any of them is unpacked."""
     for info in archive.infolist():
-        if info.file_size > (
-            bounds.MEMBER if info.filename.endswith((_MANIFEST, _NUMBERS)) else bounds.TENSOR
-        ):
+        largest = bounds.MEMBER if info.filename.endswith((_MANIFEST, _NUMBERS)) else bounds.TENSOR
+        if info.file_size > largest:
             raise _too_large(shown, f"{info.filename} takes {info.file_size >> 30} GiB")
         if info.file_size > bounds.INFLATION * info.compress_size + (64 << 20):
             raise ValueError(f"{info.filename} unpacks to over {bounds.INFLATION} times its size")
-    header = manifest.header(document := archive.read(_MANIFEST))
+
+
+def _require_readable_manifest(document: bytes, shown: str) -> None:
+    """Check the manifest's format, version and number of ops, before it is decoded."""
+    header = manifest.decode_header(document)
     if header.format != manifest.FORMAT or header.version < 1:
         raise ValueError("it is not a golden file")
     if header.version > VERSION:
@@ -139,27 +157,40 @@ def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
         )
     if len(document) > 8 * bounds.OPS and (count := document.count(b'"scope":')) > bounds.OPS:
         raise _too_large(shown, f"it has {count:,} ops")
-    trace, elsewhere = manifest.decode(document, safetensors.numpy.load(archive.read(_NUMBERS)))
-    if elsewhere and remote is None:
+
+
+def _verify_tensor_checksums(archive: zipfile.ZipFile) -> None:
+    """Read each tensor to its end, which makes zipfile verify its checksum."""
+    for name in archive.namelist():
+        if not name.endswith((_MANIFEST, _NUMBERS)):
+            with archive.open(name) as member:
+                while member.read(1 << 20):
+                    pass
+
+
+def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
+    """Validate a golden's archive and decode its trace, with its training history if it has one."""
+    _require_safe_sizes(archive, shown)
+    document = archive.read(_MANIFEST)
+    _require_readable_manifest(document, shown)
+    trace, remote_digests = manifest.decode(document, safetensors.numpy.load(archive.read(_NUMBERS)))
+    if remote_digests and remote is None:
         raise MsprobeError(
             f"The golden {shown} keeps its tensors in a store of their own. Name that as tensor_store under "
             "[tool.pytest-msprobe] in pyproject.toml, or record again with --msprobe-golden."
         )
     members = set(archive.namelist())
-    if any(name.startswith(_COURSE) for name in members):
-        numbers = safetensors.numpy.load(archive.read(_COURSE + _NUMBERS))
-        trace.course = manifest.decode(archive.read(_COURSE + _MANIFEST), numbers)[0]
+    if any(name.startswith(_HISTORY) for name in members):
+        numbers = safetensors.numpy.load(archive.read(_HISTORY + _NUMBERS))
+        trace.course = manifest.decode(archive.read(_HISTORY + _MANIFEST), numbers)[0]
         history.require_whole(trace.course)
-    for name in (name for name in members if not name.endswith((_MANIFEST, _NUMBERS))):
-        with archive.open(name) as member:  # reading it to the end verifies its checksum
-            while member.read(1 << 20):
-                pass
+    _verify_tensor_checksums(archive)
 
     def tensor(summary: Summary, dtype: str) -> Array | None:
-        if remote is not None and summary.digest in elsewhere:
+        if remote is not None and summary.digest in remote_digests:
             return remote.load(summary.digest, dtype, shown)
-        name = _member(summary.digest)
-        return tensors.elements(archive.read(name), dtype) if name in members else None
+        name = _tensor_member(summary.digest)
+        return tensors.read_elements(archive.read(name), dtype) if name in members else None
 
     trace.tensor = tensor
     return trace

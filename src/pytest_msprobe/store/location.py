@@ -1,4 +1,4 @@
-"""Where goldens live."""
+"""The paths of goldens, and how paths are shown to the user."""
 
 import hashlib
 import os
@@ -11,18 +11,26 @@ FOLDER = "goldens"
 
 
 def file_stem(label: str, owner: str = "") -> str:
-    """Short and safe on every disk. The hash keeps apart labels that differ in case or beyond ASCII."""
+    """Turn a label into a short file name that is valid on every file system.
+
+    The name ends in a hash of ``owner`` and the label, which keeps apart labels that differ only in case or
+    in characters beyond ASCII.
+    """
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", label.replace("::", "-")).strip("-")[:80].rstrip("-")
     digest = hashlib.sha256((owner + label).encode(errors="backslashreplace")).hexdigest()
     return f"{readable or 'check'}.{digest[:8]}"
 
 
 def of_rank(golden: Path, rank: int, size: int) -> Path:
+    """Return the path of one rank's golden, in a run of ``size`` ranks."""
     return golden.with_suffix(f".rank{rank}of{size}{SUFFIX}")
 
 
 def golden_folder(test_file: Path, root: Path, chosen: Path | None) -> Path:
-    """The folder that holds the goldens of one test file, and nothing else."""
+    """Return the folder that holds the goldens of one test file, and nothing else.
+
+    ``chosen`` is the folder given as --msprobe-dir, if any.
+    """
     if chosen is None:
         return test_file.parent / FOLDER / test_file.stem
     if test_file.is_relative_to(root):
@@ -31,7 +39,7 @@ def golden_folder(test_file: Path, root: Path, chosen: Path | None) -> Path:
 
 
 def show(path: Path, root: Path) -> str:
-    """Relative to the project where that is short, and never with the name of the home folder."""
+    """Spell a path for a message: relative to ``root`` where possible, and without the home folder's name."""
     if path.is_relative_to(root):
         return path.relative_to(root).as_posix()
     if not path.is_relative_to(Path.home()):
@@ -42,5 +50,5 @@ def show(path: Path, root: Path) -> str:
 
 
 def quoted(shown: str) -> str:
-    """For a shell, which must still see the tilde."""
+    """Quote a path from ``show`` for a shell, leaving a leading tilde for the shell to expand."""
     return f"~/{shlex.quote(shown[2:])}" if shown.startswith("~/") else shlex.quote(shown)

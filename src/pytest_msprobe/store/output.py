@@ -56,15 +56,17 @@ def _is_empty(folder: Path) -> bool:
 
 
 def mark_repros(folder: Path) -> None:
+    """Mark a folder as holding repros, so that pytest collects them only when asked by name."""
     (folder / _MARK).write_text("pytest collects the repros in this folder only when asked by name.\n")
 
 
 def is_marked(folder: Path) -> bool:
+    """Whether ``mark_repros`` has marked the folder."""
     return folder.name.endswith(REPROS) and (folder / _MARK).exists()
 
 
 def repro_tag(folder: Path) -> str:
-    """The part of its test files' names that sets one repro apart, so that pytest can run several at once."""
+    """Return the tag in a repro's file names. It is unique, so pytest can run several repros at once."""
     return folder.name.rpartition(".")[2].replace("-", "_")
 
 
@@ -75,7 +77,7 @@ def is_repro(file: Path) -> bool:
 
 
 def repro_files(folder: Path) -> set[Path]:
-    """The tests that the plugin wrote in a repro's folder, and the tensors that they load."""
+    """Return the tests that the plugin wrote in a repro's folder, and the files that they load."""
     files = set(filter(is_repro, folder.glob("test_*.py")))
     for test in list(files):
         source = test.read_text("utf-8", "replace")

@@ -1,4 +1,4 @@
-"""Full tensors in any fsspec store, named by their digests, with a cache on the local disk.
+"""Keep full tensors in any fsspec store, named by their digests, with a cache on the local disk.
 
 The address may hold a password, so it goes neither into a golden nor, whole, into a message.
 """
@@ -21,13 +21,16 @@ from pytest_msprobe.trace.records import Array
 
 
 class Remote:
+    """The project's ``tensor_store``. It is not contacted until a tensor is written or loaded."""
+
     def __init__(self, url: str, cache: Path) -> None:
         self._url = url
         self._cache = cache
         self._shown = re.sub(r"//[^/]*@", "//", url.partition("?")[0]).replace(str(Path.home()), "~")
 
     @cached_property
-    def _place(self) -> tuple[Any, str]:
+    def _file_system_and_root(self) -> tuple[Any, str]:
+        """The store's fsspec file system and its root path, opened on first use."""
         try:
             import fsspec
         except ImportError:
@@ -45,12 +48,15 @@ class Remote:
         return system, root.rstrip("/")
 
     def _path(self, digest: str) -> str:
-        return f"{self._place[1]}/{digest[:2]}/{digest}.safetensors"
+        return f"{self._file_system_and_root[1]}/{digest[:2]}/{digest}.safetensors"
 
     @contextmanager
     def open(self, digest: str, size: int) -> Iterator[IO[bytes] | None]:
-        """A file appears whole or not at all. One that is there, with the right size, is not sent again."""
-        system = self._place[0]
+        """Yield a file to write a tensor to, or None if the store has it already, with the right size.
+
+        The tensor appears in the store whole or not at all.
+        """
+        system = self._file_system_and_root[0]
         path = self._path(digest)
         partial = f"{path}.{uuid.uuid4().hex}.partial"
         try:
@@ -72,6 +78,7 @@ class Remote:
             ) from None
 
     def load(self, digest: str, dtype: str, golden: str) -> Array:
+        """Return a tensor's elements from the cache or the store, checked against the digest."""
         if not re.fullmatch(r"[0-9a-f]{32}", digest):
             raise MsprobeError(
                 f"The golden {golden} is corrupt: a tensor's name is no digest. Record it again."
@@ -95,7 +102,8 @@ class Remote:
         return found
 
     def _download(self, digest: str, golden: str) -> bytes:
-        system = self._place[0]
+        """Fetch a tensor's file. One over the size limit comes back empty, and counts as corrupt."""
+        system = self._file_system_and_root[0]
         path = self._path(digest)
         try:
             return b"" if (system.size(path) or 0) > bounds.TENSOR else bytes(system.cat_file(path))
@@ -109,7 +117,8 @@ class Remote:
 
 
 def _verified(data: bytes, digest: str, dtype: str) -> Array | None:
+    """Return the elements in a tensor's file, or None if they do not have this digest."""
     with suppress(ValueError):
-        found = tensors.elements(data, dtype)
+        found = tensors.read_elements(data, dtype)
         return found if fingerprint.digest(found, dtype) == digest else None
     return None

@@ -1,4 +1,4 @@
-"""Set tensors aside on disk until it is known which of them a golden needs."""
+"""Keep tensors in a temporary file until it is known which of them a golden needs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from pytest_msprobe.trace.records import Array
 
 
 class Spool:
+    """A temporary file of tensors, found by their digests."""
+
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._places: dict[str, tuple[int, int, np.dtype[Any]]] = {}  # by digest: start, length and dtype
@@ -28,7 +30,7 @@ class Spool:
             raise MsprobeError(f"Cannot write to the temporary folder: {error.strerror}.") from None
 
     def drain(self, digests: Iterable[str]) -> Iterator[tuple[str, Array]]:
-        """Those of the ``digests`` that it holds, each once. The rest is thrown away."""
+        """Yield once each of the ``digests`` that is held, with its elements. Then delete the file."""
         file = self._file
         self._file = None
         if file is None:

@@ -1,4 +1,4 @@
-"""A golden that is complete, in a hidden file beside its place. One rename puts it there."""
+"""Stage a golden in a hidden file, so that one rename can later put it in its place."""
 
 from __future__ import annotations
 
@@ -17,12 +17,19 @@ _RETRIES = 8
 
 @dataclass(frozen=True)
 class Staged:
+    """A golden in the hidden ``file``, waiting to be committed to ``path`` or discarded.
+
+    This is ``files.atomic_write`` in two steps: whether to commit is decided later, and may be decided by
+    another process.
+    """
+
     path: Path
     shown: str
     file: Path
 
     @classmethod
     def beside(cls, path: Path, shown: str) -> Staged:
+        """Create the empty hidden file for a golden that is to go to ``path``."""
         staged = cls(path, shown, partial_path(path))
         with staged.writing():
             for _ in range(_RETRIES):  # another rank or worker may remove the folder while it is empty
@@ -39,6 +46,7 @@ class Staged:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn an OSError in the block into a message for the user, and discard the hidden file."""
         try:
             yield
         except OSError as error:
@@ -51,7 +59,7 @@ class Staged:
             ) from None
 
     def commit(self) -> bool:
-        """False if the same bytes were there already."""
+        """Put the golden in its place. Returns False if the same bytes were there already."""
         with self.writing():
             filecmp.clear_cache()
             if self.path.is_file() and filecmp.cmp(self.path, self.file, shallow=False):
@@ -61,6 +69,7 @@ class Staged:
         return True
 
     def discard(self) -> None:
+        """Delete the hidden file, and its folder if nothing else is in it."""
         with suppress(OSError):
             self.file.unlink(missing_ok=True)
-            self.path.parent.rmdir()  # only if this would have been its first golden
+            self.path.parent.rmdir()

@@ -1,4 +1,4 @@
-"""What a check captures, validated once."""
+"""The options that say what a check records, and their validation."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pytest_msprobe.trace.positions import Positions, parse_positions
 from pytest_msprobe.trace.ranges import Ranges
 
 LEVELS = {"module": "module", "api": "api", "mix": "mix", "kernel": "kernel"}
-LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}
+LEVELS |= {"L0": "module", "L1": "api", "L2": "kernel"}  # msprobe's names for the levels
 STORES = ("fingerprint", "tensor", "checksum", "structure")
 PHASES = ("forward", "backward")
 FILTERS = ("ops", "modules", "between", "tokens", "micro_batches", "exclude")
@@ -25,6 +25,8 @@ _StepNumber = Annotated[int, Meta(ge=0, lt=2**62)]
 
 @dataclass(frozen=True)
 class Options:
+    """What one check records. docs/reference.md describes each option."""
+
     level: str = "mix"
     store: str = "fingerprint"
     ops: tuple[Pattern, ...] = ()
@@ -47,11 +49,16 @@ class Options:
 
     @classmethod
     def parse(cls, given: dict[str, Any], others: Iterable[str] = ()) -> Options:
-        """``others`` names the options that the check has taken for itself."""
+        """Validate the keyword arguments of a check.
+
+        ``others`` names the options that the check has already taken for itself. They are only offered as
+        spellings for an unknown one.
+        """
         names = [field.name for field in fields(cls)]
-        for key in given.keys() - names:
-            hint = suggest(key, [*names, "name", "tolerance", *others])
-            raise MsprobeError(f"Unknown option {key!r}. {hint}")
+        for key in given:
+            if key not in names:
+                hint = suggest(key, [*names, "name", "tolerance", *others])
+                raise MsprobeError(f"Unknown option {key!r}. {hint}")
         between = _patterns("between", given.get("between"))
         if len(between) not in (0, 2):
             raise MsprobeError("between= takes a first and a last name, as in between=('fc1', 'fc2').")
@@ -77,17 +84,21 @@ class Options:
             outputs=_outputs(given.get("outputs")),
             positions=parse_positions(given.get("positions")),
         )
-        if options.steps and options.steps.spans[0][0] < options.first_step:
+        options._require_compatible()
+        return options
+
+    def _require_compatible(self) -> None:
+        """Refuse options that are valid one by one, but contradict each other."""
+        if self.steps and self.steps.spans[0][0] < self.first_step:
             raise MsprobeError(
-                f"steps='{options.steps}' begins before first_step={options.first_step}. Change one of them."
+                f"steps='{self.steps}' begins before first_step={self.first_step}. Change one of them."
             )
-        if options.summaries == "device" and (options.tensors or options.store != "fingerprint"):
+        if self.summaries == "device" and (self.tensors or self.store != "fingerprint"):
             raise MsprobeError(
                 "summaries='device' makes fingerprints only. Leave out store= and tensors=, or summaries=."
             )
-        if options.tensors and options.store not in ("fingerprint", "tensor"):
-            raise MsprobeError(f"tensors= needs store='fingerprint', not store={options.store!r}.")
-        return options
+        if self.tensors and self.store not in ("fingerprint", "tensor"):
+            raise MsprobeError(f"tensors= needs store='fingerprint', not store={self.store!r}.")
 
     @cached_property
     def filtered(self) -> bool:
@@ -95,28 +106,29 @@ class Options:
         return any(getattr(self, key) for key in FILTERS)
 
     def counts(self, slot: str) -> bool:
-        """Whether ``outputs=`` chooses this slot of an output. A result that has no parts always counts."""
+        """Whether ``outputs=`` selects this slot of a result. A result with no parts always is."""
         if not self.outputs or slot == "out":
             return True
         return any(matches_module(pattern, slot.removeprefix("out.")) for pattern in self.outputs)
 
     def recorded(self) -> dict[str, Any]:
-        """The options that decide what a golden holds. A check has to use the same ones."""
+        """Return the options that decide what a golden holds. A check has to use the same ones."""
         lists = {key: getattr(self, key) for key in ("ops", "modules", "between", "exclude", "tensors")}
         return {
             "level": self.level,
             "store": self.store,
             "phase": self.phase,
             "tokens": list(self.tokens) or None,
-            "steps": self.steps and str(self.steps),
+            "steps": str(self.steps) if self.steps else None,
             "first_step": self.first_step or None,
-            "micro_batches": self.micro_batches and str(self.micro_batches),
+            "micro_batches": str(self.micro_batches) if self.micro_batches else None,
             "positions": str(self.positions) if isinstance(self.positions, Positions) else None,
             **{key: [spell(pattern) for pattern in patterns] or None for key, patterns in lists.items()},
         }
 
 
 def flag(key: str, value: object) -> bool:
+    """Return the value of the option ``key``, which must be True or False."""
     if not isinstance(value, bool):
         raise MsprobeError(f"{key}= takes True or False, not {value!r}.")
     return value
@@ -135,6 +147,7 @@ def _choice(key: str, value: object, choices: Iterable[str]) -> str:
 
 
 def _patterns(key: str, value: object) -> tuple[Pattern, ...]:
+    """Validate an option that takes one pattern or several. Sets are sorted, to keep goldens stable."""
     if value is None:
         return ()
     if isinstance(value, set | frozenset) and key != "between":
@@ -146,7 +159,7 @@ def _patterns(key: str, value: object) -> tuple[Pattern, ...]:
 
 
 def _outputs(value: object) -> tuple[Pattern, ...]:
-    """A number stands for a position in a tuple or list."""
+    """Validate ``outputs=``, where a number stands for a position in a tuple or list."""
     if value is None or isinstance(value, set | frozenset):
         return _patterns("outputs", value)
     items = value if isinstance(value, list | tuple) else [value]
@@ -154,6 +167,7 @@ def _outputs(value: object) -> tuple[Pattern, ...]:
 
 
 def _tokens(value: object) -> tuple[int, ...]:
+    """Validate ``tokens=``, a pair or a range, and return the first and the last token."""
     match value:
         case None:
             return ()

@@ -12,11 +12,13 @@ _SPAN = re.compile(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?")
 
 @dataclass(frozen=True)
 class Ranges:
-    spans: tuple[tuple[int, int], ...]  # first and last; in order, and apart from each other
+    """A set of whole numbers, kept as sorted spans that neither overlap nor touch."""
+
+    spans: tuple[tuple[int, int], ...]  # the first and the last number of each
 
     @classmethod
     def parse(cls, key: str, given: object) -> Ranges | None:
-        """None stands for all, and so does an empty list, as in msprobe."""
+        """Parse the option ``key``. None means all numbers, as does an empty list in msprobe."""
         items = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
         if given is None or not items:
             return None
@@ -40,13 +42,16 @@ class Ranges:
 
 
 def _spans(key: str, item: object) -> list[tuple[int, int]]:
+    """Return the spans in one item: a number, a range, or text such as "0,4-6"."""
     spans = []
     if isinstance(item, range) and item:
         spans = [(item[0], item[-1])] if item.step == 1 else [(number, number) for number in item]
     elif isinstance(item, int) and not isinstance(item, bool):
         spans = [(item, item)]
-    elif isinstance(item, str) and all(found := [_SPAN.fullmatch(part) for part in item.split(",")]):
-        spans = [(int(match[1]), int(match[2] or match[1])) for match in found if match]
+    elif isinstance(item, str):
+        found = [_SPAN.fullmatch(part) for part in item.split(",")]
+        if all(found):
+            spans = [(int(match[1]), int(match[2] or match[1])) for match in found if match]
     if not spans or not all(0 <= first <= last for first, last in spans):
         raise MsprobeError(
             f"{key}= takes numbers from 0 and ranges that include both ends, as in [0, '4-6'], not {item!r}."

@@ -1,4 +1,4 @@
-"""What the processes of a search tell each other, through files."""
+"""The records that the processes of a search pass to each other through files."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-VARIABLE = "PYTEST_MSPROBE_BISECT"  # it names the scratch folder
+VARIABLE = "PYTEST_MSPROBE_BISECT"  # this variable gives pytest the commit and the scratch folder
 
 
 @dataclass
-class Outcome:
-    """Of one run of pytest."""
+class CommitOutcome:
+    """What happened in one run of pytest, at one commit."""
 
     commit: str = ""
     # By test: "passed", "skipped", "differs" (a mismatch), "fails" (another assertion) or "error".
@@ -23,52 +23,62 @@ class Outcome:
     recorded: int = 0
 
     def having(self, *states: str) -> list[str]:
+        """Return the tests that ended in one of these states."""
         return [test for test, state in self.tests.items() if state in states]
 
     def save(self, file: Path) -> None:
+        """Append the outcome to a file, as one line of JSON."""
         with file.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(asdict(self)) + "\n")
 
     @classmethod
-    def all_in(cls, file: Path) -> list[Outcome]:
+    def all_in(cls, file: Path) -> list[CommitOutcome]:
+        """Read every complete line that ``save`` has appended to the file."""
         lines = file.read_text("utf-8").split("\n")[:-1] if file.exists() else []
         return [cls(**json.loads(line)) for line in lines]
 
 
 @dataclass
 class Plan:
+    """The folders and settings of one search, which every step reads from the scratch folder."""
+
     scratch: Path  # removed at the end
-    kept: Path  # the goldens and each commit's reports
-    top: Path  # of the user's working tree
-    here: Path  # the folder that the command was given in, from the top
-    arguments: list[str]
-    import_path: list[str]  # folders of the project, from the top
-    foreign: list[str]  # files that would be the project's code, but not a commit's
-    store: str = ""  # the folder of full tensors, from the top
+    kept: Path  # stays at the end, with the goldens and each commit's reports
+    top: Path  # the root of the user's working tree
+    here: Path  # the folder that the command was given in, relative to the root
+    arguments: list[str]  # pytest's
+    import_path: list[str]  # folders of the project, relative to the root
+    foreign: list[str]  # copies of the project's files outside the worktree, which no test may import
+    store: str = ""  # the folder of full tensors, relative to the root
     named: list[str] = field(default_factory=list)  # the Python and configuration files among the arguments
-    afresh: bool = False  # whether to pass over the user's goldens
+    afresh: bool = False  # whether to record every golden at GOOD, ignoring the user's
     own_tests: bool = False  # whether a commit's tests are used where it has them
-    records: bool = False
+    records: bool = False  # whether this step records the goldens that are missing
     watched: list[str] = field(default_factory=list)  # the tests that fail at BAD
-    failures: list[str] = field(default_factory=list)  # the states that count as that
+    failures: list[str] = field(default_factory=list)  # the states of a test that count as failing
 
     @property
     def tree(self) -> Path:
+        """The worktree in which each commit is checked out."""
         return self.scratch / "tree"
 
     @property
     def held(self) -> Path:
+        """The folder with the copies of the user's tests and configuration."""
         return self.scratch / "held"
 
     @property
     def journal(self) -> Path:
+        """The file with the outcome of every commit that has been tested."""
         return self.scratch / "outcomes"
 
     @property
     def latest(self) -> Path:
+        """The file in which pytest leaves its outcome for the step that started it."""
         return self.scratch / "latest"
 
     def out(self, commit: str) -> Path:
+        """Return the folder for one commit's log, reports and repros."""
         return self.kept / commit[:12]
 
     def save(self) -> None:
@@ -79,9 +89,11 @@ class Plan:
         found = json.loads((scratch / "plan").read_text("utf-8"))
         return cls(**found | {key: Path(found[key]) for key in ("scratch", "kept", "top", "here")})
 
-    def verdict(self, outcome: Outcome) -> str:
-        """Other tests than those that fail at BAD have no say, whatever became of them."""
-        states = [outcome.tests.get(test) for test in self.watched]
-        if not outcome.stray and any(state in self.failures for state in states):
+    def verdict(self, outcome: CommitOutcome) -> str:
+        """Call a commit "good", "bad" or "skipped". Only the tests that fail at BAD count."""
+        if outcome.stray:
+            return "skipped"
+        states = {outcome.tests.get(test) for test in self.watched}
+        if not states.isdisjoint(self.failures):
             return "bad"
-        return "good" if not outcome.stray and set(states) == {"passed"} else "skipped"
+        return "good" if states == {"passed"} else "skipped"

@@ -16,11 +16,11 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store import REPROS
 from pytest_msprobe.store.location import show
 from pytest_msprobe.tools.bisect import git, pinned_files, step
-from pytest_msprobe.tools.bisect.plan import Outcome
+from pytest_msprobe.tools.bisect.plan import CommitOutcome
 from pytest_msprobe.tools.bisect.wording import Bisection, Commit
 from pytest_msprobe.tools.bisect.workspace import Request, Workspace, workspace
 
-# The current folder is a commit's, and must not come first on the import path.
+# The program that runs one step. It drops the current folder, which holds a commit's code, from sys.path.
 _STEP = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     f"from {step.__name__} import main; sys.exit(main(*sys.argv[1:]))"
@@ -28,7 +28,9 @@ _STEP = (
 
 
 def bisect(good: str, bad: str, request: Request, progress: Progress) -> Bisection:
-    if (found := git.attempt(Path.cwd(), "rev-parse", "--show-toplevel")).returncode:
+    """Find the first commit after ``good``, up to ``bad``, at which the requested tests fail."""
+    found = git.attempt(Path.cwd(), "rev-parse", "--show-toplevel")
+    if found.returncode:
         raise MsprobeError("git finds no working tree here. Run bisect in the project's repository.")
     top = Path(os.fsdecode(found.stdout).removesuffix("\n")).resolve()
     good = git.resolve(top, good, "GOOD")
@@ -45,6 +47,8 @@ def bisect(good: str, bad: str, request: Request, progress: Progress) -> Bisecti
 
 
 class _Search:
+    """One search between two commits, in a workspace that is already set up."""
+
     def __init__(self, space: Workspace, good: str, bad: str, progress: Progress) -> None:
         self._space = space
         self._plan = space.plan
@@ -52,43 +56,50 @@ class _Search:
         self._bad = bad
         self._progress = progress
         self._notes = list[str]()
-        self._step = [sys.executable, "-c", _STEP, str(space.plan.scratch)]
+        self._step_command = [sys.executable, "-c", _STEP, str(space.plan.scratch)]
 
-    def run(self, bases: list[str]) -> Bisection:
+    def _choose_tests(self) -> None:
+        """Find tests that tell GOOD from BAD: the user's current ones, or else each commit's own."""
         plan = self._plan
-        changed = git.names(plan.top, "diff", "--name-only", self._good, self._bad, "--")
+        changed = git.file_names(plan.top, "diff", "--name-only", self._good, self._bad, "--")
         changed = [name for name in changed if pinned_files.is_test(name) or name in plan.named]
-        if problem := self._ends():
+        if problem := self._check_ends():
             # The model may live among the tests, or today's tests may not fit the older code.
             plan.own_tests = bool(changed)
-            if not plan.own_tests or self._ends():
+            if not plan.own_tests or self._check_ends():
                 raise MsprobeError(problem)
             self._notes.append(
                 "each commit ran its own test files, with any tolerances in them, as those of your working "
                 "tree cannot tell GOOD from BAD"
             )
-        elif unseen := [name for name in changed if pinned_files.may_serve(name, plan.watched)]:
+        elif overridden := [name for name in changed if pinned_files.may_be_used_by(name, plan.watched)]:
             self._notes.append(
-                f"every commit ran your {unseen[0]}, which changed between GOOD and BAD too: "
+                f"every commit ran your {overridden[0]}, which changed between GOOD and BAD too: "
                 "if it holds part of the model, an earlier commit may be at fault"
             )
+
+    def run(self, bases: list[str]) -> Bisection:
+        """Search, given the merge bases of GOOD and BAD."""
+        plan = self._plan
+        self._choose_tests()
         last = self._let_git_search(bases)
-        outcomes = {outcome.commit: outcome for outcome in Outcome.all_in(plan.journal)}
+        outcomes = {outcome.commit: outcome for outcome in CommitOutcome.all_in(plan.journal)}
         verdicts = {commit: plan.verdict(outcome) for commit, outcome in outcomes.items()}
         if any(verdicts.get(base) == "bad" for base in bases):
             raise MsprobeError(
                 f"The test already fails at {bases[0][:10]}, where GOOD and BAD part. Name an older GOOD."
             )
         first = git.git(plan.tree, "rev-parse", "refs/bisect/bad")
-        sound = [f"^{commit}" for commit, verdict in verdicts.items() if verdict == "good"]
-        suspects = git.git(plan.tree, "rev-list", "--topo-order", "--reverse", first, *sound).split()
+        exclude_good = [f"^{commit}" for commit, verdict in verdicts.items() if verdict == "good"]
+        suspects = git.git(plan.tree, "rev-list", "--topo-order", "--reverse", first, *exclude_good).split()
         if verdicts.get(first) != "bad" or any(commit not in verdicts for commit in suspects):
-            raise MsprobeError(f"git bisect stopped early: {self._plain(last)}")
+            raise MsprobeError(f"git bisect stopped early: {self._redacted(last)}")
         parents = git.git(plan.tree, "rev-parse", *(f"{commit}^@" for commit in suspects)).split()
         suspects[:0] = [base for base in bases if base in parents and verdicts.get(base) == "skipped"]
         return self._conclude(first, suspects, outcomes)
 
     def _let_git_search(self, bases: list[str]) -> str:
+        """Run ``git bisect run``, and return the end of its output."""
         plan = self._plan
         count = int(git.git(plan.tree, "rev-list", "--count", self._bad, f"^{self._good}"))
         advance = self._progress(f"searching {count} commits", count.bit_length())
@@ -102,120 +113,144 @@ class _Search:
         git.git(plan.tree, "bisect", "start", "--no-checkout", self._bad, self._good, "--")
         if count == 1 and self._good in bases:
             return ""
-        return self._space.run([*git.GIT, "bisect", "run", *self._step], tick)
+        return self._space.run([*git.GIT, "bisect", "run", *self._step_command], tick)
 
-    def _test(self, commit: str, role: str) -> Outcome:
+    def _test_commit(self, commit: str, role: str) -> CommitOutcome:
+        """Test one commit outside git's search. ``role`` names it in messages."""
         self._progress(f"testing {role}", 1)
-        before = len(Outcome.all_in(self._plan.journal))
-        last = self._space.run([*self._step, commit])
-        if not (outcomes := Outcome.all_in(self._plan.journal)[before:]):
-            raise MsprobeError(f"Cannot set up {role} ({commit[:10]}): {self._plain(last)}")
+        before = len(CommitOutcome.all_in(self._plan.journal))
+        last = self._space.run([*self._step_command, commit])
+        if not (outcomes := CommitOutcome.all_in(self._plan.journal)[before:]):
+            raise MsprobeError(f"Cannot set up {role} ({commit[:10]}): {self._redacted(last)}")
         return outcomes[0]
 
-    def _ends(self) -> str:
-        """Why there is nothing to search for, if so."""
+    def _check_ends(self) -> str:
+        """Check that the tests pass at GOOD and fail at BAD. Returns the problem, or "" if none.
+
+        On the way it records missing goldens at GOOD, and notes in the plan which tests fail at BAD.
+        """
         plan = self._plan
         shutil.rmtree(plan.kept / "goldens", ignore_errors=True)
         plan.records = True
         self._notes = []
-        good = self._test(self._good, "GOOD")
+        good = self._test_commit(self._good, "GOOD")
         plan.records = False
         if good.recorded:
             self._notes.append(
                 f"{good.recorded} golden{' was' if good.recorded == 1 else 's were'} recorded at GOOD"
             )
-            good = self._test(self._good, "GOOD again")  # a test that never repeats would blame any commit
+            good = self._test_commit(
+                self._good, "GOOD again"
+            )  # a test that never repeats would blame any commit
+        return self._problem_at_good(good) or self._check_bad(good)
+
+    def _problem_at_good(self, good: CommitOutcome) -> str:
+        """Return why GOOD does not pass, or "" if it does."""
         name = f"GOOD ({self._good[:10]})"
-        if (failed := good.having("differs", "fails")) and not good.stray:
-            way = "Name an older GOOD."
+        failed = good.having("differs", "fails")
+        if failed and not good.stray:
+            remedy = "Name an older GOOD."
             if good.having("differs"):
-                way = "If the golden is newer than GOOD, add --msprobe-golden to TEST to record one there."
+                remedy = "If the golden is newer than GOOD, add --msprobe-golden to TEST to record one there."
             if self._notes and all(good.tests[test] == "differs" for test in failed):
-                way = "Its golden was just recorded there, so make the test repeatable first."
-            return f"{name} fails: {self._why(good, failed)}. {way}"
+                remedy = "Its golden was just recorded there, so make the test repeatable first."
+            return f"{name} fails: {self._reason(good, failed)}. {remedy}"
         if good.stray or good.problem or good.having("error") or not good.having("passed"):
-            return self._cannot_run(name, good)
-        bad = self._test(self._bad, "BAD")
+            return self._cannot_run_message(name, good)
+        return ""
+
+    def _check_bad(self, good: CommitOutcome) -> str:
+        """Test BAD, and watch the tests that newly fail there. Returns the problem, or "" if none."""
+        plan = self._plan
+        bad = self._test_commit(self._bad, "BAD")
         name = f"BAD ({self._bad[:10]})"
         plan.failures = ["differs"] if bad.having("differs") else ["differs", "fails"]
         plan.watched = [test for test in bad.having(*plan.failures) if good.tests.get(test) == "passed"]
         if plan.watched and not bad.stray:
             return ""
         if bad.stray or bad.problem or any(bad.tests.get(test) != "passed" for test in good.having("passed")):
-            return self._cannot_run(name, bad)
+            return self._cannot_run_message(name, bad)
         return (
             f"{name} passes, with the tests and tolerances of your working tree. If it fails for you, "
             "the cause is not in a commit: look at `git status` and `pytest-msprobe env`."
         )
 
-    def _cannot_run(self, name: str, outcome: Outcome) -> str:
+    def _cannot_run_message(self, name: str, outcome: CommitOutcome) -> str:
         if outcome.stray:
             return (
-                f"{name} was not what ran: {self._why(outcome, [])}. Put the folder of your project that "
+                f"{name} was not what ran: {self._reason(outcome, [])}. Put the folder of your project that "
                 "holds the package on PYTHONPATH, and bisect will use each commit's."
             )
-        why = self._why(outcome, outcome.having("error") or outcome.having("skipped"))
+        why = self._reason(outcome, outcome.having("error") or outcome.having("skipped"))
         return (
             f"{name} cannot run the test: {why}. Check TEST, or name another commit. Files that git ignores "
             "and submodules are not there."
         )
 
-    def _why(self, outcome: Outcome, tests: Sequence[str]) -> str:
+    def _reason(self, outcome: CommitOutcome, tests: Sequence[str]) -> str:
+        """Say in one line why the first of these tests did not pass."""
         if outcome.stray:
             return f"{show(Path(outcome.stray), self._plan.top)} was imported from outside the worktree"
-        found = [f"{t}: {outcome.reasons[t]}" for t in tests if outcome.tests.get(t, "passed") != "passed"]
-        return self._plain(next(iter(found), outcome.problem or "the test did not run"))[:400].rstrip(".")
+        failed = [test for test in tests if outcome.tests.get(test, "passed") != "passed"]
+        if failed:
+            reason = f"{failed[0]}: {outcome.reasons[failed[0]]}"
+        else:
+            reason = outcome.problem or "the test did not run"
+        return self._redacted(reason)[:400].rstrip(".")
 
-    def _plain(self, text: str) -> str:
-        """Without the worktree's place, the home folder and passwords in addresses."""
+    def _redacted(self, text: str) -> str:
+        """Remove our temporary folders, the home folder and passwords in URLs from text."""
         text = text.replace(f"{self._plan.tree}/", "").replace(f"{self._plan.kept}/", "")
         return re.sub(r"//[^/\s]*@", "//", text.replace(f"{Path.home()}/", "~/"))
 
-    def _commit(self, commit: str, outcomes: dict[str, Outcome]) -> Commit:
+    def _describe_commit(self, commit: str, outcomes: dict[str, CommitOutcome]) -> Commit:
         plan = self._plan
         outcome = outcomes[commit]
         text = git.git(plan.tree, "log", "-1", "--no-show-signature", "--format=%p%n%s", commit, "--")
         parents, _, subject = text.partition("\n")
         verdict = plan.verdict(outcome)
-        reason = "" if verdict == "good" else self._why(outcome, self._failed(outcome) or plan.watched)
-        return Commit(commit, self._plain(subject), " " in parents, verdict, reason)
+        reason = (
+            "" if verdict == "good" else self._reason(outcome, self._failed_tests(outcome) or plan.watched)
+        )
+        return Commit(commit, self._redacted(subject), merge=" " in parents, verdict=verdict, reason=reason)
 
-    def _failed(self, outcome: Outcome) -> list[str]:
+    def _failed_tests(self, outcome: CommitOutcome) -> list[str]:
         return [test for test in self._plan.watched if outcome.tests.get(test) in self._plan.failures]
 
-    def _report(self, outcome: Outcome) -> dict[str, Any]:
-        """Of the ranks' reports, that of the rank at fault."""
+    def _culprit_report(self, outcome: CommitOutcome) -> dict[str, Any]:
+        """Return the first failed test's report, from the rank at fault. It may be empty."""
         folder = self._plan.out(outcome.commit) / "reports"
-        files = [folder / name for name in outcome.reports.get(self._failed(outcome)[0], [])]
+        files = [folder / name for name in outcome.reports.get(self._failed_tests(outcome)[0], [])]
         found: list[dict[str, Any]] = [json.loads(file.read_bytes()) for file in files]
         return next((one for one in found if one["culprit"]), {})
 
-    def _conclude(self, first: str, suspects: list[str], outcomes: dict[str, Outcome]) -> Bisection:
+    def _conclude(self, first: str, suspects: list[str], outcomes: dict[str, CommitOutcome]) -> Bisection:
+        """Build the result, and delete the output of every commit but the first bad one."""
         plan = self._plan
-        report = self._report(outcomes[first])
-        at_bad = self._report(outcomes[self._bad])
+        report = self._culprit_report(outcomes[first])
+        at_bad = self._culprit_report(outcomes[self._bad])
         if report and at_bad and report["culprit"]["name"] != at_bad["culprit"]["name"]:
             self._notes.append(
                 f"at BAD the culprit is {at_bad['culprit']['name']}, so a later commit has changed more"
             )
-        if later := [test for test in plan.watched if test not in self._failed(outcomes[first])]:
+        if later := [test for test in plan.watched if test not in self._failed_tests(outcomes[first])]:
             self._notes.append(f"{later[0]} fails at BAD but not yet here; bisect it by itself")
         for commit in outcomes.keys() - {first}:
             shutil.rmtree(plan.out(commit), ignore_errors=True)
         for file in (plan.out(first) / REPROS).glob("*/*.py"):
-            self._point_home(file)
-        tested = {commit: self._commit(commit, outcomes) for commit in outcomes}
+            self._redirect_repro(file)
+        tested = {commit: self._describe_commit(commit, outcomes) for commit in outcomes}
         return Bisection(
-            [tested[commit] for commit in suspects],
-            list(tested.values()),
-            self._failed(outcomes[first])[0],
-            report,
-            show(plan.out(first), Path.cwd()),
-            self._notes,
+            suspects=[tested[commit] for commit in suspects],
+            tested=list(tested.values()),
+            test=self._failed_tests(outcomes[first])[0],
+            report=report,
+            folder=show(plan.out(first), Path.cwd()),
+            notes=self._notes,
         )
 
-    def _point_home(self, repro: Path) -> None:
-        """The repro of a user's own op imports it from the worktree, which is about to go."""
+    def _redirect_repro(self, repro: Path) -> None:
+        """Make a repro import the user's own op from their tree, as the worktree will go."""
         old, new = (
             repr(os.path.relpath(top, repro.parent))[:-1] for top in (self._plan.tree, self._plan.top)
         )

@@ -1,4 +1,4 @@
-"""What ``pytest-msprobe bisect`` found."""
+"""The result of ``pytest-msprobe bisect``, as text and as JSON."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _LISTED = 20
 
 @dataclass(frozen=True)
 class Commit:
+    """A commit that was tested, with its verdict and, unless it is good, the reason."""
+
     hash: str
     subject: str
     merge: bool
@@ -25,6 +27,8 @@ class Commit:
 
 @dataclass(frozen=True)
 class Bisection:
+    """What a search found: the first bad commit or its candidates, and the test's report there."""
+
     suspects: list[Commit]  # oldest first; all but the last were skipped
     tested: list[Commit]
     test: str
@@ -34,6 +38,7 @@ class Bisection:
 
     @property
     def commit(self) -> Commit | None:
+        """The first bad commit, or None if skipped commits leave several candidates."""
         return self.suspects[0] if len(self.suspects) == 1 else None
 
     def to_dict(self) -> dict[str, Any]:
@@ -48,16 +53,18 @@ class Bisection:
         }
 
     def render(self) -> str:
+        """Name the commit or its candidates, then give the test's failure there."""
         *skipped, bad = self.suspects
         lines = [f"The first bad commit is {bad}"]
         if skipped:
             lines = [f"The first bad commit is one of {len(self.suspects)}, as some cannot run the test:"]
             lines += [f"  {commit} ({commit.reason})" for commit in skipped[:_LISTED]]
-            lines += [f"  and {len(skipped) - _LISTED} more; --json lists them"] * (len(skipped) > _LISTED)
+            if len(skipped) > _LISTED:
+                lines.append(f"  and {len(skipped) - _LISTED} more; --json lists them")
             lines.append(f"  {bad} (fails, as follows)")
         elif bad.merge:
             lines.append("It is a merge: the test passes on each side alone.")
-        # The ways to accept a change, which end a test's message, are no business of a search.
+        # A test's message ends with the ways to accept the change, which do not apply to a search.
         found = self.report.get("text", "").splitlines()
         lines += [*takewhile(lambda line: not line.startswith("If "), found)] or [bad.reason]
         verdicts = [commit.verdict for commit in self.tested]

@@ -1,4 +1,4 @@
-"""The worktree of a search and the processes in it. Both are gone afterwards, however the search ends."""
+"""Set up the worktree of a search and run processes in it. Both are gone afterwards, however it ends."""
 
 from __future__ import annotations
 
@@ -22,31 +22,40 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.bisect import git, pinned_files
 from pytest_msprobe.tools.bisect.plan import Plan
 
-_CONFIGURES = ("-c", "--config-file")
-_PLACES = (*_CONFIGURES, "--rootdir", "--confcutdir", "--ignore")
+_CONFIG_FLAGS = ("-c", "--config-file")
+_PATH_FLAGS = (*_CONFIG_FLAGS, "--rootdir", "--confcutdir", "--ignore")
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the user asked for on the command line, besides the two commits."""
+
     arguments: Sequence[str]  # pytest's
-    out: Path | None
-    afresh: bool
+    out: Path | None  # the value of --msprobe-out
+    record_all: bool  # whether --msprobe-golden was given
     root: Path  # the project's, which may be below the repository's top
     tensor_store: str
 
 
 class Interrupted(BaseException):
-    def __init__(self, number: int) -> None:
-        self.number = number
+    """A signal has stopped the search."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
 
 
 class Workspace:
+    """Runs commands in the worktree, and stops them when a signal has arrived."""
+
     def __init__(self, plan: Plan, signals: list[int]) -> None:
         self.plan = plan
         self._signals = signals
 
     def run(self, command: Sequence[str], tick: Callable[[], None] = lambda: None) -> str:
-        """Returns the last line that it printed. Nothing that it has started outlives it."""
+        """Run a command, and return the last two lines of its output as one.
+
+        ``tick`` is called while it runs. No process that it has started outlives it.
+        """
         self.plan.save()
         with (self.plan.scratch / "log").open("w+b") as log:
             process = subprocess.Popen(
@@ -75,79 +84,88 @@ class Workspace:
 
 @contextmanager
 def workspace(top: Path, request: Request) -> Iterator[Workspace]:
-    """Its ``kept`` folder stays, unless the block fails. A signal is only noted, so tidying is never cut."""
+    """Yield a new workspace, and remove it afterwards.
+
+    The ``kept`` folder stays, unless the block fails. Signals are only noted, so they cannot cut the cleanup
+    short.
+    """
     with ExitStack() as stack:
         signals = list[int]()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if (
                 threading.current_thread() is threading.main_thread()
-                and signal.getsignal(number) != signal.SIG_IGN
+                and signal.getsignal(signal_number) != signal.SIG_IGN
             ):
-                before = signal.signal(number, lambda received, _: signals.append(received))
-                stack.callback(signal.signal, number, before)
+                before = signal.signal(signal_number, lambda received, _: signals.append(received))
+                stack.callback(signal.signal, signal_number, before)
         scratch = Path(tempfile.mkdtemp(prefix="msprobe-worktree-")).resolve()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         if request.out:
             request.out.mkdir(parents=True, exist_ok=True)
         kept = Path(tempfile.mkdtemp(prefix="msprobe-bisect-", dir=request.out)).resolve()
-        failing = stack.enter_context(ExitStack())
-        failing.callback(shutil.rmtree, kept, ignore_errors=True)
-        plan = _plan(scratch, kept, top, request)
-        git.borrow(top, plan.tree)
+        on_failure = stack.enter_context(ExitStack())
+        on_failure.callback(shutil.rmtree, kept, ignore_errors=True)
+        plan = _make_plan(scratch, kept, top, request)
+        git.create_worktree(top, plan.tree)
         yield Workspace(plan, signals)
-        failing.pop_all()
+        on_failure.pop_all()
 
 
-def _within(top: Path, path: Path | str) -> str:
-    """From the top; empty for a path outside the working tree."""
+def _relative_to_top(top: Path, path: Path | str) -> str:
+    """Return a path relative to the working tree's root, or "" if it lies outside."""
     full = Path(path).resolve()
     return full.relative_to(top).as_posix() if full.is_relative_to(top) else ""
 
 
-def _plan(scratch: Path, kept: Path, top: Path, request: Request) -> Plan:
-    tracked = [name for name in git.names(top, "ls-files") if name.endswith(".py")]
+def _make_plan(scratch: Path, kept: Path, top: Path, request: Request) -> Plan:
+    """Work out the import path and pytest's arguments for the worktree, and pin the user's tests."""
+    tracked = [name for name in git.file_names(top, "ls-files") if name.endswith(".py")]
     installed, origins = _installed_from(top)
-    roots = filter(None, (_within(top, folder) for folder in (*origins, request.root, top)))
-    folders = [_within(top, entry) for entry in sys.path]
+    roots = filter(None, (_relative_to_top(top, folder) for folder in (*origins, request.root, top)))
+    folders = [_relative_to_top(top, entry) for entry in sys.path]
     folders += [f"{root}{tail}" for root in roots for tail in ("/src", "")]
     plan = Plan(
         scratch,
         kept,
         top,
-        here=Path(_within(top, Path.cwd())),
+        here=Path(_relative_to_top(top, Path.cwd())),
         arguments=[],
         import_path=[name for name in dict.fromkeys(folders) if name],
         foreign=[*(str(top / name) for name in tracked), *installed],
-        store=_within(top, request.tensor_store) if Path(request.tensor_store).is_absolute() else "",
-        afresh=request.afresh,
+        store=_relative_to_top(top, request.tensor_store) if Path(request.tensor_store).is_absolute() else "",
+        afresh=request.record_all,
     )
     for before, word in pairwise(["", *request.arguments]):
         flag, equals, value = word.partition("=")
-        if equals and flag in _PLACES:
-            plan.arguments.append(f"{flag}={_moved(plan, flag, value, tracked)}")
+        if equals and flag in _PATH_FLAGS:
+            plan.arguments.append(f"{flag}={_redirect_argument(plan, flag, value, tracked)}")
         else:
-            plan.arguments.append(_moved(plan, before, word, tracked))
-    pinned_files.hold(plan)
+            plan.arguments.append(_redirect_argument(plan, before, word, tracked))
+    pinned_files.snapshot(plan)
     return plan
 
 
-def _moved(plan: Plan, flag: str, word: str, tracked: list[str]) -> str:
-    """An argument that leads into the user's tree must lead into the worktree. A file it names is held."""
+def _redirect_argument(plan: Plan, flag: str, word: str, tracked: list[str]) -> str:
+    """Return an argument of pytest, with a path in the user's tree moved to the worktree.
+
+    A Python or configuration file that it names is added to the files to pin. ``flag`` is the argument before
+    it.
+    """
     path, colons, test = word.partition("::")
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a word that is too long for a name)
         return word
-    name = _within(plan.top, path)
+    name = _relative_to_top(plan.top, path)
     if path.endswith(".py") and not name:
         raise MsprobeError(f"{Path(path).name} is outside the repository. Put it there, even untracked.")
-    if name and (path.endswith(".py") or flag in _CONFIGURES):
+    if name and (path.endswith(".py") or flag in _CONFIG_FLAGS):
         plan.named.append(name)
     is_code = name in (*plan.named, ".") or any(file.startswith(f"{name}/") for file in tracked)
-    moves = path[0] == "/" and name and (is_code or flag in _PLACES or pinned_files.is_test(f"{name}/"))
+    moves = path[0] == "/" and name and (is_code or flag in _PATH_FLAGS or pinned_files.is_test(f"{name}/"))
     return f"{plan.tree / name}{colons}{test}" if moves and flag != "--msprobe-dir" else word
 
 
 def _installed_from(top: Path) -> tuple[list[str], list[Path]]:
-    """The copies that pip has made of the project's files, and the folders that it was given."""
+    """Return the project's files as pip has installed them, and the folders that pip was given."""
     files = list[str]()
     origins = list[Path]()
     for package in metadata.distributions():

@@ -1,1 +1,1 @@
-"""Two checkpoints: which tensors belong together, and whether they agree."""
+"""Compare two checkpoints: pair their tensors, and judge whether each pair agrees."""

@@ -21,6 +21,7 @@ def compare(
     context: Context,
     progress: Progress,
 ) -> Report:
+    """Compare the target with the bench, leaving out the names that match a glob in ``ignored``."""
     target, bench = (open_checkpoint(path, context.show) for path in paths)
     ignoring = {
         glob: [Rule("--ignore", {key: glob}, {"ignore": True}) for key in ("op", "module")]

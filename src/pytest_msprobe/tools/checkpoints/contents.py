@@ -12,6 +12,8 @@ from pytest_msprobe.trace.records import Array, Value, numpy_dtype
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor in a checkpoint. Its elements stay on the disk until ``read`` is called."""
+
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Array]
@@ -19,16 +21,19 @@ class Tensor:
     memory: Hashable = None  # equal for tied tensors
     copies: tuple[Tensor, ...] = ()  # what other ranks or files hold under its name
     may_be_split: bool = False  # the copies could be parts instead, cut in an unknown way
-    words: tuple[int, int] | None = None  # the fewest and the most rows that are not padding
-    layout: str = ""  # the parallel sizes, if it means nothing under others
+    words: tuple[int, int] | None = None  # a vocabulary's fewest and most rows that are not padding
+    layout: str = ""  # the parallel sizes, for a tensor that cannot be compared across other sizes
 
     @property
     def form(self) -> Value:
+        """Its dtype and shape, as a ``Value`` with no summary."""
         return Value(self.dtype, self.shape, origin="parameter")
 
 
 @dataclass
 class Checkpoint:
+    """The tensors and numbers of a checkpoint, by name. ``kind`` describes its format to the user."""
+
     shown: str
     kind: str
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -38,14 +43,17 @@ class Checkpoint:
     mindspore: bool = False
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """Keys such as 0 and "0" spell the same name, and neither may hide the other."""
+        """Add a tensor. A name that is taken gets a prime, since the keys 0 and "0" give one name."""
         while name in self.tensors:
             name += "'"
         self.tensors[name] = tensor
 
 
 def joined(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
-    """Parts of one dtype and shape. With ``blocks``, each has a share of every block of the whole."""
+    """Concatenate parts of one dtype and shape along an axis, without reading them yet.
+
+    With ``blocks``, the whole is that many blocks along the axis, and each part holds a share of every block.
+    """
     first = parts[0]
     before = first.shape[:axis]
     length = first.shape[axis]

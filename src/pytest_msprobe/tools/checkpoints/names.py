@@ -1,4 +1,4 @@
-"""Which tensor of one checkpoint is which of the other."""
+"""Pair the tensors of two checkpoints by their names."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pytest_msprobe.tools.checkpoints.contents import Checkpoint
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _CONTAINERS = re.compile(r"^((app|state|state_dict|model|model_state|model_state_dict|net|network)\.)+")
-# Transformer Engine's layers and the legacy ones, as Megatron Core's own layers are named.
+# These rename the layers of Transformer Engine and of legacy Megatron to Megatron Core's names.
 _MEGATRON = (
     (r"^language_model\.(encoder|transformer)\.", "decoder."),
     (r"^language_model\.", ""),
@@ -33,10 +33,12 @@ _GENERATOR = re.compile(r"(?<![^._])(rng|random_states?)(?![^._])")
 
 
 def is_training_state(name: str) -> bool:
+    """Whether a name is that of an optimizer's, scheduler's or loss scaler's state."""
     return _TRAINING.match(name) is not None
 
 
 def is_generator_state(name: str) -> bool:
+    """Whether a name is that of a random generator's state."""
     return _GENERATOR.search(name) is not None
 
 
@@ -47,18 +49,26 @@ def _as_megatron_core(name: str) -> str:
 
 
 def paired(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
-    """The bench's name for each of the target's. A looser spelling pairs only what a stricter one left."""
+    """Return the bench's name for each of the target's tensors that has a partner.
+
+    Names are simplified step by step, and each step pairs only what the earlier ones left.
+    """
     steps: list[Callable[[str], str]] = [
         str,
         lambda name: _WRAPPERS.sub("", name),
         lambda name: _CONTAINERS.sub("", name),
     ]
-    steps += [_as_megatron_core] * (target.megatron or bench.megatron)
-    steps += [dialects.common] * (target.mindspore or bench.mindspore)
-    ours, theirs = ({name: name for name in side.tensors} for side in (target, bench))
+    if target.megatron or bench.megatron:
+        steps.append(_as_megatron_core)
+    if target.mindspore or bench.mindspore:
+        steps.append(dialects.common)
+    # Each maps the name of an unpaired tensor to its simplified form.
+    ours = {name: name for name in target.tensors}
+    theirs = {name: name for name in bench.tensors}
     pairs: dict[str, str] = {}
     for step in steps:
-        ours, theirs = ({name: step(key) for name, key in side.items()} for side in (ours, theirs))
+        ours = {name: step(key) for name, key in ours.items()}
+        theirs = {name: step(key) for name, key in theirs.items()}
         others = _unique(theirs.items())
         for key, name in _unique(ours.items()).items():
             if key in others:
@@ -68,6 +78,7 @@ def paired(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
 
 
 def _unique(spellings: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Map each simplified name that only one tensor has to that tensor's name."""
     names: dict[str, list[str]] = {}
     for name, key in spellings:
         names.setdefault(key, []).append(name)

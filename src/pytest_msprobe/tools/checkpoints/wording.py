@@ -1,4 +1,4 @@
-"""How two checkpoints differ, in one screen."""
+"""What ``pytest-msprobe checkpoints`` prints."""
 
 from __future__ import annotations
 
@@ -17,30 +17,35 @@ _LISTED = 10
 
 
 def render(report: Report) -> str:
+    """Describe the first tensor at fault in full, the next few briefly, and what to do about it."""
     if report.passed:
         return printable(f"{report.target} agrees with {report.golden}: {report.compared} tensors compared")
     finding, *others = report.verdict.findings
     rows = report.verdict.rows
     listed = [_brief(other, rows[other.position - 1]) for other in others[:_LISTED]]
-    listed += [f"{len(others) - _LISTED:,} more; --json and --html list them all"] * (len(others) > _LISTED)
+    if len(others) > _LISTED:
+        listed.append(f"{len(others) - _LISTED:,} more; --json and --html list them all")
     agreed = sum(row.status == "passed" for row in rows)
     entries = {
         "tensor": [rows[finding.position - 1].value.describe()],
         "file": [finding.op.location],
-        "cause": [finding.cause + f": {finding.detail}" * bool(finding.detail)],
+        "cause": [f"{finding.cause}: {finding.detail}" if finding.detail else finding.cause],
         "error": _error(finding, rows[finding.position - 1]),
         "elements": [wording.worst_element(asdict(finding.error_map))] if finding.error_map else [],
         "also": listed,
         "in all": [f"{len(others) + 1:,} at fault, {agreed:,} agree"],
         "sides": [report.sides],
     }
-    lines = [f"{label * (not n):<12} {text}" for label, own in entries.items() for n, text in enumerate(own)]
+    lines = []
+    for label, texts in entries.items():
+        for number, text in enumerate(texts):
+            lines.append(f"{label if number == 0 else '':<12} {text}")
     return "\n".join(map(printable, [finding.headline, *lines, *_advice(report)]))
 
 
 def _error(finding: Finding, row: Row) -> list[str]:
     ruling = finding.ruling
-    elements = row.difference and row.difference.elements
+    elements = row.difference.elements if row.difference else None
     if ruling is None or not elements:
         return []
     style, sign = (".9g", "<") if ruling.metric == "cosine" else (".1e", ">")
@@ -58,6 +63,7 @@ def _brief(finding: Finding, row: Row) -> str:
 
 
 def _advice(report: Report) -> list[str]:
+    """Return the closing lines: convert the names, ignore the tensor, or add a tolerance rule."""
     findings = report.verdict.findings
     rows = report.verdict.rows
     lost = [row.op.name for row in rows if row.status == "missing"]

@@ -1,4 +1,8 @@
-"""msprobe's config.json. A key has its effect, or is named: in an error if that changes what is recorded."""
+"""Read msprobe's config.json.
+
+No key is silently ignored. One that we do not support is an error if it would change what is recorded, and
+otherwise a warning.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import Any
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.files import read_text
-from pytest_msprobe.tools.debugger.op_filter import Choice
+from pytest_msprobe.tools.debugger.op_filter import OpFilter
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.ranges import Ranges
 
@@ -31,7 +35,7 @@ _OTHER_TASKS = {
     "diff_check": "record statistics and run pytest-msprobe compare",
     "exception_dump": "set mindspore_dump in pyproject.toml",
 }
-# The value that needs no remark, and why another changes nothing.
+# Keys that change nothing here. Each has the value that needs no warning, and the warning's reason.
 _NO_EFFECT: dict[str, tuple[object, str]] = {
     "async_dump": (False, "each step is written when it stops"),
     "precision": ("high", "statistics are never computed in a half type"),
@@ -49,81 +53,91 @@ _UNSUPPORTED = {
     "diff_nums": "Record both runs, and use pytest-msprobe compare",
     "online_run_ut": "Use msprobe.shadow in a test",
 }
-_TOP = ("task", "dump_path", "level", "rank", "step", "dump_enable")
-_OF_TASK = ("scope", "list", "data_mode", "summary_mode", "tensor_list")
-_MODES = ("all", "forward", "backward", "input", "output")
+_TOP_KEYS = ("task", "dump_path", "level", "rank", "step", "dump_enable")
+_TASK_KEYS = ("scope", "list", "data_mode", "summary_mode", "tensor_list")
+_DATA_MODES = ("all", "forward", "backward", "input", "output")
 
 
 @dataclass(frozen=True)
 class Config:
+    """The validated settings of a PrecisionDebugger."""
+
     folder: Path
     options: Options
-    choice: Choice
+    choice: OpFilter
     steps: Ranges | None
     ranks: Ranges | None
-    saves_only: bool  # msprobe's level debug
-    exact: bool
+    saves_only: bool  # msprobe's level "debug": only what the script saves by hand is recorded
+    exact: bool  # summary_mode is md5 or xor, so runs must agree bit for bit
     enabled: bool
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and refuse a repeated key, which json would overwrite."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} is given twice")
     return found
 
 
 def read_config(path: Path | None, arguments: Mapping[str, Any]) -> Config:
-    """``arguments`` are the constructor's, which win over the file."""
+    """Read the file, if any. ``arguments`` are those of PrecisionDebugger(), which override it."""
     given: Any = {}
     if path is not None:
         try:
-            given = json.loads(read_text(path, f"the configuration {path.name}"), object_pairs_hook=_unique)
+            given = json.loads(
+                read_text(path, f"the configuration {path.name}"), object_pairs_hook=_without_duplicate_keys
+            )
         except (ValueError, RecursionError) as error:
             raise MsprobeError(
                 f"{path.name} is not valid JSON: {error}. JSON has no comments or trailing commas."
             ) from None
-    reader = _Reader(path.name if path else "PrecisionDebugger")
-    config = reader.config(
-        reader.table("the file", given) | {k: v for k, v in arguments.items() if v is not None}
-    )
-    if reader.remarks:
-        warnings.warn(f"pytest-msprobe: {reader.where}: {'; '.join(reader.remarks)}", stacklevel=3)
+    reader = _ConfigReader(path.name if path else "PrecisionDebugger")
+    overrides = {key: value for key, value in arguments.items() if value is not None}
+    config = reader.config(reader.table("the file", given) | overrides)
+    if reader.warnings:
+        warnings.warn(f"pytest-msprobe: {reader.where}: {'; '.join(reader.warnings)}", stacklevel=3)
     return config
 
 
-class _Reader:
+class _ConfigReader:
+    """Validates the keys of one configuration, and collects warnings about those with no effect."""
+
     def __init__(self, where: str) -> None:
         self.where = where
-        self.remarks = list[str]()
+        self.warnings = list[str]()
 
     def _error(self, problem: str) -> MsprobeError:
         return MsprobeError(f"{self.where}: {problem}")
 
     def table(self, key: str, given: object) -> dict[str, Any]:
+        """Return a JSON object without its null entries."""
         if not isinstance(given, dict):
             raise self._error(f"{key} takes an object in braces, not {type(given).__name__}.")
         return {name: value for name, value in given.items() if value is not None}
 
     def _one_of(self, key: str, value: object, choices: Iterable[str]) -> str:
+        """Return the choice that the value names, whatever its case."""
         known = {choice.lower(): choice for choice in choices}
         if not isinstance(value, str) or value.strip().lower() not in known:
             raise self._error(f"unknown {key} {value!r}. {suggest(value, known.values())}")
         return known[value.strip().lower()]
 
-    def _texts(self, key: str, value: object) -> tuple[str, ...]:
+    def _name_list(self, key: str, value: object) -> tuple[str, ...]:
         if not isinstance(value, list) or not all(isinstance(item, str) and item.strip() for item in value):
             raise self._error(f'{key} takes a list of names, as in ["gelu"], not {value!r}.')
         return tuple(item.strip() for item in value)
 
-    def _name_the_rest(self, table: Mapping[str, Any], known: Iterable[str], prefix: str) -> None:
+    def _report_unused_keys(self, table: Mapping[str, Any], known: Iterable[str], prefix: str) -> None:
+        """Warn of keys that have no effect, and refuse unsupported ones."""
         for key, value in table.items():
             if key in _NO_EFFECT and value != _NO_EFFECT[key][0]:
-                self.remarks.append(f"{prefix}{key} has no effect, as {_NO_EFFECT[key][1]}")
+                self.warnings.append(f"{prefix}{key} has no effect, as {_NO_EFFECT[key][1]}")
             elif key in _UNSUPPORTED and value:
                 raise self._error(f"{prefix}{key} is not supported. {_UNSUPPORTED[key]}.")
             elif key in _OTHER_TASKS and not prefix:
-                self.remarks.append(f"{key} has no effect, as that task is not supported")
+                self.warnings.append(f"{key} has no effect, as that task is not supported")
             elif key not in (*known, *_NO_EFFECT, *_UNSUPPORTED):
                 raise self._error(f"the key {prefix + key!r} is not supported. {suggest(key, known)}")
 
@@ -134,13 +148,15 @@ class _Reader:
             raise self._error(str(error).replace("= takes", " takes")) from None
 
     def config(self, top: dict[str, Any]) -> Config:
-        if isinstance(name := top.get("task", "statistics"), str) and name in _OTHER_TASKS:
+        """Build the settings from the top-level object."""
+        name = top.get("task", "statistics")
+        if isinstance(name, str) and name in _OTHER_TASKS:
             raise self._error(f"the task {name} is not supported; {_OTHER_TASKS[name]}.")
         task = self._one_of("task", name, _STORES)
         level = self._one_of("level", top.get("level", "L1"), _LEVELS)
-        self._name_the_rest(top, (*_TOP, *_STORES), "")
-        own = self.table(task, top.get(task, {}))
-        self._name_the_rest(own, _OF_TASK, f"{task}.")
+        self._report_unused_keys(top, (*_TOP_KEYS, *_STORES), "")
+        task_table = self.table(task, top.get(task, {}))
+        self._report_unused_keys(task_table, _TASK_KEYS, f"{task}.")
         folder = top.get("dump_path", "dump_path")
         enabled = top.get("dump_enable", True)
         if not isinstance(folder, str | Path) or not str(folder).strip() or not str(folder).isprintable():
@@ -148,33 +164,43 @@ class _Reader:
         if not isinstance(enabled, bool):
             raise self._error(f"dump_enable takes true or false, without quotes, not {enabled!r}.")
         if "dump_enable" in top:
-            self.remarks.append("dump_enable is read once, and not while the script runs")
-        lists = [self._texts(f"{task}.{key}", own.get(key, [])) for key in ("scope", "list", "tensor_list")]
+            self.warnings.append("dump_enable is read once, and not while the script runs")
+        lists = [
+            self._name_list(f"{task}.{key}", task_table.get(key, []))
+            for key in ("scope", "list", "tensor_list")
+        ]
         try:
-            choice = Choice.parse(*lists)
+            choice = OpFilter.parse(*lists)
         except MsprobeError as error:
             raise self._error(f"{task}.{error}") from None
         summaries = self._one_of(
-            f"{task}.summary_mode", own.get("summary_mode", "statistics"), ("statistics", "md5", "xor")
+            f"{task}.summary_mode", task_table.get("summary_mode", "statistics"), ("statistics", "md5", "xor")
         )
         options = Options(
-            _LEVELS[level],
-            _STORES[task],
-            ops=("*",) * choice.narrows,
-            exclude=("*",) * (level == "debug"),
+            level=_LEVELS[level],
+            store=_STORES[task],
+            ops=("*",) if choice.narrows else (),  # this marks the trace as filtered; `choice` picks the ops
+            exclude=("*",) if level == "debug" else (),
             tensors=choice.tensors,
-            phase=self._phase(f"{task}.data_mode", own.get("data_mode", [])),
+            phase=self._phase(f"{task}.data_mode", task_table.get("data_mode", [])),
         )
-        steps, ranks = (self._ranges(key, top.get(key)) for key in ("step", "rank"))
-        place = Path(folder).expanduser().absolute()
         return Config(
-            place, options, choice, steps, ranks, level == "debug", summaries != "statistics", enabled
+            folder=Path(folder).expanduser().absolute(),
+            options=options,
+            choice=choice,
+            steps=self._ranges("step", top.get("step")),
+            ranks=self._ranges("rank", top.get("rank")),
+            saves_only=level == "debug",
+            exact=summaries != "statistics",
+            enabled=enabled,
         )
 
     def _phase(self, key: str, given: object) -> str | None:
-        modes = {self._one_of(key, mode, _MODES) for mode in self._texts(key, given)}
-        if len(sides := modes & {"input", "output"}) == 1 and "all" not in modes:
-            self.remarks.append(
+        """Return the one phase that ``data_mode`` asks for, or None for both."""
+        modes = {self._one_of(key, mode, _DATA_MODES) for mode in self._name_list(key, given)}
+        sides = modes & {"input", "output"}
+        if len(sides) == 1 and "all" not in modes:
+            self.warnings.append(
                 f"{sides.pop()} in {key} has no effect, as an op is judged by inputs and outputs"
             )
         phases = modes & {"forward", "backward"}

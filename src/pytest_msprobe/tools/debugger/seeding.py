@@ -12,11 +12,13 @@ from pytest_msprobe import frameworks
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace.options import flag
 
-_IN_FORCE = ExitStack()  # a script asks for these settings for as long as it runs, or until it asks again
-atexit.register(_IN_FORCE.close)  # while there are still modules to put back
+# This undoes the last seed_all(). Its settings are the process's, and last until the next call or the exit.
+_ACTIVE_SETTINGS = ExitStack()
+atexit.register(_ACTIVE_SETTINGS.close)  # at exit, the modules that were patched still exist
 
 
 def whole_number(taker: str, given: object) -> int:
+    """Return an integer of any type as an int below 2**32. ``taker`` names the argument in an error."""
     if (
         isinstance(given, bool)
         or not isinstance(given, SupportsIndex)
@@ -35,8 +37,9 @@ def seed_all(
     dropout = not flag("rm_dropout", rm_dropout)
     if is_enhanced:
         raise MsprobeError("is_enhanced= is not supported. Leave it out, and seed again where you need to.")
-    _IN_FORCE.close()
+    _ACTIVE_SETTINGS.close()
     os.environ["PYTHONHASHSEED"] = str(seed)  # for the processes that it starts
-    _IN_FORCE.enter_context(frameworks.generators())(seed)
+    seed_generators = _ACTIVE_SETTINGS.enter_context(frameworks.generators())
+    seed_generators(seed)
     for framework in frameworks.installed():
-        _IN_FORCE.enter_context(framework.for_good(deterministic=deterministic, dropout=dropout))
+        _ACTIVE_SETTINGS.enter_context(framework.for_good(deterministic=deterministic, dropout=dropout))

@@ -16,7 +16,8 @@ _KINDS = {
     "framework": r"^(torch|torch_npu|mindspore)( import)?$",
     "system": r"^(python|machine|libc|threads|cpu|cpu capability)$",
 }
-# What was asked for comes before the data that follows from it, and that before what only changes rounding.
+# The kinds, likeliest cause first: the user's choices, the data that follow from them, then what only
+# changes rounding.
 _ORDER = (
     "seed", "hyperparameter", "weights", "inputs", "random calls", "switch", "setting", "device", "framework",
     "driver", "package", "variable", "system", "bookkeeping",
@@ -29,7 +30,9 @@ _BOOKKEEPING = re.compile(
 
 
 @dataclass(frozen=True)
-class Difference:
+class EnvDifference:
+    """A fact, setting or tensor that is not the same on both sides."""
+
     kind: str
     name: str
     target: str | None  # None if that side does not have it
@@ -39,23 +42,28 @@ class Difference:
 
     @property
     def order(self) -> tuple[int, bool]:
+        """The sort key: likelier kinds first, and within a kind what both sides have."""
         kind = "hyperparameter" if self.name == "default dtype" else self.kind  # it changes the weights too
         return _ORDER.index(kind), self.target is None or self.bench is None
 
 
 @dataclass
-class Comparison:
-    differences: list[Difference] = field(default_factory=list)
+class EnvComparison:
+    """The result of comparing two surveys. ``compared`` counts the facts that were looked at."""
+
+    differences: list[EnvDifference] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     compared: int = 0
 
 
 def kind_of_fact(name: str) -> str:
+    """Classify a fact of a machine or a golden by its name, as one of the kinds in ``_ORDER``."""
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name)), "package")
 
 
 def kind_of_setting(name: str) -> str:
-    parts = spelling.name_of(name)
+    """Classify a setting of a launch file by its name, as one of the kinds in ``_ORDER``."""
+    parts = spelling.canonical_name(name)
     if parts[-1] in ("seed", "dataseed"):
         return "seed"
     if any(map(_BOOKKEEPING.search, parts)):

@@ -1,4 +1,4 @@
-"""Survey launch files and goldens."""
+"""Build a survey from launch files and goldens."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from pytest_msprobe.store.location import SUFFIX
 from pytest_msprobe.store.remote import Remote
 from pytest_msprobe.tools.env import survey_file as saved
 from pytest_msprobe.tools.env.launch import read_launch
-from pytest_msprobe.tools.env.survey import Draw, Golden, Survey, Tensor
+from pytest_msprobe.tools.env.survey import EnvSurvey, Fingerprint, GoldenFacts, RandomCall
 from pytest_msprobe.trace.history import moments
 from pytest_msprobe.trace.records import Op, Trace
 
 Show = Callable[[Path], str]
 
 
-def side(path: Path, show: Show) -> Survey:
-    """One side of a comparison."""
+def read_side(path: Path, show: Show) -> EnvSurvey:
+    """Read one side of a comparison: a saved survey, a launch file, or one or more goldens."""
     if path.is_file() and saved.is_saved(path):
         return saved.read(path, show(path))
     return survey_files([path], show)
 
 
-def survey_files(paths: Sequence[Path], show: Show) -> Survey:
-    survey = Survey()
+def survey_files(paths: Sequence[Path], show: Show) -> EnvSurvey:
+    """Survey launch files, goldens and folders of goldens together."""
+    survey = EnvSurvey()
     goldens = list[Path]()
     launch = list[Path]()
     for path in dict.fromkeys(paths):
@@ -45,17 +46,20 @@ def survey_files(paths: Sequence[Path], show: Show) -> Survey:
             raise MsprobeError(f"{show(path)} is a saved environment. To compare it, leave --save out.")
         else:
             launch.append(path)
-    for name, file in _by_name(launch).items():
+    for name, file in _by_short_name(launch).items():
         survey.launch[name], notes = read_launch(file, show(file))
         survey.notes += [f"{name}: {note}" for note in notes]
-    for name, file in _by_name(goldens).items():
+    for name, file in _by_short_name(goldens).items():
         with open_golden(file, show(file), Remote("", Path())) as trace:  # no full tensor is fetched
-            survey.goldens[name] = _golden(trace)
+            survey.goldens[name] = _golden_facts(trace)
     return survey
 
 
-def _by_name(files: list[Path]) -> dict[str, Path]:
-    """With folders only where they tell two files apart, as they are not the same on another machine."""
+def _by_short_name(files: list[Path]) -> dict[str, Path]:
+    """Key the files by name, with only as much of their folders as tells two of them apart.
+
+    The rest of a path is not the same on another machine.
+    """
     groups: dict[str, list[Path]] = {}
     for file in dict.fromkeys(files):
         groups.setdefault(file.name, []).append(file)
@@ -66,48 +70,55 @@ def _by_name(files: list[Path]) -> dict[str, Path]:
     }
 
 
-def _golden(trace: Trace) -> Golden:
-    """Each weight counts as it was first seen: what training makes of it is a result, and no cause."""
-    golden = Golden(dict(trace.environment))
-    takers = dict[int, str]()
+def _golden_facts(trace: Trace) -> GoldenFacts:
+    """Take the environment, weights, inputs, random calls and optimizer settings from a golden.
+
+    Each weight is taken as it was first seen. What training makes of it is a result, and no cause.
+    """
+    golden = GoldenFacts(dict(trace.environment))
+    first_uses = dict[int, str]()
     for op in trace.ops:
-        name = op.name + f" in step {op.scope.step}" * bool(op.scope.step)
+        name = f"{op.name} in step {op.scope.step}" if op.scope.step else op.name
         for slot, index in (op.inputs if op.kind == "op" else op.outputs).items():
-            takers.setdefault(index, f"argument {slot} of {name}" if op.kind == "op" else name)
+            first_uses.setdefault(index, f"argument {slot} of {name}" if op.kind == "op" else name)
         if op.generator and op.phase == "forward":
-            golden.draws.append(Draw(name, _call(op, trace), op.generator))
+            golden.draws.append(RandomCall(name, _describe_call(op, trace), op.generator))
     for index, value in enumerate(trace.values):
-        name = value.name or takers.get(index, f"number {len(golden.inputs)}")
+        name = value.name or first_uses.get(index, f"number {len(golden.inputs)}")
         if value.origin in ("parameter", "buffer") and name not in golden.weights:
-            golden.weights[name] = Tensor.of(value)
+            golden.weights[name] = Fingerprint.of(value)
         elif value.origin == "input":
-            name += f" ({len(golden.inputs)})" * (name in golden.inputs)
-            golden.inputs[name] = Tensor.of(value)
-    golden.optimizer = _optimizer(trace.course) if trace.course else []
+            if name in golden.inputs:
+                name += f" ({len(golden.inputs)})"
+            golden.inputs[name] = Fingerprint.of(value)
+    golden.optimizer = _optimizer_settings(trace.course) if trace.course else []
     return golden
 
 
-def _optimizer(course: Trace) -> list[dict[str, str]]:
+def _optimizer_settings(course: Trace) -> list[dict[str, str]]:
+    """Return, for each training step, the optimizers' settings that are new or changed."""
     steps = []
     before = dict[str, str]()
     for moment in moments(course)[1:]:
         now = dict[str, str]()
         for number, op in enumerate(moment.of("optimizer").values(), 1):
-            which = f" of optimizer {number}" * (number > 1)
-            now |= {key + which: _text(v) for key, v in {"optimizer": op.name, **op.arguments}.items()}
+            which = f" of optimizer {number}" if number > 1 else ""
+            now |= {
+                key + which: _setting_text(v) for key, v in {"optimizer": op.name, **op.arguments}.items()
+            }
         steps.append({name: text for name, text in now.items() if before.get(name) != text})
         before = now
     return steps
 
 
-def _text(setting: object) -> str:
-    """A schedule's last digits depend on the machine."""
+def _setting_text(setting: object) -> str:
+    """Spell a setting. Floats keep six digits, as a schedule's last digits depend on the machine."""
     if isinstance(setting, list | tuple):
-        return " ".join(map(_text, setting))
+        return " ".join(map(_setting_text, setting))
     return f"{setting:.6g}" if isinstance(setting, float) else redact.cleaned(str(setting))
 
 
-def _call(op: Op, trace: Trace) -> str:
+def _describe_call(op: Op, trace: Trace) -> str:
     numbers = [f"{key}={value}" for key, value in sorted(op.arguments.items()) if isinstance(value, float)]
     shapes = [trace.values[index].describe() for index in op.outputs.values()]
     return " ".join([f"{op.op}({', '.join(numbers)})", *shapes[:1]])

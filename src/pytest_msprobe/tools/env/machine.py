@@ -45,19 +45,19 @@ _FILES = {
     "ascend driver": ("/usr/local/Ascend/driver/version.info", r"^Version=(\S+)"),
     "ascend firmware": ("/usr/local/Ascend/firmware/version.info", r"^Version=(\S+)"),
 }
-_ASK = f"import sys; name, *sys.path[:] = sys.argv[1:]; from {__name__} import answer; answer(name)"
-_MARK = "\npytest-msprobe answers: "
-_SECONDS = 300
+_CHILD_PROGRAM = f"import sys; name, *sys.path[:] = sys.argv[1:]; from {__name__} import answer; answer(name)"
+_ANSWER_PREFIX = "\npytest-msprobe answers: "
+_TIMEOUT_SECONDS = 300
 
 
 def survey_machine(context: Context) -> tuple[Machine, list[str]]:
-    """With notes on what could not be asked."""
+    """Return this machine's facts, and notes on the frameworks that could not be asked."""
     groups = {"python": context.environment()}
     notes = list[str]()
     facts = groups["python"] | _packages() | _system()
     names = [name for name in ("torch", "mindspore") if find_spec(name)]
     with ThreadPoolExecutor() as pool:
-        for name, (own, problem) in zip(names, pool.map(_ask, names), strict=True):
+        for name, (own, problem) in zip(names, pool.map(_ask_framework, names), strict=True):
             for key, group in own.items():
                 facts |= group
                 groups[key] = groups.get(key, {}) | group
@@ -70,6 +70,7 @@ def survey_machine(context: Context) -> tuple[Machine, list[str]]:
 
 
 def _packages() -> dict[str, str]:
+    """Return the installed versions of the packages that can change a model's numbers."""
     found: dict[str, str] = {}
     for package in metadata.distributions():
         if _PACKAGES.fullmatch(name := re.sub(r"[-.]", "_", package.metadata["Name"] or "").lower()):
@@ -78,6 +79,7 @@ def _packages() -> dict[str, str]:
 
 
 def _system() -> dict[str, str]:
+    """Return the versions of libc and the drivers, and the CPU's name."""
     facts = {"libc": " ".join(platform.libc_ver()).strip()}
     for name, (file, pattern) in _FILES.items():
         with suppress(OSError):
@@ -86,24 +88,27 @@ def _system() -> dict[str, str]:
     return {name: text for name, text in facts.items() if text}
 
 
-def _ask(name: str, **variables: str) -> tuple[dict[str, dict[str, str]], str]:
-    command = [sys.executable, "-c", _ASK, name, *sys.path]
+def _ask_framework(name: str, **variables: str) -> tuple[dict[str, dict[str, str]], str]:
+    """Run ``answer`` in a new process. Returns the framework's groups of facts, and any problem."""
+    command = [sys.executable, "-c", _CHILD_PROGRAM, name, *sys.path]
     try:
         done = subprocess.run(
-            command, env=os.environ | variables, input=b"", capture_output=True, timeout=_SECONDS
+            command, env=os.environ | variables, input=b"", capture_output=True, timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return {}, f"{name} gave no answer in {_SECONDS} seconds"
-    if not (line := done.stdout.decode(errors="replace").partition(_MARK)[2].partition("\n")[0]):
+        return {}, f"{name} gave no answer in {_TIMEOUT_SECONDS} seconds"
+    line = done.stdout.decode(errors="replace").partition(_ANSWER_PREFIX)[2].partition("\n")[0]
+    if not line:
         return {}, f"{name} ends its process with status {done.returncode}"
     groups, problem = json.loads(line)
     if not groups and "torch_npu" in problem and not variables:
-        groups = _ask(name, TORCH_DEVICE_BACKEND_AUTOLOAD="0")[0]
+        # A broken torch_npu keeps torch from being imported. Without it, torch can still describe itself.
+        groups = _ask_framework(name, TORCH_DEVICE_BACKEND_AUTOLOAD="0")[0]
     return groups, " ".join(redact.cleaned(word) for word in problem.split())
 
 
 def answer(name: str) -> None:
-    """In the framework's process."""
+    """Import a framework, and print its facts as one line of JSON. This runs in the child process."""
     from pytest_msprobe import frameworks
     from pytest_msprobe.errors import MsprobeError
 
@@ -118,4 +123,4 @@ def answer(name: str) -> None:
     except Exception as error:
         first = str(error).strip().partition("\n")[0][:200]
         problem = f"{name} fails with {type(error).__name__}: {first}"
-    print(_MARK + json.dumps([groups, problem]), flush=True)
+    print(_ANSWER_PREFIX + json.dumps([groups, problem]), flush=True)

@@ -1,4 +1,4 @@
-"""One spelling for the names and values that mean the same."""
+"""Give one canonical spelling to the names and values of settings that mean the same."""
 
 from __future__ import annotations
 
@@ -44,24 +44,30 @@ _WORDS = {
 }
 
 
-def name_of(name: str) -> tuple[str, ...]:
-    """``--optim.learning-rate`` and ``OPTIMIZER.LR`` are both ``("optimizer", "learningrate")``."""
+def canonical_name(name: str) -> tuple[str, ...]:
+    """Split a setting's name into canonical parts.
+
+    ``--optim.learning-rate`` and ``OPTIMIZER.LR`` are both ``("optimizer", "learningrate")``.
+    """
     parts = (re.sub(r"[-_\s]", "", part).lower() for part in name.split("."))
     return tuple(_NAMES.get(part, part) for part in parts)
 
 
 def is_hyperparameter(name: str) -> bool:
-    return name_of(name)[-1] in _SPELLINGS
+    return canonical_name(name)[-1] in _SPELLINGS
 
 
-def value_of(text: str) -> tuple[object, ...]:
-    """Brackets count only in a sum, such as Megatron's ``([0]*3+[1])*2``."""
+def canonical_value(text: str) -> tuple[object, ...]:
+    """Split a value into canonical words, so that ``1e-3`` equals ``0.001`` and ``on`` ``true``.
+
+    Brackets are ignored, except in an expression such as Megatron's ``([0]*3+[1])*2``.
+    """
     if "*" in text:
         return (re.sub(r"""[\s"']""", "", text),)
-    return tuple(_word(word) for word in re.findall(r"""[^\s,|\[\]()"']+""", text.lower()))
+    return tuple(_canonical_word(word) for word in re.findall(r"""[^\s,|\[\]()"']+""", text.lower()))
 
 
-def _word(word: str) -> object:
+def _canonical_word(word: str) -> object:
     word = _WORDS.get(word, word)
     if re.fullmatch(r"((torch|ms|mindspore|mstype)\.)?[a-z]\w+", word):
         return canonical(word)

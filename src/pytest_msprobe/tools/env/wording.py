@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from pytest_msprobe.report.terminal import printable
-from pytest_msprobe.tools.env.differences import Comparison, Difference, kind_of_fact
-from pytest_msprobe.tools.env.survey import Survey
+from pytest_msprobe.tools.env.differences import EnvComparison, EnvDifference, kind_of_fact
+from pytest_msprobe.tools.env.survey import EnvSurvey
 
 _LISTED = 40
 _TITLES = {
@@ -22,7 +22,8 @@ _TITLES = {
 }
 
 
-def listing(survey: Survey) -> str:
+def listing(survey: EnvSurvey) -> str:
+    """List one survey's facts, settings and goldens, in sections."""
     facts = survey.machine.facts if survey.machine else {}
     lines = list[str]()
     for kind, title in _TITLES.items():
@@ -32,46 +33,52 @@ def listing(survey: Survey) -> str:
     for name, golden in survey.goldens.items():
         parts = {"weights": golden.weights, "inputs": golden.inputs, "random calls": golden.draws}
         lines += _section(name, {kind: str(len(part)) for kind, part in parts.items()})
-    return _text(lines, survey.notes)
+    return _with_notes(lines, survey.notes)
 
 
 def _section(title: str, rows: Mapping[str, str]) -> list[str]:
-    return [title] * bool(rows) + [f"  {name:<26} {text}" for name, text in rows.items()]
+    if not rows:
+        return []
+    return [title, *(f"  {name:<26} {text}" for name, text in rows.items())]
 
 
-def _text(lines: Iterable[str], notes: Iterable[str]) -> str:
+def _with_notes(lines: Iterable[str], notes: Iterable[str]) -> str:
     return "\n".join(map(printable, [*lines, *(f"note: {note}" for note in notes)]))
 
 
-def render(found: Comparison, target: str, bench: str) -> str:
+def render(found: EnvComparison, target: str, bench: str) -> str:
+    """Describe a comparison: the likeliest cause in full, and the other differences briefly."""
     if not found.differences:
-        return _text([f"{target} agrees with {bench}: {found.compared} facts compared"], found.notes)
+        return _with_notes([f"{target} agrees with {bench}: {found.compared} facts compared"], found.notes)
     first, *others = found.differences
     entries = [
         ("target", f"{_value(first, first.target)}  ({target})"),
         ("bench", f"{_value(first, first.bench)}  ({bench})"),
-        ("kind", first.kind + f", from {first.source}" * bool(first.source)),
-        *[("how", first.detail)] * bool(first.detail),
-        *(("also" * (not n), _brief(other)) for n, other in enumerate(others[:_LISTED])),
-        *[("", f"and {len(others) - _LISTED} more; --json lists them")] * (len(others) > _LISTED),
+        ("kind", f"{first.kind}, from {first.source}" if first.source else first.kind),
     ]
+    if first.detail:
+        entries.append(("how", first.detail))
+    for number, other in enumerate(others[:_LISTED]):
+        entries.append(("also" if number == 0 else "", _brief(other)))
+    if len(others) > _LISTED:
+        entries.append(("", f"and {len(others) - _LISTED} more; --json lists them"))
     headline = f"{first.name} is the {'likeliest cause' if others else 'only difference'}"
-    return _text([headline, *(f"{label:<12} {text}" for label, text in entries)], found.notes)
+    return _with_notes([headline, *(f"{label:<12} {text}" for label, text in entries)], found.notes)
 
 
-def _value(difference: Difference, text: str | None) -> str:
+def _value(difference: EnvDifference, text: str | None) -> str:
     if text is not None:
         return text[:200] or "empty"
-    there = ("package", "framework", "driver", "device", "weights", "inputs", "random calls")
-    return "absent" if difference.kind in there else "not set"
+    can_be_absent = ("package", "framework", "driver", "device", "weights", "inputs", "random calls")
+    return "absent" if difference.kind in can_be_absent else "not set"
 
 
-def _brief(difference: Difference) -> str:
+def _brief(difference: EnvDifference) -> str:
     values = " against ".join(_value(difference, text) for text in (difference.target, difference.bench))
     return f"{difference.name} ({difference.kind}): {difference.detail or values}"
 
 
-def to_dict(found: Comparison, target: str, bench: str) -> dict[str, Any]:
+def to_dict(found: EnvComparison, target: str, bench: str) -> dict[str, Any]:
     differences = [asdict(difference) for difference in found.differences]
     return {
         "passed": not differences,

@@ -1,4 +1,4 @@
-"""What the table of known failures, known_failures.toml, says of a log or an exception."""
+"""Match a log or an exception against the table of known failures, known_failures.toml."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -16,17 +16,29 @@ from pytest_msprobe.tools.explain.excerpt import excerpt
 from pytest_msprobe.tools.explain.log import Line, messages
 
 _ROLES = ("cause", "wrapper", "slowdown")
-_NEAR = 60  # lines between a wrapper and what it wraps
-_QUOTED = 3  # unknown errors
-_NO_METRIC = r"(?! *\d+(?:\.\d+|e-\d+)(?![.\w]*\.\d))"  # as in "Mean Squared Error: 0.9"
+_WRAPPER_REACH = 60  # the most lines between a wrapping exception and the failure that it wraps
+_MOST_UNKNOWN = 3  # how many unknown errors are quoted
+_NO_METRIC = r"(?! *\d+(?:\.\d+|e-\d+)(?![.\w]*\.\d))"  # "Mean Squared Error: 0.9" is no error
 _EXCEPTION = re.compile(
     rf"(?<![\w.])[\w.]+(?:Error|Exception|\.exc\.\w+)(?:: {_NO_METRIC}|$)|\bE[A-Z\d]\d{{4}}: "
 )
-_COMPLAINT = re.compile(
+_ERROR_LINE = re.compile(
     rf"\b(?:Error|Exception)(?:: {_NO_METRIC}|$)|\bFATAL\b|^FAILED \S+::|^Killed$"
     rf"|(?<![\w=])(?:ERROR|CRITICAL)(?::{_NO_METRIC}|[\]|]| +[-|\[]| \d\d-| {{2,}}\S)"
 )
-_SIGNS = ("Error", "Exception", ".exc.", "ERROR", "CRITICAL", "FATAL", "FAILED", "Killed", ": [PID", "999: ")
+# A line that has none of these is not worth searching with the two patterns above.
+_ERROR_MARKERS = (
+    "Error",
+    "Exception",
+    ".exc.",
+    "ERROR",
+    "CRITICAL",
+    "FATAL",
+    "FAILED",
+    "Killed",
+    ": [PID",
+    "999: ",
+)
 _PACKAGES = {
     "python": "python",
     "torch": "torch",
@@ -46,8 +58,8 @@ _PROSE = re.compile(r"(?:\b(?:in|since|to|than|before|after|requires?|of) (?:py)
 _FOLDERS = {"python": r"/python(3\.\d+)/", "cann": r"ascend-toolkit/(\d[\w.]{1,30})/"}
 
 
-class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The head of the table's file says what the fields mean."""
+class KnownFailure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One entry of known_failures.toml, whose opening comment explains the fields."""
 
     id: str
     title: str
@@ -61,14 +73,16 @@ class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @cache
-def table() -> list[Known]:
+def table() -> list[KnownFailure]:
     text = resources.files("pytest_msprobe.tools.explain").joinpath("known_failures.toml").read_bytes()
-    return msgspec.toml.decode(text, type=dict[str, list[Known]])["failure"]
+    return msgspec.toml.decode(text, type=dict[str, list[KnownFailure]])["failure"]
 
 
 @dataclass
 class Match:
-    known: Known
+    """A known failure in a log: its best matching line, and how many lines matched in all."""
+
+    known: KnownFailure
     exact: bool
     line: int
     evidence: str
@@ -77,15 +91,16 @@ class Match:
 
 @dataclass
 class Explanation:
+    """What a log shows: known failures by their ids, unknown errors, and versions of packages."""
+
     found: dict[str, Match] = field(default_factory=dict)
-    unknown: dict[str, int] = field(
-        default_factory=dict
-    )  # the first errors that match nothing, and their lines
+    # Excerpts of the first errors that match nothing, with their line numbers.
+    unknown: dict[str, int] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def matches(self) -> list[Match]:
-        """The likeliest root cause first."""
+        """The matches, with the likeliest root cause first."""
         return sorted(self.found.values(), key=lambda m: (_ROLES.index(m.known.role), not m.exact, m.line))
 
     @property
@@ -93,54 +108,78 @@ class Explanation:
         return any(match.known.role == "cause" for match in self.found.values())
 
     def stage(self, match: Match) -> str:
-        """What can happen anywhere happened in the stage whose exception wraps it."""
-        near = [m for m in self.matches if m.known.role == "wrapper" and abs(m.line - match.line) <= _NEAR]
+        """Return the stage of compiling in which the failure probably happened.
+
+        A failure that can happen in any stage takes the stage of a wrapping exception near it.
+        """
+        near = [
+            m
+            for m in self.matches
+            if m.known.role == "wrapper" and abs(m.line - match.line) <= _WRAPPER_REACH
+        ]
         stages = [m.known.stage for m in (match, *near) if m.known.stage != "any"]
         return stages[0] if stages else "eager"
 
     def to_dict(self) -> dict[str, Any]:
-        keys = ("id", "title", "role", "cause", "remedy", "basis")
         matches = [
-            {key: getattr(match.known, key) for key in keys}
-            | {"stage": self.stage(match), "match": "exact" if match.exact else "guess"}
-            | {"line": match.line, "count": match.count, "evidence": match.evidence}
+            {
+                **{
+                    key: getattr(match.known, key)
+                    for key in ("id", "title", "role", "cause", "remedy", "basis")
+                },
+                "stage": self.stage(match),
+                "match": "exact" if match.exact else "guess",
+                "line": match.line,
+                "count": match.count,
+                "evidence": match.evidence,
+            }
             for match in self.matches
         ]
         unknown = [{"line": line, "evidence": text} for text, line in self.unknown.items()]
         return {"matches": matches, "unknown": unknown, "versions": self.versions}
 
 
-Phrase = tuple[Known, bool, list[str]]
+class Phrase(NamedTuple):
+    """Text that identifies a known failure: parts that must occur in one line, in this order."""
+
+    known: KnownFailure
+    exact: bool  # False if it only supports a guess
+    parts: list[str]
 
 
 def explain(lines: Iterable[Line]) -> Explanation:
-    """Few phrases occur in any stretch of a log, so each stretch is first searched as a whole."""
-    phrases = [(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
-    phrases += [(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
+    """Find the known failures, the first unknown errors and the versions in the lines of a log.
+
+    For speed, each batch of lines is first searched as a whole, since few phrases occur in any one batch.
+    """
+    phrases = [Phrase(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
+    phrases += [Phrase(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
     result = Explanation()
     rest = iter(lines)
-    exceptions = _Quotes()
-    complaints = _Quotes()
-    while stretch := list(islice(rest, 2000)):
-        text = "\n".join(line for _, line, _ in stretch)
-        _note_versions(text.lower(), result.versions)
-        present = [phrase for phrase in phrases if all(part in text for part in phrase[2])]
-        signs = [sign for sign in _SIGNS if sign in text]
-        for number, line, raised in stretch:
-            if (present and _note_matches(number, line, present, result.found)) or exceptions.full:
+    exceptions = _Excerpts()
+    error_lines = _Excerpts()
+    while batch := list(islice(rest, 2000)):
+        text = "\n".join(line for _, line, _ in batch)
+        _record_versions(text.lower(), result.versions)
+        present = [phrase for phrase in phrases if all(part in text for part in phrase.parts)]
+        markers = [marker for marker in _ERROR_MARKERS if marker in text]
+        for number, line, raised in batch:
+            if present and _record_matches(number, line, present, result.found):
                 continue
-            if not raised and not (signs and any(sign in line for sign in signs)):
+            if exceptions.full:
+                continue
+            if not raised and not (markers and any(marker in line for marker in markers)):
                 continue
             if (error := _EXCEPTION.search(line)) or raised:
                 exceptions.add(number, line, error.start() if error else 0)
-            elif not complaints.full and (error := _COMPLAINT.search(line)):
-                complaints.add(number, line, error.start())
-    result.unknown = dict(islice((exceptions.lines | complaints.lines).items(), _QUOTED))
+            elif not error_lines.full and (error := _ERROR_LINE.search(line)):
+                error_lines.add(number, line, error.start())
+    result.unknown = dict(islice((exceptions.lines | error_lines.lines).items(), _MOST_UNKNOWN))
     return result
 
 
-class _Quotes:
-    """The first few distinct lines of one sort."""
+class _Excerpts:
+    """Collects excerpts of the first few distinct lines that it is given, with their numbers."""
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
@@ -151,24 +190,28 @@ class _Quotes:
         if hash(line) not in self._seen:
             self._seen.add(hash(line))
             self.lines.setdefault(excerpt(line, position), number)
-            self.full = len(self.lines) >= _QUOTED
+            self.full = len(self.lines) >= _MOST_UNKNOWN
 
 
-def _note_matches(number: int, line: str, phrases: list[Phrase], found: dict[str, Match]) -> bool:
-    """A line has at most one entry of each role: the first in the table."""
+def _record_matches(number: int, line: str, phrases: list[Phrase], found: dict[str, Match]) -> bool:
+    """Add the known failures that a line shows to ``found``, and return whether there are any.
+
+    A line matches at most one failure of each role: the first in the table.
+    """
     roles = set()
     for known, exact, parts in phrases:
-        if known.role not in roles and (position := _find(parts, line)) >= 0:
+        if known.role not in roles and (position := _find_in_order(parts, line)) >= 0:
             roles.add(known.role)
             earlier = found.get(known.id)
             count = earlier.count + 1 if earlier else 1
-            if earlier is None or exact > earlier.exact:
+            if earlier is None or (exact and not earlier.exact):
                 found[known.id] = Match(known, exact, number, excerpt(line, position))
             found[known.id].count = count
     return bool(roles)
 
 
-def _find(parts: list[str], line: str) -> int:
+def _find_in_order(parts: list[str], line: str) -> int:
+    """Return where the first part starts if the line has all the parts in order, or else -1."""
     start = end = line.find(parts[0])
     for part in parts:
         if end < 0 or (end := line.find(part, end)) < 0:
@@ -177,18 +220,26 @@ def _find(parts: list[str], line: str) -> int:
     return start
 
 
-def _note_versions(text: str, versions: dict[str, str]) -> None:
+def _record_versions(text: str, versions: dict[str, str]) -> None:
+    """Add the versions that lower-case text states. A later one replaces an earlier only if it extends it."""
     for name, spelled in _PACKAGES.items():
         stated = re.finditer(spelled + _VERSION, text)
-        plain = (m for m in stated if not _PROSE.search(text, max(0, m.start() - 16), m.start()))
-        found = next(plain, None) or (name in _FOLDERS and re.search(_FOLDERS[name], text))
-        if found and (version := found[1].rstrip(".")).startswith(versions.get(name, "")):
+        outside_prose = (m for m in stated if not _PROSE.search(text, max(0, m.start() - 16), m.start()))
+        found = next(outside_prose, None)
+        if found is None and name in _FOLDERS:
+            found = re.search(_FOLDERS[name], text)
+        if found is None:
+            continue
+        version = found[1].rstrip(".")
+        if version.startswith(versions.get(name, "")):
             versions[name] = version.replace("rc", "RC") if name == "cann" else version
 
 
 def advice_for(error: BaseException) -> list[str]:
-    """A few lines for a failure's message, none of which quotes the exception."""
-    result = explain(messages(line for link in _chain(error) for line in _text(link).splitlines()))
+    """Return the known cause and remedy of an exception, as lines that never quote the exception."""
+    result = explain(
+        messages(line for link in _exception_chain(error) for line in _exception_text(link).splitlines())
+    )
     if not result.has_cause:
         return ["The table of known failures has no cause for this error."]
     match = result.matches[0]
@@ -196,8 +247,8 @@ def advice_for(error: BaseException) -> list[str]:
     return [f"{label}: {match.known.title}. {match.known.cause}", f"Remedy: {match.known.remedy}"]
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """From the root cause outwards."""
+def _exception_chain(error: BaseException) -> Iterator[BaseException]:
+    """Return the exceptions that led to this one, from the root cause outwards."""
     chain: list[BaseException] = []
     link: object = error
     while isinstance(link, BaseException) and not any(link is other for other in chain):
@@ -207,7 +258,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
     return reversed(chain)
 
 
-def _text(error: BaseException) -> str:
+def _exception_text(error: BaseException) -> str:
     name = f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
     try:
         return f"{name}: {error}"

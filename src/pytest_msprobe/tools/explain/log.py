@@ -1,4 +1,4 @@
-"""The messages of a log, as plain text or inside JSON, without the source code that tracebacks quote."""
+"""Read the messages in a log of plain text or JSON, leaving out the source code that tracebacks quote."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _ENCODINGS = (*files.ENCODINGS, "latin_1")
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _JSON = re.compile(r'\s*(?:\[\s*)?(?:\{\s*)?"')
 _STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)(\s*:)?')
-_KIND = re.compile(r"[\w.]+(?:Error|Exception)")
+_EXCEPTION_CLASS = re.compile(r"[\w.]+(?:Error|Exception)")
 _LEVELS = ("ERROR", "CRITICAL", "FATAL")
 _BETWEEN_STRINGS = re.compile(r"[\s\[\]{},:\d.E+-]+|true|false|null|NaN|Infinity|e")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
-_PASTED = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ")  # as a chat or an editor leaves it
+_PASTED = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ")  # undoes typographic quotes and spaces
 _RANK = re.compile(r"\[(?:rank|default)?\d+\]: ?")
 _FRAME = re.compile(r'File "[^"]*", line \d')
 _SECTION = re.compile(r"_{3,} .* _{3,}$|_ \S+ _$")
@@ -57,49 +57,72 @@ def _next_block(stream: IO[bytes], shown: str) -> str:
 
 
 def messages(lines: Iterable[str]) -> Iterator[Line]:
-    """Each rank, and each field of JSON, is followed by itself: their tracebacks may be interleaved."""
-    writers: dict[str, _Writer] = defaultdict(_Writer)
-    kind = ""  # an exception's class or a record's level, where JSON keeps that apart from the message
+    """Yield the lines that are messages, without colours and without the parameters in tests' ids.
+
+    Each rank, and each field of JSON, has its own tracker, because their tracebacks may be interleaved.
+    """
+    trackers: dict[str, _TracebackTracker] = defaultdict(_TracebackTracker)
+    prefix = ""  # an exception's class or a record's level, where JSON keeps that apart from the message
     for number, line in enumerate(lines, 1):
-        for field, text in sorted(_strings(line), key=_is_message) if _is_json(line) else (("", line),):
-            if field and _KIND.fullmatch(text):
-                kind += f"{text}: "
+        # The message comes last, so that the class and level in the same record can be put before it.
+        entries = sorted(_json_strings(line), key=_is_message) if _is_json(line) else [("", line)]
+        for field, text in entries:
+            if field and _EXCEPTION_CLASS.fullmatch(text):
+                prefix += f"{text}: "
                 continue
             if field in ("level", "levelname", "severity") and text.upper() in _LEVELS:
-                kind = f"{text.upper()}: {kind}"
+                prefix = f"{text.upper()}: {prefix}"
                 continue
-            if kind and _is_message((field, text)):
-                text = kind + text
-                kind = ""
-            text = text if text.isascii() else text.translate(_PASTED)
-            for part in (_ESCAPE.sub("", text) if "\x1b" in text else text).splitlines():
-                rank = _RANK.match(part)
-                writer = writers[field + rank[0] if rank else field]
-                if not writer.quotes(part[rank.end() :] if rank else part):
-                    raised = writer.raises(part)
-                    kind = "" if raised else kind  # the traceback says it better
-                    named = ".py::" in part or part.startswith("_")
-                    yield number, _PARAMETERS.sub(r"\1[…]", part) if named else part, raised
-        if kind and (len(kind) > 400 or line.rstrip(" ,]\r\n").endswith("}")):
-            yield number, kind, False
-            kind = ""
-        if len(writers) > 100_000:
-            writers.clear()
-    if kind:
-        yield number, kind, False
+            if prefix and _is_message((field, text)):
+                text = prefix + text
+                prefix = ""
+            for message, raised in _unquoted_lines(text, field, trackers):
+                if raised:
+                    prefix = ""  # the traceback's last line names the exception itself
+                yield number, message, raised
+        if prefix and (len(prefix) > 400 or line.rstrip(" ,]\r\n").endswith("}")):
+            yield number, prefix, False  # the record has ended without a message
+            prefix = ""
+        if len(trackers) > 100_000:
+            trackers.clear()
+    if prefix:
+        yield number, prefix, False
+
+
+def _unquoted_lines(
+    text: str, field: str, trackers: dict[str, _TracebackTracker]
+) -> Iterator[tuple[str, bool]]:
+    """Yield each line of the text that is not quoted source, and whether it ends a traceback."""
+    if not text.isascii():
+        text = text.translate(_PASTED)
+    if "\x1b" in text:
+        text = _ESCAPE.sub("", text)
+    for line in text.splitlines():
+        rank = _RANK.match(line)
+        tracker = trackers[field + rank[0] if rank else field]
+        if tracker.is_quoted_source(line[rank.end() :] if rank else line):
+            continue
+        raised = tracker.ends_traceback(line)
+        if ".py::" in line or line.startswith("_"):
+            line = _PARAMETERS.sub(r"\1[…]", line)
+        yield line, raised
 
 
 def _is_message(entry: tuple[str, str]) -> bool:
+    """Whether a JSON field, given as its name and its text, is the message of a record."""
     return entry[0].endswith(("message", "msg", "value", "event"))
 
 
 def _is_json(line: str) -> bool:
-    """Text may start with a quote too, but has more outside its quotes."""
+    """Whether a line is JSON. Plain text may start with a quote too, but has more outside its quotes."""
     return bool(_JSON.match(line)) and not _BETWEEN_STRINGS.sub("", _STRING.sub("", line))
 
 
-def _strings(line: str) -> Iterator[tuple[str, str]]:
-    """The document is not parsed, so it may be cut off, or spread over many lines."""
+def _json_strings(line: str) -> Iterator[tuple[str, str]]:
+    """Yield each string value in a line of JSON, with the name of its field.
+
+    The document is not parsed as a whole, so it may be cut off, or spread over many lines.
+    """
     field = ""
     for found in _STRING.finditer(line):
         try:
@@ -108,28 +131,35 @@ def _strings(line: str) -> Iterator[tuple[str, str]]:
             text = found[1].replace("\\n", "\n")
         if found[2]:
             field = text
+        elif text[:1].isdigit() and len(text) < 40:
+            yield field, f"{field}: {text}"  # it may be a version, which is found by the name before it
         else:
-            yield field, f"{field}: {text}" if text[:1].isdigit() and len(text) < 40 else text
+            yield field, text
 
 
-class _Writer:
+class _TracebackTracker:
+    """Follows one stream of lines, to tell the source that tracebacks quote from messages."""
+
     def __init__(self) -> None:
-        self._column = -1  # of the word File in the frame above; its source is indented further
-        self._in_pytest_failure = self._in_traceback = False
+        self._frame_column = -1  # where "File" starts in the frame above, whose source is indented more
+        self._in_pytest_failure = False
+        self._in_traceback = False
 
-    def raises(self, line: str) -> bool:
-        """Whether a line that is not quoted is the first after a traceback's frames."""
+    def ends_traceback(self, line: str) -> bool:
+        """Whether a line, which is no quoted source, is the first after the frames."""
         if "Traceback (most recent call last)" in line:
             self._in_traceback = True
-        elif self._in_traceback and self._column < 0 and line.strip() and "[Previous line" not in line:
+        elif self._in_traceback and self._frame_column < 0 and line.strip() and "[Previous line" not in line:
             self._in_traceback = False
             return True
         return False
 
-    def quotes(self, line: str) -> bool:
-        if self._column >= 0 and line[self._column : self._column + 2].isspace():
+    def is_quoted_source(self, line: str) -> bool:
+        """Whether the next line is code that Python, pytest or rich quotes."""
+        if self._frame_column >= 0 and line[self._frame_column : self._frame_column + 2].isspace():
             return True
-        self._column = frame.start() if 'File "' in line and (frame := _FRAME.search(line)) else -1
+        frame = _FRAME.search(line) if 'File "' in line else None
+        self._frame_column = frame.start() if frame else -1
         if line.startswith(("_", "---", "===")) and not line.startswith("_ _ "):
             self._in_pytest_failure = bool(_SECTION.match(line[:400]))
         if self._in_pytest_failure and _QUOTED_BY_PYTEST.match(line):

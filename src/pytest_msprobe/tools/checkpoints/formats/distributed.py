@@ -1,4 +1,4 @@
-"""A folder of ``torch.distributed.checkpoint``: ``.metadata`` says where each chunk of each tensor lies."""
+"""Read a folder of ``torch.distributed.checkpoint``, whose ``.metadata`` locates each tensor's chunks."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import numpy as np
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats import pickles, torch_file
-from pytest_msprobe.tools.checkpoints.formats.pickles import Call, members
-from pytest_msprobe.tools.checkpoints.formats.source import Show, Source, form, inside
+from pytest_msprobe.tools.checkpoints.formats.pickles import PickledCall, members
+from pytest_msprobe.tools.checkpoints.formats.source import FileRange, Show, checked_form, indexed_file
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 METADATA = ".metadata"
@@ -23,24 +23,31 @@ WITH_GAPS = "optimizer.distributed."  # Megatron does not save the padding of it
 
 @dataclass(frozen=True)
 class Chunk:
+    """A box within a tensor that one rank has saved, as a small file of ``torch.save``."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    source: Source
+    source: FileRange
 
 
 @dataclass(frozen=True)
 class Chunked:
+    """A tensor that is stored as chunks. ``index`` is the .metadata file, for error messages."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     chunks: list[Chunk]
-    index: Source
+    index: FileRange
 
     def tensor(self, *at: int) -> Tensor:
-        """The whole, or one slice along its first axes. Only the chunks within that are read."""
+        """Return the whole tensor, or its slice at an index of the first axes.
+
+        Only the chunks within the slice are read.
+        """
         depth = len(at)
         chunks = [c for c in self.chunks if all(0 <= n - c.offsets[k] < c.sizes[k] for k, n in enumerate(at))]
-        dtype, shape, _ = form(self.dtype, self.shape[depth:], self.name, self.index)
+        dtype, shape, _ = checked_form(self.dtype, self.shape[depth:], self.name, self.index)
 
         def part(chunk: Chunk) -> Array:
             stored = torch_file.read(chunk.source).tensors.get("tensor")
@@ -59,22 +66,27 @@ class Chunked:
             return whole
 
         more = len({chunk.source.path for chunk in chunks}) - 1
-        file = (chunks[0].source if chunks else self.index).shown + f" and {more} more" * (more > 0)
+        file = (chunks[0].source if chunks else self.index).shown
+        if more > 0:
+            file += f" and {more} more"
         return Tensor(dtype, shape, read, file)
 
 
 @dataclass(frozen=True)
-class Folder:
+class Metadata:
+    """What .metadata lists: the chunked tensors, the other saved objects, and its own raw fields."""
+
     tensors: dict[str, Chunked]
-    objects: dict[str, Source]  # each is a file of torch.save
+    objects: dict[str, FileRange]  # each is a file of torch.save
     metadata: dict[str, Any]
 
 
-def load(folder: Path, show: Show) -> Folder:
-    index = Source.of(folder / METADATA, show)
-    file = cache(lambda name: inside(folder, name, index.shown, show))
+def load(folder: Path, show: Show) -> Metadata:
+    """Parse the folder's .metadata."""
+    index = FileRange.of(folder / METADATA, show)
+    file = cache(lambda name: indexed_file(folder, name, index.shown, show))
     with index.parsing("its list of chunks"), index.open() as stream:
-        found = Folder({}, {}, members(pickles.load(stream)[0]))
+        found = Metadata({}, {}, members(pickles.load(stream)[0]))
         places = {}
         for key, place in members(found.metadata["storage_data"]).items():
             key = members(key)
@@ -92,6 +104,7 @@ def load(folder: Path, show: Show) -> Folder:
 
 
 def read(folder: Path, show: Show) -> Checkpoint:
+    """List the folder's tensors, and the tensors and numbers within its other objects."""
     stored = load(folder, show)
     found = Checkpoint(show(folder), "torch distributed")
     found.tensors = {name: chunked.tensor() for name, chunked in stored.tensors.items()}
@@ -104,7 +117,8 @@ def read(folder: Path, show: Show) -> Checkpoint:
     return found
 
 
-def _chunked(name: str, entry: dict[str, Any], places: dict[Any, Source], index: Source) -> Chunked:
+def _chunked(name: str, entry: dict[str, Any], places: dict[Any, FileRange], index: FileRange) -> Chunked:
+    """Build a tensor's entry, and check that its chunks lie within it and add up to its size."""
     shape = _sizes(entry["size"])
     properties = entry["properties"]
     chunks = {}
@@ -125,4 +139,5 @@ def _chunked(name: str, entry: dict[str, Any], places: dict[Any, Source], index:
 
 
 def _sizes(value: Any) -> tuple[int, ...]:
-    return tuple(map(int, value.args[0] if isinstance(value, Call) else value or ()))
+    """Convert a pickled ``torch.Size``, a sequence or None to a tuple of integers."""
+    return tuple(map(int, value.args[0] if isinstance(value, PickledCall) else value or ()))

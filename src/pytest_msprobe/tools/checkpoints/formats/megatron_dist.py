@@ -1,9 +1,9 @@
-"""Megatron's torch_dist format: a distributed checkpoint with all layers, and all experts, in one tensor."""
+"""Read Megatron's torch_dist format, a distributed checkpoint with stacked layers and experts."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from pytest_msprobe.tools.checkpoints.contents import Checkpoint, joined
 from pytest_msprobe.tools.checkpoints.formats import distributed, torch_file
 from pytest_msprobe.tools.checkpoints.formats import megatron_layers as layers
 from pytest_msprobe.tools.checkpoints.formats.pickles import members
-from pytest_msprobe.tools.checkpoints.formats.source import Show, Source
+from pytest_msprobe.tools.checkpoints.formats.source import FileRange, Show
 
 CONFIG = "metadata.json"
 _COMMON = "common.pt"
-# In the order of their axes: what stands for a whole stack in a name, and how one of it is named.
+# For each stacked axis, in order: how a name shows the whole stack, and how it shows one member.
 _STACKS = (
     (re.compile(r"(?<![^.])layers\.(?!\d)"), "layers.{}."),
     (re.compile(r"(?<=experts\.)experts\.(?!\d)"), "local_experts.{}."),
@@ -26,35 +26,27 @@ _SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_
 
 
 def is_in(folder: Path) -> bool:
+    """Whether a distributed checkpoint's folder was saved by Megatron."""
     config = folder / CONFIG
     return (folder / _COMMON).is_file() or (config.is_file() and b"sharded_backend" in config.read_bytes())
 
 
 def read(folder: Path, show: Show) -> Checkpoint:
+    """List the tensors, with each stack split into one tensor for each layer and expert."""
     stored = distributed.load(folder, show)
     found = Checkpoint(show(folder), "Megatron torch_dist", megatron=True)
-    common = _common(folder, stored, show)
+    common = _common_state(folder, stored, show)
     args = members(common.get("args"))
     flattened = members(stored.metadata.get("mcore_data"))
-    sizes = f"torch_dist {[layers.setting(args, key) for key in _SIZES]}"
+    sizes = f"torch_dist {[layers.int_setting(args, key) for key in _SIZES]}"
     for name, chunked in stored.tensors.items():
-        if distributed.WITH_GAPS in name or "nd_reformulated_orig_global_shape" in members(
-            flattened.get(name)
-        ):
-            found.add(name, replace(chunked.tensor(), layout=sizes))
+        is_flattened = "nd_reformulated_orig_global_shape" in members(flattened.get(name))
+        if distributed.WITH_GAPS in name or is_flattened:
+            found.add(name, dataclasses.replace(chunked.tensor(), layout=sizes))
             continue
-        stacks = [stack for stack in _STACKS if stack[0].search(name)][: len(chunked.shape)]
-        for at in np.ndindex(*chunked.shape[: len(stacks)] if chunked.chunks else ()):
-            own = name
-            for (stack, single), number in zip(stacks, at, strict=False):
-                own = stack.sub(single.format(number), own, 1)
-            found.add(own, chunked.tensor(*at))
-    for name in [name[:-2] for name in found.tensors if re.search(r"linear_fc1\.(weight|bias)_w$", name)]:
-        gate = found.tensors[f"{name}_w"]
-        rest = found.tensors.get(f"{name}_v")
-        if rest and gate.shape and gate.form == rest.form:  # the halves of a gated layer, saved apart
-            found.add(name, joined([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))
-    layers.mark_padding(found.tensors, args, layers.setting(args, _SIZES[0]) or 1)
+        _add_unstacked(found, name, chunked)
+    _join_gated_halves(found)
+    layers.mark_padding(found.tensors, args, layers.int_setting(args, _SIZES[0]) or 1)
     if isinstance(iteration := common.get("iteration"), int):
         found.numbers["iteration"] = iteration
     if any("_extra_state" in name for name in stored.objects):
@@ -62,12 +54,35 @@ def read(folder: Path, show: Show) -> Checkpoint:
     return found
 
 
-def _common(folder: Path, stored: distributed.Folder, show: Show) -> dict[Any, Any]:
-    """What is not sharded. Newer releases keep it among the objects, each of which is saved in a list."""
+def _common_state(folder: Path, stored: distributed.Metadata, show: Show) -> dict[Any, Any]:
+    """Return the state that is not sharded, such as the arguments and the iteration.
+
+    Newer releases keep it among the objects, each of which is saved in a list.
+    """
     if (folder / _COMMON).exists():
-        return members(torch_file.load(Source.of(folder / _COMMON, show)).value)
+        return members(torch_file.load(FileRange.of(folder / _COMMON, show)).value)
     for name, source in stored.objects.items():
         if name.startswith("common_state/"):
             value = torch_file.load(source).value
             return members(value[0] if isinstance(value, list) and value else value)
     return {}
+
+
+def _add_unstacked(found: Checkpoint, name: str, chunked: distributed.Chunked) -> None:
+    """Add a tensor for each layer and expert in a stack, or the tensor itself if it is no stack."""
+    stacks = [stack for stack in _STACKS if stack[0].search(name)][: len(chunked.shape)]
+    stack_sizes = chunked.shape[: len(stacks)] if chunked.chunks else ()
+    for index in np.ndindex(*stack_sizes):  # with no sizes, there is one empty index
+        own_name = name
+        for (stack, member), number in zip(stacks, index, strict=False):
+            own_name = stack.sub(member.format(number), own_name, 1)
+        found.add(own_name, chunked.tensor(*index))
+
+
+def _join_gated_halves(found: Checkpoint) -> None:
+    """Join the two halves of each gated layer, which some releases save apart."""
+    for name in [name[:-2] for name in found.tensors if re.search(r"linear_fc1\.(weight|bias)_w$", name)]:
+        gate = found.tensors[f"{name}_w"]
+        rest = found.tensors.get(f"{name}_v")
+        if rest and gate.shape and gate.form == rest.form:
+            found.add(name, joined([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from pytest_msprobe.errors import MsprobeError
@@ -35,14 +35,16 @@ _REPLICATED = re.compile(
 _SECOND = {"linear_fc1": "linear_fc2", "dense_h_to_4h": "dense_4h_to_h"}  # the two layers of an MLP
 
 
-def setting(args: Args, key: str) -> int:
-    """0 if it is not there."""
-    return value if isinstance(value := args.get(key), int) else 0
+def int_setting(args: Args, key: str) -> int:
+    """Return an integer among Megatron's arguments, or 0 if it is not there."""
+    value = args.get(key)
+    return value if isinstance(value, int) else 0
 
 
-def merged(ranks: Sequence[dict[str, Tensor]], args: Args, shown: str) -> dict[str, Tensor]:
+def merge_ranks(ranks: Sequence[dict[str, Tensor]], args: Args, shown: str) -> dict[str, Tensor]:
+    """Join the tensor-parallel ranks' parts of each tensor. Parts that are not split become copies."""
     found = {}
-    for name in {name: None for rank in ranks for name in rank}:
+    for name in dict.fromkeys(name for rank in ranks for name in rank):
         parts = [rank[name] for rank in ranks if name in rank]
         first = parts[0]
         if len(ranks) == 1 or "_extra_state" in name:
@@ -53,10 +55,10 @@ def merged(ranks: Sequence[dict[str, Tensor]], args: Args, shown: str) -> dict[s
                 f"{name} is in {first.file}, but only in {len(parts)} of the {len(ranks)} tensor ranks "
                 f"of {shown}. Copy the checkpoint again."
             )
-        axis = 0 if _COLUMN.search(name) or _VOCABULARY.search(name) else 1 if _ROW.search(name) else None
+        axis = _split_axis(name)
         if axis is None or axis >= len(first.shape):
             known = _REPLICATED.search(name) or _ROW_BIAS.search(name)
-            found[name] = replace(first, copies=tuple(parts[1:]), may_be_split=not known)
+            found[name] = dataclasses.replace(first, copies=tuple(parts[1:]), may_be_split=not known)
         elif odd := next((part for part in parts if part.form != first.form), None):
             raise MsprobeError(
                 f"{name} is {first.form.describe()} in {first.file}, but {odd.form.describe()} in "
@@ -67,8 +69,20 @@ def merged(ranks: Sequence[dict[str, Tensor]], args: Args, shown: str) -> dict[s
     return found
 
 
+def _split_axis(name: str) -> int | None:
+    """Return the axis along which the ranks split this tensor, or None if they are not known to split it."""
+    if _COLUMN.search(name) or _VOCABULARY.search(name):
+        return 0
+    if _ROW.search(name):
+        return 1
+    return None
+
+
 def _is_gated(name: str, rank: dict[str, Tensor], args: Args) -> bool:
-    """Then each rank has its rows of the gate, and after them its rows of the other half."""
+    """Whether this is the first layer of a gated MLP.
+
+    Each rank then holds its rows of the gate, followed by its rows of the other half.
+    """
     match = re.fullmatch(rf"(.*)({'|'.join(_SECOND)})\.(?:weight|bias)(\d*)", name)
     if not match or rank[name].shape[0] % 2:
         return False
@@ -78,11 +92,15 @@ def _is_gated(name: str, rank: dict[str, Tensor], args: Args) -> bool:
 
 
 def with_copy(tensor: Tensor | None, copy: Tensor) -> Tensor:
-    return replace(tensor, copies=(*tensor.copies, copy, *copy.copies)) if tensor else copy
+    """Return ``tensor`` with ``copy`` among its copies, or just ``copy`` if there is no tensor yet."""
+    return dataclasses.replace(tensor, copies=(*tensor.copies, copy, *copy.copies)) if tensor else copy
 
 
-def tie(tensors: dict[str, Tensor], args: Args) -> None:
-    """The last stage of a pipeline keeps a copy of tied embeddings, which a single stage does not."""
+def tie_embeddings(tensors: dict[str, Tensor], args: Args) -> None:
+    """Turn a tied output layer into a copy of the embeddings.
+
+    The last stage of a pipeline saves such a layer, and a single stage does not.
+    """
     embeddings = [name for name in tensors if name.endswith("word_embeddings.weight")]
     heads: tuple[str, ...] = ("word_embeddings_for_head.weight",)
     if args.get("untie_embeddings_and_output_weights") is False:
@@ -93,16 +111,21 @@ def tie(tensors: dict[str, Tensor], args: Args) -> None:
 
 
 def mark_padding(tensors: dict[str, Tensor], args: Args, tensor_size: int) -> None:
-    """The vocabulary is padded to a multiple that grows with the tensor-parallel size."""
-    multiple = (setting(args, "make_vocab_size_divisible_by") or 128) * tensor_size
-    words = setting(args, "vocab_size")
-    words += setting(args, "vocab_extra_ids") if words else 0  # T5's sentinels
-    extra = args.get("tokenizer_type") == "NullTokenizer"  # some releases add an end-of-document token
+    """Note in each vocabulary tensor how many of its rows can be real words.
+
+    Megatron pads the vocabulary to a multiple that grows with the tensor-parallel size.
+    """
+    multiple = (int_setting(args, "make_vocab_size_divisible_by") or 128) * tensor_size
+    words = int_setting(args, "vocab_size")
+    if words:
+        words += int_setting(args, "vocab_extra_ids")  # T5's sentinels
+    # Some releases add an end-of-document token for this tokenizer.
+    extra_token = 1 if args.get("tokenizer_type") == "NullTokenizer" else 0
     for name, tensor in tensors.items():
         if _VOCABULARY.search(name) and tensor.shape:
             most = tensor.shape[0]
             fewest = max(most - multiple + 1, 1) if most % multiple == 0 else most
             if fewest <= words <= most:  # otherwise the tokenizer had its own size
                 fewest = words
-                most = min(words + extra, most)
-            tensors[name] = replace(tensor, words=(fewest, most))
+                most = min(words + extra_token, most)
+            tensors[name] = dataclasses.replace(tensor, words=(fewest, most))

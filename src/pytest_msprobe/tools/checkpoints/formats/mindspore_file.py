@@ -1,4 +1,7 @@
-"""MindSpore's .ckpt: a protocol buffer. Its own parser needs the whole file in memory, so this one skips."""
+"""Read MindSpore's .ckpt, which is a protocol buffer.
+
+MindSpore's own parser needs the whole file in memory. This one seeks past the tensors' bytes.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +10,32 @@ from typing import IO
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
-from pytest_msprobe.tools.checkpoints.formats.source import Source, form, reader
+from pytest_msprobe.tools.checkpoints.formats.source import FileRange, checked_form, lazy_reader
 from pytest_msprobe.trace.dtypes import canonical
 
-_TAG, _TENSOR = 1, 2  # the fields of a value
-_DIMS, _TYPE, _CONTENT = 1, 2, 3  # and of its tensor
+# The numbers of the fields of a saved value.
+_TAG = 1
+_TENSOR = 2
+# The numbers of the fields of its tensor.
+_DIMS = 1
+_TYPE = 2
+_CONTENT = 3
+# A file may end in a checksum: this marker, and then ten bytes.
 _CRC = b"crc_num"
 _TRAILER = 17
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: FileRange) -> Checkpoint:
+    """List the file's tensors, joining those that were saved in slices."""
     found = Checkpoint(source.shown, "MindSpore", mindspore=True)
     if source.size >= _TRAILER and source.part(source.size - _TRAILER, len(_CRC)).head(len(_CRC)) == _CRC:
         source = source.part(0, source.size - _TRAILER)
-    slices: dict[str, tuple[str, list[int], list[Source]]] = {}  # a large tensor is saved as several values
+    slices: dict[
+        str, tuple[str, list[int], list[FileRange]]
+    ] = {}  # a large tensor is saved as several values
     with source.parsing("its list of tensors"), source.open() as stream:
         for _, size in _fields(stream, source.size, source):
-            name, kind, dims, content = _value(stream, size, source)
+            name, kind, dims, content = _read_value(stream, size, source)
             slices.setdefault(name, (kind, dims, []))[2].append(content)
     for name, (kind, dims, parts) in slices.items():
         if kind == "str":
@@ -32,14 +44,17 @@ def read(source: Source) -> Checkpoint:
         if kind == "Int4":
             kind = "UInt8"
             dims = [stored]
-        dtype, shape, size = form(canonical(kind), [] if dims == [0] and stored else dims, name, source)
+        dtype, shape, size = checked_form(
+            canonical(kind), [] if dims == [0] and stored else dims, name, source
+        )
         if size != stored:
             raise source.damaged(f"{name} has {stored:,} of its {size:,} bytes")
-        found.add(name, Tensor(dtype, shape, reader(parts, dtype, shape), source.shown))
+        found.add(name, Tensor(dtype, shape, lazy_reader(parts, dtype, shape), source.shown))
     return found
 
 
-def _value(stream: IO[bytes], length: int, source: Source) -> tuple[str, str, list[int], Source]:
+def _read_value(stream: IO[bytes], length: int, source: FileRange) -> tuple[str, str, list[int], FileRange]:
+    """Parse one saved value. Returns its name, its dtype, its shape and where its bytes lie."""
     name = ""
     kind = ""
     dims = []
@@ -64,8 +79,11 @@ def _value(stream: IO[bytes], length: int, source: Source) -> tuple[str, str, li
     return name, kind, dims, content
 
 
-def _fields(stream: IO[bytes], length: int, source: Source) -> Iterator[tuple[int, int]]:
-    """Each field's number, with its value or else the length of the bytes that the stream is at."""
+def _fields(stream: IO[bytes], length: int, source: FileRange) -> Iterator[tuple[int, int]]:
+    """Yield each field of a message as its number and an integer.
+
+    The integer is the field's value, or else the length of its bytes, at whose start the stream then stands.
+    """
     end = stream.tell() + length
     while stream.tell() < end:
         field, wire = divmod(_varint(stream), 8)
@@ -73,7 +91,7 @@ def _fields(stream: IO[bytes], length: int, source: Source) -> Iterator[tuple[in
         if wire not in (0, 2):
             raise ValueError("not a checkpoint's field")
         after = stream.tell() + (number if wire else 0)
-        source.part(0, after)
+        source.part(0, after)  # this raises if the field runs past the end of the file
         yield field, number
         stream.seek(after)
 

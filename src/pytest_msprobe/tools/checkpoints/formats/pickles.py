@@ -11,23 +11,26 @@ from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 
-class Call:
-    """What the pickle would have built. A function or class that it only mentions is a subclass."""
+class PickledCall:
+    """The record of a call that a pickle asked for: its name, arguments, state and items.
+
+    A function or class that the pickle only mentions is a subclass of this, with its ``name`` set.
+    """
 
     name = ""
     args: tuple[Any, ...]
     state: Any
     items: dict[Any, Any]
 
-    def __new__(cls, *args: Any, **_: Any) -> Call:
+    def __new__(cls, *args: Any, **_: Any) -> PickledCall:
         self = super().__new__(cls)
         self.args = args
         self.state = None
         self.items = {}
         return self
 
-    def __call__(self, *args: Any) -> Call:
-        return Call(self, *args)
+    def __call__(self, *args: Any) -> PickledCall:
+        return PickledCall(self, *args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -44,22 +47,24 @@ class Call:
 
 
 class Persistent(NamedTuple):
-    """Something that is stored beside the pickle."""
+    """A reference to something that is stored beside the pickle, such as a tensor's storage."""
 
     key: Any
 
 
 @lru_cache(maxsize=1024)
-def _stand_in(name: str) -> type[Call]:
-    return type("Call", (Call,), {"name": name})
+def _stand_in(name: str) -> type[PickledCall]:
+    return type("Call", (PickledCall,), {"name": name})
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that puts a ``PickledCall`` in the place of every function and class."""
+
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream, fix_imports=False, encoding="latin1")
         self.persistent: list[Any] = []
 
-    def find_class(self, module: str, name: str) -> type[Call]:
+    def find_class(self, module: str, name: str) -> type[PickledCall]:
         return _stand_in(name)
 
     def persistent_load(self, key: Any) -> Persistent:
@@ -68,21 +73,23 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: IO[bytes]) -> tuple[Any, list[Any]]:
-    """The pickled value, and the keys of what is stored beside it."""
+    """Return the pickled value, and the keys of what is stored beside it."""
     unpickler = _Unpickler(stream)
     return unpickler.load(), unpickler.persistent
 
 
 def members(value: Any) -> dict[Any, Any]:
-    """The items of a mapping, or else the attributes of an object."""
+    """Return the items of a pickled mapping, or else the attributes of a pickled object."""
     if isinstance(value, dict):
         return value
-    if not isinstance(value, Call):
+    if not isinstance(value, PickledCall):
         return {}
     if value.name == "OrderedDict":  # its state is the versions of a model's modules
         return value.items or dict(*value.args)
     found: dict[Any, Any] = {}
-    for part in value.state if isinstance(value.state, tuple) else [value.state]:  # a pair, with slots
+    # The state of an object with __slots__ is a pair of dicts.
+    states = value.state if isinstance(value.state, tuple) else [value.state]
+    for part in states:
         if isinstance(part, dict):
             found |= part
     return found | value.items

@@ -1,4 +1,4 @@
-"""What ``torch.save`` writes, in its zip format and the one before, read without torch."""
+"""Read the files of ``torch.save``, in its zip format and its legacy one, without torch."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ import numpy as np
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats import pickles
-from pytest_msprobe.tools.checkpoints.formats.pickles import Call, Persistent, members
-from pytest_msprobe.tools.checkpoints.formats.source import Source, form, gather
+from pytest_msprobe.tools.checkpoints.formats.pickles import Persistent, PickledCall, members
+from pytest_msprobe.tools.checkpoints.formats.source import FileRange, checked_form, read_bytes
 from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.dtypes import NAMES, canonical
 from pytest_msprobe.trace.records import Array, numpy_dtype
@@ -26,18 +26,20 @@ _STORAGES = {
     "Char": "int8", "Untyped": "uint8", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
     "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32",
 }  # fmt: skip
-_OF_A_MODULE = ("_parameters", "_buffers", "_modules")
+_MODULE_ATTRIBUTES = ("_parameters", "_buffers", "_modules")
 
 
 @dataclass(frozen=True)
-class Saved:
+class TorchFile:
+    """An unpickled file of ``torch.save``: its value, and where each storage's bytes lie."""
+
     value: Any
-    source: Source
-    storages: dict[str, Source]
-    constants: Saved | None = None  # TorchScript's, which are all the weights of a frozen module
+    source: FileRange
+    storages: dict[str, FileRange]
+    constants: TorchFile | None = None  # TorchScript's, which are all the weights of a frozen module
 
     def contents(self, value: Any, name: str = "") -> Checkpoint:
-        """Every tensor and number within the value, named by the path to it."""
+        """Return every tensor and number within the value, named by the path to it."""
         found = Checkpoint(self.source.shown, "torch")
         with self.source.parsing("its tensors"):
             for path, leaf in self._walk(value, name, (), count()):
@@ -48,39 +50,41 @@ class Saved:
         return found
 
     def _walk(
-        self, value: Any, name: str, above: tuple[int, ...], visits: Iterator[int]
+        self, value: Any, name: str, ancestors: tuple[int, ...], visits: Iterator[int]
     ) -> Iterator[tuple[str, Tensor | float]]:
-        if next(visits) > bounds.OPS or len(above) > 4 * bounds.NESTING:
+        """Yield the leaves under a value with their names. ``ancestors`` guards against cycles."""
+        if next(visits) > bounds.OPS or len(ancestors) > 4 * bounds.NESTING:
             raise MsprobeError(f"{self.source.shown} is nested too deeply or widely. Save a state_dict.")
         if isinstance(value, int | float):
             yield name, value
         elif (tensor := self._tensor(value, name)) is not None:
             yield name, tensor
-            if isinstance(value, Call) and value.name == "_rebuild_qtensor":
-                yield from self._quantizer(value.args[4], name)
-        elif id(value) not in above:
+            if isinstance(value, PickledCall) and value.name == "_rebuild_qtensor":
+                yield from self._quantization_tensors(value.args[4], name)
+        elif id(value) not in ancestors:
             for key, inner in _children(value):
                 path = f"{name}.{key}" if name and key else name or key
-                yield from self._walk(inner, path, (*above, id(value)), visits)
+                yield from self._walk(inner, path, (*ancestors, id(value)), visits)
 
-    def _quantizer(self, settings: Sequence[Any], name: str) -> Iterator[tuple[str, Tensor]]:
+    def _quantization_tensors(self, settings: Sequence[Any], name: str) -> Iterator[tuple[str, Tensor]]:
         for key, value in zip(("scale", "zero_point", "axis"), settings[1:], strict=False):
-            yield f"{name}.{key}", self._tensor(value, name) or self._held(np.array(value, np.float64))
+            yield f"{name}.{key}", self._tensor(value, name) or self._in_memory(np.array(value, np.float64))
 
-    def _held(self, array: Array) -> Tensor:
+    def _in_memory(self, array: Array) -> Tensor:
         return Tensor(array.dtype.name, array.shape, lambda: array, self.source.shown)
 
     def _tensor(self, value: Any, name: str) -> Tensor | None:
-        if isinstance(value, Persistent):
+        """Return the tensor that a pickled value would become, or None if it is something else."""
+        if isinstance(value, Persistent):  # its key is ("storage", class, name, device, number of elements)
             return self._view(name, value, 0, value.key[4:5], [1]) if value.key[0] == "storage" else None
-        if not isinstance(value, Call):
+        if not isinstance(value, PickledCall):
             return None
         args = value.args
         if value.name in ("_reconstruct", "_frombuffer"):
-            return None if (array := _array(value)) is None else self._held(array)
+            return None if (array := _numpy_array(value)) is None else self._in_memory(array)
         if value.name == "_rebuild_meta_tensor_no_storage":
-            dtype, shape, _ = form(args[0].name, _sizes(args[1]), name, self.source)
-            return Tensor(dtype, shape, _valueless(name, self.source), self.source.shown)
+            dtype, shape, _ = checked_form(args[0].name, _sizes(args[1]), name, self.source)
+            return Tensor(dtype, shape, _meta_reader(name, self.source), self.source.shown)
         if not (value.name.startswith("_rebuild") and len(args) >= 4 and isinstance(args[0], Persistent)):
             return None
         flags = args[-1] if isinstance(args[-1], dict) else {}
@@ -97,21 +101,21 @@ class Saved:
         dtype: str = "",
         flags: dict[str, bool] | None = None,
     ) -> Tensor:
-        dtype, shape, size = form(dtype or _dtype_of(storage.key), sizes, name, self.source)
+        """Return a strided view of a storage. ``flags`` holds torch's lazy conj and neg bits."""
+        dtype, shape, size = checked_form(dtype or _dtype_of(storage.key), sizes, name, self.source)
         kind = numpy_dtype(dtype)
         changes = [key for key in ("conj", "neg") if (flags or {}).get(key)]
         if min(strides, default=0) < 0:
             raise ValueError("negative strides")
         extent = 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
-        part = self.storages[storage.key[2]].part(
-            offset * kind.itemsize if size else 0, size and extent * kind.itemsize
-        )
+        stored = self.storages[storage.key[2]]
+        part = stored.part(offset * kind.itemsize, extent * kind.itemsize) if size else stored.part(0, 0)
 
         def read() -> Array:
             if not size:
                 return np.empty(shape, kind)
             array: Array = np.ndarray(
-                shape, kind, gather([part]), 0, [step * kind.itemsize for step in strides]
+                shape, kind, read_bytes([part]), 0, [step * kind.itemsize for step in strides]
             )
             array = np.conj(array) if "conj" in changes else array
             return np.asarray(-array if "neg" in changes else array)
@@ -120,12 +124,14 @@ class Saved:
         return Tensor(dtype, shape, read, self.source.shown, memory)
 
 
-def load(source: Source) -> Saved:
+def load(source: FileRange) -> TorchFile:
+    """Unpickle a file as data, in whichever of the two formats it is."""
     with source.parsing("torch's format"):
-        return _zipped(source) if source.head(2) == b"PK" else _plain(source)
+        return _load_zip(source) if source.head(2) == b"PK" else _load_legacy(source)
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: FileRange) -> Checkpoint:
+    """List the tensors and numbers of a file."""
     saved = load(source)
     found = saved.contents(saved.value)
     if saved.constants:
@@ -134,7 +140,8 @@ def read(source: Source) -> Checkpoint:
     return found
 
 
-def _zipped(source: Source) -> Saved:
+def _load_zip(source: FileRange) -> TorchFile:
+    """Load the zip format, in which each storage is an uncompressed member that is read in place."""
     with source.open() as stream, zipfile.ZipFile(stream) as archive:
         records = {}
         for entry in archive.infolist():
@@ -142,6 +149,7 @@ def _zipped(source: Source) -> Saved:
             if name in ("data.pkl", "constants.pkl", "byteorder") or name.startswith(("data/", "constants/")):
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise MsprobeError(f"{source.shown} was compressed after torch wrote it. Save it again.")
+                # The data follows a header of 30 bytes, which ends with the lengths of two more fields.
                 stream.seek(entry.header_offset)
                 start = entry.header_offset + 30 + sum(struct.unpack("<26xHH", stream.read(30)))
                 records[name] = source.part(start, entry.file_size)
@@ -150,28 +158,32 @@ def _zipped(source: Source) -> Saved:
     if "byteorder" in records and records["byteorder"].head(8) != b"little":
         raise MsprobeError(f"{source.shown} is big-endian. Save it again on a little-endian machine.")
 
-    def saved(stem: str, constants: Saved | None = None) -> Saved:
+    def saved(stem: str, constants: TorchFile | None = None) -> TorchFile:
         storages = {name.removeprefix(f"{stem}/"): part for name, part in records.items()}
         with records[f"{stem}.pkl"].open() as stream:
-            return Saved(pickles.load(stream)[0], source, storages, constants)
+            return TorchFile(pickles.load(stream)[0], source, storages, constants)
 
     return saved("data", saved("constants") if "constants.pkl" in records else None)
 
 
-def _plain(source: Source) -> Saved:
-    """Five pickles, and then each storage after its length. Or any other pickle, which has no storages."""
+def _load_legacy(source: FileRange) -> TorchFile:
+    """Load the format before zip: five pickles, and then each storage after its length.
+
+    Any other pickle is accepted too, and has no storages.
+    """
     with source.open() as stream:
         first, _ = pickles.load(stream)
         if first != _MAGIC:
-            return Saved(first, source, {})
+            return TorchFile(first, source, {})
         _, _, (value, keys), (order, _) = (pickles.load(stream) for _ in range(4))
-        at = stream.tell()
+        position = stream.tell()
         storages = {}
         known = {key[2]: key for key in keys if key[0] == "storage"}
     for name in order:
         size = known[name][4] * numpy_dtype(_dtype_of(known[name])).itemsize
-        storages[name], at = source.part(at + 8, size), at + 8 + size
-    return Saved(value, source, storages)
+        storages[name] = source.part(position + 8, size)
+        position += 8 + size
+    return TorchFile(value, source, storages)
 
 
 def _dtype_of(storage: Sequence[Any]) -> str:
@@ -180,32 +192,36 @@ def _dtype_of(storage: Sequence[Any]) -> str:
 
 
 def _sizes(value: Any) -> Sequence[int]:
-    return tuple(value.args[0] if isinstance(value, Call) else value)
+    return tuple(value.args[0] if isinstance(value, PickledCall) else value)
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    """An empty key adds nothing to the name."""
-    if isinstance(value, Call) and value.name == "_rebuild_from_type_v2":  # a subclass, or has attributes
+    """Yield the values within a pickled value, with their keys. An empty key adds nothing to a name."""
+    if (
+        isinstance(value, PickledCall) and value.name == "_rebuild_from_type_v2"
+    ):  # a subclass, or has attributes
         function, _, args, state = value.args
         yield "", function(*args)
         if function.name == "_rebuild_wrapper_subclass":
             yield "", state
-    elif isinstance(value, Call) and value.name.startswith(("_rebuild_parameter", "_rebuild_device_tensor")):
+    elif isinstance(value, PickledCall) and value.name.startswith(
+        ("_rebuild_parameter", "_rebuild_device_tensor")
+    ):
         yield "", value.args[0]
     elif isinstance(value, list | tuple | set | frozenset):
         yield from ((str(number), inner) for number, inner in enumerate(value))
     else:
         for number, (key, inner) in enumerate(members(value).items()):
             plain = str(key) if isinstance(key, str | int | float) else f"#{number}"
-            yield "" if isinstance(value, Call) and plain in _OF_A_MODULE else plain, inner
-        if isinstance(value, Call) and value.name != "OrderedDict":
+            yield "" if isinstance(value, PickledCall) and plain in _MODULE_ATTRIBUTES else plain, inner
+        if isinstance(value, PickledCall) and value.name != "OrderedDict":
             yield "", value.args
             states = value.state if isinstance(value.state, tuple) else [value.state]
             yield "", [state for state in states if not isinstance(state, dict)]
 
 
-def _array(call: Call) -> Array | None:
-    """A NumPy array of numbers. Its bytes are in the pickle itself."""
+def _numpy_array(call: PickledCall) -> Array | None:
+    """Rebuild a pickled NumPy array of numbers, whose bytes are in the pickle. None for any other."""
     if call.name == "_frombuffer":
         raw, kind, shape, order = call.args[:4]
     elif isinstance(call.state, tuple) and len(call.state) == 5:
@@ -218,12 +234,14 @@ def _array(call: Call) -> Array | None:
         return None
     if not math.prod(shape):
         return np.empty(shape, code)
-    raw = raw.args[0] if isinstance(raw, Call) else raw
+    raw = raw.args[0] if isinstance(raw, PickledCall) else raw
     flat = np.frombuffer(raw.encode("latin1") if isinstance(raw, str) else raw, kind.state[1] + code)
     return flat.astype(code, copy=False).reshape(shape, order=order)
 
 
-def _valueless(name: str, source: Source) -> Callable[[], Array]:
+def _meta_reader(name: str, source: FileRange) -> Callable[[], Array]:
+    """Return the ``read`` of a tensor from the meta device, which can only raise an error."""
+
     def refuse() -> Array:
         raise MsprobeError(
             f"{name} in {source.shown} was saved from the meta device, and has no values. "

@@ -1,4 +1,7 @@
-"""YAML and JSON, flattened to dotted names. Only the tree of nodes is built, so no tag can run code."""
+"""Flatten YAML and JSON to settings with dotted names.
+
+Only the tree of nodes is built, so no YAML tag can run code.
+"""
 
 from __future__ import annotations
 
@@ -7,55 +10,61 @@ import re
 import yaml
 
 from pytest_msprobe import redact
-from pytest_msprobe.tools.env.launch.settings import Settings, Unreadable, has_options
+from pytest_msprobe.tools.env.launch.settings import LaunchSettings, LaunchSyntaxError, has_options
 
-_MOST = 100_000  # aliases can make a small file stand for a huge one
-_DEEPEST = 64  # or for an endless one
+_MOST_VALUES = 100_000  # aliases can make a small file stand for a huge one
+_DEEPEST = 64  # aliases can also make a cycle
 
 
-def read_nested(text: str, settings: Settings) -> None:
+def read_nested(text: str, settings: LaunchSettings) -> None:
+    """Add the settings in YAML or JSON text to ``settings``."""
     try:
         documents = list(yaml.compose_all(text.expandtabs(2), yaml.BaseLoader))
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise Unreadable(f"{f'line {mark.line + 1}' if mark else 'it'} is not valid YAML or JSON") from None
-    walk = _Walk(settings)
+        where = f"line {mark.line + 1}" if mark else "it"
+        raise LaunchSyntaxError(f"{where} is not valid YAML or JSON") from None
+    flattener = _Flattener(settings)
     for document in documents:
         if not isinstance(document, yaml.ScalarNode):
-            walk.visit("", document)
+            flattener.visit("", document)
 
 
-class _Walk:
-    def __init__(self, settings: Settings) -> None:
+class _Flattener:
+    """Walks YAML nodes and adds each leaf as a setting, within limits on size and depth."""
+
+    def __init__(self, settings: LaunchSettings) -> None:
         self._settings = settings
-        self._left = _MOST
+        self._left = _MOST_VALUES
 
-    def _count(self, depth: int) -> None:
+    def _count_value(self, depth: int) -> None:
         if depth > _DEEPEST:
-            raise Unreadable("it is nested too deeply")
+            raise LaunchSyntaxError("it is nested too deeply")
         self._left -= 1
         if self._left < 0:
-            raise Unreadable(f"it stands for over {_MOST:,} values")
+            raise LaunchSyntaxError(f"it stands for over {_MOST_VALUES:,} values")
 
     def visit(self, name: str, node: yaml.Node) -> None:
-        self._count(name.count("."))
+        """Add the settings under a node whose dotted name is ``name``. Secret sections are skipped."""
+        self._count_value(name.count("."))
         if isinstance(node, yaml.ScalarNode):
-            self._values(name, [node.value or "null"])
+            self._add_scalars(name, [node.value or "null"])
         elif redact.is_secret(name):
             return
         elif isinstance(node, yaml.MappingNode):
             entries = self._entries(node)
             if entries.keys() == {"name", "value"} and isinstance(entries["name"], yaml.ScalarNode):
-                entries = {entries["name"].value: entries["value"]}  # a variable of a container
+                entries = {entries["name"].value: entries["value"]}  # Kubernetes' form of a variable
             for key, child in entries.items():
                 self.visit(f"{name}.{redact.cleaned(key)}".removeprefix("."), child)
         elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
-            self._values(name, [item.value for item in node.value])
+            self._add_scalars(name, [item.value for item in node.value])
         else:
             for number, item in enumerate(node.value):
                 self.visit(f"{name}.{number}".removeprefix("."), item)
 
-    def _values(self, name: str, texts: list[str]) -> None:
+    def _add_scalars(self, name: str, texts: list[str]) -> None:
+        """Add a value or a list of values. Those that form a command line are parsed as one."""
         assigns = texts and all(re.match(r"[\w.]+=\S*$", text) for text in texts)
         if (assigns or any(map(has_options, texts))) and not redact.is_secret(name):
             self._settings.add_command(texts)
@@ -63,13 +72,13 @@ class _Walk:
             self._settings.add(name, texts)
 
     def _entries(self, node: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
-        """With those that ``<<`` merges in."""
+        """Return a mapping's entries, including those that ``<<`` merges in."""
         merged: dict[str, yaml.Node] = {}
         own: dict[str, yaml.Node] = {}
         for key, child in node.value:
-            self._count(depth)
+            self._count_value(depth)
             if not isinstance(key, yaml.ScalarNode):
-                raise Unreadable(f"line {key.start_mark.line + 1} has a key that is not plain text")
+                raise LaunchSyntaxError(f"line {key.start_mark.line + 1} has a key that is not plain text")
             if key.value != "<<":
                 own[key.value] = child
                 continue

@@ -1,4 +1,4 @@
-"""Gather settings by name, from command lines too. Nothing private gets past ``add``."""
+"""Collect a launch file's settings by name, including the options of its command lines."""
 
 from __future__ import annotations
 
@@ -12,78 +12,94 @@ _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.S)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.S)  # Hydra's, or a variable for one command
 _COMMAND_LINE = re.compile(r"(^|\s)--[A-Za-z]")
 _PROGRAM = re.compile(r".*\.(py|sh)|python[\d.]*")
-# Any other bare word may be a password.
-_PLAIN = re.compile(
+# The positional arguments that are kept. Any other may be a password.
+_HARMLESS_WORD = re.compile(
     r"\d{1,4}(\.\d)?[kmb]|(bf|fp|tf|int|b?float)\d{1,2}|O[0-3]|true|false"
     r"|(pre)?train|finetune|sft|lora|eval|predict",
     re.I,
 )
-_CARRIERS = ("--set", "--override", "--overrides", "--opts", "--options", "--cfg-options", "--env")  # of k=v
+# Options that only introduce key=value pairs, and are no settings themselves.
+_OVERRIDE_FLAGS = ("--set", "--override", "--overrides", "--opts", "--options", "--cfg-options", "--env")
 _NOT_SETTINGS = ("-m", "-c", "-p", "-P", "-u", "-k", "-H")  # modules, ports, logins
 
 
-class Unreadable(Exception):
-    """The message never quotes the file, which may hold a secret at that very place."""
+class LaunchSyntaxError(Exception):
+    """A launch file cannot be parsed. The message never quotes it, since it may hold a secret there."""
 
 
 def has_options(text: str) -> bool:
+    """Whether the text has a word like ``--option``, and so is part of a command line."""
     return bool(_COMMAND_LINE.search(text))
 
 
-class Settings:
+class LaunchSettings:
+    """The settings found so far. Every value goes through ``add``, which redacts it."""
+
     def __init__(self) -> None:
         self._values: dict[str, dict[str, None]] = {}
         self.notes: list[str] = []
-        self.seen = 0
+        self.seen = 0  # this counts the settings that were redacted away too
 
     def found(self) -> dict[str, str]:
-        """A setting that is given several times keeps all its values, as any of them may be the one."""
+        """Return the settings. One that was given several values has them all, joined by " | "."""
         return {name: " | ".join(values) for name, values in self._values.items()}
 
     def add(self, name: str, texts: Sequence[str]) -> None:
         self.seen += 1
         words = [word for text in texts for word in text.split()]
-        if (value := redact.public(name, words)) is not None:
+        if (value := redact.public_value(name, words)) is not None:
             self._values.setdefault(name, {})[value] = None
 
     def add_command(self, words: Sequence[str]) -> None:
-        """``--k v``, ``--k=v``, ``--flag`` and ``k=v``. A bare word counts only as a script's argument."""
-        words = [part for word in words for part in _unpacked(word)]
+        """Add the settings of a command: ``--k v``, ``--k=v``, ``--flag`` and ``k=v``.
+
+        A positional word counts only if it is a number, or a harmless argument of a script.
+        """
+        words = [part for word in words for part in _split_command_line(word)]
         name = ""
         values = list[str]()
-        scripted = False
+        after_script = False
         for word in [*words, "--"]:
             option = _OPTION.fullmatch(word)
             override = _OVERRIDE.fullmatch(word)
-            awaited = name and not values and redact.is_secret(name) and not word.startswith("--")
-            if awaited or not (option or override or word == "--" or _PROGRAM.fullmatch(word)):
+            is_secret_value = name and not values and redact.is_secret(name) and not word.startswith("--")
+            if is_secret_value or not (option or override or word == "--" or _PROGRAM.fullmatch(word)):
                 values.append(word)
                 continue
-            if values or not (override and name in _CARRIERS):
-                self._close(name, values, scripted)
+            if values or not (override and name in _OVERRIDE_FLAGS):
+                self._add_option(name, values, after_script)
             name = ""
             values = []
-            scripted = scripted or bool(_PROGRAM.fullmatch(word))
-            if (given := option or override) and given[2] is not None:
-                self._close(given[1], [given[2]])
+            after_script = after_script or bool(_PROGRAM.fullmatch(word))
+            given = option or override
+            if given and given[2] is not None:
+                self._add_option(given[1], [given[2]])
             elif option:
                 name = option[1]
 
-    def _close(self, name: str, values: list[str], scripted: bool = False) -> None:
+    def _add_option(self, name: str, values: list[str], after_script: bool = False) -> None:
+        """Add an option with the words that followed it. With no name, they are positional."""
         if name.startswith("--"):
             self.add(name, values or ["true"])
         elif not name:
-            given = [b for a, b in pairwise(["", *values]) if not redact.is_address(a)]
-            if kept := [w for w in given if redact.is_number(w) or (scripted and _PLAIN.fullmatch(w))]:
+            kept = []
+            for before, word in pairwise(["", *values]):
+                if redact.is_address(before):  # a port or a password may follow it
+                    continue
+                if redact.is_number(word) or (after_script and _HARMLESS_WORD.fullmatch(word)):
+                    kept.append(word)
+            if kept:
                 self.add("arguments", kept)
         elif values and name not in _NOT_SETTINGS:
             self.add(name, values)
 
 
-def _unpacked(word: str) -> list[str]:
-    """Launchers take a whole command line as one argument."""
+def _split_command_line(word: str) -> list[str]:
+    """Split a word that holds a whole command line, as launchers take one, into its words."""
     if not has_options(word) or len(word.split()) == 1:
         return [word]
     parts = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", word)
-    ending = ["--"] * (not word.lstrip().startswith("-"))
-    return [re.sub("[\"']", "", part) for part in parts if part != "\\"] + ending
+    words = [re.sub("[\"']", "", part) for part in parts if part != "\\"]
+    if not word.lstrip().startswith("-"):
+        words.append("--")  # the inner command ends here, so later words are not values of its last option
+    return words
