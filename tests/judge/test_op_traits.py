@@ -2,7 +2,10 @@
 
 import pytest
 
+from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, has_jumps, traits_of
+from pytest_msprobe.judge.run import stored_op
+from pytest_msprobe.trace.records import Op, Scope, Value
 
 # For each trait: ops that have it, and ops that come close and lack it.
 EXAMPLES = {
@@ -82,3 +85,25 @@ def test_a_kink_is_a_jump_only_in_the_gradient():
     assert not has_jumps("relu", "forward")
     assert has_jumps("relu", "backward")
     assert has_jumps("round", "forward")
+
+
+@pytest.mark.parametrize(
+    ("name", "phase", "excused"),
+    [
+        ("sign", "forward", True),
+        ("hardshrink", "forward", True),
+        ("fractional_max_pool2d", "backward", True),
+        ("softsign", "forward", False),
+        ("soft_sign", "backward", False),
+        ("assign_add", "forward", False),
+        ("tanhshrink", "forward", False),
+        ("fractional_max_pool2d", "forward", False),
+        ("shard_dim_alltoall", "backward", False),
+    ],
+)
+def test_a_near_tie_excuses_only_an_op_that_jumps(name, phase, excused):
+    op = Op(name, name, Scope(), phase=phase)
+    tensor = Value("float32", (100, 100))
+    errors = {"inherited": 1e-6, "at_ties": 1e-6, "level": 1e-6}
+    ruling = stored_op.judge(op, [tensor, tensor], tensor, Difference(0.1), **errors, eps=2**-23)
+    assert ruling.passed == excused

@@ -172,13 +172,14 @@ _PATTERNS: dict[Trait, _NameTest] = {
         r"|sample_dirichlet|shuffle)_?"
     ),
     # ---- Jumps and kinks, at which a tiny error in an input makes a large one in the result
-    # Its result is discontinuous.
+    # Its result is discontinuous. That of assign, softsign, tanhshrink or fractional pooling is not.
     Trait.JUMPS: _contains_in_any_case(
-        "round|floor|ceil|trunc|si?gn|frac|remainder|fmod|heaviside|quant|shrink|threshold"
+        "round|floor|ceil|trunc|(?<!as)(?<!soft)(?<!soft_)si?gn|frac(?!tional)|remainder|fmod|heaviside|quant"
+        "|(?<!tanh)shrink|threshold"
     ),
     # Its result is continuous, and its gradient is not.
     Trait.KINKS: _contains_in_any_case(
-        "relu|max_?pool|(^|_)a?(max|min)(imum)?$|abs|clamp|clip|hard|sort|topk|median|l1_|margin"
+        "relu|max_?pool|(^|_)a?(max|min)(imum)?$|abs|clamp|clip|(?<!s)hard|sort|topk|median|l1_|margin"
     ),
     # Its answer exactly at a jump or kink is defined, so a nudge of the input across it excuses nothing.
     Trait.DEFINED_AT_JUMPS: _whole_name(
