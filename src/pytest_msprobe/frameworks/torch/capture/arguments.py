@@ -13,6 +13,7 @@ import torch
 
 from pytest_msprobe.frameworks.nests import HARMLESS_TEXT, hashed, key_of, leaves, rebuild
 from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.catalog import Function
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _SIMPLE = (
@@ -31,20 +32,24 @@ _SIMPLE = (
     *CONSTANTS,
 )
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|mps|hpu|mtia|meta)(:\d+)?")
-_LONGEST_LIST = 32
+_LONGEST_LIST = 32  # a longer list is stored as its hash
 _AS_THEY_ARE = frozenset((int, bool, type(None)))
 # Telling these from a tensor by their type is several times quicker than isinstance().
 ATOMS = _AS_THEY_ARE | {float, str, slice, EllipsisType, torch.Size, torch.device, *CONSTANTS}
 
 
 def tensors_in(value: Any, slot: str, objects: int = 0) -> dict[str, torch.Tensor]:
+    """Return the tensors in a nested value, by their slots under ``slot``.
+
+    ``objects`` is how many levels of plain objects are searched too.
+    """
     if isinstance(value, torch.Tensor):
         return {slot: value}
     return {name: leaf for name, leaf in leaves(value, slot, objects) if isinstance(leaf, torch.Tensor)}
 
 
 def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """A call's tensors by slot, and a copy of its arguments with None in their places."""
+    """Split a call's arguments into its tensors, by slot, and a copy with None in their places."""
     tensors: dict[str, torch.Tensor] = {}
     rest: dict[str, Any] = {}
 
@@ -66,24 +71,47 @@ def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[st
     return tensors, rest
 
 
+def declared_writes(
+    function: Function, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
+) -> list[str]:
+    """Return the slots of the tensors that a call says it writes."""
+    first = next(iter(tensors), "").partition(".")[0]
+    return [slot for slot in tensors if function.declares_write(slot.partition(".")[0], first, named)]
+
+
+def declared_reads(
+    function: Function, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
+) -> list[str]:
+    """Return the slots of the tensors whose elements a call reads."""
+    first = next(iter(tensors), "").partition(".")[0]
+    return [slot for slot in tensors if function.reads(slot.partition(".")[0], first, named)]
+
+
 def is_simple(leaf: object) -> bool:
-    """Whether a call can be repeated with it, with no risk of changing the user's state."""
+    """Whether a call can be repeated with this argument, with no risk of changing the user's state."""
     return isinstance(leaf, (*_SIMPLE, torch.Tensor, torch.Generator))
 
 
 def is_device(leaf: object) -> bool:
+    """Whether an argument is a device, or text that names one."""
     if not isinstance(leaf, str):
         return isinstance(leaf, torch.device)
     return bool(_DEVICE.fullmatch(leaf)) or leaf.partition(":")[0] == torch._C._get_privateuse1_backend_name()
 
 
 def may_be_private(leaf: object, native: bool) -> bool:
-    """Text that a user's own function takes may be a path or a key, unless it is one plain word."""
+    """Whether an argument is text that must not be stored.
+
+    Text that a user's own function takes may be a path or a key, unless it is one plain word.
+    """
     return isinstance(leaf, str) and not (native or is_device(leaf) or HARMLESS_TEXT.fullmatch(leaf))
 
 
 def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
-    """The arguments that are not tensors, as JSON. Devices are left out: a golden travels between them."""
+    """Return the arguments that are not tensors, as JSON.
+
+    Devices are left out, since one golden serves several devices.
+    """
     found = {}
     for key, value in arguments.items():
         if type(value) in host.PLAIN or key == "device" or key == "pin_memory":
@@ -96,12 +124,14 @@ def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
 
 
 def _all_tensors(value: Any) -> bool:
+    """Whether the value is a tensor, or a non-empty sequence of nothing but tensors."""
     if not isinstance(value, (list, tuple)):
         return isinstance(value, torch.Tensor)
     return bool(value) and type(value[0]) not in ATOMS and all(isinstance(v, torch.Tensor) for v in value)
 
 
 def _literal(value: Any, native: bool) -> Any:
+    """Write one argument as JSON. What JSON cannot hold becomes text in angle brackets, or a hash."""
     kind = type(value)
     if kind in _AS_THEY_ARE or (kind is float and math.isfinite(value)):
         return value
@@ -115,6 +145,11 @@ def _literal(value: Any, native: bool) -> Any:
             "" if x is None else _literal(x, native) for x in (value.start, value.stop, value.step)
         )
         return f"<{start}:{stop}:{step}>"
+    return _uncommon_literal(value, native)
+
+
+def _uncommon_literal(value: Any, native: bool) -> Any:
+    """Write as JSON an argument that its exact type does not settle, such as text or a NumPy number."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if is_device(value):
@@ -135,7 +170,7 @@ def _literal(value: Any, native: bool) -> Any:
 
 
 def from_literal(value: Any) -> Any:
-    """The inverse, for numbers, text and lists of them. Raises ValueError for the rest."""
+    """Read back a stored argument that is a number, text or a list of those. Raises ValueError otherwise."""
     if isinstance(value, list):
         return [from_literal(item) for item in value]
     if isinstance(value, str) and value.startswith("<"):

@@ -17,8 +17,8 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.patches import after_import, patched
 from pytest_msprobe.frameworks.torch import host, npu, private
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.capture.unseen_writes import POINTERS, contents
-from pytest_msprobe.frameworks.torch.capture.write_origins import UnseenCall, View
+from pytest_msprobe.frameworks.torch.capture.unseen_writes import POINTERS, hash_contents
+from pytest_msprobe.frameworks.torch.capture.write_origins import UnseenCall, WeakView
 from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.frameworks.torch.replay.dropout import switched_off
 from pytest_msprobe.trace.fingerprint import flatten
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def is_capturing() -> bool:
-    """Whether this thread's stream is being captured. It starts no device."""
+    """Whether this thread's stream is being captured into a graph. Asking does not initialise a device."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return True
     return npu.is_capturing()
@@ -39,52 +39,57 @@ def is_capturing() -> bool:
 class Graph:
     """What is known of the tensors that one graph reads and writes."""
 
-    def __init__(self, device: str, *, seen: bool) -> None:
-        self.device, self.seen = device, seen  # whether its capture was watched
-        self.older: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # than the capture
-        self.read: dict[Hashable, View] = {}
-        self.written: dict[Hashable, View] = {}
-        self.made: weakref.WeakKeyDictionary[torch.UntypedStorage, View] = weakref.WeakKeyDictionary()
-        self.addressed: dict[Hashable, View] = {}  # given to kernels that do not say what they write
-        self.searched: list[View] | None = None  # those that are hashed before and after a replay
+    def __init__(self, device: str, *, capture_seen: bool) -> None:
+        self.device = device
+        self.capture_seen = capture_seen  # whether its capture was watched
+        # The storages that existed before the capture began.
+        self.older_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.read: dict[Hashable, WeakView] = {}
+        self.written: dict[Hashable, WeakView] = {}
+        # The tensors that were allocated during the capture.
+        self.made: weakref.WeakKeyDictionary[torch.UntypedStorage, WeakView] = weakref.WeakKeyDictionary()
+        self.addressed: dict[Hashable, WeakView] = {}  # given to kernels that do not say what they write
+        # tensors that are hashed before and after a replay to find writes
+        self.searched: list[WeakView] | None = None
 
     def note_call(self, function: Function, named: dict[str, Any], result: object) -> None:
-        """Learn from a call that is being captured. This looks at no element."""
+        """Note which tensors a call that is being captured reads, writes and makes. No element is read."""
         with private.no_function_modes():
             tensors = self._on_device(arguments.separate(named)[0])
             if function.name in POINTERS or not function.native:
                 self.note_launch(list(tensors.values()))
             if function.ignored or function.view:
                 return
-            first = next(iter(tensors), "").partition(".")[0]
-            for slot, tensor in tensors.items():
-                if function.reads(slot.partition(".")[0], first, named):
-                    self._note_read(tensor)
-                if function.declares_write(slot.partition(".")[0], first, named):
-                    _add(self.written, self.made.get(tensor.untyped_storage()) or View.of(tensor))
+            for slot in arguments.declared_reads(function, tensors, named):
+                self._note_read(tensors[slot])
+            for slot in arguments.declared_writes(function, tensors, named):
+                tensor = tensors[slot]
+                _add_view(self.written, self.made.get(tensor.untyped_storage()) or WeakView.of(tensor))
             given = [tensor.untyped_storage() for tensor in tensors.values()]
             for slot, tensor in self._on_device(arguments.tensors_in(result, "out")).items():
                 if all(tensor.untyped_storage() is not storage for storage in given):
-                    view = self.made[tensor.untyped_storage()] = View.of(tensor)
+                    view = self.made[tensor.untyped_storage()] = WeakView.of(tensor)
                     if not function.blank and slot not in function.scratch:
-                        _add(self.written, view)
+                        _add_view(self.written, view)
 
     def note_launch(self, given: object) -> None:
-        """Learn from a kernel that may read or write any of the tensors that it is given."""
+        """Note the tensors of a captured kernel that may read or write any of them."""
         with private.no_function_modes():
             for tensor in self._on_device(arguments.tensors_in(given, "")).values():
                 self._note_read(tensor)
-                _add(self.addressed, self.made.get(tensor.untyped_storage()) or View.of(tensor))
+                _add_view(self.addressed, self.made.get(tensor.untyped_storage()) or WeakView.of(tensor))
 
     def _note_read(self, tensor: torch.Tensor) -> None:
-        if tensor.untyped_storage() in self.older:
-            _add(self.read, View.of(tensor))
+        if tensor.untyped_storage() in self.older_storages:
+            _add_view(self.read, WeakView.of(tensor))
 
     def _on_device(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {slot: tensor for slot, tensor in tensors.items() if _is_on(tensor, self.device)}
 
 
 class Graphs:
+    """Patches the graph classes to pause recording during a capture, and to record each replay."""
+
     def __init__(self, recorder: Recorder, router: Router) -> None:
         self._recorder = recorder
         self._router = router
@@ -94,6 +99,7 @@ class Graphs:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Install the patches, for torch_npu too as soon as that is imported."""
         if is_capturing():
             raise MsprobeError(
                 "A check cannot begin while a graph is captured, as nothing runs then. "
@@ -112,31 +118,36 @@ class Graphs:
             yield
 
     def _patch(self, stack: ExitStack, kind: Any, device: str) -> None:
+        """Route the capture and replay methods of the graph class ``kind`` through this object."""
         if kind is None:
             return
         for name, handler in (
-            ("capture_begin", self._begin),
-            ("capture_end", self._end),
+            ("capture_begin", self._begin_capture),
+            ("capture_end", self._end_capture),
             ("replay", self._replay),
         ):
-            method = _handled(getattr(kind, name), functools.partial(handler, device))
+            method = _with_handler(getattr(kind, name), functools.partial(handler, device))
             stack.enter_context(patched(kind, name, method))
 
-    def _begin(self, device: str, graph: object, begin: Callable[[], Any]) -> Any:
+    def _begin_capture(self, device: str, graph: object, begin: Callable[[], Any]) -> Any:
+        """Begin a capture, and pause recording until it ends."""
         __tracebackhide__ = True
         recorder = self._recorder
-        captured = Graph(device, seen=True)
+        captured = Graph(device, capture_seen=True)
         if self._router.is_listening():
-            recorder.quietly(lambda: captured.older.update(t.untyped_storage() for t in _all_tensors(device)))
+            recorder.quietly(
+                lambda: captured.older_storages.update(t.untyped_storage() for t in _all_tensors(device))
+            )
         result = begin()
-        if recorder.open:  # for every thread, as a read from any would end the capture
+        if recorder.open:  # pause every thread, as a read from any of them would break the capture
             recorder.open = False
             recorder.capture = self._graphs[graph] = captured
             if not recorder.options.dropout:
                 self._during_capture.enter_context(switched_off())
         return result
 
-    def _end(self, device: str, graph: object, end: Callable[[], Any]) -> Any:
+    def _end_capture(self, device: str, graph: object, end: Callable[[], Any]) -> Any:
+        """End a capture, and resume recording."""
         __tracebackhide__ = True
         recorder = self._recorder
         try:
@@ -146,44 +157,54 @@ class Graphs:
                 self._during_capture.close()
                 recorder.open = True
                 recorder.capture = None
-                recorder.quietly(self._leave_blank, captured)
+                recorder.quietly(self._mark_uninitialised, captured)
 
-    def _leave_blank(self, graph: Graph) -> None:
-        """What the capture has made holds nothing until the first replay."""
-        for tensor in _alive(list(graph.made.values())):
+    def _mark_uninitialised(self, graph: Graph) -> None:
+        """Mark the tensors that the capture has made as uninitialised, as they are until the first replay."""
+        for tensor in _living_tensors(list(graph.made.values())):
             self._values.produce(tensor, blank=True)
 
     def _replay(self, device: str, key: object, replay: Callable[[], Any]) -> Any:
+        """Replay a graph, and record that as one op."""
         __tracebackhide__ = True
         recorder = self._recorder
         if not self._router.is_listening() or not recorder.unseen.enabled:
             recorder.note_unrecorded(GRAPH_REPLAY, listening=self._router.is_listening())
             return replay()
-        graph = self._graphs.setdefault(key, Graph(device, seen=False))
-        before = recorder.quietly(self._before, graph)
+        graph = self._graphs.setdefault(key, Graph(device, capture_seen=False))
+        before = recorder.quietly(self._before_replay, graph)
         result = replay()
         if before is not None:
-            recorder.quietly(self._after, graph, *before)
+            recorder.quietly(self._after_replay, graph, *before)
         return result
 
-    def _before(self, graph: Graph) -> tuple[list[int], list[tuple[torch.Tensor, str | None]]]:
-        """The replay's inputs, and a hash of each tensor that it may write unannounced."""
+    def _before_replay(self, graph: Graph) -> tuple[list[int], list[tuple[torch.Tensor, str | None]]]:
+        """Return the replay's input values, and a hash of each tensor that it may write without saying so."""
         values = self._values
         if graph.searched is None:  # a capture shows neither a backward pass nor compiled code
-            gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
-            graph.searched = [View.of(t) for t in _all_tensors(graph.device) if self._may_belong(graph, t)]
-        searched = _alive([*graph.searched, *graph.addressed.values()])
-        read = _alive(graph.read.values()) if graph.seen else self._likely_inputs(graph, searched)
+            gc.collect()  # otherwise the collector's timing would decide whether garbage counts as alive
+            graph.searched = [
+                WeakView.of(t) for t in _all_tensors(graph.device) if self._may_belong(graph, t)
+            ]
+        searched = _living_tensors([*graph.searched, *graph.addressed.values()])
+        read = (
+            _living_tensors(graph.read.values())
+            if graph.capture_seen
+            else self._likely_inputs(graph, searched)
+        )
         inputs = [values.look_up(tensor).value for tensor in read]
-        return inputs, [(tensor, contents(values.locate(tensor))) for tensor in searched]
+        return inputs, [(tensor, hash_contents(values.locate(tensor))) for tensor in searched]
 
     def _may_belong(self, graph: Graph, tensor: torch.Tensor) -> bool:
-        """A graph from before the check knows nothing of what the block has made."""
+        """Whether the graph may use this tensor. One from before the check uses none made in it."""
         memory = self._values.memory_of(tensor)
-        return graph.seen or memory is None or not memory.made_inside
+        return graph.capture_seen or memory is None or not memory.made_inside
 
     def _likely_inputs(self, graph: Graph, searched: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The model's weights, and the tensors from outside that the block has written."""
+        """Guess the inputs of a graph that was captured before the check.
+
+        They are the model's weights, and the tensors from outside that the block has written.
+        """
         values = self._values
         weights = [tensor for _, _, tensor in values.names.values() if _is_on(tensor, graph.device)]
         written = [
@@ -191,36 +212,42 @@ class Graphs:
         ]
         return weights + [tensor for _, tensor in sorted(written, key=lambda entry: entry[0])]
 
-    def _after(self, graph: Graph, inputs: list[int], before: list[tuple[torch.Tensor, str | None]]) -> None:
+    def _after_replay(
+        self, graph: Graph, inputs: list[int], before: list[tuple[torch.Tensor, str | None]]
+    ) -> None:
+        """Find the tensors that the replay has written, and record it as an op with those as its outputs."""
         recorder = self._recorder
         values = self._values
         known = {id(view.storage()) for view in graph.written.values()}
         changed = [
             tensor
             for tensor, digest in before
-            if id(tensor.untyped_storage()) not in known and contents(values.locate(tensor)) != digest
+            if id(tensor.untyped_storage()) not in known and hash_contents(values.locate(tensor)) != digest
         ]
-        for tensor in sorted(changed, key=_order):
-            _add(graph.written, View.of(tensor))
-        if graph.seen:
+        for tensor in sorted(changed, key=_sort_key):
+            _add_view(graph.written, WeakView.of(tensor))
+        if graph.capture_seen:
             graph.searched = []
         scope = recorder.scope()
         location = recorder.locator.here()
-        if written := _alive(graph.written.values()):
+        if written := _living_tensors(graph.written.values()):
             outputs = {f"out.{number}": tensor for number, tensor in enumerate(written)}
             recorder.unseen.record(GRAPH_REPLAY, scope, location, inputs, outputs, partial=False)
             return
-        # It has written what was there already. So any tensor that the block has yet to meet may be its own.
+        # Nothing has changed, so the replay wrote what was there already. Any tensor that the block has not
+        # used yet may be its output.
         call = UnseenCall(scope, GRAPH_REPLAY)
         call.inputs.extend(inputs)
         weights = {id(values.memory_of(tensor)) for _, _, tensor in values.names.values()}
         for tensor, _ in before:
             reading = values.locate(tensor)
             if not reading.memory.views and id(reading.memory) not in weights:
-                recorder.unseen.suspect(reading, call, location, "")
+                recorder.unseen.add_candidate(reading, call, location, "")
 
 
-def _handled(method: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+def _with_handler(method: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a graph's method so that ``handler`` gets the graph, and a function that makes the call."""
+
     @functools.wraps(method)
     def call(graph: object, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -233,20 +260,20 @@ def _is_on(tensor: torch.Tensor, device: str) -> bool:
     return host.is_ordinary(tensor) and tensor.device.type == device and tensor.numel() > 0
 
 
-def _add(views: dict[Hashable, View], view: View) -> None:
-    """A new storage may have the id() of one that has been freed."""
+def _add_view(views: dict[Hashable, WeakView], view: WeakView) -> None:
+    """Add a view unless it is there. It replaces one whose storage was freed and had the same id()."""
     key = id(view.storage()), view.dtype, view.shape, view.stride, view.offset
     if key in views and views[key].storage() is None:
         del views[key]
     views.setdefault(key, view)
 
 
-def _alive(views: Iterable[View]) -> list[torch.Tensor]:
+def _living_tensors(views: Iterable[WeakView]) -> list[torch.Tensor]:
     return [tensor for view in views if (tensor := view.tensor()) is not None]
 
 
 def _all_tensors(device: str) -> list[torch.Tensor]:
-    """The largest tensor of each storage that Python holds on the device, with their gradients."""
+    """Find the largest tensor of each storage that Python holds on the device, gradients included."""
     found = [each for each in gc.get_objects() if type(each) in host.PLAIN and _is_on(each, device)]
     found += [each.grad for each in found if each.is_leaf and each.grad is not None]
     largest: dict[int, torch.Tensor] = {}
@@ -257,8 +284,8 @@ def _all_tensors(device: str) -> list[torch.Tensor]:
     return list(largest.values())
 
 
-def _order(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], float]:
-    """A key that sorts tensors alike in two runs, whatever their addresses and their rounding."""
+def _sort_key(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], float]:
+    """Return a key that sorts tensors alike in two runs, whatever their addresses and their rounding."""
     array = host.read(tensor)
     with np.errstate(all="ignore"):
         numbers = np.zeros(0) if array is None else np.nan_to_num(flatten(array)[:4096].astype(np.float64))

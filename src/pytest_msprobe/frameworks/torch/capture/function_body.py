@@ -6,8 +6,8 @@ from types import FunctionType
 from typing import Any
 
 
-def unguarded(func: Any) -> Callable[..., Any]:
-    """A copy of one of torch's Python functions that runs its body instead of calling the mode again.
+def without_mode_check(func: Any) -> Callable[..., Any]:
+    """Copy one of torch's Python functions, so that it runs its body instead of calling the mode again.
 
     ``redispatch_function`` does the same, but only in recent versions of torch.
     """

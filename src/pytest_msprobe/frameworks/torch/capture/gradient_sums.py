@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,31 +22,36 @@ from pytest_msprobe.frameworks.torch.unwatched import aside
 from pytest_msprobe.judge.call.gradient_sums import chain_of_adds, is_chain_of_adds
 from pytest_msprobe.trace.records import Array, Op, Value
 
-# Beyond either, the first two parts of a sum are added on the host, so that memory does not grow with it.
-_MOST_PARTS = 16
-_MOST_BYTES = 32 << 20
+# Once a sum has more parts or more bytes than this, its first two parts are added on the host, so that memory
+# does not grow with it.
+_MAX_PARTS = 16
+_MAX_BYTES = 32 << 20
+# The in-place add kernel is tried on gradients up to this size, and for this many dtypes and layouts.
 _IN_PLACE_BYTES = 16 << 20
-_LISTENERS = "pytest-msprobe listeners"  # in the metadata of a node
+_IN_PLACE_LAYOUTS = 256
+# a key in a node's metadata, and the mark on a hook that we have wrapped
+_LISTENERS = "pytest-msprobe listeners"
 
 
 @dataclass(eq=False)
-class Sum:
+class GradientSum:
     """The gradients that one input of a node has been sent in one pass."""
 
-    owner: Op | None = None  # the call that sent the latest
+    owner: Op | None = None  # the call that sends the last gradient, under which a fault is reported
     parts: list[torch.Tensor] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    complete: bool = True
+    versions: list[int] = field(default_factory=list)  # the version counter of each part when it was sent
+    complete: bool = True  # false once the sum is no longer followed
     hooks_unknown: bool = False  # the node is older than the check, so a hook may come before ours
 
     def add(self, grad: torch.Tensor) -> None:
+        """Hold one more part of the sum, or give up on the sum if that part cannot be read."""
         if not self.complete or not host.is_ordinary(grad) or grad.is_meta:
             self.give_up()
             return
         self.parts.append(grad.detach())
         self.versions.append(_version(grad))
         count = len(self.parts)
-        if count > _MOST_PARTS or (count > 2 and count * grad.nbytes > _MOST_BYTES):
+        if count > _MAX_PARTS or (count > 2 and count * grad.nbytes > _MAX_BYTES):
             if (arrays := _read(self.parts[:2])) is None or not self.is_intact():
                 self.give_up()
                 return
@@ -58,21 +64,30 @@ class Sum:
         self.versions = []
 
     def is_intact(self) -> bool:
-        """False once some backward function has written into a gradient that it was given."""
+        """Whether no backward function has written into a part since it was sent."""
         return self.versions == list(map(_version, self.parts))
 
 
-class Sums:
-    """A sum whose adds are all correctly rounded is right. Any other goes to the check as a call."""
+class SumChecker:
+    """Checks the sums of gradients that autograd makes.
+
+    A sum whose adds are all correctly rounded is right. Any other is handed to the check as a call.
+    """
 
     def __init__(self, recorder: Recorder, sink: HiddenSink) -> None:
         self._recorder = recorder
         self._sink = sink
         self._tried_in_place: set[Hashable] = set()
 
-    def arrived(self, found: Sum, total: torch.Tensor | None) -> None:
-        held = Sum(found.owner, found.parts, found.versions, hooks_unknown=found.hooks_unknown)
-        found.give_up()  # whoever sees it next comes after a hook
+    def check_total(self, gradient_sum: GradientSum, total: torch.Tensor | None) -> None:
+        """Check the total that has reached a node against its parts, now or when the check wants calls."""
+        held = GradientSum(
+            gradient_sum.owner,
+            gradient_sum.parts,
+            gradient_sum.versions,
+            hooks_unknown=gradient_sum.hooks_unknown,
+        )
+        gradient_sum.give_up()  # a later hook would see a total that the user's hooks may have changed
         if total is None or len(held.parts) < 2:
             return
         if self._sink.is_wanted():
@@ -80,54 +95,72 @@ class Sums:
         else:
             self._sink.postpone(functools.partial(self._verify, held, total.detach(), _version(total)))
 
-    def _verify(self, found: Sum, total: torch.Tensor, version: int) -> None:
-        owner = found.owner
-        parts = found.parts
-        if owner is None or not found.is_intact() or _version(total) != version:
+    def _verify(self, gradient_sum: GradientSum, total: torch.Tensor, version: int) -> None:
+        """Check one sum, unless its total or a part has been written since."""
+        owner = gradient_sum.owner
+        parts = gradient_sum.parts
+        if owner is None or not gradient_sum.is_intact() or _version(total) != version:
             return
         if _is_right(total, parts):
             self._try_in_place(owner, parts[-2:])
-        elif found.hooks_unknown:
-            self._check(owner, parts, aside(lambda: _added(_beside(parts, total))))
+        elif (
+            gradient_sum.hooks_unknown
+        ):  # a hook may have changed the total, so add the parts again and check that
+            self._send_to_check(owner, parts, aside(lambda: _added(_on_device_of(parts, total))))
         else:
-            self._check(owner, parts, total)
+            self._send_to_check(owner, parts, total)
 
     def copy(self, grad: torch.Tensor) -> torch.Tensor | None:
-        """A ``.grad`` as it is now, on the host, or on disk if it is large."""
+        """Copy a ``.grad`` to the host, or to disk if it is large. Returns None if it cannot be read."""
         array = host.read(grad) if host.is_ordinary(grad) else None
         if array is None:
             return None
         return host.to_torch(self._recorder.keeper.copy(array.reshape(-1), 0).reshape(array.shape))
 
-    def accumulated(self, owner: Op, before: torch.Tensor, grad: torch.Tensor, after: torch.Tensor) -> None:
+    def check_accumulation(
+        self, owner: Op, before: torch.Tensor, grad: torch.Tensor, after: torch.Tensor
+    ) -> None:
+        """Check that ``after``, a leaf's new ``.grad``, is the sum of ``before`` and ``grad``."""
         if not _is_right(after, [before, grad]):
-            self._check(owner, [before, grad], after)
+            self._send_to_check(owner, [before, grad], after)
 
     def _try_in_place(self, owner: Op, parts: list[torch.Tensor]) -> None:
-        """Autograd adds in place unless someone holds the gradient, as a recorder does. Try that kernel."""
+        """Check the in-place add kernel on these parts, once for each dtype and layout.
+
+        Autograd normally adds in place, but not while someone holds the gradient, as the recorder does.
+        """
         last = parts[-1]
         form = last.device, last.dtype, last.shape, parts[0].stride(), last.stride()
-        if form in self._tried_in_place or last.nbytes > _IN_PLACE_BYTES or len(self._tried_in_place) > 256:
+        if (
+            form in self._tried_in_place
+            or last.nbytes > _IN_PLACE_BYTES
+            or len(self._tried_in_place) > _IN_PLACE_LAYOUTS
+        ):
             return
         self._tried_in_place.add(form)
-        total = aside(lambda: _added_in_place(_beside(parts, last)))
+        total = aside(lambda: _added_in_place(_on_device_of(parts, last)))
         if not _is_right(total, parts):
-            self._check(owner, parts, total)
+            self._send_to_check(owner, parts, total)
 
-    def _check(self, owner: Op, parts: list[torch.Tensor], total: torch.Tensor) -> None:
-        call = aside(lambda: _as_call(_beside(parts, total), total.detach()))
+    def _send_to_check(self, owner: Op, parts: list[torch.Tensor], total: torch.Tensor) -> None:
+        """Hand a sum to the check, as a call of ``add`` that belongs to ``owner``."""
+        call = aside(lambda: _as_call(_on_device_of(parts, total), total.detach()))
         form = Value(host.dtype_name(total), tuple(total.shape))
         inputs = dict.fromkeys(call.snapshot.tensors, form)
         outputs = dict.fromkeys(call.results, form)
         self._sink.check(HiddenCall(owner, "add", inputs, outputs, call))
 
     def seeing_past_hooks(self) -> AbstractContextManager[None]:
-        """A tensor's hooks run before those of its node, and may change the sum. They show it to us first."""
+        """Return a patch of ``Tensor.register_hook`` by which each hook first shows us its gradient.
+
+        A tensor's hooks run before those of its node, and may change the sum.
+        """
         original = torch.Tensor.register_hook
         quietly = self._recorder.quietly
 
         @functools.wraps(original)
         def register_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
+            """Register the user's hook, wrapped so that our listeners run before it."""
             listeners = quietly(_listeners_of, tensor) if not hasattr(hook, _LISTENERS) else None
             if listeners is None:
                 return original(tensor, hook)  # type: ignore[no-untyped-call]
@@ -149,9 +182,9 @@ Listeners = weakref.WeakSet[Callable[[torch.Tensor | None], object]]
 
 
 def listeners_at(node: Any, number: int) -> Listeners:
-    """Those who are shown the gradient of one input of a node before the hooks of its tensor."""
-    found: Listeners = node.metadata.setdefault((_LISTENERS, number), weakref.WeakSet())
-    return found
+    """Return the callbacks that see the gradient of a node's input before its tensor's hooks do."""
+    listeners: Listeners = node.metadata.setdefault((_LISTENERS, number), weakref.WeakSet())
+    return listeners
 
 
 def _listeners_of(tensor: torch.Tensor) -> Listeners | None:
@@ -163,17 +196,20 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def _read(tensors: Sequence[torch.Tensor]) -> list[Array] | None:
+    """Read the tensors, or return None unless all are readable and of one dtype and shape."""
     arrays = [array for t in tensors if host.is_ordinary(t) and (array := host.read(t)) is not None]
     alike = len({(array.dtype, array.shape) for array in arrays}) == 1
     return arrays if alike and len(arrays) == len(tensors) else None
 
 
 def _is_right(total: torch.Tensor, parts: list[torch.Tensor]) -> bool:
+    """Whether the total is the correctly rounded sum of the parts. True if they cannot be read."""
     arrays = _read([total, *parts])
     return arrays is None or is_chain_of_adds(arrays[0], arrays[1:])
 
 
-def _beside(parts: list[torch.Tensor], total: torch.Tensor) -> list[torch.Tensor]:
+def _on_device_of(parts: list[torch.Tensor], total: torch.Tensor) -> list[torch.Tensor]:
+    """Return the parts, detached and on the total's device."""
     return [part.detach().to(total.device) for part in parts]
 
 
@@ -186,7 +222,7 @@ def _added_in_place(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _as_call(parts: list[torch.Tensor], total: torch.Tensor) -> Replay:
-    """The call that autograd has made, as far as its result tells."""
+    """Build a replay of the add that autograd has made: in place or not, as far as its result tells."""
     func: Callable[..., Any]
     written: tuple[str, ...] = ()
     arguments: dict[str, Any] = {"0": None, "1": None}
@@ -196,7 +232,7 @@ def _as_call(parts: list[torch.Tensor], total: torch.Tensor) -> Replay:
         func = sum
         arguments["0"] = [None] * (len(parts) - 1)
         tensors = {f"0.{n}": part for n, part in enumerate(parts[1:])} | {"1": parts[0]}
-        function = replace(function, name="sum_of_gradients")
+        function = dataclasses.replace(function, name="sum_of_gradients")
     elif torch.equal(_added_in_place(parts), total) and not torch.equal(_added(parts), total):
         func = torch.Tensor.add_
         written = ("0",)
@@ -204,7 +240,19 @@ def _as_call(parts: list[torch.Tensor], total: torch.Tensor) -> Replay:
         tensors["0"] = parts[0].clone()
     else:
         func = torch.add
-    snapshot = Snapshot(func, function, arguments, tensors, {}, {}, (), total.device, False, None, ())
+    snapshot = Snapshot(
+        func,
+        function,
+        arguments,
+        tensors,
+        before={},
+        same={},
+        needs_grad=(),
+        device=total.device,
+        grad_enabled=False,
+        autocast=None,
+        switches=(),
+    )
     if written:
         snapshot.written = written
         snapshot.before = {"0": host.read(tensors["0"]).reshape(-1)}  # type: ignore[union-attr]

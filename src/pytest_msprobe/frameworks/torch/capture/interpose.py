@@ -1,4 +1,4 @@
-"""Calls that no mode sees: modules, autograd Functions and the user's own ops."""
+"""Patch the calls that no torch mode sees: modules, autograd Functions and the user's own ops."""
 
 from __future__ import annotations
 
@@ -22,8 +22,14 @@ from pytest_msprobe.frameworks.torch.unwatched import AsideThread
 
 Patch = AbstractContextManager[None]
 
-_COMMUNICATING = ("torch.distributed.tensor", "torch.distributed.nn")
-_SPELLED = {"_ToTorchTensor": "to_local", "_FromTorchTensor": "from_local", "Redistribute": "redistribute"}
+# torch's own autograd Functions are recorded as one op only in these packages, where they run collectives.
+_COMMUNICATING_PACKAGES = ("torch.distributed.tensor", "torch.distributed.nn")
+# DTensor's autograd Functions are named after the methods that call them.
+_PUBLIC_NAMES = {
+    "_ToTorchTensor": "to_local",
+    "_FromTorchTensor": "from_local",
+    "Redistribute": "redistribute",
+}
 
 
 def in_scope(
@@ -34,7 +40,7 @@ def in_scope(
     kwargs: dict[str, Any],
     run: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any],
 ) -> Any:
-    """Make a module's call by ``run``. Its ops belong to the module, and what it returns is recorded."""
+    """Call a module through ``run``, with its ops recorded under the module, and record what it returns."""
     __tracebackhide__ = True
     scope = recorder.quietly(modules.enter, module, args, kwargs)
     if scope is None:
@@ -49,10 +55,14 @@ def in_scope(
 
 
 def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Patch:
-    """Not hooks: those miss keyword arguments, survive in copies or turn fused layers off."""
+    """Return a patch of ``nn.Module.__call__`` that records each module call.
+
+    Forward hooks would not do: they miss keyword arguments, survive in copies or turn fused layers off.
+    """
     original = nn.Module.__call__
 
     def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the module. A TorchScript module is one op, unless kernels are being recorded."""
         __tracebackhide__ = True
         if router.kernels or not isinstance(module, torch.jit.ScriptModule):
             return original(module, *args, **kwargs)
@@ -61,9 +71,10 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
         recorder.builder.note(
             f"the TorchScript module {name} is recorded as one op; level='kernel' sees inside it"
         )
-        own = {"own": dict(module.named_parameters()) | dict(module.named_buffers())}
-        return router.record(call, catalog.custom(name), call, args, kwargs, own)
+        hidden = {"own": dict(module.named_parameters()) | dict(module.named_buffers())}
+        return router.record(call, catalog.custom(name), call, args, kwargs, hidden)
 
+    # distributed/callers.py recognises this function on the stack by its name.
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if not router.is_listening() or isinstance(threading.current_thread(), AsideThread):
@@ -87,6 +98,7 @@ class MethodCalls:
         self._modules = modules
 
     def wants_method(self, module: Any) -> bool:
+        """Whether to record a method call: an outermost one, on a known module, outside a backward pass."""
         thread = self._thread
         if thread.scopes or (thread.outer is not None and thread.outer.method):
             return False
@@ -105,6 +117,7 @@ class MethodCalls:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        """Call the method with the modes on, and record what it returns."""
         __tracebackhide__ = True
         path = self._modules.path_of(module) or ""
         with nullcontext() if self._router.is_watching() else self._router.watching():
@@ -112,27 +125,34 @@ class MethodCalls:
 
 
 def autograd_functions(router: Router) -> Patch:
-    """Beneath ``Function.apply``, so that an alias taken before the check is seen too."""
+    """Return a patch that records each call of an autograd Function as one op.
+
+    It patches the base class beneath ``Function.apply``, so that an alias taken before the check is seen too.
+    """
     original = inspect.getattr_static(private.FunctionBase, "apply")
 
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Record the Function as one op, unless the ops inside it are to be recorded instead."""
         __tracebackhide__ = True
         run = original.__get__(None, cls)
-        # One that is given code, as a checkpoint is, is a wrapper: the ops inside it are what counts.
-        own = cls.__module__.startswith("torch.") and not cls.__module__.startswith(_COMMUNICATING)
-        own &= cls.__name__ != "SyncBatchNorm"
-        wrapper = own or any(callable(value) for value in args)
+        is_torchs_own = (
+            cls.__module__.startswith("torch.")
+            and not cls.__module__.startswith(_COMMUNICATING_PACKAGES)
+            and cls.__name__ != "SyncBatchNorm"
+        )
+        # A Function that is given code, as a checkpoint is, only wraps the ops that matter.
+        wrapper = is_torchs_own or any(callable(value) for value in args)
         if wrapper or not router.is_listening() or not router.is_watching() or router.is_plumbing():
             return run(*args, **kwargs)
         return router.record(
-            cls.apply, catalog.custom(_SPELLED.get(cls.__name__, cls.__name__)), run, args, kwargs
+            cls.apply, catalog.custom(_PUBLIC_NAMES.get(cls.__name__, cls.__name__)), run, args, kwargs
         )
 
     return patched(private.FunctionBase, "apply", classmethod(apply))
 
 
 def backward_passes(router: Router) -> Patch:
-    """In older versions of torch, ``autograd.backward`` does not call the mode."""
+    """Return a patch that catches ``autograd.backward`` in older torch, where it does not call the mode."""
     original = torch.autograd.backward
     if "has_torch_function" in inspect.unwrap(original).__code__.co_names:
         return nullcontext()
@@ -148,6 +168,10 @@ def backward_passes(router: Router) -> Patch:
 
 
 def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patch:
+    """Return a patch that records each call of a user's registered function as one op.
+
+    ``on_call`` is told of every call, recorded or not.
+    """
     static = inspect.getattr_static(op.owner, op.name, None)
     descriptor = (
         static if isinstance(op.owner, type) and isinstance(static, staticmethod | classmethod) else None

@@ -16,13 +16,16 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_FUSING = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
+# The layers in these modules take their fused fast path only if no torch function mode is on.
+_FAST_PATH_MODULES = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
 # An op that has a kernel for the CPU stays whole on every device, so that devices can share a golden.
 _BEFORE_DECOMPOSITION = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 class FunctionMode(TorchFunctionMode):
+    """A torch function mode that hands every call to ``handler``."""
+
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self._handler = handler
@@ -34,14 +37,18 @@ class FunctionMode(TorchFunctionMode):
         return self._handler(func, args, kwargs or {})
 
     def __exit__(self, *_: object) -> None:
-        """A mode that the test entered later and has not left yet stays where it is."""
+        """Remove only this mode. One that the test entered later, and has not left yet, stays on."""
         for mode in [private.pop_mode() for _ in private.function_modes()][::-1]:
             if mode is not self:
                 private.push_mode(mode)
 
 
 class KernelMode(private.DispatchMode):  # type: ignore[misc]
-    """With ``opens_wrappers``, the handler gets the plain kernels that a wrapper subclass runs for a call."""
+    """A dispatch mode that hands every kernel call to ``handler``.
+
+    With ``opens_wrappers``, a call on a wrapper subclass is left to that class, and the handler gets the
+    plain kernels that the class runs.
+    """
 
     supports_higher_order_operators = True
 
@@ -60,12 +67,13 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
             eligible = isinstance(func, private.OpOverload) and (
                 self._opens_wrappers or func.namespace == "aten"
             )
-            decomposes = eligible and _is_whole_composite(func, args, kwargs)
+            decomposes = eligible and _needs_decomposing(func, args, kwargs)
             opens = bool(types) and self._opens_wrappers and _can_be_opened(func, args, kwargs)
         if opens:
-            return NotImplemented  # their class runs the call, with this mode still on
+            return NotImplemented  # the subclass then runs the call, with this mode still on
         if decomposes:
-            # Under inference_mode these arrive undecomposed; op.decompose() would change their bits.
+            # Under inference_mode, composite ops arrive whole. op.decompose() would change the bits of their
+            # results, so the dispatcher's own decomposition is called.
             with self:
                 return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
         # Without these keys a kernel's inner calls ignore lazy conjugation, and complex pinv is wrong.
@@ -76,20 +84,21 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
 
 
 class WatchingMode(KernelMode):
-    """A mode that only looks on, and is taken off for compiled code.
+    """A kernel mode that changes no result, and is removed while compiled code runs.
 
     Other kernel modes change what a rerun computes, so they stay on for the eager form of that code.
     """
 
 
 def _can_be_opened(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call takes a wrapper subclass, other than DTensor, that holds plain tensors."""
     tensors = arguments.tensors_in([args, kwargs], "").values()
     if isinstance(func, private.HigherOrderOp) or any(map(host.is_distributed, tensors)):
         return False
     return any(map(subclasses.holds_tensors, tensors))
 
 
-def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _needs_decomposing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the dispatcher would answer this call with torch's decomposition, and no kernel of its own."""
     if not torch.is_inference_mode_enabled():
         return False
@@ -103,7 +112,7 @@ def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if kwargs.get("device") is not None:
         backends.append(torch._C._dispatch_key_for_device(torch.device(kwargs["device"]).type))
     for tensor in arguments.tensors_in([args, kwargs], "").values():
-        if subclasses.is_wrapper(tensor):  # its class is asked first, and may have a kernel
+        if subclasses.is_wrapper(tensor):  # the subclass is asked first, and may have a kernel
             return False
         if tensor.is_nested:
             backends.append("CompositeImplicitAutogradNestedTensor")
@@ -113,6 +122,7 @@ def _is_whole_composite(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 @contextmanager
 def _without_recorders() -> Iterator[None]:
+    """Remove our function modes for a while, and leave the user's on."""
     modes = [private.pop_mode() for _ in private.function_modes()][::-1]
     others = [mode for mode in modes if not isinstance(mode, FunctionMode)]
     for mode in others:
@@ -127,10 +137,13 @@ def _without_recorders() -> Iterator[None]:
 
 
 def keeping_fused_paths(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """Attention layers give up their fused kernel, which is what users ship, if they find a mode."""
+    """Wrap ``has_torch_function`` so that attention layers do not see our modes.
+
+    If they found a mode they would give up their fused kernel, which is the one that users ship.
+    """
 
     def answer(tensors: Any) -> bool:
-        if sys._getframe(1).f_globals.get("__name__") not in (*_FUSING, __name__):
+        if sys._getframe(1).f_globals.get("__name__") not in (*_FAST_PATH_MODULES, __name__):
             return has_torch_function(tensors)
         with _without_recorders():
             return has_torch_function(tensors)

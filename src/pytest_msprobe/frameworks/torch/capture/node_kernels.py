@@ -1,7 +1,8 @@
-"""Check a backward op kernel by kernel while it runs, where it cannot be redone from its forward call.
+"""Check a backward op kernel by kernel while it runs, where it cannot be rerun from its forward call.
 
-That is so if it shares nodes with other calls, as the uses of a weight that autocast has cached do; if an
-input has been overwritten since; and if no recorded call made its node, as in a second derivative.
+That is so in three cases: it shares autograd nodes with other calls, as the uses of a weight that autocast
+has cached do; an input has been overwritten since; or no recorded call made its node, as in a second
+derivative.
 """
 
 from __future__ import annotations
@@ -26,58 +27,68 @@ from pytest_msprobe.trace.slots import written_slot
 
 
 class NodeKernels:
-    """The kernels of one run of one node."""
+    """Hands each kernel that one autograd node runs to the check, as a call of its own."""
 
     def __init__(self, recorder: Recorder, sink: HiddenSink, group: Group) -> None:
         self._recorder = recorder
         self._sink = sink
         self._group = group
         self._mode = WatchingMode(self._on_kernel)
-        self._explained: set[int] = set()  # the storages that the node was given, or that a kernel filled
+        self._known_storages: set[int] = (
+            set()
+        )  # the storages that the node was given, or that a kernel filled
         self.running = False
 
     def start(self, incoming: Grads) -> None:
-        self._explained = self._recorder.quietly(_storages, incoming) or set()
+        """Begin to watch kernels, just before the node runs on these gradients."""
+        self._known_storages = self._recorder.quietly(_storages, incoming) or set()
         self._group.gap = self._group.gap or ""
-        private.push_dispatch_mode(self._mode)  # if the node raises, autograd takes it off
+        private.push_dispatch_mode(self._mode)  # if the node raises, autograd removes the mode
         self.running = True
 
     def stop(self, outgoing: Grads) -> None:
+        """Stop watching, and note if the node has returned a gradient that none of its kernels wrote."""
         self.running = False
         private.pop_dispatch_mode(None)
-        if (self._recorder.quietly(_storages, outgoing) or set()) - self._explained:
+        if (self._recorder.quietly(_storages, outgoing) or set()) - self._known_storages:
             self._group.gap = "no kernel that can be seen writes its gradient"
 
     def _on_kernel(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one kernel, and have it checked unless it is a view, an allocation, a collective or random."""
         __tracebackhide__ = True
         recorder = self._recorder
         function = catalog.describe(func, True)
         if function.ignored or recorder.thread.inside_op:
             result = func(*args, **kwargs)  # the ops of a checkpoint or a subclass are recorded as usual
-            self._explained |= recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+            self._known_storages |= (
+                recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+            )
             return result
         if function.view or function.blank or getattr(func, "is_view", False):
             return func(*args, **kwargs)
         draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         exempt = function.functional or (draws and "backward" not in function.name)
-        taken = (
-            None if exempt else recorder.quietly(self._before, func, function, nests.by_name(args, kwargs))
-        )
+        taken = None
+        if not exempt:
+            taken = recorder.quietly(self._take_snapshot, func, function, nests.by_name(args, kwargs))
         result = func(*args, **kwargs)
-        self._explained |= recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+        self._known_storages |= (
+            recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+        )
         if taken is not None:
-            recorder.quietly(self._after, *taken, result)
+            recorder.quietly(self._check_kernel, *taken, result)
         return result
 
-    def _before(
+    def _take_snapshot(
         self, func: Any, function: catalog.Function, named: dict[str, Any]
     ) -> tuple[snapshot.Snapshot, dict[str, torch.Tensor]] | None:
+        """Return a snapshot of the call and the tensors that it writes, or None if it cannot be rerun."""
         tensors, template = arguments.separate(named)
-        first = next(iter(tensors), "").partition(".")[0]
-        declared = [s for s in tensors if function.declares_write(s.partition(".")[0], first, named)]
-        before = {
-            slot: np.array(a).reshape(-1) for slot in declared if (a := host.read(tensors[slot])) is not None
-        }
+        declared = arguments.declared_writes(function, tensors, named)
+        before = {}
+        for slot in declared:
+            if (array := host.read(tensors[slot])) is not None:
+                before[slot] = np.array(array).reshape(-1)
         device = next(
             (tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu")
         )
@@ -88,26 +99,28 @@ class NodeKernels:
         taken.written = tuple(declared)
         return taken, {written_slot(slot): tensors[slot] for slot in declared}
 
-    def _after(self, taken: snapshot.Snapshot, written: dict[str, torch.Tensor], result: Any) -> None:
+    def _check_kernel(self, taken: snapshot.Snapshot, written: dict[str, torch.Tensor], result: Any) -> None:
+        """Hand the kernel call that has just returned to the check."""
         function = taken.function
         known = {id(tensor) for tensor in written.values()}
-        results = {
-            s: t for s, t in arguments.tensors_in(result, "out").items() if id(t) not in known
-        } | written
-        self._explained |= _storages(written.values())
+        returned = arguments.tensors_in(result, "out")
+        results = {slot: tensor for slot, tensor in returned.items() if id(tensor) not in known} | written
+        self._known_storages |= _storages(written.values())
         if results:
-            inputs = _forms(taken.tensors)
-            outputs = _forms(results)
+            inputs = _dtypes_and_shapes(taken.tensors)
+            outputs = _dtypes_and_shapes(results)
             call = Replay(taken, results)
             self._sink.check(
                 HiddenCall(self._group.op, function.name, inputs, outputs, call, function.kernel)
             )
 
 
-def _forms(tensors: dict[str, torch.Tensor]) -> dict[str, Value]:
+def _dtypes_and_shapes(tensors: dict[str, torch.Tensor]) -> dict[str, Value]:
+    """Describe each tensor by its dtype and shape alone."""
     return {slot: Value(host.dtype_name(t), host.shape_of(t, None)) for slot, t in tensors.items()}
 
 
 def _storages(tensors: Iterable[torch.Tensor | None]) -> set[int]:
+    """Return an identifier for the storage of each tensor that has elements in memory."""
     ordinary = (t for t in tensors if t is not None and host.is_ordinary(t) and not t._is_zerotensor())
     return {int(tensor.untyped_storage()._cdata) for tensor in ordinary if tensor.numel()}

@@ -1,4 +1,4 @@
-"""Fingerprints computed where the tensors lie, and fetched all at once at the end of a step."""
+"""Compute the fingerprints of tensors on their device, and fetch them all at once at the end of a step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.frameworks.torch import environment, host
 from pytest_msprobe.frameworks.torch.capture.reading import Form
@@ -20,35 +20,42 @@ from pytest_msprobe.trace.dtypes import FLOATS, NAMES
 from pytest_msprobe.trace.fingerprint import BLOCK, COLUMNS, DRAWS, MASK_ABOVE, MASK_BELOW, WIDTH
 from pytest_msprobe.trace.records import Array, Masked, NonFinite, Summary, Value, numpy_dtype
 
-_SKETCH = COLUMNS * DRAWS
-_STRIDE = 16 * BLOCK * WIDTH  # elements at a time, which bounds the temporaries
-_FIGURES = 3 * _SKETCH + 8  # of a block: three sketches, two scales, two sums of squares and four counts
+_SKETCH = COLUMNS * DRAWS  # the length of a sketch
+_CHUNK = 16 * BLOCK * WIDTH  # elements at a time, which bounds the temporaries
+# The numbers computed for each block: three sketches, two scales, two sums of squares and four counts.
+_FIGURES = 3 * _SKETCH + 8
 
 
 @dataclass
 class _Job:
+    """A result that waits on the device to be fetched."""
+
     dtype: str
-    result: torch.Tensor  # the figures; or, if ``work`` is None, the elements
-    work: str | None
-    values: list[int] = field(default_factory=list)
+    result: torch.Tensor  # the figures of each block or, if ``work`` is None, the elements themselves
+    work: str | None  # the dtype in which the figures were computed
+    values: list[int] = field(default_factory=list)  # the values of the trace that get this summary
 
 
 class DeviceSummaries:
+    """Queues work on the device without waiting for it. ``fetch`` brings all the results to the host."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._jobs: dict[int, _Job] = {}
-        self._errands: list[tuple[_Job, Callable[[Array], None]]] = []  # for what is no value of the trace
+        # Jobs for tensors that are not values of the trace, each with the callback for its result.
+        self._requests: list[tuple[_Job, Callable[[Array], None]]] = []
         self._weights: dict[tuple[object, ...], torch.Tensor] = {}
 
     def launch(self, value: int, tensor: torch.Tensor, form: Form) -> None:
-        """Nothing here waits for the device."""
+        """Queue the summary of a value of the trace, without waiting for the device."""
         freed = tensor.untyped_storage().nbytes() < form.end and form.size
         if form.dtype not in NAMES or tensor.is_meta or freed:
             return
-        self._jobs[value] = job = self._job(tensor, form.dtype)
+        self._jobs[value] = job = self._start_job(tensor, form.dtype)
         job.values.append(value)
 
-    def _job(self, tensor: torch.Tensor, dtype: str) -> _Job:
+    def _start_job(self, tensor: torch.Tensor, dtype: str) -> _Job:
+        """Start the device's part of a summary: the figures of a large float tensor, or else a copy."""
         with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
             flat = _flat(tensor)
             flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
@@ -57,12 +64,13 @@ class DeviceSummaries:
                 return _Job(dtype, flat.clone(memory_format=torch.contiguous_format), None)
             work = torch.float64 if flat.dtype == torch.float64 else torch.float32
             parts = [
-                self._figures(flat[start : start + _STRIDE].to(work), start // (BLOCK * WIDTH))
-                for start in range(0, flat.numel(), _STRIDE)
+                self._figures(flat[start : start + _CHUNK].to(work), start // (BLOCK * WIDTH))
+                for start in range(0, flat.numel(), _CHUNK)
             ]
             return _Job(dtype, torch.cat(parts).reshape(-1), host.name_of(work))
 
     def describe(self, tensor: object) -> Value | None:
+        """Return the tensor's dtype and shape, or None unless the other methods can take it."""
         if not isinstance(tensor, torch.Tensor):
             return None
         local = host.unwrapped(tensor)
@@ -76,16 +84,22 @@ class DeviceSummaries:
         return Value(dtype, shape)
 
     def summarise(self, tensor: torch.Tensor, receive: Callable[[Summary], None]) -> None:
-        job = self._job(host.unwrapped(tensor), host.name_of(tensor.dtype))
-        self._errands.append((job, lambda array: receive(self._summary(job, array))))
+        """Queue a summary of the tensor, which ``receive`` gets at the next fetch."""
+        job = self._start_job(host.unwrapped(tensor), host.name_of(tensor.dtype))
+        self._requests.append((job, lambda array: receive(self._summary(job, array))))
 
     def copy(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
+        """Queue a copy of the tensor's elements, which ``receive`` gets at the next fetch."""
         elements = _flat(host.unwrapped(tensor)).clone(memory_format=torch.contiguous_format)
-        self._errands.append((_Job(host.name_of(tensor.dtype), elements, None), receive))
+        self._requests.append((_Job(host.name_of(tensor.dtype), elements, None), receive))
 
     def count_small(
         self, tensor: torch.Tensor, stride: int, share: float, receive: Callable[[Array], None]
     ) -> None:
+        """Queue a count of the zeros, and of all elements below ``share`` of the root mean square.
+
+        Only every ``stride``-th element is counted.
+        """
         work = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         with torch.autocast(tensor.device.type, enabled=False):
             sizes = _flat(host.unwrapped(tensor)).to(work).abs()
@@ -96,12 +110,16 @@ class DeviceSummaries:
             self.copy(torch.stack([sample == 0, sample < share * typical]).to(work).sum(1), receive)
 
     def share(self, value: int, source: int) -> None:
-        """The value has the elements of another."""
+        """Give a value the queued summary of ``source``, which has the same elements."""
         if job := self._jobs.get(source):
             job.values.append(value)
             self._jobs[value] = job
 
     def _figures(self, part: torch.Tensor, first: int) -> torch.Tensor:
+        """Compute a row of ``_FIGURES`` numbers for each block of ``part``, whose first block is ``first``.
+
+        Ordinary elements, mask-sized ones and the places of non-finite ones each get a sketch of their own.
+        """
         rows = min(math.ceil(part.numel() / WIDTH), BLOCK)
         blocks = torch.nn.functional.pad(part, (0, -part.numel() % (rows * WIDTH))).reshape(-1, rows, WIDTH)
         nan = blocks != blocks
@@ -130,9 +148,11 @@ class DeviceSummaries:
         return torch.cat([*sketches, numbers.T], 1)
 
     def _project(self, groups: torch.Tensor, first: int) -> torch.Tensor:
+        """Multiply each block by the fingerprint's fixed column and row weights, which gives its sketch."""
         count, rows = groups.shape[1:3]
         columns = self._weight(groups, None)
-        if environment.declared_precision("matmul", groups.device.type):  # a product would take that shortcut
+        # a matmul would round coarsely, as in TF32
+        if environment.declared_precision("matmul", groups.device.type):
             reduced = torch.stack([(groups * column).sum(3) for column in columns.T], 3)
         else:
             reduced = groups @ columns
@@ -140,6 +160,7 @@ class DeviceSummaries:
         return (reduced[..., None] * weights).sum(2).flatten(2)
 
     def _weight(self, like: torch.Tensor, block: int | None) -> torch.Tensor:
+        """Return a block's row weights, or the column weights for None, in a tensor like ``like``."""
         key = like.device, like.dtype, block
         if key not in self._weights:
             array = (
@@ -152,26 +173,33 @@ class DeviceSummaries:
         return self._weights[key]
 
     def fetch(self) -> None:
-        """One copy from each device, which is the step's only wait. The values then have their summaries."""
+        """Copy all queued results to the host, and give the values their summaries.
+
+        There is one copy from each device, which is the only time that a step waits for it.
+        """
         waiting: list[tuple[_Job, Callable[[Array], None]]] = [
             (job, partial(self._fill_in, job)) for value, job in self._jobs.items() if value == job.values[0]
         ]
         by_device: dict[torch.device, list[tuple[_Job, Callable[[Array], None]]]] = defaultdict(list)
-        for job, receive in waiting + self._errands:
+        for job, receive in waiting + self._requests:
             by_device[job.result.device].append((job, receive))
         self._jobs.clear()
-        self._errands.clear()
-        for own in by_device.values():
-            for (_, receive), array in zip(own, _brought([job for job, _ in own]), strict=True):
+        self._requests.clear()
+        for requests in by_device.values():
+            for (_, receive), array in zip(
+                requests, _copy_to_host([job for job, _ in requests]), strict=True
+            ):
                 receive(array)
 
     def _fill_in(self, job: _Job, array: Array) -> None:
+        """Put a fetched summary into each value of the trace that waits for it."""
         summary = self._summary(job, array)
         values = self._builder.trace.values
         for index in job.values:
-            values[index] = replace(values[index], summary=summary)
+            values[index] = structs.replace(values[index], summary=summary)
 
     def _summary(self, job: _Job, array: Array) -> Summary:
+        """Make a summary from a job's fetched result, unless the same result has been seen before."""
         builder = self._builder
         digest = fingerprint.digest(array, job.dtype if job.work is None else f"{job.dtype} on a device")
         if known := builder.known(digest):
@@ -180,7 +208,7 @@ class DeviceSummaries:
             return builder.learn(digest, array, job.dtype)
         with np.errstate(all="ignore"):
             return builder.remember(
-                _assembled(digest, array.reshape(-1, _FIGURES).astype(np.float64), job.work)
+                _summary_from_figures(digest, array.reshape(-1, _FIGURES).astype(np.float64), job.work)
             )
 
 
@@ -188,7 +216,8 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().reshape(-1)
 
 
-def _brought(jobs: list[_Job]) -> Iterator[Array]:
+def _copy_to_host(jobs: list[_Job]) -> Iterator[Array]:
+    """Copy the results of jobs on one device to the host in a single transfer, and yield each."""
     parts = [
         job.result.to(torch.uint8) if job.result.dtype == torch.bool else job.result.view(torch.uint8)
         for job in jobs
@@ -203,7 +232,8 @@ def _brought(jobs: list[_Job]) -> Iterator[Array]:
         start += size
 
 
-def _assembled(digest: str, figures: Array, work: str) -> Summary:
+def _summary_from_figures(digest: str, figures: Array, work: str) -> Summary:
+    """Combine the figures of a tensor's blocks into its summary."""
     body, masks, holes = np.split(figures[:, : 3 * _SKETCH], 3, axis=1)
     scales, squares, counts = np.split(figures[:, 3 * _SKETCH :], [2, 4], axis=1)
     scales[:, 1] = scales[:, 1].clip(max=1e290)  # as on the host
@@ -213,5 +243,10 @@ def _assembled(digest: str, figures: Array, work: str) -> Summary:
     masked = Masked("", norms[1], (masks * scales[:, 1:]).sum(0)) if large else None
     sketch = (body * scales[:, :1]).sum(0).astype(work)
     return Summary(
-        digest, norms[0], sketch, None, nonfinite, masked, holes=holes.sum(0) if nonfinite else None
+        digest,
+        norm=norms[0],
+        sketch=sketch,
+        nonfinite=nonfinite,
+        masked=masked,
+        holes=holes.sum(0) if nonfinite else None,
     )

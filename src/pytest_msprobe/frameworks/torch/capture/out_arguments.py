@@ -1,7 +1,7 @@
-"""Keep the junk in a custom op's output argument from counting as an input that has changed.
+"""Keep the old contents of a custom op's output argument from counting as an input that has changed.
 
 A schema says that an argument is written, but not whether it is read first. So where a tensor from before the
-check is not what the golden had, the op is run again with other contents in it.
+check differs from the golden's, the op is rerun with other contents in it to find out.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, freeze, view_of
@@ -21,6 +21,8 @@ from pytest_msprobe.trace.records import Op
 
 
 class Destinations:
+    """Finds the arguments that a custom op only writes, so that their old contents are not compared."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
 
@@ -41,14 +43,15 @@ class Destinations:
             if value.summary.digest in self._golden_digests:
                 continue
             if aside(partial(_ignores_contents, snapshot, slot, results)):
-                values[op.inputs[slot]] = replace(value, summary=None)
+                values[op.inputs[slot]] = structs.replace(value, summary=None)
 
 
 def _ignores_contents(snapshot: Snapshot, slot: str, results: Mapping[str, torch.Tensor]) -> bool:
+    """Whether the call gives the same results, bit for bit, with other contents in the argument ``slot``."""
     try:
         memories, layouts = freeze(snapshot)
         old = view_of(memories, layouts[slot])
-        other = np.full(old.shape, 0 if old.any() else 1, old.dtype)  # valid as indices, too
+        other = np.full(old.shape, 0 if old.any() else 1, old.dtype)  # 0 and 1 are valid as indices too
         tensors = execute.laid_out(memories, layouts, {slot: other}, execute.AS_IT_WAS)
         again = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
     except Exception:  # an op that refuses other contents has read them

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.frameworks.nonfinite_events import HearsErrors
 from pytest_msprobe.frameworks.torch.capture.backward import Backward, replay_of
@@ -14,18 +14,25 @@ from pytest_msprobe.trace.slots import gradient_slot
 
 
 def in_forward(recorder: Recorder, call: Call | None, error: Exception) -> None:
+    """Report that a forward call has raised, if the check wants to know."""
     if call is not None and call.watched and isinstance(recorder.sink, HearsErrors):
-        snapshot = call.snapshot and replace(call.snapshot, written=tuple(call.declared))
-        recorder.sink.raised(call.op, error, partial(Replay, snapshot, {}) if snapshot else None, ["out"])
+        make_replay = None
+        if call.snapshot is not None:
+            make_replay = partial(Replay, structs.replace(call.snapshot, written=tuple(call.declared)), {})
+        recorder.sink.raised(call.op, error, make_replay, ["out"])
 
 
 def in_backward(recorder: Recorder, backward: Backward, error: Exception) -> None:
-    """The call whose nodes have been given their gradients, and have not all returned."""
+    """Report that a backward op has raised, if the check wants to know.
+
+    It is the latest call whose autograd nodes have been given their gradients and have not all returned.
+    """
     if backward.pending and isinstance(recorder.sink, HearsErrors):
         group = next(reversed(backward.pending))
-        op = replace(group.op, name=f"{group.op.name}.backward", phase="backward")
-        snapshot = group.snapshot
-        offer = partial(replay_of, snapshot, dict(group.incoming), {}) if snapshot else None
-        recorder.sink.raised(
-            op, error, offer, [gradient_slot(s) for s in snapshot.needs_grad] if snapshot else []
-        )
+        op = structs.replace(group.op, name=f"{group.op.name}.backward", phase="backward")
+        make_replay = None
+        slots = []
+        if (snapshot := group.snapshot) is not None:
+            make_replay = partial(replay_of, snapshot, dict(group.incoming), {})
+            slots = [gradient_slot(slot) for slot in snapshot.needs_grad]
+        recorder.sink.raised(op, error, make_replay, slots)

@@ -1,4 +1,4 @@
-"""A tensor at one moment: where it lies, and a hash of what it holds."""
+"""The types that describe a tensor at one moment: its layout, its storage, and a hash of its contents."""
 
 from __future__ import annotations
 
@@ -13,115 +13,131 @@ import torch
 from msgspec import Struct
 
 from pytest_msprobe.frameworks.torch import host
-from pytest_msprobe.frameworks.torch.capture.write_origins import Leads
+from pytest_msprobe.frameworks.torch.capture.write_origins import WriteHints
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
-# A slice of this costs a hundredth of an array. Only addresses within a living storage are ever sliced.
-_ADDRESSES = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
-_SPARSEST = 4  # of a view with wider gaps, it is quicker to gather the elements than to hash the gaps too
-_SAMPLES = 256
-LARGE = 1 << 17  # bytes; from here on a sample is much cheaper than a hash
+# The whole address space as one buffer. Slicing it takes a hundredth of the time of making an array. Only
+# addresses within a living storage are ever sliced.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
+# If a view spans more than this many times its own bytes, gathering its elements is quicker than hashing them
+# together with the gaps.
+_MAX_SPAN_RATIO = 4
+_SAMPLE_BYTES = 256  # the bytes in a sample
+LARGE = 1 << 17  # From this many bytes on, a sample is much cheaper than a hash.
 
 
 class Form(Struct, frozen=True, gc=False):
-    """What follows from a tensor's layout."""
+    """A tensor's dtype and layout, with the sizes that follow from them."""
 
-    key: Hashable
+    key: Hashable  # tells this view from the other views of its storage
     dtype: str
     shape: tuple[int, ...]
-    size: int = 0
+    size: int = 0  # in elements
     bytes: int = 0
-    offset: int = 0
+    offset: int = 0  # in elements
     strides: tuple[int, ...] = ()  # in bytes
-    span: int = 0  # the bytes from its first element to its last; 0 unless they can be hashed where they lie
-    end: int = 0  # of these, in its storage
+    # The number of bytes from its first element to its last, or 0 if they cannot be hashed in place.
+    span: int = 0
+    end: int = 0  # the byte of the storage at which its last element ends
     contiguous: bool = False
-    label: Any = b""  # goes into the hash of the span
+    label: Any = b""  # hashed with the span, so that equal bytes in another layout hash differently
 
 
 @lru_cache(maxsize=4096)
 def form_of(
     offset: int, shape: tuple[int, ...], stride: tuple[int, ...], kind: torch.dtype, conj: bool, neg: bool
 ) -> Form:
+    """Work out the ``Form`` of a strided tensor. ``conj`` and ``neg`` are its lazy sign bits."""
     shape = tuple(shape)
     dtype = host.name_of(kind)
-    item = kind.itemsize
+    itemsize = kind.itemsize
     size = math.prod(shape)
-    span = host.extent(shape, stride, 0) * item
+    span = host.extent(shape, stride, 0) * itemsize
     contiguous = size == 0 or all(
         length == 1 or step == math.prod(shape[axis + 1 :])
         for axis, (length, step) in enumerate(zip(shape, stride, strict=True))
     )
-    direct = dtype in NAMES and not conj and not neg and span <= _SPARSEST * size * item
+    hashable_in_place = dtype in NAMES and not conj and not neg and span <= _MAX_SPAN_RATIO * size * itemsize
+    label = dtype if contiguous else f"{dtype}{shape}{stride}"
     return Form(
-        (offset, shape, stride, dtype, conj, neg),
-        dtype,
-        shape,
-        size,
-        size * item,
-        offset,
-        tuple(step * item for step in stride),
-        span * direct,
-        offset * item + span,
-        contiguous and not conj and not neg,
-        (dtype if contiguous else f"{dtype}{shape}{stride}").encode(),
+        key=(offset, shape, stride, dtype, conj, neg),
+        dtype=dtype,
+        shape=shape,
+        size=size,
+        bytes=size * itemsize,
+        offset=offset,
+        strides=tuple(step * itemsize for step in stride),
+        span=span if hashable_in_place else 0,
+        end=offset * itemsize + span,
+        contiguous=contiguous and not conj and not neg,
+        label=label.encode(),
     )
 
 
-class Binding(Struct, gc=False):
-    """The value that one view of a storage held when it was last seen."""
+class LastSeen(Struct, gc=False):
+    """The value that one view of a storage held when it was last seen, with its hashes at that time."""
 
     value: int
     digest: str | None
     epoch: int
-    guard: str | None
+    span_hash: str | None
     sample: bytes | None
 
 
 class Memory(Struct, gc=False):
-    """One storage."""
+    """What the recorder knows about one storage."""
 
-    reference: Any = None  # weak, to the Python object that torch keeps for as long as the storage lives
-    views: dict[Hashable, Binding] = {}
-    writes: list[tuple[int, int]] = []  # (epoch, value) since it was last written whole
-    epoch: int = 0
-    unwatched: bool = False
-    blank: bool = False
+    # A weak reference to the storage's Python object, which torch keeps for as long as the storage lives.
+    reference: Any = None
+    views: dict[Hashable, LastSeen] = {}  # by ``Form.key``
+    writes: list[tuple[int, int]] = []  # (epoch, value) of each write since it was last written whole
+    epoch: int = 0  # counts the recorded writes; 0 until it is first overwritten
+    unwatched: bool = False  # an op that a filter left out has made or written it
+    blank: bool = False  # some of its elements are uninitialised
     written: Array | None = None  # which elements of a blank storage have been filled
-    awaited: Callable[[], None] | None = None  # a collective is filling it; this records that if it is done
-    doubtful: bool = False  # it has changed before without an op that said so
-    made_inside: bool = False  # the block has made it, by an op or from Python data
+    # Set while a collective is filling it. Calling this records the collective, if that is complete.
+    pending_collective: Callable[[], None] | None = None
+    # It has changed with no op that said so, or its address is known. So a sample does not prove it
+    # unchanged.
+    doubtful: bool = False
+    made_inside: bool = False  # the checked block has made it, by an op or from Python data
     reused: bool = False  # autograd, a collective or an op's hidden state fills it, with no new epoch
-    leads: Leads | None = None
+    write_hints: WriteHints | None = None  # set if code that no mode sees may write it
 
 
 class Reading(Struct, gc=False):
+    """One look at a tensor. The hashes, the elements and the value are filled in as they are needed."""
+
     tensor: torch.Tensor
     memory: Memory
     form: Form
-    address: int = 0  # of its span, if that is in the host's memory
-    digest: str | None = None
-    guard: str | None = None  # a hash of the span; the digest itself if the tensor is contiguous
+    address: int = 0  # of its first element; 0 unless it can be read in place in the host's memory
+    digest: str | None = None  # a hash of its elements in logical order
+    span_hash: str | None = None  # a hash of the span; the digest itself if the tensor is contiguous
     sample: bytes | None = None
-    flat: Array | None = None
-    value: int = -1
+    flat: Array | None = None  # its elements, once they have been read
+    value: int = -1  # its index among the trace's values
 
     def span(self) -> memoryview:
-        return _ADDRESSES[self.address : self.address + self.form.span]
+        """Return the bytes from the tensor's first element to its last, without copying them."""
+        return _ADDRESS_SPACE[self.address : self.address + self.form.span]
 
     def take_sample(self) -> bytes:
-        """A few bytes from all over it. The odd step visits every byte of an element in turn."""
-        return self.span()[:: self.form.span // _SAMPLES | 1].tobytes()
+        """Return a few bytes from all over the tensor.
+
+        The step is odd, so that it visits every byte position within an element in turn.
+        """
+        return self.span()[:: self.form.span // _SAMPLE_BYTES | 1].tobytes()
 
     def hash_span(self) -> str:
         address = self.address
         form = self.form
-        return fingerprint.digest_bytes(_ADDRESSES[address : address + form.span], form.label)
+        return fingerprint.digest_bytes(_ADDRESS_SPACE[address : address + form.span], form.label)
 
     def copy(self) -> Array:
-        """The elements of a tensor that has an address, as they are now."""
+        """Copy the elements into a flat array. The tensor must have an address."""
         form = self.form
         kind = numpy_dtype(self.form.dtype)
         source = (
@@ -131,7 +147,10 @@ class Reading(Struct, gc=False):
         return fingerprint.flatten(flat) if kind.kind == "c" else flat
 
     def elements(self) -> Array | None:
-        """Flat, in logical order. It may be the tensor's own memory, and so is valid only for now."""
+        """Return the elements, flat and in logical order, or None if they cannot be read.
+
+        The array may be the tensor's own memory, and so is valid only for now.
+        """
         if self.flat is None:
             form = self.form
             array = (
@@ -144,11 +163,14 @@ class Reading(Struct, gc=False):
 
 
 def address_of(tensor: torch.Tensor, storage: torch.UntypedStorage, form: Form) -> int:
-    """0 if it has to be read another way. Sharded parameters have their storage freed between uses."""
+    """Return the host address of the tensor's first element, or 0 if it must be read another way.
+
+    The storage may be too small for the tensor: sharded parameters have theirs freed between uses.
+    """
     if not form.span or not tensor.is_cpu or storage.nbytes() < form.end:
         return 0
     try:
         start = storage.data_ptr()
     except RuntimeError:  # autograd's own zeros have a size and no memory
         return 0
-    return start and start + form.end - form.span
+    return start + form.end - form.span if start else 0

@@ -14,13 +14,13 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import catalog, npu, private
 from pytest_msprobe.frameworks.torch.capture import arguments, raised
 from pytest_msprobe.frameworks.torch.capture.backward import Edge
-from pytest_msprobe.frameworks.torch.capture.backward_hooks import Passes
-from pytest_msprobe.frameworks.torch.capture.function_body import unguarded
+from pytest_msprobe.frameworks.torch.capture.backward_hooks import BackwardHooks
+from pytest_msprobe.frameworks.torch.capture.function_body import without_mode_check
 from pytest_msprobe.frameworks.torch.capture.inspection import Inspector
 from pytest_msprobe.frameworks.torch.capture.leaf_gradients import Leaves
 from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, WatchingMode
 from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
-from pytest_msprobe.frameworks.torch.capture.subclass_ops import Wrappers
+from pytest_msprobe.frameworks.torch.capture.subclass_ops import SubclassOps
 from pytest_msprobe.frameworks.torch.capture.unseen_writes import EXPOSING
 from pytest_msprobe.frameworks.torch.distributed import callers, communication
 from pytest_msprobe.frameworks.torch.replay.dropout import (
@@ -37,30 +37,44 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Sources = dict[Edge, str]
 
-_PASSES = (torch.autograd.backward, torch.autograd.grad)
-_OPENED = (*_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
-_ALIASING = ("data", "numpy", "array")  # they are no ops, but a tensor can be written through them
-_OWNERS = 1 << 15  # a check that must not grow keeps this many; older nodes' kernels go by their own names
-_ROUNDED_OTHERWISE = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
+_BACKWARD_PASSES = (torch.autograd.backward, torch.autograd.grad)
+# These are not ops themselves. Their Python bodies run with the mode on, so that the calls inside are seen.
+_TRANSPARENT = (*_BACKWARD_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
+# these are not ops, but a tensor can be written through what they return
+_ALIASING = ("data", "numpy", "array")
+# A check with bounded memory remembers the forward call of this many autograd nodes. The kernels of older
+# nodes are recorded under their own names.
+_MAX_NODE_OWNERS = 1 << 15
+# Under a dispatch mode, torch computes these or their gradients by another formula.
+_ROUNDED_DIFFERENTLY = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
+
+
+def _takes_python_data(constructor: catalog.Function, args: Args) -> bool:
+    """Whether a call such as ``torch.tensor`` is given no tensor to copy by position."""
+    data = args[1:] if constructor.name == "new_tensor" else args  # a method's first argument is not data
+    return not any(isinstance(value, torch.Tensor) for value in data)
 
 
 class Router:
+    """Receives every call from the modes and the patches, and passes those that are ops to the recorder."""
+
     def __init__(self, recorder: Recorder, leaves: Leaves, dumps: Path) -> None:
-        self._dumps = dumps
+        self._dump_folder = dumps
         self._recorder = recorder
         self._options = recorder.options
         self._leaves = leaves
         self._backward = leaves.backward
-        self.passes = Passes(recorder, leaves.backward)
+        self.passes = BackwardHooks(recorder, leaves.backward)
         self._inspector = Inspector(recorder)
-        self.kernels = recorder.options.level == "kernel"
+        self.kernels = recorder.options.level == "kernel"  # whether ops are ATen kernels, not torch functions
         self._mode = FunctionMode(self._on_function)
-        self._wrappers = Wrappers(recorder, self._mode, self._on_kernel)
-        self._opened = {id(func): unguarded(func) for func in _OPENED}
-        self.after_pass: list[Callable[[], None]] = []
+        self._subclass_ops = SubclassOps(recorder, self._mode, self._on_kernel)
+        self._bodies = {id(func): without_mode_check(func) for func in _TRANSPARENT}
+        self.after_pass: list[Callable[[], None]] = []  # called after each outermost backward pass
+        # Takes over the recording of a functional collective, and returns whether the call was one.
         self.end_functional: Callable[[Call, object], bool] | None = None
-        self._owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
-        self._exchanges = 0  # the calls within other ops that have talked to other ranks
+        self._node_owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
+        self._exchanges = 0  # counts the calls inside other ops that have talked to other ranks
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -70,69 +84,82 @@ class Router:
             yield
 
     def is_watching(self) -> bool:
+        """Whether our function mode is on in this thread."""
         return self._mode in map(private.mode_at, range(private.count_modes()))
 
     def is_listening(self) -> bool:
-        """False inside a call that is being recorded as one op, forward or backward."""
+        """Whether a call made now would be an op: recording is on, and no other op is running."""
         recorder = self._recorder
         if not recorder.active or recorder.thread.inside_op:
             return False
         return private.graph_task() < 0 or not self._backward.inside_opaque_node()
 
     def is_plumbing(self) -> bool:
-        """Whether DDP, FSDP or DTensor makes this call for its own ends."""
+        """Whether DDP, FSDP or DTensor makes the current call, and not the model."""
         return self._recorder.distributed and callers.caller() != "model"
 
     def _on_function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run a call that the function mode has caught, and record it if it is an op."""
         __tracebackhide__ = True
         function = catalog.describe(func)
-        values = self._recorder.values
-        if function.ignored or not self._recorder.open:
-            if (capture := self._recorder.capture) is not None:
-                capture.note_call(function, nests.by_name(args, kwargs), result := func(*args, **kwargs))
+        recorder = self._recorder
+        if function.ignored or not recorder.open:
+            if (capture := recorder.capture) is not None:
+                named = nests.by_name(args, kwargs)
+                result = func(*args, **kwargs)
+                capture.note_call(function, named, result)
                 return result
+            # This is inline because every read of a tensor's shape or dtype comes here.
             if function.name in EXPOSING and args:
-                self._recorder.note_address(args[0], function.name, listening=self.is_listening())
+                recorder.note_address(args[0], function.name, listening=self.is_listening())
             self._inspector.note_unrecorded(function.name, args)
-            if function.name in _ALIASING and values.on_outsider and args:
-                self._recorder.quietly(values.note_alias, args[0])
+            if function.name in _ALIASING and recorder.values.on_outsider and args:
+                recorder.quietly(recorder.values.note_alias, args[0])
             return func(*args, **kwargs)
-        if not self._options.dropout and self._recorder.active and has_rate(function.name):
-            self._recorder.quietly(self._note_dropout, function.name, nests.by_name(args, kwargs))
-            positional, kwargs = nests.split(without_dropout(function.name, nests.by_name(args, kwargs)))
-            args = tuple(positional)
-        if body := self._opened.get(id(func)):  # run it with the mode on, so that the calls inside are seen
+        if not self._options.dropout and recorder.active and has_rate(function.name):
+            args, kwargs = self._turn_dropout_off(function.name, args, kwargs)
+        if body := self._bodies.get(id(func)):
             with self._mode:
-                return self.run_pass(body, args, kwargs) if func in _PASSES else body(*args, **kwargs)
+                return (
+                    self.run_pass(body, args, kwargs) if func in _BACKWARD_PASSES else body(*args, **kwargs)
+                )
         if self.kernels and isinstance(func, private.HigherOrderOp) and not private.SEES_HIGHER_ORDER_OPS:
             with private.popped_dispatch_modes():
                 return self.record(func, function, func, args, kwargs)
-        from_python = function.constructor and not any(
-            isinstance(value, torch.Tensor) for value in args[function.name == "new_tensor" :]
-        )
-        if from_python:
+        if function.constructor and _takes_python_data(function, args):
             result = func(*args, **kwargs)
-            if values.on_outsider and not any(isinstance(value, torch.Tensor) for value in kwargs.values()):
-                self._recorder.quietly(values.note_constructed, result)
+            self._note_constructed(result, kwargs)
             return result
         if function.communicates and not self.is_listening() and communication.has_peers():
             self._note_exchange()
-        if function.foreign and self._recorder.thread.inside_op:
-            self._recorder.thread.used_extensions = True
+        if function.foreign and recorder.thread.inside_op:
+            recorder.thread.used_extensions = True
         if self.kernels:
-            return self._wrappers.pass_to_kernels(func, args, kwargs)
+            return self._subclass_ops.pass_to_kernels(func, args, kwargs)
         if not self.is_listening() or self.is_plumbing():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
 
+    def _turn_dropout_off(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Note the call's dropout rate, and return its arguments with dropout turned off."""
+        self._recorder.quietly(self._note_dropout, name, nests.by_name(args, kwargs))
+        positional, keywords = nests.split(without_dropout(name, nests.by_name(args, kwargs)))
+        return tuple(positional), keywords
+
+    def _note_constructed(self, tensor: Any, kwargs: Kwargs) -> None:
+        """Note that the checked block has made this tensor, unless it was given a tensor by keyword."""
+        values = self._recorder.values
+        if values.on_outsider and not any(isinstance(value, torch.Tensor) for value in kwargs.values()):
+            self._recorder.quietly(values.note_constructed, tensor)
+
     def _note_exchange(self) -> None:
-        """The op that is running, forward or backward, talks to other ranks, and so must not run again."""
+        """Note that the running op, forward or backward, talks to other ranks, and so must not be rerun."""
         self._exchanges += 1
         for group in self._backward.pending:
             group.snapshot = None
 
     def _note_dropout(self, name: str, named: Kwargs) -> None:
-        """Keep the rate of a call that is about to lose it."""
+        """Remember the rate of a dropout call before it is turned off."""
         recorder = self._recorder
         calls = self._recorder.builder.dropouts
         if calls is None or private.graph_task() >= 0 or not (rate := rate_of(name, named)):
@@ -146,22 +173,25 @@ class Router:
         calls.append(Dropout(op, rate, elements, content))
 
     def run_pass(self, run: Any, args: Args, kwargs: Kwargs) -> Any:
-        """``autograd.backward`` or ``autograd.grad``."""
+        """Call ``autograd.backward`` or ``autograd.grad``, and record the backward pass."""
         __tracebackhide__ = True
         quietly = self._recorder.quietly
         if not self.is_listening():
             return run(*args, **kwargs)
-        whole = not self._options.filtered and self._recorder.builder.selection.in_step
-        if (whole or self.kernels) and self._options.phase != "forward":
+        records_all = not self._options.filtered and self._recorder.builder.selection.in_step
+        if (records_all or self.kernels) and self._options.phase != "forward":
             prepare = self._backward.find_leaves if self.kernels else self._backward.adopt
             quietly(prepare, arguments.tensors_in(args[:1] or kwargs, "").values())
         try:
             grads = self.passes.run(run, args, kwargs)
             quietly(self._backward.settle)
-            for follower in self.after_pass if private.graph_task() < 0 else ():
-                quietly(follower)
+            if private.graph_task() < 0:
+                for callback in self.after_pass:
+                    quietly(callback)
             if grads is not None:
-                quietly(self._captured, args[1] if len(args) > 1 else kwargs["inputs"], grads)
+                quietly(
+                    self._record_returned_gradients, args[1] if len(args) > 1 else kwargs["inputs"], grads
+                )
             return grads
         except Exception as error:
             quietly(raised.in_backward, self._recorder, self._backward, error)
@@ -170,8 +200,8 @@ class Router:
             if private.graph_task() < 0:
                 quietly(self._backward.end_pass)
 
-    def _captured(self, inputs: Any, grads: Any) -> None:
-        """A gradient that was asked for by tensor reaches no node and no leaf."""
+    def _record_returned_gradients(self, inputs: Any, grads: Any) -> None:
+        """Record what ``autograd.grad`` returns for non-leaf tensors, whose nodes need not run."""
         pairs = zip(nests.leaves(inputs, ""), nests.leaves(grads, ""), strict=False)
         for (_, tensor), (_, grad) in pairs:
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None and grad is not None:
@@ -186,10 +216,14 @@ class Router:
         kwargs: Kwargs,
         hidden: Kwargs | None = None,
     ) -> Any:
-        """``run`` is called now and ``func`` by a replay; ``hidden`` adds a module's own tensors."""
+        """Make a call, record it as one op, and return its result.
+
+        ``run`` is what is called now, and ``func`` what a replay calls. ``hidden`` holds tensors that the
+        call reads without being given them, such as a TorchScript module's weights.
+        """
         __tracebackhide__ = True
         recorder = self._recorder
-        exchanges = self._exchanges
+        exchanges_before = self._exchanges
         if not function.native and recorder.builder.has_old_golden:
             function = catalog.as_in_format_4(func, function)
         elif function.overloaded:
@@ -198,7 +232,7 @@ class Router:
         if begun is None:
             return run(*args, **kwargs)
         call, sources = begun
-        first = private.sequence_number()
+        first_node = private.sequence_number()
         thread = recorder.thread
         thread.inside_op = True
         thread.functional = function.functional
@@ -209,14 +243,15 @@ class Router:
             raise
         finally:
             thread.inside_op = thread.functional = False
-        if self._exchanges != exchanges:
+        if self._exchanges != exchanges_before:
             call.snapshot = None
-        recorder.quietly(self._end, call, result, sources, range(first, private.sequence_number()))
+        recorder.quietly(self._end, call, result, sources, range(first_node, private.sequence_number()))
         return result
 
     def _begin(
         self, func: Any, function: catalog.Function, named: Kwargs, hidden: Kwargs | None
     ) -> tuple[Call, Sources | None]:
+        """Read the call's inputs. If it is differentiable, also return where their gradients will go."""
         call = self._recorder.begin(func, function, named | hidden if hidden else named)
         if hidden is not None:
             call.snapshot = None
@@ -224,6 +259,7 @@ class Router:
         return call, self._backward.sources(call) if differentiable else None
 
     def _end(self, call: Call, result: Any, sources: Sources | None, created: range) -> None:
+        """Record the call's results, and hook the autograd nodes with sequence numbers in ``created``."""
         if call.function.functional and self.end_functional and self.end_functional(call, result):
             return
         self._end_op(call, result)
@@ -234,14 +270,15 @@ class Router:
 
     def _end_op(self, call: Call, result: Any) -> None:
         if call.function.blank:
-            self._wrappers.fill_new(result)
+            self._subclass_ops.fill_new(result)
         self._recorder.end(call, result)
-        self._wrappers.note(call)
+        self._subclass_ops.note(call)
 
     def _run(self, call: Call | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run the call itself, looking inside tensor subclasses and dumping NPU kernels where wanted."""
         __tracebackhide__ = True
-        if call is not None and self._wrappers.concerns(call):
-            run = partial(self._wrappers.run, call, run)
+        if call is not None and self._subclass_ops.concerns(call):
+            run = partial(self._subclass_ops.run, call, run)
         if call is None or not self._options.kernel_dump:
             return run(*args, **kwargs)
         dumping = ExitStack()
@@ -253,34 +290,38 @@ class Router:
                 dumping.close()
 
     def _start_dump(self, call: Call, dumping: ExitStack) -> None:
+        """Start an NPU kernel dump that lasts until ``dumping`` closes, if the options select this op."""
         op = call.op
         builder = self._recorder.builder
         if not call.watched or not builder.selection.dumps_kernels(op.name, op.op, op.scope.module):
             return
         if call.device.type == "npu":
-            dumping.enter_context(npu.kernel_dump(self._dumps / f"step{op.scope.step}" / file_stem(op.name)))
+            dumping.enter_context(
+                npu.kernel_dump(self._dump_folder / f"step{op.scope.step}" / file_stem(op.name))
+            )
         else:
             builder.note(f"kernel_dump= needs an npu, and {op.op} ran on {call.device.type}")
 
     def _on_kernel(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run a kernel that the dispatch mode has caught, and record it as a forward or a backward op."""
         __tracebackhide__ = True
         recorder = self._recorder
         function = catalog.describe(func, True)
         if function.ignored or not self.is_listening():
             return func(*args, **kwargs)
-        if function.name in _ROUNDED_OTHERWISE or function.kernel == "aten.masked_fill.Tensor":
+        if function.name in _ROUNDED_DIFFERENTLY or function.kernel == "aten.masked_fill.Tensor":
             recorder.builder.note(
                 f"level='kernel' changes how torch rounds {function.name} or its gradient; 'mix' does not"
             )
         node = private.current_node()
         # A checkpoint runs forward code during the backward pass, and turns gradients on for it.
-        again = (
-            torch.is_grad_enabled() and (isinstance(node, private.FunctionNode) or not private.keeps_graph())
-            if node
-            else False
+        recomputes = (
+            node is not None
+            and torch.is_grad_enabled()
+            and (isinstance(node, private.FunctionNode) or not private.keeps_graph())
         )
-        backward = node is not None and not again
-        owner = self._owners.get(node._sequence_nr()) if backward else None
+        backward = node is not None and not recomputes
+        owner = self._node_owners.get(node._sequence_nr()) if backward else None
         call = recorder.quietly(recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner)
         try:
             result = self._run(call, func, args, kwargs)
@@ -290,17 +331,20 @@ class Router:
         if call is not None:
             recorder.quietly(self._end_op, call, result)
             if not backward:
-                recorder.quietly(self._own_node, call)
+                recorder.quietly(self._remember_node_owner, call)
         return result
 
-    def _own_node(self, call: Call) -> None:
-        """Autograd numbers a kernel's node just before the kernel runs."""
-        if len(self._owners) > _OWNERS and self._recorder.builder.forgets:
-            del self._owners[next(iter(self._owners))]
-        needing = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
-        if needing and torch.is_grad_enabled():
+    def _remember_node_owner(self, call: Call) -> None:
+        """Remember which forward kernel made the newest autograd node, and hook its leaf inputs.
+
+        Autograd numbers a kernel's node just before the kernel runs.
+        """
+        if len(self._node_owners) > _MAX_NODE_OWNERS and self._recorder.builder.forgets:
+            del self._node_owners[next(iter(self._node_owners))]
+        differentiable = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
+        if differentiable and torch.is_grad_enabled():
             without_tensors = Call(call.op, call.function, {}, {}, [], call.watched, index=call.index)
-            self._owners.setdefault(private.sequence_number() - 1, without_tensors)
-        for tensor in needing:
+            self._node_owners.setdefault(private.sequence_number() - 1, without_tensors)
+        for tensor in differentiable:
             if tensor._base is None and tensor.is_leaf and self._options.phase != "forward":
                 self._leaves.inbox(tensor)

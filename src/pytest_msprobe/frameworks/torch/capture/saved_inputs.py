@@ -1,6 +1,6 @@
 """Keep each forward call's inputs until its backward has run, within a fixed amount of memory.
 
-Most of them autograd keeps anyway. The others move to a temporary file once they fill the buffer, and stay
+Autograd keeps most of them anyway. The others move to a temporary file once they fill the buffer, and stay
 mapped there, which costs no memory until a rerun reads them.
 """
 
@@ -12,7 +12,7 @@ import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,25 +21,38 @@ from pytest_msprobe.frameworks.torch import host, npu, private
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.trace.records import Array
 
-BUFFER = 128 << 20
-_SEGMENT = 256 << 20
-_SPARE = 2 << 30  # of the disk, left for others
-_SLIGHT = 4096  # no more than the record of the op itself
+BUFFER = 128 << 20  # the bytes of inputs that may stay in memory for our sake alone
+_SEGMENT = 256 << 20  # the least size of a temporary file
+_SPARE = 2 << 30  # the bytes of the disk that are left free for others
+_NEGLIGIBLE_BYTES = 4096  # inputs up to this many bytes are not counted: the op's own record is as large
 
 
 class Holder(Protocol):
+    """A forward call that holds a snapshot of its inputs for its backward op."""
+
     snapshot: Snapshot | None
 
 
+Uses = list[tuple[Holder, str]]  # the calls that hold one piece of memory, each with its slot
+
+
+class _OwnMemory(NamedTuple):
+    """A piece of memory that only our snapshots keep alive."""
+
+    size: int
+    uses: Uses
+    is_copy: bool  # it is our copy of an input's old contents, and not a tensor's storage
+
+
 class _Disk:
-    """Unnamed files, each of which is gone when the last array in it is."""
+    """Stores arrays in unnamed temporary files. Each file is gone once the last array in it is."""
 
     def __init__(self) -> None:
         self._map: mmap.mmap | None = None
         self._used = 0
 
     def put(self, data: Array) -> Array:
-        """Raises OSError if there is no room."""
+        """Write the data to a file, and return an array mapped onto it. Raises OSError if it is full."""
         if self._map is None or self._used + data.nbytes > len(self._map):
             self.close()
             size = max(_SEGMENT, data.nbytes)
@@ -50,9 +63,10 @@ class _Disk:
             self._map = mmap.mmap(self._file.fileno(), size)
             self._used = 0
         start = self._used
-        self._used = self._used + data.nbytes + -data.nbytes % 64
+        padding = -data.nbytes % 64  # so that the next array is aligned
+        self._used += data.nbytes + padding
         self._file.seek(start)
-        self._file.write(data.view(np.uint8).data)  # writing through the map would make its pages ours
+        self._file.write(data.view(np.uint8).data)  # writing through the map would keep its pages in memory
         self._file.flush()
         return np.frombuffer(self._map, data.dtype, data.size, start)
 
@@ -63,17 +77,28 @@ class _Disk:
 
 
 class Keeper:
+    """Bounds the memory that snapshots hold, by moving their inputs to disk or letting them go.
+
+    ``note`` takes a message for the report. Unless it ``spills``, snapshots over the bound are dropped.
+    """
+
     def __init__(self, note: Callable[[str], None], *, spills: bool) -> None:
         self._note = note
         self._spills = spills
         self._holders: list[weakref.ref[Holder]] = []
         self._disk = _Disk()
-        self._nothing: memoryview | None = None
+        self._zero_pages: memoryview | None = (
+            None  # shared zeros, which replace inputs that no gradient needs
+        )
         self._room = BUFFER
 
     def copy(self, flat: Array, so_far: int) -> Array:
-        """``so_far`` is how many bytes the same call has copied: an optimizer's writes every parameter."""
-        if so_far + flat.nbytes > BUFFER and flat.nbytes > _SLIGHT:
+        """Copy an input, to disk if the call's copies would overflow the buffer.
+
+        ``so_far`` is how many bytes the same call has copied already. An optimizer's call writes every
+        parameter.
+        """
+        if so_far + flat.nbytes > BUFFER and flat.nbytes > _NEGLIGIBLE_BYTES:
             try:
                 return self._disk.put(flat)
             except OSError:
@@ -81,8 +106,8 @@ class Keeper:
         return flat.copy()
 
     def hold(self, holder: Holder, size: int) -> None:
-        """``size`` is the most that its snapshot adds."""
-        if size > _SLIGHT:
+        """Track a call's snapshot, which adds at most ``size`` bytes, and free memory if that is due."""
+        if size > _NEGLIGIBLE_BYTES:
             self._holders.append(weakref.ref(holder))
             self._room -= size
             if self._room < 0:
@@ -93,58 +118,44 @@ class Keeper:
         self._disk.close()
 
     def _sweep(self) -> None:
+        """Free memory that only snapshots hold, until that fills at most three quarters of the buffer."""
         holders = [holder for ref in self._holders if (holder := ref()) and holder.snapshot]
         self._holders = [weakref.ref(holder) for holder in holders]
-        places: dict[int, list[tuple[Holder, str]]] = defaultdict(list)
-        extras: list[tuple[int, list[tuple[Holder, str]], bool]] = []
-        for holder in holders:
-            assert holder.snapshot is not None
-            for slot, tensor in holder.snapshot.tensors.items():
-                if slot not in holder.snapshot.homes:
-                    places[tensor.untyped_storage()._cdata].append((holder, slot))
-            copies = holder.snapshot.before.items()
-            extras += [
-                (a.nbytes, [(holder, slot)], True) for slot, a in copies if isinstance(a.base, bytes | None)
-            ]
-        shared = 0
-        idle = _users(torch.empty(1, device="cpu")) - 1
-        for slots in places.values():
-            tensor = _tensor(*slots[0])
-            size = tensor.untyped_storage().nbytes()
-            if _users(tensor) - idle > len(slots):
-                shared += size
-            else:
-                extras.append((size, slots, False))
-        extras = [extra for extra in extras if extra[0] > _SLIGHT]
-        extras.sort(key=lambda extra: (_needless(extra[1]), extra[0]))
-        held = sum(size for size, _, _ in extras)
+        pieces, shared = _find_own_memory(holders)
+        # What no gradient needs goes first, and then the largest.
+        pieces.sort(key=lambda piece: (_no_gradient_needs(piece.uses), piece.size))
+        held = sum(piece.size for piece in pieces)
         while held > BUFFER * 3 // 4:
-            size, slots, is_copy = extras.pop()
-            held -= size
-            self._release(slots, is_copy)
-        self._room = BUFFER - held + shared // 32  # sweeps grow rarer as they grow longer
+            piece = pieces.pop()
+            held -= piece.size
+            self._release(piece.uses, piece.is_copy)
+        # Memory that others hold too makes a sweep take longer, so it also puts the next one off.
+        self._room = BUFFER - held + shared // 32
 
-    def _release(self, slots: list[tuple[Holder, str]], is_copy: bool) -> None:
-        slots = [(holder, slot) for holder, slot in slots if holder.snapshot]
+    def _release(self, uses: Uses, is_copy: bool) -> None:
+        """Free one piece of memory: spill it if possible, or else drop the snapshots that hold it."""
+        uses = [(holder, slot) for holder, slot in uses if holder.snapshot]
         try:
-            if slots and (self._spills or _needless(slots)):
-                self._spill(slots, is_copy)
+            if uses and (self._spills or _no_gradient_needs(uses)):
+                self._spill(uses, is_copy)
                 return
         except OSError:
             self._note(
                 "the temporary folder is nearly full, so some backward ops could not be run again; "
                 "set TMPDIR to one with more room"
             )
-        for holder, _ in slots:
+        for holder, _ in uses:
             holder.snapshot = None
 
-    def _spill(self, slots: list[tuple[Holder, str]], is_copy: bool) -> None:
-        holder, slot = slots[0]
+    def _spill(self, uses: Uses, is_copy: bool) -> None:
+        """Replace a piece of memory in its snapshots: by a copy on disk, or by zeros if those will do."""
+        holder, slot = uses[0]
         assert holder.snapshot is not None
-        needless = _needless(slots)
-        for other, name in slots if needless else ():
-            assert other.snapshot is not None
-            other.snapshot.zeroed += (name,)
+        needless = _no_gradient_needs(uses)
+        if needless:
+            for other, name in uses:
+                assert other.snapshot is not None
+                other.snapshot.zeroed += (name,)
         if is_copy:
             flat = holder.snapshot.before[slot]
             holder.snapshot.before[slot] = (
@@ -157,21 +168,48 @@ class Keeper:
         whole = torch.empty(0, dtype=torch.uint8, device=first.device).set_(first.untyped_storage())
         data = self._zeros(whole.numel()) if needless else self._disk.put(np.asarray(host.read(whole)))
         storage = torch.from_numpy(data).untyped_storage()
-        for holder, slot in slots:
+        for holder, slot in uses:
             assert holder.snapshot is not None
             old = _tensor(holder, slot)
-            holder.snapshot.tensors[slot], holder.snapshot.homes[slot] = host.like(old, storage), old.device
+            holder.snapshot.tensors[slot] = host.like(old, storage)
+            holder.snapshot.homes[slot] = old.device
 
     def _zeros(self, size: int) -> Array:
-        """Pages that are never written take no memory."""
-        if self._nothing is None or len(self._nothing) < size:
-            self._nothing = np.zeros(max(size, 64 << 20), np.uint8).data
-        return np.frombuffer(self._nothing, np.uint8, size)
+        """Return ``size`` zero bytes, which take no memory because their pages are never written."""
+        if self._zero_pages is None or len(self._zero_pages) < size:
+            self._zero_pages = np.zeros(max(size, 64 << 20), np.uint8).data
+        return np.frombuffer(self._zero_pages, np.uint8, size)
 
 
-def _needless(slots: list[tuple[Holder, str]]) -> bool:
-    """Whether no gradient depends on its values, as with the terms of a sum."""
-    for holder, slot in slots:
+def _find_own_memory(holders: list[Holder]) -> tuple[list[_OwnMemory], int]:
+    """Return the memory that only these snapshots keep alive, and the bytes that others hold too."""
+    uses_by_storage: dict[int, Uses] = defaultdict(list)
+    pieces: list[_OwnMemory] = []
+    for holder in holders:
+        assert holder.snapshot is not None
+        for slot, tensor in holder.snapshot.tensors.items():
+            if slot not in holder.snapshot.homes:
+                uses_by_storage[tensor.untyped_storage()._cdata].append((holder, slot))
+        for slot, array in holder.snapshot.before.items():
+            if isinstance(array.base, bytes | None):  # it has not been spilled yet
+                pieces.append(_OwnMemory(array.nbytes, [(holder, slot)], is_copy=True))
+    shared = 0
+    overhead = (
+        _storage_references(torch.empty(1, device="cpu")) - 1
+    )  # the references that counting itself adds
+    for uses in uses_by_storage.values():
+        tensor = _tensor(*uses[0])
+        size = tensor.untyped_storage().nbytes()
+        if _storage_references(tensor) - overhead > len(uses):
+            shared += size
+        else:
+            pieces.append(_OwnMemory(size, uses, is_copy=False))
+    return [piece for piece in pieces if piece.size > _NEGLIGIBLE_BYTES], shared
+
+
+def _no_gradient_needs(uses: Uses) -> bool:
+    """Whether no gradient depends on this memory's values, as with the terms of a sum."""
+    for holder, slot in uses:
         if (snapshot := holder.snapshot) is not None:
             function = snapshot.function
             tensors = snapshot.tensors
@@ -186,6 +224,7 @@ def _tensor(holder: Holder, slot: str) -> torch.Tensor:
     return holder.snapshot.tensors[slot]
 
 
-def _users(tensor: torch.Tensor) -> int:
+def _storage_references(tensor: torch.Tensor) -> int:
+    """Count the references to the tensor's storage."""
     storage = tensor.untyped_storage()
     return private.storage_users(storage._cdata)

@@ -1,7 +1,7 @@
 """Verify an op on a tensor subclass, such as a quantized weight, by the plain ops that its class runs.
 
-Those are recorded as ops of their own. Where none of them quantizes, the call must also equal the same call
-on the plain forms of its tensors, which tests the class's own formula.
+Such a call is "opened": the ops inside it are recorded as ops of their own. Where none of them quantizes, the
+call must also equal the same call on the plain forms of its tensors, which tests the class's own formula.
 """
 
 from __future__ import annotations
@@ -25,17 +25,21 @@ _QUANTIZES = re.compile(r"^(round|floor|ceil|trunc)_?$|(?<!de)quant|topk|sort|sp
 
 
 class _Thread(threading.local):
+    """The opened calls that one thread is running."""
+
     def __init__(self) -> None:
-        self.inner_calls: list[list[Call]] = []  # of each opened call that is under way
+        self.inner_calls: list[list[Call]] = []  # for each opened call, the calls made inside it so far
 
 
-class Wrappers:
+class SubclassOps:
+    """Runs calls that take a tensor subclass, and records the ops inside them where the check wants that."""
+
     def __init__(self, recorder: Recorder, mode: FunctionMode, on_kernel: Handler) -> None:
         self._recorder = recorder
         self._mode = mode
         self._on_kernel = on_kernel
         # A golden keeps the call as one op, so that it outlasts a change in how the class goes about it.
-        self._opens = recorder.builder.forgets and recorder.options.store == "checksum"
+        self._opens_calls = recorder.builder.forgets and recorder.options.store == "checksum"
         self._thread = _Thread()
 
     def concerns(self, call: Call) -> bool:
@@ -43,22 +47,28 @@ class Wrappers:
         return not _PLAIN.issuperset(map(type, call.tensors.values())) or bool(self._thread.inner_calls)
 
     def fill_new(self, result: Any) -> None:
-        """Give the result of ``empty`` the same contents in every run, unless its inner tensors have them."""
+        """Give a wrapper subclass from ``empty`` the same contents in every run.
+
+        This is not needed where the call was opened, since its inner tensors have then been filled.
+        """
         is_wrapper = isinstance(result, torch.Tensor) and subclasses.is_wrapper(result)
         if not is_wrapper or host.is_distributed(result) or subclasses.is_placeholder(result):
             return
-        if not (self._opens and subclasses.holds_tensors(result)):
+        if not (self._opens_calls and subclasses.holds_tensors(result)):
             subclasses.fill_new(result)
 
     def note(self, call: Call) -> None:
-        """Take note of a call that has ended, which may have run within an opened one."""
-        for calls in self._thread.inner_calls if call.watched else ():
-            calls.append(call)
+        """Add a call that has ended to the inner calls of each opened call around it."""
+        if call.watched:
+            for calls in self._thread.inner_calls:
+                calls.append(call)
 
     def pass_to_kernels(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call at the kernel level, knowing meanwhile whether a class's own code is running."""
+        """Make a call when kernels are being recorded, and note while a subclass's own code is running."""
         __tracebackhide__ = True
-        if not self._opens or not _overriding(arguments.tensors_in([args, kwargs], "").values()):
+        if not self._opens_calls or not _overriding_classes(
+            arguments.tensors_in([args, kwargs], "").values()
+        ):
             return func(*args, **kwargs)
         self._thread.inner_calls.append([])
         try:
@@ -67,20 +77,21 @@ class Wrappers:
             self._thread.inner_calls.pop()
 
     def run(self, call: Call, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Make a call that takes a subclass, and settle whether it is verified as a whole."""
+        """Make a call that takes a subclass, and decide whether it is verified whole or by its inner ops."""
         __tracebackhide__ = True
         if not (call.function.native or isinstance(func, private.OpOverload | private.OpPacket)):
             return func(*args, **kwargs)  # the user's own code is run again on the same tensors
-        asked = private.asks_subclasses() and not call.function.kernel
+        asks_subclasses = private.asks_subclasses() and not call.function.kernel
         with private.no_function_modes():
             candidates = list(filter(_may_be_opened, call.tensors.values()))
-            overriding = _overriding(candidates) if asked else []
+            overriding = _overriding_classes(candidates) if asks_subclasses else []
             has_own_formula = any(map(subclasses.holds_tensors, candidates))
-        # The classes of libraries quantize by custom ops that are only names for torch's own ops.
+        # Libraries' subclasses quantize through custom ops that only wrap torch's own ops, so those are
+        # opened too.
         has_own_formula |= bool(self._thread.inner_calls) and catalog.is_composite_extension(func)
         if not overriding and not has_own_formula:
             return func(*args, **kwargs)
-        if not self._opens or not call.watched:
+        if not self._opens_calls or not call.watched:
             call.snapshot = None  # a rerun on plain tensors would leave out what the class does
             return func(*args, **kwargs)
         thread = self._recorder.thread
@@ -90,43 +101,43 @@ class Wrappers:
         self._thread.inner_calls.append(inner)
         try:
             if overriding:
-                result = self._by_functions(overriding, func, args, kwargs)
+                result = self._call_overrides(overriding, func, args, kwargs)
             else:
                 with WatchingMode(self._on_kernel):
                     result = func(*args, **kwargs)
         finally:
             self._thread.inner_calls.pop()
             thread.inside_op = was_inside
-        self._recorder.quietly(_settle, call, result, inner)
+        self._recorder.quietly(_decide_verification, call, result, inner)
         return result
 
-    def _by_functions(
+    def _call_overrides(
         self, classes: list[Any], func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Do as torch does once the modes have passed a call on, but with ours turned on again."""
+        """Call each class's ``__torch_function__`` as torch would, but with our mode turned on again."""
         __tracebackhide__ = True
         for kind in classes:
             with self._mode:
                 result = kind.__torch_function__(func, tuple(classes), args, kwargs)
             if result is not NotImplemented:
                 return result
-        return func(*args, **kwargs)  # for torch's own error
+        return func(*args, **kwargs)  # no class took the call, so let torch raise its own error
 
 
 def _may_be_opened(tensor: torch.Tensor) -> bool:
-    """Distributed and jagged tensors have their own ways of being run again."""
+    """Whether a call on this tensor may be opened. Distributed and jagged ones have their own reruns."""
     return not (
         host.is_distributed(tensor) or layouts.has_layout(tensor) or subclasses.is_placeholder(tensor)
     )
 
 
-def _overriding(tensors: Iterable[torch.Tensor]) -> list[Any]:
-    """The classes that have a ``__torch_function__`` of their own, each before its bases."""
+def _overriding_classes(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """List the classes that have a ``__torch_function__`` of their own, each before its bases."""
     classes = dict.fromkeys(type(tensor) for tensor in tensors if subclasses.overrides_functions(tensor))
     return sorted(classes, key=lambda kind: any(kind in other.__mro__[1:] for other in classes))
 
 
-def _settle(call: Call, result: Any, inner: list[Call]) -> None:
+def _decide_verification(call: Call, result: Any, inner: list[Call]) -> None:
     """Drop the call itself if only its inner ops can be verified, and they account for its results."""
     results = arguments.tensors_in(result, "out")
     given = call.tensors.values()
@@ -152,6 +163,7 @@ def _loses_precision(call: Call) -> bool:
 
 
 def _memories(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """Return an identifier for the memory of each plain tensor inside these."""
     parts = (part for tensor in tensors for part in subclasses.innermost(tensor))
     return {subclasses.memory_of(part) for part in parts if part.numel()}
 

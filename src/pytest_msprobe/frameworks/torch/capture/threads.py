@@ -1,6 +1,7 @@
-"""Follow the test into its worker threads, which start without torch's modes.
+"""Record the ops of a test's worker threads, which start without torch's modes.
 
-Each piece of work is a lane, named by the order in which it was handed out, so that timing does not matter.
+Each piece of work is a lane: a sequence of ops that is numbered on its own. A lane is named by the order in
+which its work was handed out, so the names in a trace do not depend on timing.
 """
 
 from __future__ import annotations
@@ -27,23 +28,28 @@ from pytest_msprobe.trace.source import is_library
 Work = Callable[..., Any]
 
 _POOL_MAPS = ("map", "map_async", "imap", "imap_unordered", "starmap", "starmap_async")
-# Their threads serve pools, whose tasks are followed one by one, or fetch data ahead as timing allows.
-_SERVICES = ("concurrent", "multiprocessing", "torch")
+# Daemon threads of these packages get no lane. They either serve pools, whose tasks get a lane each, or
+# prefetch data in an order that depends on timing.
+_SERVICE_PACKAGES = ("concurrent", "multiprocessing", "torch")
 
 
 class Threads:
+    """Patches threads, pools and queues so that each piece of work is recorded in a lane of its own."""
+
     def __init__(self, recorder: Recorder, router: Router) -> None:
         self._recorder = recorder
         self._router = router
         self._state = recorder.thread
         self._owner = threading.current_thread()
+        # For each queue: its number, and a counter of the jobs taken from it.
         self._queues = weakref.WeakKeyDictionary[queue.Queue[Any], tuple[int, Iterator[int]]]()
         self._lane_numbers: dict[tuple[str, str], Iterator[int]] = {}
         self._queue_numbers = itertools.count()
-        # An old golden has the work of daemons, pools and queues in the main lane.
+        # A golden in an old format has the work of daemons, pools and queues in the main lane.
         self._follows_all = not recorder.builder.has_old_golden
 
     def follow(self, stack: ExitStack) -> None:
+        """Install the patches, which ``stack`` undoes when it closes."""
         submit = ThreadPoolExecutor.submit
         start = threading.Thread.start
 
@@ -60,15 +66,15 @@ class Threads:
         stack.enter_context(patched(ThreadPoolExecutor, "submit", watched_submit))
         stack.enter_context(patched(threading.Thread, "start", watched_start))
         if self._follows_all:
-            stack.enter_context(patched(ThreadPool, "apply_async", self._applying(ThreadPool.apply_async)))
+            stack.enter_context(patched(ThreadPool, "apply_async", self._wrap_apply(ThreadPool.apply_async)))
             for name in _POOL_MAPS:
-                mapping = self._mapping(getattr(ThreadPool, name), starred=name.startswith("star"))
+                mapping = self._wrap_map(getattr(ThreadPool, name), starred=name.startswith("star"))
                 stack.enter_context(patched(ThreadPool, name, mapping))
             for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
-                stack.enter_context(patched(kind, "_get", self._getting(kind._get)))
+                stack.enter_context(patched(kind, "_get", self._wrap_get(kind._get)))
 
     def _new_lane(self, kind: str) -> str | None:
-        """None if the thread that hands out the work is not followed itself."""
+        """Name the next lane of this kind, or return None if the current thread is not being recorded."""
         parent = self._state.lane
         if not self._recorder.active or (threading.current_thread() is not self._owner and not parent):
             return None
@@ -80,26 +86,33 @@ class Threads:
         return f"{parent}.{lane}" if parent else lane
 
     def _lane_of(self, thread: threading.Thread) -> str | None:
-        home = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
-        package = home.partition(".")[0]
+        """Name the lane of a thread that is about to start, or return None if it gets none."""
+        module_name = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
+        package = module_name.partition(".")[0]
         if isinstance(thread, AsideThread) or package == "concurrent":
             return None
         if not thread.daemon:
             return self._new_lane("task")
-        if not self._follows_all or package in _SERVICES or package == "pytest_msprobe":
+        if not self._follows_all or package in _SERVICE_PACKAGES or package == "pytest_msprobe":
             return None
         # A library may start its daemon only once in a process, which must not renumber the test's own.
-        file = getattr(sys.modules.get(home), "__file__", None) or ""
-        return self._new_lane(package if is_library(file) and package != "threading" else "daemon")
+        file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+        if is_library(file) and package != "threading":
+            return self._new_lane(package)
+        return self._new_lane("daemon")
 
     def _in_lane(self, work: Work, lane: str, *, may_outlive: bool = False) -> Work:
-        """Return a function that does the work in this lane, inside the modules that are running now."""
+        """Wrap ``work`` so that it runs in this lane, inside the module calls that are running now.
+
+        ``may_outlive`` says that the work may still be running when the check ends.
+        """
         state = self._state
         scopes = list(state.scopes)
         outer = state.outer
         inside_op = state.inside_op
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            """Set this thread's lane and scopes, turn the modes on, and do the work."""
             if not self._recorder.active:
                 return work(*args, **kwargs)
             before = state.lane, state.scopes, state.outer, state.inside_op
@@ -116,7 +129,10 @@ class Threads:
         return run
 
     def _watch_until_closed(self) -> ExitStack:
-        """Turn the modes on in this thread. Only it can take them off, and it does once the check is over."""
+        """Turn the modes on in this thread until the check is over.
+
+        Only a thread itself can remove its modes, so a profile function waits for a safe moment to do that.
+        """
         stack = ExitStack()
         recorder = self._recorder
 
@@ -130,7 +146,9 @@ class Threads:
             sys.setprofile(on_event)
         return stack
 
-    def _applying(self, apply: Work) -> Work:
+    def _wrap_apply(self, apply: Work) -> Work:
+        """Wrap ``ThreadPool.apply_async`` so that each task gets a lane."""
+
         def watched(pool: ThreadPool, func: Work, *args: Any, **kwargs: Any) -> Any:
             if lane := self._new_lane("pool"):
                 func = self._in_lane(func, lane)
@@ -138,8 +156,14 @@ class Threads:
 
         return watched
 
-    def _mapping(self, method: Work, *, starred: bool) -> Work:
+    def _wrap_map(self, method: Work, *, starred: bool) -> Work:
+        """Wrap a map method of ``ThreadPool`` so that each item gets a lane.
+
+        ``starred`` says that the method unpacks each item into arguments, as ``starmap`` does.
+        """
+
         def watched(pool: ThreadPool, func: Work, iterable: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+            """Number the items, so that a worker can tell the lane of each."""
             lane = self._new_lane("pool")
             if lane is None:
                 return method(pool, func, iterable, *args, **kwargs)
@@ -150,14 +174,18 @@ class Threads:
                 return func(*item) if starred else func(item)
 
             run = self._in_lane(run_item, lane)
-            return method(
-                pool, run if starred else lambda pair: run(*pair), enumerate(iterable), *args, **kwargs
-            )
+            numbered = enumerate(iterable)
+            if starred:
+                return method(pool, run, numbered, *args, **kwargs)
+            return method(pool, lambda pair: run(*pair), numbered, *args, **kwargs)
 
         return watched
 
-    def _getting(self, take: Work) -> Work:
-        """A queue calls ``_get`` under its lock, even for a worker that began to wait before the check."""
+    def _wrap_get(self, take: Work) -> Work:
+        """Wrap a queue's ``_get`` so that each job that the user's code takes begins a lane.
+
+        A queue calls ``_get`` under its lock, even for a worker that began to wait before the check.
+        """
 
         def watched(jobs: queue.Queue[Any]) -> Any:
             if self._recorder.active and threading.current_thread() is not self._owner:
@@ -171,7 +199,7 @@ class Threads:
         return watched
 
     def _begin_job(self, jobs: queue.Queue[Any]) -> None:
-        """Whichever worker takes the job, it has the same lane."""
+        """Move this thread to the lane of the queue's next job, whichever worker it is."""
         if jobs not in self._queues:
             self._queues[jobs] = next(self._queue_numbers), itertools.count()
         number, counter = self._queues[jobs]
@@ -183,7 +211,7 @@ class Threads:
 
 
 def _may_leave_modes(frame: FrameType) -> bool:
-    """Not while torch is deciding whether to call a mode, nor inside one."""
+    """Whether the modes can be removed now: not inside one, nor while torch decides to call one."""
     if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "pytest_msprobe", "contextlib"):
         return False
     outer: FrameType | None = frame

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
     from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
     from pytest_msprobe.frameworks.torch.capture.router import Router
 
-# Each wraps the next, and a launch is recorded at the outermost. So an autotuner's trial runs, and the
-# arguments that it or a heuristic chooses, are part of the op.
+# Each of these classes wraps the next, and a launch is recorded at the outermost. So an autotuner's trial
+# runs, and the arguments that it or a heuristic chooses, are part of the op.
 _LAUNCHERS = (
     ("triton.runtime.autotuner", "Heuristics"),
     ("triton.runtime.autotuner", "Autotuner"),
@@ -44,6 +45,7 @@ NEEDS_REFERENCE = (
 
 
 def is_kernel(op: object) -> bool:
+    """Whether the object is a Triton kernel, bare or wrapped by an autotuner or a heuristic."""
     return hasattr(op, "arg_names") and hasattr(op, "run") and hasattr(op, "fn")
 
 
@@ -52,7 +54,7 @@ def name_of(kernel: Any) -> str:
 
 
 def _source_of(kernel: Any) -> Callable[..., Any]:
-    """The Python function beneath the decorators."""
+    """Return the Python function beneath a kernel's decorators."""
     while not inspect.isfunction(kernel):
         kernel = kernel.fn
     return kernel
@@ -60,11 +62,14 @@ def _source_of(kernel: Any) -> Callable[..., Any]:
 
 @dataclass
 class Launch:
-    """Stands for the kernel in a snapshot. Its sizes, strides and grid fit only the tensors that it had."""
+    """One launch of a Triton kernel, which takes the function's place in a snapshot.
+
+    It is never rerun, since its sizes, strides and grid fit only the tensors that it had.
+    """
 
     kernel: Any
     positional: tuple[str, ...]  # the parameters that the launch passed by position
-    given: Collection[str]  # all that it passed
+    given: Collection[str]  # all the parameters that it passed
     wrapped: bool  # whether any of these is an object of Triton's own
     # The last launch of the bare kernel, with what tuners and heuristics have added.
     grid: tuple[int, ...] | None = None
@@ -74,6 +79,7 @@ class Launch:
         raise NotRedone("a Triton kernel is never launched again")
 
     def note_bare_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Remember the grid and the added arguments with which the innermost kernel is launched."""
         meta = {key: value for key, value in kwargs.items() if key not in ("grid", "warmup")}
         self.tuning = {key: value for key, value in meta.items() if key not in self.given}
         grid = kwargs["grid"]
@@ -84,7 +90,7 @@ class Launch:
         self.grid = tuple(map(int, grid))
 
     def spell(self, root: Path) -> tuple[str, list[str], Path | None]:
-        """How a repro makes this launch, what it imports for that, and from where."""
+        """Return the code by which a repro makes this launch, its imports, and where to find them."""
         numbers = all(type(value) in (int, float, bool, type(None)) for value in self.tuning.values())
         if self.wrapped or not numbers or self.grid is None:
             raise NoRepro("its launch has an argument that cannot be written down")
@@ -104,7 +110,7 @@ class Launch:
 
 
 def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> Callable[..., Any]:
-    """The code to redo an op with that hands out addresses. Raises NotRedone if the user has given none."""
+    """Return the function that reruns an op which hands out addresses. Raises Opaque without a reference."""
     if reference is None:
         raise Opaque(NEEDS_REFERENCE)
     if not isinstance(snapshot.func, Launch):
@@ -115,7 +121,7 @@ def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> C
 def _call_reference(
     reference: Callable[..., Any], positional: tuple[str, ...], written: tuple[str, ...], /, **named: Any
 ) -> None:
-    """Call it as the kernel was called. It may write as the kernel does, or return what is to be written."""
+    """Call a reference as the kernel was called. It may write in place, or return what to write."""
     tensors = arguments.separate(named)[0]
     args = [named.pop(name) for name in positional]
     try:
@@ -133,19 +139,23 @@ def _call_reference(
         target.copy_(values.reshape(target.shape))
 
 
-def _plain(_: str, leaf: Any) -> Any:
-    """An argument without Triton's own wrapping."""
+def _unwrapped(_: str, leaf: Any) -> Any:
+    """Return an argument without Triton's own wrapping."""
     if not type(leaf).__module__.startswith("triton."):
         return leaf
     if isinstance(getattr(leaf, "base", None), torch.Tensor):  # a descriptor, or a tensor in another dtype
         return leaf.base
     if type(leaf).__name__ == "constexpr":
-        return _plain("", leaf.value)
+        return _unwrapped("", leaf.value)
     return name_of(leaf) if is_kernel(leaf) else str(getattr(leaf, "name", type(leaf).__name__))
 
 
 def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog.Function:
-    """Its outputs are what its source stores to, and new memory. The rest is hashed to find other writes."""
+    """Describe a launch as a function that writes what its source stores to, and any uninitialised memory.
+
+    Its other tensors are hashed to find further writes. Where nothing is hashed, all but the parameters count
+    as written.
+    """
     values = recorder.values
     name = name_of(kernel)
     written = set(stored_parameters(_source_of(kernel)))
@@ -154,12 +164,17 @@ def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog
         if unhashed or uninitialised.is_blank(values.locate(tensor)):
             written.add(slot.partition(".")[0])
     function = catalog.custom(name)
-    return replace(function, kernel=f"{TRITON}{name}", random=False, raw=True, writes=frozenset(written))
+    return dataclasses.replace(
+        function, kernel=f"{TRITON}{name}", random=False, raw=True, writes=frozenset(written)
+    )
 
 
-def _recording(recorder: Recorder, router: Router, run: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_run(recorder: Recorder, router: Router, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the ``run`` method of a Triton launcher, so that it records."""
+
     @functools.wraps(run)
     def launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Launch the kernel, as an op of its own unless another op is running."""
         __tracebackhide__ = True
         if kwargs.get("warmup"):  # it only compiles
             return run(kernel, *args, **kwargs)
@@ -169,20 +184,23 @@ def _recording(recorder: Recorder, router: Router, run: Callable[..., Any]) -> C
                 with suppress(Exception):  # if the launch is wrong, Triton says why
                     outer.note_bare_launch(kernel, args, kwargs)
             if recorder.capture is not None:
-                recorder.capture.note_launch(nests.rebuild([args, kwargs], "", _plain))
+                recorder.capture.note_launch(nests.rebuild([args, kwargs], "", _unwrapped))
             return run(kernel, *args, **kwargs)
         positional = tuple(kernel.arg_names[: len(args)])
         given = dict(zip(positional, args, strict=False)) | kwargs
         # The grid, num_warps and the like are no parameters of the kernel.
         given = {key: given[key] for key in kernel.arg_names if key in given}
-        named = nests.rebuild(given, "", _plain)
+        named = nests.rebuild(given, "", _unwrapped)
         function = recorder.quietly(_describe, recorder, kernel, named)
         if function is None:
             return run(kernel, *args, **kwargs)
-        wrapped = any(_plain("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))
-        recorder.thread.launch = own = Launch(kernel, positional, set(given), wrapped)
-        try:  # it comes here again, inside the op
-            return router.record(own, function, lambda **_: launch(kernel, *args, **kwargs), (), named)
+        wrapped = any(_unwrapped("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))
+        this_launch = Launch(kernel, positional, set(given), wrapped)
+        recorder.thread.launch = this_launch
+        try:  # the nested call is inside the op, and so takes the branch above
+            return router.record(
+                this_launch, function, lambda **_: launch(kernel, *args, **kwargs), (), named
+            )
         finally:
             recorder.thread.launch = None
 
@@ -191,6 +209,7 @@ def _recording(recorder: Recorder, router: Router, run: Callable[..., Any]) -> C
 
 @contextmanager
 def recording_launches(recorder: Recorder, router: Router) -> Iterator[None]:
+    """Patch Triton's launchers for the length of the block, now or when Triton is imported."""
     with ExitStack() as stack:
 
         def patch() -> None:
@@ -199,7 +218,7 @@ def recording_launches(recorder: Recorder, router: Router) -> Iterator[None]:
                     launcher = getattr(importlib.import_module(module), name)
                 except (ImportError, AttributeError):  # a vendor's fork may lack the interpreter
                     continue
-                stack.enter_context(patched(launcher, "run", _recording(recorder, router, launcher.run)))
+                stack.enter_context(patched(launcher, "run", _wrap_run(recorder, router, launcher.run)))
 
         if sys.modules.get("triton") is None:
             stack.enter_context(after_import("triton", patch))

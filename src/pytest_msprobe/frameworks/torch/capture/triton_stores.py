@@ -15,17 +15,17 @@ from typing import Any
 
 @lru_cache(maxsize=1024)
 def stored_parameters(function: Callable[..., Any]) -> frozenset[str]:
-    """The names that the address of a store or an atomic update is computed from, in any branch."""
+    """Return the names from which the address of any store or atomic update is computed, in any branch."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):
         return frozenset()
-    sources: dict[str, set[str]] = {}
+    sources: dict[str, set[str]] = {}  # for each variable, the names that it is computed from
     todo: list[str] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                for name, value in _pairs(target, node.value):
+                for name, value in _assignments(target, node.value):
                     sources.setdefault(name, set()).update(_address_parts(value))
         elif isinstance(node, ast.Call) and (address := _address_written(node)) is not None:
             todo += _address_parts(address)
@@ -37,15 +37,17 @@ def stored_parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(found)
 
 
-def _pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+def _assignments(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each variable of an assignment with the expression that it is given."""
     if isinstance(target, ast.Name):
         yield target.id, value
     elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
         for one_target, one_value in zip(target.elts, value.elts, strict=False):
-            yield from _pairs(one_target, one_value)
+            yield from _assignments(one_target, one_value)
 
 
 def _address_written(call: ast.Call) -> ast.expr | None:
+    """Return the expression for the address that a store or atomic update writes; else None."""
     if not isinstance(call.func, ast.Attribute):
         return None
     if call.func.attr != "store" and not call.func.attr.startswith("atomic_"):
@@ -56,7 +58,11 @@ def _address_written(call: ast.Call) -> ast.expr | None:
 
 
 def _address_parts(node: ast.AST) -> Iterator[str]:
-    """A loaded offset is a number, so the pointer that it was loaded through is no part. Nor is a type."""
+    """Yield the names that an address is computed from.
+
+    A loaded offset is a number, so the pointer that it was loaded through does not count. Nor does a name
+    whose dtype alone is used.
+    """
     if isinstance(node, ast.Name):
         yield node.id
     elif not (isinstance(node, ast.Attribute) and node.attr in ("dtype", "type")) and not _is_load(node):

@@ -1,8 +1,8 @@
-"""Which elements of an ``empty`` tensor have been written since. The others must never be compared.
+"""Track which elements of an ``empty`` tensor have been written. The others must never be compared.
 
-An op says what it writes, and a kernel that is given an address does not. Comparing with the old bytes would
+An op says what it writes, but a kernel that is given an address does not. Comparing with the old bytes would
 not tell either, as the allocator often hands back the memory of an equal result. So new memory is filled with
-a marker, and whatever no longer holds the marker has been written.
+a marker value, and whatever no longer holds the marker has been written.
 """
 
 from __future__ import annotations
@@ -18,17 +18,20 @@ from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
 from pytest_msprobe.trace.records import Array
 
-# Finite in every dtype, far enough from zero to spoil a result that reads it, and as low as a mask, which a
-# fingerprint keeps apart from the other elements.
+# The marker is finite in every dtype, and far enough from zero to spoil a result that reads it. It is also as
+# low as an attention mask, so a fingerprint keeps it apart from the other elements.
 _MARKER = -23456.789
 _MARKER_BYTE = -91
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WITH_ADDRESSES = ("cpu", "cuda", "npu", "xpu")
-_LARGEST_ON_HOST = 1 << 30  # bytes; the system lends more than this only because it is never touched
-_SAMPLES = 1024
+_INTEGER_BY_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DEVICES_WITH_ADDRESSES = ("cpu", "cuda", "npu", "xpu")
+# Larger host tensors (in bytes) are not marked: the system may have granted that memory only because it is
+# never touched.
+_LARGEST_ON_HOST = 1 << 30
+_SAMPLES = 1024  # the elements that a quick search for a write looks at
 
 
 def mark_written(reading: Reading, index: Any, *, whole: bool) -> None:
+    """Note that an op has written ``tensor[index]``. ``whole`` says that the tensor covers its storage."""
     memory = reading.memory
     tensor = reading.tensor
     if whole and index is ...:
@@ -37,19 +40,21 @@ def mark_written(reading: Reading, index: Any, *, whole: bool) -> None:
         return
     if memory.written is None:
         memory.written = np.zeros(tensor.untyped_storage().nbytes() // tensor.element_size(), bool)
-    if (flags := _flags(reading)) is not None:
+    if (flags := _written_flags(reading)) is not None:
         torch.from_numpy(flags)[index] = True
         memory.blank = not memory.written.all()
 
 
 def is_blank(reading: Reading) -> bool:
+    """Whether the tensor has an element that nothing has written yet."""
     if not reading.memory.blank or 0 in reading.form.shape:
         return False
-    flags = _flags(reading)
+    flags = _written_flags(reading)
     return flags is None or not flags.all()
 
 
-def _flags(reading: Reading) -> Array | None:
+def _written_flags(reading: Reading) -> Array | None:
+    """Return a view of the storage's written flags in the tensor's layout, or None if there are none."""
     written = reading.memory.written
     form = reading.form
     stride = reading.tensor.stride()
@@ -59,7 +64,8 @@ def _flags(reading: Reading) -> Array | None:
 
 
 def can_be_marked(tensor: torch.Tensor) -> bool:
-    if not host.is_ordinary(tensor) or tensor.device.type not in _WITH_ADDRESSES:
+    """Whether the tensor has real memory that can be filled with the marker."""
+    if not host.is_ordinary(tensor) or tensor.device.type not in _DEVICES_WITH_ADDRESSES:
         return False
     size = tensor.untyped_storage().nbytes()
     return size > 0 and (size <= _LARGEST_ON_HOST or not tensor.is_cpu)
@@ -80,29 +86,34 @@ def fill(tensor: torch.Tensor) -> int:
 
 
 def first_bits(tensor: torch.Tensor) -> int:
+    """Return the bits of the storage's first number, which are the marker if torch has filled it."""
     return int(_as_integers(tensor)[0])
 
 
 @cache
 def _marker_of(dtype: torch.dtype) -> int:
+    """Return the marker's bits in this dtype, as an integer."""
     if dtype.itemsize == 1:
         return _MARKER_BYTE
     if not dtype.is_floating_point and not dtype.is_complex:
         return int(_MARKER)
     real = dtype.to_real()
-    return int(torch.tensor(_MARKER, dtype=real, device="cpu").view(_INTEGERS[real.itemsize]))
+    return int(torch.tensor(_MARKER, dtype=real, device="cpu").view(_INTEGER_BY_WIDTH[real.itemsize]))
 
 
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """Its whole storage, with one integer for each real number."""
+    """View the tensor's whole storage as integers, one for each real number."""
     width = tensor.element_size() // (2 if tensor.is_complex() else 1)
     storage = tensor.untyped_storage()
-    flat = torch.empty(0, dtype=_INTEGERS[width], device=tensor.device)
+    flat = torch.empty(0, dtype=_INTEGER_BY_WIDTH[width], device=tensor.device)
     return flat.set_(storage, 0, (storage.nbytes() // width,), (1,))
 
 
 def has_unseen_write(tensor: torch.Tensor, marker: int, written: Array | None, *, thorough: bool) -> bool:
-    """Whether an element that no op has written has lost the marker. Unless ``thorough``, it samples."""
+    """Whether an element that no op has written has lost the marker.
+
+    ``written`` flags the elements that ops have written. Unless ``thorough``, only a sample is looked at.
+    """
     flat = _as_integers(tensor)
     step = 1 if thorough else len(flat) // _SAMPLES | 1
     if (bits := host.read(flat[::step])) is None:
@@ -116,7 +127,7 @@ def has_unseen_write(tensor: torch.Tensor, marker: int, written: Array | None, *
 
 
 def mark_overwritten(reading: Reading, allocated: torch.Tensor | None, marker: int) -> None:
-    """After an op that does not say where it writes: whatever has lost the marker."""
+    """Flag each element that has lost the marker as written, for an op that does not say where it writes."""
     if allocated is None or (bits := host.read(_as_integers(allocated))) is None:
         return
     memory = reading.memory

@@ -11,6 +11,7 @@ from pytest_msprobe.trace.records import Op
 
 
 def note(builder: Builder, op: Op, readings: Mapping[str, Reading]) -> None:
+    """Tell the builder of each of the op's tensors that cannot be read, once for each op and module."""
     if op.phase == "backward" and op.kind == "op":  # its forward op has been noted
         return
     for slot, reading in readings.items():

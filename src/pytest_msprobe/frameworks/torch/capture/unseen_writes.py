@@ -15,12 +15,17 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture import uninitialised
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.capture.write_origins import Leads, Suspect, UnseenCall, View
+from pytest_msprobe.frameworks.torch.capture.write_origins import (
+    UnseenCall,
+    WeakView,
+    WriteCandidate,
+    WriteHints,
+)
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.op_names import UNSEEN_WRITE
@@ -29,18 +34,19 @@ from pytest_msprobe.trace.records import Op, Scope
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
 
-# The calls that hand out a tensor's memory, by their plain names.
+# The methods that hand out a tensor's address, and all those that expose its memory, by their op names.
 POINTERS = frozenset(("data_ptr", "const_data_ptr", "untyped_storage", "storage"))
 EXPOSING = POINTERS | {"numpy", "array", "dlpack", "__cuda_array_interface__"}
 
-_HELD = 8  # tensors outside every module that are kept alive, as one may be the block's last result
-_KEPT = 64  # open calls, and layouts of one storage
-_RECENT = 8  # ops whose outputs stand in for the inputs of a write that has left no lead
-_SEARCHED = 256  # ops among which the maker of a value is looked for
+# This many tensors from outside every module are kept alive, as one may be the block's last result.
+_MAX_HELD = 8
+_MAX_REMEMBERED = 64  # the most unseen calls, and exposed views of one storage, that are remembered
+_RECENT_OPS = 8  # A write with no known inputs is taken to have read the outputs of this many latest ops.
+_SEARCHED_OPS = 256  # the op that made a value is looked for among this many latest ops
 
 
-def contents(reading: Reading) -> str | None:
-    """A hash of what the tensor holds now, whatever the check's store."""
+def hash_contents(reading: Reading) -> str | None:
+    """Hash what the tensor holds now, even if the check otherwise makes no hashes."""
     if reading.address:
         return reading.hash_span()
     array = host.read(reading.tensor)
@@ -48,7 +54,7 @@ def contents(reading: Reading) -> str | None:
 
 
 def is_called_by_torch() -> bool:
-    """Whether torch's own Python code makes the current call. It asks for addresses only to compare them."""
+    """Whether torch's own Python code makes the current call. Torch takes addresses only to compare them."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").startswith("pytest_msprobe."):
         frame = frame.f_back
@@ -58,18 +64,21 @@ def is_called_by_torch() -> bool:
 
 
 class UnseenWrites:
+    """Follows memory that is uninitialised or whose address was taken, and records its changes as ops."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._builder = recorder.builder
         self._values = recorder.values
-        # An old golden has no such ops, so the run must be seen as that one was.
+        # A golden in an old format has no such ops, so a run that is compared with one must have none either.
         self.enabled = not self._builder.has_old_golden
-        self._calls: dict[Scope, UnseenCall] = {}
+        self._calls: dict[Scope, UnseenCall] = {}  # the latest unseen call of each module call
         self._held: deque[tuple[UnseenCall, torch.Tensor]] = deque()
+        # The storages to look at when the step ends, as an ordered set.
         self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, None] = weakref.WeakKeyDictionary()
 
     def allocated(self, tensor: torch.Tensor, location: str) -> None:
-        """Call it for the result of ``empty``."""
+        """Fill the result of ``empty`` with the marker, so that an unseen write to it can be found."""
         if not self.enabled or not uninitialised.can_be_marked(tensor):
             return
         memory = self._values.locate(tensor).memory
@@ -79,12 +88,13 @@ class UnseenWrites:
             uninitialised.first_bits(tensor) if uninitialised.torch_fills_it() else uninitialised.fill(tensor)
         )
         call = self._open_call(None)
-        call.suspects.append(suspect := Suspect(View.of(tensor), call, location))
-        memory.leads = Leads(suspect, marker)
+        candidate = WriteCandidate(WeakView.of(tensor), call, location)
+        call.candidates.append(candidate)
+        memory.write_hints = WriteHints(candidate, marker)
         self._follow(tensor, call, hold=True)
 
     def exposed(self, tensor: torch.Tensor, how: str) -> None:
-        """Call it when the block takes the tensor's address or its NumPy array, by the method ``how``."""
+        """Begin to follow a tensor whose address or NumPy array the block takes, by the method ``how``."""
         if not self.enabled or not self._builder.selection.in_step:
             return
         if not host.is_ordinary(tensor) or tensor.is_meta or not tensor.numel():
@@ -95,125 +105,146 @@ class UnseenWrites:
         call.newest = max(call.newest, reading.value)
         if not is_new and reading.value not in call.inputs:
             call.inputs.append(reading.value)
-        self.suspect(reading, call, self._recorder.locator.here(), contents(reading))
-        self._follow(tensor, call, hold="storage" not in how)  # which is how a program asks if it is freed
+        self.add_candidate(reading, call, self._recorder.locator.here(), hash_contents(reading))
+        # A program may take a storage only to ask whether it has been freed, so that must not keep it alive.
+        self._follow(tensor, call, hold="storage" not in how)
 
-    def suspect(self, reading: Reading, call: UnseenCall, location: str, digest: str | None) -> None:
-        """Make the call the author of any change from ``digest`` that no op accounts for."""
+    def add_candidate(self, reading: Reading, call: UnseenCall, location: str, digest: str | None) -> None:
+        """Attribute to ``call`` any change of the tensor from the hash ``digest`` that no op accounts for."""
         memory = reading.memory
-        leads = memory.leads = memory.leads or Leads()
-        leads.exposed = memory.doubtful = True  # so a sample of it will not do
-        call.suspects.append(
-            suspect := Suspect(View.of(reading.tensor), call, location, digest, memory.epoch)
-        )
-        leads.addressed[reading.form.key] = suspect
-        if len(leads.addressed) > _KEPT:
-            del leads.addressed[next(iter(leads.addressed))]
+        if memory.write_hints is None:
+            memory.write_hints = WriteHints()
+        hints = memory.write_hints
+        hints.exposed = True
+        memory.doubtful = True
+        candidate = WriteCandidate(WeakView.of(reading.tensor), call, location, digest, memory.epoch)
+        call.candidates.append(candidate)
+        hints.addressed[reading.form.key] = candidate
+        if len(hints.addressed) > _MAX_REMEMBERED:
+            del hints.addressed[next(iter(hints.addressed))]
 
     def claim(self, tensor: torch.Tensor) -> bool:
-        """Before unseen code is given marked memory, have it compared from now on, markers and all.
+        """Treat marked memory as initialised, because code that no mode sees is about to be given it.
 
-        Returns whether the tensor has elements that nothing has written.
+        From now on it is compared, markers and all. Returns whether the tensor has elements that nothing has
+        written.
         """
         memory = self._values.memory_of(tensor)
-        if memory is None or memory.leads is None or not host.is_ordinary(tensor):
+        if memory is None or memory.write_hints is None or not host.is_ordinary(tensor):
             return False
-        self.check(reading := self._values.locate(tensor), thorough=True)
-        if memory.leads is None or memory.leads.allocation is None:
+        reading = self._values.locate(tensor)
+        self.check(reading, thorough=True)
+        if memory.write_hints is None or memory.write_hints.allocation is None:
             return False
         unwritten = uninitialised.is_blank(reading)
-        whole = memory.leads.allocation.view.tensor()
+        whole = memory.write_hints.allocation.view.tensor()
         if uninitialised.torch_fills_it() and memory.written is None and whole is not None:
-            uninitialised.fill(whole)  # its NaN would count as the kernel's
+            uninitialised.fill(whole)  # torch's NaN filler would be blamed on the kernel
         memory.blank = False
         memory.written = None
-        memory.leads.allocation = None
+        memory.write_hints.allocation = None
         memory.epoch += 1
         memory.writes += [(memory.epoch, value) for _, value in memory.writes[:1]]
         return unwritten
 
     def _open_call(self, value: int | None) -> UnseenCall:
-        """The call that a tensor is for. One that is made after a call has written is for the next."""
+        """Return the unseen call that a tensor is meant for, given its value, or None for new memory.
+
+        A tensor that is made after the current call has written something begins the next call.
+        """
         scope = self._recorder.scope()
         call = self._calls.get(scope)
-        if call is not None and not call.over and (value is None or value > call.newest):
-            waits = self._values.on_device is not None and not call.inputs  # for nothing, most likely
-            call.over = not waits and any(self._has_changed(each, thorough=False) for each in call.suspects)
-        if call is None or call.over:
+        if call is not None and not call.finished and (value is None or value > call.newest):
+            # With summaries on the device, looking would wait for the device, and most likely find nothing.
+            skip = self._values.on_device is not None and not call.inputs
+            call.finished = not skip and any(
+                self._has_changed(each, thorough=False) for each in call.candidates
+            )
+        if call is None or call.finished:
             call = self._calls[scope] = UnseenCall(scope, UNSEEN_WRITE)
-            if len(self._calls) > _KEPT:
+            if len(self._calls) > _MAX_REMEMBERED:
                 del self._calls[next(iter(self._calls))]
         return call
 
     def _follow(self, tensor: torch.Tensor, call: UnseenCall, *, hold: bool) -> None:
-        """Have the tensor looked at when the step ends."""
+        """Have the tensor looked at when the step ends.
+
+        With ``hold``, a tensor from outside every module is kept alive until then.
+        """
         self._storages[tensor.untyped_storage()] = None
         if call.scope.call >= 0 or not hold:
             return
         self._held.append((call, tensor.detach()))
-        if len(self._held) > _HELD:
+        if len(self._held) > _MAX_HELD:
             self.check(self._values.locate(self._held.popleft()[1]), thorough=True)
 
     def check(self, reading: Reading, *, thorough: bool) -> None:
-        """Record the writes to this memory that its leads point to."""
+        """Record the unseen writes to the tensor's storage. Unless ``thorough``, markers are only sampled."""
         memory = reading.memory
-        leads = memory.leads
-        if leads is None or memory.awaited is not None:
+        hints = memory.write_hints
+        if hints is None or memory.pending_collective is not None:
             return
         if not memory.blank:
-            leads.allocation = None
-        if leads.allocation is not None and uninitialised.is_blank(reading):
-            self._check_allocation(leads, leads.allocation, reading, thorough=thorough)
-        if leads.addressed:
-            self._check_addressed(leads)
-        if leads.allocation is None and not leads.exposed:
-            memory.leads = None
+            hints.allocation = None
+        if hints.allocation is not None and uninitialised.is_blank(reading):
+            self._check_allocation(hints, hints.allocation, reading, thorough=thorough)
+        if hints.addressed:
+            self._check_addressed(hints)
+        if hints.allocation is None and not hints.exposed:
+            memory.write_hints = None
 
-    def _check_allocation(self, leads: Leads, suspect: Suspect, reading: Reading, *, thorough: bool) -> None:
+    def _check_allocation(
+        self, hints: WriteHints, candidate: WriteCandidate, reading: Reading, *, thorough: bool
+    ) -> None:
+        """Record a write to uninitialised memory, if some of it has lost the marker."""
         memory = reading.memory
-        if (self._values.on_device and not thorough) or (tensor := suspect.view.tensor()) is None:
+        if (self._values.on_device and not thorough) or (tensor := candidate.view.tensor()) is None:
             return
-        if uninitialised.has_unseen_write(tensor, leads.marker, memory.written, thorough=thorough):
+        if uninitialised.has_unseen_write(tensor, hints.marker, memory.written, thorough=thorough):
             memory.blank = False
             memory.written = None
-            leads.allocation = None
+            hints.allocation = None
             memory.doubtful = True
-            self._record_call(suspect, tensor)
+            self._record_call(candidate, tensor)
 
-    def _check_addressed(self, leads: Leads) -> None:
+    def _check_addressed(self, hints: WriteHints) -> None:
+        """Record a write to each exposed view whose hash has changed although no op has written it."""
         changed = []
-        for suspect in leads.addressed.values():
-            if (tensor := suspect.view.tensor()) is None:
+        for candidate in hints.addressed.values():
+            if (tensor := candidate.view.tensor()) is None:
                 continue
             reading = self._values.locate(tensor)
-            digest = contents(reading)
-            if digest != suspect.digest and suspect.epoch == reading.memory.epoch:
-                changed.append((suspect, tensor))
-            suspect.digest = digest
-            suspect.epoch = reading.memory.epoch
+            digest = hash_contents(reading)
+            if digest != candidate.digest and candidate.epoch == reading.memory.epoch:
+                changed.append((candidate, tensor))
+            candidate.digest = digest
+            candidate.epoch = reading.memory.epoch
         if changed:
-            leads.addressed.clear()
-        for suspect, tensor in changed:
-            self._record_call(suspect, tensor)
+            hints.addressed.clear()
+        for candidate, tensor in changed:
+            self._record_call(candidate, tensor)
 
-    def _record_call(self, suspect: Suspect, tensor: torch.Tensor) -> None:
-        call = suspect.call
-        call.over = True
-        self._held = deque(entry for entry in self._held if entry[0] is not call)  # the rest is workspace
+    def _record_call(self, candidate: WriteCandidate, tensor: torch.Tensor) -> None:
+        """Record the candidate's call as an op that has written ``tensor``."""
+        call = candidate.call
+        call.finished = True
+        # The call's other tensors are taken to be workspace, and are no longer kept alive.
+        self._held = deque(entry for entry in self._held if entry[0] is not call)
         own = self._values.last_value(tensor)
         # A kernel that was given no other address may have found its inputs in any way.
         unknown = all(value == own for value in call.inputs)
         inputs = [*call.inputs, *self._recent_values()] if unknown else list(call.inputs)
-        self.record(call.name, call.scope, suspect.location, inputs, {"out": tensor}, partial=unknown)
+        self.record(call.name, call.scope, candidate.location, inputs, {"out": tensor}, partial=unknown)
 
-    def overwritten(self, reading: Reading, old: int) -> None:
-        """Record a write that has left no lead, over the value ``old``."""
+    def record_without_hint(self, reading: Reading, old: int) -> None:
+        """Record a write over the value ``old``, for which there is no hint of the call that made it."""
         recorder = self._recorder
-        ops = self._builder.trace.ops[-_SEARCHED:]
+        ops = self._builder.trace.ops[-_SEARCHED_OPS:]
         maker = next((op for op in reversed(ops) if op.kind == "op" and old in op.outputs.values()), None)
         scope = recorder.thread.leaving or recorder.scope()
         location = recorder.locator.here()
-        if maker is not None:  # the innermost module that was running both then and now
+        # blame the innermost module that was running both when the value was made and now
+        if maker is not None:
             running = [*recorder.thread.scopes, scope]
             around = [each for each in running if _contains(each.module, maker.scope.module)]
             scope = around[-1] if around else Scope(lane=scope.lane)
@@ -223,9 +254,9 @@ class UnseenWrites:
         self.record(UNSEEN_WRITE, scope, location, inputs, {"out": reading.tensor}, partial=True)
 
     def _recent_values(self) -> list[int]:
-        """What the latest ops have made. A write is likely to have read these, and inherits from them."""
+        """Return the latest ops' float outputs, which an unseen write has probably read."""
         trace = self._builder.trace
-        ops = [op for op in trace.ops[-8 * _RECENT :] if op.kind == "op"][-_RECENT:]
+        ops = [op for op in trace.ops[-8 * _RECENT_OPS :] if op.kind == "op"][-_RECENT_OPS:]
         made = (value for op in ops for value in op.outputs.values())
         return [v for v in made if trace.values[v].dtype in FLOATS and trace.values[v].origin != "blank"]
 
@@ -239,16 +270,19 @@ class UnseenWrites:
         *,
         partial: bool,
     ) -> None:
-        """Add an op that has already written these tensors, and cannot be run again."""
+        """Add an op that has already written these tensors, and cannot be rerun.
+
+        ``partial`` says that its inputs are not all known.
+        """
         builder = self._builder
         values = self._values
-        scope = replace(scope, step=builder.step)
-        title = builder.name(scope, f"{scope.module}/{name}" if scope.module else name)
-        if not builder.selection.admits(title, name, scope.module) or builder.options.phase == "backward":
+        scope = structs.replace(scope, step=builder.step)
+        full_name = builder.name(scope, f"{scope.module}/{name}" if scope.module else name)
+        if not builder.selection.admits(full_name, name, scope.module) or builder.options.phase == "backward":
             for tensor in written.values():
                 values.lose_track(tensor, written=True)
             return
-        op = Op(title, name, scope, location=location, partial=partial)
+        op = Op(full_name, name, scope, location=location, partial=partial)
         op.inputs = {str(number): value for number, value in enumerate(dict.fromkeys(inputs))}
         readings = {slot: values.overwrite(tensor) for slot, tensor in written.items()}
         op.outputs = {slot: reading.value for slot, reading in readings.items()}
@@ -257,53 +291,59 @@ class UnseenWrites:
             op.method = outer.method
             outer.ran_ops = True
         keeps = (
-            builder.selection.keeps_tensors(title, name, scope.module) and builder.options.level != "module"
+            builder.selection.keeps_tensors(full_name, name, scope.module)
+            and builder.options.level != "module"
         )
         index = self._recorder.emit(op, None, list(readings.values()) if keeps else ())
         self._recorder.note_raw_writes(index, written.values())
 
     def end_step(self) -> None:
         """Record the writes that nothing has used, to memory that is still alive."""
-        changed = [suspect for suspect in self._suspects() if self._has_changed(suspect, thorough=True)]
+        changed = [
+            candidate for candidate in self._candidates() if self._has_changed(candidate, thorough=True)
+        ]
         held = {id(tensor.untyped_storage()) for _, tensor in self._held}
-        if any(id(suspect.view.storage()) not in held for suspect in changed):
-            gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
-        for tensor in [suspect.view.tensor() for suspect in changed]:
+        if any(id(candidate.view.storage()) not in held for candidate in changed):
+            gc.collect()  # otherwise the collector's timing would decide whether garbage counts as alive
+        for tensor in [candidate.view.tensor() for candidate in changed]:
             if tensor is not None:
                 self.check(self._values.locate(tensor), thorough=True)
         self._held.clear()
         self._calls.clear()
         for storage in list(self._storages):
-            leads = self._values.leads_of(storage)
-            if leads is not None:
-                leads.addressed.clear()
-            if leads is None or leads.allocation is None:
+            hints = self._values.write_hints_of(storage)
+            if hints is not None:
+                hints.addressed.clear()
+            if hints is None or hints.allocation is None:
                 del self._storages[storage]
 
-    def _suspects(self) -> Sequence[Suspect]:
-        found: list[Suspect] = []
+    def _candidates(self) -> Sequence[WriteCandidate]:
+        """List the tensors of the followed storages that an unseen call may have written."""
+        found: list[WriteCandidate] = []
         for storage in list(self._storages):
-            if (leads := self._values.leads_of(storage)) is not None:
-                found += filter(None, [leads.allocation, *leads.addressed.values()])
+            if (hints := self._values.write_hints_of(storage)) is not None:
+                found += filter(None, [hints.allocation, *hints.addressed.values()])
         return found
 
-    def _has_changed(self, suspect: Suspect, *, thorough: bool) -> bool:
-        storage = suspect.view.storage()
-        leads = None if storage is None else self._values.leads_of(storage)
-        if leads is None or (tensor := suspect.view.tensor()) is None:
+    def _has_changed(self, candidate: WriteCandidate, *, thorough: bool) -> bool:
+        """Whether the candidate's tensor has been written unseen. This records nothing."""
+        storage = candidate.view.storage()
+        hints = None if storage is None else self._values.write_hints_of(storage)
+        if hints is None or (tensor := candidate.view.tensor()) is None:
             return False
         reading = self._values.locate(tensor)
         memory = reading.memory
-        if suspect is leads.allocation:
+        if candidate is hints.allocation:
             return memory.blank and uninitialised.has_unseen_write(
-                tensor, leads.marker, memory.written, thorough=thorough
+                tensor, hints.marker, memory.written, thorough=thorough
             )
-        is_current = leads.addressed.get(reading.form.key) is suspect and suspect.epoch == memory.epoch
-        return is_current and contents(reading) != suspect.digest
+        is_current = hints.addressed.get(reading.form.key) is candidate and candidate.epoch == memory.epoch
+        return is_current and hash_contents(reading) != candidate.digest
 
     def close(self) -> None:
         self._held.clear()
 
 
 def _contains(module: str, inner: str) -> bool:
+    """Whether the module path ``inner`` is ``module`` or lies inside it."""
     return not module or inner == module or inner.startswith(f"{module}.")

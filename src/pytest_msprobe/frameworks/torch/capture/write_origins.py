@@ -1,4 +1,4 @@
-"""What points to the author of a write that no op shows: where memory was allocated or its address taken."""
+"""Hints at what made a write that no op shows: where the memory was allocated, or its address taken."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import torch
 
 from pytest_msprobe.trace.records import Scope
 
-_INPUTS, _OUTPUTS = 32, 8  # of one call, the latest that are remembered
+# An unseen call remembers only this many of its latest inputs and possible outputs.
+_MAX_INPUTS = 32
+_MAX_OUTPUTS = 8
 
 
 @dataclass(frozen=True)
-class View:
-    """Where a tensor lies. It does not keep the memory alive."""
+class WeakView:
+    """A tensor's storage and layout, held without keeping the memory alive."""
 
     storage: weakref.ref[torch.UntypedStorage]
     dtype: torch.dtype
@@ -25,12 +27,15 @@ class View:
     offset: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> View:
+    def of(cls, tensor: torch.Tensor) -> WeakView:
         storage = weakref.ref(tensor.untyped_storage())
         return cls(storage, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def tensor(self) -> torch.Tensor | None:
-        """None once the memory has been freed. ``set_`` would allocate it again if it had only shrunk."""
+        """Rebuild the tensor, or return None if its memory has been freed or has shrunk.
+
+        On a storage that has shrunk, ``set_`` would allocate the memory again.
+        """
         storage = self.storage()
         last = self.offset + sum(
             (size - 1) * step for size, step in zip(self.shape, self.stride, strict=True)
@@ -43,32 +48,35 @@ class View:
 
 @dataclass(eq=False)
 class UnseenCall:
-    """A call that may have been made out of sight, known by the addresses that one module call took."""
+    """A kernel call that no mode saw, inferred from the addresses that one module call has taken."""
 
     scope: Scope
     name: str
-    inputs: deque[int] = field(default_factory=lambda: deque(maxlen=_INPUTS))
-    suspects: deque[Suspect] = field(default_factory=lambda: deque(maxlen=_OUTPUTS))
-    newest: int = -1  # of the values whose address it has taken
-    over: bool = False  # it has written something, so later addresses are another call's
+    inputs: deque[int] = field(default_factory=lambda: deque(maxlen=_MAX_INPUTS))
+    candidates: deque[WriteCandidate] = field(default_factory=lambda: deque(maxlen=_MAX_OUTPUTS))
+    newest: int = -1  # the newest value whose address it has taken
+    finished: bool = False  # it has written something, so later addresses belong to another call
 
 
 @dataclass
-class Suspect:
-    """A tensor that such a call may write."""
+class WriteCandidate:
+    """A tensor that an unseen call may write, with the line of code that allocated or exposed it."""
 
-    view: View
+    view: WeakView
     call: UnseenCall
     location: str
-    digest: str | None = None  # of what it held at ``epoch``
+    digest: str | None = None  # a hash of what the tensor held when its storage was at ``epoch``
     epoch: int = 0
 
 
 @dataclass
-class Leads:
-    """All that is known of one storage."""
+class WriteHints:
+    """The unseen calls that may write one storage."""
 
-    allocation: Suspect | None = None  # while it is blank, and filled with ``marker``
+    allocation: WriteCandidate | None = (
+        None  # set while the storage is uninitialised and filled with ``marker``
+    )
     marker: int = 0
-    addressed: dict[Hashable, Suspect] = field(default_factory=dict)  # by layout
+    # The views whose address has been taken, by their layout.
+    addressed: dict[Hashable, WriteCandidate] = field(default_factory=dict)
     exposed: bool = False  # its address has been taken at some time, and may have been kept

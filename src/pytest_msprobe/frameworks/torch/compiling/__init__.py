@@ -1,1 +1,1 @@
-"""torch.compile, one stage at a time."""
+"""Record and rerun the calls of code that is under torch.compile."""

@@ -27,7 +27,7 @@ from pytest_msprobe.frameworks.torch.compiling import entry
 Hooks = dict[int, Callable[..., Any]]
 StepHooks = tuple[Hooks, Hooks]  # before and after
 
-_HOME = "torch._dynamo.eval_frame"
+_EVAL_FRAME = "torch._dynamo.eval_frame"
 _DYNAMO = "torch:_C._dynamo.eval_frame"
 _set_callback: Callable[[Any], Any] = private.probe(f"{_DYNAMO}.set_eval_frame")
 _dispatch_modes: Callable[[], list[Any]] = private.probe(
@@ -36,29 +36,38 @@ _dispatch_modes: Callable[[], list[Any]] = private.probe(
 
 
 class CompiledCall:
-    """One call of a compiled function, which has not begun."""
+    """One call of a compiled function, caught before it begins.
+
+    For that one call, this object takes the function's place in the wrapper.
+    """
 
     def __init__(self, wrapper: FrameType, handler: Callable[[CompiledCall], Any], lock: Any) -> None:
         names = wrapper.f_locals
-        self._given: Callable[..., Any] = names["fn"]  # it may be the stand-in of an enclosing check
+        self._replaced: Callable[..., Any] = names["fn"]  # this may be the CompiledCall of an enclosing check
         self._context = names.get("self")
         self._wrapper: FrameType | None = wrapper
         self._handler = handler
         self._lock = lock
         self._thread = threading.get_ident()
         self._callback: Any = None
-        self.function: Callable[..., Any] = getattr(self._given, "function_of_call", self._given)
+        # The user's own function.
+        self.function: Callable[..., Any] = getattr(self._replaced, "function_of_call", self._replaced)
+        # The name of the Python module that makes the call.
         self.caller: str = wrapper.f_back.f_globals.get("__name__", "") if wrapper.f_back else ""
         self.args: tuple[Any, ...] = ()
         self.kwargs: dict[str, Any] = {}
 
     @property
     def function_of_call(self) -> Callable[..., Any]:
+        """The user's own function, for the CompiledCall of an inner check that wraps this one."""
         return self.function
 
     @property
     def module(self) -> nn.Module | None:
-        """The module that was given to torch.compile. ``Module.compile()`` is entered as usual."""
+        """The module that was given to torch.compile, or None for a function.
+
+        A module that was compiled by ``Module.compile()`` gives None too, as it is entered like any other.
+        """
         inner = inspect.unwrap(self.function, stop=lambda function: isinstance(function, nn.Module))
         if getattr(inner, "__func__", None) is nn.Module._wrapped_call_impl:
             inner = inner.__self__
@@ -66,25 +75,33 @@ class CompiledCall:
 
     @property
     def backend(self) -> Any:
+        """The compiler backend, from beneath Dynamo's own wrappers."""
         found = getattr(self._context, "callback", None)
-        while inner := vars(found).get("_torchdynamo_orig_backend") or vars(found).get(
-            "_torchdynamo_orig_callable"
-        ):
+        while True:
+            attributes = vars(found)
+            inner = attributes.get("_torchdynamo_orig_backend") or attributes.get(
+                "_torchdynamo_orig_callable"
+            )
+            if not inner:
+                return found
             found = inner
-        return found
 
     @property
     def dynamic(self) -> bool | None:
+        """The ``dynamic=`` argument of torch.compile."""
         return getattr(self._context, "_dynamic", None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The wrapper calls this in place of the user's function, with Dynamo on."""
+        """Put the user's function back, and hand the call to the handler.
+
+        The wrapper calls this in place of the user's function, with Dynamo on.
+        """
         __tracebackhide__ = True
         callback = _set_callback(None)
         try:
             if self._wrapper is None or threading.get_ident() != self._thread:
-                return _call_with(callback, self._given, args, kwargs)  # another thread's call
-            _set_function(self._wrapper, self._given)
+                return _call_with(callback, self._replaced, args, kwargs)  # another thread's call
+            _set_function(self._wrapper, self._replaced)
             self._wrapper = None
             self._lock.release()
             self._callback = callback
@@ -97,24 +114,26 @@ class CompiledCall:
     def run(self) -> Any:
         """Make the call as it would be made with no check."""
         __tracebackhide__ = True
-        with self.out_of_sight():
-            return _call_with(self._callback, self._given, self.args, self.kwargs)
+        with self.hidden_from_compiler():
+            return _call_with(self._callback, self._replaced, self.args, self.kwargs)
 
-    def out_of_sight(self) -> AbstractContextManager[None]:
-        """Unless an enclosing check has yet to see the call."""
-        return out_of_sight() if self._given is self.function else nullcontext()
+    def hidden_from_compiler(self) -> AbstractContextManager[None]:
+        """Hide the plugin from the compiler, unless an enclosing check has yet to see the call."""
+        return hidden_from_compiler() if self._replaced is self.function else nullcontext()
 
     def run_eagerly(self) -> Any:
+        """Make the call without the compiler, so that its ops can be recorded one by one."""
         __tracebackhide__ = True
-        # Otherwise fullgraph=True raises, as no frame was compiled.
+        # Count a compiled frame, or else fullgraph=True would raise because there was none.
         count = private.probe(f"{_DYNAMO}.set_fullgraph_compiled_frame_count", None)
         if count is not None and (before := count(-1)) >= 0:
             count(before + 1)
-        module = self.module if self._given is self.function else None
-        return (self._given if module is None else module)(*self.args, **self.kwargs)
+        module = self.module if self._replaced is self.function else None
+        return (self._replaced if module is None else module)(*self.args, **self.kwargs)
 
 
 def _call_with(callback: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a function with this Dynamo callback set, and turn Dynamo off afterwards."""
     __tracebackhide__ = True
     _set_callback(callback)
     try:
@@ -124,6 +143,7 @@ def _call_with(callback: Any, function: Any, args: tuple[Any, ...], kwargs: dict
 
 
 def _set_function(wrapper: FrameType, function: Any) -> None:
+    """Replace the function that the wrapper running in this frame is about to call."""
     wrapper.f_locals["fn"] = function
     if sys.version_info < (3, 13):  # from then on, f_locals writes through
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(wrapper), ctypes.c_int(0))
@@ -131,7 +151,7 @@ def _set_function(wrapper: FrameType, function: Any) -> None:
 
 @contextmanager
 def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
-    """``handler`` makes each call of compiled code, and returns its result."""
+    """Within the block, have ``handler`` make each call of compiled code and return its result."""
     lock = threading.Lock()  # all threads share a wrapper's function, so one replaces it at a time
 
     def replace_function(wrapper: FrameType, compiling: bool) -> None:
@@ -139,9 +159,8 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
             lock.acquire()
             _set_function(wrapper, CompiledCall(wrapper, handler, lock))
 
-    context, module = (
-        private.probe(f"{_HOME}:{name}") for name in ("_TorchDynamoContext", "OptimizedModule")
-    )
+    context = private.probe(f"{_EVAL_FRAME}:_TorchDynamoContext")
+    module = private.probe(f"{_EVAL_FRAME}:OptimizedModule")
     wrap = context.__call__
     initialize = module._initialize
 
@@ -156,7 +175,7 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
         with lifted():
             initialize(self)
 
-    private.probe(f"{_HOME}:skip_code")(CompiledCall.__call__.__code__)
+    private.probe(f"{_EVAL_FRAME}:skip_code")(CompiledCall.__call__.__code__)
     with (
         entry.switches(replace_function),
         patched(context, "__call__", wrap_unpatched),
@@ -166,22 +185,25 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
 
 
 def _stance() -> str:
-    return str(sys.modules[_HOME]._stance.stance)
+    return str(sys.modules[_EVAL_FRAME]._stance.stance)
 
 
 def never_trace(code: CodeType) -> None:
     """Have Dynamo leave this code alone, and all that it calls."""
     set_strategy = private.probe(f"{_DYNAMO}.set_code_exec_strategy", None)
     if set_strategy is None:
-        private.probe(f"{_HOME}:skip_code")(code)
+        private.probe(f"{_EVAL_FRAME}:skip_code")(code)
         return
     skip = private.probe(f"{_DYNAMO}._FrameAction.SKIP")
     set_strategy(code, private.probe(f"{_DYNAMO}._FrameExecStrategy")(skip, skip))
 
 
 @contextmanager
-def out_of_sight() -> Iterator[None]:
-    """Without the plugin's patches, modes and hooks. Dynamo would trace them, or compile anew, or give up."""
+def hidden_from_compiler() -> Iterator[None]:
+    """Remove the plugin's patches, modes and hooks for the length of the block.
+
+    Dynamo would otherwise trace them, compile anew because of them, or give up.
+    """
     with lifted(), without_our_hooks(global_step_hooks()), _without_our_modes():
         yield
 
@@ -192,18 +214,25 @@ def is_watched() -> bool:
 
 
 def global_step_hooks() -> StepHooks:
-    """The tables of hooks that run before and after every optimizer's step."""
+    """Return the tables of the hooks that run before and after every optimizer's step."""
     home = vars(sys.modules["torch.optim.optimizer"])
     return home["_global_optimizer_pre_hooks"], home["_global_optimizer_post_hooks"]
 
 
 def our_hooks(table: Hooks) -> Hooks:
-    homes = {key: getattr(getattr(hook, "func", hook), "__module__", "") or "" for key, hook in table.items()}
-    return {key: table[key] for key, home in homes.items() if home.startswith("pytest_msprobe.")}
+    """Return the hooks in the table that this plugin has registered."""
+    return {key: hook for key, hook in table.items() if _is_ours(hook)}
+
+
+def _is_ours(hook: Callable[..., Any]) -> bool:
+    function = getattr(hook, "func", hook)  # beneath a partial
+    module = getattr(function, "__module__", "") or ""
+    return module.startswith("pytest_msprobe.")
 
 
 @contextmanager
 def without_our_hooks(tables: Sequence[Hooks]) -> Iterator[None]:
+    """Take our hooks out of these tables for the length of the block, and put them back in order."""
     removed = [our_hooks(table) for table in tables]
     for table, hooks in zip(tables, removed, strict=True):
         for key in hooks:
@@ -212,13 +241,16 @@ def without_our_hooks(tables: Sequence[Hooks]) -> Iterator[None]:
         yield
     finally:
         for table, hooks in zip(tables, removed, strict=True):
-            for key, hook in sorted((table | hooks).items()) if hooks else ():  # keys go by age
+            if not hooks:
+                continue
+            for key, hook in sorted((table | hooks).items()):  # the keys rise in the order of registration
                 table.pop(key, None)
                 table[key] = hook
 
 
 @contextmanager
 def _without_our_modes() -> Iterator[None]:
+    """Take the modes that only watch off both mode stacks, and leave all others on."""
     functions = private.function_modes()
     kernels = _dispatch_modes()
     other_functions = [mode for mode in functions if not isinstance(mode, FunctionMode)]
@@ -240,7 +272,10 @@ def _change_function_modes(old: list[Any], new: list[Any]) -> None:
 
 
 def _change_dispatch_modes(old: list[Any], new: list[Any]) -> None:
-    """Not by popping: entering a mode also sets flags, and those turn the compiler off."""
+    """Leave the ``old`` dispatch modes, and enter the ``new`` ones.
+
+    Popping them would not do: entering a mode also sets flags, and those turn the compiler off.
+    """
     if len(old) != len(new):
         for mode in reversed(old):
             private.DispatchMode.__exit__(mode, None, None, None)

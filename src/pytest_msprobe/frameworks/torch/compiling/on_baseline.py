@@ -1,4 +1,4 @@
-"""Make the eager form of compiled code fit the baseline: its dtype, its device and its references."""
+"""Adapt the eager form of compiled code to the baseline: its dtype, its device and its references."""
 
 from __future__ import annotations
 
@@ -28,9 +28,12 @@ References = Mapping[str, Callable[..., Any]]
 def on_baseline(
     references: References, custom: Sequence[CustomOp], device: torch.device | None, *, widens: bool
 ) -> Iterator[None]:
-    """``device`` is given if the tensors have moved there, and ``widens`` if they have become float64."""
+    """Within the block, run eager code on the baseline, with ops replaced by their references.
+
+    ``device`` is given if the tensors have moved there, and ``widens`` if they have become float64.
+    """
     with ExitStack() as stack:
-        stack.enter_context(_Calls(references, device, altered=widens or device is not None))
+        stack.enter_context(_BaselineMode(references, device, altered=widens or device is not None))
         if widens:
             stack.enter_context(KernelMode(_in_float64))
         if references:
@@ -44,17 +47,23 @@ def on_baseline(
 
 
 def _apply_reference(references: References, original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the reference for an autograd Function if there is one, or else the Function itself."""
     return (references.get(cls.__name__) or original.__get__(None, cls))(*args, **kwargs)
 
 
-class _Calls(torch.overrides.TorchFunctionMode):
+class _BaselineMode(torch.overrides.TorchFunctionMode):
+    """A mode that replaces functions by their references, and device arguments by the baseline's device.
+
+    ``altered`` says that the tensors differ from the original ones in dtype or device.
+    """
+
     def __init__(self, references: References, device: torch.device | None, *, altered: bool) -> None:
         super().__init__()
         self._references = references
         self._device = device
         self._altered = altered
 
-    def _moved(self, _: str, leaf: Any) -> Any:
+    def _with_baseline_device(self, _: str, leaf: Any) -> Any:
         return self._device if arguments.is_device(leaf) and torch.device(leaf).type != "cpu" else leaf
 
     def __torch_function__(
@@ -66,13 +75,13 @@ class _Calls(torch.overrides.TorchFunctionMode):
         if name == "data_ptr" and self._altered and not is_called_by_torch():
             raise NotImplementedError("a kernel that takes addresses expects the original tensors")
         if self._device is not None:
-            args, kwargs = nests.rebuild((args, kwargs), "", self._moved)
+            args, kwargs = nests.rebuild((args, kwargs), "", self._with_baseline_device)
         built_in = None if function.foreign else BUILT_IN.get(name)
         return (self._references.get(name) or built_in or func)(*args, **kwargs)
 
 
 def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A kernel that keeps to float64, though the code casts or makes new tensors."""
+    """Run a kernel and keep its result in float64, even where the code casts or makes new tensors."""
     if func is torch.ops.aten.view.dtype:
         raise NotImplementedError("it reads the bits of a tensor")
 

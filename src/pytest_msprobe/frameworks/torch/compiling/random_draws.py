@@ -16,13 +16,17 @@ from pytest_msprobe.frameworks.torch.unwatched import aside
 
 
 @dataclass
-class Rehearsal:
+class RandomUse:
+    """What a trial run of a region's eager form did with random numbers."""
+
     drops: bool = False  # it calls dropout with a rate
-    draws: bool = False
+    draws: bool = False  # it advances one of torch's generators
 
 
-class _Listening(torch.overrides.TorchFunctionMode):
-    def __init__(self, found: Rehearsal) -> None:
+class _DropoutDetector(torch.overrides.TorchFunctionMode):
+    """A mode that notes each call of dropout with a rate above zero."""
+
+    def __init__(self, found: RandomUse) -> None:
         super().__init__()
         self._found = found
 
@@ -35,13 +39,16 @@ class _Listening(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def of(region: Region) -> Rehearsal:
-    """It runs on copies. Code that cannot be run so counts with what it has done until then."""
-    found = Rehearsal()
+def trial_run(region: Region) -> RandomUse:
+    """Run the region's eager form on copies of its inputs, and return how it used random numbers.
+
+    If it raises, what it has done until then counts.
+    """
+    found = RandomUse()
 
     def run() -> None:
         before = environment.generator_states()
-        with suppress(Exception), region.in_its_modes(), _Listening(found):
+        with suppress(Exception), region.in_its_modes(), _DropoutDetector(found):
             region(**region.copied_inputs())
         found.draws = not all(map(torch.equal, before, environment.generator_states()))
 

@@ -1,4 +1,7 @@
-"""One call of compiled code as a function of tensors: what it takes, what it gives, and its eager form."""
+"""Treat one call of compiled code as a function of tensors: its inputs, its outputs and its eager form.
+
+The eager form is the same Python code, run without the compiler.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +31,13 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import environment, host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall, never_trace, out_of_sight
+from pytest_msprobe.frameworks.torch.compiling.intercept import (
+    CompiledCall,
+    hidden_from_compiler,
+    never_trace,
+)
 from pytest_msprobe.frameworks.torch.compiling.on_baseline import References, on_baseline
-from pytest_msprobe.frameworks.torch.compiling.state import Items, State
+from pytest_msprobe.frameworks.torch.compiling.state import Items, ReachableState
 from pytest_msprobe.frameworks.torch.replay.execute import NARROW
 from pytest_msprobe.judge.call.replay import NotRedone
 from pytest_msprobe.trace.slots import written_slot
@@ -42,7 +49,9 @@ _OBJECT_DEPTH = 3  # how many levels of plain objects, such as a cache, are sear
 
 
 class Region:
-    """Make it just before the call, while the patches are lifted. Calling it runs the eager form.
+    """One call of compiled code, with the state that it began in. Calling a Region runs its eager form.
+
+    Make it just before the call, while the plugin's patches are lifted.
 
     Its inputs are all the tensors that the code can reach, and its plain arguments. Its outputs are what the
     code returns, the tensors that it leaves behind, and the gradients of a backward pass inside it.
@@ -50,9 +59,8 @@ class Region:
 
     def __init__(self, call: CompiledCall, custom: Sequence[CustomOp]) -> None:
         function = call.function if call.module is None else call.module
-        if isinstance(
-            function, nn.parallel.DistributedDataParallel
-        ):  # a second run must not tell its reducer
+        # A rerun must not reach DDP's reducer, so it calls the module inside.
+        if isinstance(function, nn.parallel.DistributedDataParallel):
             function = function.module
         self.custom = custom
         self.references: References = {}  # for the ops inside it, set by whoever judges it
@@ -66,10 +74,12 @@ class Region:
         self.key = id(owner), getattr(function, "__code__", None)  # the same for each call of this code
         self.resized = False  # whether an earlier call had tensors of other shapes
         self.earlier: list[dict[str, Any]] = []  # the plain arguments of the calls before this one
-        # The function and the arguments are in containers too, so that their tensors get replaced.
-        self._given = nests.by_name(call.args, call.kwargs)
+        # The function and the arguments are held in dicts, so that their tensors get replaced like any
+        # others.
+        self._arguments = nests.by_name(call.args, call.kwargs)
         self._code = {"function": function}
-        self.state = State(self._given, self._code)
+        self.state = ReachableState(self._arguments, self._code)
+        # Whether the code may make a backward pass, and whether it may update parameters.
         self.trains = bool(self.state.optimizers or self.state.names & {"backward", "grad"})
         self.may_step = "step" in self.state.names or isinstance(owner, torch.optim.Optimizer)
         self.is_lazy = any(map(nn.parameter.is_lazy, self.state.tensors.values()))
@@ -81,12 +91,12 @@ class Region:
         self._autocast = torch.get_autocast_dtype(self.device) if autocasts else None
         self.leaves = {s: t for s, t in self.tensors.items() if t.requires_grad and t.is_leaf}
         self._grads = {s: t.grad for s, t in self.leaves.items() if self.trains and t.grad is not None}
-        self.scalars = {key: value for key, value in self._given.items() if _is_plain(value)}
-        self._pythons_draws = random.getstate()
-        self._numpys_draws = np.random.get_state()
-        self._torchs_draws = environment.generator_states()
-        self._draws_after: list[torch.Tensor] = []
-        self.was_redone = False  # whether its eager form has run, with the same random numbers
+        self.scalars = {key: value for key, value in self._arguments.items() if _is_plain(value)}
+        self._python_rng = random.getstate()
+        self._numpy_rng = np.random.get_state()
+        self._torch_rng_before = environment.generator_states()
+        self._torch_rng_after: list[torch.Tensor] = []
+        self.was_rerun = False  # whether its eager form has run, and drew the same random numbers
         self.inputs: dict[str, Any] = (
             self.tensors | {f"{slot}.grad": grad for slot, grad in self._grads.items()} | self.scalars
         )
@@ -94,22 +104,23 @@ class Region:
     def run_compiled(self, call: Callable[[], Any]) -> tuple[Any, Tensors]:
         """Make the real call. Returns its result, and the region's outputs."""
         __tracebackhide__ = True
-        with self._arriving_gradients(self.leaves) as gradients:
+        with self._collecting_gradients(self.leaves) as gradients:
             result = call()
-        self._draws_after = environment.generator_states()
+        self._torch_rng_after = environment.generator_states()
         return result, self._outputs(result, self.tensors, gradients)
 
     def gradients(self, outputs: Tensors) -> Tensors:
-        """The outputs that a backward pass inside the code has made, by the slots of their leaves."""
+        """Return the outputs that a backward pass inside the code has made, by the slots of their leaves."""
         return {slot: outputs[f"{slot}.grad"] for slot in self.leaves if f"{slot}.grad" in outputs}
 
     @property
     def drew(self) -> bool:
-        return not all(map(torch.equal, self._torchs_draws, self._draws_after))
+        """Whether the compiled call drew random numbers from torch's generators."""
+        return not all(map(torch.equal, self._torch_rng_before, self._torch_rng_after))
 
     @property
-    def has_own_draws(self) -> bool:
-        """Whether its backend is known to have a generator of its own."""
+    def has_own_generator(self) -> bool:
+        """Whether the backend is known to draw other random numbers than eager code would."""
         if getattr(self.backend, "compiler_name", "") != "inductor":
             return False
         return not self.backend.config.get(
@@ -117,20 +128,23 @@ class Region:
         )
 
     def copied_inputs(self) -> dict[str, Any]:
-        return {
-            slot: value.detach().clone().requires_grad_(value.requires_grad)
-            if torch.is_tensor(value)
-            else value
-            for slot, value in self.inputs.items()
-        }
+        """Return the inputs, with a copy in place of each tensor."""
+        copies = dict(self.inputs)
+        for slot, value in self.inputs.items():
+            if torch.is_tensor(value):
+                copies[slot] = value.detach().clone().requires_grad_(value.requires_grad)
+        return copies
 
     def keep_inputs(self) -> None:
-        """For a look after the check, by when they may have been overwritten."""
+        """Copy the inputs for a rerun after the check, by when they may have been overwritten."""
         self.inputs = self.copied_inputs()
 
     @contextmanager
-    def _arriving_gradients(self, leaves: Mapping[str, torch.Tensor]) -> Iterator[Tensors]:
-        """Copies, since the code may go on to clip them or to let them go."""
+    def _collecting_gradients(self, leaves: Mapping[str, torch.Tensor]) -> Iterator[Tensors]:
+        """Collect the gradients that reach these leaves within the block, by slot.
+
+        They are copied, since the code may go on to clip or free them.
+        """
         gradients: Tensors = {}
 
         def keep(slot: str, leaf: torch.Tensor) -> None:
@@ -140,14 +154,16 @@ class Region:
         never_trace(keep.__code__)
         before = {slot: leaf.grad for slot, leaf in leaves.items()}
         with ExitStack() as stack:
-            for slot, leaf in leaves.items() if self.trains else ():
-                stack.callback(leaf.register_post_accumulate_grad_hook(partial(keep, slot)).remove)
+            if self.trains:
+                for slot, leaf in leaves.items():
+                    stack.callback(leaf.register_post_accumulate_grad_hook(partial(keep, slot)).remove)
             yield gradients
-        for slot, leaf in leaves.items():  # a library's code may have made the pass
+        for slot, leaf in leaves.items():  # a library's code may have made a pass that was not expected
             if slot not in gradients and leaf.grad is not before[slot]:
                 keep(slot, leaf)
 
     def _outputs(self, result: Any, inputs: Tensors, gradients: Tensors) -> Tensors:
+        """Gather what the code has returned, the new tensors that it left in its state, and its gradients."""
         outputs: Tensors = {}
         for slot, leaf in nests.leaves(result, "", _OBJECT_DEPTH):
             if isinstance(leaf, torch.Tensor):
@@ -157,23 +173,23 @@ class Region:
             elif isinstance(leaf, int) and abs(leaf) < 1 << 63:
                 outputs[slot or "0"] = torch.tensor(leaf, device="cpu")
         known = {id(tensor) for tensor in (*inputs.values(), *outputs.values())}
-        for path, tensor in State(self._given, self._code).tensors.items():
+        for path, tensor in ReachableState(self._arguments, self._code).tensors.items():
             if id(tensor) not in known and not nn.parameter.is_lazy(tensor):
                 outputs[f"left.{path}"] = tensor
         return outputs | {f"{slot}.grad": gradient for slot, gradient in gradients.items()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensors:
-        """The eager form on these inputs. It writes to them as the code does, and to nothing else."""
+        """Run the eager form on these inputs. It writes to them as the code does, and to nothing else."""
         if self.is_lazy:
             raise NotRedone("it initialises a lazy module")
-        if self.drew and self.has_own_draws:
+        if self.drew and self.has_own_generator:
             raise NotRedone(OTHER_DRAWS)
         named = dict(zip((key for key in self.inputs if key.isdigit()), args, strict=False)) | kwargs
         run = _EagerRun(self, named)
         differentiable = [named[slot] for slot in run.differentiable]
         if not differentiable or not torch.is_grad_enabled():
             return run.forward()
-        results = _Isolated.apply(run, *differentiable)  # type: ignore[no-untyped-call]
+        results = _EagerNode.apply(run, *differentiable)  # type: ignore[no-untyped-call]
         outputs = dict(zip(run.outputs, results, strict=True))
         for slot in run.written:
             named[slot].copy_(outputs.pop(written_slot(slot)))
@@ -181,30 +197,34 @@ class Region:
 
     @contextmanager
     def as_it_was(self, tensors: Tensors) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
-        """The function with its arguments, in the state before the call but with these tensors."""
+        """Restore the state from before the call, with these tensors. Yields the function and arguments."""
         stand_ins = {id(self.tensors[slot]): tensor for slot, tensor in tensors.items()}
         with self.in_state(self.state.contents(stand_ins)):
-            yield self._code["function"], *nests.split(self._given)
+            yield self._code["function"], *nests.split(self._arguments)
 
     @contextmanager
     def in_its_modes(self) -> Iterator[None]:
-        """With gradients and autocast on or off as they were for the call."""
+        """Turn gradients and autocast on or off as they were for the call."""
         autocast = torch.autocast(self.device, self._autocast) if self._autocast else nullcontext()
         with torch.set_grad_enabled(self.grad_enabled), autocast:
             yield
 
     @contextmanager
     def in_state(self, contents: list[Items]) -> Iterator[None]:
-        """Nothing that the block does to the state lasts, and nothing that it prints or logs is shown."""
+        """Run a block with these contents in the state, and Python's and NumPy's generators as at the call.
+
+        Nothing that the block does to the state lasts, and nothing that it prints or logs is shown.
+        """
         with ExitStack() as stack:
-            stack.enter_context(out_of_sight())
+            stack.enter_context(hidden_from_compiler())
             stack.enter_context(self.state.holding(contents))
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
-            random.setstate(self._pythons_draws)
-            np.random.set_state(self._numpys_draws)
-            for module in _optimizer_modules() if self.state.optimizers else ():
-                stack.enter_context(patched(module, "_get_value", lambda count: count))
+            random.setstate(self._python_rng)
+            np.random.set_state(self._numpy_rng)
+            if self.state.optimizers:
+                for module in _optimizer_modules():
+                    stack.enter_context(patched(module, "_get_value", lambda count: count))
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -214,15 +234,15 @@ class Region:
     def run_eagerly(
         self, tensors: Tensors, scalars: Mapping[str, Any], around: AbstractContextManager[None]
     ) -> tuple[Tensors, list[Items]]:
-        """The outputs, and the state that the code has left."""
+        """Run the eager form on these tensors inside ``around``. Returns its outputs and final state."""
         leaves = {slot: tensors[slot] for slot in self.leaves}
         with self.as_it_was(tensors) as (function, _, _), torch.compiler.set_stance("force_eager"):
-            args, kwargs = nests.split(self._given | dict(scalars))
-            with self._arriving_gradients(leaves) as gradients, around:
+            args, kwargs = nests.split(self._arguments | dict(scalars))
+            with self._collecting_gradients(leaves) as gradients, around:
                 result = function(*args, **kwargs)
-            if self.drew and not all(map(torch.equal, environment.generator_states(), self._draws_after)):
+            if self.drew and not all(map(torch.equal, environment.generator_states(), self._torch_rng_after)):
                 raise NotRedone(OTHER_DRAWS)
-            self.was_redone = True
+            self.was_rerun = True
             return self._outputs(result, tensors, gradients), self.state.current()
 
 
@@ -234,7 +254,8 @@ class _EagerRun:
         self._scalars = {key: named[key] for key in region.scalars if key in named}
         self.differentiable = [slot for slot in region.tensors if named[slot].requires_grad]
         self._widens = any(
-            named[slot].dtype == torch.float64 != tensor.dtype for slot, tensor in region.tensors.items()
+            named[slot].dtype == torch.float64 and tensor.dtype != torch.float64
+            for slot, tensor in region.tensors.items()
         )
         moved = (named[s].device for s, tensor in region.tensors.items() if named[s].device != tensor.device)
         self._device = next(moved, None)
@@ -249,6 +270,7 @@ class _EagerRun:
         self._state: list[Items] = []
 
     def _stand_in(self, slot: str, original: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        """Make a tensor with the data of ``given``, and the class and attributes of ``original``."""
         if isinstance(original, nn.Parameter):
             tensor: torch.Tensor = nn.Parameter(given.data, slot in self._region.leaves)
         else:
@@ -263,6 +285,7 @@ class _EagerRun:
         return on_baseline(self._region.references, self._region.custom, self._device, widens=self._widens)
 
     def forward(self) -> Tensors:
+        """Run the eager form, and return its outputs with the inputs that it has written."""
         nodes = {slot: self._tensors[slot].grad_fn for slot in self.differentiable}
         self.outputs, self._state = self._region.run_eagerly(
             self._tensors, self._scalars, self._on_baseline()
@@ -272,7 +295,10 @@ class _EagerRun:
         return self.outputs
 
     def backward(self, grads: tuple[torch.Tensor | None, ...]) -> list[torch.Tensor | None]:
-        """In the state that the forward pass left, which hooks and checkpoints read and write."""
+        """Run the backward pass, and return the gradients of the differentiable inputs.
+
+        It runs in the state that the forward pass left, which hooks and checkpoints read and write.
+        """
         pairs = [
             (output, grad)
             for output, grad in zip(self.outputs.values(), grads, strict=True)
@@ -290,8 +316,8 @@ class _EagerRun:
         return [leaf.grad for leaf in leaves]
 
 
-class _Isolated(torch.autograd.Function):
-    """Gives the eager form's backward pass a beginning and an end, so that its state can be set."""
+class _EagerNode(torch.autograd.Function):
+    """Wraps an eager run as one autograd node, so that its backward pass can run in the right state."""
 
     @staticmethod
     def forward(ctx: Any, run: _EagerRun, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -312,21 +338,26 @@ class _Isolated(torch.autograd.Function):
 
 
 def _optimizer_modules() -> list[ModuleType]:
-    """Those that read their count of steps as a Python number, but keep it a float32 tensor when compiled.
+    """List torch's optimizer modules that read their step count as a Python number in eager mode.
 
-    The eager form has to keep it a tensor too, or it would not show what the bias correction loses that way.
+    Compiled, they keep it a float32 tensor. The eager form has to keep it a tensor too, or it would not show
+    what the bias correction loses that way.
     """
     found = (module for name, module in list(sys.modules.items()) if name.startswith("torch.optim."))
     return [module for module in found if "_get_value" in vars(module)]
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether an argument is a number, text or the like, or a tuple of those."""
     items = value if type(value) is tuple else (value,)
     return all(type(item) in arguments.ATOMS for item in items)
 
 
 def _as_tensor(value: Any, inputs: Tensors) -> torch.Tensor:
-    """A Python number is as precise as the coarsest tensor that it may have been read from."""
+    """Turn a returned number or array into a tensor.
+
+    A Python float gets the dtype of the coarsest input, since it may have been read from that.
+    """
     tensor = host.to_torch(np.array(value))
     dtypes = [given.dtype for given in inputs.values() if given.dtype in (*NARROW, torch.float64)]
     if isinstance(value, float) and dtypes:

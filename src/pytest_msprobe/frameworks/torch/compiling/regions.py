@@ -20,19 +20,24 @@ from pytest_msprobe.frameworks.torch.capture.router import Router
 from pytest_msprobe.frameworks.torch.compiling import intercept, random_draws
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall
 from pytest_msprobe.frameworks.torch.compiling.region import Region, Tensors
-from pytest_msprobe.frameworks.torch.compiling.updates import Updates
+from pytest_msprobe.frameworks.torch.compiling.updates import CompiledUpdates
 from pytest_msprobe.frameworks.torch.distributed import communication
 from pytest_msprobe.trace.patterns import matches, matches_module
 from pytest_msprobe.trace.records import COMPILED, Op, Scope
 from pytest_msprobe.trace.selection import is_named
 
-# These call torch.compile in eager mode, only to trace a function. What they run is an op of its own.
+# These modules of torch call torch.compile in eager mode, only to trace a function. What they run is an op of
+# its own.
 _TRACERS = ("torch._higher_order_ops", "torch.nn.attention")
-_EARLIER_CALLS = 8  # of a function, whose plain arguments are kept to explain a fault
+_EARLIER_CALLS = 8  # the plain arguments of this many earlier calls are kept, to explain a fault
 
 
 class Regions:
-    """``unverified`` gets one call of each function that cannot be held against its eager form as it runs."""
+    """Records each call of compiled code as one op, or runs it eagerly where the check needs that.
+
+    ``unverified`` keeps one call of each function that could not be compared with its eager form as it ran,
+    so that it can be compared after the check.
+    """
 
     def __init__(
         self, recorder: Recorder, router: Router, modules: ModuleTree, custom: Sequence[CustomOp]
@@ -42,19 +47,21 @@ class Regions:
         self._modules = modules
         self._options = recorder.options
         self._custom = custom
-        self._updates = Updates(lambda _: intercept.global_step_hooks(), always_copies=False)
+        self._updates = CompiledUpdates(lambda _: intercept.global_step_hooks(), always_copies=False)
         self._first_shapes: dict[Hashable, list[torch.Size]] = {}
-        self._earlier: dict[Hashable, deque[dict[str, Any]]] = {}
-        self._reasons: dict[Hashable, str] = {}
+        self._earlier_scalars: dict[Hashable, deque[dict[str, Any]]] = {}
+        self._reasons: dict[Hashable, str] = {}  # why each function must run eagerly; empty if it need not
         self.unverified: dict[Hashable, tuple[Op, Region]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Intercept the calls of compiled code within the block."""
         intercept.never_trace(Recorder.quietly.__code__)  # a backward pass in compiled code calls our hooks
         with intercept.intercepting(self._on_call):
             yield
 
     def _on_call(self, call: CompiledCall) -> Any:
+        """Make an intercepted call: unrecorded, eagerly, or compiled and recorded as one op."""
         __tracebackhide__ = True
         recorder = self._recorder
         router = self._router
@@ -75,17 +82,18 @@ class Regions:
         )
 
     def _record(self, call: CompiledCall, region: Region) -> Any:
+        """Run the compiled code as one op, and then report the gradients and updates made inside it."""
         __tracebackhide__ = True
         recorder = self._recorder
         results = []
-        earlier = self._earlier.setdefault(region.key, deque(maxlen=_EARLIER_CALLS))
+        earlier = self._earlier_scalars.setdefault(region.key, deque(maxlen=_EARLIER_CALLS))
         region.earlier = list(earlier)
         earlier.append(region.scalars)
         region.resized = self._first_shapes.setdefault(region.key, region.shapes) != region.shapes
 
         def run(*_: object, **__: object) -> Tensors:
             __tracebackhide__ = True
-            with call.out_of_sight():
+            with call.hidden_from_compiler():
                 result, outputs = region.run_compiled(call.run)
             results.append((result, outputs))
             return outputs
@@ -94,26 +102,28 @@ class Regions:
         self._router.record(region, catalog.custom(COMPILED), run, (), region.inputs)
         result, outputs = results.pop()
         gradients = region.gradients(outputs)
-        recorder.quietly(self._after, region, gradients)
+        recorder.quietly(self._after_call, region, gradients)
         if before:
             self._updates.announce(before, {id(region.leaves[s]): grad for s, grad in gradients.items()})
         return result
 
-    def _after(self, region: Region, gradients: Tensors) -> None:
+    def _after_call(self, region: Region, gradients: Tensors) -> None:
+        """Record the gradients that the call has computed, and keep it for later if it drew other numbers."""
         recorder = self._recorder
         unnamed = 0
-        if region.drew and not region.was_redone and self._redoes_every_op:
-            self._leave_for_later(region)
+        if region.drew and not region.was_rerun and self._reruns_every_op:
+            self._verify_later(region)
         for slot, gradient in gradients.items():
             name = recorder.values.names.get(id(region.leaves[slot]), (None, ""))[1]
             if not name:
                 name = f"input{unnamed}"
-                unnamed = unnamed + 1
+                unnamed += 1
             scope = Scope(name.rpartition(".")[0], -1, recorder.builder.step, recorder.thread.lane)
             reading = recorder.values.look_up(gradient)
             recorder.observe("gradient", f"{name}.grad", "grad", scope, {"grad": reading}, "backward")
 
-    def _leave_for_later(self, region: Region) -> None:
+    def _verify_later(self, region: Region) -> None:
+        """Keep this call, with copies of its inputs, to be verified after the check."""
         # Other ranks would not take part in a second run.
         if region.key not in self.unverified and not communication.has_peers():
             scope = Scope(self._path_of(region), 0, self._recorder.builder.step)
@@ -127,27 +137,29 @@ class Regions:
         return self._recorder.scope().module if path is None else path
 
     def _must_run_eagerly(self, region: Region) -> bool:
-        """Whether the check asks for what only eager code has. The compiler is then checked afterwards."""
+        """Whether the check asks for what only eager code has. If so, the compiler is checked afterwards."""
         key = region.key, tuple(module.training for module in region.state.modules)
         if key not in self._reasons:
             self._reasons[key] = self._reason_for_eager_code(region)
         if reason := self._reasons[key]:
             self._recorder.builder.note(f"{region.name} is under torch.compile, and ran eagerly: {reason}")
-            self._leave_for_later(region)
+            self._verify_later(region)
         return bool(reason)
 
     def _reason_for_eager_code(self, region: Region) -> str:
+        """Return the reason, for the report, why the region must run eagerly; or "" if it need not."""
         if region.state.has_handle:
             return "it has the check's handle, and compiled code has no values to save"
         if option := self._filter_that_looks_inside(region):
             return f"{option}= names what compiled code does not show"
-        if not self._options.dropout and random_draws.of(region).drops:
+        if not self._options.dropout and random_draws.trial_run(region).drops:
             return "dropout cannot be turned off in compiled code"
-        if self._golden_drew_eagerly and region.has_own_draws and random_draws.of(region).draws:
+        if self._golden_drew_eagerly and region.has_own_generator and random_draws.trial_run(region).draws:
             return "the golden holds eager code's random numbers, and the backend draws others"
         return ""
 
     def _filter_that_looks_inside(self, region: Region) -> str:
+        """Return the name of an option that selects something inside the compiled code, or ""."""
         options = self._options
         path = self._path_of(region)
         if options.ops and not any(matches(pattern, COMPILED) for pattern in options.ops):
@@ -166,12 +178,14 @@ class Regions:
         return ""
 
     @property
-    def _redoes_every_op(self) -> bool:
+    def _reruns_every_op(self) -> bool:
+        """Whether this check reruns each op at once, as the shadow check does."""
         builder = self._recorder.builder
         return builder.forgets and builder.options.store == "checksum" and builder.selection.in_step
 
     @cached_property
     def _golden_drew_eagerly(self) -> bool:
+        """Whether the golden holds random numbers, and was recorded with no compiled code."""
         golden = self._recorder.builder.golden
         ops = golden.ops if golden else []
         return any(op.generator for op in ops) and all(op.op != COMPILED for op in ops)

@@ -1,7 +1,8 @@
-"""The tensors and the Python state that a function can reach, and a way to put that state back for a while.
+"""Find the tensors and the Python state that a function can reach, and put that state back for a while.
 
 Compiled code reads more than its arguments, and writes more than its results. To run its eager form later, on
-other tensors and with no lasting effect, every container on the way is set to what it held, and reset after.
+other tensors and with no lasting effect, every container on the way is set to what it held, and reset
+afterwards.
 """
 
 from __future__ import annotations
@@ -27,20 +28,21 @@ from pytest_msprobe.trace.source import is_library
 
 Items = list[tuple[Any, Any]]
 
-# Their objects hold nothing that a model computes with.
-_CLOSED = (
+# Objects from these packages hold nothing that a model computes with, and are not searched.
+_SKIPPED_PACKAGES = (
     *("pytest", "_pytest", "pluggy", "pytest_msprobe", "logging", "threading", "weakref", "enum", "typing"),
     *("torch._dynamo", "torch._inductor", "torch._ops", "torch._library", "torch.fx", "torch.utils.data"),
 )
-_DRAWING = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_UNNAMED = ("_parameters", "_buffers", "_modules", "_orig_mod")  # they are no part of a tensor's path
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+# these attributes are left out of a tensor's path
+_UNNAMED = ("_parameters", "_buffers", "_modules", "_orig_mod")
 _OBJECT_DEPTH = 5  # how many plain objects in a row are looked into
 _SMALL_ARRAY = 1 << 16  # a NumPy array up to this size is copied, in case it is written
 _MISSING = object()
 
 
-class _Holder:
-    """Something that holds values under keys, and what it held when it was found."""
+class _Container:
+    """A container of values under keys, with the items that it held when it was found."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -53,6 +55,7 @@ class _Holder:
         raise NotImplementedError
 
     def set_to(self, items: Items) -> None:
+        """Give the container these items, unless it holds the very same ones already."""
         now = self.read()
         if len(now) != len(items) or any(
             value is not other or (key is not own and not isinstance(key, int))
@@ -61,12 +64,14 @@ class _Holder:
             self.write(items)
 
 
-class _Dict(_Holder):
+class _Dict(_Container):
+    """The items of a dict."""
+
     def read(self) -> Items:
         return list(self.owner.items())
 
     def write(self, items: Items) -> None:
-        """Past a subclass's own methods, which may refuse."""
+        """Write through the built-in base class, since a subclass's own methods may refuse."""
         kind: Any = next(
             base for base in type(self.owner).__mro__ if base.__module__ in ("builtins", "collections")
         )
@@ -75,7 +80,9 @@ class _Dict(_Holder):
             kind.__setitem__(self.owner, key, value)
 
 
-class _Sequence(_Holder):
+class _Sequence(_Container):
+    """The items of a list, a set or a deque."""
+
     def read(self) -> Items:
         return list(enumerate(self.owner))
 
@@ -85,7 +92,7 @@ class _Sequence(_Holder):
         add(value for _, value in items)
 
 
-class _Attributes(_Holder):
+class _Attributes(_Container):
     """Some attributes of a class, a cell or an object with slots."""
 
     def __init__(self, owner: Any, names: tuple[str, ...]) -> None:
@@ -114,7 +121,7 @@ class _Attributes(_Holder):
                 kind.__setattr__(self.owner, name, value)
 
 
-class _Globals(_Holder):
+class _Globals(_Container):
     """Some variables of a module."""
 
     def __init__(self, owner: dict[str, Any], names: tuple[str, ...]) -> None:
@@ -132,18 +139,18 @@ class _Globals(_Holder):
                 self.owner[name] = value
 
 
-class _Spent:
-    """Stands in for an iterator that cannot be copied, so that a second run takes nothing from it."""
+class _RefusingIterator:
+    """Replaces an iterator that cannot be copied, so that a rerun takes nothing from it."""
 
-    def __iter__(self) -> _Spent:
+    def __iter__(self) -> _RefusingIterator:
         return self
 
     def __next__(self) -> Any:
         raise NotRedone("it takes from an iterator, which cannot be turned back")
 
 
-class _Discarding(io.StringIO):
-    """Stands in for a file."""
+class _DiscardingFile(io.StringIO):
+    """Replaces a file in a rerun. It discards what is written, and cannot be read."""
 
     def write(self, data: Any) -> int:
         return len(data)
@@ -154,8 +161,8 @@ class _Discarding(io.StringIO):
     readline = read  # type: ignore[assignment]
 
 
-class _Inert:
-    """Stands in for a check's handle, and for the functions that call one."""
+class _InertHandle:
+    """Replaces a check's handle in a rerun, and the functions that call one. It does nothing."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -163,8 +170,11 @@ class _Inert:
     save = step = save_step = start = stop = __call__
 
 
-class State:
-    """All that can be reached from a function and its arguments, as it is now. Tensors are not copied."""
+class ReachableState:
+    """Everything that can be reached from a function and its arguments, as it is now.
+
+    Tensors are not copied.
+    """
 
     def __init__(self, given: dict[str, Any], code: dict[str, Any]) -> None:
         """``given`` holds the arguments by name, and ``code`` the function."""
@@ -172,44 +182,40 @@ class State:
         self.modules: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.names: set[str] = set()  # the attributes and globals that the user's code names
-        self.has_handle = False  # of a check, to save values or end steps with
-        self._holders: list[_Holder] = []
-        self._copies: dict[int, Callable[[], Any]] = {}  # for objects whose state cannot be set
+        self.has_handle = False  # whether it reaches a check's handle, to save values or end steps with
+        self._containers: list[_Container] = []
+        # For each object whose state cannot be set, by its id(): a function that makes a replacement.
+        self._copies: dict[int, Callable[[], Any]] = {}
         self._seen: dict[int, Any] = {}
         self._given = given
+        # The path and the value of what is still to be visited, and how many plain objects lead to it.
         self._todo: deque[tuple[str, Any, int]] = deque()
-        self._hold("", _Dict(given), 0)
-        self._holders.append(_Dict(code))
+        self._keep_container("", _Dict(given), 0)
+        self._containers.append(_Dict(code))
         self._todo += [("", function, 0) for function in code.values()]
         while self._todo:
             self._visit(*self._todo.popleft())
 
     def _visit(self, path: str, value: Any, depth: int) -> None:
+        """Take note of one value, and queue whatever it holds."""
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, torch.Tensor):
-            # A bare number is the position of an argument.
-            while path in self.tensors or not path or (path.isdigit() and path not in self._given):
-                path += "_"
-            self.tensors[path] = value
+            self._add_tensor(path, value)
         elif isinstance(value, dict):
-            self._hold(path, _Dict(value), depth)
+            self._keep_container(path, _Dict(value), depth)
         elif isinstance(value, list | set | deque):
-            self._hold(path, _Sequence(value), depth)
+            self._keep_container(path, _Sequence(value), depth)
         elif isinstance(value, tuple):
-            self._follow(path, list(enumerate(value)), depth)
+            self._queue_items(path, list(enumerate(value)), depth)
         elif _is_handle(value):
             self.has_handle = True
-            self._copies[id(value)] = _Inert
+            self._copies[id(value)] = _InertHandle
         elif isinstance(value, FunctionType):
             self._visit_function(value, depth)
-        elif isinstance(value, MethodType):
-            self._todo += [(path, value.__self__, depth), (path, value.__func__, depth)]
-        elif isinstance(value, partial):
-            self._todo += [(path, part, depth) for part in (value.func, value.args, value.keywords)]
-        elif isinstance(value, staticmethod | classmethod | property):
-            self._todo.append((path, value.fget if isinstance(value, property) else value.__func__, depth))
+        elif parts := _wrapped_by(value):
+            self._todo += [(path, part, depth) for part in parts]
         elif isinstance(value, type):
             self._visit_class(value, depth)
         elif (copier := _copier(value)) is not None:
@@ -217,16 +223,23 @@ class State:
         elif isinstance(value, nn.Module):
             self.modules.append(value)
             self._visit_object(path, value, 0)
-        elif depth < _OBJECT_DEPTH and not isinstance(value, ModuleType) and not _is_closed(type(value)):
+        elif depth < _OBJECT_DEPTH and not isinstance(value, ModuleType) and not _is_skipped(type(value)):
             if isinstance(value, torch.optim.Optimizer):
                 self.optimizers.append(value)
             self._visit_object(path, value, depth + 1)
 
-    def _hold(self, path: str, holder: _Holder, depth: int) -> None:
-        self._holders.append(holder)
-        self._follow(path, holder.items, depth)
+    def _add_tensor(self, path: str, tensor: torch.Tensor) -> None:
+        """Store a tensor under a path of its own. Bare numbers are kept for the positions of arguments."""
+        while path in self.tensors or not path or (path.isdigit() and path not in self._given):
+            path += "_"
+        self.tensors[path] = tensor
 
-    def _follow(self, path: str, items: Items, depth: int) -> None:
+    def _keep_container(self, path: str, container: _Container, depth: int) -> None:
+        """Keep a container so that it can be restored, and queue its items."""
+        self._containers.append(container)
+        self._queue_items(path, container.items, depth)
+
+    def _queue_items(self, path: str, items: Items, depth: int) -> None:
         for position, (key, value) in enumerate(items):
             if type(value) not in arguments.ATOMS and value is not _MISSING:
                 self._todo.append((_joined(path, key, position), value, depth))
@@ -235,23 +248,26 @@ class State:
         with suppress(AttributeError):
             self._visit(path, object.__getattribute__(value, "__dict__"), depth)
         if slots := _slots(type(value)):  # type: ignore[arg-type]
-            self._hold(path, _Attributes(value, slots), depth)
+            self._keep_container(path, _Attributes(value, slots), depth)
         self._todo.append((path, type(value), depth))
 
     def _visit_class(self, kind: type, depth: int) -> None:
         if _is_users(kind):
             names = tuple(name for name in vars(kind) if name == "__call__" or not name.startswith("__"))
-            self._hold(kind.__name__, _Attributes(kind, names), depth)
+            self._keep_container(kind.__name__, _Attributes(kind, names), depth)
             self._todo += [("", base, depth) for base in kind.__bases__]
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
-        """A library's function may wrap the user's, but its globals are its own affair."""
+        """Visit a function's closure and, if it is the user's, its defaults and the globals that it names.
+
+        A library's function may wrap one of the user's, so its closure is searched too.
+        """
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
                 self._visit_cell("" if is_library(code.co_filename) else name, cell, depth)
-        if is_library(code.co_filename) or _is_closed(function):
+        if is_library(code.co_filename) or _is_skipped(function):
             return
         names = _names_in(code)
         self.names.update(names)
@@ -260,43 +276,63 @@ class State:
         self._todo += [(code.co_name.strip("<>"), part, depth) for part in parts]
 
     def _visit_cell(self, name: str, cell: CellType, depth: int) -> None:
-        self._holders.append(holder := _Attributes(cell, ("cell_contents",)))
-        self._todo.append((name, holder.items[0][1], depth))
+        self._containers.append(container := _Attributes(cell, ("cell_contents",)))
+        self._todo.append((name, container.items[0][1], depth))
 
     def _visit_globals(self, path: str, space: dict[str, Any], names: tuple[str, ...], depth: int) -> None:
-        self._hold(path, _Globals(space, names), depth)
-        for name in names if not path else ():  # as in settings.SCALE
+        """Visit the named variables of a Python module, and of the user's modules that it imports."""
+        self._keep_container(path, _Globals(space, names), depth)
+        if path:  # an imported module, as in settings.SCALE; its own imports are not followed
+            return
+        for name in names:
             if isinstance(module := space.get(name), ModuleType) and (
                 _is_users(module) or module.__name__ == "pytest_msprobe"
             ):
                 self._visit_globals(name, vars(module), names, depth)
 
     def contents(self, stand_ins: Mapping[int, Any]) -> list[Items]:
-        """What each container held, with other tensors. ``stand_ins`` goes by the id() of the originals."""
+        """Return what each container held when it was found, with other tensors in place of the originals.
+
+        ``stand_ins`` maps the id() of each original to its replacement.
+        """
         replaced = {key: make() for key, make in self._copies.items()} | dict(stand_ins)
         return [
-            [(replaced.get(id(key), key), _replace(value, replaced)) for key, value in holder.items]
-            for holder in self._holders
+            [(replaced.get(id(key), key), _replace(value, replaced)) for key, value in container.items]
+            for container in self._containers
         ]
 
     def current(self) -> list[Items]:
-        """What each container holds now."""
-        return [holder.read() for holder in self._holders]
+        """Return what each container holds now."""
+        return [container.read() for container in self._containers]
 
     @contextmanager
     def holding(self, contents: list[Items]) -> Iterator[None]:
         """Put these contents in the containers. Whatever the block does to them is undone."""
         before = self.current()
         try:
-            for holder, items in zip(self._holders, contents, strict=True):
-                holder.set_to(items)
+            for container, items in zip(self._containers, contents, strict=True):
+                container.set_to(items)
             yield
         finally:
-            for holder, items in zip(self._holders, before, strict=True):
-                holder.set_to(items)
+            for container, items in zip(self._containers, before, strict=True):
+                container.set_to(items)
+
+
+def _wrapped_by(value: Any) -> tuple[Any, ...]:
+    """Return the parts of a bound method, a partial or a descriptor, and nothing for any other value."""
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, property):
+        return (value.fget,)
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    return ()
 
 
 def _replace(value: Any, replaced: Mapping[int, Any]) -> Any:
+    """Return the replacement for a value. A tuple or a partial is rebuilt around replaced items."""
     if id(value) in replaced:
         return replaced[id(value)]
     if isinstance(value, tuple):
@@ -309,6 +345,7 @@ def _replace(value: Any, replaced: Mapping[int, Any]) -> Any:
 
 
 def _is_handle(value: Any) -> bool:
+    """Whether the value is a check's handle, or one of the plugin's functions that save through one."""
     if isinstance(value, FunctionType | MethodType):
         home = value.__module__ or ""
         is_named = value.__name__ in ("save", "save_step")
@@ -320,25 +357,28 @@ def _is_handle(value: Any) -> bool:
 
 
 def _copier(value: Any) -> Callable[[], Any] | None:
-    """For an object that changes as it is used: a function that gives one in the state that it has now."""
+    """For an object that changes as it is used, return a function that makes one in its present state.
+
+    Returns None for any other object.
+    """
     if isinstance(value, torch.Generator):
         return value.clone_state().clone_state
-    if isinstance(value, _DRAWING) and not isinstance(value, random.SystemRandom):
+    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
         return partial(copy.deepcopy, copy.deepcopy(value))
     if isinstance(value, np.ndarray) and value.size <= _SMALL_ARRAY:
         return value.copy().copy
     if isinstance(value, io.IOBase):
-        return _Discarding
+        return _DiscardingFile
     if hasattr(type(value), "__next__") and not _is_users(type(value)):
         if type(value).__module__ == "builtins" or type(value).__name__ == "count":
             with suppress(TypeError):
                 return partial(copy.deepcopy, copy.deepcopy(value))
-        return _Spent
+        return _RefusingIterator
     return None
 
 
 def _joined(path: str, key: Any, position: int) -> str:
-    """A key that is no plain name may be a user's data, and stays out of the path."""
+    """Extend a path by a key. A key that is no plain name may be a user's data, so its position is used."""
     if isinstance(key, str) and key in _UNNAMED:
         return path
     is_name = isinstance(key, str) and (key.isidentifier() or key.isdigit()) and len(key) <= 48
@@ -346,17 +386,18 @@ def _joined(path: str, key: Any, position: int) -> str:
     return f"{path}.{part}" if path else str(part)
 
 
-def _is_closed(code: type | FunctionType) -> bool:
-    return _is_closed_module(code.__module__ or "")
+def _is_skipped(code: type | FunctionType) -> bool:
+    return _is_skipped_module(code.__module__ or "")
 
 
 @lru_cache(maxsize=1024)
-def _is_closed_module(name: str) -> bool:
-    return any(name == closed or name.startswith(f"{closed}.") for closed in _CLOSED)
+def _is_skipped_module(name: str) -> bool:
+    return any(name == package or name.startswith(f"{package}.") for package in _SKIPPED_PACKAGES)
 
 
 def _is_users(value: type | ModuleType) -> bool:
-    if _is_closed_module(value.__module__ if isinstance(value, type) else value.__name__):
+    """Whether a class or a Python module is the user's code, and not a library's."""
+    if _is_skipped_module(value.__module__ if isinstance(value, type) else value.__name__):
         return False
     try:
         return not is_library(inspect.getfile(value))
@@ -366,6 +407,7 @@ def _is_users(value: type | ModuleType) -> bool:
 
 @lru_cache(maxsize=1024)
 def _slots(kind: type) -> tuple[str, ...]:
+    """Return the names in the ``__slots__`` of a class and of its bases."""
     members = ((name, value) for base in kind.__mro__ for name, value in vars(base).items())
     if not any("__slots__" in vars(base) for base in kind.__mro__):
         return ()
@@ -374,5 +416,6 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[str, ...]:
+    """Return the globals and attributes that the code names, in its nested functions too."""
     inner = (name for item in code.co_consts if isinstance(item, CodeType) for name in _names_in(item))
     return tuple(dict.fromkeys((*code.co_names, *inner)))

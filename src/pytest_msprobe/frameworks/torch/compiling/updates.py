@@ -19,20 +19,20 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.compiling.intercept import (
     CompiledCall,
     StepHooks,
+    hidden_from_compiler,
     intercepting,
     our_hooks,
-    out_of_sight,
     without_our_hooks,
 )
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 
 
 @dataclass
-class Before:
-    """An optimizer before the call."""
+class OptimizerSnapshot:
+    """An optimizer's tensors before a call of compiled code."""
 
     optimizer: Optimizer
-    versions: list[int]
+    versions: list[int]  # the version counters of its parameters, which show an update
     gradients: dict[int, torch.Tensor | None]  # by the id() of their parameters
     copies: list[tuple[torch.Tensor, torch.Tensor]]  # each of its tensors, and what that held
 
@@ -45,27 +45,38 @@ def _versions(optimizer: Optimizer) -> list[int]:
     return [parameter._version for parameter in _parameters(optimizer)]
 
 
-class Updates:
+class CompiledUpdates:
+    """Finds the optimizers that compiled code has stepped, and calls our step hooks for them afterwards.
+
+    ``hooks_of`` gives the tables of an optimizer's step hooks. Without ``always_copies``, the hooks see the
+    old weights only at the first update.
+    """
+
     def __init__(self, hooks_of: Callable[[Optimizer], StepHooks], *, always_copies: bool) -> None:
-        """Without ``always_copies``, the hooks get to see the old weights only at the first update."""
         self._hooks_of = hooks_of
         self._always_copies = always_copies
         self._updated = weakref.WeakSet[Optimizer]()
 
-    def before(self, region: Region) -> list[Before]:
+    def before(self, region: Region) -> list[OptimizerSnapshot]:
+        """Note the state of each optimizer that the region may step. Call it before the region runs."""
+        if not region.may_step:
+            return []
         found = []
-        for optimizer in region.state.optimizers if region.may_step else ():
+        for optimizer in region.state.optimizers:
             parameters = _parameters(optimizer)
             copies = []
             if self._always_copies or optimizer not in self._updated:
                 state = arguments.tensors_in(list(optimizer.state.values()), "").values()
                 copies = [(tensor, tensor.detach().clone()) for tensor in (*parameters, *state)]
             gradients = {id(parameter): parameter.grad for parameter in parameters}
-            found.append(Before(optimizer, _versions(optimizer), gradients, copies))
+            found.append(OptimizerSnapshot(optimizer, _versions(optimizer), gradients, copies))
         return found
 
-    def announce(self, earlier: list[Before], gradients: Mapping[int, torch.Tensor]) -> None:
-        """``gradients`` has those that the compiled code itself has computed."""
+    def announce(self, earlier: list[OptimizerSnapshot], gradients: Mapping[int, torch.Tensor]) -> None:
+        """Call our step hooks for each optimizer whose parameters have changed since ``earlier``.
+
+        ``gradients`` has those that the compiled code itself has computed, by the id() of their parameters.
+        """
         for before in earlier:
             optimizer = before.optimizer
             if _versions(optimizer) == before.versions:
@@ -80,7 +91,8 @@ class Updates:
 
 
 @contextmanager
-def _as_before_the_update(before: Before, gradients: Mapping[int, torch.Tensor]) -> Iterator[None]:
+def _as_before_the_update(before: OptimizerSnapshot, gradients: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Within the block, give an optimizer's tensors the values and gradients they had before its step."""
     with private.no_function_modes(), private.no_dispatch_modes():
         now = [(parameter, parameter.grad) for parameter in _parameters(before.optimizer)]
         data = [(tensor, tensor.data) for tensor, _ in before.copies]
@@ -103,18 +115,22 @@ def _own_hooks(optimizer: Optimizer) -> StepHooks:
 
 
 def monitoring() -> AbstractContextManager[None]:
-    """For a monitor, which hooks single optimizers: run compiled code as shipped, and tell of its updates."""
-    updates = Updates(_own_hooks, always_copies=True)
+    """Return a patch that runs compiled code as shipped, and reports its updates to a monitor.
+
+    A monitor hooks single optimizers, not all of them as a check does.
+    """
+    updates = CompiledUpdates(_own_hooks, always_copies=True)
 
     def on_call(call: CompiledCall) -> Any:
+        """Run the compiled code with our step hooks off, and call those afterwards."""
         __tracebackhide__ = True
-        with out_of_sight():
+        with hidden_from_compiler():
             region = Region(call, ())
             before = updates.before(region)
         if not before:
             return call.run()
         tables = [table for one in before for table in _own_hooks(one.optimizer)]
-        with without_our_hooks(tables), call.out_of_sight():
+        with without_our_hooks(tables), call.hidden_from_compiler():
             result, outputs = region.run_compiled(call.run)
         updates.announce(
             before, {id(region.leaves[s]): grad for s, grad in region.gradients(outputs).items()}

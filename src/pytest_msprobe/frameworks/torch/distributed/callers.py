@@ -1,6 +1,7 @@
-"""Who makes a call in a distributed run: the model, or one of torch's libraries that parallelise it.
+"""Tell who makes a call in a distributed run: the model, or one of torch's parallelism libraries.
 
-Their buckets, padding and copies change from release to release, so a trace holds only what they deliver.
+The buckets, padding and copies of those libraries change from release to release, so a trace holds only what
+they deliver.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ import torch
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.trace.source import Locator
 
-Caller = Literal["model", "wrapper", "subclass"]  # a wrapper is DDP or FSDP, and a subclass DTensor
+Caller = Literal["model", "wrapper", "subclass"]  # "wrapper" is DDP or FSDP, and "subclass" is DTensor
+# "module" is our patch of a module call, "engine" starts a backward pass, and "between" only passes a call
+# on.
+_Role = Literal["wrapper", "subclass", "module", "engine", "user", "between"]
 
 _TORCH = Path(torch.__file__).parent
 _ADAPTER = Path(private.__file__).parent
-# The folders whose frames lie between a caller and the recorder. Ours in any other, such as a reference
-# or the eager form of compiled code, make calls of their own.
-_OURS = {_ADAPTER / folder for folder in ("", "capture", "distributed", "replay", "training")}
-_WRAPPERS = (
+# Our frames in these folders only lie between a caller and the recorder. Those in any other folder, such as a
+# reference or the eager form of compiled code, make calls of their own.
+_OUR_FOLDERS = {_ADAPTER / folder for folder in ("", "capture", "distributed", "replay", "training")}
+_WRAPPER_FILES = (
     "nn/parallel/distributed.py",
     "distributed/algorithms/ddp_comm_hooks/",
     "distributed/algorithms/join.py",
@@ -33,20 +37,23 @@ _WRAPPERS = (
     "distributed/fsdp/_fully_shard/_fsdp_param",
     "distributed/utils.py",
 )
-_SUBCLASSES = ("distributed/tensor/_dispatch.py", "distributed/tensor/_sharding_prop.py")
+_DTENSOR_FILES = ("distributed/tensor/_dispatch.py", "distributed/tensor/_sharding_prop.py")
 
 
 @lru_cache(maxsize=4096)
-def _role(file: str, function: str) -> str:
+def _role(file: str, function: str) -> _Role:
+    """Classify a stack frame by its file and the name of its function."""
     path = Path(file)
-    if path.parent in _OURS:
+    if path.parent in _OUR_FOLDERS:
         return "module" if function == "call_module" else "between"
     if not path.is_relative_to(_TORCH):
         return "between" if path.name == "contextlib.py" else "user"
     inner = path.relative_to(_TORCH).as_posix()
-    if inner.startswith(_WRAPPERS) or (inner == "distributed/distributed_c10d.py" and "object" in function):
+    if inner.startswith(_WRAPPER_FILES) or (
+        inner == "distributed/distributed_c10d.py" and "object" in function
+    ):
         return "wrapper"
-    if inner.startswith(_SUBCLASSES) or (
+    if inner.startswith(_DTENSOR_FILES) or (
         inner.startswith("distributed/") and function == "__torch_dispatch__"
     ):
         return "subclass"
@@ -54,31 +61,39 @@ def _role(file: str, function: str) -> str:
 
 
 def caller() -> Caller:
+    """Tell on whose behalf the current call is made, from the stack up to the nearest module call."""
     frame: FrameType | None = sys._getframe(1)
     in_hook = type(private.current_node()) is private.LeafNode
-    outermost = None
+    outermost_user_frame = None
     while frame is not None:
         role = _role(frame.f_code.co_filename, frame.f_code.co_name)
         if role == "wrapper" or role == "subclass":
-            return role  # type: ignore[return-value]
+            return role
         if role in ("module", "engine") or (role == "user" and not in_hook):
             break
-        outermost = frame if role == "user" else outermost
+        if role == "user":
+            outermost_user_frame = frame
         frame = frame.f_back
     # A communication hook is the user's code, but it works on DDP's buckets.
-    if outermost and any(type(value).__name__ == "GradBucket" for value in outermost.f_locals.values()):
+    if outermost_user_frame and any(
+        type(value).__name__ == "GradBucket" for value in outermost_user_frame.f_locals.values()
+    ):
         return "wrapper"
     return "model"
 
 
 def python_api_frame() -> FrameType | None:
-    """The function of torch.distributed that has launched a collective, unless C++ has."""
+    """Return the frame of the torch.distributed function that launched a collective, or None if C++ did."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and Path(frame.f_code.co_filename).parent in _OURS:
+    while frame is not None and Path(frame.f_code.co_filename).parent in _OUR_FOLDERS:
         frame = frame.f_back
     return frame if frame and frame.f_code.co_filename.endswith("distributed_c10d.py") else None
 
 
 def locator(root: Path) -> Locator:
+    """Return a locator of the user's lines, which skips the frames of torch and Triton."""
     triton = PathFinder.find_spec("triton")
-    return Locator(root, [_TORCH, *map(Path, (triton and triton.submodule_search_locations) or ())])
+    skipped = [_TORCH]
+    if triton and triton.submodule_search_locations:
+        skipped += map(Path, triton.submodule_search_locations)
+    return Locator(root, skipped)

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.torch import host, private
@@ -29,25 +30,46 @@ from pytest_msprobe.trace.slots import written_slot
 _REDUCING = ("all_reduce", "reduce_scatter")
 
 
+class _Pending(NamedTuple):
+    """A collective that has been launched, and whose result has not been read yet."""
+
+    launch: Launch
+    op: Op
+    destinations: list[Reading]
+
+
+class _Reduction(NamedTuple):
+    """How DDP or FSDP reduces the gradients of a backward pass."""
+
+    collective: str
+    group: tuple[int, ...]
+    dtype: str  # in which they are sent; a communication hook may have compressed them
+
+
 class Collectives:
+    """Listens to this rank's collectives, and records each as an op or as a part of one."""
+
     def __init__(self, recorder: Recorder, modules: ModuleTree, leaves: Leaves) -> None:
         self._recorder = recorder
         self._modules = modules
         self._leaves = leaves
         self._builder = recorder.builder
         self._values = recorder.values
-        self._awaited: dict[str, tuple[Launch, Op, list[Reading]]] = {}
-        self._latest: dict[str, tuple[int, ...]] = {}  # the group of each sort of collective of a wrapper
-        self._reduction: tuple[str, tuple[int, ...], str] | None = None  # a wrapper's, in this backward pass
-        self._counts: Counter[str] = Counter()
-        self._functional: tuple[Launch, Collective] | None = None
-        self._values.on_stranger = self._delivered
+        self._pending: dict[str, _Pending] = {}  # by the key of the collective
+        # The group of the latest collective of each name that is not an op of the model's.
+        self._latest_groups: dict[str, tuple[int, ...]] = {}
+        self._reduction: _Reduction | None = None  # of the current backward pass
+        self._counts: Counter[str] = Counter()  # the collectives launched on each channel
+        self._functional: tuple[Launch, Collective] | None = None  # launched by the running op
+        self._values.on_unexplained_value = self._record_if_delivered
         self._builder.communicates |= modules.parallel
 
     def on_launch(self, launch: Launch) -> Callable[[], object] | None:
+        """Take note of a collective that is about to start. Returns what to call once it has."""
         return self._recorder.quietly(self._begin, launch)
 
     def _begin(self, launch: Launch) -> Callable[[], object] | None:
+        """Number the collective, and decide whose it is: the model's, a running op's, or DDP's or FSDP's."""
         recorder = self._recorder
         builder = self._builder
         if launch.name == "barrier":
@@ -72,19 +94,24 @@ class Collectives:
             if recorder.thread.functional:
                 self._functional = launch, collective
                 return None
-            collective = replace(collective, alone=False)
+            collective = structs.replace(collective, alone=False)
             if recorder.thread.inside_op:
                 recorder.thread.collective = recorder.thread.collective or collective
                 return launch.wait  # its result is about to be read
             if backward.attach(collective):
                 return launch.wait
-        self._latest[launch.name] = launch.group
-        if launch.name in _REDUCING and private.graph_task() >= 0 and caller != "subclass":
-            sent = next(iter(launch.reads.values())).dtype  # a hook may have compressed it
-            self._reduction = self._reduction or (launch.name, launch.group, host.name_of(sent))
+        self._note_library_collective(launch, caller)
         return None
 
+    def _note_library_collective(self, launch: Launch, caller: callers.Caller) -> None:
+        """Remember a collective that is no op, so that the tensors which it delivers can be recorded."""
+        self._latest_groups[launch.name] = launch.group
+        if launch.name in _REDUCING and private.graph_task() >= 0 and caller != "subclass":
+            dtype = host.name_of(next(iter(launch.reads.values())).dtype)
+            self._reduction = self._reduction or _Reduction(launch.name, launch.group, dtype)
+
     def _begin_op(self, launch: Launch, collective: Collective, *, waits: bool) -> Callable[[], object]:
+        """Begin the op for a collective that the model calls. ``waits`` is false for ``async_op=True``."""
         recorder = self._recorder
         scope = self._recorder.scope()
         name = self._builder.name(scope, f"{scope.module}/{launch.name}" if scope.module else launch.name)
@@ -98,65 +125,75 @@ class Collectives:
         recorder.thread.running = op
         op.device = next(iter((launch.reads | launch.writes).values()), torch.empty(0)).device.type
         op.inputs = {slot: self._values.look_up(tensor).value for slot, tensor in launch.reads.items()}
-        return partial(self._launched, launch, op, waits)
+        return partial(self._after_launch, launch, op, waits)
 
     def end_functional(self, call: Call, result: object) -> bool:
-        """A functional collective returns at once, with a tensor that is filled later. Whether it was one."""
+        """If the call launched a functional collective, record it as one, and return True.
+
+        Such a call returns at once, with a tensor that is filled later.
+        """
         found = self._functional
         self._functional = None
         if found is None or not call.watched or self._recorder.options.phase == "backward":
             return False
-        (launch, call.op.collective) = found
         op = call.op
+        launch, op.collective = found
         launch.writes = arguments.tensors_in(result, "out")
         op.arguments = launch.arguments
         op.inputs = {slot: reading.value for slot, reading in call.inputs.items()}
-        self._await(launch, op, waits=False)
+        self._expect_result(launch, op, waits=False)
         return True
 
-    def _launched(self, launch: Launch, op: Op, waits: bool) -> None:
+    def _after_launch(self, launch: Launch, op: Op, waits: bool) -> None:
+        """Wait for a blocking collective that has just started, and arrange for its result to be read."""
         if waits and launch.name != "send":
-            launch.wait()  # not while holding the recorder, which other threads may need
-        self._recorder.quietly(self._await, launch, op, waits)
+            launch.wait()  # outside the recorder's lock, which other threads may need
+        self._recorder.quietly(self._expect_result, launch, op, waits)
 
-    def _await(self, launch: Launch, op: Op, waits: bool) -> None:
-        """The result of an asynchronous collective is read when it is first used."""
+    def _expect_result(self, launch: Launch, op: Op, waits: bool) -> None:
+        """Read the collective's result now if it ``waits``, or else when that is first used."""
         readings = [self._values.locate(tensor) for tensor in launch.writes.values()]
         assert op.collective is not None
-        self._awaited[op.collective.key] = launch, op, readings
+        self._pending[op.collective.key] = _Pending(launch, op, readings)
         for reading in readings:
-            reading.memory.awaited = partial(self._arrived, reading.memory)
+            reading.memory.pending_collective = partial(self._complete_writers, reading.memory)
         if waits or not readings:
             self._complete(op.collective.key)
 
-    def _filling(self, memory: Memory) -> list[str]:
-        return [key for key, (_, _, into) in self._awaited.items() if any(r.memory is memory for r in into)]
+    def _pending_writers(self, memory: Memory) -> list[str]:
+        """Return the keys of the pending collectives that write this memory."""
+        return [
+            key
+            for key, pending in self._pending.items()
+            if any(reading.memory is memory for reading in pending.destinations)
+        ]
 
-    def _arrived(self, memory: Memory) -> None:
-        for key in self._filling(memory):
+    def _complete_writers(self, memory: Memory) -> None:
+        for key in self._pending_writers(memory):
             self._complete(key)
 
     def _complete(self, key: str, *, anyway: bool = False) -> None:
-        if key not in self._awaited:
+        """Record a pending collective with its results, if it has completed or ``anyway`` is set."""
+        if key not in self._pending:
             return
-        launch, op, readings = self._awaited[key]
+        launch, op, readings = self._pending[key]
         if readings and not launch.wait() and not anyway:
             return
-        del self._awaited[key]
+        del self._pending[key]
         for reading in readings:
-            reading.memory.awaited = None
+            reading.memory.pending_collective = None
         outputs = {
             written_slot(slot): self._values.overwrite(tensor) for slot, tensor in launch.writes.items()
         }
         for reading in readings:  # others may be filling other parts of the same buffer
-            if self._filling(reading.memory):
-                reading.memory.awaited = partial(self._arrived, reading.memory)
+            if self._pending_writers(reading.memory):
+                reading.memory.pending_collective = partial(self._complete_writers, reading.memory)
         op.outputs = {slot: reading.value for slot, reading in outputs.items()}
         self._emit(op, outputs)
 
     def settle(self) -> None:
-        """At the end of a step."""
-        for key in list(self._awaited):
+        """Record every pending collective, complete or not. Call it at the end of a step."""
+        for key in list(self._pending):
             self._complete(key, anyway=True)
 
     def _emit(self, op: Op, outputs: dict[str, Reading]) -> None:
@@ -165,61 +202,74 @@ class Collectives:
             op, None, outputs.values() if keeps and self._builder.options.level != "module" else ()
         )
 
-    def _deliver(
+    def _record_delivery(
         self,
         name: str,
-        sort: str,
+        collective: str,
         group: tuple[int, ...],
         inputs: list[int],
         reading: Reading,
+        *,
         phase: str,
-        sent: str | None = None,
+        sent_dtype: str | None = None,
     ) -> None:
+        """Record an op by which DDP or FSDP has delivered the tensor ``name``."""
         builder = self._builder
-        recorder = self._recorder
         scope = Scope(name.removesuffix(".grad").rpartition(".")[0], -1, builder.step)
-        title = builder.name(scope, f"{name}/{sort}")
-        op = Op(title, sort, scope, "op", phase, recorder.locator.here(), {"group": list(group)})
+        full_name = builder.name(scope, f"{name}/{collective}")
+        op = Op(full_name, collective, scope, phase=phase, location=self._recorder.locator.here())
+        op.arguments = {"group": list(group)}
         op.inputs = {str(position): value for position, value in enumerate(inputs)}
         op.outputs = {"out": reading.value}
         op.device = reading.tensor.device.type
-        op.precision = sent if eps_of(sent) > eps_of(reading.form.dtype) else None
-        op.collective = Collective(sort, group, f"{title}@{builder.step}")
+        op.precision = sent_dtype if eps_of(sent_dtype) > eps_of(reading.form.dtype) else None
+        op.collective = Collective(collective, group, f"{full_name}@{builder.step}")
         self._emit(op, {"out": reading})
 
-    def _delivered(self, tensor: torch.Tensor, reading: Reading) -> Reading | None:
-        """For a tensor that holds something new, and not by any op."""
-        bound = reading.memory.views.get(reading.form.key)
+    def _record_if_delivered(self, tensor: torch.Tensor, reading: Reading) -> Reading | None:
+        """Record a tensor whose contents no op explains, if FSDP has gathered it or DDP broadcast it."""
+        last_seen = reading.memory.views.get(reading.form.key)
         known = self._values.names.get(id(tensor))
         if (shard := self._modules.shard_of(tensor)) is not None:
             name = shard[0]
-            sort = "all_gather"
+            collective = "all_gather"
             inputs = [self._values.look_up(shard[1]).value]
-        elif known and known[0] == "buffer" and bound and "broadcast" in self._latest:
+        elif known and known[0] == "buffer" and last_seen and "broadcast" in self._latest_groups:
             name = known[1]
-            sort = "broadcast"
-            inputs = [bound.value]
+            collective = "broadcast"
+            inputs = [last_seen.value]
         else:
             return None
-        reading = self._values.replaced(tensor, name)
-        self._deliver(name, sort, self._latest.get(sort, ()), inputs, reading, "forward")
+        reading = self._values.add_received(tensor, name)
+        self._record_delivery(
+            name, collective, self._latest_groups.get(collective, ()), inputs, reading, phase="forward"
+        )
         return reading
 
     def end_pass(self) -> None:
+        """After a backward pass, record each gradient that DDP or FSDP has reduced."""
         reduction = self._reduction
         self._reduction = None
         if reduction is None or not self._builder.selection.in_step:
             return
         self._modules.refresh()
-        own = self._leaves.take_latest()
+        local_gradients = self._leaves.take_latest()
         recorder = self._recorder
         for _, name, tensor in list(self._values.names.values()):
-            if name in own and tensor.grad is not None:
+            if name in local_gradients and tensor.grad is not None:
                 # FSDP adds to the shard of the gradient that earlier micro-batches have left.
                 earlier = self._values.last_value(tensor.grad) if hasattr(tensor, "placements") else None
-                inputs = [own[name]] if earlier is None else [own[name], earlier]
-                reading = self._values.replaced(tensor.grad)
-                self._deliver(f"{name}.grad", *reduction[:2], inputs, reading, "backward", reduction[2])
+                inputs = [local_gradients[name]] if earlier is None else [local_gradients[name], earlier]
+                reading = self._values.add_received(tensor.grad)
+                self._record_delivery(
+                    f"{name}.grad",
+                    reduction.collective,
+                    reduction.group,
+                    inputs,
+                    reading,
+                    phase="backward",
+                    sent_dtype=reduction.dtype,
+                )
                 scope = Scope(name.rpartition(".")[0], -1, self._builder.step)
                 recorder.observe(
                     "gradient", f"{name}.grad.reduced", "grad", scope, {"grad": reading}, "backward"

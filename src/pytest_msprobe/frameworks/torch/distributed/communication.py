@@ -11,12 +11,13 @@ import torch.distributed as dist
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.unwatched import AsideThread
 
-# Some kernels call HCCL or NCCL themselves, where no listener sees them. Only their schemas tell.
+# Some kernels call HCCL or NCCL themselves, where no listener sees them. Only their names and schemas tell.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|moe_distribute|^symm_mem::")
 _GROUP_ARGUMENT = re.compile(r"hcom\w*|comm|communicator|group_(name|ep|tp)|process_group")
 
 
 def names_collective(name: str) -> bool:
+    """Whether an op's name suggests that it talks to other ranks."""
     return bool(_COLLECTIVE_NAME.search(name))
 
 
@@ -26,15 +27,19 @@ def declares_collective(schema: Any) -> bool:
 
 
 def has_peers() -> bool:
+    """Whether this process is one of several ranks."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def is_listened_to() -> bool:
-    """Whether collectives pass through a check's listener. They do not in a group made during the check."""
+    """Whether collectives pass through a check's listener.
+
+    They do not if the process group was made during the check.
+    """
     return bool(private.has_kernel("c10d::allreduce_", "BackendSelect"))
 
 
 def refuse_in_rerun(name: str) -> None:
-    """Stop a collective that an op launches while it is being run again: no other rank would join it."""
+    """Raise if an op launches a collective while it is being rerun, since no other rank would join it."""
     if isinstance(threading.current_thread(), AsideThread):
         raise RuntimeError(f"An op that is run again on one rank cannot call {name}.")

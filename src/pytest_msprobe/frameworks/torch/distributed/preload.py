@@ -1,4 +1,4 @@
-"""What every spawned rank would otherwise spend seconds importing."""
+"""Import, once before ranks are forked, the modules that each of them would spend seconds importing."""
 
 import importlib
 

@@ -1,6 +1,6 @@
-"""This rank's pieces of the parameters and gradients, summarised as if they lay in the whole tensor.
+"""Summarise this rank's shards of the parameters and gradients, each as if it lay in the whole tensor.
 
-A fingerprint is linear, so those of the pieces add up to that of the whole, and nothing has to be gathered.
+A fingerprint is linear, so those of the shards add up to that of the whole, and nothing has to be gathered.
 """
 
 from __future__ import annotations
@@ -20,14 +20,17 @@ from pytest_msprobe.trace.shards import Piece, Role, total_sketch
 
 
 class Shards:
+    """Appends to ``pieces`` a fingerprint of this rank's part of each parameter and gradient, by step."""
+
     def __init__(self, recorder: Recorder, modules: ModuleTree, pieces: list[Piece]) -> None:
         self._recorder = recorder
         self._modules = modules
         self._pieces = pieces
         self._grads: dict[str, torch.Tensor] = {}  # held, since zero_grad may come before the end of the step
-        self._taken: set[str] = set()
+        self._taken: set[str] = set()  # the parameters whose gradient has been recorded in this step
 
     def start(self) -> None:
+        """Record the parameters as they are before the first step."""
         for name, parameter in self._parameters():
             self._add(name, "initial", parameter)
 
@@ -37,9 +40,11 @@ class Shards:
         return [(name, tensor) for origin, name, tensor in named if origin == "parameter"]
 
     def end_pass(self) -> None:
+        """Hold on to the gradients that a backward pass has left."""
         self._grads |= {name: tensor.grad for name, tensor in self._parameters() if tensor.grad is not None}
 
     def take_gradients(self, only: set[int] | None) -> None:
+        """Record the gradients once in each step: of the parameters whose id() is in ``only``, or of all."""
         for name, parameter in self._parameters():
             if (only is None or id(parameter) in only) and name in self._grads:
                 held = self._grads.pop(name)
@@ -48,45 +53,53 @@ class Shards:
                 self._taken.add(name)
 
     def end_step(self) -> None:
+        """Record the remaining gradients, and the parameters as the step has left them."""
         self.take_gradients(None)
         self._taken.clear()
-        for name, parameter in self._parameters() if self._recorder.builder.selection.ran else ():
-            self._add(name, "parameter", parameter)
+        if self._recorder.builder.selection.ran:
+            for name, parameter in self._parameters():
+                self._add(name, "parameter", parameter)
 
     def _add(self, name: str, role: Role, tensor: Any) -> None:
+        """Append the fingerprint of this rank's part of one tensor, if the step is selected."""
         builder = self._recorder.builder
         steps = builder.options.steps
         if (steps and builder.step not in steps) or (local := host.read(host.unwrapped(tensor))) is None:
             return
         whole = local
-        replica = None
+        sharers = None
         if hasattr(tensor, "placements"):
-            whole, replica = _placed(tensor, local)
+            whole, sharers = _place_in_whole(tensor, local)
         dtype = host.dtype_name(tensor)
         summary = summarise(flatten(whole), dtype)
         nonfinite = sum(summary.nonfinite[:3]) if summary.nonfinite else 0
         sketch = total_sketch(summary).tolist()
-        self._pieces.append(Piece(builder.step, name, role, dtype, whole.shape, sketch, nonfinite, replica))
+        self._pieces.append(Piece(builder.step, name, role, dtype, whole.shape, sketch, nonfinite, sharers))
 
 
-def _placed(tensor: Any, local: Array) -> tuple[Array, tuple[int, ...]]:
-    """The whole tensor with zeros for the others' pieces, and the ranks that hold all of them."""
+def _place_in_whole(tensor: Any, local: Array) -> tuple[Array, tuple[int, ...]]:
+    """Place a DTensor's local part in an array of the whole shape, with zeros for the other ranks' parts.
+
+    Also returns the ranks whose parts add up to one copy of the tensor.
+    """
     mesh = tensor.device_mesh
     coordinates = tensor.device_mesh.get_coordinate()
     indices = [torch.arange(size) for size in tensor.shape]
-    sharing: list[Any] = []
+    mesh_index: list[Any] = []
     share = 1.0
     for axis, placement in enumerate(tensor.placements):
-        sharing.append(coordinates[axis] if placement.is_replicate() else slice(None))
+        mesh_index.append(coordinates[axis] if placement.is_replicate() else slice(None))
         if placement.is_partial():
-            share /= mesh.size(axis) if placement.reduce_op == "avg" else 1
+            if placement.reduce_op == "avg":
+                share /= mesh.size(axis)
         elif not placement.is_replicate():
             dim = placement.dim
-            upright = indices[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
-            chunks = placement._split_tensor(upright, mesh.size(axis), with_padding=False)[0]
+            # Split the indices as DTensor splits the data, to learn which of them this rank holds.
+            along_dim = indices[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
+            chunks = placement._split_tensor(along_dim, mesh.size(axis), with_padding=False)[0]
             indices[dim] = chunks[coordinates[axis]].reshape(-1)
     whole = np.zeros(tuple(tensor.shape), local.dtype)
     if math.prod(local.shape):
         whole[np.ix_(*(index.tolist() for index in indices))] = local * np.asarray(share, local.dtype)
-    ranks = tuple(sorted(np.asarray(mesh.mesh.tolist())[tuple(sharing)].reshape(-1).tolist()))
+    ranks = tuple(sorted(np.asarray(mesh.mesh.tolist())[tuple(mesh_index)].reshape(-1).tolist()))
     return whole, ranks

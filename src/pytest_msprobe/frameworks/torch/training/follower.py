@@ -24,22 +24,29 @@ from pytest_msprobe.frameworks.torch.distributed.network import Launch, Network
 from pytest_msprobe.frameworks.torch.training.hooks import innermost
 from pytest_msprobe.frameworks.torch.training.state import Trainee
 
-# Else saving a checkpoint would warn of our hooks.
-_unsaved: Any = torch.utils.hooks.unserializable_hook
+# Marks a hook as one that is not saved. Otherwise saving a checkpoint would warn of our hooks.
+_mark_unserializable: Any = torch.utils.hooks.unserializable_hook
 
 
 class Follower(Trainee):
+    """Hooks a torch model and its optimizers, and tells an observer what happens to them.
+
+    It records no ops. The protocol in frameworks/protocol.py describes its public methods.
+    """
+
     def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
         super().__init__(model, optimizer)
         self._network = around.network
         self._locator = callers.locator(around.root)
         self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
         self._hooks = ExitStack()
-        self._under_way: list[Launch] = []
+        self._pending_collectives: list[
+            Launch
+        ] = []  # asynchronous collectives whose results have not been read
         self._updates = 0
-        self.may_skip = False
-        self.scale = 1.0
-        self.unscaled_by = 1.0
+        self.may_skip = False  # whether a loss scaler is on, which may skip updates
+        self.scale = 1.0  # the latest loss scale
+        self.unscaled_by = 1.0  # what a fused optimizer divides the gradients by; 0 if it skips the update
 
     def modules(self) -> dict[str, str]:
         return {path: type(module).__name__ for path, module in modules_in(self._model)}
@@ -58,7 +65,7 @@ class Follower(Trainee):
         return None if tensor.grad_fn is None or private.is_wrapped(tensor) else tensor._version
 
     def on_gradient(self, tensor: torch.Tensor, hook: Callable[[Any], None]) -> None:
-        tensor.register_hook(_unsaved(partial(hook)))
+        tensor.register_hook(_mark_unserializable(partial(hook)))
 
     def optimized(self) -> set[str]:
         return set(self.rates(self.parameters()))
@@ -66,7 +73,7 @@ class Follower(Trainee):
     def rates(self, names: Collection[str]) -> dict[str, UpdateSettings]:
         wanted = {id(tensor): name for name, tensor in self.parameters().items() if name in names}
         return {
-            wanted[id(tensor)]: _rate(group)
+            wanted[id(tensor)]: _update_settings(group)
             for optimizer in self._optimizers.values()
             for group in optimizer.param_groups
             for tensor in group["params"]
@@ -77,65 +84,84 @@ class Follower(Trainee):
     def following(
         self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
     ) -> Iterator[None]:
+        """Tell ``observer`` of updates within the block, and of whatever else the flags ask for.
+
+        These are module ``calls``, the gradients of single backward ``passes``, and ``collectives``.
+        """
         hook_new = partial(self._hook_parameters, observer, passes)
         with ExitStack() as stack:
             stack.callback(self._hooked.clear)
             stack.enter_context(self._hooks)
             stack.enter_context(monitoring())
             hook_new()
-            stack.enter_context(self._calls(observer if calls else None, hook_new))
+            stack.enter_context(self._patch_module_calls(observer if calls else None, hook_new))
             for name, optimizer in self._optimizers.items():
-                stack.callback(optimizer.register_step_pre_hook(partial(self._before, observer)).remove)
-                stack.callback(optimizer.register_step_post_hook(partial(self._after, observer, name)).remove)
+                stack.callback(optimizer.register_step_pre_hook(partial(self._before_step, observer)).remove)
+                stack.callback(
+                    optimizer.register_step_post_hook(partial(self._after_step, observer, name)).remove
+                )
             stack.enter_context(self.updates(observer.updating))
-            stack.enter_context(self._scalers(observer))
+            stack.enter_context(self._patch_scalers(observer))
             if collectives and isinstance(self._network, Network):
-                stack.enter_context(self._network.listening(partial(self._launching, observer)))
+                stack.enter_context(self._network.listening(partial(self._on_collective, observer)))
             yield
-            self._collect(observer)
+            self._report_finished_collectives(observer)
 
     def _hook_parameters(self, observer: Observer, passes: bool) -> None:
-        """Again at each call of the model, as parameters may have been unfrozen or made since."""
+        """Hook each trainable parameter that has no hook yet.
+
+        This runs again at each call of the model, as parameters may have been unfrozen or made since.
+        """
         with self.unseen():
             for name, tensor in self.parameters().items():
                 if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._hooked:
-                    self._hooked[id(tensor)] = tensor, self._hook(observer, name, tensor, passes)
-            for tensor, key in self._hooked.values():  # ours comes after the user's, which may change it
+                    self._hooked[id(tensor)] = tensor, self._hook_parameter(observer, name, tensor, passes)
+            # Move our hook behind the user's, which may change the gradient.
+            for tensor, key in self._hooked.values():
                 if key in (hooks := tensor._backward_hooks or {}):
                     hooks[key] = hooks.pop(key)
 
-    def _hook(self, observer: Observer, name: str, tensor: torch.Tensor, passes: bool) -> int:
-        earlier = False
+    def _hook_parameter(self, observer: Observer, name: str, tensor: torch.Tensor, passes: bool) -> int:
+        """Hook one parameter's gradient before and after it is accumulated. Returns the first hook's key."""
+        had_gradient = False
 
         def arriving(gradient: torch.Tensor | None) -> None:
-            nonlocal earlier
+            nonlocal had_gradient
             with self.unseen():
-                earlier = (held := self.read(tensor.grad)) is not None and bool(held.any())
+                held = self.read(tensor.grad)
+                had_gradient = held is not None and bool(held.any())
             if passes:
                 observer.arrived(name, gradient)
 
         def accumulated(_: torch.Tensor) -> None:
-            observer.accumulated(name, earlier)
+            observer.accumulated(name, had_gradient)
 
         never_trace(arriving.__code__)  # compiled code may make the backward pass
         never_trace(accumulated.__code__)
         stored = tensor.register_post_accumulate_grad_hook(accumulated)
         self._hooks.callback(stored.remove)
-        handle = tensor.register_hook(_unsaved(arriving))
+        handle = tensor.register_hook(_mark_unserializable(arriving))
         self._hooks.callback(handle.remove)
         return int(handle.id)
 
-    def _calls(self, observer: Observer | None, hook_new: Callable[[], None]) -> AbstractContextManager[None]:
-        """Not hooks: those survive in copies and turn fused layers off."""
+    def _patch_module_calls(
+        self, observer: Observer | None, hook_new: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        """Return a patch of ``nn.Module.__call__`` that tells the observer of each module call.
+
+        Forward hooks would not do: they survive in copies and turn fused layers off.
+        """
         original = nn.Module.__call__
         depth = 0
         paths = {id(module): (path, module) for path, module in modules_in(self._model)}
-        for root in roots(self._model).values():  # a compiled module's own call is hidden
+        # A compiled module's own call cannot be seen, so its wrapper takes its path.
+        for root in roots(self._model).values():
             for wrapper in root.modules():
                 if known := paths.get(id(wrapper._modules.get("_orig_mod"))):
                     paths[id(wrapper)] = known
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """Call a module, and report the call if the module is part of the model."""
             __tracebackhide__ = True
             nonlocal depth
             # Within a backward pass, it is a checkpoint that runs the module again.
@@ -143,12 +169,12 @@ class Follower(Trainee):
                 return original(module, *args, **kwargs)
             if not depth:
                 hook_new()
-            inputs = (args, kwargs)
             result = None
-            depth = depth + 1
+            depth += 1
             if observer:
+                path, original_module = paths[id(module)]
                 observer.entered(
-                    paths[id(module)][0], type(paths[id(module)][1]).__name__, inputs, torch.is_grad_enabled()
+                    path, type(original_module).__name__, (args, kwargs), torch.is_grad_enabled()
                 )
             try:
                 result = original(module, *args, **kwargs)
@@ -160,19 +186,26 @@ class Follower(Trainee):
 
         return patched(nn.Module, "__call__", call_module)
 
-    def _before(self, observer: Observer, optimizer: Optimizer, *_: object) -> None:
-        """A fused optimizer is handed scaled gradients, and does the skipping itself."""
-        self._collect(observer)
+    def _before_step(self, observer: Observer, optimizer: Optimizer, *_: object) -> None:
+        """Before an update, note the factor by which the optimizer will itself unscale the gradients.
+
+        A fused optimizer is handed scaled gradients, and skips the update itself if they have overflowed.
+        """
+        self._report_finished_collectives(observer)
         with self.unseen():
             scale = getattr(optimizer, "grad_scale", None)
-            self.unscaled_by = 0.0 if _overflowed(optimizer) else 1.0 if scale is None else float(scale)
+            if _overflowed(optimizer):
+                self.unscaled_by = 0.0
+            else:
+                self.unscaled_by = 1.0 if scale is None else float(scale)
 
-    def _after(self, observer: Observer, name: str, optimizer: Optimizer, *_: object) -> None:
+    def _after_step(self, observer: Observer, name: str, optimizer: Optimizer, *_: object) -> None:
         self._updates += 1
         observer.updated(name, not self.unscaled_by)
 
     @contextmanager
-    def _scalers(self, observer: Observer) -> Iterator[None]:
+    def _patch_scalers(self, observer: Observer) -> Iterator[None]:
+        """Patch ``GradScaler`` to learn the loss scale, and to report the updates that it skips."""
         kind = torch.amp.GradScaler
         scale = kind.scale
         step = kind.step
@@ -191,14 +224,15 @@ class Follower(Trainee):
             before = self._updates
             result = step(scaler, optimizer, *args, **kwargs)
             if self._updates == before and (name := names.get(id(innermost(optimizer)))):
-                self._collect(observer)
+                self._report_finished_collectives(observer)
                 observer.updated(name, True)
             return result
 
         with patched(kind, "scale", on_scale), patched(kind, "step", on_step):
             yield
 
-    def _launching(self, observer: Observer, launch: Launch) -> Callable[[], None]:
+    def _on_collective(self, observer: Observer, launch: Launch) -> Callable[[], None]:
+        """Report a collective's inputs. Returns a callback that reports its outputs or queues them."""
         for tensor in launch.reads.values():
             observer.communicated(f"{launch.name}.input", tensor)
         frame = callers.python_api_frame()
@@ -206,22 +240,25 @@ class Follower(Trainee):
 
         def launched() -> None:
             if waits and launch.wait():
-                _delivered(observer, launch)
+                _report_outputs(observer, launch)
             elif launch.writes:
-                self._under_way.append(launch)
+                self._pending_collectives.append(launch)
 
         return launched
 
-    def _collect(self, observer: Observer) -> None:
-        """Waiting for an asynchronous collective could hang the ranks, so it is read if it has ended."""
-        launches = self._under_way
-        self._under_way = []
+    def _report_finished_collectives(self, observer: Observer) -> None:
+        """Report the outputs of the asynchronous collectives that have ended, and drop the others.
+
+        Waiting for one could hang the ranks.
+        """
+        launches = self._pending_collectives
+        self._pending_collectives = []
         for launch in launches:
             if launch.work is None or launch.work.is_completed():
-                _delivered(observer, launch)
+                _report_outputs(observer, launch)
 
 
-def _delivered(observer: Observer, launch: Launch) -> None:
+def _report_outputs(observer: Observer, launch: Launch) -> None:
     for tensor in launch.writes.values():
         observer.communicated(f"{launch.name}.output", tensor)
 
@@ -230,12 +267,14 @@ def _overflowed(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
-def _rate(group: dict[str, Any]) -> UpdateSettings:
+def _update_settings(group: dict[str, Any]) -> UpdateSettings:
+    """Read the settings of a parameter group that decide how large its updates are."""
+
     def number(key: str, default: float) -> float:
         value = group.get(key)
         return float(value) if isinstance(value, int | float | torch.Tensor) else default
 
-    stops = "tolerance_grad" in group  # it stands still once it has converged
+    stops = "tolerance_grad" in group  # LBFGS stands still once it has converged, so no update is expected
     return UpdateSettings(
         0.0 if stops else number("lr", 0.0), number("weight_decay", 0.0), number("eps", 1e-8)
     )

@@ -1,4 +1,4 @@
-"""Hear of the training passes and the optimizers' updates in a block, whoever makes them."""
+"""Hook the training passes and optimizer updates in a block, whichever code makes them."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ from pytest_msprobe.frameworks.torch.unwatched import AsideThread
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-# The recorder turns them off while it looks at an op again.
+# Whether all function modes are off, as they are while the recorder does its own work.
 _modes_are_off: Callable[[], bool] = private.probe("torch:_C._is_torch_function_all_disabled", lambda: False)
 
 
 def innermost(optimizer: object) -> object:
-    """Accelerate, Lightning and the like wrap the optimizer that does the work."""
+    """Return the optimizer that does the work, from inside wrappers such as Accelerate's or Lightning's."""
     inner = getattr(optimizer, "optimizer", None)
     return innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 
@@ -38,7 +38,11 @@ def innermost(optimizer: object) -> object:
 def once_gradients_are_ready(
     announce: Callable[[], None], args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs] | None:
-    """The body of a hook before ``step``. If that is given a closure, the closure makes the gradients."""
+    """From a hook before ``step``, call ``announce`` as soon as the gradients exist.
+
+    That is now, unless ``step`` is given a closure, which makes the gradients. Then this returns new
+    arguments for ``step``, with a closure that announces after its first call.
+    """
     closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
         announce()
@@ -59,15 +63,19 @@ def once_gradients_are_ready(
 
 
 class _Thread(threading.local):
+    """What one thread is in the middle of: a model's call, or optimizers' steps."""
+
     def __init__(self) -> None:
         self.in_module = False
         self.steps: list[tuple[Optimizer, FrameType]] = []  # the calls of ``step`` that are under way
 
 
 class TrainingHooks:
-    """``announce`` takes an optimizer, whether it is nested, and whether it is skipped.
+    """Tells a listener of each training pass and each optimizer update, through global hooks and patches.
 
-    ``adopt`` is given each module with parameters that is called outside every other.
+    ``announce`` is called before an update with the optimizer, whether another optimizer's step has called
+    it, and whether a loss scaler has skipped it. ``follows`` picks the optimizers of interest. ``adopt`` is
+    given each module with parameters that is called outside every other.
     """
 
     def __init__(
@@ -84,30 +92,31 @@ class TrainingHooks:
         self._thread = _Thread()
         self._process = os.getpid()
         self._updates = 0
-        self._modes: dict[
-            int, bool
-        ] = {}  # whether each module's last call with gradients was in training mode
-        self._trained: set[int] = set()  # those for which that held at the last update
+        # By the id() of each module: whether its last call with gradients was in training mode.
+        self._in_training_mode: dict[int, bool] = {}
+        self._trained: set[int] = set()  # the modules for which that held at the last update
         self._open = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
+        """Install the hooks and patches for the length of the block."""
         scaler = torch.amp.GradScaler
         with ExitStack() as stack:
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
-            stack.enter_context(patched(nn.Module, "__call__", self._calling(nn.Module.__call__)))
-            stack.enter_context(patched(scaler, "step", self._scaling(scaler.step)))
+            stack.enter_context(patched(nn.Module, "__call__", self._wrap_module_call(nn.Module.__call__)))
+            stack.enter_context(patched(scaler, "step", self._wrap_scaler_step(scaler.step)))
             self._open = True
             stack.callback(setattr, self, "_open", False)
             yield
 
-    def _is_program(self) -> bool:
-        """False for what a forked worker, or a rerun of an op, runs, and while a graph is captured."""
-        aside = _modes_are_off() or isinstance(threading.current_thread(), AsideThread)
-        return self._open and not aside and os.getpid() == self._process and not is_capturing()
+    def _is_users_program(self) -> bool:
+        """Whether the user's program is running: not a forked worker, a rerun of an op or a graph capture."""
+        rerunning = _modes_are_off() or isinstance(threading.current_thread(), AsideThread)
+        return self._open and not rerunning and os.getpid() == self._process and not is_capturing()
 
-    def _calling(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap ``nn.Module.__call__`` to notice each outermost call of a model."""
         thread = self._thread
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,14 +132,17 @@ class TrainingHooks:
         return call_module
 
     def _before_module(self, module: nn.Module) -> bool:
-        """Returns whether it is a model: one with no parameters is a loss, or a wrapper of other modules."""
-        if next(module.parameters(), None) is None or not self._is_program():
+        """Announce a training pass if this call begins one, and return whether the module is a model.
+
+        A module with no parameters is not a model, but a loss or a wrapper of other modules.
+        """
+        if next(module.parameters(), None) is None or not self._is_users_program():
             return False
         if private.graph_task() >= 0:  # a checkpoint is running it again
             return True
         self._adopt(module)
         if torch.is_grad_enabled():
-            self._modes[id(module)] = module.training
+            self._in_training_mode[id(module)] = module.training
         # A model may be trained in evaluation mode, but one that has been switched to it is being evaluated.
         evaluates = not torch.is_grad_enabled() or (not module.training and id(module) in self._trained)
         if not evaluates and not self._steps_under_way():
@@ -141,7 +153,10 @@ class TrainingHooks:
         return True
 
     def _steps_under_way(self) -> list[tuple[Optimizer, FrameType]]:
-        """One that has raised has called no hook, but its frame is gone from the stack."""
+        """Return the calls of ``step`` that this thread is inside.
+
+        One that has raised has called no hook afterwards. It is dropped once its frame has left the stack.
+        """
         steps = self._thread.steps
         if steps:
             running = set[int]()
@@ -153,7 +168,12 @@ class TrainingHooks:
         return steps
 
     def _before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        if not self._is_program() or innermost(optimizer) is not optimizer or not self._follows(optimizer):
+        """Announce the update of a followed optimizer. torch calls this before every ``step``."""
+        if (
+            not self._is_users_program()
+            or innermost(optimizer) is not optimizer
+            or not self._follows(optimizer)
+        ):
             return None
         steps = self._steps_under_way()
         if any(outer is optimizer for outer, _ in steps):  # a subclass is calling its parent's
@@ -162,7 +182,7 @@ class TrainingHooks:
 
         def announce() -> None:
             self._updates += 1
-            self._trained = {key for key, training in self._modes.items() if training}
+            self._trained = {key for key, training in self._in_training_mode.items() if training}
             self._announce(optimizer, nested, False)
 
         changed = once_gradients_are_ready(announce, args, kwargs)
@@ -172,14 +192,18 @@ class TrainingHooks:
         return changed
 
     def _after_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+        """Tell the listener when the outermost ``step`` has returned."""
         steps = self._steps_under_way()
         if steps and steps[-1][1] is sys._getframe(1):
             steps.pop()
             if not steps:
                 self._listener.after_update()
 
-    def _scaling(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """An update that a scaler skips ends a step too, as it does for a trainer and its schedule."""
+    def _wrap_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap ``GradScaler.step`` to announce an update that the scaler skips.
+
+        Such an update ends a step too, as it does for a trainer and its schedule.
+        """
 
         @wraps(original)
         def step(scaler: object, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +211,7 @@ class TrainingHooks:
             before = self._updates
             inner = innermost(optimizer)
             result = original(scaler, optimizer, *args, **kwargs)
-            skipped = self._updates == before and self._is_program() and not self._steps_under_way()
+            skipped = self._updates == before and self._is_users_program() and not self._steps_under_way()
             if skipped and isinstance(inner, Optimizer) and self._follows(inner):
                 self._announce(inner, False, True)
                 self._listener.after_update()

@@ -1,4 +1,4 @@
-"""A model and its optimizers, as named tensors."""
+"""Read a model and its optimizers as named tensors."""
 
 from __future__ import annotations
 
@@ -18,32 +18,40 @@ from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
 from pytest_msprobe.frameworks.torch.training.hooks import TrainingHooks, innermost, once_gradients_are_ready
 from pytest_msprobe.trace.records import Array
 
-_VARIANTS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")  # not the maths
+# These keys of a parameter group choose an implementation or list its parameters, and do not change the
+# maths.
+_IGNORED_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def _groups(optimizer: Optimizer) -> dict[int, int]:
-    """The number of each parameter's group, by its id()."""
+def _group_numbers(optimizer: Optimizer) -> dict[int, int]:
+    """Return the number of each parameter's group, by the parameter's id()."""
     return {id(t): number for number, group in enumerate(optimizer.param_groups) for t in group["params"]}
 
 
 class Trainee:
+    """A torch model and its optimizers. The protocol in frameworks/protocol.py describes its methods."""
+
     def __init__(self, model: object, optimizer: object) -> None:
         self._model = model
         self._optimizers: dict[str, Optimizer] = optimizers.by_name(
             map(innermost, optimizers.listed(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
         )
-        self._called: dict[int, nn.Module] = {}  # with no model, the modules that the block has called
-        roots(model)  # a model that is none fails now
+        self._called_modules: dict[
+            int, nn.Module
+        ] = {}  # with no model, the modules that the block has called
+        roots(model)  # raises now if it is not a model
 
     def _models(self) -> object:
+        """Return the given model or, without one, the modules that the block has called, by name."""
         if self._model is not None:
             return self._model
         found: dict[str, nn.Module] = {}
-        for module in self._called.values():
+        for module in self._called_modules.values():
             found[optimizers.free_name(type(module).__name__, found)] = module
         return found
 
     def _named(self, kind: str) -> dict[int, tuple[str, torch.Tensor]]:
+        """Return each tensor in the modules' ``_parameters`` or ``_buffers`` with its name, by its id()."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for path, module in modules_in(self._models()):
             for name, tensor in getattr(module, kind).items():
@@ -52,6 +60,7 @@ class Trainee:
         return found
 
     def parameters(self) -> dict[str, torch.Tensor]:
+        """Return those that need a gradient or belong to an optimizer. Any outside the model is numbered."""
         groups = (group for optimizer in self._optimizers.values() for group in optimizer.param_groups)
         updated = {id(tensor): tensor for group in groups for tensor in group["params"]}
         named = self._named("_parameters")
@@ -75,18 +84,21 @@ class Trainee:
         }
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: {
-                f"{key} of group {number}" if number else key: plain
-                for number, group in enumerate(optimizer.param_groups)
-                for key, value in group.items()
-                if key not in _VARIANTS and (plain := optimizers.setting(value, self.read)) is not None
-            }
-            for name, optimizer in self._optimizers.items()
-        }
+        """Return each optimizer's learning rate and other settings as JSON, by the optimizer's name."""
+        return {name: self._settings_of(optimizer) for name, optimizer in self._optimizers.items()}
+
+    def _settings_of(self, optimizer: Optimizer) -> dict[str, Any]:
+        settings = {}
+        for number, group in enumerate(optimizer.param_groups):
+            for key, value in group.items():
+                if key not in _IGNORED_KEYS and (plain := optimizers.setting(value, self.read)) is not None:
+                    settings[f"{key} of group {number}" if number else key] = plain
+        return settings
 
     @contextmanager
     def updates(self, before: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+        """Call ``before`` with the gradients whenever one of the optimizers is about to use them."""
+
         def announce(optimizer: Optimizer) -> None:
             with self.unseen():
                 before(self._gradients_of(optimizer))
@@ -100,14 +112,16 @@ class Trainee:
             yield
 
     def _gradients_of(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
-        own = _groups(optimizer)
+        own = _group_numbers(optimizer)
         return {name: t.grad for name, t in self.parameters().items() if id(t) in own and t.grad is not None}
 
     def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
+        """Tell ``listener`` of passes and updates. Unless ``only_named``, follow any optimizer that steps."""
+
         def announce(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
             with self.unseen():
-                name = optimizers.take_on(self._optimizers, optimizer, _groups)
-                own = _groups(optimizer)
+                name = optimizers.take_on(self._optimizers, optimizer, _group_numbers)
+                own = _group_numbers(optimizer)
                 groups = {key: own[id(t)] for key, t in self.parameters().items() if id(t) in own}
                 update = optimizers.Update(name, groups, self._gradients_of(optimizer), nested, skipped)
                 listener.before_update(self, update)
@@ -117,11 +131,12 @@ class Trainee:
 
         def adopt(module: nn.Module) -> None:
             if self._model is None and not only_named:
-                self._called.setdefault(id(module), module)
+                self._called_modules.setdefault(id(module), module)
 
         return TrainingHooks(listener, announce, follows, adopt).attached()
 
     def has_other_optimizer(self, updated: Collection[str]) -> bool:
+        """Whether any optimizer in the process holds a trainable parameter that is not in ``updated``."""
         with self.unseen():
             waiting = {
                 id(t) for name, t in self.parameters().items() if name not in updated and t.requires_grad
@@ -129,10 +144,11 @@ class Trainee:
         if not waiting:
             return False
         others = optimizers.alive(lambda kind: issubclass(kind, Optimizer))
-        return any(not waiting.isdisjoint(_groups(o)) for o in others if "param_groups" in vars(o))
+        return any(not waiting.isdisjoint(_group_numbers(o)) for o in others if "param_groups" in vars(o))
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
+        """Run a block with every mode and autograd off, so that no recorder sees it."""
         with private.no_function_modes(), private.no_dispatch_modes(), torch.no_grad():
             yield
 
