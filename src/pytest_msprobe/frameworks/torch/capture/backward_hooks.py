@@ -174,7 +174,7 @@ class _PassHooks:
         groups: Mapping[Any, Group | None],
         senders: Mapping[Edge, list[Sender]],
         by_kernels: set[Group],
-        seeds: Mapping[Edge, list[torch.Tensor]],
+        root_gradients: Mapping[Edge, list[torch.Tensor]],
     ) -> None:
         """Hook each node input that gets several gradients, unless one call's replay covers their sum."""
         sent: dict[Any, list[tuple[int, GradientSum]]] = defaultdict(list)
@@ -188,11 +188,13 @@ class _PassHooks:
                 self._watch_accumulation(node, owner)
             receiver = groups[node]
             replayed = receiver not in by_kernels and all(groups[sender] is receiver for sender, _ in sending)
-            if len(sending) + len(seeds.get(edge, ())) < 2 or (replayed and edge not in seeds):
+            if len(sending) + len(root_gradients.get(edge, ())) < 2 or (
+                replayed and edge not in root_gradients
+            ):
                 continue
             gradient_sum = self._sums_by_edge[edge] = GradientSum(owner)
-            for seed in seeds.get(edge, ()):
-                gradient_sum.add(seed)
+            for gradient in root_gradients.get(edge, ()):
+                gradient_sum.add(gradient)
             for sender, position in sending:
                 sent[sender].append((position, gradient_sum))
             self._watch_arrival(node, number, gradient_sum)
@@ -225,8 +227,8 @@ class _PassHooks:
             edge = (
                 (tensor.grad_fn, tensor.output_nr) if isinstance(tensor, torch.Tensor) else tuple(tensor)[:2]
             )
-            if found := self._sums_by_edge.get(edge):
-                self._sums.check_total(found, grad)
+            if gradient_sum := self._sums_by_edge.get(edge):
+                self._sums.check_total(gradient_sum, grad)
 
     def _watch_accumulation(self, node: Any, owner: Op) -> None:
         self._keep(node.register_prehook(self._in_this_pass(self._before_accumulation, node.variable, owner)))
@@ -254,14 +256,14 @@ def _root_gradients(roots: list[torch.Tensor], kwargs: Mapping[str, Any]) -> dic
 
     They matter only with several roots, where one may lie behind another and so be part of a sum.
     """
-    seeds: dict[Edge, list[torch.Tensor]] = {}
+    root_gradients: dict[Edge, list[torch.Tensor]] = {}
     if len(roots) < 2:
-        return seeds
+        return root_gradients
     given = kwargs.get("grad_tensors", kwargs.get("grad_outputs"))
     grads = [given] if isinstance(given, torch.Tensor) else list(given or [None] * len(roots))
     for root, grad in zip(roots, grads, strict=False):
         edge = torch.autograd.graph.get_gradient_edge(root) if root.requires_grad else None
         if edge is not None:
-            seed = torch.ones_like(root) if grad is None else grad.to(root.dtype)
-            seeds.setdefault((edge.node, edge.output_nr), []).append(seed)
-    return seeds
+            gradient = torch.ones_like(root) if grad is None else grad.to(root.dtype)
+            root_gradients.setdefault((edge.node, edge.output_nr), []).append(gradient)
+    return root_gradients

@@ -49,7 +49,7 @@ class Graph:
         # The tensors that were allocated during the capture.
         self.made: weakref.WeakKeyDictionary[torch.UntypedStorage, WeakView] = weakref.WeakKeyDictionary()
         self.addressed: dict[Hashable, WeakView] = {}  # given to kernels that do not say what they write
-        # tensors that are hashed before and after a replay to find writes
+        # The tensors that are hashed before and after a replay, to find its writes.
         self.searched: list[WeakView] | None = None
 
     def note_call(self, function: Function, named: dict[str, Any], result: object) -> None:

@@ -29,7 +29,7 @@ _MAX_BYTES = 32 << 20
 # The in-place add kernel is tried on gradients up to this size, and for this many dtypes and layouts.
 _IN_PLACE_BYTES = 16 << 20
 _IN_PLACE_LAYOUTS = 256
-# a key in a node's metadata, and the mark on a hook that we have wrapped
+# This is a key in a node's metadata, and the mark on a hook that we have wrapped.
 _LISTENERS = "pytest-msprobe listeners"
 
 
@@ -103,9 +103,8 @@ class SumChecker:
             return
         if _is_right(total, parts):
             self._try_in_place(owner, parts[-2:])
-        elif (
-            gradient_sum.hooks_unknown
-        ):  # a hook may have changed the total, so add the parts again and check that
+        elif gradient_sum.hooks_unknown:
+            # A hook may have changed the total, so add the parts again and check that sum.
             self._send_to_check(owner, parts, aside(lambda: _added(_on_device_of(parts, total))))
         else:
             self._send_to_check(owner, parts, total)

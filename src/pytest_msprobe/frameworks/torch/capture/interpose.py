@@ -142,7 +142,12 @@ def autograd_functions(router: Router) -> Patch:
         )
         # A Function that is given code, as a checkpoint is, only wraps the ops that matter.
         wrapper = is_torchs_own or any(callable(value) for value in args)
-        if wrapper or not router.is_listening() or not router.is_watching() or router.is_plumbing():
+        if (
+            wrapper
+            or not router.is_listening()
+            or not router.is_watching()
+            or router.is_parallel_library_call()
+        ):
             return run(*args, **kwargs)
         return router.record(
             cls.apply, catalog.custom(_PUBLIC_NAMES.get(cls.__name__, cls.__name__)), run, args, kwargs

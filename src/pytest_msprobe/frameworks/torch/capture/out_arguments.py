@@ -53,10 +53,10 @@ def _ignores_contents(snapshot: Snapshot, slot: str, results: Mapping[str, torch
         old = view_of(memories, layouts[slot])
         other = np.full(old.shape, 0 if old.any() else 1, old.dtype)  # 0 and 1 are valid as indices too
         tensors = execute.laid_out(memories, layouts, {slot: other}, execute.AS_IT_WAS)
-        again = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
+        rerun_results = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
     except Exception:  # an op that refuses other contents has read them
         return False
     return all(
-        name in again and again[name].tobytes() == array.tobytes()
+        name in rerun_results and rerun_results[name].tobytes() == array.tobytes()
         for name, array in execute.arrays(results).items()
     )

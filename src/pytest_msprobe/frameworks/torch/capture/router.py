@@ -12,7 +12,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import catalog, npu, private
-from pytest_msprobe.frameworks.torch.capture import arguments, raised
+from pytest_msprobe.frameworks.torch.capture import arguments, op_errors
 from pytest_msprobe.frameworks.torch.capture.backward import Edge
 from pytest_msprobe.frameworks.torch.capture.backward_hooks import BackwardHooks
 from pytest_msprobe.frameworks.torch.capture.function_body import without_mode_check
@@ -94,7 +94,7 @@ class Router:
             return False
         return private.graph_task() < 0 or not self._backward.inside_opaque_node()
 
-    def is_plumbing(self) -> bool:
+    def is_parallel_library_call(self) -> bool:
         """Whether DDP, FSDP or DTensor makes the current call, and not the model."""
         return self._recorder.distributed and callers.caller() != "model"
 
@@ -136,7 +136,7 @@ class Router:
             recorder.thread.used_extensions = True
         if self.kernels:
             return self._subclass_ops.pass_to_kernels(func, args, kwargs)
-        if not self.is_listening() or self.is_plumbing():
+        if not self.is_listening() or self.is_parallel_library_call():
             return func(*args, **kwargs)
         return self.record(func, function, func, args, kwargs)
 
@@ -194,7 +194,7 @@ class Router:
                 )
             return grads
         except Exception as error:
-            quietly(raised.in_backward, self._recorder, self._backward, error)
+            quietly(op_errors.report_backward_error, self._recorder, self._backward, error)
             raise
         finally:
             if private.graph_task() < 0:
@@ -239,7 +239,7 @@ class Router:
         try:
             result = self._run(call, run, args, kwargs)
         except Exception as error:
-            recorder.quietly(raised.in_forward, recorder, call, error)
+            recorder.quietly(op_errors.report_forward_error, recorder, call, error)
             raise
         finally:
             thread.inside_op = thread.functional = False
@@ -326,7 +326,7 @@ class Router:
         try:
             result = self._run(call, func, args, kwargs)
         except Exception as error:
-            recorder.quietly(raised.in_forward, recorder, call, error)
+            recorder.quietly(op_errors.report_forward_error, recorder, call, error)
             raise
         if call is not None:
             recorder.quietly(self._end_op, call, result)

@@ -41,7 +41,7 @@ EXPOSING = POINTERS | {"numpy", "array", "dlpack", "__cuda_array_interface__"}
 # This many tensors from outside every module are kept alive, as one may be the block's last result.
 _MAX_HELD = 8
 _MAX_REMEMBERED = 64  # the most unseen calls, and exposed views of one storage, that are remembered
-_RECENT_OPS = 8  # A write with no known inputs is taken to have read the outputs of this many latest ops.
+_RECENT_OPS = 8  # a write with no known inputs is taken to read the outputs of this many latest ops
 _SEARCHED_OPS = 256  # the op that made a value is looked for among this many latest ops
 
 

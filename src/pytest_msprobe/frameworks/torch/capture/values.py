@@ -109,9 +109,9 @@ class ValueTable(StorageTable):
             memory.doubtful = True
         if self.on_unexplained_value and (delivered := self.on_unexplained_value(tensor, reading)):
             return delivered
-        known = self.names.get(id(tensor)) or self.names.get(id(reading.tensor))
-        name = known[1] if known else ""
-        if last_seen is None and not known:
+        named = self.names.get(id(tensor)) or self.names.get(id(reading.tensor))
+        name = named[1] if named else ""
+        if last_seen is None and not named:
             self._note_if_external(tensor, reading)
         if memory.unwatched:
             return self._add(reading, "unwatched", name)
@@ -120,7 +120,7 @@ class ValueTable(StorageTable):
         writes = tuple(value for _, value in memory.writes[since:])
         if writes and (last_seen or not name):
             return self._add(reading, "derived", parents=(last_seen.value, *writes) if last_seen else writes)
-        return self._add(reading, known[0] if known else "input", name)
+        return self._add(reading, named[0] if named else "input", name)
 
     def _can_trust(self, reading: Reading, last_seen: LastSeen) -> bool:
         """Whether a tensor that no op has written since is unchanged, as far as a cheap test can tell."""
@@ -360,7 +360,13 @@ def _bind(reading: Reading) -> Reading:
 
 def _same_elements(base: Reading, view: Reading) -> bool:
     """Whether two tensors are the same contiguous piece of memory, whatever their shapes."""
-    a = base.form
-    b = view.form
-    alike = a.contiguous and b.contiguous and a.offset == b.offset and a.size == b.size and a.dtype == b.dtype
+    first = base.form
+    second = view.form
+    alike = (
+        first.contiguous
+        and second.contiguous
+        and first.offset == second.offset
+        and first.size == second.size
+        and first.dtype == second.dtype
+    )
     return alike and base.memory is view.memory

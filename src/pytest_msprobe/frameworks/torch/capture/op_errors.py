@@ -13,7 +13,7 @@ from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.trace.slots import gradient_slot
 
 
-def in_forward(recorder: Recorder, call: Call | None, error: Exception) -> None:
+def report_forward_error(recorder: Recorder, call: Call | None, error: Exception) -> None:
     """Report that a forward call has raised, if the check wants to know."""
     if call is not None and call.watched and isinstance(recorder.sink, HearsErrors):
         make_replay = None
@@ -22,7 +22,7 @@ def in_forward(recorder: Recorder, call: Call | None, error: Exception) -> None:
         recorder.sink.raised(call.op, error, make_replay, ["out"])
 
 
-def in_backward(recorder: Recorder, backward: Backward, error: Exception) -> None:
+def report_backward_error(recorder: Recorder, backward: Backward, error: Exception) -> None:
     """Report that a backward op has raised, if the check wants to know.
 
     It is the latest call whose autograd nodes have been given their gradients and have not all returned.
