@@ -151,7 +151,7 @@ class DeviceSummaries:
         """Multiply each block by the fingerprint's fixed column and row weights, which gives its sketch."""
         count, rows = groups.shape[1:3]
         columns = self._weight(groups, None)
-        # a matmul would round coarsely, as in TF32
+        # With a reduced matmul precision such as TF32, a matrix product would round too coarsely.
         if environment.declared_precision("matmul", groups.device.type):
             reduced = torch.stack([(groups * column).sum(3) for column in columns.T], 3)
         else:

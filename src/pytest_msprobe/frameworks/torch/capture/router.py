@@ -40,7 +40,7 @@ Sources = dict[Edge, str]
 _BACKWARD_PASSES = (torch.autograd.backward, torch.autograd.grad)
 # These are not ops themselves. Their Python bodies run with the mode on, so that the calls inside are seen.
 _TRANSPARENT = (*_BACKWARD_PASSES, torch.Tensor.backward, torch.nn.functional.multi_head_attention_forward)
-# these are not ops, but a tensor can be written through what they return
+# These are not ops, but a tensor can be written through what they return.
 _ALIASING = ("data", "numpy", "array")
 # A check with bounded memory remembers the forward call of this many autograd nodes. The kernels of older
 # nodes are recorded under their own names.

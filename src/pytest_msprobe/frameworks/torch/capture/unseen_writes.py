@@ -243,7 +243,7 @@ class UnseenWrites:
         maker = next((op for op in reversed(ops) if op.kind == "op" and old in op.outputs.values()), None)
         scope = recorder.thread.leaving or recorder.scope()
         location = recorder.locator.here()
-        # blame the innermost module that was running both when the value was made and now
+        # Blame the innermost module that was running both when the value was made and now.
         if maker is not None:
             running = [*recorder.thread.scopes, scope]
             around = [each for each in running if _contains(each.module, maker.scope.module)]

@@ -34,7 +34,7 @@ _SKIPPED_PACKAGES = (
     *("torch._dynamo", "torch._inductor", "torch._ops", "torch._library", "torch.fx", "torch.utils.data"),
 )
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-# these attributes are left out of a tensor's path
+# These attributes are left out of a tensor's path.
 _UNNAMED = ("_parameters", "_buffers", "_modules", "_orig_mod")
 _OBJECT_DEPTH = 5  # how many plain objects in a row are looked into
 _SMALL_ARRAY = 1 << 16  # a NumPy array up to this size is copied, in case it is written
