@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_msprobe.plugin.hooks import Lifecycle
+from pytest_msprobe.plugin.hooks import RunHooks
 from pytest_msprobe.plugin.settings import MARKER, Settings, load_settings
-from pytest_msprobe.plugin.tally import Tally
+from pytest_msprobe.plugin.tally import ResultCollector
 
 if TYPE_CHECKING:
     from pytest_msprobe.plugin.fixture import Msprobe
 
-_LIFECYCLE = pytest.StashKey[Lifecycle]()
+_HOOKS = pytest.StashKey[RunHooks]()
 _SETTINGS = pytest.StashKey[Settings]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the --msprobe flags."""
     option = parser.getgroup("msprobe", "numerical checks of models").addoption
     option("--msprobe-golden", action="store_true", help="record goldens instead of checking against them")
     option(
@@ -45,20 +46,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Read the settings, and register the marker and our hooks."""
     config.addinivalue_line("markers", f"{MARKER}(**rule): a tolerance rule for this test's msprobe checks")
     config.stash[_SETTINGS] = settings = load_settings(config)
     if settings.project.mindspore_dump:
         from pytest_msprobe.frameworks import dump_settings
 
         dump_settings.arm(settings.project.mindspore_dump, settings.out_dir / "exceptions")
-    config.stash[_LIFECYCLE] = lifecycle = Lifecycle(settings)
-    config.pluginmanager.register(lifecycle, "msprobe-lifecycle")
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Tally(config, settings, lifecycle), "msprobe-tally")
+    config.stash[_HOOKS] = hooks = RunHooks(settings)
+    config.pluginmanager.register(hooks, "msprobe-lifecycle")
+    if not hasattr(config, "workerinput"):  # This process is not an xdist worker.
+        config.pluginmanager.register(ResultCollector(config, settings, hooks), "msprobe-tally")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Run a test that takes ``msprobe_device`` once for each device."""
     if "msprobe_device" in metafunc.fixturenames:
         from pytest_msprobe.plugin import devices
 
@@ -79,5 +82,5 @@ def msprobe(request: pytest.FixtureRequest) -> Iterator[Msprobe]:
     """Seeds every generator, and checks a model op by op: see ``golden``, ``shadow`` and ``compare``."""
     from pytest_msprobe.plugin.fixture import Msprobe
 
-    with request.config.stash[_LIFECYCLE].checks_of(request.node) as checks:
+    with request.config.stash[_HOOKS].checks_of(request.node) as checks:
         yield Msprobe(checks)

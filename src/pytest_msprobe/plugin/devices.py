@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
@@ -18,25 +18,35 @@ FIXTURE = "msprobe_device"
 _ABSENT = pytest.StashKey[bool]()
 
 
-def _marked(node: pytest.Item) -> Iterator[list[str]]:
-    """The devices of each ``parametrize`` marker that names the fixture."""
+def _marked_devices(node: pytest.Item) -> Iterator[list[str]]:
+    """Yield the devices of each ``parametrize`` marker that names the fixture."""
     for marker in node.iter_markers("parametrize"):
-        names, rows = (*marker.args, marker.kwargs.get("argnames"), marker.kwargs.get("argvalues"))[:2]
-        rows = marker.kwargs.get("argvalues", rows)
-        names = [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names or ())
+        arguments = dict(zip(("argnames", "argvalues"), marker.args, strict=False)) | dict(marker.kwargs)
+        names = arguments.get("argnames") or []
+        if isinstance(names, str):
+            names = [name.strip() for name in names.split(",")]
         if FIXTURE in names:
-            rows = [getattr(row, "values", row if isinstance(row, tuple | list) else [row]) for row in rows]
-            yield [str(row[names.index(FIXTURE)]) for row in rows]
+            column = list(names).index(FIXTURE)
+            yield [str(_values_of(row)[column]) for row in arguments["argvalues"]]
+
+
+def _values_of(row: object) -> Sequence[object]:
+    """Return the values in one row of ``parametrize``: a ``pytest.param``, a tuple or a single value."""
+    values = row if isinstance(row, tuple | list) else [row]
+    return getattr(row, "values", values)
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    if next(_marked(metafunc.definition), None) is not None:
+    """Run the test once for each device, unless a marker or a fixture of the user's chooses them."""
+    if next(_marked_devices(metafunc.definition), None) is not None:
         return
+    # pytest has no public way to see whether a fixture that overrides ours has parameters of its own.
     if all(definition.params is None for definition in metafunc._arg2fixturedefs.get(FIXTURE, ())):
         metafunc.parametrize(FIXTURE, settings.devices, indirect=True)
 
 
 def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
+    """Return this test's device, and make it the current one until the test is over."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
 
@@ -47,14 +57,14 @@ def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
     except MsprobeError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     request.node.stash[_ABSENT] = False
-    chosen = ExitStack()
-    request.addfinalizer(chosen.close)
-    chosen.enter_context(frameworks.require().on(name))
+    cleanup = ExitStack()
+    request.addfinalizer(cleanup.close)
+    cleanup.enter_context(frameworks.require().on(name))
     return name
 
 
 def require(name: str, settings: Settings, framework: Framework | None = None) -> None:
-    """Skip the test if the device is absent. That would hide a mistake if it was asked for, or misspelt."""
+    """Skip the test if the device is absent. Fail if it was asked for on the command line, or misspelt."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
 
@@ -69,38 +79,53 @@ def require(name: str, settings: Settings, framework: Framework | None = None) -
 
 
 def was_absent(item: pytest.Item) -> bool:
+    """Whether the test did not run because its device is absent."""
     return item.stash.get(_ABSENT, False)
 
 
-def of(item: pytest.Item) -> str | None:
+def device_of(item: pytest.Item) -> str | None:
+    """Return the device of this run of the test, if it takes the fixture."""
     params = getattr(getattr(item, "callspec", None), "params", {})
     return str(params[FIXTURE]) if FIXTURE in params else None
 
 
-def listed(item: pytest.Item, settings: Settings) -> tuple[str, ...]:
-    return tuple(next(_marked(item), settings.devices))
+def all_devices_of(item: pytest.Item, settings: Settings) -> tuple[str, ...]:
+    """Return every device that the test runs on."""
+    return tuple(next(_marked_devices(item), settings.devices))
 
 
-def recorder(device: str | None, among: tuple[str, ...], *, same_kind: bool) -> str | None:
-    """Of the devices that share a golden, the first that is present records it."""
+def recording_device(device: str | None, among: tuple[str, ...], *, same_kind: bool) -> str | None:
+    """Return the device that records a golden: the first present one among those that share it.
+
+    With ``same_kind`` only devices of one kind, such as cuda:0 and cuda:1, share a golden.
+    """
     from pytest_msprobe import frameworks
 
     if device is None or device not in among:
         return device
-    sharing = [name for name in among if not same_kind or name.partition(":")[0] == device.partition(":")[0]]
+    sharing = list(among)
+    if same_kind:
+        sharing = [name for name in among if name.partition(":")[0] == device.partition(":")[0]]
     return next(name for name in sharing if name == device or not frameworks.require().unavailable(name))
 
 
-def identity(item: pytest.Item, *, with_device: bool = False) -> tuple[str, str]:
-    """The test's name within its file, and with the file. Unlike a node id, xdist adds nothing to it."""
+class ItemNames(NamedTuple):
+    """The two names of a test. Unlike its node id, they get no suffix from xdist."""
+
+    in_file: str
+    with_file: str
+
+
+def names_of(item: pytest.Item, *, with_device: bool = False) -> ItemNames:
+    """Return the test's names. Its device is left out of its parameters, unless ``with_device`` is set."""
     chain = item.listchain()
     file = max(position for position, node in enumerate(chain) if isinstance(node, pytest.File))
     *outer, name = (node.name for node in chain[file + 1 :])
-    if (device := of(item)) is not None and not with_device:
+    if (device := device_of(item)) is not None and not with_device:
         bare, _, ids = name.removesuffix("]").partition("[")
         parts = ids.split("-")
         if device in parts:
             parts.remove(device)
             name = f"{bare}[{'-'.join(parts)}]" if parts else bare
     label = "::".join([*outer, name])
-    return label, f"{chain[file].nodeid}::{label}"
+    return ItemNames(label, f"{chain[file].nodeid}::{label}")

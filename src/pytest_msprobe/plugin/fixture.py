@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -33,7 +33,14 @@ Function = Callable[..., Any]
 _MOST_RANKS = 64
 
 
+def _positional(args: object) -> Sequence[Any]:
+    """Return a model's positional arguments. A single one need not be in a tuple."""
+    return args if isinstance(args, tuple | list) else (args,)
+
+
 class Msprobe:
+    """The ``msprobe`` fixture. Each method validates its arguments and starts one kind of check."""
+
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
 
@@ -70,14 +77,15 @@ class Msprobe:
         with Briefly():
             options = Options.parse(capture, ("strict", "per_device", "mapping", "dump", "optimizer"))
             suffix = checks.suffix("golden", name)
-            setup = checks.setup(options, tolerance, suffix, together=True)
-            setup = replace(setup, optimizer=optimizer)
+            setup = checks.setup(options, tolerance, suffix, across_ranks=True)
+            setup = dataclasses.replace(setup, optimizer=optimizer)
             strict = flag("strict", strict)
             per_device = flag("per_device", per_device)
             if dump is not None:
-                return checks.track(
-                    self._against_dump(model, setup, dump, Renaming(mapping), strict or per_device)
+                check = self._against_dump(
+                    model, setup, dump, Renaming(mapping), has_golden_options=strict or per_device
                 )
+                return checks.track(check)
             baseline = Baseline(references=checks.references)
             check = checks.goldens.check(
                 model,
@@ -91,24 +99,24 @@ class Msprobe:
             return checks.track(check)
 
     def _against_dump(
-        self, model: object, setup: Setup, dump: object, renaming: Renaming, mixed: bool
+        self, model: object, setup: Setup, dump: object, renaming: Renaming, *, has_golden_options: bool
     ) -> Handle:
+        """Return a check whose golden is a msprobe dump, found beside the test file or from the rootdir."""
         from pytest_msprobe.tools.stored import dump_golden
 
         if not isinstance(dump, str | os.PathLike) or not str(dump):
             raise MsprobeError(f"dump= takes the path of a msprobe dump, not {dump!r}.")
-        if mixed or setup.optimizer is not None:
+        if has_golden_options or setup.optimizer is not None:
             raise MsprobeError(
                 "strict=, per_device= and optimizer= are for our own goldens. Leave them out with dump=."
             )
         given = Path(dump).expanduser()
         places = [folder / given for folder in (self._checks.facts.path.parent, self._checks.settings.root)]
-        return dump_golden.judge(
-            model, setup, next(filter(Path.exists, places), places[0]).resolve(), renaming
-        )
+        path = next((place for place in places if place.exists()), places[0])
+        return dump_golden.judge(model, setup, path.resolve(), renaming)
 
     def wrap(self, model: Model, **options: Any) -> Model:
-        """The same check as ``golden``, from now to the end of the test. Returns the model itself."""
+        """Start the same check as ``golden``, from now to the end of the test. Returns the model itself."""
         __tracebackhide__ = True
         self._checks.keep_open(self.golden(model, **options))
         return model
@@ -126,12 +134,10 @@ class Msprobe:
         __tracebackhide__ = True
         from pytest_msprobe.tools.shadow.check import shadow
 
-        checks = self._checks
         with Briefly():
-            setup = checks.setup(
-                op_options(capture, ("baseline",)), tolerance, checks.suffix("shadow", name), together=True
-            )
-            return checks.track(shadow(model, setup, self._baseline(baseline)))
+            options = op_options(capture, ("baseline",))
+            setup = self._setup("shadow", name, options, tolerance, across_ranks=True)
+            return self._checks.track(shadow(model, setup, self._baseline(baseline)))
 
     def finite(
         self, model: object = None, *, name: str | None = None, tolerance: object = None, **options: Any
@@ -140,10 +146,9 @@ class Msprobe:
         __tracebackhide__ = True
         from pytest_msprobe.tools.finite.check import finite
 
-        checks = self._checks
         with Briefly():
-            setup = checks.setup(op_options(options), tolerance, checks.suffix("finite", name), together=True)
-            return checks.track(finite(model, setup))
+            setup = self._setup("finite", name, op_options(options), tolerance, across_ranks=True)
+            return self._checks.track(finite(model, setup))
 
     def stable(
         self,
@@ -158,12 +163,10 @@ class Msprobe:
         __tracebackhide__ = True
         from pytest_msprobe.tools.stable.check import stable
 
-        checks = self._checks
         with Briefly():
-            setup = checks.setup(
-                op_options(options, ("perturb",)), tolerance, checks.suffix("stable", name), together=True
-            )
-            return checks.track(stable(model, setup, self._baseline("cpu"), perturb))
+            capture = op_options(options, ("perturb",))
+            setup = self._setup("stable", name, capture, tolerance, across_ranks=True)
+            return self._checks.track(stable(model, setup, self._baseline("cpu"), perturb))
 
     def monitor(
         self,
@@ -178,10 +181,9 @@ class Msprobe:
         __tracebackhide__ = True
         from pytest_msprobe.tools.monitor.check import monitor
 
-        checks = self._checks
         with Briefly():
-            setup = checks.setup(Options(), tolerance, checks.suffix("monitor", name), together=True)
-            return checks.track(monitor(model, optimizer, setup, options))
+            setup = self._setup("monitor", name, Options(), tolerance, across_ranks=True)
+            return self._checks.track(monitor(model, optimizer, setup, options))
 
     def compare(
         self,
@@ -219,27 +221,33 @@ class Msprobe:
             elif target is None:
                 raise MsprobeError("compare() needs a target=, such as 'npu' or 'float16', or a reference=.")
             framework = frameworks.require(model, args, kwargs)
-            other = frameworks.require(reference, model, args)
-            theirs = side(checks, "baseline", baseline, "cpu", other)
-            place = theirs.device if reference is None else framework.current() or theirs.device
-            ours = side(checks, "target", place if target is None else target, place, framework)
-            # Devices draw other numbers from one seed, and a rewrite draws them in another order.
-            # In inference it stays on for a port, since one that still drops is wrong.
-            inference = type(other) is not type(framework) and other.training(reference) is False
-            capture.setdefault("dropout", inference or (reference is None and ours.device == theirs.device))
+            baseline_framework = frameworks.require(reference, model, args)
+            baseline_side = side(checks, "baseline", baseline, "cpu", baseline_framework)
+            device = baseline_side.device
+            if reference is not None:
+                device = framework.current() or device
+            target_side = side(checks, "target", device if target is None else target, device, framework)
+
+            # Dropout is switched off by default unless both sides draw the same numbers: devices draw other
+            # numbers from one seed, and a rewrite draws them in another order. For a port in inference it
+            # stays on, since a port that still drops elements there is wrong.
+            is_port = type(baseline_framework) is not type(framework)
+            is_port_in_inference = is_port and baseline_framework.training(reference) is False
+            draws_alike = reference is None and target_side.device == baseline_side.device
+            capture.setdefault("dropout", is_port_in_inference or draws_alike)
+
             options = Options.parse(capture, ("baseline", "reference", "mapping", "backward"))
-            positional = args if isinstance(args, tuple | list) else (args,)
             comparison = Comparison(
-                model,
-                reference,
-                positional,
-                keywords(kwargs),
-                ours,
-                theirs,
-                Renaming(mapping),
-                Cotangents() if flag("backward", backward) else None,
+                model=model,
+                reference=reference,
+                args=_positional(args),
+                kwargs=keywords(kwargs),
+                target=target_side,
+                baseline=baseline_side,
+                renaming=Renaming(mapping),
+                backward=Cotangents() if flag("backward", backward) else None,
             )
-            setup = checks.setup(options, tolerance, checks.suffix("compare", name))
+            setup = self._setup("compare", name, options, tolerance)
             return compare(comparison, setup, self._baseline("cpu"))
 
     def compiled(
@@ -259,18 +267,18 @@ class Msprobe:
         ``settings`` takes torch.compile's fullgraph, dynamic, mode and options.
         """
         __tracebackhide__ = True
-        checks = self._checks
         with Briefly():
             require_callable(model, "compiled() takes a module or a function first")
             require_torch("compiled()", model, args)
             from pytest_msprobe.tools.compiled.check import compiled
             from pytest_msprobe.tools.compiled.stages import Compiler
 
-            setup = checks.setup(Options(), tolerance, checks.suffix("compiled", name))
-            given = args if isinstance(args, tuple | list) else (args,), keywords(kwargs)
+            setup = self._setup("compiled", name, Options(), tolerance)
+            kwargs = keywords(kwargs)
             compiler = Compiler(backend, settings)
             baseline = self._baseline("cpu")
-            return compiled(model, *given, flag("backward", backward), compiler, setup, baseline)
+            backward = flag("backward", backward)
+            return compiled(model, _positional(args), kwargs, backward, compiler, setup, baseline)
 
     def no_recompile(self, *, name: str | None = None) -> Handle:
         """Fail if torch.compile compiles anything anew in a ``with`` block, and give the guard."""
@@ -279,8 +287,7 @@ class Msprobe:
             require_torch("no_recompile()")
             from pytest_msprobe.tools.compiled.recompiles import no_recompile
 
-            checks = self._checks
-            return checks.track(no_recompile(checks.setup(Options(), None, checks.suffix("recompile", name))))
+            return self._checks.track(no_recompile(self._setup("recompile", name, Options())))
 
     def no_graph_breaks(self, *, name: str | None = None) -> Handle:
         """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
@@ -289,8 +296,7 @@ class Msprobe:
             require_torch("no_graph_breaks()")
             from pytest_msprobe.tools.compiled.recompiles import no_graph_breaks
 
-            checks = self._checks
-            return checks.track(no_graph_breaks(checks.setup(Options(), None, checks.suffix("breaks", name))))
+            return self._checks.track(no_graph_breaks(self._setup("breaks", name, Options())))
 
     def fuzz(
         self,
@@ -308,7 +314,6 @@ class Msprobe:
         from pytest_msprobe.frameworks.protocol import Baseline
         from pytest_msprobe.tools.shadow.fuzz import fuzz
 
-        checks = self._checks
         with Briefly():
             require_callable(op, "fuzz() takes the op first")
             if isinstance(examples, bool) or not isinstance(examples, int) or examples < 1:
@@ -316,11 +321,10 @@ class Msprobe:
             name = frameworks.require(example_args, kwargs, op).name_of(op)
             if reference is not None:
                 require_callable(reference, "reference= takes a function")
-            reference = reference or checks.references.get(name)
-            against = Baseline(
-                self._baseline(baseline).device, {name: reference} if reference else {}, portable=True
-            )
-            setup = checks.setup(Options(), tolerance, checks.suffix("fuzz", None))
+            reference = reference or self._checks.references.get(name)
+            references = {name: reference} if reference else {}
+            against = Baseline(self._baseline(baseline).device, references, portable=True)
+            setup = self._setup("fuzz", None, Options(), tolerance)
             return fuzz(op, example_args, keywords(kwargs), setup, against, examples)
 
     def spawn(
@@ -366,7 +370,21 @@ class Msprobe:
         __tracebackhide__ = True
         self._checks.register_reference(op, reference)
 
+    def _setup(
+        self,
+        kind: str,
+        name: object,
+        options: Options,
+        tolerance: object = None,
+        *,
+        across_ranks: bool = False,
+    ) -> Setup:
+        """Give the test's next check of this kind its name, and return what it needs to run."""
+        suffix = self._checks.suffix(kind, name)
+        return self._checks.setup(options, tolerance, suffix, across_ranks=across_ranks)
+
     def _baseline(self, given: object) -> Baseline:
+        """Return the baseline on the given device, with the references that this test has registered."""
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline
 

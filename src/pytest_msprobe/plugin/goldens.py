@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.facts import Facts
+from pytest_msprobe.plugin.results import CheckResults
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.store import location
 
@@ -20,15 +21,15 @@ if TYPE_CHECKING:
 
 
 class Goldens:
-    """Of one test. Only if that passes does a recording replace its golden."""
+    """The goldens of one test. A recording replaces its golden only if the test passes."""
 
-    def __init__(self, facts: Facts, settings: Settings, outcome: dict[str, Any]) -> None:
+    def __init__(self, facts: Facts, settings: Settings, results: CheckResults) -> None:
         self._facts = facts
         self._settings = settings
-        self._outcome = outcome
+        self._results = results
         self._folder = location.golden_folder(facts.path, settings.root, settings.golden_dir)
-        self.staged: list[Staged] = []
-        self.single = False  # whether to pass over the goldens of ranks
+        self.staged: list[Staged] = []  # recorded, but not yet put in place
+        self.single = False  # whether ranks must use the golden of one process, even if they have their own
 
     def check(
         self,
@@ -41,6 +42,7 @@ class Goldens:
         per_device: bool,
         renaming: Renaming,
     ) -> Check:
+        """Find the golden's file, and return a check that either records it or judges against it."""
         from pytest_msprobe.tools.golden import check as golden
 
         facts = self._facts
@@ -50,62 +52,67 @@ class Goldens:
         if per_device:
             if facts.device is None:
                 raise MsprobeError("per_device=True needs the test to take the msprobe_device fixture.")
-            self._outcome["used"] += map(str, self._find(f"{stem}.*{location.SUFFIX}"))
+            self._results["used"] += map(str, self._find(f"{stem}.*{location.SUFFIX}"))
             stem = f"{stem}.{facts.device.partition(':')[0]}"
-        path = single = folder / (stem + location.SUFFIX)
+        single = folder / (stem + location.SUFFIX)  # the golden of a single process
+        path = single
         of_ranks = self._find(f"{stem}.rank*of*{location.SUFFIX}")
-        self._outcome["used"] += map(str, [single, *of_ranks])
+        self._results["used"] += map(str, [single, *of_ranks])
         if (team := setup.team) and team.size > 1:
             path = location.of_rank(single, team.rank, team.size)
-            self._outcome["used"].append(str(path))
-            recorded = any(other.name.endswith(f"of{team.size}{location.SUFFIX}") for other in of_ranks)
-            if not settings.record and (self.single or (single.exists() and not recorded)):
+            self._results["used"].append(str(path))
+            ranks_have_own = any(other.name.endswith(f"of{team.size}{location.SUFFIX}") for other in of_ranks)
+            if not settings.record and (self.single or (single.exists() and not ranks_have_own)):
                 return golden.judge(model, setup, single, baseline, strict=strict, single=True)
         if settings.record or (settings.record_missing and not path.exists()):
-            return golden.record(
-                model, setup, path, self.staged.append if self._records(setup, per_device) else None
-            )
-        hint = _other_sizes(path, of_ranks)
+            hand_over = self.staged.append if self._writes_golden(setup, per_device) else None
+            return golden.record(model, setup, path, hand_over)
+        hint = _hint_at_other_sizes(path, of_ranks)
         return golden.judge(model, setup, path, baseline, strict=strict, hint=hint, renaming=renaming)
 
     def _find(self, pattern: str) -> list[Path]:
-        """A folder that cannot be listed is reported by whatever reads or writes the golden."""
+        """List the matching goldens. If the folder cannot be listed, reading or writing will report that."""
         try:
             return sorted(self._folder.glob(pattern))
         except OSError:
             return []
 
-    def _records(self, setup: Setup, per_device: bool) -> bool:
+    def _writes_golden(self, setup: Setup, per_device: bool) -> bool:
+        """Whether this device and process write the golden. The others run the recording, and drop it."""
         facts = self._facts
-        recorder = devices.recorder(facts.device, facts.devices, same_kind=per_device)
-        if facts.device != recorder:
-            self._outcome["notes"].append(
-                f"{recorder} records this golden for every device; to record on {facts.device}, name it "
+        recording = devices.recording_device(facts.device, facts.devices, same_kind=per_device)
+        if facts.device != recording:
+            self._results["notes"].append(
+                f"{recording} records this golden for every device; to record on {facts.device}, name it "
                 "first in --msprobe-device or pass per_device=True"
             )
             return False
         # Under a launcher every process runs a test that has no ranks, and the first one writes its golden.
-        return not self._settings.launched_as or (setup.team is not None and setup.team.size > 1)
+        return not self._settings.launcher_rank or (setup.team is not None and setup.team.size > 1)
 
     def remove_leftovers(self, process: int) -> None:
-        """What a rank had begun to record when it died."""
+        """Delete what the rank with this process id had begun to record when it died."""
         for file in self._find(f".*.{process}.partial"):
             file.unlink(missing_ok=True)
 
     def commit(self) -> None:
+        """Put the recorded goldens in place."""
         while self.staged:
             staged = self.staged.pop(0)
-            self._outcome["written"].append([staged.shown, staged.commit()])
-            self._outcome["claimed"].append([str(self._facts.path), staged.path.name])
+            self._results["written"].append((staged.shown, staged.commit()))
+            self._results["claimed"].append((str(self._facts.path), staged.path.name))
 
     def discard(self) -> None:
+        """Drop the recorded goldens, and keep the old ones."""
         while self.staged:
             staged = self.staged.pop()
             staged.discard()
-            self._outcome["kept"].append(staged.shown)
+            self._results["kept"].append(staged.shown)
 
 
-def _other_sizes(path: Path, of_ranks: list[Path]) -> str:
+def _hint_at_other_sizes(path: Path, of_ranks: list[Path]) -> str:
+    """Return a sentence on the other numbers of ranks that this check has goldens for, if any."""
+
     def size(file: Path) -> str:
         return found[1] if (found := re.search(r"\.rank\d+of(\d+)$", file.stem)) else ""
 

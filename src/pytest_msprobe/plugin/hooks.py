@@ -20,19 +20,22 @@ if TYPE_CHECKING:
 _STATUS = {"passed": ("passed", ".", "PASSED"), "failed": ("failed", "F", "FAILED")}
 
 
-class Lifecycle:
+class RunHooks:
+    """The pytest hooks around each test. Under xdist every worker has its own."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cleanup = ExitStack()
-        self._seed: Callable[[int], None] | None = None
-        self._checks: Checks | None = None
-        self._spoiled = False
+        self._cleanup = ExitStack()  # closed after each test's teardown
+        self._seed: Callable[[int], None] | None = None  # set during a test that takes our fixture
+        self._checks: Checks | None = None  # set once that fixture is set up
+        self._has_failed = False  # whether any phase of this test has failed or been skipped
         self._returned = False  # whether the test function has run, and raised nothing
         self._waiting = False  # whether its outcome is held back until its teardown
-        self._attempts: dict[str, int] = {}
-        self.dropped_tests = False
+        self._attempts: dict[str, int] = {}  # by test, how often it has been rerun
+        self.dropped_tests = False  # whether any collected test was deselected
 
     def _seeder(self) -> Callable[[int], None]:
+        """Return the function that seeds every generator. Their states are restored after the test."""
         if self._seed is None:
             from pytest_msprobe.frameworks import generators
 
@@ -48,11 +51,12 @@ class Lifecycle:
 
     @contextmanager
     def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
+        """Seed the generators and yield the test's checks, for the lifetime of the ``msprobe`` fixture."""
         self._seeder()(self._settings.project.seed)
         self._checks = checks = self._new_checks(item)
         checks.properties = item.user_properties
         self._cleanup.callback(checks.goldens.discard)
-        checks.join()
+        checks.join_team()
         try:
             yield checks
         finally:
@@ -60,6 +64,7 @@ class Lifecycle:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
+        """Clean up after each test, however it ends."""
         try:
             with self._cleanup:
                 return (yield)
@@ -68,20 +73,22 @@ class Lifecycle:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Reset the state of the last test, and save the generators before any fixture draws from them."""
         self._checks = None
-        self._spoiled = self._returned = self._waiting = False
+        self._has_failed = self._returned = self._waiting = False
         if "msprobe" in getattr(item, "fixturenames", ()):
             self._seeder()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        """A fixture that is set up before ours may build the model. Each gets a seed of its own."""
+        """Seed each fixture that is set up before ours by its own name, since it may build the model."""
         if self._seed is not None and self._checks is None:
             self._seed(zlib.crc32(fixturedef.argname.encode(), self._settings.project.seed))
         return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        """End the checks that the test function leaves open, so that their failure is the test's."""
         __tracebackhide__ = True
         if self._checks is not None:
             self._checks.begin_test()
@@ -100,31 +107,38 @@ class Lifecycle:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Follow each phase of a test, and put on its reports what the summary will need."""
         report = yield
-        self._spoiled |= not report.passed
+        self._has_failed |= not report.passed
         if self._checks is None and report.passed:
             return report
         from pytest_msprobe.plugin import devices
 
         if call.when == "setup" and call.excinfo and self._seed is not None:
-            self._tell_the_ranks(item, call.excinfo.value)
+            self._end_after_failed_setup(item, call.excinfo.value)
         if self._checks is not None:
-            self._follow_fixtures(self._checks, item, call, report)
+            self._wait_for_fixture_checks(self._checks, item, call, report)
         if report.skipped and call.when == "setup" and devices.was_absent(item):
-            report.msprobe_absent = devices.identity(item)[1]  # type: ignore[attr-defined]
+            report.msprobe_absent = devices.names_of(item).with_file  # type: ignore[attr-defined]
         if self._checks is not None and call.when == "teardown":
-            try:
-                if not self._spoiled:
-                    self._checks.goldens.commit()
-            except MsprobeError as error:
-                report.outcome = "failed"
-                report.longrepr = str(error)
-            self._checks.goldens.discard()
-            self._checks.outcome["ran"] = None if devices.was_absent(item) else devices.identity(item)[1]
-            report.msprobe = self._checks.outcome  # type: ignore[attr-defined]
+            self._finish_test(self._checks, item, report)
         return report
 
-    def _follow_fixtures(
+    def _finish_test(self, checks: Checks, item: pytest.Item, report: pytest.TestReport) -> None:
+        """Put the goldens of a test that has passed in place, and attach the results to its last report."""
+        from pytest_msprobe.plugin import devices
+
+        try:
+            if not self._has_failed:
+                checks.goldens.commit()
+        except MsprobeError as error:
+            report.outcome = "failed"
+            report.longrepr = str(error)
+        checks.goldens.discard()
+        checks.results["ran"] = None if devices.was_absent(item) else devices.names_of(item).with_file
+        report.msprobe = checks.results  # type: ignore[attr-defined]
+
+    def _wait_for_fixture_checks(
         self, checks: Checks, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
     ) -> None:
         """Let the outcome of a test wait for the checks that its fixtures end."""
@@ -132,8 +146,9 @@ class Lifecycle:
             checks.end(RuntimeError("the test was not run"))
         elif call.when == "call" and self._returned and checks.awaits_teardown:
             if report.passed:
-                report.msprobe_waits = self._waiting = not hasattr(report, "wasxfail")  # type: ignore[attr-defined]
-            else:  # unittest keeps a test's exception to itself
+                self._waiting = not hasattr(report, "wasxfail")
+                report.msprobe_waits = self._waiting  # type: ignore[attr-defined]
+            else:  # Under unittest, the test's exception does not reach pytest_runtest_call.
                 checks.end(RuntimeError("the test did not pass"))
         elif call.when == "teardown" and self._waiting:
             ours = call.excinfo is None or call.excinfo.errisinstance((NumericalMismatch, MsprobeError))
@@ -148,15 +163,15 @@ class Lifecycle:
             return _STATUS[report.outcome]
         return None
 
-    def _tell_the_ranks(self, item: pytest.Item, error: BaseException) -> None:
-        """Another fixture has failed or skipped, perhaps on this rank alone."""
+    def _end_after_failed_setup(self, item: pytest.Item, error: BaseException) -> None:
+        """End the test's checks after a fixture has failed or skipped, so that no other rank waits."""
         (self._checks or self._new_checks(item)).end(error)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, Any, Any]:
-        """A plugin may drop tests without saying so, and xdist would not tell the controller if it did."""
+        """Note whether tests were dropped. A plugin may do so silently, and xdist does not pass it on."""
         collected = len(items)
         result = yield
         self.dropped_tests = len(items) < collected
@@ -169,21 +184,23 @@ class Lifecycle:
         repros = collection_path.parent.parent
         if not output.is_marked(repros) or not output.is_repro(collection_path):
             return None
-        if any(path.is_relative_to(repros.resolve()) and _is_repros(path) for path in _named_paths(config)):
+        if any(
+            path.is_relative_to(repros.resolve()) and _names_repros(path) for path in _named_paths(config)
+        ):
             return None
         return True
 
 
 def runs_repros(config: pytest.Config) -> bool:
     """Whether the command line asks for a repro."""
-    return any(map(_is_repros, _named_paths(config)))
+    return any(map(_names_repros, _named_paths(config)))
 
 
 def _named_paths(config: pytest.Config) -> list[Path]:
     return [(config.invocation_params.dir / word.partition("::")[0]).resolve() for word in config.args]
 
 
-def _is_repros(path: Path) -> bool:
+def _names_repros(path: Path) -> bool:
     """Whether it is a repro's test, a repro's folder, or our folder of them with no test of the user's."""
     if output.is_marked(path):
         return all(map(output.is_repro, path.rglob("*.py")))

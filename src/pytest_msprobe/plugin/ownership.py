@@ -21,7 +21,7 @@ import msgspec
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.store import location
 
-_LIST = ".recorded-by-"
+_LIST_PREFIX = ".recorded-by-"
 _GOLDEN_NAME = re.compile(
     r"(?P<check>[\w-]+\.[0-9a-f]{8})(\.(?P<device>[A-Za-z_]+))?(\.rank\d+of\d+)?" + re.escape(location.SUFFIX)
 )
@@ -32,7 +32,9 @@ _PROJECT_FILES = (
 _LARGEST_MANIFEST = 1 << 30
 
 
-class _Op(msgspec.Struct):
+class _ManifestOp(msgspec.Struct):
+    """The only part of a recorded op that is read here."""
+
     device: str = "cpu"
 
 
@@ -40,25 +42,28 @@ class _Manifest(msgspec.Struct):
     """The parts of a golden's manifest that tell where it came from."""
 
     environment: dict[str, str]
-    ops: list[_Op]
+    ops: list[_ManifestOp]
 
 
 class Ownership:
+    """Keeps the lists of recorded goldens, and tells from them which goldens may be pruned."""
+
     def __init__(self, settings: Settings) -> None:
         self._root = settings.root
-        self._chosen = settings.golden_dir
+        self._golden_dir = settings.golden_dir
 
     def folder(self, test_file: Path) -> Path:
-        return location.golden_folder(test_file, self._root, self._chosen)
+        """Return the folder that holds a test file's goldens."""
+        return location.golden_folder(test_file, self._root, self._golden_dir)
 
     def claim(self, test_file: Path, goldens: Iterable[str]) -> None:
         """Note the names of goldens that were just recorded, if their folder may be shared."""
-        if self._chosen is not None or not self._is_beside(test_file):
+        if self._golden_dir is not None or not self._is_beside_its_test(test_file):
             own = self._list_of(test_file)
             _write_list(own, _read_list(own) | {check for name in goldens if (check := _check_of(name))})
 
     def release(self, test_file: Path) -> None:
-        """Strike the goldens that are gone from the list."""
+        """Remove the goldens that no longer exist from the test file's list."""
         if (own := self._list_of(test_file)).exists():
             _write_list(own, _read_list(own) & {_check_of(file.name) for file in own.parent.iterdir()})
 
@@ -68,35 +73,39 @@ class Ownership:
         own = self._list_of(test_file)
         if not check or golden.is_symlink():
             return False
-        others = [file for file in golden.parent.glob(f"{_LIST}*") if file != own]
+        others = [file for file in golden.parent.glob(f"{_LIST_PREFIX}*") if file != own]
         if any(check in _read_list(file) for file in others):
             return False
-        if check not in _read_list(own) and (others or not self._is_private(test_file)):
+        if check not in _read_list(own) and (others or not self._folder_is_only_ours(test_file)):
             return False
         return _recorded_by_a_test(golden)
 
     def _list_of(self, test_file: Path) -> Path:
-        """It is named for the way from the folder to the test file, which differs between projects."""
-        folder = self.folder(test_file)
-        way = Path(os.path.relpath(test_file.resolve(), folder.resolve())).as_posix()
-        return folder / (_LIST + hashlib.sha256(os.fsencode(way)).hexdigest()[:12])
+        """Return the path of a test file's list.
 
-    def _is_beside(self, test_file: Path) -> bool:
-        """False if a link leads from the default folder to another place."""
+        Its name is a hash of the path from the folder to the test file, which differs between projects.
+        """
+        folder = self.folder(test_file)
+        relative = Path(os.path.relpath(test_file.resolve(), folder.resolve())).as_posix()
+        return folder / (_LIST_PREFIX + hashlib.sha256(os.fsencode(relative)).hexdigest()[:12])
+
+    def _is_beside_its_test(self, test_file: Path) -> bool:
+        """Whether the goldens really lie under the test's folder, and no link leads elsewhere."""
         return self.folder(test_file).resolve().is_relative_to(test_file.parent.resolve())
 
-    def _is_private(self, test_file: Path) -> bool:
-        """Whether the place of the folder shows whose it is."""
-        if self._chosen is None:
+    def _folder_is_only_ours(self, test_file: Path) -> bool:
+        """Whether the place of the goldens' folder shows that no other project can use it."""
+        if self._golden_dir is None:
             between = [folder for folder in test_file.parents if self._root in folder.parents]
-            return self._is_beside(test_file) and not any(map(_is_project, between))
+            return self._is_beside_its_test(test_file) and not any(map(_is_project, between))
         inside = self.folder(test_file).resolve().is_relative_to(self._root.resolve())
-        # A chosen folder may also hold default ones, or the one that is chosen for other runs.
+        # The folder of --msprobe-dir may also hold default folders of goldens, or that of other runs.
         for_tests = test_file.parent.is_dir() and test_file.parent.name != location.FOLDER
         return inside and for_tests and not self._holds_another_project
 
     @cached_property
     def _holds_another_project(self) -> bool:
+        """Whether a folder under the rootdir is a project itself. Virtual environments do not count."""
         for top, children, files in os.walk(self._root):
             if "pyvenv.cfg" in files or "conda-meta" in children:
                 children.clear()
@@ -111,7 +120,7 @@ def _is_project(folder: Path) -> bool:
 
 
 def _check_of(golden: str) -> str:
-    """The part of a golden's name that its devices and ranks share. Empty if no test would give that name."""
+    """Return the part of a golden's name that its devices and ranks share; empty if no test would give it."""
     found = _GOLDEN_NAME.fullmatch(golden)
     return found["check"] if found else ""
 
@@ -124,7 +133,7 @@ def _read_list(file: Path) -> set[str]:
 
 
 def _write_list(file: Path, checks: set[str]) -> None:
-    with suppress(OSError):  # a golden that is not listed is only kept for longer
+    with suppress(OSError):  # A golden that is not listed is merely never pruned.
         if not checks:
             file.unlink(missing_ok=True)
         elif checks != _read_list(file):
@@ -132,7 +141,10 @@ def _write_list(file: Path, checks: set[str]) -> None:
 
 
 def _recorded_by_a_test(golden: Path) -> bool:
-    """Only a test's golden holds a seed: ``record()`` and the debugger leave seeding to the script."""
+    """Whether a test recorded the golden, under this very name.
+
+    Only a test's golden holds a seed: ``record()`` and the debugger leave seeding to the script.
+    """
     try:
         with zipfile.ZipFile(golden) as archive, archive.open("manifest.json") as member:
             manifest = msgspec.json.decode(member.read(_LARGEST_MANIFEST), type=_Manifest)

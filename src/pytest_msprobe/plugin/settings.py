@@ -17,25 +17,30 @@ MARKER = "msprobe_tolerance"
 
 
 class Settings(NamedTuple):
+    """The plugin's flags and the project's table, for the whole run."""
+
     root: Path
-    record: bool
-    record_missing: bool
-    prune: bool
-    golden_dir: Path | None
+    record: bool  # --msprobe-golden
+    record_missing: bool  # --msprobe-golden-missing
+    prune: bool  # --msprobe-prune
+    golden_dir: Path | None  # --msprobe-dir
     out_dir: Path
     repro_dir: Path
-    report_all: bool
+    report_all: bool  # whether checks that pass get a JSON report too, as they do with --msprobe-out
     project: Project
-    named_devices: tuple[str, ...]  # on the command line
-    launched_as: int = 0  # the rank, under a launcher such as torchrun
-    trace: bool = False
+    named_devices: tuple[str, ...]  # --msprobe-device
+    launcher_rank: int = 0  # this process's rank under a launcher such as torchrun
+    trace: bool = False  # --msprobe-trace
 
     @property
     def devices(self) -> tuple[str, ...]:
+        """The devices that the ``msprobe_device`` fixture runs a test on."""
         return self.named_devices or self.project.devices
 
 
 def load_settings(config: pytest.Config) -> Settings:
+    """Read the command line and pyproject.toml. A mistake in either is a usage error."""
+
     def folder(flag: str) -> Path | None:
         if (given := config.getoption(flag)) is None:
             return None
@@ -63,12 +68,12 @@ def load_settings(config: pytest.Config) -> Settings:
         report_all=out is not None,
         project=project,
         named_devices=named,
-        launched_as=_launched_as(),
+        launcher_rank=_launcher_rank(),
         trace=config.getoption("--msprobe-trace"),
     )
 
 
-def _launched_as() -> int:
+def _launcher_rank() -> int:
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else 0
 

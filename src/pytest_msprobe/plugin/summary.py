@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
 from pytest_msprobe.plugin import publishing
 from pytest_msprobe.plugin.hooks import runs_repros
 from pytest_msprobe.plugin.ownership import Ownership
+from pytest_msprobe.plugin.results import CheckResults
 from pytest_msprobe.plugin.settings import Settings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
 from pytest_msprobe.store.location import show
@@ -20,27 +21,29 @@ from pytest_msprobe.store.location import show
 if TYPE_CHECKING:
     from pytest import TerminalReporter
 
-_LISTED = 10
+_MOST_LISTED = 10
 
 
-class Summary:
+class RunSummary:
+    """Does the work at the end of a run, and then tells of it in the terminal."""
+
     def __init__(
-        self, config: pytest.Config, settings: Settings, outcomes: list[tuple[str, dict[str, Any]]]
+        self, config: pytest.Config, settings: Settings, tests: list[tuple[str, CheckResults]]
     ) -> None:
         self._config = config
         self._settings = settings
-        self._outcomes = outcomes
-        self._housekeeping: list[str] = []
-        self._published: list[str] = []
+        self._tests = tests
+        self._unused_lines: list[str] = []
+        self._report_lines: list[str] = []
 
     def publish(self, failures: Mapping[str, str]) -> None:
-        """One page for the run. If all is well it is wanted only on request, or to replace an old one."""
+        """Write the HTML and Markdown report. If all passed, only on request or to replace an old one."""
         settings = self._settings
-        # The report that a repro came from must outlast its run.
+        # A run of a repro must not overwrite the report that the repro came from.
         name = "repro-report" if runs_repros(self._config) else "report"
         wanted = settings.report_all or any(files for *_, files in self._gather("checks"))
         if not self._config.option.collectonly and (wanted or publishing.page_file(settings, name).is_file()):
-            self._published = [publishing.publish(settings, name, self._outcomes, failures)]
+            self._report_lines = [publishing.publish(settings, name, self._tests, failures)]
 
     def claim_goldens(self) -> None:
         """Note which goldens this run has recorded, so that a later one may prune them."""
@@ -50,23 +53,23 @@ class Summary:
         for file in names:
             Ownership(self._settings).claim(file, names[file])
 
-    def tidy(self, files: set[str], partial: str | None) -> None:
+    def handle_unused_goldens(self, files: set[str], partial: str | None) -> None:
         """List or delete the unused goldens, unless ``partial`` says why the run cannot tell."""
         settings = self._settings
         if partial := narrowed_by(self._config) or partial:
-            self._housekeeping = (
-                [f"pruned nothing: this was a partial run ({partial})"] if settings.prune else []
-            )
+            if settings.prune:
+                self._unused_lines = [f"pruned nothing: this was a partial run ({partial})"]
             return
-        used = {Path(path) for _, outcome in self._outcomes for path in outcome["used"]}
+        used = {Path(path) for _, results in self._tests for path in results["used"]}
         unused = unused_goldens(self._config, settings, {settings.root / file for file in files}, used)
         if settings.prune:
-            self._housekeeping = self._prune(unused)
+            self._unused_lines = self._prune(unused)
         elif unused:
             title = f"{_count(len(unused), 'unused golden')}; delete with --msprobe-prune:"
-            self._housekeeping = self._listing(title, (show(path, settings.root) for path in unused))
+            self._unused_lines = self._listing(title, (show(path, settings.root) for path in unused))
 
     def _prune(self, unused: dict[Path, Path]) -> list[str]:
+        """Delete the goldens, each given with its test file. Return the lines that say so."""
         deleted = []
         problems = []
         for path, test_file in unused.items():
@@ -78,21 +81,24 @@ class Summary:
             with suppress(OSError):
                 Ownership(self._settings).release(test_file)
                 path.parent.rmdir()
-        return (
-            self._listing(f"pruned {_count(len(deleted), 'unused golden')}{':' * bool(deleted)}", deleted)
-            + problems
-        )
+        title = f"pruned {_count(len(deleted), 'unused golden')}"
+        if deleted:
+            title += ":"
+        return self._listing(title, deleted) + problems
 
     def _listing(self, title: str, items: Iterable[str]) -> list[str]:
+        """Return the title and the sorted items as lines. Without -v, a long list is cut short."""
         lines = [f"  {item}" for item in sorted(items)]
-        if len(lines) > _LISTED and self._config.get_verbosity() <= 0:
-            lines[_LISTED:] = [f"  and {len(lines) - _LISTED} more; -v lists them"]
+        if len(lines) > _MOST_LISTED and self._config.get_verbosity() <= 0:
+            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more; -v lists them"]
         return [title, *lines]
 
-    def _gather(self, key: str) -> list[Any]:
-        return [entry for _, outcome in self._outcomes for entry in outcome[key]]
+    def _gather(self, key: Literal["checks", "claimed", "written", "kept", "timelines"]) -> list[Any]:
+        """Join one of the lists in the results of all tests."""
+        return [entry for _, results in self._tests for entry in results[key]]
 
-    def _results(self) -> list[str]:
+    def _result_lines(self) -> list[str]:
+        """Return the lines on what was checked, recorded and written."""
         lines = []
         checks = self._gather("checks")
         written = self._gather("written")
@@ -105,38 +111,44 @@ class Summary:
             )
         if written:
             changed = [shown for shown, replaced in written if replaced]
-            same = f" ({len(written) - len(changed)} unchanged)" if len(changed) < len(written) else ""
-            lines += self._listing(
-                f"recorded {_count(len(written), 'golden')}{same}{':' * bool(changed)}", changed
-            )
+            title = f"recorded {_count(len(written), 'golden')}"
+            if len(changed) < len(written):
+                title += f" ({len(written) - len(changed)} unchanged)"
+            if changed:
+                title += ":"
+            lines += self._listing(title, changed)
         if kept := self._gather("kept"):
             lines += self._listing(
                 f"did not record {_count(len(kept), 'golden')}, as the test did not pass:", kept
             )
-        if any(outcome.get("reports") for _, outcome in self._outcomes):
+        if any(results["reports"] for _, results in self._tests):
             lines.append(
                 f"every op, as JSON: {show(self._settings.out_dir / 'reports', self._settings.root)}/"
             )
-        if timelines := {path for _, outcome in self._outcomes for path in outcome.get("timelines", ())}:
+        if timelines := set(self._gather("timelines")):
             lines += self._listing(f"{_count(len(timelines), 'timeline')}, for ui.perfetto.dev:", timelines)
-        return lines + self._published
+        return lines + self._report_lines
 
-    def _warnings(self) -> list[str]:
+    def _warning_lines(self) -> list[str]:
+        """Return the lines on rules that matched nothing, and the notes of the checks."""
         matched: dict[str, bool] = defaultdict(bool)
-        for _, outcome in self._outcomes:
-            for rule, used in outcome["rules"].items():
+        for _, results in self._tests:
+            for rule, used in results["rules"].items():
                 matched[rule] |= used
         lines = [
             f"warning: a rule matches nothing in this run: {rule}"
             for rule, used in matched.items()
             if not used
         ]
-        notes = [f"{test}: {note}" for test, outcome in self._outcomes for note in outcome["notes"]]
-        return lines + (self._listing(f"{_count(len(notes), 'note')}:", notes) if notes else [])
+        notes = [f"{test}: {note}" for test, results in self._tests for note in results["notes"]]
+        if notes:
+            lines += self._listing(f"{_count(len(notes), 'note')}:", notes)
+        return lines
 
     def write(self, terminalreporter: TerminalReporter) -> None:
-        results = self._results()
-        warnings = self._warnings() + self._housekeeping
+        """Print our section of the terminal summary, unless it would be empty."""
+        results = self._result_lines()
+        warnings = self._warning_lines() + self._unused_lines
         if results or warnings:
             terminalreporter.section("msprobe")
         for line in results:
@@ -146,4 +158,4 @@ class Summary:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
