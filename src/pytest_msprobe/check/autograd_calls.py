@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.check.trial import Attempt, Trial
 from pytest_msprobe.frameworks.autograd_calls import HiddenCall
@@ -18,11 +18,17 @@ from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Trace
 
-_WAIT = 2  # ops: the one that sent the last term of a sum, and the one that takes it
+# A postponed check of a sum stays due for two ops: the one that sent its last term, and the one that uses it.
+_POSTPONED_OPS = 2
+_SUM = ""  # stands for the kernel's name in a sum of gradients, which has none
 
 
-class HiddenChecks:
-    """Hands the first fault of each kernel to ``on_fault``. Its tensors are valid only during that call."""
+class AutogradCallChecks:
+    """Judges the kernels inside backward ops, and the sums of gradients that autograd makes between ops.
+
+    The first fault of each kernel goes to ``on_fault``, and its tensors are valid only during that call.
+    ``is_wanted`` tells the recorder whether such checks are worth their cost at this point of the run.
+    """
 
     def __init__(
         self,
@@ -37,69 +43,89 @@ class HiddenChecks:
         self._baseline = baseline
         self._on_fault = on_fault
         self.is_wanted = is_wanted
-        self._faults: dict[str, Finding] = {}  # by kernel
+        self._faults: dict[str, Finding] = {}  # the first of each kernel
         self._rows: list[Row] = []
-        self._postponed: deque[tuple[int, Callable[[], None]]] = deque()  # each after the op at that index
-        self._worst: dict[str, Outcome] = {}  # among the kernels of each backward op that is under way
-        self._accounted: dict[str, Outcome] = {}
+        self._postponed: deque[tuple[int, Callable[[], None]]] = deque()  # with the op that each follows
+        self._worst_kernel: dict[str, Outcome] = {}  # for each backward op that is under way
+        self._finished_backward: tuple[str, Outcome] | None = None  # the op's name, and its outcome
 
     def postpone(self, work: Callable[[], None]) -> None:
+        """Keep a check back until it is known whether the run needs it."""
         self._postponed.append((self._builder.latest, work))
 
     def catch_up(self, *, wanted: bool) -> None:
-        """Call it before each op is judged. A wrong sum may be why the run has just left its golden."""
-        while self._postponed and (wanted or self._postponed[0][0] < self._builder.latest - _WAIT):
-            work = self._postponed.popleft()[1]
+        """Run the postponed checks if they are ``wanted``, and otherwise drop those that have expired.
+
+        Call it before each op is judged: a wrong sum may be why the run has just left its golden.
+        """
+        while self._postponed:
+            index, work = self._postponed[0]
+            has_expired = index < self._builder.latest - _POSTPONED_OPS
+            if not wanted and not has_expired:
+                break
+            self._postponed.popleft()
             if wanted:
                 work()
 
     def check(self, hidden: HiddenCall) -> None:
+        """Rerun one call on the baseline, and record its fault or how close it came to its limit."""
         owner = hidden.owner
-        scope = replace(owner.scope, step=self._builder.step)
+        scope = structs.replace(owner.scope, step=self._builder.step)
         op = Op(f"{owner.name}.backward", owner.op, scope, "op", "backward", owner.location)
         op.kernel = hidden.kernel
         op.device = owner.device
         try:
-            attempt = self._attempt(op, hidden)
+            attempt = self._judge_call(op, hidden)
         except NotRedone as reason:
-            self._remember(hidden, Outcome(None, f"of its kernel {hidden.op}: {reason}"))
+            self._keep_if_worst(hidden, Outcome(None, f"of its kernel {hidden.op}: {reason}"))
             return
         if attempt.weak:
-            self._remember(hidden, Outcome(None, f"its kernel {hidden.op} can only vouch for itself"))
+            self._keep_if_worst(hidden, Outcome(None, f"its kernel {hidden.op} can only vouch for itself"))
         for slot, outcome in attempt.outcomes.items():
             if outcome.failed:
                 self._blame(op, hidden, attempt, slot)
             elif outcome.ruling is not None:
-                self._remember(hidden, outcome)
+                self._keep_if_worst(hidden, outcome)
 
-    def _attempt(self, op: Op, hidden: HiddenCall) -> Attempt:
+    def _judge_call(self, op: Op, hidden: HiddenCall) -> Attempt:
+        """Judge the call as an op of its own, in a trace that holds only its tensors. Raises NotRedone."""
         trace = Trace()
-        own = replace(
+        own = structs.replace(
             op,
             op=hidden.op,
             inputs={slot: trace.add(value) for slot, value in hidden.inputs.items()},
             outputs={slot: trace.add(value) for slot, value in hidden.outputs.items()},
         )
         rules = self._rules
-        if hidden.kernel:  # a rule for the op holds for its kernels
+        if hidden.kernel:  # A rule for the op holds for its kernels too.
             found = (rules.for_op(op, value.dtype) for value in hidden.outputs.values())
             if rule := next(filter(None, found), None):
                 rules = RuleBook([Rule(rule.source, {}, rule.limits)], "")
         return hidden.call.aside(Trial(own, trace, hidden.call, self._baseline, rules).as_it_ran)
 
-    def _remember(self, hidden: HiddenCall, outcome: Outcome) -> None:
+    def _keep_if_worst(self, hidden: HiddenCall, outcome: Outcome) -> None:
+        """Keep the worst outcome among a backward op's kernels. One that was not judged is the worst."""
         if hidden.kernel:
-            known = self._worst.get(hidden.owner.name, outcome)
-            self._worst[hidden.owner.name] = max(known, outcome, key=lambda o: (o.ruling is None, o.error))
+            known = self._worst_kernel.get(hidden.owner.name, outcome)
+            self._worst_kernel[hidden.owner.name] = max(
+                known, outcome, key=lambda o: (o.ruling is None, o.error)
+            )
 
     def _blame(self, op: Op, hidden: HiddenCall, attempt: Attempt, slot: str) -> None:
+        """Report a kernel's first fault. Its later ones are only counted."""
         if known := self._faults.get(hidden.kernel):
             known.count += 1
             return
         outcome = attempt.outcomes[slot]
         value = attempt.values[slot]
         finding = Finding(
-            op, outcome.cause, outcome.detail, self._builder.latest, value, slot, outcome.ruling
+            op=op,
+            cause=outcome.cause,
+            detail=outcome.detail,
+            position=self._builder.latest,
+            value=value,
+            slot=slot,
+            ruling=outcome.ruling,
         )
         finding.outcome = outcome
         finding.witness = attempt.call
@@ -112,26 +138,31 @@ class HiddenChecks:
         self._on_fault(finding)
 
     def account_for(self, owner: Op, gap: str) -> None:
-        worst = self._worst.pop(owner.name, Outcome(Ruling(True, 0.0, 0.0, "the checks of its kernels")))
-        self._accounted = {f"{owner.name}.backward": Outcome(None, gap) if gap else worst}
+        """Give a backward op the outcome of its worst kernel, or none if ``gap`` says what was missed."""
+        worst = self._worst_kernel.pop(
+            owner.name, Outcome(Ruling(True, 0.0, 0.0, "the checks of its kernels"))
+        )
+        self._finished_backward = (f"{owner.name}.backward", Outcome(None, gap) if gap else worst)
 
     def outcome_of(self, op: Op) -> Outcome | None:
-        """What the kernels of a backward op came to, if it has just been checked by them."""
-        accounted = self._accounted
-        self._accounted = {}
-        return next((outcome for name, outcome in accounted.items() if op.name.startswith(name)), None)
+        """Return the outcome of a backward op, if it has just been judged by its kernels."""
+        finished = self._finished_backward
+        self._finished_backward = None
+        if finished is None:
+            return None
+        name, outcome = finished
+        return outcome if op.name.startswith(name) else None
 
     def amend(self, verdict: Verdict) -> None:
-        """Add the rows of the faults, and drop what a golden has inferred about the same sums."""
-        own = self._faults.values()
-        if not own:
+        """Add the rows of the faults, and drop what the golden's judge has inferred about the same sums."""
+        if not self._faults:
             return
         verdict.rows.extend(self._rows)
-        if "" in self._faults:
+        if _SUM in self._faults:
             verdict.findings[:] = [
                 finding
                 for finding in verdict.findings
                 if finding.is_wrong
                 or finding.detail != WRONG_SUM
-                or finding.position < self._faults[""].position
+                or finding.position < self._faults[_SUM].position
             ]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,56 +15,79 @@ from pytest_msprobe.store.output import free_name, holds_only_a_repro
 if TYPE_CHECKING:
     from pytest_msprobe.store.remote import Remote
 
+# Their versions are stored with a golden, so that a failure can show which have changed.
 _LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "triton", "torch_npu")
 
 
 @dataclass(frozen=True)
 class Context:
-    root: Path
-    repro: Path
-    dumps: Path
+    """The folders and project settings of one check."""
+
+    root: Path  # Reports show paths relative to it.
+    repro: Path  # the folder for this check's repro
+    dumps: Path  # the folder for the kernel dumps that it asks for
     seed: int
-    shrink_seconds: float
-    started_in: Path
-    topic: str = ""  # what all ranks call this check
-    tensor_store: str = ""
+    shrink_seconds: float  # how long to search for a smaller repro
+    started_in: Path  # the folder that pytest was started in
+    topic: str = ""  # the check's name, which is the same on all ranks; empty outside pytest
+    tensor_store: str = ""  # the address of the remote store, if goldens keep their tensors there
     tensor_cache: Path = Path()
 
     @classmethod
     def outside_pytest(cls, root: Path, tensor_store: str, tensor_cache: str) -> Context:
-        """Paths are shown from the current folder. ``root`` is the project's."""
+        """Return the context for a script or a command. ``root`` is the project's folder.
+
+        Paths are shown from the current folder.
+        """
         here = Path.cwd()
         out = root / ".msprobe"
-        return cls(here, out / "repros", out / "kernels", 0, 0.0, here, "", tensor_store, root / tensor_cache)
+        return cls(
+            root=here,
+            repro=out / "repros",
+            dumps=out / "kernels",
+            seed=0,
+            shrink_seconds=0.0,
+            started_in=here,
+            tensor_store=tensor_store,
+            tensor_cache=root / tensor_cache,
+        )
 
     def remote(self) -> Remote | None:
+        """Return the remote tensor store, if the project has one."""
         from pytest_msprobe.store.remote import Remote
 
         return Remote(self.tensor_store, self.tensor_cache) if self.tensor_store else None
 
     def with_suffix(self, suffix: str) -> Context:
+        """Return a copy whose repro goes to another folder, for a check that needs a second one."""
         folder = self.repro.with_name(self.repro.name + suffix)
-        return replace(self, repro=free_name(folder, holds_only_a_repro))
+        return dataclasses.replace(self, repro=free_name(folder, holds_only_a_repro))
 
     def show(self, path: Path) -> str:
+        """Spell a path as reports show it."""
         return show(path, self.root)
 
     def command(self, test: Path) -> str:
-        """To run a test from where pytest was started."""
+        """Return the command that runs a test from the folder where pytest was started."""
         return f"pytest {quoted(show(test, self.started_in))}"
 
     def environment(self) -> dict[str, str]:
+        """Return the facts about this machine and its libraries that goldens and reports hold."""
         facts = {"python": platform.python_version(), "machine": f"{platform.system()} {platform.machine()}"}
-        return (
-            facts
-            | ({"seed": str(self.seed)} if self.topic else {})  # outside a test, seeding is not ours
-            | {name: version for name in _LIBRARIES if (version := _installed(name))}
-        )
+        if self.topic:  # Outside a test the script does its own seeding.
+            facts["seed"] = str(self.seed)
+        for name in _LIBRARIES:
+            if version := _installed_version(name):
+                facts[name] = version
+        return facts
 
 
-@cache  # each answer takes a search of the import path
-def _installed(name: str) -> str | None:
-    """Installed, and not merely imported: what other tests have loaded must not change a golden's bytes."""
+@cache  # Each answer takes a search of the import path.
+def _installed_version(name: str) -> str | None:
+    """Return a library's version if it is installed, whether or not it has been imported.
+
+    What other tests have imported must not change a golden's bytes.
+    """
     from importlib import metadata
 
     try:

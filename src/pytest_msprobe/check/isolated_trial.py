@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -19,23 +20,26 @@ from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.records import Array
 
-_SLOWER = 10  # a call that takes this many times as long as the example may have hung
+_HANG_FACTOR = 10  # A call that takes this many times as long as the example counts as hung.
+# The values of ``run_op`` in a request to the worker.
+_REFERENCE_ONLY = False
+_OP_AND_REFERENCE = True
 
 
 @dataclass(frozen=True)
-class _Evidence:
-    """What a report needs of the outputs that failed, by slot."""
+class _FailedOutputs:
+    """What the worker sends back of a call that has failed: its outputs, and source code by failed slot."""
 
     outputs: Mapping[str, Array]
     cases: Mapping[str, Case | NoRepro]
 
 
 class _RemoteCall:
-    """Stands for a call that another process has made, as far as its repro needs one."""
+    """Stands in for a call that the worker has made, with just what a repro needs of it."""
 
-    def __init__(self, example: Call, sample: Sample, evidence: _Evidence) -> None:
+    def __init__(self, example: Call, sample: Sample, failed: _FailedOutputs) -> None:
         self._sample = sample
-        self._evidence = evidence
+        self._failed = failed
         self.aside = example.aside
         self.varied = example.varied
 
@@ -43,48 +47,55 @@ class _RemoteCall:
         return self._sample
 
     def outputs(self) -> Mapping[str, Array]:
-        return self._evidence.outputs
+        return self._failed.outputs
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
-        if isinstance(case := self._evidence.cases[slot], NoRepro):
+        if isinstance(case := self._failed.cases[slot], NoRepro):
             raise case
         return case
 
 
 class IsolatedTrial:
-    """Use it aside, and close it. ``least_seconds`` is the shortest wait before a call counts as hung."""
+    """Runs a trial's samples in a worker process, so that a crash or a hang does not end the test.
+
+    Use it with recording paused, and close it afterwards. ``least_seconds`` is the shortest wait before a
+    call counts as hung.
+    """
 
     def __init__(self, trial: Trial, root: Path, least_seconds: float) -> None:
         self._trial = trial
         self._root = root
-        self._seconds = least_seconds
+        self._timeout = least_seconds
         self._worker: Worker | None = None
-        self.crash: Crashed | None = None  # on the example itself
+        self.crash: Crashed | None = None  # set if the op has crashed on the example itself
 
     @property
     def forked(self) -> bool:
-        """Whether the other process is sure to have the kernels of this one."""
+        """Whether the worker is a fork, and so is sure to have the same kernels as this process."""
         return self._worker is not None and self._worker.forked
 
     def start(self, shows_fault: Callable[[Attempt], bool] = lambda _: True) -> bool:
-        """Find a process that can repeat the example, and if it is a fresh one, show its fault too."""
+        """Start a worker that can repeat the example. Return False if no kind of process can.
+
+        A fresh process may lack the test's patches, so its result must also satisfy ``shows_fault``.
+        """
         trial = self._trial
         example = self._trial.call.sample()
-        for worker in isolation.workers(partial(_attempt, trial, self._root), trial.op.device):
+        for worker in isolation.workers(partial(_attempt_in_worker, trial, self._root), trial.op.device):
             self._worker = worker
             began = time.monotonic()
             try:
-                attempt = self._ask(example, max(isolation.FIRST_CALL_SECONDS, self._seconds))
-                if not worker.forked:  # time it without its imports
+                attempt = self._call_worker(example, max(isolation.FIRST_CALL_SECONDS, self._timeout))
+                if not worker.forked:  # The first call has paid for the imports, so time a second.
                     began = time.monotonic()
-                    attempt = self._ask(example, isolation.FIRST_CALL_SECONDS)
+                    attempt = self._call_worker(example, isolation.FIRST_CALL_SECONDS)
             except Crashed as crash:
                 self.crash = self.crash or crash
-            except Exception:  # the call cannot be sent there, or its device cannot be used there
+            except Exception:  # The call cannot be sent there, or its device cannot be used there.
                 pass
             else:
                 if worker.forked or shows_fault(attempt):
-                    self._seconds = max(self._seconds, _SLOWER * (time.monotonic() - began))
+                    self._timeout = max(self._timeout, _HANG_FACTOR * (time.monotonic() - began))
                     return True
             self.close()
         return False
@@ -95,9 +106,9 @@ class IsolatedTrial:
             self._worker = None
 
     def with_sample(self, sample: Sample) -> Attempt:
-        """Raises NotRedone and Crashed."""
+        """Run the op on the sample and judge it. Raises NotRedone and Crashed."""
         try:
-            return self._ask(sample, self._seconds)
+            return self._call_worker(sample, self._timeout)
         except NotRedone:
             if not self.forked:
                 self._require_working_device()
@@ -110,51 +121,57 @@ class IsolatedTrial:
             return False
         try:
             with suppress(NotRedone):
-                self._worker.call(self._seconds, sample, False)
+                self._worker.call(self._timeout, sample, _REFERENCE_ONLY)
         except Crashed:
             return True
         return False
 
-    def _ask(self, sample: Sample, seconds: float) -> Attempt:
+    def _call_worker(self, sample: Sample, seconds: float) -> Attempt:
         assert self._worker is not None
-        values, outcomes, weak, evidence = self._worker.call(seconds, sample, True)
-        return Attempt(cast(Call, _RemoteCall(self._trial.call, sample, evidence)), values, outcomes, weak)
+        values, outcomes, weak, failed = self._worker.call(seconds, sample, _OP_AND_REFERENCE)
+        return Attempt(cast(Call, _RemoteCall(self._trial.call, sample, failed)), values, outcomes, weak)
 
     def _require_working_device(self) -> None:
-        """On an accelerator, a kernel that crashes raises an exception, and so does every later one."""
+        """Raise Crashed if the example no longer runs.
+
+        On an accelerator a kernel that crashes only raises an exception, and so does every later one.
+        """
         assert self._worker is not None
         try:
-            self._ask(self._trial.call.sample(), self._seconds)
+            self._call_worker(self._trial.call.sample(), self._timeout)
         except Exception:
             self._worker.close()
             raise Crashed("crashed (its device was lost)") from None
 
 
-def _attempt(trial: Trial, root: Path, sample: Sample, run_op: bool) -> object:
-    """The other process's part. Only plain data goes back."""
+def _attempt_in_worker(trial: Trial, root: Path, sample: Sample, run_op: bool) -> object:
+    """Handle one request in the worker process. Only plain data goes back."""
 
     def work() -> object:
         if not run_op:
             _run_reference(trial, sample)
             return None
         attempt = trial.with_sample(sample)
-        return attempt.values, attempt.outcomes, attempt.weak, _evidence(attempt, root, trial.baseline)
+        return attempt.values, attempt.outcomes, attempt.weak, _failed_outputs(attempt, root, trial.baseline)
 
     return trial.call.aside(work)
 
 
-def _evidence(attempt: Attempt, root: Path, baseline: Baseline) -> _Evidence:
+def _failed_outputs(attempt: Attempt, root: Path, baseline: Baseline) -> _FailedOutputs:
+    """Gather what the parent process needs to write a repro of the failed outputs."""
     cases: dict[str, Case | NoRepro] = {}
-    for slot in (slot for slot, outcome in attempt.outcomes.items() if outcome.failed):
+    for slot, outcome in attempt.outcomes.items():
+        if not outcome.failed:
+            continue
         try:
             cases[slot] = attempt.call.case(slot, root, baseline)
         except NoRepro as reason:
             cases[slot] = reason
-    return _Evidence(dict(attempt.call.outputs()) if cases else {}, cases)
+    return _FailedOutputs(dict(attempt.call.outputs()) if cases else {}, cases)
 
 
 def _run_reference(trial: Trial, sample: Sample) -> None:
-    """Run the reference, and then let it refuse the sample, so that the op is not run."""
+    """Run only the op's reference: it is wrapped to refuse the sample before the op's turn comes."""
     name = trial.op.op
     baseline = trial.baseline
 
@@ -162,4 +179,4 @@ def _run_reference(trial: Trial, sample: Sample) -> None:
         baseline.references[name](*args, **kwargs)
         raise NotRedone("only the reference was to run")
 
-    trial.call.varied(sample, replace(baseline, references={name: refusing}))
+    trial.call.varied(sample, dataclasses.replace(baseline, references={name: refusing}))

@@ -24,7 +24,7 @@ T = TypeVar("T")
 ShardedJudge = Callable[[Mapping[int, list[Piece]]], Report]
 
 
-class _RunSummary(msgspec.Struct):
+class _RankSummary(msgspec.Struct):
     """What the other ranks need to know of one rank's run, to tell their own faults from inherited ones."""
 
     account: collectives.Account
@@ -68,7 +68,7 @@ class RankMerger:
         team = self._team
         own = _summarise(report, Builder(self._options) if builder is None else builder)
         first = team.exchange(self._first_round, msgspec.msgpack.encode(own), among=self._watched_ranks)
-        summaries = _decode(first, _RunSummary)
+        summaries = _decode(first, _RankSummary)
         senders = list(summaries)
         inherited_from = math.inf
         report = dataclasses.replace(report, rank=team.rank, size=team.size)
@@ -92,7 +92,7 @@ class RankMerger:
         report.absences = second.absences()
         return report
 
-    def _judge_shards(self, judge: ShardedJudge, summaries: Mapping[int, _RunSummary]) -> Report:
+    def _judge_shards(self, judge: ShardedJudge, summaries: Mapping[int, _RankSummary]) -> Report:
         """Judge all ranks' shards. If that raises, the ranks that wait for a result are told so."""
         try:
             return judge({rank: summary.pieces or [] for rank, summary in summaries.items()})
@@ -101,12 +101,12 @@ class RankMerger:
             raise
 
 
-def _summarise(report: Report, builder: Builder) -> _RunSummary:
+def _summarise(report: Report, builder: Builder) -> _RankSummary:
     verdict = report.verdict
     first_fault = verdict.findings[0].position if verdict.findings else None
     shares = verdict.shares or collectives.untouched_shares(builder.trace)
     account = collectives.Account(first_fault, builder.crossings, shares)
-    return _RunSummary(account, builder.pieces, builder.communicates)
+    return _RankSummary(account, builder.pieces, builder.communicates)
 
 
 def failure(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.isolated_trial import IsolatedTrial
@@ -28,15 +28,17 @@ from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import try_repro, write_repro, write_search
 from pytest_msprobe.trace.records import COMPILED, Op, Trace
 
-_HANG_SECONDS = 2.0  # a candidate that is passed over too soon costs little
+# The least wait before a smaller sample counts as hung. It is short, as giving up on one costs little.
+_HANG_SECONDS = 2.0
 
 
 def repro_in(context: Context, shrunk: str = "") -> Repro:
+    """Describe the repro that lies in the context's folder, for a report."""
     return Repro(context.repro, context.show(context.repro), context.command(context.repro), shrunk)
 
 
 def repro_fails(file: Path, op: Op, call: Call) -> bool:
-    """Run a repro in another process. True if its assertion fails. Raises Crashed."""
+    """Run a repro in another process, and return whether its assertion fails. Raises Crashed."""
     return run_apart(partial(call.aside, partial(try_repro, file)), op.device)
 
 
@@ -47,7 +49,10 @@ def attempt_repro(
     passes: str = "the op passes when it is run on its own",
     running: str = "running the op on its own",
 ) -> str:
-    """``fails`` writes a repro there and runs it. Returns why there is none, or nothing if there is one."""
+    """Write a repro, and keep it only if it shows the fault. Return why there is none, or "" if there is.
+
+    ``fails`` writes it to the folder and runs it. ``passes`` and ``running`` are phrases for the reason.
+    """
     try:
         shutil.rmtree(folder, ignore_errors=True)
         if fails():
@@ -66,6 +71,11 @@ def attempt_repro(
 
 
 class Reproducer:
+    """Keeps a repro of a check's earliest fault, and replaces it if an earlier one is found.
+
+    ``any_dtype`` says that the run may have another dtype than its golden.
+    """
+
     def __init__(
         self,
         trace: Trace,
@@ -81,38 +91,44 @@ class Reproducer:
         self._golden = golden
         self._context = setup.context
         self._rules = setup.rules
-        self._seen = 0
-        self._subject: Finding | None = None
-        self._problem = self._shrunk = ""
+        self._findings_seen = 0
+        self._first: Finding | None = None  # the finding that the repro is of
+        self._why_no_repro = ""
+        self._shrunk = ""  # what the report says of the search for a smaller case
 
     def follow(self, findings: list[Finding]) -> None:
-        """Call after every op. Findings let go of their tensors here."""
-        if len(findings) == self._seen:
+        """Write a repro if there is a new earliest finding, and release the tensors that findings hold.
+
+        Call it after every op.
+        """
+        if len(findings) == self._findings_seen:
             return
-        self._seen = len(findings)
+        self._findings_seen = len(findings)
         first = min(findings, key=lambda finding: finding.position)
-        if first is not self._subject:
-            self._subject = first
+        if first is not self._first:
+            self._first = first
             self._shrunk = ""
             first.error_map = self._error_map(first)
-            self._problem = self._write(first)
+            self._why_no_repro = self._write_repro(first)
         for finding in findings:
             if finding is first and finding.op.op == COMPILED:
-                continue  # its node is looked for once the check is over
+                continue  # Its call is needed after the check, to find the graph's node at fault.
             finding.witness = finding.outcome = None
 
     def outcome(self, findings: list[Finding]) -> Repro | str:
-        """The repro, or else the reason that there is none."""
-        if not findings or self._problem:
-            return self._problem
+        """Return the repro, or else the reason that there is none."""
+        if not findings or self._why_no_repro:
+            return self._why_no_repro
         return repro_in(self._context, self._shrunk)
 
     def _error_map(self, finding: Finding) -> ErrorMap | None:
+        """Work out where in the tensor the errors lie, against the golden or else against the rerun."""
         value = finding.value
         golden = finding.golden
         if value is None or (golden is not None and golden.shape != value.shape):
             return None
-        ours = finding.witness.outputs().get(finding.slot) if finding.witness else self._trace.elements(value)
+        call = finding.witness
+        ours = call.outputs().get(finding.slot) if call else self._trace.elements(value)
         theirs = self._golden.elements(golden) if self._golden and golden else None
         against = "the golden"
         if theirs is None and finding.outcome is not None:
@@ -120,8 +136,8 @@ class Reproducer:
             against = "a rerun in float64" if self._golden else "the baseline"
         return error_map(ours, theirs, value.shape, against)
 
-    def _write(self, finding: Finding) -> str:
-        """Why there is no repro, or nothing if there is one."""
+    def _write_repro(self, finding: Finding) -> str:
+        """Write the finding's repro and try it. Return why there is none, or "" if there is one."""
         if finding.cause not in ("kernel", "non-finite"):
             return "no kernel is at fault"
         if finding.witness is None:
@@ -144,15 +160,19 @@ class Reproducer:
         return attempt_repro(folder, fails)
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
+        """Return the repro's assertion: against the rerun on the baseline if possible, else the golden."""
         if finding.outcome and finding.value and (self._golden is None or finding.outcome.want is not None):
             return expect.from_baseline(finding.outcome, finding.value, case)
         elements = self._golden.elements(finding.golden) if self._golden and finding.golden else None
         if self._any_dtype and finding.golden and finding.value:
-            finding.golden = replace(finding.golden, dtype=finding.value.dtype)
+            finding.golden = structs.replace(finding.golden, dtype=finding.value.dtype)
         return expect.from_golden(finding, case, elements)
 
     def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:
-        """Other inputs have no golden, so there are variants only if the baseline sees the fault too."""
+        """Add a shrunk repro and a search over nearby inputs.
+
+        Other inputs have no golden, so this is done only if the baseline shows the fault too.
+        """
         folder = self._context.repro
         op = finding.op
         slot = finding.slot
@@ -161,12 +181,13 @@ class Reproducer:
         rules = self._rules if self._golden is None else RuleBook((), "")
         trial = Trial(op, self._trace, call, self._baseline, rules)
         with suppress(NotRedone, NoRepro):
-            is_checked = self._golden is None or finding.is_wrong
-            outcome = finding.outcome if is_checked else trial.as_it_ran().outcomes.get(slot)
+            was_judged_on_baseline = self._golden is None or finding.is_wrong
+            outcome = finding.outcome if was_judged_on_baseline else trial.as_it_ran().outcomes.get(slot)
             if outcome is None or not outcome.failed or not self._context.shrink_seconds:
                 return
             small = self._shrink(trial, slot, outcome.error)
-            if finding.value and not rules.for_op(op, finding.value.dtype):  # the repro has no rules
+            # The search in a repro applies no rules, so it would judge an op that has one otherwise.
+            if finding.value and not rules.for_op(op, finding.value.dtype):
                 write_search(folder, op, small or case, "small" if small else "")
 
     def _shrink(self, trial: Trial, slot: str, error: float) -> Case | None:
@@ -174,28 +195,29 @@ class Reproducer:
         problems: list[str] = []
         sample = trial.call.sample()
         case = None
-        outcome = []
+        remarks = []
         if found := self._search(trial, slot, error, problems):
             small, attempt = found
             case = self._write_small(trial, attempt, slot, problems)
             if case and small.elements < sample.elements:
-                outcome.append(f"from {sample.elements:,} elements to {small.elements:,}: {small.describe()}")
+                remarks.append(f"from {sample.elements:,} elements to {small.elements:,}: {small.describe()}")
         if problems:
             more = f", and on {len(problems) - 1} more" if len(problems) > 1 else ""
-            outcome.append(problems[0] + more)
-        self._shrunk = "; ".join(outcome)
+            remarks.append(problems[0] + more)
+        self._shrunk = "; ".join(remarks)
         return case
 
     def _search(
         self, trial: Trial, slot: str, error: float, problems: list[str]
     ) -> tuple[Sample, Attempt] | None:
-        from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import
+        """Search in a worker process for the smallest sample with this fault. Crashes go to ``problems``."""
+        from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import.
 
         context = self._context
         isolated = IsolatedTrial(trial, context.root, _HANG_SECONDS)
 
         def same_fault(attempt: Attempt) -> bool:
-            """A much smaller error is more likely a limit that tiny tensors strain."""
+            """Whether the error is of a like size. A much smaller one may just be a tiny tensor's noise."""
             outcome = attempt.outcomes.get(slot)
             return outcome is not None and outcome.failed and outcome.error >= min(error, 1.0) / 4
 
@@ -219,6 +241,7 @@ class Reproducer:
         return None
 
     def _write_small(self, trial: Trial, attempt: Attempt, slot: str, problems: list[str]) -> Case | None:
+        """Write the shrunk repro, and keep it only if it fails when it is run."""
         folder = self._context.repro
         case = attempt.call.case(slot, self._context.root, self._baseline)
         expectation = expect.from_baseline(attempt.outcomes[slot], attempt.values[slot], case)

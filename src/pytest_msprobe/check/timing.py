@@ -1,4 +1,4 @@
-"""The timeline of a check, and the times in its table."""
+"""Time a check's ops, write its timeline, and put the times in its table."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.check import chrome_trace
 from pytest_msprobe.check.timeline import Timeline
@@ -21,12 +21,15 @@ from pytest_msprobe.trace.stopwatch import Stopwatch
 
 @dataclass(frozen=True)
 class Timing:
+    """Times one check. ``title`` heads its timeline, which is handed to ``write``."""
+
     title: str
-    running: list[Stopwatch]  # those of the test's open checks
+    running: list[Stopwatch]  # the stopwatches of all the test's open checks
     write: Callable[[dict[str, Any]], None]
 
     @contextmanager
     def attached(self, builder: Builder) -> Iterator[None]:
+        """Give the builder a stopwatch for the length of the block."""
         builder.stopwatch = stopwatch = Stopwatch(self.running)
         self.running.append(stopwatch)
         try:
@@ -35,7 +38,7 @@ class Timing:
             self.running.remove(stopwatch)
 
     def conclude(self, builder: Builder, verdict: Verdict | None) -> None:
-        """A block that has raised has no verdict, but still a timeline."""
+        """Write the timeline and add the times to the verdict, which a block that has raised may lack."""
         stopwatch = builder.stopwatch
         builder.stopwatch = None
         if stopwatch is None or not stopwatch.charges:
@@ -43,7 +46,7 @@ class Timing:
         try:
             timeline = Timeline(stopwatch)
             self.write(chrome_trace.render(timeline, builder.trace.modules, self.title))
-        except Exception as error:  # times never fail a test
+        except Exception as error:  # Timing must never fail a test.
             if verdict is not None:
                 verdict.notes.append(f"timeline: there is none, because of {error!r}")
             return
@@ -53,20 +56,27 @@ class Timing:
         verdict.notes += [
             f"timeline: {note}" for note, device in stopwatch.notes.items() if device in devices
         ]
-        times: dict[Hashable, list[float]] = defaultdict(list)
-        for timed in timeline.ops:
-            for key in (_call(timed.op), _place(timed.op)):
-                times[key].append(timed.seconds)
-        means = {key: fmean(some) for key, some in times.items()}
-        for row in verdict.rows:
-            if row.op.kind == "op" and row.status != "missing":
-                row.op = replace(row.op, time=means.get(_place(row.op) if row.calls > 1 else _call(row.op)))
+        _add_times_to_rows(verdict, timeline)
 
 
-def _call(op: Op) -> Hashable:
+def _add_times_to_rows(verdict: Verdict, timeline: Timeline) -> None:
+    """Give each op's row its time. A row that stands for several calls gets their mean."""
+    times: dict[Hashable, list[float]] = defaultdict(list)
+    for timed in timeline.ops:
+        for key in (_call_key(timed.op), _call_site_key(timed.op)):
+            times[key].append(timed.seconds)
+    means = {key: fmean(seconds) for key, seconds in times.items()}
+    for row in verdict.rows:
+        if row.op.kind == "op" and row.status != "missing":
+            key = _call_site_key(row.op) if row.calls > 1 else _call_key(row.op)
+            row.op = structs.replace(row.op, time=means.get(key))
+
+
+def _call_key(op: Op) -> Hashable:
+    """Identify one call of an op."""
     return op.name, op.scope.step, op.scope.lane
 
 
-def _place(op: Op) -> Hashable:
-    """A shadow check has one row for all the calls from here."""
+def _call_site_key(op: Op) -> Hashable:
+    """Identify all calls from one place, for which a shadow check has a single row."""
     return op.op, op.scope.module, op.phase, op.location

@@ -17,10 +17,12 @@ from pytest_msprobe.trace.records import Op, Trace, Value
 
 @dataclass(frozen=True)
 class Attempt:
+    """One run of a call, with the judgement of each of its outputs."""
+
     call: Call
-    values: Mapping[str, Value]
-    outcomes: Mapping[str, Outcome]
-    weak: bool
+    values: Mapping[str, Value]  # the dtype and shape of each output, by slot
+    outcomes: Mapping[str, Outcome]  # by slot
+    weak: bool  # whether the baseline ran the op's own code, and so would share a wrong formula
 
     @property
     def failed(self) -> bool:
@@ -28,7 +30,10 @@ class Attempt:
 
 
 class Trial:
-    """Use it aside. Its methods raise NotRedone."""
+    """Judges one call against the baseline, on its own inputs or on others.
+
+    Use it with recording paused. Its methods raise NotRedone if the call cannot be rerun.
+    """
 
     def __init__(
         self,
@@ -48,9 +53,11 @@ class Trial:
         self._outputs = {slot: trace.values[index] for slot, index in op.outputs.items()}
 
     def as_it_ran(self) -> Attempt:
+        """Judge the results that the call gave in the model."""
         return self._judge(self.call, as_recorded=True)
 
     def with_sample(self, sample: Sample) -> Attempt:
+        """Run the op on other tensors, and judge those results."""
         with np.errstate(all="ignore"):
             return self._judge(self.call.varied(sample, self.baseline), as_recorded=False)
 

@@ -10,9 +10,11 @@ from pytest_msprobe.trace.builder import Builder
 
 
 def require_readable(builder: Builder, rules: RuleBook) -> None:
+    """Raise for the first unreadable tensor that no rule ignores, and say how to read or waive it."""
     found = list(builder.unreadable.values())
-    # What a module returns is the result of one of its ops, if those are watched.
-    for op, slot, dtype, kind in [one for one in found if one.op.kind == "op"] or found:
+    # What a module returns is the result of one of its ops, so blame the op if ops are watched.
+    of_ops = [tensor for tensor in found if tensor.op.kind == "op"]
+    for op, slot, dtype, kind in of_ops or found:
         rule = rules.for_result(op, slot, dtype)
         if rule is not None and "ignore" in rule.limits:
             continue

@@ -1,4 +1,4 @@
-"""The assertions of a repro, on a flat float64 array named ``got``."""
+"""Write the assertions of a repro. They test a flat float64 array named ``got``."""
 
 from __future__ import annotations
 
@@ -15,19 +15,25 @@ from pytest_msprobe.trace.records import Array, Value
 
 Expectation = tuple[list[str], dict[str, Array]]  # lines of code, and what they need in ``data``
 
-_EQUAL = "np.testing.assert_array_equal(got, want)"
+_ASSERT_EQUAL = "np.testing.assert_array_equal(got, want)"
 
 
-def _untouched(before: Array) -> Expectation:
+def _assert_unchanged(before: Array) -> Expectation:
+    """Assert that the op has not overwritten an argument."""
     line = "np.testing.assert_array_equal(got, numbers(data['want']), 'an argument was overwritten')"
     return [line], {"want": before}
 
 
-def _want(source: str) -> str:
+def _load_want(source: str) -> str:
+    """Return the line that loads the right answer, with a comment on where that comes from."""
     return f"want = numbers(data['want'])  # {source}"
 
 
-def _close(want: Array, limit: float, scale_of_zeros: float) -> list[str]:
+def _assert_close(want: Array, limit: float, scale_of_zeros: float) -> list[str]:
+    """Assert that the relative L2 error is within the limit. Masks and infinities are compared apart.
+
+    If the right answer is all zeros, the error is taken relative to ``scale_of_zeros``.
+    """
     plain = np.isfinite(want) & (want > fingerprint.MASK_BELOW)
     lines = []
     if not plain.all():
@@ -45,51 +51,66 @@ def _close(want: Array, limit: float, scale_of_zeros: float) -> list[str]:
 
 
 def finite(*, masks: bool, clamp: float | None) -> Expectation:
-    """``masks`` allows minus infinity. ``clamp`` is what a saturating device gives in place of infinity."""
-    wrong = "np.isnan(got) | (got == np.inf)  # minus infinity is a mask" if masks else "~np.isfinite(got)"
+    """Assert that the result holds no NaN or infinity.
+
+    ``masks`` allows minus infinity. ``clamp`` is what a saturating device gives in place of infinity.
+    """
+    if clamp:
+        wrong = f"~(np.abs(got) < {clamp:g})"
+    elif masks:
+        wrong = "np.isnan(got) | (got == np.inf)  # minus infinity is a mask"
+    else:
+        wrong = "~np.isfinite(got)"
     what = "are clamped" if clamp else "are NaN or infinite"
     return [
-        f"wrong = {f'~(np.abs(got) < {clamp:g})' if clamp else wrong}",
+        f"wrong = {wrong}",
         f"assert not wrong.any(), f'{{wrong.sum()}} of {{got.size}} elements {what}'",
     ], {}
 
 
 def from_baseline(outcome: Outcome, value: Value, case: Case) -> Expectation:
-    if outcome.shape is not None:
+    """Assert what the rerun on the baseline has found wrong, by the same measure. Raises NoRepro."""
+    if outcome.shape is not None:  # The result has the wrong shape, or else the wrong dtype.
         if outcome.shape != value.shape:
             return [f"assert tuple({case.result}.shape) == {outcome.shape}"], {}
         return [f"assert str({case.result}.dtype).rpartition('.')[2].lower() != {value.dtype!r}"], {}
     if outcome.want is None:
         if case.before is None:
             raise NoRepro("there is no result to assert on")
-        return _untouched(case.before)
+        return _assert_unchanged(case.before)
     data = {"want": fingerprint.flatten(outcome.want).astype(np.float64)}
-    first = _want("the same call on the baseline")
+    load_want = _load_want("the same call on the baseline")
     if value.dtype not in FLOATS:
-        return [first, _EQUAL], data
-    if outcome.bits:
+        return [load_want, _ASSERT_EQUAL], data
+    if outcome.bits:  # The result was rounded to fewer bits than its dtype has.
         return [
             f"kept = np.ldexp(np.frexp(got[np.isfinite(got)])[0], {outcome.bits})",
             f"assert (kept % 1).any(), 'the results keep only {outcome.bits} bits'",
         ], {}
     if outcome.weights is not None or outcome.pattern is not None:
-        return _weighted(outcome, first, data)
+        return _assert_weighted_error(outcome, load_want, data)
     if outcome.allowed is None:
-        return [first, *_close(data["want"], outcome.limit or 4 * FLOATS[value.dtype].eps, 0.0)], data
+        return [
+            load_want,
+            *_assert_close(data["want"], outcome.limit or 4 * FLOATS[value.dtype].eps, 0.0),
+        ], data
     return [
-        first,
+        load_want,
         "wrong = np.flatnonzero(np.abs(got - want) > numbers(data['allowed']))",
         "assert not wrong.size, f'{wrong.size} wrong elements, the first at flat index {wrong[0]}'",
     ], data | {"allowed": outcome.allowed}
 
 
-def _weighted(outcome: Outcome, first: str, data: dict[str, Array]) -> Expectation:
-    """For a wrong scale or offset, which shows in a sum; and for an error that outliers would drown."""
+def _assert_weighted_error(outcome: Outcome, load_want: str, data: dict[str, Array]) -> Expectation:
+    """Assert on the errors times weights.
+
+    Their sum shows a wrong scale or offset. Their norm shows an error that outliers would otherwise drown.
+    """
     weights = outcome.weights if outcome.pattern is None else outcome.pattern
     assert weights is not None and outcome.ruling is not None
     measure = "np.linalg.norm(errors)" if outcome.pattern is None else "abs(errors.sum())"
     return [
-        first,
+        load_want,
         "weights = numbers(data['weights'])",
         "errors = ((got - want) * weights)[weights != 0]",
         f"error = {measure}",
@@ -98,11 +119,14 @@ def _weighted(outcome: Outcome, first: str, data: dict[str, Array]) -> Expectati
 
 
 def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectation:
-    """``golden`` holds the failed output's recorded elements, if they were kept."""
+    """Assert that the result agrees with the golden. Raises NoRepro.
+
+    ``golden`` holds the recorded elements of the failed output, if they were kept.
+    """
     outcome = finding.outcome
     value = finding.golden
     if case.before is not None:
-        return _untouched(case.before)
+        return _assert_unchanged(case.before)
     if value and finding.value and value.describe() != finding.value.describe():
         form = f"str({case.result}.dtype).rpartition('.')[2].lower(), tuple({case.result}.shape)"
         return [f"assert ({form}) == ({value.dtype!r}, {value.shape})"], {}
@@ -112,14 +136,14 @@ def from_golden(finding: Finding, case: Case, golden: Array | None) -> Expectati
         return _from_fingerprint(finding)
     want = golden.astype(np.float64)
     if value.dtype in FLOATS:
-        lines = _close(want, outcome.limit or 4 * FLOATS[value.dtype].eps, value.summary.norm)
+        lines = _assert_close(want, outcome.limit or 4 * FLOATS[value.dtype].eps, value.summary.norm)
     else:
-        lines = [_EQUAL]
-    return [_want("from the golden"), *lines], {"want": want}
+        lines = [_ASSERT_EQUAL]
+    return [_load_want("from the golden"), *lines], {"want": want}
 
 
 def _from_fingerprint(finding: Finding) -> Expectation:
-    """For a fault that float64 shares: the golden's fingerprint is all that knows the right answer."""
+    """Assert against the golden's fingerprint, for a fault that a rerun in float64 has too."""
     assert finding.golden and finding.golden.summary and finding.outcome
     value = finding.golden
     summary = finding.golden.summary
@@ -127,12 +151,12 @@ def _from_fingerprint(finding: Finding) -> Expectation:
         raise NoRepro("a checksum golden holds no values to test it against")
     width = fingerprint.WIDTH
     size = value.size * (2 if value.dtype.startswith("complex") else 1)
-    rows = -(-size // width)
-    weights = np.concatenate(
-        [fingerprint.row_weights(b) for b in range(-(-rows // fingerprint.BLOCK))], axis=1
-    )
+    rows = math.ceil(size / width)
+    blocks = range(math.ceil(rows / fingerprint.BLOCK))
+    weights = np.concatenate([fingerprint.row_weights(block) for block in blocks], axis=1)
     scale = fingerprint.VARIANCE * math.sqrt(summary.sketch.size) * (summary.norm or 1e-30)
-    limit = finding.outcome.limit or 16 * FLOATS.get(value.dtype, (1e-15,))[0]
+    eps = FLOATS[value.dtype].eps if value.dtype in FLOATS else 1e-15
+    limit = finding.outcome.limit or 16 * eps
     plain = "np.isfinite(got)"
     nonfinite = sum(summary.nonfinite[:3]) if summary.nonfinite else 0
     if value.dtype in FLOATS:

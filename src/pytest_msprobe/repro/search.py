@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,13 +18,15 @@ from pytest_msprobe.repro import strategies
 from pytest_msprobe.repro.sample import Sample
 
 T = TypeVar("T")
+_SHRINK_EXAMPLES = 30  # how many samples Hypothesis may draw to find a failing one to shrink
 
 
-class _Enough(BaseException):
-    """Hypothesis takes any Exception for the failure that it is to shrink."""
+class _StopSearch(BaseException):
+    """Ends a search early. It is no Exception, since Hypothesis would take that for a failure to shrink."""
 
 
 def _find(strategy: SearchStrategy[Any], condition: Callable[[Any], bool], examples: int, seed: int) -> None:
+    """Have Hypothesis find a value that meets the condition, and shrink it. It saves and prints nothing."""
     settings = hypothesis.settings(
         max_examples=examples,
         database=None,
@@ -32,7 +35,7 @@ def _find(strategy: SearchStrategy[Any], condition: Callable[[Any], bool], examp
         phases=(Phase.generate, Phase.shrink),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    with suppress(_Enough, NoSuchExample, Unsatisfiable, Flaky):
+    with suppress(_StopSearch, NoSuchExample, Unsatisfiable, Flaky):
         hypothesis.find(strategy, condition, settings=settings, random=Random(seed))
 
 
@@ -41,7 +44,7 @@ def explore(sample: Sample, fails: Callable[[Sample], bool], examples: int, seed
 
     def condition(candidate: Sample) -> bool:
         if fails(candidate):
-            raise _Enough
+            raise _StopSearch
         return False
 
     _find(strategies.nearby(sample), condition, examples, seed)
@@ -50,22 +53,37 @@ def explore(sample: Sample, fails: Callable[[Sample], bool], examples: int, seed
 def shrink(
     sample: Sample, fails: Callable[[Sample], T | None], seconds: float, seed: int
 ) -> tuple[Sample, T] | None:
-    """The best sample that was found in time."""
+    """Return the smallest and plainest failing sample that is found in time, with its failure.
+
+    ``fails`` returns None for a sample that passes.
+    """
     deadline = time.monotonic() + seconds
-    best: list[tuple[tuple[int, int], Sample, T]] = []
+    best: tuple[Sample, T] | None = None
+    best_cost = (math.inf, math.inf)
 
     def condition(drawn: tuple[Sample, int]) -> bool:
+        nonlocal best, best_cost
         if time.monotonic() >= deadline:
-            raise _Enough
-        candidate, oddity = drawn
+            raise _StopSearch
+        candidate, complexity = drawn
         if (failure := fails(candidate)) is None:
             return False
-        if not best or (candidate.elements, oddity) < best[0][0]:
-            best[:] = [((candidate.elements, oddity), candidate, failure)]
+        if (candidate.elements, complexity) < best_cost:
+            best = (candidate, failure)
+            best_cost = (candidate.elements, complexity)
         return True
 
-    _find(strategies.smaller(sample, False), condition, 30, seed)
-    shapes = [[n for n in array.shape if n > 1] for array in best[0][1].values.values()] if best else []
-    if any(len(set(shape)) < len(shape) for shape in shapes):  # they may be equal by chance
-        _find(strategies.smaller(best[0][1], True), condition, 30, seed)
-    return best[0][1:] if best else None
+    _find(strategies.smaller(sample, by_position=False), condition, _SHRINK_EXAMPLES, seed)
+    # Axes of one size have shrunk together. Those of one tensor may be equal by chance, so part them.
+    if best is not None and _has_equal_axes(best[0]):
+        _find(strategies.smaller(best[0], by_position=True), condition, _SHRINK_EXAMPLES, seed)
+    return best
+
+
+def _has_equal_axes(sample: Sample) -> bool:
+    """Whether some tensor has two axes of the same size, other than 1."""
+    for array in sample.values.values():
+        sizes = [size for size in array.shape if size > 1]
+        if len(set(sizes)) < len(sizes):
+            return True
+    return False

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import runpy
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +18,7 @@ from pytest_msprobe.repro.expect import Expectation
 from pytest_msprobe.store.output import SIGNATURE, repro_tag
 from pytest_msprobe.trace.records import Array, Op
 
+# What the comment at the top of a test file says, by variant.
 _PURPOSES = {
     "": "This test fails while the fault is there, and passes once it is gone.",
     "small": "The smallest and plainest case that was found to fail.",
@@ -29,67 +30,73 @@ def _data_file(variant: str) -> str:
     return f"{variant or 'tensors'}.safetensors"
 
 
-def _load(variant: str) -> str:
+def _load_line(variant: str) -> str:
     return f"data = load_file(Path(__file__).with_name({_data_file(variant)!r}))"
 
 
-def _save(folder: Path, variant: str, data: dict[str, Array]) -> None:
+def _save_tensors(folder: Path, variant: str, data: dict[str, Array]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {name: np.asarray(array, order="C") for name, array in data.items()}
     (folder / _data_file(variant)).write_bytes(safetensors.numpy.save(tensors))
 
 
 def write_repro(folder: Path, op: Op, case: Case, expectation: Expectation, variant: str = "") -> Path:
-    """Returns the test file."""
+    """Write a test that makes the call and asserts on its result. Return the test's file."""
     checks, expected = expectation
-    _save(folder, variant, case.data | expected)
+    _save_tensors(folder, variant, case.data | expected)
     helper = ["def numbers(tensor):", f"    return {case.to_numpy}", "", ""]
-    body = [_load(variant), *case.body, f"got = numbers({case.result})", *checks]
-    return _write(folder, op, case, variant, "import numpy as np", helper, "", body)
+    body = [_load_line(variant), *case.body, f"got = numbers({case.result})", *checks]
+    return _write_test_file(
+        folder, op, case, body, variant=variant, imports=["import numpy as np"], helper=helper
+    )
 
 
 def write_call(folder: Path, op: Op, case: Case) -> Path:
-    """A test that fails by the op's own exception."""
-    _save(folder, "", case.data)
-    body = [_load(""), *case.body, f"repr({case.result})  # a device raises only when it is waited for"]
-    return _write(folder, op, case, "", "", [], "", body)
+    """Write a test that only makes the call, and so fails by the op's own exception. Return its file."""
+    _save_tensors(folder, "", case.data)
+    body = [_load_line(""), *case.body, f"repr({case.result})  # a device raises only when it is waited for"]
+    return _write_test_file(folder, op, case, body)
 
 
 def write_search(folder: Path, op: Op, case: Case, data_of: str) -> None:
-    """It starts from a case that has been written as the variant ``data_of``."""
+    """Write a test that fuzzes the op, starting from the tensors already saved for variant ``data_of``."""
     if case.search is not None:
         body = [
             "if not request.config.pluginmanager.hasplugin('msprobe'):",
             "    pytest.skip('the search needs pytest-msprobe')",
             "msprobe = request.getfixturevalue('msprobe')",
-            _load(data_of),
+            _load_line(data_of),
             *case.search,
         ]
-        _write(folder, op, case, "nearby", "import pytest", [], "request", body)
+        _write_test_file(
+            folder, op, case, body, variant="nearby", imports=["import pytest"], fixture="request"
+        )
 
 
 def write_crash_search(folder: Path, op: Op, case: Case, examples: int) -> None:
-    """Repeat a search that met a crash. A test that made the call itself would end pytest."""
+    """Write a test that repeats a search which met a crash. Making the call directly would end pytest."""
     if case.search is None:
         raise NoRepro("its reference cannot be imported")
     search = [
         f"{line.removesuffix(')')}, examples={examples})" if "msprobe.fuzz(" in line else line
         for line in case.search
     ]
-    _save(folder, "", case.data)
-    write_search(folder, op, replace(case, search=search), "")
+    _save_tensors(folder, "", case.data)
+    write_search(folder, op, dataclasses.replace(case, search=search), "")
 
 
-def _write(
+def _write_test_file(
     folder: Path,
     op: Op,
     case: Case,
-    variant: str,
-    needs: str,
-    helper: list[str],
-    fixture: str,
     body: Iterable[str],
+    *,
+    variant: str = "",
+    imports: Iterable[str] = (),
+    helper: Iterable[str] = (),
+    fixture: str = "",
 ) -> Path:
+    """Write a file with one test function, and return its path. ``helper`` goes before the function."""
     where = f" in {op.scope.module}" if op.scope.module else ""
     path_lines = []
     if case.search_path is not None:
@@ -97,12 +104,12 @@ def _write(
         path_lines = [f"sys.path.insert(0, str((Path(__file__).parent / {relative!r}).resolve()))"]
     suffix = f"_{variant}" if variant else ""
     lines = [
-        _comment(f"{op.op} ({op.phase}){where}, called at {op.location}."),
+        _op_comment(f"{op.op} ({op.phase}){where}, called at {op.location}."),
         f"{SIGNATURE} {_PURPOSES.get(variant, _PURPOSES[''])}",
         *(["import sys"] if path_lines else []),
         "from pathlib import Path",
         "",
-        *filter(None, [needs]),
+        *imports,
         *case.imports,
         *path_lines,
         "",
@@ -117,12 +124,13 @@ def _write(
 
 
 def load_test(file: Path) -> Callable[[], None]:
+    """Run a repro's file, and return its one test function."""
     [test] = (value for name, value in runpy.run_path(str(file)).items() if name.startswith("test_"))
     return cast(Callable[[], None], test)
 
 
 def try_repro(file: Path) -> bool:
-    """Run a repro that was just written. True if its assertion fails."""
+    """Run a repro that was just written, and return whether its assertion fails."""
     test = load_test(file)
     try:
         test()
@@ -135,5 +143,6 @@ def _test_name(op: Op) -> str:
     return f"test_{re.sub('[^A-Za-z0-9]+', '_', op.op).strip('_')[:40]}_{op.phase}"
 
 
-def _comment(text: str) -> str:
+def _op_comment(text: str) -> str:
+    """Make a comment of the text, such that it can neither end the line nor declare the file's encoding."""
     return "# Op " + "".join(c if c.isprintable() else " " for c in text).replace("coding", "coding ")

@@ -9,7 +9,7 @@ import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,7 +21,7 @@ from pytest_msprobe.store import location, runs
 from pytest_msprobe.store.msprobe.names import by_index
 from pytest_msprobe.store.staged import Staged
 from pytest_msprobe.tools.debugger import recording
-from pytest_msprobe.tools.debugger.config import read_config
+from pytest_msprobe.tools.debugger.config import Config, read_config
 from pytest_msprobe.tools.debugger.op_filter import ByMsprobeNames
 from pytest_msprobe.tools.debugger.seeding import seed_all, whole_number
 from pytest_msprobe.tools.golden import check as golden
@@ -55,6 +55,16 @@ class _OnLatest(type):
         return call
 
 
+@dataclass
+class _RunState:
+    """How far a run has got. A new debugger with the same configuration goes on from there."""
+
+    config: Config
+    first_step: int = 0
+    steps_taken: int = 0
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+
+
 class PrecisionDebugger(metaclass=_OnLatest):
     """Writes ``<dump_path>/step<N>/rank<R>.msprobe`` at each ``stop()``."""
 
@@ -75,22 +85,18 @@ class PrecisionDebugger(metaclass=_OnLatest):
         self._config = read_config(path, {"task": task, "dump_path": dump_path, "level": level, "step": step})
         self._model = model
         self._custom = list[CustomOp]()
-        self._first = self._taken = self._part = 0
+        self.run_state = _RunState(self._config)
+        self._part = 0  # how many files this step has written
         self._check: Check | None = None
         self._resources = ExitStack()
         self._warned: set[str] = set()
         self._matched: set[str] = set()
-        self._run = uuid.uuid4().hex[:8]
         previous = _OnLatest.latest
         _OnLatest.latest = self
         if previous is not None:
             previous.stop()
-        if (
-            previous is not None and previous._config == self._config
-        ):  # made anew in a loop, as msprobe allows
-            self._first = previous._first
-            self._taken = previous._taken
-            self._run = previous._run
+        if previous is not None and previous.run_state.config == self._config:
+            self.run_state = replace(previous.run_state)  # msprobe allows a new debugger in every iteration.
         elif any(self._config.folder.glob("step*/rank*")):
             self._warn(
                 f"{self._config.folder.name} holds an earlier run, whose steps stay until written again"
@@ -108,7 +114,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
             raise MsprobeError("scheduled_tokens= is not supported. Leave it out to record every request.")
         rank_id = None if rank_id is None else whole_number("rank_id=", rank_id)
         config = self._config
-        step = self._first + self._taken
+        step = self.run_state.first_step + self.run_state.steps_taken
         options = replace(config.options, tokens=Options.parse({"tokens": token_range}).tokens)
         self._model = self._model if model is None else model
         if self._check or not config.enabled or (config.steps and step not in config.steps):
@@ -127,7 +133,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
         check.builder.trace.options |= {
             "exact": config.exact or None,
             "chosen": chosen or None,
-            "run": self._run,
+            "run": self.run_state.run_id,
         }
         if chosen or config.choice.tensors:
             check.builder.selection = selection = ByMsprobeNames(check.builder, config.choice)
@@ -166,7 +172,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
     def step(self) -> None:
         """End the step."""
         self.stop()
-        self._taken = self._taken + 1
+        self.run_state.steps_taken += 1
         self._part = 0
 
     def save(self, variable: object, name: str, save_backward: bool = True) -> None:
@@ -186,8 +192,8 @@ class PrecisionDebugger(metaclass=_OnLatest):
 
     def set_init_step(self, step: int) -> None:
         """Count the steps from here, as after a checkpoint."""
-        self._first = whole_number("set_init_step()", step)
-        self._taken = 0
+        self.run_state.first_step = whole_number("set_init_step()", step)
+        self.run_state.steps_taken = 0
 
     def register_custom_api(self, module: object, api: str, api_prefix: str | None = None) -> None:
         """Record the function ``module.api`` as one op."""

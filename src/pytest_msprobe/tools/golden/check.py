@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_msprobe.check.autograd_calls import HiddenChecks
+from pytest_msprobe.check.autograd_calls import AutogradCallChecks
 from pytest_msprobe.check.lifecycle import EMPTY_CHECK_ADVICE, Check, OpReceiver, Setup
 from pytest_msprobe.check.rank_merge import ShardedJudge
 from pytest_msprobe.check.reproduce import Reproducer
@@ -157,7 +157,9 @@ class Judging(_Run):
         self._baseline = baseline
         self._reproducer = Reproducer(self._trace, setup, baseline, golden, any_dtype=any_dtype)
         self.inspection = Inspection(UnverifiedOps(self._trace, setup.rules))
-        self.hidden = HiddenChecks(self.builder, setup.rules, baseline, self._add_fault, self._inherits_error)
+        self.hidden = AutogradCallChecks(
+            self.builder, setup.rules, baseline, self._add_fault, self._inherits_error
+        )
 
     def _inherits_error(self) -> bool:
         return self._lockstep is None and not self.has_fault

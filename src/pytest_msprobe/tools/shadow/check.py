@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_msprobe.check.autograd_calls import HiddenChecks
+from pytest_msprobe.check.autograd_calls import AutogradCallChecks
 from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
 from pytest_msprobe.check.reproduce import Reproducer
 from pytest_msprobe.check.trial import Attempt, Trial
@@ -39,7 +39,9 @@ class Shadowing(OpReceiver):
         self._weak: dict[str, None] = {}
         self._unproven: dict[tuple[str, ...], str] = {}  # by the op, its phase, place and dtypes
         self.inspection = Inspection(UnverifiedOps(builder.trace, setup.rules))
-        self.hidden = HiddenChecks(builder, setup.rules, baseline, self._add_fault) if self.verifies else None
+        self.hidden = (
+            AutogradCallChecks(builder, setup.rules, baseline, self._add_fault) if self.verifies else None
+        )
 
     def _add_fault(self, finding: Finding) -> None:
         self._tally.findings.append(finding)

@@ -60,11 +60,11 @@ class _Repeatable:
 
 
 class StableReproducer(Reproducer):
-    def _write(self, finding: Finding) -> str:
+    def _write_repro(self, finding: Finding) -> str:
         witness: Any = finding.witness
         if witness and finding.cause == "nondeterministic":
             witness = _Repeatable(cast(Call, witness))
-        return super()._write(replace(finding, cause="kernel", witness=witness))
+        return super()._write_repro(replace(finding, cause="kernel", witness=witness))
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
         if isinstance(cast(object, finding.witness), _Repeatable):
