@@ -49,6 +49,13 @@ collect_ignore = folders_without_their_libraries()
 import_shared_modules()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "pytester" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def libraries():
     return KeepLibraries()
