@@ -93,18 +93,41 @@ def test_an_op_that_refuses_a_fork_is_tried_in_a_fresh_process(project):
             if os.getpid() != LOADED_IN:
                 raise RuntimeError("Cannot re-initialize the device in a forked subprocess")
             return os.abort() if x.shape[-1] % 8 else x.tanh()
+
+        def plain_squash(x):
+            return x.tanh()
         """
     )
     report = project.write("""
-        from vector_kernels import squash
+        from vector_kernels import plain_squash
 
         def test(msprobe):
-            msprobe.fuzz(torch.ops.vector_kernels.squash, torch.randn(4, 16))
+            msprobe.fuzz(torch.ops.vector_kernels.squash, torch.randn(4, 16), reference=plain_squash)
     """).check()
     assert "squash (forward) crashed (SIGABRT)" in report["text"]
     assert "gave no result" in (project.path / "out/report.md").read_text()
     [repro] = (project.path / report["repro"]).glob("*.py")
     assert "import vector_kernels" in repro.read_text()
+
+
+def test_a_crash_of_an_op_without_a_reference_gets_no_repro(project):
+    """Its repro would be a search, which might compare nothing once the crash is gone."""
+    project.pytester.makepyfile(
+        fragile_kernels="""
+        import os
+
+        def squash(x):
+            return os.abort() if x.shape[-1] % 8 else x.tanh()
+        """
+    )
+    report = project.write("""
+        from fragile_kernels import squash
+
+        def test(msprobe):
+            msprobe.fuzz(squash, torch.randn(4, 16))
+    """).check()
+    assert "squash (forward) crashed (SIGABRT)" in report["text"]
+    assert report["repro"] is None
 
 
 def test_a_running_thread_pool_does_not_hang_the_search(msprobe):

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from safetensors.numpy import load_file
 
 from fixtures.faults import KERNELS
+from fixtures.small import scaled
 from pytest_msprobe.repro.sample import Arrangement
 from tests.support.project import blamed
 
@@ -153,6 +154,27 @@ def test_fuzz_own_function_against_its_reference(project):
     project.run(report["repro"]).assert_outcomes(failed=3)
     project.pytester.makepyfile(tiled_sums="tiled_sum = plain_sum = lambda x: x.sum(-1)")
     project.run(report["repro"], separately=True).assert_outcomes(passed=3)
+
+
+def test_own_op_without_a_reference_gets_no_property_test(project):
+    """Once the kernel is right, a search might have nothing to compare such an op with."""
+    project.pytester.makepyfile(
+        own_exp="""
+        import torch
+
+        @torch.library.custom_op("own_exp::grow", mutates_args=())
+        def grow(x: torch.Tensor) -> torch.Tensor:
+            return x.exp()
+        """
+    )
+    project.pytester.syspathinsert()
+    report = project.shadow(
+        "own_exp.grow(x.detach())", setup="import own_exp", fault="scaled(aten.exp.default)"
+    )
+    assert blamed(report) == [("grow", "forward")]
+    files = sorted((project.path / report["repro"]).glob("*.py"))
+    assert [file.stem.endswith("_small") for file in files] == [False, True]
+    project.reproduces(report, scaled(torch.ops.aten.exp.default))
 
 
 def test_fuzz_leaves_its_example_alone(msprobe):

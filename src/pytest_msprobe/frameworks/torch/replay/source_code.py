@@ -123,7 +123,11 @@ def _search(
     root: Path,
     baseline: Baseline,
 ) -> list[str] | None:
-    """The call as the example of a search by ``msprobe.fuzz``."""
+    """The call as the example of a search by ``msprobe.fuzz``, or None if that search could prove nothing."""
+    reference = baseline.references.get(snapshot.function.name)
+    built_in = snapshot.function.name in BUILT_IN and not snapshot.function.foreign
+    if not (reference or snapshot.function.native or built_in):
+        return None  # The search could find the fault, but might compare nothing once the kernel is right.
     passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
     called, imports, search_path = callee(snapshot.func, snapshot.function.native, root)
     args, kwargs = nests.split({k: source(v, k, passed, data) for k, v in snapshot.arguments.items()})
@@ -132,7 +136,7 @@ def _search(
         listed.append(f"kwargs={{{', '.join(f'{key!r}: {text}' for key, text in kwargs.items())}}}")
     if baseline.device != "cpu":
         listed.append(f"baseline={baseline.device!r}")
-    if reference := baseline.references.get(snapshot.function.name):
+    if reference:
         try:
             spelled, more, elsewhere = callee(reference, False, root)
         except NoRepro:
@@ -143,13 +147,7 @@ def _search(
         listed = [*listed, f"reference={spelled}"]
     lines += [f"import {module}" for module in dict.fromkeys(imports)]
     call = f"msprobe.fuzz({', '.join(listed)})"
-    contexts = list(snapshot.switches)
-    built_in = snapshot.function.name in BUILT_IN and not snapshot.function.foreign
-    if not (reference or snapshot.function.native or built_in):
-        # With no reference the search can find the fault, but may have no verdict once that is gone.
-        lines += ["import contextlib", "import pytest_msprobe"]
-        contexts.append("contextlib.suppress(pytest_msprobe.MsprobeError)")
-    return lines + spelling.within(contexts, _state_lines(snapshot, data, call))
+    return lines + spelling.within(snapshot.switches, _state_lines(snapshot, data, call))
 
 
 def _tensor_lines(
