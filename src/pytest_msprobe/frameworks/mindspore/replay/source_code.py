@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import devices, host
@@ -16,6 +14,7 @@ from pytest_msprobe.frameworks.mindspore.replay.snapshot import Snapshot
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.repro.literals import literal
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
 
@@ -121,22 +120,15 @@ def _function(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | No
 
 
 def _source(value: Any, slot: str, names: Mapping[str, str], native: bool = True) -> str:
-    """Built from types that we know, so that no object's own ``repr`` becomes code."""
-    if isinstance(value, list | tuple):
-        items = ", ".join(_source(item, f"{slot}.{n}", names, native) for n, item in enumerate(value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-    if slot in names:
-        return names[slot]
-    if isinstance(value, np.number | np.bool_):
-        value = value.item()
-    if isinstance(value, slice):
-        return f"slice({', '.join(_source(part, '', {}) for part in (value.start, value.stop, value.step))})"
-    if isinstance(value, ms.Type):
-        return f"ms.{host.dtype_name(value)}".replace("bool", "bool_")
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float('{float(value)}')"
-    if isinstance(value, str) and not (native or nests.HARMLESS_TEXT.fullmatch(value)):
-        raise NoRepro(f"its argument {slot} is text that may be private, and repros get passed around")
-    if value is None or value is ... or type(value) in (bool, int, float, str):
-        return repr(value)
-    raise NoRepro(f"its argument {slot} is a {type(value).__name__}, which cannot be written down")
+    """Return an expression for an argument. Unless the op is MindSpore's own, its text must look harmless."""
+
+    def mindspore_literal(leaf: Any, leaf_slot: str) -> str | None:
+        if isinstance(leaf, ms.Type):
+            return f"ms.{host.dtype_name(leaf)}".replace("bool", "bool_")
+        if isinstance(leaf, str) and not (native or nests.HARMLESS_TEXT.fullmatch(leaf)):
+            raise NoRepro(
+                f"its argument {leaf_slot} is text that may be private, and repros get passed around"
+            )
+        return None
+
+    return literal(value, slot, names, mindspore_literal)

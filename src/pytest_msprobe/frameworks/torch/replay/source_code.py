@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -10,7 +9,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from pytest_msprobe.frameworks import nests
@@ -22,6 +20,7 @@ from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
+from pytest_msprobe.repro.literals import literal
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
@@ -197,36 +196,18 @@ def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[
 
 
 def source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
-    """Built from types that we know, so that no object's own ``repr`` becomes code."""
-    if isinstance(value, list | tuple):
-        items = ", ".join(source(item, f"{slot}.{n}", names, data) for n, item in enumerate(value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-    if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
-        return (
-            "{" + ", ".join(f"{k!r}: {source(v, f'{slot}.{k}', names, data)}" for k, v in value.items()) + "}"
-        )
-    if slot in names:
-        return names[slot]
-    if isinstance(value, np.number | np.bool_):
-        value = value.item()
-    if isinstance(value, torch.Generator):
-        data[f"generator{slot}"] = value.get_state().numpy()
-        return f"torch.Generator({str(value.device)!r}).set_state(data[{f'generator{slot}'!r}].clone())"
-    if isinstance(value, slice | range):
-        parts = ", ".join(source(part, "", {}, data) for part in (value.start, value.stop, value.step))
-        return f"{type(value).__name__}({parts})"
-    if isinstance(value, torch.device):
-        return f"torch.device({str(value)!r})"
-    if isinstance(value, complex):
-        return f"complex({source(value.real, '', {}, data)}, {source(value.imag, '', {}, data)})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float('{float(value)}')"
-    if value is None or value is ... or isinstance(value, (bool, *arguments.CONSTANTS)):
-        return str(value)
-    for plain in (int, float, str):
-        if isinstance(value, plain):
-            return plain.__repr__(value)
-    raise NoRepro(f"its argument {slot} is a {type(value).__name__}, which cannot be written down")
+    """Return an expression for an argument. The state of any generator in it is added to ``data``."""
+
+    def torch_literal(leaf: Any, leaf_slot: str) -> str | None:
+        if isinstance(leaf, torch.Generator):
+            key = f"generator{leaf_slot}"
+            data[key] = leaf.get_state().numpy()
+            return f"torch.Generator({str(leaf.device)!r}).set_state(data[{key!r}].clone())"
+        if isinstance(leaf, torch.device):
+            return f"torch.device({str(leaf)!r})"
+        return str(leaf) if isinstance(leaf, arguments.CONSTANTS) else None
+
+    return literal(value, slot, names, torch_literal)
 
 
 def _find(owner: object, path: str) -> Any:
