@@ -1,10 +1,36 @@
-"""CPU references for torch_npu's fused ops and for quantized products, in plain torch.
+"""Built-in references: plain torch functions that compute on the CPU what an op should give.
 
-A reference has its op's signature and is called with float64 tensors, or with the op's own dtypes to learn
-how much rounding is normal. It returns None for an output that the op leaves unspecified, and raises
-NotImplementedError, worded for the user, for arguments that it cannot model.
+A call is checked by running it again on the CPU in float64. torch_npu's fused ops and torch's quantized
+products have no kernel for that, so their reference runs in the op's place. A user gives a reference to an
+op of their own with ``msprobe.register_reference``, which overrides these and needs no change here.
 
-Repros import this package, so it imports nothing but torch.
+To add a reference for one of torch_npu's ops:
+
+1. Write a function in the module for its kind of op, such as ``activations.py``. Give it the op's name, since
+   it is looked up by ``__name__``, and exactly the op's parameters: the same names, order and defaults.
+   ``activations.npu_swiglu`` is a short example.
+2. If the op has a backward op, write a reference for that too, since each is recorded and judged on its own.
+   ``shared.gradients`` derives it from the forward reference, as in ``activations.npu_swiglu_backward``.
+3. List the functions in ``_FUSED_REFERENCES`` below. If the op reads and updates the tensors in its ``out``
+   argument, add its name to ``UPDATES_OUT`` as well.
+4. In ``fixtures/simulated_npu/``, add a stand-in kernel with the op's schema to ``fused.py``, and some calls
+   of it to ``fused_samples.py``. ``tests/frameworks/torch/test_references.py`` then checks the reference's
+   signature, and its results against the stand-in's.
+5. Add the op to the list under "Fused ops" in ``docs/devices.md``.
+
+For one of torch's quantized products, write the function in ``quantized.py`` and list it in
+``_QUANTIZED_REFERENCES``. Any other op of torch's that cannot be run in float64 belongs in
+``replay/without_float64.py``.
+
+Every reference must keep to these rules:
+
+- It is called with float64 tensors to get the right answer, and with the op's own dtypes to learn how much
+  rounding is normal. So it computes in the dtype that it is given, and widens only where the kernel does.
+- It returns what the op returns, with None for an output that the op leaves unspecified.
+- It writes only those arguments that the op writes.
+- It raises NotImplementedError for arguments that it cannot model. The user reads the message as the reason
+  why the call was not verified.
+- It imports nothing but torch, the standard library and this package, because repros import it.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +46,7 @@ from pytest_msprobe.frameworks.torch.references import (
     ranking,
 )
 
-_REFERENCES: tuple[Callable[..., Any], ...] = (
+_FUSED_REFERENCES: tuple[Callable[..., Any], ...] = (
     activations.npu_fast_gelu,
     activations.npu_fast_gelu_backward,
     activations.npu_mish,
@@ -31,7 +57,7 @@ _REFERENCES: tuple[Callable[..., Any], ...] = (
     activations.npu_swiglu_backward,
     attention.npu_fusion_attention,
     attention.npu_fusion_attention_grad,
-    layers.matmul_backward,  # in the aten namespace, where it has no CPU kernel
+    layers.matmul_backward,  # This op is in the aten namespace, but has no CPU kernel.
     layers.npu_confusion_transpose,
     layers.npu_confusion_transpose_backward,
     layers.npu_group_norm_silu,
@@ -48,14 +74,17 @@ _REFERENCES: tuple[Callable[..., Any], ...] = (
     ranking.npu_sort_v2,
 )
 
+# The references for torch_npu's ops, by the op's name. torch_npu has two names for its fast GELU.
 FUSED: Mapping[str, Callable[..., Any]] = MappingProxyType(
-    {reference.__name__: reference for reference in _REFERENCES} | {"fast_gelu": activations.npu_fast_gelu}
+    {reference.__name__: reference for reference in _FUSED_REFERENCES}
+    | {"fast_gelu": activations.npu_fast_gelu}
 )
 
-_QUANTIZED = (quantized._int_mm, quantized._scaled_mm, quantized._weight_int8pack_mm)
+_QUANTIZED_REFERENCES = (quantized._int_mm, quantized._scaled_mm, quantized._weight_int8pack_mm)
+# Every built-in reference, by the op's name.
 BUILT_IN: Mapping[str, Callable[..., Any]] = MappingProxyType(
-    {**FUSED, **{reference.__name__: reference for reference in _QUANTIZED}}
+    {**FUSED, **{reference.__name__: reference for reference in _QUANTIZED_REFERENCES}}
 )
 
-# These read `out` and then write it. Their schemas admit to neither: they say just `Tensor[] out`.
+# These ops read ``out`` and then write it. Their schemas declare neither: they say only ``Tensor[] out``.
 UPDATES_OUT: frozenset[str] = frozenset({"npu_apply_adam", "npu_apply_adam_w"})

@@ -1,4 +1,4 @@
-"""Fused attention. Every layout is cut into sequences of shape (heads, length, width)."""
+"""References for fused attention. Every layout is cut into sequences of shape (heads, length, width)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from pytest_msprobe.frameworks.torch.references.masks import Masking, of_sequence
-from pytest_msprobe.frameworks.torch.references.shared import at_least_single, gradients
+from pytest_msprobe.frameworks.torch.references.masks import AttentionMask, part_for_sequence
+from pytest_msprobe.frameworks.torch.references.shared import at_least_float32, gradients
 
-_UNLIMITED = 2**31 - 1
-_COPIES = 8  # of each row's maximum and sum, along a last axis
+_UNLIMITED = 2**31 - 1  # torch_npu's default for how far back and ahead a query may look
+_STATISTIC_COPIES = 8  # The op repeats each row's maximum and sum this often, along a last axis.
 
 
 def npu_fusion_attention(
@@ -40,18 +40,21 @@ def npu_fusion_attention(
     seed: int = 0,
     offset: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, None, None, None, None]:
-    """The output, and softmax's maximum and sum. The rest are a reserved tensor and dropout's state."""
-    _refuse_extras(keep_prob < 1 or dropout_mask is not None, padding_mask)
-    layout = _Layout(input_layout, head_num, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
+    """Return the attention output, and the maximum and the sum of each row's softmax.
+
+    The op's other four results are a reserved tensor and dropout's state, and are left unspecified.
+    """
+    _refuse_unsupported(keep_prob < 1 or dropout_mask is not None, padding_mask)
+    layout = _AttentionLayout(input_layout, head_num, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
     if "N" in input_layout and query.shape[input_layout.index("N")] != head_num:
         raise NotImplementedError("head_num is not the number of the query's heads")
-    masking = Masking(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
+    masking = AttentionMask(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
     outputs = []
     peaks = []
     totals = []
-    for scores, values in _scores(query, key, value, pse, sink, scale, layout, masking):
+    for scores, values in _scores_and_values(query, key, value, pse, sink, scale, layout, masking):
         peak = scores.detach().amax(-1, keepdim=True)
-        outputs.append(_mix(scores.softmax(-1), values))
+        outputs.append(_weighted_values(scores.softmax(-1), values))
         peaks.append(peak)
         totals.append((scores.detach() - peak).exp().sum(-1, keepdim=True))
     return layout.join(outputs), layout.join_rows(peaks), layout.join_rows(totals), None, None, None, None
@@ -89,39 +92,43 @@ def npu_fusion_attention_grad(
     softmax_layout: str = "",
     sink: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, None, Tensor | None]:
-    """The gradients of query, key, value, pse (unspecified) and sink.
+    """Return the gradients of query, key, value, pse (which is unspecified) and sink.
 
-    The forward results are taken as given, not redone: ring attention passes those of the whole sequence
+    The forward results are taken as given, not recomputed: ring attention passes those of the whole sequence
     along with one block of the keys.
     """
-    _refuse_extras(keep_prob < 1, padding_mask)
+    _refuse_unsupported(keep_prob < 1, padding_mask)
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise NotImplementedError("softmax_max, softmax_sum and attention_in are all needed")
-    layout = _Layout(input_layout, head_num, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
-    masking = Masking(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
+    layout = _AttentionLayout(input_layout, head_num, actual_seq_qlen, actual_seq_kvlen, softmax_layout)
+    masking = AttentionMask(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
 
     def forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Compute a function that has attention's gradients, given the saved statistics."""
         outputs = []
         for (scores, values), peak, total, output in zip(
-            _scores(q, k, v, pse, sinks, scale_value, layout, masking),
+            _scores_and_values(q, k, v, pse, sinks, scale_value, layout, masking),
             layout.split_rows(softmax_max),
             layout.split_rows(softmax_sum),
             layout.split(attention_in, layout.heads, layout.query_ends),
             strict=True,
         ):
-            # Copies, since autograd cannot save a tensor that was made in inference mode.
+            # These are copied, since autograd cannot save a tensor that was made in inference mode.
             total = total.clone()
             output = output.clone()
             weights = (scores - peak).exp() / total
-            # With `total` held still, the second term stands for the slope that it would have.
-            outputs.append(_mix(weights, values) - weights.sum(-1, keepdim=True) * output)
+            # ``total`` is a constant here, so the second term supplies the gradient that it would give.
+            outputs.append(_weighted_values(weights, values) - weights.sum(-1, keepdim=True) * output)
         return layout.join(outputs)
 
-    dq, dk, dv, *dsink = gradients(forward, dy, query, key, value, *([] if sink is None else [sink]))
-    return dq, dk, dv, None, dsink[0] if dsink else None
+    if sink is None:
+        dq, dk, dv = gradients(forward, dy, query, key, value)
+        return dq, dk, dv, None, None
+    dq, dk, dv, dsink = gradients(forward, dy, query, key, value, sink)
+    return dq, dk, dv, None, dsink
 
 
-def _refuse_extras(dropout: bool, padding_mask: Tensor | None) -> None:
+def _refuse_unsupported(dropout: bool, padding_mask: Tensor | None) -> None:
     if dropout:
         raise NotImplementedError("dropout draws on the device's own random numbers")
     if padding_mask is not None:
@@ -129,7 +136,14 @@ def _refuse_extras(dropout: bool, padding_mask: Tensor | None) -> None:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _AttentionLayout:
+    """Converts between one of the op's ``input_layout`` values and a list of sequences.
+
+    In a layout's name, B is the batch, S the sequence, N the heads, D the width of a head, H the heads and
+    their widths in one axis, and T the tokens of all sequences packed end to end. For packed sequences,
+    ``query_ends`` and ``key_ends`` say where each one ends.
+    """
+
     name: str
     heads: int
     query_ends: Sequence[int] | None
@@ -143,8 +157,9 @@ class _Layout:
             raise NotImplementedError("actual_seq_qlen and actual_seq_kvlen go with TND, and only with TND")
 
     def split(self, tensor: Tensor, heads: int, ends: Sequence[int] | None) -> Sequence[Tensor]:
+        """Cut a tensor in this layout into sequences of shape (heads, length, width)."""
         if self.name == "TND":
-            return tensor.transpose(0, 1).split_with_sizes(_lengths(ends, len(tensor)), 1)
+            return tensor.transpose(0, 1).split_with_sizes(_sequence_lengths(ends, len(tensor)), 1)
         if self.name == "SBH":
             tensor = tensor.transpose(0, 1)
         if self.name.endswith("H"):
@@ -152,6 +167,7 @@ class _Layout:
         return (tensor if self.name == "BNSD" else tensor.transpose(1, 2)).unbind()
 
     def join(self, sequences: list[Tensor]) -> Tensor:
+        """Put sequences together into one tensor in this layout, which undoes ``split``."""
         if self.name == "BNSD":
             return torch.stack(sequences)
         sequences = [sequence.transpose(0, 1) for sequence in sequences]
@@ -161,26 +177,30 @@ class _Layout:
         return joined.flatten(2) if self.name.endswith("H") else joined
 
     def join_rows(self, sequences: list[Tensor]) -> Tensor:
-        """Lay out one number for each row of scores."""
+        """Lay out a statistic that has one number for each row of scores, as the op returns it."""
         if self.name != "TND":
             joined = torch.stack(sequences)
         elif self.softmax_layout == "TND":
             joined = self.join(sequences)
-        else:  # the shape says (tokens, heads), yet each sequence lies in it head by head
+        else:  # The shape says (tokens, heads), yet each sequence lies in it head by head.
             joined = torch.cat([sequence.reshape(-1, self.heads, 1) for sequence in sequences])
-        return joined.repeat_interleave(_COPIES, -1)
+        return joined.repeat_interleave(_STATISTIC_COPIES, -1)
 
     def split_rows(self, tensor: Tensor) -> Sequence[Tensor]:
+        """Cut such a statistic into its sequences, which undoes ``join_rows``."""
         tensor = tensor[..., :1]
         if self.name != "TND":
             return tensor.unbind()
         if self.softmax_layout == "TND":
             return self.split(tensor, self.heads, self.query_ends)
         parts = tensor.reshape(-1, self.heads)
-        return [p.reshape(self.heads, len(p), 1) for p in parts.split(_lengths(self.query_ends, len(parts)))]
+        return [
+            p.reshape(self.heads, len(p), 1)
+            for p in parts.split(_sequence_lengths(self.query_ends, len(parts)))
+        ]
 
 
-def _lengths(ends: Sequence[int] | None, tokens: int) -> list[int]:
+def _sequence_lengths(ends: Sequence[int] | None, tokens: int) -> list[int]:
     # Zeros at the end stand for sequences that are left out.
     lengths = [max(end - start, 0) for start, end in pairwise([0, *(ends or ())])]
     if sum(lengths) != tokens:
@@ -188,18 +208,22 @@ def _lengths(ends: Sequence[int] | None, tokens: int) -> list[int]:
     return lengths
 
 
-def _scores(
+def _scores_and_values(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     pse: Tensor | None,
     sink: Tensor | None,
     scale: float,
-    layout: _Layout,
-    masking: Masking,
+    layout: _AttentionLayout,
+    masking: AttentionMask,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each sequence's masked scores, with any sink as a last column, and its values for every head."""
-    key_heads = layout.heads * key.shape[-1] // query.shape[-1]  # counts only where heads share an axis
+    """Yield each sequence's masked scores, and its values repeated for every head of the query.
+
+    A sink, if there is one, is the last column of the scores. ``pse`` is a bias on the scores.
+    """
+    # This number is used only for the layouts in which the heads and their widths share an axis.
+    key_heads = layout.heads * key.shape[-1] // query.shape[-1]
     sequences = zip(
         layout.split(query, layout.heads, layout.query_ends),
         layout.split(key, key_heads, layout.key_ends),
@@ -208,11 +232,11 @@ def _scores(
     )
     for index, (q, k, v) in enumerate(sequences):
         k, v = (part.repeat_interleave(len(q) // len(part), 0) for part in (k, v))
-        scores = at_least_single((q * scale) @ k.mT)  # scaled first, or float16 could overflow
+        scores = at_least_float32((q * scale) @ k.mT)  # Scaling first keeps float16 from overflowing.
         if pse is not None:
             if layout.name == "TND" or pse.dim() != 4 or pse.shape[2] not in (1, q.shape[1]):
                 raise NotImplementedError("a compressed or variable-length pse is not modelled")
-            scores = scores + of_sequence(pse, index) * scale
+            scores = scores + part_for_sequence(pse, index) * scale
         scores = scores.masked_fill(masking.hidden(index, q.shape[1], k.shape[1]), -torch.inf)
         if sink is not None:
             scores = torch.cat((scores, sink.view(-1, 1, 1).expand(-1, q.shape[1], 1)), -1)
@@ -220,5 +244,6 @@ def _scores(
         yield scores if scores.shape[-1] else scores.sum(-1, keepdim=True), v
 
 
-def _mix(weights: Tensor, values: Tensor) -> Tensor:
+def _weighted_values(weights: Tensor, values: Tensor) -> Tensor:
+    """Multiply the attention weights by the values, leaving out the column of a sink."""
     return weights[..., : values.shape[1]].to(values.dtype) @ values

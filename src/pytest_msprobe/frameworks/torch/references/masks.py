@@ -1,4 +1,4 @@
-"""Which keys a query may not see, under each of fused attention's sparse modes."""
+"""Work out which keys a query may not see, under each of fused attention's sparse modes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,25 +6,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_TILE = 2048
+_TILE = 2048  # Sparse modes 2, 3, 4 and 6 take a fixed, compressed mask of this width.
 
 
 @dataclass(frozen=True)
-class Masking:
-    """True hides a key.
+class AttentionMask:
+    """The arguments of fused attention that hide keys from queries. True in a mask hides a key.
 
-    The kernel skips whole blocks by the mode and reads the mask in the rest. Where the two disagree the
-    result depends on the size of a block, so we refuse.
+    The kernel skips whole blocks according to ``mode``, and reads ``mask`` in the rest. Where the two
+    disagree the result depends on the size of a block, so the reference refuses the call.
     """
 
     mask: Tensor | None
     mode: int
-    before: int
-    after: int
+    before: int  # how many earlier keys a query may see, which the op calls pre_tockens
+    after: int  # how many later ones, which it calls next_tockens
     prefix: Sequence[int] | None
 
     def __post_init__(self) -> None:
-        if self.mask is None:  # the mode is then ignored
+        if self.mask is None:  # The op ignores the mode when there is no mask.
             return
         if self.mode not in range(7):
             raise NotImplementedError(f"sparse_mode={self.mode} is not modelled")
@@ -40,19 +40,26 @@ class Masking:
                 )
 
     def hidden(self, sequence: int, queries: int, keys: int) -> Tensor:
-        """For one sequence of the batch; it broadcasts to (heads, queries, keys)."""
-        hidden = self._by_mode(sequence, queries, keys)
+        """Return the full mask for one sequence of the batch. It broadcasts to (heads, queries, keys)."""
+        hidden = self._hidden_by_mode(sequence, queries, keys)
         if self.mask is not None and self.mode in (0, 1, 5):
-            given = of_sequence(self.mask, sequence)[..., :queries, :keys].bool()
-            if (hidden != given if self.mode == 5 else hidden & ~given).any():
-                span = "prefix" if self.mode == 5 else "pre_tockens and next_tockens"
-                raise NotImplementedError(f"atten_mask disagrees with {span}")
+            given = part_for_sequence(self.mask, sequence)[..., :queries, :keys].bool()
+            if self.mode == 5:
+                if (hidden != given).any():
+                    raise NotImplementedError("atten_mask disagrees with prefix")
+            elif (hidden & ~given).any():
+                raise NotImplementedError("atten_mask disagrees with pre_tockens and next_tockens")
             hidden = hidden | given
         if hidden.all(-1).any():
             raise NotImplementedError("the result is unspecified for a query that sees no key")
         return hidden
 
-    def _by_mode(self, sequence: int, queries: int, keys: int) -> Tensor:
+    def _hidden_by_mode(self, sequence: int, queries: int, keys: int) -> Tensor:
+        """Return the keys that the mode itself hides.
+
+        Mode 1 hides none, modes 0 and 4 keep a band around the diagonal, modes 2 and 3 are causal, and modes
+        5 and 6 are causal after a prefix that every query sees.
+        """
         if self.mask is None or self.mode == 1:
             return torch.zeros(queries, keys, dtype=torch.bool)
         # Modes 0 and 2 start the diagonal at the top left; the others end it at the bottom right.
@@ -64,6 +71,6 @@ class Masking:
         return (ahead > 0) & (torch.arange(keys) >= prefix)
 
 
-def of_sequence(tensor: Tensor, sequence: int) -> Tensor:
-    """One sequence's share of a mask or a bias, which the whole batch may have in common."""
+def part_for_sequence(tensor: Tensor, sequence: int) -> Tensor:
+    """Return one sequence's part of a mask or a bias, which the whole batch may have in common."""
     return tensor[sequence if len(tensor) > 1 else 0] if tensor.dim() == 4 else tensor

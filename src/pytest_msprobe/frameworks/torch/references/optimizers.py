@@ -1,4 +1,4 @@
-"""Optimizer steps, which read their state from `out` and write it back there."""
+"""References for fused optimizer steps, which read their state from ``out`` and write it back there."""
 
 from collections.abc import Sequence
 
@@ -20,11 +20,16 @@ def npu_apply_adam(
     *,
     out: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The powers are this step's. Unlike in torch.optim.Adam, epsilon meets `v` before its correction."""
+    """Take one Adam step. The powers of the betas are this step's.
+
+    Unlike in ``torch.optim.Adam``, epsilon is added to the root of ``v`` before the bias correction.
+    """
     var, m, v = out
-    power1, power2, rate, b1, b2, eps = _rounded(var, beta1_power, beta2_power, lr, beta1, beta2, epsilon)
-    _average(m, grad, b1)
-    _average(v, grad * grad, b2)
+    power1, power2, rate, b1, b2, eps = _rounded_scalars(
+        var, beta1_power, beta2_power, lr, beta1, beta2, epsilon
+    )
+    _update_moving_average(m, grad, b1)
+    _update_moving_average(v, grad * grad, b2)
     direction = b1 * m + (1 - b1) * grad if use_nesterov else m
     var -= rate * (1 - power2).sqrt() / (1 - power1) * direction / (v.sqrt() + eps)
     return var, m, v
@@ -46,24 +51,24 @@ def npu_apply_adam_w(
     *,
     out: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The powers are the previous step's."""
+    """Take one AdamW step. The powers of the betas are the previous step's."""
     if amsgrad:
         raise NotImplementedError("only some chips support amsgrad=True")
     var, m, v = out
-    power1, power2, rate, decay, b1, b2, eps = _rounded(
+    power1, power2, rate, decay, b1, b2, eps = _rounded_scalars(
         var, beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon
     )
-    _average(m, -grad if maximize else grad, b1)
-    _average(v, grad * grad, b2)
+    _update_moving_average(m, -grad if maximize else grad, b1)
+    _update_moving_average(v, grad * grad, b2)
     var *= 1 - rate * decay
     var -= rate * m / (1 - power1 * b1) / ((v / (1 - power2 * b2)).sqrt() + eps)
     return var, m, v
 
 
-def _rounded(var: Tensor, *scalars: float) -> list[Tensor]:
-    """The op rounds its scalars to the state's dtype, which costs `1 - 0.999` three digits."""
+def _rounded_scalars(var: Tensor, *scalars: float) -> list[Tensor]:
+    """Round scalars to the state's dtype, as the op does. That costs ``1 - 0.999`` three digits."""
     return [torch.tensor(float(scalar), dtype=var.dtype) for scalar in scalars]
 
 
-def _average(state: Tensor, sample: Tensor, beta: Tensor) -> None:
+def _update_moving_average(state: Tensor, sample: Tensor, beta: Tensor) -> None:
     state.copy_(beta * state + (1 - beta) * sample)

@@ -1,4 +1,4 @@
-"""torch's products of quantized matrices, which have no float64 kernels to be checked against."""
+"""References for torch's products of quantized matrices, which have no float64 kernels."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Sorting, and the choice of experts."""
+"""References for sorting, and for the choice of experts in a mixture of experts."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ def npu_sort_v2(
 def npu_moe_gating_top_k_softmax(
     x: Tensor, finished: Tensor | None = None, k: int = 1
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the ``k`` largest softmax weights of each row, their experts, and their row numbers.
+
+    The experts are left unspecified if a tie decides among them.
+    """
     # Ranking the logits makes the choice the same in every dtype.
     order = x.argsort(dim=-1, descending=True, stable=True)
     weights = x.softmax(-1).gather(-1, order[..., :k])

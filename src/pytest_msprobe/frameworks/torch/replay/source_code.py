@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,26 @@ from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
 
-_HOMES = ("nn.functional", "", "Tensor", "linalg", "fft", "special", "sparse", "nn.init", "_C._nn", "_VF")
+# The places under ``torch`` where one of its functions is looked for, in the order of preference.
+_TORCH_NAMESPACES = (
+    "nn.functional",
+    "",
+    "Tensor",
+    "linalg",
+    "fft",
+    "special",
+    "sparse",
+    "nn.init",
+    "_C._nn",
+    "_VF",
+)
+# These expressions turn ``tensor`` into flat float64. The second makes two numbers of a complex one.
 NUMBERS = "tensor.detach().cpu().double().numpy().ravel()"
-_COMPLEX = "tensor.detach().cpu().to(torch.cdouble if tensor.is_complex() else float).resolve_conj().numpy()"
-_COMPLEX += ".ravel().view(float)"
+_COMPLEX_TO_NUMPY = (
+    "tensor.detach().cpu().to(torch.cdouble if tensor.is_complex() else float).resolve_conj().numpy()"
+    ".ravel().view(float)"
+)
+_MAY_RETURN_COMPLEX = re.compile("fft|complex|polar|[._]eig|stft")
 
 
 def write_case(
@@ -39,147 +54,173 @@ def write_case(
     root: Path,
     baseline: Baseline | None,
 ) -> Case:
+    """Write the call as source code and data, with the output in ``slot`` as its result. Raises NoRepro.
+
+    ``root`` is the project's folder. With a ``baseline``, the case may hold a search by ``msprobe.fuzz``.
+    """
     for key, leaf in nests.leaves(snapshot.arguments, ""):
         if arguments.may_be_private(leaf, snapshot.function.native):
             raise NoRepro(f"its argument {key} is text that may be private, and repros get passed around")
     names = spelling.variables(snapshot.tensors)
     data: dict[str, Array] = {}
-    body = _tensor_lines(snapshot, memories, layouts, names, data)
-    search = _search(snapshot, list(body), names, data, root, baseline) if baseline else None
-    passed = dict(names)
-    for written in snapshot.written:  # autograd forbids writing to a leaf
-        base = f"base.{written}"
-        copy = f"{names[written]}_written"
-        if base in snapshot.needs_grad:
-            view = layouts[written]
-            passed[base] = f"{names[base]}_written"
-            body.append(f"{passed[base]} = {names[base]}.clone()")
-            offset = view.offset - layouts[base].offset
-            body.append(f"{copy} = {passed[base]}.as_strided({view.shape}, {view.stride}, {offset})")
-            passed[written] = copy
-        elif written in snapshot.needs_grad:
-            body.append(f"{copy} = {names[written]}.clone()")
-            passed[written] = copy
-    passed |= {alias: passed[first] for alias, first in snapshot.same.items()}
-    called, imports, search_path = callee(snapshot.func, snapshot.function.native, root)
+    load_lines = _load_lines(snapshot, memories, layouts, names, data)
+    fuzz_lines = _fuzz_lines(snapshot, names, data, root, baseline) if baseline else None
+    clone_lines, passed = _clone_written_leaves(snapshot, layouts, names)
+    op, modules, search_path = callee(snapshot.func, snapshot.function.native, root)
     listed = ", ".join(
         spelling.argument(key, source(value, key, passed, data)) for key, value in snapshot.arguments.items()
     )
-    body += [f"import {module}" for module in imports]
-    calls = _state_lines(snapshot, data, f"result = {called}({listed})")
-
-    def output(name: str) -> str:
-        if is_written_slot(name):
-            argument = argument_slot(name)
-            return passed.get(f"base.{argument}", passed[argument]) if snapshot.backward else passed[argument]
-        return "result" + "".join(
-            f"[{part if part.isdigit() else repr(part)}]" for part in name.split(".")[1:]
-        )
-
+    call_lines = _with_torch_state(snapshot, data, f"result = {op}({listed})")
     if snapshot.backward:
-        roots, grads = (
-            ", ".join(parts)
-            for parts in (
-                map(output, snapshot.backward),
-                (names[gradient_slot(s)] for s in snapshot.backward),
-            )
+        outputs = ", ".join(_output_source(snapshot, output, passed) for output in snapshot.backward)
+        grads = ", ".join(names[gradient_slot(output)] for output in snapshot.backward)
+        call_lines.append(
+            f"[gradient] = torch.autograd.grad([{outputs}], [{names[forward_slot(slot)]}], [{grads}])"
         )
-        calls.append(f"[gradient] = torch.autograd.grad([{roots}], [{names[forward_slot(slot)]}], [{grads}])")
-    body += spelling.within(snapshot.switches, calls)
-    before = None
-    if (
-        (stray := argument_slot(slot)) in snapshot.strays
-        and is_written_slot(slot)
-        and not snapshot.backward
-        and not isinstance(snapshot.func, Launch)  # which cannot declare what it writes
-    ):
-        before = flatten(view_of(memories, layouts[stray]))
-    any_complex = any(layout.dtype.startswith("complex") for layout in layouts.values()) or re.search(
-        "fft|complex|polar|[._]eig|stft", called
-    )
+    imports = ["import torch"]
+    if snapshot.device.type == "npu":
+        imports.append("import torch_npu")
+    imports.append("from safetensors.torch import load_file")
+    has_complex_input = any(layout.dtype.startswith("complex") for layout in layouts.values())
     return Case(
-        [
-            "import torch",
-            *["import torch_npu"] * (snapshot.device.type == "npu"),
-            "from safetensors.torch import load_file",
+        imports=imports,
+        body=[
+            *load_lines,
+            *clone_lines,
+            *(f"import {module}" for module in modules),
+            *spelling.within(snapshot.switches, call_lines),
         ],
-        body,
-        "gradient" if snapshot.backward else output(slot),
-        _COMPLEX if any_complex else NUMBERS,
-        data,
-        before,
-        search_path,
-        search,
+        result="gradient" if snapshot.backward else _output_source(snapshot, slot, passed),
+        to_numpy=_COMPLEX_TO_NUMPY if has_complex_input or _MAY_RETURN_COMPLEX.search(op) else NUMBERS,
+        data=data,
+        before=_values_before_undeclared_write(snapshot, memories, layouts, slot),
+        search_path=search_path,
+        search=None if fuzz_lines is None else load_lines + fuzz_lines,
         varies=not snapshot.function.raw,
     )
 
 
-def _search(
-    snapshot: Snapshot,
-    lines: list[str],
-    names: Mapping[str, str],
-    data: dict[str, Array],
-    root: Path,
-    baseline: Baseline,
+def _clone_written_leaves(
+    snapshot: Snapshot, layouts: Mapping[str, Layout], names: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Return lines that clone each leaf that the op writes, and the variable to pass in each slot.
+
+    Autograd forbids writing to a leaf.
+    """
+    lines = []
+    passed = dict(names)
+    for written in snapshot.written:
+        base = f"base.{written}"
+        copy = f"{names[written]}_written"
+        if base in snapshot.needs_grad:
+            view = layouts[written]
+            offset = view.offset - layouts[base].offset
+            passed[base] = f"{names[base]}_written"
+            lines.append(f"{passed[base]} = {names[base]}.clone()")
+            lines.append(f"{copy} = {passed[base]}.as_strided({view.shape}, {view.stride}, {offset})")
+            passed[written] = copy
+        elif written in snapshot.needs_grad:
+            lines.append(f"{copy} = {names[written]}.clone()")
+            passed[written] = copy
+    passed |= {alias: passed[first] for alias, first in snapshot.same.items()}
+    return lines, passed
+
+
+def _output_source(snapshot: Snapshot, slot: str, passed: Mapping[str, str]) -> str:
+    """Return an expression for an output of the forward call: a part of ``result``, or a written argument."""
+    if not is_written_slot(slot):
+        return "result" + "".join(f"[{key if key.isdigit() else repr(key)}]" for key in slot.split(".")[1:])
+    argument = argument_slot(slot)
+    if snapshot.backward:  # The gradient of a written view goes through its base.
+        return passed.get(f"base.{argument}", passed[argument])
+    return passed[argument]
+
+
+def _values_before_undeclared_write(
+    snapshot: Snapshot, memories: list[Array], layouts: Mapping[str, Layout], slot: str
+) -> Array | None:
+    """Return the old values of the argument in ``slot``, if the op wrote it and should have left it alone."""
+    if snapshot.backward or not is_written_slot(slot) or argument_slot(slot) not in snapshot.strays:
+        return None
+    if isinstance(snapshot.func, Launch):  # A Triton kernel cannot declare what it writes.
+        return None
+    return flatten(view_of(memories, layouts[argument_slot(slot)]))
+
+
+def _fuzz_lines(
+    snapshot: Snapshot, names: Mapping[str, str], data: dict[str, Array], root: Path, baseline: Baseline
 ) -> list[str] | None:
-    """The call as the example of a search by ``msprobe.fuzz``, or None if that search could prove nothing."""
+    """Return lines that hand the call to ``msprobe.fuzz`` as its example.
+
+    Returns None for a user's op that has no reference, or whose reference the repro cannot import.
+    """
     reference = baseline.references.get(snapshot.function.name)
     built_in = snapshot.function.name in BUILT_IN and not snapshot.function.foreign
     if not (reference or snapshot.function.native or built_in):
         return None  # The search could find the fault, but might compare nothing once the kernel is right.
     passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
-    called, imports, search_path = callee(snapshot.func, snapshot.function.native, root)
-    args, kwargs = nests.split({k: source(v, k, passed, data) for k, v in snapshot.arguments.items()})
-    listed = [called, *args]
+    op, modules, search_path = callee(snapshot.func, snapshot.function.native, root)
+    sources = {key: source(value, key, passed, data) for key, value in snapshot.arguments.items()}
+    args, kwargs = nests.split(sources)
+    listed = [op, *args]
     if kwargs:
-        listed.append(f"kwargs={{{', '.join(f'{key!r}: {text}' for key, text in kwargs.items())}}}")
+        entries = ", ".join(f"{key!r}: {text}" for key, text in kwargs.items())
+        listed.append(f"kwargs={{{entries}}}")
     if baseline.device != "cpu":
         listed.append(f"baseline={baseline.device!r}")
     if reference:
         try:
-            spelled, more, elsewhere = callee(reference, False, root)
+            reference_source, reference_modules, reference_path = callee(reference, False, root)
         except NoRepro:
             return None
-        if elsewhere not in (None, search_path):
+        if reference_path not in (None, search_path):
             return None
-        imports = [*imports, *more]
-        listed = [*listed, f"reference={spelled}"]
-    lines += [f"import {module}" for module in dict.fromkeys(imports)]
-    call = f"msprobe.fuzz({', '.join(listed)})"
-    return lines + spelling.within(snapshot.switches, _state_lines(snapshot, data, call))
+        modules = [*modules, *reference_modules]
+        listed.append(f"reference={reference_source}")
+    call_lines = _with_torch_state(snapshot, data, f"msprobe.fuzz({', '.join(listed)})")
+    imports = [f"import {module}" for module in dict.fromkeys(modules)]
+    return imports + spelling.within(snapshot.switches, call_lines)
 
 
-def _tensor_lines(
+def _load_lines(
     snapshot: Snapshot,
     memories: list[Array],
     layouts: Mapping[str, Layout],
     names: Mapping[str, str],
     data: dict[str, Array],
 ) -> list[str]:
-    own = {slot: layout for slot, layout in layouts.items() if slot not in snapshot.same}
-    users = Counter(layout.memory for layout in own.values())
+    """Return lines that rebuild each tensor with its strides and aliasing. The storages go into ``data``."""
+    distinct = {slot: layout for slot, layout in layouts.items() if slot not in snapshot.same}
+    views_per_storage = Counter(layout.memory for layout in distinct.values())
     lines = []
-    for slot, layout in own.items():
-        key = names[slot] if users[layout.memory] == 1 else f"shared{layout.memory}"
-        memory = memories[layout.memory]
-        pairs = layout.dtype.startswith("complex")
-        text = (
-            f"data[{key!r}]{f'.view(torch.{layout.dtype})' if pairs else ''}.to({layout.device!r}, copy=True)"
-        )
-        if users[layout.memory] > 1:
-            lines += [] if key in data else [f"{key} = {text}"]
-            text = key
-        data[key] = flatten(memory)
-        text += f".as_strided({layout.shape}, {layout.stride}, {layout.offset})"
+    for slot, layout in distinct.items():
+        is_shared = views_per_storage[layout.memory] > 1
+        key = f"shared{layout.memory}" if is_shared else names[slot]
+        tensor = f"data[{key!r}]"
+        if layout.dtype.startswith("complex"):  # Complex numbers are stored as pairs of floats.
+            tensor += f".view(torch.{layout.dtype})"
+        tensor += f".to({layout.device!r}, copy=True)"
+        if is_shared:
+            if key not in data:
+                lines.append(f"{key} = {tensor}")
+            tensor = key
+        data[key] = flatten(memories[layout.memory])
+        tensor += f".as_strided({layout.shape}, {layout.stride}, {layout.offset})"
         if layout.format is not None:
             lines.append("torch.npu.config.allow_internal_format = True")
-            text = f"torch_npu.npu_format_cast({text}, {layout.format})"
-        text += ".conj()" * layout.conj + "._neg_view()" * layout.neg
-        lines.append(f"{names[slot]} = {text}{'.data.requires_grad_()' * (slot in snapshot.needs_grad)}")
+            tensor = f"torch_npu.npu_format_cast({tensor}, {layout.format})"
+        if layout.conj:
+            tensor += ".conj()"
+        if layout.neg:
+            tensor += "._neg_view()"
+        if slot in snapshot.needs_grad:
+            tensor += ".data.requires_grad_()"
+        lines.append(f"{names[slot]} = {tensor}")
     return lines
 
 
-def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[str]:
+def _with_torch_state(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[str]:
+    """Return the line ``call`` with the precision switches, generator, grad mode and autocast that it had."""
     device = snapshot.device.type
     lines = list(environment.precision_switches(snapshot.function.name, device))
     if torch.are_deterministic_algorithms_enabled():
@@ -187,11 +228,13 @@ def _state_lines(snapshot: Snapshot, data: dict[str, Array], call: str) -> list[
         lines.append(f"torch.use_deterministic_algorithms(True, warn_only={warn_only})")
     if snapshot.generator is not None:
         data["generator"] = snapshot.generator.numpy()
-        lines.append(
-            f"torch{'' if device == 'cpu' else f'.{device}'}.set_rng_state(data['generator'].clone())"
-        )
-    contexts = ["torch.no_grad()"] if snapshot.needs_grad and not snapshot.grad_enabled else []
-    contexts += [f"torch.autocast({device!r}, torch.{snapshot.autocast})"] if snapshot.autocast else []
+        module = "torch" if device == "cpu" else f"torch.{device}"
+        lines.append(f"{module}.set_rng_state(data['generator'].clone())")
+    contexts = []
+    if snapshot.needs_grad and not snapshot.grad_enabled:
+        contexts.append("torch.no_grad()")
+    if snapshot.autocast:
+        contexts.append(f"torch.autocast({device!r}, torch.{snapshot.autocast})")
     return lines + spelling.within(contexts, [call])
 
 
@@ -210,26 +253,34 @@ def source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Arra
     return literal(value, slot, names, torch_literal)
 
 
-def _find(owner: object, path: str) -> Any:
-    return reduce(lambda found, name: getattr(found, name, None), filter(None, path.split(".")), owner)
+def _name_in_torch(func: Any) -> str | None:
+    """Return the dotted name under which torch offers one of its own functions, if it does."""
+    name = getattr(func, "__name__", "")
+    for namespace in _TORCH_NAMESPACES:
+        for candidate in (name, name.removeprefix(f"{namespace}_"), f"__{name}__"):
+            path = [part for part in f"{namespace}.{candidate}".split(".") if part]
+            found: Any = torch
+            for part in path:
+                found = getattr(found, part, None)
+            if found == func:
+                return ".".join(["torch", *path])
+    public_name: str | None = torch.overrides.resolve_name(func)
+    return public_name
 
 
 def callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
-    """How to spell the function, what to import for it, and from where."""
+    """Return an expression for a function, the modules to import for it, and the folder that holds them."""
     if isinstance(func, Launch):
         return func.spell(root)
-    name = getattr(func, "__name__", "")
     if isinstance(func, private.OpOverload | private.OpPacket):
-        qualified = "::".join(str(func).split(".")[:2])  # without the overload, which a packet lacks
+        qualified = "::".join(str(func).split(".")[:2])  # This leaves out the overload, which a packet lacks.
         definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(qualified)
-        home = getattr(getattr(definition, "_init_fn", None), "__module__", None)
-        return f"torch.ops.{func}", *(spelling.importing(home, root) if home else ([], None))
-    if name == "__get__":
+        module = getattr(getattr(definition, "_init_fn", None), "__module__", None)
+        if module:
+            return f"torch.ops.{func}", *spelling.importing(module, root)
+        return f"torch.ops.{func}", [], None
+    if getattr(func, "__name__", "") == "__get__":  # The op is a property, such as ``Tensor.T``.
         return f"torch.Tensor.{func.__self__.__name__}.__get__", [], None
-    for home in _HOMES if native else ():
-        for candidate in (name, name.removeprefix(f"{home}_"), f"__{name}__"):
-            if _find(torch, f"{home}.{candidate}") == func:
-                return ".".join(filter(None, ("torch", home, candidate))), [], None
-    if native and (public := torch.overrides.resolve_name(func)):
-        return public, [], None
+    if native and (name := _name_in_torch(func)):
+        return name, [], None
     return spelling.imported(func, root)
