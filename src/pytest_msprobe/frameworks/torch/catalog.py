@@ -1,10 +1,11 @@
-"""What is known about a torch function before it runs."""
+"""What is known about a torch function before it runs: what it reads, what it writes, and its kind."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +21,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# They compute nothing. Skipping them unseen matters: a quarter of the calls in generate() are of this sort.
+# These ops compute nothing. Skipping them early matters: a quarter of the calls in generate() are such ops.
 _IGNORED = _names("""
     size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_inference is_same_size is_set_to is_shared is_pinned is_coalesced
@@ -36,33 +37,37 @@ _IGNORED = _names("""
 _TORCH_NAMESPACES = re.compile(r"aten|prims?|profiler|_?c10d\w*|_dtensor")
 _OWN_PACKAGES = ("torch", "torch_npu")
 _TENSOR_PROPERTIES = _names("T mT H mH real imag")
-# They take Python data, so what they return is an input to the run, and no kernel's work.
+# These ops take Python data, so what they return is an input to the run, and no kernel's work.
 _CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
-_BLANK = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _VIEWS = _names("""
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t T mT permute expand
     expand_as narrow select slice split split_with_sizes chunk unbind detach alias as_strided movedim
     swapaxes _unsafe_view
 """)
-# Their gradients do not depend on the values of their floating-point inputs.
+# The gradients of these ops do not depend on the values of their floating-point inputs.
 _LINEAR = _VIEWS | _names("""
     add add_ sub sub_ neg cat concat stack sum mean to float half bfloat16 type_as clone contiguous getitem
     pad repeat roll flip
 """)
+# These ops are linear too, if they are given only one tensor.
 _SCALES = _names("mul mul_ div div_ dropout")
+# These ops write their first argument without reading it.
 _OVERWRITE = _names("""
     copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_
     constant_ kaiming_uniform_ _foreach_zero_ _foreach_copy_ resize_ resize_as_
 """)
-_FORM_OF_SECOND = _names("type_as view_as reshape_as expand_as to resize_as_")
+# These ops take only the dtype, the shape or the device of their second argument.
+_IGNORES_VALUES_OF_SECOND = _names("type_as view_as reshape_as expand_as to resize_as_")
 _IGNORES_INPUT_AT_BETA_0 = _names("addmm addmv addr addbmm baddbmm")
 _RANDOM = re.compile(
     r"rand|dropout|bernoulli|normal|uniform|nomial|poisson|exponential|geometric|cauchy|gumbel|rrelu|gamma"
     r"|dirichlet|fractional|attention|lstm|gru|rnn"
 )
+# The results of these ops depend on the strides of their input, so a rerun must keep its layout.
 READS_STRIDES = re.compile(r"strided|^set_?$|^resize_|_reshape_alias")
 _SCATTERS = re.compile(r"^_?(index_|scatter|masked_|put_|fill_diagonal_|tri[lu]_|resize_)")
-# Outputs that are workspace, in part unwritten.
+# These outputs of each op are workspace, which the kernel may leave partly unwritten.
 _SCRATCH = {
     "mkldnn_rnn_layer": ("out.3",),
     "_cudnn_rnn": ("out.3", "out.4"),
@@ -78,69 +83,79 @@ _SCRATCH = {
 
 @dataclass(frozen=True)
 class Function:
+    """What is known about an op, whatever it is called with.
+
+    An argument is named by its position as text, by its keyword, or as "first" for whichever comes first.
+    """
+
     name: str
-    kernel: str = ""
-    native: bool = True  # torch's own, so free of side effects beyond its arguments
-    foreign: bool = False  # neither torch's nor torch_npu's, so its name says nothing of what it does
-    raw: bool = False  # it hands the addresses of its tensors to a kernel
-    partly_unseen: bool = False  # it runs code, such as a custom op's kernel, with the recorder's mode off
-    ignored: bool = False
-    constructor: bool = False
-    view: bool = False
-    blank: bool = False
-    random: bool = True
-    scatters: bool = False  # it writes only some elements of its first argument
-    writes: frozenset[str] = frozenset()  # "first", or the arguments themselves
-    unread: frozenset[str] = frozenset()
-    scratch: tuple[str, ...] = ()
-    family: str | None = None
-    tracks: tuple[str, ...] = ()  # running statistics, which it writes without saying so
-    functional: bool = False  # a collective that returns before its result is there
-    communicates: bool = False  # by its name or its schema, it talks to other ranks
-    overloaded: bool = False  # a packet whose overloads write different arguments
-    linear: bool = False
-    scales: bool = False  # linear if it takes only one tensor
-    simple: bool = False  # given neither out= nor inplace=, it reads every argument and writes none
+    kernel: str = ""  # The full name of its overload, if it is recorded at the level of kernels.
+    native: bool = True  # It is torch's own, and so has no side effects beyond its arguments.
+    foreign: bool = False  # It is neither torch's nor torch_npu's, so its name says nothing of what it does.
+    raw: bool = False  # It hands the addresses of its tensors to a kernel.
+    partly_unseen: bool = False  # It runs code, such as a custom op's kernel, with the recorder's mode off.
+    ignored: bool = False  # It is not recorded.
+    constructor: bool = False  # It makes a tensor from Python data.
+    view: bool = False  # It returns a view of its input.
+    blank: bool = False  # It returns uninitialised memory, as ``torch.empty`` does.
+    random: bool = True  # It may draw random numbers.
+    scatters: bool = False  # It writes only some elements of its first argument.
+    writes: frozenset[str] = frozenset()  # The arguments that it declares as written.
+    unread: frozenset[str] = frozenset()  # The arguments whose values it does not read.
+    scratch: tuple[str, ...] = ()  # The outputs that are only workspace.
+    family: str | None = None  # Which precision switch governs it.
+    tracks: tuple[str, ...] = ()  # The running statistics, which it writes without declaring it.
+    functional: bool = False  # It is a collective that returns before its result is there.
+    communicates: bool = False  # By its name or its schema, it talks to other ranks.
+    overloaded: bool = False  # It is a packet whose overloads write different arguments.
+    linear: bool = False  # Its gradients do not depend on the values of its floating-point inputs.
+    scales: bool = False  # It is linear if it is given only one tensor.
+    simple: bool = False  # Given neither out= nor inplace=, it reads every argument and writes none.
 
     def reads(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
+        """Whether a call reads the values of ``argument``. ``first`` names its first argument."""
         if argument == first and self.name in _IGNORES_INPUT_AT_BETA_0:
             return bool(kwargs.get("beta", 1) != 0)
         return argument not in self.unread and not (argument == first and "first" in self.unread)
 
     def declares_write(self, argument: str, first: str, kwargs: dict[str, Any]) -> bool:
+        """Whether a call is meant to write ``argument``. ``first`` names its first argument."""
         if argument == first and ("first" in self.writes or kwargs.get("inplace") is True):
             return True
         return argument in self.writes
 
 
 def custom(name: str) -> Function:
+    """Describe a user's op, of which only the name is known."""
     return Function(name, native=False, foreign=True, communicates=communication.names_collective(name))
 
 
 def registered(name: str, func: Any) -> Function:
-    """A function that the user asks to have recorded as one op."""
-    return replace(custom(name), foreign=_is_foreign(func))
+    """Describe a function that the user asks to have recorded as one op."""
+    return dataclasses.replace(custom(name), foreign=_is_foreign(func))
 
 
 def _is_foreign(func: Any) -> bool:
+    """Whether a function belongs to neither torch nor torch_npu."""
     if isinstance(func, private.OpOverload | private.OpPacket):
         return is_extension(func) and not str(func).startswith("npu.")
-    home = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
-    return home.partition(".")[0] not in _OWN_PACKAGES
+    module = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
+    return module.partition(".")[0] not in _OWN_PACKAGES
 
 
 def given(op: Any) -> Function:
-    """A function that the user names, which unlike one that a mode shows us need not be torch's."""
+    """Describe any op that the user names. Unlike one that a torch mode shows us, it need not be torch's."""
     owner = getattr(op, "__self__", op)
     if isinstance(owner, type) and issubclass(owner, private.FunctionBase):
         return custom(owner.__name__)
-    home = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
-    if isinstance(op, private.OpOverload | private.OpPacket) or home.partition(".")[0] == "torch":
-        return describe(getattr(op, "_opoverload", op))  # a custom_op holds the op that is dispatched
+    module = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
+    if isinstance(op, private.OpOverload | private.OpPacket) or module.partition(".")[0] == "torch":
+        return describe(getattr(op, "_opoverload", op))  # A custom_op holds the op that is dispatched.
     return custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
 
 
-def _statistics(func: Any, name: str) -> tuple[str, ...]:
+def _running_statistics(func: Any, name: str) -> tuple[str, ...]:
+    """Return the names and the positions of a norm's running mean and variance, if it has them."""
     if not re.search(r"(batch|instance)_norm(_legit)?$", name):
         return ()
     functional = getattr(func, "__module__", None) == "torch.nn.functional"
@@ -153,8 +168,8 @@ def _schemas(func: Any) -> list[Any]:
     return [getattr(func, overload)._schema for overload in func.overloads()]
 
 
-def _written(schema: Any) -> frozenset[str]:
-    """The arguments that a schema marks as written, both by position and by name."""
+def _written_arguments(schema: Any) -> frozenset[str]:
+    """Return the arguments that a schema marks as written, both by position and by name."""
     found: set[str] = set()
     for position, argument in enumerate(schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
@@ -162,8 +177,8 @@ def _written(schema: Any) -> frozenset[str]:
     return frozenset(found)
 
 
-def _results_by_keyword(schema: Any) -> set[str]:
-    """The arguments that follow torch's convention for ``out=``: they are filled, and then returned."""
+def _out_arguments(schema: Any) -> set[str]:
+    """Return the arguments that follow torch's convention for ``out=``: filled, and then returned."""
     return {argument.name for argument in schema.arguments if argument.is_out and schema.returns}
 
 
@@ -185,14 +200,14 @@ def is_composite_extension(func: Any) -> bool:
     )
 
 
-def _extension(op: Any, kernel_level: bool) -> Function:
+def _describe_extension(op: Any, kernel_level: bool) -> Function:
     """Describe a custom op by its schema. Its name says nothing: it may be called ``split`` or ``size``."""
     schemas = _schemas(op)
     name = plain(schemas[0].name.partition("::")[2])
-    writes = frozenset.intersection(*map(_written, schemas))
+    writes = frozenset.intersection(*map(_written_arguments, schemas))
     if name in UPDATES_OUT:
         writes |= {"out"}
-    if name.endswith("_") and not any(map(_written, schemas)):
+    if name.endswith("_") and not any(map(_written_arguments, schemas)):
         writes |= {"first"}
     return Function(
         name,
@@ -200,23 +215,28 @@ def _extension(op: Any, kernel_level: bool) -> Function:
         native=False,
         foreign=_is_foreign(op),
         writes=writes,
-        unread=frozenset() if name in UPDATES_OUT else frozenset().union(*map(_results_by_keyword, schemas)),
+        unread=frozenset() if name in UPDATES_OUT else frozenset().union(*map(_out_arguments, schemas)),
         family=environment.family(name),
-        tracks=_statistics(op, name),
+        tracks=_running_statistics(op, name),
         communicates=any(map(communication.declares_collective, schemas)),
-        overloaded=len(set(map(_written, schemas))) > 1,
+        overloaded=len(set(map(_written_arguments, schemas))) > 1,
     )
 
 
 def as_in_format_4(func: Any, function: Function) -> Function:
-    """Goldens up to that format know a packet's writes only by its name and by the keyword ``out``."""
+    """Describe a custom op as goldens up to format 4 did, so that those still compare.
+
+    They know what a packet writes only by its name and by the keyword ``out``.
+    """
     if not is_extension(func):
         return function
-    writes = {"out", *(function.writes if isinstance(func, private.OpOverload) else ())}
+    writes = {"out"}
+    if isinstance(func, private.OpOverload):
+        writes |= function.writes
     if function.name.endswith("_"):
         writes.add("first")
     unread = function.unread if function.name in UPDATES_OUT else function.unread | {"out"}
-    return replace(function, writes=frozenset(writes), unread=unread)
+    return dataclasses.replace(function, writes=frozenset(writes), unread=unread)
 
 
 def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
@@ -224,70 +244,81 @@ def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> F
     try:
         with private.no_function_modes():
             chosen = private.resolve_packet(packet._qualified_op_name, *args, **kwargs)
-    except RuntimeError:  # none fits, as the call itself is about to say
+    except RuntimeError:  # No overload fits, as the call itself is about to say.
         return describe(packet)
     return describe(getattr(packet, chosen))
 
 
 @lru_cache(maxsize=4096)
 def describe(func: Any, kernel_level: bool = False) -> Function:
+    """Describe a function that a torch function mode, or with ``kernel_level`` a dispatch mode, is shown."""
     if is_extension(func):
-        return _extension(func, kernel_level)
-    if inspect.isfunction(func) and _is_foreign(func):  # a library's, which calls handle_torch_function
-        return replace(custom(func.__name__), partly_unseen=True)
+        return _describe_extension(func, kernel_level)
+    if inspect.isfunction(func) and _is_foreign(func):  # A library's function calls handle_torch_function.
+        return dataclasses.replace(custom(func.__name__), partly_unseen=True)
     name = getattr(func, "__name__", type(func).__name__)
-    native = True
-    kernel = ""
-    writes = {"out"}
-    unread = {"out"}
-    if (
-        getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
-        or getattr(func, "namespace", "") == "c10d"
-    ):
-        return Function(name, ignored=True)  # collectives are seen further down, where DDP's pass too
+    if _is_c10d_collective(func):
+        return Function(name, ignored=True)  # Collectives are recorded further down, where DDP's pass too.
     if name == "__get__":
         name = getattr(func.__self__, "__name__", "")
         if name not in _TENSOR_PROPERTIES:
             return Function(name, ignored=True)
-    elif isinstance(func, private.OpOverload):
-        name = func.overloadpacket.__name__
-        native = func.namespace in ("aten", "prims")
-        kernel = str(func) if kernel_level else ""
-        for position, argument in enumerate(func._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                writes |= {str(position), argument.name}
-                unread |= {argument.name} if argument.is_out else set()
-    elif isinstance(func, private.OpPacket):
-        native = str(func).startswith(("aten.", "prims."))
-    elif isinstance(func, private.HigherOrderOp) or "distributed" in (
-        getattr(func, "__module__", None) or ""
-    ):
-        native = False
-    name = plain(name)
-    if name.endswith("_") or name == "setitem":
-        writes |= {"first", "2", "3", "4"} if name.startswith("_fused_") else {"first"}  # optimizer state
-    if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":
-        unread.add("first")
-    if name in _FORM_OF_SECOND:
-        unread |= {"1", "other"}
+    is_overload = isinstance(func, private.OpOverload)
+    name = plain(func.overloadpacket.__name__ if is_overload else name)
+    native = _is_native(func)
+    writes, unread = _written_and_unread(func, name)
     return Function(
-        name,
-        kernel,
-        native,
+        name=name,
+        kernel=str(func) if is_overload and kernel_level else "",
+        native=native,
         ignored=name in _IGNORED or (kernel_level and name in ("detach", "alias")),
         constructor=name in _CONSTRUCTORS,
         view=name in _VIEWS,
-        blank=name in _BLANK,
+        blank=name in _UNINITIALISED,
         random=not native or bool(_RANDOM.search(name)),
         scatters=bool(_SCATTERS.search(name)),
         writes=frozenset(writes),
         unread=frozenset(unread),
         scratch=_SCRATCH.get(name, ()),
         family=environment.family(name),
-        tracks=_statistics(func, name),
+        tracks=_running_statistics(func, name),
         functional=isinstance(func, private.OpOverload | private.OpPacket) and "c10d_functional" in str(func),
         communicates=not native and not isinstance(func, private.HigherOrderOp),
         linear=native and name in _LINEAR,
         scales=native and name in _SCALES,
         simple=writes == unread == {"out"} and name not in _IGNORES_INPUT_AT_BETA_0,
     )
+
+
+def _is_c10d_collective(func: Any) -> bool:
+    module = getattr(func, "__module__", None)
+    return module == "torch.distributed.distributed_c10d" or getattr(func, "namespace", "") == "c10d"
+
+
+def _is_native(func: Any) -> bool:
+    """Whether one of torch's functions only computes, and neither runs a user's code nor communicates."""
+    if isinstance(func, private.OpOverload | private.OpPacket):
+        return str(func).startswith(("aten.", "prims."))
+    module = getattr(func, "__module__", None) or ""
+    return not isinstance(func, private.HigherOrderOp) and "distributed" not in module
+
+
+def _written_and_unread(func: Any, name: str) -> tuple[set[str], set[str]]:
+    """Return the arguments that one of torch's functions writes, and those whose values it does not read."""
+    writes = {"out"}
+    unread = {"out"}
+    if isinstance(func, private.OpOverload):
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                writes |= {str(position), argument.name}
+                if argument.is_out:
+                    unread.add(argument.name)
+    if name.endswith("_") or name == "setitem":
+        writes.add("first")
+        if name.startswith("_fused_"):  # A fused optimizer step writes its state too.
+            writes |= {"2", "3", "4"}
+    if name in _OVERWRITE or name.endswith("_like") or name.startswith("new_") or name == "new":
+        unread.add("first")
+    if name in _IGNORES_VALUES_OF_SECOND:
+        unread |= {"1", "other"}
+    return writes, unread

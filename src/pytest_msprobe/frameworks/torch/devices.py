@@ -1,4 +1,4 @@
-"""Whether a device can be used, and what it can hold."""
+"""Find out whether a torch device can be used, and whether it has float64."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ import torch
 from pytest_msprobe.frameworks import autoload_preserved, torch_npu_failure
 from pytest_msprobe.frameworks.torch import npu
 
-_VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+_VISIBILITY_VARIABLES = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+    "xpu": "ZE_AFFINITY_MASK",
+}
 
 
 def unavailable(name: str) -> str | None:
-    """Why the device cannot be used and what to do about it, or None if it can."""
+    """Return why the device cannot be used and what to do about it, or None if it can be used."""
     kind, _, index = name.partition(":")
     if kind == "npu" and not npu.loaded() and (reason := _load_torch_npu()):
         return reason
@@ -33,16 +37,16 @@ def unavailable(name: str) -> str | None:
     if module is None or not hasattr(module, "device_count"):
         return _try_allocating(name)
     count = module.device_count() if getattr(module, "is_available", lambda: True)() else 0
-    visibility = f" and {_VISIBILITY[kind]}" if kind in _VISIBILITY else ""
+    visibility = f" and {_VISIBILITY_VARIABLES[kind]}" if kind in _VISIBILITY_VARIABLES else ""
     if count == 0:
         return f"torch finds no {kind} device: check the driver{visibility}."
-    if int(index or 0) >= count:  # not the torch.device's index, which wraps at 128
+    if int(index or 0) >= count:  # The index of a torch.device would wrap at 128.
         return f"There is no {name}: the last {kind} device that torch finds is {kind}:{count - 1}."
     return None
 
 
 def is_device(name: str) -> bool:
-    """An npu counts before torch_npu has told torch of it."""
+    """Whether the text names a torch device. An npu counts even before torch_npu is loaded."""
     try:
         torch.device(re.sub(r"^npu\b", "cpu", name))
     except RuntimeError:
@@ -51,28 +55,31 @@ def is_device(name: str) -> bool:
 
 
 def has_float64(device: torch.device) -> bool:
-    """False for a device that is not known to: an npu takes the dtype and computes in float32."""
+    """Whether the device is known to compute in float64. An npu accepts it but computes in float32."""
     if device.type == "xpu":
         return bool(torch.xpu.get_device_properties(device).has_fp64)
     return device.type in ("cpu", "cuda")
 
 
 def _is_built(kind: str) -> bool:
+    """Whether this build of torch has support for the kind of device."""
     if kind == "xpu":
         return getattr(torch.version, "xpu", None) is not None
     return kind not in ("cuda", "mps") or bool(getattr(torch.backends, kind).is_built())
 
 
 def _try_allocating(name: str) -> str | None:
+    """Return why no tensor can be made on the device, or None if one can."""
     try:
         torch.empty(1, device=name)
-    except Exception:  # each backend fails in its own way
+    except Exception:  # Each backend fails in its own way.
         return f"torch has no backend for {name}: install and import the package that provides it."
     return None
 
 
-@functools.cache  # a second attempt would meet the modules that the first one left half made
+@functools.cache  # A second attempt would meet the modules that the first one left half imported.
 def _load_torch_npu() -> str | None:
+    """Import torch_npu. Returns why that failed, or None."""
     if find_spec("torch_npu") is None:
         return "The npu device needs torch_npu, which is not installed: pip install 'pytest-msprobe[npu]'."
     try:
@@ -80,5 +87,5 @@ def _load_torch_npu() -> str | None:
             library = importlib.import_module("torch_npu")
     except Exception as error:
         return f"{torch_npu_failure(error)}."
-    library.npu.manual_seed_all(torch.initial_seed())  # it has missed any torch.manual_seed so far
+    library.npu.manual_seed_all(torch.initial_seed())  # It has missed any torch.manual_seed so far.
     return None

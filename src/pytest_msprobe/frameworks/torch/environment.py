@@ -1,4 +1,4 @@
-"""Generators, precision switches and the facts about a machine that can explain a difference."""
+"""torch's generators and precision switches, and the facts about a machine that can explain a difference."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ import torch
 
 from pytest_msprobe.frameworks.torch import npu, private
 
+# These environment variables change which kernels run, or how they round.
 _VARIABLES = (
     "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS", "NVIDIA_TF32_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG",
 )  # fmt: skip
-_ATTENTION = {
+# For each member of ``SDPBackend``, the word in the name of its ``torch.backends.cuda.*_sdp_enabled``.
+_ATTENTION_BACKENDS = {
     "FLASH_ATTENTION": "flash",
     "EFFICIENT_ATTENTION": "mem_efficient",
     "CUDNN_ATTENTION": "cudnn",
@@ -27,15 +29,19 @@ _CUDA_HALF_SWITCHES = (
     "allow_bf16_reduced_precision_reduction",
     "allow_fp16_accumulation",
 )
-_PRODUCTS = {
+# Each family of ops has its own switch for reduced precision, such as TF32.
+_PRECISION_FAMILIES = {
     "matmul": re.compile(r"mm_?$|matmul|linear|einsum|tensordot|attention|transformer_encoder|^(add)?mv$"),
     "conv": re.compile(r"conv"),
     "rnn": re.compile(r"lstm|gru|rnn"),
 }
 
 
-def _accelerators() -> Iterator[tuple[str, Any]]:
-    """Only those in use: asking any other for its state would start it."""
+def _started_accelerators() -> Iterator[tuple[str, Any]]:
+    """Yield the name and torch's module for each kind of accelerator that is in use.
+
+    The others are left out, because asking one for its state would start it.
+    """
     for name in ("cuda", "xpu", "npu"):
         module = getattr(torch, name, None)
         if getattr(module, "is_initialized", bool)():
@@ -43,6 +49,7 @@ def _accelerators() -> Iterator[tuple[str, Any]]:
 
 
 def generator_state(device: torch.device) -> torch.Tensor:
+    """Return the state of the default generator that ops on this device draw from."""
     module = getattr(torch, device.type, None)
     if device.type == "cpu" or module is None or not hasattr(module, "get_rng_state"):
         return torch.get_rng_state()
@@ -51,7 +58,8 @@ def generator_state(device: torch.device) -> torch.Tensor:
 
 
 def generator_states() -> list[torch.Tensor]:
-    modules = (module for _, module in _accelerators() if hasattr(module, "get_rng_state"))
+    """Return the states of the default generators of the CPU and of each accelerator in use."""
+    modules = (module for _, module in _started_accelerators() if hasattr(module, "get_rng_state"))
     return [torch.get_rng_state(), *(module.get_rng_state() for module in modules)]
 
 
@@ -65,9 +73,10 @@ def set_generator_state(state: torch.Tensor, device: torch.device) -> None:
 
 @contextmanager
 def preserved_generators() -> Iterator[None]:
+    """Restore the state of every default generator when the block ends."""
     with ExitStack() as stack:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for _, module in _accelerators():
+        for _, module in _started_accelerators():
             if hasattr(module, "get_rng_state_all"):
                 stack.callback(module.set_rng_state_all, module.get_rng_state_all())
         yield
@@ -75,23 +84,29 @@ def preserved_generators() -> Iterator[None]:
 
 @contextmanager
 def seeded() -> Iterator[Callable[[int], Any]]:
-    """A device that has not started keeps the seed until it does."""
+    """Yield the function that seeds all generators, and restore their states when the block ends.
+
+    A device that has not started yet keeps the seed until it does.
+    """
     with preserved_generators():
         yield torch.manual_seed
 
 
 @contextmanager
 def deterministic() -> Iterator[None]:
+    """Turn on every switch and environment variable that makes kernels deterministic, within the block."""
     with ExitStack() as stack:
         was = torch.are_deterministic_algorithms_enabled()
         warned = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, was, warn_only=warned)
-        torch.use_deterministic_algorithms(True)  # torch_npu's deterministic level follows this too
+        torch.use_deterministic_algorithms(True)  # torch_npu's deterministic level follows this too.
         for name, value in (("deterministic", True), ("benchmark", False)):
             stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
             setattr(torch.backends.cudnn, name, value)
-        variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # cuBLAS refuses to be deterministic without it
-        for name, text in (variables | (npu.DETERMINISTIC if npu.loaded() else {})).items():
+        variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # cuBLAS is not deterministic without this.
+        if npu.loaded():
+            variables |= npu.DETERMINISTIC
+        for name, text in variables.items():
             if name not in os.environ:
                 stack.callback(os.environ.pop, name, None)
                 os.environ[name] = text
@@ -99,12 +114,12 @@ def deterministic() -> Iterator[None]:
 
 
 def family(op: str) -> str | None:
-    """Which precision switch, if any, governs the op."""
-    return next((name for name, pattern in _PRODUCTS.items() if pattern.search(op)), None)
+    """Return which precision switch governs the op: "matmul", "conv", "rnn", or None."""
+    return next((name for name, pattern in _PRECISION_FAMILIES.items() if pattern.search(op)), None)
 
 
 def _cuda_switch(kind: str) -> tuple[str, Any]:
-    """What holds a family's TF32 switch, in source code and as an object."""
+    """Return the object that holds a family's TF32 switch, both as source code and as itself."""
     if kind == "matmul":
         return "torch.backends.cuda.matmul", torch.backends.cuda.matmul
     if hasattr(torch.backends.cudnn, kind) and hasattr(torch.backends.cudnn, "fp32_precision"):
@@ -113,25 +128,28 @@ def _cuda_switch(kind: str) -> tuple[str, Any]:
 
 
 def declared_precision(kind: str, device: str) -> str | None:
-    """The coarser type in which the user allows float32 products to be computed."""
+    """Return the coarser type in which the user lets a family of float32 ops be computed, if any."""
     backends: Any = torch.backends
     if device == "npu":
         return npu.declared_precision(kind)
     if device == "cuda":
         _, switch = _cuda_switch(kind)
-        setting = getattr(switch, "fp32_precision", None) or ("tf32" if switch.allow_tf32 else "ieee")
+        setting = getattr(switch, "fp32_precision", None)
+        if not setting:
+            setting = "tf32" if switch.allow_tf32 else "ieee"
     elif device != "cpu":
         return None
     elif hasattr(backends.mkldnn, kind):
         setting = getattr(backends.mkldnn, kind).fp32_precision
-    else:  # before torch 2.9
+    elif kind == "matmul":  # Before torch 2.9, only this family has a switch on the CPU.
         setting = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision(), "")
-        setting = setting if kind == "matmul" else ""
+    else:
+        return None
     return {"tf32": "tf32", "bf16": "bfloat16"}.get(setting)
 
 
 def precision_switches(op: str, device: str) -> tuple[str, ...]:
-    """Statements that give another process the precision settings which govern the op now.
+    """Return statements that give another process the precision settings which govern the op now.
 
     Defaults are spelled out too, since they differ between releases and between chips.
     """
@@ -143,7 +161,7 @@ def precision_switches(op: str, device: str) -> tuple[str, ...]:
         return npu.precision_switches(kind)
     holder, switch = _cuda_switch(kind)
     tf32 = declared_precision(kind, device) == "tf32"
-    if hasattr(switch, "fp32_precision"):  # torch refuses a mix of this switch and the older one
+    if hasattr(switch, "fp32_precision"):  # torch refuses a mix of this switch and the older one.
         found = [f'{holder}.fp32_precision = "{"tf32" if tf32 else "ieee"}"']
     else:
         found = [f"{holder}.allow_tf32 = {tf32}"]
@@ -153,8 +171,8 @@ def precision_switches(op: str, device: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-def switches(op: str) -> tuple[str, ...]:
-    """The choices of kernel that the test has made, as context managers in source code."""
+def kernel_switches(op: str) -> tuple[str, ...]:
+    """Return the choices of kernel that the test has made, as context managers in source code."""
     backends: Any = torch.backends
     found = []
     if not private.mkldnn_enabled():
@@ -163,16 +181,22 @@ def switches(op: str) -> tuple[str, ...]:
         found.append("torch.backends.cudnn.flags(enabled=False)")
     if op == "scaled_dot_product_attention":
         allowed = [
-            name for name, switch in _ATTENTION.items() if getattr(backends.cuda, f"{switch}_sdp_enabled")()
+            name
+            for name, switch in _ATTENTION_BACKENDS.items()
+            if getattr(backends.cuda, f"{switch}_sdp_enabled")()
         ]
-        if len(allowed) < len(_ATTENTION):
+        if len(allowed) < len(_ATTENTION_BACKENDS):
             listed = ", ".join(f"torch.nn.attention.SDPBackend.{name}" for name in allowed)
             found.append(f"torch.nn.attention.sdpa_kernel([{listed}])")
     return tuple(found)
 
 
 def describe() -> dict[str, str]:
-    """An allow-list: a golden is committed, and must not carry the whole environment."""
+    """Return the facts about torch and this machine that a golden records.
+
+    Only listed environment variables are included: a golden is committed, and must not carry the whole
+    environment.
+    """
     facts = {
         "torch": str(torch.__version__),
         "cpu capability": torch.backends.cpu.get_cpu_capability(),
@@ -183,13 +207,14 @@ def describe() -> dict[str, str]:
         "cpu matmul precision": declared_precision("matmul", "cpu") or "float32",
     }
     variables = list(_VARIABLES)
-    for name, module in _accelerators():
+    for name, module in _started_accelerators():
         with suppress(AttributeError, RuntimeError):
             facts[f"{name} device"] = module.get_device_name()
         if name == "cuda":
             facts |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
             facts |= {
-                f"cuda {kind} precision": declared_precision(kind, name) or "float32" for kind in _PRODUCTS
+                f"cuda {kind} precision": declared_precision(kind, name) or "float32"
+                for kind in _PRECISION_FAMILIES
             }
         elif name == "npu" and npu.loaded():
             facts |= npu.describe()

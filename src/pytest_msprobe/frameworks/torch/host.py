@@ -1,4 +1,4 @@
-"""Read any tensor as a NumPy array, with as little of torch as possible: its kernels are the suspects."""
+"""Read any tensor as a NumPy array, with as few of torch's kernels as possible: they are under test."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ from pytest_msprobe.frameworks.torch.subclasses import is_wrapper
 from pytest_msprobe.trace.dtypes import FLOATS, NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
-_NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
-_DISTRIBUTED = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}  # slow to import
-_LARGEST_FILLED = 1 << 26
+_DTYPE_NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
+# Where each distributed tensor class keeps this rank's part. They go by name, as they are slow to import.
+_LOCAL_PART_ATTRIBUTE = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
+_MOST_DENSE_ELEMENTS = 1 << 26  # A larger sparse tensor is not made dense.
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def name_of(dtype: torch.dtype) -> str:
-    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+    """Return a dtype's name, without "torch."."""
+    return _DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
+    """Return the name of the dtype in which a tensor is read. A quantized one is read as float32."""
     return "float32" if tensor.is_quantized else name_of(tensor.dtype)
 
 
@@ -31,26 +34,26 @@ def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The real tensor beneath vmap and grad transforms; or this rank's part of a distributed one."""
+    """Return the real tensor beneath vmap and grad transforms, or this rank's part of a distributed one."""
     while private.is_wrapped(tensor):
         tensor = private.unwrap(tensor)
-    if type(tensor) not in PLAIN and (inner := _DISTRIBUTED.get(type(tensor).__name__)):
+    if type(tensor) not in PLAIN and (inner := _LOCAL_PART_ATTRIBUTE.get(type(tensor).__name__)):
         return unwrapped(getattr(tensor, inner))
     return tensor
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
-    return type(tensor).__name__ in _DISTRIBUTED
+    return type(tensor).__name__ in _LOCAL_PART_ATTRIBUTE
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
-    """Another hold on its memory, which neither keeps its graph alive nor makes autograd copy it."""
+    """Return a tensor on the same memory, which neither keeps the graph alive nor makes autograd copy."""
     tensor = unwrapped(tensor)
     return tensor.detach() if type(tensor) in PLAIN else tensor
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Strided, and neither a subclass nor wrapped."""
+    """Whether the tensor is strided, and is neither a subclass nor wrapped by a transform."""
     return (
         type(tensor) in PLAIN
         and tensor.layout is torch.strided
@@ -59,23 +62,27 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
-    """Whether it is numbers in a storage, described by sizes and strides alone."""
+    """Whether the tensor is numbers in a storage, described by sizes and strides alone."""
     if is_wrapper(tensor):
         return False
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def shape_of(tensor: torch.Tensor, array: Array | None) -> tuple[int, ...]:
+    """Return the shape of ``array``, which was read from the tensor, or else that of the tensor."""
     if array is not None:
         return array.shape
     try:
         return tuple(int(size) for size in tensor.shape)
-    except (RuntimeError, TypeError, AttributeError):  # a nested tensor has no one shape
+    except (RuntimeError, TypeError, AttributeError):  # A nested tensor has no single shape.
         return ()
 
 
-class _Window:
-    """``Tensor.numpy()`` would make the storage unresizable for good, so lend NumPy the address instead."""
+class _ArrayInterface:
+    """Lends a CPU tensor's memory to NumPy by its address.
+
+    ``Tensor.numpy()`` would do the same, but would make the storage unresizable for good.
+    """
 
     def __init__(self, tensor: torch.Tensor, *, read_only: bool = True) -> None:
         size = tensor.element_size()
@@ -90,21 +97,19 @@ class _Window:
 
 
 def extent(shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> int:
-    """One past the last storage element that a view touches."""
-    return (
-        0
-        if 0 in shape
-        else offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    )
+    """Return the index one past the last storage element that a view touches."""
+    if 0 in shape:
+        return 0
+    return offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
 def read(tensor: torch.Tensor) -> Array | None:
-    """A read-only view of a CPU tensor, a copy of any other; None if it has no values."""
+    """Return a read-only view of a CPU tensor, a copy of any other, or None if it has no values to read."""
     if not is_strided(tensor):
         return _read_unusual(tensor)
-    if tensor.dtype not in _NAMES or tensor.is_meta:
+    if tensor.dtype not in _DTYPE_NAMES or tensor.is_meta:
         return None
-    dtype = numpy_dtype(_NAMES[tensor.dtype])
+    dtype = numpy_dtype(_DTYPE_NAMES[tensor.dtype])
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype)
     if not tensor.is_cpu:
@@ -114,16 +119,16 @@ def read(tensor: torch.Tensor) -> Array | None:
     )
     if tensor._is_zerotensor():
         return np.zeros(tuple(tensor.shape), dtype)
-    if tensor.untyped_storage().nbytes() < needed:  # freed, as sharded parameters are between uses
+    if tensor.untyped_storage().nbytes() < needed:  # Sharded parameters are freed between their uses.
         return None
-    array = np.asarray(_Window(tensor)).view(dtype)
+    array = np.asarray(_ArrayInterface(tensor)).view(dtype)
     if tensor.is_conj():
         array = np.conj(array)
     return np.asarray(-array if tensor.is_neg() else array)
 
 
 def write(tensor: torch.Tensor, values: Array) -> None:
-    """Round the values into the tensor, unknown to autograd."""
+    """Round the values to the tensor's dtype and write them into it, without autograd noticing."""
     if (now := read(tensor)) is None or not is_strided(tensor) or tensor.is_conj() or tensor.is_neg():
         return
     with np.errstate(all="ignore"):
@@ -131,35 +136,40 @@ def write(tensor: torch.Tensor, values: Array) -> None:
     if values.tobytes() == now.tobytes():
         return
     if tensor.is_cpu:
-        np.asarray(_Window(tensor, read_only=False)).view(now.dtype)[...] = values
+        np.asarray(_ArrayInterface(tensor, read_only=False)).view(now.dtype)[...] = values
     else:
         tensor.data.copy_(to_torch(values))
 
 
 def is_too_large_to_fill(sparse: torch.Tensor) -> bool:
     """Whether a sparse tensor is read as its stored values, and not as its dense form."""
-    return sparse.numel() > _LARGEST_FILLED
+    return sparse.numel() > _MOST_DENSE_ELEMENTS
 
 
 def _read_unusual(tensor: Any) -> Array | None:
+    """Read a tensor that is not simply strided: a wrapper, or a nested, quantized or sparse one."""
     if subclasses.is_placeholder(tensor):
         return None
     if tensor.layout is torch.jagged:
         return read(tensor._values)
     if is_wrapper(tensor):
-        return _joined(subclasses.parts_of(tensor), tensor)
+        return _read_wrapper_parts(subclasses.parts_of(tensor), tensor)
     if tensor.is_nested:
-        return _concatenated(list(tensor.detach().unbind()))
+        return _read_concatenated(list(tensor.detach().unbind()))
     if tensor.is_quantized:
         return read(tensor.dequantize())
     tensor = tensor.detach()
     if not tensor.is_mkldnn and is_too_large_to_fill(tensor):
-        return read((tensor.coalesce() if tensor.is_sparse else tensor).values())
-    return _filled_in(tensor) if tensor.is_sparse and tensor.sparse_dim() else read(tensor.to_dense())
+        if tensor.is_sparse:
+            tensor = tensor.coalesce()
+        return read(tensor.values())
+    if tensor.is_sparse and tensor.sparse_dim():
+        return _coo_to_dense(tensor)
+    return read(tensor.to_dense())
 
 
-def _filled_in(sparse: torch.Tensor) -> Array | None:
-    """The dense form of a COO tensor. torch's own would come from its kernel for sparse sums."""
+def _coo_to_dense(sparse: torch.Tensor) -> Array | None:
+    """Make a COO tensor dense in NumPy. torch would use its kernel for sparse sums, which is under test."""
     indices = read(sparse._indices())
     values = read(sparse._values())
     if indices is None or values is None:
@@ -172,22 +182,23 @@ def _filled_in(sparse: torch.Tensor) -> Array | None:
         return dense.astype(values.dtype, copy=False)
 
 
-def _concatenated(parts: list[torch.Tensor]) -> Array | None:
+def _read_concatenated(parts: list[torch.Tensor]) -> Array | None:
+    """Read several tensors as one flat array, or one as it is. Returns None if any is unreadable."""
     arrays = [array for part in parts if (array := read(part)) is not None]
     if not arrays or len(arrays) < len(parts):
         return None
     return arrays[0] if len(arrays) == 1 else np.concatenate([array.reshape(-1) for array in arrays])
 
 
-def _joined(parts: list[torch.Tensor], wrapper: torch.Tensor) -> Array | None:
-    """The parts of a wrapper as one array of its dtype.
+def _read_wrapper_parts(parts: list[torch.Tensor], wrapper: torch.Tensor) -> Array | None:
+    """Read the parts of a wrapper as one array of its dtype.
 
     Quantized data is taken byte by byte, as it may be packed, and brought to the size of the scales beside
     it, so that neither drowns a change in the other.
     """
     if all(part.dtype == wrapper.dtype for part in parts):
-        return _concatenated(parts)
-    parts = [part if part.dtype in _NAMES else part.contiguous().view(torch.uint8) for part in parts]
+        return _read_concatenated(parts)
+    parts = [part if part.dtype in _DTYPE_NAMES else part.contiguous().view(torch.uint8) for part in parts]
     arrays = [np.ascontiguousarray(array).reshape(-1) for part in parts if (array := read(part)) is not None]
     if len(arrays) < len(parts):
         return None
@@ -197,18 +208,22 @@ def _joined(parts: list[torch.Tensor], wrapper: torch.Tensor) -> Array | None:
     codes = [array.view(np.int8) for array in arrays if not any(array is other for other in floats)]
     with np.errstate(all="ignore"):
         sizes = [np.abs(np.nan_to_num(array.astype(np.complex128))).mean() for array in floats]
+        # A byte's typical magnitude is 64.
         unit = min((size / 64 for size in sizes if size), default=1.0)
         joined = [array.astype(numpy_type(wrapper)) for array in (*floats, *(code * unit for code in codes))]
     return np.concatenate(joined)
 
 
 def read_as_in_format_4(tensor: torch.Tensor) -> Array | None:
-    """Goldens up to that format hold only those inner tensors of a wrapper that have its dtype."""
+    """Read a tensor as goldens up to format 4 did, so that those still compare.
+
+    Of a wrapper, they hold only the inner tensors that have its dtype.
+    """
     if subclasses.is_placeholder(tensor):
         return None
     if is_wrapper(tensor):
         parts = [part for part in subclasses.inner_tensors(tensor) if part.dtype == tensor.dtype]
-        if (array := _concatenated(parts)) is not None:
+        if (array := _read_concatenated(parts)) is not None:
             return array
     elif tensor.layout is not torch.strided and not (tensor.is_sparse and is_too_large_to_fill(tensor)):
         return read(tensor.detach().to_dense())
@@ -216,15 +231,15 @@ def read_as_in_format_4(tensor: torch.Tensor) -> Array | None:
 
 
 def like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
-    """The same view of another storage."""
-    twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
-    twin.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-    twin = twin.conj() if tensor.is_conj() else twin
-    return twin._neg_view() if tensor.is_neg() else twin
+    """Return a tensor that views ``storage`` in the same way as ``tensor`` views its own."""
+    view = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+    view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    view = view.conj() if tensor.is_conj() else view
+    return view._neg_view() if tensor.is_neg() else view
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    """Shares the array's memory."""
+    """Return a tensor that shares the array's memory, also for bfloat16 and float8."""
     if array.dtype.name == "bfloat16" or array.dtype.name.startswith("float8"):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)

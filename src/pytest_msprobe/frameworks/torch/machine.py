@@ -1,4 +1,4 @@
-"""What torch knows of this machine. It starts the devices, so it is for a process of its own."""
+"""Collect what torch knows about this machine. That starts the devices, so run it in its own process."""
 
 from __future__ import annotations
 
@@ -10,8 +10,13 @@ from pytest_msprobe.frameworks.torch import devices, environment
 
 
 def survey() -> Iterator[tuple[str, dict[str, str]]]:
-    """Groups of facts. A golden that has the key as a fact has the group; none has that with no key."""
-    yield "torch", (known := environment.describe())
+    """Yield groups of facts about the machine, each after a key.
+
+    A golden that holds the key as one of its facts holds the whole group. The last group has the key "", and
+    is in no golden.
+    """
+    known = environment.describe()
+    yield "torch", known
     others = {}
     for name in ("cuda", "xpu", "npu"):
         if devices.unavailable(name):

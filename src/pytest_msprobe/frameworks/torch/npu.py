@@ -1,6 +1,7 @@
-"""Ascend devices, through torch_npu. Nothing here imports it: ``devices.unavailable("npu")`` does.
+"""Ask and control Ascend devices, through torch_npu.
 
-torch_npu reads formats and the overflow flag with ops of its own, which an active mode sees.
+Nothing here imports torch_npu: ``devices.unavailable("npu")`` does. It reads formats and the overflow flag
+with ops of its own, which an active mode sees.
 """
 
 from __future__ import annotations
@@ -16,79 +17,91 @@ import torch
 
 from pytest_msprobe.errors import MsprobeError
 
-# What collectives and CANN's libraries read in place of torch's deterministic switch.
+# Collectives and CANN's libraries read these environment variables in place of torch's deterministic switch.
 DETERMINISTIC = {
     "HCCL_DETERMINISTIC": "true",
     "LCCL_DETERMINISTIC": "1",
     "CLOSE_MATMUL_K_SHIFT": "1",
     "ATB_LLM_LCOC_ENABLE": "0",
 }
+# These environment variables can change an NPU's results, so a golden records them.
 VARIABLES = (
     *DETERMINISTIC, "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE", "FORCE_OVERFLOW_CHECK",
     "ASCEND_LAUNCH_BLOCKING", "TASK_QUEUE_ENABLE", "TORCH_NPU_USE_COMPATIBLE_IMPL",
 )  # fmt: skip
 _ORDINARY_FORMATS = {-1: "UNDEFINED", 0: "NCHW", 1: "NHWC", 2: "ND", 30: "NCDHW", 35: "NC", 47: "NCL"}
-# HF32 has float32's range and at least TF32's digits.
+# The type in which each cube math type multiplies. HF32 has float32's range and at least TF32's digits.
 _CUBE_PRECISIONS = {"USE_HF32": "tf32", "USE_FP16": "float16", "ALLOW_FP32_DOWN_PRECISION": "float16"}
 
 
 def loaded() -> bool:
+    """Whether torch_npu has been imported."""
     return sys.modules.get("torch_npu") is not None
 
 
-def _library() -> Any:
+def _torch_npu() -> Any:
     if not loaded():
         raise MsprobeError("This needs an npu device, but torch_npu is not loaded. Import torch_npu first.")
     return sys.modules["torch_npu"]
 
 
 def _option(name: str) -> str | None:
-    """Some switches have a public setter and no getter."""
-    read = getattr(_library()._C, "_npu_getOption", None)
+    """Read one of torch_npu's options by its private getter, since some have only a public setter."""
+    read = getattr(_torch_npu()._C, "_npu_getOption", None)
     value: bytes | None = read(name) if read else None
     return value.decode() if value else None
 
 
 def saturates() -> bool:
     """Whether the device clamps at the largest number instead of giving inf. This starts the device."""
-    return loaded() and not _library().npu.utils.is_support_inf_nan()
+    return loaded() and not _torch_npu().npu.utils.is_support_inf_nan()
 
 
 def overflowed() -> bool:
-    """The saturation flag. Never clear it: a gradient scaler reads it to skip a step."""
-    return saturates() and bool(_library().npu.get_npu_overflow_flag())
+    """Whether the device's saturation flag is set.
+
+    Never clear the flag: a gradient scaler reads it to skip a step.
+    """
+    return saturates() and bool(_torch_npu().npu.get_npu_overflow_flag())
 
 
 def wait() -> None:
-    """For this thread's stream alone. A collective on another may be waiting for this rank to go on."""
-    if (runtime := _library().npu).is_initialized():
+    """Wait until this thread's stream has finished its work.
+
+    Other streams are not waited for, since a collective on one may be waiting for this rank to go on.
+    """
+    if (runtime := _torch_npu().npu).is_initialized():
         runtime.current_stream().synchronize()
 
 
 def graph_class() -> Any:
-    """None in a torch_npu that has no graphs."""
-    return getattr(_library().npu, "NPUGraph", None)
+    """Return torch_npu's class for captured graphs, or None in a release that has none."""
+    return getattr(_torch_npu().npu, "NPUGraph", None)
 
 
 def is_capturing() -> bool:
-    if not loaded() or graph_class() is None or not _library().npu.is_initialized():
+    """Whether the current stream is being captured into a graph."""
+    if not loaded() or graph_class() is None or not _torch_npu().npu.is_initialized():
         return False
-    return bool(_library().npu.is_current_stream_capturing())
+    return bool(_torch_npu().npu.is_current_stream_capturing())
 
 
 def private_format(tensor: torch.Tensor) -> int | None:
-    """CANN's number for a layout that sizes and strides do not describe, such as 29 for FRACTAL_NZ."""
+    """Return CANN's number for a layout that sizes and strides do not describe, or None for any other.
+
+    FRACTAL_NZ, for example, is 29.
+    """
     if tensor.device.type != "npu" or not loaded():
         return None
-    number = int(_library().get_npu_format(tensor))
+    number = int(_torch_npu().get_npu_format(tensor))
     return None if number in _ORDINARY_FORMATS else number
 
 
 def to_format(tensor: torch.Tensor, format: int) -> torch.Tensor:
-    """A tensor of the same values in that format, on any chip that has private formats."""
-    library = _library()
-    forbidden = _option("ALLOW_INTERNAL_FORMAT") == "disable"  # the default from the 910B on
-    if forbidden:  # or else the cast may only warn, and give an ordinary format
+    """Return a tensor of the same values in a private format, on any chip that has such formats."""
+    library = _torch_npu()
+    forbidden = _option("ALLOW_INTERNAL_FORMAT") == "disable"  # This is the default from the 910B on.
+    if forbidden:  # Otherwise the cast may only warn, and give an ordinary format.
         library.npu.config.allow_internal_format = True
     try:
         result: torch.Tensor = library.npu_format_cast(tensor, format)
@@ -101,7 +114,7 @@ def to_format(tensor: torch.Tensor, format: int) -> torch.Tensor:
 @contextmanager
 def kernel_dump(directory: Path) -> Iterator[None]:
     """Have CANN write the inputs and outputs of every kernel that runs inside, under the directory."""
-    runtime = _library().npu
+    runtime = _torch_npu().npu
     directory = directory.resolve()
     config = directory / "kernel_config.json"
     settings = {"dump_path": str(directory), "dump_mode": "all", "dump_op_switch": "on", "dump_list": []}
@@ -110,7 +123,7 @@ def kernel_dump(directory: Path) -> Iterator[None]:
         config.write_text(json.dumps({"dump": settings}, indent=2), encoding="utf-8")
     except OSError as error:
         raise MsprobeError(f"Cannot write the kernel dump to {directory}: {error.strerror}.") from error
-    runtime.synchronize()  # kernels are queued, and earlier ones would be dumped too
+    runtime.synchronize()  # Kernels are queued, and earlier ones would be dumped too.
     runtime.init_dump()
     try:
         runtime.set_dump(str(config))
@@ -119,35 +132,37 @@ def kernel_dump(directory: Path) -> Iterator[None]:
     finally:
         try:
             runtime.synchronize()
-        finally:  # even if a kernel has failed
+        finally:  # The dump is closed even if a kernel has failed.
             runtime.finalize_dump()
         runtime.synchronize()
 
 
-def _switch(kind: str) -> tuple[str, Any, Any]:
-    """The name and the holder of a family's HF32 switch, and the cube math type that overrides it."""
+def _hf32_switch(kind: str) -> tuple[str, Any, Any]:
+    """Return the name and the holder of a family's HF32 switch, and the cube math type that overrides it."""
     name = "conv" if kind == "conv" else "matmul"
-    switch = getattr(_library().npu, name)
+    switch = getattr(_torch_npu().npu, name)
     return name, switch, getattr(switch, "cube_math_type", None)
 
 
 def declared_precision(kind: str) -> str | None:
+    """Return the coarser type in which an NPU computes a family of float32 ops, if any."""
     if not loaded():
         return None
-    _, switch, cube = _switch(kind)
+    _, switch, cube = _hf32_switch(kind)
     if cube is not None:
         return _CUBE_PRECISIONS.get(cube.name)
     mode = _option("ACL_PRECISION_MODE")
     # Chips before the 910B, which are those without bfloat16, multiply in float16 unless told not to.
-    if mode == "allow_fp32_to_fp16" or (mode is None and not _library().npu.is_bf16_supported()):
+    if mode == "allow_fp32_to_fp16" or (mode is None and not _torch_npu().npu.is_bf16_supported()):
         return "float16"
     return "tf32" if switch.allow_hf32 else None
 
 
 def precision_switches(kind: str) -> tuple[str, ...]:
+    """Return statements that give another process the present precision settings of a family of ops."""
     if not loaded():
         return ()
-    name, switch, cube = _switch(kind)
+    name, switch, cube = _hf32_switch(kind)
     found = [f"torch.npu.{name}.allow_hf32 = {switch.allow_hf32}"]
     if cube is not None:
         found.append(f"torch.npu.{name}.cube_math_type = torch.npu.CubeMathType.{cube.name}")
@@ -157,8 +172,9 @@ def precision_switches(kind: str) -> tuple[str, ...]:
 
 
 def describe() -> dict[str, str]:
-    library = _library()
-    _, matmul, cube = _switch("matmul")
+    """Return the facts about torch_npu, CANN and their switches that a golden records."""
+    library = _torch_npu()
+    _, matmul, cube = _hf32_switch("matmul")
     cann_version = getattr(library.npu.utils, "get_cann_version", str)
     return {
         "torch_npu": str(library.__version__),

@@ -16,7 +16,10 @@ _REQUIRED = object()
 
 
 def probe(path: str, default: Any = _REQUIRED) -> Any:
-    """``module:attribute``; a missing one is a clear error unless there is a default."""
+    """Return the object at ``path``, which is written as ``module:attribute``.
+
+    If torch lacks it, this returns ``default``, or raises MsprobeError if none is given.
+    """
     module, _, attribute = path.partition(":")
     try:
         return reduce(getattr, attribute.split("."), importlib.import_module(module))
@@ -85,14 +88,14 @@ def no_tracing() -> Iterator[None]:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """torch's kernels written in terms of simpler ones. They take a second to import."""
+    """Return torch's table of kernels written in terms of simpler ones. It takes a second to import."""
     table: dict[Any, Callable[..., Any]] = probe("torch._decomp:decomposition_table", {})
     return table
 
 
 @contextmanager
 def without_mkldnn() -> Iterator[None]:
-    """``torch.backends.mkldnn.flags`` would set its other switches too."""
+    """Turn oneDNN off within the block. ``torch.backends.mkldnn.flags`` would set other switches too."""
     was = mkldnn_enabled()
     switch = probe("torch:_C._set_mkldnn_enabled")
     switch(False)

@@ -1,4 +1,4 @@
-"""The .pt files of msprobe's dumps."""
+"""Read and write the .pt files of msprobe's dumps, each of which holds one tensor."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from pytest_msprobe.trace.records import Array
 
 
 def read(file: Path) -> Array:
+    """Load a file's tensor as an array, without running any code in it. Raises ValueError if it has none."""
     loaded = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(loaded, torch.Tensor) or (array := host.read(loaded)) is None:
         raise ValueError("it holds no tensor")

@@ -1,4 +1,4 @@
-"""Set up one side of a comparison, on copies: the user's model and inputs stay as they were."""
+"""Set up one side of a comparison on copies, so that the user's model and inputs stay as they were."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 
 
 def copied(model: nn.Module, made: dict[int, Any], check: str) -> nn.Module:
-    """``made`` holds copies that exist already, by the id() of their originals."""
+    """Return a deep copy of a model, for the check that ``check`` names in an error.
+
+    ``made`` holds copies that exist already, by the id() of their originals.
+    """
     # deepcopy refuses a tensor that has a history, such as the weight that weight_norm leaves behind.
     computed = {
         id(value): value.detach().clone()
@@ -36,21 +39,26 @@ def copied(model: nn.Module, made: dict[int, Any], check: str) -> nn.Module:
         ) from None
 
 
-class _Mover:
-    """Copies each tensor and module once, so that what was shared still is."""
+class _SideCopier:
+    """Copies tensors and modules to one side's device and dtype.
+
+    Each is copied once, so that what was shared still is.
+    """
 
     def __init__(self, side: Side) -> None:
         self._device = side.device
         self._dtype = getattr(torch, side.dtype) if side.dtype else None
         self._copies: dict[int, tuple[object, Any]] = {}
         self.modules: list[nn.Module] = []
-        self.differentiate = False
+        self.differentiate = False  # whether every floating-point tensor from now on requires a gradient
 
     def argument(self, _: str, value: Any) -> Any:
+        """Return this side's copy of one argument of the model, of whatever type."""
         plain = arguments.is_simple(value) or callable(value)
-        return self.moved(value) if plain else copy.deepcopy(value)
+        return self.copy_to_side(value) if plain else copy.deepcopy(value)
 
-    def moved(self, value: Any) -> Any:
+    def copy_to_side(self, value: Any) -> Any:
+        """Return this side's copy of a tensor or a module. Anything else is returned as it is."""
         if not isinstance(value, torch.Tensor | nn.Module):
             return value
         if id(value) not in self._copies:
@@ -64,10 +72,13 @@ class _Mover:
         return new.requires_grad_(tensor.requires_grad or (self.differentiate and floating))
 
     def _module(self, original: nn.Module) -> nn.Module:
+        """Copy a module to this side's device and dtype, without its gradients."""
         model = copied(original, {}, "compare()")
-        for module in model.modules():  # Module.to leaves plain tensor attributes behind
+        for module in model.modules():  # Module.to leaves plain tensor attributes behind.
             own = vars(module)
-            own |= {key: self.moved(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
+            own |= {
+                key: self.copy_to_side(value) for key, value in own.items() if isinstance(value, torch.Tensor)
+            }
         model.zero_grad()
         model.to(self._device)
         if self._dtype is not None:
@@ -83,13 +94,14 @@ def prepare(
     side: Side,
     backward: Cotangents | None,
 ) -> tuple[object, Callable[[Recorder], None]]:
-    """The model to watch, and the step to run while it is watched."""
-    mover = _Mover(side)
-    model = with_copies(model, mover.moved)
-    mover.differentiate = bool(backward) and not any(
-        p.requires_grad for m in mover.modules for p in m.parameters()
+    """Copy a model and its arguments for one side. Returns the model to watch, and the step to run."""
+    copier = _SideCopier(side)
+    model = with_copies(model, copier.copy_to_side)
+    # With no parameter to differentiate, the backward pass goes to the inputs.
+    copier.differentiate = bool(backward) and not any(
+        p.requires_grad for m in copier.modules for p in m.parameters()
     )
-    new_args, new_kwargs = nests.rebuild((list(args), dict(kwargs)), "", mover.argument)
+    new_args, new_kwargs = nests.rebuild((list(args), dict(kwargs)), "", copier.argument)
 
     def step(recorder: Recorder) -> None:
         __tracebackhide__ = True
@@ -97,20 +109,23 @@ def prepare(
         if backward:
             backpropagate(result, backward)
 
-    return mover.modules[0] if len(mover.modules) == 1 else mover.modules, step
+    return copier.modules[0] if len(copier.modules) == 1 else copier.modules, step
 
 
 def copied_arguments(
     args: Sequence[Any], kwargs: Mapping[str, Any], writes: bool
 ) -> tuple[list[Any], dict[str, Any]]:
-    """With the strides, offsets and aliasing of the originals."""
+    """Copy a call's arguments, with the strides, offsets and aliasing of their tensors.
+
+    ``writes`` says that the op writes its first tensor.
+    """
     given = arguments.tensors_in([args, kwargs], "").values()
     originals = {id(tensor): tensor for tensor in given if host.is_strided(tensor)}
     copies = copy.deepcopy([tensor.detach() for tensor in originals.values()])
     made = {}
     for (key, old), new in zip(originals.items(), copies, strict=True):
         made[key] = new.requires_grad_(old.requires_grad)
-        if old.requires_grad and writes and len(made) == 1:  # autograd forbids writing to a leaf
+        if old.requires_grad and writes and len(made) == 1:  # Autograd forbids writing to a leaf.
             made[key] = new.clone()
     new_args, new_kwargs = nests.rebuild(
         [list(args), dict(kwargs)], "", lambda _, leaf: made.get(id(leaf), leaf)
@@ -119,6 +134,7 @@ def copied_arguments(
 
 
 def backpropagate(result: Returned, cotangents: Cotangents) -> None:
+    """Run the backward pass from the outputs of ``result``, with gradients that ``cotangents`` draws."""
     __tracebackhide__ = True
     with private.no_function_modes(), private.no_dispatch_modes():
         tensors = arguments.tensors_in(result.value, "out", objects=1)

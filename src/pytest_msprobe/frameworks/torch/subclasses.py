@@ -1,4 +1,4 @@
-"""Find the plain tensors that hold the numbers of a wrapper subclass."""
+"""Find the plain tensors that hold the numbers of a wrapper subclass, such as a quantized weight."""
 
 from __future__ import annotations
 
@@ -12,28 +12,31 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.unwatched import aside
 
-_UNWRITTEN = -23456.0  # as low as a mask, which is measured apart from the other elements
+# What an uninitialised wrapper is filled with. The float is as low as a mask, and masks are measured apart
+# from the other elements.
+_FLOAT_FILL = -23456.0
+_OTHER_FILL = 91
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is of a subclass that runs its ops itself, in ``__torch_dispatch__``."""
+    """Whether the tensor is of a subclass that runs its ops itself, in ``__torch_dispatch__``."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def overrides_functions(tensor: torch.Tensor) -> bool:
-    """Whether its class has a ``__torch_function__`` of its own."""
+    """Whether the tensor's class has a ``__torch_function__`` of its own."""
     method = type(tensor).__torch_function__
     stock = (vars(torch.Tensor)["__torch_function__"].__func__, private.no_torch_function)
     return getattr(method, "__func__", method) not in stock
 
 
 def is_placeholder(tensor: torch.Tensor) -> bool:
-    """Whether it has a shape and, by design, no values."""
+    """Whether the tensor is a meta or a fake one, which has a shape and by design no values."""
     return tensor.is_meta or isinstance(tensor, private.FakeTensor)
 
 
 def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
-    """The tensors that a wrapper declares, or else those among its attributes."""
+    """Return the tensors that a wrapper declares, or else those among its attributes."""
     if hasattr(wrapper, "__tensor_flatten__"):
         found = [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
     else:
@@ -47,7 +50,7 @@ def holds_tensors(tensor: torch.Tensor) -> bool:
 
 
 def innermost(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensors at the bottom of a wrapper, or the tensor itself if there is nothing beneath it."""
+    """Yield the tensors at the bottom of a wrapper, or the tensor itself if there is nothing beneath it."""
     parts = inner_tensors(tensor) if is_wrapper(tensor) else []
     if not parts:
         yield tensor
@@ -56,14 +59,14 @@ def innermost(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """A number that the views of one storage share."""
+    """Return a number that identifies the tensor's storage, and so is shared by its views."""
     if is_wrapper(tensor) or tensor.layout is not torch.strided:
         return id(tensor)
     return int(tensor.untyped_storage()._cdata)
 
 
-class _Reads(private.DispatchMode):  # type: ignore[misc]
-    """Notes the memory that kernels read."""
+class _ReadTracker(private.DispatchMode):  # type: ignore[misc]
+    """A dispatch mode that notes which storages are passed to kernels."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,24 +76,30 @@ class _Reads(private.DispatchMode):  # type: ignore[misc]
         tensors = [leaf for _, leaf in nests.leaves([args, kwargs], "") if isinstance(leaf, torch.Tensor)]
         self.memories.update(map(memory_of, tensors))
         if any(map(is_wrapper, tensors)):
-            return NotImplemented  # their class runs the op, with this mode still on
+            return NotImplemented  # The wrapper's class then runs the op, with this mode still on.
         return func(*args, **kwargs or {})
 
 
 def _dequantized(wrapper: torch.Tensor) -> torch.Tensor | None:
+    """Return the result of the class's own ``dequantize``, or None if it has none."""
     if type(wrapper).dequantize is torch.Tensor.dequantize:
         return None
     return wrapper.dequantize().to(wrapper.dtype)
 
 
 def _copied_into_plain(wrapper: torch.Tensor) -> torch.Tensor | None:
-    """None if the class copies into a tensor of its own, and leaves ours as it was."""
+    """Copy a wrapper into a plain tensor, or return None if its class leaves that tensor as it was.
+
+    Two tensors with different fills are tried, so that a wrapper full of one of the fills is not mistaken for
+    that.
+    """
     copies = [torch.full(wrapper.shape, fill, dtype=wrapper.dtype, device="cpu") for fill in (0, 1)]
     for copy in copies:
         copy.copy_(wrapper)
     return None if bool((copies[0] == 0).all() and (copies[1] == 1).all()) else copies[0]
 
 
+# The ways to turn a wrapper into a plain tensor, in the order in which they are tried.
 _CONVERSIONS: tuple[Callable[[torch.Tensor], torch.Tensor | None], ...] = (
     _dequantized,
     lambda wrapper: wrapper.cpu(),
@@ -100,14 +109,14 @@ _CONVERSIONS: tuple[Callable[[torch.Tensor], torch.Tensor | None], ...] = (
 )
 
 
-def _converted(wrapper: torch.Tensor) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
-    """Its plain form, by ``dequantize()`` or a copy to the host, and the inner tensors left out of that."""
+def _convert_to_plain(wrapper: torch.Tensor) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    """Return a wrapper as a plain tensor, if it can be, and the inner tensors that this did not read."""
     inner = [part for part in inner_tensors(wrapper) if part.numel()]
     for convert in _CONVERSIONS:
         try:
-            with torch.no_grad(), _Reads() as reads:
+            with torch.no_grad(), _ReadTracker() as reads:
                 plain = convert(wrapper)
-        except Exception:  # a class may refuse an op with any error
+        except Exception:  # A class may refuse an op with any error.
             continue
         if plain is None or is_wrapper(plain) or (plain.shape, plain.dtype) != (wrapper.shape, wrapper.dtype):
             continue
@@ -117,30 +126,35 @@ def _converted(wrapper: torch.Tensor) -> tuple[torch.Tensor | None, list[torch.T
 
 
 def parts_of(wrapper: torch.Tensor) -> list[torch.Tensor]:
-    """All that a wrapper holds; nothing if it cannot be read.
+    """Return all the tensors that a wrapper holds, or none if it cannot be read.
 
     That is its plain form, followed by the inner tensors that this leaves out, such as a scale for
     activations. With no plain form, it is all its inner tensors.
     """
-    plain, rest = aside(lambda: _converted(wrapper))  # the recorder's thread has the class's methods off
+    # In the recorder's thread, the class's own methods are turned off.
+    plain, rest = aside(lambda: _convert_to_plain(wrapper))
     if plain is None:
         return rest
-    return [plain, *rest] if hasattr(wrapper, "__tensor_flatten__") else [plain]  # others may be caches
+    if hasattr(wrapper, "__tensor_flatten__"):
+        return [plain, *rest]
+    return [plain]  # Inner tensors that the class does not declare may be only caches.
 
 
 def plain_form(wrapper: torch.Tensor) -> torch.Tensor | None:
-    """A tensor that can stand for the wrapper in any op; None if it holds more, such as a mask."""
+    """Return a tensor that can stand for the wrapper in any op, or None if it holds more, as a mask."""
     if len(inner_tensors(wrapper)) > 1 and type(wrapper).dequantize is torch.Tensor.dequantize:
         return None
-    plain, rest = aside(lambda: _converted(wrapper))
+    plain, rest = aside(lambda: _convert_to_plain(wrapper))
     return None if rest else plain
 
 
 def fill_new(wrapper: torch.Tensor) -> None:
-    """Put one number in the place of the junk in a wrapper that ``empty`` has made."""
+    """Fill a wrapper that ``empty`` has made with one number, so that its junk is not recorded."""
 
     def fill() -> None:
         with suppress(Exception), torch.inference_mode(wrapper.is_inference()), torch.no_grad():
-            wrapper.fill_(_UNWRITTEN if wrapper.is_floating_point() and wrapper.element_size() > 1 else 91)
+            wrapper.fill_(
+                _FLOAT_FILL if wrapper.is_floating_point() and wrapper.element_size() > 1 else _OTHER_FILL
+            )
 
     aside(fill)

@@ -1,4 +1,4 @@
-"""Do our own torch work without the test noticing."""
+"""Run our own torch work so that neither the recorder nor the test notices it."""
 
 import threading
 import warnings
@@ -13,16 +13,21 @@ T = TypeVar("T")
 
 
 class AsideThread(threading.Thread):
-    """Recorders leave threads of this class alone."""
+    """The thread in which our own torch work runs. Recorders ignore threads of this class."""
 
 
 def aside(work: Callable[[], T]) -> T:
-    """Modes, autocast, grad mode and transforms all belong to a thread, and a new one has none."""
+    """Call ``work`` with torch in its default state and recording off, wait, and return its result.
+
+    It runs in a new thread, because modes, autocast, grad mode and transforms all belong to a thread, and a
+    new one has none. The generators are restored afterwards, and warnings are dropped.
+    """
     outcome: dict[str, Any] = {}
 
     def run() -> None:
+        """Do the work, and leave its result or its error for the waiting thread."""
         try:
-            # The device's own autograd thread may be the one that is waiting for us.
+            # Backward must run here: the device's own autograd thread may be the one that waits for us.
             with (
                 torch.autograd.set_multithreading_enabled(False),
                 preserved_generators(),

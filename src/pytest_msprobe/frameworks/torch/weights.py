@@ -15,37 +15,43 @@ from pytest_msprobe.trace.records import Array
 
 
 def array(value: object) -> Array | None:
+    """Return a torch tensor's values, or None for anything else."""
     return host.read(value) if isinstance(value, torch.Tensor) else None
 
 
 def tensor(array: Array) -> torch.Tensor:
-    """MindSpore's indices are int32, which torch's losses and gathers refuse."""
+    """Copy an array into a torch tensor.
+
+    int32 becomes int64: MindSpore's indices are int32, which torch's losses and gathers refuse.
+    """
     return host.to_torch(np.array(array, np.int64 if array.dtype == np.int32 else None, order="C"))
 
 
-def _named(model: object) -> Iterator[tuple[str, torch.Tensor]]:
+def _named_tensors(model: object) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield every parameter and buffer with its path. A tied one comes once for each of its paths."""
     for prefix, root in roots(model).items():
         yield from root.named_parameters(prefix, remove_duplicate=False)
         yield from root.named_buffers(prefix, remove_duplicate=False)
 
 
 def weights(model: object) -> list[Weight]:
-    tied: dict[torch.Tensor, list[str]] = {}
-    for name, own in _named(model):
-        tied.setdefault(own, []).append(name)
-    saved = {
-        name
-        for prefix, root in roots(model).items()
-        for name in root.state_dict(prefix=f"{prefix}." * bool(prefix))
-    }
+    """Return a copy of each parameter and buffer of the model, with all the paths under which it is tied."""
+    paths: dict[torch.Tensor, list[str]] = {}
+    for name, weight in _named_tensors(model):
+        paths.setdefault(weight, []).append(name)
+    in_checkpoint: set[str] = set()
+    for prefix, root in roots(model).items():
+        in_checkpoint.update(root.state_dict(prefix=f"{prefix}." if prefix else ""))
     found = []
-    for own, names in tied.items():
-        required = isinstance(own, torch.nn.Parameter) or is_statistic(names[0])
-        found.append(Weight(tuple(names), np.array(host.read(own)), required, required or names[0] in saved))
+    for weight, names in paths.items():
+        required = isinstance(weight, torch.nn.Parameter) or is_statistic(names[0])
+        saved = required or names[0] in in_checkpoint
+        found.append(Weight(tuple(names), np.array(host.read(weight)), required=required, saved=saved))
     return found
 
 
 def dropouts(model: object) -> dict[str, float]:
+    """Return the rate of each dropout layer, by its path."""
     return {
         path: module.p
         for prefix, root in roots(model).items()
@@ -55,14 +61,24 @@ def dropouts(model: object) -> dict[str, float]:
 
 
 def load(model: object, arrays: Mapping[str, Array]) -> None:
-    for name, own in _named(model):
+    """Copy the arrays into the model's parameters and buffers of the same paths."""
+    for name, own in _named_tensors(model):
         if name in arrays:
             own.detach().copy_(tensor(arrays[name]))
 
 
 def training(model: object, mode: bool | None = None) -> bool | None:
-    found = [] if callable(model) and not isinstance(model, torch.nn.Module) else list(roots(model).values())
-    before = found[0].training if found else None
-    for root in found if mode not in (None, before) else ():
-        root.train(bool(mode))
+    """Return whether the model is in training mode, and then set ``mode`` if one is given.
+
+    Returns None for a model that has no modules, such as a plain function.
+    """
+    if callable(model) and not isinstance(model, torch.nn.Module):
+        return None
+    modules = list(roots(model).values())
+    if not modules:
+        return None
+    before = modules[0].training
+    if mode is not None and mode != before:
+        for module in modules:
+            module.train(mode)
     return before

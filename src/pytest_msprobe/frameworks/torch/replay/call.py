@@ -1,4 +1,4 @@
-"""One recorded call, able to run again."""
+"""One recorded torch call, which can be rerun, varied, or written as a repro."""
 
 from __future__ import annotations
 
@@ -13,7 +13,13 @@ from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.replay import execute, source_code, vary
 from pytest_msprobe.frameworks.torch.replay.rerun import Redo
-from pytest_msprobe.frameworks.torch.replay.snapshot import Frozen, Snapshot, at_home, freeze, view_of
+from pytest_msprobe.frameworks.torch.replay.snapshot import (
+    Frozen,
+    Snapshot,
+    freeze,
+    on_original_devices,
+    view_of,
+)
 from pytest_msprobe.frameworks.torch.unwatched import aside
 from pytest_msprobe.judge.call.replay import NotRedone
 from pytest_msprobe.repro.case import Case, NoRepro
@@ -25,7 +31,10 @@ _SHARDED = "it cannot be run on one rank's part of its tensors"
 
 
 class Replay:
-    """Holds the call's tensors, detached, and copies them only when it is run again."""
+    """One recorded call, as the checks hold it. The protocol in ``frameworks/protocol.py`` describes it.
+
+    It keeps the call's tensors detached, and copies them only when the call is run again.
+    """
 
     aside = staticmethod(aside)
 
@@ -35,7 +44,8 @@ class Replay:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        return aside(lambda: at_home(self._snapshot)) if self._snapshot.homes else self._snapshot
+        """The snapshot, with any tensors that were moved to disk back on their own devices."""
+        return aside(lambda: on_original_devices(self._snapshot)) if self._snapshot.homes else self._snapshot
 
     @cached_property
     def _frozen(self) -> Frozen:
@@ -45,7 +55,7 @@ class Replay:
     def inputs(self) -> Mapping[str, Array]:
         memories, layouts = self._frozen
         return {
-            slot: _wide(view_of(memories, layout))
+            slot: _flat_float64(view_of(memories, layout))
             for slot, layout in layouts.items()
             if slot not in self.snapshot.same
         }
@@ -55,32 +65,34 @@ class Replay:
 
     @cached_property
     def _outputs(self) -> Mapping[str, Array]:
-        return aside(lambda: _arrays(self.results))
+        return aside(lambda: {slot: _flat_float64(a) for slot, a in execute.arrays(self.results).items()})
 
     @cached_property
-    def _faithful(self) -> bool:
-        """A call on DTensors is often the same call on their local parts, and then gives the same bits."""
+    def _reruns_faithfully(self) -> bool:
+        """Whether a rerun means the same as the call, which is in doubt only for a call on DTensors.
+
+        Such a call is often the same call on this rank's parts, and a rerun then gives the same bits.
+        """
         snapshot = self.snapshot
         if not snapshot.sharded:
             return True
         frozen = self._frozen
 
-        def same() -> bool:
-            again = execute.run(snapshot, execute.laid_out(*frozen, {}, execute.AS_IT_WAS), execute.AS_IT_WAS)
-            ours = execute.arrays(self.results)
-            theirs = execute.arrays(again)
+        def gives_same_bits() -> bool:
+            tensors = execute.laid_out(*frozen, {}, execute.AS_IT_WAS)
+            rerun = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
             return all(
-                a.shape == theirs[slot].shape and a.tobytes() == theirs[slot].tobytes()
-                for slot, a in ours.items()
+                recorded.shape == rerun[slot].shape and recorded.tobytes() == rerun[slot].tobytes()
+                for slot, recorded in execute.arrays(self.results).items()
             )
 
         try:
-            return aside(same)
+            return aside(gives_same_bits)
         except Exception:
             return False
 
     def against(self, baseline: Baseline) -> Redo:
-        if not self._faithful:
+        if not self._reruns_faithfully:
             raise NotRedone(_SHARDED)
         return Redo(self.snapshot, self.results, lambda: self._frozen, baseline)
 
@@ -88,18 +100,14 @@ class Replay:
         return vary.sample_of(self.snapshot, *self._frozen)
 
     def varied(self, sample: Sample, baseline: Baseline) -> Replay:
-        return Replay(*vary.perform(self.snapshot, sample, baseline))
+        return Replay(*vary.run_sample(self.snapshot, sample, baseline))
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
-        if not self._faithful:
+        if not self._reruns_faithfully:
             raise NoRepro(_SHARDED)
         return source_code.write_case(self.snapshot, *self._frozen, slot, root, baseline)
 
 
-def _wide(array: Array) -> Array:
+def _flat_float64(array: Array) -> Array:
     with np.errstate(all="ignore"):
         return flatten(array).astype(np.float64)
-
-
-def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-    return {slot: _wide(array) for slot, array in execute.arrays(tensors).items()}

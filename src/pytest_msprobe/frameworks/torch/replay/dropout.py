@@ -1,4 +1,4 @@
-"""Dropout: turn it off in a call's arguments, or do it again with a known mask."""
+"""Read the rate of a dropout, turn dropout off, or apply it again with a known mask."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,21 +13,26 @@ from pytest_msprobe.frameworks.torch.catalog import Function
 from pytest_msprobe.trace.records import Array
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_RATE = {
+# The position and the keyword of the dropout rate, in the attention ops.
+_RATE_ARGUMENT = {
     "scaled_dot_product_attention": ("4", "dropout_p"),
     "multi_head_attention_forward": ("10", "dropout_p"),
 }
 
 
 def has_rate(name: str) -> bool:
-    return "dropout" in name or name in _RATE or name in _RECURRENT
+    """Whether the op of this name takes a dropout rate."""
+    return "dropout" in name or name in _RATE_ARGUMENT or name in _RECURRENT
 
 
 def is_masking(function: Function) -> bool:
+    """Whether the op is a dropout that only zeroes and rescales, which alpha dropout is not."""
     return "dropout" in function.name and "alpha" not in function.name and not function.foreign
 
 
 def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:
+    """Return a function with the signature of the dropout ``name`` that keeps the elements in ``mask``."""
+
     def dropout(input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> Any:
         kept = torch.from_numpy(mask).to(input.device)
         factor = kept.to(input.dtype) * (1 / (1 - p) if p < 1 else 0.0)
@@ -39,9 +44,12 @@ def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:
 
 @contextmanager
 def switched_off() -> Iterator[None]:
-    """With no mode, which would slow every op down and turn fused paths off."""
+    """Set every dropout rate to zero within the block, by patching torch's functions.
 
-    def rateless(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    A torch function mode would do too, but would slow every op down and turn fused paths off.
+    """
+
+    def with_zero_rate(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             named = nests.by_name(args, kwargs)
@@ -56,22 +64,22 @@ def switched_off() -> Iterator[None]:
         for name, function in list(vars(torch.nn.functional).items()):
             if has_rate(name) and callable(function) and not name.startswith("_"):
                 stack.enter_context(
-                    patched(torch.nn.functional, name, rateless(name, function), liftable=False)
+                    patched(torch.nn.functional, name, with_zero_rate(name, function), liftable=False)
                 )
         for name in _RECURRENT:
             stack.enter_context(
-                patched(torch._VF, name, rateless(name, getattr(torch._VF, name)), liftable=False)
+                patched(torch._VF, name, with_zero_rate(name, getattr(torch._VF, name)), liftable=False)
             )
         yield
 
 
 def rate_of(name: str, named: dict[str, Any]) -> float:
-    """The rate at which the call drops; 0 in inference."""
+    """Return the rate at which a call with the arguments ``named`` drops. It is 0 in inference."""
     training = named.get("training", named.get("train", True))
     if "dropout" in name:
         rate = named.get("1", named.get("p", 0.5))
         training = named.get("2", training)
-    elif name in _RECURRENT:  # the number of layers comes before the rate, and the training flag after it
+    elif name in _RECURRENT:  # The number of layers comes before the rate, and the training flag after it.
         values = list(named.values())
         place = next((n for n, value in enumerate(values) if isinstance(value, float)), None)
         if place is None or values[place - 1] == 1:
@@ -79,12 +87,12 @@ def rate_of(name: str, named: dict[str, Any]) -> float:
         rate = values[place]
         training = values[place + 1]
     else:
-        rate = next((named[key] for key in _RATE[name] if key in named), 0.0)
+        rate = next((named[key] for key in _RATE_ARGUMENT[name] if key in named), 0.0)
     return round(float(rate), 9) if training and isinstance(rate, int | float) else 0.0
 
 
 def elements_dropped(name: str, named: dict[str, Any]) -> int:
-    """How many elements the call may drop. 0 if that cannot be told from its arguments."""
+    """Return how many elements the call may drop, or 0 if its arguments do not tell."""
     first = named.get("0", named.get("input", named.get("query")))
     if not isinstance(first, torch.Tensor) or first.is_nested:
         return 0
@@ -95,10 +103,10 @@ def elements_dropped(name: str, named: dict[str, Any]) -> int:
 
 
 def without_dropout(name: str, named: dict[str, Any]) -> dict[str, Any]:
-    """The rest of training mode stays on."""
-    keys: tuple[str, ...] = _RATE.get(name, ())
+    """Return the call's arguments with a dropout rate of zero. The rest of training mode stays on."""
+    keys: tuple[str, ...] = _RATE_ARGUMENT.get(name, ())
     if "dropout" in name:
         keys = ("1", "p")
-    elif name in _RECURRENT:  # the rate is the only float, at a position that depends on packing
+    elif name in _RECURRENT:  # The rate is the only float, at a position that depends on packing.
         keys = tuple(key for key, value in named.items() if isinstance(value, float))
     return named | {key: 0.0 for key in keys if key in named}

@@ -12,10 +12,10 @@ from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.judge.call.replay import WrongDraws
 from pytest_msprobe.trace.records import Array
 
-_CHANCE = 1e-12  # at most, that the mask of a sound kernel is rejected
+_FALSE_ALARM_PROBABILITY = 1e-12  # The mask of a sound kernel is rejected at most this often.
 _BY_ELEMENT = ("dropout", "native_dropout", "npu_dropout")
 _BY_CHANNEL = ("feature_dropout", "dropout1d", "dropout2d", "dropout3d")
-_BATCHED_AXES = {"dropout1d": 3, "dropout3d": 5}  # with fewer, these take their input as one sample
+_BATCHED_AXES = {"dropout1d": 3, "dropout3d": 5}  # With fewer axes, their input is one sample.
 
 
 def require_plausible(snapshot: Snapshot, mask: Array) -> None:
@@ -34,18 +34,23 @@ def require_plausible(snapshot: Snapshot, mask: Array) -> None:
     # A device may hold the probability in the dtype of the tensor.
     slack = torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
     counts = _kept_in_parts(mask)
-    limit = math.log(2 * sum(kept.size for kept in counts.values()) / _CHANCE)
+    # The probability is shared among all counts, each of which is tested from both sides.
+    limit = math.log(2 * sum(kept.size for kept in counts.values()) / _FALSE_ALARM_PROBABILITY)
     for part, kept in counts.items():
         draws = mask.size // kept.size
         for share in (kept.min() / draws, kept.max() / draws):
             nearest = min(max(share, 1 - rate - slack), 1 - rate + slack)
-            if draws * _divergence(share, nearest) > limit:  # Chernoff's bound on a binomial tail
+            if draws * _bernoulli_divergence(share, nearest) > limit:  # This is Chernoff's bound.
                 raise WrongDraws(
                     f"it keeps {share:.1%} of {draws} values{part}, and should keep about {1 - rate:.1%}"
                 )
 
 
 def _kept_in_parts(mask: Array) -> dict[str, Array]:
+    """Count the kept elements in all, in each row, and at each index of each axis.
+
+    Each key is the words that name that part of the mask in a failure.
+    """
     counts = {"": np.asarray(mask.sum())}
     if mask.ndim > 1:
         counts[" in one row"] = rows = mask.sum(-1)
@@ -56,7 +61,7 @@ def _kept_in_parts(mask: Array) -> dict[str, Array]:
     return counts
 
 
-def _divergence(share: float, chance: float) -> float:
-    """Kullback-Leibler, between two Bernoulli distributions."""
-    pairs = ((share, chance), (1 - share, 1 - chance))
-    return sum(seen * math.log(seen / due) for seen, due in pairs if seen > 0)
+def _bernoulli_divergence(observed: float, expected: float) -> float:
+    """Return the Kullback-Leibler divergence between two Bernoulli distributions."""
+    pairs = ((observed, expected), (1 - observed, 1 - expected))
+    return sum(p * math.log(p / q) for p, q in pairs if p > 0)

@@ -1,4 +1,4 @@
-"""Carry out a snapshot's call, forward or backward, on copies of its tensors."""
+"""Make a snapshot's call, forward or backward, on copies of its tensors."""
 
 from __future__ import annotations
 
@@ -17,69 +17,87 @@ from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, vi
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot, written_slot
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]  # by slot
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
-class Manner:
-    """What is to differ from the call as it was made."""
+class Overrides:
+    """The device and the dtype that a rerun uses in place of the call's own. None keeps the original."""
 
     device: str | None = None
     floats: torch.dtype | None = None  # for every floating-point tensor and dtype argument
 
     def dtype(self, own: np.dtype[Any]) -> np.dtype[Any]:
+        """Return the NumPy dtype that a tensor of dtype ``own`` has in the rerun."""
         if self.floats is None or own.kind in "biu":
             return own
         return np.dtype(f"c{2 * self.floats.itemsize}" if own.kind == "c" else f"f{self.floats.itemsize}")
 
 
-AS_IT_WAS = Manner()
+AS_IT_WAS = Overrides()
+FLOAT64_ON_CPU = Overrides("cpu", torch.float64)
 
 
 def laid_out(
-    frozen: list[Array], layouts: Mapping[str, Layout], inputs: Mapping[str, Array], manner: Manner
+    frozen: list[Array], layouts: Mapping[str, Layout], inputs: Mapping[str, Array], overrides: Overrides
 ) -> Tensors:
-    """Fresh tensors with the strides, offsets and aliasing of the originals, and ``inputs`` as new values."""
+    """Build fresh tensors with the strides, offsets and aliasing of the call's own.
+
+    ``frozen`` holds the copies of their storages, and ``inputs`` new values for some of them.
+    """
     with np.errstate(all="ignore"):
-        memories = [memory.astype(manner.dtype(memory.dtype)) for memory in frozen]
+        memories = [memory.astype(overrides.dtype(memory.dtype)) for memory in frozen]
         for slot, values in inputs.items():
             view = view_of(memories, layouts[slot])
-            paired = view.dtype.kind == "c" and values.dtype.kind != "c"
-            view[...] = (values.view("c16") if paired else values).reshape(view.shape)
-    devices = {layout.memory: manner.device or layout.device for layout in layouts.values()}
+            if view.dtype.kind == "c" and values.dtype.kind != "c":  # Each pair of floats is one number.
+                values = values.view("c16")
+            view[...] = values.reshape(view.shape)
+    devices = {layout.memory: overrides.device or layout.device for layout in layouts.values()}
     storages = [host.to_torch(memory).to(devices[number]) for number, memory in enumerate(memories)]
     tensors = {}
     for slot, layout in layouts.items():
         tensor = storages[layout.memory].as_strided(layout.shape, layout.stride, layout.offset)
-        if layout.format is not None and manner.device is None:
+        if layout.format is not None and overrides.device is None:
             tensor = npu.to_format(tensor, layout.format)
-        tensor = tensor.conj() if layout.conj else tensor
-        tensors[slot] = (tensor._neg_view() if layout.neg else tensor).data
+        if layout.conj:
+            tensor = tensor.conj()
+        if layout.neg:
+            tensor = tensor._neg_view()
+        tensors[slot] = tensor.data
     return tensors
 
 
-def _restore(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Callable[[str, Any], Any]:
+def _argument_restorer(
+    snapshot: Snapshot, tensors: Tensors, overrides: Overrides
+) -> Callable[[str, Any], Any]:
+    """Return the function that turns each of a snapshot's arguments into the rerun's argument."""
+
     def restore(slot: str, leaf: Any) -> Any:
+        """Put a tensor back in its slot, copy a generator, or override a dtype or a device."""
         if slot in tensors:
             return tensors[slot]
         if isinstance(leaf, torch.Generator):
             return leaf.clone_state()
-        if manner.floats and isinstance(leaf, torch.dtype) and snapshot.function.name != "view":
-            wider = manner.floats.to_complex() if leaf.is_complex else manner.floats
-            return wider if leaf.is_floating_point or leaf.is_complex else leaf
-        if manner.device and arguments.is_device(leaf) and torch.device(leaf).type != "meta":
-            return torch.device(manner.device)
+        if overrides.floats and isinstance(leaf, torch.dtype) and snapshot.function.name != "view":
+            if leaf.is_complex:
+                return overrides.floats.to_complex()
+            return overrides.floats if leaf.is_floating_point else leaf
+        if overrides.device and arguments.is_device(leaf) and torch.device(leaf).type != "meta":
+            return torch.device(overrides.device)
         return leaf
 
     return restore
 
 
-def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
-    """The call's outputs by slot. ``tensors`` is left as the call left it."""
+def run(snapshot: Snapshot, tensors: Tensors, overrides: Overrides) -> Tensors:
+    """Make the call on ``tensors``, and return its outputs by slot, or its gradients if it is backward.
+
+    The call may write to ``tensors``, and they stay as it leaves them.
+    """
     leaves = {slot: tensors[slot].requires_grad_() for slot in snapshot.needs_grad}
-    for slot in snapshot.written:  # autograd forbids writing to a leaf
+    for slot in snapshot.written:  # Autograd forbids writing to a leaf, so the op gets a clone.
         if (base := f"base.{slot}") in leaves:
             view = tensors[slot]
             tensors[base] = leaves[base].clone()
@@ -88,14 +106,14 @@ def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
         elif slot in leaves:
             tensors[slot] = leaves[slot].clone()
     tensors |= {slot: tensors[first] for slot, first in snapshot.same.items()}
-    named = nests.rebuild(snapshot.arguments, "", _restore(snapshot, tensors, manner))
+    named = nests.rebuild(snapshot.arguments, "", _argument_restorer(snapshot, tensors, overrides))
     args, kwargs = nests.split(named)
     if snapshot.generator is not None:
         environment.set_generator_state(snapshot.generator, snapshot.device)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(snapshot.grad_enabled))
-        if snapshot.autocast and manner.floats is None:
-            kind = torch.device(manner.device or snapshot.device).type
+        if snapshot.autocast and overrides.floats is None:
+            kind = torch.device(overrides.device or snapshot.device).type
             stack.enter_context(torch.autocast(kind, getattr(torch, snapshot.autocast)))
         outputs = arguments.tensors_in(snapshot.func(*args, **kwargs), "out")
     outputs |= {written_slot(slot): tensors[slot] for slot in snapshot.written}
@@ -114,6 +132,7 @@ def run(snapshot: Snapshot, tensors: Tensors, manner: Manner) -> Tensors:
 
 
 def arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    """Read tensors as NumPy arrays, leaving out any that cannot be read."""
     return {slot: array for slot, tensor in tensors.items() if (array := host.read(tensor)) is not None}
 
 

@@ -1,4 +1,7 @@
-"""Run a user's op once more, to see whether torch's own kernels do all its work."""
+"""Run a user's op once more, to see whether torch's own kernels do all its work.
+
+An op that writes memory through an address, as a Triton or C kernel does, cannot be rerun in float64.
+"""
 
 from __future__ import annotations
 
@@ -16,28 +19,35 @@ from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.snapshot import Frozen, Snapshot
 from pytest_msprobe.trace.fingerprint import digest_bytes
 
-_RAW = "it writes memory by other means than torch's ops, and has no reference"
+_WRITES_BY_ADDRESS = "it writes memory by other means than torch's ops, and has no reference"
 
 
 class Survey(private.DispatchMode):  # type: ignore[misc]
-    """Runs a function once more, to see whether torch's own kernels compute all that it computes."""
+    """A dispatch mode that finds out whether torch's own kernels compute all that an op computes.
+
+    It notes a digest of each storage after every kernel. A storage that has changed by the next kernel, or by
+    the end, was written by other code.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        self._left: dict[int, tuple[torch.UntypedStorage, str]] = {}  # each storage as a kernel left it
+        # Each storage, by its identity, with the digest of its bytes as the last kernel left them.
+        self._storage_digests: dict[int, tuple[torch.UntypedStorage, str]] = {}
         self._problem = ""
+        self._written_by_address = False  # whether the first problem was a write that no kernel made
 
     def run(self, snapshot: Snapshot, frozen: Frozen) -> str:
+        """Run the call. Returns why torch's kernels do not account for it, or "" if they do."""
         tensors = execute.laid_out(*frozen, {}, execute.AS_IT_WAS)
-        self._remember(tensors)
+        self._remember_digests(tensors)
         try:
             with self:
                 results = execute.run(snapshot, tensors, execute.AS_IT_WAS)
         except Exception as error:
             return self._problem or f"it raised {type(error).__name__} when it was run again"
-        self._compare(results)
+        self._check_digests(results)
         return self._problem
 
     def __torch_dispatch__(
@@ -50,39 +60,44 @@ class Survey(private.DispatchMode):  # type: ignore[misc]
             self._problem = self._problem or f"it calls {function.name}, which cannot vouch for itself"
         if self._problem:
             return func(*args, **kwargs)
-        self._compare(named)
+        self._check_digests(named)
         result = func(*args, **kwargs)
         if function.blank and host.is_ordinary(result) and not result.is_meta:
-            _bytes_of(result).fill_(0x5A)  # or it may hold the very result of an earlier call
-        self._remember([named, result])
+            # Reused memory may already hold the result of an earlier call, and then a write would not show.
+            _bytes_of(result).fill_(0x5A)
+        self._remember_digests([named, result])
         return result
 
-    def _remember(self, nest: object) -> None:
-        for tensor in _ordinary(nest):
+    def _remember_digests(self, nest: object) -> None:
+        for tensor in _ordinary_tensors(nest):
             storage = tensor.untyped_storage()
-            self._left[storage._cdata] = storage, _digest(tensor)
+            self._storage_digests[storage._cdata] = storage, _storage_digest(tensor)
 
-    def _compare(self, nest: object) -> None:
-        for tensor in _ordinary(nest):
-            known = self._left.get(tensor.untyped_storage()._cdata)
-            if known is not None and known[1] != _digest(tensor):
-                self._problem = self._problem or _RAW
+    def _check_digests(self, nest: object) -> None:
+        for tensor in _ordinary_tensors(nest):
+            known = self._storage_digests.get(tensor.untyped_storage()._cdata)
+            if known is not None and known[1] != _storage_digest(tensor) and not self._problem:
+                self._problem = _WRITES_BY_ADDRESS
+                self._written_by_address = True
 
 
-class _InsideCustomOps(Survey):
-    """Goes into the kernels of custom ops, where no recorder sees."""
+class _CustomOpSurvey(Survey):
+    """A survey that also enters the kernels of custom ops, which the recorder does not see into.
+
+    With ``only_in_python``, only a request for an address from Python counts, and a changed storage does not.
+    """
 
     def __init__(self, *, only_in_python: bool) -> None:
         super().__init__()
         self._only_in_python = only_in_python
-        self._asked = False
+        self._asked_for_address = False
 
     @property
     def found_addresses(self) -> bool:
-        return self._asked or (self._problem == _RAW and not self._only_in_python)
+        return self._asked_for_address or (self._written_by_address and not self._only_in_python)
 
     def _note_address(self) -> None:
-        self._asked = True
+        self._asked_for_address = True
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -97,19 +112,22 @@ def takes_addresses(snapshot: Snapshot, frozen: Frozen, *, only_in_python: bool)
     """Run a call as it was, to see whether a custom op in it asks for addresses or writes through them."""
     if only_in_python and not (is_python_op(snapshot.func) or snapshot.function.partly_unseen):
         return False
-    survey = _InsideCustomOps(only_in_python=only_in_python)
+    survey = _CustomOpSurvey(only_in_python=only_in_python)
     survey.run(snapshot, frozen)
     return survey.found_addresses
 
 
 def is_python_op(func: Any) -> bool:
-    """Whether it was made by ``torch.library.custom_op``."""
+    """Whether the op was made by ``torch.library.custom_op``."""
     name = getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", "")
     return name in private.probe("torch._library.custom_ops:OPDEFS", {})
 
 
 def refusing_addresses(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """From within a kernel mode, run a custom op on tensors that are not its original ones."""
+    """Run a custom op's kernel, and raise NotImplementedError if it asks for a tensor's address.
+
+    It is for use within a kernel mode, on tensors that are not the op's original ones.
+    """
 
     def refuse() -> None:
         raise NotImplementedError("a kernel that takes addresses expects the original tensors")
@@ -124,11 +142,13 @@ def _run_kernel(
     devices = (tensor.device.type for tensor in arguments.tensors_in([args, kwargs], "").values())
     device = next((device for device in devices if device != "cpu"), "cpu")
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device)))
-    with torch._C._EnableTorchFunction(), _Addresses(on_address):
+    with torch._C._EnableTorchFunction(), _AddressWatcher(on_address):
         return func.redispatch(keys, *args, **kwargs)
 
 
-class _Addresses(torch.overrides.TorchFunctionMode):
+class _AddressWatcher(torch.overrides.TorchFunctionMode):
+    """A torch function mode that calls ``on_address`` when a kernel asks for a tensor's address."""
+
     def __init__(self, on_address: Callable[[], None]) -> None:
         super().__init__()
         self._on_address = on_address
@@ -142,12 +162,12 @@ class _Addresses(torch.overrides.TorchFunctionMode):
 
 
 def _is_called_by_kernel() -> bool:
-    """torch and this package ask for addresses too, to compare or to read them."""
-    home = sys._getframe(2).f_globals.get("__name__", "")
-    return not home.startswith(("torch.", "pytest_msprobe."))
+    """Whether the user's code is what asks for an address. torch and this package ask too, to read."""
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return not module.startswith(("torch.", "pytest_msprobe."))
 
 
-def _ordinary(nest: object) -> list[torch.Tensor]:
+def _ordinary_tensors(nest: object) -> list[torch.Tensor]:
     tensors = arguments.tensors_in(nest, "").values()
     return [t for t in tensors if host.is_ordinary(t) and not t.is_meta and not t._is_zerotensor()]
 
@@ -156,5 +176,5 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _digest(tensor: torch.Tensor) -> str:
+def _storage_digest(tensor: torch.Tensor) -> str:
     return digest_bytes(np.asarray(host.read(_bytes_of(tensor))).data, b"")

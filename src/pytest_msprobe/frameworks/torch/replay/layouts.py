@@ -1,6 +1,7 @@
-"""Repeat a call on sparse or nested tensors from strided stand-ins, which can be widened and disturbed.
+"""Rerun a call on sparse or nested tensors from strided stand-ins, which can be widen and perturbed.
 
-A stand-in holds what ``host.read`` gives for the tensor. It takes the tensor's layout again within the call.
+A stand-in holds what ``host.read`` gives for the tensor. Inside the rerun it is converted back to the layout
+of the original tensor, which is called its pattern here.
 """
 
 from __future__ import annotations
@@ -19,19 +20,19 @@ from pytest_msprobe.frameworks.torch.catalog import Function
 
 
 def has_layout(tensor: torch.Tensor) -> bool:
-    """Whether it is sparse, nested or in MKL-DNN's layout."""
+    """Whether the tensor is sparse, nested or in MKL-DNN's layout."""
     return tensor.is_nested or tensor.layout is not torch.strided
 
 
-def is_involved(kernel: str, tensors: Mapping[str, torch.Tensor]) -> bool:
-    """Whether a kernel takes such a tensor, or makes one."""
+def involves_layout(kernel: str, tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Whether a kernel takes or makes a sparse, nested or MKL-DNN tensor."""
     return any(map(has_layout, tensors.values())) or "sparse" in kernel or "nested" in kernel
 
 
-def correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) -> Any:
-    """Call a kernel, and put what it gives in float64 in the place of its results and its writes."""
+def call_correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) -> Any:
+    """Call such a kernel, and replace its results and its writes by its float64 ones, rounded."""
 
-    def widened(_: str, leaf: Any) -> Any:
+    def widen(_: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(torch.float64, copy=True) if leaf.is_floating_point() else leaf.clone()
         return torch.float64 if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf
@@ -41,9 +42,9 @@ def correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) ->
         return kernel(*args, **kwargs)
 
     try:
-        wide = nests.rebuild(named, "", widened)
+        wide = nests.rebuild(named, "", widen)
         exact = arguments.tensors_in(call(wide), "")
-    except RuntimeError:  # the layout or the kernel has no float64
+    except RuntimeError:  # The layout or the kernel does not support float64.
         return call(named)
     result = call(named)
     own = arguments.tensors_in(named, "")
@@ -51,15 +52,16 @@ def correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) ->
         if slot.partition(".")[0] in function.writes:
             own[slot].copy_(after.to(own[slot].dtype))
 
-    def rounded(slot: str, leaf: Any) -> Any:
+    def round_exact(slot: str, leaf: Any) -> Any:
         is_new = isinstance(leaf, torch.Tensor) and not any(leaf is tensor for tensor in own.values())
-        # Indices stay: for the widened tensors, a kernel may leave out those that its backward needs.
+        # Indices are kept: for the widen tensors, a kernel may leave out those that its backward needs.
         return exact[slot].to(leaf.dtype) if is_new and leaf.is_floating_point() and slot in exact else leaf
 
-    return nests.rebuild(result, "", rounded)
+    return nests.rebuild(result, "", round_exact)
 
 
 def _sparse_like(pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Build a sparse tensor with the layout and the indices of ``pattern``, from a stand-in's values."""
     if pattern.layout is torch.sparse_coo:
         indices = pattern.coalesce().indices().to(values.device)
         stored = values if host.is_too_large_to_fill(pattern) else values[tuple(indices)]
@@ -68,46 +70,58 @@ def _sparse_like(pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     starts = (pattern.crow_indices() if by_rows else pattern.ccol_indices()).to(values.device)
     places = (pattern.col_indices() if by_rows else pattern.row_indices()).to(values.device)
 
-    def holding(stored: torch.Tensor) -> torch.Tensor:
+    def with_values(stored: torch.Tensor) -> torch.Tensor:
         stored = stored.reshape(pattern.values().shape)
         return torch.sparse_compressed_tensor(starts, places, stored, pattern.shape, layout=pattern.layout)
 
     if host.is_too_large_to_fill(pattern):
-        return holding(values)
-    # Each stored element's number, counted from 1, at its place in the dense form.
-    numbers = holding(torch.arange(1, pattern.values().numel() + 1, device=values.device)).to_dense()
-    return holding(values[numbers > 0][numbers[numbers > 0].argsort()])
+        return with_values(values)
+    # Number the stored elements from 1, and see where each number lands in the dense form.
+    numbers = with_values(torch.arange(1, pattern.values().numel() + 1, device=values.device)).to_dense()
+    return with_values(values[numbers > 0][numbers[numbers > 0].argsort()])
 
 
-def _jagged_like(pattern: Any, values: torch.Tensor, moved: dict[int, torch.Tensor]) -> torch.Tensor:
-    """torch knows two jagged tensors to fit each other only if they have the very same offsets."""
+def _jagged_like(pattern: Any, values: torch.Tensor, moved_parts: dict[int, torch.Tensor]) -> torch.Tensor:
+    """Build a jagged tensor with the offsets of ``pattern``, from a stand-in's values.
+
+    torch knows that two jagged tensors fit each other only if they have the very same offsets tensor. So
+    ``moved_parts`` keeps each one that has been moved to the rerun's device, by the id of its original.
+    """
     names, details = pattern.__tensor_flatten__()
     parts = {"_values": values}
     for name in set(names) - {"_values"}:
         part = getattr(pattern, name)
-        parts[name] = moved.setdefault(id(part), part.to(values.device))
+        parts[name] = moved_parts.setdefault(id(part), part.to(values.device))
     found: torch.Tensor = pattern.__tensor_unflatten__(parts, details | {"requires_grad": False}, None, None)
     return found
 
 
-def _like(pattern: torch.Tensor, values: torch.Tensor, moved: dict[int, torch.Tensor]) -> torch.Tensor:
-    """The stand-in's values in the layout of ``pattern``."""
+def _in_layout_of(
+    pattern: torch.Tensor, values: torch.Tensor, moved_parts: dict[int, torch.Tensor]
+) -> torch.Tensor:
+    """Return a stand-in's values in the layout of ``pattern``, outside autograd."""
     values = values.detach().clone()
     if pattern.layout is torch.jagged:
-        return _jagged_like(pattern, values, moved)
-    if pattern.is_mkldnn:  # which has no float64, and means no more than the strided tensor
+        return _jagged_like(pattern, values, moved_parts)
+    if pattern.is_mkldnn:  # This layout has no float64, and means the same as the strided tensor.
         return values if values.dtype == torch.float64 else values.to_mkldnn()
     return _sparse_like(pattern, values)
 
 
-def _is_strided_nest(tensor: torch.Tensor) -> bool:
-    """No autograd Function can return such a tensor, but torch's own ways in and out have gradients."""
+def _is_strided_nested(tensor: torch.Tensor) -> bool:
+    """Whether it is a nested tensor in the strided layout, as opposed to the jagged one.
+
+    No autograd Function can return such a tensor, but torch's own conversions to and from it have gradients.
+    """
     return tensor.is_nested and tensor.layout is torch.strided
 
 
-def _into_layout(pattern: torch.Tensor, values: torch.Tensor, moved: dict[int, torch.Tensor]) -> torch.Tensor:
-    if not _is_strided_nest(pattern):
-        build = partial(_like, pattern, moved=moved)
+def _into_layout(
+    pattern: torch.Tensor, values: torch.Tensor, moved_parts: dict[int, torch.Tensor]
+) -> torch.Tensor:
+    """Return a stand-in's values in the layout of ``pattern``, so that gradients flow back to it."""
+    if not _is_strided_nested(pattern):
+        build = partial(_in_layout_of, pattern, moved_parts=moved_parts)
         return cast(torch.Tensor, _IntoLayout.apply(values, build))  # type: ignore[no-untyped-call]
     pieces = pattern.unbind()
     runs = values.reshape(-1).split([piece.numel() for piece in pieces])
@@ -117,18 +131,20 @@ def _into_layout(pattern: torch.Tensor, values: torch.Tensor, moved: dict[int, t
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A strided copy on the host; None if the tensor cannot be read."""
+    """Return a strided copy on the host, or None if the tensor cannot be read."""
     array = host.read(tensor)
     return None if array is None else host.to_torch(array.copy())
 
 
-def _strided(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _stand_in_on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if (copy := stand_in(tensor)) is None:
         raise ValueError("a tensor cannot be read")
     return copy.to(device)
 
 
 class _IntoLayout(torch.autograd.Function):
+    """Converts a stand-in to a layout going forward, and its gradient to a stand-in going backward."""
+
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, build: Callable[[torch.Tensor], torch.Tensor]
@@ -138,16 +154,18 @@ class _IntoLayout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _strided(grads[0], ctx.device), None
+        return _stand_in_on(grads[0], ctx.device), None
 
 
 class _OutOfLayout(torch.autograd.Function):
+    """Converts an output to a stand-in going forward, and its gradient to a layout going backward."""
+
     @staticmethod
     def forward(
         ctx: Any, output: torch.Tensor, build: Callable[[torch.Tensor], torch.Tensor]
     ) -> torch.Tensor:
         ctx.build = build
-        return _strided(output, output.device)
+        return _stand_in_on(output, output.device)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -155,21 +173,24 @@ class _OutOfLayout(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class OnStandIns:
-    """A function that takes stand-ins in the slots of ``patterns``."""
+class CallOnStandIns:
+    """Wraps an op so that it takes stand-ins in the slots of ``patterns``.
+
+    What the op writes to the slots in ``written`` is copied back into their stand-ins.
+    """
 
     func: Callable[..., Any]
     patterns: Mapping[str, torch.Tensor]
     written: tuple[str, ...]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        moved: dict[int, torch.Tensor] = {}
+        moved_parts: dict[int, torch.Tensor] = {}
         pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def restore(slot: str, leaf: Any) -> Any:
             if slot not in self.patterns:
                 return leaf
-            tensor = _into_layout(self.patterns[slot], leaf, moved)
+            tensor = _into_layout(self.patterns[slot], leaf, moved_parts)
             pairs[slot] = leaf, tensor
             return tensor
 
@@ -177,13 +198,16 @@ class OnStandIns:
         result = self.func(*positional, **keywords)
         for slot in self.written:
             given, tensor = pairs[slot]
-            given.copy_(_strided(tensor, given.device))
+            given.copy_(_stand_in_on(tensor, given.device))
         return result
 
 
 @dataclass(frozen=True)
-class ForGradients:
-    """A function whose outputs take stand-ins for their ``gradients``, by the outputs' slots."""
+class CallWithStandInGradients:
+    """Wraps an op so that its backward pass takes stand-ins for the incoming gradients.
+
+    ``gradients`` holds the original gradients, by the slot of the output that each belongs to.
+    """
 
     func: Callable[..., Any]
     gradients: Mapping[str, torch.Tensor]
@@ -194,8 +218,8 @@ class ForGradients:
     def _converted(self, slot: str, output: Any) -> Any:
         if slot not in self.gradients:
             return output
-        if _is_strided_nest(output):
+        if _is_strided_nested(output):
             pieces = output.unbind()
             return pieces[0] if len(pieces) == 1 else torch.cat([piece.reshape(-1) for piece in pieces])
         pattern = output if output.layout is torch.jagged else self.gradients[slot]
-        return _OutOfLayout.apply(output, partial(_like, pattern, moved={}))  # type: ignore[no-untyped-call]
+        return _OutOfLayout.apply(output, partial(_in_layout_of, pattern, moved_parts={}))  # type: ignore[no-untyped-call]

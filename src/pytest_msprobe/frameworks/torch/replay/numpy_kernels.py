@@ -1,4 +1,7 @@
-"""A second opinion on torch's float64 kernels: products and sums by NumPy, and norms by their formulas."""
+"""Compute an op without torch's float64 kernels: products and sums by NumPy, and norms by formula.
+
+A fault in one of torch's kernels may be in its float64 form too, and this is a second opinion on that.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +17,18 @@ from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
 from pytest_msprobe.judge.call.replay import NotRedone
 from pytest_msprobe.trace.records import Array
 
-_DECOMPOSED = re.compile("^native_.*_norm|^embedding(_dense_backward)?$")  # into quite other kernels
+# torch's decompositions of these ops use quite different kernels, and so count as other code.
+_DECOMPOSED = re.compile("^native_.*_norm|^embedding(_dense_backward)?$")
 _COPIES = ("clone", "_to_copy", "detach", "alias")
 
 
-def _product_plus(term: Array, left: Array, right: Array, *, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(term: Array, left: Array, right: Array, *, beta: float = 1, alpha: float = 1) -> Any:
     return alpha * (left @ right) + (beta * term if beta else 0)
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give one of NumPy's reductions the signature of torch's kernel."""
+
     def reduce(x: Array, axes: list[int] | None = None, keep: bool = False, dtype: object = None) -> Any:
         return function(x, tuple(axes) if axes else None, keepdims=keep)
 
@@ -34,9 +40,9 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "bmm": np.matmul,
     "mv": np.matmul,
     "dot": np.matmul,
-    "addmm": _product_plus,
-    "addmv": _product_plus,
-    "baddbmm": _product_plus,
+    "addmm": _addmm,
+    "addmv": _addmm,
+    "baddbmm": _addmm,
     "sum": _reduction(np.sum),
     "mean": _reduction(np.mean),
     "add": lambda left, right, alpha=1: left + alpha * right,
@@ -46,11 +52,11 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def numpy_kernels() -> KernelMode:
-    """Any other kernel that computes something raises NotRedone."""
-    return KernelMode(_by_numpy)
+    """Return a dispatch mode that runs kernels in NumPy, and raises NotRedone for one that it lacks."""
+    return KernelMode(_run_in_numpy)
 
 
-def _by_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_in_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     function = catalog.describe(func, True)
     if function.view or function.ignored or function.name in _COPIES or getattr(func, "is_view", False):
         return func(*args, **kwargs)

@@ -13,17 +13,19 @@ from pytest_msprobe.frameworks.torch import private
 
 
 def reduce_op(value: object) -> Any:
-    """A pickler's ``reducer_override``."""
+    """Serve as a pickler's ``reducer_override`` for the ops of ``torch.ops``."""
     if not isinstance(value, private.OpOverload | private.OpPacket):
         return NotImplemented
     parts = str(value).split(".")
     definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get("::".join(parts[:2]))
-    home = getattr(getattr(definition, "_init_fn", None), "__module__", None)
-    modules = [name for name in (parts[0], home) if name in sys.modules]  # a namespace is often a package
+    defining_module = getattr(getattr(definition, "_init_fn", None), "__module__", None)
+    # An op's namespace is often the name of the package that registers it.
+    modules = [name for name in (parts[0], defining_module) if name in sys.modules]
     return _find_op, (parts, modules, sorted(torch.ops.loaded_libraries))
 
 
 def _find_op(parts: list[str], modules: list[str], libraries: list[str]) -> Any:
+    """Load what defines an op, and return the op. Unpickling calls this."""
     for name in modules:
         importlib.import_module(name)
     for library in libraries:

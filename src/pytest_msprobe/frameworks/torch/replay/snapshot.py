@@ -1,9 +1,10 @@
-"""Everything it takes to repeat a call: its tensors with their layout, and the state around it."""
+"""Everything that it takes to rerun a call: its tensors with their layout, and torch's state around it."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,33 +22,40 @@ from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay import stand_ins
 from pytest_msprobe.trace.records import Array
 
-_FAR = 1 << 20  # a view this deep in its storage does not bring along all that lies before it
-_PAGE = 4096
+# A view that starts further into its storage than this is copied without most of what lies before it.
+_LARGE_OFFSET = 1 << 20
+# What is left out is a multiple of this many elements, so that the view keeps its alignment.
+_OFFSET_ALIGNMENT = 4096
 
 
 class Snapshot(Struct, gc=False):
-    func: Callable[..., Any]
-    function: Function
+    """One call of a torch op, with its arguments and the state that a rerun has to restore.
+
+    It refers to the call's own tensors, and copies none of them. All its dicts are keyed by slot.
+    """
+
+    func: Callable[..., Any]  # what to call
+    function: Function  # what is known about the op
     arguments: dict[str, Any]  # with None in place of each tensor
     tensors: dict[str, torch.Tensor]
     before: dict[str, Array]  # what some of the tensors held before the call
-    same: dict[str, str]  # slots that hold the very same tensor as an earlier one
-    needs_grad: tuple[str, ...]
+    same: dict[str, str]  # for a slot that holds the very same tensor as an earlier slot, that slot
+    needs_grad: tuple[str, ...]  # the slots of the tensors that require a gradient
     device: torch.device
     grad_enabled: bool
-    autocast: str | None
-    switches: tuple[str, ...]
-    sharded: bool = (
-        False  # ``tensors`` holds only this rank's parts, on which the call may mean another thing
-    )
-    generator: torch.Tensor | None = None
-    written: tuple[str, ...] = ()
-    strays: tuple[str, ...] = ()  # those of the written that the op does not declare
-    backward: tuple[str, ...] = ()  # the outputs whose gradients are in ``tensors``, as grad.<slot>
-    homes: dict[str, torch.device] = {}  # for tensors that the keeper has moved to disk
-    forward_only: bool = False  # a rerun does not give the gradients that the call gives
-    origins: dict[str, torch.device] = {}  # for tensors of which it holds a plain copy on the host
-    zeroed: tuple[str, ...] = ()  # inputs that it has let go, since the gradient does not depend on them
+    autocast: str | None  # the name of autocast's dtype, if it was on
+    switches: tuple[str, ...]  # the test's choices of kernel, as context managers in source code
+    # Whether ``tensors`` holds only this rank's parts, on which the call may mean something else.
+    sharded: bool = False
+    generator: torch.Tensor | None = None  # the generator's state before the call, if the call drew from it
+    written: tuple[str, ...] = ()  # the arguments that the call wrote
+    strays: tuple[str, ...] = ()  # those of ``written`` that the op does not declare that it writes
+    # For a backward call, the outputs whose incoming gradients are in ``tensors``, as grad.<slot>.
+    backward: tuple[str, ...] = ()
+    homes: dict[str, torch.device] = {}  # the original device of each tensor that has been moved to disk
+    forward_only: bool = False  # whether a rerun would fail to give the gradients that the call gives
+    origins: dict[str, torch.device] = {}  # the original device of each tensor that has a stand-in on the CPU
+    zeroed: tuple[str, ...] = ()  # inputs whose values were not kept, since the gradient does not need them
 
 
 def take(
@@ -61,40 +69,49 @@ def take(
     device: torch.device,
     autocast: str | None,
 ) -> Snapshot | None:
-    """None if the call cannot be repeated safely. Nothing is copied yet."""
-    if not (function.native or _is_harmless(function, template)):
+    """Make the snapshot of a call, or return None if the call cannot be rerun safely. Nothing is copied.
+
+    ``template`` is the arguments with None in place of each tensor, and ``declared`` the slots that the op
+    says it writes. This runs for every recorded op, so the loop over the tensors calls no helper for a plain
+    one.
+    """
+    if not (function.native or _is_safe_to_rerun(function, template)):
         return None
     # No gradient goes back through a write to a stand-in.
     forward_only = not all(host.is_strided(host.unwrapped(tensors[slot])) for slot in declared)
     grad_enabled = torch.is_grad_enabled() and not function.kernel and not forward_only
     bases = {}
-    for slot in declared if grad_enabled else ():  # the gradient of a written view goes through its base
-        if (base := tensors[slot]._base) is not None and base.requires_grad:
-            bases[f"base.{slot}"] = base
+    if grad_enabled:
+        for slot in declared:  # The gradient of a written view goes through its base.
+            if (base := tensors[slot]._base) is not None and base.requires_grad:
+                bases[f"base.{slot}"] = base
     held = {}
     same = {}
     needs_grad = []
-    firsts = dict[int, str]()
+    first_slots = dict[int, str]()
     sharded = False
     unusual = {}
     for slot, tensor in tensors.items():
         reading = readings.get(slot)
-        addressed = reading is not None and reading.address and reading.tensor is tensor
-        if addressed and type(tensor) in host.PLAIN:
+        was_read_in_place = reading is not None and reading.address and reading.tensor is tensor
+        if was_read_in_place and type(tensor) in host.PLAIN:
             held[slot] = tensor.detach()
         else:
-            sharded |= (local := host.is_distributed(tensor))
-            own = host.unwrapped(tensor) if local else tensor
-            if (own.is_meta and not own.is_nested) or private.is_wrapped(own) or (local and bases):
+            is_distributed = host.is_distributed(tensor)
+            sharded |= is_distributed
+            local = host.unwrapped(tensor) if is_distributed else tensor
+            has_no_values = local.is_meta and not local.is_nested
+            if has_no_values or private.is_wrapped(local) or (is_distributed and bases):
                 return None
-            if host.is_ordinary(own):
-                held[slot] = own.detach()
-            elif local:
+            if host.is_ordinary(local):
+                held[slot] = local.detach()
+            elif is_distributed:
                 return None
             else:
-                unusual[slot] = own
-                held[slot] = own if (plain := stand_ins.of(own)) is None else plain
-        if (first := firsts.setdefault(id(tensor), slot)) != slot:
+                unusual[slot] = local
+                stand_in = stand_ins.stand_in_for(local)
+                held[slot] = local if stand_in is None else stand_in
+        if (first := first_slots.setdefault(id(tensor), slot)) != slot:
             same[slot] = first
         elif grad_enabled and tensor.requires_grad and not (bases and f"base.{slot}" in bases):
             needs_grad.append(slot)
@@ -105,27 +122,26 @@ def take(
         template = nests.rebuild(
             template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
         )
-    switches = environment.switches(function.name)
     snapshot = Snapshot(
-        func,
-        function,
-        template,
-        held,
-        before,
-        same,
-        tuple(needs_grad),
-        device,
-        grad_enabled,
-        autocast,
-        switches,
-        sharded,
+        func=func,
+        function=function,
+        arguments=template,
+        tensors=held,
+        before=before,
+        same=same,
+        needs_grad=tuple(needs_grad),
+        device=device,
+        grad_enabled=grad_enabled,
+        autocast=autocast,
+        switches=environment.kernel_switches(function.name),
+        sharded=sharded,
         forward_only=forward_only,
     )
-    return stand_ins.settle(snapshot, unusual, declared) if unusual else snapshot
+    return stand_ins.complete_snapshot(snapshot, unusual, declared) if unusual else snapshot
 
 
-def at_home(snapshot: Snapshot) -> Snapshot:
-    """With every tensor on its own device again."""
+def on_original_devices(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot with each tensor that was moved to disk back on its own device."""
     tensors = dict(snapshot.tensors)
     storages = dict[int, torch.UntypedStorage]()
     for slot, device in snapshot.homes.items():
@@ -139,10 +155,10 @@ def at_home(snapshot: Snapshot) -> Snapshot:
     return structs.replace(snapshot, tensors=tensors, homes={})
 
 
-def _is_harmless(function: Function, named: dict[str, Any]) -> bool:
-    """Whether a user's op can be repeated: it may talk to other ranks, or change an object that it is given.
+def _is_safe_to_rerun(function: Function, named: dict[str, Any]) -> bool:
+    """Whether a user's op can be rerun without talking to other ranks or changing an object it is given.
 
-    One that is seen to launch a collective loses its snapshot afterwards.
+    An op that is seen to launch a collective loses its snapshot afterwards.
     """
     at_risk = (function.foreign or function.name not in BUILT_IN) and communication.has_peers()
     if at_risk and (function.communicates or not communication.is_listened_to()):
@@ -152,27 +168,40 @@ def _is_harmless(function: Function, named: dict[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
-    memory: int
+    """Where one tensor lies in the copy of its storage, and what else it takes to rebuild the tensor."""
+
+    memory: int  # the index of its storage among the copies
     dtype: str
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
     device: str
-    conj: bool
-    neg: bool
-    format: int | None  # a device's private one, which the tensor is cast to
+    conj: bool  # torch's lazy conjugation bit
+    neg: bool  # torch's lazy negation bit
+    format: int | None  # the private format of an NPU, which the tensor is cast to
 
 
+# The host copies of a call's storages as flat arrays, and the layout of each slot's tensor in them.
 Frozen = tuple[list[Array], dict[str, Layout]]
 
 
 def layout_of(tensor: torch.Tensor, memory: int, offset: int) -> Layout:
-    form = host.dtype_name(tensor), tuple(tensor.shape), tensor.stride(), offset
-    marks = tensor.is_conj(), tensor.is_neg(), npu.private_format(tensor)
-    return Layout(memory, *form, str(tensor.device), *marks)
+    """Describe a tensor that lies at ``offset`` in the storage copy with the index ``memory``."""
+    return Layout(
+        memory=memory,
+        dtype=host.dtype_name(tensor),
+        shape=tuple(tensor.shape),
+        stride=tensor.stride(),
+        offset=offset,
+        device=str(tensor.device),
+        conj=tensor.is_conj(),
+        neg=tensor.is_neg(),
+        format=npu.private_format(tensor),
+    )
 
 
 def view_of(memories: list[Array], layout: Layout) -> Array:
+    """Return a tensor's values as a writable view of the copy of its storage."""
     memory = memories[layout.memory]
     return as_strided(
         memory[layout.offset :], layout.shape, [step * memory.itemsize for step in layout.stride]
@@ -180,39 +209,54 @@ def view_of(memories: list[Array], layout: Layout) -> Array:
 
 
 def freeze(snapshot: Snapshot) -> Frozen:
-    """Host copies of the storages as they were before the call. ``clone`` would lose gaps and offsets."""
-    groups: dict[Hashable, dict[str, torch.Tensor]] = {}
-    for slot, tensor in snapshot.tensors.items():
-        if npu.private_format(tensor) is None:
-            groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), {})[slot] = tensor
-        else:  # its strides say nothing of its storage
-            groups[slot] = {slot: tensor.cpu().contiguous()}
+    """Copy the call's storages to the host, with the values that they had before the call.
+
+    Whole storages are copied because ``clone`` would lose the gaps, offsets and aliasing of the tensors.
+    """
     memories: list[Array] = []
     layouts = {}
-    for group in groups.values():
-        places = {slot: (tuple(t.shape), t.stride(), int(t.storage_offset())) for slot, t in group.items()}
-        start = min(offset for _, _, offset in places.values())
-        start = (start // _PAGE - 1) * _PAGE if start > _FAR else 0
-        end = max(start, *(host.extent(*place) for place in places.values()))
-        sample = next(iter(group.values()))
-        span = sample.as_strided((end - start,), (1,), start)
-        span = span.conj() if span.is_conj() else span
-        memory = host.read(span._neg_view() if span.is_neg() else span)
-        if memory is None:
-            raise ValueError("its memory has been freed")
-        memories.append(memory := memory.copy())
+    for group in _group_by_storage(snapshot.tensors):
+        memory, start = _copy_storage(list(group.values()))
+        memories.append(memory)
         for slot, tensor in group.items():
-            shape, stride, offset = places[slot]
-            offset = 0 if 0 in shape else offset - start
-            layouts[slot] = replace(
-                layout_of(snapshot.tensors[slot], len(memories) - 1, offset), stride=stride
-            )
-            if slot in snapshot.origins:
-                layouts[slot] = replace(layouts[slot], device=str(snapshot.origins[slot]))
+            offset = int(tensor.storage_offset()) - start if tensor.numel() else 0
+            layout = layout_of(snapshot.tensors[slot], len(memories) - 1, offset)
+            device = str(snapshot.origins.get(slot, layout.device))
+            layouts[slot] = dataclasses.replace(layout, stride=tensor.stride(), device=device)
             view = view_of(memories, layouts[slot])
             if slot in snapshot.before and not tensor.is_conj() and not tensor.is_neg():
-                view[...] = snapshot.before[slot].view(memory.dtype).reshape(shape)
+                view[...] = snapshot.before[slot].view(memory.dtype).reshape(view.shape)
             elif slot in snapshot.strays and memory.dtype.kind not in "biu":
-                # The op destroyed the real ones.
-                view[...] = np.random.default_rng(0).uniform(0.5, 1.5, shape)
+                # The op has overwritten the real values, so the copy gets made-up ones.
+                view[...] = np.random.default_rng(0).uniform(0.5, 1.5, view.shape)
     return memories, {slot: layouts[slot] for slot in snapshot.tensors}
+
+
+def _group_by_storage(tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """Group the tensors that share a storage and a dtype."""
+    groups: dict[Hashable, dict[str, torch.Tensor]] = {}
+    for slot, tensor in tensors.items():
+        if npu.private_format(tensor) is None:
+            groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), {})[slot] = tensor
+        else:  # In a private format, a tensor's strides say nothing about its storage.
+            groups[slot] = {slot: tensor.cpu().contiguous()}
+    return list(groups.values())
+
+
+def _copy_storage(views: list[torch.Tensor]) -> tuple[Array, int]:
+    """Copy the part of one storage that its views need. Returns the copy, and the offset where it starts."""
+    start = 0
+    lowest = min(int(view.storage_offset()) for view in views)
+    if lowest > _LARGE_OFFSET:
+        start = (lowest // _OFFSET_ALIGNMENT - 1) * _OFFSET_ALIGNMENT
+    ends = [host.extent(tuple(view.shape), view.stride(), int(view.storage_offset())) for view in views]
+    span = views[0].as_strided((max(start, *ends) - start,), (1,), start)
+    # Toggling the lazy bits off gives the numbers as they are stored.
+    if span.is_conj():
+        span = span.conj()
+    if span.is_neg():
+        span = span._neg_view()
+    memory = host.read(span)
+    if memory is None:
+        raise ValueError("its memory has been freed")
+    return memory.copy(), start

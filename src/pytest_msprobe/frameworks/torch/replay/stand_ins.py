@@ -1,4 +1,7 @@
-"""Choose what a snapshot holds in place of a tensor that is not plain."""
+"""Choose what a snapshot holds in place of a sparse, nested or subclassed tensor.
+
+A stand-in is a plain strided tensor with the same numbers, which a rerun can widen to float64 or perturb.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host, private, subclasses
@@ -16,12 +19,12 @@ from pytest_msprobe.trace.slots import forward_slot
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 
-# They show how a sparse tensor is stored, and a stand-in keeps neither duplicates nor their order.
-_SHOW_STORAGE = ("_values", "_indices")
+# These ops show how a sparse tensor is stored, and a stand-in keeps neither duplicates nor their order.
+_EXPOSE_SPARSE_STORAGE = ("_values", "_indices")
 
 
-def of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A plain tensor with the same numbers; None if there is none."""
+def stand_in_for(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a plain tensor with the same numbers, or None if there is none."""
     if private.is_wrapped(tensor) or tensor.is_quantized or subclasses.is_placeholder(tensor):
         return None
     if host.is_strided(tensor):
@@ -32,41 +35,47 @@ def of(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if plain is None else layouts.stand_in(plain)
 
 
-def settle(snapshot: Snapshot, unusual: Mapping[str, torch.Tensor], declared: list[str]) -> Snapshot | None:
-    """Complete a snapshot that holds either a stand-in for each ``unusual`` tensor, or the tensor itself."""
-    as_given = {}
+def complete_snapshot(
+    snapshot: Snapshot, unusual: Mapping[str, torch.Tensor], declared: list[str]
+) -> Snapshot | None:
+    """Decide for each ``unusual`` tensor whether reruns get its stand-in or the tensor itself.
+
+    On entry the snapshot holds the stand-in, or the tensor if it has none. ``declared`` is the slots that the
+    op says it writes. Returns None if the call cannot be rerun.
+    """
+    originals = {}
     patterns = {}
     is_dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
     is_python = not snapshot.function.native and not is_dispatched
     for slot, tensor in unusual.items():
         lacks_stand_in = snapshot.tensors[slot] is tensor
-        shows_storage = tensor.is_sparse and snapshot.function.name in _SHOW_STORAGE
+        shows_storage = tensor.is_sparse and snapshot.function.name in _EXPOSE_SPARSE_STORAGE
         # The user's own code may look inside a wrapper.
         looks_inside = is_python and subclasses.holds_tensors(tensor) and not layouts.has_layout(tensor)
         constant = slot not in declared and slot not in snapshot.needs_grad
         if lacks_stand_in and snapshot.function.native and not subclasses.is_placeholder(tensor):
-            return None  # the very same kernel would have to vouch for itself
+            return None  # A rerun would only compare the kernel with itself.
         if lacks_stand_in or shows_storage or (looks_inside and constant):
-            as_given[slot] = tensor
+            originals[slot] = tensor
         elif layouts.has_layout(tensor):
             patterns[slot] = tensor.detach().clone() if slot in declared else tensor.detach()
         if not lacks_stand_in and not host.is_strided(tensor):
             snapshot.origins = snapshot.origins | {slot: tensor.device}
     if patterns:
         written = tuple(slot for slot in declared if slot in patterns)
-        snapshot.func = layouts.OnStandIns(snapshot.func, patterns, written)
-    return _passing_as_given(snapshot, as_given, declared)
+        snapshot.func = layouts.CallOnStandIns(snapshot.func, patterns, written)
+    return _with_original_tensors(snapshot, originals, declared)
 
 
-def _passing_as_given(
+def _with_original_tensors(
     snapshot: Snapshot, tensors: Mapping[str, torch.Tensor], declared: list[str]
 ) -> Snapshot | None:
-    """A snapshot whose reruns get these very tensors; None if that could change them or their gradients."""
+    """Make reruns get these very tensors. Returns None if that could change them or their gradients."""
     if not tensors:
         return snapshot
     if any(slot in declared or slot in snapshot.needs_grad for slot in tensors):
         return None
-    return replace(
+    return structs.replace(
         snapshot,
         arguments=nests.rebuild(snapshot.arguments, "", lambda slot, leaf: tensors.get(slot, leaf)),
         tensors={slot: held for slot, held in snapshot.tensors.items() if slot not in tensors},
@@ -78,19 +87,22 @@ def _passing_as_given(
 def for_backward(
     snapshot: Snapshot, grads: Mapping[str, torch.Tensor]
 ) -> tuple[Snapshot, dict[str, torch.Tensor]] | None:
-    """The snapshot and the incoming gradients, made fit for a rerun; None if one has no stand-in."""
+    """Return the snapshot and the incoming gradients, with a stand-in for each unusual gradient.
+
+    Returns None if one of them has no stand-in.
+    """
     if all(map(host.is_ordinary, grads.values())):
         return snapshot, dict(grads)
     plain = {}
     patterns = {}
     origins = dict(snapshot.origins)
     for slot, grad in grads.items():
-        if (held := of(grad)) is None:
+        if (held := stand_in_for(grad)) is None:
             return None
         plain[slot] = held
         if not host.is_strided(grad):
             origins[slot] = grad.device
         if layouts.has_layout(grad):
             patterns[forward_slot(slot)] = grad.detach()
-    func = layouts.ForGradients(snapshot.func, patterns) if patterns else snapshot.func
-    return replace(snapshot, func=func, origins=origins), plain
+    func = layouts.CallWithStandInGradients(snapshot.func, patterns) if patterns else snapshot.func
+    return structs.replace(snapshot, func=func, origins=origins), plain

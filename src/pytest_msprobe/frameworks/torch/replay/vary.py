@@ -1,9 +1,9 @@
-"""Make a recorded call anew with other tensors."""
+"""Make a recorded call again with other tensors, for fuzzing and shrinking."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -23,47 +23,55 @@ from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot, is_written_slot, written_slot
 
+# torch's internal kernels and its recurrent ops do not check their sizes, and crash on some that do not fit.
 _INTERNAL = re.compile(r"^_|^native_|backward|cudnn|mkldnn")
-_UNCHECKED = re.compile(r"lstm|gru|rnn")
-_MOST_AXES = 8  # a lone integer up to this is more likely an axis than a size
+_RECURRENT = re.compile(r"lstm|gru|rnn")
+_MOST_AXES = 8  # A lone integer argument up to this is more likely an axis than a size.
 
 
 def sample_of(snapshot: Snapshot, memories: list[Array], layouts: dict[str, Layout]) -> Sample:
+    """Return the parts of a call that a search may vary. Raises NotRedone if it needs its exact layout."""
     if catalog.READS_STRIDES.search(snapshot.function.name) or any(s.startswith("base.") for s in layouts):
         raise NotRedone("its arguments are tied to one layout")
-    own = {slot: layout for slot, layout in layouts.items() if slot not in snapshot.same}
-    return Sample(
-        {slot: view_of(memories, layout) for slot, layout in own.items()},
-        {slot: Arrangement.of(layout.shape, layout.stride, layout.offset) for slot, layout in own.items()},
-        {
-            slot: leaf
-            for slot, leaf in nests.leaves(snapshot.arguments, "")
-            if type(leaf) is int and leaf > (1 if "." in slot else _MOST_AXES)
-        },
-        _freedom(snapshot),
-    )
+    values = {}
+    arrangements = {}
+    for slot, layout in layouts.items():
+        if slot not in snapshot.same:
+            values[slot] = view_of(memories, layout)
+            arrangements[slot] = Arrangement.of(layout.shape, layout.stride, layout.offset)
+    sizes = {}
+    for slot, leaf in nests.leaves(snapshot.arguments, ""):
+        is_in_list = "." in slot
+        if type(leaf) is int and leaf > (1 if is_in_list else _MOST_AXES):
+            sizes[slot] = leaf
+    return Sample(values, arrangements, sizes, _what_may_vary(snapshot))
 
 
-def _freedom(snapshot: Snapshot) -> Literal["any", "batch", "values"]:
+def _what_may_vary(snapshot: Snapshot) -> Literal["any", "batch", "values"]:
+    """Return what can change without crashing the op: any size, the batch size, or only the values."""
     name = snapshot.function.name
     if not snapshot.function.native:
         return "any"
     indexed = any(tensor.dtype in (torch.int32, torch.int64) for tensor in snapshot.tensors.values())
-    if _UNCHECKED.search(name) or (indexed and _INTERNAL.search(name)):
+    if _RECURRENT.search(name) or (indexed and _INTERNAL.search(name)):
         return "values"
     return "batch" if _INTERNAL.search(name) else "any"
 
 
-def _tensor(like: torch.Tensor, values: Array, arrangement: Arrangement) -> torch.Tensor:
+def _build_tensor(like: torch.Tensor, values: Array, arrangement: Arrangement) -> torch.Tensor:
+    """Make a tensor of ``values`` with the given strides and offset, on the device of ``like``."""
     memory, stride = arrangement.store(values)
-    layout = replace(layout_of(like, 0, arrangement.offset), shape=values.shape, stride=stride)
+    layout = dataclasses.replace(layout_of(like, 0, arrangement.offset), shape=values.shape, stride=stride)
     return execute.laid_out([memory], {"": layout}, {}, AS_IT_WAS)[""]
 
 
-def perform(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Snapshot, Tensors]:
-    """The new call and its results. Raises NotRedone if the baseline or the op refuses the sample."""
+def run_sample(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Snapshot, Tensors]:
+    """Make the call on the tensors of ``sample``, and return its snapshot and its results.
+
+    Raises NotRedone if the baseline or the op refuses the sample.
+    """
     tensors = {
-        slot: _tensor(original.tensors[slot], values, sample.arrangements[slot])
+        slot: _build_tensor(original.tensors[slot], values, sample.arrangements[slot])
         for slot, values in sample.values.items()
         if not is_gradient_slot(slot)
     }
@@ -85,13 +93,16 @@ def perform(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Sna
     # The baseline goes first: where it raises for an index out of range, a device may be lost for good.
     Redo(snapshot, {}, lambda: freeze(snapshot), baseline).redo("precise")
     try:
-        forward, outputs = _forward(snapshot)
-        return _backward(forward, outputs, original, sample) if original.backward else (forward, outputs)
+        forward, outputs = _run_forward(snapshot)
+        if original.backward:
+            return _run_backward(forward, outputs, original, sample)
+        return forward, outputs
     except Exception as error:
         raise NotRedone(f"the op raised {type(error).__name__}") from None
 
 
-def _forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
+def _run_forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
+    """Make the forward call. Returns its snapshot, with any undeclared writes noted, and its results."""
     copies = execute.laid_out(*freeze(snapshot), {}, AS_IT_WAS)
     outputs = execute.run(snapshot, copies, AS_IT_WAS)
     written = {id(copies[slot]) for slot in snapshot.written}
@@ -106,15 +117,20 @@ def _forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
     return structs.replace(snapshot, written=snapshot.written + strays, strays=strays), results
 
 
-def _backward(
+def _run_backward(
     forward: Snapshot, outputs: Tensors, original: Snapshot, sample: Sample
 ) -> tuple[Snapshot, Tensors]:
-    """The gradients are cut or repeated to fit the outputs, whose sizes follow from the inputs'."""
+    """Make the backward call. Returns its snapshot and its gradients.
+
+    The incoming gradients are cut or repeated to fit the outputs, whose sizes follow from those of the
+    inputs.
+    """
     tensors = dict(forward.tensors)
     for output in original.backward:
-        values = sample.values[slot := gradient_slot(output)]
+        slot = gradient_slot(output)
+        values = sample.values[slot]
         for axis, size in enumerate(outputs[output].shape):
             values = np.take(values, np.arange(size), axis, mode="wrap")
-        tensors[slot] = _tensor(original.tensors[slot], values, sample.arrangements[slot])
+        tensors[slot] = _build_tensor(original.tensors[slot], values, sample.arrangements[slot])
     snapshot = structs.replace(forward, tensors=tensors, backward=original.backward)
     return snapshot, execute.run(snapshot, execute.laid_out(*freeze(snapshot), {}, AS_IT_WAS), AS_IT_WAS)

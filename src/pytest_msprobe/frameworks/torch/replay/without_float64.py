@@ -14,6 +14,7 @@ from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 
 
 def reference_of(snapshot: Snapshot) -> Callable[..., Any] | None:
+    """Return the reference for a call of one of these ops, or None for any other call."""
     function = snapshot.function
     if not function.native:
         return None
@@ -36,7 +37,7 @@ def _nan_to_num(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Its defaults are the extremes of the op's own dtype."""
+    """Compute ``nan_to_num``, whose default for infinity is ``largest``, the extreme of the op's dtype."""
     result = input.masked_fill(input.isnan(), nan or 0.0)
     result = result.masked_fill(input.isposinf(), largest if posinf is None else posinf)
     result = result.masked_fill(input.isneginf(), -largest if neginf is None else neginf)
@@ -45,7 +46,10 @@ def _nan_to_num(
 
 
 def _histc_of_integers(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Accelerators count integers, as in the router of a mixture of experts, and the CPU does not."""
+    """Compute ``histc`` on integers, which accelerators can and the CPU cannot.
+
+    The router of a mixture of experts counts its tokens this way.
+    """
     return torch.histc(input.double(), bins, min, max).to(input.dtype)
 
 
@@ -56,7 +60,10 @@ def _grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """``offs`` holds the end of each group, along the axis that only a matrix operand has in one piece."""
+    """Compute one matrix product for each group.
+
+    ``offs`` holds the end of each group, along an axis of whichever operands are two-dimensional.
+    """
     if bias is not None:
         raise NotImplementedError
     if offs is None:
@@ -69,11 +76,12 @@ def _grouped_mm(
     else:
         result = torch.cat([matrix @ mat2[:, group] for group, matrix in zip(groups, input, strict=True)], 1)
     if result.shape[-2:] != (input.shape[-2], mat2.shape[-1]):
-        raise NotImplementedError  # what lies beyond the last group is left unwritten
+        raise NotImplementedError  # The kernel leaves what lies beyond the last group unwritten.
     return result.to(out_dtype or input.dtype)
 
 
 def _unscale(self: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """Unscale the gradients as a ``GradScaler`` does, and set ``found_inf`` if one is not finite."""
     for grad in self:
         if not grad.isfinite().all():
             found_inf.fill_(1.0)
@@ -88,6 +96,7 @@ def _update_scale(
     scale_backoff_factor: float,
     growth_interval: int,
 ) -> Tensor:
+    """Shrink a ``GradScaler``'s scale after an overflow, or grow it after enough steps without one."""
     if found_inf.any():
         growth_tracker.zero_()
         return self.mul_(scale_backoff_factor)

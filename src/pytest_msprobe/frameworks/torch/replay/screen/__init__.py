@@ -1,7 +1,10 @@
-"""Cheap references for a large call, a piece at a time, with no float64 copy of a whole tensor.
+"""Screen a large call: compute cheap references a piece at a time, with no float64 copy of a whole tensor.
 
-The arithmetic is NumPy's, or torch's in float64, so that no kernel under test vouches for itself. A piece
+The arithmetic is NumPy's, or torch's in float64, so that no kernel under test is its own reference. A piece
 that disagrees only sends the call to the full check, so a call that is misread here costs time and no more.
+
+Most modules here screen one kind of op. Each has a function that recognises the op, and ``pieces``, which
+yields parts of the op's outputs with their references.
 """
 
 from __future__ import annotations
@@ -23,7 +26,10 @@ from pytest_msprobe.judge.call.replay import Piece
 
 
 def pieces(call: Operands, *, rough: bool) -> Iterator[Piece]:
-    """Yields nothing if it has no cheap check."""
+    """Yield parts of the call's outputs with their references, or nothing if it has no cheap check.
+
+    ``rough`` allows references that are folded into sums, or that have float32 noise of their own.
+    """
     if views.only_aliases(call):
         yield from views.pieces(call)
     elif (product := products.parse(call)) is not None:

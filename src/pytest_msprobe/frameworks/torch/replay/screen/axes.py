@@ -17,13 +17,13 @@ from pytest_msprobe.trace.slots import forward_slot
 
 T = TypeVar("T", bound=Array | torch.Tensor)
 
-# Besides those that torch tags as pointwise.
+# These ops are pointwise, besides those that torch tags as such.
 _POINTWISE = re.compile(
     r"(to|_to_copy|float|half|bfloat16|type_as|contiguous|copy|fill|zero|rsub|rdiv|rpow|dropout|masked_fill"
     r"|(leaky_|p)?relu6?|[cgs]?elu|silu|mish|softplus|hard(tanh|swish|sigmoid)|threshold|log_?sigmoid)"
     r"(_|_backward)?"
 )
-# The position of ``dim``, the axes that they work along.
+# These ops work along the axes in their argument ``dim``, whose position is given here.
 _ALONG_DIM = {
     **dict.fromkeys(["softmax", "log_softmax", "_softmax", "_log_softmax", "_safe_softmax", "cumsum"], 1),
     **dict.fromkeys(["_softmax_backward_data", "_log_softmax_backward_data"], 2),
@@ -39,20 +39,24 @@ _COPIES = ("getitem", "pad", "constant_pad_nd")
 
 @dataclass(frozen=True)
 class Split:
-    """``axes`` has the arguments and results that are cut. Every block gets all of any other argument,
-    and adds its share to any other result."""
+    """A way to cut a call into blocks, along an axis that has ``length`` elements.
+
+    ``axes`` gives that axis for each argument and result that is cut. Every block gets the whole of any other
+    argument, and adds its share to any other result.
+    """
 
     length: int
     axes: dict[str, int]
 
     def cut(self, tensor: T, slot: str, rows: slice) -> T:
+        """Return the block ``rows`` of the tensor in ``slot``, or all of it if it is not cut."""
         if slot not in self.axes:
             return tensor
         index: Any = (*[slice(None)] * self.axes[slot], rows)
         return cast(T, tensor[index])
 
 
-UNCUT = Split(1, {})
+NO_SPLIT = Split(1, {})
 
 
 @lru_cache(maxsize=1024)
@@ -65,57 +69,85 @@ def _is_pointwise(name: str) -> bool:
 
 
 def find(call: Operands) -> Split | None:
-    """The split whose blocks are small enough and lie closest together in memory."""
-    arrays = {**call.given, **call.answers}
+    """Return the split whose blocks are small enough and lie closest together in memory, if there is one."""
+    arrays = {**call.inputs, **call.outputs}
     largest = max(arrays, key=lambda slot: arrays[slot].size)
     whole = arrays[largest]
 
-    def merit(split: Split) -> tuple[int, int]:
+    def preference(split: Split) -> tuple[int, int]:
         return -max(whole.size // split.length, BLOCK), whole.strides[split.axes[largest]]
 
-    splits = [split for split in _candidates(call, arrays, whole) if split and largest in split.axes]
-    return max(splits, key=merit, default=None)
+    splits = [split for split in _candidate_splits(call, arrays, whole) if split and largest in split.axes]
+    return max(splits, key=preference, default=None)
 
 
-def _candidates(call: Operands, arrays: dict[str, Array], whole: Array) -> Iterable[Split | None]:
+def _candidate_splits(call: Operands, arrays: dict[str, Array], whole: Array) -> Iterable[Split | None]:
+    """Return a split for each axis along which this kind of op is independent, or None where it does not fit.
+
+    ``arrays`` holds the call's arguments and results, and ``whole`` is the largest of them.
+    """
     name = call.name
-    every = range(whole.ndim)
+    all_axes = range(whole.ndim)
     if name in _ALONG_DIM:
-        dims = call.option(_ALONG_DIM[name], "dim", 0 if name in ("cat", "concat") else None)
-        dims = [dims] if type(dims) is int else dims
-        if not isinstance(dims, list | tuple) or not dims:
-            return []
-        return [_beside(arrays, whole, axis, {dim % whole.ndim for dim in dims}) for axis in every]
+        return _splits_beside_dim(call, arrays, whole)
     if _BATCH_NORM.fullmatch(name):
-        channels = {slot: int(array.ndim > 1) for slot, array in arrays.items()}
-        return [_checked(arrays, channels, whole.shape[1])]
+        channel_axes = {slot: 1 if array.ndim > 1 else 0 for slot, array in arrays.items()}
+        return [_valid_split(arrays, channel_axes, whole.shape[1])]
     if _PER_SAMPLE.fullmatch(name):
-        data = call.given[next(iter(call.given))] if not name.endswith("_backward") else whole
-        per_class = {slot for slot in arrays if forward_slot(slot) in _class_slots(call)}
-        samples = {slot: 0 for slot, array in arrays.items() if array.ndim and slot not in per_class}
-        return [_checked(arrays, samples, len(data))] if data.ndim > 1 else []
+        return [_split_by_sample(call, arrays, whole)]
     if _PER_CHANNEL.fullmatch(name):
-        return [_from_the_left(arrays, whole, axis) for axis in every[:2]]
+        return [_split_left_aligned(arrays, whole, axis) for axis in all_axes[:2]]
     if _PER_MATRIX.fullmatch(name):
-        align = _from_the_left if name.startswith("_") else _from_the_right
-        return [align(arrays, whole, axis) for axis in every[:-2]]
+        split = _split_left_aligned if name.startswith("_") else _split_right_aligned
+        return [split(arrays, whole, axis) for axis in all_axes[:-2]]
     if _LAYER_NORM.fullmatch(name):
         shape = call.option(2 if name.endswith("_backward") else 1, "normalized_shape")
-        depth = 1 if isinstance(shape, int) else len(shape)
-        return [_from_the_right(arrays, whole, axis) for axis in every[:-depth]]
+        normalised_axes = 1 if isinstance(shape, int) else len(shape)
+        return [_split_right_aligned(arrays, whole, axis) for axis in all_axes[:-normalised_axes]]
     if _is_pointwise(name.removeprefix("_foreach_")) or name in _COPIES:
-        return [_from_the_right(arrays, whole, axis) for axis in every]
+        return [_split_right_aligned(arrays, whole, axis) for axis in all_axes]
     return []
 
 
+def _splits_beside_dim(call: Operands, arrays: dict[str, Array], whole: Array) -> list[Split | None]:
+    """Return a split for each axis that is not in the call's ``dim``. The op may drop those that are."""
+    dims = call.option(_ALONG_DIM[call.name], "dim", 0 if call.name in ("cat", "concat") else None)
+    if type(dims) is int:
+        dims = [dims]
+    if not isinstance(dims, list | tuple) or not dims:
+        return []
+    splits = []
+    for axis in range(whole.ndim):
+        worked_along = {dim % whole.ndim for dim in dims}
+        if axis in worked_along:
+            continue
+        axis_after_drop = axis - sum(dim < axis for dim in worked_along)
+        axes = {slot: axis if array.ndim == whole.ndim else axis_after_drop for slot, array in arrays.items()}
+        splits.append(_valid_split(arrays, axes, whole.shape[axis]))
+    return splits
+
+
+def _split_by_sample(call: Operands, arrays: dict[str, Array], whole: Array) -> Split | None:
+    """Split a loss or a group norm along its batch."""
+    batch = whole if call.name.endswith("_backward") else next(iter(call.inputs.values()))
+    if batch.ndim <= 1:
+        return None
+    per_class = _class_slots(call)
+    axes = {slot: 0 for slot, array in arrays.items() if array.ndim and forward_slot(slot) not in per_class}
+    return _valid_split(arrays, axes, len(batch))
+
+
 def _class_slots(call: Operands) -> set[str]:
-    """The arguments that have an element for each class or channel, and none for each sample."""
+    """Return the arguments that have an element for each class or channel, and none for each sample."""
     position = 3 if call.name.endswith("_backward") else 2
     return {call.slot(position, "weight"), call.slot(3, "bias")}
 
 
-def _checked(arrays: dict[str, Array], axes: dict[str, int], length: int) -> Split | None:
-    """An array whose axis has a single element is broadcast along it, and an empty one is not cut."""
+def _valid_split(arrays: dict[str, Array], axes: dict[str, int], length: int) -> Split | None:
+    """Return the split along ``axes``, or None unless each of those has ``length`` elements.
+
+    An array whose axis has a single element is broadcast along it, and is not cut. Nor is an empty one.
+    """
     axes = {slot: axis for slot, axis in axes.items() if 0 <= axis < arrays[slot].ndim}
     axes = {slot: axis for slot, axis in axes.items() if arrays[slot].size and arrays[slot].shape[axis] != 1}
     if length < 2 or any(arrays[slot].shape[axis] != length for slot, axis in axes.items()):
@@ -123,19 +155,12 @@ def _checked(arrays: dict[str, Array], axes: dict[str, int], length: int) -> Spl
     return Split(length, axes)
 
 
-def _from_the_left(arrays: dict[str, Array], whole: Array, axis: int) -> Split | None:
-    return _checked(arrays, dict.fromkeys(arrays, axis), whole.shape[axis])
+def _split_left_aligned(arrays: dict[str, Array], whole: Array, axis: int) -> Split | None:
+    """Split along an axis of ``whole``, where all arrays have their first axes in common."""
+    return _valid_split(arrays, dict.fromkeys(arrays, axis), whole.shape[axis])
 
 
-def _from_the_right(arrays: dict[str, Array], whole: Array, axis: int) -> Split | None:
+def _split_right_aligned(arrays: dict[str, Array], whole: Array, axis: int) -> Split | None:
+    """Split along an axis of ``whole``, where arrays match from their last axis, as in broadcasting."""
     axes = {slot: axis - whole.ndim + array.ndim for slot, array in arrays.items()}
-    return _checked(arrays, axes, whole.shape[axis])
-
-
-def _beside(arrays: dict[str, Array], whole: Array, axis: int, dims: set[int]) -> Split | None:
-    """For an op that works along ``dims``, and may drop them."""
-    if axis in dims:
-        return None
-    moved = axis - sum(dim < axis for dim in dims)
-    axes = {slot: axis if array.ndim == whole.ndim else moved for slot, array in arrays.items()}
-    return _checked(arrays, axes, whole.shape[axis])
+    return _valid_split(arrays, axes, whole.shape[axis])

@@ -1,7 +1,8 @@
-"""Convolutions and their gradients, with the channels of each result folded.
+"""Screen convolutions and their gradients, with the channels of each result folded into a few sums.
 
 A convolution relates an image, filters and a response. Each of the three follows from the other two: the
-response forward, and the gradients backward. A transposed convolution only swaps the image and the response.
+response going forward, and the gradients going backward. A transposed convolution only swaps the image and
+the response.
 """
 
 from __future__ import annotations
@@ -18,18 +19,18 @@ from pytest_msprobe.judge.call.replay import Piece
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot
 
-_BLOCK = 4 * BLOCK
+_BATCH_BLOCK = 4 * BLOCK  # Samples are taken in batches of about this many elements.
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Its slots, and its geometry."""
+    """The slots of a convolution's tensors, and its geometry."""
 
     input: str
     weight: str
     bias: str | None
     incoming: str | None  # the gradient of its output, if this is the backward pass
-    gradients: tuple[str, ...]  # of the input, the weight and the bias
+    gradients: tuple[str, ...]  # the slots of the gradients of the input, the weight and the bias
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
@@ -38,24 +39,37 @@ class Convolution:
     transposed: bool
 
 
-def parse(call: Operands) -> Convolution | None:
-    """None unless the call is a convolution of a batch, with the same padding on both sides."""
-    name = call.name
-    if name in ("conv1d", "conv2d", "conv3d"):
+def _parameter_names(call: Operands) -> list[str] | None:
+    """Return the parameters of a convolution in their order, or None if the call is another op."""
+    if call.name in ("conv1d", "conv2d", "conv3d"):
         order = "input weight bias stride padding dilation groups"
-    elif name in ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"):
+    elif call.name in ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"):
         order = "input weight bias stride padding output_padding groups dilation"
-    elif name == "convolution":
+    elif call.name == "convolution":
         order = "input weight bias stride padding dilation transposed output_padding groups"
-    elif name == "convolution_backward" and not call.snapshot.backward:
+    elif call.name == "convolution_backward" and not call.snapshot.backward:
         order = "grad_output input weight bias stride padding dilation transposed output_padding groups"
     else:
         return None
-    slots = {keyword: call.slot(position, keyword) for position, keyword in enumerate(order.split())}
+    return order.split()
+
+
+def parse(call: Operands) -> Convolution | None:
+    """Describe the call if it is a convolution of a batch, with the same padding on both sides."""
+    name = call.name
+    parameters = _parameter_names(call)
+    if parameters is None:
+        return None
+    slots = {keyword: call.slot(position, keyword) for position, keyword in enumerate(parameters)}
     options = {key: call.snapshot.arguments[s] for key, s in slots.items() if s in call.snapshot.arguments}
-    image = call.given[slots["input"]]
-    weight = call.given[slots["weight"]]
-    if not call.is_plain or image.ndim != weight.ndim or image.dtype.kind in "biu" or not image.size:
+    image = call.inputs[slots["input"]]
+    weight = call.inputs[slots["weight"]]
+    if (
+        not call.has_no_writes_or_aliases
+        or image.ndim != weight.ndim
+        or image.dtype.kind in "biu"
+        or not image.size
+    ):
         return None
 
     def per_axis(keyword: str, default: int) -> list[int]:
@@ -76,45 +90,48 @@ def parse(call: Operands) -> Convolution | None:
         incoming = slots["grad_output"]
         gradients = ("out.0", "out.1", "out.2")
     return Convolution(
-        slots["input"],
-        slots["weight"],
-        slots["bias"] if slots["bias"] in call.given else None,
-        incoming,
-        gradients,
-        per_axis("stride", 1),
-        per_axis("padding", 0),
-        dilation,
-        per_axis("output_padding", 0),
-        int(options.get("groups", 1)),
-        bool(options.get("transposed", "transpose" in name)),
+        input=slots["input"],
+        weight=slots["weight"],
+        bias=slots["bias"] if slots["bias"] in call.inputs else None,
+        incoming=incoming,
+        gradients=gradients,
+        stride=per_axis("stride", 1),
+        padding=per_axis("padding", 0),
+        dilation=dilation,
+        output_padding=per_axis("output_padding", 0),
+        groups=int(options.get("groups", 1)),
+        transposed=bool(options.get("transposed", "transpose" in name)),
     )
 
 
 def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[Piece]:
-    given = call.given
-    answers = call.answers
+    """Yield the output of a convolution, or each of its wanted gradients, with a reference."""
+    given = call.inputs
+    outputs = call.outputs
     data = given[convolution.input]
     weight = given[convolution.weight]
-    probe = _Probe(convolution, folding.working_type([data, weight, *answers.values()], folded=fold), fold)
+    reference = _ConvolutionByTaps(
+        convolution, folding.working_type([data, weight, *outputs.values()], folded=fold), fold
+    )
     if convolution.incoming is None:
         bias = given[convolution.bias] if convolution.bias else None
-        if answers["out"].shape == _output_shape(convolution, data, weight):
-            find = probe.image if convolution.transposed else probe.response
-            yield from find("out", answers["out"], data, weight, bias)
+        if outputs["out"].shape == _output_shape(convolution, data, weight):
+            find = reference.image if convolution.transposed else reference.response
+            yield from find("out", outputs["out"], data, weight, bias)
         return
     if call.snapshot.backward and not call.has_every_gradient():
         return
     incoming = given[convolution.incoming]
-    (of_input, of_weight, of_bias) = convolution.gradients
-    if of_input in call.wanted and answers[of_input].shape == data.shape:
-        find = probe.response if convolution.transposed else probe.image
-        yield from find(of_input, answers[of_input], incoming, weight, None)
-    if of_weight in call.wanted and answers[of_weight].shape == weight.shape:
+    input_gradient, weight_gradient, bias_gradient = convolution.gradients
+    if input_gradient in call.wanted and outputs[input_gradient].shape == data.shape:
+        find = reference.response if convolution.transposed else reference.image
+        yield from find(input_gradient, outputs[input_gradient], incoming, weight, None)
+    if weight_gradient in call.wanted and outputs[weight_gradient].shape == weight.shape:
         image, response = (incoming, data) if convolution.transposed else (data, incoming)
-        yield probe.filters(of_weight, answers[of_weight], image, response)
-    if of_bias in call.wanted:
+        yield reference.filters(weight_gradient, outputs[weight_gradient], image, response)
+    if bias_gradient in call.wanted:
         axes = (0, *range(2, incoming.ndim))
-        yield Piece(of_bias, answers[of_bias], np.asarray(incoming.sum(axes, dtype=np.float64)))
+        yield Piece(bias_gradient, outputs[bias_gradient], np.asarray(incoming.sum(axes, dtype=np.float64)))
 
 
 def _output_shape(convolution: Convolution, data: Array, weight: Array) -> tuple[int, ...]:
@@ -130,61 +147,68 @@ def _output_shape(convolution: Convolution, data: Array, weight: Array) -> tuple
     return len(data), channels, *lengths
 
 
-class _Probe:
-    """A convolution as a sum of matrix products, one for each tap of its filters.
+class _ConvolutionByTaps:
+    """Computes a convolution in NumPy as a sum of matrix products, one for each tap of its filters.
 
     Images and responses are [batch, group, channel, ...] here, and filters [group, out, in, ...].
     """
 
-    def __init__(self, convolution: Convolution, work: type[np.floating[Any]], fold: bool) -> None:
+    def __init__(self, convolution: Convolution, dtype: type[np.floating[Any]], fold: bool) -> None:
         self._convolution = convolution
-        self._work = work
+        self._dtype = dtype
         self._folds = fold
 
     def response(
         self, slot: str, ours: Array, image: Array, weight: Array, bias: Array | None
     ) -> Iterator[Piece]:
+        """Yield ``ours`` beside the response that follows from an image and filters, batch by batch."""
         ours = self._grouped(ours, 1)
         image = self._grouped(image, 1)
-        filters = self._fold(self._grouped(weight, 0), 1).astype(self._work, copy=False)
+        filters = self._fold(self._grouped(weight, 0), 1).astype(self._dtype, copy=False)
         for batch in _batches(image, ours):
             got = self._fold(ours[batch], 2)
             padded = self._padded(image[batch])
-            exact = np.zeros(got.shape, self._work)
+            exact = np.zeros(got.shape, self._dtype)
             for tap, window in self._windows(filters, ours):
-                exact += folding.multiply(filters[tap].copy(), _flat(padded[window])).reshape(got.shape)
+                exact += folding.multiply(filters[tap].copy(), _flatten_positions(padded[window])).reshape(
+                    got.shape
+                )
             yield Piece(slot, got, self._with_bias(exact, bias), rough=self._folds)
 
     def image(
         self, slot: str, ours: Array, response: Array, weight: Array, bias: Array | None
     ) -> Iterator[Piece]:
+        """Yield ``ours`` beside the image that follows from a response and filters, batch by batch."""
         ours = self._grouped(ours, 1)
         response = self._grouped(response, 1)
-        filters = self._fold(self._grouped(weight, 0), 2).astype(self._work, copy=False).swapaxes(1, 2)
+        filters = self._fold(self._grouped(weight, 0), 2).astype(self._dtype, copy=False).swapaxes(1, 2)
         for batch in _batches(ours, response):
             got = self._fold(ours[batch], 2)
-            flat = _flat(response[batch].astype(self._work, copy=False))
-            padded = self._padded(np.zeros(got.shape, self._work))
+            flat = _flatten_positions(response[batch].astype(self._dtype, copy=False))
+            padded = self._padded(np.zeros(got.shape, self._dtype))
             for tap, window in self._windows(filters, response):
                 padded[window] += folding.multiply(filters[tap].copy(), flat).reshape(padded[window].shape)
-            exact = self._with_bias(padded[self._inside(got)], bias)
+            exact = self._with_bias(padded[self._unpadded_index(got)], bias)
             yield Piece(slot, got, exact, rough=self._folds)
 
     def filters(self, slot: str, ours: Array, image: Array, response: Array) -> Piece:
+        """Return ``ours`` beside the filters' gradient that follows from an image and a response."""
         ours = self._grouped(ours, 0)
         image = self._grouped(image, 1)
         response = self._grouped(response, 1)
         got = self._fold(ours, 1)
         exact = np.zeros(got.shape)
         for batch in _batches(image, response):
-            folded = _flat(self._fold(response[batch], 2).astype(self._work, copy=False))
+            folded = _flatten_positions(self._fold(response[batch], 2).astype(self._dtype, copy=False))
             padded = self._padded(image[batch])
             for tap, window in self._windows(ours, response):
-                exact[tap] += folding.multiply(folded, _flat(padded[window]).swapaxes(2, 3)).sum(0)
+                exact[tap] += folding.multiply(folded, _flatten_positions(padded[window]).swapaxes(2, 3)).sum(
+                    0
+                )
         return Piece(slot, got, exact, rough=self._folds)
 
     def _windows(self, filters: Array, response: Array) -> Iterator[tuple[Any, Any]]:
-        """The index of each tap, and that of the positions of the padded image which it meets."""
+        """Yield the index of each tap, and that of the positions of the padded image which it meets."""
         steps = list(
             zip(self._convolution.dilation, self._convolution.stride, response.shape[3:], strict=True)
         )
@@ -198,23 +222,25 @@ class _Probe:
     def _padded(self, image: Array) -> Array:
         padding = self._convolution.padding
         if not any(padding):
-            return image.astype(self._work, copy=False)
+            return image.astype(self._dtype, copy=False)
         lengths = [length + 2 * margin for length, margin in zip(image.shape[3:], padding, strict=True)]
-        padded = np.zeros((*image.shape[:3], *lengths), self._work)
-        padded[self._inside(image)] = image
+        padded = np.zeros((*image.shape[:3], *lengths), self._dtype)
+        padded[self._unpadded_index(image)] = image
         return padded
 
-    def _inside(self, image: Array) -> Any:
+    def _unpadded_index(self, image: Array) -> Any:
+        """Return the index at which an image lies within its padded form."""
         margins = zip(self._convolution.padding, image.shape[3:], strict=True)
         return ..., *(slice(margin, margin + length) for margin, length in margins)
 
     def _with_bias(self, exact: Array, bias: Array | None) -> Array:
         if bias is not None:
-            folded = self._fold(self._grouped(bias, 0), 1).astype(self._work)
+            folded = self._fold(self._grouped(bias, 0), 1).astype(self._dtype)
             exact += folded.reshape(folded.shape + (1,) * (exact.ndim - 3))
         return exact
 
     def _grouped(self, array: Array, axis: int) -> Array:
+        """Split a channel axis in two: the groups, and the channels within a group."""
         return array.reshape(*array.shape[:axis], self._convolution.groups, -1, *array.shape[axis + 1 :])
 
     def _fold(self, array: Array, axis: int) -> Array:
@@ -222,9 +248,9 @@ class _Probe:
 
 
 def _batches(image: Array, response: Array) -> Iterator[slice]:
-    return spans(len(image), max(image[0].size, response[0].size), _BLOCK)
+    return spans(len(image), max(image[0].size, response[0].size), _BATCH_BLOCK)
 
 
-def _flat(array: Array) -> Array:
-    """With one axis for all positions."""
+def _flatten_positions(array: Array) -> Array:
+    """Merge the spatial axes of an image or a response into one."""
     return array.reshape(*array.shape[:3], -1)

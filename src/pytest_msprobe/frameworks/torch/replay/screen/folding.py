@@ -1,4 +1,4 @@
-"""Fold an axis into a few weighted sums (Freivalds' check).
+"""Fold an axis into a few weighted sums, which lets a product be checked cheaply (Freivalds' check).
 
 A product is linear in each factor, so the fold of its result is the product with one factor folded.
 """
@@ -16,16 +16,18 @@ from pytest_msprobe.frameworks.torch.replay.screen.operands import spans
 from pytest_msprobe.judge.call.replay import LEAST_WEIGHT
 from pytest_msprobe.trace.records import Array
 
-SUMS = 8
-SHORTEST = 2 * SUMS  # folding a shorter axis saves nothing
-_TILE = 1 << 15  # BLAS multiplies this much on one thread, and so does not compete with torch's threads
+SUMS = 8  # An axis is folded into this many sums.
+SHORTEST = 2 * SUMS  # Folding a shorter axis saves nothing.
+_TILE = 1 << 15  # BLAS multiplies this much on one thread, and so does not compete with torch's threads.
+_TILE_SIDE = 32  # A tile is given at least this many elements along either axis, if the matrix has them.
 
 
 @lru_cache(maxsize=32)
 def weights(length: int) -> Array:
-    """A ``length`` by ``SUMS`` matrix that puts each element into one sum, with a mean square weight of 1.
+    """Return a ``length`` by ``SUMS`` matrix that puts each element into one sum, with a random weight.
 
-    Neighbours go into different sums, and the weights differ in size, so that errors do not cancel.
+    The weights have a mean square of 1. They differ in size, and neighbours go into different sums, so that
+    errors do not cancel.
     """
     random = np.random.default_rng(length)
     runs = np.tile(np.arange(SUMS), (math.ceil(length / SUMS), 1))
@@ -38,6 +40,7 @@ def weights(length: int) -> Array:
 
 
 def fold(array: Array, axis: int) -> Array:
+    """Replace one axis of an array by ``SUMS`` weighted sums of it."""
     return contract(array, axis, weights(array.shape[axis]))
 
 
@@ -54,13 +57,16 @@ def contract(array: Array, axis: int, matrix: Array) -> Array:
 
 
 def multiply(left: Array, right: Array) -> Array:
-    """``left @ right``, in tiles if ``left`` has few rows."""
+    """Return ``left @ right``, computed in tiles if ``left`` has few rows."""
     length, width = right.shape[-2:]
-    if length == 1:  # as in a depthwise convolution; BLAS would be called for each tiny matrix
+    if length == 1:  # In a depthwise convolution, BLAS would be called for each tiny matrix.
         return np.asarray(left * right)
     if left.shape[-2] > SUMS or length * width <= _TILE:
         return np.asarray(left @ right)
-    across = min(width, _TILE // 32) if right.strides[-1] < right.strides[-2] else max(32, _TILE // length)
+    if right.strides[-1] < right.strides[-2]:  # Tiles are long in the direction in which memory runs.
+        across = min(width, _TILE // _TILE_SIDE)
+    else:
+        across = max(_TILE_SIDE, _TILE // length)
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     found = np.zeros((*batch, left.shape[-2], width), np.result_type(left, right))
     for terms in spans(length, min(across, width), _TILE):
@@ -71,6 +77,9 @@ def multiply(left: Array, right: Array) -> Array:
 
 
 def working_type(arrays: Iterable[Array], *, folded: bool) -> type[np.floating[Any]]:
-    """Float32 is as good as exact for a half type. In a fold its noise can only make a suspect."""
+    """Return the dtype in which to compute the reference for these arrays.
+
+    Float32 is as good as exact for a half type. In a fold, its noise can only send a call to the full check.
+    """
     sizes = {array.itemsize for array in arrays}
     return np.float32 if min(sizes) < 4 or (folded and max(sizes) == 4) else np.float64

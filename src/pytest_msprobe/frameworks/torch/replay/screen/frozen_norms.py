@@ -1,4 +1,7 @@
-"""Batch norm by its running statistics, which scales and shifts each channel. Float32 is enough for that."""
+"""Screen a batch norm that uses its running statistics.
+
+It only scales and shifts each channel, so float32 is enough for its reference.
+"""
 
 from __future__ import annotations
 
@@ -12,31 +15,34 @@ from pytest_msprobe.trace.slots import gradient_slot
 
 
 def covers(call: Operands) -> bool:
+    """Whether the call is a float32 ``F.batch_norm`` of images outside training, or its gradient."""
     snapshot = call.snapshot
     if call.name != "batch_norm" or getattr(snapshot.func, "__module__", None) != "torch.nn.functional":
         return False
-    if not call.is_plain or call.option(5, "training") or call.given["0"].ndim < 3:
+    if not call.has_no_writes_or_aliases or call.option(5, "training") or call.inputs["0"].ndim < 3:
         return False
     if snapshot.backward and not call.has_every_gradient():
         return False
-    shape = call.given["0"].shape
-    forms = [(x.dtype, x.shape) for x in (*call.given.values(), *call.answers.values())]
+    shape = call.inputs["0"].shape
+    forms = [(x.dtype, x.shape) for x in (*call.inputs.values(), *call.outputs.values())]
     return all(dtype == np.float32 and form in (shape, shape[1:2]) for dtype, form in forms)
 
 
 def pieces(call: Operands) -> Iterator[Piece]:
-    given = call.given
-    answers = call.answers
-    image = call.given["0"]
+    """Yield the output or the input's gradient block by block, and then the gradients of weight and bias."""
+    given = call.inputs
+    outputs = call.outputs
+    image = call.inputs["0"]
     weight = call.slot(3, "weight")
     bias = call.slot(4, "bias")
     channels = image.shape[1]
     mean = given[call.slot(1, "running_mean")]
     variance = given[call.slot(2, "running_var")]
-    inverse = 1 / np.sqrt(variance.astype(np.float64) + call.option(7, "eps", 1e-5))
-    scale = (inverse * given.get(weight, 1)).astype(np.float32)
+    rstd = 1 / np.sqrt(variance.astype(np.float64) + call.option(7, "eps", 1e-5))
+    scale = (rstd * given.get(weight, 1)).astype(np.float32)
     shift = given.get(bias, np.zeros(channels, np.float32))
-    totals = np.zeros((2, channels))
+    weight_sum = np.zeros(channels)
+    bias_sum = np.zeros(channels)
     for batch in spans(len(image), image[0].size):
         for run in spans(channels, image[batch, 0].size):
             block = image[batch, run]
@@ -44,15 +50,15 @@ def pieces(call: Operands) -> Iterator[Piece]:
             if not call.snapshot.backward:
                 centred *= scale[run, None]
                 centred += shift[run, None]
-                yield Piece("out", answers["out"][batch, run], centred.reshape(block.shape), rough=True)
+                yield Piece("out", outputs["out"][batch, run], centred.reshape(block.shape), rough=True)
                 continue
             incoming = given["grad.out"][batch, run].reshape(centred.shape)
-            if "grad.0" in answers:
+            if "grad.0" in outputs:
                 exact = (incoming * scale[run, None]).reshape(block.shape)
-                yield Piece("grad.0", answers["grad.0"][batch, run], exact, rough=True)
+                yield Piece("grad.0", outputs["grad.0"][batch, run], exact, rough=True)
             centred *= incoming
-            totals[0, run] += centred.sum(2).sum(0, dtype=np.float64)
-            totals[1, run] += incoming.sum(2).sum(0, dtype=np.float64)
-    for slot, total in ((gradient_slot(weight), totals[0] * inverse), (gradient_slot(bias), totals[1])):
-        if slot in answers:
-            yield Piece(slot, answers[slot], total, rough=True)
+            weight_sum[run] += centred.sum(2).sum(0, dtype=np.float64)
+            bias_sum[run] += incoming.sum(2).sum(0, dtype=np.float64)
+    for slot, total in ((gradient_slot(weight), weight_sum * rstd), (gradient_slot(bias), bias_sum)):
+        if slot in outputs:
+            yield Piece(slot, outputs[slot], total, rough=True)

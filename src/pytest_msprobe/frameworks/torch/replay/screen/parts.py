@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.frameworks.torch import npu
 from pytest_msprobe.frameworks.torch.replay.screen import axes, blocks
@@ -13,26 +13,27 @@ from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spa
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.trace.fingerprint import flatten
 
-PART = 1 << 19  # elements; the full check holds a dozen or more float64 arrays of this size
+PART = 1 << 19  # The elements in a part. The full check holds a dozen or more float64 arrays of this size.
 
 
 def parts(call: Operands) -> Iterator[tuple[Snapshot, dict[str, torch.Tensor]]]:
-    """Each smaller call with its share of the results. None if some result is a sum over all of them."""
+    """Yield each smaller call with its share of the results, or nothing if a result sums over them all."""
     snapshot = call.snapshot
     if call.size <= 2 * PART or snapshot.strays or (split := axes.find(call)) is None:
         return
-    if call.results.keys() - split.axes.keys() or blocks.summing(call)[1]:
+    _, mean_factors = blocks.with_sum_reduction(call)
+    if call.results.keys() - split.axes.keys() or mean_factors:
         return
     if any(npu.private_format(tensor) is not None for tensor in snapshot.tensors.values()):
         return
     for rows in spans(split.length, call.size // split.length, PART):
         before = {
-            slot: flatten(split.cut(call.given[slot], slot, rows))
-            for slot in snapshot.before.keys() & call.given
+            slot: flatten(split.cut(call.inputs[slot], slot, rows))
+            for slot in snapshot.before.keys() & call.inputs
         }
         tensors = _cut(snapshot.tensors, split, rows)
         tensors |= {slot: tensors[first] for slot, first in snapshot.same.items()}
-        yield replace(snapshot, tensors=tensors, before=before), _cut(call.results, split, rows)
+        yield structs.replace(snapshot, tensors=tensors, before=before), _cut(call.results, split, rows)
 
 
 def _cut(tensors: Mapping[str, torch.Tensor], split: axes.Split, rows: slice) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Matrix products and their gradients, each of which is another matrix product."""
+"""Screen matrix products and their gradients, each of which is another matrix product."""
 
 from __future__ import annotations
 
@@ -19,14 +19,20 @@ from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import forward_slot, is_gradient_slot
 
 _EQUATION = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
-_SMALLEST = 1 << 15  # a batch of smaller matrices is quicker to redo in blocks
-_MOST_LOUD = 1 / 4
-_SIDE = 512  # of a tile
+_SMALLEST_MATRIX = 1 << 15  # A batch of matrices with fewer elements is quicker to rerun in blocks.
+# A row is noisy if a folded sum of it is off by this share of what one element may be off. Its rounding could
+# then hide a wrong element, so it is computed in full.
+_NOISY_SHARE = 1 / 2
+_MOST_NOISY_ROWS = 1 / 4  # If a larger share of the rows is noisy, all stay folded.
+_TILE_SIDE = 512
 
 
 @dataclass(frozen=True)
 class Product:
-    """``alpha * einsum(left, right) + beta * bias``. ``labels`` names the axes of the factors and "out"."""
+    """A call as ``alpha * einsum(left, right) + beta * bias``, where the tensors are given by slot.
+
+    ``labels`` holds the einsum letters of the axes of both factors, and of "out".
+    """
 
     left: str
     right: str
@@ -37,29 +43,34 @@ class Product:
 
 
 def parse(call: Operands) -> Product | None:
-    """None unless the call is a product of large matrices."""
-    product = _parse(call) if call.is_plain else None
-    if product is None or product.alpha == 0:  # the factors are then not read
+    """Describe the call if it is a product of floating-point matrices that is worth screening as one."""
+    product = _as_product(call) if call.has_no_writes_or_aliases else None
+    if product is None or product.alpha == 0:  # With an alpha of 0, the factors are not read.
         return None
-    arrays = {slot: call.given[slot] for slot in (product.left, product.right)}
+    arrays = {slot: call.inputs[slot] for slot in (product.left, product.right)}
     if any(array.dtype.kind in "biu" or not array.size for array in arrays.values()):
         return None
     lengths: dict[str, int] = {}
     for slot, array in arrays.items():
         for label, length in zip(product.labels[slot], array.shape, strict=True):
-            if lengths.setdefault(label, length) != length:  # it is broadcast
+            if lengths.setdefault(label, length) != length:  # One of the factors is broadcast.
                 return None
-    every = list(product.labels.values())
-    repeated = any(len(set(labels)) < len(labels) for labels in every)
-    if repeated or any("".join(every).count(label) < 2 for label in lengths):
-        return None
-    batch = set.intersection(*map(set, every))
-    largest = max(math.prod(lengths[label] for label in set(labels) - batch) for labels in every)
-    return product if largest >= _SMALLEST or not batch else None
+    return product if _is_large_matmul(list(product.labels.values()), lengths) else None
 
 
-def _parse(call: Operands) -> Product | None:
-    given = call.given
+def _is_large_matmul(all_labels: list[str], lengths: dict[str, int]) -> bool:
+    """Whether an einsum is one matrix product, or a batch of large ones, with no diagonal or lone sum."""
+    repeated = any(len(set(labels)) < len(labels) for labels in all_labels)
+    if repeated or any("".join(all_labels).count(label) < 2 for label in lengths):
+        return False
+    batch = set.intersection(*map(set, all_labels))
+    largest = max(math.prod(lengths[label] for label in set(labels) - batch) for labels in all_labels)
+    return largest >= _SMALLEST_MATRIX or not batch
+
+
+def _as_product(call: Operands) -> Product | None:
+    """Write a call of ``einsum``, ``linear`` or a matmul as a Product. Returns None for any other op."""
+    given = call.inputs
     options = call.snapshot.arguments
     if call.name == "einsum":
         match = _EQUATION.fullmatch(str(options.get("0")).replace(" ", ""))
@@ -79,18 +90,18 @@ def _parse(call: Operands) -> Product | None:
     if call.name in ("mm", "bmm", "matmul"):
         left = call.slot(0, "input")
         right = call.slot(1, "mat2", "other")
-        return _matmul(call, left, right, None)
+        return _as_matmul(call, left, right, None)
     if call.name in ("addmm", "baddbmm"):
         left = call.slot(1, "mat1", "batch1")
         right = call.slot(2, "mat2", "batch2")
-        return _matmul(call, left, right, call.slot(0, "input"))
+        return _as_matmul(call, left, right, call.slot(0, "input"))
     return None
 
 
-def _matmul(call: Operands, left: str, right: str, bias: str | None) -> Product | None:
-    if any(slot not in call.given or call.given[slot].ndim < 2 for slot in (left, right)):
+def _as_matmul(call: Operands, left: str, right: str, bias: str | None) -> Product | None:
+    if any(slot not in call.inputs or call.inputs[slot].ndim < 2 for slot in (left, right)):
         return None
-    depths = [call.given[slot].ndim - 2 for slot in (left, right)]
+    depths = [call.inputs[slot].ndim - 2 for slot in (left, right)]
     batch = ascii_letters[: max(depths)]
     first, second = (batch[len(batch) - depth :] for depth in depths)
     labels = {left: f"{first}MK", right: f"{second}KN", "out": f"{batch}MN"}
@@ -99,32 +110,33 @@ def _matmul(call: Operands, left: str, right: str, bias: str | None) -> Product 
 
 
 def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[Piece]:
-    arrays = dict(call.given)
+    """Yield the output of a product, or each of its wanted gradients, with a reference."""
+    arrays = dict(call.inputs)
     labels = product.labels
     if not call.snapshot.backward:
         bias = arrays[product.bias] if product.bias and product.beta else None
-        yield from _check("out", call.answers["out"], "out", arrays, product, bias, fold)
+        yield from _product_pieces("out", call.outputs["out"], "out", arrays, product, bias, fold)
     elif call.has_every_gradient():
         arrays["out"] = arrays["grad.out"]
         for name in call.wanted:
             slot = forward_slot(name)
-            ours = call.answers[name]
+            ours = call.outputs[name]
             if ours.shape != arrays[slot].shape:
                 return
             if slot in labels:
-                yield from _check(name, ours, slot, arrays, product, None, fold)
+                yield from _product_pieces(name, ours, slot, arrays, product, None, fold)
             else:
                 yield Piece(name, ours, product.beta * _sum_to(arrays["out"], ours.shape))
 
 
 def _sum_to(array: Array, shape: tuple[int, ...]) -> Array:
-    """Undo broadcasting."""
+    """Sum an array down to a shape from which it could have been broadcast."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, length in enumerate(padded) if length == 1)
     return np.asarray(array.sum(axes, dtype=np.float64)).reshape(shape)
 
 
-def _check(
+def _product_pieces(
     slot: str,
     ours: Array,
     role: str,
@@ -133,7 +145,11 @@ def _check(
     bias: Array | None,
     fold: bool,
 ) -> Iterator[Piece]:
-    """``ours`` has the axes of ``role``, and should be the product of the two other arrays."""
+    """Yield ``ours`` beside the product of the two other arrays, matrix by matrix.
+
+    ``role`` is the key in ``product.labels`` whose axes ``ours`` has: "out", or the factor whose gradient it
+    is.
+    """
     first, second = (name for name in product.labels if name != role)
     own, left, right = (product.labels[name] for name in (role, first, second))
     lengths = dict(zip(left + right, arrays[first].shape + arrays[second].shape, strict=True))
@@ -158,34 +174,43 @@ def _check(
     ):
         added = None if biases is None else next(biases)
         if fold and max(result.shape) >= folding.SHORTEST:
-            yield from _folded(slot, result, a, b, added, product)
+            yield from _folded_pieces(slot, result, a, b, added, product)
         else:
-            yield from _tiles(slot, result, a, b, added, product)
+            yield from _tiled_pieces(slot, result, a, b, added, product)
 
 
-def _folded(
+def _folded_pieces(
     slot: str, ours: Array, a: Array, b: Array, bias: Array | None, product: Product
 ) -> Iterator[Piece]:
-    """The shorter axis is folded: in a shorter sum, less rounding surrounds a wrong element."""
+    """Yield ``ours`` beside ``a @ b``, both with one axis folded into a few sums.
+
+    The shorter axis is folded: in a shorter sum, less rounding surrounds a wrong element.
+    """
     rows, columns = ours.shape
     if columns < folding.SHORTEST or folding.SHORTEST <= rows < columns:
-        ours, a, b, bias = ours.T, b.T, a.T, None if bias is None else bias.T
+        ours = ours.T
+        a, b = b.T, a.T
+        if bias is not None:
+            bias = bias.T
     got = folding.fold(ours, 1)
     exact = product.alpha * folding.contract(a, 1, folding.fold(b, 1))
     if bias is not None:
         exact = exact + product.beta * _fold_bias(bias)
-    # The rounding of a row with outliers could hide a wrong element beside them, so it is redone in full.
+    # The rounding of a row with outliers could hide a wrong element beside them, so it is not folded.
     typical = math.sqrt(np.square(got, dtype=np.float64).sum() / ours.size)
     allowed = Rounding("float32", EPS32, len(b)).of_element * typical
-    loud = (np.abs(got - exact) > allowed / 2).any(1)
-    if loud.any() and loud.mean() <= _MOST_LOUD:
-        yield from _tiles(slot, ours[loud], a[loud], b, None if bias is None else bias[loud], product)
-        got = got[~loud]
-        exact = exact[~loud]
+    noisy = (np.abs(got - exact) > allowed * _NOISY_SHARE).any(1)
+    if noisy.any() and noisy.mean() <= _MOST_NOISY_ROWS:
+        yield from _tiled_pieces(
+            slot, ours[noisy], a[noisy], b, None if bias is None else bias[noisy], product
+        )
+        got = got[~noisy]
+        exact = exact[~noisy]
     yield Piece(slot, got, exact, rough=True)
 
 
 def _fold_bias(bias: Array) -> Array:
+    """Fold the columns of a broadcast bias, without making its repeated rows or columns."""
     if bias.strides[0] == 0:
         return folding.fold(bias[:1], 1)
     if bias.strides[1] == 0:
@@ -193,14 +218,15 @@ def _fold_bias(bias: Array) -> Array:
     return folding.fold(bias, 1)
 
 
-def _tiles(
+def _tiled_pieces(
     slot: str, ours: Array, a: Array, b: Array, bias: Array | None, product: Product
 ) -> Iterator[Piece]:
+    """Yield ``ours`` beside ``a @ b``, computed in full one tile at a time."""
     work = folding.working_type((ours, a, b), folded=False)
-    for rows in spans(len(a), 1, _SIDE):
-        for columns in spans(b.shape[1], 1, _SIDE):
+    for rows in spans(len(a), 1, _TILE_SIDE):
+        for columns in spans(b.shape[1], 1, _TILE_SIDE):
             exact = np.zeros(ours[rows, columns].shape)
-            for terms in spans(len(b), 1, 2 * _SIDE):
+            for terms in spans(len(b), 1, 2 * _TILE_SIDE):
                 exact += a[rows, terms].astype(work) @ b[terms, columns].astype(work)
             exact *= product.alpha
             if bias is not None:

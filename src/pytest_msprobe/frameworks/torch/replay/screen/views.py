@@ -1,4 +1,4 @@
-"""Calls whose results are their arguments' own memory. Only the layout can be wrong."""
+"""Screen calls whose results are views of their arguments' memory, so that only the layout can be wrong."""
 
 from __future__ import annotations
 
@@ -13,49 +13,60 @@ from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
 from pytest_msprobe.judge.call.replay import Piece
 from pytest_msprobe.trace.slots import gradient_slot
 
-# With nothing to change, they return their argument. In float64 they would have something to change.
+# These casts return their argument if it has the dtype already. In float64 it would not, and they would copy.
 _CASTS = ("to", "float", "half", "bfloat16", "type_as")
 _MAY_ALIAS = (*_CASTS, "contiguous", "getitem", "dropout")
 _PASS_GRADIENT_ON = ("add", "add_", "clone")
 
 
 def only_aliases(call: Operands) -> bool:
+    """Whether each result is a view of the call's first input, or going backward of its incoming gradient."""
     snapshot = call.snapshot
     if snapshot.backward and call.name in _PASS_GRADIENT_ON:
         # Any further argument, such as alpha, or a tensor that is given twice, scales the gradient.
         if snapshot.same or not snapshot.arguments.keys() <= {"0", "1"}:
             return False
-        if any(call.given[slot].shape != _source(call).shape for slot in snapshot.needs_grad):
+        if any(call.inputs[slot].shape != _source(call).shape for slot in snapshot.needs_grad):
             return False
     elif snapshot.written or not (snapshot.function.view or call.name in _MAY_ALIAS):
         return False
     source = _source(call)
-    return len(snapshot.backward) <= 1 and all(_shares(result, source) for result in call.results.values())
+    return len(snapshot.backward) <= 1 and all(
+        _is_view_of(result, source) for result in call.results.values()
+    )
 
 
 def pieces(call: Operands) -> Iterator[Piece]:
-    """The baseline does the call on memory that is never touched, and must lay its results out alike."""
+    """Yield each result as its own reference, if the baseline lays it out alike.
+
+    The baseline makes the call on memory that is never touched.
+    """
     snapshot = call.snapshot
     source = _source(call)
     if call.name in _PASS_GRADIENT_ON:
-        blank = _blank(source, source.dtype)
-        expected = {gradient_slot(slot): blank for slot in snapshot.needs_grad}
+        zeros = _zeros_with_strides(source, source.dtype)
+        expected = {gradient_slot(slot): zeros for slot in snapshot.needs_grad}
     else:
         floats = None if call.name in _CASTS else torch.float64
-        blanks = {
-            slot: _blank(tensor, floats if floats and tensor.is_floating_point() else tensor.dtype)
+        zero_inputs = {
+            slot: _zeros_with_strides(
+                tensor, floats if floats and tensor.is_floating_point() else tensor.dtype
+            )
             for slot, tensor in snapshot.tensors.items()
         }
-        blank = blanks[_source_slot(call)]
-        expected = execute.run(snapshot, blanks, execute.Manner("cpu", floats))
+        zeros = zero_inputs[_source_slot(call)]
+        expected = execute.run(snapshot, zero_inputs, execute.Overrides("cpu", floats))
     if expected.keys() != call.results.keys():
         return
     for slot, ours in call.results.items():
-        if _shares(expected[slot], blank) and _layout(expected[slot], blank) == _layout(ours, source):
-            yield Piece(slot, call.answers[slot], call.answers[slot])
+        if _is_view_of(expected[slot], zeros) and _relative_layout(expected[slot], zeros) == _relative_layout(
+            ours, source
+        ):
+            yield Piece(slot, call.outputs[slot], call.outputs[slot])
 
 
 def _source_slot(call: Operands) -> str:
+    """Return the slot of the tensor that the results should be views of."""
     snapshot = call.snapshot
     return gradient_slot(snapshot.backward[0]) if snapshot.backward else next(iter(snapshot.tensors))
 
@@ -64,7 +75,7 @@ def _source(call: Operands) -> torch.Tensor:
     return call.snapshot.tensors[_source_slot(call)]
 
 
-def _shares(result: torch.Tensor, source: torch.Tensor) -> bool:
+def _is_view_of(result: torch.Tensor, source: torch.Tensor) -> bool:
     return (
         host.is_ordinary(result)
         and result.untyped_storage()._cdata == source.untyped_storage()._cdata
@@ -73,13 +84,14 @@ def _shares(result: torch.Tensor, source: torch.Tensor) -> bool:
     )
 
 
-def _blank(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros with the tensor's strides. Pages that are never written take no memory."""
+def _zeros_with_strides(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return zeros with the tensor's shape and strides. Pages that are never written take no memory."""
     length = max(host.extent(tuple(tensor.shape), tensor.stride(), 0), 1)
     memory = torch.from_numpy(np.zeros(length * dtype.itemsize, np.uint8)).view(dtype)
     return memory.as_strided(tensor.shape, tensor.stride()).detach()
 
 
-def _layout(view: torch.Tensor, base: torch.Tensor) -> tuple[object, ...]:
+def _relative_layout(view: torch.Tensor, base: torch.Tensor) -> tuple[object, ...]:
+    """Return a view's shape, its strides that matter, and its offset from ``base``."""
     steps = [step for step, length in zip(view.stride(), view.shape, strict=True) if length > 1]
     return view.shape, steps, view.storage_offset() - base.storage_offset()
