@@ -57,7 +57,7 @@ def overrides_by_precision(
     yield Overrides(device)
 
 
-def with_recorded_dropout_mask(snapshot: Snapshot, frozen: Frozen) -> Snapshot:
+def with_recorded_dropout_mask(snapshot: Snapshot, storage_copies: Frozen) -> Snapshot:
     """Replace a dropout by a multiplication with the mask that the device drew.
 
     Running the device's dropout on ones shows which elements it keeps. Raises WrongDraws for a forward call
@@ -66,7 +66,7 @@ def with_recorded_dropout_mask(snapshot: Snapshot, frozen: Frozen) -> Snapshot:
     forward = structs.replace(snapshot, backward=(), needs_grad=())
     first = next(iter(forward.tensors))
     ones = {first: np.ones(tuple(forward.tensors[first].shape))}
-    outputs = execute.run(forward, execute.laid_out(*frozen, ones, AS_IT_WAS), AS_IT_WAS)
+    outputs = execute.run(forward, execute.laid_out(*storage_copies, ones, AS_IT_WAS), AS_IT_WAS)
     mask = np.asarray(next(iter(execute.arrays(outputs).values())) != 0)
     if not snapshot.backward:
         dropout_masks.require_plausible(forward, mask)

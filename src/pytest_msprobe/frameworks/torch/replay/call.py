@@ -48,12 +48,12 @@ class Replay:
         return aside(lambda: on_original_devices(self._snapshot)) if self._snapshot.homes else self._snapshot
 
     @cached_property
-    def _frozen(self) -> Frozen:
+    def _storage_copies(self) -> Frozen:
         snapshot = self.snapshot
         return aside(lambda: freeze(snapshot))
 
     def inputs(self) -> Mapping[str, Array]:
-        memories, layouts = self._frozen
+        memories, layouts = self._storage_copies
         return {
             slot: _flat_float64(view_of(memories, layout))
             for slot, layout in layouts.items()
@@ -76,10 +76,10 @@ class Replay:
         snapshot = self.snapshot
         if not snapshot.sharded:
             return True
-        frozen = self._frozen
+        storage_copies = self._storage_copies
 
         def gives_same_bits() -> bool:
-            tensors = execute.laid_out(*frozen, {}, execute.AS_IT_WAS)
+            tensors = execute.laid_out(*storage_copies, {}, execute.AS_IT_WAS)
             rerun = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
             return all(
                 recorded.shape == rerun[slot].shape and recorded.tobytes() == rerun[slot].tobytes()
@@ -94,10 +94,10 @@ class Replay:
     def against(self, baseline: Baseline) -> Redo:
         if not self._reruns_faithfully:
             raise NotRedone(_SHARDED)
-        return Redo(self.snapshot, self.results, lambda: self._frozen, baseline)
+        return Redo(self.snapshot, self.results, lambda: self._storage_copies, baseline)
 
     def sample(self) -> Sample:
-        return vary.sample_of(self.snapshot, *self._frozen)
+        return vary.sample_of(self.snapshot, *self._storage_copies)
 
     def varied(self, sample: Sample, baseline: Baseline) -> Replay:
         return Replay(*vary.run_sample(self.snapshot, sample, baseline))
@@ -105,7 +105,7 @@ class Replay:
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         if not self._reruns_faithfully:
             raise NoRepro(_SHARDED)
-        return source_code.write_case(self.snapshot, *self._frozen, slot, root, baseline)
+        return source_code.write_case(self.snapshot, *self._storage_copies, slot, root, baseline)
 
 
 def _flat_float64(array: Array) -> Array:

@@ -41,14 +41,14 @@ FLOAT64_ON_CPU = Overrides("cpu", torch.float64)
 
 
 def laid_out(
-    frozen: list[Array], layouts: Mapping[str, Layout], inputs: Mapping[str, Array], overrides: Overrides
+    originals: list[Array], layouts: Mapping[str, Layout], inputs: Mapping[str, Array], overrides: Overrides
 ) -> Tensors:
     """Build fresh tensors with the strides, offsets and aliasing of the call's own.
 
-    ``frozen`` holds the copies of their storages, and ``inputs`` new values for some of them.
+    ``originals`` holds the copies of their storages, and ``inputs`` new values for some of them.
     """
     with np.errstate(all="ignore"):
-        memories = [memory.astype(overrides.dtype(memory.dtype)) for memory in frozen]
+        memories = [memory.astype(overrides.dtype(memory.dtype)) for memory in originals]
         for slot, values in inputs.items():
             view = view_of(memories, layouts[slot])
             if view.dtype.kind == "c" and values.dtype.kind != "c":  # Each pair of floats is one number.

@@ -38,9 +38,9 @@ class Survey(private.DispatchMode):  # type: ignore[misc]
         self._problem = ""
         self._written_by_address = False  # whether the first problem was a write that no kernel made
 
-    def run(self, snapshot: Snapshot, frozen: Frozen) -> str:
+    def run(self, snapshot: Snapshot, storage_copies: Frozen) -> str:
         """Run the call. Returns why torch's kernels do not account for it, or "" if they do."""
-        tensors = execute.laid_out(*frozen, {}, execute.AS_IT_WAS)
+        tensors = execute.laid_out(*storage_copies, {}, execute.AS_IT_WAS)
         self._remember_digests(tensors)
         try:
             with self:
@@ -108,12 +108,12 @@ class _CustomOpSurvey(Survey):
             return _run_kernel(func, args, kwargs or {}, self._note_address)
 
 
-def takes_addresses(snapshot: Snapshot, frozen: Frozen, *, only_in_python: bool) -> bool:
+def takes_addresses(snapshot: Snapshot, storage_copies: Frozen, *, only_in_python: bool) -> bool:
     """Run a call as it was, to see whether a custom op in it asks for addresses or writes through them."""
     if only_in_python and not (is_python_op(snapshot.func) or snapshot.function.partly_unseen):
         return False
     survey = _CustomOpSurvey(only_in_python=only_in_python)
-    survey.run(snapshot, frozen)
+    survey.run(snapshot, storage_copies)
     return survey.found_addresses
 
 

@@ -70,11 +70,11 @@ class Redo:
     """
 
     def __init__(
-        self, snapshot: Snapshot, results: Tensors, frozen: Callable[[], Frozen], baseline: Baseline
+        self, snapshot: Snapshot, results: Tensors, storage_copies: Callable[[], Frozen], baseline: Baseline
     ) -> None:
         self._snapshot = snapshot
         self._results = results
-        self._frozen = frozen
+        self._storage_copies = storage_copies
         self._baseline = torch.device(baseline.device)
         self._portable = baseline.portable
         self._baseline_settings = baseline
@@ -159,7 +159,7 @@ class Redo:
         snapshot = self._snapshot
         if not snapshot.backward or not snapshot.function.native:  # A user's op may do so to save memory.
             return []
-        tensors = execute.laid_out(*self._frozen(), {}, AS_IT_WAS)
+        tensors = execute.laid_out(*self._storage_copies(), {}, AS_IT_WAS)
         before = {slot: array.tobytes() for slot, array in execute.arrays(tensors).items()}
         try:
             execute.run(snapshot, tensors, AS_IT_WAS)
@@ -230,7 +230,7 @@ class Redo:
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
         snapshot = baseline_call.with_golden_arguments(self._snapshot, arguments, op)
-        return Redo(snapshot, self._results, self._frozen, self._baseline_settings)
+        return Redo(snapshot, self._results, self._storage_copies, self._baseline_settings)
 
     def _failure_reason(self, error: Exception) -> str:
         """Say why a rerun failed. Only our own errors are quoted: others may hold a path or user data."""
@@ -284,7 +284,7 @@ class Redo:
         """The call as the baseline runs it. Raises NotRedone if the baseline cannot."""
         snapshot = self._snapshot
         if snapshot.generator is not None and dropout.is_masking(snapshot.function):
-            return baseline_call.with_recorded_dropout_mask(snapshot, self._frozen())
+            return baseline_call.with_recorded_dropout_mask(snapshot, self._storage_copies())
         if snapshot.generator is not None and self._baseline_differs:
             hint = "; dropout=False turns that off" if dropout.has_rate(snapshot.function.name) else ""
             raise NotRedone(f"it draws random numbers, and the baseline draws others{hint}")
@@ -292,9 +292,8 @@ class Redo:
             return structs.replace(snapshot, func=self._reference)
         dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
         if self._baseline_differs and not snapshot.function.native and not (dispatched or self._portable):
-            raise NotRedone(
-                _NEEDS_REFERENCE
-            )  # The user's code might hand the baseline's memory to the device.
+            # The user's code might hand the baseline's memory to the device.
+            raise NotRedone(_NEEDS_REFERENCE)
         return baseline_call.with_explicit_epsilon(snapshot)
 
     def _takes_addresses(self) -> bool:
@@ -305,7 +304,7 @@ class Redo:
         # A kernel that the dispatcher has for the baseline's device is other code, and checks its dtypes.
         return aside(
             lambda: kernel_survey.takes_addresses(
-                snapshot, self._frozen(), only_in_python=self._baseline_differs
+                snapshot, self._storage_copies(), only_in_python=self._baseline_differs
             )
         )
 
@@ -352,7 +351,7 @@ class Redo:
         # The baseline gets dense tensors where it can, so that it cannot share a fault in handling strides.
         needs_strides = catalog.READS_STRIDES.search(snapshot.function.name) or snapshot.generator is not None
         if overrides is AS_IT_WAS or needs_strides or self._writes_shared_storage:
-            tensors = execute.laid_out(*self._frozen(), inputs, overrides)
+            tensors = execute.laid_out(*self._storage_copies(), inputs, overrides)
             if aligned:
                 tensors = _copy_to_aligned_memory(tensors)
         else:

@@ -23,9 +23,7 @@ class KernelCall:
     """One kernel call, with its arguments and its exact results in float64."""
 
     step: KernelStep
-    arguments: dict[
-        str, Any
-    ]  # the arguments by their names in the schema, with defaults, and tensors as arrays
+    arguments: dict[str, Any]  # by their names in the schema, with defaults, and with tensors as arrays
     exact: dict[str, Array]
     dtype: np.dtype[Any]  # of its first floating-point argument
     random: np.random.Generator
