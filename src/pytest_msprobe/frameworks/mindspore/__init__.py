@@ -7,7 +7,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.mindspore import devices, environment, host, primitives, sides, weights
 from pytest_msprobe.frameworks.mindspore import stored_ops as dumped
 from pytest_msprobe.frameworks.mindspore.capture import interpose
-from pytest_msprobe.frameworks.mindspore.capture.watch import Watch
+from pytest_msprobe.frameworks.mindspore.capture.watch import MindSporeRecorder
 from pytest_msprobe.frameworks.mindspore.environment import seeded
 from pytest_msprobe.frameworks.mindspore.training.follower import Follower
 from pytest_msprobe.frameworks.mindspore.training.state import Trainee
@@ -15,7 +15,7 @@ from pytest_msprobe.frameworks.mindspore.training.state import Trainee
 
 class MindSpore:
     seeded = staticmethod(seeded)
-    recorder = Watch
+    recorder = MindSporeRecorder
     trainee = Trainee
     follower = Follower
     dumped = dumped

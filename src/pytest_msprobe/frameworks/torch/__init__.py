@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pytest_msprobe.frameworks.torch import catalog, devices, environment, sides, weights
 from pytest_msprobe.frameworks.torch import stored_ops as dumped
 from pytest_msprobe.frameworks.torch.capture import triton_launches
-from pytest_msprobe.frameworks.torch.capture.watch import Watch
+from pytest_msprobe.frameworks.torch.capture.watch import TorchRecorder
 from pytest_msprobe.frameworks.torch.distributed import network
 from pytest_msprobe.frameworks.torch.environment import seeded
 from pytest_msprobe.frameworks.torch.replay.dropout import switched_off
@@ -16,7 +16,7 @@ from pytest_msprobe.frameworks.torch.training.state import Trainee
 
 class Torch:
     seeded = staticmethod(seeded)
-    recorder = Watch
+    recorder = TorchRecorder
     trainee = Trainee
     follower = Follower
     dumped = dumped

@@ -6,11 +6,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import mindspore as ms
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pytest_msprobe.frameworks.autograd_calls import hidden_sink
 from pytest_msprobe.frameworks.mindspore import devices, environment, host
@@ -21,74 +20,96 @@ from pytest_msprobe.frameworks.mindspore.replay.call import Replay
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee, Snapshot
 from pytest_msprobe.frameworks.nonfinite_events import HearsErrors
 from pytest_msprobe.frameworks.protocol import Offer, Sink
-from pytest_msprobe.frameworks.results import OuterCall
+from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, OuterCall
 from pytest_msprobe.trace.builder import Builder, Dropout
 from pytest_msprobe.trace.fingerprint import flatten
-from pytest_msprobe.trace.records import Kind, Op, Scope
+from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.trace.slots import written_slot
 from pytest_msprobe.trace.source import Locator
 
 T = TypeVar("T")
 Helds = dict[str, Held]
 
-_QUEUE = 128 << 20  # bytes of tensors, at which waiting ops are judged even in the middle of a cell
-_RECORD = 4096  # what an op counts for, apart from its tensors
+_QUEUE_BYTES = 128 << 20  # at this many bytes of tensors, queued ops are judged even in the middle of a cell
+_BYTES_PER_OP = 4096  # what a queued op counts for, apart from its tensors
+# These take a parameter and are known not to write it.
+_READ_ONLY_OPS = ("linear", "matmul", "conv2d", "gather", "embedding", "transpose", "cast")
 
 
 class Call(Struct, eq=False):
+    """One call of an op, with the elements of its tensors."""
+
     op: Op
-    watched: bool
-    callee: Callee | None = None
-    keeps: bool = False
+    watched: bool  # no filter leaves it out
+    callee: Callee | None = None  # what a replay calls; None if the call cannot be replayed
+    keeps: bool = False  # the options ask for its tensors to be stored
     inputs: Helds = {}
     outputs: Helds = {}
-    index: int | None = None
+    index: int | None = None  # of the op in the trace, once it has been delivered
     written: str | None = None  # the slot of an argument that it fills without reading
-    updates: tuple[str, ...] = ()  # the slots of those that it is meant to change
+    updates: tuple[str, ...] = ()  # the slots of the arguments that it is meant to change
 
     def offer(self, grads: Helds | None = None, results: Helds | None = None) -> Offer:
-        """Of the backward pass, if it is given the gradients that went in and came out."""
+        """Return a function that makes the call's replay, or None if it cannot be replayed.
+
+        Given the gradients that went in and came out, the replay is of the backward pass.
+        """
         return None if self.callee is None else partial(self._replay, self.callee, grads or {}, results)
 
     def _replay(self, callee: Callee, grads: Helds, results: Helds | None) -> Replay:
         arrays = {slot: held.array for slot, held in (self.inputs | grads).items()}
         answers = {slot: held.array for slot, held in (self.outputs if results is None else results).items()}
         saved = self.outputs["out"].array if results and "out" in self.outputs else None
-        return Replay(
-            Snapshot(self.op.op, callee, arrays, tuple(results or ()), self.op.device, saved), answers
-        )
+        snapshot = Snapshot(self.op.op, callee, arrays, tuple(results or ()), self.op.device, saved)
+        return Replay(snapshot, answers)
 
 
-class Recorder:
+class _QueuedOp(NamedTuple):
+    """An op that waits to be added to the trace and handed to the sink."""
+
+    op: Op
+    call: Call | None  # for a backward op, the forward call
+    offer: Offer
+    kept: Iterable[Held]
+
+
+class Recorder(BaseOpRecorder[Held]):
+    """Records MindSpore's calls as ops, and queues them until it is safe to judge them.
+
+    Only the thread that made it is recorded, so it is its own ``CallStack``.
+    """
+
+    values: ValueTable
+
     def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
-        self.builder = builder
-        self.options = builder.options
-        self._sink = sink
+        super().__init__(builder, sink, Locator(root, [Path(ms.__file__).parent]), stack=self)
         self.replays = sink.replays
         self.stopwatch = builder.stopwatch
         self.hidden = hidden_sink(sink)
         keeps = self.options.store == "tensor" or bool(self.options.tensors)
         self.values = ValueTable(builder, copies=sink.replays or keeps)
-        self.locator = Locator(root, [Path(ms.__file__).parent])
         self.scopes: list[Scope] = []
         self.outer: OuterCall | None = None
-        self.failure: Exception | None = None
-        self.open = self.used = self.inside_op = False
-        self.passes = 0  # backward passes that are running
+        self.inside_op = False  # an op or our own work is running, so calls are not recorded
+        self.passes = 0  # how many backward passes are running
         self.awaited = False  # a forward pass has ended, and its backward pass may follow
         self._thread = threading.get_ident()
-        self._queue: list[tuple[Op, Call | None, Offer, Iterable[Held]] | Callable[[], None]] = []
-        self._queued = 0
+        self._queue: list[_QueuedOp | Callable[[], None]] = []
+        self._queued_bytes = 0
 
     @property
     def listening(self) -> bool:
-        """In a backward pass, only code that is run again to be differentiated is recorded call by call."""
+        """Whether a call made now is recorded as an op.
+
+        In a backward pass, only code that is run again to be differentiated is recorded call by call.
+        """
         return (
             self.open and not self.inside_op and (not self.passes or executor.requires_grad()) and self.active
         )
 
     @property
     def active(self) -> bool:
+        """Whether the block is running in this thread, nothing has failed, and no rerun is under way."""
         return self.open and self.failure is None and self.in_own_thread and not environment.thread.aside
 
     @property
@@ -96,7 +117,6 @@ class Recorder:
         return threading.get_ident() == self._thread
 
     def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
-        """A failure waits for the end of the check."""
         if not self.active:
             return None
         inside = self.inside_op
@@ -112,39 +132,32 @@ class Recorder:
         finally:
             self.inside_op = inside
 
-    def scope(self) -> Scope:
-        lane = "backward" if self.passes else ""
-        step = self.builder.step
-        scope = self.scopes[-1] if self.scopes else Scope("", -1, step, lane)
-        return scope if scope.lane == lane and scope.step == step else replace(scope, step=step, lane=lane)
+    def lane(self) -> str:
+        return "backward" if self.passes else ""
 
     def identify(self, name: str, scope: Scope, location: str | None = None, part: str = "") -> Call:
-        builder = self.builder
-        module = scope.module
-        title = builder.name(scope, (f"{module}/{name}" if module else name) + part)
-        call = Call(Op(title, name, scope), builder.selection.admits(title, name, module))
-        if scope.call < 0 and self.outer is not None:
-            call.op.method = self.outer.method
-            self.outer.ran_ops = True
+        """Begin the record of a call: name it, and find out whether it is watched and where it runs."""
+        op, watched = self.new_op(name, scope, part)
+        call = Call(op, watched)
         self.values.missed |= not call.watched
         if call.watched:
-            call.op.location = self.locator.here(skip=1) if location is None else location
-            call.op.device = device = devices.current()
-            call.op.precision = devices.declared_precision(name) if device == "npu" else None
-            call.keeps = (
-                builder.selection.keeps_tensors(title, name, module) and self.options.level != "module"
-            )
+            op.location = self.locator.here(skip=1) if location is None else location
+            op.device = devices.current()
+            if op.device == "npu":
+                op.precision = devices.declared_precision(name)
+            keeps = self.builder.selection.keeps_tensors(op.name, name, scope.module)
+            call.keeps = keeps and self.options.level != "module"
         return call
 
     def note_dropout(self, rate: float, tensor: Tensor) -> None:
-        """Keep the rate of a call that is about to lose it."""
+        """Note the rate of a dropout that is about to be switched off."""
         if self.builder.dropouts is not None and rate and not self.passes:
             scope = self.scope()
             op = Op(f"{scope.module}/dropout".lstrip("/"), "dropout", scope, location=self.locator.here())
             self.builder.dropouts.append(Dropout(op, round(float(rate), 6), tensor.size))
 
     def changed(self, call: Call, tensors: Mapping[str, Tensor]) -> Helds:
-        """The arguments that the call has written, whether or not it is meant to."""
+        """Return the arguments that the call has written, whether or not it is meant to."""
         values = self.values
         found = {}
         for slot, tensor in tensors.items():
@@ -158,97 +171,77 @@ class Recorder:
         return found
 
     def conclude(self, call: Call, outputs: Helds) -> None:
-        """Outputs that are values already stay what they are."""
+        """Finish the record of a call and queue it. An output that has a value already keeps it."""
         op = call.op
-        hidden = self.options.phase == "backward" and call.op.phase == "forward"
+        left_out = self.options.phase == "backward" and call.op.phase == "forward"
         for held in outputs.values():
             if held.value < 0:
-                self.values.add(held, "unwatched" if hidden else "op")
+                self.values.add(held, "unwatched" if left_out else "op")
             if held.name:
                 self.values.changed[held.name] = None
         call.outputs = outputs
         op.inputs = {slot: held.value for slot, held in call.inputs.items()}
         op.outputs = {slot: held.value for slot, held in outputs.items()}
-        if outputs and not hidden:
+        if outputs and not left_out:
             self.emit(op, call, call.offer(), [*call.inputs.values(), *outputs.values()], call.keeps)
 
     def raised(self, call: Call, error: Exception) -> None:
-        if call.watched and isinstance(self._sink, HearsErrors):
-            self._sink.raised(call.op, error, call.offer(), ["out"])
+        """Tell a sink that wants to know that the call has raised."""
+        if call.watched and isinstance(self.sink, HearsErrors):
+            self.sink.raised(call.op, error, call.offer(), ["out"])
 
     def emit_backward(self, call: Call, incoming: Helds, outgoing: Helds, *, replays: bool = True) -> None:
-        forward = call.op
-        step = self.builder.step
+        """Queue the backward op of a call, given the gradients that went in and came out."""
         for held in outgoing.values():
             self.values.add(held, "op")
-        scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
-        op = replace(
-            forward,
-            name=self.builder.name(scope, f"{forward.name}.backward"),
-            scope=scope,
-            phase="backward",
-            inputs={slot: held.value for slot, held in incoming.items()} | forward.inputs | forward.outputs,
-            outputs={slot: held.value for slot, held in outgoing.items()},
-        )
+        op = self.new_backward_op(call.op, _values_of(incoming), _values_of(outgoing))
         if self.stopwatch:
             self.stopwatch.release(op)
         offer = call.offer(incoming, outgoing) if replays and incoming else None
         self.emit(op, call, offer, [*incoming.values(), *outgoing.values()], call.keeps)
 
-    def observe(
-        self, kind: Kind, name: str, op: str, scope: Scope, helds: Helds, phase: str = "forward"
+    def _emit_record(
+        self, record: Op, tensors: Mapping[str, Held], counted: Mapping[str, Held], *, keeps: bool
     ) -> None:
-        """Add a record that computes nothing, and number its name."""
-        if self.builder.selection.in_step:
-            record = Op(self.builder.name(scope, name), op, scope, kind, phase)
-            if helds:
-                self.add_record(record, helds)
-
-    def add_record(
-        self, record: Op, helds: Mapping[str, Held], counted: Mapping[str, Held] | None = None
-    ) -> None:
-        """Under a filter, only what watched ops made is of interest."""
-        if record.kind != "save" and self.options.phase not in (None, record.phase):
-            return
-        if record.kind != "save" and self.options.filtered:
-            values = self.builder.trace.values
-            helds = {s: held for s, held in helds.items() if values[held.value].origin in ("op", "derived")}
-            if not helds:
-                return
-        counted = {slot: held for slot, held in (counted or {}).items() if slot in helds}
-        record.location = self.locator.here()
         record.device = devices.current()
-        record.outputs = {slot: held.value for slot, held in helds.items()}
-        record.counted = {slot: held.value for slot, held in counted.items()}
-        keeps = self.builder.selection.keeps_tensors(record.name, record.op, record.scope.module)
-        self.emit(record, None, None, [*counted.values(), *helds.values()], keeps)
+        self.emit(record, None, None, [*counted.values(), *tensors.values()], keeps)
 
     def emit(self, op: Op, call: Call | None, offer: Offer, helds: list[Held], keeps: bool) -> None:
+        """Queue an op. If ``keeps`` is set, the sink will be given the elements of ``helds``."""
         if not self.used:
             self.used = True
             self.builder.trace.environment |= environment.describe()
-        self._queue.append((op, call, offer if self._sink.replays else None, helds if keeps else ()))
-        self._queued += _RECORD + (helds[-1].array.nbytes if helds else 0)
+        self._queue.append(_QueuedOp(op, call, offer if self.sink.replays else None, helds if keeps else ()))
+        self._queued_bytes += _BYTES_PER_OP + (helds[-1].array.nbytes if helds else 0)
 
     def in_turn(self, work: Callable[[], None]) -> None:
-        """Do it when the ops so far have been handed to the check."""
+        """Queue some work, to be done once the ops so far have been handed to the check."""
         self._queue.append(work)
 
     def flush_if_full(self) -> None:
-        if self._queued > _QUEUE:
+        if self._queued_bytes > _QUEUE_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        """A rerun runs ops and backward passes of its own, which must not meet the model's."""
-        if (self._queued > _QUEUE or not self.awaited) and not self.passes and not executor.grad_flag():
+        """Deliver the queued ops, if that is safe now.
+
+        A rerun runs ops and backward passes of its own, which must not meet the model's.
+        """
+        if (
+            (self._queued_bytes > _QUEUE_BYTES or not self.awaited)
+            and not self.passes
+            and not executor.grad_flag()
+        ):
             self.deliver()
 
     def deliver(self) -> None:
-        queue = self._queue[::-1]
+        """Add the queued ops to the trace, and hand them to the sink."""
+        queue = self._queue[::-1]  # popping frees each op's tensors as soon as it has been judged
         self._queue = []
-        self._queued = 0
+        self._queued_bytes = 0
         while queue:
-            if callable(entry := queue.pop()):
+            entry = queue.pop()
+            if callable(entry):
                 entry()
                 continue
             op, call, offer, kept = entry
@@ -257,10 +250,16 @@ class Recorder:
             index = self.builder.append(op)
             if call is not None and op is call.op:
                 call.index = index
-            self._sink.receive(index, offer, {held.value: flatten(held.array) for held in kept})
+            self.sink.receive(index, offer, {held.value: flatten(held.array) for held in kept})
+
+
+def _values_of(helds: Helds) -> dict[str, int]:
+    return {slot: held.value for slot, held in helds.items()}
 
 
 def _may_write(call: Call, tensor: Tensor) -> bool:
+    """Whether the call is an in-place op, or might update this tensor as a parameter."""
     name = call.op.op
-    layer = name in ("linear", "matmul", "conv2d", "gather", "embedding", "transpose", "cast")
-    return name.endswith("_") or name == "setitem" or (tensor.param_info is not None and not layer)
+    if name.endswith("_") or name == "setitem":
+        return True
+    return tensor.param_info is not None and name not in _READ_ONLY_OPS

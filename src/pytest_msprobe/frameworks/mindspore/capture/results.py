@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,23 @@ from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.capture.recorder import Recorder
 from pytest_msprobe.frameworks.mindspore.capture.values import Held
 from pytest_msprobe.frameworks.mindspore.host import Tensor
-from pytest_msprobe.frameworks.results import Results
-from pytest_msprobe.trace.records import Array, Op, Scope
+from pytest_msprobe.frameworks.recording.results import BaseResults
+from pytest_msprobe.trace.records import Array
 
 
-class CellResults(Results[Held]):
+class CellResults(BaseResults[Held]):
+    """Tells ``BaseResults`` how to read MindSpore's tensors."""
+
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder.builder, recorder)
-        self._recorder = recorder
+        super().__init__(recorder)
         self._values = recorder.values
-        self.bridge: Callable[[Tensor], Held | None] = lambda tensor: None  # for ops that no mode shows
+        # The router sets this. It looks up a tensor that was made by an op which no dispatch mode shows.
+        self.bridge: Callable[[Tensor], Held | None] = lambda tensor: None
 
     def _is_tensor(self, value: object) -> bool:
         return host.is_numeric(value)
 
-    def _code_of(self, module: Any) -> Any:
+    def _forward_method(self, module: Any) -> Any:
         return module.construct
 
     def _read(self, tensor: Tensor) -> Array:
@@ -40,15 +42,3 @@ class CellResults(Results[Held]):
     def _add_masked(self, seen: Held, keep: Array) -> Held:
         zeroed = np.where(keep, seen.array, np.zeros((), seen.array.dtype))
         return self._values.add_apart(zeroed, "derived", (seen.value,))
-
-    def _emit(self, record: Op, outputs: Mapping[str, Held], counted: Mapping[str, Held]) -> None:
-        self._recorder.add_record(record, outputs, counted)
-
-    def _quietly(self, work: Callable[..., Any], *args: Any) -> Any:
-        return self._recorder.quietly(work, *args)
-
-    def _scope(self) -> Scope:
-        return self._recorder.scope()
-
-    def _weights(self) -> Collection[Tensor]:
-        return [parameter for _, _, parameter in self._values.names.values()]

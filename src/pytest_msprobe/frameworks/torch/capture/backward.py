@@ -203,10 +203,7 @@ class Backward:
         options = self._recorder.options
         exits = []
         name = node.name().rpartition("::")[2].partition("Backward")[0]
-        scope = recorder.scope()
-        op = Op(
-            recorder.builder.name(scope, name), name, scope, location=recorder.locator.here(), partial=True
-        )
+        op = recorder.new_op_for_node(name)
         for position, (target, number) in enumerate(edges):
             if target is not None:
                 exits.append((position, gradient_slot(position), inbox := self.inbox(target), number))
@@ -326,18 +323,9 @@ class Backward:
         for slot in sorted(incoming):
             inputs[slot] = incoming[slot].value
         forward = group.op
-        step = recorder.builder.step
-        scope = forward.scope if forward.scope.step == step else replace(forward.scope, step=step)
-        op = replace(
-            forward,
-            name=recorder.builder.name(scope, f"{forward.name}.backward"),
-            scope=scope,
-            phase="backward",
-            forward=group.forward,
-            inputs=inputs | forward.inputs | forward.outputs,
-            outputs=outputs,
-            collective=group.collective,
-        )
+        op = recorder.new_backward_op(forward, inputs, outputs)
+        op.forward = group.forward
+        op.collective = group.collective
         group.collective = None
         replay = partial(replay_of, group.snapshot, incoming, totals) if group.snapshot else None
         if self.hidden and group.gap is not None:

@@ -1,16 +1,17 @@
-"""The module tree: who is running, what its tensors are called, and what it returns."""
+"""Find a torch model's modules and name their tensors, and record the modules' calls and state."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import nn
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
+from pytest_msprobe.frameworks.recording.names import dotted, listed_models, name_models
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
@@ -19,103 +20,88 @@ from pytest_msprobe.frameworks.torch.capture.results import TorchResults
 from pytest_msprobe.trace.records import Origin, Scope
 
 
-def _inner(module: nn.Module) -> nn.Module:
-    """What compiles, checkpoints or replicates a module is a wrapper, which must not show in the paths."""
+def _without_wrappers(module: nn.Module) -> nn.Module:
+    """Return the module inside those that compile, checkpoint or replicate it. Paths leave wrappers out."""
     children = module._modules
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):
         if name in children and (child := children[name]) is not None:
-            return _inner(child)
-    return _inner(module.module) if isinstance(module, nn.parallel.DistributedDataParallel) else module
+            return _without_wrappers(child)
+    return (
+        _without_wrappers(module.module)
+        if isinstance(module, nn.parallel.DistributedDataParallel)
+        else module
+    )
 
 
-def _kind(module: nn.Module) -> str:
+def _class_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(module.original_name)
     kind = type(module)
-    return kind.__bases__[-1].__name__ if kind.__bases__[0].__name__ == "FSDPModule" else kind.__name__
+    if kind.__bases__[0].__name__ == "FSDPModule":  # fully_shard() has given it a subclass of its own class
+        return kind.__bases__[-1].__name__
+    return kind.__name__
 
 
 def roots(model: object) -> dict[str, nn.Module]:
+    """Return each model in what a check was given, by its path. Raise if something is no module."""
     if model is None:
         return {}
     if isinstance(model, nn.Module):
         return {"": model}
-    models: list[Any] = list(
-        model.values()
-        if isinstance(model, Mapping)
-        else model
-        if isinstance(model, list | tuple)
-        else [model]
-    )
-    for item in models:
+    for item in listed_models(model):
         if not isinstance(item, nn.Module):
             raise MsprobeError(
                 f"The model must be a torch.nn.Module, or a list or dict of them, not {type(item).__name__}. "
                 "To watch plain functions, pass no model; to name a check, use name=."
             )
-    if isinstance(model, Mapping):
-        return {str(name): item for name, item in model.items()}
-    kinds = [_kind(_inner(item)) for item in models]
-    return {
-        kind + (str(n) if kinds.count(kind) > 1 else ""): item
-        for n, (kind, item) in enumerate(zip(kinds, models, strict=True))
-    }
+    return name_models(model, lambda item: _class_name(_without_wrappers(item)))
 
 
 def modules_in(model: object) -> Iterator[tuple[str, nn.Module]]:
-    """Each once, under the path that reports give it."""
+    """Yield each module once, under the path that reports give it."""
     todo = list(roots(model).items())[::-1]
     seen = set()
     while todo:
         path, module = todo.pop()
-        if id(module := _inner(module)) not in seen:
+        module = _without_wrappers(module)
+        if id(module) not in seen:
             seen.add(id(module))
             yield path, module
             children = reversed(module._modules.items())
-            todo += [(f"{path}.{name}".lstrip("."), child) for name, child in children if child is not None]
+            todo += [(dotted(path, name), child) for name, child in children if child is not None]
 
 
-def _mesh(tensor: Any) -> object:
+def _sharding(tensor: Any) -> object:
+    """Return what tells how a DTensor is spread over ranks."""
     return tensor.device_mesh.mesh.shape, tensor.placements
 
 
-class ModuleTree:
+class ModuleTree(BaseModuleTree[Reading]):
+    """The modules of the watched torch models, with their parameters, buffers and FSDP's shards."""
+
     def __init__(self, model: object, recorder: Recorder) -> None:
+        super().__init__(roots(model), recorder)
         self._recorder = recorder
         self.results = TorchResults(recorder)
-        self.on_learn: Callable[[str, nn.Module], None] | None = None
-        self._roots: list[tuple[str, nn.Module]] = list(roots(model).items())
-        self._given = bool(self._roots)
-        self._paths: dict[int, tuple[str, nn.Module]] = {}
-        self._boundaries: dict[int, list[tuple[str, str, Scope]]] = {}
-        self._finals: dict[str, int] = {}
+        self._final_gradients: dict[str, int] = {}  # by parameter, the value last recorded in this step
         self._by_path: dict[str, nn.Module] = {}
-        self._shards: dict[str, torch.Tensor] = {}
+        self._shards: dict[str, torch.Tensor] = {}  # the parameters that are DTensors, by name
+        # By the id() of a parameter that FSDP has gathered: its name, its shard, and the parameter itself.
         self._gathered: dict[int, tuple[str, torch.Tensor, torch.Tensor]] = {}
         self.refresh()
 
     @property
     def parallel(self) -> bool:
-        """Whether the model is plainly spread over ranks."""
+        """Whether the model is spread over ranks by DDP, or has parameters that are DTensors."""
         replicated = nn.parallel.DistributedDataParallel
         return bool(self._shards) or any(isinstance(root, replicated) for _, root in self._roots)
 
-    def refresh(self) -> None:
-        """Modules and tensors may have been added or replaced since the last call of the model."""
-        self._paths.clear()
-        self._recorder.values.names.clear()
-        for name, root in self._roots:
-            self._learn(name, root)
-
-    def _learn(self, path: str, module: nn.Module) -> None:
-        module = _inner(module)
-        if id(module) in self._paths:
+    def _walk(self, path: str, module: nn.Module) -> None:
+        module = _without_wrappers(module)
+        if id(module) in self.paths:
             return
-        self._paths[id(module)] = (path, module)
         self._by_path[path] = module
-        self._recorder.builder.trace.modules[path] = _kind(module)
-        if self.on_learn:
-            self.on_learn(path, module)
+        self._register(path, module, _class_name(module))
         prefix = f"{path}." if path else ""
         owned: Sequence[tuple[Origin, Mapping[str, Any]]] = (
             ("parameter", module._parameters),
@@ -125,16 +111,19 @@ class ModuleTree:
             for name, tensor in tensors.items():
                 if tensor is not None:
                     if self._recorder.distributed:
-                        tensor = self._at_rest(prefix + name, tensor)
+                        tensor = self._shard_for(prefix + name, tensor)
                     self._recorder.values.names.setdefault(id(tensor), (origin, prefix + name, tensor))
         for name, child in module._modules.items():
             if child is not None:
-                self._learn(prefix + name, child)
+                self._walk(prefix + name, child)
 
-    def _at_rest(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """While a module runs, FSDP puts a gathered parameter in the place of its shard."""
+    def _shard_for(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor that the parameter ``name`` is while its module is not running.
+
+        While a module runs, FSDP puts a gathered parameter in the place of its shard.
+        """
         shard = self._shards.get(name)
-        if shard is None or (host.is_distributed(tensor) and _mesh(tensor) == _mesh(shard)):
+        if shard is None or (host.is_distributed(tensor) and _sharding(tensor) == _sharding(shard)):
             if host.is_distributed(tensor):
                 self._shards[name] = tensor
             return tensor
@@ -142,7 +131,7 @@ class ModuleTree:
         return shard
 
     def shard_of(self, tensor: torch.Tensor) -> tuple[str, torch.Tensor] | None:
-        """The name and the shard of a parameter that FSDP has gathered."""
+        """Return the name and the shard of a parameter that FSDP has gathered, or None for any other."""
         if (
             not self._shards
             or id(tensor) in self._recorder.values.names
@@ -153,97 +142,78 @@ class ModuleTree:
         if id(tensor) not in self._gathered and scopes and (running := self._by_path.get(scopes[-1].module)):
             for name, parameter in running.named_parameters(scopes[-1].module):
                 if parameter is tensor and name in self._shards:
-                    self._at_rest(name, tensor)
+                    self._shard_for(name, tensor)
         if id(tensor) not in self._gathered:
             self.refresh()
         found = self._gathered.get(id(tensor))
         return found[:2] if found else None
 
     def knows(self, module: nn.Module) -> bool:
-        return id(_inner(module)) in self._paths
-
-    def known(self) -> list[tuple[str, nn.Module]]:
-        """Each module with its path."""
-        return list(self._paths.values())
-
-    def path_of(self, module: object) -> str | None:
-        known = self._paths.get(id(module))
-        return known[0] if known else None
+        return id(_without_wrappers(module)) in self.paths
 
     def _is_root(self, module: nn.Module) -> bool:
-        return any(_inner(root) is module for _, root in self._roots)
+        return any(_without_wrappers(root) is module for _, root in self._roots)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope | None:
-        """None for a module that is no part of a model, such as a loss."""
+        """Begin a module's call, and return its scope.
+
+        It is None for a wrapper, and for a module that is no part of a model, such as a loss.
+        """
         recorder = self._recorder
         outermost = not self._recorder.thread.scopes
-        if _inner(module) is not module:
+        if _without_wrappers(module) is not module:
             return None
         if not self.knows(module):
-            if not outermost or (self._given and next(module.parameters(), None) is None):
+            if not outermost or (self._model_was_given and next(module.parameters(), None) is None):
                 return None
-            self._roots.append((_kind(module), module))
-            self._learn(_kind(module), module)
-        lane = recorder.lane()
-        if outermost and not lane.endswith("backward") and self._is_root(module):
-            self.refresh()
-            recorder.builder.selection.next_model_call()
-        path = self._paths[id(module)][0] if self.knows(module) else ""
-        scope = Scope(path, recorder.builder.count("module", lane, path), recorder.builder.step, lane)
+            self._add_root(_class_name(module), module)
+        scope = self._new_scope(module, outermost=outermost)
         self.results.enter_module(scope, module, args, kwargs)
         if recorder.options.level == "module" and not outermost and recorder.builder.selection.in_step:
             tensors = arguments.tensors_in(nests.by_name(args, kwargs), "")
             readings = {slot: recorder.values.look_up(t, trusting=True) for slot, t in tensors.items()}
-            name = f"{path}.input".lstrip(".")
-            recorder.observe("module", name, recorder.builder.trace.modules[path], scope, readings)
-            self._mark_boundary(name, scope, readings)
+            class_name = recorder.builder.trace.modules[scope.module]
+            recorder.observe("module", dotted(scope.module, "input"), class_name, scope, readings)
+            self._mark_boundary("input", scope, readings)
         return scope
 
     def leave(self, module: nn.Module, scope: Scope, result: object) -> None:
+        """Record what a module has returned. Call it once ``scope`` is off the stack."""
         outermost = not self._recorder.thread.scopes and not scope.lane.endswith("backward")
         root = outermost and self._is_root(module)
         self._recorder.thread.leaving = scope
         readings = self.results.leave_module(scope, result, outermost=outermost, root=root)
         self._recorder.thread.leaving = None
         if self._recorder.options.level == "module":
-            self._mark_boundary(f"{scope.module}.output".lstrip("."), scope, readings)
-
-    def _mark_boundary(self, name: str, scope: Scope, readings: Mapping[str, Reading]) -> None:
-        kind = self._recorder.builder.trace.modules[scope.module]
-        for reading in readings.values():
-            self._boundaries.setdefault(reading.value, []).append((name, kind, scope))
-
-    def gradient_arrived(self, value: int, reading: Reading) -> None:
-        """At the module level, backward is judged where a gradient crosses into or out of a module."""
-        for name, kind, scope in self._boundaries.get(value, ())[:1]:
-            scope = replace(scope, step=self._recorder.builder.step)
-            self._recorder.observe("module", f"{name}.backward", kind, scope, {"grad": reading}, "backward")
+            self._mark_boundary("output", scope, readings)
 
     def record_gradients(self, only: Collection[int] | None = None) -> None:
-        """Those changed after the backward pass, as by clipping. ``only`` holds the id() of parameters."""
+        """Record the gradients that were changed after the backward pass, as by clipping.
+
+        ``only`` holds the id() of the parameters to look at.
+        """
         recorder = self._recorder
-        for _, name, tensor in self._named():
+        for name, tensor in self._weights():
             grad = tensor.grad if tensor.is_leaf and (only is None or id(tensor) in only) else None
             if grad is not None and recorder.values.was_changed(grad, in_place=True):
                 reading = recorder.values.look_up(grad)
-                if self._finals.get(name) != reading.value:
-                    self._finals[name] = reading.value
-                    self._record_final(f"{name}.grad.final", name, reading)
+                if self._final_gradients.get(name) != reading.value:
+                    self._final_gradients[name] = reading.value
+                    self._record_weight(name, reading, ".grad.final")
 
     def record_state(self) -> None:
+        """Record the parameters, buffers and gradients that the step has changed."""
         self.record_gradients()
-        self._finals.clear()
-        for _, name, tensor in self._named(refresh=False):
+        self._final_gradients.clear()
+        for name, tensor in self._weights(refresh=False):
             if self._recorder.values.was_changed(tensor):
-                self._record_final(name, name, self._recorder.values.look_up(tensor))
+                self._record_weight(name, self._recorder.values.look_up(tensor))
 
-    def _named(self, *, refresh: bool = True) -> list[tuple[Origin, str, torch.Tensor]]:
+    def _weights(self, *, refresh: bool = True) -> list[tuple[str, torch.Tensor]]:
+        """Return the initialised parameters and buffers by name; none in a step that is not watched."""
         if not self._recorder.builder.selection.in_step:
             return []
         if refresh:
             self.refresh()
-        return [known for known in self._recorder.values.names.values() if not nn.parameter.is_lazy(known[2])]
-
-    def _record_final(self, title: str, name: str, reading: Reading) -> None:
-        scope = Scope(name.rpartition(".")[0], step=self._recorder.builder.step)
-        self._recorder.observe("state", title, "state", scope, {"value": reading})
+        named = self._recorder.values.names.values()
+        return [(name, tensor) for _, name, tensor in named if not nn.parameter.is_lazy(tensor)]

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.results import Results
+from pytest_msprobe.frameworks.recording.results import BaseResults
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
 from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
-from pytest_msprobe.trace.records import Array, Op, Scope
+from pytest_msprobe.trace.records import Array
 
 
-class TorchResults(Results[Reading]):
+class TorchResults(BaseResults[Reading]):
+    """Tells ``BaseResults`` how to read torch's tensors."""
+
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder.builder, recorder.thread)
-        self._recorder = recorder
+        super().__init__(recorder)
         self._values = recorder.values
 
     def _is_tensor(self, value: object) -> bool:
@@ -26,7 +26,7 @@ class TorchResults(Results[Reading]):
     def _shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
         return host.shape_of(tensor, None)
 
-    def _code_of(self, module: torch.nn.Module) -> Any:
+    def _forward_method(self, module: torch.nn.Module) -> Any:
         return module.forward
 
     def _read(self, tensor: torch.Tensor) -> Array | None:
@@ -40,15 +40,3 @@ class TorchResults(Results[Reading]):
 
     def _add_masked(self, seen: Reading, keep: Array) -> Reading | None:
         return self._values.add_masked(seen, keep)
-
-    def _emit(self, record: Op, outputs: Mapping[str, Reading], counted: Mapping[str, Reading]) -> None:
-        self._recorder.add_record(record, outputs, counted)
-
-    def _quietly(self, work: Callable[..., Any], *args: Any) -> Any:
-        return self._recorder.quietly(work, *args)
-
-    def _scope(self) -> Scope:
-        return self._recorder.scope()
-
-    def _weights(self) -> Collection[torch.Tensor]:
-        return [tensor for _, _, tensor in self._values.names.values()]

@@ -12,11 +12,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
-from pytest_msprobe.frameworks.methods import watching_methods
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import DeviceQueue, Sink, Surroundings
+from pytest_msprobe.frameworks.recording.methods import watching_methods
+from pytest_msprobe.frameworks.recording.recorder import BaseRecorder
 from pytest_msprobe.frameworks.torch import catalog, environment, host, private, sides
 from pytest_msprobe.frameworks.torch.capture import arguments, interpose
 from pytest_msprobe.frameworks.torch.capture.backward import Inbox
@@ -24,9 +24,10 @@ from pytest_msprobe.frameworks.torch.capture.device_graphs import Graphs
 from pytest_msprobe.frameworks.torch.capture.leaf_gradients import Leaves
 from pytest_msprobe.frameworks.torch.capture.modes import keeping_fused_paths
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.reading import Reading
 from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
 from pytest_msprobe.frameworks.torch.capture.router import Router
-from pytest_msprobe.frameworks.torch.capture.side_outputs import Leftovers
+from pytest_msprobe.frameworks.torch.capture.side_outputs import SideOutputs
 from pytest_msprobe.frameworks.torch.capture.threads import Threads
 from pytest_msprobe.frameworks.torch.capture.timing import TimedRecorder, profiling
 from pytest_msprobe.frameworks.torch.capture.triton_launches import recording_launches
@@ -39,17 +40,19 @@ from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op
 
 
-class Watch:
-    def __init__(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> None:
-        self._builder = builder
-        self._options = builder.options
-        self._network = cast(Network | None, around.network)
-        self._recorder = recorder = (TimedRecorder if builder.stopwatch else Recorder)(
-            builder, sink, around.root, distributed=self._network is not None
-        )
+class TorchRecorder(BaseRecorder[Reading]):
+    """Builds the parts that watch torch, and puts their patches and modes on for the length of a check."""
+
+    def __init__(self, model: object, builder: Builder, sink: Sink, context: Surroundings) -> None:
+        self._network = cast(Network | None, context.network)
+        recorder_class = TimedRecorder if builder.stopwatch else Recorder
+        recorder = recorder_class(builder, sink, context.root, distributed=self._network is not None)
+        # At the kernel level a custom op is not one op: its kernels are recorded.
+        super().__init__(recorder, () if builder.options.level == "kernel" else context.custom)
+        self._recorder = recorder
         self._modules = ModuleTree(model, recorder)
         # A check that judges each op at once has no use for results.
-        self._leftovers = None if builder.forgets else Leftovers(recorder, self._modules)
+        self._side_outputs = None if builder.forgets else SideOutputs(recorder, self._modules)
         self._leaves = Leaves(recorder, self._modules)
         self._backward = self._leaves.backward
         if isinstance(recorder, TimedRecorder) and builder.stopwatch:
@@ -57,15 +60,12 @@ class Watch:
             recorder.pending = self._backward.pending
         if self._options.level == "module":
             self._backward.on_arrival = self._modules.gradient_arrived
-        self._router = Router(recorder, self._leaves, around.dumps)
+        self._router = Router(recorder, self._leaves, context.dumps)
         self._collectives = Collectives(recorder, self._modules, self._leaves) if self._network else None
         self._shards = None if builder.pieces is None else Shards(recorder, self._modules, builder.pieces)
         self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
         self._router.end_functional = self._collectives.end_functional if self._collectives else None
-        self._regions = Regions(recorder, self._router, self._modules, around.custom)
-        self._custom = () if self._router.kernels else tuple(around.custom)
-        self._uncalled = {op.name for op in self._custom}
-        self._undo = ExitStack()
+        self._regions = Regions(recorder, self._router, self._modules, context.custom)
 
     def start(self) -> None:
         recorder = self._recorder
@@ -77,11 +77,11 @@ class Watch:
                 stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
             if self._options.deterministic:
                 stack.enter_context(environment.deterministic())
-            answer = keeping_fused_paths(torch.overrides.has_torch_function)
-            stack.enter_context(patched(torch.overrides, "has_torch_function", answer))
+            has_torch_function = keeping_fused_paths(torch.overrides.has_torch_function)
+            stack.enter_context(patched(torch.overrides, "has_torch_function", has_torch_function))
             stack.enter_context(interpose.module_calls(recorder, router, self._modules))
-            if self._leftovers:
-                stack.callback(self._leftovers.close)
+            if self._side_outputs:
+                stack.callback(self._side_outputs.close)
                 modules = [module for _, module in self._modules.known()]
                 listener = interpose.MethodCalls(recorder, router, self._modules)
                 stack.enter_context(watching_methods(modules, torch.nn.Module, listener))
@@ -90,7 +90,7 @@ class Watch:
             if not router.kernels:
                 stack.enter_context(interpose.autograd_functions(router))
             for op in self._custom:
-                stack.enter_context(interpose.custom_op(router, op, partial(self._uncalled.discard, op.name)))
+                stack.enter_context(interpose.custom_op(router, op, self._on_call_of(op)))
             stack.enter_context(recording_launches(recorder, router))
             stack.enter_context(Graphs(recorder, router).watching())
             stack.callback(recorder.unseen.close)
@@ -108,40 +108,34 @@ class Watch:
             recorder.quietly(self._shards.start)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Gradients count as the optimizer sees them. Adam's update would hide that one has been scaled."""
+        """Record the gradients as an optimizer is about to take them.
+
+        The parameters alone would not do: Adam's update hides that a gradient has been scaled.
+        """
         if self._router.is_listening() and self._router.is_watching():
             updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
             self._recorder.quietly(self._modules.record_gradients, updated)
-            if self._leftovers:
-                self._recorder.quietly(self._leftovers.leave_out, optimizer)
+            if self._side_outputs:
+                self._recorder.quietly(self._side_outputs.leave_out, optimizer)
             if self._shards:
                 self._recorder.quietly(self._shards.take_gradients, updated)
 
-    def finish(self) -> None:
+    def _record_last_step(self) -> None:
         recorder = self._recorder
         recorder.quietly(self._backward.settle)
         recorder.quietly(self._end_step)
-        if self._leftovers and not recorder.sink.replays:
-            recorder.quietly(self._leftovers.mark_held)
+        if self._side_outputs and not recorder.sink.replays:
+            recorder.quietly(self._side_outputs.mark_held)
         if recorder.used:
             self._builder.trace.environment |= environment.describe()
-        for name in sorted(self._uncalled):
-            self._builder.note(
-                f"the registered op {name} was never called through the name it was registered under"
-            )
-        if (failure := recorder.failure) is not None:
-            if isinstance(failure, MsprobeError):
-                raise failure
-            ops = self._builder.trace.ops
-            raise MsprobeError(
-                f"Watching failed {f'after {ops[-1].name}' if ops else 'at the first op'}: {failure!r}. The "
-                "model itself ran unharmed. Leave that op out with ops= or modules=, and please report this."
-            ) from failure
-        self._builder.selection.require_chosen_results()
 
-    def stop(self) -> None:
-        self._undo.close()
-        self._recorder.values.names.clear()
+    def _describe_failure(self, failure: Exception) -> str:
+        ops = self._builder.trace.ops
+        when = f"after {ops[-1].name}" if ops else "at the first op"
+        return (
+            f"Watching failed {when}: {failure!r}. The model itself ran unharmed. "
+            "Leave that op out with ops= or modules=, and please report this."
+        )
 
     def unverified_code(self) -> list[tuple[Op, Region]]:
         return list(self._regions.unverified.values())
@@ -157,8 +151,8 @@ class Watch:
             self._collectives.settle()
         self._recorder.unseen.end_step()
         self._modules.record_state()
-        if self._leftovers:
-            self._leftovers.record()
+        if self._side_outputs:
+            self._side_outputs.record()
         self._recorder.flush()
         if self._shards:
             self._shards.end_step()
@@ -176,49 +170,47 @@ class Watch:
         __tracebackhide__ = True
         if isinstance(op, torch.nn.Module):
             raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
-        op, function = getattr(op, "apply", getattr(op, "_opoverload", op)), catalog.given(op)
+        function = catalog.given(op)
+        # An autograd Function is called by its ``apply``, and a torch.library.custom_op by its overload.
+        op = getattr(op, "apply", getattr(op, "_opoverload", op))
         with private.no_function_modes():
-            new_args, new_kwargs = sides.copied_arguments(
-                args, kwargs, function.declares_write("0", "0", dict(kwargs))
-            )
+            writes_first = function.declares_write("0", "0", dict(kwargs))
+            new_args, new_kwargs = sides.copied_arguments(args, kwargs, writes_first)
         result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
         if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
             sides.backpropagate(Returned(result), cotangents)
         elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
             self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
 
-    def save(self, value: object, name: str) -> None:
-        __tracebackhide__ = True
-        found = {}
-        for slot, leaf in nests.leaves(value, "value", objects=2):
-            if isinstance(leaf, torch.Tensor):
-                found[slot] = leaf
-            elif (
-                isinstance(leaf, int | float | complex | np.generic | np.ndarray)
-                and np.asarray(leaf).dtype.kind in "biufc"
-            ):
-                with private.no_function_modes(), private.no_dispatch_modes():
-                    found[slot] = host.to_torch(np.array(leaf, order="C"))
-        if not found:
-            raise MsprobeError(
-                f"save({name!r}) found no tensor, array or number in a {type(value).__name__}."
-            )
-        self._recorder.quietly(self._save, found, name)
+    def _is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
 
-    def _save(self, tensors: dict[str, torch.Tensor], name: str) -> None:
+    def _save(self, found: dict[str, Any], name: str) -> None:
+        tensors = {slot: _as_tensor(leaf) for slot, leaf in found.items()}
+        self._recorder.quietly(self._save_tensors, tensors, name)
+
+    def _save_tensors(self, tensors: dict[str, torch.Tensor], name: str) -> None:
         recorder = self._recorder
         scope = recorder.scope()
         readings = {slot: recorder.values.look_up(t) for slot, t in tensors.items()}
-        recorder.observe("save", name, name, scope, readings)
+        self._record_saved(name, scope, readings)
 
-        def gradient(slot: str, inbox: Inbox, number: int, grad: torch.Tensor | None) -> None:
+        def record_gradient(slot: str, inbox: Inbox, number: int, grad: torch.Tensor | None) -> None:
             self._backward.settle()
             if grad is not None:
                 reading = self._backward.arrive(inbox, number, grad, take=False)
-                recorder.observe("save", f"{name}.grad", name, scope, {slot: reading}, "backward")
+                self._record_saved_gradient(name, scope, slot, reading)
 
         for slot, tensor in tensors.items():
             if tensor.requires_grad and self._options.phase != "forward":
                 inbox = self._leaves.inbox(tensor) if tensor.is_leaf else self._backward.inbox(tensor.grad_fn)
-                hook = partial(recorder.quietly, gradient, slot, inbox, tensor.output_nr)
+                hook = partial(recorder.quietly, record_gradient, slot, inbox, tensor.output_nr)
                 self._undo.callback(tensor.register_hook(hook).remove)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    """Return a tensor as it is, and a number or an array as a new tensor, made where no mode sees it."""
+    if isinstance(value, torch.Tensor):
+        return value
+    with private.no_function_modes(), private.no_dispatch_modes():
+        return host.to_torch(np.array(value, order="C"))

@@ -38,7 +38,9 @@ def contents(value: Any, slot: str = "out", inside: tuple[int, ...] = ()) -> Ite
             yield from contents(item, f"{slot}.{key}", (*inside, id(value)))
 
 
-def split(result: object, tensors: dict[str, Any], is_tensor: Callable[[Any], bool]) -> dict[str, Array]:
+def extract_arrays(
+    result: object, tensors: dict[str, Any], is_tensor: Callable[[Any], bool]
+) -> dict[str, Array]:
     """Return the arrays in a result, and add to ``tensors`` those that it does not list yet."""
     arrays = {}
     listed = {id(tensor) for tensor in tensors.values()}

@@ -1,0 +1,106 @@
+"""Read the tensors of one call: its inputs before it runs, its outputs and written arguments after."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from pytest_msprobe.frameworks import nests
+from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.capture.reading import Reading
+from pytest_msprobe.frameworks.torch.capture.saved_inputs import Keeper
+from pytest_msprobe.frameworks.torch.capture.values import ValueTable
+from pytest_msprobe.trace.slots import written_slot
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.capture.recorder import Call
+
+# Inputs of up to this many elements are always copied, since BatchNorm writes its statistics undeclared.
+_ALWAYS_COPIED = 1 << 13
+
+
+class CallTensors:
+    """Fills in the ``inputs``, ``before`` and ``outputs`` of calls from the table of values."""
+
+    def __init__(self, values: ValueTable, keeper: Keeper, *, for_replays: bool) -> None:
+        self._values = values
+        self._keeper = keeper
+        self._for_replays = for_replays
+
+    def read_inputs(self, call: Call, read: Mapping[str, torch.Tensor]) -> None:
+        """Look up the tensors that the call reads, and copy those that it may overwrite, if needed."""
+        function = call.function
+        look_up = self._values.look_up
+        if function.view:
+            for slot, tensor in read.items():
+                call.inputs[slot] = look_up(tensor, trusting=not call.keeps)
+            return
+        if function.name.startswith("resize_"):
+            call.sizes = {slot: call.tensors[slot].numel() for slot in call.declared}
+        written = {_storage_id(call.tensors[slot]) for slot in call.declared} if call.declared else ()
+        needs_copies = self._for_replays or call.keeps
+        bytes_copied = 0
+        for slot, tensor in read.items():
+            at_risk = not function.native or (bool(written) and _storage_id(tensor) in written)
+            reading = look_up(tensor, again=not at_risk)
+            call.inputs[slot] = reading
+            if not needs_copies or not reading.digest:
+                continue
+            is_small = reading.form.size <= _ALWAYS_COPIED
+            if is_small and reading.address:
+                call.before[slot] = reading.flat = reading.copy()
+            elif (at_risk or is_small) and (flat := reading.elements()) is not None:
+                call.before[slot] = reading.flat = self._keeper.copy(flat, bytes_copied)
+                bytes_copied += flat.nbytes
+
+    def read_outputs(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
+        """Give new values to what the call has returned, and to every input that it has changed."""
+        function = call.function
+        values = self._values
+        changed = self._read_declared_writes(call) if call.declared else {}
+        if not function.view:
+            declared = {id(reading.memory) for reading in changed.values()} if changed else ()
+            for slot, reading in call.inputs.items():
+                if id(reading.memory) not in declared and not values.is_unchanged(reading):
+                    reading.memory.doubtful = True
+                    changed[written_slot(slot)] = values.overwrite(call.tensors[slot])
+                    # It must be a new dict: that is how the recorder tells that something was written.
+                    call.results = call.results | {written_slot(slot): call.tensors[slot]}
+        base = None if changed else next(iter(call.inputs.values()), None)
+        for slot, tensor in results.items():
+            blank = function.blank or slot in function.scratch
+            call.outputs[slot] = values.produce(tensor, view_of=base, blank=blank)
+        if changed:
+            call.outputs |= changed
+
+    def _read_declared_writes(self, call: Call) -> dict[str, Reading]:
+        index = call.named["1"] if call.function.name == "setitem" else ...
+        if index is not ... and call.device.type != "cpu":
+            index = nests.rebuild(
+                index, "", lambda _, leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
+            )
+        changed = {}
+        for slot in call.declared:
+            tensor = call.tensors[slot]
+            scattered = call.function.scatters and slot != "out"
+            if call.sizes and tensor.numel() > call.sizes[slot]:
+                self._values.grow(tensor)
+            changed[written_slot(slot)] = self._values.overwrite(tensor, index=index, scattered=scattered)
+        return changed
+
+    def skip_outputs(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
+        """Mark what an unwatched call has made or written as unknown, without reading it."""
+        of_arguments = {_storage_id(tensor) for tensor in call.tensors.values()}
+        for tensor in results.values():
+            if _storage_id(tensor) not in of_arguments:
+                self._values.lose_track(tensor, written=False, blank=call.function.blank)
+        for slot in call.declared:
+            self._values.lose_track(call.tensors[slot], written=True)
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that tensors have in common if they share their storage."""
+    tensor = host.unwrapped(tensor)
+    return int(tensor.untyped_storage()._cdata) if host.is_strided(tensor) else id(tensor)
