@@ -258,7 +258,8 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         return dataclasses.replace(custom(func.__name__), partly_unseen=True)
     name = getattr(func, "__name__", type(func).__name__)
     if _is_c10d_collective(func):
-        return Function(name, ignored=True)  # Collectives are recorded further down, where DDP's pass too.
+        # Collectives are recorded at a lower level, which sees DDP's collectives too.
+        return Function(name, ignored=True)
     if name == "__get__":
         name = getattr(func.__self__, "__name__", "")
         if name not in _TENSOR_PROPERTIES:
