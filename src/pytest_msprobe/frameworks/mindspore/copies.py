@@ -1,4 +1,7 @@
-"""Copy a cell. ``copy.deepcopy`` alone fails on some of MindSpore's own, and shares their compiled graphs."""
+"""List a cell's children and parameters, and copy a cell.
+
+``copy.deepcopy`` alone fails on some of MindSpore's own cells, and shares their compiled graphs.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from pytest_msprobe.frameworks.mindspore.private import native
 
 
 def cells_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Unlike ``cells_and_names``, with every path to a shared cell."""
+    """Yield each cell with its path. Unlike ``cells_and_names``, this gives every path to a shared cell."""
     yield path, root
     for name, child in root._cells.items():
         if child is not None:
@@ -23,18 +26,23 @@ def cells_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def own_parameters(cell: Any) -> dict[str, Tensor]:
-    """One that is kept in a tuple is listed under a name that has the cell's path in it."""
-    found = {**cell._params, **getattr(cell, "_buffers", {})}
-    short = Counter(key.rpartition(".")[2] for key in found)
-    return {
-        name if short[name := key.rpartition(".")[2]] == 1 else key.replace(".", "_"): parameter
-        for key, parameter in found.items()
-        if isinstance(parameter, ms.Parameter)
-    }
+    """Return the parameters and buffers of this cell itself, by names that have no dots.
+
+    MindSpore lists one that is kept in a tuple under a name with the cell's path in it. That path is dropped,
+    unless two names would then be the same.
+    """
+    listed = {**cell._params, **getattr(cell, "_buffers", {})}
+    uses = Counter(key.rpartition(".")[2] for key in listed)
+    found = {}
+    for key, parameter in listed.items():
+        if isinstance(parameter, ms.Parameter):
+            short = key.rpartition(".")[2]
+            found[short if uses[short] == 1 else key.replace(".", "_")] = parameter
+    return found
 
 
 def _copied_or_shared(primitive: Any) -> Any:
-    """Some, such as Dropout2D, cannot be built again from the arguments that they keep."""
+    """Copy a primitive, or share it if, like Dropout2D, it cannot be rebuilt from what it keeps."""
     try:
         return copy.deepcopy(primitive)
     except TypeError:
@@ -42,7 +50,10 @@ def _copied_or_shared(primitive: Any) -> Any:
 
 
 def of_cell(cell: Any, replaced: Mapping[int, object]) -> Any:
-    """``replaced`` holds what is to stand for some parameters and tensors, by their id()."""
+    """Return a deep copy of a cell that shares no compiled graph with it.
+
+    ``replaced`` gives, by their id(), what the copy should hold in place of some parameters and tensors.
+    """
     memo: dict[int, Any] = dict(replaced)
     for _, inner in cells_in(cell):
         shared = (v for v in vars(inner).values() if isinstance(v, native.MetaFuncGraph_ | ms.ops.Custom))

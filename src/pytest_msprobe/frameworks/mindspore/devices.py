@@ -1,4 +1,4 @@
-"""MindSpore's device targets, under the names that tests and goldens use.
+"""Choose and describe MindSpore's device targets, under the names that tests and goldens use.
 
 What concerns Ascend is written against MindSpore's source, and has not run on hardware.
 """
@@ -16,7 +16,7 @@ from pytest_msprobe.frameworks.mindspore.private import context, executor, nativ
 
 TARGETS = {"cpu": "CPU", "npu": "Ascend", "ascend": "Ascend", "cuda": "GPU", "gpu": "GPU"}
 _KINDS = {"CPU": "cpu", "Ascend": "npu", "GPU": "cuda"}
-_PRODUCTS = {"matmul": re.compile(r"matmul|linear|^b?mm$"), "conv": re.compile("conv")}
+_HF32_FAMILIES = {"matmul": re.compile(r"matmul|linear|^b?mm$"), "conv": re.compile("conv")}
 
 
 def _target() -> str:
@@ -24,15 +24,18 @@ def _target() -> str:
 
 
 def current() -> str:
+    """Return the kind of device that ops now run on: ``cpu``, ``npu`` or ``cuda``."""
     return _KINDS[_target()]
 
 
 def is_device(name: str) -> bool:
+    """Whether the name is spelled as a device, such as ``npu:1``. The device need not be present."""
     kind, _, index = name.lower().partition(":")
     return kind in TARGETS and (not index or index.isdecimal())
 
 
 def unavailable(name: str) -> str | None:
+    """Return the reason that the device cannot be used, or None if it can."""
     if not is_device(name):
         return f"{name!r} is not a MindSpore device: write cpu, npu, npu:1 or gpu."
     kind, _, index = name.lower().partition(":")
@@ -47,7 +50,10 @@ def unavailable(name: str) -> str | None:
 
 @contextmanager
 def on(name: str) -> Iterator[None]:
-    """``set_device`` works once in a process, but the context's target can be switched between ops."""
+    """Run the block's ops on this device.
+
+    ``set_device`` works once in a process, but the context's target can be switched between ops.
+    """
     if reason := unavailable(name):
         raise MsprobeError(reason)
     kind, _, index = name.lower().partition(":")
@@ -74,12 +80,18 @@ def on(name: str) -> Iterator[None]:
 
 
 def declared_precision(op: str) -> str | None:
-    """HF32 is as coarse as TF32. Unless told otherwise, Ascend uses it for convolutions only."""
-    for family, pattern in _PRODUCTS.items():
+    """Return the lower precision that Ascend is set to use for this op, if any.
+
+    HF32 is reported as ``tf32``, which is as coarse. Unless told otherwise, Ascend uses it for convolutions
+    only.
+    """
+    for family, pattern in _HF32_FAMILIES.items():
         if pattern.search(op):
             chosen = native.AscendOpPrecisionConf.get_instance()
-            if "bf16" in (mode := chosen.precision_mode()):
+            mode = chosen.precision_mode()
+            if "bf16" in mode:
                 return "bfloat16"
-            allowed = getattr(chosen, f"{family}_allow_hf32")() or ("1" if family == "conv" else "0")
+            default = "1" if family == "conv" else "0"
+            allowed = getattr(chosen, f"{family}_allow_hf32")() or default
             return "tf32" if allowed == "1" or "fp16" in mode or "mix" in mode else None
     return None

@@ -1,4 +1,4 @@
-"""Generators, determinism, and the facts about a machine that can explain a difference."""
+"""Control MindSpore's generators and execution, and describe the settings that can explain a difference."""
 
 from __future__ import annotations
 
@@ -26,23 +26,28 @@ _VARIABLES = (
 )
 
 
-class _Thread(threading.local):
-    aside = False
-    in_order = 0
+class _ThreadState(threading.local):
+    """What the current thread is doing on our behalf."""
+
+    aside = False  # whether our own code is running, which no recorder should see
+    in_order = 0  # how many ``in_order`` blocks are open
 
 
-thread = _Thread()
+thread = _ThreadState()
 
 
 def _set_generator(seed: int, offset: int) -> None:
-    """``manual_seed`` runs a kernel, after which the test could no longer call ``set_device``."""
+    """Set the default generator's state without running a kernel.
+
+    ``manual_seed`` runs one, after which the test could no longer call ``set_device``.
+    """
     generator = ms.default_generator
     for parameter, number in ((generator._seed, seed), (generator._offset, offset)):
         parameter.assign_value(ms.Tensor(number, ms.int64))
 
 
-def _alone(set_seed: Callable[[int], None], number: int) -> None:
-    """MindSpore's seeding functions reseed Python and NumPy too."""
+def _seed_only_mindspore(set_seed: Callable[[int], None], number: int) -> None:
+    """Call one of MindSpore's seeding functions, and undo its reseeding of Python and NumPy."""
     states = random.getstate(), np.random.get_state()
     set_seed(number)
     random.setstate(states[0])
@@ -50,12 +55,13 @@ def _alone(set_seed: Callable[[int], None], number: int) -> None:
 
 
 def _seed(number: int) -> None:
-    _alone(ms.set_seed, number)
+    _seed_only_mindspore(ms.set_seed, number)
     _set_generator(number, 0)
 
 
 @contextmanager
 def _preserved_generators() -> Iterator[None]:
+    """Restore the default generator and the kernels' seeds after the block."""
     generator = ms.default_generator
     kernels = dict(seeds._KERNEL_SEED)
     state = int(generator._seed.asnumpy()), int(generator._offset.asnumpy())
@@ -69,15 +75,20 @@ def _preserved_generators() -> Iterator[None]:
 
 @contextmanager
 def seeded() -> Iterator[Callable[[int], None]]:
+    """Yield a function that seeds MindSpore, and restore all its seeds after the block."""
     with _preserved_generators(), ExitStack() as stack:
         stack.callback(setattr, seeds, "_GLOBAL_SEED", seeds._GLOBAL_SEED)
-        stack.callback(_alone, ms.dataset.config.set_seed, ms.dataset.config.get_seed())
+        stack.callback(_seed_only_mindspore, ms.dataset.config.set_seed, ms.dataset.config.get_seed())
         yield _seed
 
 
 @contextmanager
 def in_order() -> Iterator[None]:
-    """Without its worker threads, an op's autograd node is there at once, and no read sleeps on a queue."""
+    """Run each op at once on this thread, and not on MindSpore's worker threads.
+
+    An op's autograd node then exists as soon as the op returns, and reading a tensor never waits on a
+    queue.
+    """
     executor.sync()
     executor.disable_frontend_and_bprop_pipeline()
     thread.in_order += 1
@@ -89,8 +100,12 @@ def in_order() -> Iterator[None]:
             executor.enable_frontend_and_bprop_pipeline()
 
 
-def aside(work: Callable[[], T]) -> T:
-    """In the test's own thread, as a test's dispatch modes are part of what it ships. Nothing is compiled."""
+def run_unrecorded(work: Callable[[], T]) -> T:
+    """Run ``work`` eagerly, unseen by any recorder, and leave the generators and modes as they were.
+
+    It runs in the test's own thread, since the test's dispatch modes are part of the code being checked.
+    Gradients are on, and nothing is compiled.
+    """
     with ExitStack() as stack:
         stack.callback(setattr, thread, "aside", thread.aside)
         thread.aside = True
@@ -102,12 +117,13 @@ def aside(work: Callable[[], T]) -> T:
         if context.get_mode() == ms.GRAPH_MODE:
             stack.callback(context.set_mode, ms.GRAPH_MODE)
             context.set_mode(ms.PYNATIVE_MODE)
-        stack.enter_context(variable("MS_JIT", "0"))
+        stack.enter_context(environment_variable("MS_JIT", "0"))
         return work()
 
 
 @contextmanager
-def variable(name: str, text: str) -> Iterator[None]:
+def environment_variable(name: str, text: str) -> Iterator[None]:
+    """Set an environment variable for the length of the block."""
     before = os.environ.get(name)
     os.environ[name] = text
     try:
@@ -119,13 +135,16 @@ def variable(name: str, text: str) -> Iterator[None]:
 
 
 def make_deterministic() -> None:
-    """MindSpore takes this setting once, and keeps it for the rest of the process."""
+    """Ask for deterministic kernels. MindSpore takes this setting once for the whole process."""
     if not native.DeviceManagerConf.get_instance().is_deterministic_configured():
         ms.set_deterministic(True)
 
 
 def describe() -> dict[str, str]:
-    """An allow-list: a golden is committed, and must not carry the whole environment."""
+    """Return the facts about this machine that a golden stores.
+
+    Only listed variables are included: a golden is committed, and must not carry the whole environment.
+    """
     facts = {
         "mindspore": str(ms.__version__),
         "mindspore device": devices.TARGETS[devices.current()],

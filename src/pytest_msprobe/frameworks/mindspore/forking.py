@@ -18,5 +18,5 @@ def fork() -> int:
 
 
 def restart_threads() -> None:
-    """Call it in the child."""
+    """Start MindSpore's worker threads again in a forked child, before it runs any op."""
     native.fork_utils.child_at_fork()

@@ -1,4 +1,4 @@
-"""MindSpore's tensors as NumPy arrays, and back."""
+"""Convert MindSpore's tensors to NumPy arrays, and back."""
 
 from __future__ import annotations
 
@@ -23,31 +23,35 @@ def dtype_name(dtype: Any) -> str:
 
 
 def dtype_of(name: str) -> Any:
+    """Return MindSpore's dtype for one of our dtype names."""
     return getattr(ms, "bool_" if name == "bool" else name)
 
 
 def tensors_in(value: Any, slot: str, objects: int = 0) -> dict[str, Tensor]:
-    """Those that hold numbers."""
+    """Return the numeric tensors in a nest of containers, by slots that start with ``slot``."""
     found = ((slot, value),) if isinstance(value, TENSOR) else nests.leaves(value, slot, objects)
     return {name: leaf for name, leaf in found if is_numeric(leaf)}
 
 
 def is_numeric(value: Any) -> bool:
+    """Whether the value is a tensor of a dtype that we can judge, unlike one of strings."""
     tensor: Tensor = value
     return isinstance(value, TENSOR) and dtype_name(tensor.dtype) in dtypes.NAMES
 
 
 def is_floating(value: Any) -> bool:
+    """Whether the value is a MindSpore tensor of a floating-point dtype."""
     tensor: Tensor = value
     return isinstance(value, TENSOR) and dtype_name(tensor.dtype) in dtypes.FLOATS
 
 
 def is_float(array: Array) -> bool:
+    """Whether a NumPy array holds real or complex floats, and not integers or booleans."""
     return array.dtype.kind not in "biu"
 
 
 def read(tensor: Tensor) -> Array:
-    """On the CPU this may be the tensor's own memory."""
+    """Return a tensor's elements as an array. On the CPU this may be the tensor's own memory."""
     name = dtype_name(tensor.dtype)
     if name == "bfloat16" or name.startswith("float8"):  # asnumpy() refuses them under NumPy 2
         return np.frombuffer(tensor.get_bytes(), numpy_dtype(name)).reshape(tensor.shape)
@@ -56,18 +60,21 @@ def read(tensor: Tensor) -> Array:
 
 
 def portable(array: Array) -> Array:
-    """In a dtype that NumPy has by itself."""
+    """Convert dtypes that NumPy lacks by itself, such as bfloat16, to float32."""
     return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
 
 def tensor(array: Array) -> Tensor:
+    """Copy an array into a new tensor of the same dtype."""
     return ms.Tensor(np.array(portable(array), order="C"), dtype_of(array.dtype.name))
 
 
 def clear(blank: Tensor) -> None:
+    """Fill a tensor with zeros, if it has elements and memory for them."""
     if is_numeric(blank) and blank.size and str(blank.device).lower() != "meta":
         blank.copy_(tensor(np.zeros(blank.shape, numpy_dtype(dtype_name(blank.dtype)))))
 
 
 def array(value: object) -> Array | None:
+    """Return the elements of a numeric tensor, or None for any other value."""
     return read(value) if is_numeric(value) else None

@@ -1,4 +1,4 @@
-"""What MindSpore knows of this machine."""
+"""Report what MindSpore knows of this machine, for the ``env`` command."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from pytest_msprobe.frameworks.mindspore import devices, environment
 
 
 def survey() -> Iterator[tuple[str, dict[str, str]]]:
-    """Groups of facts. A golden that has the key as a fact has the group; none has that with no key."""
+    """Yield groups of facts, each with the key that shows whether a golden has recorded that group.
+
+    A golden that has the key among its facts has the whole group. No golden has the group whose key is
+    empty.
+    """
     facts = environment.describe()
     on_device = {key: facts.pop(key) for key in list(facts) if key.startswith("npu ")}
     yield "mindspore", facts

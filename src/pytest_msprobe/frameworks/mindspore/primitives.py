@@ -20,8 +20,8 @@ from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.private import generated
 from pytest_msprobe.trace import dtypes
 
-# Names that are torch's too, so that one tolerance rule or filter serves a model and its port.
-_WORDS = {
+# Ops get the names that torch uses, so that one tolerance rule or filter serves a model and its port.
+_ONE_WORD = {
     "ReLU": "Relu",
     "GeLU": "Gelu",
     "SiLU": "Silu",
@@ -33,7 +33,8 @@ _SYNONYMS = {
     "muls": "mul", "divs": "div", "real_div": "div", "dense": "linear", "concat": "cat", "select": "where",
     "batch_matmul": "bmm", "reduce_sum": "sum", "reduce_mean": "mean", "func_dropout": "dropout",
 }  # fmt: skip
-_VARIANT = re.compile(r"(Ext|View|V\d|(?<=.)(Tensor|Scalar)+)+$")
+_VARIANT_SUFFIX = re.compile(r"(Ext|View|V\d|(?<=.)(Tensor|Scalar)+)+$")
+# These primitives compute no numbers of the model's, and are not recorded.
 _IGNORED = (
     "Generator",
     "Depend",
@@ -45,14 +46,17 @@ _IGNORED = (
     "TensorToScalar",
     "NewEmpty",
 )
-# Their other outputs are workspace or statistics, which hold other things on each device.
-_RESULTS = {
+# The outputs to record, by position. The others are workspace or statistics, which differ between devices.
+_KEPT_OUTPUTS = {
     "batch_norm": (0,), "layer_norm": (0,), "group_norm": (0,), "rms_norm": (0,), "dropout": (0,),
     "dropout2d": (0,), "dropout3d": (0,), "lstm": (0, 1, 2), "flash_attention_score": (3,),
 }  # fmt: skip
 _RANDOM = re.compile("dropout|uniform|normal$|^rand|_random|bernoulli|multinomial|poisson|shuffle|^r_relu")
-_OVERWRITES = re.compile(r"^assign$|^(copy|fill|zero|normal|uniform|random|bernoulli)_$|_like$|^new_")
-_SEEDS = ("Seed0", "Seed1", "seed", "seed2", "offset")
+_IGNORES_FIRST_ARGUMENT = re.compile(
+    r"^assign$|^(copy|fill|zero|normal|uniform|random|bernoulli)_$|_like$|^new_"
+)
+_SEED_ARGUMENTS = ("Seed0", "Seed1", "seed", "seed2", "offset")
+# The arguments that the dispatcher passes as numbers, with the words that users write for them.
 _ENUMS = {
     "data_format": ("NCHW", "NHWC", "NCDHW"),
     "pad_mode": ("pad", "same", "valid"),
@@ -61,15 +65,15 @@ _ENUMS = {
     "rounding_mode": ("floor", "trunc"),
     "input_layout": ("BSH", "BNSD", "SBH", "BSND", "TND"),
 }
-_DTYPES = re.compile("dtype$|^(argmax|dst|output)_type$")
-_LONGEST_LIST = 32
+_DTYPE_ARGUMENT = re.compile("dtype$|^(argmax|dst|output)_type$")
+_LONGEST_LIST = 32  # a longer list of numbers is stored as a hash
 
 
 @cache
 def op_name(primitive: str) -> str:
-    """``AddExt`` is ``add``, ``InplaceCopy`` is ``copy_`` and ``Conv2D`` is ``conv2d``."""
-    name = _VARIANT.sub("", primitive) or primitive
-    for word, plain in _WORDS.items():
+    """Return our name for a primitive: ``add`` for ``AddExt``, ``copy_`` for ``InplaceCopy``."""
+    name = _VARIANT_SUFFIX.sub("", primitive) or primitive
+    for word, plain in _ONE_WORD.items():
         name = name.replace(word, plain)
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
     name = f"{name.removeprefix('inplace_')}_" if name.startswith("inplace_") else name
@@ -77,6 +81,7 @@ def op_name(primitive: str) -> str:
 
 
 def name_of(op: Any) -> str:
+    """Return the name under which a primitive, a function or a custom Function's ``apply`` is recorded."""
     if isinstance(op, ops.Primitive):
         return op_name(op.name)
     owner = getattr(op, "__self__", op) if getattr(op, "__name__", "") == "apply" else op
@@ -84,20 +89,24 @@ def name_of(op: Any) -> str:
 
 
 def is_ignored(name: str) -> bool:
-    """The compiler's own helpers, such as ``typeof``, are spelled in lower case."""
+    """Whether a primitive is left out of traces. Lower-case ones, such as ``typeof``, are the compiler's."""
     return name in _IGNORED or name[0].islower()
 
 
-def _parameters(method: Any) -> tuple[str, ...] | None:
-    """None if it takes any number."""
+def _parameter_names(method: Any) -> tuple[str, ...] | None:
+    """Return the names of a method's parameters after ``self``, or None if it takes any number."""
     found = list(inspect.signature(method).parameters.values())[1:]
     starred = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in found)
     return None if starred else tuple(p.name for p in found)
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A class of primitives. The arguments of its constructor may trail those of the call."""
+class PrimitiveClass:
+    """What is known of one class of primitives, such as ``Conv2D``.
+
+    ``primitive`` is the class's name, and ``cls`` the class itself, or None if MindSpore does not export
+    it.
+    """
 
     primitive: str
     cls: Any
@@ -108,14 +117,17 @@ class Kind:
 
     @cached_property
     def settings(self) -> tuple[str, ...]:
-        return (_parameters(self.cls.__init__) or ()) if self.cls else ()
+        """The names of the constructor's arguments."""
+        return (_parameter_names(self.cls.__init__) or ()) if self.cls else ()
 
     @cached_property
     def operands(self) -> tuple[str, ...] | None:
-        return _parameters(self.cls.__call__) if self.cls else None
+        """The names of the call's arguments, if its signature gives them."""
+        return _parameter_names(self.cls.__call__) if self.cls else None
 
     @cached_property
-    def trailing(self) -> bool:
+    def passes_settings(self) -> bool:
+        """Whether the dispatcher passes the constructor's arguments after those of the call."""
         return self.cls is not None and any(
             word in self.cls.__module__ for word in ("auto_generate", "manually_defined")
         )
@@ -125,9 +137,9 @@ class Kind:
         return bool(_RANDOM.search(self.name))
 
     @cached_property
-    def unread(self) -> str | None:
-        """The slot of a tensor that only gives its shape, or its memory."""
-        return "0" if _OVERWRITES.search(self.name) else None
+    def unread_slot(self) -> str | None:
+        """The slot of a tensor whose elements are never read: it gives only its shape or its memory."""
+        return "0" if _IGNORES_FIRST_ARGUMENT.search(self.name) else None
 
     @cached_property
     def updates(self) -> bool:
@@ -136,86 +148,110 @@ class Kind:
 
     @cached_property
     def spelling(self) -> str | None:
-        for home, module in (("ops", ops), ("ops.auto_generate", generated)):
-            if self.cls is not None and getattr(module, name := self.cls.__name__, None) is self.cls:
-                return f"{home}.{name}"
+        """The class's name as a repro writes it, such as ``ops.Conv2D``. None if it is not exported."""
+        if self.cls is None:
+            return None
+        name = self.cls.__name__
+        for prefix, module in (("ops", ops), ("ops.auto_generate", generated)):
+            if getattr(module, name, None) is self.cls:
+                return f"{prefix}.{name}"
         return None
 
     def results(self, result: Any) -> Any:
-        if (kept := _RESULTS.get(self.name)) is None or not isinstance(result, tuple | list):
+        """Pick the outputs that are recorded from all that the primitive returned."""
+        kept = _KEPT_OUTPUTS.get(self.name)
+        if kept is None or not isinstance(result, tuple | list):
             return result
         return result[kept[0]] if len(kept) == 1 else [result[position] for position in kept]
 
     def selector(self, slot: str) -> str:
-        """Source code that takes an output from all that the primitive returns."""
-        kept = _RESULTS.get(self.name, ())
+        """Return the subscripts, as source code, that take this slot from all that the primitive returns."""
+        kept = _KEPT_OUTPUTS.get(self.name, ())
         return f"[{kept[0]}]" if len(kept) == 1 else "".join(f"[{part}]" for part in slot.split(".")[1:])
 
-    def title(self, position: str) -> str:
+    def argument_name(self, position: str) -> str:
+        """Return the name of the call's argument at a position, or else the position itself."""
         return (
             self.operands[int(position)] if self.operands and int(position) < len(self.operands) else position
         )
 
 
 @cache
-def kind_of(primitive: str, cls: Any = None) -> Kind:
-    return Kind(primitive, cls or getattr(generated, primitive, None) or getattr(ops, primitive, None))
+def kind_of(primitive: str, cls: Any = None) -> PrimitiveClass:
+    """Describe the primitive of this name. Its class is looked up unless it is given."""
+    return PrimitiveClass(
+        primitive, cls or getattr(generated, primitive, None) or getattr(ops, primitive, None)
+    )
 
 
 @dataclass
 class Primitive:
-    """With its arguments. ``instance`` is known for the older primitives only."""
+    """One call of a primitive, with the arguments of its constructor and of the call.
 
-    kind: Kind
+    ``settings`` holds the constructor's by name, and ``operands`` the call's by position. ``instance`` is
+    the user's own object, which the dispatcher shows only for the older primitives.
+    """
+
+    kind: PrimitiveClass
     settings: dict[str, Any]
     operands: dict[str, Any]
     instance: Any = None
 
     @classmethod
     def of(cls, name: str, args: Sequence[Any]) -> Primitive:
-        instance = args[0] if args and isinstance(args[0], ops.Primitive) else None
-        kind, flat = (
-            (kind_of(name), args) if instance is None else (kind_of(name, instance.__class__), args[2])
-        )
+        """Parse a dispatched call: flat arguments, or for an older primitive (object, name, args)."""
+        if args and isinstance(args[0], ops.Primitive):
+            instance = args[0]
+            kind = kind_of(name, instance.__class__)
+            flat = args[2]
+        else:
+            instance = None
+            kind = kind_of(name)
+            flat = args
         count = len(flat) - len(kind.settings)
-        if kind.trailing and kind.settings and count >= 0:
-            settings = {key: _readable(key, v) for key, v in zip(kind.settings, flat[count:], strict=True)}
+        if kind.passes_settings and kind.settings and count >= 0:
+            settings = {key: _decoded(key, v) for key, v in zip(kind.settings, flat[count:], strict=True)}
         else:
             count = len(flat)
             settings = {} if instance is None else dict(instance.init_attrs)
         names = kind.operands if kind.operands and len(kind.operands) == count else [""] * count
         operands = {
-            str(n): _readable(key, v) if type(v) is int else v
+            str(n): _decoded(key, v) if type(v) is int else v
             for n, (key, v) in enumerate(zip(names, flat, strict=False))
         }
         return cls(kind, settings, operands, instance)
 
     def build(self) -> Any:
+        """Return an object that can be called with the operands."""
         return self.kind.cls(**self.settings) if self.instance is None else self.instance
 
     def arguments(self) -> dict[str, Any]:
-        """Those that are not tensors, by name."""
-        plain = {self.kind.title(n): v for n, v in self.operands.items() if not isinstance(v, host.TENSOR)}
+        """Return the settings and the operands that are not tensors, by name."""
+        plain = {
+            self.kind.argument_name(n): v for n, v in self.operands.items() if not isinstance(v, host.TENSOR)
+        }
         return self.settings | plain
 
     def take_seeds(self, arguments: dict[str, Any]) -> tuple[str, list[str]]:
-        """A digest of the generator's state, and the slots of the tensors that hold it."""
-        slots = [n for n in self.operands if self.kind.title(n) in _SEEDS]
-        given = [arguments.pop(key) for key in _SEEDS if key in arguments]
-        given += [array.tolist() for n in slots if (array := host.array(self.operands[n])) is not None]
+        """Remove the seeds from ``arguments``. Returns their digest, and the slots that hold seeds."""
+        slots = [n for n in self.operands if self.kind.argument_name(n) in _SEED_ARGUMENTS]
+        given = [arguments.pop(key) for key in _SEED_ARGUMENTS if key in arguments]
+        arrays = (host.array(self.operands[slot]) for slot in slots)
+        given += [array.tolist() for array in arrays if array is not None]
         return nests.hashed(repr(given))[2:-1], slots
 
 
-def _readable(key: str, value: Any) -> Any:
-    """Dtypes and choices arrive as numbers."""
-    return _choices(key).get(value, value) if type(value) is int else value
+def _decoded(key: str, value: Any) -> Any:
+    """Turn a number back into the dtype or the word that the user gave for this argument."""
+    return _choices_by_number(key).get(value, value) if type(value) is int else value
 
 
 @cache
-def _choices(key: str) -> dict[int, Any]:
+def _choices_by_number(key: str) -> dict[int, Any]:
+    """Return the dtypes or words that an argument can take, by the dispatcher's numbers for them."""
     found = {}
     handlers = generated.gen_ops_prim
-    for choice in dtypes.NAMES if _DTYPES.search(key) else _ENUMS.get(key, ()):
+    for choice in dtypes.NAMES if _DTYPE_ARGUMENT.search(key) else _ENUMS.get(key, ()):
         with suppress(Exception):  # this release does not have it
             if key in _ENUMS:
                 found[handlers.str_to_enum("", key, choice)] = choice
@@ -225,16 +261,22 @@ def _choices(key: str) -> dict[int, Any]:
 
 
 def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
-    """As JSON, without the arguments that are nothing but tensors."""
+    """Return the arguments as JSON, without those that are nothing but tensors.
+
+    ``native`` says that the op is MindSpore's own, so that its text arguments hold nothing private.
+    """
     found = {key: _literal(value, native) for key, value in sorted(arguments.items())}
-    return {k: v for k, v in found.items() if v != "<tensor>" and not (v and v == ["<tensor>"] * _length(v))}
+    return {key: literal for key, literal in found.items() if not _is_only_tensors(literal)}
 
 
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, list) else 0
+def _is_only_tensors(literal: Any) -> bool:
+    if isinstance(literal, list):
+        return bool(literal) and all(item == "<tensor>" for item in literal)
+    return bool(literal == "<tensor>")
 
 
 def _literal(value: Any, native: bool) -> Any:
+    """Convert one argument to JSON. Unless the op is ``native``, text that may be private is hashed."""
     if value is None or type(value) in (int, bool):
         return value
     if isinstance(value, host.TENSOR):

@@ -1,4 +1,7 @@
-"""Every private name of MindSpore's that the adapter needs, and the traps of its first use."""
+"""The private names of MindSpore that the adapter needs.
+
+Importing this module also gets an error of MindSpore's first use out of the way.
+"""
 
 from __future__ import annotations
 
@@ -26,27 +29,30 @@ settings: Any = native.MSContext.get_instance()
 
 
 def has_op_mode() -> bool:
+    """Whether this MindSpore has ``MsDispatchMode``, without which single ops cannot be watched."""
     return hasattr(ms, "MsDispatchMode")
 
 
 def node_key(node: Any) -> object:
-    """Each look at an autograd node gives a new Python object."""
+    """Return a key that identifies an autograd node. Each look at a node gives a new Python object."""
     if not node.is_leaf():
         return node._sequence_nr()
     return "leaf", node._unique_id() if hasattr(node, "_unique_id") else node.name()
 
 
-def _meet_numpy() -> None:
-    """MindSpore 2.10 is built for NumPy 1. Under NumPy 2, the first call that parses a number raises.
+def _absorb_first_numpy_error() -> None:
+    """Trigger, in silence, the one error that MindSpore 2.10 raises under NumPy 2.
 
-    This call is refused before any kernel runs, which leaves the test free to choose its device.
+    It is built for NumPy 1, and the first call that parses a number raises. The call made here is refused
+    before any kernel runs, which leaves the test free to choose its device.
     """
     with ExitStack() as stack:
-        stack.callback(os.close, saved := os.dup(2))
+        saved = os.dup(2)  # C++ code prints the error straight to this descriptor
+        stack.callback(os.close, saved)
         stack.callback(os.dup2, saved, 2)
         os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 2)  # noqa: PTH123
         with redirect_stderr(io.StringIO()), suppress(Exception):
             ms.Tensor([1.0]).add(object())
 
 
-_meet_numpy()
+_absorb_first_numpy_error()

@@ -15,7 +15,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.mindspore import copies, host
-from pytest_msprobe.frameworks.mindspore.environment import aside
+from pytest_msprobe.frameworks.mindspore.environment import run_unrecorded
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import context, executor
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import one_or_all
@@ -23,8 +23,11 @@ from pytest_msprobe.frameworks.protocol import Recorder, Side
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 
-class _Mover:
-    """Copies each tensor and cell once, so that what was shared still is."""
+class _Copier:
+    """Copies tensors, cells and jit functions, each once, so that what was shared still is.
+
+    With a ``dtype``, real floating-point tensors are converted to it.
+    """
 
     def __init__(self, dtype: str | None = None) -> None:
         self._dtype = dtype
@@ -32,7 +35,8 @@ class _Mover:
         self.cells: list[Any] = []
         self.parameters: list[Tensor] = []
 
-    def moved(self, value: Any) -> Any:
+    def copy_of(self, value: Any) -> Any:
+        """Return the copy of a tensor, a cell or a jit function, and any other value as it is."""
         if id(value) not in self._copies:
             if isinstance(value, nn.Cell):
                 self._copies[id(value)] = self._cell(value)
@@ -41,7 +45,7 @@ class _Mover:
             elif isinstance(value, FunctionType) and hasattr(value, "__wrapped_by_jit__"):
                 settings = inspect.getclosurevars(value).nonlocals["jit_config"].jit_config_dict
                 chosen = {key: settings[key] for key in ("jit_level", "backend") if settings.get(key)}
-                self._copies[id(value)] = ms.jit(with_copies(inspect.unwrap(value), self.moved), **chosen)
+                self._copies[id(value)] = ms.jit(with_copies(inspect.unwrap(value), self.copy_of), **chosen)
         return self._copies.get(id(value), value)
 
     def _tensor(self, old: Tensor) -> Tensor:
@@ -49,14 +53,16 @@ class _Mover:
         floating = host.is_float(array) and array.dtype.kind != "c"
         new = host.tensor(array.astype(numpy_dtype(self._dtype)) if self._dtype and floating else array)
         if isinstance(old, ms.Parameter):
-            self.parameters.append(new := ms.Parameter(new, name=old.name, requires_grad=old.requires_grad))
+            new = ms.Parameter(new, name=old.name, requires_grad=old.requires_grad)
+            self.parameters.append(new)
         return new
 
     def _cell(self, cell: Any) -> Any:
+        """Copy a cell's tensors, and then the cell around those copies."""
         for _, inner in copies.cells_in(cell):
             for value in (*copies.own_parameters(inner).values(), *vars(inner).values()):
                 if host.is_numeric(value):
-                    self.moved(value)
+                    self.copy_of(value)
         try:
             self.cells.append(copies.of_cell(cell, self._copies))
         except Exception as error:
@@ -74,15 +80,14 @@ def prepare(
     side: Side,
     backward: Cotangents | None,
 ) -> tuple[object, Callable[[Recorder], None]]:
-    """The model to watch, and the step to run while it is watched."""
-    mover = _Mover(side.dtype)
-    model = (
-        mover.moved(model)
-        if hasattr(model, "__wrapped_by_jit__") and isinstance(model, FunctionType)
-        else with_copies(model, mover.moved)
-    )
-    given = nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: mover.moved(leaf))
-    weights = [parameter for parameter in mover.parameters if parameter.requires_grad]
+    """Copy the model and its inputs. Returns the cells to watch, and the step that runs them."""
+    copier = _Copier(side.dtype)
+    if hasattr(model, "__wrapped_by_jit__") and isinstance(model, FunctionType):
+        model = copier.copy_of(model)
+    else:
+        model = with_copies(model, copier.copy_of)
+    given = nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
+    weights = [parameter for parameter in copier.parameters if parameter.requires_grad]
     floats = {slot: t for slot, t in host.tensors_in(given, "").items() if host.is_floating(t)}
 
     def step(recorder: Recorder) -> None:
@@ -92,7 +97,7 @@ def prepare(
         else:
             recorder.run(model, *nests.split(given))
 
-    return mover.cells[0] if len(mover.cells) == 1 else mover.cells, step
+    return copier.cells[0] if len(copier.cells) == 1 else copier.cells, step
 
 
 def indexed(tensor: Tensor, index: object) -> Tensor:
@@ -102,22 +107,24 @@ def indexed(tensor: Tensor, index: object) -> Tensor:
 def differentiated(
     op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
 ) -> None:
-    """Call it on copies; backward too, if it is given a parameter that needs a gradient."""
+    """Call an op on copies of its arguments, and run its backward pass if a parameter needs that."""
     __tracebackhide__ = True
-    mover = _Mover()
-    given = aside(
-        lambda: nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: mover.moved(leaf))
+    copier = _Copier()
+    given = run_unrecorded(
+        lambda: nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
     )
-    if weights := [parameter for parameter in mover.parameters if parameter.requires_grad]:
+    weights = [parameter for parameter in copier.parameters if parameter.requires_grad]
+    if weights:
         _backpropagate(op, given, {}, weights, cotangents)
     else:
         positional, keywords = nests.split(given)
         op(*positional, **keywords)
 
 
-def _gradients(
+def _output_gradients(
     outputs: Mapping[str, Tensor], cotangents: Cotangents, positions: Mapping[str, Array] | None = None
 ) -> Iterator[Tensor]:
+    """Yield the gradient that the backward pass starts from, for each output."""
     drawn = cotangents.draw({slot: output.shape for slot, output in outputs.items()}, positions)
     for output, values in zip(outputs.values(), drawn, strict=True):
         yield host.tensor(values.astype(numpy_dtype(host.dtype_name(output.dtype))))
@@ -131,23 +138,26 @@ def _backpropagate(
     cotangents: Cotangents,
     recorder: Recorder | None = None,
 ) -> None:
+    """Call the model on ``given``, and differentiate its outputs by ``inputs`` and ``weights``."""
     __tracebackhide__ = True
     if context.get_mode() == ms.GRAPH_MODE and isinstance(model, nn.Cell):
         return _backpropagate_graph(model, given, weights, cotangents)
     grads: list[Tensor] = []
 
     def forward(*tensors: Tensor) -> Any:
+        """Call the model, return its outputs that have gradients, and draw a gradient for each."""
         __tracebackhide__ = True
         args, kwargs = nests.split(nests.rebuild(given, "", dict(zip(inputs, tensors, strict=True)).get))
         result = recorder.run(model, args, kwargs) if recorder else Returned(model(*args, **kwargs))
         returned = host.tensors_in(result.value, "out", objects=1)
         outputs = {slot: tensor for slot, tensor in returned.items() if result.counts(slot)}
-        if not (found := {s: t for s, t in outputs.items() if t._requires_grad and host.is_floating(t)}):
+        found = {slot: t for slot, t in outputs.items() if t._requires_grad and host.is_floating(t)}
+        if not found:
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "
                 "Check for stop_gradient and frozen weights."
             )
-        grads.extend(_gradients(found, cotangents, result.positions))
+        grads.extend(_output_gradients(found, cotangents, result.positions))
         return one_or_all(list(found.values()))
 
     try:
@@ -162,10 +172,14 @@ def _backpropagate(
 def _backpropagate_graph(
     cell: Any, given: dict[str, Any], weights: list[Tensor], cotangents: Cotangents
 ) -> None:
-    """A graph takes its outputs' gradients with its inputs, so another copy has to show their shapes."""
+    """Run a cell forward and backward in graph mode.
+
+    A graph takes its outputs' gradients together with its inputs, so another copy runs first to show their
+    shapes.
+    """
     args, kwargs = nests.split(given)
-    result = aside(lambda: _Mover().moved(cell)(*args, **kwargs))
-    grads = _gradients(host.tensors_in(result, "out"), cotangents)
+    result = run_unrecorded(lambda: _Copier().copy_of(cell)(*args, **kwargs))
+    grads = _output_gradients(host.tensors_in(result, "out"), cotangents)
     sens = nests.rebuild(result, "", lambda _, leaf: next(grads) if host.is_numeric(leaf) else leaf)
     operation = ops.GradOperation(get_all=not weights, get_by_list=bool(weights), sens_param=True)
     operation(cell, ms.ParameterTuple(weights) if weights else None)(*args, *kwargs.values(), sens)

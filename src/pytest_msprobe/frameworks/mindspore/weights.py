@@ -20,27 +20,38 @@ def _cells(model: object) -> Iterator[tuple[str, Any]]:
         yield from copies.cells_in(root, prefix)
 
 
-def _named(model: object) -> Iterator[tuple[str, Tensor, Any]]:
+def _named_parameters(model: object) -> Iterator[tuple[str, Tensor, Any]]:
+    """Yield each parameter with its dotted name and its cell, once for each name that it has."""
     for path, cell in _cells(model):
-        yield from ((f"{path}.{key}".lstrip("."), p, cell) for key, p in copies.own_parameters(cell).items())
+        for key, parameter in copies.own_parameters(cell).items():
+            yield f"{path}.{key}".lstrip("."), parameter, cell
 
 
 def weights(model: object) -> list[Weight]:
-    tied: dict[int, tuple[Tensor, list[str], bool]] = {}
-    for name, parameter, cell in _named(model):
-        tracked = is_statistic(name) and not getattr(cell, "use_batch_statistics", None)
-        tied.setdefault(id(parameter), (parameter, [], parameter.requires_grad or tracked))[1].append(name)
-    return [Weight(tuple(names), np.array(host.read(p)), required) for p, names, required in tied.values()]
+    """Return a copy of each parameter, with all the names that it is shared under.
+
+    One is required of the other framework's model if it is learned, or is a running statistic in use.
+    """
+    by_id: dict[int, tuple[Tensor, list[str], bool]] = {}
+    for name, parameter, cell in _named_parameters(model):
+        if id(parameter) not in by_id:
+            tracked = is_statistic(name) and not getattr(cell, "use_batch_statistics", None)
+            by_id[id(parameter)] = parameter, [], parameter.requires_grad or tracked
+        _, names, _ = by_id[id(parameter)]
+        names.append(name)
+    return [Weight(tuple(names), np.array(host.read(p)), required) for p, names, required in by_id.values()]
 
 
 def load(model: object, arrays: Mapping[str, Array]) -> None:
-    for name, parameter, _ in _named(model):
+    """Set the model's parameters from arrays by name, keeping each parameter's dtype."""
+    for name, parameter, _ in _named_parameters(model):
         if name in arrays:
             dtype = numpy_dtype(host.dtype_name(parameter.dtype))
             parameter.set_data(host.tensor(arrays[name].astype(dtype)))
 
 
 def dropouts(model: object) -> dict[str, float]:
+    """Return the rate of each of MindSpore's own dropout cells, by its path."""
     return {
         path: 1 - cell.keep_prob if cell.p is None else cell.p
         for path, cell in _cells(model)
@@ -51,8 +62,10 @@ def dropouts(model: object) -> dict[str, float]:
 
 
 def training(model: object, mode: bool | None = None) -> bool | None:
+    """Return whether the model was in training mode, and set that to ``mode`` if one is given."""
     found = list(roots(model).values())
     before = bool(found[0].training) if found else None
-    for root in found if mode not in (None, before) else ():
-        root.set_train(mode)
+    if mode not in (None, before):
+        for root in found:
+            root.set_train(mode)
     return before

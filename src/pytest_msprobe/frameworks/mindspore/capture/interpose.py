@@ -1,4 +1,4 @@
-"""The patches that let us see cells, backward passes, compiled calls and what the dispatch mode misses."""
+"""Patch MindSpore, so that we see primitives, indexing, cells, backward passes and compiled calls."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from pytest_msprobe.frameworks.protocol import CustomOp
 
 @contextmanager
 def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
-    """Our mode stays above the test's own, so that it sees what they make of an op."""
+    """Send every dispatched primitive to the router.
+
+    Our dispatch mode stays above the test's own modes, so that it sees what they make of an op.
+    """
     modes = ms.MsDispatchMode
     stack = native._DispatchGuardStack
     enter = modes.__enter__
@@ -37,7 +40,9 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
 
     ours = type("Watching", (modes,), {"__ms_dispatch__": dispatch})()
 
-    def beneath(change: Callable[..., Any]) -> Callable[..., Any]:
+    def under_our_mode(change: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a mode's ``__enter__`` or ``__exit__``, so that it acts below our mode on the stack."""
+
         def changed(mode: object, *args: object) -> Any:
             if not recorder.in_own_thread:
                 return change(mode, *args)
@@ -52,8 +57,8 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
         return changed
 
     with ExitStack() as undo:
-        undo.enter_context(patched(modes, "__enter__", beneath(enter)))
-        undo.enter_context(patched(modes, "__exit__", beneath(leave)))
+        undo.enter_context(patched(modes, "__enter__", under_our_mode(enter)))
+        undo.enter_context(patched(modes, "__exit__", under_our_mode(leave)))
         stack.push(ours)
         undo.callback(stack.pop)
         yield
@@ -61,7 +66,7 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
 
 @contextmanager
 def indexing(router: Router) -> Iterator[None]:
-    """Most of it bypasses the dispatch mode."""
+    """Record indexing and assignment to an index, most of which bypass the dispatch mode."""
     read = ms.Tensor.__getitem__
     write = ms.Tensor.__setitem__
 
@@ -71,7 +76,7 @@ def indexing(router: Router) -> Iterator[None]:
         return tensor
 
     def rewritten(tensor: Any, index: Any, value: Any) -> Any:
-        """A replay differentiates by a leaf, which must not be written."""
+        """Assign as a rerun does. It differentiates by a leaf tensor, which must not be written."""
         return written(tensor * 1 if tensor._requires_grad else tensor, index, value)
 
     def getitem(*args: Any) -> Any:
@@ -89,7 +94,11 @@ def indexing(router: Router) -> Iterator[None]:
 
 @contextmanager
 def zeroed_memory(recorder: Recorder) -> Iterator[None]:
-    """Tensors are known by their elements, so what ``empty`` happens to hold would differ from the golden."""
+    """Make ``empty`` and its like return zeros.
+
+    Tensors are known by their elements, so whatever the memory happened to hold would differ from the
+    golden.
+    """
 
     def zeroing(allocate: Callable[..., Any]) -> Callable[..., Any]:
         def allocated(*args: Any, **kwargs: Any) -> Any:
@@ -109,6 +118,7 @@ def zeroed_memory(recorder: Recorder) -> Iterator[None]:
 
 @contextmanager
 def cells(router: Router) -> Iterator[None]:
+    """Send calls of cells, and of custom autograd Functions, to the router."""
     call = nn.Cell.__call__
     apply = ms._Function.apply.__func__
 
@@ -127,7 +137,10 @@ def cells(router: Router) -> Iterator[None]:
 
 @contextmanager
 def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[None]:
-    """Every way to take a gradient in PyNative mode goes through these three."""
+    """Follow where forward passes begin and end, and where backward passes run.
+
+    Every way to take a gradient in PyNative mode goes through the three methods that are patched here.
+    """
     new_graph = executor.new_graph
     end_graph = executor.end_graph
     grad = executor.grad
@@ -145,6 +158,7 @@ def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[N
         end_graph(function, output, *args, **kwargs)
 
     def on_grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
+        """Run a backward pass. After the outermost, record its gradients and have the waiting ops judged."""
         __tracebackhide__ = True
         if not recorder.active or recorder.inside_op:
             return grad(function, operation, weights, *rest)
@@ -169,13 +183,15 @@ def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[N
 
 @contextmanager
 def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
+    """Send calls of jit functions, and of cells in graph mode, to ``compiled``."""
     jit = api._JitExecutor.__call__
     graph = nn.Cell.compile_and_run
 
     def on_jit(own: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         run = partial(jit, own, *args, **kwargs)
-        result = compiled.on_call(run, own.fn, own.obj, args[own.obj is not None :], kwargs)
+        without_self = args if own.obj is None else args[1:]
+        result = compiled.on_call(run, own.fn, own.obj, without_self, kwargs)
         if recorder.listening and not recorder.scopes:
             recorder.quietly(recorder.flush)
         return result
@@ -191,13 +207,14 @@ def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
 
 @contextmanager
 def uncompiled(recorder: Recorder) -> Iterator[None]:
-    """The experimental capture modes of ``jit`` have no place for a probe, so their code runs as it is."""
+    """Run code eagerly that asks for jit's experimental bytecode or trace mode, where no probe fits."""
     capture = api.PIJitCaptureContext
     tracing = sys.modules[api._jit_trace.__module__]
     enter = capture.__enter__
     current = tracing.jit_context
 
     def stays_eager() -> bool:
+        """Whether code must run eagerly now. If that is for a check, its report gets a note."""
         if recorder.active:
             recorder.builder.note(
                 "code under jit's bytecode or trace mode ran eagerly, so the compiler was not checked"
@@ -213,7 +230,11 @@ def uncompiled(recorder: Recorder) -> Iterator[None]:
 
 @contextmanager
 def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> Iterator[None]:
-    """These keep their rate for the backward pass before the mode sees them. ``unwatched`` adds the rest."""
+    """Turn dropout off in the primitives that keep their rate for the backward pass before dispatch.
+
+    The router turns off plain ``Dropout`` itself. ``unwatched`` says that there is no router, so that one
+    is patched too. A ``recorder`` is told each rate that was asked for.
+    """
 
     def note(rate: float, x: Any) -> None:
         if recorder is not None:
@@ -221,7 +242,7 @@ def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> 
 
     def without_rate(call: Any) -> Any:
         def dropout(primitive: Any, x: Any, p: float, *rest: Any) -> Any:
-            # Some take a flag for training next.
+            # In some of them the next argument says whether it is training.
             note(0.0 if rest and rest[0] is False else p, x)
             return call(primitive, x, 0.0, *rest)
 
@@ -238,12 +259,16 @@ def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> 
         for name in ("DropoutExt", "FuncDropoutExt", "Dropout2dExt"):
             if kind := getattr(generated, name, None):
                 stack.enter_context(patched(kind, "__call__", without_rate(kind.__call__)))
-        for kind in (ms.ops.Dropout2D, ms.ops.Dropout3D, *[ms.ops.Dropout] * unwatched):
+        kinds = [ms.ops.Dropout2D, ms.ops.Dropout3D]
+        if unwatched:
+            kinds.append(ms.ops.Dropout)
+        for kind in kinds:
             stack.enter_context(patched(kind, "__call__", keeping_all(kind, kind.__call__)))
         yield
 
 
 def custom_op(router: Router, op: CustomOp, called: Callable[[], None]) -> Any:
+    """Return a patch under which a function that the user registered is recorded as one op."""
     function = getattr(op.owner, op.name)
 
     @wraps(function)

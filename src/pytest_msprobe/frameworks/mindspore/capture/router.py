@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import host, primitives
-from pytest_msprobe.frameworks.mindspore.capture.backward import Backward, Inside, Sources
+from pytest_msprobe.frameworks.mindspore.capture.backward import Backward, RecordInside, Sources
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, is_optimizer, settings_of
 from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Recorder
 from pytest_msprobe.frameworks.mindspore.capture.values import Held
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
-from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import Frame, Outline
+from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellBoundaryRecorder, CellFrame
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive
 from pytest_msprobe.frameworks.mindspore.private import context, executor, has_op_mode, seeds
@@ -25,8 +25,10 @@ from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
 
 Tensors = dict[str, Tensor]
-Begun = tuple[Call, Tensors, Sources]
+# A call that is about to run, its tensor arguments by slot, and where their gradients will go.
+BegunCall = tuple[Call, Tensors, Sources]
 
+# A function or a cell can be run again only if all its other arguments are of these types.
 _PLAIN = (bool, int, float, str, slice, type(None), type(...), ms.Type)
 
 
@@ -34,48 +36,61 @@ def _without_tensors(_: str, leaf: Any) -> Any:
     return None if isinstance(leaf, host.TENSOR) else leaf
 
 
+def _drops_out(cell: Any) -> bool:
+    """Whether the cell is or contains a dropout layer in training mode."""
+    return any("Dropout" in type(part).__name__ and part.training for _, part in cells_in(cell))
+
+
 def parameters_of(cell: Any) -> Tensors:
-    """By slot. An optimizer's are numbered as its gradients are, so that each is judged with its own."""
+    """Return the parameters of a cell and its children by slot, a shared one under its first slot only.
+
+    An optimizer's weights and moments are numbered as its gradients are, so that each is judged with its own.
+    """
     found: Tensors = {}
     for path, inner in cells_in(cell):
-        own: Tensors = {}
-        for key, value in vars(inner).items() if is_optimizer(inner) else ():
-            own |= host.tensors_in(value, key.lstrip("_")) if isinstance(value, ms.ParameterTuple) else {}
-        prefix = f"{path.replace('.', '_')}_" * bool(path)
-        found |= {prefix + key: parameter for key, parameter in (own | own_parameters(inner)).items()}
-    slots = {id(parameter): slot for slot, parameter in reversed(found.items())}
-    return {slot: parameter for slot, parameter in found.items() if slots[id(parameter)] == slot}
+        numbered: Tensors = {}
+        if is_optimizer(inner):
+            for key, value in vars(inner).items():
+                if isinstance(value, ms.ParameterTuple):
+                    numbered |= host.tensors_in(value, key.lstrip("_"))
+        prefix = f"{path.replace('.', '_')}_" if path else ""
+        found |= {prefix + key: parameter for key, parameter in (numbered | own_parameters(inner)).items()}
+    first_slots = {id(parameter): slot for slot, parameter in reversed(found.items())}
+    return {slot: parameter for slot, parameter in found.items() if first_slots[id(parameter)] == slot}
 
 
 class Router:
+    """Takes the calls that the patches in ``interpose`` catch, and has the recorder record them.
+
+    A call is recorded in two halves: ``begin`` reads its inputs before it runs, and ``end`` its outputs
+    after.
+    """
+
     def __init__(self, recorder: Recorder, cells: CellTree, backward: Backward) -> None:
         self._recorder = recorder
         self._cells = cells
         self._backward = backward
         self._values = recorder.values
-        self.on_tensor: Callable[[Tensor], None] | None = (
-            None  # for those that a model is given, or an op updates
-        )
-        self.outline = Outline(recorder, cells)
-        self._frames: list[Frame] = []  # with no op mode to show what happens between the cells
-        cells.results.bridge = self._bridge
+        # Told of each tensor that the model is given, and of each that an op is about to update in place.
+        self.on_tensor: Callable[[Tensor], None] | None = None
+        self.boundaries = CellBoundaryRecorder(recorder, cells)
+        # The cells being called. Kept only in a MindSpore with no dispatch mode, which shows nothing else.
+        self._frames: list[CellFrame] = []
+        cells.results.bridge = self._value_between_cells
 
     def on_primitive(self, func: Any, args: Sequence[Any]) -> Any:
+        """Run a dispatched primitive, and record it as an op."""
         __tracebackhide__ = True
         recorder = self._recorder
         if not recorder.listening or primitives.is_ignored(name := func.name):
             return func(*args)
-        if not recorder.options.dropout and name == "Dropout":
-            recorder.quietly(recorder.note_dropout, 1 - args[2][1], args[2][0])
-            args = (*args[:2], (args[2][0], 1.0, *args[2][2:]))
-        elif name == "Dropout" and not any(args[2][2:]):  # that of the stock attention takes no seed
-            settings = args[2][1], *seeds._get_graph_seed(0, "unseeded dropout")
-            args = ms.ops.Dropout(*settings), name, (args[2][0], *settings)
+        if name == "Dropout":
+            args = self._dropout_arguments(args)
         recorder.quietly(recorder.flush_if_full)
         primitive = recorder.quietly(Primitive.of, name, args)
         begun = recorder.quietly(self._begin_primitive, primitive)
         try:
-            result = self.unseen(func, args, {})
+            result = self.run_as_one_op(func, args, {})
             if begun and primitive:
                 self.end(begun, primitive.kind.results(result))
         except Exception as error:
@@ -83,11 +98,24 @@ class Router:
             raise
         return result
 
-    def _raised(self, begun: Begun | None, error: Exception) -> None:
+    def _dropout_arguments(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Turn a dispatched ``Dropout`` off if the check asks for that, or else make sure it is seeded."""
+        x, keep_prob, *given_seeds = args[2]  # after the primitive and its name
+        if not self._recorder.options.dropout:
+            self._recorder.quietly(self._recorder.note_dropout, 1 - keep_prob, x)
+            return *args[:2], (x, 1.0, *given_seeds)
+        if any(given_seeds):
+            return args
+        # MindSpore's own attention layer makes one without a seed.
+        settings = keep_prob, *seeds._get_graph_seed(0, "unseeded dropout")
+        return ms.ops.Dropout(*settings), "Dropout", (x, *settings)
+
+    def _raised(self, begun: BegunCall | None, error: Exception) -> None:
         if begun:
             self._recorder.quietly(self._recorder.raised, begun[0], error)
 
-    def unseen(self, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run_as_one_op(self, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run a call without recording the calls that it makes in its turn."""
         __tracebackhide__ = True
         self._recorder.inside_op = True
         try:
@@ -95,24 +123,25 @@ class Router:
         finally:
             self._recorder.inside_op = False
 
-    def _begin_primitive(self, primitive: Primitive) -> Begun:
+    def _begin_primitive(self, primitive: Primitive) -> BegunCall:
+        """Name a primitive's call, and keep its arguments and what a rerun needs."""
         kind = primitive.kind
         tensors = host.tensors_in(primitive.operands, "")
         call = self._recorder.identify(kind.name, self._recorder.scope())
         if kind.updates and self.on_tensor and "0" in tensors:
             self.on_tensor(tensors["0"])
         if not call.watched:
-            return self._begun(call, tensors)
+            return self._read_inputs(call, tensors)
         arguments = primitive.arguments()
-        unread = dict[str, Any]()
+        unread: dict[str, Any] = {}
         if kind.random and arguments.get("keep_prob") != 1 and arguments.get("p") != 0:
-            call.op.generator, seeds = primitive.take_seeds(arguments)
-            tensors = {slot: tensor for slot, tensor in tensors.items() if slot not in seeds}
+            call.op.generator, seed_slots = primitive.take_seeds(arguments)
+            tensors = {slot: tensor for slot, tensor in tensors.items() if slot not in seed_slots}
         elif kind.random:
             primitive.take_seeds(arguments)
-        if kind.unread in tensors:
-            blank = tensors[kind.unread]
-            unread[kind.unread] = blank.shape, host.dtype_name(blank.dtype)
+        if kind.unread_slot in tensors:
+            blank = tensors[kind.unread_slot]
+            unread[kind.unread_slot] = blank.shape, host.dtype_name(blank.dtype)
             arguments["shape"] = blank.shape
         call.op.arguments = primitives.literals(arguments, native=kind.primitive != "Custom")
         call.updates = ("0",) if kind.updates else ()
@@ -120,24 +149,26 @@ class Router:
             template = nests.rebuild(primitive.operands, "", _without_tensors)
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)
             call.callee = Callee(
-                template, replace(primitive, operands={}), parameters=parameters, unread=unread
+                template, dataclasses.replace(primitive, operands={}), parameters=parameters, unread=unread
             )
-        return self._begun(call, tensors, kind.unread)
+        return self._read_inputs(call, tensors, kind.unread_slot)
 
-    def _begun(self, call: Call, tensors: Tensors, unread: str | None = None) -> Begun:
+    def _read_inputs(self, call: Call, tensors: Tensors, unread: str | None = None) -> BegunCall:
+        """Find the values of a call's tensors before it runs. The one in slot ``unread`` is skipped."""
         if call.watched:
-            call.inputs = {slot: self._take(tensor) for slot, tensor in tensors.items() if slot != unread}
+            call.inputs = {slot: self._value_of(tensor) for slot, tensor in tensors.items() if slot != unread}
             if unread in tensors and not call.op.op.endswith("_like") and not call.op.op.startswith("new_"):
                 call.written = unread
         differentiated = executor.requires_grad() and self._recorder.options.phase != "forward"
         return call, tensors, self._backward.sources(tensors) if differentiated else {}
 
-    def _take(self, tensor: Tensor) -> Held:
-        return self._bridge(tensor) or self._values.look_up(tensor)
+    def _value_of(self, tensor: Tensor) -> Held:
+        return self._value_between_cells(tensor) or self._values.look_up(tensor)
 
-    def _bridge(self, tensor: Tensor) -> Held | None:
+    def _value_between_cells(self, tensor: Tensor) -> Held | None:
+        """Without a dispatch mode, put a new tensor down to the code between the cell's children."""
         if self._frames and tensor.param_info is None:
-            return self.outline.bridge(self._frames[-1], self._values.read(tensor))
+            return self.boundaries.value_of(self._frames[-1], self._values.read(tensor))
         return None
 
     def begin(
@@ -147,39 +178,40 @@ class Router:
         function: Any = None,
         cell: Any = None,
         own: Tensors | None = None,
-    ) -> Begun:
-        """For a function or a cell that is recorded as one op. ``own`` holds the parameters that it uses."""
+    ) -> BegunCall:
+        """Begin to record a function or a cell as one op. ``own`` holds the parameters that it uses."""
         call = self._recorder.identify(name, self._recorder.scope())
         tensors = host.tensors_in(named, "")
         own = own or (parameters_of(cell) if cell is not None else {})
         template = nests.rebuild(named, "", _without_tensors)
-        call.op.arguments = primitives.literals(named, native=False) | (
-            {} if cell is None else settings_of(cell)
-        )
-        home = getattr(function if cell is None else type(cell), "__module__", None) or ""
-        call.op.foreign = not home.startswith(("mindspore.", "pytest_msprobe."))
+        call.op.arguments = primitives.literals(named, native=False)
+        if cell is not None:
+            call.op.arguments |= settings_of(cell)
+        module_name = getattr(function if cell is None else type(cell), "__module__", None) or ""
+        call.op.foreign = not module_name.startswith(("mindspore.", "pytest_msprobe."))
         call.op.foreign |= inspect.ismethod(function) and isinstance(function.__self__, type)  # a Function
         call.updates = tuple(own) if is_optimizer(cell) else ()
         if all(isinstance(leaf, _PLAIN) for _, leaf in nests.leaves(template, "")):
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)
-            call.callee = Callee(template, None, function, cell, own, parameters)
-        if cell is not None and any(
-            "Dropout" in type(part).__name__ and part.training for _, part in cells_in(cell)
-        ):
-            call.callee = None
-        return self._begun(call, tensors | own)
+            call.callee = Callee(template, function=function, cell=cell, own=own, parameters=parameters)
+        if cell is not None and _drops_out(cell):
+            call.callee = None  # a rerun would draw other random numbers
+        return self._read_inputs(call, tensors | own)
 
-    def end(self, begun: Begun, result: Any, inside: Inside | None = None) -> None:
+    def end(self, begun: BegunCall, result: Any, inside: RecordInside | None = None) -> None:
+        """Record the results of a call. With ``inside``, its forward ops have been recorded already."""
         __tracebackhide__ = True
-        if begun[0].watched or inside:
+        call, tensors, sources = begun
+        if call.watched or inside:
             results = host.tensors_in(result, "out")
             if results and self._recorder.open:
                 executor.sync()  # a kernel's error is the model's to raise
-            self._recorder.quietly(self._end, *begun, results, inside)
+            self._recorder.quietly(self._end, call, tensors, sources, results, inside)
 
     def _end(
-        self, call: Call, tensors: Tensors, sources: Sources, results: Tensors, inside: Inside | None
+        self, call: Call, tensors: Tensors, sources: Sources, results: Tensors, inside: RecordInside | None
     ) -> None:
+        """Record a call's outputs and written arguments, and prepare to record its backward pass."""
         if self._recorder.stopwatch and call.watched and self._recorder.options.phase != "backward":
             self._recorder.stopwatch.charge(call.op)
         if inside is None:
@@ -195,7 +227,7 @@ class Router:
     def record(
         self, name: str, run: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **callee: Any
     ) -> Any:
-        """``run`` is called now, and the ``function`` or the ``cell`` by a replay."""
+        """Call ``run`` and record that as one op. A rerun calls the ``function`` or ``cell`` keyword."""
         __tracebackhide__ = True
         recorder = self._recorder
         if not recorder.listening:
@@ -205,7 +237,7 @@ class Router:
             named = {"gradients": named.pop("0"), **named}
         begun = recorder.quietly(lambda: self.begin(name, named, **callee))
         try:
-            result = self.unseen(run, args, kwargs)
+            result = self.run_as_one_op(run, args, kwargs)
             if begun:
                 self.end(begun, result)
         except Exception as error:
@@ -215,7 +247,11 @@ class Router:
 
     @contextmanager
     def writing_through(self, view: Tensor) -> Iterator[None]:
-        """``a[0][1] = b`` changes ``a`` too, which is then made of what it was and of what was written."""
+        """Keep track of a view's bases while the block writes to the view.
+
+        ``a[0][1] = b`` changes ``a`` too, whose new value then derives from its old one and from what was
+        written.
+        """
         recorder = self._recorder
         values = self._values
         bases = [view]
@@ -227,6 +263,7 @@ class Router:
             recorder.quietly(values.derive, base, old, view)
 
     def on_cell(self, run: Any, cell: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a cell, and record its scope, its inputs and its outputs."""
         __tracebackhide__ = True
         recorder = self._recorder
         if not recorder.listening:
@@ -252,11 +289,13 @@ class Router:
         return result
 
     def _is_one_op(self, cell: Any, known: bool) -> bool:
+        """Whether a cell is recorded whole: it has its own ``bprop``, or is a leaf with unseen ops."""
         if context.get_mode() == ms.GRAPH_MODE or type(cell).__name__ == "_RecomputeCell":
             return False
         return bool(cell.has_bprop) or (not has_op_mode() and known and not cell._cells)
 
     def _enter(self, cell: Any, named: dict[str, Any]) -> Scope | None:
+        """Open a cell's scope and record its inputs. Returns None if it is not in a watched model."""
         recorder = self._recorder
         cells = self._cells
         outermost = not self._recorder.scopes
@@ -268,14 +307,14 @@ class Router:
         scope = cells.enter(cell, outermost)
         wanted = cells.wants("input", outermost)
         given = host.tensors_in(named, "") if wanted or not has_op_mode() else {}
-        helds = {slot: self._take(tensor) for slot, tensor in given.items()}
+        helds = {slot: self._value_of(tensor) for slot, tensor in given.items()}
         if wanted:
             cells.record("input", scope, helds, False)
         args, kwargs = nests.split(named)
         cells.results.enter_module(scope, cell, tuple(args), kwargs)
         recorder.scopes.append(scope)
         if not has_op_mode():
-            self._frames.append(Frame(scope, cell, list(helds.values())))
+            self._frames.append(CellFrame(scope, cell, list(helds.values())))
         return scope
 
     def _leave(self, cell: Any, scope: Scope, result: object, outermost: bool) -> None:
@@ -284,6 +323,7 @@ class Router:
             self._frames[-2].remember(helds.values())
 
     def wants_method(self, module: Any) -> bool:
+        """Whether a method call on this cell, such as ``generate``, is an outermost call to record."""
         recorder = self._recorder
         if recorder.scopes or recorder.passes or (recorder.outer is not None and recorder.outer.method):
             return False
@@ -297,32 +337,41 @@ class Router:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        """Run such a method, and record what it returns."""
         __tracebackhide__ = True
         return self._cells.results.run_method(self._cells.paths[id(module)][0], name, method, args, kwargs)
 
     def on_gradients(self, result: Any, weights: Any) -> None:
-        """A backward pass has returned those of its function's arguments, and then those of ``weights``."""
-        backward = self._backward
-        values = self._values
+        """Record the gradients that a backward pass has returned: its arguments' first, then the weights'."""
         if self._recorder.options.phase == "forward" or not self._recorder.builder.selection.in_step:
             return
-        grads, parameters = (list(host.tensors_in(nest, "").values()) for nest in (result, weights))
-        first = max(len(grads) - len(parameters), 0)
-        for parameter, grad in zip(parameters, grads[first:], strict=False):
-            held = values.hold(host.read(grad))
-            parts = backward.parts_for(parameter, held)
-            known = values.names.get(id(parameter.param_info))
-            if parts or held.array.any():  # one that has no part in the result gets zeros
-                name = known[1] if known else f"input{self._recorder.builder.count('input')}"
-                self._cells.record_gradient(name, values.gather(held, parts), parameter=bool(known))
-        helds = [values.hold(host.read(grad)) for grad in grads[:first]]
-        waiting = backward.parts_for_arguments(helds)
+        grads = list(host.tensors_in(result, "").values())
+        parameters = list(host.tensors_in(weights, "").values())
+        first_weight = max(len(grads) - len(parameters), 0)
+        for parameter, grad in zip(parameters, grads[first_weight:], strict=False):
+            self._record_weight_gradient(parameter, grad)
+        self._record_argument_gradients(grads[:first_weight])
+
+    def _record_weight_gradient(self, parameter: Tensor, grad: Tensor) -> None:
+        values = self._values
+        held = values.hold(host.read(grad))
+        parts = self._backward.parts_for(parameter, held)
+        known = values.names.get(id(parameter.param_info))
+        if (
+            parts or held.array.any()
+        ):  # a weight that has no part in the result gets zeros, which are left out
+            name = known[1] if known else self._next_input_name()
+            self._cells.record_gradient(name, values.gather(held, parts), parameter=bool(known))
+
+    def _record_argument_gradients(self, grads: list[Tensor]) -> None:
+        """Record each with the parts that it was summed from, which are matched to it by their shape."""
+        helds = [self._values.hold(host.read(grad)) for grad in grads]
+        waiting = self._backward.parts_for_arguments(helds)
         for held in helds:
-            alike = next(
-                (n for n, parts in enumerate(waiting) if parts[0].array.shape == held.array.shape), None
-            )
-            if alike is not None or held.array.any():
-                held = values.gather(held, [] if alike is None else waiting.pop(alike))
-                self._cells.record_gradient(
-                    f"input{self._recorder.builder.count('input')}", held, parameter=False
-                )
+            alike = [n for n, parts in enumerate(waiting) if parts[0].array.shape == held.array.shape]
+            if alike or held.array.any():
+                total = self._values.gather(held, waiting.pop(alike[0]) if alike else [])
+                self._cells.record_gradient(self._next_input_name(), total, parameter=False)
+
+    def _next_input_name(self) -> str:
+        return f"input{self._recorder.builder.count('input')}"

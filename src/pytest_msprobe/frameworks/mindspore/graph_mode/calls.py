@@ -17,40 +17,44 @@ from pytest_msprobe.frameworks.both import named_by
 from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, cells_named_by
 from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Helds, Recorder
-from pytest_msprobe.frameworks.mindspore.capture.router import Begun, Router, parameters_of
+from pytest_msprobe.frameworks.mindspore.capture.router import BegunCall, Router, parameters_of
 from pytest_msprobe.frameworks.mindspore.capture.values import Held
 from pytest_msprobe.frameworks.mindspore.copies import cells_in
-from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import Frame, Visit
-from pytest_msprobe.frameworks.mindspore.graph_mode.kernels import Kernels
-from pytest_msprobe.frameworks.mindspore.graph_mode.probes import Probes
+from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellFrame, CellVisit
+from pytest_msprobe.frameworks.mindspore.graph_mode.kernels import KernelRecorder
+from pytest_msprobe.frameworks.mindspore.graph_mode.probes import ProbedGradient, Probes
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.trace.slots import argument_slot
+from pytest_msprobe.trace.slots import argument_slot, forward_slot
 
 
 @dataclass
-class _Graph:
-    """One call of it."""
+class _GraphCall:
+    """One call of compiled code: what it may use, and then what was seen and recorded inside it."""
 
     name: str
     function: Any
-    cell: Any  # whose construct it is
-    cells: list[Any] = field(default_factory=list)  # that it may call, and are part of a model
-    weights: dict[str, Tensor] = field(default_factory=dict)  # that it may read or write, by slot
-    visits: list[Visit] = field(default_factory=list)
+    cell: Any  # the cell whose ``construct`` the function is, or None
+    cells: list[Any] = field(default_factory=list)  # the cells of a watched model that it may call
+    weights: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # the parameters that it may read or write, by slot
+    visits: list[CellVisit] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 
 
 class Compiled:
+    """Records calls of compiled code, by the cells inside them or by their kernels."""
+
     def __init__(self, recorder: Recorder, cells: CellTree, router: Router, root: Path) -> None:
         self._recorder = recorder
         self._cells = cells
         self._router = router
         self._values = recorder.values
-        self._outline = router.outline
-        self._kernels = Kernels(recorder, cells, root) if recorder.options.level == "kernel" else None
+        self._boundaries = router.boundaries
+        self._kernels = KernelRecorder(recorder, cells, root) if recorder.options.level == "kernel" else None
 
     @cached_property
     def _probes(self) -> Probes:
@@ -68,7 +72,10 @@ class Compiled:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        """``owner`` is the object that the function is a method of; ``args`` leaves it out."""
+        """Call ``run``, which runs the compiled ``function``, and record what happens inside.
+
+        ``owner`` is the object that the function is a method of; ``args`` leaves it out.
+        """
         __tracebackhide__ = True
         recorder = self._recorder
         if not recorder.listening:
@@ -78,7 +85,7 @@ class Compiled:
         with ExitStack() as stack:
             if graph and begun:
                 stack.enter_context(self._watching(graph))
-            result = self._router.unseen(run, (), {})
+            result = self._router.run_as_one_op(run, (), {})
         if graph and begun:
             executor.sync()
             if recorder.quietly(self._end, graph, begun, result):
@@ -87,12 +94,14 @@ class Compiled:
                 self._router.end(begun, result)
         return result
 
-    def _describe(self, function: Any, owner: Any, arguments: object) -> _Graph:
+    def _describe(self, function: Any, owner: Any, arguments: object) -> _GraphCall:
+        """Find the cells and parameters that a function may use: its owner's, those it names or is given."""
         cell = owner if isinstance(owner, nn.Cell) and function.__name__ == "construct" else None
         name = op_name(type(cell).__name__) if cell is not None else function.__name__
-        graph = _Graph(name, function if owner is None else partial(function, owner), cell)
+        graph = _GraphCall(name, function if owner is None else partial(function, owner), cell)
         given = [leaf for _, leaf in nests.leaves(arguments, "") if isinstance(leaf, nn.Cell)]
-        for top in [owner] * isinstance(owner, nn.Cell) + cells_named_by(function) + given:
+        owners = [owner] if isinstance(owner, nn.Cell) else []
+        for top in owners + cells_named_by(function) + given:
             self._cells.adopt(top)
             own = parameters_of(top).items()
             prefix = "" if top is cell else f"{op_name(type(top).__name__)}{len(graph.weights)}_"
@@ -107,26 +116,23 @@ class Compiled:
         graph.cells = list({id(c): c for c in graph.cells}.values())
         return graph
 
-    def _begin(self, graph: _Graph, named: dict[str, Any]) -> Begun:
+    def _begin(self, graph: _GraphCall, named: dict[str, Any]) -> BegunCall:
         function = None if graph.cell is not None else graph.function
-        call, tensors, sources = begun = self._router.begin(
-            graph.name, named, function, graph.cell, graph.weights
-        )
+        call, tensors, sources = self._router.begin(graph.name, named, function, graph.cell, graph.weights)
         if graph.cell is None and graph.weights:
             call.callee = None  # to run it again would use the model's own parameters
-        return begun if call.watched else (self._without_filters(call, tensors), tensors, sources)
-
-    def _without_filters(self, call: Call, tensors: dict[str, Tensor]) -> Call:
-        """The filters are for what is inside."""
-        if self._recorder.builder.selection.in_step:
+        # A filter may leave out the call and still admit cells inside it, which need its inputs.
+        if not call.watched and self._recorder.builder.selection.in_step:
             call.inputs = {slot: self._values.look_up(tensor) for slot, tensor in tensors.items()}
-        return call
+        return call, tensors, sources
 
-    def _watching(self, graph: _Graph) -> AbstractContextManager[object]:
+    def _watching(self, graph: _GraphCall) -> AbstractContextManager[object]:
+        """Turn on the probes or the dump for this call. Leaving the returned context turns them off."""
         with ExitStack() as stack:
-            for cell in () if self._recorder.options.dropout else graph.cells:
-                if "Dropout" in type(cell).__name__:
-                    stack.enter_context(patched(cell, "training", False))
+            if not self._recorder.options.dropout:
+                for cell in graph.cells:
+                    if "Dropout" in type(cell).__name__:
+                        stack.enter_context(patched(cell, "training", False))
             if self._kernels:
                 stack.enter_context(
                     self._kernels.dumping([c for c in (graph.cell, *graph.cells) if c is not None])
@@ -138,21 +144,28 @@ class Compiled:
                 stack.enter_context(self._probes.inserted(graph.cells, hooked))
             return stack.pop_all()
 
-    def _end(self, graph: _Graph, begun: Begun, result: Any) -> bool:
-        """False if nothing inside has shown, and the call is one op."""
+    def _end(self, graph: _GraphCall, begun: BegunCall, result: Any) -> bool:
+        """Record what ran inside the call. Returns False if nothing showed, and it is to be one op."""
         call, tensors, _ = begun
-        values = self._values
-        grads = list[tuple[Any, int, Held]]()
         if self._kernels:
             self._kernels.record(call.inputs, required=True)
             changed = self._recorder.changed(call, tensors)
-            values.mark_changed([values.admit(held, "unwatched") for held in changed.values()])
+            self._values.mark_changed([self._values.admit(held, "unwatched") for held in changed.values()])
             self._mark_updates(call, tensors, changed)
             return True
+        grads: list[ProbedGradient] = []
         if graph.cells:
             graph.visits, grads = self._probes.take()
         if not graph.visits or not self._recorder.builder.selection.in_step:
             return not call.watched
+        self._record_cells(graph, begun, result, grads)
+        return True
+
+    def _record_cells(
+        self, graph: _GraphCall, begun: BegunCall, result: Any, grads: Sequence[ProbedGradient]
+    ) -> None:
+        """Record the visited cells, and the backward pass and the update if the graph has those inside."""
+        call, tensors, _ = begun
         before = {id(tensors[slot]): call.inputs[slot] for slot in graph.weights}
         changed = self._recorder.changed(call, tensors)
         self._mark_updates(call, tensors, changed)
@@ -160,45 +173,51 @@ class Compiled:
         # Where there are gradients, it is an optimizer that has changed the weights, and not their cell.
         after = {id(tensor): held for tensor, held in written if not (grads and tensor.requires_grad)}
         given = [held for slot, held in call.inputs.items() if slot not in graph.weights]
-        frame = Frame(
-            call.op.scope, graph.cell, given, name="construct" if graph.cell is not None else graph.name
-        )
+        name = graph.name if graph.cell is None else "construct"
+        frame = CellFrame(call.op.scope, graph.cell, given, name=name)
         try:
-            graph.calls = self._outline.forward(frame, graph.visits, before, after)
-            results = {slot: values.hold(host.read(t)) for slot, t in host.tensors_in(result, "out").items()}
-            gradients = {held.content for _, _, held in grads}
-            new = {
-                s: held
-                for s, held in results.items()
-                if held.content not in gradients and not values.find(held)
-            }
-            if new:
-                self._outline.between(frame, new)
-            call.outputs = {slot: held for slot, held in results.items() if held.value >= 0}
+            graph.calls = self._boundaries.forward(frame, graph.visits, before, after)
+            call.outputs = self._record_results(frame, result, grads)
             if grads:
                 self._record_gradients(graph, grads, before)
-            self._record_updates(
-                frame, grads, {slot: held for slot, held in changed.items() if held.value < 0}, begun
-            )
+            updated = {slot: held for slot, held in changed.items() if held.value < 0}
+            self._record_updates(frame, grads, updated, begun)
         finally:
-            self._outline.close()
-        return True
+            self._boundaries.close()
+
+    def _record_results(self, frame: CellFrame, result: Any, grads: Sequence[ProbedGradient]) -> Helds:
+        """Return the call's results. Any that no cell made, gradients apart, are put down to the frame."""
+        values = self._values
+        results = {slot: values.hold(host.read(t)) for slot, t in host.tensors_in(result, "out").items()}
+        gradients = {grad.held.content for grad in grads}
+        new = {
+            s: held for s, held in results.items() if held.content not in gradients and not values.find(held)
+        }
+        if new:
+            self._boundaries.record_between(frame, new)
+        return {slot: held for slot, held in results.items() if held.value >= 0}
 
     def _mark_updates(self, call: Call, tensors: Mapping[str, Tensor], changed: Helds) -> None:
-        """A graph that changes one learned weight has an optimizer, and is meant to change them all."""
+        """Mark all the learned weights as updated, if the graph has changed one.
+
+        Such a graph has an optimizer inside, which is meant to change them all.
+        """
         learned = {slot for slot, t in tensors.items() if isinstance(t, ms.Parameter) and t.requires_grad}
         if any(argument_slot(slot) in learned for slot in changed):
             self._values.mark_changed(held for slot, held in call.inputs.items() if slot in learned)
 
-    def _by_value(self, graph: _Graph, grads: Sequence[tuple[Any, int, Held]]) -> dict[int, Held]:
-        """The gradients of a cell's outputs arrive in the reverse order of its calls."""
+    def _output_gradients(self, graph: _GraphCall, grads: Sequence[ProbedGradient]) -> dict[int, Held]:
+        """Return the gradients of cells' outputs, by the output's value.
+
+        Those of one cell arrive in the reverse order of its calls.
+        """
         waiting: dict[tuple[int, int], list[Held]] = {}
         for visit in graph.visits:
             for position, held in enumerate(visit.outputs.values()):
                 waiting.setdefault((id(visit.cell), position), []).append(held)
         found = {}
-        for subject, position, grad in grads:
-            outputs = waiting.get((id(subject), position), [])
+        for cell, position, grad in grads:
+            outputs = waiting.get((id(cell), position), [])
             while outputs and outputs[-1].array.shape != grad.array.shape:
                 outputs.pop()
             if outputs:
@@ -206,13 +225,12 @@ class Compiled:
         return found
 
     def _record_gradients(
-        self, graph: _Graph, grads: Sequence[tuple[Any, int, Held]], before: Mapping[int, Held]
+        self, graph: _GraphCall, grads: Sequence[ProbedGradient], before: Mapping[int, Held]
     ) -> None:
-        """The graph has its backward pass inside."""
-        weights = [(before[id(subject)], grad) for subject, _, grad in grads if id(subject) in before]
-        self._outline.backward(
-            graph.calls, self._by_value(graph, grads) | {w.value: g for w, g in weights}, {}
-        )
+        """Record the backward ops and the weights' gradients of a graph with its backward pass inside."""
+        weights = [(before[id(grad.owner)], grad.held) for grad in grads if id(grad.owner) in before]
+        by_value = self._output_gradients(graph, grads) | {weight.value: grad for weight, grad in weights}
+        self._boundaries.backward(graph.calls, by_value, {})
         for weight, grad in sorted(weights, key=lambda pair: pair[0].name):
             if grad.value >= 0 or grad.array.any():
                 self._cells.record_gradient(
@@ -220,9 +238,13 @@ class Compiled:
                 )
 
     def _record_updates(
-        self, frame: Frame, grads: Sequence[tuple[Any, int, Held]], written: Helds, begun: Begun
+        self, frame: CellFrame, grads: Sequence[ProbedGradient], written: Helds, begun: BegunCall
     ) -> None:
-        """Those of an optimizer inside the graph: an op for each weight, with the moments named after it."""
+        """Record the work of an optimizer inside the graph, as one op for each weight.
+
+        A weight's op also writes its moments, which are recognised because their names end with the
+        weight's.
+        """
         call, tensors, _ = begun
         gradients = {s.name: held for s, _, held in grads if isinstance(s, ms.Parameter) and held.value >= 0}
         groups: dict[str, Helds] = {}
@@ -234,15 +256,17 @@ class Compiled:
             read = {slot: call.inputs[slot] for slot in (argument_slot(name) for name in outputs)}
             given = [gradients[owner]] if owner else gradients.values()
             read |= {f"gradient{n}": held for n, held in enumerate(given)}
-            self._outline.between(Frame(frame.scope, None, [], name="update"), outputs, read)
+            self._boundaries.record_between(CellFrame(frame.scope, None, [], name="update"), outputs, read)
 
-    def _backward(self, graph: _Graph, call: Call, incoming: Helds, outgoing: Helds) -> None:
-        """The graph's backward pass has run as one node of a PyNative pass."""
+    def _backward(self, graph: _GraphCall, call: Call, incoming: Helds, outgoing: Helds) -> None:
+        """Record the graph's backward pass, which has just run as one node of a PyNative pass."""
         executor.sync()
         if self._kernels:
             self._kernels.record(incoming, required=False)
         elif graph.calls:
-            grads = self._by_value(graph, self._probes.take()[1])
+            grads = self._output_gradients(graph, self._probes.take()[1])
             for slots, helds in ((call.outputs, incoming), (call.inputs, outgoing)):
-                grads |= {slots[s[5:]].value: held for s, held in helds.items() if s[5:] in slots}
-            self._outline.backward(graph.calls, grads, incoming)
+                for slot, grad in helds.items():
+                    if forward_slot(slot) in slots:
+                        grads[slots[forward_slot(slot)].value] = grad
+            self._boundaries.backward(graph.calls, grads, incoming)

@@ -6,9 +6,9 @@ which is known only by its result and by the values that came before it.
 
 from __future__ import annotations
 
-from collections import defaultdict
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, settings_of
@@ -18,14 +18,14 @@ from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
-from pytest_msprobe.trace.slots import gradient_slot, written_slot
+from pytest_msprobe.trace.slots import forward_slot, gradient_slot, written_slot
 
-_RECENT = 4  # of the values within a cell, besides its arguments
+_RECENT = 4  # how many of a cell's latest values count as inputs of the code between its children
 
 
 @dataclass
-class Frame:
-    """One call of a cell that has children; or with no cell, a compiled function."""
+class CellFrame:
+    """One call of a cell that has children, or, with no cell, of a compiled function."""
 
     scope: Scope
     cell: Any
@@ -34,42 +34,47 @@ class Frame:
     name: str = "construct"
 
     def remember(self, helds: Iterable[Held]) -> None:
+        """Keep the latest few values that have appeared within this call."""
         self.recent = [*self.recent, *helds][-_RECENT:]
 
 
 @dataclass
-class Visit:
-    """One call of a cell inside compiled code. ``plain`` means that it took nothing but these tensors."""
+class CellVisit:
+    """What a probe reported of one call of a cell inside compiled code."""
 
     cell: Any
     inputs: Helds
     outputs: Helds
-    plain: bool
+    only_tensors: bool  # whether it took no arguments but ``inputs``
 
 
-class Outline:
+class CellBoundaryRecorder:
+    """Records ops from nothing but the tensors that enter and leave each cell."""
+
     def __init__(self, recorder: Recorder, cells: CellTree) -> None:
         self._recorder = recorder
         self._cells = cells
         self._values = recorder.values
         self._weights: Mapping[int, Held] = {}  # as they were before the compiled call, by id()
-        self._calls: list[Call] | None = None  # its ops so far
+        self._calls: list[Call] | None = None  # the ops of the compiled call so far
 
-    def _own(self, cell: Any) -> Helds:
+    def _weights_of(self, cell: Any) -> Helds:
+        """Return a cell's own parameters, as they were before the compiled call."""
         found = own_parameters(cell) if cell is not None else {}
         return {key: self._weights.get(id(p)) or self._values.look_up(p) for key, p in found.items()}
 
-    def bridge(self, frame: Frame, held: Held) -> Held:
-        """The value of a tensor that surfaces within the frame."""
+    def value_of(self, frame: CellFrame, held: Held) -> Held:
+        """Find a tensor's value. One that no op has made is put down to the frame's own code."""
         if not self._values.find(held):
-            self.between(frame, {"out": held})
+            self.record_between(frame, {"out": held})
         return held if held.value >= 0 else self._values.admit(held)
 
-    def between(self, frame: Frame, outputs: Helds, weights: Helds | None = None) -> None:
+    def record_between(self, frame: CellFrame, outputs: Helds, weights: Helds | None = None) -> None:
+        """Record the unseen code between a cell's children as one op that made ``outputs``."""
         call = self._recorder.identify(frame.name, frame.scope)
         if call.watched:
             call.inputs = {f"seen.{n}": held for n, held in enumerate([*frame.arguments, *frame.recent])}
-            call.inputs |= self._own(frame.cell) | (weights or {})
+            call.inputs |= self._weights_of(frame.cell) | (weights or {})
             call.op.partial = True
             call.op.arguments = {} if frame.cell is None else settings_of(frame.cell)
             self._recorder.conclude(call, outputs)
@@ -78,18 +83,24 @@ class Outline:
             frame.remember(list(outputs.values())[:_RECENT])
 
     def forward(
-        self, outer: Frame, visits: Sequence[Visit], weights: Mapping[int, Held], after: dict[int, Held]
+        self,
+        outer: CellFrame,
+        visits: Sequence[CellVisit],
+        weights: Mapping[int, Held],
+        after: dict[int, Held],
     ) -> list[Call]:
-        """Cells report when they end, so a cell's parent is the next one to report that contains it.
+        """Record the ops of a compiled call from its cells' visits, and return them in order.
 
-        ``after`` holds the parameters that the call has changed. Each cell takes its own out.
+        ``weights`` holds the parameters as they were before the call, by id(). ``after`` holds those that
+        the call has changed, and each cell takes its own out of it.
         """
         self._weights = weights
         self._calls = []
         parents = self._parents(visits)
-        frames = dict[int, Frame]()
+        frames: dict[int, CellFrame] = {}
 
-        def frame_of(index: int | None) -> Frame:
+        def frame_of(index: int | None) -> CellFrame:
+            """Return a visit's frame, after entering it and its parents if that is still to do."""
             if index is not None and index not in frames:
                 frames[index] = self._enter(visits[index], frame_of(parents[index]), parents[index] is None)
             return outer if index is None else frames[index]
@@ -99,10 +110,10 @@ class Outline:
             leaf = index not in frames
             frame = frame_of(index)
             if leaf:
-                once = sum(other.cell is visit.cell for other in visits) == 1 if after else True
-                self._whole(visit, frame, after if last[id(visit.cell)] == index else {}, once)
+                once = not after or sum(other.cell is visit.cell for other in visits) == 1
+                self._record_leaf(visit, frame, after if last[id(visit.cell)] == index else {}, once)
             outputs = {
-                slot: h if h.value >= 0 else self.bridge(frame, h) for slot, h in visit.outputs.items()
+                slot: h if h.value >= 0 else self.value_of(frame, h) for slot, h in visit.outputs.items()
             }
             outermost = parents[index] is None and not self._recorder.scopes
             if self._cells.wants("output", outermost):
@@ -111,29 +122,37 @@ class Outline:
         return self._calls
 
     def close(self) -> None:
+        """Forget the compiled call that has just been recorded."""
         self._weights = {}
         self._calls = None
 
-    def _parents(self, visits: Sequence[Visit]) -> list[int | None]:
-        upcoming: dict[str, int] = {}
+    def _parents(self, visits: Sequence[CellVisit]) -> list[int | None]:
+        """Return the index of each visit's parent.
+
+        Cells report when they end, so a cell's parent is the next one to report that contains it.
+        """
+        upcoming: dict[str, int] = {}  # the next visit of each path
         parents: list[int | None] = []
         for index in reversed(range(len(visits))):
-            path = above = self._cells.paths[id(visits[index].cell)][0]
-            while above and (above := above.rpartition(".")[0]) not in upcoming:
-                pass
-            parents.append(upcoming.get(above) if above != path else None)
+            path = self._cells.paths[id(visits[index].cell)][0]
+            above = path.rpartition(".")[0]
+            while above and above not in upcoming:
+                above = above.rpartition(".")[0]
+            parents.append(upcoming.get(above) if path else None)
             upcoming[path] = index
         return parents[::-1]
 
-    def _enter(self, visit: Visit, parent: Frame, top: bool) -> Frame:
+    def _enter(self, visit: CellVisit, parent: CellFrame, top: bool) -> CellFrame:
+        """Open a visited cell's scope, and record its inputs. ``top`` says that it has no parent."""
         outermost = top and not self._recorder.scopes
-        inputs = {slot: self.bridge(parent, held) for slot, held in visit.inputs.items()}
+        inputs = {slot: self.value_of(parent, held) for slot, held in visit.inputs.items()}
         scope = self._cells.enter(visit.cell, outermost)
         if self._cells.wants("input", outermost):
             self._cells.record("input", scope, inputs, False)
-        return Frame(scope, visit.cell, list(inputs.values()))
+        return CellFrame(scope, visit.cell, list(inputs.values()))
 
-    def _whole(self, visit: Visit, frame: Frame, after: dict[int, Held], once: bool) -> None:
+    def _record_leaf(self, visit: CellVisit, frame: CellFrame, after: dict[int, Held], once: bool) -> None:
+        """Record a cell without visited children as one op. ``once`` says that it ran only once."""
         cell = visit.cell
         call = self._recorder.identify(op_name(type(visit.cell).__name__), frame.scope)
         if not call.watched:
@@ -146,41 +165,43 @@ class Outline:
         call.inputs = visit.inputs | {slot: self._weights[id(p)] for slot, p in own.items()}
         call.op.arguments = settings_of(cell)
         written = {written_slot(slot): after.pop(id(p)) for slot, p in own.items() if id(p) in after}
-        if visit.plain and not ("Dropout" in type(cell).__name__ and cell.training):
+        if visit.only_tensors and not ("Dropout" in type(cell).__name__ and cell.training):
             call.callee = Callee(dict.fromkeys(visit.inputs), cell=cell, own=own, exact=once or not written)
         self._recorder.conclude(call, visit.outputs | written)
         assert self._calls is not None
         self._calls.append(call)
 
     def backward(self, calls: Sequence[Call], grads: Mapping[int, Held], given: Helds) -> None:
-        """``grads`` has the gradients of values; each is put down to the first op that took its value.
+        """Record the backward ops of a compiled call, from the gradients that its probes reported.
 
-        ``given`` are those that came from outside, and have their values.
+        ``grads`` has them by the value that each is the gradient of, and each is put down to the first op
+        that took that value. ``given`` are those from outside the call, which are in the trace already.
         """
-        takers: dict[int, list[tuple[Call, str]]] = defaultdict(list)
-        for call in sorted(calls, key=lambda call: call.op.partial):
+        first_users: dict[int, tuple[Call, str]] = {}
+        for call in sorted(
+            calls, key=lambda call: call.op.partial
+        ):  # real cells before the code between them
             for slot, held in call.inputs.items():
-                takers[held.value].append((call, slot))
+                first_users.setdefault(held.value, (call, slot))
         recent = list(given.values())
         for call in reversed(calls):
-            own = {
-                gradient_slot(slot): grads[held.value]
-                for slot, held in call.inputs.items()
-                if held.value in grads
-                and takers[held.value][0] == (call, slot)
-                and grads[held.value].value < 0
-            }
+            outgoing = {}
+            for slot, held in call.inputs.items():
+                grad = grads.get(held.value)
+                if grad is not None and grad.value < 0 and first_users[held.value] == (call, slot):
+                    outgoing[gradient_slot(slot)] = grad
             incoming = {
                 gradient_slot(s): grads[held.value] for s, held in call.outputs.items() if held.value in grads
             }
-            for value, held in ((call.outputs[slot[5:]].value, held) for slot, held in incoming.items()):
-                if held.value < 0:
-                    self._values.admit(held, "unwatched" if recent else "input")
-                self._cells.gradient_arrived(value, held)
-            if own:
-                known = bool(incoming) and not call.op.partial
-                incoming |= {} if known else {f"grad.seen.{n}": held for n, held in enumerate(recent)}
+            for slot, grad in incoming.items():
+                if grad.value < 0:
+                    self._values.admit(grad, "unwatched" if recent else "input")
+                self._cells.gradient_arrived(call.outputs[forward_slot(slot)].value, grad)
+            if outgoing:
+                inputs_known = bool(incoming) and not call.op.partial
+                if not inputs_known:
+                    incoming |= {gradient_slot(f"seen.{n}"): held for n, held in enumerate(recent)}
                 if call.callee is not None:  # what its parent does with the same tensor adds to the gradient
-                    call.callee = replace(call.callee, exact=False)
-                self._recorder.emit_backward(call, incoming, own, replays=known)
-            recent = [*recent, *incoming.values(), *own.values()][-_RECENT:]
+                    call.callee = dataclasses.replace(call.callee, exact=False)
+                self._recorder.emit_backward(call, incoming, outgoing, replays=inputs_known)
+            recent = [*recent, *incoming.values(), *outgoing.values()][-_RECENT:]

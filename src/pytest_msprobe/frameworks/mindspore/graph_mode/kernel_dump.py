@@ -18,13 +18,15 @@ from pytest_msprobe.frameworks.mindspore.private import native
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
-# type.full name.task.stream.time.side.slot.format[.dtype].npy
+# A tensor's file is named type.full name.task.stream.time.side.slot.format[.dtype].npy
 _FILE = re.compile(r"([^.]+)\.(.+)\.\d+\.\d+\.(\d+)\.(input|output)\.(\d+)\.[^.]+(?:\.([^.]+))?\.npy")
 _KERNEL = re.compile(r"# Fullname with scope: \((.*)\)")
 _LINE = re.compile(r"# In file (.+?):(\d+)(~\d+)?(?:, (\d+~\d+))?/(.*)")
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
+    """One frame of the Python stack that led to a kernel, as the saved graph gives it."""
+
     file: str
     number: int
     columns: str
@@ -32,17 +34,19 @@ class Line(NamedTuple):
 
 
 @dataclass
-class Kernel:
+class DumpedKernel:
+    """One run of a kernel, with its tensors by position."""
+
     kind: str
     name: str  # its scope and number, with underscores for slashes
     graph: str
     inputs: dict[int, Array] = field(default_factory=dict)
     outputs: dict[int, Array] = field(default_factory=dict)
-    lines: tuple[Line, ...] = ()  # the calls that led to it, the outermost first
+    lines: tuple[SourceLine, ...] = ()  # the calls that led to it, the outermost first
 
 
-class Dump:
-    """It writes only between ``start`` and ``stop``."""
+class KernelDump:
+    """MindSpore's dump of kernels, which writes files only between ``start`` and ``stop``."""
 
     def __init__(self) -> None:
         if dump_settings.VARIABLE not in os.environ:
@@ -54,7 +58,7 @@ class Dump:
                 "has set up for another purpose. Unset that, or choose another level."
             )
         self._folder = file.parent
-        self._graphs: dict[str, dict[str, list[list[Line]]]] = {}
+        self._graphs: dict[str, dict[str, list[list[SourceLine]]]] = {}
 
     def start(self) -> None:
         self._clear()
@@ -68,22 +72,23 @@ class Dump:
         for folder in self._folder.glob("rank_*/net"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def take(self) -> list[Kernel]:
-        """What has run since the last time, in order."""
-        files = [
-            (int(m[3]), m, file)
-            for file in self._folder.glob("rank_*/net/*/*/*.npy")
-            if (m := _FILE.fullmatch(file.name))
-        ]
-        kernels: list[Kernel] = []
-        running: dict[tuple[Path, str], Kernel] = {}
+    def take(self) -> list[DumpedKernel]:
+        """Read the kernels that have run since the last call, in order, and delete their files."""
+        files = []
+        for file in self._folder.glob("rank_*/net/*/*/*.npy"):
+            if match := _FILE.fullmatch(file.name):
+                written_at = int(match[3])
+                files.append((written_at, match, file))
+        kernels: list[DumpedKernel] = []
+        running: dict[tuple[Path, str], DumpedKernel] = {}
         for _, match, file in sorted(files, key=lambda entry: entry[0]):
             kind, name, _, side, slot, dtype = match.groups()
             if kind == "Parameter" or kind.startswith("ValueNode") or "cst" in kind:
                 continue
             kernel = running.get((file.parent, name))
             if kernel is None or int(slot) in getattr(kernel, f"{side}s"):  # in a loop it runs again
-                kernel = running[file.parent, name] = Kernel(kind, name, file.parent.parent.name)
+                kernel = DumpedKernel(kind, name, graph=file.parent.parent.name)
+                running[file.parent, name] = kernel
                 kernels.append(kernel)
             if (array := _load(file, dtype)) is not None:
                 getattr(kernel, f"{side}s")[int(slot)] = array
@@ -91,47 +96,50 @@ class Dump:
         self._clear()
         return kernels
 
-    def _add_lines(self, kernels: list[Kernel]) -> None:
-        """The saved graph numbers its kernels anew, in the same order."""
+    def _add_lines(self, kernels: list[DumpedKernel]) -> None:
+        """Give each kernel its source lines from the saved graph.
+
+        That graph numbers its kernels anew but in the same order, so they are matched by their rank.
+        """
         numbers: dict[tuple[str, str], set[int]] = defaultdict(set)
         for kernel in kernels:
-            stem, number = _split(kernel.name)
+            stem, number = _split_number(kernel.name)
             numbers[kernel.graph, stem].add(number)
         for kernel in kernels:
-            stem, number = _split(kernel.name)
+            stem, number = _split_number(kernel.name)
             ran = sorted(numbers[kernel.graph, stem])
-            saved = self._graph(kernel.graph).get(stem, [])
+            saved = self._saved_graph(kernel.graph).get(stem, [])
             if len(ran) == len(saved):
                 kernel.lines = tuple(saved[ran.index(number)])
 
-    def _graph(self, number: str) -> dict[str, list[list[Line]]]:
-        """The lines behind each kernel, by its name without the number."""
+    def _saved_graph(self, number: str) -> dict[str, list[list[SourceLine]]]:
+        """Parse a saved graph into the lines behind each kernel, by its name without the number."""
         if number not in self._graphs:
-            found: dict[tuple[str, int], list[Line]] = {}
-            lines: list[Line] = []
+            found: dict[tuple[str, int], list[SourceLine]] = {}
+            lines: list[SourceLine] = []
             for file in self._folder.glob(f"rank_*/graphs/*_graph_{number}.ir"):
                 for text in file.read_text("utf-8", "replace").splitlines():
                     if kernel := _KERNEL.search(text):
-                        lines = found[_split(kernel[1].replace("/", "_"))] = []
+                        lines = found[_split_number(kernel[1].replace("/", "_"))] = []
                     elif line := _LINE.search(text):
                         opens = bool(line[3]) and ("def construct" in line[5] or "@" in line[5])
-                        lines.append(Line(line[1], int(line[2]), line[4] or "", opens))
+                        lines.append(SourceLine(line[1], int(line[2]), line[4] or "", opens))
             graph = self._graphs[number] = defaultdict(list)
             for (stem, _), lines in sorted(found.items()):
                 graph[stem].append(lines)
         return self._graphs[number]
 
 
-def _split(name: str) -> tuple[str, int]:
+def _split_number(name: str) -> tuple[str, int]:
+    """Split a kernel's name, such as ``Default_Add-op3``, into its stem and its number."""
     stem, _, number = name.rpartition("-op")
     return (stem, int(number)) if number.isdecimal() else (name, 0)
 
 
-def _load(file: Path, spelled: str | None) -> Array | None:
+def _load(file: Path, dtype_in_name: str | None) -> Array | None:
+    """Load a dumped tensor in the dtype that its file's name gives. Returns None if it is not numeric."""
     array: Array = np.load(file, allow_pickle=False)
-    name = dtypes.canonical(spelled or array.dtype.name)
-    return (
-        array.astype(numpy_dtype(name), copy=False)
-        if name in dtypes.NAMES and array.dtype.kind in "biufc"
-        else None
-    )
+    name = dtypes.canonical(dtype_in_name or array.dtype.name)
+    if name not in dtypes.NAMES or array.dtype.kind not in "biufc":
+        return None
+    return array.astype(numpy_dtype(name), copy=False)

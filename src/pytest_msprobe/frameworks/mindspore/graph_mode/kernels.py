@@ -17,8 +17,8 @@ from pytest_msprobe.frameworks.mindspore import primitives
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree
 from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Helds, Recorder
 from pytest_msprobe.frameworks.mindspore.capture.values import Content
-from pytest_msprobe.frameworks.mindspore.graph_mode.kernel_dump import Dump, Kernel, Line
-from pytest_msprobe.frameworks.mindspore.graph_mode.probes import own_graphs
+from pytest_msprobe.frameworks.mindspore.graph_mode.kernel_dump import DumpedKernel, KernelDump, SourceLine
+from pytest_msprobe.frameworks.mindspore.graph_mode.probes import separate_graph_cache
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive, kind_of, op_name
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
@@ -30,20 +30,22 @@ _SHORT = 8  # an integer tensor up to this size that no kernel made is an axis, 
 _MINDSPORE = Path(ms.__file__).parent
 
 
-class Kernels:
+class KernelRecorder:
+    """Records compiled calls at ``level="kernel"``, from the files of MindSpore's dump."""
+
     def __init__(self, recorder: Recorder, cells: CellTree, root: Path) -> None:
         self._recorder = recorder
         self._cells = cells
         self._values = recorder.values
         self._root = root
-        self._paths: list[str] = []
-        self._scratch: set[Content] = set()
+        self._paths: list[str] = []  # of the cells, by the number in their scope
+        self._workspace: set[Content] = set()  # the outputs that are not recorded
         self._touched: dict[int, list[Call]] = {}  # the kernels that read or made each value
         self._started = False
 
     @cached_property
-    def _dump(self) -> Dump:
-        return Dump()
+    def _dump(self) -> KernelDump:
+        return KernelDump()
 
     def close(self) -> None:
         if self._started:
@@ -51,22 +53,33 @@ class Kernels:
 
     @contextmanager
     def dumping(self, cells: Sequence[Any]) -> Iterator[None]:
-        """A kernel's name starts with the scope of its cell, which under ``jit`` most cells do not have."""
+        """Dump the kernels that run in the block, with a mark of their cell in their names.
+
+        A kernel's name starts with its cell's scope. Under ``jit`` most cells have none, so each is given
+        one.
+        """
         self._dump.start()
         self._started = True
         with ExitStack() as stack:
-            stack.enter_context(own_graphs(f"msprobe{id(self)}"))
+            stack.enter_context(separate_graph_cache(f"msprobe{id(self)}"))
             for cell in cells:
-                if (known := self._cells.paths.get(id(cell))) is not None:
-                    self._paths += [known[0]] * (known[0] not in self._paths)
-                    own = cell._scope
-                    stack.callback(vars(cell).update, _scope=own)
-                    again = "recompute_" * str(own).startswith("recompute_")
-                    vars(cell)["_scope"] = f"{again}Default/msprobe{self._paths.index(known[0])}cell"
+                known = self._cells.paths.get(id(cell))
+                if known is None:
+                    continue
+                path = known[0]
+                if path not in self._paths:
+                    self._paths.append(path)
+                stack.callback(vars(cell).update, _scope=cell._scope)
+                prefix = "recompute_" if str(cell._scope).startswith("recompute_") else ""
+                vars(cell)["_scope"] = f"{prefix}Default/msprobe{self._paths.index(path)}cell"
             yield
 
     def record(self, given: Helds, *, required: bool) -> None:
-        """``given`` went into the graph. With none ``required``, this is its backward pass."""
+        """Record the kernels that have just run. ``given`` holds the tensors that went into the graph.
+
+        ``required`` is true for a forward call, where an empty dump is an error, and false for its backward
+        pass.
+        """
         kernels = self._dump.take()
         if required and not kernels:
             raise MsprobeError(
@@ -78,70 +91,76 @@ class Kernels:
             return
         for held in given.values():
             self._values.expose(held)
-        for kernel, path in zip(kernels, self._place(kernels), strict=True):
+        for kernel, path in zip(kernels, self._cells_of(kernels), strict=True):
             self._record(kernel, path, not required or kernel.name.startswith("Gradients"))
 
-    def _place(self, kernels: list[Kernel]) -> list[str | None]:
-        """The cell of each kernel, where its name or its lines tell. Lines that may be wrong are dropped.
+    def _cells_of(self, kernels: list[DumpedKernel]) -> list[str | None]:
+        """Return the path of each kernel's cell, where its name or its lines tell. Drops doubtful lines.
 
         An op that the compiler splits up has no scope. And all calls of one function on tensors of one shape
         have the lines of the first, which are right for the others only in a layer that is repeated.
         """
-        paths = [
-            self._paths[int(cell[1])] if (cell := _CELL.search(k.name)) and "Grad_" not in k.name else None
-            for k in kernels
-        ]
-        kinds = self._recorder.builder.trace.modules
-        homes = defaultdict[object, list[str]](list)
-        alike: dict[object, list[int]] = defaultdict(list)
+        paths = [self._path_in_name(kernel) for kernel in kernels]
+        by_lines: dict[object, list[int]] = defaultdict(list)
         for index, kernel in enumerate(kernels):
-            alike[kernel.kind, kernel.lines, "Grad_" in kernel.name].append(index)
-        for first, *others in alike.values():
-            for index in (first, *others):
-                path = paths[index]
-                original = paths[first]
-                if path is None or original is None:
-                    continue
-                if index != first and (path == original or kinds[path] != kinds[original]):
-                    kernels[index].lines = ()
-                elif path not in (known := homes[_home(kernels[index])]):
-                    known.append(path)
-        for indices in alike.values():
-            known = homes[home] if (home := _home(kernels[indices[0]])) else []
-            sure = len(indices) if len(indices) == len(known) else 1
+            by_lines[kernel.kind, kernel.lines, "Grad_" in kernel.name].append(index)
+        groups = list(by_lines.values())
+        cells_by_lines = self._match_lines_to_cells(kernels, paths, groups)
+        for indices in groups:
+            lines = _lines_to_cell(kernels[indices[0]])
+            cells = cells_by_lines[lines] if lines else []
+            # With one kernel for each repeat of a layer, they go in order. Else only the first is certain.
+            certain = len(indices) if len(indices) == len(cells) else 1
             for turn, index in enumerate(indices):
-                if paths[index] is None and turn >= sure:
+                if paths[index] is not None:
+                    continue
+                if turn >= certain:
                     kernels[index].lines = ()
-                elif paths[index] is None and known and kernels[index].name.startswith("Expand"):
-                    paths[index] = known[turn]
+                elif cells and kernels[index].name.startswith("Expand"):
+                    paths[index] = cells[turn]
         return paths
 
-    def _record(self, kernel: Kernel, path: str | None, backward: bool) -> None:
-        values = self._values
+    def _path_in_name(self, kernel: DumpedKernel) -> str | None:
+        """Return the cell whose scope a forward kernel has in its name."""
+        match = _CELL.search(kernel.name)
+        return self._paths[int(match[1])] if match and "Grad_" not in kernel.name else None
+
+    def _match_lines_to_cells(
+        self, kernels: list[DumpedKernel], paths: list[str | None], groups: list[list[int]]
+    ) -> dict[tuple[SourceLine, ...], list[str]]:
+        """Return the cells that each stack of lines leads to, from the kernels whose cell is known.
+
+        A kernel loses the lines of its group's first, unless it is in another cell of the same class.
+        """
+        classes = self._recorder.builder.trace.modules
+        cells_by_lines: dict[tuple[SourceLine, ...], list[str]] = defaultdict(list)
+        for indices in groups:
+            first_path = paths[indices[0]]
+            for index in indices:
+                path = paths[index]
+                if path is None or first_path is None:
+                    continue
+                if index != indices[0] and (path == first_path or classes[path] != classes[first_path]):
+                    kernels[index].lines = ()
+                    continue
+                cells = cells_by_lines[_lines_to_cell(kernels[index])]
+                if path not in cells:
+                    cells.append(path)
+        return cells_by_lines
+
+    def _record(self, kernel: DumpedKernel, path: str | None, backward: bool) -> None:
+        """Record one kernel as an op of the cell at ``path``."""
         recorder = self._recorder
-        inputs = {}
-        numbers = {}
-        for slot, array in sorted(kernel.inputs.items()):
-            held = values.hold(array)
-            if values.find(held) and (array.ndim or array.dtype.kind not in "bi"):
-                inputs[str(slot)] = held
-            elif array.dtype.kind in "bi" and array.size <= _SHORT and array.ndim < 2:
-                numbers[str(slot)] = array.tolist()
-            elif held.content not in self._scratch:
-                inputs[str(slot)] = values.add(held, "input" if array.size == 1 else "unwatched")
-        origin = self._origin(kernel, inputs)
-        backward |= not _CELL.search(kernel.name) and origin is not None and origin.op.phase == "backward"
-        lines = [line for line in kernel.lines if not Path(line.file).is_relative_to(_MINDSPORE)]
-        location = f"{portable(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
+        inputs, numbers = self._split_inputs(kernel)
+        related = self._related_call(kernel, inputs)
+        if not _CELL.search(kernel.name):
+            backward |= related is not None and related.op.phase == "backward"
+            if backward:
+                path = None  # it belongs with its forward kernel, whatever its lines say
         forward = _GRADIENT_OF.search(kernel.name)
         name = op_name(forward[1] if forward else kernel.kind)
-        part = f".backward/{kernel.kind}" * backward
-        call = recorder.identify(
-            name,
-            self._scope(kernel, path if not backward or _CELL.search(kernel.name) else None, origin),
-            location,
-            part,
-        )
+        suffix = f".backward/{kernel.kind}" if backward else ""
+        call = recorder.identify(name, self._scope(kernel, path, related), self._location(kernel), suffix)
         if not call.watched or (backward and recorder.options.phase == "forward"):
             return
         call.inputs = inputs
@@ -150,50 +169,85 @@ class Kernels:
         call.op.arguments = primitives.literals(numbers, native=True)
         call.op.partial = len(inputs) + len(numbers) < len(kernel.inputs)
         call.callee = _callee(kernel, inputs, numbers)
-        arrays = [array for _, array in sorted(kernel.outputs.items())]
-        kept = kind_of(kernel.kind).results(arrays[0] if len(arrays) == 1 else arrays)
-        kept = {"out": kept} if not isinstance(kept, list) else {f"out.{n}": a for n, a in enumerate(kept)}
-        self._scratch |= {values.content(a) for a in arrays if not any(a is other for other in kept.values())}
-        recorder.conclude(call, {slot: values.hold(array) for slot, array in kept.items()})
+        recorder.conclude(call, self._outputs(kernel))
         for held in (*inputs.values(), *call.outputs.values()):
-            self._touched.setdefault(held.value, []).append(Call(call.op, True))
+            self._touched.setdefault(held.value, []).append(Call(call.op, watched=True))
 
-    def _origin(self, kernel: Kernel, inputs: Helds) -> Call | None:
-        """The compiler drops the scope of most gradient kernels, and of ops that it splits up.
+    def _split_inputs(self, kernel: DumpedKernel) -> tuple[Helds, dict[str, Any]]:
+        """Split a kernel's inputs into tensors and plain numbers, which the dump writes as tensors too."""
+        values = self._values
+        tensors = {}
+        numbers = {}
+        for slot, array in sorted(kernel.inputs.items()):
+            held = values.hold(array)
+            is_integer = array.dtype.kind in "bi"
+            if values.find(held) and (array.ndim or not is_integer):
+                tensors[str(slot)] = held
+            elif is_integer and array.size <= _SHORT and array.ndim < 2:
+                numbers[str(slot)] = array.tolist()
+            elif held.content not in self._workspace:
+                tensors[str(slot)] = values.add(held, "input" if array.size == 1 else "unwatched")
+        return tensors, numbers
 
-        A gradient kernel reads what its forward kernel read or made; any other goes with its neighbour.
+    def _location(self, kernel: DumpedKernel) -> str:
+        """Return the innermost line behind the kernel that is not MindSpore's own."""
+        lines = [line for line in kernel.lines if not Path(line.file).is_relative_to(_MINDSPORE)]
+        return f"{portable(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
+
+    def _outputs(self, kernel: DumpedKernel) -> Helds:
+        """Return the outputs to record by slot, and remember the others as workspace."""
+        arrays = [array for _, array in sorted(kernel.outputs.items())]
+        results = kind_of(kernel.kind).results(arrays[0] if len(arrays) == 1 else arrays)
+        if isinstance(results, list):
+            kept = {f"out.{n}": array for n, array in enumerate(results)}
+        else:
+            kept = {"out": results}
+        for array in arrays:
+            if not any(array is other for other in kept.values()):
+                self._workspace.add(self._values.content(array))
+        return {slot: self._values.hold(array) for slot, array in kept.items()}
+
+    def _related_call(self, kernel: DumpedKernel, inputs: Helds) -> Call | None:
+        """Return an earlier kernel that shares a tensor with this one, and so shows its cell.
+
+        The compiler drops the scope of most gradient kernels, and of ops that it splits up. A gradient
+        kernel reads what its forward kernel read or made; any other goes with the last kernel to touch its
+        first input.
         """
-        telling = [held for held in inputs.values() if held.array.size > 1]  # every cell may use the number 1
-        neighbours = [call for held in telling for call in self._touched.get(held.value, ())]
+        distinctive = [
+            held for held in inputs.values() if held.array.size > 1
+        ]  # every cell may use the number 1
+        neighbours = [call for held in distinctive for call in self._touched.get(held.value, ())]
         if forward := _GRADIENT_OF.search(kernel.name):
             own = [call.op.name for call in neighbours if call.op.op == op_name(forward[1])]
             ahead = [call for call in neighbours if call.op.name in own and call.op.phase == "forward"]
             if ahead:
                 return max(reversed(ahead), key=lambda call: own.count(call.op.name))
-        return self._touched.get(telling[0].value, [None])[-1] if telling else None
+        return self._touched.get(distinctive[0].value, [None])[-1] if distinctive else None
 
-    def _scope(self, kernel: Kernel, path: str | None, origin: Call | None) -> Scope:
+    def _scope(self, kernel: DumpedKernel, path: str | None, related: Call | None) -> Scope:
+        """Return the scope of the kernel's own cell, or else of the related call, or else of the graph."""
         outer = self._recorder.scope()
         outer = Scope(outer.module, outer.call, outer.step)
         if path is not None:
             return Scope(path, 0, outer.step)
-        own = kernel.name.startswith("Default") and (origin is None or origin.op.phase == "forward")
-        return (
-            outer
-            if origin is None or own
-            else Scope(origin.op.scope.module, origin.op.scope.call, outer.step)
-        )
+        if related is None or (kernel.name.startswith("Default") and related.op.phase == "forward"):
+            return outer
+        return Scope(related.op.scope.module, related.op.scope.call, outer.step)
 
 
-def _home(kernel: Kernel) -> tuple[Line, ...]:
-    """Its lines as far as the innermost cell."""
+def _lines_to_cell(kernel: DumpedKernel) -> tuple[SourceLine, ...]:
+    """Return a kernel's stack of lines as far as the head of the innermost cell."""
     return kernel.lines[: max((n + 1 for n, line in enumerate(kernel.lines) if line.opens_cell), default=0)]
 
 
-def _callee(kernel: Kernel, inputs: Helds, numbers: dict[str, Any]) -> Callee | None:
-    """For a rerun. The dump leaves out empty tuples, and the settings of the older primitives."""
+def _callee(kernel: DumpedKernel, inputs: Helds, numbers: dict[str, Any]) -> Callee | None:
+    """Rebuild a kernel's primitive for a rerun, or return None if the dump does not hold enough.
+
+    The dump leaves out empty tuples, and the settings of the older primitives.
+    """
     kind = kind_of(kernel.kind)
-    if not kind.trailing or kind.operands is None or kind.random:
+    if not kind.passes_settings or kind.operands is None or kind.random:
         return None
     flat: list[Any] = []
     for slot in map(str, range(len(kind.operands) + len(kind.settings))):

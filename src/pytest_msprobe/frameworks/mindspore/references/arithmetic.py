@@ -1,4 +1,4 @@
-"""Elementwise ops, reductions and products."""
+"""NumPy references for elementwise ops, reductions and products. See the package for how to add one."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from autograd.tracer import getval
 
 
 def only_if(covered: object) -> None:
+    """Refuse arguments that a reference does not cover, so that MindSpore's CPU kernel is used instead."""
     if not covered:
         raise NotImplementedError
 
@@ -34,13 +35,13 @@ def _relu6(x: Any) -> Any:
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
-    """autograd does not sum the gradient of what ``where`` broadcasts."""
+    """Like ``np.where``, but broadcast first: autograd does not sum the gradient of what it broadcasts."""
     zeros = numpy.zeros(numpy.broadcast_shapes(*map(np.shape, (condition, a, b))), np.result_type(a, b))
     return np.where(condition, a + zeros, b + zeros)
 
 
 def _axes(axis: Any) -> Any:
-    """No axis means all of them."""
+    """Convert MindSpore's ``axis`` to NumPy's. An empty one means all axes, which NumPy spells None."""
     axes = () if axis is None else tuple(numpy.ravel(axis).tolist())
     return axes or None
 
@@ -53,6 +54,7 @@ def _reduce(
     dtype: Any = None,
     **rest: Any,
 ) -> Any:
+    """Apply a NumPy reduction with the arguments of a MindSpore one."""
     only_if(not rest.get("skip_mode") and "Int" not in str(dtype))
     return function(x, axis=_axes(axis), keepdims=keep_dims) if np.ndim(x) else x
 
@@ -91,7 +93,8 @@ def _sub(a: Any, b: Any, alpha: float = 1) -> Any:
     return a - alpha * b
 
 
-_GROUPS: dict[str, Callable[..., Any]] = {
+# A key lists, with spaces between them, all the primitives that share the reference.
+_BY_PRIMITIVES: dict[str, Callable[..., Any]] = {
     "Add AddExt AddScalar": _add,
     "Sub SubExt SubScalar": _sub,
     "Mul Muls": np.multiply,
@@ -145,4 +148,4 @@ _GROUPS: dict[str, Callable[..., Any]] = {
     "MatMul MatMulExt BatchMatMul BatchMatMulExt": _matmul,
     "Dense": _linear,
 }
-TABLE = {name: function for names, function in _GROUPS.items() for name in names.split()}
+TABLE = {name: function for names, function in _BY_PRIMITIVES.items() for name in names.split()}

@@ -1,4 +1,4 @@
-"""Norms, convolutions and pools."""
+"""NumPy references for norms, convolutions, pools and the LSTM. See the package for how to add one."""
 
 from __future__ import annotations
 
@@ -22,15 +22,16 @@ def _standardised(x: Any, axes: tuple[int, ...], eps: float) -> Any:
     return centred / np.sqrt(np.mean(centred**2, axes, keepdims=True) + eps)
 
 
-def _scaled(x: Any, gamma: Any, beta: Any) -> Any:
+def _affine(x: Any, gamma: Any, beta: Any) -> Any:
     return x * (1 if gamma is None else gamma) + (0 if beta is None else beta)
 
 
 def _per_channel(vector: Any, x: Any) -> Any:
+    """Reshape a vector so that it broadcasts along the channel axis of ``x``, which is axis 1."""
     return None if vector is None else np.reshape(vector, (-1,) + (1,) * (np.ndim(x) - 2))
 
 
-def _but_channels(x: Any) -> tuple[int, ...]:
+def _axes_but_channels(x: Any) -> tuple[int, ...]:
     return (0, *range(2, np.ndim(x)))
 
 
@@ -38,12 +39,12 @@ def _layer_norm(
     x: Any, gamma: Any, beta: Any, begin_norm_axis: int, begin_params_axis: int, epsilon: float
 ) -> Any:
     axes = tuple(range(begin_norm_axis % np.ndim(x), np.ndim(x)))
-    return _scaled(_standardised(x, axes, epsilon), gamma, beta)
+    return _affine(_standardised(x, axes, epsilon), gamma, beta)
 
 
 def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> Any:
     normal = np.reshape(_standardised(np.reshape(x, (x.shape[0], groups, -1)), (2,), eps), x.shape)
-    return _scaled(normal, _per_channel(weight, x), _per_channel(bias, x))
+    return _affine(normal, _per_channel(weight, x), _per_channel(bias, x))
 
 
 def _rms_norm(x: Any, gamma: Any, epsilon: float) -> Any:
@@ -56,15 +57,16 @@ def _batch_norm(
     epsilon: float,
     data_format: str = "NCHW",
 ) -> dict[str, Any]:  # fmt: skip
+    """Return the output and, in training, the new running mean and variance (arguments 3 and 4)."""
     only_if(data_format == "NCHW" and mean is not None)
-    affine = _per_channel(gamma, x), _per_channel(beta, x)
+    scale_and_shift = _per_channel(gamma, x), _per_channel(beta, x)
     if not is_training:
         normal = (x - _per_channel(mean, x)) / np.sqrt(_per_channel(variance, x) + epsilon)
-        return {"out": _scaled(normal, *affine)}
-    axes = _but_channels(x)
+        return {"out": _affine(normal, *scale_and_shift)}
+    axes = _axes_but_channels(x)
     plain = getval(x)
     return {
-        "out": _scaled(_standardised(x, axes, epsilon), *affine),
+        "out": _affine(_standardised(x, axes, epsilon), *scale_and_shift),
         "after.3": mean + momentum * (plain.mean(axes) - mean),
         "after.4": variance + momentum * (plain.var(axes, ddof=int(plain.size > plain.shape[1])) - variance),
     }
@@ -76,18 +78,19 @@ def _bias_add(x: Any, bias: Any, data_format: str) -> Any:
 
 def _bias_gradient(dout: Any, data_format: str) -> Any:
     only_if(data_format == "NCHW")
-    return np.sum(dout, _but_channels(dout))
+    return np.sum(dout, _axes_but_channels(dout))
 
 
 def _pair(given: Any) -> list[int]:
-    """A number, a pair, or a pair behind two ones."""
+    """Return a setting's height and width. MindSpore gives a number, a pair, or ``(1, 1, height, width)``."""
     numbers: list[int] = numpy.ravel(given).tolist()
     return (numbers * 2)[-2:]
 
 
-def _padding(x: Any, reach: list[int], stride: list[int], mode: str, pad: Any = 0) -> Pads:
+def _padding(x: Any, extent: list[int], stride: list[int], mode: str, pad: Any = 0) -> Pads:
+    """Return the padding before and after each spatial axis. ``extent`` is the dilated kernel's size."""
     if mode.lower() == "same":
-        sizes = zip(x.shape[2:], reach, stride, strict=True)
+        sizes = zip(x.shape[2:], extent, stride, strict=True)
         totals = [max((math.ceil(size / step) - 1) * step + span - size, 0) for size, span, step in sizes]
         return [(total // 2, total - total // 2) for total in totals]
     top, bottom, left, right = (numpy.ravel(pad).tolist() * 4)[:4]
@@ -95,16 +98,17 @@ def _padding(x: Any, reach: list[int], stride: list[int], mode: str, pad: Any = 
 
 
 def _padded(x: Any, pads: Pads, value: float) -> Any:
+    """Pad the spatial axes with ``value``. autograd can differentiate only padding with zeros."""
     widths = [(0, 0), (0, 0), *pads]
     return np.pad(x, widths, "constant") + numpy.pad(
         numpy.zeros_like(getval(x)), widths, constant_values=value
     )
 
 
-def _taps(
+def _kernel_slices(
     x: Any, kernel: list[int], stride: list[int], dilation: list[int]
 ) -> Iterator[tuple[int, int, Any]]:
-    """What each element of the kernel meets."""
+    """Yield each row and column of the kernel, with the elements of ``x`` that it is applied to."""
     ends = [size - (k - 1) * d for size, k, d in zip(x.shape[2:], kernel, dilation, strict=True)]
     only_if(min(ends) > 0)
     for row, column in product(*map(range, kernel)):
@@ -114,81 +118,93 @@ def _taps(
 
 
 def _convolve(x: Any, weight: Any, stride: list[int], pads: Pads, dilation: list[int], groups: int) -> Any:
+    """Compute a grouped convolution as a sum of matrix products, one for each element of the kernel."""
     total: Any = 0
-    for row, column, tap in _taps(_padded(x, pads, 0), list(weight.shape[2:]), stride, dilation):
+    for row, column, piece in _kernel_slices(_padded(x, pads, 0), list(weight.shape[2:]), stride, dilation):
         matrix = np.reshape(weight[:, :, row, column], (groups, -1, weight.shape[1]))
-        total = total + np.matmul(matrix, np.reshape(tap, (x.shape[0], groups, weight.shape[1], -1)))
-    return np.reshape(total, (x.shape[0], weight.shape[0], *tap.shape[2:]))
+        total = total + np.matmul(matrix, np.reshape(piece, (x.shape[0], groups, weight.shape[1], -1)))
+    return np.reshape(total, (x.shape[0], weight.shape[0], *piece.shape[2:]))
 
 
 def _conv2d(x: Any, weight: Any, *, pad_mode: str, pad: Any, group: int, **rest: Any) -> Any:
     only_if(rest["data_format"] == "NCHW")
     stride = _pair(rest["stride"])
     dilation = _pair(rest["dilation"])
-    reach = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
-    return _convolve(x, weight, stride, _padding(x, reach, stride, pad_mode, pad), dilation, group)
+    extent = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+    return _convolve(x, weight, stride, _padding(x, extent, stride, pad_mode, pad), dilation, group)
 
 
 def _conv2d_ext(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
     only_if(np.ndim(x) == 4)
     pads = [(size, size) for size in _pair(padding)]
-    return _scaled(
+    return _affine(
         _convolve(x, weight, _pair(stride), pads, _pair(dilation), groups), None, _per_channel(bias, x)
     )
 
 
-def _windows(
+def _pool_slices(
     x: Any, filler: float, kernel_size: Any, strides: Any, pad_mode: str, data_format: str
 ) -> list[Any]:
+    """Return, for each element of a pool's window, the elements of the padded ``x`` that it covers."""
     only_if(data_format == "NCHW")
     kernel = _pair(kernel_size)
     stride = _pair(strides)
     padded = _padded(x, _padding(x, kernel, stride, pad_mode), filler)
-    return [tap for _, _, tap in _taps(padded, kernel, stride, [1, 1])]
+    return [piece for _, _, piece in _kernel_slices(padded, kernel, stride, [1, 1])]
 
 
 def _max_pool(x: Any, **window: Any) -> Any:
-    """The first of equal elements gets the gradient."""
-    return reduce(lambda best, tap: np.where(tap > best, tap, best), _windows(x, -math.inf, **window))
+    """Take the maximum of each window. The first of equal elements gets the gradient."""
+    return reduce(
+        lambda best, piece: np.where(piece > best, piece, best), _pool_slices(x, -math.inf, **window)
+    )
 
 
 def _avg_pool(x: Any, **window: Any) -> Any:
-    return sum(_windows(x, 0, **window)) / sum(_windows(numpy.ones_like(getval(x)), 0, **window))
+    """Take the mean of each window, without counting the padding."""
+    return sum(_pool_slices(x, 0, **window)) / sum(_pool_slices(numpy.ones_like(getval(x)), 0, **window))
 
 
 def _adaptive_avg_pool(x: Any, output_size: Any) -> Any:
-    def shares(size: int, count: int | None) -> Any:
+    """Average over bins of rows and then of columns, as two matrix products."""
+
+    def averaging_matrix(size: int, count: int | None) -> Any:
+        """Return the matrix whose rows average each of ``count`` bins over ``size`` elements."""
         count = count or size
-        places = numpy.arange(size)
+        positions = numpy.arange(size)
         bins = numpy.arange(count)[:, None]
-        inside = (places >= bins * size // count) & (places < -(-(bins + 1) * size // count))
+        inside = (positions >= bins * size // count) & (positions < -(-(bins + 1) * size // count))
         return (inside / inside.sum(1, keepdims=True)).astype(x.dtype)
 
-    rows, columns = map(shares, x.shape[-2:], _pair(output_size))
+    rows, columns = map(averaging_matrix, x.shape[-2:], _pair(output_size))
     return np.matmul(np.matmul(rows, x), columns.T)
 
 
 def _lstm(x: Any, h: Any, c: Any, flat: Any, hidden_size: int, **settings: Any) -> Any:
-    """One layer. The CPU's kernel takes float64, and then returns gradients of zero."""
-    only_if(
-        settings["num_layers"] == 1 and not any(map(settings.get, ("bidirectional", "dropout", "proj_size")))
-    )
+    """Run a one-layer LSTM. ``flat`` holds the input weights, the hidden weights and then the biases.
+
+    MindSpore's CPU kernel cannot stand in for this: it accepts float64, but then returns gradients of zero.
+    """
+    only_if(settings["num_layers"] == 1)
+    only_if(not any(map(settings.get, ("bidirectional", "dropout", "proj_size"))))
     rows = 4 * hidden_size
     flat = np.ravel(flat)
     h = h[0]
     c = c[0]
     outputs = []
-    first = rows * x.shape[2]
-    second = rows * (x.shape[2] + hidden_size)
-    bias = np.sum(np.reshape(flat[second:], (-1, rows)), 0) if settings["has_bias"] else 0
+    hidden_start = rows * x.shape[2]
+    bias_start = rows * (x.shape[2] + hidden_size)
+    bias = np.sum(np.reshape(flat[bias_start:], (-1, rows)), 0) if settings["has_bias"] else 0
     for step in x:
-        gates = (
-            step @ np.reshape(flat[:first], (rows, -1)).T + h @ np.reshape(flat[first:second], (rows, -1)).T
+        from_input = step @ np.reshape(flat[:hidden_start], (rows, -1)).T
+        from_hidden = h @ np.reshape(flat[hidden_start:bias_start], (rows, -1)).T
+        input_gate, forget_gate, candidate, output_gate = np.split(from_input + from_hidden + bias, 4, 1)
+        input_gate, forget_gate, output_gate = (
+            1 / (1 + np.exp(-gate)) for gate in (input_gate, forget_gate, output_gate)
         )
-        admit, keep, new, show = np.split(gates + bias, 4, 1)
-        admit, keep, show = (1 / (1 + np.exp(-gate)) for gate in (admit, keep, show))
-        c = keep * c + admit * np.tanh(new)
-        outputs.append(h := show * np.tanh(c))
+        c = forget_gate * c + input_gate * np.tanh(candidate)
+        h = output_gate * np.tanh(c)
+        outputs.append(h)
     return np.stack(outputs), h[None], c[None]
 
 

@@ -1,4 +1,4 @@
-"""Ops that only choose and rearrange elements."""
+"""NumPy references for ops that only choose and rearrange elements. See the package for how to add one."""
 
 from __future__ import annotations
 
@@ -12,12 +12,20 @@ from autograd import numpy as np
 from pytest_msprobe.frameworks.mindspore.references.arithmetic import only_if
 
 
-def _moving(arrange: Callable[..., Any]) -> Callable[..., Any]:
-    """NumPy arranges the elements' positions, so the gradient needs no rule of its own."""
+def _from_arrangement(arrange: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a reference from a plain NumPy function that rearranges an array.
+
+    The function is applied to the elements' positions, and the input is then indexed with the result. So
+    autograd needs no gradient rule for the function itself.
+    """
 
     def reference(x: Any, *args: Any, **kwargs: Any) -> Any:
-        places = arrange(numpy.arange(np.size(x)).reshape(np.shape(x)), *args, **kwargs)
-        return [np.ravel(x)[part] for part in places] if isinstance(places, list) else np.ravel(x)[places]
+        positions = arrange(numpy.arange(np.size(x)).reshape(np.shape(x)), *args, **kwargs)
+        return (
+            [np.ravel(x)[part] for part in positions]
+            if isinstance(positions, list)
+            else np.ravel(x)[positions]
+        )
 
     return reference
 
@@ -28,9 +36,9 @@ def _gather(x: Any, indices: Any, axis: int, batch_dims: int) -> Any:
 
 
 def _gather_elements(x: Any, dim: int, index: Any) -> Any:
-    places = list(numpy.indices(index.shape, sparse=True))
-    places[int(dim)] = index
-    return x[tuple(places)]
+    positions = list(numpy.indices(index.shape, sparse=True))
+    positions[int(dim)] = index
+    return x[tuple(positions)]
 
 
 def _embedding(ids: Any, weight: Any, padding_idx: Any, max_norm: Any, _: float, by_frequency: bool) -> Any:
@@ -39,6 +47,7 @@ def _embedding(ids: Any, weight: Any, padding_idx: Any, max_norm: Any, _: float,
 
 
 def _broadcast(x: Any, shape: Any) -> Any:
+    """Like ``broadcast_to``, where a size of -1 keeps the array's own size."""
     own = (1,) * (len(shape) - x.ndim) + x.shape
     return numpy.broadcast_to(x, [old if new == -1 else new for old, new in zip(own, shape, strict=True)])
 
@@ -50,6 +59,7 @@ def _slice(x: Any, begin: Any, size: Any) -> Any:
 
 
 def _cast(x: Any, dtype: Any) -> Any:
+    """A cast between floats changes nothing in a reference, which stays in float64."""
     only_if("Float" in str(dtype))
     return x
 
@@ -59,6 +69,7 @@ def _constant(value: int, shape: Any, dtype: Any = None) -> Any:
     return numpy.full(shape, float(value))
 
 
+# These may use plain NumPy. A key lists, with spaces between them, the primitives that share the function.
 _ARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "Reshape View": numpy.reshape,
     "Contiguous": numpy.asarray,
@@ -77,7 +88,9 @@ _ARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "GatherD": _gather_elements,
 }
 TABLE: dict[str, Callable[..., Any]] = {
-    **{name: _moving(arrange) for names, arrange in _ARRANGEMENTS.items() for name in names.split()},
+    **{
+        name: _from_arrangement(arrange) for names, arrange in _ARRANGEMENTS.items() for name in names.split()
+    },
     "Concat": lambda tensors, axis: np.concatenate(tensors, axis),
     "Stack": lambda tensors, axis: np.stack(tensors, axis),
     "StackExt": lambda tensors, dim: np.stack(tensors, dim),

@@ -1,17 +1,17 @@
-"""One recorded call, able to run again."""
+"""A recorded MindSpore call that can be run again, given other tensors, or written as a repro."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.mindspore.environment import aside
+from pytest_msprobe.frameworks.mindspore.environment import run_unrecorded
 from pytest_msprobe.frameworks.mindspore.replay import source_code
-from pytest_msprobe.frameworks.mindspore.replay.rerun import Redo, with_settings
+from pytest_msprobe.frameworks.mindspore.replay.rerun import BaselineRerun, with_settings
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import NotRedone
@@ -25,7 +25,9 @@ _MOST_AXES = 8  # a lone integer up to this is more likely an axis than a size
 
 
 class Replay:
-    aside = staticmethod(aside)
+    """A recorded call with its results. It is MindSpore's form of the call in ``frameworks/protocol.py``."""
+
+    aside = staticmethod(run_unrecorded)
 
     def __init__(self, snapshot: Snapshot, results: Arrays) -> None:
         self._snapshot = snapshot
@@ -36,36 +38,40 @@ class Replay:
         return self._snapshot
 
     def inputs(self) -> Arrays:
-        return _wide(self._snapshot.arrays)
+        return _flat_float64(self._snapshot.arrays)
 
     def outputs(self) -> Arrays:
-        return _wide(self._results)
+        return _flat_float64(self._results)
 
-    def against(self, baseline: Baseline) -> Redo:
+    def against(self, baseline: Baseline) -> BaselineRerun:
         if not self._snapshot.callee.exact:
             raise NotRedone("compiled code does not show all that went into it")
-        return Redo(self._snapshot, self._results, baseline)
+        return BaselineRerun(self._snapshot, self._results, baseline)
 
     def sample(self) -> Sample:
+        """Return the call's tensors and sizes, as the start of a search for a smaller failing case."""
         arrays = self._snapshot.arrays
         callee = self._snapshot.callee
         if callee.cell is not None or callee.unread:
             raise NotRedone("its arguments are tied to their sizes")
         sizes = {
             slot: leaf
-            for slot, leaf in nests.leaves(_variable(self._snapshot), "")
-            if type(leaf) is int and (leaf > (1 if "." in slot else _MOST_AXES) or slot == "out_channel")
+            for slot, leaf in nests.leaves(_resizable_arguments(self._snapshot), "")
+            if _is_size(slot, leaf)
         }
         return Sample(dict(arrays), {slot: Arrangement.dense(a.ndim) for slot, a in arrays.items()}, sizes)
 
     def varied(self, sample: Sample, baseline: Baseline) -> Replay:
-        """MindSpore hands its kernels dense tensors, so the sample's arrangements do not matter."""
+        """Run the op on another sample, and return that call. Raises NotRedone.
+
+        MindSpore hands its kernels dense tensors, so the sample's arrangements do not matter.
+        """
         original = self._snapshot
         arrays = {s: a for s, a in sample.values.items() if not is_gradient_slot(s)}
-        given = nests.rebuild(_variable(original), "", sample.sizes.get)
-        snapshot = replace(with_settings(original, given), arrays=arrays, wanted=())
+        given = nests.rebuild(_resizable_arguments(original), "", sample.sizes.get)
+        snapshot = dataclasses.replace(with_settings(original, given), arrays=arrays, wanted=())
         # The baseline goes first: where it raises for an index out of range, a device may be lost for good.
-        Redo(snapshot, {}, baseline).redo("precise")
+        BaselineRerun(snapshot, {}, baseline).redo("precise")
         try:
             results = run(snapshot)
             if original.wanted:
@@ -74,7 +80,7 @@ class Replay:
                     for axis, size in enumerate(results[output].shape):
                         grad = np.take(grad, np.arange(size), axis, mode="wrap")
                     arrays[gradient_slot(output)] = grad
-                snapshot = replace(snapshot, wanted=original.wanted, saved=results.get("out"))
+                snapshot = dataclasses.replace(snapshot, wanted=original.wanted, saved=results.get("out"))
                 results = run(snapshot)
         except Exception as error:
             raise NotRedone(f"the op raised {type(error).__name__}") from None
@@ -84,12 +90,20 @@ class Replay:
         return source_code.write_case(self._snapshot, slot, root, baseline)
 
 
-def _variable(snapshot: Snapshot) -> dict[str, Any]:
-    """The arguments of the call, and the one of a constructor's that follows a tensor's size."""
+def _resizable_arguments(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the call's arguments and ``out_channel``, the one setting that follows a tensor's size."""
     settings = snapshot.callee.primitive.settings if snapshot.callee.primitive else {}
     return snapshot.callee.arguments | {key: settings[key] for key in settings.keys() & {"out_channel"}}
 
 
-def _wide(arrays: Arrays) -> dict[str, Array]:
+def _is_size(slot: str, argument: object) -> bool:
+    """Whether an argument is likely a size, which has to change along with the tensors."""
+    if type(argument) is not int:
+        return False
+    in_a_sequence = "." in slot
+    return slot == "out_channel" or argument > (1 if in_a_sequence else _MOST_AXES)
+
+
+def _flat_float64(arrays: Arrays) -> dict[str, Array]:
     with np.errstate(all="ignore"):
         return {slot: flatten(array).astype(np.float64) for slot, array in arrays.items()}

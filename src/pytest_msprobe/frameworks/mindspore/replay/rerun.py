@@ -1,9 +1,9 @@
-"""Do a call again on the baseline: with a NumPy reference, or else with MindSpore's CPU kernels."""
+"""Run a recorded call again on the baseline: with a NumPy reference, or else with MindSpore's CPU kernels."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
@@ -11,47 +11,51 @@ import numpy as np
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import devices, host
-from pytest_msprobe.frameworks.mindspore.environment import aside
+from pytest_msprobe.frameworks.mindspore.environment import run_unrecorded
 from pytest_msprobe.frameworks.mindspore.references import built_in_references
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run, run_reference
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import NotRedone, Piece, Way
 from pytest_msprobe.trace.records import Array, Value
-from pytest_msprobe.trace.slots import argument_slot, is_written_slot
+from pytest_msprobe.trace.slots import argument_slot, gradient_slot, is_written_slot
 
 _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
 
-class Redo:
+class BaselineRerun:
+    """Runs one recorded call again, in each of the ways that the judge of a call asks for.
+
+    The protocol in ``judge/call/replay.py`` describes the public methods. The user's own reference comes
+    first, then our NumPy one, and then MindSpore's kernel on the baseline device.
+    """
+
     def __init__(self, snapshot: Snapshot, results: Arrays, baseline: Baseline) -> None:
         self._snapshot = snapshot
         self._results = results
-        self._baseline = baseline.device
-        self._settings = baseline
-        self._given = baseline.references.get(snapshot.name)
+        self._baseline_device = baseline.device
+        self._baseline = baseline
+        self._user_reference = baseline.references.get(snapshot.name)
         # Looked up here, since ``redo`` would turn the error for a missing ``autograd`` into "not compared".
-        self._built_in = None if self._given else _built_in_reference(snapshot)
-        self._narrow = False  # whether float64 has failed
+        self._built_in = None if self._user_reference else _built_in_reference(snapshot)
+        self._lacks_float64 = False  # set once a rerun in float64 has failed
 
     @property
     def independent(self) -> bool:
-        return (
-            bool(self._given or self._built_in) or self._baseline.partition(":")[0] != self._snapshot.device
-        )
+        if self._user_reference or self._built_in:
+            return True
+        return self._baseline_device.partition(":")[0] != self._snapshot.device
 
     @property
     def weak(self) -> bool:
-        own_code = self._snapshot.callee.primitive is None and self._snapshot.name not in (
-            "getitem",
-            "setitem",
-        )
-        primitive = self._snapshot.callee.primitive
-        own_code |= primitive is not None and primitive.kind.primitive == "Custom"
-        # A float that is made from no float is not made any wider by its inputs.
-        made = any(map(host.is_float, self._results.values())) and not any(
-            map(host.is_float, self._snapshot.operands.values())
-        )
-        return not self.independent and (own_code or self._narrow or made)
+        snapshot = self._snapshot
+        if snapshot.callee.primitive is None:
+            is_users_code = snapshot.name not in ("getitem", "setitem")
+        else:
+            is_users_code = snapshot.callee.primitive.kind.primitive == "Custom"
+        # An op that makes floats without taking any cannot be made more precise by widening its inputs.
+        makes_floats = any(map(host.is_float, self._results.values()))
+        cannot_widen = makes_floats and not any(map(host.is_float, snapshot.operands.values()))
+        return not self.independent and (is_users_code or self._lacks_float64 or cannot_widen)
 
     saturates = False
 
@@ -62,74 +66,83 @@ class Redo:
         return self._results
 
     def strays(self) -> Mapping[str, bool]:
-        """MindSpore does not declare what an op writes, so the baseline has to write the same."""
+        """Return every argument that the call wrote.
+
+        MindSpore does not declare what an op writes, so the baseline has to write the same.
+        """
         return {argument_slot(slot): True for slot in self._results if is_written_slot(slot)}
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
-        return set()  # they are copies
+        return set()  # the snapshot holds copies, which nothing can change
 
     def overwritten_by_backward(self) -> list[str]:
         return []
 
-    def parts(self) -> Iterator[Redo]:
+    def parts(self) -> Iterator[BaselineRerun]:
         return iter(())
 
     def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
         return iter(())
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
+        """Run the call in that way, with ``inputs`` in place of some arguments. Raises NotRedone."""
         snapshot = self._snapshot
         inputs = inputs or {}
         try:
             if way in ("device", "again"):
-                return aside(lambda: run(_with(snapshot, inputs, None)))
+                return run_unrecorded(lambda: run(_with_inputs(snapshot, inputs, None)))
             if way == "own" and self.independent:
-                return self._own(inputs)
+                return self._in_own_dtypes(inputs)
             if way == "scalars":
-                return self._on_baseline(_with(_with_rounded_scalars(snapshot), inputs, np.float64))
+                return self._on_baseline(_with_inputs(_with_rounded_scalars(snapshot), inputs, np.float64))
             if way == "precise":
-                return self._precisely(inputs)
-            if way == "float64" or (way == "other code" and (self._given or self._built_in)):
+                return self._in_widest_dtype(inputs)
+            if way == "float64" or (way == "other code" and (self._user_reference or self._built_in)):
                 return self._in_float64(inputs)
             if way == "wide":
-                return self._widely(inputs)
+                return self._in_float64_without_casts(inputs)
         except NotRedone:
             raise
         except Exception as error:
-            raise NotRedone(self._reason(error)) from None
+            raise NotRedone(self._why_it_failed(error)) from None
         raise NotRedone("the op cannot vouch for itself")
 
-    def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
+    def altered(self, arguments: Mapping[str, Any], op: str) -> BaselineRerun:
         if op:
             raise NotRedone("a primitive cannot be told from the name of its op")
-        return Redo(_with_arguments(self._snapshot, arguments), self._results, self._settings)
+        return BaselineRerun(_with_arguments(self._snapshot, arguments), self._results, self._baseline)
 
     def _in_float64(self, inputs: Arrays) -> Arrays:
-        return self._on_baseline(_with(self._snapshot, inputs, np.float64))
+        return self._on_baseline(_with_inputs(self._snapshot, inputs, np.float64))
 
-    def _widely(self, inputs: Arrays) -> Arrays:
-        snapshot = _with(self._snapshot, inputs, np.float64)
-        if snapshot.callee.function is None or snapshot.wanted or self._given:
+    def _in_float64_without_casts(self, inputs: Arrays) -> Arrays:
+        """Run in float64, and within a function also skip the casts to narrower floats."""
+        snapshot = _with_inputs(self._snapshot, inputs, np.float64)
+        if snapshot.callee.function is None or snapshot.wanted or self._user_reference:
             return self._on_baseline(snapshot)
 
         def uncast() -> Arrays:
-            with devices.on(self._baseline), _without_narrowing():
+            with devices.on(self._baseline_device), _keep_float64_mode():
                 return run(snapshot)
 
-        return aside(uncast)
+        return run_unrecorded(uncast)
 
-    def _precisely(self, inputs: Arrays) -> Arrays:
-        if not self._narrow:
+    def _in_widest_dtype(self, inputs: Arrays) -> Arrays:
+        """Run in float64, or in float32 if the baseline has no float64 kernel for the op."""
+        if not self._lacks_float64:
             try:
                 return self._in_float64(inputs)
             except Exception:
-                if inputs or self._given:
+                if inputs or self._user_reference:
                     raise
-                self._narrow = True
-        return self._on_baseline(_with(self._snapshot, inputs, np.float32))
+                self._lacks_float64 = True
+        return self._on_baseline(_with_inputs(self._snapshot, inputs, np.float32))
 
-    def _own(self, inputs: Arrays) -> Arrays:
-        """Sound kernels work in float32 for the half types too, and round once."""
+    def _in_own_dtypes(self, inputs: Arrays) -> Arrays:
+        """Compute what a correct kernel would give in the op's own dtypes.
+
+        Such kernels work in float32 for the half types too, and round once at the end.
+        """
         snapshot = self._snapshot
         primitive = self._snapshot.callee.primitive
         is_log_softmax = primitive is not None and primitive.kind.primitive == "LogSoftmax"
@@ -138,30 +151,31 @@ class Redo:
             grad = snapshot.grads["out"]
             saved = snapshot.saved.astype(np.float64)
             total = grad.astype(np.float64).sum(primitive.settings["axis"], keepdims=True)
-            return {"grad.0": (grad - np.exp(saved) * total).astype(grad.dtype)}
+            return {gradient_slot(0): (grad - np.exp(saved) * total).astype(grad.dtype)}
         wide = any(array.dtype.name in ("float64", "complex128") for array in self._snapshot.arrays.values())
-        found = self._on_baseline(_with(self._snapshot, inputs, np.float64 if wide else np.float32))
+        found = self._on_baseline(_with_inputs(self._snapshot, inputs, np.float64 if wide else np.float32))
         return {slot: found[slot].astype(ours.dtype) for slot, ours in self._results.items() if slot in found}
 
     def _on_baseline(self, snapshot: Snapshot) -> Arrays:
+        """Run with our NumPy reference if that covers the arguments, and else on the baseline device."""
         if self._built_in is not None:
             try:
                 with np.errstate(all="ignore"):
                     return run_reference(snapshot, self._built_in)
             except NotImplementedError:
                 self._built_in = None
-        given = self._given
-        primitive = snapshot.callee.primitive
+        if self._user_reference is not None and snapshot.callee.primitive is not None:
+            snapshot = _with_settings_as_keywords(snapshot)
 
-        def natively() -> Arrays:
-            with devices.on(self._baseline):
-                return run(snapshot if given is None or primitive is None else _bare(snapshot), given)
+        def with_mindspore() -> Arrays:
+            with devices.on(self._baseline_device):
+                return run(snapshot, self._user_reference)
 
-        return aside(natively)
+        return run_unrecorded(with_mindspore)
 
-    def _reason(self, error: Exception) -> str:
-        """An error's own text may hold a path or a user's data."""
-        if self._given is not None:
+    def _why_it_failed(self, error: Exception) -> str:
+        """Say why a rerun failed, without the error's text, which may hold a path or a user's data."""
+        if self._user_reference is not None:
             return f"its reference raised {type(error).__name__}"
         return f"the baseline raised {type(error).__name__}" if self._built_in else _NEEDS_REFERENCE
 
@@ -179,24 +193,32 @@ def _built_in_reference(snapshot: Snapshot) -> Callable[..., Any] | None:
     return built_in_references().get(primitive.kind.primitive)
 
 
-def _without_narrowing() -> Any:
-    class Wide(ms.MsDispatchMode):  # type: ignore[misc]
+def _keep_float64_mode() -> Any:
+    """Return a dispatch mode under which casts from float64 to narrower floats do nothing."""
+
+    class KeepFloat64(ms.MsDispatchMode):  # type: ignore[misc]
+        """Returns the input of a narrowing cast in place of its result."""
+
         def __ms_dispatch__(self, func: Any, args: Any, kwargs: Any = None) -> Any:
             result = func(*args)
             narrowed = func.name == "Cast" and result.dtype in (ms.float32, ms.float16, ms.bfloat16)
             return args[0] if narrowed and getattr(args[0], "dtype", None) == ms.float64 else result
 
-    return Wide()
+    return KeepFloat64()
 
 
-def _bare(snapshot: Snapshot) -> Snapshot:
-    """A user's reference takes a primitive's settings as keywords."""
+def _with_settings_as_keywords(snapshot: Snapshot) -> Snapshot:
+    """Add a primitive's settings to the call's keywords, which is how a user's reference takes them."""
     callee = snapshot.callee
     assert callee.primitive is not None
-    return replace(snapshot, callee=replace(callee, arguments=callee.arguments | callee.primitive.settings))
+    return dataclasses.replace(
+        snapshot, callee=dataclasses.replace(callee, arguments=callee.arguments | callee.primitive.settings)
+    )
 
 
-def _with(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | None) -> Snapshot:
+def _with_inputs(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | None) -> Snapshot:
+    """Return the snapshot with some arrays replaced, and with its floats converted to ``floats`` if given."""
+
     def converted(array: Array, like: Array) -> Array:
         dtype = like.dtype if floats is None or not host.is_float(like) else np.dtype(floats)
         with np.errstate(all="ignore"):
@@ -205,41 +227,46 @@ def _with(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | None) -
             )
 
     arrays = {slot: converted(inputs.get(slot, array), array) for slot, array in snapshot.arrays.items()}
-    unread = {
-        slot: (shape, converted(blank := np.zeros((), dtype), blank).dtype.name)
-        for slot, (shape, dtype) in snapshot.callee.unread.items()
-    }
-    return replace(snapshot, arrays=arrays, callee=replace(snapshot.callee, unread=unread))
+    unread = {}
+    for slot, (shape, dtype) in snapshot.callee.unread.items():
+        blank = np.zeros((), dtype)
+        unread[slot] = shape, converted(blank, blank).dtype.name
+    return dataclasses.replace(
+        snapshot, arrays=arrays, callee=dataclasses.replace(snapshot.callee, unread=unread)
+    )
 
 
 def _with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot with its Python floats rounded to the dtype of its first float tensor."""
     dtype = next((array.dtype for array in snapshot.arrays.values() if host.is_float(array)), np.dtype("f"))
 
     def rounded(_: str, leaf: Any) -> Any:
         return float(np.asarray(leaf).astype(dtype).real) if isinstance(leaf, float) else leaf
 
     arguments = nests.rebuild(snapshot.callee.arguments, "", rounded)
-    return replace(snapshot, callee=replace(snapshot.callee, arguments=arguments))
+    return dataclasses.replace(snapshot, callee=dataclasses.replace(snapshot.callee, arguments=arguments))
 
 
 def with_settings(snapshot: Snapshot, given: Mapping[str, Any]) -> Snapshot:
-    """With other arguments, of the call or of the primitive's constructor."""
+    """Return the snapshot with other arguments, of the call or of the primitive's constructor."""
     callee = snapshot.callee
-    primitive = snapshot.callee.primitive
-    if (
-        primitive
-        and (settings := {k: given.get(k, v) for k, v in primitive.settings.items()}) != primitive.settings
-    ):
-        primitive = replace(primitive, settings=settings, instance=None)
+    primitive = callee.primitive
+    if primitive:
+        settings = {key: given.get(key, value) for key, value in primitive.settings.items()}
+        if settings != primitive.settings:
+            primitive = dataclasses.replace(primitive, settings=settings, instance=None)
     arguments = {key: given.get(key, value) for key, value in callee.arguments.items()}
-    return replace(snapshot, callee=replace(callee, arguments=arguments, primitive=primitive))
+    callee = dataclasses.replace(callee, arguments=arguments, primitive=primitive)
+    return dataclasses.replace(snapshot, callee=callee)
 
 
 def _with_arguments(snapshot: Snapshot, literals: Mapping[str, Any]) -> Snapshot:
-    """Raises NotRedone for what a golden does not keep as it was."""
+    """Return the snapshot with a golden's arguments. Raises NotRedone for any that it kept only in part."""
     if any(leaf is ... or str(leaf).startswith("<") for _, leaf in nests.leaves(dict(literals), "")):
         raise NotRedone("an argument of the golden's cannot be restored")
     primitive = snapshot.callee.primitive
-    slots = {primitive.kind.title(slot): slot for slot in snapshot.callee.arguments} if primitive else {}
+    slots = (
+        {primitive.kind.argument_name(slot): slot for slot in snapshot.callee.arguments} if primitive else {}
+    )
     given = {slots.get(key, key): tuple(v) if isinstance(v, list) else v for key, v in literals.items()}
     return with_settings(snapshot, given) if given else snapshot

@@ -24,17 +24,19 @@ from pytest_msprobe.trace.source import Locator
 
 
 class Follower(Trainee):
+    """Follows a MindSpore training loop for the monitor. ``frameworks/protocol.py`` describes the methods."""
+
     scale = unscaled_by = 1.0
 
     def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
         super().__init__(model, optimizer)
         self._locator = Locator(around.root, [Path(ms.__file__).parent])
-        self._paths: dict[int, tuple[str, Any]] = {}
+        self._paths: dict[int, tuple[str, Any]] = {}  # each cell with its path, by id()
         for prefix, root in self._roots.items():
             for path, cell in cells_in(root, prefix):
                 if not is_optimizer(cell):
                     self._paths.setdefault(id(cell), (path, cell))
-        self.may_skip = bool(self._optimizers)  # here the training loop does the skipping, unannounced
+        self.may_skip = bool(self._optimizers)  # MindSpore loops skip a step without telling us
 
     def modules(self) -> dict[str, str]:
         return {path: type(cell).__name__ for path, cell in self._paths.values()}
@@ -46,6 +48,7 @@ class Follower(Trainee):
         return {name: leaf for name, leaf in nests.leaves(value, slot) if host.is_floating(leaf)}
 
     def version(self, tensor: Tensor) -> int | None:
+        """Return the number of the tensor's autograd node, which changes when an op overwrites it."""
         node = tensor._grad_node
         return None if node is None or node.is_leaf() else int(node._sequence_nr())
 
@@ -56,20 +59,25 @@ class Follower(Trainee):
         tensor.register_hook(pass_on)
 
     def optimized(self) -> set[str]:
-        return {name for optimizer in self._optimizers.values() for name in self._names(optimizer)}
+        return {name for optimizer in self._optimizers.values() for name in self._parameter_names(optimizer)}
 
     def rates(self, names: Collection[str]) -> dict[str, UpdateSettings]:
-        """Another optimizer's schedule may have run out."""
+        """Return the learning rate and the like, for the optimizers that hold these parameters.
+
+        Other optimizers are not asked, since their schedules may have run out.
+        """
         found: dict[str, UpdateSettings] = {}
         for optimizer in self._optimizers.values():
-            own = self._names(optimizer)
+            own = self._parameter_names(optimizer)
             if any(name in names for name in own):
-                found.update(zip(own, self._rates(optimizer), strict=True))
+                found.update(zip(own, self._update_settings(optimizer), strict=True))
         return found
 
-    def _rates(self, optimizer: Any) -> list[UpdateSettings]:
+    def _update_settings(self, optimizer: Any) -> list[UpdateSettings]:
+        """Return the settings for each of an optimizer's parameters, in its own order."""
+
         def number(value: Any, default: float = 0.0) -> float:
-            value = self._now(optimizer, value)
+            value = self._current_value(optimizer, value)
             array = self.read(value)
             value = value if array is None or array.size != 1 else array.item()
             return float(value) if isinstance(value, int | float) else default
@@ -93,6 +101,7 @@ class Follower(Trainee):
     def following(
         self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
     ) -> Iterator[None]:
+        """Tell the observer of updates within the block, and if asked of cell calls and gradients."""
         with ExitStack() as stack:
             stack.enter_context(environment.in_order())
             stack.enter_context(self.updates(observer.updating))
@@ -105,6 +114,7 @@ class Follower(Trainee):
             yield
 
     def _after_updates(self, observer: Observer, kind: Any) -> AbstractContextManager[None]:
+        """Return a patch that tells the observer when an optimizer of this class has stepped."""
         original = vars(kind)["__call__"]
         names = {
             id(optimizer): name for name, optimizer in self._optimizers.items() if type(optimizer) is kind
@@ -120,6 +130,7 @@ class Follower(Trainee):
         return patched(kind, "__call__", on_call)
 
     def _calls(self, observer: Observer) -> AbstractContextManager[None]:
+        """Return a patch that tells the observer when each of the model's cells is entered and left."""
         original = nn.Cell.__call__
 
         def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +149,10 @@ class Follower(Trainee):
         return patched(nn.Cell, "__call__", on_call)
 
     def _passes(self, observer: Observer) -> AbstractContextManager[None]:
-        """Hooks on parameters would be compiled into graphs, so gradients are read as they are returned."""
+        """Return a patch that gives the observer the parameters' gradients after each backward pass.
+
+        Hooks on parameters would be compiled into graphs, so gradients are read as they are returned.
+        """
         original = executor.grad
 
         def grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
@@ -147,7 +161,8 @@ class Follower(Trainee):
             if operation.get_by_list and not environment.thread.aside:
                 names = {id(parameter): name for name, parameter in self.parameters().items()}
                 wanted = [leaf for _, leaf in nests.leaves(weights, "") if isinstance(leaf, ms.Parameter)]
-                # Those of the inputs, if any, come first; and the last layer's were the first to be made.
+                # The inputs' gradients, if any, come first, so pair from the end. That also reports the last
+                # layer first, in the order in which the gradients were made.
                 given = [leaf for _, leaf in nests.leaves(result, "") if host.is_numeric(leaf)]
                 for parameter, gradient in zip(reversed(wanted), reversed(given), strict=False):
                     if id(parameter) in names and gradient.shape == parameter.shape:
