@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.reproduce import attempt_repro, repro_in
@@ -18,13 +18,13 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.write import load_test, write_call, write_repro
-from pytest_msprobe.tools.compiled.graph import Node
+from pytest_msprobe.tools.compiled.graph import GraphNode
 from pytest_msprobe.tools.compiled.program import Program
-from pytest_msprobe.tools.compiled.stage_runner import Attempt
-from pytest_msprobe.tools.compiled.stages import Compiler, afresh
+from pytest_msprobe.tools.compiled.stage_runner import JudgedRun
+from pytest_msprobe.tools.compiled.stages import Compiler, fresh_compiler
 from pytest_msprobe.tools.explain.known_failures import advice_for
 from pytest_msprobe.trace.records import Op, Scope
-from pytest_msprobe.trace.slots import is_gradient_slot
+from pytest_msprobe.trace.slots import is_gradient_slot, is_written_slot
 
 _WHERE = {
     "eager": "in eager mode",
@@ -33,7 +33,7 @@ _WHERE = {
     "convert": "as {} converts the graph",
     "backend": "under {}",
 }
-_MEANS = {
+_ADVICE = {
     "eager": "The compiler is not to blame: this happens without it.",
     "dynamo": "Eager mode is right. Look at meta kernels, and at Python code that tracing cannot follow.",
     "aot": "The traced graph is right. Look at the op's decomposition, its schema and its backward formula.",
@@ -43,28 +43,33 @@ _MEANS = {
 
 
 @dataclass
-class Fault:
+class StageFault:
+    """The first fault that the search has found, with its repro and the error that was raised, if any."""
+
     finding: Finding
-    reproduction: Repro | str = ""
+    reproduction: Repro | str = ""  # or the reason that there is none
     error: Exception | None = None
 
     @property
     def advice(self) -> str:
+        """Where the user should look, given the stage and what is known of the error."""
         known = advice_for(self.error) if self.error else []
-        return "\n".join([_MEANS[self.finding.stage or "eager"], *known])
+        return "\n".join([_ADVICE[self.finding.stage or "eager"], *known])
 
 
 def where(stage: str, compiler: Compiler) -> str:
+    """Return the phrase that names a stage in a headline, such as "under inductor"."""
     return _WHERE[stage].format(compiler.name)
 
 
 def innermost(error: BaseException) -> BaseException:
-    """The compiler wraps what a backend raises."""
+    """Return the backend's own error from inside the compiler's wrappers."""
     inner = getattr(error, "inner_exception", None)
     return innermost(inner) if isinstance(inner, BaseException) else error
 
 
 def phase_of(error: BaseException) -> str:
+    """Return ``backward`` if the error came out of autograd's engine, and else ``forward``."""
     frames = traceback.walk_tb(error.__traceback__)
     return (
         "backward"
@@ -73,81 +78,94 @@ def phase_of(error: BaseException) -> str:
     )
 
 
-def raised(op: Op, error: Exception, stage: str, compiler: Compiler) -> Finding:
-    """The exception's own text stays out of the report: it may hold a path or a user's data."""
-    op = op if op.phase == "backward" else replace(op, phase=phase_of(error))
+def error_finding(op: Op, error: Exception, stage: str, compiler: Compiler) -> Finding:
+    """Describe an op that raises in a stage.
+
+    The exception's own text stays out of the report: it may hold a path or a user's data.
+    """
+    op = op if op.phase == "backward" else structs.replace(op, phase=phase_of(error))
     kind = type(innermost(error)).__name__
     headline = f"{op.op} ({op.phase}) raises {kind} {where(stage, compiler)}"
     return Finding(op, "exception", kind, 0, headline=headline, stage=stage)
 
 
-def differs(op: Op, attempt: Attempt, slot: str, stage: str, compiler: Compiler) -> Finding:
-    judged = attempt.judged[slot]
+def mismatch_finding(op: Op, judged_run: JudgedRun, slot: str, stage: str, compiler: Compiler) -> Finding:
+    """Describe an op whose result in this slot is wrong in a stage."""
+    judged = judged_run.judged[slot]
     outcome = judged.outcome
-    op = replace(op, phase="backward") if is_gradient_slot(slot) else op
+    op = structs.replace(op, phase="backward") if is_gradient_slot(slot) else op
     finding = Finding(op, outcome.cause, outcome.detail, 0, judged.value, slot, outcome.ruling, stage=stage)
     finding.headline = f"{op.op} ({op.phase}) computes another result {where(stage, compiler)}"
-    if (ours := attempt.run.results.get(slot)) is not None and outcome.want is not None:
+    ours = judged_run.run.results.get(slot)
+    if ours is not None and outcome.want is not None:
         finding.error_map = error_map(wide(ours), outcome.want.reshape(-1), ours.shape, "float64")
     return finding
 
 
-def of_result(slot: str) -> Op:
-    """For a result of the whole model."""
-    kind, _, name = slot.partition(".")
-    if kind == "grad":
+def op_for_result(slot: str) -> Op:
+    """Make the op that stands for one of the whole model's outputs, written inputs or gradients."""
+    name = slot.partition(".")[2]
+    if is_gradient_slot(slot):
         return Op(f"{name}.grad", "grad", Scope(name.rpartition(".")[0]), "gradient", "backward")
-    if kind == "after":
+    if is_written_slot(slot):
         return Op(name, "state", Scope(name.rpartition(".")[0]), "state")
     return Op(f"output.{name}".rstrip("."), "output", Scope(), "output")
 
 
-def of_stranger(node: Node, whole: Attempt, slot: str, compiler: Compiler) -> Fault:
-    op = replace(node.op, kernel=f"graph node {node.label}")
-    finding = differs(op, whole, slot, "dynamo", compiler)
+def of_divergent_call(node: GraphNode, whole: JudgedRun, slot: str, compiler: Compiler) -> StageFault:
+    """Blame the call at which the traced graph first differs from the model's own code."""
+    op = structs.replace(node.op, kernel=f"graph node {node.label}")
+    finding = mismatch_finding(op, whole, slot, "dynamo", compiler)
     finding.op = op
     finding.headline = f"{op.op} (forward) is where the traced graph parts from eager mode"
     finding.detail += "; the error is that of the model's result"
-    return Fault(finding, "the graph is not what the model's code does, so no part of it fails on its own")
+    return StageFault(
+        finding, "the graph is not what the model's code does, so no part of it fails on its own"
+    )
 
 
-def _blamed(nodes: list[Node]) -> Node:
-    """Of several calls, a write is the likeliest to have been moved."""
+def _likeliest_culprit(nodes: list[GraphNode]) -> GraphNode:
+    """Choose the call to blame among several: a write, which may have been reordered, or else the last."""
     return next((node for node in nodes if node.writes), nodes[-1])
 
 
-def of_piece(attempt: Attempt, stage: str, compiler: Compiler, whole: Program, context: Context) -> Fault:
-    piece = attempt.piece
-    error = attempt.run.error
-    assert piece is not None
-    node = _blamed(piece.nodes)
-    slot = None if error else attempt.wrong[0]
-    op = replace(node.op, kernel=f"graph node {node.label}")
-    finding = (
-        raised(op, error, stage, compiler) if error else differs(op, attempt, slot or "", stage, compiler)
-    )
-    if others := [f"{other.op.op} at {other.op.location}" for other in piece.nodes if other is not node]:
+def of_subgraph(
+    judged_run: JudgedRun, stage: str, compiler: Compiler, whole: Program, context: Context
+) -> StageFault:
+    """Blame a call of a subgraph that fails in this stage, and write the subgraph as a repro."""
+    subgraph = judged_run.subgraph
+    error = judged_run.run.error
+    assert subgraph is not None
+    node = _likeliest_culprit(subgraph.nodes)
+    slot = None if error else judged_run.wrong[0]
+    op = structs.replace(node.op, kernel=f"graph node {node.label}")
+    if error:
+        finding = error_finding(op, error, stage, compiler)
+    else:
+        finding = mismatch_finding(op, judged_run, slot or "", stage, compiler)
+    others = [f"{other.op.op} at {other.op.location}" for other in subgraph.nodes if other is not node]
+    if others:
         finding.detail += f"; only together with {first_few(others)}"
 
     def write() -> Path:
-        case = piece.case(slot, compiler, whole)
+        case = subgraph.case(slot, compiler, whole)
         if slot is None:
             return write_call(context.repro, finding.op, case)
-        judged = attempt.judged[slot]
+        judged = judged_run.judged[slot]
         return write_repro(
             context.repro, finding.op, case, expect.from_baseline(judged.outcome, judged.value, case)
         )
 
-    return Fault(finding, reproduce(write, type(error) if error else AssertionError, context))
+    return StageFault(finding, reproduce(write, type(error) if error else AssertionError, context))
 
 
 def reproduce(write: Callable[[], Path], failure: type[Exception], context: Context) -> Repro | str:
-    """The repro, if it fails in that way; or else the reason that there is none."""
+    """Write a repro and run it. Returns it if it raises ``failure``, or else why there is none."""
 
     def fails() -> bool:
         test = load_test(write())
         try:
-            with afresh():
+            with fresh_compiler():
                 test()
         except failure:
             return True

@@ -23,11 +23,11 @@ from pytest_msprobe.trace.records import Array
 
 T = TypeVar("T")
 
-_SECONDS = 900.0  # for all the compilations of one search
+_SECONDS = 900.0  # the time limit for all the compilations of one search
 
 
 def region_of(call: object) -> Region | None:
-    """The region behind a recorded call, with the inputs that it had then."""
+    """Return the compiled region behind a recorded call, with the inputs that it had then, or None."""
     if not isinstance(call, Replay) or not isinstance(region := call.snapshot.func, Region):
         return None
     tensors = execute.laid_out(*freeze(call.snapshot), {}, execute.AS_IT_WAS)
@@ -38,12 +38,15 @@ def region_of(call: object) -> Region | None:
 
 
 def output_of(call: Any, slot: str) -> Array:
-    """What a recorded call gave, flat and in float64."""
+    """Return one result of a recorded call, flat and in float64."""
     return wide(execute.arrays(call.results)[slot])
 
 
 def compiler_of(region: Region) -> Compiler:
-    """Unless it is told otherwise, Dynamo makes sizes dynamic once they have changed."""
+    """Return a compiler with the backend and settings that the region was compiled with.
+
+    Unless it is told otherwise, Dynamo makes sizes dynamic once they have changed, so this one does too.
+    """
     dynamic = True if region.dynamic is None and region.resized else region.dynamic
     backend = region.backend
     settings = {} if dynamic is None else {"dynamic": dynamic}
@@ -56,7 +59,7 @@ def compiler_of(region: Region) -> Compiler:
 
 @contextmanager
 def program_of(region: Region, seed: int, *, backward: bool) -> Iterator[Program]:
-    """It is valid within the block, where the state around it is as it was before the call."""
+    """Yield the region as a program. Within the block, the state around it is as before the call."""
     inputs = region.copied_inputs()
     tensors = {
         slot: torch.nn.Parameter(inputs[slot], own.requires_grad)
@@ -71,7 +74,7 @@ def program_of(region: Region, seed: int, *, backward: bool) -> Iterator[Program
 
 
 def apart(work: Callable[[], T], device: str) -> T:
-    """Do work that resets the compiler: in a forked process if there can be one, so that its caches stay."""
+    """Do work that resets the compiler, in a forked process if possible, so that the test's caches stay."""
 
     def without_pools() -> T:
         config: Any = importlib.import_module("torch._inductor.config")
@@ -79,7 +82,7 @@ def apart(work: Callable[[], T], device: str) -> T:
         return work()
 
     def in_new_thread() -> T:
-        """The compiler's settings are context variables."""
+        """Run the work in a copy of this context, since the compiler's settings are context variables."""
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(contextvars.copy_context().run, without_pools).result()
 

@@ -1,13 +1,14 @@
-"""A graph that Dynamo has traced, with the value of every node, as a list of calls."""
+"""Turn a graph that Dynamo has traced into a list of calls, each with its eager value."""
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import re
 import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,11 @@ _WRAPPERS = ("_modules", "modules", "_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass(eq=False)
-class Node:
-    """``arguments`` holds other nodes in the place of their values."""
+class GraphNode:
+    """One input or call of a traced graph, with the value that it has in eager mode.
+
+    ``arguments`` holds other nodes in the place of their values.
+    """
 
     name: str
     function: Any = None  # or a method's name; None for an input of the graph
@@ -40,16 +44,16 @@ class Node:
     op: Op = field(default_factory=lambda: Op("", "", Scope()))
     value: Any = None  # as it was made, whatever wrote to it later
     contexts: tuple[str, ...] = ()  # the grad mode and autocast that it ran under, as source code
-    random: bool = False
-    writes: bool = False
-    overwritten: bool = False
-    returned: bool = False
+    random: bool = False  # whether it draws random numbers, or returns uninitialised memory
+    writes: bool = False  # whether it changes one of its arguments
+    overwritten: bool = False  # whether a later call changes its value
+    returned: bool = False  # whether it is an output of the graph
     view: bool = False
     label: str = ""  # its name in its own graph, where ``name`` is unique among all graphs
 
     @cached_property
     def magnitude(self) -> float:
-        """Of the largest finite number that it is given."""
+        """The largest finite absolute value among the tensors that the call is given."""
         given = (t.detach() for source in self.sources for t in source.tensors.values())
         sizes = (
             t.abs().nan_to_num(0.0, 0.0).max()
@@ -63,15 +67,16 @@ class Node:
         return arguments.tensors_in(self.value, self.name)
 
     @property
-    def sources(self) -> list[Node]:
-        return [leaf for _, leaf in nests.leaves(self.arguments, "") if isinstance(leaf, Node)]
+    def sources(self) -> list[GraphNode]:
+        """The nodes whose values the call takes."""
+        return [leaf for _, leaf in nests.leaves(self.arguments, "") if isinstance(leaf, GraphNode)]
 
     @property
     def signature(self) -> Hashable:
-        """Equal for calls that a compiler has no reason to treat differently."""
+        """A key that is equal for calls that a compiler has no reason to treat differently."""
 
         def form(leaf: Any) -> object:
-            tensors = leaf.tensors.values() if isinstance(leaf, Node) else ()
+            tensors = leaf.tensors.values() if isinstance(leaf, GraphNode) else ()
             forms = [(t.dtype, t.shape, t.stride(), t.device, t.requires_grad) for t in tensors]
             return forms or getattr(leaf, "value", leaf)
 
@@ -80,9 +85,10 @@ class Node:
 
 
 def _module_of(node: fx.Node, frame: str) -> str:
-    """Dynamo spells a path from the frame's variable, as in ``L['self'].layers[0].mlp``.
+    """Return the path of the module that a node belongs to.
 
-    ``frame`` is the module whose code it traced: after a graph break, that need not be the model.
+    Dynamo spells a path from the frame's variable, as in ``L['self'].layers[0].mlp``. ``frame`` is the
+    module whose code it traced: after a graph break, that need not be the model.
     """
     stack = node.meta.get("nn_module_stack") or {}
     spelled = str(next(reversed(stack.values()))[0]) if stack else ""
@@ -90,22 +96,29 @@ def _module_of(node: fx.Node, frame: str) -> str:
     return ".".join(part for part in (frame, *parts) if part and part not in _WRAPPERS)
 
 
-def _contexts() -> tuple[str, ...]:
+def _active_contexts() -> tuple[str, ...]:
+    """Return the current grad mode and autocast, as the source code of context managers."""
     casts = [f"torch.autocast({kind!r}, {dtype})" for kind, dtype in _autocast().items()]
-    return *["torch.no_grad()"] * (not torch.is_grad_enabled()), *casts
+    no_grad = [] if torch.is_grad_enabled() else ["torch.no_grad()"]
+    return *no_grad, *casts
 
 
 def _autocast() -> dict[str, torch.dtype]:
+    """Return the autocast dtype of each kind of device for which autocast is on."""
     return {
-        kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu", "npu") if _autocasts(kind)
+        kind: torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda", "xpu", "npu")
+        if _is_autocast_on(kind)
     }
 
 
-def _autocasts(kind: str) -> bool:
+def _is_autocast_on(kind: str) -> bool:
     return hasattr(torch, kind) and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
-def _kept(value: Any, *, copy: bool) -> Any:
+def _detached(value: Any, *, copy: bool) -> Any:
+    """Detach every tensor in a nest, keeping its ``requires_grad``, and with ``copy`` also clone it."""
+
     def keep(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
@@ -114,31 +127,38 @@ def _kept(value: Any, *, copy: bool) -> Any:
     return nests.rebuild(value, "", keep)
 
 
-class _Reader(fx.Interpreter):
+class _NodeRecorder(fx.Interpreter):
+    """Runs an FX graph eagerly, and makes a ``GraphNode`` for each of its nodes.
+
+    The values of the nodes named in ``copied`` are cloned, since later calls overwrite them.
+    """
+
     def __init__(self, graph: fx.GraphModule, frame: str, locator: Locator, copied: set[str]) -> None:
         super().__init__(graph, garbage_collect_values=False)
         self._frame = frame
         self._locator = locator
         self._copied = copied
-        self.nodes: dict[fx.Node, Node] = {}
-        self.bodies: list[Graph] = []  # the graphs inside its checkpoints, conds and autograd.Functions
-        self._versions: list[tuple[Node, torch.Tensor, int]] = []
+        self.nodes: dict[fx.Node, GraphNode] = {}
+        self.bodies: list[TracedGraph] = []  # the graphs inside its checkpoints, conds and autograd.Functions
+        self._versions: list[tuple[GraphNode, torch.Tensor, int]] = []
 
     def run_node(self, n: fx.Node) -> Any:
-        node = self.nodes[n] = Node(n.name, contexts=_contexts(), label=n.name)
+        node = GraphNode(n.name, contexts=_active_contexts(), label=n.name)
+        self.nodes[n] = node
         if n.op == "output":
             for source in n.all_input_nodes:
                 self.nodes[source].returned = True
         result = self._call(n, node) if n.op in ("call_function", "call_method") else super().run_node(n)
-        node.value = _kept(result, copy=n.name in self._copied)
+        node.value = _detached(result, copy=n.name in self._copied)
         self._versions += [(node, t, _version(t)) for t in arguments.tensors_in(result, "").values()]
         return result
 
-    def _call(self, n: fx.Node, node: Node) -> Any:
+    def _call(self, n: fx.Node, node: GraphNode) -> Any:
+        """Run one call with dropout off, and fill in its node: its op, and whether it writes or draws."""
         method = isinstance(n.target, str)
         function = catalog.describe(getattr(torch.Tensor, str(n.target), n.target) if method else n.target)
         if getattr(operator, function.name, None) is n.target:
-            function = replace(function, name=plain(f"__{function.name.rstrip('_')}__"))
+            function = dataclasses.replace(function, name=plain(f"__{function.name.rstrip('_')}__"))
         args, kwargs = fx.node.map_arg((n.args, n.kwargs), self.nodes.__getitem__)  # type: ignore[arg-type]
         node.arguments = without_dropout(function.name, nests.by_name(tuple(args), kwargs))
         node.function = n.target
@@ -161,9 +181,13 @@ class _Reader(fx.Interpreter):
         node.random = function.blank or not all(map(torch.equal, states, environment.generator_states()))
         return given[0][0] if n.target is operator.setitem else result  # its target stands for its result
 
-    def _bodies(self, kind: str, *args: Any) -> Iterator[Graph]:
-        def graph(module: fx.GraphModule, inputs: Any, grad: bool, phase: str = "forward") -> Graph:
-            return Graph(module, _kept(_for(module, inputs), copy=True), grad, self._frame, phase)
+    def _bodies(self, kind: str, *args: Any) -> Iterator[TracedGraph]:
+        """Yield the graphs inside a higher-order op, each with the inputs that it gets."""
+
+        def graph(module: fx.GraphModule, inputs: Any, grad: bool, phase: str = "forward") -> TracedGraph:
+            return TracedGraph(
+                module, _detached(_body_inputs(module, inputs), copy=True), grad, self._frame, phase
+            )
 
         if kind in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
             yield graph(args[0], args[1:], torch.is_grad_enabled())
@@ -172,18 +196,19 @@ class _Reader(fx.Interpreter):
         elif kind == "autograd_function_apply":
             yield graph(args[0], args[2:], False)
             with torch.no_grad():
-                results, saved = args[0](*_kept(_for(args[0], args[2:]), copy=True))
+                results, saved = args[0](*_detached(_body_inputs(args[0], args[2:]), copy=True))
             outputs = arguments.tensors_in(results, "")  # they stand in for their gradients
             yield graph(args[1], [*outputs.values(), *saved], False, "backward")
 
     def overwritten(self) -> set[str]:
+        """Return the names of the nodes whose tensors were written after they were made."""
         return {node.name for node, tensor, seen in self._versions if _version(tensor) != seen}
 
 
-def _for(body: fx.GraphModule, inputs: Any) -> list[Any]:
-    """In torch 2.6, the bodies of an autograd.Function take an unused ``ctx`` first."""
+def _body_inputs(body: fx.GraphModule, inputs: Any) -> list[Any]:
+    """Return a body's inputs. In torch 2.6, those of an autograd.Function take an unused ``ctx`` first."""
     takes = sum(node.op == "placeholder" for node in body.graph.nodes)
-    return [None] * (takes == len(inputs) + 1) + list(inputs)
+    return [None, *inputs] if takes == len(inputs) + 1 else list(inputs)
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -191,60 +216,65 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 @dataclass
-class Graph:
-    """As it was when it first ran."""
+class TracedGraph:
+    """A graph from Dynamo, with the inputs, grad mode and autocast that it first ran with."""
 
     module: fx.GraphModule
     inputs: list[Any]
     grad_enabled: bool
-    frame: str
+    frame: str  # the path of the module whose code was traced
     phase: str = "forward"
     autocast: dict[str, torch.dtype] = field(default_factory=_autocast)
 
     @classmethod
-    def of(cls, module: fx.GraphModule, args: tuple[Any, ...], model: object) -> Graph:
+    def of(cls, module: fx.GraphModule, args: tuple[Any, ...], model: object) -> TracedGraph:
+        """Capture a graph that is being called. The stack shows which of the model's modules is running."""
         paths = {id(part): path for path, part in modules_in(model)}
         owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None))
         running = next((paths[owner] for owner in owners if owner in paths), "")
-        return cls(module, _kept(list(args), copy=True), torch.is_grad_enabled(), running)
+        return cls(module, _detached(list(args), copy=True), torch.is_grad_enabled(), running)
 
-    def calls(self, root: Path, taken: set[str]) -> list[list[Node]]:
-        """Those that give or write tensors, and then those of each graph inside. Dropout is off.
+    def calls(self, root: Path, taken: set[str]) -> list[list[GraphNode]]:
+        """Return the calls that give or write tensors: one list for this graph, and one for each inside.
 
-        Their names are added to those ``taken``.
+        Dropout is off. The nodes get names that are not among those ``taken``, and are added to them.
         """
         locator = callers.locator(root)
-        copied = set[str]()
-        for _ in range(2):  # the first run shows which values need a copy
-            reader = _Reader(self.module, self.frame, locator, copied)
-            with environment.preserved_generators(), ExitStack() as stack:
-                stack.enter_context(torch.inference_mode(False))  # whose tensors do not count their writes
-                stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
-                for kind, dtype in self.autocast.items():  # a graph break may have come inside it
-                    stack.enter_context(torch.autocast(kind, dtype))
-                reader.run(*(t.clone() if isinstance(t, torch.Tensor) else t for t in self.inputs))
-            if copied or not (copied := reader.overwritten()):
-                break
-        for node in reader.nodes.values():
+        recorder = self._run(locator, copied=set())
+        copied = recorder.overwritten()
+        if copied:  # run it again, and this time copy those values before they are overwritten
+            recorder = self._run(locator, copied)
+        for node in recorder.nodes.values():
             node.overwritten = node.name in copied
             node.op.phase = self.phase
             while node.name in taken:
                 node.name += f"_{len(taken)}"
             taken.add(node.name)
-        calls = (node for node in reader.nodes.values() if node.function is not None)
-        found = [[node for node in calls if (node.writes or node.tensors) and _is_plain(node)]]
-        for body in reader.bodies:
+        calls = (node for node in recorder.nodes.values() if node.function is not None)
+        found = [[node for node in calls if (node.writes or node.tensors) and _is_strided(node)]]
+        for body in recorder.bodies:
             with suppress(Exception):
                 found += body.calls(root, taken)
         return found
 
+    def _run(self, locator: Locator, copied: set[str]) -> _NodeRecorder:
+        """Run the graph on copies of its inputs, in the grad mode and autocast that it first ran under."""
+        recorder = _NodeRecorder(self.module, self.frame, locator, copied)
+        with environment.preserved_generators(), ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))  # inference tensors do not count their writes
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            for kind, dtype in self.autocast.items():  # a graph break may have come inside an autocast block
+                stack.enter_context(torch.autocast(kind, dtype))
+            recorder.run(*(t.clone() if isinstance(t, torch.Tensor) else t for t in self.inputs))
+        return recorder
 
-def place_of(error: Exception, root: Path) -> str:
-    """Dynamo keeps the stack of the code that it was tracing."""
+
+def error_location(error: Exception, root: Path) -> str:
+    """Return the user's line behind an error. For Dynamo's errors, that is in the code being traced."""
     traced = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
     frames = [(Path(frame.filename), frame.lineno) for frame in traced]
     return callers.locator(root).innermost(frames)
 
 
-def _is_plain(node: Node) -> bool:
+def _is_strided(node: GraphNode) -> bool:
     return all(host.is_strided(t) for other in (node, *node.sources) for t in other.tensors.values())

@@ -1,4 +1,4 @@
-"""Hold custom ops to what they tell the compiler: their meta kernel and their schema."""
+"""Check that custom ops do what they tell the compiler in their meta kernel and their schema."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from pytest_msprobe.tools.compiled.repro_definitions import Definitions, is_cust
 from pytest_msprobe.tools.compiled.subgraph import tensor_source
 from pytest_msprobe.trace.records import Array, Op, Scope
 
-_FORMS = 8  # of each op, that are tried
+_MOST_FORMS = 8  # how many combinations of dtype, shape and device are tried for each op
 _ASPECTS: dict[str, Callable[[torch.Tensor], object]] = {
     "shape": lambda t: list(t.shape),
     "dtype": host.dtype_name,
@@ -32,32 +32,38 @@ _ASPECTS: dict[str, Callable[[torch.Tensor], object]] = {
 
 @dataclass
 class CustomCall:
+    """One call of a custom op in eager mode, with a copy of its arguments."""
+
     op: Op
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    test: str = "test_faketensor"  # the one of opcheck's that it fails
+    test: str = "test_faketensor"  # the test of ``torch.library.opcheck`` that it fails
 
     def is_named_in(self, error: Exception) -> bool:
         name = re.escape(self.function._name).replace("::", r"(::|\.)")
         return re.search(rf"\b{name}\b", str(error)) is not None
 
     def problem(self) -> tuple[str, str] | None:
-        """The stage that it breaks, and how. One with no meta kernel is left to the stages themselves."""
+        """Return the stage that this op would break and how, or None if it is sound.
+
+        An op with no meta kernel is left for the stages themselves to report.
+        """
         with environment.preserved_generators():
             tests = ("test_faketensor", "test_schema")
             found = torch.library.opcheck(
                 self.function, self.args, self.kwargs, test_utils=tests, raise_exception=False
             )
             fake, schema = (found.get(test) for test in tests)
-            if isinstance(fake, Exception) and (wrong := self._wrong_form(fake)):
+            if isinstance(fake, Exception) and (wrong := self._meta_kernel_mismatch(fake)):
                 return "dynamo", wrong
         if isinstance(schema, Exception) and (told := re.search(r".*(mutat|alias).*", str(schema))):
-            self.test = tests[1]
+            self.test = "test_schema"
             return "aot", f"it breaks its schema: {told.group().strip()}"
         return None
 
-    def _wrong_form(self, error: Exception) -> str:
+    def _meta_kernel_mismatch(self, error: Exception) -> str:
+        """Say how the meta kernel's outputs differ from the op's. Empty if no difference shows."""
         mode = private.probe("torch._subclasses.fake_tensor:FakeTensorMode")()
         try:
             args, kwargs = _copied((self.args, self.kwargs))
@@ -72,15 +78,17 @@ class CustomCall:
         if real.keys() != fake.keys():
             return f"its meta kernel gives {len(fake)} tensors, and the op {len(real)}"
         for slot, tensor in real.items():
-            for aspect, of in _ASPECTS.items():
-                if (told := of(fake[slot])) != (true := of(tensor)):
-                    return f"its meta kernel gives {slot} the {aspect} {told}, and the op {true}"
-            if "stride" in str(error).lower() and (told := fake[slot].stride()) != tensor.stride():
-                return f"its meta kernel gives {slot} the strides {told}, and the op {tensor.stride()}"
+            for aspect, aspect_of in _ASPECTS.items():
+                claimed = aspect_of(fake[slot])
+                actual = aspect_of(tensor)
+                if claimed != actual:
+                    return f"its meta kernel gives {slot} the {aspect} {claimed}, and the op {actual}"
+            if "stride" in str(error).lower() and (claimed := fake[slot].stride()) != tensor.stride():
+                return f"its meta kernel gives {slot} the strides {claimed}, and the op {tensor.stride()}"
         return ""
 
     def case(self, root: Path) -> Case:
-        """Raises NoRepro."""
+        """Return a repro that runs the failing test of ``opcheck``. Raises NoRepro."""
         data: dict[str, Array] = {}
         if any(
             arguments.may_be_private(leaf, False) for _, leaf in nests.leaves([self.args, self.kwargs], "")
@@ -88,7 +96,8 @@ class CustomCall:
             raise NoRepro("one of its arguments is text that may be private, and repros get passed around")
         tensors = arguments.tensors_in({"args": self.args, "kwargs": self.kwargs}, "")
         names = {slot: tensor_source(slot, tensor, data) for slot, tensor in tensors.items()}
-        callee = (definitions := Definitions(root)).spell(self.function)
+        definitions = Definitions(root)
+        callee = definitions.spell(self.function)
         body = [
             *definitions.lines,
             f"args = {source_code.source(self.args, 'args', names, data)}",
@@ -97,7 +106,9 @@ class CustomCall:
             f"result = torch.library.opcheck({callee}, args, kwargs, **options)",
             f"assert result[{self.test!r}] == 'SUCCESS'",
         ]
-        imported = ["import torch", *["import torch_npu"] * (self.op.device == "npu")]
+        imported = ["import torch"]
+        if self.op.device == "npu":
+            imported.append("import torch_npu")
         imported.append("from safetensors.torch import load_file")
         return Case(imported, body, "result", "", data, search_path=definitions.search_path)
 
@@ -108,21 +119,22 @@ def _copied(value: Any) -> Any:
 
 @contextmanager
 def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
-    """Forward and backward, with a copy of their arguments."""
-    calls = list[CustomCall]()
-    seen = dict[Any, set[Hashable]]()
+    """Yield a list that collects the block's calls of custom ops, in both passes."""
+    calls: list[CustomCall] = []
+    seen: dict[Any, set[Hashable]] = {}
     locator = callers.locator(root)
 
     def on_kernel(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Keep a custom op's call if its tensors have a form that is new, and then run it."""
         __tracebackhide__ = True
         if is_custom_op(function):
             tensors = arguments.tensors_in([args, kwargs], "").values()
             form = tuple((t.dtype, t.shape, t.device) for t in tensors)
             forms = seen.setdefault(function, set())
-            if form not in forms and len(forms) < _FORMS:
+            if form not in forms and len(forms) < _MOST_FORMS:
                 forms.add(form)
                 name = catalog.describe(function).name
-                phase = ("forward", "backward")[private.graph_task() >= 0]
+                phase = "backward" if private.graph_task() >= 0 else "forward"
                 op = Op(name, name, Scope(), phase=phase, location=locator.here(), kernel=str(function))
                 op.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
                 calls.append(CustomCall(op, function, *_copied((args, kwargs))))

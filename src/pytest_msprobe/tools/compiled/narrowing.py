@@ -1,4 +1,4 @@
-"""Find the smallest piece of a graph that a stage still gets wrong."""
+"""Find the smallest subgraph that a stage still gets wrong."""
 
 from __future__ import annotations
 
@@ -7,146 +7,180 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.check.lifecycle import Setup
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.tools.compiled import stages
-from pytest_msprobe.tools.compiled.graph import Node
+from pytest_msprobe.tools.compiled.graph import GraphNode
 from pytest_msprobe.tools.compiled.judge import Ties
 from pytest_msprobe.tools.compiled.program import Program
-from pytest_msprobe.tools.compiled.stage_runner import Attempt, Bench
-from pytest_msprobe.tools.compiled.stages import Compiler, Run, Stage
-from pytest_msprobe.tools.compiled.subgraph import Piece, is_separable
+from pytest_msprobe.tools.compiled.stage_runner import EagerReference, JudgedRun
+from pytest_msprobe.tools.compiled.stages import CompiledRun, Compiler, Stage
+from pytest_msprobe.tools.compiled.subgraph import Subgraph, is_separable
 from pytest_msprobe.trace.dtypes import canonical, eps_of
 from pytest_msprobe.trace.slots import is_gradient_slot
 
 _FREE_AT_TIES = re.compile(r"sort|topk|kthvalue|median|^mode$|^(arg|cum)?(max|min)$|max_pool|svd|eig|qr")
 
 
-def coarsest(nodes: Sequence[Node]) -> float:
+def coarsest_eps(nodes: Sequence[GraphNode]) -> float:
+    """Return the machine epsilon of the least precise dtype that these calls produce."""
     return max((eps_of(canonical(t.dtype)) for node in nodes for t in node.tensors.values()), default=0.0)
 
 
-def ties_in(nodes: Sequence[Node], eps: float) -> Ties:
+def ties_in(nodes: Sequence[GraphNode], eps: float) -> Ties:
+    """Describe the calls among these whose result can jump when two numbers are nearly equal."""
     sizes = (max((t.numel() for t in node.tensors.values()), default=1) for node in nodes)
     return Ties.of([(node.op, size) for node, size in zip(nodes, sizes, strict=True)], eps)
 
 
-class Narrowing:
+class SubgraphSearch:
+    """Compiles parts of a model's graphs with one stage, to find the calls that are at fault."""
+
     def __init__(
-        self, graphs: list[list[Node]], whole: Program, compiler: Compiler, stage: Stage, setup: Setup
+        self, graphs: list[list[GraphNode]], whole: Program, compiler: Compiler, stage: Stage, setup: Setup
     ):
         self._graphs = [[node for node in nodes if is_separable(node)] for nodes in graphs]
         self._whole = whole
         self._compiler = compiler
         self._stage = stage
         self._setup = setup
-        self._tried: dict[tuple[Node, ...], Attempt] = {}
-        self.screened: list[Attempt] = []
+        self._tried: dict[tuple[GraphNode, ...], JudgedRun] = {}
+        self.screened: list[JudgedRun] = []  # the runs that tried many calls at once, for the report's rows
 
-    def rule(self, node: Node, phase: str, dtype: str) -> Rule | None:
-        return self._setup.rules.for_op(replace(node.op, phase=phase), dtype)
+    def rule(self, node: GraphNode, phase: str, dtype: str) -> Rule | None:
+        """Return the user's tolerance rule for this call, if one applies."""
+        return self._setup.rules.for_op(structs.replace(node.op, phase=phase), dtype)
 
-    def is_ruled(self, node: Node) -> bool:
+    def has_rule(self, node: GraphNode) -> bool:
+        """Whether a tolerance rule applies to the call, in either phase and for any of its results."""
         dtypes = [canonical(tensor.dtype) for tensor in node.tensors.values()]
         return any(self.rule(node, phase, dtype) for phase in ("forward", "backward") for dtype in dtypes)
 
-    def _attempt(self, nodes: Sequence[Node], *, apart: bool) -> Attempt:
-        """A piece that does not run in eager mode proves nothing."""
+    def _run(self, nodes: Sequence[GraphNode], *, independent: bool) -> JudgedRun:
+        """Compile these calls as a subgraph, and judge it against eager mode.
+
+        One that does not run in eager mode proves nothing, and gives an empty run that has not failed.
+        """
         try:
-            piece = Piece(nodes, self._setup.context.root, apart=apart)
-            program = piece.program(self._whole)
+            subgraph = Subgraph(nodes, self._setup.context.root, independent=independent)
+            program = subgraph.program(self._whole)
             with stages.uncompiled():
                 eager = program.instance().run()
         except Exception:
-            return Attempt(Run())
+            return JudgedRun(CompiledRun())
 
         def rule_of(slot: str, dtype: str) -> Rule | None:
-            return self.rule(piece.owner(slot), "backward" if is_gradient_slot(slot) else "forward", dtype)
+            return self.rule(subgraph.owner(slot), "backward" if is_gradient_slot(slot) else "forward", dtype)
 
-        bench = Bench(program, eager, coarsest(nodes), apart=apart)
-        ties = None if apart else ties_in(nodes, bench.eps)
-        attempt = bench.judge(self._compiler.run(self._stage, program.instance()), ties, rule_of)
-        attempt.piece = piece
-        for slot in attempt.wrong if apart else ():
-            if _chose_among_equals(piece.owner(slot), slot, attempt):
-                del attempt.judged[slot]
-        return attempt
+        reference = EagerReference(program, eager, coarsest_eps(nodes), independent=independent)
+        ties = None if independent else ties_in(nodes, reference.eps)
+        judged_run = reference.judge(self._compiler.run(self._stage, program.instance()), ties, rule_of)
+        judged_run.subgraph = subgraph
+        if independent:
+            for slot in judged_run.wrong:
+                if _chose_among_equals(subgraph.owner(slot), slot, judged_run):
+                    del judged_run.judged[slot]
+        return judged_run
 
-    def _try(self, nodes: Sequence[Node]) -> Attempt:
-        if (key := tuple(nodes)) not in self._tried:
-            self._tried[key] = self._attempt(nodes, apart=len(nodes) == 1)
+    def _run_cached(self, nodes: Sequence[GraphNode]) -> JudgedRun:
+        key = tuple(nodes)
+        if key not in self._tried:
+            self._tried[key] = self._run(nodes, independent=len(nodes) == 1)
         return self._tried[key]
 
-    def one_call(self) -> Attempt | None:
-        """One compilation tries every kind of call, each on eager mode's inputs."""
+    def failing_call(self) -> JudgedRun | None:
+        """Find a single call that is wrong by itself.
+
+        One compilation tries every kind of call, each on eager mode's inputs.
+        """
         calls = [node for nodes in self._graphs for node in nodes if not node.view]
-        kinds: dict[Hashable, list[Node]] = {}
+        kinds: dict[Hashable, list[GraphNode]] = {}
         for node in calls:
             kinds.setdefault(node.signature, []).append(node)
-        chosen = {node for alike in kinds.values() for node in _samples(alike)}
+        chosen = {node for alike in kinds.values() for node in _representatives(alike)}
         return self._screen([node for node in calls if node in chosen]) if calls else None
 
-    def _screen(self, order: list[Node]) -> Attempt | None:
-        together = self._attempt(order, apart=True)
-        if together.piece is None or together.run.error is not None:  # one call must not shield the rest
+    def _screen(self, order: list[GraphNode]) -> JudgedRun | None:
+        """Try the calls together, and return the first wrong one that also fails alone.
+
+        If they cannot run together, each half is tried.
+        """
+        together = self._run(order, independent=True)
+        if together.subgraph is None or together.run.error is not None:  # one call must not shield the rest
             half = len(order) // 2
-            return (self._screen(order[:half]) or self._screen(order[half:])) if half else None
+            if not half:
+                return None
+            return self._screen(order[:half]) or self._screen(order[half:])
         self.screened.append(together)
-        owner = together.piece.owner
+        owner = together.subgraph.owner
         wrong = sorted(together.wrong, key=lambda slot: (is_gradient_slot(slot), order.index(owner(slot))))
-        alone = (self._try([node]) for node in dict.fromkeys(map(owner, wrong)))
-        return next((attempt for attempt in alone if attempt.wrong), None)
+        alone = (self._run_cached([node]) for node in dict.fromkeys(map(owner, wrong)))
+        return next((judged_run for judged_run in alone if judged_run.wrong), None)
 
-    def between_ties(self) -> Attempt | None:
-        """With eager mode's choices as inputs, the rest of the graph has no ties to blame."""
-        return self.stretch(None, lambda node: ties_in([node], 0.0) == Ties())
+    def failing_sequence_without_ties(self) -> JudgedRun | None:
+        """Search the graphs without the calls that can flip at a near tie.
 
-    def stretch(self, error: Exception | None, keep: Callable[[Node], bool] = bool) -> Attempt | None:
-        """For what takes several calls. With an ``error``, it is one of that type that counts."""
+        Eager mode's choices then go in as inputs, so that no error can be put down to a tie.
+        """
+        return self.failing_sequence(None, lambda node: ties_in([node], 0.0) == Ties())
 
-        def fails(nodes: Sequence[Node]) -> bool:
-            attempt = self._try(nodes) if nodes else Attempt(Run())
-            return bool(attempt.wrong) if error is None else type(attempt.run.error) is type(error)
+    def failing_sequence(
+        self, error: Exception | None, keep: Callable[[GraphNode], bool] = bool
+    ) -> JudgedRun | None:
+        """Find a short sequence of calls that fails together, among those that ``keep`` admits.
+
+        With an ``error``, to fail means to raise one of the same type. Otherwise it means a wrong result.
+        """
+
+        def fails(nodes: Sequence[GraphNode]) -> bool:
+            judged_run = self._run_cached(nodes) if nodes else JudgedRun(CompiledRun())
+            return bool(judged_run.wrong) if error is None else type(judged_run.run.error) is type(error)
 
         for nodes in self._graphs:
-            kept = [node for node in filter(keep, nodes) if error is not None or not self.is_ruled(node)]
+            kept = [node for node in filter(keep, nodes) if error is not None or not self.has_rule(node)]
             if fails(kept):
-                return self._try(self._shortest(kept, fails))
+                return self._run_cached(self._shortest(kept, fails))
         return None
 
-    def _shortest(self, nodes: list[Node], fails: Callable[[Sequence[Node]], bool]) -> list[Node]:
-        """Its end, then its start, and then the calls between for as long as there is time."""
+    def _shortest(
+        self, nodes: list[GraphNode], fails: Callable[[Sequence[GraphNode]], bool]
+    ) -> list[GraphNode]:
+        """Shrink a failing sequence: cut its end, then its start, then calls between while there is time."""
         end = bisect_left(range(len(nodes)), True, 1, key=lambda count: fails(nodes[:count]))
         nodes = nodes[:end]
         length = 1
         while length < len(nodes) and not fails(nodes[-length:]):  # most are short, and those compile quickly
             length *= 2
-        low = length // 2 + 1
         high = min(length, len(nodes))
-        nodes = nodes[
-            -bisect_left(range(high), True, min(low, high), key=lambda count: fails(nodes[-count:])) :
-        ]
+        low = min(length // 2 + 1, high)
+        length = bisect_left(range(high), True, low, key=lambda count: fails(nodes[-count:]))
+        nodes = nodes[-length:]
         deadline = time.monotonic() + self._setup.context.shrink_seconds
         for node in nodes[1:-1]:
-            if time.monotonic() < deadline and fails(
-                fewer := [other for other in nodes if other is not node]
-            ):
+            fewer = [other for other in nodes if other is not node]
+            if time.monotonic() < deadline and fails(fewer):
                 nodes = fewer
         return nodes
 
 
-def _samples(alike: list[Node]) -> list[Node]:
-    """The first, and the one with the largest inputs if those are of another order."""
+def _representatives(alike: list[GraphNode]) -> list[GraphNode]:
+    """Choose from like calls the first, and the one with the largest inputs if those are far larger."""
     largest = max(alike, key=lambda node: node.magnitude) if len(alike) > 1 else alike[0]
     return [alike[0], largest] if largest.magnitude > 4 * alike[0].magnitude else alike[:1]
 
 
-def _chose_among_equals(node: Node, slot: str, attempt: Attempt) -> bool:
-    """Which of several equal elements wins, and gets the gradient, is each kernel's own choice."""
+def _chose_among_equals(node: GraphNode, slot: str, judged_run: JudgedRun) -> bool:
+    """Whether a difference may come from a choice that is each kernel's own.
+
+    Such choices are which of several equal elements wins and gets the gradient, and a factorisation's
+    signs.
+    """
     if not _FREE_AT_TIES.search(node.op.op) or not node.sources:
         return False
     first = next(iter(node.sources[0].tensors.values()))
-    free = is_gradient_slot(slot) or not eps_of(attempt.judged[slot].value.dtype) or "max" not in node.op.op
+    free = (
+        is_gradient_slot(slot) or not eps_of(judged_run.judged[slot].value.dtype) or "max" not in node.op.op
+    )
     return free and (first.unique().numel() < first.numel() or bool(re.search("svd|eig|qr", node.op.op)))

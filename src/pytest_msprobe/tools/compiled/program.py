@@ -1,4 +1,4 @@
-"""A model or a part of its graph with its arguments, which runs on copies and gives its results as arrays."""
+"""Run a model, or a part of its graph, on fresh copies of its arguments, and return its results as arrays."""
 
 from __future__ import annotations
 
@@ -27,49 +27,58 @@ from pytest_msprobe.tools.compiled.repro_definitions import CustomOp
 from pytest_msprobe.trace.records import Array, numpy_dtype
 from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot, written_slot
 
+_UNCOMPILED_FUNCTION = "_torchdynamo_orig_callable"  # the attribute in which torch.compile keeps the original
 Function = Callable[..., Any]
 Results = dict[str, Array]  # by slot: out..., after.<input> and grad.<input>
 
 
 class _Copier:
-    """Copies keep their strides and their aliasing. Precise ones are on the CPU in float64."""
+    """Copies tensors and modules, keeping their strides and which of them share memory.
+
+    With ``precise``, the copies are on the CPU in float64. ``nudge`` is a relative error to give every
+    number, in a random pattern that ``seed`` fixes.
+    """
 
     def __init__(self, *, precise: bool, nudge: float, seed: int) -> None:
         self._precise = precise
         self._nudge = nudge
         self._random = np.random.default_rng(seed)
         self._copies: dict[int, Any] = {}
-        self._memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self._storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self.modules: list[nn.Module] = []
         self.captured: dict[str, torch.Tensor] = {}
-        self.differentiate = False
+        self.differentiate = False  # whether to make every floating-point copy require a gradient
 
     def argument(self, _: str, value: Any) -> Any:
-        return self.moved(value) if arguments.is_simple(value) or callable(value) else copy.deepcopy(value)
+        """Copy one leaf of a call's arguments. An object of an unknown class is deep-copied."""
+        return self.copy_of(value) if arguments.is_simple(value) or callable(value) else copy.deepcopy(value)
 
-    def moved(self, value: Any) -> Any:
+    def copy_of(self, value: Any) -> Any:
+        """Return the one copy of a tensor or a module, and any other value as it is."""
         if isinstance(value, torch.Tensor | nn.Module) and id(value) not in self._copies:
             new = self._tensor(value) if isinstance(value, torch.Tensor) else self._module(value)
             self._copies[id(value)] = new
         return self._copies.get(id(value), value)
 
-    def named(self, value: Any) -> Any:
-        """What a function takes from around it, which may hold a model or a cache in its turn."""
+    def captured_value(self, value: Any) -> Any:
+        """Copy a value from a function's closure or globals, which may hold a model or a cache."""
         if isinstance(value, torch.Tensor) and id(value) not in self._copies:
-            self.captured[f"captured{len(self.captured)}"] = self.moved(value)
+            self.captured[f"captured{len(self.captured)}"] = self.copy_of(value)
         if id(value) in self._copies or isinstance(value, nn.Module):
-            return self.moved(value)
-        self._copies[id(value)] = new = value  # it may hold itself
+            return self.copy_of(value)
+        self._copies[id(value)] = value  # for now, in case it holds itself
+        new = value
         if type(value) is dict:
-            new = {key: self.named(item) for key, item in value.items()}
+            new = {key: self.captured_value(item) for key, item in value.items()}
         elif type(value) in (list, tuple):
-            new = type(value)(map(self.named, value))
-        elif isinstance(value, MethodType) or _is_local(value):
-            new = with_copies(value, self.named)
+            new = type(value)(map(self.captured_value, value))
+        elif isinstance(value, MethodType) or _is_closure(value):
+            new = with_copies(value, self.captured_value)
         self._copies[id(value)] = new
         return new
 
-    def _changed(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy of the tensor's elements, in float64 and nudged if that was asked for."""
         floating = tensor.is_floating_point() or tensor.is_complex()
         wide = torch.complex128 if tensor.is_complex() else torch.float64
         new = tensor.to("cpu", wide if floating else None, copy=True) if self._precise else tensor.clone()
@@ -79,14 +88,16 @@ class _Copier:
         return new
 
     def _tensor(self, old: torch.Tensor) -> torch.Tensor:
+        """Copy a tensor as the same view of a copy of its whole storage, with its marks for Dynamo."""
         if host.is_ordinary(old) and old.numel() and not (old.is_conj() or old.is_neg()):
             storage = old.untyped_storage()
-            if (key := (storage._cdata, old.dtype)) not in self._memories:
+            key = (storage._cdata, old.dtype)
+            if key not in self._storages:
                 whole = old.detach().as_strided((storage.nbytes() // old.element_size(),), (1,), 0)
-                self._memories[key] = self._changed(whole)
-            new = self._memories[key].as_strided(old.shape, old.stride(), old.storage_offset()).detach()
+                self._storages[key] = self._converted(whole)
+            new = self._storages[key].as_strided(old.shape, old.stride(), old.storage_offset()).detach()
         else:
-            new = self._changed(old.detach())
+            new = self._converted(old.detach())
         if isinstance(old, nn.Parameter):
             return nn.Parameter(new, old.requires_grad)
         vars(new).update({key: mark for key, mark in vars(old).items() if key.startswith("_dynamo_")})
@@ -97,15 +108,15 @@ class _Copier:
         for module in original.modules():
             for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
                 if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
-                    self.moved(value)
+                    self.copy_of(value)
                 elif isinstance(value, CustomOp):  # deepcopy fails on it
                     self._copies[id(value)] = value
         self.modules.append(sides.copied(original, self._copies, "compiled()"))
         return self.modules[-1]
 
 
-def _is_local(value: object) -> bool:
-    """A function that was defined inside another, and whose variables all have values."""
+def _is_closure(value: object) -> bool:
+    """Whether this function was defined inside another, and all its free variables have values."""
     if not isinstance(value, FunctionType) or "<locals>" not in value.__qualname__ or vars(value):
         return False
     try:
@@ -115,8 +126,8 @@ def _is_local(value: object) -> bool:
 
 
 @dataclass
-class Instance:
-    """Copies, ready for one run."""
+class ProgramCopy:
+    """A program's function, model and arguments, copied for one run."""
 
     function: Function
     args: list[Any]
@@ -124,13 +135,17 @@ class Instance:
     model: object  # its modules, as a check takes them
     backward: bool
     seed: int
-    captured: dict[str, torch.Tensor]  # what a function takes from around it
+    captured: dict[str, torch.Tensor]  # the tensors that the function takes from its closure or globals
     earlier: Sequence[Mapping[str, Any]] = ()
     drew: bool = False  # whether the run took random numbers
-    drew_from_numpy: bool = False  # Dynamo takes those from torch instead
+    drew_from_numpy: bool = False  # compiled code would take those from torch, and so get others
 
     def _tensors(self, known: Container[str] | None = None) -> dict[str, torch.Tensor]:
-        """A plain attribute has to be ``known``: code often keeps one only if it is not being compiled."""
+        """Return every tensor that the run may read or write, by name.
+
+        With ``known``, a module's plain attribute counts only if it is among those: code often keeps one
+        only when it is not being compiled.
+        """
         found = dict(self.captured)
         for path, module in modules_in(self.model):
             for name, value in (module._parameters | module._buffers | vars(module)).items():
@@ -142,19 +157,23 @@ class Instance:
         return found | {f"input{slot}" if slot[0].isdigit() else slot: t for slot, t in given.items()}
 
     def run(self, compile: Callable[[Function], Function] | None = None) -> Results:
+        """Run the function, through ``compile`` if given, and return its outputs, inputs and gradients.
+
+        Inputs are returned as they are after the run. Parameters are among them only if they have changed.
+        """
         __tracebackhide__ = True
         inputs = self._tensors()
         weights = {slot: _digest(t) for slot, t in inputs.items() if isinstance(t, nn.Parameter)}
         with _seeded(self.seed):
             before = environment.generator_states()
-            numpys = pickle.dumps(np.random.get_state())
+            numpy_state = pickle.dumps(np.random.get_state())
             function = compile(self.function) if compile else self.function
             for changed in self.earlier:
                 args, kwargs = nests.split(nests.by_name(tuple(self.args), self.kwargs) | dict(changed))
                 function(*args, **kwargs)
             result = function(*self.args, **self.kwargs)
             self.drew = not all(map(torch.equal, before, environment.generator_states()))
-            self.drew_from_numpy = numpys != pickle.dumps(np.random.get_state())
+            self.drew_from_numpy = numpy_state != pickle.dumps(np.random.get_state())
             found = {s: leaf for s, leaf in nests.leaves(result, "out", objects=3) if _is_numeric(leaf)}
             arrays = _arrays(found)
             roots = {s: t for s, t in found.items() if isinstance(t, torch.Tensor) and t.requires_grad}
@@ -170,9 +189,12 @@ class Instance:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Python and NumPy too: runs that drew other numbers would pass for rounding, and widen the limits."""
-    pythons = random.getstate()
-    numpys = np.random.get_state()
+    """Seed torch, Python and NumPy for the block, and restore them after it.
+
+    Runs that drew other numbers would differ in a way that passes for rounding, and would widen the limits.
+    """
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with environment.seeded() as seed_torch:
             seed_torch(seed)
@@ -180,12 +202,12 @@ def _seeded(seed: int) -> Iterator[None]:
             np.random.seed(seed % 2**32)
             yield
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Numbers that every dtype holds exactly."""
+    """Return the gradients that a backward pass starts from, as numbers that every dtype holds exactly."""
     drawn = Cotangents().draw({slot: tuple(root.shape) for slot, root in roots.items()})
     return {
         slot: torch.as_tensor(array.astype(numpy_dtype("bfloat16")).astype("f4")).to(root.device, root.dtype)
@@ -194,7 +216,7 @@ def cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _digest(tensor: torch.Tensor) -> list[int]:
-    """A write through ``.data``, or by a stray kernel, does not count as a new version."""
+    """Hash a tensor's elements. Its version would miss a write through ``.data`` or by a stray kernel."""
     return [xxhash.xxh3_64_intdigest(array.tobytes()) for array in _arrays({"": tensor}).values()]
 
 
@@ -203,6 +225,7 @@ def _is_numeric(leaf: object) -> bool:
 
 
 def _arrays(values: Mapping[str, Any]) -> Results:
+    """Copy tensors and numbers into NumPy arrays, leaving out those that cannot be read."""
     found = {s: host.read(host.unwrapped(v)) if torch.is_tensor(v) else v for s, v in values.items()}
     arrays = {slot: np.array(value, order="C") for slot, value in found.items() if value is not None}
     return {slot: array for slot, array in arrays.items() if array.dtype != object}
@@ -210,35 +233,45 @@ def _arrays(values: Mapping[str, Any]) -> Results:
 
 @dataclass(frozen=True)
 class Program:
+    """A function with its arguments, which can be run many times because each run is on copies."""
+
     function: Function
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     backward: bool
     seed: int
-    whole: bool = True  # the user's own, and no part of a graph
+    whole: bool = True  # whether it is the user's own code, and not a subgraph
     earlier: Sequence[Mapping[str, Any]] = ()  # calls to make first, each by the arguments that differ
 
-    def instance(self, *, precise: bool = False, nudge: float = 0.0, draw: int = 0) -> Instance:
-        """``nudge`` is a relative error to give every number, in the pattern of ``draw``."""
+    def instance(self, *, precise: bool = False, nudge: float = 0.0, draw: int = 0) -> ProgramCopy:
+        """Return fresh copies for one run. With ``precise`` they are on the CPU in float64.
+
+        ``nudge`` is a relative error to give every number, in the random pattern numbered ``draw``.
+        """
         copier = _Copier(precise=precise, nudge=nudge, seed=draw)
         function = self.function
-        while self.whole and not isinstance(function, nn.Module) and hasattr(function, _COMPILED):
-            function = getattr(function, _COMPILED)
-        function = with_copies(function, copier.named) if self.whole else function
+        while self.whole and not isinstance(function, nn.Module) and hasattr(function, _UNCOMPILED_FUNCTION):
+            function = getattr(function, _UNCOMPILED_FUNCTION)
+        function = with_copies(function, copier.captured_value) if self.whole else function
         learns = any(p.requires_grad for module in copier.modules for p in module.parameters())
         copier.differentiate = self.whole and self.backward and not learns
         args, kwargs = nests.rebuild((list(self.args), dict(self.kwargs)), "", copier.argument)
         model = copier.modules[0] if len(copier.modules) == 1 else copier.modules
-        return Instance(
-            function, args, kwargs, model, self.backward, self.seed, copier.captured, self.earlier
+        return ProgramCopy(
+            function=function,
+            args=args,
+            kwargs=kwargs,
+            model=model,
+            backward=self.backward,
+            seed=self.seed,
+            captured=copier.captured,
+            earlier=self.earlier,
         )
 
     def require_gradients(self, results: Results) -> None:
+        """Raise MsprobeError if a backward pass was asked for and gave no gradient."""
         if self.backward and not any(is_gradient_slot(slot) for slot in results):
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "
                 "Check for no_grad, detach and frozen weights."
             )
-
-
-_COMPILED = "_torchdynamo_orig_callable"

@@ -22,17 +22,22 @@ from pytest_msprobe.repro.case import NoRepro
 
 _TORCHS_OWN = re.compile(r"aten|prims?|profiler|mkldnn|quantized|_?c10d.*|fsdp|inductor")
 CustomOp: Any = private.probe("torch._library.custom_ops:CustomOpDef")
-_MOST = 40  # functions to copy
+_MOST_COPIES = 40  # the most functions whose source one repro may copy
 _Code = ast.FunctionDef | ast.Lambda
 
 
 def is_custom_op(function: object) -> bool:
+    """Whether this is a dispatcher op from outside torch's own namespaces."""
     is_op = isinstance(function, private.OpOverload | private.OpPacket)
     return is_op and not _TORCHS_OWN.fullmatch(str(function).partition(".")[0])
 
 
 class Definitions:
-    """``lines`` has to run before any expression that ``spell`` has returned."""
+    """Collects the imports and definitions that a repro needs in order to name some Python objects.
+
+    ``lines`` has to run before any expression that ``spell`` has returned. ``search_path`` is the folder
+    that those imports need on ``sys.path``.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -42,12 +47,13 @@ class Definitions:
         self.search_path: Path | None = None
 
     def spell(self, value: Any) -> str:
-        """Raises NoRepro."""
+        """Return an expression for the value, adding what it needs to ``lines``. Raises NoRepro."""
         if id(value) not in self._spelled:
             self._spelled[id(value)] = value, self._spell(value)
         return self._spelled[id(value)][1]
 
     def _spell(self, value: Any) -> str:
+        """Choose how to write a value: as an op, an import, a copy of its source, or a literal."""
         if isinstance(value, private.OpOverload | private.OpPacket):
             return self._op(value)
         if isinstance(value, CustomOp):
@@ -55,7 +61,7 @@ class Definitions:
         if isinstance(value, ModuleType):
             name = value.__name__
             return name if name.startswith("torch.ops") else self._import(name)
-        if callable(value) and (variable := self._variable(value)):
+        if callable(value) and (variable := self._importable_name(value)):
             return variable
         if isinstance(value, FunctionType):
             return self._copy(value)
@@ -82,17 +88,23 @@ class Definitions:
         return repr(key) if type(key) is str and key.isidentifier() else self.spell(key)
 
     def _import(self, module: str) -> str:
+        """Add an import of the module, and return its name. Raises NoRepro."""
         if not self._can_import(module):
             raise NoRepro(f"it needs {module}, which a file of its own cannot import")
         path = spelling.importing(module, self._root)[1]
         if path and self.search_path not in (None, path):
             raise NoRepro("it needs modules from several folders")
         self.search_path = self.search_path or path
-        self.lines += [line for line in [f"import {module}"] if line not in self.lines and module != "torch"]
+        line = f"import {module}"
+        if module != "torch" and line not in self.lines:
+            self.lines.append(line)
         return module
 
     def _can_import(self, module: str) -> bool:
-        """The conftest.py at the root is loaded before a repro, and takes that name."""
+        """Whether a repro in a file of its own would get this module by its name.
+
+        The conftest.py at the root is loaded before a repro, and so takes the name ``conftest``.
+        """
         first = self._root / "conftest.py"
         if module == "conftest" and first.exists():
             return _file(sys.modules.get(module)) == str(first)
@@ -100,8 +112,8 @@ class Definitions:
             module in sys.modules and module != "__main__" and all(map(str.isidentifier, module.split(".")))
         )
 
-    def _variable(self, value: object) -> str | None:
-        """In its own module, or in one of the project's."""
+    def _importable_name(self, value: object) -> str | None:
+        """Find a variable that holds the value, in its own module or in one of the project's."""
         home = getattr(value, "__module__", None)
         for name, module in sorted(sys.modules.items(), key=lambda item: item[0] != home):
             file = _file(module)
@@ -112,24 +124,29 @@ class Definitions:
         return None
 
     def _copy(self, function: FunctionType) -> str:
-        """Inside another function, whose arguments are the names that it takes from around it."""
+        """Copy a function's source into the repro, and return the copy's name.
+
+        It is put inside another function, whose arguments stand for its globals and its closure.
+        """
         self._copies += 1
-        if self._copies > _MOST:
+        if self._copies > _MOST_COPIES:
             raise NoRepro("it needs too much code that cannot be imported")
         code = function.__code__
         name = f"copied{self._copies}"
-        tree = _tree(function.__code__)
+        tree = _syntax_tree(function.__code__)
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        around = {key: function.__globals__[key] for key in _names(code) if key in function.__globals__}
+        outer_values = {
+            key: function.__globals__[key] for key in _names_used(code) if key in function.__globals__
+        }
         try:
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
         except ValueError:
             raise NoRepro("its code uses a variable that has no value yet") from None
-        around |= dict(zip(code.co_freevars, cells, strict=True))
+        outer_values |= dict(zip(code.co_freevars, cells, strict=True))
         own = code.co_name if isinstance(tree, ast.FunctionDef) else ""
         given = {
             key: self.spell(value)
-            for key, value in around.items()
+            for key, value in outer_values.items()
             if key in used and not (key == own and value is function)
         }
         body = [*ast.unparse(tree).splitlines(), f"return {own}"] if own else [f"return {ast.unparse(tree)}"]
@@ -144,6 +161,7 @@ class Definitions:
         return name
 
     def _op(self, op: Any) -> str:
+        """Return an expression for a dispatcher op. A custom one is imported, or else defined again."""
         if not is_custom_op(op):
             return f"torch.ops.{op}"
         overload = op if isinstance(op, private.OpOverload) else getattr(op, op.overloads()[0])
@@ -157,7 +175,7 @@ class Definitions:
             return f"torch.ops.{op}"
         if set(definition._backend_fns) != {None}:
             raise NoRepro("the op has kernels for single devices, and cannot be imported")
-        # Under another name, or the test's own op would be replaced.
+        # The copy gets another name, or it would replace the test's own op.
         schema = overload._schema
         kernel = self.spell(body)
         name = f"{overload._name.replace('::', '_')}_op"
@@ -175,14 +193,14 @@ class Definitions:
         return name
 
     def _import_registration(self, name: str) -> None:
-        """The dispatcher knows the line that defined an op."""
+        """Import the module that registers an op, found from the line that the dispatcher keeps."""
         places = re.findall(r"registered at (.+?):(\d+)", torch._C._dispatch_dump(name))
         if not places or not places[0][0].endswith(".py"):
-            return  # in an extension
+            return  # a C++ extension registers it, and we cannot tell which import loads that
         modules = {_file(module): key for key, module in list(sys.modules.items())}
         for file, line in places:
             if file in modules and not Path(file).is_relative_to(Path(torch.__file__).parent):
-                spans = [(code.lineno, code.end_lineno or 0) for code in _functions(file)]
+                spans = [(code.lineno, code.end_lineno or 0) for code in _functions_in(file)]
                 if "site-packages" in file or not any(start < int(line) <= end for start, end in spans):
                     self._import(modules[file])
                     return
@@ -194,6 +212,7 @@ def _file(module: object) -> str:
 
 
 def _is_builtin(value: object) -> bool:
+    """Whether this is one of torch's own functions or tensor methods that are written in C++."""
     return type(value).__name__ in ("builtin_function_or_method", "method_descriptor") and bool(
         torch.overrides.resolve_name(value)
     )
@@ -205,13 +224,15 @@ def _constant(value: object) -> str:
     return source_code.source(value, "", {}, {})
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _names_used(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names in some code, and in the functions nested in it."""
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
+        if isinstance(inner, CodeType):
+            yield from _names_used(inner)
 
 
-def _functions(file: str) -> list[_Code]:
+def _functions_in(file: str) -> list[_Code]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
@@ -219,8 +240,11 @@ def _functions(file: str) -> list[_Code]:
     return [node for node in ast.walk(tree) if isinstance(node, _Code)]
 
 
-def _tree(code: CodeType) -> _Code:
-    """Without decorators, annotations and defaults, which were worked out when it was defined."""
+def _syntax_tree(code: CodeType) -> _Code:
+    """Find a function's definition in its file. Raises NoRepro unless exactly one fits.
+
+    Decorators, annotations and defaults are removed, since they were evaluated when it was defined.
+    """
 
     def fits(node: _Code) -> bool:
         first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
@@ -228,11 +252,12 @@ def _tree(code: CodeType) -> _Code:
         here = first, getattr(node, "name", "<lambda>"), taken
         return here == (code.co_firstlineno, code.co_name, code.co_varnames[: code.co_argcount])
 
-    found = list(filter(fits, _functions(code.co_filename)))
+    found = list(filter(fits, _functions_in(code.co_filename)))
     if len(found) != 1:
         raise NoRepro("it needs a function that cannot be imported, and whose source cannot be told")
     [tree] = found
-    tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
+    tree.args.defaults = []
+    tree.args.kw_defaults = [None] * len(tree.args.kwonlyargs)
     for node in ast.walk(tree.args):
         if isinstance(node, ast.arg):
             node.annotation = None

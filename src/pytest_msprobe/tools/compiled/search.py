@@ -1,10 +1,10 @@
-"""Run the stages in order, up to the first that is at fault."""
+"""CompiledRun the stages in order, up to the first that is at fault."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,12 +17,12 @@ from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro.write import write_call
 from pytest_msprobe.tools.compiled import call_names, faults, meta_kernels, stages, table, tracing
-from pytest_msprobe.tools.compiled.faults import Fault
-from pytest_msprobe.tools.compiled.graph import Graph, Node, place_of
-from pytest_msprobe.tools.compiled.narrowing import Narrowing, coarsest, ties_in
+from pytest_msprobe.tools.compiled.faults import StageFault
+from pytest_msprobe.tools.compiled.graph import GraphNode, TracedGraph, error_location
+from pytest_msprobe.tools.compiled.narrowing import SubgraphSearch, coarsest_eps, ties_in
 from pytest_msprobe.tools.compiled.program import Program
-from pytest_msprobe.tools.compiled.stage_runner import Attempt, Bench
-from pytest_msprobe.tools.compiled.stages import Compiler, Run, Stage
+from pytest_msprobe.tools.compiled.stage_runner import EagerReference, JudgedRun
+from pytest_msprobe.tools.compiled.stages import CompiledRun, Compiler, Stage
 from pytest_msprobe.tools.finite.check import Search
 from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
 from pytest_msprobe.trace.dtypes import EPS32
@@ -37,18 +37,24 @@ _EXCUSED = (
 
 
 class StageSearch:
+    """Runs a program eagerly and then through each stage of a compiler, to find the first fault.
+
+    It fills in ``report`` as it goes.
+    """
+
     def __init__(self, program: Program, compiler: Compiler, setup: Setup, baseline: Baseline) -> None:
         self._program = program
         self._compiler = compiler
         self._setup = setup
         self._baseline = baseline
-        self._graphs: dict[int, Graph] = {}
-        self._seen: list[Op] = []
+        self._graphs: dict[int, TracedGraph] = {}
+        self._recorded: list[Op] = []  # the forward ops of the eager run
         self._custom: list[meta_kernels.CustomCall] = []
         self.report = Report(Verdict(), facts=setup.context.environment())
-        self.passed: list[str] = []
+        self.passed: list[str] = []  # the names of the stages without a fault
 
-    def first_fault(self) -> Fault | None:
+    def first_fault(self) -> StageFault | None:
+        """Return the fault of the first stage that has one, starting with eager mode."""
         instance = self._program.instance()
         try:
             with stages.uncompiled(), meta_kernels.custom_calls(self._setup.context.root) as self._custom:
@@ -59,7 +65,7 @@ class StageSearch:
             return self._in_eager_mode(Search) or self._of_error(error, "eager", None)
         self._program.require_gradients(eager)
         self._random = instance.drew
-        self._other_numbers = instance.drew_from_numpy
+        self._draws_from_numpy = instance.drew_from_numpy
         self._eager = eager
         if fault := self._in_eager_mode(self._shadowing):
             return fault
@@ -67,18 +73,23 @@ class StageSearch:
         with stages.uncompiled():
             broken = [(call, problem) for call in self._custom if (problem := call.problem())]
         for stage in self._compiler.stages(random=self._random):
-            own = (self._of_custom_op(call, *problem) for call, problem in broken if problem[0] == stage.name)
-            if fault := next(own, None) or self._in_stage(stage):
+            for call, (broken_stage, detail) in broken:
+                if broken_stage == stage.name:
+                    return self._of_custom_op(call, stage.name, detail)
+            if fault := self._in_stage(stage):
                 return fault
             self.passed.append(stage.name)
         return None
 
-    def first_nonfinite(self) -> Fault | None:
-        """The op that makes NaN or infinity in eager mode, if one does."""
+    def first_nonfinite(self) -> StageFault | None:
+        """Return the fault of the op that makes NaN or infinity in eager mode, if one does."""
         return self._in_eager_mode(Search)
 
     def first_stage_that_gives(self, got: Array, right: Array) -> str | None:
-        """The first stage with a result that is nearer to ``got`` than to ``right``. Graphs may be cached."""
+        """Return the first stage with a result that is much nearer to ``got`` than ``right`` is.
+
+        The cache of graphs stays on, since it may be what is at fault.
+        """
         self.passed.append("eager")
         for stage in self._compiler.stages(random=False):
             results = self._compiler.run(stage, self._program.instance(), cached=True).results
@@ -91,12 +102,15 @@ class StageSearch:
     def _shadowing(self, setup: Setup) -> Shadowing:
         return Shadowing(passing_builder(setup), setup, self._baseline)
 
-    def _in_eager_mode(self, watch: Callable[[Setup], Shadowing | Search]) -> Fault | None:
-        """A shadow check holds every op to float64, and a finite one names an op that raises."""
-        reports = list[Report]()
+    def _in_eager_mode(self, watch: Callable[[Setup], Shadowing | Search]) -> StageFault | None:
+        """Run the program uncompiled under another check, and return the fault that it finds.
+
+        A shadow check holds every op to float64, and a finite check names an op that raises.
+        """
+        reports: list[Report] = []
         instance = self._program.instance()
         raised = None
-        setup = replace(self._setup, on_report=reports.append)
+        setup = dataclasses.replace(self._setup, on_report=reports.append)
         try:
             with stages.uncompiled(), Check(instance.model, setup, lambda _: watch(setup), Torch()):
                 instance.run()
@@ -104,24 +118,26 @@ class StageSearch:
             if not reports:
                 raise
         except Exception as error:
-            vars(raised := error).pop("__notes__", None)  # they hold the report
+            raised = error
+            vars(error).pop("__notes__", None)  # the check has put its report there, and we show our own
         if not reports:
             return None
         own = reports[0]
-        self._seen = [row.op for row in own.verdict.rows if row.op.phase == "forward"]
+        self._recorded = [row.op for row in own.verdict.rows if row.op.phase == "forward"]
         if not own.verdict.findings:
             self.report.modules = own.modules
             self.report.facts = own.facts
             return None
         self.report = own
         own.verdict.findings[0].stage = "eager"
-        return Fault(own.verdict.findings.pop(0), own.reproduction, raised)
+        return StageFault(own.verdict.findings.pop(0), own.reproduction, raised)
 
-    def _of_custom_op(self, call: meta_kernels.CustomCall, stage: str, detail: str) -> Fault:
-        op = call_names.placed(call.op, self._seen)
+    def _of_custom_op(self, call: meta_kernels.CustomCall, stage: str, detail: str) -> StageFault:
+        """Describe a custom op whose meta kernel or schema is wrong."""
+        op = call_names.named_as_recorded(call.op, self._recorded)
         finding = Finding(op, "meta", detail, 0, stage=stage)
         finding.headline = f"{op.op} ({op.phase}) tells the compiler something that is not so"
-        return Fault(finding, self._repro_of(call, op))
+        return StageFault(finding, self._repro_of(call, op))
 
     def _repro_of(self, call: meta_kernels.CustomCall, op: Op) -> Repro | str:
         context = self._setup.context
@@ -130,93 +146,117 @@ class StageSearch:
         )
 
     @cached_property
-    def _calls(self) -> list[list[Node]]:
-        """Of each graph. One that cannot run on its own is not looked into."""
-        found = list[list[Node]]()
-        taken = set[str]()
+    def _calls(self) -> list[list[GraphNode]]:
+        """The calls of each traced graph. A graph that cannot run on its own is left out."""
+        found: list[list[GraphNode]] = []
+        taken: set[str] = set()
         for graph in self._graphs.values():
             with stages.uncompiled(), suppress(Exception):
                 found += graph.calls(self._setup.context.root, taken)
-        call_names.place_all([node for nodes in found for node in nodes], self._seen)
+        call_names.name_all_as_recorded([node for nodes in found for node in nodes], self._recorded)
         return found
 
     @cached_property
-    def _bench(self) -> Bench:
-        return Bench(self._program, self._eager, 0.0)
+    def _reference(self) -> EagerReference:
+        return EagerReference(self._program, self._eager, 0.0)
 
     def _observe(self, model: object, graph: Any, args: tuple[Any, ...]) -> None:
+        """Keep each graph that Dynamo has traced, with the arguments of its first run."""
         if id(graph) not in self._graphs:
-            self._graphs[id(graph)] = Graph.of(graph, args, model)
+            self._graphs[id(graph)] = TracedGraph.of(graph, args, model)
 
-    def _in_stage(self, stage: Stage) -> Fault | None:
-        bench = self._bench
-        traced = stage.name == "dynamo"
+    def _in_stage(self, stage: Stage) -> StageFault | None:
+        """Run the whole model through a stage, and look for the calls at fault if it is in doubt."""
+        only_traced = stage.name == "dynamo"
         instance = self._program.instance()
-        observer = partial(self._observe, instance.model) if traced else None
+        observer = partial(self._observe, instance.model) if only_traced else None
         run = self._compiler.run(stage, instance, observer, random=self._random)
         nodes = [node for calls in self._calls for node in calls]
-        narrowing = Narrowing(self._calls, self._program, self._compiler, stage, self._setup)
+        subgraphs = SubgraphSearch(self._calls, self._program, self._compiler, stage, self._setup)
         if run.error is not None:
-            return self._of_error(run.error, stage.name, None if traced else narrowing)
+            return self._of_error(run.error, stage.name, None if only_traced else subgraphs)
         self._require_compiled(run)
-        bench.eps = max(bench.eps, coarsest(nodes))
-        whole = bench.judge(run, ties_in(nodes, bench.eps))
-        if traced and bench.eps > EPS32 and not whole.failed and not whole.same_bits:
-            whole = self._traced_precisely(stage, nodes) or whole
-        # Then the model's results may differ for a reason, and only pieces of its graph can tell.
-        random = self._other_numbers or (self._random and not traced)
-        redrawn = random and any(not is_gradient_slot(slot) for slot in whole.wrong)
-        excused = redrawn or (not traced and any(map(narrowing.is_ruled, nodes)))
-        found = None
-        # Eager mode's random numbers take other decompositions than the backend's usual ones.
-        if whole.failed or random or any(judged.doubtful for judged in whole.judged.values()):
-            found = narrowing.one_call()
-        if found is None and whole.failed:
-            found = narrowing.stretch(None)
-        if found is None and whole.tied:
-            found = narrowing.between_ties()
-        rows = table.rows(whole, narrowing.screened, found=found is not None, excused=excused)
-        self.report.verdict.rows[:] = rows  # those of the last stage that ran
-        if found is not None:
-            return faults.of_piece(found, stage.name, self._compiler, self._program, self._setup.context)
-        if not whole.failed or excused:
-            self._note(_EXCUSED, whole.failed)
-            return None
-        slot = whole.wrong[0]
-        if traced and (node := self._stranger()):
-            return faults.of_stranger(node, whole, slot, self._compiler)
-        finding = faults.differs(faults.of_result(slot), whole, slot, stage.name, self._compiler)
-        finding.headline = f"{finding.op.name} differs {faults.where(stage.name, self._compiler)}"
-        return Fault(finding, "no part of the graph fails on its own")
+        whole = self._judge_model(stage, run, nodes)
 
-    def _traced_precisely(self, stage: Stage, nodes: list[Node]) -> Attempt | None:
-        """If it fails in float64, where no rounding of a half type hides what tracing has changed."""
-        if self._bench.exact is None:
+        # With other random numbers, or a rule that lets some op differ, the model's results may differ
+        # without a fault. Only subgraphs can then tell.
+        random = self._draws_from_numpy or (self._random and not only_traced)
+        redrawn = random and any(not is_gradient_slot(slot) for slot in whole.wrong)
+        excused = redrawn or (not only_traced and any(map(subgraphs.has_rule, nodes)))
+        found = _failing_subgraph(subgraphs, whole, random=random)
+        rows = table.rows(whole, subgraphs.screened, found=found is not None, excused=excused)
+        self.report.verdict.rows[:] = rows  # the report shows those of the last stage that ran
+        if found is not None:
+            return faults.of_subgraph(found, stage.name, self._compiler, self._program, self._setup.context)
+        if not whole.failed:
+            return None
+        if excused:
+            self._note(_EXCUSED)
+            return None
+        return self._of_whole_model(stage, whole)
+
+    def _judge_model(self, stage: Stage, run: CompiledRun, nodes: list[GraphNode]) -> JudgedRun:
+        """Judge the whole model's results, allowing for the coarsest dtype inside its graphs."""
+        reference = self._reference
+        reference.eps = max(reference.eps, coarsest_eps(nodes))
+        whole = reference.judge(run, ties_in(nodes, reference.eps))
+        if stage.name == "dynamo" and reference.eps > EPS32 and not whole.failed and not whole.same_bits:
+            return self._tracing_fault_in_float64(stage, nodes) or whole
+        return whole
+
+    def _of_whole_model(self, stage: Stage, whole: JudgedRun) -> StageFault:
+        """Describe a wrong result of the model that no subgraph shows on its own."""
+        slot = whole.wrong[0]
+        if stage.name == "dynamo" and (node := self._divergent_call()):
+            return faults.of_divergent_call(node, whole, slot, self._compiler)
+        finding = faults.mismatch_finding(faults.op_for_result(slot), whole, slot, stage.name, self._compiler)
+        finding.headline = f"{finding.op.name} differs {faults.where(stage.name, self._compiler)}"
+        return StageFault(finding, "no part of the graph fails on its own")
+
+    def _tracing_fault_in_float64(self, stage: Stage, nodes: list[GraphNode]) -> JudgedRun | None:
+        """Trace the model in float64, and return that run if it is wrong.
+
+        There no rounding of a half type hides what tracing has changed.
+        """
+        if self._reference.exact is None:
             return None
         run = self._compiler.run(stage, self._program.instance(precise=True))
-        attempt = Bench(self._program, self._bench.exact, EPS32).judge(run, ties_in(nodes, EPS32))
+        attempt = EagerReference(self._program, self._reference.exact, EPS32).judge(
+            run, ties_in(nodes, EPS32)
+        )
         return attempt if attempt.wrong else None
 
-    def _stranger(self) -> Node | None:
-        """Later graphs have got their inputs with random numbers in them."""
+    def _divergent_call(self) -> GraphNode | None:
+        """Return the call at which the traced graphs first differ from eager mode.
+
+        In a random model only the first graph is searched, since later ones have random numbers in their
+        inputs.
+        """
         graphs = self._calls[:1] if self._random else self._calls
         with suppress(Exception):
             nodes = [node for nodes in graphs for node in nodes if node.op.phase == "forward"]
-            return tracing.first_stranger(nodes, self._program.instance())
+            return tracing.first_divergent_call(nodes, self._program.instance())
         return None
 
-    def _of_error(self, error: Exception, stage: str, narrowing: Narrowing | None) -> Fault:
+    def _of_error(self, error: Exception, stage: str, subgraphs: SubgraphSearch | None) -> StageFault:
+        """Blame an error on a subgraph that raises it too, a custom op that it names, or else its line."""
         context = self._setup.context
-        if narrowing is not None and (found := narrowing.stretch(error)):
-            return replace(faults.of_piece(found, stage, self._compiler, self._program, context), error=error)
-        if stage == "dynamo" and (call := next((c for c in self._custom if c.is_named_in(error)), None)):
-            finding = faults.raised(call_names.placed(call.op, self._seen), error, stage, self._compiler)
-            return Fault(finding, self._repro_of(call, finding.op), error)
-        op = call_names.at_line(place_of(error, context.root), error, self._seen)
-        finding = faults.raised(op, error, stage, self._compiler)
-        return Fault(finding, "no part of the graph fails on its own" if narrowing else "", error)
+        if subgraphs is not None and (found := subgraphs.failing_sequence(error)):
+            return dataclasses.replace(
+                faults.of_subgraph(found, stage, self._compiler, self._program, context), error=error
+            )
+        call = next((c for c in self._custom if c.is_named_in(error)), None) if stage == "dynamo" else None
+        if call is not None:
+            finding = faults.error_finding(
+                call_names.named_as_recorded(call.op, self._recorded), error, stage, self._compiler
+            )
+            return StageFault(finding, self._repro_of(call, finding.op), error)
+        op = call_names.op_at_line(error_location(error, context.root), error, self._recorded)
+        finding = faults.error_finding(op, error, stage, self._compiler)
+        return StageFault(finding, "no part of the graph fails on its own" if subgraphs else "", error)
 
-    def _require_compiled(self, run: Run) -> None:
+    def _require_compiled(self, run: CompiledRun) -> None:
+        """Raise MsprobeError if no compiled code ran, and note what else weakens the check."""
         if not run.calls and run.breaks:
             raise MsprobeError(
                 "No compiled code ran: graph breaks left it all to eager mode. fullgraph=True shows where."
@@ -226,12 +266,27 @@ class StageSearch:
                 "No compiled code ran, so there is nothing to check. Call compiled() outside "
                 "dispatch modes and torch.compiler.disable or set_stance, and unset TORCHDYNAMO_DISABLE."
             )
-        self._note("some code ran eagerly between the graphs; msprobe.no_graph_breaks finds it", run.breaks)
-        self._note("a function was recompiled too often, and then ran eagerly", run.gave_up)
-        self._note(
-            "it does not run on the CPU in float64, so eager mode is the reference", not self._bench.exact
-        )
+        if run.breaks:
+            self._note("some code ran eagerly between the graphs; msprobe.no_graph_breaks finds it")
+        if run.gave_up:
+            self._note("a function was recompiled too often, and then ran eagerly")
+        if not self._reference.exact:
+            self._note("it does not run on the CPU in float64, so eager mode is the reference")
 
-    def _note(self, text: str, applies: object) -> None:
-        notes = self.report.verdict.notes
-        notes += [text] * (bool(applies) and text not in notes)
+    def _note(self, text: str) -> None:
+        if text not in self.report.verdict.notes:
+            self.report.verdict.notes.append(text)
+
+
+def _failing_subgraph(subgraphs: SubgraphSearch, whole: JudgedRun, *, random: bool) -> JudgedRun | None:
+    """Look for a subgraph that fails, with each kind of search that the model's results call for."""
+    found = None
+    # A random model is searched even if it passed: to get eager mode's numbers, it was compiled with other
+    # decompositions than the backend's usual ones.
+    if whole.failed or random or any(judged.doubtful for judged in whole.judged.values()):
+        found = subgraphs.failing_call()
+    if found is None and whole.failed:
+        found = subgraphs.failing_sequence(None)
+    if found is None and whole.tied:
+        found = subgraphs.failing_sequence_without_ties()
+    return found

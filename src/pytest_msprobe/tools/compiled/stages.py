@@ -1,4 +1,8 @@
-"""The stages between eager code and a backend, each as a backend of its own."""
+"""Split torch.compile into its stages, each as a backend that stops there.
+
+In order they are ``dynamo`` (tracing only), ``aot`` (AOTAutograd with the backend's decompositions),
+``convert`` (TorchAir only) and ``backend`` (the whole of it).
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ import torch
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.tools.compiled.program import Function, Instance, Results
+from pytest_msprobe.tools.compiled.program import Function, ProgramCopy, Results
 
 Backend = Callable[..., Function]
 Observer = Callable[[torch.fx.GraphModule, tuple[Any, ...]], None]
@@ -24,59 +28,73 @@ _SETTINGS = {"fullgraph", "dynamic", "mode", "options"}
 _dynamo: Any = importlib.import_module("torch._dynamo")
 
 
-class _Seen(Exception):
-    pass
+class _StopCompiling(Exception):
+    """Ends a trial compilation, once it has shown the backend's decompositions."""
 
 
 @dataclass
 class Stage:
+    """One stage of compilation: a backend that goes only that far, and a context to run it in."""
+
     name: str
     backend: Backend
     around: Callable[[], AbstractContextManager[object]] = nullcontext
-    drawing: Backend | None = None  # in its place, to get eager mode's random numbers
+    with_eager_random: Backend | None = None  # used for a run that needs eager mode's random numbers
 
 
 @dataclass
-class Run:
-    """What the compiler made of one call."""
+class CompiledRun:
+    """The results or the error of one compiled call, and how much of it was really compiled."""
 
     results: Results = field(default_factory=dict)
     error: Exception | None = None
-    calls: int = 0  # of compiled graphs
-    breaks: int = 0
-    gave_up: bool = False  # on a frame, which then ran eagerly
+    calls: int = 0  # how many times a compiled graph ran
+    breaks: int = 0  # graph breaks
+    gave_up: bool = False  # whether Dynamo hit its recompile limit, and ran a frame eagerly
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
+    """Run the block eagerly, even where it calls compiled functions."""
     with torch.compiler.set_stance("force_eager"):
         yield
 
 
 @contextmanager
-def afresh(*, random: bool = False, cached: bool = False) -> Iterator[None]:
-    """A cached graph would hide a changed decomposition, and a swallowed error would run eagerly."""
+def fresh_compiler(*, random: bool = False, cached: bool = False) -> Iterator[None]:
+    """Reset the compiler around the block, with its graph cache off and its errors not suppressed.
+
+    A cached graph would hide a changed decomposition, and after a suppressed error the code would run
+    eagerly. ``random`` asks for eager mode's random numbers, and ``cached`` leaves the cache on.
+    """
     counters = _dynamo.utils.counters
     inductor = importlib.import_module("torch._inductor.config")
     before = copy.deepcopy(counters)
     with ExitStack() as stack:
-        stack.callback(lambda: counters.clear() or counters.update(before))
+        stack.callback(counters.update, before)
+        stack.callback(counters.clear)  # callbacks run in reverse order, so this one is first
         stack.callback(torch.compiler.reset)
         torch.compiler.reset()
         counters.clear()
         if "TORCH_TRACE" not in os.environ:  # pytest would print hundreds of its empty records
             stack.enter_context(patched(logging.getLogger("torch.__trace"), "disabled", True))
         stack.enter_context(_dynamo.config.patch(suppress_errors=False))
-        settings = {} if cached else {"fx_graph_cache": False}
-        stack.enter_context(inductor.patch(settings | ({"fallback_random": True} if random else {})))
+        settings = {}
+        if not cached:
+            settings["fx_graph_cache"] = False
+        if random:
+            settings["fallback_random"] = True
+        stack.enter_context(inductor.patch(settings))
         yield
 
 
 def _as_traced(graph: torch.fx.GraphModule, _: object) -> Function:
+    """Act as a backend that runs Dynamo's graph as it is."""
     return graph.forward
 
 
 def _aot(decompositions: dict[Any, Any] | None) -> Backend:
+    """Return a backend that applies AOTAutograd with these decompositions, and runs the result eagerly."""
     plain = private.probe("torch._dynamo.backends.debugging:boxed_nop")
     aot = private.probe("torch._dynamo.backends.common:aot_autograd")
     backend: Backend = aot(fw_compiler=plain, decompositions=decompositions)
@@ -84,16 +102,21 @@ def _aot(decompositions: dict[Any, Any] | None) -> Backend:
 
 
 class Compiler:
-    """``settings`` holds those of torch.compile: ``fullgraph``, ``dynamic``, ``mode`` and ``options``."""
+    """The user's backend and settings, checked, and split into stages that can run a program.
+
+    ``settings`` holds those of torch.compile: ``fullgraph``, ``dynamic``, ``mode`` and ``options``.
+    """
 
     def __init__(self, backend: object, settings: Mapping[str, Any]) -> None:
         self.given = backend
         self.settings = settings
-        for key in settings.keys() - _SETTINGS:
+        if unknown := settings.keys() - _SETTINGS:
+            key = unknown.pop()
             hint = suggest(key, [*_SETTINGS, "backend", "backward", "name", "tolerance"])
             raise MsprobeError(f"Unknown option {key!r}. {hint}")
         self.name = backend if isinstance(backend, str) else "the backend"
-        backend = _torchair_backend() if backend == "npu" else backend
+        if backend == "npu":
+            backend = _torchair_backend()
         if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
             raise MsprobeError(f"torch.compile has no backend {backend!r}. {suggest(backend, known)}")
         if not isinstance(backend, str) and not callable(backend):
@@ -108,33 +131,39 @@ class Compiler:
             raise MsprobeError(f"{self.name} refuses its mode= or options=: {str(error)[:120]}") from None
         # TorchAir's backend is a partial that holds its configuration.
         self.torchair = getattr(backend, "keywords", {}).get("compiler_config")
-        self.name = "TorchAir" if self.torchair else self.name
+        if self.torchair:
+            self.name = "TorchAir"
 
     def stages(self, *, random: bool) -> Iterator[Stage]:
+        """Yield this backend's stages in order. ``random`` says that the program draws random numbers."""
         yield Stage("dynamo", _as_traced)
-        if (usual := self._decompositions(random=False)) is not None:
-            drawing = _aot(self._decompositions(random=True)) if random else None
-            yield Stage("aot", _aot(usual), drawing=drawing)
+        usual = self._decompositions(random=False)
+        if usual is not None:
+            with_eager_random = _aot(self._decompositions(random=True)) if random else None
+            yield Stage("aot", _aot(usual), with_eager_random=with_eager_random)
         if self.torchair is not None:
             yield Stage("convert", self._backend, self._converting_only)
         yield Stage("backend", self._backend)
 
     def _decompositions(self, *, random: bool) -> dict[Any, Any] | None:
-        """The backend's own, as it hands them to AOTAutograd. None if it does without that."""
-        home = importlib.import_module("torch._functorch.aot_autograd")
+        """Return the decompositions that the backend gives AOTAutograd, or None if it does not use that.
+
+        They are found by starting to compile a tiny function.
+        """
+        aot_autograd = importlib.import_module("torch._functorch.aot_autograd")
         found = []
 
-        def look(*_: object, **given: Any) -> None:
+        def capture(*_: object, **given: Any) -> None:
             found.append(dict(given.get("decompositions") or {}))
-            raise _Seen
+            raise _StopCompiling
 
-        with afresh(random=random), patched(home, "AOTConfig", look), suppress(Exception):
+        with fresh_compiler(random=random), patched(aot_autograd, "AOTConfig", capture), suppress(Exception):
             torch.compile(lambda x: x + 1, backend=lambda *given: self._backend(*given))(torch.ones(2))
         return found[0] if found else None
 
     @contextmanager
     def _converting_only(self) -> Iterator[None]:
-        """TorchAir then converts each graph, and runs the FX graph in place of the result."""
+        """Have TorchAir convert each graph, but run the FX graph in place of the result."""
         debug = self.torchair.debug  # type: ignore[union-attr]
         before = bool(debug.run_eagerly)
         debug.run_eagerly = True
@@ -146,19 +175,25 @@ class Compiler:
     def run(
         self,
         stage: Stage,
-        instance: Instance,
+        instance: ProgramCopy,
         observer: Observer | None = None,
         *,
         random: bool = False,
         cached: bool = False,
-    ) -> Run:
-        """``random`` asks for eager mode's random numbers, and ``cached`` leaves the cache of graphs on."""
+    ) -> CompiledRun:
+        """Compile a copy of a program up to this stage, and run it. An error is returned, not raised.
+
+        ``observer`` sees each graph with its arguments before it runs. ``random`` asks for eager mode's
+        random numbers, and ``cached`` leaves the cache of graphs on.
+        """
         __tracebackhide__ = True
-        run = Run()
+        run = CompiledRun()
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Function:
+            """Compile a graph with the stage, and count and observe its runs."""
             __tracebackhide__ = True
-            compiled = (stage.drawing if random and stage.drawing else stage.backend)(graph, inputs)
+            chosen = stage.with_eager_random if random and stage.with_eager_random else stage.backend
+            compiled = chosen(graph, inputs)
 
             def counted(*args: Any) -> Any:
                 __tracebackhide__ = True
@@ -174,7 +209,7 @@ class Compiler:
             fullgraph = bool(self.settings.get("fullgraph"))
             return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
-        with afresh(random=random, cached=cached), stage.around():
+        with fresh_compiler(random=random, cached=cached), stage.around():
             try:
                 run.results = instance.run(compile)
             except Exception as error:
@@ -186,6 +221,7 @@ class Compiler:
 
 
 def _torchair_backend() -> Backend:
+    """Return TorchAir's backend. Raises MsprobeError if it is not installed."""
     try:
         backend: Backend = importlib.import_module("torchair").get_npu_backend()
     except (ImportError, AttributeError):

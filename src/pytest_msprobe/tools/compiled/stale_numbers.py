@@ -18,19 +18,21 @@ from pytest_msprobe.judge.call.distance import gap, wide
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Scope
 
-_TRIES = 32  # ops, for each number
-_EXPLAINED = 0.1  # the share of the error that may be left
+_MOST_OPS = 32  # how many ops are tried for each number
+_EXPLAINED = 0.1  # an old number explains the error if it leaves less than this share of it
 
 
 @dataclass(frozen=True)
 class StaleNumber:
+    """An op that was given the number ``new``, but computed with ``old`` from an earlier call."""
+
     op: Op
     old: float
     new: float
 
 
-class _Substituting(torch.overrides.TorchFunctionMode):
-    """Of the calls that take the number ``new``, gives the one at ``position`` the number ``old``."""
+class _SubstitutingMode(torch.overrides.TorchFunctionMode):
+    """Gives ``old`` in place of ``new`` to one call: the one at ``position`` among those that take it."""
 
     def __init__(self, new: float, old: float, position: int, root: Path) -> None:
         super().__init__()
@@ -57,29 +59,30 @@ class _Substituting(torch.overrides.TorchFunctionMode):
 
 
 def _changes(region: Region) -> Iterator[tuple[float, float]]:
-    """Each number among the arguments with each other value that it has had, the latest first."""
+    """Yield each number among the arguments with each other value that it has had, the latest first."""
     for earlier in reversed(region.earlier):
         for key, new in region.scalars.items():
-            if type(new) in (int, float) and type(old := earlier.get(key)) is type(new) and old != new:
+            old: Any = earlier.get(key)
+            if type(new) in (int, float) and type(old) is type(new) and old != new:
                 yield new, old
 
 
 def eager_output(region: Region, slot: str) -> Array:
-    """Flat and in float64."""
+    """Return one output of the region when it runs uncompiled, flat and in float64."""
     with region.in_its_modes():
         return wide(execute.arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
 
 
 def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:
-    """The op that, with an earlier call's number, makes the eager form give ``got`` at ``slot``."""
+    """Find the op that, given an earlier call's number, makes eager mode give ``got`` at ``slot``."""
 
     def error() -> float:
         return norm(gap(eager_output(region, slot), got))
 
     whole = error()
     for new, old in dict.fromkeys(_changes(region)):
-        for position in range(_TRIES):
-            with _Substituting(new, old, position, root) as mode:
+        for position in range(_MOST_OPS):
+            with _SubstitutingMode(new, old, position, root) as mode:
                 try:
                     left = error()
                 except Exception:  # the old number does not fit there

@@ -1,4 +1,4 @@
-"""Some calls of a graph as a function of their own, which is also the source of their repro."""
+"""Write some calls of a graph as a Python function, which is both compiled on its own and put in a repro."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.replay import source_code
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
-from pytest_msprobe.tools.compiled.graph import Node
+from pytest_msprobe.tools.compiled.graph import GraphNode
 from pytest_msprobe.tools.compiled.program import Program, cotangents
 from pytest_msprobe.tools.compiled.repro_definitions import Definitions, is_custom_op
 from pytest_msprobe.tools.compiled.stages import Compiler
@@ -29,71 +29,86 @@ from pytest_msprobe.trace.slots import gradient_slot
 _COMES_WITH_TORCH = re.compile("inductor|eager|aot_eager(_decomp_partition)?|cudagraphs|npu")
 
 
-def is_separable(node: Node) -> bool:
-    """Whether it can be called outside its graph, and gives the same each time."""
-    given = (leaf.value if isinstance(leaf, Node) else leaf for _, leaf in nests.leaves(node.arguments, ""))
+def is_separable(node: GraphNode) -> bool:
+    """Whether a call can be made outside its graph, and gives the same result each time."""
+    given = (
+        leaf.value if isinstance(leaf, GraphNode) else leaf for _, leaf in nests.leaves(node.arguments, "")
+    )
     simple = all(arguments.is_simple(leaf) for value in given for _, leaf in nests.leaves(value, ""))
     return simple and not node.random and not isinstance(node.function, private.HigherOrderOp)
 
 
-class Piece:
-    """``apart`` gives each call inputs of its own, so that none inherits another's error."""
+class Subgraph:
+    """Some calls of a graph as one function, which takes the other nodes' eager values as its inputs.
 
-    def __init__(self, nodes: Sequence[Node], root: Path, *, apart: bool = False) -> None:
+    With ``independent``, every call gets eager inputs of its own, so that none inherits another's error.
+    """
+
+    def __init__(self, nodes: Sequence[GraphNode], root: Path, *, independent: bool = False) -> None:
         self.nodes = list(nodes)
         self._root = root
-        self._apart = apart
+        self._independent = independent
         self.inputs: dict[str, torch.Tensor] = {}
-        self.owners: dict[str, Node] = {}  # the first call to take each input, and the maker of each result
-        self._names: dict[tuple[str, Node | None], str] = {}
+        self.owners: dict[
+            str, GraphNode
+        ] = {}  # the first call to take each input, and the call behind each result
+        self._names: dict[tuple[str, GraphNode | None], str] = {}
         self._objects: dict[str, Any] = {}  # functions that are not torch's own
         self._imports: dict[str, None] = {}
         self._lines: list[str] = []
         self._writes_with_grad = any(n.writes and "torch.no_grad()" not in n.contexts for n in nodes)
         for node in nodes:
             self._add(node)
-        used = set() if apart else {source for node in nodes for source in node.sources}
+        used = set() if independent else {source for node in nodes for source in node.sources}
         self._results = [node for node in nodes if node.tensors and (node.returned or node not in used)]
         self.owners |= {node.name: node for node in nodes}
 
-    def _add(self, node: Node) -> None:
-        named = nests.rebuild(node.arguments, "", lambda _, leaf: self._spelled(leaf, node))
-        args, kwargs = nests.split({key: _joined(value) for key, value in named.items()})
+    def _add(self, node: GraphNode) -> None:
+        """Append the lines of source that make this call."""
+        named = nests.rebuild(node.arguments, "", lambda _, leaf: self._argument_source(leaf, node))
+        args, kwargs = nests.split({key: _nest_source(value) for key, value in named.items()})
         if node.function is operator.setitem:  # as a call it would break the graph
             lines = [f"{args[0]}[{args[1]}] = {args[2]}", f"{node.name} = {args[0]}"]
         else:
             method = isinstance(node.function, str)
-            callee = f"{args.pop(0)}.{node.function}" if method else self._callee(node)
+            callee = f"{args.pop(0)}.{node.function}" if method else self._callee_source(node)
             call = f"{callee}({', '.join([*args, *(spelling.argument(*item) for item in kwargs.items())])})"
             lines = [f"{node.name} = {call}" if node.tensors else call]
         self._lines += spelling.within(node.contexts, lines)
 
-    def _spelled(self, leaf: Any, taker: Node) -> str:
+    def _argument_source(self, leaf: Any, user: GraphNode) -> str:
+        """Return the source of one argument of the call ``user``."""
         if isinstance(leaf, slice):
-            parts = (self._spelled(part, taker) for part in (leaf.start, leaf.stop, leaf.step))
+            parts = (self._argument_source(part, user) for part in (leaf.start, leaf.stop, leaf.step))
             return f"slice({', '.join(parts)})"
-        if not isinstance(leaf, Node):
+        if not isinstance(leaf, GraphNode):
             return source_code.source(leaf, "", {}, {})
-        if leaf in self.nodes and not self._apart:
+        if leaf in self.nodes and not self._independent:
             return leaf.name
 
         def admit(slot: str, value: Any) -> str:
+            """Make a tensor from outside an input of the function, and return its name there."""
             if not isinstance(value, torch.Tensor):
-                return self._spelled(value, taker)
-            if (key := (slot, taker if self._apart else None)) not in self._names:
+                return self._argument_source(value, user)
+            key = (slot, user if self._independent else None)
+            if key not in self._names:
                 short = re.split("_(?:parameters|buffers)_|^l_", slot)[-1].replace(".", "_").strip("_")
-                name = self._names[key] = f"in{len(self.inputs)}_{short}"
-                self.inputs[name] = _own(value) if self._apart else value
-                self.owners[name] = taker
-                if leaf.overwritten and value.requires_grad and self._writes_with_grad:  # not to a leaf
+                name = f"in{len(self.inputs)}_{short}"
+                self._names[key] = name
+                self.inputs[name] = _with_own_storage(value) if self._independent else value
+                self.owners[name] = user
+                # Autograd refuses a write to a leaf that requires a gradient.
+                if leaf.overwritten and value.requires_grad and self._writes_with_grad:
                     self._lines.append(f"{name} = {name}.clone()")
             return self._names[key]
 
-        return _joined(nests.rebuild(leaf.value, leaf.name, admit))
+        return _nest_source(nests.rebuild(leaf.value, leaf.name, admit))
 
-    def _callee(self, node: Node) -> str:
+    def _callee_source(self, node: GraphNode) -> str:
+        """Return an expression for the call's function. One that is not torch's own gets a variable."""
         function = node.function
-        if getattr(operator, name := getattr(function, "__name__", ""), None) is function:
+        name = getattr(function, "__name__", "")
+        if getattr(operator, name, None) is function:
             self._imports["operator"] = None
             return f"operator.{name}"
         if function is getattr:
@@ -103,31 +118,41 @@ class Piece:
             if not is_custom_op(function) and all(name.partition(".")[0] == "torch" for name in imports):
                 self._imports |= dict.fromkeys(imports)
                 return spelled
-        self._objects[spelled := f"{node.name}_function"] = function
+        spelled = f"{node.name}_function"
+        self._objects[spelled] = function
         return spelled
 
     def source(self) -> list[str]:
+        """Return the lines that define the function, which returns its results in a dict by node."""
         results = ", ".join(f"{node.name!r}: {node.name}" for node in self._results)
         body = [*self._lines, f"return {{{results}}}"]
         return [f"def subgraph({', '.join(self.inputs)}):", *(f"    {line}" for line in body)]
 
     def program(self, like: Program) -> Program:
-        """Its text is ours, from a graph that is running in this process."""
+        """Return the function as a program, with the seed and the backward setting of ``like``.
+
+        The text that is executed is our own, written from a graph that is running in this process.
+        """
         modules = {name.partition(".")[0] for name in self._imports}
         scope = {"__name__": __name__, "torch": torch} | {name: sys.modules[name] for name in modules}
-        exec(compile("\n".join(self.source()), "<subgraph>", "exec"), scope := scope | self._objects)
+        scope |= self._objects
+        exec(compile("\n".join(self.source()), "<subgraph>", "exec"), scope)
         function: Any = scope["subgraph"]
         return Program(function, (), self.inputs, like.backward, like.seed, whole=False)
 
-    def owner(self, slot: str) -> Node:
+    def owner(self, slot: str) -> GraphNode:
+        """Return the call that a slot of the program's results, such as ``out.add``, is put down to."""
         return self.owners[slot.split(".")[1]]
 
     def case(self, slot: str | None, compiler: Compiler, like: Program) -> Case:
-        """``slot`` is the result in question, or None if it raises. Raises NoRepro."""
+        """Return the source and data of a repro that compiles this function. Raises NoRepro.
+
+        ``slot`` is the result that is wrong, or None if the function raises.
+        """
         data: dict[str, Array] = {}
         definitions = Definitions(self._root)
         functions = [f"{name} = {definitions.spell(function)}" for name, function in self._objects.items()]
-        backend = _backend(compiler, definitions)
+        backend = _backend_source(compiler, definitions)
         lines = [
             *(f"import {name}" for name in self._imports),
             *definitions.lines,
@@ -142,59 +167,77 @@ class Piece:
         calls[0] += f"({', '.join(self.inputs)})"
         kind, _, name = (slot or "").partition(".")
         if like.backward and kind in ("grad", ""):
-            calls += self._backward(like, data)
+            calls += self._backward_source(like, data)
         lines.append("torch.compiler.reset()")
         lines += spelling.within(["torch._inductor.config.patch(fx_graph_cache=False)"], calls)
         gradient = f"torch.zeros_like({name}) if {name}.grad is None else {name}.grad"
-        result = {"": "result", "out": _result(name), "after": name, "grad": gradient}[kind]
-        on_npu = any(node.op.device == "npu" for node in self.nodes)
-        imported = ["import torch", "import torch._inductor.config", *["import torch_npu"] * on_npu]
+        result = {"": "result", "out": _result_source(name), "after": name, "grad": gradient}[kind]
+        imported = ["import torch", "import torch._inductor.config"]
+        if any(node.op.device == "npu" for node in self.nodes):
+            imported.append("import torch_npu")
         imported.append("from safetensors.torch import load_file")
         return Case(imported, lines, result, source_code.NUMBERS, data, search_path=definitions.search_path)
 
-    def _backward(self, like: Program, data: dict[str, Array]) -> Iterator[str]:
+    def _backward_source(self, like: Program, data: dict[str, Array]) -> Iterator[str]:
+        """Yield the lines of a repro's backward pass, and add its starting gradients to ``data``."""
         made = self.program(like).instance()
         results = arguments.tensors_in(made.function(**made.kwargs), "")
         grads = cotangents({slot: tensor for slot, tensor in results.items() if tensor.requires_grad})
         given = [tensor_source(gradient_slot(slot), grad, data) for slot, grad in grads.items()]
-        pairs = ", ".join(f"({_result(slot)}, {grad})" for slot, grad in zip(grads, given, strict=True))
+        pairs = ", ".join(
+            f"({_result_source(slot)}, {grad})" for slot, grad in zip(grads, given, strict=True)
+        )
         yield f"if roots := [pair for pair in [{pairs}] if pair[0].requires_grad]:"
         yield "    torch.autograd.backward(*zip(*roots))"
 
 
-def _own(tensor: torch.Tensor) -> torch.Tensor:
-    """The same view of another storage."""
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the same view of a copy of the tensor's storage."""
     return host.like(tensor, tensor.untyped_storage().clone()).requires_grad_(tensor.requires_grad)
 
 
-def _joined(value: Any) -> str:
+def _nest_source(value: Any) -> str:
+    """Return the source of a nest of containers whose leaves are source code already."""
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key!r}: {_joined(item)}' for key, item in value.items())}}}"
+        return f"{{{', '.join(f'{key!r}: {_nest_source(item)}' for key, item in value.items())}}}"
     if not isinstance(value, list | tuple):
         return str(value)
-    items = ", ".join(map(_joined, value))
-    return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    items = ", ".join(map(_nest_source, value))
+    if isinstance(value, list):
+        return f"[{items}]"
+    return f"({items},)" if len(value) == 1 else f"({items})"
 
 
-def _result(path: str) -> str:
+def _result_source(path: str) -> str:
+    """Return the expression that takes a dotted path, such as ``split.0``, from a repro's ``result``."""
     return "result" + "".join(f"[{part if part.isdigit() else repr(part)}]" for part in path.split("."))
 
 
 def tensor_source(key: str, tensor: torch.Tensor, data: dict[str, Array]) -> str:
-    """With its strides; its offset is dropped, along with all that lies before it."""
+    """Add a tensor to a repro's ``data``, and return the expression that loads it.
+
+    It keeps its strides. Its storage offset is dropped, along with all that lies before it.
+    """
     shape = tuple(tensor.shape)
     stride = tensor.stride()
     span = tensor.detach().resolve_conj().resolve_neg()
     memory = host.read(span.as_strided((host.extent(shape, span.stride(), 0),), (1,)))
     if memory is None:
         raise NoRepro("one of its inputs cannot be read")
-    data[key], pairs = flatten(memory), f".view({tensor.dtype})" * tensor.is_complex()
-    source = f"data[{key!r}]{pairs}.to({str(tensor.device)!r}, copy=True).as_strided({shape}, {stride})"
-    return source + ".detach().requires_grad_()" * tensor.requires_grad
+    data[key] = flatten(memory)
+    source = f"data[{key!r}]"
+    if tensor.is_complex():  # it is stored as pairs of real numbers
+        source += f".view({tensor.dtype})"
+    source += f".to({str(tensor.device)!r}, copy=True).as_strided({shape}, {stride})"
+    if tensor.requires_grad:
+        source += ".detach().requires_grad_()"
+    return source
 
 
-def _backend(compiler: Compiler, definitions: Definitions) -> str:
-    if isinstance(given := compiler.given, str):
+def _backend_source(compiler: Compiler, definitions: Definitions) -> str:
+    """Return an expression for the backend: its name if it comes with torch, or else its definition."""
+    given = compiler.given
+    if isinstance(given, str):
         if _COMES_WITH_TORCH.fullmatch(given):
             return repr(given)
         given = private.probe("torch._dynamo.backends.registry:lookup_backend")(given)  # the user's own
