@@ -111,7 +111,7 @@ FAULTS = {
 def write(project, way, options="", check="golden"):
     return project.write(
         f"""{MODEL}
-def test(msprobe{", graph_mode" * way.startswith("graph")}):
+def test(msprobe{", graph_mode" if way.startswith("graph") else ""}):
     model, run = {way}()
     with msprobe.{check}(model, {options}):
         run(batch())
@@ -139,7 +139,7 @@ def test_cells(project, way, level):
 def test_watching_changes_no_bit(project, way):
     project.write(
         f"""{MODEL}
-def test(msprobe{", graph_mode" * way.startswith("graph")}):
+def test(msprobe{", graph_mode" if way.startswith("graph") else ""}):
     (model, run), x = {way}(), batch()
 
     def bits():

@@ -1,3 +1,5 @@
+"""The examples in the MindSpore guide run as they are written."""
+
 import pytest
 
 from tests.support.manual import python_examples, run_example

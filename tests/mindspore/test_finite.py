@@ -26,7 +26,8 @@ def culprit_of(msprobe, function, model=None):
 )
 def test_healthy_training_passes(msprobe, kind, batch):
     model = kind().set_train()
-    step, optimizer = ports.step(model, batch()), nn.SGD(model.trainable_params(), 0.01)
+    step = ports.step(model, batch())
+    optimizer = nn.SGD(model.trainable_params(), 0.01)
     unwatched = step()[0].asnumpy()
     with msprobe.finite(model) as check:
         loss, grads = step()
@@ -81,13 +82,15 @@ def test_wrong_kernel(project):
     ],
 )
 def test_masks_pass(msprobe, masked):
-    x, keep = ports.randn(4, 4), ms.Tensor(np.tri(4, dtype="f"))
+    x = ports.randn(4, 4)
+    keep = ms.Tensor(np.tri(4, dtype="f"))
     with msprobe.finite():
         ms.grad(lambda x: ops.softmax(masked(x, keep)).square().sum())(x)
 
 
 def test_births_and_what_comes_from_outside(msprobe):
-    x, model = ports.randn(4, 32), ports.MLP()
+    x = ports.randn(4, 32)
+    model = ports.MLP()
     culprit = culprit_of(msprobe, lambda: ops.log_softmax(x.masked_fill(x < 9, -INF)))
     assert (culprit["op"], "masked completely" in culprit["detail"]) == ("log_softmax", True)
     culprit = culprit_of(msprobe, lambda: ms.grad(lambda x: (x * 0).sqrt().sum())(x))

@@ -37,7 +37,8 @@ def test_the_debugger_and_export(cli, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     for name, fault in (("bench", nullcontext()), ("target", plant("tanh"))):
         seed_all()
-        model, debugger = MLP(), PrecisionDebugger(task="tensor", dump_path=name, level="mix")
+        model = MLP()
+        debugger = PrecisionDebugger(task="tensor", dump_path=name, level="mix")
         work = step(model, np.random.standard_normal((8, 32)).astype("float32"))
         with fault:
             debugger.start(model=model)
@@ -52,7 +53,8 @@ def test_the_debugger_and_export(cli, monkeypatch):
 
 
 def test_seed_all_turns_dropout_off():
-    cell, x = ms.nn.Dropout(p=0.5).set_train(), ms.Tensor(np.ones(100, "float32"))
+    cell = ms.nn.Dropout(p=0.5).set_train()
+    x = ms.Tensor(np.ones(100, "float32"))
     try:
         seed_all(rm_dropout=True)
         assert cell(x).asnumpy().all()

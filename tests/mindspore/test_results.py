@@ -13,7 +13,8 @@ from pytest_msprobe.store.golden import open_golden
 class Net(nn.Cell):
     def __init__(self):
         super().__init__()
-        self.dense, self.table = nn.Dense(4, 4), ms.Tensor(np.ones(4, "f4"))
+        self.dense = nn.Dense(4, 4)
+        self.table = ms.Tensor(np.ones(4, "f4"))
 
     def construct(self, x):
         y = self.dense(x) * self.table
@@ -28,7 +29,9 @@ class Net(nn.Cell):
 
 
 def test_values_methods_writes_and_attributes_are_recorded(tmp_path):
-    model, x, before = Net(), randn(2, 4), dict(vars(ms.Tensor))
+    model = Net()
+    x = randn(2, 4)
+    before = dict(vars(ms.Tensor))
     caches = [ms.Tensor(np.full((2, 4), 10 * n, "f4")) for n in range(4)]
     with record(tmp_path / "run.msprobe", model):
         model(x), model.width(), ops.zeros_like(x)

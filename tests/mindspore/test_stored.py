@@ -1,3 +1,5 @@
+"""Goldens and repros that earlier releases stored for MindSpore still work."""
+
 import shutil
 
 from fixtures.mindspore_faults import plant

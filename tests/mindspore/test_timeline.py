@@ -1,3 +1,5 @@
+"""The timeline of a MindSpore model's ops and cells."""
+
 from tests.support.timelines import encloses, named, times, traced
 
 
@@ -13,7 +15,8 @@ def test_cells_and_ops_have_host_times(project):
     goldens = project.goldens()
     [(report, slices)] = traced(project, "--msprobe-golden").values()
     assert project.goldens() == goldens
-    ops, cells = named(slices, "op"), named(slices, "module")
+    ops = named(slices, "op")
+    cells = named(slices, "module")
     assert times(report) == {name: op["args"]["time"] for name, op in ops.items()}
     assert all(times(report).values())
     assert encloses(cells["act"], ops["act/tanh"])
