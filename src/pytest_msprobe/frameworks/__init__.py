@@ -1,4 +1,8 @@
-"""One adapter per framework, behind one protocol. Only an adapter imports its framework."""
+"""Find the adapter for a framework, and seed the frameworks' generators.
+
+There is one adapter for each framework, and only an adapter imports its framework. ``protocol`` says what
+an adapter provides and how to add one. ``recording`` is the part of recording that adapters share.
+"""
 
 import functools
 import importlib
@@ -8,7 +12,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import cast
 
 import numpy as np
 
@@ -22,7 +25,10 @@ _CANN_LIBRARIES = ("libhccl", "libascend", "libacl", "libge_", "libgraph")
 
 
 def installed() -> list[Framework]:
-    """MindSpore takes seconds to import, so beside torch it counts only once someone has imported it."""
+    """Return the adapter of each installed framework, torch's first.
+
+    MindSpore takes seconds to import, so beside torch it counts only once someone has imported it.
+    """
     found: list[Framework] = []
     if find_spec("torch") is not None:
         if problem := _load_torch():
@@ -38,7 +44,10 @@ def installed() -> list[Framework]:
 
 
 def require(*subjects: object) -> Framework:
-    """That of the first model, tensor or function that has one; or else all of them as one."""
+    """Return the adapter for the first model, tensor or function that belongs to a framework.
+
+    If none does and both frameworks are loaded, the adapter watches both. Raises if none is installed.
+    """
     if not (found := installed()):
         raise MsprobeError(
             "No framework is installed. Install torch 2.6 or later or MindSpore 2.10, as this package's "
@@ -46,12 +55,17 @@ def require(*subjects: object) -> Framework:
         )
     if len(found) == 1:
         return found[0]
-    owner = next(filter(None, map(owner_of, subjects)), None)
-    return found[OWNERS.index(owner)] if owner else cast(Framework, Both(*found))
+    for subject in subjects:
+        if owner := owner_of(subject):
+            return found[OWNERS.index(owner)]
+    return Both(*found)
 
 
 def named(name: str, why: str) -> Framework:
-    """``why`` says what it is needed for, and the way out."""
+    """Return the adapter of this name, or raise if its framework is not installed.
+
+    ``why`` ends that error: it says what the framework is needed for, and the way out.
+    """
     if find_spec(name) is None:
         raise MsprobeError(f"{name} is not installed, and {why}.")
     if name == "mindspore":
@@ -63,12 +77,12 @@ def named(name: str, why: str) -> Framework:
 
 @contextmanager
 def seeded() -> Iterator[Callable[[int], None]]:
-    """Yields a function that seeds every framework, even a MindSpore that is imported afterwards."""
+    """Yield a function that seeds every framework, even a MindSpore that is imported afterwards."""
     with ExitStack() as stack:
-        seeders = [stack.enter_context(f.seeded()) for f in installed()]
-        latest = list[int]()
+        seeders = [stack.enter_context(framework.seeded()) for framework in installed()]
+        latest: list[int] = []  # the latest seed, once there is one
 
-        def catch_up() -> None:
+        def seed_mindspore() -> None:
             seeders.append(stack.enter_context(installed()[-1].seeded()))
             for number in latest:
                 seeders[-1](number)
@@ -79,13 +93,13 @@ def seeded() -> Iterator[Callable[[int], None]]:
                 seeder(number)
 
         if "mindspore" not in sys.modules:
-            stack.enter_context(after_import("mindspore", catch_up))
+            stack.enter_context(after_import("mindspore", seed_mindspore))
         yield seed
 
 
 @contextmanager
 def generators() -> Iterator[Callable[[int], None]]:
-    """Yields a function that seeds them all. Later tests find them as they were."""
+    """Yield a function that seeds Python, NumPy and the frameworks. Their states are restored afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -104,11 +118,15 @@ def generators() -> Iterator[Callable[[int], None]]:
 
 @functools.cache  # torch cannot be imported again after a failure
 def _load_torch() -> str | None:
-    """Importing torch imports any installed torch_npu, and fails if that does."""
+    """Import torch's adapter, and return an error message if torch_npu prevents that.
+
+    Importing torch imports any installed torch_npu, and fails if that does.
+    """
     try:
         with autoload_preserved():
             importlib.import_module("pytest_msprobe.frameworks.torch")
     except RuntimeError as error:
+        # torch raises a plain RuntimeError, so only its text tells that torch_npu is the cause.
         if "backend extension: torch_npu" not in str(error):
             raise
         return (
@@ -120,7 +138,10 @@ def _load_torch() -> str | None:
 
 @contextmanager
 def autoload_preserved() -> Iterator[None]:
-    """torch_npu turns autoloading off while it loads, and leaves it off for child processes if it fails."""
+    """Restore torch's environment variable for loading device backends after a block.
+
+    torch_npu turns autoloading off while it loads, and leaves it off for child processes if it fails.
+    """
     before = os.environ.get(_AUTOLOAD)
     try:
         yield
@@ -131,7 +152,7 @@ def autoload_preserved() -> Iterator[None]:
 
 
 def torch_npu_failure(error: BaseException) -> str:
-    """Why torch_npu could not be imported and the way out, as a sentence without its full stop."""
+    """Say why torch_npu could not be imported and what to do, in a sentence without its full stop."""
     detail = (str(error).strip() or type(error).__name__).splitlines()[0].partition(". ")[0].rstrip(".")
     if "Two accelerators" in detail:
         return (

@@ -12,7 +12,7 @@ from pytest_msprobe.trace.records import Op, Value
 
 @dataclass(frozen=True)
 class HiddenCall:
-    """A sum of gradients, or one kernel of a backward op that cannot be redone as a whole."""
+    """A sum of gradients, or one kernel of a backward op that cannot be rerun as a whole."""
 
     owner: Op  # the forward op, under whose backward op it is reported
     op: str
@@ -23,19 +23,25 @@ class HiddenCall:
 
 
 class HiddenSink(Protocol):
+    """The part of a check that judges the calls which autograd makes on its own."""
+
     def is_wanted(self) -> bool:
         """Whether calls are of interest at this point of the run."""
 
     def postpone(self, work: Callable[[], None]) -> None:
         """Do this work only if calls become of interest within the next few ops."""
 
-    def check(self, hidden: HiddenCall) -> None: ...
+    def check(self, hidden: HiddenCall) -> None:
+        """Judge the call now."""
 
     def account_for(self, owner: Op, gap: str) -> None:
-        """Say that the next backward op of ``owner`` was seen kernel by kernel, but for ``gap``."""
+        """Note that the next backward op of ``owner`` was checked kernel by kernel.
+
+        ``gap`` says what that has left unchecked, and is empty if nothing.
+        """
 
 
 def hidden_sink(sink: Sink) -> HiddenSink | None:
-    """A check takes hidden calls by having an attribute ``hidden``."""
+    """Return the sink's attribute ``hidden``, or None if it takes no calls of autograd's own."""
     found: HiddenSink | None = getattr(sink, "hidden", None)
     return found

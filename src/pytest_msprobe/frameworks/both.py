@@ -1,11 +1,11 @@
-"""A process that has both frameworks: tell whose an object is, or else watch both."""
+"""For a process that has both frameworks: tell which one an object belongs to, or else watch both."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -14,12 +14,14 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.protocol import Framework, Recorder, Sink, Surroundings
 from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Op
 
+# The packages of the frameworks, in the order in which ``frameworks.installed`` lists their adapters.
 OWNERS = ("torch", "mindspore")
 
 
 def named_by(function: object) -> list[object]:
-    """The object of a method, the arguments of a partial, and the variables that a function reads."""
+    """Return what a callable refers to: a method's object, a partial's arguments, a function's variables."""
     if isinstance(function, MethodType):
         return [function.__self__, function.__func__]
     if isinstance(function, partial):
@@ -32,42 +34,75 @@ def named_by(function: object) -> list[object]:
 
 
 def owner_of(subject: object, depth: int = 3) -> str | None:
-    """What a function takes or names decides only if it all belongs to one framework."""
+    """Return the framework that a model, tensor or function belongs to, or None.
+
+    What a function refers to decides only if it all belongs to one framework.
+    """
     for _, leaf in nests.leaves(subject, ""):
-        homes = [kind.__module__ for kind in (leaf if isinstance(leaf, type) else type(leaf)).__mro__]
-        if isinstance(leaf, ModuleType | FunctionType):
-            homes.append(leaf.__name__ if isinstance(leaf, ModuleType) else leaf.__module__ or "")
-        if owner := next((name for home in homes if (name := home.partition(".")[0]) in OWNERS), None):
+        if owner := _defining_framework(leaf):
             return owner
-        named = [item for item in named_by(leaf) if not isinstance(item, dict | list)] if depth else []
-        if len(owners := {owner_of(item, depth - 1) for item in named} - {None}) == 1:
-            return owners.pop()
+        if depth:
+            named = [item for item in named_by(leaf) if not isinstance(item, dict | list)]
+            owners = {owner_of(item, depth - 1) for item in named} - {None}
+            if len(owners) == 1:
+                return owners.pop()
     return None
 
 
+def _defining_framework(value: object) -> str | None:
+    """Return the framework that defines the value, its class or one of that class's bases."""
+    cls = value if isinstance(value, type) else type(value)
+    modules = [base.__module__ for base in cls.__mro__]
+    if isinstance(value, ModuleType):
+        modules.append(value.__name__)
+    elif isinstance(value, FunctionType):
+        modules.append(value.__module__ or "")
+    packages = (module.partition(".")[0] for module in modules)
+    return next((package for package in packages if package in OWNERS), None)
+
+
 class Both:
-    """For what belongs to neither. Ranks and the like are torch's."""
+    """The ``Framework`` for a check that shows neither framework, in a process that has loaded both.
+
+    It records both, and knows the devices of both. Everything else is torch's.
+    """
 
     def __init__(self, torch: Framework, mindspore: Framework) -> None:
         self._torch = torch
         self._mindspore = mindspore
+        self.current = torch.current
+        self.seeded = torch.seeded
+        self.for_good = torch.for_good
+        self.connect = torch.connect
+        self.backends = torch.backends
+        self.joined = torch.joined
+        self.prepare = torch.prepare
+        self.weights = torch.weights
+        self.load = torch.load
+        self.dropouts = torch.dropouts
+        self.training = torch.training
+        self.array = torch.array
+        self.tensor = torch.tensor
+        self.trainee = torch.trainee
+        self.follower = torch.follower
+        self.dumped = torch.dumped
+        self.name_of = torch.name_of
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._torch, name)
-
-    def recorder(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> _Recorders:
-        def own(name: str) -> Surroundings:
-            custom = [op for op in around.custom if owner_of(getattr(op.owner, op.name)) in (name, None)]
-            return replace(around, custom=custom)
+    def recorder(self, model: object, builder: Builder, sink: Sink, context: Surroundings) -> _Recorders:
+        def context_for(name: str) -> Surroundings:
+            custom = [op for op in context.custom if owner_of(getattr(op.owner, op.name)) in (name, None)]
+            return dataclasses.replace(context, custom=custom)
 
         return _Recorders(
-            self._torch.recorder(None if callable(model) else model, builder, sink, own("torch")),
-            self._mindspore.recorder(model, builder, sink, own("mindspore")),
+            self._torch.recorder(None if callable(model) else model, builder, sink, context_for("torch")),
+            self._mindspore.recorder(model, builder, sink, context_for("mindspore")),
             builder,
         )
 
     def unavailable(self, device: str) -> str | None:
-        return self._mindspore.unavailable(device) and self._torch.unavailable(device)
+        if not self._mindspore.unavailable(device):
+            return None
+        return self._torch.unavailable(device)
 
     def is_device(self, name: str) -> bool:
         return self._torch.is_device(name) or self._mindspore.is_device(name)
@@ -77,6 +112,8 @@ class Both:
 
 
 class _Recorders:
+    """One ``Recorder`` that runs both frameworks' recorders. They add to the same trace."""
+
     def __init__(self, torch: Recorder, mindspore: Recorder, builder: Builder) -> None:
         self._torch = torch
         self._mindspore = mindspore
@@ -97,8 +134,8 @@ class _Recorders:
         self._torch.finish()
         self._mindspore.finish()
 
-    def unverified_code(self) -> list[Any]:
-        return list(getattr(self._torch, "unverified_code", list)())
+    def unverified_code(self) -> Sequence[tuple[Op, Any]]:
+        return [*self._torch.unverified_code(), *self._mindspore.unverified_code()]
 
     def end_step(self) -> None:
         self._torch.end_step()
@@ -107,8 +144,11 @@ class _Recorders:
     def save(self, value: object, name: str) -> None:
         __tracebackhide__ = True
         leaves = [leaf for _, leaf in nests.leaves(value, "", objects=2)]
-        owner = owner_of(leaves) or ("mindspore" if "mindspore" in self._builder.trace.environment else "")
-        (self._mindspore if owner == "mindspore" else self._torch).save(value, name)
+        owner = owner_of(leaves)
+        if owner is None and "mindspore" in self._builder.trace.environment:
+            owner = "mindspore"  # plain numbers stay in order with the ops that MindSpore has run
+        recorder = self._mindspore if owner == "mindspore" else self._torch
+        recorder.save(value, name)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Returned:
         __tracebackhide__ = True

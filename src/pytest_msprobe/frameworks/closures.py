@@ -10,7 +10,10 @@ from pytest_msprobe.frameworks import nests
 
 
 def with_copies(model: Any, moved: Callable[[Any], Any]) -> Any:
-    """``moved`` copies a module or a tensor, and returns anything else as it is."""
+    """Return a copy of a model or function that refers to copies of its modules and tensors.
+
+    ``moved`` copies a module or a tensor, and returns anything else as it is.
+    """
     if isinstance(model, MethodType):
         return MethodType(model.__func__, moved(model.__self__))
     if isinstance(model, partial):

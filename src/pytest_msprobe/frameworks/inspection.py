@@ -8,19 +8,25 @@ from dataclasses import dataclass
 from pytest_msprobe.frameworks.protocol import Call, Sink
 from pytest_msprobe.judge.unverified import UnverifiedOps
 
+# The reasons, as reports give them, why rerunning an op by its own code does not verify it.
 OPAQUE = "it has no reference, and its own kernel cannot vouch for it"
 NARROW = "the baseline has no wider kernel for it, and its own cannot vouch for it"
 
 
 @dataclass
 class Inspection:
-    """A check offers one as its attribute ``inspection``, and a recorder fills it in when it is made."""
+    """Lets a check ask the adapter which ops its reruns have not verified.
+
+    A sink offers one as its attribute ``inspection``, and a recorder fills it in when it is made.
+    """
 
     unverified: UnverifiedOps
-    # For a call that was redone by its own code: why that proves nothing, if so. Use it aside.
+    # Given a call that was rerun by its own code, it returns why that does not verify the call, or an empty
+    # string if it does. Call it with recording paused.
     why_unproven: Callable[[Call], str] = lambda _: OPAQUE
 
 
 def inspection_of(sink: Sink) -> Inspection | None:
+    """Return the sink's ``Inspection``, or None if it does not track unverified ops."""
     found: Inspection | None = getattr(sink, "inspection", None)
     return found

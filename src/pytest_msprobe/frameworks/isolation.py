@@ -46,7 +46,7 @@ class Crashed(Exception):
 class Worker:
     """Calls one function in another process, which is started when needed and again after a crash.
 
-    In a forked process, the function must do torch's work in a new thread, as ``aside`` does: the OpenMP
+    In a forked process, the function must do torch's work in a new thread: the OpenMP
     pool of the thread that forked has lost its workers.
     """
 
@@ -54,19 +54,25 @@ class Worker:
         self._function = function
         self.forked = forked
         self._connection: Connection | None = None
-        self._fresh: subprocess.Popen[bytes] | None = None
+        self._interpreter: subprocess.Popen[bytes] | None = None
         self._pid = 0
 
     def call(self, seconds: float, *args: object) -> Any:
-        """Return what the function returns, and raise what it raises. Raises Crashed too."""
+        """Call the function in the other process, and return or raise what it does.
+
+        Raises Crashed if the process dies, or has no result after ``seconds``.
+        """
         if self._connection is None:
-            self._connection = self._fork() if self.forked else self._spawn()
-            seconds += 0 if self.forked else _START_SECONDS
+            if self.forked:
+                self._connection = self._fork()
+            else:
+                self._connection = self._spawn()
+                seconds += _START_SECONDS
         try:
             self._connection.send((seconds, args))
             answer = self._connection.recv_bytes() if self._connection.poll(seconds) else None
         except (EOFError, OSError):
-            raise Crashed(_describe(self._stop())) from None
+            raise Crashed(_describe_exit(self._stop())) from None
         if answer is None:
             self.close()
             raise Crashed(f"hung (no result in {seconds:.0f} s)", hung=True)
@@ -86,8 +92,8 @@ class Worker:
             return None
         with closing(connection), suppress(ProcessLookupError, ChildProcessError):  # SIGCHLD may be ignored
             os.kill(self._pid, signal.SIGKILL)
-            if self._fresh is not None:
-                return self._fresh.wait()
+            if self._interpreter is not None:
+                return self._interpreter.wait()
             return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return None
 
@@ -96,7 +102,8 @@ class Worker:
         fork, after_fork = _fork_functions()
         _wait_for_native_threads()
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that there are threads; a child that misses one is given up
+            # Python warns of forking with threads. A child that hangs for want of one is timed out.
+            warnings.simplefilter("ignore")
             self._pid = fork()
         if self._pid == 0:
             try:
@@ -113,7 +120,7 @@ class Worker:
         function = _pickled(self._function)
         ours, theirs = Pipe()
         with theirs:
-            self._fresh = subprocess.Popen(
+            self._interpreter = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as worker; worker.main({theirs.fileno()})"],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 pass_fds=[theirs.fileno()],
@@ -121,18 +128,21 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             )
-        self._pid = self._fresh.pid
+        self._pid = self._interpreter.pid
         with suppress(OSError):  # if it has died, the first call finds out
             ours.send_bytes(function)
         return ours
 
 
 def workers(function: Callable[..., Any], device: str) -> list[Worker]:
-    """The processes worth trying for a call on that device, the most faithful first. None has started."""
+    """Return the processes worth trying for a call on that device, none of them started yet.
+
+    A forked one comes first, since it is the most like this process.
+    """
     if os.name != "posix":
         return []
     fresh = Worker(function, forked=False)
-    if device != "cpu" and _holds_an_accelerator():
+    if device != "cpu" and _has_opened_an_accelerator():
         return [fresh]
     return [Worker(function, forked=True), fresh]
 
@@ -161,8 +171,8 @@ def run_apart(work: Callable[[], T], device: str, shows_fault: Callable[[T], boo
     return work()
 
 
-def _holds_an_accelerator() -> bool:
-    """Whether a driver is open. A child would share its queues, and must not touch them."""
+def _has_opened_an_accelerator() -> bool:
+    """Whether this process has an accelerator's driver open. A child must not touch the queues it shares."""
     files = Path("/proc/self/fd")
     if not files.is_dir():
         return True  # it cannot be ruled out
@@ -191,7 +201,7 @@ def _is_a_native_thread_running() -> bool:
 
 
 def _fork_functions() -> tuple[Callable[[], int], Callable[[], None]]:
-    """How to fork, and what the child must do first."""
+    """Return the function that forks, and the one that the child must call first."""
     if not sys.modules.get("mindspore"):
         return os.fork, lambda: None
     from pytest_msprobe.frameworks.mindspore import forking
@@ -199,7 +209,8 @@ def _fork_functions() -> tuple[Callable[[], int], Callable[[], None]]:
     return forking.fork, forking.restart_threads
 
 
-def _describe(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
+    """Word an exit code as the message of ``Crashed``."""
     if code is None:
         return "crashed"
     if code >= 0:
@@ -209,6 +220,8 @@ def _describe(code: int | None) -> str:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles like cloudpickle, and torch's ops too."""
+
     def reducer_override(self, value: object) -> Any:
         if type(value).__module__.startswith("torch."):
             from pytest_msprobe.frameworks.torch.replay.pickling import reduce_op
@@ -225,7 +238,7 @@ def _pickled(value: object) -> bytes:
 
 
 def main(descriptor: int) -> NoReturn:
-    """The program of a fresh process."""
+    """Run as a fresh worker process: read the function from the pipe, and answer calls of it."""
     connection = Connection(descriptor)
     # It is loaded in the first call, so that a failed import is an answer and not a crash.
     load = cache(partial(pickle.loads, connection.recv_bytes()))
@@ -250,11 +263,13 @@ def _serve(connection: Connection, function: Callable[..., Any]) -> NoReturn:
 
 
 def _answer(function: Callable[..., Any], args: tuple[object, ...]) -> bytes:
+    """Call the function, and return its result and its exception as a pickled pair."""
     try:
         return pickle.dumps((function(*args), None))
     except Exception as error:
         try:
-            pickle.loads(answer := pickle.dumps((None, error)))
+            answer = pickle.dumps((None, error))
+            pickle.loads(answer)  # some exceptions can be pickled, but not read back
         except Exception:
             return pickle.dumps((None, RuntimeError(f"{type(error).__name__}: {error}")))
         return answer

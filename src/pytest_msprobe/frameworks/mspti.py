@@ -18,12 +18,14 @@ _MONITORS = {"KernelMonitor": "kernel", "CommunicationMonitor": "collective"}
 
 
 def monitoring(stopwatch: Stopwatch, wait: Callable[[], object]) -> AbstractContextManager[None]:
+    """Time the npu's kernels and collectives during a block. ``wait`` waits for the device."""
     stopwatch.wait = wait
     return stopwatch.profiling("msPTI", _monitors(stopwatch), "npu")
 
 
 @contextmanager
 def _monitors(stopwatch: Stopwatch) -> Iterator[None]:
+    """Run each monitor that this release of msPTI has."""
     try:
         mspti = importlib.import_module("mspti")
     except ImportError:
@@ -38,18 +40,23 @@ def _monitors(stopwatch: Stopwatch) -> Iterator[None]:
 
 @contextmanager
 def _monitor(stopwatch: Stopwatch, monitor: Any, kind: str) -> Iterator[None]:
+    """Run one monitor, and add its records to the stopwatch."""
+
     def take(record: Any) -> None:
         stream = f"npu:{record.device_id} stream {record.stream_id}"
         middle = (record.start + record.end) // 2
         if 0 < record.start <= record.end:
-            stopwatch.activities.append(
-                Activity(record.name, kind, record.start, record.end, None, stream, middle)
+            activity = Activity(
+                record.name, kind, record.start, record.end, thread=None, stream=stream, launched=middle
             )
+            stopwatch.activities.append(activity)
 
     started = monitor.start(take)
     try:
         yield
     finally:
         stopped = monitor.stop()  # msPTI counts the starts that fail too
-        if failure := next((result for result in (started, stopped) if result.value), None):
-            stopwatch.notes[f"msPTI returned {failure.name}, so the npu's {kind}s may be missing"] = "npu"
+        failures = [result for result in (started, stopped) if result.value]
+        if failures:
+            note = f"msPTI returned {failures[0].name}, so the npu's {kind}s may be missing"
+            stopwatch.notes[note] = "npu"

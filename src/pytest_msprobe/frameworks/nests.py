@@ -1,4 +1,7 @@
-"""Lists, tuples and dicts of arguments or results, with a slot such as ``0.weight`` for each leaf."""
+"""Walk and rebuild nests: the nested lists, tuples and dicts of a call's arguments or results.
+
+Each leaf has a slot, which is its path in the nest, such as ``0.weight``.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,13 @@ import xxhash
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace import bounds
 
-_POSITIONS = tuple(map(str, range(16)))
-HARMLESS_TEXT = re.compile(r"[A-Za-z_]{0,16}")  # longer text may be a path or a key
+_POSITIONS = tuple(map(str, range(16)))  # made once, since every op needs them
+# Text that may be stored as it is, such as "mean". Any other may be a path or a secret, and is hashed.
+HARMLESS_TEXT = re.compile(r"[A-Za-z_]{0,16}")
 
 
 def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments as one dict, with the positional ones under "0", "1" and so on."""
     named = dict(zip(_POSITIONS if len(args) <= len(_POSITIONS) else map(str, count()), args, strict=False))
     if kwargs:
         named.update(kwargs)
@@ -25,11 +30,13 @@ def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Undo ``by_name``: return the positional arguments and the keyword arguments."""
     args = [value for key, value in arguments.items() if key.isdigit()]
     return args, {key: value for key, value in arguments.items() if not key.isdigit()}
 
 
 def deeper(depth: int) -> int:
+    """Return the next depth, or raise if a nest is too deep."""
     if depth >= bounds.NESTING:
         raise MsprobeError(
             f"An argument or result has lists, tuples or dicts more than {bounds.NESTING} deep, or contains "
@@ -39,7 +46,10 @@ def deeper(depth: int) -> int:
 
 
 def leaves(value: Any, slot: str, objects: int = 0, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """``objects`` is how many levels of plain objects, such as a key-value cache, to look into."""
+    """Yield each leaf with its slot, which begins with ``slot``.
+
+    ``objects`` is how many levels of plain objects, such as a key-value cache, to look into.
+    """
     prefix = f"{slot}." if slot else ""
     if isinstance(value, list | tuple):
         for position, item in enumerate(value):
@@ -47,24 +57,24 @@ def leaves(value: Any, slot: str, objects: int = 0, depth: int = 0) -> Iterator[
     elif isinstance(value, dict):
         for position, (key, item) in enumerate(value.items()):
             yield from leaves(item, f"{prefix}{key_of(key, position)}", objects, deeper(depth))
-    elif objects and hasattr(value, "__dict__") and not _is_closed(value):
+    elif objects and hasattr(value, "__dict__") and not _is_code_layer_or_tensor(value):
         yield from leaves(vars(value), slot, objects - 1, depth)
     else:
         yield slot, value
 
 
-def _is_closed(value: object) -> bool:
-    """Code, a layer or a tensor."""
+def _is_code_layer_or_tensor(value: object) -> bool:
     code = isinstance(value, type | ModuleType | FunctionType | MethodType)
     return code or any(hasattr(type(value), name) for name in ("register_forward_hook", "storage_offset"))
 
 
 def key_of(key: object, position: int) -> object:
+    """Return what stands for a dict's key in a slot: a string or an integer itself, or else its position."""
     return key if isinstance(key, str | int) else position
 
 
 def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int = 0) -> Any:
-    """The same nest of lists, tuples and dicts, with ``change`` applied to each leaf."""
+    """Return the same nest of lists, tuples and dicts, with ``change`` applied to each slot and leaf."""
     prefix = f"{slot}." if slot else ""
     if isinstance(value, dict):
         return {
@@ -82,4 +92,5 @@ def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int
 
 
 def hashed(text: str) -> str:
+    """Return a short hash to store in place of text that may be private."""
     return f"<#{xxhash.xxh3_64_hexdigest(text.encode(errors='replace'))[:8]}>"

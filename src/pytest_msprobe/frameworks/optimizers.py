@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.recording.names import number_repeats
 from pytest_msprobe.trace.records import Array
 
 
 class Update(NamedTuple):
-    """An optimizer is about to step. Tensors go by their parameter's name."""
+    """Describes an optimizer's step that is about to be made. Tensors go by their parameter's name."""
 
     optimizer: str
     groups: dict[str, int]  # the number of the group of each parameter that it holds
@@ -24,14 +25,18 @@ class Update(NamedTuple):
 
 
 def alive(is_kind: Callable[[type], bool]) -> list[Any]:
-    """Every optimizer in the process. No framework keeps a list of them, and this takes a moment."""
+    """Find every object in the process whose class passes ``is_kind``.
+
+    No framework keeps a list of its optimizers, so this searches the heap, which takes a moment.
+    """
     objects = gc.get_objects()
-    kinds = {id(kind) for kind in {id(type(item)): type(item) for item in objects}.values() if is_kind(kind)}
-    return [item for item in objects if id(type(item)) in kinds]
+    classes = {id(type(item)): type(item) for item in objects}  # by id(), since a class may be unhashable
+    wanted = {key for key, cls in classes.items() if is_kind(cls)}
+    return [item for item in objects if id(type(item)) in wanted]
 
 
 def free_name(kind: str, taken: Container[str]) -> str:
-    """The name of a class, with a number if another has it."""
+    """Return the name of a class, with a number if it is taken."""
     name = kind
     number = 0
     while name in taken:
@@ -41,40 +46,52 @@ def free_name(kind: str, taken: Container[str]) -> str:
 
 
 def take_on(known: dict[str, Any], optimizer: object, held: Callable[[Any], Container[int]]) -> str:
-    """Its name among the ``known``. One made anew for the same parameters takes the old one's place."""
+    """Add an optimizer to the ``known`` ones, unless it is there, and return its name.
+
+    One made anew for the same parameters takes the old one's place. ``held`` gives an optimizer's parameters.
+    """
     for name, other in known.items():
         if other is optimizer:
             return name
-    twins = (
-        n for n, other in known.items() if type(other) is type(optimizer) and held(other) == held(optimizer)
-    )
-    name = next(twins, None) or free_name(type(optimizer).__name__, known)
+    for name, other in known.items():
+        if type(other) is type(optimizer) and held(other) == held(optimizer):
+            known[name] = optimizer
+            return name
+    name = free_name(type(optimizer).__name__, known)
     known[name] = optimizer
     return name
 
 
 def listed(given: object) -> list[object]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    """Return the argument ``optimizer=``, which may be one, several or None, as a list."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def by_name(given: Iterable[object], is_one: Callable[[object], bool], framework: str) -> dict[str, Any]:
+    """Name the optimizers by their classes. Raise if ``is_one`` says that an item is no optimizer."""
     items = list(given)
     kinds = [type(item).__name__ for item in items]
     for kind, item in zip(kinds, items, strict=True):
         if not is_one(item):
             raise MsprobeError(f"optimizer takes one of {framework}'s, or a list of them, not {kind}.")
-    return {kind + str(n) * (kinds.count(kind) > 1): items[n] for n, kind in enumerate(kinds)}
+    return dict(zip(number_repeats(kinds), items, strict=True))
 
 
 def setting(value: object, read: Callable[[object], Array | None]) -> Any:
-    """A number, a switch or a list of them. None for anything else, since text may be private."""
+    """Return an optimizer's setting as a number, a boolean or a list of them, for JSON.
+
+    It is None for anything else, since text may be private.
+    """
     if isinstance(value, list | tuple):
         items = [setting(item, read) for item in value]
         return items if items and None not in items else None
     array = np.asarray(value) if isinstance(value, np.generic) else read(value)
     if array is not None and array.size == 1:
         value = array.item()
-        value = float(f"{value:.7g}") if isinstance(value, float) and array.itemsize < 8 else value
+        if isinstance(value, float) and array.itemsize < 8:
+            value = float(f"{value:.7g}")  # float32 has no more digits than that
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, bool | int | float) else None
@@ -83,6 +100,6 @@ def setting(value: object, read: Callable[[object], Array | None]) -> Any:
 class UpdateSettings(NamedTuple):
     """The settings of one parameter's update."""
 
-    learning: float
-    decay: float = 0.0
+    learning: float  # the learning rate
+    decay: float = 0.0  # the weight decay
     epsilon: float = 1e-8

@@ -1,4 +1,21 @@
-"""What a check needs from a framework."""
+"""Everything that an adapter for a framework provides, and what a check hands to it.
+
+To add a framework, make a package beside ``torch`` and ``mindspore``. Only it may import the framework.
+
+1. Its ``__init__`` has one class with the members of ``Framework``, which is at the end of this file.
+2. ``Framework.recorder`` returns a ``Recorder``, which intercepts ops. Build it on the base classes in
+   ``frameworks.recording``, which name the ops. It hands each op to the check's ``Sink``. That is enough
+   to record and compare goldens.
+3. With each op it offers a ``Call``, which reruns the op on a ``Baseline`` and writes it as source code.
+   Shadow checks, repros and the judging of suspect ops need that.
+4. ``Trainee`` serves goldens of training runs, and ``Follower`` the monitor. ``Network`` serves distributed
+   runs, ``Dumped`` repros from stored runs, and ``DeviceQueue`` summaries that are made on the device.
+5. Register the class in ``installed`` and ``named`` in ``frameworks/__init__.py``, and the name of the
+   framework's package in ``both.OWNERS``. ``both.Both`` serves a process with several frameworks, and is
+   written for two. Give the adapter an import-linter contract in pyproject.toml, like the others'.
+
+A sink may ask for more than ops: see ``autograd_calls``, ``inspection`` and ``nonfinite_events``.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +33,14 @@ from pytest_msprobe.judge.call.replay import Subject
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Array, Summary, Value
+from pytest_msprobe.trace.records import Array, Op, Summary, Value
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """Where and how calls are done again."""
+    """Where recorded calls are rerun, and the reference implementations that they are compared with."""
 
     device: str = "cpu"
     references: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by the op's name
@@ -32,6 +49,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Side:
+    """The device, and perhaps the dtype, on which one side of a comparison runs."""
+
     device: str
     dtype: str | None = None
 
@@ -41,39 +60,50 @@ class Side:
 
 @dataclass(frozen=True)
 class Weight:
+    """A parameter or a buffer of a model."""
+
     names: tuple[str, ...]  # several, if it is tied
     array: Array
-    required: bool  # it is learned, or a statistic in use; the other framework may keep a constant elsewhere
+    required: bool  # it is learned, or a statistic in use; a mere constant may have no counterpart
     saved: bool = True  # a checkpoint holds it
 
 
 class Call(Recorded, Protocol):
-    def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
-        """The call as source code that ends with the output ``slot``. Raises NoRepro."""
+    """A recorded call of an op, with its tensors. It can be rerun, varied, or written as a repro."""
 
-    def against(self, baseline: Baseline) -> Subject: ...
+    def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
+        """Write the call as source code that ends with the output ``slot``. Raises NoRepro."""
+
+    def against(self, baseline: Baseline) -> Subject:
+        """Prepare to rerun the call on the baseline."""
 
     def sample(self) -> Sample:
-        """Raises NotRedone if its arguments cannot be varied."""
+        """Return its arguments in a form that can be varied. Raises NotRedone if they cannot be."""
 
     def varied(self, sample: Sample, baseline: Baseline) -> Call:
-        """Make the call anew. Raises NotRedone if the baseline or the op refuses the sample."""
+        """Make the call with other arguments. Raises NotRedone if the baseline or the op refuses them."""
 
 
 def witness(call: Call | None, baseline: Baseline) -> Witness | None:
-    """The call as a judge takes it."""
+    """Wrap a call for the judge of a run, which reruns the ops that it suspects."""
     return None if call is None else Witness(call, partial(call.against, baseline))
 
 
-# Most calls are never looked at again, so they are made ready only on demand. Ask before ``receive`` returns.
+# A function that makes a recorded call ready to be rerun, or None if the call cannot be. Most calls are
+# never looked at again, so this is done only on demand. Call it before ``Sink.receive`` returns.
 Offer = Callable[[], Call | None] | None
 
 
 class Sink(Protocol):
+    """The part of a check that is handed each op as it is recorded."""
+
     replays: bool  # whether it wants the calls, which hold on to their tensors
 
     def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
-        """An op has joined the trace. ``arrays``, the tensors that the options keep, is valid only now."""
+        """Take an op that has joined the trace at ``index``.
+
+        ``arrays`` has, by value, the tensors that the options keep. It is valid only during this call.
+        """
 
 
 @dataclass(frozen=True)
@@ -85,24 +115,27 @@ class CustomOp:
 
 
 class Network(Protocol):
-    """The ranks of a distributed run. ``put`` and ``get`` raise ConnectionError if their store is gone."""
+    """The link between the ranks of a distributed run.
+
+    ``put`` and ``get`` use a key-value store that all ranks share, and raise ConnectionError if it is gone.
+    """
 
     rank: int
     size: int
 
     def is_current(self) -> bool:
-        """False once its process group has been destroyed."""
+        """Whether its process group still exists."""
 
     def put(self, key: str, data: bytes) -> None: ...
 
     def get(self, key: str) -> bytes | None:
-        """It does not wait."""
+        """Return what a rank has put under the key, or None if none has yet. It does not wait."""
 
     def launched(self) -> dict[str, int]:
-        """How many collectives this rank has started, by group, as in ``0,1``; or messages, as in ``0>1``."""
+        """Count the collectives that this rank has started, by group (``0,1``), and messages (``0>1``)."""
 
     def unfinished(self) -> list[str]:
-        """The groups, named in the same way, on which its latest one is still under way."""
+        """Return the groups, named as in ``launched``, on which its latest one is still under way."""
 
     def sever(self) -> None:
         """Make every collective fail that waits for this rank, or that it waits for."""
@@ -112,14 +145,22 @@ class Network(Protocol):
 
 @dataclass(frozen=True)
 class Surroundings:
+    """What a recorder needs to know of the test and the project."""
+
     custom: Sequence[CustomOp]
-    root: Path
-    dumps: Path
-    network: Network | None
+    root: Path  # of the project; source lines are given relative to it
+    dumps: Path  # the folder for the device's own kernel dumps
+    network: Network | None  # None unless the run is distributed
 
 
 class Recorder(Protocol):
-    def start(self) -> None: ...
+    """Watches one framework for the length of one check. ``recording.BaseRecorder`` has the shared part.
+
+    A check calls ``start``, runs the user's block, calls ``finish`` if that has completed, and then ``stop``.
+    """
+
+    def start(self) -> None:
+        """Put the patches on, and begin to record."""
 
     def stop(self) -> None:
         """Undo every patch, whatever has happened."""
@@ -127,9 +168,11 @@ class Recorder(Protocol):
     def finish(self) -> None:
         """Record how the run left its state, and raise whatever went wrong while watching."""
 
-    def end_step(self) -> None: ...
+    def end_step(self) -> None:
+        """Record the state in which a step has left the model."""
 
-    def save(self, value: object, name: str) -> None: ...
+    def save(self, value: object, name: str) -> None:
+        """Record the tensors, arrays and numbers in a value under a name, and later their gradients."""
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
         """Call a module or a function, and record what it returns as ``output``."""
@@ -139,20 +182,31 @@ class Recorder(Protocol):
     ) -> None:
         """Record one call as one op, on copies of its tensors; its backward too if any needs a gradient."""
 
+    def unverified_code(self) -> Sequence[tuple[Op, Any]]:
+        """Return one call of each compiled function that could not be compared with its eager form as it ran.
+
+        Each comes as its op, and the adapter's own record of the call. By default there are none.
+        """
+        return ()
+
 
 class DeviceQueue(Protocol):
-    """Work on tensors where they lie. Use it unseen. Results come when the recorder next ends a step."""
+    """Computes on tensors without copying them to the host first.
+
+    Use it with recording paused. Each ``receive`` is called when the recorder next ends a step.
+    """
 
     def describe(self, tensor: object) -> Value | None:
-        """Its dtype and shape; or None, unless it is a tensor that the other methods take."""
+        """Return the dtype and shape of a tensor that the other methods take, or else None."""
 
-    def summarise(self, tensor: Any, receive: Callable[[Summary], None]) -> None: ...
+    def summarise(self, tensor: Any, receive: Callable[[Summary], None]) -> None:
+        """Make the tensor's summary."""
 
     def copy(self, tensor: Any, receive: Callable[[Array], None]) -> None:
-        """Its elements as they are now."""
+        """Copy the tensor's elements as they are now."""
 
     def count_small(self, tensor: Any, stride: int, share: float, receive: Callable[[Array], None]) -> None:
-        """Among every ``stride``-th element: the zeros, and all below this share of the typical size."""
+        """Count the zeros, and the elements below ``share`` of the typical size, in every ``stride``-th."""
 
 
 @runtime_checkable
@@ -160,56 +214,63 @@ class HasDeviceQueue(Protocol):
     """A recorder that can make its summaries on the device."""
 
     def device_queue(self) -> DeviceQueue | None:
-        """None unless the check has asked for that."""
+        """Return the queue, or None unless the check has asked for summaries on the device."""
 
 
 class Listener(Protocol):
-    """Hears what a golden needs to follow optimizers and count their steps."""
+    """Is told of forward passes and optimizer updates, so that a golden can count training steps."""
 
     def before_pass(self) -> None:
         """A module that can learn is about to be called for training, outside every other module."""
 
     def before_update(self, trainee: Trainee, update: Update) -> None:
-        """No recorder sees what this does."""
+        """An optimizer is about to step. Recording is paused during this call."""
 
-    def after_update(self) -> None: ...
+    def after_update(self) -> None:
+        """The optimizer has stepped."""
 
 
 class Trainee(Protocol):
-    """A model and its optimizers. Tensors are the framework's own, by their parameter's dotted name."""
+    """Access to a model and its optimizers. Tensors are the framework's own, by their dotted names."""
 
     def parameters(self) -> dict[str, Any]:
-        """Those that need a gradient or belong to an optimizer, in the model's order."""
+        """Return the parameters that need a gradient or belong to an optimizer, in the model's order."""
 
     def buffers(self) -> dict[str, Any]: ...
 
     def gradients(self) -> dict[str, Any]:
-        """Those that the parameters hold now. MindSpore's hold none."""
+        """Return the gradients that the parameters hold now. MindSpore's parameters hold none."""
 
     def state(self) -> dict[tuple[str, str], Any]:
-        """The optimizers' tensors, by the parameter's name, if they belong to one, and their own."""
+        """Return the optimizers' tensors, by their parameter's name (if they have one) and their own."""
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        """Of each optimizer, by its name: the learning rate and the like, as JSON can hold them."""
+        """Return each optimizer's learning rate and other settings, by its name, as JSON can hold them."""
 
     def updates(self, before: Callable[[dict[str, Any]], None]) -> AbstractContextManager[object]:
         """Call ``before`` with the gradients whenever an optimizer is about to take them."""
 
     def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
-        """Tell of passes and updates, and take on each optimizer that steps unless ``only_named``."""
+        """Tell the listener of passes and updates.
+
+        Any optimizer that steps is followed from then on, unless ``only_named`` is set.
+        """
 
     def has_other_optimizer(self, updated: Collection[str]) -> bool:
         """Whether some optimizer holds a parameter that can learn and is not among these."""
 
     def unseen(self) -> AbstractContextManager[object]:
-        """No recorder sees what runs in it."""
+        """Pause recording for a block."""
 
     def read(self, value: object) -> Array | None:
-        """This rank's part of a tensor, perhaps in its own memory. None for anything else. Use it unseen."""
+        """Return this rank's part of a tensor, or None for anything else.
+
+        The array may share the tensor's memory. Call it with recording paused.
+        """
 
 
 class Observer(Protocol):
-    """Hears of a training run as it goes. No method raises, and no recorder sees what one does."""
+    """Is told of a training run as it goes. Its methods must not raise, and are not recorded."""
 
     def entered(self, path: str, kind: str, inputs: object, learning: bool) -> None:
         """A module is called. ``learning`` says that gradients are on."""
@@ -218,92 +279,120 @@ class Observer(Protocol):
         """The latest module has returned, or else raised and has no result."""
 
     def arrived(self, name: str, gradient: Any) -> None:
-        """One backward pass's own gradient of a parameter."""
+        """A backward pass has computed this gradient of a parameter, which is not yet accumulated."""
 
     def accumulated(self, name: str, onto_earlier: bool) -> None:
         """That gradient has been added to what the parameter held."""
 
-    def updating(self, gradients: dict[str, Any]) -> None: ...
+    def updating(self, gradients: dict[str, Any]) -> None:
+        """An optimizer is about to take these gradients."""
 
     def updated(self, optimizer: str, skipped: bool) -> None:
         """An optimizer has finished, or a loss scaler has left it out."""
 
-    def communicated(self, name: str, tensor: Any) -> None: ...
+    def communicated(self, name: str, tensor: Any) -> None:
+        """A collective of this name has been called on the tensor."""
 
 
 class Follower(Trainee, Protocol):
-    """A trainee that tells what happens to it."""
+    """A ``Trainee`` that also reports module calls, gradients and updates to an ``Observer``."""
 
     may_skip: bool  # gradients that overflow may be thrown away
-    scale: float  # of the loss, as far as it is known
+    scale: float  # what the loss is multiplied by, as far as it is known
     unscaled_by: float  # the scale that the update under way has yet to undo; 0 if it will be skipped
 
     def modules(self) -> dict[str, str]:
-        """The class of each, by its path."""
+        """Return the name of each module's class, by its path."""
 
     def following(
         self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
-    ) -> AbstractContextManager[object]: ...
+    ) -> AbstractContextManager[object]:
+        """Report to the observer during a block. The flags turn on the events that cost time."""
 
     def optimized(self) -> set[str]:
-        """The parameters that belong to an optimizer."""
+        """Return the names of the parameters that belong to an optimizer."""
 
     def rates(self, names: Collection[str]) -> dict[str, UpdateSettings]:
-        """Of those about to be updated, at least. The learning rate is 0 where it says nothing."""
+        """Return the update settings of at least these parameters, which are about to be updated.
+
+        The learning rate is 0 where it says nothing of the update's size.
+        """
 
     def floats(self, value: object, slot: str) -> dict[str, Any]:
-        """The floating-point tensors in a nest."""
+        """Return the floating-point tensors in nested lists, tuples and dicts, by slot."""
 
     def version(self, tensor: Any) -> int | None:
-        """It changes when an op overwrites the tensor. None if no op will send it a gradient."""
+        """Return a number that changes when an op overwrites the tensor; None if it will get no gradient."""
 
-    def on_gradient(self, tensor: Any, hook: Callable[[Any], None]) -> None: ...
+    def on_gradient(self, tensor: Any, hook: Callable[[Any], None]) -> None:
+        """Have ``hook`` called with the tensor's gradient."""
 
     def location(self) -> str:
-        """The user's line that is running."""
+        """Return the user's source line that is running."""
 
 
 class Dumped(Protocol):
-    """What a stored run only names. Its text is never run as code."""
+    """Finds the ops and constants that a stored run has only the names of. Its text is never run as code."""
 
     def function(self, stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-        """One of the framework's own ops, by msprobe's name for it if there is one, or else by ours.
+        """Return one of the framework's own ops, by msprobe's name ``stem`` or else by our name ``op``.
 
         It takes what belongs to the op's constructor out of ``arguments``.
         """
 
     def constant(self, text: str) -> object:
-        """A dtype or the like. Raises LookupError."""
+        """Return the dtype or other constant of this name. Raises LookupError."""
 
-    def tensor(self, array: Array, device: str, gradient: bool) -> object: ...
+    def tensor(self, array: Array, device: str, gradient: bool) -> object:
+        """Return the array as a tensor on the device. ``gradient`` says that it needs a gradient."""
 
 
-class Framework(Protocol):
-    @property
-    def dumped(self) -> Dumped: ...
+class Devices(Protocol):
+    """The part of ``Framework`` that knows its devices."""
 
-    def for_good(self, *, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
-        """The same as the options of those names, in watched and unwatched code alike."""
+    def is_device(self, name: str) -> bool:
+        """Whether the name could be a device's, on a machine that had one."""
+
+    def unavailable(self, device: str) -> str | None:
+        """Return why the device cannot be used, or None if it can."""
+
+    def current(self) -> str | None:
+        """Return the device that ops run on. None in a framework whose tensors choose that."""
+
+    def on(self, device: str) -> AbstractContextManager[None]:
+        """Make the device the current one for a while, in a framework that has a current one."""
+
+
+class Repeatability(Protocol):
+    """The part of ``Framework`` that makes two runs alike."""
 
     def seeded(self) -> AbstractContextManager[Callable[[int], None]]:
-        """Yields a function that seeds every generator; their states are restored afterwards."""
+        """Yield a function that seeds every generator. Their states are restored afterwards."""
 
-    def recorder(self, model: object, builder: Builder, sink: Sink, around: Surroundings) -> Recorder: ...
+    def for_good(self, *, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
+        """Apply the options of those names to the whole process, in watched and unwatched code alike."""
 
-    def trainee(self, model: object, optimizer: object) -> Trainee:
-        """``optimizer`` is one, a list of them, or None."""
 
-    def follower(self, model: object, optimizer: object, around: Surroundings) -> Follower: ...
+class Ranks(Protocol):
+    """The part of ``Framework`` that distributed runs need.
+
+    An adapter without ranks returns None from ``connect``, and raises MsprobeError from the other two.
+    """
 
     def connect(self) -> Network | None:
-        """None if this process is in no process group."""
+        """Return the link to the other ranks, or None if this process is in no process group."""
+
+    def backends(self) -> list[str]:
+        """Return the communication backends that ``spawn`` can choose from."""
 
     def joined(
         self, rank: int, size: int, folder: Path, backend: str, seconds: float
     ) -> AbstractContextManager[None]:
-        """Be one of the ranks that meet in the folder."""
+        """Make this process a rank of the group that meets in the folder. ``seconds`` is its timeout."""
 
-    def backends(self) -> list[str]: ...
+
+class Models(Protocol):
+    """The part of ``Framework`` with which ``compare`` copies models, and moves weights between them."""
 
     def prepare(
         self,
@@ -313,35 +402,42 @@ class Framework(Protocol):
         side: Side,
         backward: Cotangents | None,
     ) -> tuple[object, Callable[[Recorder], None]]:
-        """A copy of the model on that side, and a function that runs one step of it."""
-
-    def unavailable(self, device: str) -> str | None:
-        """Why the device cannot be used."""
-
-    def is_device(self, name: str) -> bool:
-        """Whether the name could be a device's, on a machine that had one."""
-
-    def name_of(self, op: object) -> str:
-        """What reports call the op."""
-
-    def current(self) -> str | None:
-        """The device that ops run on, in a framework whose tensors do not choose that."""
-
-    def on(self, device: str) -> AbstractContextManager[None]:
-        """Make it the current one."""
-
-    def array(self, value: object) -> Array | None:
-        """None if it is not one of this framework's tensors."""
-
-    def tensor(self, array: Array) -> object: ...
-
-    def dropouts(self, model: object) -> dict[str, float]:
-        """The rate of each dropout layer, by its path."""
+        """Return a copy of the model on that side, and a function that runs one step of it."""
 
     def weights(self, model: object) -> list[Weight]:
-        """Of a model that ``prepare`` has made."""
+        """Return the parameters and buffers of a model that ``prepare`` has made."""
 
-    def load(self, model: object, arrays: Mapping[str, Array]) -> None: ...
+    def load(self, model: object, arrays: Mapping[str, Array]) -> None:
+        """Set parameters and buffers of the model, by their dotted names."""
+
+    def dropouts(self, model: object) -> dict[str, float]:
+        """Return the rate of each dropout layer, by its path."""
 
     def training(self, model: object, mode: bool | None = None) -> bool | None:
-        """Whether it was in training mode, before ``mode`` was set. None if it has no modules."""
+        """Return whether the model is in training mode, then set ``mode``. None if it has no modules."""
+
+    def array(self, value: object) -> Array | None:
+        """Return the elements of one of this framework's tensors, or None for anything else."""
+
+    def tensor(self, array: Array) -> object:
+        """Return a tensor with the array's elements."""
+
+
+class Framework(Devices, Repeatability, Ranks, Models, Protocol):
+    """An adapter: the members of its four bases, and these, which give the objects that watch a run."""
+
+    def recorder(self, model: object, builder: Builder, sink: Sink, context: Surroundings, /) -> Recorder:
+        """Return a recorder that adds ops to ``builder`` and hands them to ``sink``. It has not started."""
+
+    def trainee(self, model: object, optimizer: object) -> Trainee:
+        """Return access to a training run's state. ``optimizer`` is one, a list of them, or None."""
+
+    def follower(self, model: object, optimizer: object, context: Surroundings, /) -> Follower:
+        """Return the same with the hooks that the monitor needs."""
+
+    @property
+    def dumped(self) -> Dumped:
+        """The ops and constants that a stored run can name."""
+
+    def name_of(self, op: object) -> str:
+        """Return what reports call the op."""

@@ -14,6 +14,8 @@ from pytest_msprobe.frameworks.mindspore.training.state import Trainee
 
 
 class MindSpore:
+    """The ``protocol.Framework`` for MindSpore. The protocol says what each member does. It has no ranks."""
+
     seeded = staticmethod(seeded)
     recorder = MindSporeRecorder
     trainee = Trainee

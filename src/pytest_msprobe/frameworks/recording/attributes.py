@@ -1,4 +1,4 @@
-"""The tensors that modules hold in plain attributes."""
+"""Find the tensors that modules hold in plain attributes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 from pytest_msprobe.frameworks import nests
 
 _NESTS = (list, tuple, deque, dict)
-_DEEPEST = 4
-_LONG = 64
+_MAX_DEPTH = 4  # how many levels of containers are searched
+_TABLE_LENGTH = 64  # a longer container that begins with a number or a string is not searched
 
 
 def tensor_attributes(
@@ -23,8 +23,9 @@ def tensor_attributes(
     kinds = (tensor_type, *_NESTS)
     for path, module in modules:
         own = vars(module)
-        for name in sorted(name for name in own.keys() - stock if issubclass(type(own[name]), kinds)):
-            if tensors := dict(_tensors(own[name], "value", tensor_type, _DEEPEST)):
+        names = [name for name in own.keys() - stock if issubclass(type(own[name]), kinds)]
+        for name in sorted(names):
+            if tensors := dict(_tensors(own[name], "value", tensor_type, _MAX_DEPTH)):
                 yield path, name, tensors
 
 
@@ -32,14 +33,15 @@ def _tensors(value: Any, slot: str, tensor_type: type, depth: int) -> Iterator[t
     if isinstance(value, tensor_type):
         yield slot, value
     elif depth and isinstance(value, _NESTS) and not _is_table(value):
-        for position, item in enumerate(value):
-            key, item = (
-                (nests.key_of(item, position), value[item]) if isinstance(value, dict) else (position, item)
-            )
+        if isinstance(value, dict):
+            items = [(nests.key_of(key, position), value[key]) for position, key in enumerate(value)]
+        else:
+            items = list(enumerate(value))
+        for key, item in items:
             yield from _tensors(item, f"{slot}.{key}", tensor_type, depth - 1)
 
 
 def _is_table(nest: Any) -> bool:
-    """A vocabulary or the like, which would take long to search at every step."""
+    """Whether it looks like a vocabulary or the like, which would take long to search at every step."""
     items = nest.values() if isinstance(nest, dict) else nest
-    return len(nest) > _LONG and isinstance(next(iter(items)), int | float | str)
+    return len(nest) > _TABLE_LENGTH and isinstance(next(iter(items)), int | float | str)

@@ -17,7 +17,9 @@ _STOCK_METHODS = ("forward", "construct", "log_prob", "predict")
 _FRAMEWORKS = ("torch", "mindspore")
 
 
-class Listener(Protocol):
+class MethodListener(Protocol):
+    """Decides which calls of a model's methods are recorded, and records them."""
+
     def wants_method(self, module: Any) -> bool:
         """Whether a call of one of this module's methods, made now, would come from outside the model."""
 
@@ -28,13 +30,14 @@ class Listener(Protocol):
         method: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> Any: ...
+    ) -> Any:
+        """Call the bound method, record what it returns, and return that."""
 
 
 class _Proxy:
     """Stands in for a function. Whoever inspects, copies or pickles it finds the function itself."""
 
-    def __init__(self, function: Any, name: str, listeners: list[Listener]) -> None:
+    def __init__(self, function: Any, name: str, listeners: list[MethodListener]) -> None:
         """``listeners`` is emptied when the check ends, in case someone has kept the proxy."""
         self.__wrapped__ = function
         self._name = name
@@ -59,7 +62,7 @@ class _Proxy:
 
 
 class _ClassMethod(_Proxy):
-    """A method that a class defines. Only a caller outside the model is handed the proxy."""
+    """Stands in for a method that a class defines. Only a caller outside the model is handed the proxy."""
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is not None and self._listeners and self._listeners[0].wants_method(module):
@@ -72,9 +75,9 @@ class _ClassMethod(_Proxy):
 
 
 class _InstanceMethod(_Proxy):
-    """A method that has been set on one module."""
+    """Stands in for a method that has been set on one module."""
 
-    def __init__(self, module: Any, name: str, listeners: list[Listener]) -> None:
+    def __init__(self, module: Any, name: str, listeners: list[MethodListener]) -> None:
         super().__init__(vars(module)[name], name, listeners)
         self._module = module
 
@@ -84,30 +87,37 @@ class _InstanceMethod(_Proxy):
 
 
 @contextmanager
-def watching_methods(modules: Iterable[Any], base: type, listener: Listener) -> Iterator[None]:
-    """Route the modules' public methods through the listener. Those of ``base`` are housekeeping."""
+def watching_methods(modules: Iterable[Any], base: type, listener: MethodListener) -> Iterator[None]:
+    """Route the modules' public methods through the listener, during a block.
+
+    ``base`` is the framework's class of modules. Its methods, such as ``eval`` and ``to``, are left alone.
+    """
     modules = list(modules)
     listeners = [listener]
-    housekeeping = set(dir(base)) - set(_STOCK_METHODS)
+    inherited = set(dir(base)) - set(_STOCK_METHODS)
     with ExitStack() as stack:
         stack.callback(listeners.clear)
         kinds = {parent for kind in set(map(type, modules)) for parent in kind.__mro__} - set(base.__mro__)
         for kind in kinds:
             stock = kind.__module__.partition(".")[0] in _FRAMEWORKS
             for name, function in list(vars(kind).items()):
-                wanted = name in _STOCK_METHODS if stock else name[0] != "_" and name not in housekeeping
+                public = name[0] != "_" and name not in inherited
+                wanted = name in _STOCK_METHODS if stock else public
                 if wanted and type(function) in (FunctionType, _ClassMethod):
                     stack.enter_context(patched(kind, name, _ClassMethod(function, name, listeners)))
         for module in modules:
             for name, value in list(vars(module).items()):
-                public = name[0] != "_" and callable(value) and name not in housekeeping
+                public = name[0] != "_" and callable(value) and name not in inherited
                 if public and _is_method(module, name, value):
                     stack.enter_context(patched(module, name, _InstanceMethod(module, name, listeners)))
         yield
 
 
 def _is_method(module: Any, name: str, value: object) -> bool:
-    """A function that a module merely holds, such as its activation, must keep its identity."""
+    """Whether a callable in a module's attribute acts as its method.
+
+    A function that a module merely holds, such as its activation, must keep its identity.
+    """
     if isinstance(value, MethodType | _InstanceMethod):
         return True
     if not isinstance(value, FunctionType | partial):
@@ -124,7 +134,7 @@ def _is_method(module: Any, name: str, value: object) -> bool:
 
 
 def named_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by their parameters' names, or by position where they have none."""
+    """Return a call's arguments by their parameters' names, or by position where they have none."""
     names: list[str] = []
     if len(args) + len(kwargs) > 1 and args:
         with suppress(TypeError, ValueError):  # it has no signature

@@ -1,4 +1,4 @@
-"""Which elements of a call's outputs lie at positions that its attention mask marks as padding.
+"""Find the elements of a call's outputs that lie at positions which its attention mask marks as padding.
 
 To take a real position for padding would let a wrong result pass, so whatever is in doubt counts.
 """
@@ -21,7 +21,9 @@ _COMPANION = re.compile(r"mask|position|token_type|segment|label")
 _BY_TOKEN = re.compile(r"(^|[._])(logits|last_hidden_state|hidden_states(\.\d+)?)$")
 _BY_HEAD = re.compile(r"attentions\.\d+$")
 _CACHED = re.compile(r"\.(keys|values|(key|value)_cache\.\d+|(past_key_values|cache)\.\d+\.[01])$")
+# Outputs that are state or a pooled summary, and whose shape does not tell where the positions are.
 _OTHER_STATE = re.compile(r"cache|past|state|pool|mems")
+# The outputs of an encoder-decoder model that have the positions of its source, and of its target.
 _OF_ENCODER = re.compile(r"\.encoder_|cross_attention_cache")
 _OF_DECODER = re.compile(
     r"\.decoder_|self_attention_cache|\.cross_attentions|^out\.(logits|last_hidden_state)$"
@@ -29,12 +31,14 @@ _OF_DECODER = re.compile(
 
 
 @dataclass(frozen=True)
-class _Sequence:
+class _PaddedSequence:
+    """A batch of sequences, some of which are padded. Its methods return masks that are false at padding."""
+
     real: Array  # [batch, position], false at padding
     whole: bool  # the input has every position; in a step with a cache it has only the newest
 
-    def along(self, shape: Shape, *axes: int) -> Array | None:
-        """False where each of the axes is at a padded position. None if they have other lengths."""
+    def mask_along(self, shape: Shape, *axes: int) -> Array | None:
+        """Return a mask that is false where all the axes are at padding. None if their lengths differ."""
         batch, length = self.real.shape
         if shape[0] != batch or not axes or any(shape[axis] != length for axis in axes):
             return None
@@ -45,16 +49,20 @@ class _Sequence:
             )
         return keep
 
-    def by_name(self, slot: str, shape: Shape) -> Array | None:
+    def mask_by_name(self, slot: str, shape: Shape) -> Array | None:
+        """Return the mask for an output whose name tells its layout, such as ``logits``."""
         if len(shape) == 4 and (_CACHED.search(slot) or (self.whole and _BY_HEAD.search(slot))):
-            return self.along(shape, 2)
+            return self.mask_along(shape, 2)
         by_token = len(shape) == 3 and _BY_TOKEN.search(slot)
         if self.whole and (by_token or (len(shape) == 2 and slot.endswith(("start_logits", "end_logits")))):
-            return self.along(shape, 1)
+            return self.mask_along(shape, 1)
         return None
 
-    def by_shape(self, shape: Shape, *, inner: bool) -> Array | None:
-        """``inner`` marks what a submodule returns, which only helps to place the blame."""
+    def mask_by_shape(self, shape: Shape, *, inner: bool) -> Array | None:
+        """Return the mask for an output whose shape alone tells where its positions are.
+
+        ``inner`` marks what a submodule returns. That only helps to place the blame, so a guess will do.
+        """
         batch, length = self.real.shape
         if inner and len(shape) == 2 and shape[0] == batch * length:
             return self.real.reshape(-1, 1)
@@ -64,22 +72,22 @@ class _Sequence:
         if not axes or axes[0] == len(shape) - 1:  # the last axis alone may be features
             return None
         if inner:
-            return self.along(shape, 2 if len(shape) == 4 and 2 in axes else 1)
-        return self.along(shape, *axes)
+            return self.mask_along(shape, 2 if len(shape) == 4 and 2 in axes else 1)
+        return self.mask_along(shape, *axes)
 
 
 @dataclass(frozen=True)
 class Padding:
     """The padding of one call of a model."""
 
-    source: _Sequence | None
-    target: _Sequence | None  # a decoder's
+    source: _PaddedSequence | None  # from ``attention_mask``
+    target: _PaddedSequence | None  # from ``decoder_attention_mask``
     alone: bool  # the call has a single sequence, so that what has its length has its positions
     widths: Collection[int]  # the dimensions of the model's parameters
     _masks: dict[tuple[str, Shape, bool], Array | None] = field(default_factory=dict)
 
     def counted(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
-        """A mask that broadcasts to a floating-point output and is false at padding. None if all counts."""
+        """Return a mask that broadcasts to a float output and is false at padding. None if all counts."""
         if (slot, shape, inner) not in self._masks:
             self._masks[slot, shape, inner] = self._mask(slot, shape, inner=inner)
         return self._masks[slot, shape, inner]
@@ -87,16 +95,16 @@ class Padding:
     def _mask(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
         if not self.alone:
             if _OF_ENCODER.search(slot):
-                return self.source.by_name(slot, shape) if self.source else None
-            return self.target.by_name(slot, shape) if self.target and _OF_DECODER.search(slot) else None
+                return self.source.mask_by_name(slot, shape) if self.source else None
+            return self.target.mask_by_name(slot, shape) if self.target and _OF_DECODER.search(slot) else None
         assert self.source is not None
-        if (keep := self.source.by_name(slot, shape)) is not None:
+        if (keep := self.source.mask_by_name(slot, shape)) is not None:
             return keep
         if not self.source.whole or _OTHER_STATE.search(slot):
             return None
         if shape == self.source.real.shape:
             return None if self._may_be_pooled() else self.source.real
-        return self.source.by_shape(shape, inner=inner)
+        return self.source.mask_by_shape(shape, inner=inner)
 
     def _may_be_pooled(self) -> bool:
         """Whether a [batch, length] output may be [batch, features], or several such side by side."""
@@ -119,22 +127,30 @@ def find_padding(
     inputs = {name: shape for name, shape in shapes.items() if len(shape) > 1 and not _COMPANION.search(name)}
     of_decoder = [shape for name, shape in inputs.items() if name.startswith("decoder_")]
     others = [shape for name, shape in inputs.items() if not name.startswith("decoder_")]
-    source, target = (
-        _sequence(read(name), given) if len(shapes.get(name, ())) == 2 else None
-        for name, given in (
-            ("attention_mask", others),
-            ("decoder_attention_mask", of_decoder or [shapes.get("labels", ())]),
-        )
-    )
+    source = None
+    if len(shapes.get("attention_mask", ())) == 2:
+        source = _padded_sequence(read("attention_mask"), others)
+    target = None
+    if len(shapes.get("decoder_attention_mask", ())) == 2:
+        target = _padded_sequence(read("decoder_attention_mask"), of_decoder or [shapes.get("labels", ())])
     if source is None and target is None:
         return None
-    two_stacks, widths = describe()
-    alone = source is not None and len(others) == 1 and not of_decoder and target is None and not two_stacks
+    is_encoder_decoder, widths = describe()
+    alone = (
+        source is not None
+        and len(others) == 1
+        and not of_decoder
+        and target is None
+        and not is_encoder_decoder
+    )
     return Padding(source, target, alone, {*widths, *(size for shape in others for size in shape[2:])})
 
 
-def _sequence(mask: Array | None, inputs: list[Shape]) -> _Sequence | None:
-    """None unless each row of the mask is one run of ones, with zeros around it in some rows."""
+def _padded_sequence(mask: Array | None, inputs: list[Shape]) -> _PaddedSequence | None:
+    """Read an attention mask, given the shapes of the inputs that it may belong to.
+
+    The result is None unless each row of the mask is one run of ones, with zeros around it in some rows.
+    """
     if mask is None or not mask.size:
         return None
     real = mask == 1
@@ -147,4 +163,4 @@ def _sequence(mask: Array | None, inputs: list[Shape]) -> _Sequence | None:
         causal = np.tri(len(real), dtype=bool)
         if real.shape not in inputs or (real == causal).all() or (real == causal.T).all():
             return None
-    return _Sequence(real, any(shape[:2] == real.shape for shape in inputs))
+    return _PaddedSequence(real, any(shape[:2] == real.shape for shape in inputs))

@@ -1,4 +1,4 @@
-"""The numbers, arrays and text in what a model returns."""
+"""Turn the numbers, arrays and text in what a model returns into arrays that can be recorded."""
 
 from __future__ import annotations
 
@@ -53,6 +53,7 @@ def extract_arrays(
 
 
 def _items(value: Any) -> list[tuple[object, Any]] | None:
+    """Return the keys and items of a container or a dataclass, or None for anything else."""
     if isinstance(value, np.ndarray):  # of text or objects
         return list(enumerate(value.reshape(-1).tolist()))
     if isinstance(value, list | tuple | deque):
@@ -68,6 +69,7 @@ def _items(value: Any) -> list[tuple[object, Any]] | None:
 
 
 def _as_array(value: Any) -> Array | None:
+    """Return numbers, or the hash of text, as a new array. None for anything else."""
     if isinstance(value, Enum):
         return _text_hash(value.name)
     if isinstance(value, str | bytes):
@@ -75,17 +77,21 @@ def _as_array(value: Any) -> Array | None:
     if isinstance(value, set | frozenset):
         if all(isinstance(item, int | float) for item in value):
             return _as_array(sorted(value))
-        return _text_hash(repr(sorted(value))) if all(isinstance(item, str) for item in value) else None
+        if all(isinstance(item, str) for item in value):
+            return _text_hash(repr(sorted(value)))
+        return None
     if not isinstance(value, (np.ndarray, *_NUMBERS)) and _shape_of_list(value) is None:
         return None
     array = np.array(value, order="C")
     if array.dtype.name in NAMES:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
-    return _text_hash(hex(value)) if isinstance(value, int) else None  # too large for 64 bits
+    if isinstance(value, int):  # it is too large for 64 bits
+        return _text_hash(hex(value))
+    return None
 
 
 def _shape_of_list(value: Any, depth: int = 0) -> tuple[int, ...] | None:
-    """None unless it is a list of numbers, or of such lists that are equally long."""
+    """Return the shape of a list of numbers, or of equally long such lists. None for anything else."""
     if not isinstance(value, list):
         return None
     if all(isinstance(item, _NUMBERS) for item in value):
@@ -97,6 +103,6 @@ def _shape_of_list(value: Any, depth: int = 0) -> tuple[int, ...] | None:
 
 
 def _text_hash(text: str | bytes) -> Array:
-    """The text itself may be private, and must not reach a golden."""
+    """Hash text to eight bytes. The text itself may be private, and must not reach a golden."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     return np.frombuffer(xxhash.xxh3_64_digest(data), np.uint8).copy()

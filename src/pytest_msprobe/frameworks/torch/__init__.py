@@ -1,7 +1,7 @@
 """The PyTorch adapter."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from pytest_msprobe.frameworks.torch import catalog, devices, environment, sides, weights
 from pytest_msprobe.frameworks.torch import stored_ops as dumped
@@ -15,6 +15,8 @@ from pytest_msprobe.frameworks.torch.training.state import Trainee
 
 
 class Torch:
+    """The ``protocol.Framework`` for torch. The protocol says what each member does."""
+
     seeded = staticmethod(seeded)
     recorder = TorchRecorder
     trainee = Trainee
@@ -36,13 +38,16 @@ class Torch:
     @staticmethod
     @contextmanager
     def for_good(*, deterministic: bool, dropout: bool) -> Iterator[None]:
-        repeatable = environment.deterministic() if deterministic else nullcontext()
-        with repeatable, nullcontext() if dropout else switched_off():
+        with ExitStack() as stack:
+            if deterministic:
+                stack.enter_context(environment.deterministic())
+            if not dropout:
+                stack.enter_context(switched_off())
             yield
 
     @staticmethod
     def current() -> None:
-        return None
+        """Return None: in torch an op runs where its tensors are."""
 
     @staticmethod
     def on(device: str) -> AbstractContextManager[None]:

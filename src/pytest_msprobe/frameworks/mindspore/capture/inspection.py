@@ -1,4 +1,4 @@
-"""Tell a check whether an op that was redone by its own code is verified by that."""
+"""Tell a check whether rerunning an op by its own code verifies it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from pytest_msprobe.frameworks.protocol import Call
 
 
 def why_unproven(call: Call) -> str:
-    """A function or a cell is the user's program, and its rerun verifies the primitives in it."""
+    """Return why rerunning the call by its own code does not verify it, or an empty string if it does.
+
+    A function or a cell is the user's program, and its rerun verifies the primitives in it.
+    """
     if not isinstance(call, Replay):
         return OPAQUE
     primitive = call.snapshot.callee.primitive
@@ -17,6 +20,6 @@ def why_unproven(call: Call) -> str:
         return ""
     if primitive.kind.primitive == "Custom":
         return OPAQUE
-    # Half types were redone in float32. An op that is given no floats has no wider form.
+    # Half types were rerun in float32. An op that is given no floats has no wider form.
     floats = [array for array in call.snapshot.operands.values() if host.is_float(array)]
     return NARROW if floats and all(array.dtype.itemsize >= 4 for array in floats) else ""

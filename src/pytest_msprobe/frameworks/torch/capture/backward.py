@@ -11,8 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import Struct, structs
 
 from pytest_msprobe.frameworks.autograd_calls import HiddenSink
 from pytest_msprobe.frameworks.torch import host, private
@@ -28,39 +27,52 @@ from pytest_msprobe.trace.slots import forward_slot, gradient_slot, is_written_s
 Edge = tuple[Any, int]  # an autograd node, or a leaf's id(), and which of its inputs
 Grads = tuple[torch.Tensor | None, ...]
 
+_FIRST_SWEEP = 256  # how many groups are listed before the dead ones are first dropped from the list
+
 
 class Inbox(Struct, eq=False, gc=False):
-    """The gradients sent to each input of a node so far, as values of the trace."""
+    """What is known of one autograd node, above all the gradients sent to each of its inputs so far.
+
+    ``parts`` has those gradients, as values of the trace.
+    """
 
     parts: dict[int, list[int]] = {}
     # For an output that also feeds another output of its call: the gradients from outside that call.
     outer: dict[int, list[torch.Tensor]] = {}
-    owned: bool = False
-    opaque: bool = False  # Python code that belongs to its op, and is not recorded call by call
+    owned: bool = False  # the node belongs to a group
+    opaque: bool = False  # any Python code in the node belongs to its op, and is not recorded call by call
     group: Group | None = None
-    prehook: Any = None  # the handle of ours
-    entries: dict[int, str] | None = (
-        None  # the outputs of its call, by the node's input; None if it has no call
-    )
-    inside: Group | None = None  # the call of a node that has no hook yet, as no gradient enters there
+    prehook: Any = None  # the handle of our hook that runs before the node
+    # The slots of its call's outputs, by the node's input. None if no recorded call has created the node.
+    entries: dict[int, str] | None = None
+    unhooked_in: Group | None = None  # its group, while it has no prehook because no gradient enters there
+
+
+# A gradient that leaves a group: its position among the node's results, its slot, and the inbox and the
+# input of the node that it goes to.
+Exit = tuple[int, str, Inbox, int]
 
 
 class Group(Struct, eq=False, weakref=True):
-    """The nodes of one call. Their hooks hold it, so it must hold none of them, nor any tensor that does."""
+    """The autograd nodes that one forward call has created. They are recorded as one backward op.
 
-    op: Op
-    forward: int | None
-    snapshot: Snapshot | None
-    keeps: bool
-    nodes: int = 0  # those through which gradients leave
-    fired: int = 0
+    Their hooks hold the group, so it must hold none of them, nor any tensor that does.
+    """
+
+    op: Op  # the forward op
+    forward: int | None  # that op's index in the trace
+    snapshot: Snapshot | None  # what a replay needs; None if there is to be none
+    keeps: bool  # the options ask for its tensors to be stored
+    nodes: int = 0  # how many of its nodes have gradients that leave the group
+    fired: int = 0  # how many of those have run in this pass
     collective: Collective | None = None
-    handles: list[Any] = []
+    handles: list[Any] = []  # of our hooks
     incoming: dict[str, Reading] = {}
-    outgoing: dict[str, list[torch.Tensor]] = {}
-    targets: dict[str, tuple[Inbox, int]] = {}
+    outgoing: dict[str, list[torch.Tensor]] = {}  # several for an argument that the call used several times
+    targets: dict[str, tuple[Inbox, int]] = {}  # where each outgoing gradient goes
     versions: dict[str, int] = {}  # of the inputs of which the snapshot has no copy
-    gap: str | None = None  # if it is checked kernel by kernel: what that leaves unseen, or nothing
+    # If it is checked kernel by kernel: what that leaves unchecked, or an empty string. Otherwise None.
+    gap: str | None = None
 
     def can_be_redone(self) -> bool:
         """Whether its snapshot still has the inputs of the forward call."""
@@ -73,17 +85,20 @@ class Group(Struct, eq=False, weakref=True):
 
 
 class Backward:
+    """Hooks the autograd nodes of recorded calls, and turns what the hooks see into backward ops."""
+
     def __init__(
         self, recorder: Recorder, leaf_inbox: Callable[[torch.Tensor], Inbox], drain: Callable[[], None]
     ):
+        """``leaf_inbox`` gives a leaf tensor's inbox. ``drain`` is called whenever no group is running."""
         self._recorder = recorder
         self._leaf_inbox = leaf_inbox
         self._drain = drain
-        self._key = object()  # ours alone, in the metadata of nodes
+        self._key = object()  # under which a node's metadata holds its inbox
         self._groups: list[weakref.ref[Group]] = []
-        self._sweep_at = 256
-        self.pending: dict[Group, None] = {}
-        self._touched: set[Inbox] = set()
+        self._sweep_at = _FIRST_SWEEP
+        self.pending: dict[Group, None] = {}  # the groups that have begun to run, in order
+        self._touched: set[Inbox] = set()  # those that this pass has sent gradients to
         self.hidden: HiddenSink | None = None
         self.on_arrival: Callable[[int, Reading], None] | None = None
 
@@ -101,11 +116,12 @@ class Backward:
         return inbox
 
     def inside_opaque_node(self) -> bool:
+        """Whether the running node is the backward of an autograd Function that is recorded as one op."""
         node = private.current_node()
         return isinstance(node, private.FunctionNode) and self.inbox(node).opaque
 
     def attach(self, collective: Collective) -> bool:
-        """Whether a call's backward is running, to which the collective then belongs."""
+        """Make the collective part of the backward op that is running. Return False if none is."""
         if not self.pending or type(private.current_node()) is private.LeafNode:
             return False
         group = next(reversed(self.pending))
@@ -114,7 +130,10 @@ class Backward:
         return True
 
     def sources(self, call: Call) -> dict[Edge, str]:
-        """Where each argument's gradient will go. Asked before the call, which may redirect it."""
+        """Return the slot of each argument, by the edge along which its gradient will go.
+
+        Ask before the call, which may give an argument another node.
+        """
         edges: dict[Edge, str] = {}
         for slot, tensor in call.tensors.items():
             if slot in call.declared and tensor._base is not None:
@@ -128,22 +147,32 @@ class Backward:
         return edges
 
     def wire(self, call: Call, sources: Mapping[Edge, str], created: range) -> None:
-        """Hook the nodes whose sequence numbers lie in ``created``."""
+        """Make a group of the nodes that a call has created: those with sequence numbers in ``created``."""
         entries: dict[Any, dict[int, str]] = {}
         for slot, tensor in call.results.items():
             if is_written_slot(slot) and tensor._base is not None:
-                tensor = (
-                    tensor._base
-                )  # asking the view for its node would create one, earlier than torch does
-            if (
-                (node := tensor.grad_fn) is not None
-                and node._sequence_nr() in created
-                and not self.inbox(node).owned
-            ):
+                # Asking the view for its node would create one, earlier than torch does.
+                tensor = tensor._base
+            node = tensor.grad_fn
+            if node is not None and node._sequence_nr() in created and not self.inbox(node).owned:
                 entries.setdefault(node, {}).setdefault(tensor.output_nr, slot)
         if not entries:
             return
         group = Group(call.op, call.index, call.snapshot, call.keeps)
+        self._hook_nodes(group, entries, sources, created)
+        self._track(group)
+        if (snapshot := group.snapshot) is not None:
+            if not call.function.linear:  # the gradients of a linear op do not depend on its inputs
+                for slot, tensor in snapshot.tensors.items():
+                    if slot not in snapshot.before and not tensor.is_inference():
+                        group.versions[slot] = tensor._version
+            size = sum(reading.form.end for reading in call.inputs.values())
+            self._recorder.keeper.hold(group, 2 * size if call.before else size)
+
+    def _hook_nodes(
+        self, group: Group, entries: dict[Any, dict[int, str]], sources: Mapping[Edge, str], created: range
+    ) -> None:
+        """Walk from the nodes of a call's outputs towards its arguments, and hook each node on the way."""
         nodes = set(entries)
         todo = list(entries)
         others = 0
@@ -155,33 +184,29 @@ class Backward:
                     continue
                 leaf = target.variable if type(target) is private.LeafNode else None
                 inbox = self.inbox(target) if leaf is None else self._leaf_inbox(leaf)
-                slot_of = sources.get((target if leaf is None else id(leaf), number))
+                argument = sources.get((target if leaf is None else id(leaf), number))
                 if (
-                    slot_of is None
+                    argument is None
                     and leaf is None
                     and (target in nodes or (target._sequence_nr() in created and not inbox.owned))
                 ):
+                    # The target is another node of the same call.
                     if number in entries.get(target, ()):
                         inbox.outer[number] = []
                     if target not in nodes:
                         nodes.add(target)
                         todo.append(target)
                     continue
-                if slot_of is None:  # a tensor that is no argument, such as a weight that autocast has cached
-                    slot_of = f"other{others}"
-                    others = others + 1
+                if (
+                    argument is None
+                ):  # a tensor that is no argument, such as a weight that autocast has cached
+                    argument = f"other{others}"
+                    others += 1
                     group.snapshot = None
-                exits.append((position, gradient_slot(slot_of), inbox, number))
-                if inbox.inside:
-                    self._hook_entry(target, inbox.inside, inbox, {})
+                exits.append((position, gradient_slot(argument), inbox, number))
+                if inbox.unhooked_in:
+                    self._hook_entry(target, inbox.unhooked_in, inbox, {})
             self._hook(node, group, entries.get(node, {}), exits)
-        self._enrol(group)
-        if (snapshot := group.snapshot) is not None:
-            for slot, tensor in () if call.function.linear else snapshot.tensors.items():
-                if slot not in snapshot.before and not tensor.is_inference():
-                    group.versions[slot] = tensor._version
-            size = sum(reading.form.end for reading in call.inputs.values())
-            self._recorder.keeper.hold(group, 2 * size if call.before else size)
 
     def adopt(self, roots: Collection[torch.Tensor]) -> None:
         """Give an op of its own to each node that no recorded call created."""
@@ -193,7 +218,10 @@ class Backward:
                 self._adopt(node, edges)
 
     def find_leaves(self, roots: Collection[torch.Tensor]) -> None:
-        """Some are given to no kernel: TorchScript detaches its inputs, and an extension reads memory."""
+        """Give an inbox to every leaf that the roots depend on.
+
+        Some are given to no kernel: TorchScript detaches its inputs, and an extension reads memory.
+        """
         for node, _ in graph(roots):
             if type(node) is private.LeafNode:
                 self._leaf_inbox(node.variable)
@@ -206,19 +234,22 @@ class Backward:
         op = recorder.new_op_for_node(name)
         for position, (target, number) in enumerate(edges):
             if target is not None:
-                exits.append((position, gradient_slot(position), inbox := self.inbox(target), number))
-                if inbox.inside:
-                    self._hook_entry(target, inbox.inside, inbox, {})
-        group = Group(op, None, None, options.store == "tensor" and options.level != "module")
+                inbox = self.inbox(target)
+                exits.append((position, gradient_slot(position), inbox, number))
+                if inbox.unhooked_in:
+                    self._hook_entry(target, inbox.unhooked_in, inbox, {})
+        keeps = options.store == "tensor" and options.level != "module"
+        group = Group(op, forward=None, snapshot=None, keeps=keeps)
         if isinstance(node, private.FunctionNode):
             group.gap = ""  # the calls in its Python code are recorded one by one
         self._hook(node, group, None, exits)
-        self._enrol(group)
+        self._track(group)
 
-    def _enrol(self, group: Group) -> None:
+    def _track(self, group: Group) -> None:
+        """List the group weakly, so that ``close`` can remove its hooks."""
         if len(self._groups) >= self._sweep_at:
             self._groups = [reference for reference in self._groups if reference()]
-            self._sweep_at = 256 + 2 * len(self._groups)
+            self._sweep_at = _FIRST_SWEEP + 2 * len(self._groups)
         self._groups.append(weakref.ref(group))
 
     def _hook(
@@ -226,12 +257,13 @@ class Backward:
         node: Any,
         group: Group,
         entries: dict[int, str] | None,
-        exits: list[tuple[int, str, Inbox, int]],
+        exits: list[Exit],
     ) -> None:
+        """Put a node in the group, and hook it where gradients enter or leave the group."""
         inbox = self.inbox(node)
         inbox.owned = True
         inbox.opaque = entries is not None
-        inbox.inside = group
+        inbox.unhooked_in = group
         inbox.group = group
         inbox.entries = entries
         if entries or entries is None:
@@ -242,7 +274,7 @@ class Backward:
             group.handles.append(node.register_hook(hook))
 
     def _hook_entry(self, node: Any, group: Group, inbox: Inbox, entries: dict[int, str] | None) -> None:
-        inbox.inside = None
+        inbox.unhooked_in = None
         hook = partial(self._recorder.quietly, self._before_node, group, inbox, entries)
         inbox.prehook = node.register_prehook(hook)
         group.handles.append(inbox.prehook)
@@ -250,12 +282,19 @@ class Backward:
     def arrive(
         self, inbox: Inbox, number: int, grad: torch.Tensor, *, take: bool = True, earlier: Iterable[int] = ()
     ) -> Reading:
+        """Look up a gradient that has reached a node's input, as the sum of the parts sent there.
+
+        ``take`` empties that input of the inbox. ``earlier`` has the values of further parts.
+        """
         parts = inbox.parts.pop(number, []) if take else inbox.parts.get(number, [])
         options = self._recorder.options
         return self._recorder.values.gather(grad, [*earlier, *parts], complete=not options.filtered)
 
     def settle(self, but: Group | None = None) -> None:
-        """Autograd runs a call's nodes back to back, so any other call that has begun is complete."""
+        """Record the backward op of every group that has begun, except ``but``.
+
+        Autograd runs a call's nodes back to back, so any other group that has begun is complete.
+        """
         for group in list(self.pending):
             if group is not but:
                 self._emit(group)
@@ -263,6 +302,7 @@ class Backward:
             self._drain()
 
     def _before_node(self, group: Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
+        """Note the gradients that enter the group at this node."""
         self.settle(but=group)
         self.pending[group] = None
         for number, grad in enumerate(grads):
@@ -275,13 +315,13 @@ class Backward:
                 inbox.outer[number] = []
                 grad = self._total(parts) if parts else None
             if grad is not None and slot is not None:
-                group.incoming[gradient_slot(slot)] = reading = self.arrive(inbox, number, grad)
+                reading = self.arrive(inbox, number, grad)
+                group.incoming[gradient_slot(slot)] = reading
                 if self.on_arrival and slot in group.op.outputs:
                     self.on_arrival(group.op.outputs[slot], reading)
 
-    def _after_node(
-        self, group: Group, exits: list[tuple[int, str, Inbox, int]], grads: Grads, _: Grads
-    ) -> None:
+    def _after_node(self, group: Group, exits: list[Exit], grads: Grads, _: Grads) -> None:
+        """Note the gradients that leave the group at this node, and record the group if it is complete."""
         self.pending[group] = None
         for position, slot, inbox, number in exits:
             if (grad := grads[position]) is not None:
@@ -293,6 +333,7 @@ class Backward:
             self.settle()
 
     def _emit(self, group: Group) -> None:
+        """Record the group's backward op, and send its gradients to the inboxes that they go to."""
         recorder = self._recorder
         del self.pending[group]
         incoming = group.incoming
@@ -302,7 +343,7 @@ class Backward:
         group.fired = 0
         # A shadow check asks the baseline whether there should have been a gradient.
         if not outgoing and not (recorder.builder.forgets and group.snapshot and incoming):
-            if group.op.partial:  # a checkpoint, still running: the nodes inside it came first
+            if group.op.partial:  # it is a checkpoint that is still running; the nodes inside it came first
                 group.incoming = incoming
             return
         if not recorder.builder.selection.in_step:
@@ -312,8 +353,10 @@ class Backward:
         inputs = {}
         outputs = {}
         for slot in sorted(outgoing):
-            totals[slot] = total = self._total(outgoing[slot])
-            readings.append(reading := recorder.values.produce(total))
+            total = self._total(outgoing[slot])
+            totals[slot] = total
+            reading = recorder.values.produce(total)
+            readings.append(reading)
             outputs[slot] = reading.value
             inbox, number = group.targets[slot]
             inbox.parts.setdefault(number, []).append(reading.value)
@@ -336,7 +379,8 @@ class Backward:
 
     def _total(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Add the gradients of an argument that the call used several times, if possible on the host."""
-        first, *rest = parts = list(map(host.detached, parts))
+        parts = list(map(host.detached, parts))
+        first, *rest = parts
         if not rest:
             return first
         if self._recorder.values.on_device is None and all(map(host.is_ordinary, parts)):
@@ -349,12 +393,14 @@ class Backward:
         return total.to(first.dtype)
 
     def end_pass(self) -> None:
+        """Empty the inboxes, since a graph that is retained may be run again."""
         for inbox in self._touched:
             inbox.parts.clear()
             inbox.outer = {number: [] for number in inbox.outer}
         self._touched.clear()
 
     def close(self) -> None:
+        """Remove our hooks from the graphs that are still alive."""
         for group in filter(None, [reference() for reference in self._groups]):
             group.snapshot = None
             for handle in group.handles:
@@ -363,7 +409,7 @@ class Backward:
 
 
 def graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
-    """Each node that the roots depend on, with its edges."""
+    """Yield each node that the roots depend on, with its edges."""
     todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
     seen = set(todo)
     while todo:
@@ -379,10 +425,16 @@ def graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]
 def replay_of(
     snapshot: Snapshot, incoming: Mapping[str, Reading], totals: dict[str, torch.Tensor]
 ) -> Replay | None:
+    """Return the replay of a call's backward pass, or None if it cannot be replayed.
+
+    ``incoming`` has the gradients that went in, and ``totals`` those that came out.
+    """
     grads = {slot: incoming[slot].tensor for slot in sorted(incoming)}
     if not grads or (fitted := stand_ins.for_backward(snapshot, grads)) is None:
         return None
     snapshot, grads = fitted
     tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
     slots = tuple(forward_slot(slot) for slot in grads)
-    return Replay(replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals)
+    return Replay(
+        structs.replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals
+    )

@@ -1,8 +1,10 @@
-"""Ops that wait for the end of their step, when their summaries come from the device."""
+"""Hold ops back until the end of their step, when their summaries come from the device."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -12,52 +14,70 @@ from pytest_msprobe.frameworks.torch.capture.saved_inputs import BUFFER
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 
 
+class _WaitingOp(NamedTuple):
+    """An op that is in the trace, but has not been handed to the sink."""
+
+    position: int  # the op's index in the trace
+    replay: Replay | None
+    versions: list[int]  # of the replay's tensors, when the op had just run
+
+
 class Deferred:
-    """Calls are kept for a rerun as long as they fit the buffer and their tensors stay as they were."""
+    """The ops of the current step that the sink has yet to get.
+
+    Their calls are kept for a rerun as long as they fit the buffer and their tensors stay as they were.
+    """
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._ops: deque[tuple[int, Replay | None, list[int]]] = deque()
-        self._storages: set[int] = set()
-        self._room = BUFFER
+        self._ops: deque[_WaitingOp] = deque()
+        self._storages: set[int] = set()  # those that the waiting replays keep alive
+        self._free_bytes = BUFFER
         self._overwritten: dict[int, int] = {}  # for a storage, the last op to write it
 
     def note_write(self, tensor: torch.Tensor, index: int) -> None:
-        """The op ``index`` has written the tensor through its address, which leaves its version as it was."""
+        """Note that the op ``index`` has written the tensor by address, which does not change its version."""
         if host.is_strided(tensor):
             self._overwritten[tensor.untyped_storage()._cdata] = index
 
     def add(self, index: int, replay: Replay | None) -> None:
-        if replay is not None and not replay.snapshot.written and self._fits(replay):
-            self._ops.append((index, replay, _versions(replay)))
+        if replay is not None and not replay.snapshot.written and self._reserve_room(replay):
+            self._ops.append(_WaitingOp(index, replay, _versions(replay)))
         else:
-            self._ops.append((index, None, []))
+            self._ops.append(_WaitingOp(index, None, []))
 
-    def _fits(self, replay: Replay) -> bool:
+    def _reserve_room(self, replay: Replay) -> bool:
+        """Count the replay's storages against the buffer, or return False if they do not fit."""
         if not all(map(host.is_strided, replay.results.values())):
             return False
         storages = (tensor.untyped_storage() for tensor in _tensors(replay))
         new = {s._cdata: s.nbytes() for s in storages if s._cdata not in self._storages}
-        if sum(new.values()) > self._room:
+        if sum(new.values()) > self._free_bytes:
             return False
-        self._room -= sum(new.values())
+        self._free_bytes -= sum(new.values())
         self._storages.update(new)
         return True
 
     def deliver(self) -> None:
+        """Hand the waiting ops to the sink, each with its replay if its tensors have not changed."""
         self._storages = set()
-        self._room = BUFFER
+        self._free_bytes = BUFFER
         while self._ops:
             index, replay, versions = self._ops.popleft()
-            intact = (
-                replay is not None and _versions(replay) == versions and not self._is_stale(index, replay)
-            )
-            self._sink.receive(index, (lambda call=replay: call) if intact else None, {})  # type: ignore[misc]
+            offer = None
+            if replay is not None and _versions(replay) == versions and not self._is_stale(index, replay):
+                offer = _offer(replay)
+            self._sink.receive(index, offer, {})
         self._overwritten.clear()
 
     def _is_stale(self, index: int, replay: Replay) -> bool:
+        """Whether a later op has written one of the replay's tensors by address."""
         storages = (tensor.untyped_storage()._cdata for tensor in _tensors(replay))
         return any(index < self._overwritten.get(storage, -1) for storage in storages)
+
+
+def _offer(replay: Replay) -> Callable[[], Replay]:
+    return lambda: replay
 
 
 def _tensors(replay: Replay) -> list[torch.Tensor]:
@@ -65,7 +85,10 @@ def _tensors(replay: Replay) -> list[torch.Tensor]:
 
 
 def _versions(replay: Replay) -> list[int]:
-    """FSDP frees and refills storages without a new version."""
+    """Return numbers that change when one of the replay's tensors is written.
+
+    They include the addresses, since FSDP frees and refills storages without a new version.
+    """
     tensors = _tensors(replay)
     versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
     return versions + [tensor.untyped_storage().data_ptr() for tensor in tensors]

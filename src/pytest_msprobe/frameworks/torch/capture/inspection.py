@@ -1,4 +1,4 @@
-"""Tell a check whether an op that was redone by its own code is verified by that, and where values go."""
+"""Tell a check whether rerunning an op by its own code verifies it, and which values Python has read."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.kernel_survey import Survey
 from pytest_msprobe.frameworks.torch.replay.snapshot import freeze
 
-# They hand a tensor's elements to Python, and are not recorded.
+# These functions hand a tensor's elements to Python, and are not recorded.
 _PYTHON_READS = frozenset(
     """item tolist numpy array dlpack bool_ float_ int_ index_ complex_ contains is_nonzero equal allclose
     data_ptr const_data_ptr untyped_storage storage deepcopy reduce_ex _local_scalar_dense""".split()  # noqa: SIM905
@@ -21,6 +21,8 @@ _PYTHON_READS = frozenset(
 
 
 class Inspector:
+    """Fills in a check's ``Inspection``, and tells it when Python code reads a tensor's elements."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         inspection = inspection_of(recorder.sink)
@@ -28,11 +30,12 @@ class Inspector:
         if inspection is not None:
             inspection.why_unproven = why_unproven
             options = recorder.options
-            if not options.filtered and options.summaries != "device":  # else not all uses are seen in time
+            # Under a filter, or with summaries on the device, not all uses of a value are seen in time.
+            if not options.filtered and options.summaries != "device":
                 inspection.unverified.alive = recorder.values.alive
 
     def note_unrecorded(self, name: str, args: tuple[Any, ...]) -> None:
-        """Call it for each torch function that is no op."""
+        """Note a call of a torch function that is not recorded as an op, such as ``item``."""
         if self._unverified is not None and self._unverified.is_following and name in _PYTHON_READS:
             self._recorder.quietly(self._note_read, args)
 
@@ -43,7 +46,10 @@ class Inspector:
 
 
 def why_unproven(call: Call) -> str:
-    """A function written in torch's ops is the user's program, and its rerun verifies those ops."""
+    """Return why rerunning the call by its own code does not verify it, or an empty string if it does.
+
+    A function written in torch's ops is the user's program, and its rerun verifies those ops.
+    """
     if not isinstance(call, Replay):
         return OPAQUE
     snapshot = call.snapshot

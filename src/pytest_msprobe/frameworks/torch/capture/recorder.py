@@ -66,7 +66,7 @@ class ThreadState(threading.local):
         self.functional = False  # the running op is a functional collective
         self.collective: Collective | None = None  # the first that the running op has launched
         self.running: Op | None = None  # the op whose time is being measured
-        self.users_own = False  # that op is not one of torch's own
+        self.running_is_custom = False  # that op is not one of torch's own
         self.used_extensions = False  # the running op has called a custom op of torch.ops
         self.used_addresses = False  # the running op has launched a kernel that takes raw addresses
         self.launch: Launch | None = None  # set if the running op is a Triton kernel

@@ -1,4 +1,4 @@
-"""A recorder that keeps time, and the kernels that torch.profiler has seen meanwhile."""
+"""Time each op, and collect the kernels that torch.profiler has seen meanwhile."""
 
 from __future__ import annotations
 
@@ -23,19 +23,23 @@ from pytest_msprobe.trace.stopwatch import Activity, Stopwatch
 T = TypeVar("T")
 
 _HOST = private.probe("torch.autograd:DeviceType.CPU")
+# How the names of the profiler's events begin. Enclosing ranges are no kernels, and are left out.
 _COLLECTIVES = ("gloo:", "nccl", "hccl", "mpi:", "xccl:")
 _COPIES = ("aten::copy_", "Memcpy")
-_WRAPPERS = ("Python", "autograd::engine")
-_STARTS = (
+_ENCLOSING_RANGES = ("Python", "autograd::engine")
+_PROFILER_STARTS = (
     (torch.autograd.profiler, "_prepare_profiler"),
     (torch.autograd.profiler, "_enable_profiler"),
     (torch.autograd.profiler_legacy, "_enable_profiler_legacy"),
 )
-_TAKEN = "the test has a profiler of its own, and while that runs, times are the host's alone"
+_OTHER_PROFILER_NOTE = "the test has a profiler of its own, and while that runs, times are the host's alone"
 
 
 class TimedRecorder(Recorder):
-    """All our work passes through ``quietly``, so what lies between two calls of it is the model's."""
+    """A recorder that also measures how long each op takes.
+
+    All our work passes through ``quietly``, so the time between two calls of it is the model's.
+    """
 
     stopwatch: Stopwatch
     pending: Collection[Any] = ()  # the calls whose backward is running
@@ -44,13 +48,15 @@ class TimedRecorder(Recorder):
         if not self.active or self.stopwatch.busy:
             return super().quietly(work, *args)
         with self.stopwatch:
-            return super().quietly(self._charge_and, work, args)
+            return super().quietly(self._charge_then_run, work, args)
 
-    def _charge_and(self, work: Callable[..., T], args: Sequence[Any]) -> T:
+    def _charge_then_run(self, work: Callable[..., T], args: Sequence[Any]) -> T:
+        """Charge the time since our last work to the op that was running, then do this work."""
         thread = self.thread
         if thread.running is not None:
-            self.stopwatch.charge(thread.running, whole=thread.users_own)
-            thread.running = thread.running if thread.inside_op else None
+            self.stopwatch.charge(thread.running, whole=thread.running_is_custom)
+            if not thread.inside_op:
+                thread.running = None
         elif not self.pending:
             self.stopwatch.forget()
         elif private.graph_task() >= 0:
@@ -61,7 +67,7 @@ class TimedRecorder(Recorder):
         call = super().begin(*args, **kwargs)
         if call.watched and self.options.phase in (None, call.op.phase):
             self.thread.running = call.op
-            self.thread.users_own = not call.function.native
+            self.thread.running_is_custom = not call.function.native
         return call
 
     def emit(self, op: Op, *args: Any, **kwargs: Any) -> int:
@@ -72,6 +78,7 @@ class TimedRecorder(Recorder):
 
 @contextmanager
 def profiling(stopwatch: Stopwatch, *, distributed: bool) -> Iterator[None]:
+    """Run torch.profiler during a block, and msPTI too if the npu is in use."""
     with ExitStack() as stack:
         stack.enter_context(stopwatch.profiling("torch.profiler", _profiler(stopwatch, distributed)))
         if npu.loaded():
@@ -81,13 +88,18 @@ def profiling(stopwatch: Stopwatch, *, distributed: bool) -> Iterator[None]:
 
 @contextmanager
 def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
-    """A second profiler would end the first without a word, so ours gives way to the test's."""
-    if _is_taken():
-        stopwatch.notes[_TAKEN] = ""
+    """Run torch.profiler for the stopwatch. ``ranges`` keeps ``record_function`` ranges.
+
+    A second profiler would silently end the first, so ours stops if the test starts one of its own.
+    """
+    if _is_another_profiler_running():
+        stopwatch.notes[_OTHER_PROFILER_NOTE] = ""
         yield
         return
-    cuda = [ProfilerActivity.CUDA] * torch.cuda.is_initialized()
-    profiler = torch.profiler.profile(activities=[ProfilerActivity.CPU, *cuda])
+    recorded = [ProfilerActivity.CPU]
+    if torch.cuda.is_initialized():
+        recorded.append(ProfilerActivity.CUDA)
+    profiler = torch.profiler.profile(activities=recorded)
 
     def stop() -> None:
         with warnings.catch_warnings():
@@ -96,7 +108,7 @@ def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
         stopwatch.activities += activities(profiler.profiler.kineto_results.events())  # type: ignore[union-attr]
 
     def give_way(start: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        stopwatch.notes[_TAKEN] = ""
+        stopwatch.notes[_OTHER_PROFILER_NOTE] = ""
         try:
             with stopwatch:
                 stack.close()
@@ -109,13 +121,16 @@ def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
             warnings.simplefilter("ignore")
             profiler.start()
         stack.callback(stop)
-        for owner, name in _STARTS:
+        for owner, name in _PROFILER_STARTS:
             stack.enter_context(patched(owner, name, partial(give_way, getattr(owner, name))))
         yield
 
 
-def _is_taken() -> bool:
-    """Only the heap shows a profiler that is warming up. It would crash the process if ours ran meanwhile."""
+def _is_another_profiler_running() -> bool:
+    """Whether the test has a profiler that is running or warming up.
+
+    Only the heap shows one that is warming up. It would crash the process if ours ran meanwhile.
+    """
     kind = torch.profiler.profile
     return private.probe("torch.autograd:_profiler_enabled")() or any(
         getattr(other, "current_action", None) is ProfilerAction.WARMUP and not _has_ended(other)
@@ -125,15 +140,18 @@ def _is_taken() -> bool:
 
 
 def _has_ended(profiler: Any) -> bool:
-    """Stopping leaves the action as it was. With ``acc_events``, the results may be an earlier cycle's."""
+    """Whether a profiler has been stopped, which its action does not show.
+
+    Its results show it, but with ``acc_events`` those may be an earlier cycle's.
+    """
     results = getattr(profiler.profiler, "kineto_results", None)
     return results is not None and not getattr(profiler, "acc_events", False)
 
 
 def _without_ranges() -> AbstractContextManager[None]:
-    """A ``record_function`` that outlasts our profiler would write to its freed records.
+    """Have the profiler that starts in this block leave out ``record_function`` ranges.
 
-    Only collectives need such ranges.
+    A range that outlasts our profiler would write to its freed records. Only collectives need ranges.
     """
     scope = private.probe("torch._C._profiler:RecordScope")
     enable = private.probe("torch.autograd.profiler:_enable_profiler")
@@ -142,35 +160,38 @@ def _without_ranges() -> AbstractContextManager[None]:
 
 
 def activities(events: Sequence[Any]) -> Iterable[Activity]:
-    """A device's kernel is linked to the op that launched it, or else shares an id with the driver's call."""
+    """Turn the profiler's events into the stopwatch's activities.
+
+    A device's kernel is linked to the op that launched it, or else shares an id with the driver's call.
+    """
     host = [event for event in events if event.device_type() == _HOST]
     ops = {event.correlation_id(): event for event in host if not _is_driver_call(event)}
     calls = {event.correlation_id(): event for event in host if _is_driver_call(event)}
     for event in events:
         name = event.name()
         start = event.start_ns()
-        kind = (
-            "collective"
-            if name.startswith(_COLLECTIVES)
-            else "copy"
-            if name.startswith(_COPIES)
-            else "kernel"
-        )
+        kind = _kind_of(name)
         seen = Activity(name, kind, start, start + max(event.duration_ns(), 0))
         if event.device_type() == _HOST:
-            ranges = name.startswith(_WRAPPERS) or (event.is_user_annotation() and kind != "collective")
-            if not ranges and not _is_driver_call(event):
+            is_annotation = event.is_user_annotation() and kind != "collective"
+            if not name.startswith(_ENCLOSING_RANGES) and not is_annotation and not _is_driver_call(event):
                 yield seen._replace(thread=event.device_resource_id())
         elif not event.is_user_annotation():
             op = ops.get(event.linked_correlation_id())
             launch = calls.get(event.correlation_id()) or op or event
             stream = f"cuda:{event.device_index()} stream {event.device_resource_id()}"
-            yield seen._replace(
-                thread=op and op.device_resource_id(), stream=stream, launched=launch.start_ns()
-            )
+            thread = op.device_resource_id() if op else None
+            yield seen._replace(thread=thread, stream=stream, launched=launch.start_ns())
+
+
+def _kind_of(name: str) -> str:
+    if name.startswith(_COLLECTIVES):
+        return "collective"
+    return "copy" if name.startswith(_COPIES) else "kernel"
 
 
 def _is_driver_call(event: Any) -> bool:
+    """Whether a host event is a call of the device's driver or runtime, and not one of torch's ops."""
     name = event.name()
     return bool(event.linked_correlation_id() or not event.correlation_id() or _is_cuda_api(name))
 
