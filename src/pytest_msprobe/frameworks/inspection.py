@@ -9,8 +9,8 @@ from pytest_msprobe.frameworks.protocol import Call, Sink
 from pytest_msprobe.judge.unverified import UnverifiedOps
 
 # The reasons, as reports give them, why rerunning an op by its own code does not verify it.
-OPAQUE = "it has no reference, and its own kernel cannot vouch for it"
-NARROW = "the baseline has no wider kernel for it, and its own cannot vouch for it"
+NO_REFERENCE = "it has no reference, and its own kernel cannot vouch for it"
+NO_WIDER_KERNEL = "the baseline has no wider kernel for it, and its own cannot vouch for it"
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Inspection:
     unverified: UnverifiedOps
     # Given a call that was rerun by its own code, it returns why that does not verify the call, or an empty
     # string if it does. Call it with recording paused.
-    why_unproven: Callable[[Call], str] = lambda _: OPAQUE
+    why_unproven: Callable[[Call], str] = lambda _: NO_REFERENCE
 
 
 def inspection_of(sink: Sink) -> Inspection | None:

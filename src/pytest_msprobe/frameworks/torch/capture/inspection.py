@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_msprobe.frameworks.inspection import NARROW, OPAQUE, inspection_of
+from pytest_msprobe.frameworks.inspection import NO_REFERENCE, NO_WIDER_KERNEL, inspection_of
 from pytest_msprobe.frameworks.protocol import Call
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture import arguments
@@ -51,10 +51,10 @@ def why_unproven(call: Call) -> str:
     A function written in torch's ops is the user's program, and its rerun verifies those ops.
     """
     if not isinstance(call, Replay):
-        return OPAQUE
+        return NO_REFERENCE
     snapshot = call.snapshot
     if snapshot.function.native:
-        return NARROW
+        return NO_WIDER_KERNEL
     if snapshot.function.raw or isinstance(snapshot.func, private.OpOverload | private.OpPacket):
-        return OPAQUE
+        return NO_REFERENCE
     return Survey().run(snapshot, freeze(snapshot))
