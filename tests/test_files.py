@@ -21,15 +21,10 @@ def test_other_encodings_are_refused():
         files.decode("# café\n".encode("cp1252"), "the file")
 
 
-def test_stray_bytes_do_not_make_a_log_unreadable():
-    lines = log.read(io.BytesIO(b"step 1 \xff\x81\nOSError: no space\n"), "the log")
-    assert [text for _, text, _ in lines][-1] == "OSError: no space"
-
-
-def test_blocks_of_a_log_end_between_lines(monkeypatch):
-    monkeypatch.setattr(log, "_BLOCK_BYTES", 10)
-    lines = log.read(io.BytesIO("开始训练 step\n".encode() * 3), "the log")
-    assert [line[:2] for line in lines] == [(number, "开始训练 step") for number in (1, 2, 3)]
+def test_stray_bytes_spoil_no_other_text_of_a_log():
+    raw = b"step 1 \xff\x81\n" + "段错误 (核心已转储)\n".encode()
+    lines = log.read(io.BufferedReader(io.BytesIO(raw)), "the log")
+    assert "段错误" in [text for _, text, _ in lines][-1]
 
 
 def test_a_failed_write_leaves_the_older_file(tmp_path):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
 
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         raise MsprobeError("Nothing is piped to standard input. Pipe a log into it, or name a file.")
     try:
         with nullcontext(sys.stdin.buffer) if piped else path.open("rb") as stream:
-            explanation = explain(log.read(stream, shown))
+            explanation = explain(log.read(cast(io.BufferedReader, stream), shown))
     except OSError as error:
         raise MsprobeError(
             f"Cannot read {shown}: {error.strerror}. Name a log file, or - for a pipe."

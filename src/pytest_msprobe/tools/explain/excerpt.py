@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from pytest_msprobe import files
 from pytest_msprobe.redact import HIDDEN, PATH, cleaned, is_secret
 from pytest_msprobe.report.terminal import printable
 
@@ -33,7 +34,16 @@ def excerpt(line: str, position: int) -> str:
     return printable(text if len(text) <= _WIDTH else text[:_WIDTH] + " ...")
 
 
+def _decoded(text: str) -> str:
+    """Decode the bytes that were not UTF-8, which the log's reader has kept as surrogates."""
+    if not re.search("[\udc80-\udcff]", text):
+        return text
+    raw = re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", text).encode("utf-8", "surrogateescape")
+    return files.decode(raw, "the log", ("gb18030", "latin_1"))  # any bytes are valid Latin-1
+
+
 def _redacted(text: str) -> str:
+    text = _decoded(text)
     text = _SCHEME.sub(HIDDEN, " ".join(text.split()))
     for setting in reversed(list(_SETTING.finditer(text))):
         name = setting[1]

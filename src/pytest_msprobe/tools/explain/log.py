@@ -7,16 +7,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import IO
 
-from pytest_msprobe import files
 from pytest_msprobe.errors import MsprobeError
 
 Line = tuple[int, str, bool]  # its number, its text, and whether it ends a traceback
-
-_BLOCK_BYTES = 64 << 20  # a longer log is decoded in blocks, so that it need not fit in memory
-# Any bytes are valid Latin-1, so the stray bytes that a crash leaves in a log do not make it unreadable.
-_ENCODINGS = (*files.ENCODINGS, "latin_1")
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _JSON = re.compile(r'\s*(?:\[\s*)?(?:\{\s*)?"')
@@ -34,26 +28,26 @@ _QUOTED_BY_PYTEST = re.compile(r"    |>|\w+ += ")
 _CODE = re.compile(r"(?:^|  |│|❱)\s?(?:\d+ )?(?:raise [\w.]+\(|except [\w.(]|print\(|log\w{0,4}\.\w+\()")
 
 
-def read(stream: IO[bytes], shown: str) -> Iterator[Line]:
-    """Yield the messages of a log of any size. ``shown`` names it in an error."""
-    return messages(_text_lines(stream, shown))
+def read(stream: io.BufferedReader, shown: str) -> Iterator[Line]:
+    """Yield the messages of a log of any size. ``shown`` names it in an error.
 
-
-def _text_lines(stream: IO[bytes], shown: str) -> Iterator[str]:
-    block = _next_block(stream, shown)
-    if not block:
+    A log may mix encodings, and a crash leaves stray bytes in it. So it is read as Unicode, and other bytes
+    stay as surrogates: they spoil no other text, and an excerpt decodes them.
+    """
+    head = stream.peek(512)[:512]
+    if not head:
         raise MsprobeError(f"{shown} is empty. Errors go to stderr: save it too, with 2>&1.")
-    start = block[:512]
-    if len(_CONTROL.findall(start)) > 3 + len(start) / 32:
+    encoding = json.detect_encoding(head)
+    start = head.decode(encoding, "replace")
+    if ("\0" in start and "\ufffd" in start) or len(_CONTROL.findall(start)) > 3 + len(start) / 32:
         raise MsprobeError(f"{shown} is not text. Name a log, and unpack it first if it is compressed.")
-    while block:
-        yield from io.StringIO(block, newline="\n")
-        block = _next_block(stream, shown)
-
-
-def _next_block(stream: IO[bytes], shown: str) -> str:
-    """Read and decode the next block of whole lines. It is empty at the end of the log."""
-    return files.decode(stream.read(_BLOCK_BYTES) + stream.readline(), shown, _ENCODINGS)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    text = io.TextIOWrapper(stream, encoding, errors, newline="\n")
+    try:
+        yield from messages(text)
+    finally:
+        if not stream.closed:
+            text.detach()  # the caller's stream stays open
 
 
 def messages(lines: Iterable[str]) -> Iterator[Line]:
