@@ -173,7 +173,7 @@ def check(msprobe, case):
 def without_repros_and_reports(monkeypatch):
     """They would take most of the time, and change no verdict."""
     monkeypatch.setattr("pytest_msprobe.check.reproduce.attempt_repro", lambda *_, **__: "none is wanted")
-    monkeypatch.setattr("pytest_msprobe.plugin.checks.Checks._closed", lambda *_: None)
+    monkeypatch.setattr("pytest_msprobe.plugin.checks.Checks._publish_report", lambda *_: None)
 
 
 JOBS = list(jobs())

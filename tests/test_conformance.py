@@ -21,6 +21,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.slow
 @needs_simulator
 @pytest.mark.skipif(ON_DEVICE, reason="this is that process")
 def test_on_the_simulated_npu():
@@ -69,6 +70,7 @@ def test_own_goldens(project, msprobe_device):
     assert project.run(flag).ret == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["convnet_adamw", "llama_eager_padded", "bert", "lstm", "decoder"])
 def test_healthy_models(msprobe, msprobe_device, name, dtype):

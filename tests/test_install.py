@@ -25,6 +25,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_install(tmp_path, way):
     source, target, project = tmp_path / "source", tmp_path / "installed", tmp_path / "project"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pytest_msprobe import MsprobeError, record
-from pytest_msprobe.check.lifecycle import Handle, Session
+from pytest_msprobe.check.lifecycle import Check, Session
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.verdict import Verdict
 from pytest_msprobe.report.model import Report
@@ -39,7 +39,7 @@ class FailsInItsLastStep(Logging):
 
 
 def check_of(session):
-    return Handle(setup_for(Options(), None), session)
+    return Check(setup_for(Options(), None), session)
 
 
 def test_resources_stay_open_until_the_report_is_made():

@@ -384,7 +384,7 @@ LAUNCHED = """
             dist.all_reduce(x)
 
     def test_rank_vanishes(msprobe, group, monkeypatch):
-        monkeypatch.setattr("pytest_msprobe.check.rank_group.SILENCE", 2)
+        monkeypatch.setattr("pytest_msprobe.check.rank_group.SILENCE_SECONDS", 2)
         with msprobe.golden():
             torch.ones(3).exp()
             if CHANGED and dist.get_rank() == 1:

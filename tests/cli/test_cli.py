@@ -213,6 +213,7 @@ class TestGoldens:
         cli.blames("swapped.msprobe", bench, name="fc1/linear", cause="inputs")
         cli.agrees("swapped.msprobe", bench, "--statistics")
 
+    @pytest.mark.slow
     def test_other_kernels_raise_no_alarm(self, cli):
         script = (
             "import sys, torch, pytest_msprobe\n"

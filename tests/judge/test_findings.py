@@ -42,6 +42,10 @@ def test_only_one_module_applies_rules():
     assert modules_with("apply_rule") == ["judge/findings.py"]
 
 
+def test_only_a_rule_knows_how_ignoring_is_spelled():
+    assert modules_with('"ignore" in ') == ["judge/rules.py"]
+
+
 def test_each_key_is_blamed_once():
     findings = Findings()
     statuses = [findings.blame_once(fault(name), key=name) for name in ("relu", "relu", "gelu")]

@@ -120,7 +120,7 @@ def test_silent_and_light_when_unused(project):
             assert pytestconfig.pluginmanager.has_plugin("msprobe")
             assert not {"torch", "numpy", "pandas", "safetensors", "xxhash", "rapidfuzz"} & set(sys.modules)
             ours = {name.rpartition(".")[2] for name in sys.modules if name.startswith("pytest_msprobe.")}
-            assert ours == set("errors plugin config hooks settings tally store output".split())
+            assert ours == set("errors plugin config hooks settings collector store output".split())
     """)
     result = project.run("-q", "-p", "no:hypothesispytest", separately=True)
     result.assert_outcomes(passed=1)

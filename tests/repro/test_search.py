@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from fixtures.faults import KERNELS
 from fixtures.small import scaled
-from pytest_msprobe.repro.sample import Arrangement
+from pytest_msprobe.repro.sample import StridePattern
 from tests.support.project import blamed
 
 
@@ -200,10 +200,10 @@ def test_fuzz_mistakes(project, call, message):
 def test_an_arrangement_survives_being_stored(data, shape):
     axes = range(len(shape))
     gaps = data.draw(st.frozensets(st.sampled_from(axes))) if shape else frozenset()
-    arrangement = Arrangement(
+    arrangement = StridePattern(
         tuple(data.draw(st.permutations(axes))), gaps, offset=data.draw(st.integers(0, 9))
     )
     values = np.random.default_rng(0).random(shape)
     memory, stride = arrangement.store(values)
     assert np.array_equal(as_strided(memory[arrangement.offset :], shape, [8 * n for n in stride]), values)
-    assert Arrangement.of(tuple(shape), stride, arrangement.offset) == arrangement
+    assert StridePattern.of(tuple(shape), stride, arrangement.offset) == arrangement

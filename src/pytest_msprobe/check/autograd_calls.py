@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from pytest_msprobe.check.trial import Attempt, Trial
+from pytest_msprobe.check.trial import Trial, TrialResult
 from pytest_msprobe.frameworks.autograd_calls import HiddenCall
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.judge.call.replay import NotRedone, Outcome
+from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.run.blame import WRONG_SUM
@@ -76,7 +76,7 @@ class AutogradCallChecks:
         op.device = owner.device
         try:
             attempt = self._judge_call(op, hidden)
-        except NotRedone as reason:
+        except CannotReplay as reason:
             self._keep_if_worst(hidden, Outcome(None, f"of its kernel {hidden.op}: {reason}"))
             return
         if attempt.weak:
@@ -87,8 +87,8 @@ class AutogradCallChecks:
             elif outcome.ruling is not None:
                 self._keep_if_worst(hidden, outcome)
 
-    def _judge_call(self, op: Op, hidden: HiddenCall) -> Attempt:
-        """Judge the call as an op of its own, in a trace that holds only its tensors. Raises NotRedone."""
+    def _judge_call(self, op: Op, hidden: HiddenCall) -> TrialResult:
+        """Judge the call as an op of its own, in a trace that holds only its tensors. Raises CannotReplay."""
         trace = Trace()
         own = structs.replace(
             op,
@@ -101,7 +101,7 @@ class AutogradCallChecks:
             found = (rules.for_op(op, value.dtype) for value in hidden.outputs.values())
             if rule := next(filter(None, found), None):
                 rules = RuleBook([Rule(rule.source, {}, rule.limits)], "")
-        return hidden.call.aside(Trial(own, trace, hidden.call, self._baseline, rules).as_it_ran)
+        return hidden.call.run_unwatched(Trial(own, trace, hidden.call, self._baseline, rules).as_it_ran)
 
     def _keep_if_worst(self, hidden: HiddenCall, outcome: Outcome) -> None:
         """Keep the worst outcome among a backward op's kernels. One that was not judged is the worst."""
@@ -111,7 +111,7 @@ class AutogradCallChecks:
                 known, outcome, key=lambda o: (o.ruling is None, o.error)
             )
 
-    def _blame(self, op: Op, hidden: HiddenCall, attempt: Attempt, slot: str) -> None:
+    def _blame(self, op: Op, hidden: HiddenCall, attempt: TrialResult, slot: str) -> None:
         """Report a kernel's first fault. Its later ones are only counted."""
         if known := self._faults.get(hidden.kernel):
             known.count += 1

@@ -13,7 +13,7 @@ from pytest_msprobe.store.location import quoted, show
 from pytest_msprobe.store.output import free_name, holds_only_a_repro
 
 if TYPE_CHECKING:
-    from pytest_msprobe.store.remote import Remote
+    from pytest_msprobe.store.remote import RemoteStore
 
 # Their versions are stored with a golden, so that a failure can show which have changed.
 _LIBRARIES = ("numpy", "transformers", "torchvision", "timm", "diffusers", "triton", "torch_npu")
@@ -52,11 +52,11 @@ class Context:
             tensor_cache=root / tensor_cache,
         )
 
-    def remote(self) -> Remote | None:
+    def remote(self) -> RemoteStore | None:
         """Return the remote tensor store, if the project has one."""
-        from pytest_msprobe.store.remote import Remote
+        from pytest_msprobe.store.remote import RemoteStore
 
-        return Remote(self.tensor_store, self.tensor_cache) if self.tensor_store else None
+        return RemoteStore(self.tensor_store, self.tensor_cache) if self.tensor_store else None
 
     def with_suffix(self, suffix: str) -> Context:
         """Return a copy whose repro goes to another folder, for a check that needs a second one."""

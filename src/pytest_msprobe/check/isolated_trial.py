@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
-from pytest_msprobe.check.trial import Attempt, Trial
+from pytest_msprobe.check.trial import Trial, TrialResult
 from pytest_msprobe.frameworks import isolation
 from pytest_msprobe.frameworks.isolation import Crashed, Worker
-from pytest_msprobe.frameworks.protocol import Baseline, Call
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.records import Array
@@ -37,10 +37,10 @@ class _FailedOutputs:
 class _RemoteCall:
     """Stands in for a call that the worker has made, with just what a repro needs of it."""
 
-    def __init__(self, example: Call, sample: Sample, failed: _FailedOutputs) -> None:
+    def __init__(self, example: CapturedCall, sample: Sample, failed: _FailedOutputs) -> None:
         self._sample = sample
         self._failed = failed
-        self.aside = example.aside
+        self.run_unwatched = example.run_unwatched
         self.varied = example.varied
 
     def sample(self) -> Sample:
@@ -74,14 +74,16 @@ class IsolatedTrial:
         """Whether the worker is a fork, and so is sure to have the same kernels as this process."""
         return self._worker is not None and self._worker.forked
 
-    def start(self, shows_fault: Callable[[Attempt], bool] = lambda _: True) -> bool:
+    def start(self, shows_fault: Callable[[TrialResult], bool] = lambda _: True) -> bool:
         """Start a worker that can repeat the example. Return False if no kind of process can.
 
         A fresh process may lack the test's patches, so its result must also satisfy ``shows_fault``.
         """
         trial = self._trial
         example = self._trial.call.sample()
-        for worker in isolation.workers(partial(_attempt_in_worker, trial, self._root), trial.op.device):
+        for worker in isolation.candidate_workers(
+            partial(_attempt_in_worker, trial, self._root), trial.op.device
+        ):
             self._worker = worker
             began = time.monotonic()
             try:
@@ -105,11 +107,11 @@ class IsolatedTrial:
             self._worker.close()
             self._worker = None
 
-    def with_sample(self, sample: Sample) -> Attempt:
-        """Run the op on the sample and judge it. Raises NotRedone and Crashed."""
+    def with_sample(self, sample: Sample) -> TrialResult:
+        """Run the op on the sample and judge it. Raises CannotReplay and Crashed."""
         try:
             return self._call_worker(sample, self._timeout)
-        except NotRedone:
+        except CannotReplay:
             if not self.forked:
                 self._require_working_device()
             raise
@@ -120,16 +122,18 @@ class IsolatedTrial:
         if self._trial.op.op not in self._trial.baseline.references:
             return False
         try:
-            with suppress(NotRedone):
+            with suppress(CannotReplay):
                 self._worker.call(self._timeout, sample, _REFERENCE_ONLY)
         except Crashed:
             return True
         return False
 
-    def _call_worker(self, sample: Sample, seconds: float) -> Attempt:
+    def _call_worker(self, sample: Sample, seconds: float) -> TrialResult:
         assert self._worker is not None
         values, outcomes, weak, failed = self._worker.call(seconds, sample, _OP_AND_REFERENCE)
-        return Attempt(cast(Call, _RemoteCall(self._trial.call, sample, failed)), values, outcomes, weak)
+        return TrialResult(
+            cast(CapturedCall, _RemoteCall(self._trial.call, sample, failed)), values, outcomes, weak
+        )
 
     def _require_working_device(self) -> None:
         """Raise Crashed if the example no longer runs.
@@ -154,10 +158,10 @@ def _attempt_in_worker(trial: Trial, root: Path, sample: Sample, run_op: bool) -
         attempt = trial.with_sample(sample)
         return attempt.values, attempt.outcomes, attempt.weak, _failed_outputs(attempt, root, trial.baseline)
 
-    return trial.call.aside(work)
+    return trial.call.run_unwatched(work)
 
 
-def _failed_outputs(attempt: Attempt, root: Path, baseline: Baseline) -> _FailedOutputs:
+def _failed_outputs(attempt: TrialResult, root: Path, baseline: Baseline) -> _FailedOutputs:
     """Gather what the parent process needs to write a repro of the failed outputs."""
     cases: dict[str, Case | NoRepro] = {}
     for slot, outcome in attempt.outcomes.items():
@@ -177,6 +181,6 @@ def _run_reference(trial: Trial, sample: Sample) -> None:
 
     def refusing(*args: Any, **kwargs: Any) -> NoReturn:
         baseline.references[name](*args, **kwargs)
-        raise NotRedone("only the reference was to run")
+        raise CannotReplay("only the reference was to run")
 
     trial.call.varied(sample, dataclasses.replace(baseline, references={name: refusing}))

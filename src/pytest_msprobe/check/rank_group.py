@@ -14,10 +14,10 @@ import msgspec
 from pytest_msprobe.frameworks.protocol import Network
 
 HEARTBEAT_SECONDS = 0.25  # between a rank's heartbeats
-SILENCE = 15.0  # A rank that sends no heartbeat for this many seconds is dead.
+SILENCE_SECONDS = 15.0  # A rank that sends no heartbeat for this many seconds is dead.
 # If a collective lasts this long while one of its ranks is in an exchange, it is waiting for that rank.
 DEADLOCK_SECONDS = 3.0
-GRACE = 10.0  # the seconds that a rank which has failed waits for one that is in no check
+GRACE_SECONDS = 10.0  # the seconds that a rank which has failed waits for one that is in no check
 _PART_BYTES = 4 << 20  # A TCPStore takes values of 8 MB at most, so a message is sent in parts.
 
 
@@ -165,14 +165,14 @@ class Team:
             return end.error or "ended the test without this check; to watch some ranks only, pass ranks="
         heartbeat = self._heartbeat_of(rank)
         now = time.monotonic()
-        if heartbeat and now - self._last_heartbeat[rank][1] > SILENCE:
-            return self._give_up(rank, f"has died: it gave no sign of life for {SILENCE:g} seconds")
+        if heartbeat and now - self._last_heartbeat[rank][1] > SILENCE_SECONDS:
+            return self._give_up(rank, f"has died: it gave no sign of life for {SILENCE_SECONDS:g} seconds")
         if waited > self._timeout:
             return self._give_up(rank, f"did not get here within rank_timeout, {self._timeout:g} seconds")
         if heartbeat and self._waits_for_this_rank(topic, rank, heartbeat, now):
             self._unblock(topic, rank)
             return None  # Once its collective has failed, the rank sends its own error.
-        if failed and not heartbeat and waited > GRACE:
+        if failed and not heartbeat and waited > GRACE_SECONDS:
             self._unblock(topic, rank)
             return "is not in this test's checks"
         return None

@@ -24,10 +24,10 @@ T = TypeVar("T")
 ShardedJudge = Callable[[Mapping[int, list[Piece]]], Report]
 
 
-class _RankSummary(msgspec.Struct):
+class _FirstRoundMessage(msgspec.Struct):
     """What the other ranks need to know of one rank's run, to tell their own faults from inherited ones."""
 
-    account: collectives.Account
+    account: collectives.RankSummary
     pieces: list[Piece] | None  # its shards, if the golden is that of a single process
     communicated: bool
 
@@ -53,7 +53,9 @@ class RankMerger:
 
     def abandon(self, error: BaseException) -> str:
         """Tell the others that this rank has no verdict. Return what became of those that have none too."""
-        replies = self._team.exchange(self._first_round, error=failure(error), among=self._watched_ranks)
+        replies = self._team.exchange(
+            self._first_round, error=describe_failure(error), among=self._watched_ranks
+        )
         replies.absent.pop(self._team.rank, None)
         return replies.absences()
 
@@ -68,7 +70,7 @@ class RankMerger:
         team = self._team
         own = _summarise(report, Builder(self._options) if builder is None else builder)
         first = team.exchange(self._first_round, msgspec.msgpack.encode(own), among=self._watched_ranks)
-        summaries = _decode(first, _RankSummary)
+        summaries = _decode(first, _FirstRoundMessage)
         senders = list(summaries)
         inherited_from = math.inf
         report = dataclasses.replace(report, rank=team.rank, size=team.size)
@@ -92,24 +94,24 @@ class RankMerger:
         report.absences = second.absences()
         return report
 
-    def _judge_shards(self, judge: ShardedJudge, summaries: Mapping[int, _RankSummary]) -> Report:
+    def _judge_shards(self, judge: ShardedJudge, summaries: Mapping[int, _FirstRoundMessage]) -> Report:
         """Judge all ranks' shards. If that raises, the ranks that wait for a result are told so."""
         try:
             return judge({rank: summary.pieces or [] for rank, summary in summaries.items()})
         except MsprobeError as error:
-            self._team.exchange(self._second_round, error=failure(error), among=())
+            self._team.exchange(self._second_round, error=describe_failure(error), among=())
             raise
 
 
-def _summarise(report: Report, builder: Builder) -> _RankSummary:
+def _summarise(report: Report, builder: Builder) -> _FirstRoundMessage:
     verdict = report.verdict
     first_fault = verdict.findings[0].position if verdict.findings else None
     shares = verdict.shares or collectives.untouched_shares(builder.trace)
-    account = collectives.Account(first_fault, builder.crossings, shares)
-    return _RankSummary(account, builder.pieces, builder.communicates)
+    account = collectives.RankSummary(first_fault, builder.crossings, shares)
+    return _FirstRoundMessage(account, builder.pieces, builder.communicates)
 
 
-def failure(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Describe an exception in one short line, which completes the sentence "rank 1 ..."."""
     text = f"raised {type(error).__name__}"
     if first_line := str(error).strip().partition("\n")[0][:200]:
@@ -126,7 +128,7 @@ def _require_all_ranks(replies: Replies) -> None:
         raise MsprobeError(f"The check has no verdict: {replies.absences()}.")
 
 
-def attribute_faults(report: Report, rank: int, accounts: Mapping[int, collectives.Account]) -> float:
+def attribute_faults(report: Report, rank: int, accounts: Mapping[int, collectives.RankSummary]) -> float:
     """Revise a rank's findings in the light of the other ranks' faults.
 
     Return the position in its trace from which another rank's fault may have reached it.

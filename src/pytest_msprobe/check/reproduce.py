@@ -13,11 +13,11 @@ from msgspec import structs
 
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.isolated_trial import IsolatedTrial
-from pytest_msprobe.check.lifecycle import Setup
-from pytest_msprobe.check.trial import Attempt, Trial
-from pytest_msprobe.frameworks.isolation import Crashed, run_apart
-from pytest_msprobe.frameworks.protocol import Baseline, Call
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.check.setup import Setup
+from pytest_msprobe.check.trial import Trial, TrialResult
+from pytest_msprobe.frameworks.isolation import Crashed, run_in_worker
+from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.judge.error_map import ErrorMap, error_map
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding
@@ -32,14 +32,14 @@ from pytest_msprobe.trace.records import COMPILED, Op, Trace
 _HANG_SECONDS = 2.0
 
 
-def repro_in(context: Context, shrunk: str = "") -> Repro:
+def describe_repro(context: Context, shrunk: str = "") -> Repro:
     """Describe the repro that lies in the context's folder, for a report."""
     return Repro(context.repro, context.show(context.repro), context.command(context.repro), shrunk)
 
 
-def repro_fails(file: Path, op: Op, call: Call) -> bool:
+def repro_fails(file: Path, op: Op, call: CapturedCall) -> bool:
     """Run a repro in another process, and return whether its assertion fails. Raises Crashed."""
-    return run_apart(partial(call.aside, partial(try_repro, file)), op.device)
+    return run_in_worker(partial(call.run_unwatched, partial(try_repro, file)), op.device)
 
 
 def attempt_repro(
@@ -119,7 +119,7 @@ class Reproducer:
         """Return the repro, or else the reason that there is none."""
         if not findings or self._why_no_repro:
             return self._why_no_repro
-        return repro_in(self._context, self._shrunk)
+        return describe_repro(self._context, self._shrunk)
 
     def _error_map(self, finding: Finding) -> ErrorMap | None:
         """Work out where in the tensor the errors lie, against the golden or else against the rerun."""
@@ -143,7 +143,7 @@ class Reproducer:
         if finding.witness is None:
             return "this call cannot be run on its own"
         folder = self._context.repro
-        call = cast(Call, finding.witness)
+        call = cast(CapturedCall, finding.witness)
 
         def fails() -> bool:
             case = call.case(finding.slot, self._context.root, self._baseline)
@@ -154,7 +154,7 @@ class Reproducer:
                 self._shrunk = f"no: the op {crash} when the repro was tried"
                 return True
             if failed and case.varies:
-                call.aside(lambda: self._add_variants(finding, call, case))
+                call.run_unwatched(lambda: self._add_variants(finding, call, case))
             return failed
 
         return attempt_repro(folder, fails)
@@ -168,7 +168,7 @@ class Reproducer:
             finding.golden = structs.replace(finding.golden, dtype=finding.value.dtype)
         return expect.from_golden(finding, case, elements)
 
-    def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:
+    def _add_variants(self, finding: Finding, call: CapturedCall, case: Case) -> None:
         """Add a shrunk repro and a search over nearby inputs.
 
         Other inputs have no golden, so this is done only if the baseline shows the fault too.
@@ -180,7 +180,7 @@ class Reproducer:
             return
         rules = self._rules if self._golden is None else RuleBook((), "")
         trial = Trial(op, self._trace, call, self._baseline, rules)
-        with suppress(NotRedone, NoRepro):
+        with suppress(CannotReplay, NoRepro):
             was_judged_on_baseline = self._golden is None or finding.is_wrong
             outcome = finding.outcome if was_judged_on_baseline else trial.as_it_ran().outcomes.get(slot)
             if outcome is None or not outcome.failed or not self._context.shrink_seconds:
@@ -209,22 +209,22 @@ class Reproducer:
 
     def _search(
         self, trial: Trial, slot: str, error: float, problems: list[str]
-    ) -> tuple[Sample, Attempt] | None:
+    ) -> tuple[Sample, TrialResult] | None:
         """Search in a worker process for the smallest sample with this fault. Crashes go to ``problems``."""
         from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import.
 
         context = self._context
         isolated = IsolatedTrial(trial, context.root, _HANG_SECONDS)
 
-        def same_fault(attempt: Attempt) -> bool:
+        def same_fault(attempt: TrialResult) -> bool:
             """Whether the error is of a like size. A much smaller one may just be a tiny tensor's noise."""
             outcome = attempt.outcomes.get(slot)
             return outcome is not None and outcome.failed and outcome.error >= min(error, 1.0) / 4
 
-        def fails(candidate: Sample) -> Attempt | None:
+        def fails(candidate: Sample) -> TrialResult | None:
             try:
                 attempt = isolated.with_sample(candidate)
-            except NotRedone:
+            except CannotReplay:
                 return None
             except Crashed as crash:
                 problems.append(f"the op {crash} on {candidate.describe()}")
@@ -240,7 +240,7 @@ class Reproducer:
             problems.append("no: other inputs are tried in another process, and none shows this fault")
         return None
 
-    def _write_small(self, trial: Trial, attempt: Attempt, slot: str, problems: list[str]) -> Case | None:
+    def _write_small(self, trial: Trial, attempt: TrialResult, slot: str, problems: list[str]) -> Case | None:
         """Write the shrunk repro, and keep it only if it fails when it is run."""
         folder = self._context.repro
         case = attempt.call.case(slot, self._context.root, self._baseline)

@@ -16,7 +16,7 @@ def require_readable(builder: Builder, rules: RuleBook) -> None:
     of_ops = [tensor for tensor in found if tensor.op.kind == "op"]
     for op, slot, dtype, kind in of_ops or found:
         rule = rules.for_result(op, slot, dtype)
-        if rule is not None and "ignore" in rule.limits:
+        if rule is not None and rule.ignores:
             continue
         is_op = op.kind == "op"
         excluding = f"give the check exclude=[{quote(glob.escape(op.op))}], or " if is_op else ""

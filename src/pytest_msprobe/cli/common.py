@@ -85,7 +85,7 @@ class Invocation:
             if file.is_dir() or (suffix not in _SUFFIXES[kind] and file.is_file() and file.stat().st_size):
                 raise MsprobeError(f"--{kind} would overwrite {shown}. {remedy}")
 
-    def find_run(self, location: Path) -> runs.Run:
+    def find_run(self, location: Path) -> runs.StoredRun:
         """Find the stored run at a path, narrowed to the steps and ranks that were asked for."""
         return runs.find(location, self.context.show).only(self.steps, self._ranks)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from pytest_msprobe.cli import common
-from pytest_msprobe.cli.golden_export import export_run
 from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.tools.stored.export import export_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,15 +7,14 @@ import dataclasses
 from contextlib import ExitStack
 
 from pytest_msprobe.cli import common
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.terminal import printable
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.store.location import file_stem
 from pytest_msprobe.store.output import free_name, holds_only_a_repro, mark_repros
-from pytest_msprobe.store.runs import spell
+from pytest_msprobe.store.runs import describe_numbers
 from pytest_msprobe.tools.stored.open_run import open_rank
-from pytest_msprobe.tools.stored.repro import write_entry
-from pytest_msprobe.trace.records import Op, Trace
+from pytest_msprobe.tools.stored.repro import find_op, write_entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     context = invocation.context
     if len(stored_run.ranks) > 1:
         raise MsprobeError(
-            f"{stored_run.shown} has {spell('rank', stored_run.ranks)}. Choose one with --rank."
+            f"{stored_run.shown} has {describe_numbers('rank', stored_run.ranks)}. Choose one with --rank."
         )
     if args.out and args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
         raise MsprobeError(f"{context.show(args.out)} exists. Name a new folder with --out.")
@@ -66,19 +65,3 @@ def run(args: argparse.Namespace) -> int:
         )
     common.print_result("\n".join(map(printable, lines)))
     return 0
-
-
-def find_op(trace: Trace, name: str, shown: str) -> Op:
-    """Return the op that the user named. The name may be a tensor's, or leave out ".forward"."""
-    ops = [op for op in trace.ops if op.name in (name, f"{name}.forward")]
-    if not ops:
-        ops = [op for op in trace.ops if name.startswith((f"{op.name}.input.", f"{op.name}.output."))]
-    if not ops:
-        similar = [op.name for op in trace.ops if op.kind == "op" and op.op.lower() in name.lower()][:2000]
-        raise MsprobeError(
-            f"{shown} has no {name!r}. {suggest(name, similar or [op.name for op in trace.ops[:2000]])}"
-        )
-    steps = sorted({op.scope.step for op in ops})
-    if len(steps) > 1:
-        raise MsprobeError(f"{shown} has {name} in {spell('step', steps)}. Choose one with --step.")
-    return ops[0]

@@ -6,7 +6,7 @@ import argparse
 import json
 
 from pytest_msprobe.cli import common
-from pytest_msprobe.cli.run_listing import list_run
+from pytest_msprobe.tools.stored.listing import list_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

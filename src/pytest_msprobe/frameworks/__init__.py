@@ -16,7 +16,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.both import OWNERS, Both, owner_of
+from pytest_msprobe.frameworks.both import FRAMEWORK_PACKAGES, BothFrameworks, owner_of
 from pytest_msprobe.frameworks.patches import after_import
 from pytest_msprobe.frameworks.protocol import Framework
 
@@ -57,8 +57,8 @@ def require(*subjects: object) -> Framework:
         return found[0]
     for subject in subjects:
         if owner := owner_of(subject):
-            return found[OWNERS.index(owner)]
-    return Both(*found)
+            return found[FRAMEWORK_PACKAGES.index(owner)]
+    return BothFrameworks(*found)
 
 
 def named(name: str, why: str) -> Framework:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from pytest_msprobe.frameworks.protocol import Call, Sink
+from pytest_msprobe.frameworks.protocol import CapturedCall, Sink
 from pytest_msprobe.trace.records import Op, Value
 
 
@@ -18,7 +18,7 @@ class HiddenCall:
     op: str
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
-    call: Call
+    call: CapturedCall
     kernel: str = ""  # empty for a sum
 
 

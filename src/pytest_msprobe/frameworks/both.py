@@ -12,15 +12,15 @@ from typing import Any
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
-from pytest_msprobe.frameworks.protocol import Framework, Recorder, Sink, Surroundings
+from pytest_msprobe.frameworks.protocol import Framework, Recorder, RecorderContext, Sink
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op
 
 # The packages of the frameworks, in the order in which ``frameworks.installed`` lists their adapters.
-OWNERS = ("torch", "mindspore")
+FRAMEWORK_PACKAGES = ("torch", "mindspore")
 
 
-def named_by(function: object) -> list[object]:
+def referred_to_by(function: object) -> list[object]:
     """Return what a callable refers to: a method's object, a partial's arguments, a function's variables."""
     if isinstance(function, MethodType):
         return [function.__self__, function.__func__]
@@ -42,7 +42,7 @@ def owner_of(subject: object, depth: int = 3) -> str | None:
         if owner := _defining_framework(leaf):
             return owner
         if depth:
-            named = [item for item in named_by(leaf) if not isinstance(item, dict | list)]
+            named = [item for item in referred_to_by(leaf) if not isinstance(item, dict | list)]
             owners = {owner_of(item, depth - 1) for item in named} - {None}
             if len(owners) == 1:
                 return owners.pop()
@@ -58,10 +58,10 @@ def _defining_framework(value: object) -> str | None:
     elif isinstance(value, FunctionType):
         modules.append(value.__module__ or "")
     packages = (module.partition(".")[0] for module in modules)
-    return next((package for package in packages if package in OWNERS), None)
+    return next((package for package in packages if package in FRAMEWORK_PACKAGES), None)
 
 
-class Both:
+class BothFrameworks:
     """The ``Framework`` for a check that shows neither framework, in a process that has loaded both.
 
     It records both, and knows the devices of both. Everything else is torch's.
@@ -72,7 +72,7 @@ class Both:
         self._mindspore = mindspore
         self.current = torch.current
         self.seeded = torch.seeded
-        self.for_good = torch.for_good
+        self.global_settings = torch.global_settings
         self.connect = torch.connect
         self.backends = torch.backends
         self.joined = torch.joined
@@ -85,11 +85,11 @@ class Both:
         self.tensor = torch.tensor
         self.trainee = torch.trainee
         self.follower = torch.follower
-        self.dumped = torch.dumped
+        self.stored_ops = torch.stored_ops
         self.name_of = torch.name_of
 
-    def recorder(self, model: object, builder: Builder, sink: Sink, context: Surroundings) -> _Recorders:
-        def context_for(name: str) -> Surroundings:
+    def recorder(self, model: object, builder: Builder, sink: Sink, context: RecorderContext) -> _Recorders:
+        def context_for(name: str) -> RecorderContext:
             custom = [op for op in context.custom if owner_of(getattr(op.owner, op.name)) in (name, None)]
             return dataclasses.replace(context, custom=custom)
 

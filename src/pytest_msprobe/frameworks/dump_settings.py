@@ -15,7 +15,7 @@ DUMPED_STEP = 2**30  # no run gets this far, so the dump is off until a check se
 _EXCEPTIONS_ONLY = 4  # the op_debug_mode that dumps only a kernel that fails
 
 
-def arm(purpose: str, exceptions: Path) -> None:
+def write_settings(purpose: str, exceptions: Path) -> None:
     """Write the settings of MindSpore's dump to a temporary file, and point its variable at that.
 
     ``purpose`` is "kernels", to dump every kernel of a checked step; or "exceptions", to have Ascend save

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pytest_msprobe.frameworks.protocol import Call, Sink
+from pytest_msprobe.frameworks.protocol import CapturedCall, Sink
 from pytest_msprobe.judge.unverified import UnverifiedOps
 
 # The reasons, as reports give them, why rerunning an op by its own code does not verify it.
@@ -23,7 +23,7 @@ class Inspection:
     unverified: UnverifiedOps
     # Given a call that was rerun by its own code, it returns why that does not verify the call, or an empty
     # string if it does. Call it with recording paused.
-    why_unproven: Callable[[Call], str] = lambda _: NO_REFERENCE
+    why_unproven: Callable[[CapturedCall], str] = lambda _: NO_REFERENCE
 
 
 def inspection_of(sink: Sink) -> Inspection | None:

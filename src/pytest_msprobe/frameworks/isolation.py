@@ -134,7 +134,7 @@ class Worker:
         return ours
 
 
-def workers(function: Callable[..., Any], device: str) -> list[Worker]:
+def candidate_workers(function: Callable[..., Any], device: str) -> list[Worker]:
     """Return the processes worth trying for a call on that device, none of them started yet.
 
     A forked one comes first, since it is the most like this process.
@@ -147,14 +147,14 @@ def workers(function: Callable[..., Any], device: str) -> list[Worker]:
     return [Worker(function, forked=True), fresh]
 
 
-def run_apart(work: Callable[[], T], device: str, shows_fault: Callable[[T], bool] = bool) -> T:
+def run_in_worker(work: Callable[[], T], device: str, shows_fault: Callable[[T], bool] = bool) -> T:
     """Do some work once, in another process if one can. Raises Crashed.
 
     A fresh process may lack the faulty kernel, so its result counts only if it shows the fault. The work is
     done in this process only if no other has a result, and none has crashed.
     """
     crash = None
-    for worker in workers(work, device):
+    for worker in candidate_workers(work, device):
         try:
             result: T = worker.call(FIRST_CALL_SECONDS)
         except Crashed as error:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from pytest_msprobe.frameworks.protocol import Offer
+from pytest_msprobe.frameworks.protocol import LazyReplay
 from pytest_msprobe.trace.records import Op
 
 # With an op of such a name, a loss scaler asks whether to skip the step.
@@ -19,10 +19,10 @@ _UNSCALE_OP = "_grad_unscale_map"
 
 
 @runtime_checkable
-class HearsErrors(Protocol):
+class ErrorSink(Protocol):
     """A sink that wants to know of the ops that raise."""
 
-    def raised(self, op: Op, error: Exception, offer: Offer, slots: Sequence[str]) -> None:
+    def raised(self, op: Op, error: Exception, offer: LazyReplay, slots: Sequence[str]) -> None:
         """Take an op that has raised. ``slots`` names the results that it was to give.
 
         Unlike in ``Sink.receive``, the offer stays valid afterwards.

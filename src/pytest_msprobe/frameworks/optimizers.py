@@ -24,7 +24,7 @@ class Update(NamedTuple):
     skipped: bool = False  # a scaler has found gradients that are not finite
 
 
-def alive(is_kind: Callable[[type], bool]) -> list[Any]:
+def find_on_heap(is_kind: Callable[[type], bool]) -> list[Any]:
     """Find every object in the process whose class passes ``is_kind``.
 
     No framework keeps a list of its optimizers, so this searches the heap, which takes a moment.
@@ -45,7 +45,9 @@ def free_name(kind: str, taken: Container[str]) -> str:
     return name
 
 
-def take_on(known: dict[str, Any], optimizer: object, held: Callable[[Any], Container[int]]) -> str:
+def register_optimizer(
+    known: dict[str, Any], optimizer: object, held: Callable[[Any], Container[int]]
+) -> str:
     """Add an optimizer to the ``known`` ones, unless it is there, and return its name.
 
     One made anew for the same parameters takes the old one's place. ``held`` gives an optimizer's parameters.
@@ -62,14 +64,16 @@ def take_on(known: dict[str, Any], optimizer: object, held: Callable[[Any], Cont
     return name
 
 
-def listed(given: object) -> list[object]:
+def as_list(given: object) -> list[object]:
     """Return the argument ``optimizer=``, which may be one, several or None, as a list."""
     if given is None:
         return []
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def by_name(given: Iterable[object], is_one: Callable[[object], bool], framework: str) -> dict[str, Any]:
+def name_optimizers(
+    given: Iterable[object], is_one: Callable[[object], bool], framework: str
+) -> dict[str, Any]:
     """Name the optimizers by their classes. Raise if ``is_one`` says that an item is no optimizer."""
     items = list(given)
     kinds = [type(item).__name__ for item in items]
@@ -79,13 +83,13 @@ def by_name(given: Iterable[object], is_one: Callable[[object], bool], framework
     return dict(zip(number_repeats(kinds), items, strict=True))
 
 
-def setting(value: object, read: Callable[[object], Array | None]) -> Any:
+def json_setting(value: object, read: Callable[[object], Array | None]) -> Any:
     """Return an optimizer's setting as a number, a boolean or a list of them, for JSON.
 
     It is None for anything else, since text may be private.
     """
     if isinstance(value, list | tuple):
-        items = [setting(item, read) for item in value]
+        items = [json_setting(item, read) for item in value]
         return items if items and None not in items else None
     array = np.asarray(value) if isinstance(value, np.generic) else read(value)
     if array is not None and array.size == 1:

@@ -6,12 +6,12 @@ To add a framework, make a package beside ``torch`` and ``mindspore``. Only it m
 2. ``Framework.recorder`` returns a ``Recorder``, which intercepts ops. Build it on the base classes in
    ``frameworks.recording``, which name the ops. It hands each op to the check's ``Sink``. That is enough
    to record and compare goldens.
-3. With each op it offers a ``Call``, which reruns the op on a ``Baseline`` and writes it as source code.
+3. With each op it offers a ``CapturedCall``, which reruns the op on a ``Baseline`` and writes it as code.
    Shadow checks, repros and the judging of suspect ops need that.
 4. ``Trainee`` serves goldens of training runs, and ``Follower`` the monitor. ``Network`` serves distributed
-   runs, ``Dumped`` repros from stored runs, and ``DeviceQueue`` summaries that are made on the device.
+   runs, ``StoredOps`` repros from stored runs, and ``DeviceQueue`` summaries that are made on the device.
 5. Register the class in ``installed`` and ``named`` in ``frameworks/__init__.py``, and the name of the
-   framework's package in ``both.OWNERS``. ``both.Both`` serves a process with several frameworks, and is
+   framework's package in ``both.FRAMEWORK_PACKAGES``. ``both.BothFrameworks`` watches several at once, and is
    written for two. Give the adapter an import-linter contract in pyproject.toml, like the others'.
 
 A sink may ask for more than ops: see ``autograd_calls``, ``inspection`` and ``nonfinite_events``.
@@ -28,8 +28,8 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.optimizers import Update, UpdateSettings
-from pytest_msprobe.judge.call.flat_replay import Recorded, Witness
-from pytest_msprobe.judge.call.replay import Subject
+from pytest_msprobe.judge.call.flat_replay import FlatReplay, RecordedCall
+from pytest_msprobe.judge.call.replay import ReplayableCall
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.builder import Builder
@@ -68,30 +68,30 @@ class Weight:
     saved: bool = True  # a checkpoint holds it
 
 
-class Call(Recorded, Protocol):
+class CapturedCall(RecordedCall, Protocol):
     """A recorded call of an op, with its tensors. It can be rerun, varied, or written as a repro."""
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         """Write the call as source code that ends with the output ``slot``. Raises NoRepro."""
 
-    def against(self, baseline: Baseline) -> Subject:
+    def against(self, baseline: Baseline) -> ReplayableCall:
         """Prepare to rerun the call on the baseline."""
 
     def sample(self) -> Sample:
-        """Return its arguments in a form that can be varied. Raises NotRedone if they cannot be."""
+        """Return its arguments in a form that can be varied. Raises CannotReplay if they cannot be."""
 
-    def varied(self, sample: Sample, baseline: Baseline) -> Call:
-        """Make the call with other arguments. Raises NotRedone if the baseline or the op refuses them."""
+    def varied(self, sample: Sample, baseline: Baseline) -> CapturedCall:
+        """Make the call with other arguments. Raises CannotReplay if the baseline or the op refuses them."""
 
 
-def witness(call: Call | None, baseline: Baseline) -> Witness | None:
+def as_flat_replay(call: CapturedCall | None, baseline: Baseline) -> FlatReplay | None:
     """Wrap a call for the judge of a run, which reruns the ops that it suspects."""
-    return None if call is None else Witness(call, partial(call.against, baseline))
+    return None if call is None else FlatReplay(call, partial(call.against, baseline))
 
 
 # A function that makes a recorded call ready to be rerun, or None if the call cannot be. Most calls are
 # never looked at again, so this is done only on demand. Call it before ``Sink.receive`` returns.
-Offer = Callable[[], Call | None] | None
+LazyReplay = Callable[[], CapturedCall | None] | None
 
 
 class Sink(Protocol):
@@ -99,7 +99,7 @@ class Sink(Protocol):
 
     replays: bool  # whether it wants the calls, which hold on to their tensors
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         """Take an op that has joined the trace at ``index``.
 
         ``arrays`` has, by value, the tensors that the options keep. It is valid only during this call.
@@ -144,7 +144,7 @@ class Network(Protocol):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RecorderContext:
     """What a recorder needs to know of the test and the project."""
 
     custom: Sequence[CustomOp]
@@ -217,7 +217,7 @@ class HasDeviceQueue(Protocol):
         """Return the queue, or None unless the check has asked for summaries on the device."""
 
 
-class Listener(Protocol):
+class UpdateListener(Protocol):
     """Is told of forward passes and optimizer updates, so that a golden can count training steps."""
 
     def before_pass(self) -> None:
@@ -250,7 +250,7 @@ class Trainee(Protocol):
     def updates(self, before: Callable[[dict[str, Any]], None]) -> AbstractContextManager[object]:
         """Call ``before`` with the gradients whenever an optimizer is about to take them."""
 
-    def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
+    def listening(self, listener: UpdateListener, *, only_named: bool) -> AbstractContextManager[object]:
         """Tell the listener of passes and updates.
 
         Any optimizer that steps is followed from then on, unless ``only_named`` is set.
@@ -331,7 +331,7 @@ class Follower(Trainee, Protocol):
         """Return the user's source line that is running."""
 
 
-class Dumped(Protocol):
+class StoredOps(Protocol):
     """Finds the ops and constants that a stored run has only the names of. Its text is never run as code."""
 
     def function(self, stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any] | None:
@@ -369,7 +369,7 @@ class Repeatability(Protocol):
     def seeded(self) -> AbstractContextManager[Callable[[int], None]]:
         """Yield a function that seeds every generator. Their states are restored afterwards."""
 
-    def for_good(self, *, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
+    def global_settings(self, *, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
         """Apply the options of those names to the whole process, in watched and unwatched code alike."""
 
 
@@ -426,17 +426,17 @@ class Models(Protocol):
 class Framework(Devices, Repeatability, Ranks, Models, Protocol):
     """An adapter: the members of its four bases, and these, which give the objects that watch a run."""
 
-    def recorder(self, model: object, builder: Builder, sink: Sink, context: Surroundings, /) -> Recorder:
+    def recorder(self, model: object, builder: Builder, sink: Sink, context: RecorderContext, /) -> Recorder:
         """Return a recorder that adds ops to ``builder`` and hands them to ``sink``. It has not started."""
 
     def trainee(self, model: object, optimizer: object) -> Trainee:
         """Return access to a training run's state. ``optimizer`` is one, a list of them, or None."""
 
-    def follower(self, model: object, optimizer: object, context: Surroundings, /) -> Follower:
+    def follower(self, model: object, optimizer: object, context: RecorderContext, /) -> Follower:
         """Return the same with the hooks that the monitor needs."""
 
     @property
-    def dumped(self) -> Dumped:
+    def stored_ops(self) -> StoredOps:
         """The ops and constants that a stored run can name."""
 
     def name_of(self, op: object) -> str:

@@ -9,10 +9,10 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import NonFinite, Op, Trace, Value
 
 _FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
-Hole = tuple[str, Value, NonFinite]
+NonFiniteTensor = tuple[str, Value, NonFinite]
 
 
-def births(trace: Trace) -> Iterator[Finding]:
+def first_nonfinite_faults(trace: Trace) -> Iterator[Finding]:
     """The first, and those that owe nothing to it. A ``detail`` continues a sentence about the op."""
     meant: set[str] = set()  # the sorts that earlier ops have made
     first = True
@@ -32,7 +32,7 @@ def births(trace: Trace) -> Iterator[Finding]:
             meant.update(sort_of(holes) for _, _, holes in made)
 
 
-def holes_in(trace: Trace, slots: Mapping[str, int]) -> list[Hole]:
+def holes_in(trace: Trace, slots: Mapping[str, int]) -> list[NonFiniteTensor]:
     values = ((slot, trace.values[index]) for slot, index in slots.items())
     return [(slot, v, v.summary.nonfinite) for slot, v in values if v.summary and v.summary.nonfinite]
 
@@ -41,7 +41,9 @@ def sort_of(holes: NonFinite) -> str:
     return "NaN" if holes.nan else "infinity" if holes.posinf else "mask"
 
 
-def _from_outside(trace: Trace, given: list[Hole], meant: set[str]) -> tuple[Hole, str] | None:
+def _from_outside(
+    trace: Trace, given: list[NonFiniteTensor], meant: set[str]
+) -> tuple[NonFiniteTensor, str] | None:
     """A dump does not say where a tensor came from, so there it takes a sort that no op has made yet."""
     for slot, value, holes in given:
         if trace.options.get("dump"):
@@ -54,8 +56,8 @@ def _from_outside(trace: Trace, given: list[Hole], meant: set[str]) -> tuple[Hol
 
 
 def _born_in(
-    trace: Trace, op: Op, given: list[Hole], made: list[Hole], meant: set[str]
-) -> tuple[Hole, str] | None:
+    trace: Trace, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], meant: set[str]
+) -> tuple[NonFiniteTensor, str] | None:
     if op.kind != "op" or (
         trace.options.get("dump") and not op.inputs and not op.arguments
     ):  # what made it, or from what, is not in the trace
@@ -72,8 +74,8 @@ def fills(op: Op) -> list[str]:
 
 
 def made_by(
-    op: Op, given: list[Hole], made: list[Hole], *, masked: bool, counted: bool = True
-) -> tuple[Hole, str] | None:
+    op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], *, masked: bool, counted: bool = True
+) -> tuple[NonFiniteTensor, str] | None:
     """The result that neither its inputs nor its arguments account for. ``masked``: it takes a mask."""
     filled = fills(op)
     for hole in made:

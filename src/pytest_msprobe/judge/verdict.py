@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from pytest_msprobe.judge.call.replay import Outcome
+from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.error_map import ErrorMap
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
@@ -17,13 +18,13 @@ from pytest_msprobe.judge.unverified import Unverified
 from pytest_msprobe.trace.records import Op, Value
 
 if TYPE_CHECKING:  # it imports the judge of a call, which needs this module
-    from pytest_msprobe.judge.call.flat_replay import Recorded
+    from pytest_msprobe.judge.call.flat_replay import RecordedCall
 
 COMPARED = ("passed", "failed", "downstream")
 
 
 @dataclass(frozen=True)
-class Worst:
+class WorstCall:
     """The call of a faulty op that is furthest off."""
 
     name: str
@@ -37,7 +38,7 @@ class Finding:
     """An op whose own error nothing explains."""
 
     op: Op
-    cause: str
+    cause: Cause
     detail: str
     position: int  # in the order of the run
     value: Value | None = None
@@ -46,13 +47,13 @@ class Finding:
     input_error: float | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # argument: (old, new)
     # These serve the repro, and all but ``golden`` are dropped once that is written.
-    witness: Recorded | None = None
+    witness: RecordedCall | None = None
     golden: Value | None = None
     outcome: Outcome | None = None
     # A shadow check has one finding for all the faulty calls of an op; the fields above are of the first.
     count: int = 1
     calls: int = 0
-    worst: Worst | None = None
+    worst: WorstCall | None = None
     micro_batch: int | None = None  # if its step has several
     error_map: ErrorMap | None = None
     stage: str | None = None  # of compilation
@@ -68,7 +69,7 @@ class Row(Struct, gc=False):
     op: Op
     slot: str
     value: Value
-    status: str
+    status: Status
     difference: Difference | None = None
     ruling: Ruling | None = None
     input_error: float | None = None
@@ -77,7 +78,7 @@ class Row(Struct, gc=False):
 
 
 @dataclass(frozen=True)
-class Awaited:
+class PendingCollective:
     """A collective's result that differs. Only with the other ranks' inputs can it be judged."""
 
     row: Row
@@ -87,7 +88,7 @@ class Awaited:
     terms: float
 
 
-class Share(Struct, array_like=True):
+class RankContribution(Struct, array_like=True):
     """What one rank put into a collective."""
 
     error: float
@@ -125,8 +126,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     coverage: Coverage | None = None
     unverified: list[Unverified] = field(default_factory=list)
-    awaited: list[Awaited] = field(default_factory=list)
-    shares: dict[str, Share] = field(default_factory=dict)  # by the collective's key
+    awaited: list[PendingCollective] = field(default_factory=list)
+    shares: dict[str, RankContribution] = field(default_factory=dict)  # by the collective's key
     _rows: list[Row] = field(default_factory=list)
     _later: tuple[int, Callable[[], list[Row]]] | None = None
 

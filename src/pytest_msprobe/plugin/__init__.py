@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_msprobe.plugin.collector import ResultCollector
 from pytest_msprobe.plugin.hooks import RunHooks
-from pytest_msprobe.plugin.settings import MARKER, Settings, load_settings
-from pytest_msprobe.plugin.tally import ResultCollector
+from pytest_msprobe.plugin.settings import MARKER, PluginSettings, load_settings
 
 if TYPE_CHECKING:
     from pytest_msprobe.plugin.fixture import Msprobe
 
 _HOOKS = pytest.StashKey[RunHooks]()
-_SETTINGS = pytest.StashKey[Settings]()
+_SETTINGS = pytest.StashKey[PluginSettings]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -52,7 +52,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if settings.project.mindspore_dump:
         from pytest_msprobe.frameworks import dump_settings
 
-        dump_settings.arm(settings.project.mindspore_dump, settings.out_dir / "exceptions")
+        dump_settings.write_settings(settings.project.mindspore_dump, settings.out_dir / "exceptions")
     config.stash[_HOOKS] = hooks = RunHooks(settings)
     config.pluginmanager.register(hooks, "msprobe-lifecycle")
     if not hasattr(config, "workerinput"):  # This process is not an xdist worker.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SIDE_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
-class Briefly:
+class HideOurFrames:
     """A context manager that strips our frames from an MsprobeError, so the user sees only the message."""
 
     def __enter__(self) -> None:
@@ -45,7 +45,7 @@ def require_torch(check: str, *subjects: object) -> None:
     frameworks.named("torch", why)
 
 
-def op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:
+def parse_op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:
     """Parse the options of a check that judges each op on its own, and so cannot select results."""
     for key in ("outputs", "positions"):
         if key in given:
@@ -53,14 +53,14 @@ def op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:
     return Options.parse(given, others)
 
 
-def keywords(kwargs: object) -> dict[str, Any]:
+def parse_kwargs(kwargs: object) -> dict[str, Any]:
     """Validate ``kwargs=``, and return it as a dict."""
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise MsprobeError(f"kwargs takes a dict of keyword arguments, not {type(kwargs).__name__}.")
     return dict(kwargs or {})
 
 
-def side(checks: Checks, key: str, given: object, default_device: str, framework: Framework) -> Side:
+def parse_side(checks: Checks, key: str, given: object, default_device: str, framework: Framework) -> Side:
     """Parse one side of a comparison, which the option ``key`` gives as a device, a dtype or both."""
     __tracebackhide__ = True
     from pytest_msprobe.frameworks.protocol import Side

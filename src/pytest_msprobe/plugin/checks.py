@@ -15,23 +15,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
 from pytest_msprobe.plugin import devices
-from pytest_msprobe.plugin.facts import Facts
+from pytest_msprobe.plugin.facts import ItemFacts
 from pytest_msprobe.plugin.goldens import Goldens
 from pytest_msprobe.plugin.results import add_rank, no_results, note_rule
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store import location, output
 from pytest_msprobe.trace.options import Options
 
 if TYPE_CHECKING:
     from pytest_msprobe.check.context import Context
-    from pytest_msprobe.check.lifecycle import Handle, Setup
+    from pytest_msprobe.check.lifecycle import Check
     from pytest_msprobe.check.rank_group import Team
+    from pytest_msprobe.check.setup import Setup
     from pytest_msprobe.frameworks.protocol import CustomOp, Framework
     from pytest_msprobe.report.model import Report
     from pytest_msprobe.trace.records import Op
     from pytest_msprobe.trace.stopwatch import Stopwatch
 
-AnyCheck = TypeVar("AnyCheck", bound="Handle")
+AnyCheck = TypeVar("AnyCheck", bound="Check")
 # How the files that we wrote begin. No other file is overwritten.
 _JSON_STARTS = {"report": r'\{"test": ".*", "text": "', "timeline": r'\{"traceEvents": \['}
 
@@ -60,7 +61,7 @@ def _culprit_properties(document: dict[str, Any]) -> list[tuple[str, object]]:
 class Checks:
     """The state behind one test's fixture: it sets the checks up, ends them and keeps their results."""
 
-    def __init__(self, facts: Facts, settings: Settings, attempt: int = 0) -> None:
+    def __init__(self, facts: ItemFacts, settings: PluginSettings, attempt: int = 0) -> None:
         """``attempt`` counts the earlier runs of the same test."""
         self.facts = facts
         self.settings = settings
@@ -68,9 +69,9 @@ class Checks:
         self.name_counts: Counter[tuple[str, str | None]] = Counter()  # by kind of check, and name=
         self.references: dict[str, Callable[..., Any]] = {}  # the user's plain code for ops, by op
         self.custom_ops: list[CustomOp] = []
-        self._tracked: list[Handle] = []  # the checks that the end of the test must close or complain of
-        self._wrapped: list[Handle] = []  # those among them that wrap() has entered
-        self._of_fixtures: list[Handle] = []  # those that a fixture has entered, and will end
+        self._tracked: list[Check] = []  # the checks that the end of the test must close or complain of
+        self._wrapped: list[Check] = []  # those among them that wrap() has entered
+        self._of_fixtures: list[Check] = []  # those that a fixture has entered, and will end
         self._stopwatches: list[Stopwatch] = []
         self._team: Team | None = None
         self._team_count = 0
@@ -90,12 +91,12 @@ class Checks:
         fresh.custom_ops = self.custom_ops
         return fresh
 
-    def own_process(self) -> None:
+    def start_as_rank(self) -> None:
         """Make this object usable in the spawned rank that has received it, and join the other ranks."""
         self._pid = os.getpid()
         self.join_team()
 
-    def bare(self) -> Checks:
+    def results_only(self) -> Checks:
         """Return a copy that a spawned rank can send back: the results, with no live object or user code."""
         copied = Checks(self.facts, self.settings)
         copied.name_counts = self.name_counts
@@ -104,7 +105,7 @@ class Checks:
         copied.properties = self.properties
         return copied
 
-    def absorb(self, ranks: Sequence[Checks]) -> None:
+    def add_rank_results(self, ranks: Sequence[Checks]) -> None:
         """Take over the results and the recorded goldens of the spawned ranks."""
         checks_before = len(self.results["checks"])
         for number, rank in enumerate(ranks):
@@ -159,7 +160,7 @@ class Checks:
 
     def setup(self, options: Options, tolerance: object, suffix: str, *, across_ranks: bool = False) -> Setup:
         """Return what a new check needs. ``across_ranks`` makes it one check on all ranks of the test."""
-        from pytest_msprobe.check.lifecycle import Setup
+        from pytest_msprobe.check.setup import Setup
         from pytest_msprobe.check.timing import Timing
 
         if os.getpid() != self._pid:
@@ -188,7 +189,7 @@ class Checks:
             rules=rules,
             context=self._context(topic, stem),
             custom=self.custom_ops,
-            on_report=partial(self._closed, rules, stem),
+            on_report=partial(self._publish_report, rules, stem),
             team=team if across_ranks else None,
             timing=timing,
             follow_up=_follow_up_compiled_code,
@@ -241,7 +242,7 @@ class Checks:
         __tracebackhide__ = True
         devices.require(name, self.settings, framework)
 
-    def keep_open(self, check: Handle) -> None:
+    def keep_open(self, check: Check) -> None:
         """Enter a check, and leave it open until the end of the test."""
         __tracebackhide__ = True
         if any(other.running and other not in self._wrapped for other in self._tracked):
@@ -286,7 +287,7 @@ class Checks:
         if failure:
             raise failure
 
-    def _close_all(self, checks: list[Handle], error: BaseException | None) -> Exception | None:
+    def _close_all(self, checks: list[Check], error: BaseException | None) -> Exception | None:
         """End the checks, the innermost first. Return the failure of the earliest that has one."""
         __tracebackhide__ = True
         failures: list[Exception] = []
@@ -299,8 +300,8 @@ class Checks:
                         "msprobe.golden() does nothing by itself, nor do shadow() and the like. "
                         "Write `with msprobe.golden(model):`."
                     )
-            except Exception as failure:
-                failures.append(failure)
+            except Exception as raised:
+                failures.append(raised)
         return failures[-1] if failures else None
 
     def _mark_repros(self) -> None:
@@ -311,7 +312,7 @@ class Checks:
 
     def _leave_team(self, error: BaseException | None) -> None:
         """Tell the other ranks that the test is over here, even if it had no check, so that none waits."""
-        from pytest_msprobe.check.rank_merge import failure
+        from pytest_msprobe.check.rank_merge import describe_failure
 
         if self._has_left_team:
             return
@@ -321,13 +322,13 @@ class Checks:
             return
         needs_others = self._has_check_across_ranks or error is not None
         waits = team.size > 1 and needs_others and not isinstance(error, KeyboardInterrupt)
-        absences = team.leave(failure(error) if error else "", wait=waits)
+        absences = team.leave(describe_failure(error) if error else "", wait=waits)
         if absences and self.goldens.staged:  # The ranks' goldens are recorded all together, or not at all.
             self.goldens.discard()
             self.results["notes"].append(absences)
         self.failed_at = team.failed_at
 
-    def _closed(self, rules: RuleBook, stem: str, report: Report) -> None:
+    def _publish_report(self, rules: RuleBook, stem: str, report: Report) -> None:
         """Add a finished check to the test's results, and write its JSON report if that is wanted."""
         from pytest_msprobe.report import terminal
 

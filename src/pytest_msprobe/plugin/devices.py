@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pytest
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 
 if TYPE_CHECKING:
     from pytest_msprobe.frameworks.protocol import Framework
@@ -36,7 +36,7 @@ def _values_of(row: object) -> Sequence[object]:
     return getattr(row, "values", values)
 
 
-def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
+def parametrize(metafunc: pytest.Metafunc, settings: PluginSettings) -> None:
     """Run the test once for each device, unless a marker or a fixture of the user's chooses them."""
     if next(_marked_devices(metafunc.definition), None) is not None:
         return
@@ -45,7 +45,7 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
         metafunc.parametrize(FIXTURE, settings.devices, indirect=True)
 
 
-def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
+def provide(request: pytest.FixtureRequest, settings: PluginSettings) -> str:
     """Return this test's device, and make it the current one until the test is over."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
@@ -63,7 +63,7 @@ def provide(request: pytest.FixtureRequest, settings: Settings) -> str:
     return name
 
 
-def require(name: str, settings: Settings, framework: Framework | None = None) -> None:
+def require(name: str, settings: PluginSettings, framework: Framework | None = None) -> None:
     """Skip the test if the device is absent. Fail if it was asked for on the command line, or misspelt."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
@@ -89,7 +89,7 @@ def device_of(item: pytest.Item) -> str | None:
     return str(params[FIXTURE]) if FIXTURE in params else None
 
 
-def all_devices_of(item: pytest.Item, settings: Settings) -> tuple[str, ...]:
+def all_devices_of(item: pytest.Item, settings: PluginSettings) -> tuple[str, ...]:
     """Return every device that the test runs on."""
     return tuple(next(_marked_devices(item), settings.devices))
 

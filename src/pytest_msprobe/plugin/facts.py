@@ -9,11 +9,11 @@ import pytest
 
 from pytest_msprobe.judge.rules import Rule, parse_rules
 from pytest_msprobe.plugin import devices
-from pytest_msprobe.plugin.settings import MARKER, Settings
+from pytest_msprobe.plugin.settings import MARKER, PluginSettings
 
 
 @dataclass(frozen=True)
-class Facts:
+class ItemFacts:
     """The names, file, devices and tolerance markers of one test."""
 
     name: str  # of the function, without parameters
@@ -27,7 +27,7 @@ class Facts:
     markers: tuple[object, ...]  # the rule tables of its markers; the nearest comes last, and so wins
 
     @classmethod
-    def of(cls, item: pytest.Item, settings: Settings) -> Facts:
+    def of(cls, item: pytest.Item, settings: PluginSettings) -> ItemFacts:
         """Gather the facts from pytest's item."""
         tables: list[object] = []
         for marker in reversed(list(item.iter_markers(MARKER))):

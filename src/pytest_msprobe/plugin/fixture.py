@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.plugin.arguments import (
-    Briefly,
-    keywords,
-    op_options,
+    HideOurFrames,
+    parse_kwargs,
+    parse_op_options,
+    parse_side,
     require_callable,
     require_torch,
-    side,
 )
 from pytest_msprobe.plugin.checks import Checks
 from pytest_msprobe.trace import dtypes
-from pytest_msprobe.trace.options import Options, flag
+from pytest_msprobe.trace.options import Options, parse_flag
 
 if TYPE_CHECKING:
-    from pytest_msprobe.check.lifecycle import Handle, Setup
+    from pytest_msprobe.check.lifecycle import Check
+    from pytest_msprobe.check.setup import Setup
     from pytest_msprobe.frameworks.protocol import Baseline
     from pytest_msprobe.report.model import Report
     from pytest_msprobe.trace.renaming import Renaming
@@ -59,7 +60,7 @@ class Msprobe:
         dump: str | os.PathLike[str] | None = None,
         optimizer: object = None,
         **capture: Any,
-    ) -> Handle:
+    ) -> Check:
         """Watch a ``with`` block: record it under --msprobe-golden, and otherwise judge it op by op.
 
         ``model`` is a module or cell, a list or dict of them, or nothing for plain functions. ``capture``
@@ -74,13 +75,13 @@ class Msprobe:
         from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
-        with Briefly():
+        with HideOurFrames():
             options = Options.parse(capture, ("strict", "per_device", "mapping", "dump", "optimizer"))
             suffix = checks.suffix("golden", name)
             setup = checks.setup(options, tolerance, suffix, across_ranks=True)
             setup = dataclasses.replace(setup, optimizer=optimizer)
-            strict = flag("strict", strict)
-            per_device = flag("per_device", per_device)
+            strict = parse_flag("strict", strict)
+            per_device = parse_flag("per_device", per_device)
             if dump is not None:
                 check = self._against_dump(
                     model, setup, dump, Renaming(mapping), has_golden_options=strict or per_device
@@ -100,7 +101,7 @@ class Msprobe:
 
     def _against_dump(
         self, model: object, setup: Setup, dump: object, renaming: Renaming, *, has_golden_options: bool
-    ) -> Handle:
+    ) -> Check:
         """Return a check whose golden is a msprobe dump, found beside the test file or from the rootdir."""
         from pytest_msprobe.tools.stored import dump_golden
 
@@ -129,25 +130,25 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         **capture: Any,
-    ) -> Handle:
+    ) -> Check:
         """Watch a ``with`` block, and redo each op on the baseline from the same inputs, in float64."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.shadow.check import shadow
 
-        with Briefly():
-            options = op_options(capture, ("baseline",))
+        with HideOurFrames():
+            options = parse_op_options(capture, ("baseline",))
             setup = self._setup("shadow", name, options, tolerance, across_ranks=True)
             return self._checks.track(shadow(model, setup, self._baseline(baseline)))
 
     def finite(
         self, model: object = None, *, name: str | None = None, tolerance: object = None, **options: Any
-    ) -> Handle:
+    ) -> Check:
         """Watch a ``with`` block for the first op that makes NaN or infinity, or that raises."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.finite.check import finite
 
-        with Briefly():
-            setup = self._setup("finite", name, op_options(options), tolerance, across_ranks=True)
+        with HideOurFrames():
+            setup = self._setup("finite", name, parse_op_options(options), tolerance, across_ranks=True)
             return self._checks.track(finite(model, setup))
 
     def stable(
@@ -158,13 +159,13 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         **options: Any,
-    ) -> Handle:
+    ) -> Check:
         """Watch a ``with`` block, and redo each op in the ways that ``perturb`` names."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.stable.check import stable
 
-        with Briefly():
-            capture = op_options(options, ("perturb",))
+        with HideOurFrames():
+            capture = parse_op_options(options, ("perturb",))
             setup = self._setup("stable", name, capture, tolerance, across_ranks=True)
             return self._checks.track(stable(model, setup, self._baseline("cpu"), perturb))
 
@@ -176,12 +177,12 @@ class Msprobe:
         name: str | None = None,
         tolerance: object = None,
         **options: Any,
-    ) -> Handle:
+    ) -> Check:
         """Follow the training in a ``with`` block, and fail at the first sign that it has gone wrong."""
         __tracebackhide__ = True
         from pytest_msprobe.tools.monitor.check import monitor
 
-        with Briefly():
+        with HideOurFrames():
             setup = self._setup("monitor", name, Options(), tolerance, across_ranks=True)
             return self._checks.track(monitor(model, optimizer, setup, options))
 
@@ -212,7 +213,7 @@ class Msprobe:
         from pytest_msprobe.trace.renaming import Renaming
 
         checks = self._checks
-        with Briefly():
+        with HideOurFrames():
             require_callable(model, "compare() takes a module or a function first")
             if reference is not None:
                 require_callable(reference, "reference= takes a module or a function")
@@ -222,11 +223,13 @@ class Msprobe:
                 raise MsprobeError("compare() needs a target=, such as 'npu' or 'float16', or a reference=.")
             framework = frameworks.require(model, args, kwargs)
             baseline_framework = frameworks.require(reference, model, args)
-            baseline_side = side(checks, "baseline", baseline, "cpu", baseline_framework)
+            baseline_side = parse_side(checks, "baseline", baseline, "cpu", baseline_framework)
             device = baseline_side.device
             if reference is not None:
                 device = framework.current() or device
-            target_side = side(checks, "target", device if target is None else target, device, framework)
+            target_side = parse_side(
+                checks, "target", device if target is None else target, device, framework
+            )
 
             # Dropout is switched off by default unless both sides draw the same numbers: devices draw other
             # numbers from one seed, and a rewrite draws them in another order. For a port in inference it
@@ -241,11 +244,11 @@ class Msprobe:
                 model=model,
                 reference=reference,
                 args=_positional(args),
-                kwargs=keywords(kwargs),
+                kwargs=parse_kwargs(kwargs),
                 target=target_side,
                 baseline=baseline_side,
                 renaming=Renaming(mapping),
-                backward=Cotangents() if flag("backward", backward) else None,
+                backward=Cotangents() if parse_flag("backward", backward) else None,
             )
             setup = self._setup("compare", name, options, tolerance)
             return compare(comparison, setup, self._baseline("cpu"))
@@ -267,32 +270,32 @@ class Msprobe:
         ``settings`` takes torch.compile's fullgraph, dynamic, mode and options.
         """
         __tracebackhide__ = True
-        with Briefly():
+        with HideOurFrames():
             require_callable(model, "compiled() takes a module or a function first")
             require_torch("compiled()", model, args)
             from pytest_msprobe.tools.compiled.check import compiled
             from pytest_msprobe.tools.compiled.stages import Compiler
 
             setup = self._setup("compiled", name, Options(), tolerance)
-            kwargs = keywords(kwargs)
+            kwargs = parse_kwargs(kwargs)
             compiler = Compiler(backend, settings)
             baseline = self._baseline("cpu")
-            backward = flag("backward", backward)
+            backward = parse_flag("backward", backward)
             return compiled(model, _positional(args), kwargs, backward, compiler, setup, baseline)
 
-    def no_recompile(self, *, name: str | None = None) -> Handle:
+    def no_recompile(self, *, name: str | None = None) -> Check:
         """Fail if torch.compile compiles anything anew in a ``with`` block, and give the guard."""
         __tracebackhide__ = True
-        with Briefly():
+        with HideOurFrames():
             require_torch("no_recompile()")
             from pytest_msprobe.tools.compiled.recompiles import no_recompile
 
             return self._checks.track(no_recompile(self._setup("recompile", name, Options())))
 
-    def no_graph_breaks(self, *, name: str | None = None) -> Handle:
+    def no_graph_breaks(self, *, name: str | None = None) -> Check:
         """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
         __tracebackhide__ = True
-        with Briefly():
+        with HideOurFrames():
             require_torch("no_graph_breaks()")
             from pytest_msprobe.tools.compiled.recompiles import no_graph_breaks
 
@@ -314,7 +317,7 @@ class Msprobe:
         from pytest_msprobe.frameworks.protocol import Baseline
         from pytest_msprobe.tools.shadow.fuzz import fuzz
 
-        with Briefly():
+        with HideOurFrames():
             require_callable(op, "fuzz() takes the op first")
             if isinstance(examples, bool) or not isinstance(examples, int) or examples < 1:
                 raise MsprobeError(f"examples= takes a whole number of 1 or more, not {examples!r}.")
@@ -325,7 +328,7 @@ class Msprobe:
             references = {name: reference} if reference else {}
             against = Baseline(self._baseline(baseline).device, references, portable=True)
             setup = self._setup("fuzz", None, Options(), tolerance)
-            return fuzz(op, example_args, keywords(kwargs), setup, against, examples)
+            return fuzz(op, example_args, parse_kwargs(kwargs), setup, against, examples)
 
     def spawn(
         self,
@@ -343,7 +346,7 @@ class Msprobe:
         from pytest_msprobe import frameworks
         from pytest_msprobe.plugin.spawn import spawn
 
-        with Briefly():
+        with HideOurFrames():
             require_callable(function, "spawn() takes a function first")
             if isinstance(ranks, bool) or not isinstance(ranks, int) or not 1 <= ranks <= _MOST_RANKS:
                 raise MsprobeError(
@@ -352,7 +355,7 @@ class Msprobe:
             if backend not in (known := frameworks.require().backends()):
                 raise MsprobeError(f"This machine has no backend {backend!r}. {suggest(backend, known)}")
             return spawn(
-                self._checks, function, args, ranks, backend, alone=flag("record_alone", record_alone)
+                self._checks, function, args, ranks, backend, alone=parse_flag("record_alone", record_alone)
             )
 
     def __reduce__(self) -> str:

@@ -8,28 +8,29 @@ from typing import TYPE_CHECKING
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.plugin import devices
-from pytest_msprobe.plugin.facts import Facts
+from pytest_msprobe.plugin.facts import ItemFacts
 from pytest_msprobe.plugin.results import CheckResults
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store import location
 
 if TYPE_CHECKING:
-    from pytest_msprobe.check.lifecycle import Check, Setup
+    from pytest_msprobe.check.op_check import OpCheck
+    from pytest_msprobe.check.setup import Setup
     from pytest_msprobe.frameworks.protocol import Baseline
-    from pytest_msprobe.store.staged import Staged
+    from pytest_msprobe.store.staged import StagedGolden
     from pytest_msprobe.trace.renaming import Renaming
 
 
 class Goldens:
     """The goldens of one test. A recording replaces its golden only if the test passes."""
 
-    def __init__(self, facts: Facts, settings: Settings, results: CheckResults) -> None:
+    def __init__(self, facts: ItemFacts, settings: PluginSettings, results: CheckResults) -> None:
         self._facts = facts
         self._settings = settings
         self._results = results
         self._folder = location.golden_folder(facts.path, settings.root, settings.golden_dir)
-        self.staged: list[Staged] = []  # recorded, but not yet put in place
-        self.single = False  # whether ranks must use the golden of one process, even if they have their own
+        self.staged: list[StagedGolden] = []  # recorded, but not yet put in place
+        self.single_process = False  # whether ranks use one process's golden, even if they have their own
 
     def check(
         self,
@@ -41,7 +42,7 @@ class Goldens:
         strict: bool,
         per_device: bool,
         renaming: Renaming,
-    ) -> Check:
+    ) -> OpCheck:
         """Find the golden's file, and return a check that either records it or judges against it."""
         from pytest_msprobe.tools.golden import check as golden
 
@@ -62,7 +63,7 @@ class Goldens:
             path = location.of_rank(single, team.rank, team.size)
             self._results["used"].append(str(path))
             ranks_have_own = any(other.name.endswith(f"of{team.size}{location.SUFFIX}") for other in of_ranks)
-            if not settings.record and (self.single or (single.exists() and not ranks_have_own)):
+            if not settings.record and (self.single_process or (single.exists() and not ranks_have_own)):
                 return golden.judge(model, setup, single, baseline, strict=strict, single=True)
         if settings.record or (settings.record_missing and not path.exists()):
             hand_over = self.staged.append if self._writes_golden(setup, per_device) else None

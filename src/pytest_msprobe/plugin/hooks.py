@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store import output
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _STATUS = {"passed": ("passed", ".", "PASSED"), "failed": ("failed", "F", "FAILE
 class RunHooks:
     """The pytest hooks around each test. Under xdist every worker has its own."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PluginSettings) -> None:
         self._settings = settings
         self._cleanup = ExitStack()  # closed after each test's teardown
         self._seed: Callable[[int], None] | None = None  # set during a test that takes our fixture
@@ -44,10 +44,10 @@ class RunHooks:
 
     def _new_checks(self, item: pytest.Item) -> Checks:
         from pytest_msprobe.plugin.checks import Checks
-        from pytest_msprobe.plugin.facts import Facts
+        from pytest_msprobe.plugin.facts import ItemFacts
 
         self._attempts[item.nodeid] = attempt = self._attempts.get(item.nodeid, -1) + 1
-        return Checks(Facts.of(item, self._settings), self._settings, attempt)
+        return Checks(ItemFacts.of(item, self._settings), self._settings, attempt)
 
     @contextmanager
     def checks_of(self, item: pytest.Item) -> Iterator[Checks]:

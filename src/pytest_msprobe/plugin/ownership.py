@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store import location
 
 _LIST_PREFIX = ".recorded-by-"
@@ -48,7 +48,7 @@ class _Manifest(msgspec.Struct):
 class Ownership:
     """Keeps the lists of recorded goldens, and tells from them which goldens may be pruned."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PluginSettings) -> None:
         self._root = settings.root
         self._golden_dir = settings.golden_dir
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_msprobe.plugin.results import CheckResults
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store.location import quoted, show
 from pytest_msprobe.store.output import free_name, starts_with
 
@@ -20,12 +20,12 @@ _PAGE = r"(?s)\s*<!doctype html>.*Content-Security-Policy[^\n]*\n<title>pytest-m
 _MARKDOWN = r"# pytest-msprobe: .*\n\n\| Check \| Result \|"
 
 
-def page_file(settings: Settings, name: str) -> Path:
+def page_file(settings: PluginSettings, name: str) -> Path:
     """Return the path for the HTML report, which never overwrites a file that is not ours."""
     return free_name(settings.out_dir / f"{name}.html", lambda file: starts_with(file, _PAGE))
 
 
-def publish(settings: Settings, name: str, tests: ResultsByTest, failures: Mapping[str, str]) -> str:
+def publish(settings: PluginSettings, name: str, tests: ResultsByTest, failures: Mapping[str, str]) -> str:
     """Write both reports, and return a line for the summary."""
     from pytest_msprobe.report import markdown, page  # Jinja is slow to import
 
@@ -41,7 +41,9 @@ def publish(settings: Settings, name: str, tests: ResultsByTest, failures: Mappi
     return f"report: {show(html, settings.root)}, and {text.name} for a bug report"
 
 
-def _documents(settings: Settings, tests: ResultsByTest, failures: Mapping[str, str]) -> Iterator[Document]:
+def _documents(
+    settings: PluginSettings, tests: ResultsByTest, failures: Mapping[str, str]
+) -> Iterator[Document]:
     """Yield a document for each check, and one for each test that failed although its checks passed."""
     for test, results in tests:
         for passed, compared, files in results["checks"]:
@@ -66,7 +68,7 @@ def _report_of_rank_at_fault(folder: Path, files: str) -> Document:
     return first
 
 
-def _rerun_command(settings: Settings, test: str) -> str:
+def _rerun_command(settings: PluginSettings, test: str) -> str:
     """Return the command that runs this test again from the rootdir."""
     words = ["pytest", quoted(test)]
     if settings.golden_dir:

@@ -16,7 +16,7 @@ from pytest_msprobe.store.output import repros_folder
 MARKER = "msprobe_tolerance"
 
 
-class Settings(NamedTuple):
+class PluginSettings(NamedTuple):
     """The plugin's flags and the project's table, for the whole run."""
 
     root: Path
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
         return self.named_devices or self.project.devices
 
 
-def load_settings(config: pytest.Config) -> Settings:
+def load_settings(config: pytest.Config) -> PluginSettings:
     """Read the command line and pyproject.toml. A mistake in either is a usage error."""
 
     def folder(flag: str) -> Path | None:
@@ -57,7 +57,7 @@ def load_settings(config: pytest.Config) -> Settings:
     except MsprobeError as error:
         raise pytest.UsageError(str(error)) from None
     out = folder("--msprobe-out")
-    return Settings(
+    return PluginSettings(
         root=config.rootpath,
         record=config.getoption("--msprobe-golden"),
         record_missing=config.getoption("--msprobe-golden-missing"),

@@ -22,8 +22,8 @@ import cloudpickle
 import pytest
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.rank_group import GRACE
-from pytest_msprobe.check.rank_merge import failure
+from pytest_msprobe.check.rank_group import GRACE_SECONDS
+from pytest_msprobe.check.rank_merge import describe_failure
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.files import atomic_write
 from pytest_msprobe.plugin import pickling
@@ -68,7 +68,7 @@ def spawn(
         if settings.record or checks.goldens.staged:
             return values
     rank_checks = checks.for_rank()
-    rank_checks.goldens.single = alone
+    rank_checks.goldens.single_process = alone
     return _run_ranks(checks, rank_checks, function, args, size, backend)
 
 
@@ -122,7 +122,7 @@ def _run_ranks(
             with suppress(OSError):
                 for line in (folder / f"{rank}.log").read_text(errors="replace").splitlines():
                     print(f"[rank {rank}] {line}")
-    checks.absorb([result.checks for result in results.values() if result.checks])
+    checks.add_rank_results([result.checks for result in results.values() if result.checks])
     _raise_first_failure(results, died, stuck)
     return [result.value for result in results.values()]
 
@@ -147,7 +147,7 @@ def _supervise(
                 code = process.exitcode or 0
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
                 return {rank: how}, []
-            deadline = min(deadline, time.monotonic() + (timeout if result.error is None else GRACE))
+            deadline = min(deadline, time.monotonic() + (timeout if result.error is None else GRACE_SECONDS))
     return {}, list(running)
 
 
@@ -204,7 +204,7 @@ def _rank_main(rank: int, size: int, backend: str, folder: Path, environment: di
             frameworks.generators() as seed,
         ):
             seed(project.seed)
-            checks.own_process()
+            checks.start_as_rank()
             try:
                 result.value = function(Msprobe(checks), *args)
             except BaseException as error:
@@ -230,13 +230,13 @@ def _rank_main(rank: int, size: int, backend: str, folder: Path, environment: di
 def _pickle_result(result: _RankResult) -> bytes:
     """Pickle a rank's result. A value or an error that cannot be unpickled becomes a plain error."""
     if result.checks is not None:
-        result.checks = result.checks.bare()
+        result.checks = result.checks.results_only()
     try:
         data = cloudpickle.dumps(result)
         pickle.loads(data)
     except Exception as problem:
         error: Exception = MsprobeError(f"spawn() cannot bring back what the function returned ({problem}).")
         if result.error is not None:
-            error = AssertionError(failure(result.error))
+            error = AssertionError(describe_failure(result.error))
         data = cloudpickle.dumps(dataclasses.replace(result, value=None, error=error))
     return bytes(data)

@@ -14,7 +14,7 @@ from pytest_msprobe.plugin import publishing
 from pytest_msprobe.plugin.hooks import runs_repros
 from pytest_msprobe.plugin.ownership import Ownership
 from pytest_msprobe.plugin.results import CheckResults
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
 from pytest_msprobe.store.location import show
 
@@ -28,7 +28,7 @@ class RunSummary:
     """Does the work at the end of a run, and then tells of it in the terminal."""
 
     def __init__(
-        self, config: pytest.Config, settings: Settings, tests: list[tuple[str, CheckResults]]
+        self, config: pytest.Config, settings: PluginSettings, tests: list[tuple[str, CheckResults]]
     ) -> None:
         self._config = config
         self._settings = settings

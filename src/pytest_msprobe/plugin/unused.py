@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_msprobe.plugin.ownership import Ownership
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store import location
 
 # The flags that leave tests out, by pytest's name for each option.
@@ -40,7 +40,7 @@ def narrowed_by(config: pytest.Config) -> str | None:
 
 
 def unused_goldens(
-    config: pytest.Config, settings: Settings, ran: set[Path], used: set[Path]
+    config: pytest.Config, settings: PluginSettings, ran: set[Path], used: set[Path]
 ) -> dict[Path, Path]:
     """Return this suite's goldens that no test used, each with the test file that recorded it.
 
@@ -59,7 +59,7 @@ def unused_goldens(
     return unused
 
 
-def _removed_files(tests: Path, settings: Settings, skipped: list[str]) -> Iterator[Path]:
+def _removed_files(tests: Path, settings: PluginSettings, skipped: list[str]) -> Iterator[Path]:
     """Yield the test files under ``tests`` that no longer exist, but still have a folder of goldens."""
     golden_dir = settings.golden_dir
     if golden_dir is not None and not tests.is_relative_to(settings.root):

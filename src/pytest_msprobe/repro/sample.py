@@ -15,7 +15,7 @@ _FILLER = 7
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class StridePattern:
     """A tensor's layout in memory, described without its sizes, so that it can be given to other shapes."""
 
     order: tuple[int, ...]  # axes, the outermost first
@@ -24,12 +24,12 @@ class Arrangement:
     offset: int = 0  # the elements of memory before the first one
 
     @classmethod
-    def dense(cls, ndim: int) -> Arrangement:
+    def dense(cls, ndim: int) -> StridePattern:
         """Return the layout of a contiguous tensor."""
         return cls(tuple(range(ndim)))
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Arrangement:
+    def of(cls, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> StridePattern:
         """Describe the layout of a tensor with this shape, these strides and this offset."""
         repeats = frozenset(axis for axis, step in enumerate(stride) if not step and shape[axis] > 1)
         moving = [axis for axis, size in enumerate(shape) if size > 1 and axis not in repeats]
@@ -65,7 +65,7 @@ class Sample:
     """The tensor arguments of one call, by slot, with their layouts."""
 
     values: dict[str, Array]
-    arrangements: dict[str, Arrangement]
+    arrangements: dict[str, StridePattern]
     sizes: dict[str, int]  # integer arguments that may be the size of an axis
     # What may be changed: anything, the batch size and the values, or only the values. A kernel that does
     # not check its arguments would crash on the wrong sizes.
@@ -88,7 +88,7 @@ class Sample:
         for slot, array in self.values.items():
             form = f"{array.dtype.name}{list(array.shape)}"
             arrangement = self.arrangements[slot]
-            if arrangement != Arrangement.dense(array.ndim):
+            if arrangement != StridePattern.dense(array.ndim):
                 form += f" with strides {arrangement.store(array)[1]} and offset {arrangement.offset}"
             forms.append(form)
         return ", ".join(forms)

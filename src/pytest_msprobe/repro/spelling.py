@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_msprobe.repro.case import NoRepro
 
 
-def variables(slots: Iterable[str]) -> dict[str, str]:
+def variable_names(slots: Iterable[str]) -> dict[str, str]:
     """Give each slot a distinct Python variable name."""
     names: dict[str, str] = {}
     for slot in slots:
@@ -24,7 +24,7 @@ def variables(slots: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def within(contexts: Sequence[str], lines: list[str]) -> list[str]:
+def with_statement(contexts: Sequence[str], lines: list[str]) -> list[str]:
     """Put the lines in a ``with`` statement of these context managers, if there are any."""
     return [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)] if contexts else lines
 
@@ -38,7 +38,7 @@ def argument(key: str, source: str) -> str:
     return f"**{{{key!r}: {source}}}"
 
 
-def imported(func: object, root: Path) -> tuple[str, list[str], Path | None]:
+def function_source(func: object, root: Path) -> tuple[str, list[str], Path | None]:
     """Return the source code for a user's function, the modules to import, and the folder to find them in."""
     # The ``apply`` of an autograd function is reached through its class.
     owner = getattr(func, "__self__", None) if getattr(func, "__name__", "") == "apply" else func
@@ -49,10 +49,10 @@ def imported(func: object, root: Path) -> tuple[str, list[str], Path | None]:
     source = f"{module}.{qualified}"
     if owner is not func:
         source += ".apply"
-    return source, *importing(module, root)
+    return source, *module_imports(module, root)
 
 
-def importing(module: str, root: Path) -> tuple[list[str], Path | None]:
+def module_imports(module: str, root: Path) -> tuple[list[str], Path | None]:
     """Return the modules to import, and the folder to add to ``sys.path`` if the module is the project's."""
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
     if not file.is_relative_to(root) or "site-packages" in file.parts:

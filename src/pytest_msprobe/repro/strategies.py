@@ -10,7 +10,7 @@ import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from pytest_msprobe.repro.sample import Arrangement, Sample
+from pytest_msprobe.repro.sample import Sample, StridePattern
 from pytest_msprobe.trace.fingerprint import is_mask
 from pytest_msprobe.trace.records import Array
 
@@ -115,7 +115,7 @@ def smaller(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample,
     values = dict(resized_sample.values)
     for slot, level in levels.items():
         values[slot] = _with_values_changed(values[slot], _SIMPLIFICATIONS[level])
-    dense = {slot: Arrangement.dense(array.ndim) for slot, array in values.items()}
+    dense = {slot: StridePattern.dense(array.ndim) for slot, array in values.items()}
     kept_layouts = {
         slot: arrangement
         for slot, arrangement in sample.arrangements.items()
@@ -126,13 +126,13 @@ def smaller(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample,
 
 
 @st.composite
-def _arrangements(draw: st.DrawFn, own: Arrangement) -> Arrangement:
+def _arrangements(draw: st.DrawFn, own: StridePattern) -> StridePattern:
     """Draw a layout: the tensor's own, or one with permuted axes and perhaps a gap and an offset."""
     if draw(st.integers(0, 2)) == 0:
         return own
     order = tuple(draw(st.permutations(range(len(own.order)))))
     gaps = draw(st.frozensets(st.sampled_from(order), max_size=1)) if order else frozenset()
-    return Arrangement(order, gaps, offset=draw(st.sampled_from((0, 0, 1, 5))))
+    return StridePattern(order, gaps, offset=draw(st.sampled_from((0, 0, 1, 5))))
 
 
 def _random_like(random: np.random.Generator, scale: float) -> Callable[[Array], Array]:

@@ -76,7 +76,7 @@ def write_search(folder: Path, op: Op, case: Case, data_of: str) -> None:
 def write_crash_search(folder: Path, op: Op, case: Case, examples: int) -> None:
     """Write a test that repeats a search which met a crash. Making the call directly would end pytest."""
     if case.search is None:
-        raise NoRepro("its reference cannot be imported")
+        raise NoRepro("it has no reference that a repro can import")
     search = [
         f"{line.removesuffix(')')}, examples={examples})" if "msprobe.fuzz(" in line else line
         for line in case.search

@@ -16,8 +16,8 @@ import safetensors.numpy
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store import manifest, tensors
-from pytest_msprobe.store.remote import Remote
-from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.store.remote import RemoteStore
+from pytest_msprobe.store.staged import StagedGolden
 from pytest_msprobe.trace import bounds, history
 from pytest_msprobe.trace.records import VERSION, Array, Summary, Trace
 
@@ -49,8 +49,8 @@ class GoldenWriter:
     Full tensors go into the same file, or to ``remote`` if there is one.
     """
 
-    def __init__(self, path: Path, shown: str, remote: Remote | None = None) -> None:
-        self._staged = Staged.beside(path, shown)
+    def __init__(self, path: Path, shown: str, remote: RemoteStore | None = None) -> None:
+        self._staged = StagedGolden.beside(path, shown)
         self._remote = remote
         self._tensors = tensors.TensorWriter(remote.open if remote else self._open_member)
         with self._staged.writing():
@@ -67,7 +67,7 @@ class GoldenWriter:
         with self._staged.writing():
             self._tensors.add(digest, flat)
 
-    def finish(self, trace: Trace) -> Staged:
+    def finish(self, trace: Trace) -> StagedGolden:
         """Write the trace and close the file. The caller commits or discards the result."""
         document, arrays = manifest.encode(trace, self._tensors.digests if self._remote else ())
         if len(document) > bounds.MEMBER:
@@ -107,7 +107,7 @@ def _too_large(shown: str, why: str) -> MsprobeError:
 
 
 @contextmanager
-def open_golden(path: Path, shown: str, remote: Remote | None = None) -> Iterator[Trace]:
+def open_golden(path: Path, shown: str, remote: RemoteStore | None = None) -> Iterator[Trace]:
     """Yield the trace in a golden. It loads full tensors on demand, for as long as the block lasts."""
     try:
         file = path.open("rb")
@@ -168,7 +168,7 @@ def _verify_tensor_checksums(archive: zipfile.ZipFile) -> None:
                     pass
 
 
-def _read(archive: zipfile.ZipFile, shown: str, remote: Remote | None) -> Trace:
+def _read(archive: zipfile.ZipFile, shown: str, remote: RemoteStore | None) -> Trace:
     """Validate a golden's archive and decode its trace, with its training history if it has one."""
     _require_safe_sizes(archive, shown)
     document = archive.read(_MANIFEST)

@@ -20,7 +20,7 @@ from pytest_msprobe.trace import bounds, fingerprint
 from pytest_msprobe.trace.records import Array
 
 
-class Remote:
+class RemoteStore:
     """The project's ``tensor_store``. It is not contacted until a tensor is written or loaded."""
 
     def __init__(self, url: str, cache: Path) -> None:

@@ -12,7 +12,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace.records import Array
 
 
-class Spool:
+class TensorSpool:
     """A temporary file of tensors, found by their digests."""
 
     def __init__(self) -> None:

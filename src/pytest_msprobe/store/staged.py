@@ -16,7 +16,7 @@ _RETRIES = 8
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedGolden:
     """A golden in the hidden ``file``, waiting to be committed to ``path`` or discarded.
 
     This is ``files.atomic_write`` in two steps: whether to commit is decided later, and may be decided by
@@ -28,7 +28,7 @@ class Staged:
     file: Path
 
     @classmethod
-    def beside(cls, path: Path, shown: str) -> Staged:
+    def beside(cls, path: Path, shown: str) -> StagedGolden:
         """Create the empty hidden file for a golden that is to go to ``path``."""
         staged = cls(path, shown, partial_path(path))
         with staged.writing():
@@ -37,7 +37,7 @@ class Staged:
                     return staged._create()
             return staged._create()
 
-    def _create(self) -> Staged:
+    def _create(self) -> StagedGolden:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for leftover in self.path.parent.glob(f".{self.path.name}.*.partial"):  # from a run that was killed
             leftover.unlink(missing_ok=True)

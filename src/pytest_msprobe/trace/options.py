@@ -77,8 +77,8 @@ class Options:
             ranks=Ranges.parse("ranks", given.get("ranks")),
             tensors=_patterns("tensors", given.get("tensors")),
             kernel_dump=_patterns("kernel_dump", given.get("kernel_dump")),
-            dropout=flag("dropout", given.get("dropout", True)),
-            deterministic=flag("deterministic", given.get("deterministic", False)),
+            dropout=parse_flag("dropout", given.get("dropout", True)),
+            deterministic=parse_flag("deterministic", given.get("deterministic", False)),
             summaries=_choice("summaries", given.get("summaries", "host"), ("host", "device")),
             first_step=_first_step(given.get("first_step", 0)),
             outputs=_outputs(given.get("outputs")),
@@ -127,7 +127,7 @@ class Options:
         }
 
 
-def flag(key: str, value: object) -> bool:
+def parse_flag(key: str, value: object) -> bool:
     """Return the value of the option ``key``, which must be True or False."""
     if not isinstance(value, bool):
         raise MsprobeError(f"{key}= takes True or False, not {value!r}.")

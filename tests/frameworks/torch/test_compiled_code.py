@@ -57,6 +57,7 @@ def culprit(report):
     return fault and (fault["name"], fault["phase"], fault["stage"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "level"),
     [(way, "mix") for way in ("function", "during", "in place", "part", "break", "step")]
@@ -176,6 +177,7 @@ def test_a_golden_sees_a_change_within_compiled_code(tmp_path, no_search):
     assert culprit(against(path, model, step))[:2] == ("compiled", "forward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["module", "function", "break", "step"])
 def test_a_released_golden_holds_the_eager_ops(tmp_path, no_search, way):
     path = tmp_path / "old.msprobe"

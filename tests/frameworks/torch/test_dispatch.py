@@ -19,6 +19,7 @@ def culprit(check, work):
     return caught.value.report.culprit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("level", "context", "rows"), [("mix", torch.inference_mode, 1100), ("kernel", torch.no_grad, 8)]
 )
@@ -105,6 +106,7 @@ def test_users_ops_are_verified_on_two_ranks_unless_they_communicate(project):
     """).run().assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_on_the_simulated_device():
     run_on_device(f"{__file__}::TestOnDevice")

@@ -12,6 +12,7 @@ from tests.support.in_process import faults, judged, op_names, report_of
 X = torch.linspace(-2, 2, 512).reshape(16, 32).sin()
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_on_the_simulated_device():
     run_on_device(f"{__file__}::TestGraphs")

@@ -165,6 +165,7 @@ def test_switches_belong_to_their_device(request, op, kind):
     assert environment.precision_switches(op, "cpu") == environment.precision_switches("relu", "cuda") == ()
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_on_the_simulated_device():
     run_on_device(f"{__file__}::TestAdapter")
@@ -250,7 +251,7 @@ class TestAdapter:
         for op, declared, factor in (("linear", matmul, x[..., 0]), ("conv1d", conv, x)):
             function = getattr(torch.nn.functional, op)
             exec(setting, dict(vars(torch.npu)))
-            assert environment.declared_precision(environment.family(op), "npu") == declared
+            assert environment.declared_precision(environment.precision_family(op), "npu") == declared
             result = function(factor.npu(), factor.npu())
             assert (error(result, function(factor, factor)) > 1e-5) == bool(declared)
             statements = environment.precision_switches(op, "npu")

@@ -19,6 +19,7 @@ FUSED_FAULTS = {
 }
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_on_the_simulated_device():
     run_on_device(

@@ -40,6 +40,7 @@ def error(actual, expected):
     return ((actual.cpu().double() - expected).norm() / expected.double().norm()).item()
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_in_a_process_of_its_own():
     assert "torch_npu" not in sys.modules or ON_DEVICE

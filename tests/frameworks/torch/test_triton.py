@@ -23,6 +23,7 @@ def test_the_parameters_that_a_kernel_stores_to():
     assert stored_parameters(kernel) - {"tl", "place"} == {"cache", "counts", "block", "tiles"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 def test_in_the_interpreter():
     done = subprocess.run(

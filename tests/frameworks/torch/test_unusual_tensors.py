@@ -41,6 +41,7 @@ def quantized(kind, dtype=torch.float32):
     return layer, torch.randn(24, 64, dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(
     ("kind", "dtype", "context"),
@@ -55,6 +56,7 @@ def test_the_kernels_within_a_quantized_weight_are_verified(shadow, kind, dtype,
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_the_backward_of_a_quantized_weight_is_verified(shadow, level):
     layer, x = quantized(Int8)
@@ -65,6 +67,7 @@ def test_the_backward_of_a_quantized_weight_is_verified(shadow, level):
     shadow(work, scaled(aten.mm.default, 1.1), level=level)  # the forward pass uses addmm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_quantized_activations_are_no_fault_and_a_wrong_integer_product_is(shadow, level):
     layer, x = quantized(Dynamic)
@@ -99,6 +102,7 @@ def test_what_a_class_computes_out_of_sight_is_not_counted_as_verified(msprobe):
     assert [gap["op"] for gap in check.report.coverage["not_compared"]] == ["mm"]
 
 
+@pytest.mark.slow
 def test_a_subclass_with_plain_memory_is_verified(shadow):
     weight, x = Tagged(torch.randn(32, 64)), torch.randn(24, 64)
 
@@ -108,6 +112,7 @@ def test_a_subclass_with_plain_memory_is_verified(shadow):
     assert shadow(work, scaled(aten.mm.default, 1.1))[0] == "linear"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("op", [aten.add.Tensor, aten.mul_.Tensor, aten.tanh_backward.default], ids=str)
 def test_a_backend_with_no_inner_tensors_is_read_by_a_copy(shadow, op, level):
@@ -188,6 +193,7 @@ def sparse(layout, dtype):
     return dense.to_sparse(layout=getattr(torch, layout))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("layout", ["sparse_coo", "uncoalesced", "sparse_csr", "sparse_csc"])
 def test_a_sparse_product_is_verified(shadow, layout, level):

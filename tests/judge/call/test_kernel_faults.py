@@ -106,6 +106,7 @@ def test_a_site_has_the_name_of_its_op(kernel, name):
     assert first_site(convnet(), kernel).name == name
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_the_cases_that_it_is_given(tmp_path):
     out = tmp_path / "cases.jsonl"
     cells = ["--cells=float32-same", "--cells=float32-[oh]*", "--models=convnet"]

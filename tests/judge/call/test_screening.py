@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from fixtures.faults import aten, plant
 from pytest_msprobe import NumericalMismatch
-from pytest_msprobe.frameworks.torch.replay.rerun import Redo
+from pytest_msprobe.frameworks.torch.replay.rerun import Rerunner
 from pytest_msprobe.frameworks.torch.replay.screen import parts
 from pytest_msprobe.judge.call import screening
-from pytest_msprobe.judge.call.judge import Examination
+from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import Ruling
 from tests.support.project import blamed
@@ -80,14 +80,14 @@ def step_of(name, dtype):
 @pytest.fixture
 def redone(monkeypatch):
     """The large calls that go to the full check."""
-    names, redo = [], Redo.redo
+    names, redo = [], Rerunner.redo
 
     def noting(self, *args):
         if screening.is_worthwhile(self.arguments(), self.answers()):
             names.append(self._snapshot.function.name)
         return redo(self, *args)
 
-    monkeypatch.setattr(Redo, "redo", noting)
+    monkeypatch.setattr(Rerunner, "redo", noting)
     return names
 
 
@@ -102,8 +102,8 @@ def verdicts(monkeypatch):
         found.extend((slot in self._cleared, self._judge(slot).failed) for slot in self.answers)
         return dict.fromkeys(self.answers, Outcome(Ruling(True, 0.0, 0.0, "")))  # spares writing a repro
 
-    outcomes = Examination.outcomes
-    monkeypatch.setattr(Examination, "outcomes", both)
+    outcomes = CallJudge.outcomes
+    monkeypatch.setattr(CallJudge, "outcomes", both)
     return found
 
 
@@ -169,6 +169,7 @@ SITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["element", "tail", "offset", "scale", "bits", "nan"])
 @pytest.mark.parametrize("site", SITES)
@@ -238,13 +239,13 @@ def test_a_fault_in_one_tensor_of_a_list_is_not_cleared(msprobe, verdicts):
 def test_a_huge_suspect_is_checked_in_parts(msprobe, monkeypatch, faulty):
     """The stock gradient of tanh rounds on the way in bfloat16, which only the full check can excuse."""
     monkeypatch.setattr(parts, "PART", 1 << 15)
-    sizes, redo = [], Redo.redo
+    sizes, redo = [], Rerunner.redo
 
     def noting(self, *args):
         sizes.append(max(array.size for array in self.answers().values()))
         return redo(self, *args)
 
-    monkeypatch.setattr(Redo, "redo", noting)
+    monkeypatch.setattr(Rerunner, "redo", noting)
     torch.manual_seed(0)
     x, incoming = (3 * torch.randn(ROWS)).bfloat16().requires_grad_(), torch.randn(ROWS).bfloat16()
     with ExitStack() as stack:

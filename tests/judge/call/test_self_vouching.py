@@ -23,6 +23,7 @@ def in_a_folder_of_its_own(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kernel", "phase"), [("addmm", "forward"), ("mm", "backward")])
 def test_a_kernel_in_compiled_code_does_not_set_its_own_limit(msprobe, dtype, kernel, phase):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from benchmarks import harness
 from tests.support.project import ROOT
 
@@ -12,6 +14,7 @@ from tests.support.project import ROOT
 GROUPS = ("float32-forward-same", "float32-backward-other", "float32-generate-same", "bfloat16-forward-other")
 
 
+@pytest.mark.slow
 def test_verdicts_on_seeded_edits_meet_the_targets(tmp_path):
     out = tmp_path / "cases.jsonl"
     command = [sys.executable, ROOT / "benchmarks" / "edits.py", f"--cache={tmp_path}", f"--out={out}"]

@@ -166,6 +166,7 @@ def grouped_products():
         torch._grouped_mm(*operands).square().sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "kernel"),
     [

@@ -54,6 +54,7 @@ def residual_model(dtype):
     return nn.Sequential(block(), block(), block(), Code(rms_norm), nn.Linear(64, 8)).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("outlier", [1, 24000, -24000])
 def test_an_outlier_hides_no_change_to_the_other_elements(msprobe, dtype, outlier):
@@ -72,6 +73,7 @@ def test_an_outlier_hides_no_change_to_the_other_elements(msprobe, dtype, outlie
     assert "results agree" in msprobe.compare(harmless, (x,), reference=model).notes[0]
 
 
+@pytest.mark.slow
 def test_a_small_change_early_in_a_long_chain(msprobe):
     def chain(factor):
         def run(x):

@@ -50,6 +50,7 @@ def comparing(project, arguments, fault="nullcontext()"):
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", torch.float16, ("cpu", "fp64")], ids=str)
 @pytest.mark.parametrize("name", ["convnet", "llama_eager_padded", "bert", "lstm"])
 def test_healthy_in_another_dtype(msprobe, name, dtype):

@@ -12,7 +12,7 @@ from torch import nn
 
 from pytest_msprobe import MsprobeError, NumericalMismatch
 from pytest_msprobe.check.context import Context
-from pytest_msprobe.check.lifecycle import Setup
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.tools.compiled import recompiles
 from pytest_msprobe.trace.options import Options

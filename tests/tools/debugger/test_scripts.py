@@ -261,6 +261,7 @@ class TestDebugger:
         with pytest.raises(MsprobeError, match="Did you mean 'swish'"):
             debugger.register_custom_api(library, "swich")
 
+    @pytest.mark.slow
     def test_ranks_and_a_crash(self, cli):
         Path("train.py").write_text(
             "import sys, torch, torch.distributed as dist\n"

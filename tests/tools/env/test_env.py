@@ -233,6 +233,7 @@ def test_this_machine_without_a_framework(cli, only, monkeypatch):
     assert cli.report("env", "a.json", code=1)["culprit"]["name"] == "HCCL_DETERMINISTIC"
 
 
+@pytest.mark.slow
 def test_a_torch_npu_without_cann(cli, only, monkeypatch, tmp_path):
     only("torch")
     Path("torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")

@@ -345,6 +345,7 @@ def outline(trace):
     return [(op.name, op.scope, [trace.values[v].content for v in op.outputs.values()]) for op in trace.ops]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_updates_end_the_steps_that_step_would(tmp_path, name):
     by_updates, by_hand = recording(tmp_path, name), recording(tmp_path, name, every=1)
@@ -370,6 +371,7 @@ def test_an_evaluation_stays_in_its_step_and_only_chosen_steps_are_kept(tmp_path
         assert {Path(name).stem for name in archive.namelist() if name.startswith("tensors/")} <= used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -47,6 +47,7 @@ def test_known_faults(project, scenario):
     project.reproduces(report, KERNELS[scenario.fault]())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["mix", "kernel"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["convnet_adamw", "vit", "gru", "decoder"])
@@ -331,6 +332,7 @@ def test_mistakes(project, call, message):
     )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow(msprobe, request):
     """Dead tensors are forgotten in batches, so the low points are what counts."""
     model, x, blocks = MLP(), torch.randn(8, 32), []

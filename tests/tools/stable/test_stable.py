@@ -259,6 +259,7 @@ def test_a_rule_sets_the_limit(project, limit, passed):
     assert check(project, body, options=options, fault="unsteady(aten.gelu.default)")["passed"] == passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("build", [originals.Transformer, originals.ConvNet])
 def test_healthy_training(msprobe, build, dtype):
@@ -285,6 +286,7 @@ class TwoPass(torch.autograd.Function):
         return (x - x.mean(-1, keepdim=True)).square().mean(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_healthy_cancellation(msprobe, dtype):
     x, weight = torch.randn(8, 32).to(dtype).requires_grad_(), torch.randn(32, 32).to(dtype)

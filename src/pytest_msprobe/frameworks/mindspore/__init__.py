@@ -4,10 +4,17 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.mindspore import devices, environment, host, primitives, sides, weights
-from pytest_msprobe.frameworks.mindspore import stored_ops as dumped
+from pytest_msprobe.frameworks.mindspore import (
+    devices,
+    environment,
+    host,
+    primitives,
+    sides,
+    stored_ops,
+    weights,
+)
 from pytest_msprobe.frameworks.mindspore.capture import interpose
-from pytest_msprobe.frameworks.mindspore.capture.watch import MindSporeRecorder
+from pytest_msprobe.frameworks.mindspore.capture.recorder import MindSporeRecorder
 from pytest_msprobe.frameworks.mindspore.environment import seeded
 from pytest_msprobe.frameworks.mindspore.training.follower import Follower
 from pytest_msprobe.frameworks.mindspore.training.state import Trainee
@@ -20,7 +27,7 @@ class MindSpore:
     recorder = MindSporeRecorder
     trainee = Trainee
     follower = Follower
-    dumped = dumped
+    stored_ops = stored_ops
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)
     is_device = staticmethod(devices.is_device)
@@ -35,7 +42,7 @@ class MindSpore:
     weights = staticmethod(weights.weights)
 
     @staticmethod
-    def for_good(*, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
+    def global_settings(*, deterministic: bool, dropout: bool) -> AbstractContextManager[object]:
         if deterministic:
             environment.make_deterministic()
         return nullcontext() if dropout else interpose.no_dropout(unwatched=True)

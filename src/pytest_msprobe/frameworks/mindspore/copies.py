@@ -49,7 +49,7 @@ def _copied_or_shared(primitive: Any) -> Any:
         return primitive
 
 
-def of_cell(cell: Any, replaced: Mapping[int, object]) -> Any:
+def copy_cell(cell: Any, replaced: Mapping[int, object]) -> Any:
     """Return a deep copy of a cell that shares no compiled graph with it.
 
     ``replaced`` gives, by their id(), what the copy should hold in place of some parameters and tensors.

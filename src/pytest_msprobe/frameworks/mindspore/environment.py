@@ -29,7 +29,7 @@ _VARIABLES = (
 class _ThreadState(threading.local):
     """What the current thread is doing on our behalf."""
 
-    aside = False  # whether our own code is running, which no recorder should see
+    unrecorded = False  # whether our own code is running, which no recorder should see
     in_order = 0  # how many ``in_order`` blocks are open
 
 
@@ -100,15 +100,15 @@ def in_order() -> Iterator[None]:
             executor.enable_frontend_and_bprop_pipeline()
 
 
-def run_unrecorded(work: Callable[[], T]) -> T:
+def run_unwatched(work: Callable[[], T]) -> T:
     """Run ``work`` eagerly, unseen by any recorder, and leave the generators and modes as they were.
 
     It runs in the test's own thread, since the test's dispatch modes are part of the code being checked.
     Gradients are on, and nothing is compiled.
     """
     with ExitStack() as stack:
-        stack.callback(setattr, thread, "aside", thread.aside)
-        thread.aside = True
+        stack.callback(setattr, thread, "unrecorded", thread.unrecorded)
+        thread.unrecorded = True
         stack.enter_context(in_order())
         stack.enter_context(_preserved_generators())
         stack.enter_context(np.errstate(all="ignore"))

@@ -39,13 +39,13 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, TENSOR) and dtype_name(tensor.dtype) in dtypes.NAMES
 
 
-def is_floating(value: Any) -> bool:
+def is_float_tensor(value: Any) -> bool:
     """Whether the value is a MindSpore tensor of a floating-point dtype."""
     tensor: Tensor = value
     return isinstance(value, TENSOR) and dtype_name(tensor.dtype) in dtypes.FLOATS
 
 
-def is_float(array: Array) -> bool:
+def is_float_array(array: Array) -> bool:
     """Whether a NumPy array holds real or complex floats, and not integers or booleans."""
     return array.dtype.kind not in "biu"
 
@@ -59,14 +59,14 @@ def read(tensor: Tensor) -> Array:
     return array
 
 
-def portable(array: Array) -> Array:
+def in_plain_dtype(array: Array) -> Array:
     """Convert dtypes that NumPy lacks by itself, such as bfloat16, to float32."""
     return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
 
 def tensor(array: Array) -> Tensor:
     """Copy an array into a new tensor of the same dtype."""
-    return ms.Tensor(np.array(portable(array), order="C"), dtype_of(array.dtype.name))
+    return ms.Tensor(np.array(in_plain_dtype(array), order="C"), dtype_of(array.dtype.name))
 
 
 def clear(blank: Tensor) -> None:

@@ -260,7 +260,7 @@ def _choices_by_number(key: str) -> dict[int, Any]:
     return found
 
 
-def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
+def arguments_as_json(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
     """Return the arguments as JSON, without those that are nothing but tensors.
 
     ``native`` says that the op is MindSpore's own, so that its text arguments hold nothing private.

@@ -15,7 +15,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
 from pytest_msprobe.frameworks.mindspore import copies, host
-from pytest_msprobe.frameworks.mindspore.environment import run_unrecorded
+from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import context, executor
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import one_or_all
@@ -50,7 +50,7 @@ class _Copier:
 
     def _tensor(self, old: Tensor) -> Tensor:
         array = host.read(old)
-        floating = host.is_float(array) and array.dtype.kind != "c"
+        floating = host.is_float_array(array) and array.dtype.kind != "c"
         new = host.tensor(array.astype(numpy_dtype(self._dtype)) if self._dtype and floating else array)
         if isinstance(old, ms.Parameter):
             new = ms.Parameter(new, name=old.name, requires_grad=old.requires_grad)
@@ -64,7 +64,7 @@ class _Copier:
                 if host.is_numeric(value):
                     self.copy_of(value)
         try:
-            self.cells.append(copies.of_cell(cell, self._copies))
+            self.cells.append(copies.copy_cell(cell, self._copies))
         except Exception as error:
             raise MsprobeError(
                 f"compare() runs a copy of the {type(cell).__name__}, and copy.deepcopy fails on it: "
@@ -88,7 +88,7 @@ def prepare(
         model = with_copies(model, copier.copy_of)
     given = nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
     weights = [parameter for parameter in copier.parameters if parameter.requires_grad]
-    floats = {slot: t for slot, t in host.tensors_in(given, "").items() if host.is_floating(t)}
+    floats = {slot: t for slot, t in host.tensors_in(given, "").items() if host.is_float_tensor(t)}
 
     def step(recorder: Recorder) -> None:
         __tracebackhide__ = True
@@ -110,7 +110,7 @@ def differentiated(
     """Call an op on copies of its arguments, and run its backward pass if a parameter needs that."""
     __tracebackhide__ = True
     copier = _Copier()
-    given = run_unrecorded(
+    given = run_unwatched(
         lambda: nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
     )
     weights = [parameter for parameter in copier.parameters if parameter.requires_grad]
@@ -151,7 +151,7 @@ def _backpropagate(
         result = recorder.run(model, args, kwargs) if recorder else Returned(model(*args, **kwargs))
         returned = host.tensors_in(result.value, "out", objects=1)
         outputs = {slot: tensor for slot, tensor in returned.items() if result.counts(slot)}
-        found = {slot: t for slot, t in outputs.items() if t._requires_grad and host.is_floating(t)}
+        found = {slot: t for slot, t in outputs.items() if t._requires_grad and host.is_float_tensor(t)}
         if not found:
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "
@@ -178,7 +178,7 @@ def _backpropagate_graph(
     shapes.
     """
     args, kwargs = nests.split(given)
-    result = run_unrecorded(lambda: _Copier().copy_of(cell)(*args, **kwargs))
+    result = run_unwatched(lambda: _Copier().copy_of(cell)(*args, **kwargs))
     grads = _output_gradients(host.tensors_in(result, "out"), cotangents)
     sens = nests.rebuild(result, "", lambda _, leaf: next(grads) if host.is_numeric(leaf) else leaf)
     operation = ops.GradOperation(get_all=not weights, get_by_list=bool(weights), sens_param=True)

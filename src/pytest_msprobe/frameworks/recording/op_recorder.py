@@ -73,7 +73,7 @@ class BaseOpRecorder(ABC, Generic[Seen]):
         self.failure: Exception | None = None  # what our own code has raised; recording stops at it
 
     @abstractmethod
-    def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
+    def run_guarded(self, work: Callable[..., T], *args: Any) -> T | None:
         """Run some of our own work so that it is not recorded and cannot harm the model.
 
         An exception is kept in ``failure``, to be raised at the end of the check. The result is then None,

@@ -135,14 +135,14 @@ class BaseResults(ABC, Generic[Seen]):
         __tracebackhide__ = True
         enclosing = self._stack.outer
         call = OuterCall(name, compared=enclosing is not None)
-        call.padding = self._ops.quietly(self._find_padding, path, method, args, kwargs)
+        call.padding = self._ops.run_guarded(self._find_padding, path, method, args, kwargs)
         with self._running(call):
             result = method(*args, **kwargs)
         if enclosing is not None:
             enclosing.modules += call.modules
             enclosing.masks |= call.masks
         else:
-            self._ops.quietly(self._record_method, path, call, result, (args, kwargs))
+            self._ops.run_guarded(self._record_method, path, call, result, (args, kwargs))
         return result
 
     def run_compared(
@@ -159,11 +159,13 @@ class BaseResults(ABC, Generic[Seen]):
             result = function(*args, **kwargs)
         else:
             self._builder.name(scope, "output")  # a model that it calls must not take this name
-            call.padding = self._ops.quietly(self._find_padding, "", function, args, kwargs)
+            call.padding = self._ops.run_guarded(self._find_padding, "", function, args, kwargs)
             with self._running(call):
                 result = function(*args, **kwargs)
-        if not is_model or not self._ops.quietly(self._has_contents, result):
-            self._ops.quietly(self._record_outer_call, Op("output", "output", scope, "output"), call, result)
+        if not is_model or not self._ops.run_guarded(self._has_contents, result):
+            self._ops.run_guarded(
+                self._record_outer_call, Op("output", "output", scope, "output"), call, result
+            )
         return Returned(result, self._latest_masks, self._builder.options.counts)
 
     @contextmanager

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from pytest_msprobe.frameworks.torch import catalog, devices, environment, sides, weights
-from pytest_msprobe.frameworks.torch import stored_ops as dumped
+from pytest_msprobe.frameworks.torch import catalog, devices, environment, sides, stored_ops, weights
 from pytest_msprobe.frameworks.torch.capture import triton_launches
-from pytest_msprobe.frameworks.torch.capture.watch import TorchRecorder
+from pytest_msprobe.frameworks.torch.capture.recorder import TorchRecorder
 from pytest_msprobe.frameworks.torch.distributed import network
 from pytest_msprobe.frameworks.torch.environment import seeded
-from pytest_msprobe.frameworks.torch.replay.dropout import switched_off
-from pytest_msprobe.frameworks.torch.training.follower import Follower
-from pytest_msprobe.frameworks.torch.training.state import Trainee
+from pytest_msprobe.frameworks.torch.replay.dropout import dropout_switched_off
+from pytest_msprobe.frameworks.torch.training.follower import TorchFollower
+from pytest_msprobe.frameworks.torch.training.state import TorchTrainee
 
 
 class Torch:
@@ -19,9 +18,9 @@ class Torch:
 
     seeded = staticmethod(seeded)
     recorder = TorchRecorder
-    trainee = Trainee
-    follower = Follower
-    dumped = dumped
+    trainee = TorchTrainee
+    follower = TorchFollower
+    stored_ops = stored_ops
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)
     backends = staticmethod(network.backends)
@@ -37,12 +36,12 @@ class Torch:
 
     @staticmethod
     @contextmanager
-    def for_good(*, deterministic: bool, dropout: bool) -> Iterator[None]:
+    def global_settings(*, deterministic: bool, dropout: bool) -> Iterator[None]:
         with ExitStack() as stack:
             if deterministic:
                 stack.enter_context(environment.deterministic())
             if not dropout:
-                stack.enter_context(switched_off())
+                stack.enter_context(dropout_switched_off())
             yield
 
     @staticmethod
@@ -55,4 +54,4 @@ class Torch:
 
     @staticmethod
     def name_of(op: object) -> str:
-        return triton_launches.name_of(op) if triton_launches.is_kernel(op) else catalog.given(op).name
+        return triton_launches.name_of(op) if triton_launches.is_kernel(op) else catalog.describe_any(op).name

@@ -82,7 +82,7 @@ _SCRATCH = {
 
 
 @dataclass(frozen=True)
-class Function:
+class OpDescription:
     """What is known about an op, whatever it is called with.
 
     An argument is named by its position as text, by its keyword, or as "first" for whichever comes first.
@@ -92,7 +92,7 @@ class Function:
     kernel: str = ""  # The full name of its overload, if it is recorded at the level of kernels.
     native: bool = True  # It is torch's own, and so has no side effects beyond its arguments.
     foreign: bool = False  # It is neither torch's nor torch_npu's, so its name says nothing of what it does.
-    raw: bool = False  # It hands the addresses of its tensors to a kernel.
+    takes_addresses: bool = False  # It hands the addresses of its tensors to a kernel.
     partly_unseen: bool = False  # It runs code, such as a custom op's kernel, with the recorder's mode off.
     ignored: bool = False  # It is not recorded.
     constructor: bool = False  # It makes a tensor from Python data.
@@ -104,7 +104,7 @@ class Function:
     unread: frozenset[str] = frozenset()  # The arguments whose values it does not read.
     scratch: tuple[str, ...] = ()  # The outputs that are only workspace.
     family: str | None = None  # Which precision switch governs it.
-    tracks: tuple[str, ...] = ()  # The running statistics, which it writes without declaring it.
+    running_statistics: tuple[str, ...] = ()  # It writes these arguments without declaring it.
     functional: bool = False  # It is a collective that returns before its result is there.
     communicates: bool = False  # By its name or its schema, it talks to other ranks.
     overloaded: bool = False  # It is a packet whose overloads write different arguments.
@@ -125,14 +125,14 @@ class Function:
         return argument in self.writes
 
 
-def custom(name: str) -> Function:
+def describe_custom(name: str) -> OpDescription:
     """Describe a user's op, of which only the name is known."""
-    return Function(name, native=False, foreign=True, communicates=communication.names_collective(name))
+    return OpDescription(name, native=False, foreign=True, communicates=communication.names_collective(name))
 
 
-def registered(name: str, func: Any) -> Function:
+def describe_registered(name: str, func: Any) -> OpDescription:
     """Describe a function that the user asks to have recorded as one op."""
-    return dataclasses.replace(custom(name), foreign=_is_foreign(func))
+    return dataclasses.replace(describe_custom(name), foreign=_is_foreign(func))
 
 
 def _is_foreign(func: Any) -> bool:
@@ -143,15 +143,15 @@ def _is_foreign(func: Any) -> bool:
     return module.partition(".")[0] not in _OWN_PACKAGES
 
 
-def given(op: Any) -> Function:
+def describe_any(op: Any) -> OpDescription:
     """Describe any op that the user names. Unlike one that a torch mode shows us, it need not be torch's."""
     owner = getattr(op, "__self__", op)
     if isinstance(owner, type) and issubclass(owner, private.FunctionBase):
-        return custom(owner.__name__)
+        return describe_custom(owner.__name__)
     module = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
     if isinstance(op, private.OpOverload | private.OpPacket) or module.partition(".")[0] == "torch":
         return describe(getattr(op, "_opoverload", op))  # A custom_op holds the op that is dispatched.
-    return custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
+    return describe_custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
 
 
 def _running_statistics(func: Any, name: str) -> tuple[str, ...]:
@@ -200,7 +200,7 @@ def is_composite_extension(func: Any) -> bool:
     )
 
 
-def _describe_extension(op: Any, kernel_level: bool) -> Function:
+def _describe_extension(op: Any, kernel_level: bool) -> OpDescription:
     """Describe a custom op by its schema. Its name says nothing: it may be called ``split`` or ``size``."""
     schemas = _schemas(op)
     name = plain(schemas[0].name.partition("::")[2])
@@ -209,21 +209,21 @@ def _describe_extension(op: Any, kernel_level: bool) -> Function:
         writes |= {"out"}
     if name.endswith("_") and not any(map(_written_arguments, schemas)):
         writes |= {"first"}
-    return Function(
+    return OpDescription(
         name,
         str(op) if kernel_level else "",
         native=False,
         foreign=_is_foreign(op),
         writes=writes,
         unread=frozenset() if name in UPDATES_OUT else frozenset().union(*map(_out_arguments, schemas)),
-        family=environment.family(name),
-        tracks=_running_statistics(op, name),
+        family=environment.precision_family(name),
+        running_statistics=_running_statistics(op, name),
         communicates=any(map(communication.declares_collective, schemas)),
         overloaded=len(set(map(_written_arguments, schemas))) > 1,
     )
 
 
-def as_in_format_4(func: Any, function: Function) -> Function:
+def describe_as_in_format_4(func: Any, function: OpDescription) -> OpDescription:
     """Describe a custom op as goldens up to format 4 did, so that those still compare.
 
     They know what a packet writes only by its name and by the keyword ``out``.
@@ -239,7 +239,7 @@ def as_in_format_4(func: Any, function: Function) -> Function:
     return dataclasses.replace(function, writes=frozenset(writes), unread=unread)
 
 
-def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
+def describe_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpDescription:
     """Describe the overload that a packet chooses for these arguments."""
     try:
         with private.no_function_modes():
@@ -250,25 +250,25 @@ def of_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> F
 
 
 @lru_cache(maxsize=4096)
-def describe(func: Any, kernel_level: bool = False) -> Function:
+def describe(func: Any, kernel_level: bool = False) -> OpDescription:
     """Describe a function that a torch function mode, or with ``kernel_level`` a dispatch mode, is shown."""
     if is_extension(func):
         return _describe_extension(func, kernel_level)
     if inspect.isfunction(func) and _is_foreign(func):  # A library's function calls handle_torch_function.
-        return dataclasses.replace(custom(func.__name__), partly_unseen=True)
+        return dataclasses.replace(describe_custom(func.__name__), partly_unseen=True)
     name = getattr(func, "__name__", type(func).__name__)
     if _is_c10d_collective(func):
         # Collectives are recorded at a lower level, which sees DDP's collectives too.
-        return Function(name, ignored=True)
+        return OpDescription(name, ignored=True)
     if name == "__get__":
         name = getattr(func.__self__, "__name__", "")
         if name not in _TENSOR_PROPERTIES:
-            return Function(name, ignored=True)
+            return OpDescription(name, ignored=True)
     is_overload = isinstance(func, private.OpOverload)
     name = plain(func.overloadpacket.__name__ if is_overload else name)
     native = _is_native(func)
     writes, unread = _written_and_unread(func, name)
-    return Function(
+    return OpDescription(
         name=name,
         kernel=str(func) if is_overload and kernel_level else "",
         native=native,
@@ -281,8 +281,8 @@ def describe(func: Any, kernel_level: bool = False) -> Function:
         writes=frozenset(writes),
         unread=frozenset(unread),
         scratch=_SCRATCH.get(name, ()),
-        family=environment.family(name),
-        tracks=_running_statistics(func, name),
+        family=environment.precision_family(name),
+        running_statistics=_running_statistics(func, name),
         functional=isinstance(func, private.OpOverload | private.OpPacket) and "c10d_functional" in str(func),
         communicates=not native and not isinstance(func, private.HigherOrderOp),
         linear=native and name in _LINEAR,

@@ -113,7 +113,7 @@ def deterministic() -> Iterator[None]:
         yield
 
 
-def family(op: str) -> str | None:
+def precision_family(op: str) -> str | None:
     """Return which precision switch governs the op: "matmul", "conv", "rnn", or None."""
     return next((name for name, pattern in _PRECISION_FAMILIES.items() if pattern.search(op)), None)
 
@@ -153,7 +153,7 @@ def precision_switches(op: str, device: str) -> tuple[str, ...]:
 
     Defaults are spelled out too, since they differ between releases and between chips.
     """
-    kind = family(op)
+    kind = precision_family(op)
     device = device.partition(":")[0]
     if kind is None or device not in ("cuda", "npu"):
         return ()

@@ -19,14 +19,14 @@ _MOST_DENSE_ELEMENTS = 1 << 26  # A larger sparse tensor is not made dense.
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def name_of(dtype: torch.dtype) -> str:
+def name_of_dtype(dtype: torch.dtype) -> str:
     """Return a dtype's name, without "torch."."""
     return _DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
     """Return the name of the dtype in which a tensor is read. A quantized one is read as float32."""
-    return "float32" if tensor.is_quantized else name_of(tensor.dtype)
+    return "float32" if tensor.is_quantized else name_of_dtype(tensor.dtype)
 
 
 def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
@@ -230,7 +230,7 @@ def read_as_in_format_4(tensor: torch.Tensor) -> Array | None:
     return read(tensor)
 
 
-def like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+def view_on_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """Return a tensor that views ``storage`` in the same way as ``tensor`` views its own."""
     view = torch.empty(0, dtype=tensor.dtype, device=storage.device)
     view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 
 
-def copied(model: nn.Module, made: dict[int, Any], check: str) -> nn.Module:
+def copy_model(model: nn.Module, made: dict[int, Any], check: str) -> nn.Module:
     """Return a deep copy of a model, for the check that ``check`` names in an error.
 
     ``made`` holds copies that exist already, by the id() of their originals.
@@ -73,7 +73,7 @@ class _SideCopier:
 
     def _module(self, original: nn.Module) -> nn.Module:
         """Copy a module to this side's device and dtype, without its gradients."""
-        model = copied(original, {}, "compare()")
+        model = copy_model(original, {}, "compare()")
         for module in model.modules():  # Module.to leaves plain tensor attributes behind.
             own = vars(module)
             own |= {
@@ -112,7 +112,7 @@ def prepare(
     return copier.modules[0] if len(copier.modules) == 1 else copier.modules, step
 
 
-def copied_arguments(
+def copy_arguments(
     args: Sequence[Any], kwargs: Mapping[str, Any], writes: bool
 ) -> tuple[list[Any], dict[str, Any]]:
     """Copy a call's arguments, with the strides, offsets and aliasing of their tensors.

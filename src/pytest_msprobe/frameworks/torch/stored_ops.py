@@ -56,7 +56,7 @@ def function(stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any
             and found in _tensor_functions()
             and not _NO_ARITHMETIC.search(name)
         ):
-            return None if catalog.given(found).ignored else found
+            return None if catalog.describe_any(found).ignored else found
     return None
 
 

@@ -10,7 +10,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.frameworks.torch.unwatched import aside
+from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
 
 # What an uninitialised wrapper is filled with. The float is as low as a mask, and masks are measured apart
 # from the other elements.
@@ -132,7 +132,7 @@ def parts_of(wrapper: torch.Tensor) -> list[torch.Tensor]:
     activations. With no plain form, it is all its inner tensors.
     """
     # In the recorder's thread, the class's own methods are turned off.
-    plain, rest = aside(lambda: _convert_to_plain(wrapper))
+    plain, rest = run_unwatched(lambda: _convert_to_plain(wrapper))
     if plain is None:
         return rest
     if hasattr(wrapper, "__tensor_flatten__"):
@@ -144,11 +144,11 @@ def plain_form(wrapper: torch.Tensor) -> torch.Tensor | None:
     """Return a tensor that can stand for the wrapper in any op, or None if it holds more, as a mask."""
     if len(inner_tensors(wrapper)) > 1 and type(wrapper).dequantize is torch.Tensor.dequantize:
         return None
-    plain, rest = aside(lambda: _convert_to_plain(wrapper))
+    plain, rest = run_unwatched(lambda: _convert_to_plain(wrapper))
     return None if rest else plain
 
 
-def fill_new(wrapper: torch.Tensor) -> None:
+def fill_uninitialised(wrapper: torch.Tensor) -> None:
     """Fill a wrapper that ``empty`` has made with one number, so that its junk is not recorded."""
 
     def fill() -> None:
@@ -157,4 +157,4 @@ def fill_new(wrapper: torch.Tensor) -> None:
                 _FLOAT_FILL if wrapper.is_floating_point() and wrapper.element_size() > 1 else _OTHER_FILL
             )
 
-    aside(fill)
+    run_unwatched(fill)

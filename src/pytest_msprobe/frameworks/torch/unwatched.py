@@ -12,11 +12,11 @@ from pytest_msprobe.frameworks.torch.environment import preserved_generators
 T = TypeVar("T")
 
 
-class AsideThread(threading.Thread):
+class UnwatchedThread(threading.Thread):
     """The thread in which our own torch work runs. Recorders ignore threads of this class."""
 
 
-def aside(work: Callable[[], T]) -> T:
+def run_unwatched(work: Callable[[], T]) -> T:
     """Call ``work`` with torch in its default state and recording off, wait, and return its result.
 
     It runs in a new thread, because modes, autocast, grad mode and transforms all belong to a thread, and a
@@ -38,7 +38,7 @@ def aside(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome["error"] = error
 
-    thread = AsideThread(target=run, name="pytest-msprobe")
+    thread = UnwatchedThread(target=run, name="pytest-msprobe")
     thread.start()
     thread.join()
     if "error" in outcome:

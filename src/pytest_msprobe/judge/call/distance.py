@@ -23,7 +23,7 @@ MISROUNDED = 1 / 32  # so few elements, one unit off each, cannot add up to a wr
 
 
 @dataclass(frozen=True)
-class Rounding:
+class AllowedRounding:
     """What any sound kernel may do to one output, besides rounding it correctly."""
 
     dtype: str
@@ -88,7 +88,7 @@ def gap(ours: Array, theirs: Array | float) -> Array:
     return found
 
 
-def within_rounding(ours: Array, exact: Array, rounding: Rounding) -> float | None:
+def within_rounding(ours: Array, exact: Array, rounding: AllowedRounding) -> float | None:
     """The relative error of an output that plainly passes; None if it needs a closer look.
 
     In a half type, that is an output whose elements are nearly all the correctly rounded ones.

@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, Rounding, gap, wide
-from pytest_msprobe.judge.call.output import Answers, Sound
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Subject, Way
+from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.output import AcceptableAnswer, Answers
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall, Way
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
@@ -30,10 +30,10 @@ _BASELINE = "the baseline's own error in this dtype"
 _CONDITIONING = "the effect of rounding on these inputs"
 
 
-class Margin:
+class RoundingExperiments:
     """Reruns one call in several ways, to measure how far a correct kernel can be from float64."""
 
-    def __init__(self, op: Op, subject: Subject) -> None:
+    def __init__(self, op: Op, subject: ReplayableCall) -> None:
         self._op = op
         self._subject = subject
         self._runs: dict[object, Arrays] = {}
@@ -48,21 +48,21 @@ class Margin:
         if self._repeatable is None:
             try:
                 again = self._subject.redo(way)
-            except NotRedone:
+            except CannotReplay:
                 again = {}
             self._repeatable = all(slot in again and _repeats(again[slot], exact[slot]) for slot in exact)
         return self._repeatable
 
-    def sound(self, slot: str, rounding: Rounding, *, plain: bool = True) -> Answers:
+    def sound(self, slot: str, rounding: AllowedRounding, *, plain: bool = True) -> Answers:
         """Answers that are as right as a kernel can be asked to be, the likeliest explanations first."""
         in_half = rounding.is_half or bool(self._op.autocast)
         slack = HALF_SLACK if in_half else SLACK
         if plain and in_half:
-            yield Sound(_PLAIN, self._run("plain", "plain").get(slot), slack)
+            yield AcceptableAnswer(_PLAIN, self._run("plain", "plain").get(slot), slack)
         if self._subject.independent or not plain:
-            yield Sound(_BASELINE, self.own(slot), slack)
+            yield AcceptableAnswer(_BASELINE, self.own(slot), slack)
         if any(isinstance(value, float) for value in self._op.arguments.values()):
-            yield Sound(SCALARS, self._run("scalars", "scalars").get(slot), slack)
+            yield AcceptableAnswer(SCALARS, self._run("scalars", "scalars").get(slot), slack)
         if Trait.DEFINED_AT_JUMPS not in traits_of(self._op.op) and not self._counts_whole_numbers():
             yield from self._conditioning(slot, rounding)
         if not plain:
@@ -70,14 +70,14 @@ class Margin:
         if slot not in self._run("plain", "plain"):
             yield from self._without_a_plain_form(slot, rounding, slack)
             for seed in range(self._draws if self._subject.independent else 0):
-                yield self._nearby(slot, rounding, "own", Sound(_BASELINE, None, slack), seed)
+                yield self._nearby(slot, rounding, "own", AcceptableAnswer(_BASELINE, None, slack), seed)
             return
         if self._op.generator:  # its reference keeps its dtype, and so shows no rounding
             yield from self._without_a_plain_form(slot, rounding, slack)
         if not in_half:
-            yield Sound(_PLAIN, self._run("plain", "plain")[slot], slack)
+            yield AcceptableAnswer(_PLAIN, self._run("plain", "plain")[slot], slack)
         for seed in range(self._draws):
-            yield self._nearby(slot, rounding, "plain", Sound(_PLAIN, None, slack), seed)
+            yield self._nearby(slot, rounding, "plain", AcceptableAnswer(_PLAIN, None, slack), seed)
 
     def of_own_steps(self, slot: str) -> list[Array]:
         """The answers that differ only in how the op's own steps are rounded."""
@@ -94,7 +94,7 @@ class Margin:
     def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
         if key not in self._runs:
             self._runs[key] = {}
-            with suppress(NotRedone):
+            with suppress(CannotReplay):
                 self._runs[key] = self._subject.redo(way, inputs)
         return self._runs[key]
 
@@ -127,20 +127,22 @@ class Margin:
             slot
         )
 
-    def _conditioning(self, slot: str, rounding: Rounding) -> Answers:
+    def _conditioning(self, slot: str, rounding: AllowedRounding) -> Answers:
         """What the rounding of float32 arithmetic does where sums cancel, and near jumps."""
         unit = min(rounding.eps or EPS32, EPS32)
         # Rounding each partial sum does more harm than rounding each input.
         size = unit * (8 + 2 * math.sqrt(rounding.terms)) / 3
         for draw in range(self._draws):
-            yield Sound(_CONDITIONING, self._precisely_nudged(slot, size, draw // 2, (-1) ** draw))
+            yield AcceptableAnswer(_CONDITIONING, self._precisely_nudged(slot, size, draw // 2, (-1) ** draw))
         size = unit * limits.partial_sums(rounding.terms)
         raised = {name: x + size * np.abs(x) for name, x in self._nudged(0.0, 0).items()}
-        yield Sound(
+        yield AcceptableAnswer(
             "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
         )
 
-    def _nearby(self, slot: str, rounding: Rounding, way: Way, kind: Sound, seed: int) -> Sound:
+    def _nearby(
+        self, slot: str, rounding: AllowedRounding, way: Way, kind: AcceptableAnswer, seed: int
+    ) -> AcceptableAnswer:
         """Another sample of one kind of sound error, from inputs whose last bits are changed."""
         key = (rounding.eps, seed)
         inputs = {}
@@ -155,13 +157,13 @@ class Margin:
         exact = self._run(("precise", key), "precise", inputs).get(slot)
         return kind._replace(answer=None if exact is None else answer, exact=exact)
 
-    def _without_a_plain_form(self, slot: str, rounding: Rounding, slack: float) -> Answers:
+    def _without_a_plain_form(self, slot: str, rounding: AllowedRounding, slack: float) -> Answers:
         """A kernel whose steps are unknown may be the exact op on inputs that are off in their last bit."""
         eps = max(rounding.eps, eps_of(self._op.autocast))
         if eps <= EPS32 or Trait.DEFINED_AT_JUMPS in traits_of(self._op.op):
             return
         for draw in range(self._draws):
-            yield Sound(
+            yield AcceptableAnswer(
                 _CONDITIONING,
                 self._precisely_nudged(slot, eps if self._op.generator else eps / 2, draw // 2, (-1) ** draw),
                 slack,

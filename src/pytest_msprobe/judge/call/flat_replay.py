@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pytest_msprobe.judge.call.distance import SHORT_TAIL, TAIL, wide
-from pytest_msprobe.judge.call.judge import Examination
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Opaque, Subject, Way
+from pytest_msprobe.judge.call.judge import CallJudge
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Opaque, ReplayableCall, Way
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace
@@ -19,7 +19,7 @@ from pytest_msprobe.trace.slots import written_slot
 T = TypeVar("T")
 
 
-class Recorded(Protocol):
+class RecordedCall(Protocol):
     """A call with its tensors. Arrays are flat float64, in logical order, and keyed by slot."""
 
     def inputs(self) -> Arrays:
@@ -27,31 +27,31 @@ class Recorded(Protocol):
 
     def outputs(self) -> Arrays: ...
 
-    def aside(self, work: Callable[[], T]) -> T:
+    def run_unwatched(self, work: Callable[[], T]) -> T:
         """Run out of sight of every recorder, and without a trace in the test's own state."""
 
 
-class Witness:
+class FlatReplay:
     """Reruns one recorded call for the judge of a run, with all arrays flat and in float64.
 
-    ``on_baseline`` gives the same call as a subject of the check, or raises NotRedone.
+    ``on_baseline`` gives the same call as a ``ReplayableCall``, or raises CannotReplay.
     """
 
-    def __init__(self, call: Recorded, on_baseline: Callable[[], Subject]) -> None:
+    def __init__(self, call: RecordedCall, on_baseline: Callable[[], ReplayableCall]) -> None:
         self.call = call
         self._on_baseline = on_baseline
         self.inputs = call.inputs
         self.outputs = call.outputs
 
     @cached_property
-    def _subject(self) -> Subject:
+    def _subject(self) -> ReplayableCall:
         return self._on_baseline()
 
     def is_opaque(self) -> bool:
         """Whether it cannot be run again until the user gives it a reference."""
         try:
             self._on_baseline()
-        except NotRedone as reason:
+        except CannotReplay as reason:
             return isinstance(reason, Opaque)
         return False
 
@@ -62,16 +62,16 @@ class Witness:
             try:
                 with np.errstate(all="ignore"):
                     return work()
-            except NotRedone:
+            except CannotReplay:
                 return None
 
-        return self.call.aside(guarded)
+        return self.call.run_unwatched(guarded)
 
-    def examination(self, op: Op, trace: Trace) -> Examination:
+    def examination(self, op: Op, trace: Trace) -> CallJudge:
         """The check of the call on its own inputs. Make it and use it within ``attempt``."""
         has_hashes = trace.options.get("summaries") != "device"
         tail = SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
-        return Examination(
+        return CallJudge(
             op, trace.values, self._on_baseline(), RuleBook((), ""), as_recorded=has_hashes, tail=tail
         )
 
@@ -90,7 +90,7 @@ class Witness:
             if slot in forms and (slot in inputs or forms[slot].dtype.name in FLOATS):
                 given[slot] = _shaped(flat, forms[slot])
         found = dict(subject.redo(way, given))
-        for slot in self._subject.strays():  # an argument that this run left alone
+        for slot in self._subject.undeclared_writes():  # an argument that this run left alone
             if slot in forms:
                 found.setdefault(written_slot(slot), given.get(slot, forms[slot]))
         return {slot: wide(array) for slot, array in found.items()}
@@ -99,5 +99,5 @@ class Witness:
 def _shaped(flat: Array, like: Array) -> Array:
     paired = flat.view(np.complex128) if like.dtype.kind == "c" else flat
     if paired.size != like.size:
-        raise NotRedone("it cannot be given a tensor of another size")
+        raise CannotReplay("it cannot be given a tensor of another size")
     return paired.reshape(like.shape)

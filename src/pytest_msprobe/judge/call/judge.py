@@ -12,10 +12,10 @@ import numpy as np
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call import ambiguous_ops, distance, screening
-from pytest_msprobe.judge.call.distance import Rounding, wide
-from pytest_msprobe.judge.call.experiments import SCALARS, Margin
-from pytest_msprobe.judge.call.output import Answers, Floats, judge_discrete
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Outcome, Subject, Way, WrongDraws
+from pytest_msprobe.judge.call.distance import AllowedRounding, wide
+from pytest_msprobe.judge.call.experiments import SCALARS, RoundingExperiments
+from pytest_msprobe.judge.call.output import Answers, FloatOutput, judge_discrete
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Outcome, ReplayableCall, Way, WrongDraws
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
@@ -42,10 +42,10 @@ _FEW_UPDATES = 32  # among fewer changed elements, a few that round the other wa
 _DTYPE = re.compile(r"<(torch|mindspore)\.")  # as an argument
 
 
-class Examination:
+class CallJudge:
     """Judges one call on its own inputs, against a rerun in float64.
 
-    Use it with recording paused. Its methods raise ``NotRedone`` if the call cannot be rerun.
+    Use it with recording paused. Its methods raise ``CannotReplay`` if the call cannot be rerun.
 
     ``values`` are those of the op's trace. ``as_recorded`` says that the call's inputs should still be the
     recorded ones, which they are not if the call was made anew with others.
@@ -57,7 +57,7 @@ class Examination:
         self,
         op: Op,
         values: Values,
-        subject: Subject,
+        subject: ReplayableCall,
         rules: RuleBook,
         *,
         as_recorded: bool = True,
@@ -70,7 +70,7 @@ class Examination:
         self._forms = {slot: values[index] for slot, index in (op.inputs | op.outputs).items()}
         self._blank = [slot for slot, index in op.outputs.items() if values[index].origin == "blank"]
         self._recorded = {slot: values[index] for slot, index in op.inputs.items()} if as_recorded else {}
-        self._margin = Margin(op, subject)
+        self._margin = RoundingExperiments(op, subject)
         self._tail = tail
         self.answers = dict(subject.answers())
 
@@ -83,7 +83,7 @@ class Examination:
         """The outputs that a screening shows to be right, which spares the rerun of a large call."""
         if not screening.is_worthwhile(self.answers, self._subject.arguments()):
             return {}
-        if not all(self._subject.strays().values()):
+        if not all(self._subject.undeclared_writes().values()):
             return {}
         roundings = {
             slot: self._rounding(ours)
@@ -106,7 +106,7 @@ class Examination:
                 ):
                     return {}
                 worst |= {s: o for s, o in found.items() if s not in worst or o.error > worst[s].error}
-        except NotRedone:
+        except CannotReplay:
             return {}
         return worst
 
@@ -124,12 +124,16 @@ class Examination:
             return found | {slot: self._cleared[slot] for slot in wanted}
         if misdrawn := self._misdrawn():
             return found | dict.fromkeys(wanted, misdrawn)
-        strays = {written_slot(slot): known for slot, known in self._subject.strays().items()}
-        unwanted = [slot for slot in strays if slot in wanted and slot not in self._exact]
-        if overwritten := [slot for slot in unwanted if not (strays[slot] and self._only_rounded(slot))]:
+        undeclared_writes = {
+            written_slot(slot): known for slot, known in self._subject.undeclared_writes().items()
+        }
+        unwanted = [slot for slot in undeclared_writes if slot in wanted and slot not in self._exact]
+        if overwritten := [
+            slot for slot in unwanted if not (undeclared_writes[slot] and self._only_rounded(slot))
+        ]:
             return {slot: _overwritten(slot) for slot in overwritten}
-        if not all(strays.values()):
-            raise NotRedone(_NO_COPY)
+        if not all(undeclared_writes.values()):
+            raise CannotReplay(_NO_COPY)
         absent = [slot for slot in self._exact if slot not in self.answers and slot not in self._blank]
         for slot in absent:
             if (stand_in := self._stand_in(slot)) is not None:
@@ -149,8 +153,8 @@ class Examination:
         """Judge the elements of one output."""
         if slot not in self.answers or slot in self._blank:
             return Outcome(None, UNSPECIFIED)
-        if not all(self._subject.strays().values()):
-            raise NotRedone(_NO_COPY)
+        if not all(self._subject.undeclared_writes().values()):
+            raise CannotReplay(_NO_COPY)
         found = self._cleared.get(slot) or self._judge(slot)
         if found.failed:
             self._require_one_answer()
@@ -176,7 +180,7 @@ class Examination:
         try:
             other = self._subject.redo("other code").get(slot)
             exact = self._exact[slot]
-        except NotRedone:
+        except CannotReplay:
             return False
         if other is None or other.shape != exact.shape:
             return False
@@ -239,15 +243,15 @@ class Examination:
         for slot, array in self._subject.arguments().items():
             then = self._recorded[slot].summary if slot in self._changed_inputs else None
             if then is not None and then.digest != digest(flatten(array), self._recorded[slot].dtype):
-                raise NotRedone("one of its inputs has been overwritten since it was read")
+                raise CannotReplay("one of its inputs has been overwritten since it was read")
 
     def _require_one_answer(self) -> None:
         op = self._op
         first = next(iter(self._subject.arguments().values()), None)
         if op.phase == "backward" and Trait.FREE_SIGN in traits_of(op.op):
-            raise NotRedone("its gradient depends on the free sign of its vectors")
+            raise CannotReplay("its gradient depends on the free sign of its vectors")
         if Trait.LAYER_NORM in traits_of(op.op) and first is not None and first.shape[-1:] == (1,):
-            raise NotRedone("it normalises single elements, which leaves nothing but rounding")
+            raise CannotReplay("it normalises single elements, which leaves nothing but rounding")
 
     def _rule(self, slot: str) -> Rule | None:
         return self._rules.for_op(self._op, self.answers[slot].dtype.name)
@@ -255,7 +259,7 @@ class Examination:
     def _ignores(self, slot: str) -> bool:
         return self._rules.ignores(self._op, self.answers[slot].dtype.name)
 
-    def _rounding(self, ours: Array) -> Rounding:
+    def _rounding(self, ours: Array) -> AllowedRounding:
         op = self._op
         dtype = ours.dtype.name
         eps = max(eps_of(dtype), eps_of(op.precision))
@@ -273,7 +277,7 @@ class Examination:
         terms = limits.terms(given, ours)
         if Trait.HIDDEN_SUM in traits_of(op.op):
             terms = max([terms, *(size for array in given for size in array.shape)])
-        return Rounding(dtype, eps, terms, eps_of(op.precision), self._tail)
+        return AllowedRounding(dtype, eps, terms, eps_of(op.precision), self._tail)
 
     def _may_be_cast_from(self, narrow: str, ours: Array) -> bool:
         """Whether an output may have been computed in a half type. Another device has its own cast lists."""
@@ -284,7 +288,7 @@ class Examination:
             sample.astype(numpy_dtype(narrow)), sample, equal_nan=True
         )
 
-    def _sound(self, slot: str, rounding: Rounding) -> Answers:
+    def _sound(self, slot: str, rounding: AllowedRounding) -> Answers:
         if self._margin.is_repeatable(self._exact, self._way):
             yield from self._margin.sound(slot, rounding)
 
@@ -331,18 +335,20 @@ class Examination:
         coarsest = max((eps_of(x.dtype.name) for x in self._subject.arguments().values()), default=0)
         return coarsest > 0 and eps_of(ours.dtype.name) > max(coarsest, eps_of("float32"))
 
-    def _closely(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
+    def _closely(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
         sound = self._sound(slot, rounding)
         if rounding.dtype not in FLOATS:
             return judge_discrete(ours, exact, sound)
         return self._floats(ours, exact, rounding).judge(sound)
 
-    def _floats(self, ours: Array, exact: Array, rounding: Rounding) -> Floats:
+    def _floats(self, ours: Array, exact: Array, rounding: AllowedRounding) -> FloatOutput:
         got = wide(ours)
         want = distance.overflowed(wide(exact), got, rounding.dtype, self._subject.saturates)
-        return Floats(got, want, ours.shape, rounding)
+        return FloatOutput(got, want, ours.shape, rounding)
 
-    def _as_another_right_answer(self, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
+    def _as_another_right_answer(
+        self, ours: Array, exact: Array, rounding: AllowedRounding
+    ) -> Outcome | None:
         first = next(iter(self._subject.arguments().values()), None)
         discrete = rounding.dtype not in FLOATS
         got, want = ambiguous_ops.canonical(self._op, first, ours, exact, discrete)
@@ -357,7 +363,7 @@ class Examination:
             outcome = self._floats(got, want, loose).outcome()
         return None if outcome.failed else outcome
 
-    def _lost_update(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome | None:
+    def _lost_update(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome | None:
         """An optimizer's step can weigh less than the rounding of the tensor that it goes into."""
         before = self._subject.arguments().get(argument_slot(slot)) if is_written_slot(slot) else None
         if before is None or ours.dtype.name not in FLOATS or Trait.OVERWRITES in traits_of(self._op.op):
@@ -392,7 +398,7 @@ class Examination:
         )
 
     def _wrong_update(
-        self, slot: str, before: Array, ours: Array, exact: Array, rounding: Rounding
+        self, slot: str, before: Array, ours: Array, exact: Array, rounding: AllowedRounding
     ) -> Outcome | None:
         """An op that is off by half of its own update is wrong, however small that is."""
         want = rounding.rounded(exact)
@@ -410,7 +416,9 @@ class Examination:
         detail = f"it should change its argument by {norm(update) / size:.1e}"
         return Outcome(ruling, detail, cause="kernel", error=ruling.error, want=want, limit=ruling.limit)
 
-    def _by_rule(self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
+    def _by_rule(
+        self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: AllowedRounding
+    ) -> Outcome:
         got = wide(ours)
         want = wide(exact)
         if rounding.dtype in FLOATS:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_msprobe.judge.call.bias import Bias, biases, bits_used
-from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, Rounding, groups, same, wide
+from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, AllowedRounding, groups, same, wide
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import OUTLIERS, Ruling
 from pytest_msprobe.trace.dtypes import eps_of
@@ -22,7 +22,7 @@ _TAIL = 3.0  # the worst of many elements is this much further off than the norm
 _BIAS = 0.1  # in epsilons: what a fast exp or erf, which is good enough for a half type, may be biased by
 
 
-class Sound(NamedTuple):
+class AcceptableAnswer(NamedTuple):
     """An answer that is as right as a kernel can be asked to be."""
 
     source: str
@@ -31,7 +31,7 @@ class Sound(NamedTuple):
     exact: Array | None = None  # its own reference, if it comes from slightly different inputs
 
 
-Answers = Iterator[Sound]
+Answers = Iterator[AcceptableAnswer]
 
 
 def judge_discrete(ours: Array, exact: Array, answers: Answers) -> Outcome:
@@ -50,10 +50,10 @@ def judge_discrete(ours: Array, exact: Array, answers: Answers) -> Outcome:
     )
 
 
-class Floats:
+class FloatOutput:
     """One floating-point output. Arrays are flat float64."""
 
-    def __init__(self, ours: Array, exact: Array, shape: tuple[int, ...], rounding: Rounding) -> None:
+    def __init__(self, ours: Array, exact: Array, shape: tuple[int, ...], rounding: AllowedRounding) -> None:
         self.ours = ours
         self.exact = exact
         self._shape = shape
@@ -63,7 +63,7 @@ class Floats:
         self._groups = [_Group(ours, exact, members, shape, rounding) for members in groups(exact, finite)]
         self._bits: int | None = None  # the fewest that a sound answer uses
         if rounding.is_half:
-            self.widen(Sound("rounding", rounding.rounded(exact), HALF_SLACK))
+            self.widen(AcceptableAnswer("rounding", rounding.rounded(exact), HALF_SLACK))
 
     def judge(self, answers: Answers) -> Outcome:
         """Take sound answers into account, one at a time, until it passes or they run out."""
@@ -73,7 +73,7 @@ class Floats:
             outcome = self.outcome()
         return outcome
 
-    def widen(self, sound: Sound) -> None:
+    def widen(self, sound: AcceptableAnswer) -> None:
         if sound.answer is None or (answer := wide(sound.answer)).size != self.ours.size:
             return
         exact = self.exact if sound.exact is None else wide(sound.exact)
@@ -135,7 +135,7 @@ class _Group:
     """The elements of an output that are measured together: its masks, or all the others."""
 
     def __init__(
-        self, ours: Array, exact: Array, members: Array, shape: tuple[int, ...], rounding: Rounding
+        self, ours: Array, exact: Array, members: Array, shape: tuple[int, ...], rounding: AllowedRounding
     ) -> None:
         self._ours = ours
         self._exact = exact
@@ -173,7 +173,7 @@ class _Group:
             self._weights = members / (size + typical) / math.sqrt(self._count)
             self._weighted_limit = arithmetic * norm((size + mean) * self._weights)
 
-    def widen(self, error: Array, sound: Sound) -> None:
+    def widen(self, error: Array, sound: AcceptableAnswer) -> None:
         error = np.where(self._members, error, 0.0)
         self._spread = np.maximum(self._spread, sound.slack * np.abs(error))
         jumps = np.abs(error) > self._jump_ratio * self._of_element

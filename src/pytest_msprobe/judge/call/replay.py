@@ -27,7 +27,7 @@ Way = Literal[
 LEAST_WEIGHT = 0.7  # of an element in a folded sum
 
 
-class Piece(NamedTuple):
+class OutputPart(NamedTuple):
     """A part of one output, with its reference."""
 
     slot: str
@@ -39,19 +39,19 @@ class Piece(NamedTuple):
     before: Array | None = None  # if the output is an argument that was written
 
 
-class NotRedone(Exception):
+class CannotReplay(Exception):
     """The call cannot be done again in that way; the message says why."""
 
 
-class Opaque(NotRedone):
+class Opaque(CannotReplay):
     """The call hands its tensors to a kernel by address, and has no reference."""
 
 
-class WrongDraws(NotRedone):
+class WrongDraws(CannotReplay):
     """Chance cannot explain the random numbers that the call has drawn; the message says how they are off."""
 
 
-class Subject(Protocol):
+class ReplayableCall(Protocol):
     """One recorded call that can be rerun on the baseline, in float64 or in other ways.
 
     Arrays are keyed by slot, and keep their shape and dtype.
@@ -75,7 +75,7 @@ class Subject(Protocol):
     def answers(self) -> Arrays:
         """What it returned, and the arguments that it changed."""
 
-    def strays(self) -> Mapping[str, bool]:
+    def undeclared_writes(self) -> Mapping[str, bool]:
         """The arguments that it changed unannounced, and whether their old values are still known."""
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
@@ -85,19 +85,22 @@ class Subject(Protocol):
         """The arguments that a rerun of the backward pass changes."""
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
-        """With some inputs replaced by float64 arrays. Raises NotRedone."""
+        """With some inputs replaced by float64 arrays. Raises CannotReplay."""
 
-    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
+    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[OutputPart]:
         """Cheap references for those of ``slots`` that have one. ``rough`` allows rough pieces.
 
-        Raises NotRedone, and the pieces so far are then void.
+        Raises CannotReplay, and the pieces so far are then void.
         """
 
-    def parts(self) -> Iterator[Subject]:
-        """Smaller calls that together give all its outputs, if it is huge and has such. Raises NotRedone."""
+    def parts(self) -> Iterator[ReplayableCall]:
+        """Smaller calls that together give all its outputs, if it is huge and has such.
 
-    def altered(self, arguments: Mapping[str, Any], op: str) -> Subject:
-        """The call with some of a golden's arguments, or with ``op`` in its place. Raises NotRedone."""
+        Raises CannotReplay.
+        """
+
+    def altered(self, arguments: Mapping[str, Any], op: str) -> ReplayableCall:
+        """The call with some of a golden's arguments, or with ``op`` in its place. Raises CannotReplay."""
 
 
 @dataclass(frozen=True)

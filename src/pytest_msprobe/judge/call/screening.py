@@ -11,9 +11,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import HALF_SLACK, MISROUNDED, Rounding, gap
-from pytest_msprobe.judge.call.output import Floats
-from pytest_msprobe.judge.call.replay import LEAST_WEIGHT, Arrays, NotRedone, Outcome, Piece, Subject
+from pytest_msprobe.judge.call.distance import HALF_SLACK, MISROUNDED, AllowedRounding, gap
+from pytest_msprobe.judge.call.output import FloatOutput
+from pytest_msprobe.judge.call.replay import (
+    LEAST_WEIGHT,
+    Arrays,
+    CannotReplay,
+    Outcome,
+    OutputPart,
+    ReplayableCall,
+)
 from pytest_msprobe.judge.limits import OUTLIERS, Ruling
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_ABOVE, MASK_BELOW, is_mask, norm
@@ -27,7 +34,7 @@ _LEAST_SQUARED = 1e-17  # the square of a smaller float32 number may be lost
 _RUN = 1 << 13
 
 
-def clear(subject: Subject, roundings: Mapping[str, Rounding]) -> dict[str, Outcome]:
+def clear(subject: ReplayableCall, roundings: Mapping[str, AllowedRounding]) -> dict[str, Outcome]:
     """The outcomes of those outputs in ``roundings`` that are plainly right."""
     # In a sum of coarse elements, rounding would hide a wrong one.
     may_fold = not any(rounding.is_half for rounding in roundings.values())
@@ -42,7 +49,7 @@ def clear(subject: Subject, roundings: Mapping[str, Rounding]) -> dict[str, Outc
         try:
             if not all(sums[piece.slot].add(piece) for piece in pieces if piece.slot in sums):
                 break
-        except NotRedone:
+        except CannotReplay:
             break
         cleared |= {slot: outcome for slot in sums if (outcome := sums[slot].outcome()) is not None}
         doubtful = [slot for slot in sums if slot not in cleared and sums[slot].rough]
@@ -56,7 +63,7 @@ def is_worthwhile(*tensors: Arrays) -> bool:
 class _Sums:
     """What has been measured of one output so far."""
 
-    def __init__(self, ours: Array, rounding: Rounding) -> None:
+    def __init__(self, ours: Array, rounding: AllowedRounding) -> None:
         self._ours = ours
         self._rounding = rounding
         self.rough = False
@@ -68,7 +75,7 @@ class _Sums:
         self._update = self._off = 0.0  # the squares of the change that is due, and of the error in it
         self._half = _HalfSums(ours, rounding) if rounding.is_half and rounding.dtype in FLOATS else None
 
-    def add(self, piece: Piece) -> bool:
+    def add(self, piece: OutputPart) -> bool:
         """False if the piece alone makes the output a suspect."""
         ours = piece.ours
         exact = piece.exact
@@ -181,7 +188,7 @@ class _Sums:
 class _HalfSums:
     """What only a half type needs: its limits come from the error of the correctly rounded result."""
 
-    def __init__(self, ours: Array, rounding: Rounding) -> None:
+    def __init__(self, ours: Array, rounding: AllowedRounding) -> None:
         self._rounding = rounding
         self._total = ours.size
         self._misrounded = 0
@@ -223,7 +230,7 @@ class _HalfSums:
             return False
         # The full check too looks for a wrong scale, an offset and lost bits in a sample of this size.
         ours, exact = (np.concatenate(side) for side in zip(*self._sample, strict=True))
-        return not Floats(ours, exact, ours.shape, rounding).outcome().failed
+        return not FloatOutput(ours, exact, ours.shape, rounding).outcome().failed
 
 
 def _median_size(ours: Array) -> float | None:

@@ -12,11 +12,11 @@ from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.verdict import Coverage, Finding, Row, Verdict, Worst
+from pytest_msprobe.judge.verdict import Coverage, Finding, Row, Verdict, WorstCall
 from pytest_msprobe.trace.records import Op, Value
 
 
-class Tally:
+class CallTally:
     """Sums up the outcomes of many calls: one finding for each faulty op, and one row for each call site."""
 
     def __init__(self) -> None:
@@ -62,7 +62,9 @@ class Tally:
         finding = self._findings.fault_by_key[op.op, op.phase]
         finding.count += 1
         if finding.worst is None or outcome.error > finding.worst.error:
-            finding.worst = Worst(op.name, op.location, f"{slot} {values[slot].describe()}", outcome.error)
+            finding.worst = WorstCall(
+                op.name, op.location, f"{slot} {values[slot].describe()}", outcome.error
+            )
         return new if finding is new else None
 
     def _count(self, op: Op, slot: str, value: Value, outcome: Outcome, inherited: bool) -> None:

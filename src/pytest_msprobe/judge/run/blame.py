@@ -8,9 +8,9 @@ from msgspec import structs
 
 from pytest_msprobe.judge.run.agreement import Agreement
 from pytest_msprobe.judge.run.edits import ADDED, CAUSE_OF, OTHER_CALL, REMOVED, Edit, Edits, changes_nothing
-from pytest_msprobe.judge.run.error_tracker import Ledger
-from pytest_msprobe.judge.run.own_inputs import OwnCheck
-from pytest_msprobe.judge.run.rounding import Rounding
+from pytest_msprobe.judge.run.error_tracker import ErrorTracker
+from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
+from pytest_msprobe.judge.run.rounding import RoundingEstimator
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Scope, Trace
@@ -19,16 +19,18 @@ WRONG_SUM = "the sum that its gradient goes into is wrong"
 LEFT_OVER = "it still holds the gradient of step {}, as it does when zero_grad is missing"
 
 
-class Blame:
+class CauseFinder:
     """Chooses the edit, the wrong op or the input that a difference comes from."""
 
-    def __init__(self, ledger: Ledger, rounding: Rounding, edits: Edits, agreement: Agreement) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, tracker: ErrorTracker, rounding: RoundingEstimator, edits: Edits, agreement: Agreement
+    ) -> None:
+        self._tracker = tracker
         self._rounding = rounding
         self._edits = edits
         self._agreement = agreement
-        self._actual = ledger.actual.trace
-        self._golden = ledger.golden.trace
+        self._actual = tracker.actual.trace
+        self._golden = tracker.golden.trace
         self.misplaced: dict[tuple[int, int], int] = {}  # the first module to return one value for another
 
     def trace_back(self, at: int, ours: int, theirs: int, edits: list[Edit]) -> list[Edit]:
@@ -38,11 +40,11 @@ class Blame:
             return [Edit(returned)]
         if proven := self.proven(edits):
             return proven
-        mine = self._ledger.unmeasured_ancestry(ours)[0]
+        mine = self._tracker.unmeasured_ancestry(ours)[0]
         if inaccurate := self._first_inaccurate(mine):
             return [Edit(inaccurate)]
         suspects = [edit for edit in edits if edit.effect != 0] or edits
-        if not suspects and not self._ledger.standing(ours).excused:
+        if not suspects and not self._tracker.standing(ours).excused:
             suspects = self._edits.behind(ours, theirs, keep_idle=True)  # as when max and min choose inputs
         if not suspects:
             return [Edit(self._by_elimination(at, ours, theirs, mine))]
@@ -69,8 +71,8 @@ class Blame:
 
     def _other_tensor_returned(self, ours: int, theirs: int) -> Finding | None:
         """A module on the way that has returned a sound tensor, but not the one that the golden's did."""
-        mine = self._ledger.unmeasured_ancestry(ours)[1]
-        gold = self._ledger.golden.chain(theirs, self._ledger.measured_golden.__contains__)[1]
+        mine = self._tracker.unmeasured_ancestry(ours)[1]
+        gold = self._tracker.golden.chain(theirs, self._tracker.measured_golden.__contains__)[1]
         # By their summaries, which a tensor shares with its reshaped views.
         now = {id(self._actual.values[value].summary) for value in mine}
         then = {id(self._golden.values[value].summary) for value in gold}
@@ -87,14 +89,14 @@ class Blame:
         """Whether it takes floats that were measured, unlike an op that builds a constant."""
         values = self._actual.values
         return any(
-            value < len(values) and values[value].dtype in FLOATS and self._ledger.standing(value).measured
+            value < len(values) and values[value].dtype in FLOATS and self._tracker.standing(value).measured
             for value in op.inputs.values()
         )
 
     def _by_elimination(self, at: int, ours: int, theirs: int, mine: list[int]) -> Finding:
         ops = self._actual.ops
         value = self._actual.values[ours]
-        if value.origin in CAUSE_OF and not self._ledger.standing(ours).measured:
+        if value.origin in CAUSE_OF and not self._tracker.standing(ours).measured:
             return self._edits.outside(at, ours, theirs)
         if value.origin == "python":
             return Finding(
@@ -113,8 +115,8 @@ class Blame:
             return Finding(
                 module, "kernel", f"one of its ops ({names}); level='mix' tells which", position=at
             )
-        if (ours, theirs) in self._ledger.paired:
-            maker = self._ledger.actual.producer.get(ours, at)
+        if (ours, theirs) in self._tracker.paired:
+            maker = self._tracker.actual.producer.get(ours, at)
             return Finding(
                 ops[maker], "inputs", "the op is sound, but its result breaks the rule", position=maker
             )
@@ -122,21 +124,21 @@ class Blame:
 
     def _bad_sum(self, at: int, ours: int, theirs: int) -> Finding | None:
         """The first derived value on the way, such as a sum of gradients, that differs unlike its parts."""
-        mine, gold = self._ledger.stretches(ours, theirs)
+        mine, gold = self._tracker.stretches(ours, theirs)
         pairs = [(ours, theirs)]
         for index, golden in zip(mine, gold, strict=False):
             op = self._actual.ops[index]
             old = self._golden.ops[golden]
             pairs += [(value, old.inputs[slot]) for slot, value in op.inputs.items() if slot in old.inputs]
         for value, other in pairs:
-            derived = self._actual.values[value].parents and not self._ledger.unmeasured_ancestry(value)[0]
+            derived = self._actual.values[value].parents and not self._tracker.unmeasured_ancestry(value)[0]
             if derived and not self._agreement.assess(value, other).passed:
                 return self._bad_parts(at, value, other)
         return None
 
     def _bad_parts(self, at: int, ours: int, theirs: int) -> Finding:
         parents = self._actual.values[ours].parents
-        writer = self._ledger.actual.producer.get(parents[-1], at)
+        writer = self._tracker.actual.producer.get(parents[-1], at)
         op = self._actual.ops[writer]
         if len(parents) != len(self._golden.values[theirs].parents):
             if found := self._left_over(at, ours, theirs):
@@ -156,7 +158,7 @@ class Blame:
         """For a gradient that has a part from an earlier step, where the golden's has none."""
         op = self._actual.ops[at]
         earliest = []
-        for side, value in ((self._ledger.actual, ours), (self._ledger.golden, theirs)):
+        for side, value in ((self._tracker.actual, ours), (self._tracker.golden, theirs)):
             makers = [side.producer[p] for p in side.trace.values[value].parents if p in side.producer]
             earliest.append(min((side.trace.ops[i].scope.step for i in makers), default=op.scope.step))
         if op.kind != "gradient" or not earliest[0] < earliest[1] == op.scope.step:
@@ -168,7 +170,7 @@ class Blame:
         for index in mine:
             if (witness := self._rounding.witnesses.get(index)) is None:
                 continue
-            own = OwnCheck(index, self._actual, witness)
+            own = OwnInputsCheck(index, self._actual, witness)
             for slot, value in self._actual.ops[index].outputs.items():
                 if (
                     value not in self._rounding.own_errors
@@ -187,7 +189,7 @@ class Blame:
         for twin in other.ops:
             if (twin.name, twin.scope, twin.inputs.keys()) == (op.name, op.scope, op.inputs.keys()):
                 new, old = (op, twin) if other is self._golden else (twin, op)
-                if changes_nothing(twin, other) and (changes := self._ledger.changes(new, old)[0]):
+                if changes_nothing(twin, other) and (changes := self._tracker.changes(new, old)[0]):
                     return Finding(new, "arguments", OTHER_CALL, position=finding.position, changes=changes)
         return finding
 

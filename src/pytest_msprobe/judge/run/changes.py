@@ -16,9 +16,9 @@ from pytest_msprobe.judge.limits import NOISE, Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.agreement import Agreement, has_vanished
-from pytest_msprobe.judge.run.blame import Blame
+from pytest_msprobe.judge.run.blame import CauseFinder
 from pytest_msprobe.judge.run.edits import Edit, call_of
-from pytest_msprobe.judge.run.error_tracker import Ledger, Standing, merge
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge
 from pytest_msprobe.judge.verdict import Finding
 
 _KERNEL_CAUSES = ("kernel", "non-finite", "communication")  # these fail whatever the results are
@@ -30,15 +30,20 @@ class Changes:
     """The changes found so far, and the faults that they and wrong kernels have become."""
 
     def __init__(
-        self, findings: Findings, ledger: Ledger, agreement: Agreement, blame: Blame, rules: RuleBook
+        self,
+        findings: Findings,
+        tracker: ErrorTracker,
+        agreement: Agreement,
+        blame: CauseFinder,
+        rules: RuleBook,
     ) -> None:
         self._findings = findings
-        self._ledger = ledger
+        self._tracker = tracker
         self._rules = rules
         self._agreement = agreement
         self._blame = blame
-        self._actual = ledger.actual.trace
-        self.found: list[Edit] = []  # a Standing refers to them by position
+        self._actual = tracker.actual.trace
+        self.found: list[Edit] = []  # an ErrorState refers to them by position
         self.rewrites: list[Finding] = []  # and to these, which have changed only the rounding
         self.untested: dict[str, None] = {}  # ops that changed behind another change, to unknown effect
         self._numbers: dict[tuple[str, int], int] = {}
@@ -53,7 +58,7 @@ class Changes:
         statuses = [self.report(self.found[number].finding) for number in sorted(numbers)]
         return "failed" if "failed" in statuses else "downstream"
 
-    def charge(self, edit: Edit, standing: Standing) -> tuple[Status, Standing]:
+    def charge(self, edit: Edit, standing: ErrorState) -> tuple[Status, ErrorState]:
         """A wrong kernel is a fault at once. Anything else is a change, which may yet do no harm."""
         if edit.finding.cause in _KERNEL_CAUSES or not self._agreement.compares_ops:
             return self.report(edit.finding), replace(standing, faulty=True)
@@ -82,16 +87,16 @@ class Changes:
 
         ``counted`` is their difference in the positions that count, if some do not.
         """
-        ledger = self._ledger
+        tracker = self._tracker
         agreement = self._agreement
         op = self._actual.ops[at]
-        standing = ledger.standing(ours)
-        difference = ledger.difference(ours, theirs)
+        standing = tracker.standing(ours)
+        difference = tracker.difference(ours, theirs)
         if difference is None or (standing.faulty and not difference.identical):
-            ledger.settle(ours, theirs, standing, op.phase)
-            return "downstream" if difference else ledger.unmeasured_status, None
+            tracker.settle(ours, theirs, standing, op.phase)
+            return "downstream" if difference else tracker.unmeasured_status, None
         if not standing.measured:
-            ledger.link(ours, theirs)
+            tracker.link(ours, theirs)
         edits = agreement.edits(ours, theirs)
         ruling = agreement.assess(ours, theirs, experiment=False)
         # An experiment is of no use where values are known to differ, and have not come closer.
@@ -99,7 +104,7 @@ class Changes:
         known_to_differ = known_to_differ or (standing.padded and op.kind == "op")
         if not ruling.passed and (is_result or not known_to_differ):
             if not standing.changes and self.has_seen_enough(8):
-                ledger.settle(ours, theirs, replace(standing, faulty=True), op.phase)
+                tracker.settle(ours, theirs, replace(standing, faulty=True), op.phase)
                 return "not compared", None
             ruling = agreement.assess(ours, theirs, counted=counted)
         if counted and ruling.passed and difference.error > ruling.limit:
@@ -122,33 +127,33 @@ class Changes:
             self.rewrites.append(edits[0].finding)
         if not counted:
             standing = replace(standing, padded=frozenset())
-        ledger.settle(ours, theirs, standing, op.phase, counted if standing.padded else None)
+        tracker.settle(ours, theirs, standing, op.phase, counted if standing.padded else None)
         return "downstream" if standing.changes else status_of(ruling), ruling
 
     def _differ_in_padding(
         self, at: int, ours: int, theirs: int, ruling: Ruling, counted: Difference, edits: list[Edit]
     ) -> Status:
         """Set aside the changes behind values that differ only in positions that do not count."""
-        standing = self._ledger.standing(ours)
+        standing = self._tracker.standing(ours)
         changes = standing.changes | standing.padded
         hidden = self._agreement.hidden_edit(ours, theirs, ruling)
-        if hidden and (changes or not has_vanished(self._ledger.error(ours, theirs), ruling)):
+        if hidden and (changes or not has_vanished(self._tracker.error(ours, theirs), ruling)):
             return self.differ(at, ours, theirs, ruling, [hidden])
         changes = changes or frozenset(map(self._number, self._blame.trace_back(at, ours, theirs, edits)))
         standing = replace(standing, changes=frozenset(), padded=changes)
-        self._ledger.settle(ours, theirs, standing, "forward", counted)
+        self._tracker.settle(ours, theirs, standing, "forward", counted)
         return status_of(ruling)
 
     def differ(self, at: int, ours: int, theirs: int, ruling: Ruling, edits: list[Edit]) -> Status:
         """Find what makes two values differ, and let that travel with them. Returns their status."""
-        ledger = self._ledger
+        tracker = self._tracker
         seen_at = self._actual.ops[at]
         value = self._actual.values[ours]
-        standing = ledger.standing(ours)
+        standing = tracker.standing(ours)
         # Its sources may have been found to differ since it was computed, as a module's other outputs are.
-        sources = merge(map(ledger.standing, ledger.unmeasured_ancestry(ours)[1]))
+        sources = merge(map(tracker.standing, tracker.unmeasured_ancestry(ours)[1]))
         standing = replace(standing, changes=standing.changes | sources.changes)
-        after_a_tie = standing.diverged or (ledger.forked and (standing.excused or value.origin == "python"))
+        after_a_tie = standing.diverged or (tracker.forked and (standing.excused or value.origin == "python"))
         if standing.padded and not edits:
             standing = replace(standing, changes=standing.changes | standing.padded)
         if standing.changes or (after_a_tie and not edits):
@@ -177,24 +182,24 @@ class Changes:
             )
             finding.ruling = finding.ruling or (tested if ruling.passed else ruling)
             finding.value = finding.value or value
-            finding.golden = finding.golden or ledger.golden.trace.values[theirs]
+            finding.golden = finding.golden or tracker.golden.trace.values[theirs]
             status, standing = self.charge(edit, standing)
         if standing.changes:
             self._settle_doubts(ours, standing.changes)
-        ledger.settle(
+        tracker.settle(
             ours, theirs, replace(standing, excused=standing.excused or not standing.wrong), seen_at.phase
         )
         return status
 
     def _settle_doubts(self, ours: int, changes: frozenset[int]) -> None:
         """Values on the way that seemed to agree, but had outliers, are now known to differ."""
-        ledger = self._ledger
-        for index in ledger.unmeasured_ancestry(ours)[0]:
+        tracker = self._tracker
+        for index in tracker.unmeasured_ancestry(ours)[0]:
             for value in self._actual.ops[index].outputs.values():
-                standing = ledger.standing(value)
-                in_doubt = value != ours and value in ledger.partner and not standing.measured
+                standing = tracker.standing(value)
+                in_doubt = value != ours and value in tracker.partner and not standing.measured
                 if in_doubt and (standing.changes or standing.unpaired) and not standing.padded:
-                    ledger.settle(value, ledger.partner[value], replace(standing, changes=changes))
+                    tracker.settle(value, tracker.partner[value], replace(standing, changes=changes))
 
     def _is_accepted(self, edit: Edit, ours: int, theirs: int) -> bool:
         """Whether a rule accepts it. One that accepts a changed call accepts its gradient too."""
@@ -205,7 +210,7 @@ class Changes:
         rule = self._rules.for_op(edit.finding.op, self._actual.values[ours].dtype)
         if self._agreement.rule_accepts(rule, ours, theirs):
             accepted.add(call)
-            self._ledger.ruled = True
+            self._tracker.ruled = True
             return True
         return False
 

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.judge.run.culprits import culprits
-from pytest_msprobe.judge.run.judge import Judge
-from pytest_msprobe.judge.run.unmatched_results import Leftovers
+from pytest_msprobe.judge.run.judge import RunJudge
+from pytest_msprobe.judge.run.unmatched_results import UnmatchedResults
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.records import Op
 
 
-def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
+def close(judge: RunJudge, *, strict: bool, root: Path | None = None) -> Verdict:
     """``root`` is the project's folder, which tells its own code from that of libraries."""
     findings = judge.findings
     aligner = judge.aligner
-    leftovers = Leftovers(judge, root)
+    leftovers = UnmatchedResults(judge, root)
     leftovers.judge()
     added = [op for i, op in enumerate(judge.actual.ops) if i not in aligner.partner and op.kind == "op"]
     missing = [op for i, op in enumerate(judge.golden.ops) if i not in aligner.taken]
@@ -49,7 +49,7 @@ def close(judge: Judge, *, strict: bool, root: Path | None = None) -> Verdict:
     return findings.verdict
 
 
-def _untested(judge: Judge) -> list[str]:
+def _untested(judge: RunJudge) -> list[str]:
     blamed = {finding.op.name for finding in judge.findings.faults}
     names = [name for name in judge.changes.untested if name not in blamed and ".backward" not in name]
     if not names:
@@ -57,7 +57,7 @@ def _untested(judge: Judge) -> list[str]:
     return [f"these changed too, and what that does cannot be measured behind the fault: {first_few(names)}"]
 
 
-def _require_same_ops(judge: Judge, added: list[Op], removed: list[Op], *, arguments: bool) -> None:
+def _require_same_ops(judge: RunJudge, added: list[Op], removed: list[Op], *, arguments: bool) -> None:
     findings = judge.findings
     why = "strict=True" if arguments else "store='structure'"
     if added:
@@ -79,7 +79,7 @@ def listed(ops: Iterable[Op]) -> str:
     return first_few(names)
 
 
-def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
+def _notes(judge: RunJudge, added: list[Op], removed: list[Op]) -> list[str]:
     notes = []
     # An op that both sides have under one name was called with other arguments, or behind another change.
     theirs = {(op.name, op.scope.step): op for op in removed}
@@ -106,7 +106,7 @@ def _notes(judge: Judge, added: list[Op], removed: list[Op]) -> list[str]:
             f"{output} is {error:.1e} off, which a near tie, training or a rule accounts for op by op"
         )
     rows = judge.findings.rows
-    if judge.ledger.forked:
+    if judge.tracker.forked:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)
         notes.append(
             "an index or a shape differs because of a near tie or a rule; "

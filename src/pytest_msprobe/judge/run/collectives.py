@@ -12,17 +12,17 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.verdict import Awaited, Finding, Share, Verdict
+from pytest_msprobe.judge.verdict import Finding, PendingCollective, RankContribution, Verdict
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Trace, Value
 
 
-class Account(Struct):
+class RankSummary(Struct):
     """What a rank tells the others once its own ops are judged."""
 
     first_fault: int | None  # a position in its run
     crossings: list[tuple[str, int]]  # each collective, and the position at which it was launched
-    shares: dict[str, Share]
+    shares: dict[str, RankContribution]
 
 
 def first_own(verdict: Verdict) -> int | None:
@@ -31,10 +31,12 @@ def first_own(verdict: Verdict) -> int | None:
     return next((finding.position for finding in own), None)
 
 
-def untouched_shares(trace: Trace) -> dict[str, Share]:
+def untouched_shares(trace: Trace) -> dict[str, RankContribution]:
     """For a run that has the very bits of its golden."""
     return {
-        op.collective.key: Share(0.0, total_norm([trace.values[index] for index in op.inputs.values()]))
+        op.collective.key: RankContribution(
+            0.0, total_norm([trace.values[index] for index in op.inputs.values()])
+        )
         for op in trace.ops
         if op.collective
     }
@@ -44,7 +46,7 @@ def total_norm(values: Sequence[Value]) -> float:
     return math.hypot(*(value.summary.norm for value in values if value.summary))
 
 
-def tainted_from(accounts: Mapping[int, Account]) -> dict[int, float]:
+def tainted_from(accounts: Mapping[int, RankSummary]) -> dict[int, float]:
     """For each rank, the position from which a fault of another rank may have reached it."""
     launches: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for rank, account in accounts.items():
@@ -66,7 +68,7 @@ def tainted_from(accounts: Mapping[int, Account]) -> dict[int, float]:
     return reached
 
 
-def settle(verdict: Verdict, rank: int, accounts: Mapping[int, Account]) -> float:
+def settle(verdict: Verdict, rank: int, accounts: Mapping[int, RankSummary]) -> float:
     """Judge this rank's collectives, and drop what follows from other ranks' faults.
 
     Returns the position from which those may have had an effect.
@@ -96,7 +98,7 @@ def settle(verdict: Verdict, rank: int, accounts: Mapping[int, Account]) -> floa
     return reached
 
 
-def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
+def _ruling(awaited: PendingCollective, shares: list[RankContribution], *, complete: bool) -> Ruling:
     difference = awaited.row.difference
     collective = awaited.row.op.collective
     assert difference is not None and collective is not None
@@ -115,7 +117,7 @@ def _ruling(awaited: Awaited, shares: list[Share], *, complete: bool) -> Ruling:
     return Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule)
 
 
-def _finding(awaited: Awaited, unwatched: list[int]) -> Finding:
+def _finding(awaited: PendingCollective, unwatched: list[int]) -> Finding:
     row = awaited.row
     golden = awaited.golden
     assert row.op.collective is not None and row.difference is not None

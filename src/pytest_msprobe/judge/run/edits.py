@@ -17,8 +17,8 @@ from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.measure import distance, measure
 from pytest_msprobe.judge.run.align import Aligner
-from pytest_msprobe.judge.run.error_tracker import Ledger
-from pytest_msprobe.judge.run.rounding import Rounding
+from pytest_msprobe.judge.run.error_tracker import ErrorTracker
+from pytest_msprobe.judge.run.rounding import RoundingEstimator
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import norm
@@ -52,12 +52,12 @@ def call_of(finding: Finding) -> tuple[str, int]:
 class Edits:
     """Lines up the unpaired ops of the run and of the golden, as a diff does."""
 
-    def __init__(self, ledger: Ledger, aligner: Aligner, rounding: Rounding) -> None:
-        self._ledger = ledger
+    def __init__(self, tracker: ErrorTracker, aligner: Aligner, rounding: RoundingEstimator) -> None:
+        self._tracker = tracker
         self._aligner = aligner
         self._rounding = rounding
-        self._actual = ledger.actual.trace
-        self._golden = ledger.golden.trace
+        self._actual = tracker.actual.trace
+        self._golden = tracker.golden.trace
         self._effects: dict[tuple[int, int], float | None] = {}
         self._lines: tuple[set[tuple[str, str]], ...] = (
             set(),
@@ -71,7 +71,7 @@ class Edits:
 
         ``keep_idle`` includes those that seem to change no bit.
         """
-        mine, gold = self._ledger.stretches(ours, theirs)
+        mine, gold = self._tracker.stretches(ours, theirs)
         mine = [index for index in mine if index not in self._aligner.partner]
         gold = [index for index in gold if index not in self._aligner.taken]
         # A gradient's stretch also holds the forward ops whose values it needs, and those have been judged.
@@ -85,8 +85,8 @@ class Edits:
     def _follows_from_a_tie(self, edit: Edit) -> bool:
         """Whether the same code may only have taken another path, or other sizes, after a near tie."""
         finding = edit.finding
-        ledger = self._ledger
-        if not ledger.forked or finding.cause == "parameters":
+        tracker = self._tracker
+        if not tracker.forked or finding.cause == "parameters":
             return False
         for op in self._actual.ops[self._lines_read :]:
             self._lines[0].add((op.op, op.location))
@@ -95,7 +95,7 @@ class Edits:
             self._lines[1].update((op.op, op.location) for op in self._golden.ops)
         same_code = all((finding.op.op, finding.op.location) in lines for lines in self._lines)
         return same_code and (
-            ledger.reshaped or finding.detail in (ADDED, REMOVED) or finding.cause == "inputs"
+            tracker.reshaped or finding.detail in (ADDED, REMOVED) or finding.cause == "inputs"
         )
 
     def _compare(self, mine: list[int], gold: list[int], keep_idle: bool) -> list[Edit]:
@@ -170,13 +170,13 @@ class Edits:
 
     def _other_call(self, index: int, golden: int, links: dict[int, int]) -> Edit | None:
         """How two calls of one op differ. None if they are the same call."""
-        ledger = self._ledger
+        tracker = self._tracker
         op = self._actual.ops[index]
         old = self._golden.ops[golden]
-        outputs = [ledger.difference(v, old.outputs[s]) for s, v in op.outputs.items() if s in old.outputs]
+        outputs = [tracker.difference(v, old.outputs[s]) for s, v in op.outputs.items() if s in old.outputs]
         if outputs and all(difference and difference.identical for difference in outputs):
             return None
-        changes = ledger.changes(op, old)[0]
+        changes = tracker.changes(op, old)[0]
         for slot in sorted(op.inputs.keys() ^ old.inputs.keys()):
             if not is_gradient_slot(slot):
                 changes[slot] = _argument(old, slot, self._golden), _argument(op, slot, self._actual)
@@ -187,7 +187,7 @@ class Edits:
             if self._is_from_outside(ours, theirs):
                 is_weight = bool(self._actual.values[ours].name)
                 return Edit(
-                    self.outside(index, ours, theirs), ledger.error(ours, theirs) if is_weight else None
+                    self.outside(index, ours, theirs), tracker.error(ours, theirs) if is_weight else None
                 )
         if changes:
             finding = Finding(op, "arguments", OTHER_CALL, position=index, changes=changes)
@@ -197,7 +197,7 @@ class Edits:
             return Edit(finding, effect)
         if rewired:
             finding = Finding(op, "structure", "it is given other tensors than in the golden", position=index)
-            finding.given = ledger.partner.get(op.inputs[rewired[0]])
+            finding.given = tracker.partner.get(op.inputs[rewired[0]])
             skipped = self._skipped_update(index, op.inputs[rewired[0]], old.inputs[rewired[0]])
             return Edit(skipped or finding, self._effect_of_calling(index, golden, rewired))
         if op.generator != old.generator:
@@ -206,27 +206,27 @@ class Edits:
 
     def _rewired(self, op: Op, old: Op, links: dict[int, int]) -> list[str]:
         """The slots in which the op is given a tensor that is known not to be the golden's."""
-        ledger = self._ledger
+        tracker = self._tracker
         slots = []
         for slot in op.inputs.keys() & old.inputs.keys():
             ours = op.inputs[slot]
             theirs = old.inputs[slot]
-            known = links.get(ours, ledger.partner.get(ours))
+            known = links.get(ours, tracker.partner.get(ours))
             placed = known is not None or self._actual.values[ours].origin in CAUSE_OF
-            taken = theirs in ledger.counterpart or theirs in links.values()
+            taken = theirs in tracker.counterpart or theirs in links.values()
             if known == theirs or not placed or not (taken or self._golden.values[theirs].origin in CAUSE_OF):
                 continue
             dtype = self._actual.values[ours].dtype
-            difference = ledger.difference(ours, theirs)
-            allowed = max(limits.gate(ledger.standing(ours).noise, dtype), limits.external(dtype))
-            if difference is None or difference.error > allowed or ledger.stands_for_another(ours, theirs):
+            difference = tracker.difference(ours, theirs)
+            allowed = max(limits.gate(tracker.standing(ours).noise, dtype), limits.external(dtype))
+            if difference is None or difference.error > allowed or tracker.stands_for_another(ours, theirs):
                 slots.append(slot)
         return sorted(slots)
 
     def _is_from_outside(self, ours: int, theirs: int) -> bool:
         """Whether both come from outside, and one of them has not been met in another place."""
         origins = self._actual.values[ours].origin, self._golden.values[theirs].origin
-        fresh = ours not in self._ledger.partner or theirs not in self._ledger.counterpart
+        fresh = ours not in self._tracker.partner or theirs not in self._tracker.counterpart
         return fresh and origins[0] in CAUSE_OF and origins[1] in CAUSE_OF
 
     def outside(self, at: int, ours: int, theirs: int) -> Finding:
@@ -272,11 +272,11 @@ class Edits:
         witness = self._rounding.witnesses.get(index)
         if witness is None or op.phase != "forward" or op.inputs.keys() != old.inputs.keys():
             return None
-        arguments = {key: then for key, (then, _) in self._ledger.changes(op, old)[0].items()}
+        arguments = {key: then for key, (then, _) in self._tracker.changes(op, old)[0].items()}
         name = "" if old.op == op.op else old.op
         inputs = {}
         for slot in rewired:  # it can be done if the operands have only changed places
-            wanted = self._ledger.counterpart.get(old.inputs[slot])
+            wanted = self._tracker.counterpart.get(old.inputs[slot])
             source = next((other for other, value in op.inputs.items() if value == wanted), None)
             if source is None or (array := witness.inputs().get(source)) is None:
                 return None

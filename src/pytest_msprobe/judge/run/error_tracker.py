@@ -21,7 +21,7 @@ from pytest_msprobe.trace.records import Array, Op, Trace, Value
 LONGEST_CHAIN = 2000
 
 
-class Standing(Struct, frozen=True, gc=False):
+class ErrorState(Struct, frozen=True, gc=False):
     """What is known of one value's error. A value that was not measured inherits from its sources."""
 
     error: float = 0.0
@@ -45,7 +45,7 @@ class Standing(Struct, frozen=True, gc=False):
         return self.faulty or bool(self.changes)
 
 
-def merge(standings: Iterable[Standing]) -> Standing:
+def merge(standings: Iterable[ErrorState]) -> ErrorState:
     """What an op's output inherits from its inputs."""
     error = noise = peak = eps = 0.0
     unpaired = faulty = excused = diverged = obscured = False
@@ -67,29 +67,29 @@ def merge(standings: Iterable[Standing]) -> Standing:
         if s.rewrite is not None:
             rewrite = max(rewrite or 0, s.rewrite)
     flags = unpaired, faulty, excused, diverged, obscured
-    return Standing(error, noise, peak, eps, False, *flags, changes, padded, rewrite)
+    return ErrorState(error, noise, peak, eps, False, *flags, changes, padded, rewrite)
 
 
-class Lanes:
+class ListOpInputs:
     """Groups the errors of a list op's inputs by their position in the lists.
 
     A list op such as ``_foreach_add_`` is many ops side by side, one per position.
     """
 
-    def __init__(self, op: Op, inputs: Mapping[str, Standing]) -> None:
-        self._lanes: dict[str, list[Standing]] = {}
+    def __init__(self, op: Op, inputs: Mapping[str, ErrorState]) -> None:
+        self._lanes: dict[str, list[ErrorState]] = {}
         optimizer = "gradients.0" in inputs  # one of MindSpore's, which is recorded as one op
         if (optimizer or Trait.LIST_OP in traits_of(op.op)) and op.phase == "forward":
             for slot, standing in inputs.items():
                 self._lanes.setdefault(slot.partition(".")[2], []).append(standing)
 
-    def merged(self, slot: str) -> Standing | None:
+    def merged(self, slot: str) -> ErrorState | None:
         """Of the inputs behind one output. None if that is all of them."""
         lane = self._lanes.get(slot.rpartition(".")[2])
         return merge([*lane, *self._lanes.get("", ())]) if lane else None
 
 
-class Graph:
+class Dataflow:
     """A trace, and which op made each of its values."""
 
     def __init__(self, trace: Trace) -> None:
@@ -122,7 +122,7 @@ class Graph:
         return sorted(ops), roots
 
 
-class Ledger:
+class ErrorTracker:
     """Tracks which values are paired with the golden's, how they differ, and the error of each."""
 
     def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
@@ -131,8 +131,8 @@ class Ledger:
         by_form = golden.options.get("store") == "structure"
         self.unmeasured_status: Status = "passed" if by_form else "not compared"
         self.stored = False  # the run is over, so no op can be run again
-        self.actual = Graph(actual)
-        self.golden = Graph(golden)
+        self.actual = Dataflow(actual)
+        self.golden = Dataflow(golden)
         for index in range(len(golden.ops)):
             self.golden.note(index)
         self.arrays: Mapping[int, Array] = {}  # the tensors of the op being judged
@@ -148,7 +148,7 @@ class Ledger:
         self.reshaped = False  # and shapes differ too, so arguments may
         self.ruled = False  # a rule has let an error pass that the automatic limits would not
         self.trained = False  # gradients may have fed errors back into the weights
-        self._standings: dict[int, Standing] = {}
+        self._standings: dict[int, ErrorState] = {}
         self._differences: dict[tuple[int, int], Difference] = {}
 
     def elements(self, ours: int, theirs: int) -> tuple[Array | None, Array | None]:
@@ -180,7 +180,7 @@ class Ledger:
         difference = self.difference(ours, theirs)
         return difference.error if difference else 0.0
 
-    def standing(self, index: int) -> Standing:
+    def standing(self, index: int) -> ErrorState:
         if index not in self._standings:
             # Parents come first, and without recursion: a buffer may have been written a million times.
             values = self.actual.trace.values
@@ -203,7 +203,7 @@ class Ledger:
         """The ops of the run and of the golden between two values and the last that were measured."""
         return self.unmeasured_ancestry(ours)[0], self.unmeasured_golden_ops(theirs)
 
-    def _derive(self, index: int) -> Standing:
+    def _derive(self, index: int) -> ErrorState:
         values = self.actual.trace.values
         value = values[index]
         merged = merge(self._standings[parent] for parent in value.parents)
@@ -229,7 +229,7 @@ class Ledger:
         """For outputs with nothing to be measured against."""
         inputs = {slot: self.standing(value) for slot, value in op.inputs.items()}
         everything = merge(inputs.values())
-        lanes = Lanes(op, inputs)
+        lanes = ListOpInputs(op, inputs)
         for slot, index in op.outputs.items():
             if index in self._standings:
                 continue
@@ -261,7 +261,7 @@ class Ledger:
         self.counterpart[theirs] = ours
 
     def settle(
-        self, ours: int, theirs: int, flags: Standing, phase: str = "", counted: Difference | None = None
+        self, ours: int, theirs: int, flags: ErrorState, phase: str = "", counted: Difference | None = None
     ) -> None:
         """Pair two values, and make their difference, or that of their counted part, what ops inherit."""
         self.link(ours, theirs)
@@ -274,7 +274,7 @@ class Ledger:
         eps = max(flags.eps, eps_of(value.dtype))
         self.coarsest = max(self.coarsest, eps)
         if difference.identical:
-            self._standings[ours] = Standing(eps=eps, measured=True)
+            self._standings[ours] = ErrorState(eps=eps, measured=True)
             return
         difference = counted or difference
         eps = max(eps, eps_of(drawn_as(value, self.golden.trace.values[theirs])))

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.judge import NOISY
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.run.own_inputs import OwnCheck
-from pytest_msprobe.judge.run.sensitivity import Reach
+from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
+from pytest_msprobe.judge.run.sensitivity import InputSensitivity
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Value
 
@@ -28,7 +28,7 @@ _GOLDEN_IS_OFF = "this run is right in float64, and the golden is not"
 
 
 @dataclass(frozen=True)
-class Allowance:
+class OutputTraits:
     """What is known of an output before any rerun."""
 
     eps: float  # of the coarsest arithmetic in either run
@@ -40,15 +40,17 @@ class Allowance:
     is_program: bool = False  # it is compiled code, whose rerun shares any change to that code
 
 
-class Gain:
+class GainJudge:
     """Decides whether an op's amplification of its inputs' errors explains its output's error."""
 
-    def __init__(self, witness: Witness, own: OwnCheck, reach: Reach) -> None:
+    def __init__(self, witness: FlatReplay, own: OwnInputsCheck, reach: InputSensitivity) -> None:
         self._witness = witness
         self._own = own
         self._reach = reach
 
-    def judge(self, slot: str, golden: Value, difference: Difference, allowed: Allowance) -> Outcome | None:
+    def judge(
+        self, slot: str, golden: Value, difference: Difference, allowed: OutputTraits
+    ) -> Outcome | None:
         """None if the op cannot be run again."""
         own = self._own.outcome(slot)
         error = difference.error

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
@@ -20,17 +20,17 @@ from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.run.agreement import Agreement
 from pytest_msprobe.judge.run.align import Aligner
-from pytest_msprobe.judge.run.blame import Blame
+from pytest_msprobe.judge.run.blame import CauseFinder
 from pytest_msprobe.judge.run.changes import Changes, status_of
 from pytest_msprobe.judge.run.collectives import total_norm
 from pytest_msprobe.judge.run.edits import Edit, Edits
-from pytest_msprobe.judge.run.error_tracker import Ledger, Standing, merge
-from pytest_msprobe.judge.run.own_inputs import OwnCheck
-from pytest_msprobe.judge.run.pair import Pair
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge
+from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
+from pytest_msprobe.judge.run.pair import OpPair
 from pytest_msprobe.judge.run.partners import Partners
-from pytest_msprobe.judge.run.results import Results
-from pytest_msprobe.judge.run.rounding import Rounding
-from pytest_msprobe.judge.verdict import Awaited, Finding, Row, Share
+from pytest_msprobe.judge.run.results import ResultJudge
+from pytest_msprobe.judge.run.rounding import RoundingEstimator
+from pytest_msprobe.judge.verdict import Finding, PendingCollective, RankContribution, Row
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
@@ -38,11 +38,11 @@ LOOKS_AFTER_FAULT = 24  # at ops that inherit from a fault or a change, since re
 _INHERITED = "the error inherited from its inputs"
 
 
-class Judge:
+class RunJudge:
     """Judges a run against its golden: pairs the ops, and holds each to the error of its inputs."""
 
-    _ledger_type = Ledger
-    _blame_type = Blame
+    _tracker_type = ErrorTracker
+    _blame_type = CauseFinder
     _same_framework = True
 
     def __init__(
@@ -59,15 +59,15 @@ class Judge:
         self.golden = golden
         self.findings = Findings()
         self.verdict = self.findings.verdict  # so far
-        self.ledger = self._ledger_type(actual, golden, any_dtype)
+        self.tracker = self._tracker_type(actual, golden, any_dtype)
         self.aligner = Aligner(golden)
-        self.rounding = Rounding(self.ledger)
-        self._edits = Edits(self.ledger, self.aligner, self.rounding)
-        self.agreement = Agreement(self.ledger, self.rounding, self._edits if self._same_framework else None)
-        self._blame = self._blame_type(self.ledger, self.rounding, self._edits, self.agreement)
-        self.changes = Changes(self.findings, self.ledger, self.agreement, self._blame, rules)
-        self.results = Results(self.findings, self.ledger, self.agreement, self.changes, rules, counts)
-        self._partners = Partners(self.ledger, self.aligner, self.agreement, rewritten=rewritten)
+        self.rounding = RoundingEstimator(self.tracker)
+        self._edits = Edits(self.tracker, self.aligner, self.rounding)
+        self.agreement = Agreement(self.tracker, self.rounding, self._edits if self._same_framework else None)
+        self._blame = self._blame_type(self.tracker, self.rounding, self._edits, self.agreement)
+        self.changes = Changes(self.findings, self.tracker, self.agreement, self._blame, rules)
+        self.results = ResultJudge(self.findings, self.tracker, self.agreement, self.changes, rules, counts)
+        self._partners = Partners(self.tracker, self.aligner, self.agreement, rewritten=rewritten)
         self.respelled: list[Op] = []  # other arguments, the same result
         self.met: dict[tuple[int, str], tuple[int, str]] = {}  # the golden's record and slot by the run's
         self.rewritten = rewritten
@@ -75,14 +75,14 @@ class Judge:
         self._late_looks = 0
 
     def feed(
-        self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
+        self, index: int, witness: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
         """Judge the next op. ``arrays`` has the elements of its values, where they are at hand."""
         op = self.actual.ops[index]
-        ledger = self.ledger
-        ledger.arrays = arrays or {}
-        ledger.actual.note(index)
-        ledger.trained |= op.phase == "backward"
+        tracker = self.tracker
+        tracker.arrays = arrays or {}
+        tracker.actual.note(index)
+        tracker.trained |= op.phase == "backward"
         self.rounding.remember(index, witness)
         partner = self._partners.pick(op, can_rerun=witness is not None)
         if partner is not None:
@@ -92,30 +92,30 @@ class Judge:
         elif partner is not None:
             self._judge_op(index, self.golden.ops[partner], witness)
         else:
-            ledger.inherit(op, paired=False)
-            if witness is not None and not self.findings.faults and not ledger.any_dtype:
+            tracker.inherit(op, paired=False)
+            if witness is not None and not self.findings.faults and not tracker.any_dtype:
                 self._check_unpaired(index, witness)
             for slot in op.outputs:
                 self._unmatched(op, slot)
-        if op.kind == "op" and all(ledger.standing(value).measured for value in op.outputs.values()):
+        if op.kind == "op" and all(tracker.standing(value).measured for value in op.outputs.values()):
             self.rounding.release(index)
         if op.collective:
-            given = merge(map(ledger.standing, op.inputs.values()))
+            given = merge(map(tracker.standing, op.inputs.values()))
             norm = total_norm([self.actual.values[value] for value in op.inputs.values()])
-            share = Share(given.error, norm, given.wrong or partner is None, given.diverged)
+            share = RankContribution(given.error, norm, given.wrong or partner is None, given.diverged)
             self.verdict.shares[op.collective.key] = share
-        ledger.arrays = {}
+        tracker.arrays = {}
 
-    def _check_unpaired(self, index: int, witness: Witness) -> None:
+    def _check_unpaired(self, index: int, witness: FlatReplay) -> None:
         """An op with no partner is checked on its own inputs. Its fault counts if it reaches a result."""
         op = self.actual.ops[index]
-        own = OwnCheck(index, self.actual, witness)
+        own = OwnInputsCheck(index, self.actual, witness)
         for slot, value in op.outputs.items():
             if self._rule(op, self.actual.values[value]):
                 continue
             if finding := own.fault(slot):
                 witness.inputs()  # for the repro
-                self.ledger.mark(value, self.changes.suspend(Edit(finding)))
+                self.tracker.mark(value, self.changes.suspend(Edit(finding)))
             elif outcome := own.outcome(slot):
                 self.rounding.own_errors[value] = outcome.error
 
@@ -126,7 +126,7 @@ class Judge:
 
     def _unmatched(self, op: Op, slot: str) -> None:
         value = op.outputs[slot]
-        status: Status = "downstream" if self.ledger.standing(value).wrong else "not compared"
+        status: Status = "downstream" if self.tracker.standing(value).wrong else "not compared"
         self.findings.rows.append(Row(op, slot, self.actual.values[value], status=status))
 
     def _rule(self, op: Op, value: Value) -> Rule | None:
@@ -156,16 +156,16 @@ class Judge:
 
     def _admit(self, index: int, slot: str, ours: int, theirs: int) -> None:
         """Measure an input that this pair of ops is the first to share."""
-        ledger = self.ledger
+        tracker = self.tracker
         op = self.actual.ops[index]
         value = self.actual.values[ours]
-        standing = ledger.standing(ours)
-        difference = ledger.difference(ours, theirs)
+        standing = tracker.standing(ours)
+        difference = tracker.difference(ours, theirs)
         if difference is None or not self._partners.from_outside(ours, theirs):
             if self._same_framework:
                 self.changes.meet(index, ours, theirs)
             else:
-                ledger.settle(ours, theirs, standing)
+                tracker.settle(ours, theirs, standing)
             return
         ruling = self.agreement.assess(ours, theirs)
         rule = self._rule(op, value)
@@ -174,8 +174,8 @@ class Judge:
             pass
         elif self.agreement.rule_accepts(rule, ours, theirs):
             standing = replace(standing, excused=True, obscured=True)
-            ledger.ruled = True
-        elif (ledger.forked and not value.name) or self._is_trained(op, value, difference):
+            tracker.ruled = True
+        elif (tracker.forked and not value.name) or self._is_trained(op, value, difference):
             status = "not compared"
             standing = replace(standing, excused=True)
         elif self.findings.faults and not value.name:  # it may have been computed from a wrong result
@@ -187,7 +187,7 @@ class Judge:
         self.findings.rows.append(
             Row(op, f"input.{slot}", value, status=status, difference=difference, ruling=ruling)
         )
-        ledger.settle(ours, theirs, standing)
+        tracker.settle(ours, theirs, standing)
 
     def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
         """Whether unwatched steps account for it. If there is a course, that judges what they left."""
@@ -207,20 +207,20 @@ class Judge:
         small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
         return written and (followed or later) and len(value.shape) < 2 and small
 
-    def _judge_op(self, index: int, golden: Op, witness: Witness | None) -> None:
-        ledger = self.ledger
+    def _judge_op(self, index: int, golden: Op, witness: FlatReplay | None) -> None:
+        tracker = self.tracker
         op = self.actual.ops[index]
         pairs = {slot: (ours, golden.inputs[slot]) for slot, ours in op.inputs.items()}
         for slot, pair in pairs.items():
-            if pair not in ledger.paired:
+            if pair not in tracker.paired:
                 self._admit(index, slot, *pair)
-        changes, drift = ledger.changes(op, golden)
-        standings = {slot: ledger.standing(value) for slot, value in op.inputs.items()}
+        changes, drift = tracker.changes(op, golden)
+        standings = {slot: tracker.standing(value) for slot, value in op.inputs.items()}
         if changes and op.phase == "forward":
             self.respelled.append(op)
-        settled = ledger.paired.issuperset(pairs.values())
-        ledger.inherit(op, paired=settled)
-        call = Pair(ledger, index, golden, witness, standings, drift)
+        settled = tracker.paired.issuperset(pairs.values())
+        tracker.inherit(op, paired=settled)
+        call = OpPair(tracker, index, golden, witness, standings, drift)
         for slot in {**op.outputs, **golden.outputs}:
             # An argument that only one side wrote is compared with the other side's, untouched.
             untouched = argument_slot(slot) if is_written_slot(slot) else ""
@@ -230,15 +230,15 @@ class Judge:
             elif now is not None:
                 self._unmatched(op, slot)
 
-    def _judge_output(self, call: Pair, slot: str, ours: int, theirs: int, *, settled: bool) -> None:
-        ledger = self.ledger
+    def _judge_output(self, call: OpPair, slot: str, ours: int, theirs: int, *, settled: bool) -> None:
+        tracker = self.tracker
         op = call.op
         value = self.actual.values[ours]
-        difference = ledger.difference(ours, theirs)
+        difference = tracker.difference(ours, theirs)
         inherited = call.inherited(slot)
         if difference is None:
-            ledger.settle(ours, theirs, inherited)
-            self.findings.rows.append(Row(op, slot, value, status=ledger.unmeasured_status))
+            tracker.settle(ours, theirs, inherited)
+            self.findings.rows.append(Row(op, slot, value, status=tracker.unmeasured_status))
             return
         rule = self._rule(op, value)
         if op.collective and not rule and not difference.identical:
@@ -254,7 +254,7 @@ class Judge:
         status: Status = "passed"
         ruling = None
         if difference.identical and not rule:
-            ledger.settle(ours, theirs, inherited, op.phase)
+            tracker.settle(ours, theirs, inherited, op.phase)
             ruling = Ruling(passed=True, error=0.0, limit=gate, rule=_INHERITED)
         elif not rule and (fault := self._own_fault(call, slot, theirs, difference, gate)):
             status = self._charge(call, fault, ours, theirs, inherited)
@@ -263,7 +263,7 @@ class Judge:
             status, ruling = self.changes.meet(call.index, ours, theirs)
         elif suspect and not inherited.wrong and self.changes.has_seen_enough(int(bool(rule))):
             status = "not compared"
-            ledger.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
+            tracker.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
         else:
             status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
         verified = call.own is not None and call.own.has_passed(slot)
@@ -281,7 +281,7 @@ class Judge:
         )
 
     def _own_fault(
-        self, call: Pair, slot: str, theirs: int, difference: Difference, gate: float
+        self, call: OpPair, slot: str, theirs: int, difference: Difference, gate: float
     ) -> Finding | None:
         """Check an op on its own inputs, unless the verdict is in and the op is no suspect."""
         if self.findings.faults:
@@ -289,22 +289,22 @@ class Judge:
                 return None
             if call.inherited(slot).wrong and not self._worth_a_late_look(difference, gate):
                 return None
-        elif self.ledger.any_dtype and difference.error <= gate:  # a shadow check runs beside this one
+        elif self.tracker.any_dtype and difference.error <= gate:  # a shadow check runs beside this one
             return None
         return call.own_fault(slot, theirs, difference)
 
-    def _charge(self, call: Pair, finding: Finding, ours: int, theirs: int, standing: Standing) -> Status:
+    def _charge(self, call: OpPair, finding: Finding, ours: int, theirs: int, standing: ErrorState) -> Status:
         """Hold a finding against an output, and return its status."""
         status, standing = self.changes.charge(Edit(finding), standing)
-        self.ledger.settle(ours, theirs, standing, call.op.phase)
+        self.tracker.settle(ours, theirs, standing, call.op.phase)
         is_same_call = status == "downstream" and finding.op.name == self.findings.faults[-1].op.name
         return "failed" if is_same_call else status
 
     def _judge_kernel(
-        self, call: Pair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
+        self, call: OpPair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
     ) -> tuple[Status, Ruling]:
         """Judge an output of an op whose inputs have all been measured."""
-        difference = self.ledger.difference(ours, theirs)
+        difference = self.tracker.difference(ours, theirs)
         inherited = call.inherited(slot)
         assert difference is not None
         gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
@@ -318,7 +318,7 @@ class Judge:
             ruling = outcome.ruling or ruling
         jumped = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
         standing = replace(inherited, excused=inherited.excused or (suspect and jumped))
-        self.ledger.ruled |= suspect and rule is not None
+        self.tracker.ruled |= suspect and rule is not None
         status: Status
         if ignored:
             status = "ignored"
@@ -335,12 +335,12 @@ class Judge:
             finding = call.finding(slot, ours, theirs, ruling, outcome, inherited=by_inputs)
             status = self._charge(call, finding, ours, theirs, standing)
             if rule:
-                self.changes.confirm(self.ledger.standing(ours).changes)
+                self.changes.confirm(self.tracker.standing(ours).changes)
             return status, ruling
-        self.ledger.settle(ours, theirs, standing, call.op.phase)
+        self.tracker.settle(ours, theirs, standing, call.op.phase)
         return status, ruling
 
-    def _await(self, call: Pair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
+    def _await(self, call: OpPair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
         """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
         op = call.op
         inherited = call.inherited(slot)
@@ -355,9 +355,9 @@ class Judge:
         )
         terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
         self.findings.rows.append(row)
-        self.verdict.awaited.append(Awaited(row, call.index, golden, inherited.eps, terms))
+        self.verdict.awaited.append(PendingCollective(row, call.index, golden, inherited.eps, terms))
         faulty = inherited.faulty or difference.mismatch is not None
-        self.ledger.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)
+        self.tracker.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)
 
     def _worth_a_late_look(self, difference: Difference, gate: float) -> bool:
         """Downstream of a fault, only a much larger error of its own makes an op a second suspect."""

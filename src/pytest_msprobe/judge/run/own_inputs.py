@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import Rounding, gap, wide
-from pytest_msprobe.judge.call.flat_replay import Witness
-from pytest_msprobe.judge.call.judge import Examination
+from pytest_msprobe.judge.call.distance import AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
+from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.measure import Difference, distance
 from pytest_msprobe.judge.verdict import Finding
@@ -16,13 +16,13 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Trace, Value
 
 
-class OwnCheck:
+class OwnInputsCheck:
     """Checks one op against float64 on the inputs that it had in this run.
 
     Each output is checked when it is first asked for.
     """
 
-    def __init__(self, index: int, trace: Trace, witness: Witness) -> None:
+    def __init__(self, index: int, trace: Trace, witness: FlatReplay) -> None:
         self._index = index
         self._trace = trace
         self._witness = witness
@@ -30,7 +30,7 @@ class OwnCheck:
         self._outcomes: dict[str, Outcome | None] = {}
 
     @cached_property
-    def _examination(self) -> Examination:
+    def _examination(self) -> CallJudge:
         return self._witness.examination(self._op, self._trace)
 
     def outcome(self, slot: str) -> Outcome | None:
@@ -105,7 +105,7 @@ class OwnCheck:
             return False
         right = wide(outcome.want)
         if golden.dtype in FLOATS:
-            right = Rounding(golden.dtype, eps_of(golden.dtype), 1).rounded(right)
+            right = AllowedRounding(golden.dtype, eps_of(golden.dtype), 1).rounded(right)
         if outcome.allowed is not None:  # a few wrong elements weigh less than the rounding of the others
             right = np.where(gap(ours, right) > outcome.allowed, right, ours)
         return difference.error < distance(right, golden) / 2

@@ -9,17 +9,17 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run import stored_op
-from pytest_msprobe.judge.run.error_tracker import Lanes, Ledger, Standing, merge
-from pytest_msprobe.judge.run.gain import Allowance, Gain
-from pytest_msprobe.judge.run.own_inputs import OwnCheck
-from pytest_msprobe.judge.run.sensitivity import Reach
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
+from pytest_msprobe.judge.run.gain import GainJudge, OutputTraits
+from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
+from pytest_msprobe.judge.run.sensitivity import InputSensitivity
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.op_names import UNSEEN_WRITE
@@ -32,43 +32,45 @@ _OPAQUE = (
 )
 
 
-class Pair:
+class OpPair:
     """One op of the run with its partner in the golden."""
 
     def __init__(
         self,
-        ledger: Ledger,
+        tracker: ErrorTracker,
         index: int,
         golden: Op,
-        witness: Witness | None,
-        inputs: Mapping[str, Standing],
+        witness: FlatReplay | None,
+        inputs: Mapping[str, ErrorState],
         drift: float,
     ) -> None:
         self.index = index
-        self.op = ledger.actual.trace.ops[index]
+        self.op = tracker.actual.trace.ops[index]
         self.witness = witness
-        self._ledger = ledger
+        self._tracker = tracker
         self._golden = golden
         self._inputs = inputs
         self._drift = drift
-        self._values = ledger.actual.trace.values
-        self.own = None if witness is None else OwnCheck(index, ledger.actual.trace, witness)
+        self._values = tracker.actual.trace.values
+        self.own = None if witness is None else OwnInputsCheck(index, tracker.actual.trace, witness)
 
     @cached_property
     def _eps(self) -> float:
-        ledger = self._ledger
+        tracker = self._tracker
         own = (
-            limits.eps_behind(self.op, ledger.actual.trace) if ledger.any_dtype else eps_of(self.op.precision)
+            limits.eps_behind(self.op, tracker.actual.trace)
+            if tracker.any_dtype
+            else eps_of(self.op.precision)
         )
-        return max(limits.eps_behind(self._golden, ledger.golden.trace), own)
+        return max(limits.eps_behind(self._golden, tracker.golden.trace), own)
 
     @cached_property
-    def _merged(self) -> Standing:
+    def _merged(self) -> ErrorState:
         return merge(self._inputs.values())
 
     @cached_property
-    def _lanes(self) -> Lanes:
-        return Lanes(self.op, self._inputs)
+    def _lanes(self) -> ListOpInputs:
+        return ListOpInputs(self.op, self._inputs)
 
     @cached_property
     def has_unmeasured_input(self) -> bool:
@@ -82,18 +84,18 @@ class Pair:
             for slot, value in self.op.inputs.items()
         )
 
-    def inherited(self, slot: str) -> Standing:
+    def inherited(self, slot: str) -> ErrorState:
         merged = self._lanes.merged(slot) or self._merged
-        hidden = self._ledger.worst if self.op.partial else 0.0
+        hidden = self._tracker.worst if self.op.partial else 0.0
         return replace(merged, error=max(merged.error, self._drift, hidden), eps=max(merged.eps, self._eps))
 
     @cached_property
-    def _gain(self) -> Gain | None:
+    def _gain(self) -> GainJudge | None:
         if self.witness is None or self.own is None:
             return None
         errors = {slot: min(standing.error, 1.0) for slot, standing in self._inputs.items()}
         dtypes = {slot: self._values[value].dtype for slot, value in self.op.inputs.items()}
-        return Gain(self.witness, self.own, Reach(self.witness, errors, dtypes, self._eps))
+        return GainJudge(self.witness, self.own, InputSensitivity(self.witness, errors, dtypes, self._eps))
 
     def _redrawn(self) -> bool:
         return self.op.generator != self._golden.generator or bool(
@@ -107,7 +109,7 @@ class Pair:
         """The finding, if the op is wrong on its own inputs. In float32, the golden may be near enough."""
         if self.own is None or slot not in self.op.outputs or self._stray_write(slot):
             return None
-        golden = self._ledger.golden.trace.values[theirs]
+        golden = self._tracker.golden.trace.values[theirs]
         if eps_of(golden.dtype) <= EPS32 and golden.dtype in FLOATS and not difference.mismatch:
             arithmetic = limits.rounding(eps_of(golden.dtype), self._terms(golden))
             is_near = max(difference.error, difference.peak / 64) <= arithmetic
@@ -120,7 +122,7 @@ class Pair:
     def _update(self, slot: str, golden: Value) -> float:
         """How far an op that works in place moved its argument in the golden."""
         before = self._golden.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
-        moved = None if before is None else measure(self._ledger.golden.trace.values[before], golden)
+        moved = None if before is None else measure(self._tracker.golden.trace.values[before], golden)
         return math.inf if moved is None else moved.error
 
     def _terms(self, output: Value) -> float:
@@ -128,7 +130,7 @@ class Pair:
 
     def examine(self, slot: str, theirs: int, difference: Difference) -> Outcome:
         """Whether rounding and the errors of its inputs account for a difference from the golden."""
-        golden = self._ledger.golden.trace.values[theirs]
+        golden = self._tracker.golden.trace.values[theirs]
         comparable = not (
             self._redrawn() or self._stray_write(slot) or difference.mismatch in ("shape", "dtype")
         )
@@ -136,7 +138,7 @@ class Pair:
             allowed = self._allowance(slot, golden, difference)
             if outcome := self._gain.judge(slot, golden, difference, allowed):
                 return outcome
-        if self._ledger.stored and not difference.mismatch and not self._stray_write(slot):
+        if self._tracker.stored and not difference.mismatch and not self._stray_write(slot):
             ruling = self._as_stored(slot, golden, difference)
         elif difference.mismatch or golden.dtype not in FLOATS:
             ruling = Ruling(passed=False, error=difference.error, limit=0.0, rule="exact match")
@@ -162,7 +164,7 @@ class Pair:
             limit=limit,
         )
 
-    def _allowance(self, slot: str, golden: Value, difference: Difference) -> Allowance:
+    def _allowance(self, slot: str, golden: Value, difference: Difference) -> OutputTraits:
         # A rerun cannot disturb a number among the arguments, or a result saved for backward.
         saved = [
             standing.error
@@ -171,9 +173,9 @@ class Pair:
         ]
         unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
         unseen += self._offsets(slot, golden) / difference.scale
-        own_eps = limits.eps_behind(self.op, self._ledger.actual.trace)
+        own_eps = limits.eps_behind(self.op, self._tracker.actual.trace)
         coarser = bool(self.op.precision or self._golden.precision) or self._eps > own_eps
-        return Allowance(
+        return OutputTraits(
             self._eps,
             self._terms(golden),
             unseen,
@@ -203,7 +205,7 @@ class Pair:
             difference,
             inherited=self.inherited(slot).error,
             at_ties=at_ties,
-            level=self._ledger.worst,
+            level=self._tracker.worst,
             eps=self._eps,
         )
 
@@ -211,10 +213,10 @@ class Pair:
         self, slot: str, ours: int, theirs: int, ruling: Ruling, outcome: Outcome | None, *, inherited: bool
     ) -> Finding:
         value = self._values[ours]
-        golden = self._ledger.golden.trace.values[theirs]
-        difference = self._ledger.difference(ours, theirs)
+        golden = self._tracker.golden.trace.values[theirs]
+        difference = self._tracker.difference(ours, theirs)
         assert difference is not None
-        changes = self._ledger.changes(self.op, self._golden)[0]
+        changes = self._tracker.changes(self.op, self._golden)[0]
         cause: Cause = "kernel"
         detail = outcome.detail if outcome else ""
         if changes:

@@ -3,7 +3,7 @@
 from pytest_msprobe.judge.run.agreement import UNLIKE, Agreement
 from pytest_msprobe.judge.run.align import Aligner
 from pytest_msprobe.judge.run.edits import CAUSE_OF
-from pytest_msprobe.judge.run.error_tracker import Ledger
+from pytest_msprobe.judge.run.error_tracker import ErrorTracker
 from pytest_msprobe.judge.run.triton_tuning import is_retuned
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.trace.unconsumed import is_cache
@@ -12,23 +12,25 @@ from pytest_msprobe.trace.unconsumed import is_cache
 class Partners:
     """Pairs ops by their arguments and inputs, and records by their names."""
 
-    def __init__(self, ledger: Ledger, aligner: Aligner, agreement: Agreement, *, rewritten: bool) -> None:
-        self._actual = ledger.actual.trace
-        self._golden = ledger.golden.trace
-        self._ledger = ledger
+    def __init__(
+        self, tracker: ErrorTracker, aligner: Aligner, agreement: Agreement, *, rewritten: bool
+    ) -> None:
+        self._actual = tracker.actual.trace
+        self._golden = tracker.golden.trace
+        self._tracker = tracker
         self._aligner = aligner
         self._agreement = agreement
         self._rewritten = rewritten  # its modules may be called on other pieces of the data
 
     def pick(self, op: Op, *, can_rerun: bool) -> int | None:
         """The golden op that is the same call. An op with none is judged further downstream."""
-        ledger = self._ledger
+        tracker = self._tracker
         expected = self._aligner.expected(op)
         if op.kind != "op":
             return self._pick_record(op, expected)
         # An input that is known to differ cannot tell the candidates apart, so only the op's place does.
-        lost = {v for v in op.inputs.values() if (s := ledger.standing(v)).wrong or s.diverged or s.padded}
-        known = (ledger.partner[v] for v in op.inputs.values() if v in ledger.partner)
+        lost = {v for v in op.inputs.values() if (s := tracker.standing(v)).wrong or s.diverged or s.padded}
+        known = (tracker.partner[v] for v in op.inputs.values() if v in tracker.partner)
         fallback = None
         for index in self._aligner.candidates(op, known):
             golden = self._golden.ops[index]
@@ -46,36 +48,36 @@ class Partners:
         return fallback
 
     def _is_same_call(self, op: Op, golden: Op, can_rerun: bool) -> bool:
-        ledger = self._ledger
+        tracker = self._tracker
         if golden.inputs.keys() != op.inputs.keys():
             return False
         slots = op.outputs.keys() & golden.outputs.keys()
-        differences = (ledger.difference(op.outputs[slot], golden.outputs[slot]) for slot in slots)
-        if op.phase == "forward" and ledger.changes(op, golden)[0]:
+        differences = (tracker.difference(op.outputs[slot], golden.outputs[slot]) for slot in slots)
+        if op.phase == "forward" and tracker.changes(op, golden)[0]:
             same_bits = bool(slots) and all(difference and difference.identical for difference in differences)
-            return same_bits or is_retuned(ledger, op, golden)
-        if op.inputs and (can_rerun or ledger.stored):
+            return same_bits or is_retuned(tracker, op, golden)
+        if op.inputs and (can_rerun or tracker.stored):
             return True
         # Its result has the form of a tensor that it does not read, or that vmap has batched.
         return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
 
     def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
         """Whether two inputs are one tensor. The numbers of a ``lost`` one cannot tell."""
-        ledger = self._ledger
+        tracker = self._tracker
         content = self._golden.values[theirs].content
-        partner = ledger.partner.get(ours)
+        partner = tracker.partner.get(ours)
         if partner == theirs:
             return True
-        made = partner is not None or theirs in ledger.golden.producer or ledger.standing(ours).unpaired
+        made = partner is not None or theirs in tracker.golden.producer or tracker.standing(ours).unpaired
         if content is None and made:
             return False  # as at the module level, where only the pairing of their ops could tell
-        if lost and partner is not None and theirs in ledger.counterpart:
+        if lost and partner is not None and theirs in tracker.counterpart:
             return content == self._golden.values[partner].content
         return lost or self._agreement.pairs(ours, theirs)
 
     def _only_outliers_agree(self, ours: int, theirs: int) -> bool:
         """A residual stream with huge activations looks alike in every layer, so it cannot tell which."""
-        if self._ledger.partner.get(ours) == theirs:
+        if self._tracker.partner.get(ours) == theirs:
             return False
         return not self._agreement.is_conclusive(ours, self._agreement.assess(ours, theirs, experiment=False))
 
@@ -88,7 +90,7 @@ class Partners:
                 self._agreement.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
             )
 
-        standings = [self._ledger.standing(value) for value in op.outputs.values()]
+        standings = [self._tracker.standing(value) for value in op.outputs.values()]
         if op.kind in ("output", "save") or any(s.wrong or s.padded for s in standings):
             return expected
         if op.kind != "module":
@@ -104,8 +106,8 @@ class Partners:
 
         def error(slot: str, other: str) -> float:
             if slot in op.counted and other in old.counted:
-                return self._ledger.error(op.counted[slot], old.counted[other])
-            return self._ledger.error(op.outputs[slot], old.outputs[other])
+                return self._tracker.error(op.counted[slot], old.counted[other])
+            return self._tracker.error(op.outputs[slot], old.outputs[other])
 
         def shapes_match(slot: str, other: str) -> bool:
             return (
@@ -132,17 +134,17 @@ class Partners:
 
     def must_agree(self, op: Op, slot: str, theirs: int) -> bool:
         """A module may return things in another order or form. If that matters, a later value differs."""
-        ledger = self._ledger
+        tracker = self._tracker
         ours = op.outputs[slot]
-        difference = ledger.difference(ours, theirs)
+        difference = tracker.difference(ours, theirs)
         if difference and difference.mismatch == "shape" and (self._rewritten or len(op.outputs) > 1):
             return False
-        if ledger.standing(ours).measured and (ours, theirs) not in ledger.paired:
+        if tracker.standing(ours).measured and (ours, theirs) not in tracker.paired:
             return self._agreement.pairs(ours, theirs)  # it has a counterpart in another place
         return True
 
     def from_outside(self, ours: int, theirs: int) -> bool:
         """Whether both values are met for the first time, and come from outside in the same way."""
         origin = self._actual.values[ours].origin
-        fresh = not self._ledger.standing(ours).measured and theirs not in self._ledger.measured_golden
+        fresh = not self._tracker.standing(ours).measured and theirs not in self._tracker.measured_golden
         return fresh and origin in CAUSE_OF and origin == self._golden.values[theirs].origin

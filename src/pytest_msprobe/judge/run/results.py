@@ -14,7 +14,7 @@ from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.run.agreement import UNLIKE, Agreement
 from pytest_msprobe.judge.run.changes import Changes
 from pytest_msprobe.judge.run.edits import Edit, call_of
-from pytest_msprobe.judge.run.error_tracker import Ledger
+from pytest_msprobe.judge.run.error_tracker import ErrorTracker
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.records import Op, Value
@@ -23,13 +23,13 @@ from pytest_msprobe.trace.unconsumed import RESULTS, is_cache, is_step_of_method
 _CEILING = "the ceiling on a model's outputs"
 
 
-class Results:
+class ResultJudge:
     """Judges results, and makes faults of the changes that reach them."""
 
     def __init__(
         self,
         findings: Findings,
-        ledger: Ledger,
+        tracker: ErrorTracker,
         agreement: Agreement,
         changes: Changes,
         rules: RuleBook,
@@ -37,13 +37,13 @@ class Results:
     ) -> None:
         """``counts`` says whether the user has chosen a slot of what the model returns."""
         self._findings = findings
-        self._ledger = ledger
+        self._tracker = tracker
         self._agreement = agreement
         self._changes = changes
         self._rules = rules
         self._counts = counts
-        self._actual = ledger.actual.trace
-        self._golden = ledger.golden.trace
+        self._actual = tracker.actual.trace
+        self._golden = tracker.golden.trace
         self.furthest = 0.0, ""  # the error and name of the output that is excused from the ceiling the most
 
     def is_waived(self, op: Op, slot: str, value: Value) -> bool:
@@ -58,13 +58,13 @@ class Results:
 
         ``counted`` holds the same two values with zeros in the positions that do not count.
         """
-        ledger = self._ledger
+        tracker = self._tracker
         op = self._actual.ops[index]
         value = self._actual.values[ours]
         if value.origin == "python":
             ours, theirs = self._sources(ours, theirs)
         compared = counted or (ours, theirs)
-        difference = ledger.difference(*compared)
+        difference = tracker.difference(*compared)
         rule = self._rule(op, slot, ours)
         is_result = self._is_result(op, slot, ours, theirs, counted)
         waived = self.is_waived(op, slot, value)
@@ -72,7 +72,7 @@ class Results:
         if waived and op.kind in RESULTS:
             status = "ignored"
             ruling = None
-        elif difference and rule and not waived and not ledger.standing(ours).faulty:
+        elif difference and rule and not waived and not tracker.standing(ours).faulty:
             ruling = self._agreement.assess_by_rule(rule, *compared, difference)
             status = self._judge_by_rule(index, ours, theirs, ruling)
         else:
@@ -87,7 +87,7 @@ class Results:
 
     def _is_result(self, op: Op, slot: str, ours: int, theirs: int, counted: tuple[int, int] | None) -> bool:
         """Whether a difference here is final. Elsewhere it matters only if a later result differs."""
-        if op.kind == "output" and is_cache(slot) and self._ledger.standing(ours).padded and not counted:
+        if op.kind == "output" and is_cache(slot) and self._tracker.standing(ours).padded and not counted:
             return False  # it differs in its padding, and one side has not told where that is
         if is_step_of_method(op):  # the method may ask for fewer logits, or keep its cache in another way
             same_form = self._actual.values[ours].describe() == self._golden.values[theirs].describe()
@@ -96,17 +96,17 @@ class Results:
 
     def _sources(self, ours: int, theirs: int) -> tuple[int, int]:
         """The tensors that two Python results were read from, if both were. Those have a history."""
-        difference = self._ledger.difference(ours, theirs)
+        difference = self._tracker.difference(ours, theirs)
         if difference is None or difference.identical or difference.mismatch:
             return ours, theirs
         mine = source_of(self._actual, ours)
         gold = source_of(self._golden, theirs)
-        if mine is None or gold is None or self._ledger.error(mine, gold) < difference.error / 4:
+        if mine is None or gold is None or self._tracker.error(mine, gold) < difference.error / 4:
             return ours, theirs
         return mine, gold
 
     def _rule(self, op: Op, slot: str, ours: int) -> Rule | None:
-        standing = self._ledger.standing(ours)
+        standing = self._tracker.standing(ours)
         rule = self._rules.for_result(op, slot, self._actual.values[ours].dtype)
         if rule is None or "op" in rule.selectors:
             return rule
@@ -115,24 +115,24 @@ class Results:
         return None if standing.measured else rule  # otherwise its op has answered to the rule already
 
     def _judge_by_rule(self, index: int, ours: int, theirs: int, ruling: Ruling) -> Status:
-        ledger = self._ledger
+        tracker = self._tracker
         agreement = self._agreement
-        standing = ledger.standing(ours)
+        standing = tracker.standing(ours)
         edits = agreement.edits(ours, theirs)
         if ruling.passed:
             if not agreement.assess(ours, theirs).passed:
-                ledger.ruled = True
+                tracker.ruled = True
                 standing = replace(standing, excused=True, obscured=standing.obscured or bool(edits))
                 agreement.accepted.update(call_of(edit.finding) for edit in edits)
-            ledger.settle(ours, theirs, standing, self._actual.ops[index].phase)
+            tracker.settle(ours, theirs, standing, self._actual.ops[index].phase)
             return "passed"
         status = self._changes.differ(index, ours, theirs, ruling, edits)
-        changes = ledger.standing(ours).changes
+        changes = tracker.standing(ours).changes
         return self._changes.confirm(changes) if changes else status
 
     def _judge_result(self, index: int, ours: int, status: Status, ruling: Ruling) -> Status:
         op = self._actual.ops[index]
-        standing = self._ledger.standing(ours)
+        standing = self._tracker.standing(ours)
         if standing.changes:
             edits = [self._changes.found[number] for number in standing.changes]
             refactor = all(_may_be_refactor(edit, standing.eps) for edit in edits)
@@ -147,9 +147,9 @@ class Results:
         """Fail an output whose error has grown too large, though each op accounts for its part."""
         op = self._actual.ops[index]
         value = self._actual.values[ours]
-        standing = self._ledger.standing(ours)
+        standing = self._tracker.standing(ours)
         ceiling = limits.ceiling(standing.eps) if value.dtype in FLOATS else 0.0
-        if standing.rewrite is not None and not self._ledger.trained and not self._ledger.ruled:
+        if standing.rewrite is not None and not self._tracker.trained and not self._tracker.ruled:
             # A changed program has more to prove, and no near tie excuses it. But one number among many
             # that a block computes may lie near zero by chance.
             ceiling = max(ceiling / 4, UNLIKE if op.kind == "op" and ceiling and value.size == 1 else 0.0)

@@ -13,10 +13,10 @@ import numpy as np
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import gap
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.limits import OUTLIERS, SLACK
 from pytest_msprobe.judge.measure import between
-from pytest_msprobe.judge.run.error_tracker import Lanes, Ledger, Standing, merge
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
 from pytest_msprobe.judge.run.sensitivity import REACH
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
@@ -31,23 +31,23 @@ _KEPT_ELEMENTS = 1 << 24
 _GAUSSIAN = 1.5  # the root mean square of normal numbers, over their median size
 
 
-class Rounding:
+class RoundingEstimator:
     """Measures how much rounding lies behind a value, by rerunning the ops that led to it.
 
     Keeps the latest calls whose outputs were not measured, and redoes them when asked.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._trace = ledger.actual.trace
-        self.witnesses: dict[int, Witness] = {}
+    def __init__(self, tracker: ErrorTracker) -> None:
+        self._tracker = tracker
+        self._trace = tracker.actual.trace
+        self.witnesses: dict[int, FlatReplay] = {}
         self.own_errors: dict[int, float] = {}  # by value: how far its sound op is from float64
         self._held = 0
         # By trial and value: the exact and the noisy elements, and the relative error between them.
         self._redone: dict[tuple[int, int], tuple[Array, Array]] = {}
         self._noise: dict[tuple[int, int], float] = {}
 
-    def remember(self, index: int, witness: Witness | None) -> None:
+    def remember(self, index: int, witness: FlatReplay | None) -> None:
         if witness is None or index in self.witnesses:
             return
         self.witnesses[index] = witness
@@ -83,7 +83,7 @@ class Rounding:
 
     def has_outliers(self, value: int) -> bool | None:
         """Whether a few large elements would drown an error in the others. None if it is not at hand."""
-        producer = self._ledger.actual.producer.get(value)
+        producer = self._tracker.actual.producer.get(value)
         for index in (producer, len(self._trace.ops) - 1):
             if index is None or (witness := self.witnesses.get(index)) is None:
                 continue
@@ -97,9 +97,9 @@ class Rounding:
 
     def _measure(self, trial: int, value: int, eps: float) -> float:
         def is_known(index: int) -> bool:
-            return (trial, index) in self._redone or self._ledger.standing(index).measured
+            return (trial, index) in self._redone or self._tracker.standing(index).measured
 
-        for index in self._ledger.actual.chain(value, is_known)[0]:
+        for index in self._tracker.actual.chain(value, is_known)[0]:
             self._redo(trial, index, eps)
         held = sum(exact.size for exact, _ in self._redone.values())
         while held > _KEPT_ELEMENTS or len(self._redone) > 8 * _KEPT_CALLS:
@@ -107,12 +107,12 @@ class Rounding:
         return self._noise_of(trial, value)
 
     def _noise_of(self, trial: int, value: int) -> float:
-        standing = self._ledger.standing(value)
+        standing = self._tracker.standing(value)
         inherited = standing.noise * abs(_PUSHES[trial])
         if standing.measured:
             return inherited
         if self._trace.values[value].parents:
-            return self._ledger.summed_error(value, lambda part: self._noise.get((trial, part), inherited))
+            return self._tracker.summed_error(value, lambda part: self._noise.get((trial, part), inherited))
         return self._noise.get((trial, value), inherited)
 
     def _redo(self, trial: int, index: int, eps: float) -> None:
@@ -128,14 +128,14 @@ class Rounding:
             }
             exact = witness.rerun("float64", {slot: pair[0] for slot, pair in pairs.items()})
             noisy = exact and witness.rerun("float64", {slot: pair[1] for slot, pair in pairs.items()})
-        given = {slot: Standing(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
+        given = {slot: ErrorState(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
         everything = merge(given.values())
-        lanes = Lanes(op, given)
+        lanes = ListOpInputs(op, given)
         inputs = [values[value] for value in op.inputs.values()]
         for slot, output in op.outputs.items():
             value = values[output]
             summary = values[output].summary
-            if self._ledger.actual.producer.get(output) != index:
+            if self._tracker.actual.producer.get(output) != index:
                 continue
             terms = limits.terms(inputs, value)
             own_eps = 0.0
@@ -162,7 +162,7 @@ class Rounding:
     def _input(self, trial: int, index: int, array: Array, eps: float) -> tuple[Array, Array] | None:
         """The exact and the noisy elements of an op's input. None if both are what the op was given."""
         value = self._trace.values[index]
-        standing = self._ledger.standing(index)
+        standing = self._tracker.standing(index)
         if not standing.measured and (trial, index) in self._redone:
             return self._redone[trial, index]
         error = min(self._noise_of(trial, index) / abs(_PUSHES[trial]), 1.0)
@@ -175,7 +175,7 @@ class Rounding:
             typical, mean = _sizes(array)
             if mean > OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
                 # Its own figures are those of the outliers. The others err as the tensors around it do.
-                error = max(error, statistics.median(self._ledger.recent or [0.0]))
+                error = max(error, statistics.median(self._tracker.recent or [0.0]))
                 mean = _GAUSSIAN * typical
             body = np.where(np.isfinite(array) & ~is_mask(array), np.abs(array), 0.0)
             # The error of a sum is spread over all elements. That of a positive scale goes with its size.

@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import gap
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Arrays, Way
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
@@ -21,13 +21,15 @@ REACH = 6.0  # how many times its measured error an input is pushed, to find the
 ROUNDS = 5  # pushes in opposite directions; each round finds a tie between two elements half the time
 
 
-class Reach:
+class InputSensitivity:
     """Measures how far the errors of a call's inputs can move its outputs.
 
     ``errors`` holds each input's relative error, ``dtypes`` its dtype. Runs are made only when needed.
     """
 
-    def __init__(self, witness: Witness, errors: Mapping[str, float], dtypes: Mapping[str, str], eps: float):
+    def __init__(
+        self, witness: FlatReplay, errors: Mapping[str, float], dtypes: Mapping[str, str], eps: float
+    ):
         self._witness = witness
         self._errors = errors
         self._dtypes = dtypes

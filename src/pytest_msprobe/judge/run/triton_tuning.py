@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.run.error_tracker import Ledger
+from pytest_msprobe.judge.run.error_tracker import ErrorTracker
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.op_names import TRITON
 from pytest_msprobe.trace.records import Op
 
 
-def is_retuned(ledger: Ledger, op: Op, golden: Op) -> bool:
+def is_retuned(tracker: ErrorTracker, op: Op, golden: Op) -> bool:
     """Whether only block sizes differ, and the results no more than those of one call on two machines may.
 
     Triton's blocks are powers of two. They decide the order of a kernel's sums, and so its rounding.
     """
-    changed = [number for pair in ledger.changes(op, golden)[0].values() for number in pair]
+    changed = [number for pair in tracker.changes(op, golden)[0].values() for number in pair]
     if not op.kernel.startswith(TRITON) or not all(map(_is_power_of_two, changed)):
         return False
     if op.outputs.keys() != golden.outputs.keys():
         return False
-    values = ledger.actual.trace.values
+    values = tracker.actual.trace.values
     inputs = [values[index] for index in op.inputs.values()]
-    inherited = max((ledger.standing(index).noise for index in op.inputs.values()), default=0.0)
+    inherited = max((tracker.standing(index).noise for index in op.inputs.values()), default=0.0)
     for slot, index in op.outputs.items():
         value = values[index]
-        difference = ledger.difference(index, golden.outputs[slot])
+        difference = tracker.difference(index, golden.outputs[slot])
         if difference is None or difference.mismatch:
             return False
         own = limits.blind(0.0, eps_of(value.dtype), limits.terms(inputs, value))

@@ -8,24 +8,24 @@ from itertools import chain, islice
 from pathlib import Path
 
 from pytest_msprobe.judge.run.align import WINDOW
-from pytest_msprobe.judge.run.judge import Judge
-from pytest_msprobe.judge.run.unmatched_golden import Unmatched, report_missing
+from pytest_msprobe.judge.run.judge import RunJudge
+from pytest_msprobe.judge.run.unmatched_golden import UnmatchedValues, report_missing
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import COMPILED, VERSION, Op, Trace, Value
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 from pytest_msprobe.trace.unconsumed import End, final_results, loose_ends, tested_ends
 
 
-class LooseEnds:
+class UnconsumedResults:
     """Matches the unconsumed values of the run with the golden's."""
 
-    def __init__(self, judge: Judge, root: Path | None) -> None:
+    def __init__(self, judge: RunJudge, root: Path | None) -> None:
         """``root`` is the project's folder, which tells its own code from that of libraries."""
         self._judge = judge
         self._root = root
         self._actual = judge.actual
         self._golden = judge.golden
-        self._ledger = judge.ledger
+        self._tracker = judge.tracker
         self._is_old = judge.golden.version < VERSION
         self._has_model = any(op.kind == "output" for op in judge.golden.ops)
 
@@ -38,24 +38,24 @@ class LooseEnds:
                 found.update(op.outputs.values())
         return found
 
-    def compare(self, ends: list[End], outputs: Unmatched) -> None:
+    def compare(self, ends: list[End], outputs: UnmatchedValues) -> None:
         """Compare the golden's ``ends`` with the run's, or with ``outputs`` that have no counterpart."""
         judge = self._judge
-        ledger = self._ledger
+        tracker = self._tracker
         held = {op.scope for op in self._golden.ops if op.held}
         ours = [e for e in loose_ends(self._actual) if not e.inner or self._actual.ops[e.op].scope in held]
-        tested = Unmatched(
-            judge, [e for e in tested_ends(self._actual) if not ledger.standing(e.value).measured]
+        tested = UnmatchedValues(
+            judge, [e for e in tested_ends(self._actual) if not tracker.standing(e.value).measured]
         )
-        spare = Unmatched(judge, [end for end in ours if not ledger.standing(end.value).measured])
+        spare = UnmatchedValues(judge, [end for end in ours if not tracker.standing(end.value).measured])
         only_tested = dict.fromkeys(tested_ends(self._golden))
         unseen: list[End] = []
         for end, required in self._ends_to_compare([*ends, *only_tested]):
-            if (mine := ledger.counterpart.get(end.value)) is not None:
-                if ledger.standing(mine).changes or end.value not in ledger.measured_golden:
-                    index = ledger.actual.producer.get(mine, len(self._actual.ops) - 1)
+            if (mine := tracker.counterpart.get(end.value)) is not None:
+                if tracker.standing(mine).changes or end.value not in tracker.measured_golden:
+                    index = tracker.actual.producer.get(mine, len(self._actual.ops) - 1)
                     judge.results.observe(index, end.slot, mine, end.value)
-            elif ledger.forked:
+            elif tracker.forked:
                 continue
             elif match := spare.agreeing(end.value) or self._same_content(end):
                 spare.take(match, end.value)
@@ -76,7 +76,7 @@ class LooseEnds:
             _take_any_alike(end.value, spare)
         finals = final_results(self._golden) | {end.value for end in ends if not end.inner}
         for end in list(spare.left):
-            if not ledger.forked and not end.inner and not self._is_bookkeeping(self._actual, end):
+            if not tracker.forked and not end.inner and not self._is_bookkeeping(self._actual, end):
                 self._compare_extension(end, finals)
 
     @cached_property
@@ -144,7 +144,7 @@ class LooseEnds:
         """What ends in the golden may be a step on the way now, as a fused optimizer's counter is."""
         return self._unpaired_outputs.get(self._golden.values[end.value].content or ())
 
-    def _likeliest_replacement(self, end: End, spare: Unmatched, required: bool) -> End | None:
+    def _likeliest_replacement(self, end: End, spare: UnmatchedValues, required: bool) -> End | None:
         """The likeliest value to have taken its place. If it is not required, it must be of the same op."""
         name = self._golden.ops[end.op].op
         alike = spare.alike(end.value)
@@ -159,26 +159,26 @@ class LooseEnds:
 
     def _compare_extension(self, end: End, finals: set[int]) -> None:
         """New ops on top of what was a final result change it, unless they only reduce or test it."""
-        ledger = self._ledger
+        tracker = self._tracker
         new = self._actual.values[end.value]
-        for root in sorted(ledger.unmeasured_ancestry(end.value)[1]):
+        for root in sorted(tracker.unmeasured_ancestry(end.value)[1]):
             old = self._actual.values[root]
             alike = new.size == old.size and (new.dtype in FLOATS) == (old.dtype in FLOATS)
-            if old.size == 1 and ledger.trained and not any(op.forward == end.op for op in self._actual.ops):
+            if old.size == 1 and tracker.trained and not any(op.forward == end.op for op in self._actual.ops):
                 continue  # a loss that is also logged
-            if alike and ledger.partner[root] in finals:
-                self._judge.results.observe(end.op, end.slot, end.value, ledger.partner[root])
+            if alike and tracker.partner[root] in finals:
+                self._judge.results.observe(end.op, end.slot, end.value, tracker.partner[root])
                 return
 
     def compare_unrecorded(self, end: End, unrecorded: list[End]) -> None:
         """An older golden has no record of this result, but may hold it as the output of an op."""
-        ledger = self._ledger
+        tracker = self._tracker
         op = self._actual.ops[end.op]
         value = self._actual.values[end.value]
         if any(part.startswith("_") for part in f"{op.name}.{end.slot}".split(".")):
             return
-        theirs = ledger.partner.get(end.value)
-        maker = ledger.actual.producer.get(end.value)
+        theirs = tracker.partner.get(end.value)
+        maker = tracker.actual.producer.get(end.value)
         if theirs is None and maker is not None:
             theirs = self._likely_holder(self._actual.ops[maker], value, unrecorded)
         if theirs is not None:
@@ -195,10 +195,10 @@ class LooseEnds:
             made = (v for op in golden.ops if op.op == maker.op for v in op.outputs.values())
             candidates = [v for v in made if v in self._from_model]
         alike = [v for v in candidates if golden.values[v].describe() == value.describe()]
-        return alike[-1] if alike and alike[-1] not in self._ledger.measured_golden else None
+        return alike[-1] if alike and alike[-1] not in self._tracker.measured_golden else None
 
 
-def _take_any_alike(theirs: int, *pools: Unmatched) -> None:
+def _take_any_alike(theirs: int, *pools: UnmatchedValues) -> None:
     """Compare a value with the first that agrees or has its shape, if there is one."""
     for pool in pools:
         if match := pool.agreeing(theirs) or next(iter(pool.alike(theirs)), None):

@@ -7,15 +7,15 @@ from itertools import chain, islice
 
 from pytest_msprobe.judge.rules import result_name
 from pytest_msprobe.judge.run.align import WINDOW
-from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.unconsumed import End
 
 
-class Unmatched:
+class UnmatchedValues:
     """The run's values that are still free to be matched with one of the golden's."""
 
-    def __init__(self, judge: Judge, ends: list[End]) -> None:
+    def __init__(self, judge: RunJudge, ends: list[End]) -> None:
         self._judge = judge
         self.left = dict.fromkeys(ends)
         self._by_shape: dict[tuple[int, ...], deque[End]] = defaultdict(deque)
@@ -43,15 +43,15 @@ class Unmatched:
         self._judge.results.observe(end.op, end.slot, end.value, theirs)
 
 
-def report_missing(judge: Judge, end: End) -> None:
+def report_missing(judge: RunJudge, end: End) -> None:
     """Blame what is missing on the first op on the way to it that this run lacks."""
     ops = judge.golden.ops
-    ledger = judge.ledger
+    tracker = judge.tracker
     op = judge.golden.ops[end.op]
-    stretch, roots = ledger.golden.chain(end.value, ledger.measured_golden.__contains__)
-    for root in sorted(roots & ledger.counterpart.keys()):
-        judge.changes.confirm(ledger.standing(ledger.counterpart[root]).changes)
-    maker = ledger.golden.producer.get(end.value)
+    stretch, roots = tracker.golden.chain(end.value, tracker.measured_golden.__contains__)
+    for root in sorted(roots & tracker.counterpart.keys()):
+        judge.changes.confirm(tracker.standing(tracker.counterpart[root]).changes)
+    maker = tracker.golden.producer.get(end.value)
     if not stretch and maker is not None and maker not in judge.aligner.taken:
         stretch = [maker]  # it copied a tensor that this run has too, as into a cache
     name = op.name if op.kind == "op" else result_name(op, end.slot)

@@ -7,33 +7,33 @@ from pathlib import Path
 
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.judge.rules import result_name
-from pytest_msprobe.judge.run.error_tracker import Graph
-from pytest_msprobe.judge.run.judge import Judge
-from pytest_msprobe.judge.run.unconsumed_results import LooseEnds
-from pytest_msprobe.judge.run.unmatched_golden import Unmatched, report_missing
+from pytest_msprobe.judge.run.error_tracker import Dataflow
+from pytest_msprobe.judge.run.judge import RunJudge
+from pytest_msprobe.judge.run.unconsumed_results import UnconsumedResults
+from pytest_msprobe.judge.run.unmatched_golden import UnmatchedValues, report_missing
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import VERSION, Op, Trace
 from pytest_msprobe.trace.slots import forward_slot
 from pytest_msprobe.trace.unconsumed import End, is_cache, is_step_of_method, loose_ends, results, taken_up
 
 
-class Leftovers:
+class UnmatchedResults:
     """Judges the records of results that only the run, or only the golden, has."""
 
-    def __init__(self, judge: Judge, root: Path | None) -> None:
+    def __init__(self, judge: RunJudge, root: Path | None) -> None:
         self._judge = judge
-        self._loose_ends = LooseEnds(judge, root)
+        self._loose_ends = UnconsumedResults(judge, root)
         self.notes: list[str] = []
         self._actual = judge.actual
         self._golden = judge.golden
-        self._ledger = judge.ledger
+        self._tracker = judge.tracker
         self._is_old = judge.golden.version < VERSION
 
     def judge(self) -> None:
         """Match what is left by content, and then judge what only one side has."""
         judge = self._judge
         met = set(self._judge.met.values())
-        ours = Unmatched(judge, [end for end in results(self._actual) if end[:2] not in judge.met])
+        ours = UnmatchedValues(judge, [end for end in results(self._actual) if end[:2] not in judge.met])
         lost = []
         ends = loose_ends(self._golden)
         for end in results(self._golden):
@@ -54,7 +54,7 @@ class Leftovers:
         if not judge.rewritten:  # a compared function has returned all that counts
             self._loose_ends.compare(ends, ours)
         added = [end for end in ours.left if not is_step_of_method(self._actual.ops[end.op])]
-        if self._ledger.forked:  # after a near tie, other modules may be called, and more or less often
+        if self._tracker.forked:  # after a near tie, other modules may be called, and more or less often
             lost = [end for end in lost if end.op in judge.aligner.taken]
             added = []
         self._judge_lost(lost)
@@ -120,7 +120,7 @@ class Leftovers:
                 (is_cache(end.slot) and end.op in self._without_cache and self._is_still_computed(end.value))
                 or (hidden and (op.kind == "output" or op.op == "attribute"))
                 or (op.op == "written" and value.size == 1 and self._is_still_computed(end.value))
-                or _is_inner_gradient(self._ledger.golden, end)
+                or _is_inner_gradient(self._tracker.golden, end)
             ):
                 noted.append(result_name(op, end.slot))
                 continue
@@ -136,18 +136,18 @@ class Leftovers:
 
     @cached_property
     def _computed(self) -> set[str]:
-        values = [*self._actual.values, *(self._golden.values[v] for v in self._ledger.counterpart)]
+        values = [*self._actual.values, *(self._golden.values[v] for v in self._tracker.counterpart)]
         return {value.summary.digest for value in values if value.summary}
 
     def _judge_added(self, added: list[End], ends: list[End]) -> None:
         """A new output does no harm. A new gradient, state or saved value cannot pass uncompared."""
-        ledger = self._ledger
+        tracker = self._tracker
         noted = []
-        unrecorded = [end for end in ends if end.value not in ledger.measured_golden]
+        unrecorded = [end for end in ends if end.value not in tracker.measured_golden]
         for end in added:
             op = self._actual.ops[end.op]
             value = self._actual.values[end.value]
-            if self._judge.results.is_waived(op, end.slot, value) or _is_inner_gradient(ledger.actual, end):
+            if self._judge.results.is_waived(op, end.slot, value) or _is_inner_gradient(tracker.actual, end):
                 continue
             is_new = op.kind == "output" or op.op in ("attribute", "written")
             if self._is_old and is_new:
@@ -159,7 +159,7 @@ class Leftovers:
             elif op.kind == "gradient" and self._golden.version < 4 and not self._golden_has_leaf(op.name):
                 noted.append(op.name)
             elif not self._judge.findings.faults:
-                stretch = ledger.unmeasured_ancestry(end.value)[0]
+                stretch = tracker.unmeasured_ancestry(end.value)[0]
                 first = next((i for i in stretch if i not in self._judge.aligner.partner), end.op)
                 detail = f"the golden has no {op.name}"
                 self._judge.changes.report(
@@ -175,7 +175,7 @@ class Leftovers:
         return any(value.name == gradient.rpartition(".grad")[0] for value in self._golden.values)
 
 
-def _is_inner_gradient(graph: Graph, end: End) -> bool:
+def _is_inner_gradient(graph: Dataflow, end: End) -> bool:
     """Whether it is the gradient of a leaf that the model has made for itself, as checkpointing needs one."""
     trace = graph.trace
     record = graph.trace.ops[end.op]

@@ -11,7 +11,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.checkpoints.formats import open_checkpoint
-from pytest_msprobe.tools.checkpoints.judge import Judge
+from pytest_msprobe.tools.checkpoints.judge import CheckpointJudge
 
 
 def compare(
@@ -30,7 +30,7 @@ def compare(
     book = RuleBook([*rules, *(rule for both in ignoring.values() for rule in both)], "checkpoints")
     advance = progress(f"comparing {target.shown}", len(target.tensors) + len(bench.tensors))
     try:
-        verdict = Judge(target, bench, book).run(advance)
+        verdict = CheckpointJudge(target, bench, book).run(advance)
     except MemoryError:
         raise MsprobeError(
             f"A tensor of {target.shown} and its partner do not fit in memory. Use a larger machine."

@@ -21,7 +21,7 @@ class Tensor:
     memory: Hashable = None  # equal for tied tensors
     copies: tuple[Tensor, ...] = ()  # what other ranks or files hold under its name
     may_be_split: bool = False  # the copies could be parts instead, cut in an unknown way
-    words: tuple[int, int] | None = None  # a vocabulary's fewest and most rows that are not padding
+    vocabulary_rows: tuple[int, int] | None = None  # the fewest and the most rows that are not padding
     layout: str = ""  # the parallel sizes, for a tensor that cannot be compared across other sizes
 
     @property
@@ -49,7 +49,7 @@ class Checkpoint:
         self.tensors[name] = tensor
 
 
-def joined(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
+def concatenate(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
     """Concatenate parts of one dtype and shape along an axis, without reading them yet.
 
     With ``blocks``, the whole is that many blocks along the axis, and each part holds a share of every block.

@@ -11,8 +11,8 @@ from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.checkpoints import names
-from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor, first_rows, joined, reshaped
-from pytest_msprobe.tools.checkpoints.values import Weighed, coarser, weigh
+from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor, concatenate, first_rows, reshaped
+from pytest_msprobe.tools.checkpoints.values import TensorComparison, coarser, weigh
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Op, Scope, Value
@@ -23,14 +23,14 @@ _EMBEDDINGS = ("embed", "wte", "shared")
 _LISTED = 3
 
 
-class Judge:
+class CheckpointJudge:
     """Compares two checkpoints tensor by tensor. Each tensor that differs is a fault of its own."""
 
     def __init__(self, target: Checkpoint, bench: Checkpoint, rules: RuleBook) -> None:
         self._target = target
         self._bench = bench
         self._rules = rules
-        self._pairs = names.paired(target, bench)
+        self._pairs = names.pair_names(target, bench)
         self._findings = Findings()
         self._remarks: dict[str, list[str]] = {}  # the tensors that each is made of
         self._evidence: dict[int, tuple[Tensor, Tensor, str]] = {}  # by a finding's position
@@ -176,13 +176,15 @@ class Judge:
     def _remark(self, text: str, name: str) -> None:
         self._remarks.setdefault(text, []).append(name)
 
-    def _add_row(self, op: Op, found: Weighed) -> None:
+    def _add_row(self, op: Op, found: TensorComparison) -> None:
         status: Status = "passed" if found.ruling.passed else "failed"
         self._findings.rows.append(
             Row(op, "", found.value, status=status, difference=found.difference, ruling=found.ruling)
         )
 
-    def _fault(self, op: Op, cause: Cause, what: str, detail: str, found: Weighed | None = None) -> Finding:
+    def _fault(
+        self, op: Op, cause: Cause, what: str, detail: str, found: TensorComparison | None = None
+    ) -> Finding:
         """Of the latest row."""
         finding = Finding(op, cause, detail, position=len(self._findings.rows), headline=f"{op.name} {what}")
         if found:
@@ -250,20 +252,24 @@ def _both_split(ours: Tensor, theirs: Tensor) -> bool:
 
 def _by_rank(tensor: Tensor) -> Tensor:
     """However it is split, the same ranks must hold the same."""
-    return joined([reshaped(part, (1, *tensor.shape)) for part in (tensor, *tensor.copies)], 0)
+    return concatenate([reshaped(part, (1, *tensor.shape)) for part in (tensor, *tensor.copies)], 0)
 
 
 def _words(ours: Tensor, theirs: Tensor) -> int | None:
     """The rows to compare, if padding explains the others."""
-    if not (ours.words or theirs.words) or not (ours.shape and theirs.shape):
+    if not (ours.vocabulary_rows or theirs.vocabulary_rows) or not (ours.shape and theirs.shape):
         return None
     if ours.shape[1:] != theirs.shape[1:]:
         return None
-    if ours.words and theirs.words:
-        rows = min(ours.words[1], theirs.words[1])
-        return rows if rows >= max(ours.words[0], theirs.words[0]) else None
-    padded, plain = (ours, theirs) if ours.words else (theirs, ours)
-    return plain.shape[0] if padded.words and padded.words[0] <= plain.shape[0] <= padded.shape[0] else None
+    if ours.vocabulary_rows and theirs.vocabulary_rows:
+        rows = min(ours.vocabulary_rows[1], theirs.vocabulary_rows[1])
+        return rows if rows >= max(ours.vocabulary_rows[0], theirs.vocabulary_rows[0]) else None
+    padded, plain = (ours, theirs) if ours.vocabulary_rows else (theirs, ours)
+    return (
+        plain.shape[0]
+        if padded.vocabulary_rows and padded.vocabulary_rows[0] <= plain.shape[0] <= padded.shape[0]
+        else None
+    )
 
 
 def _twin(name: str, side: Checkpoint, paired: set[str]) -> str:

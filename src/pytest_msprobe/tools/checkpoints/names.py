@@ -48,7 +48,7 @@ def _as_megatron_core(name: str) -> str:
     return name
 
 
-def paired(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
+def pair_names(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
     """Return the bench's name for each of the target's tensors that has a partner.
 
     Names are simplified step by step, and each step pairs only what the earlier ones left.

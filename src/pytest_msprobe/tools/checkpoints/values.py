@@ -23,7 +23,7 @@ _SAMPLE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Weighed:
+class TensorComparison:
     """Two tensors of checkpoints, their difference, and the ruling on it."""
 
     value: Value
@@ -36,7 +36,7 @@ def coarser(ours: Tensor, theirs: Tensor) -> str:
     return max(theirs.dtype, ours.dtype, key=eps_of)
 
 
-def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> Weighed:
+def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> TensorComparison:
     """The only place where both are in memory."""
     a = flatten(ours.read())
     b = flatten(theirs.read())
@@ -54,7 +54,7 @@ def weigh(ours: Tensor, theirs: Tensor, rule: Rule | None) -> Weighed:
         ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule=rule.describe())
     else:
         ruling = rule_on_elements(rule, difference, form, a, b)
-    return Weighed(value, golden, difference, ruling)
+    return TensorComparison(value, golden, difference, ruling)
 
 
 def _equal(ours: Array, theirs: Array) -> bool:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
-from pytest_msprobe.frameworks.protocol import Baseline, Framework, Offer, Side
+from pytest_msprobe.frameworks.protocol import Baseline, Framework, LazyReplay, Side
 from pytest_msprobe.judge.unverified import Unverified
 from pytest_msprobe.judge.verdict import COMPARED, Verdict
 from pytest_msprobe.report.model import Report
@@ -78,7 +79,7 @@ class _Comparing(OpReceiver):
         self.hidden = own.hidden
         self.inspection = own.inspection
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         offer = offer and cache(offer)  # one copy of its inputs serves both
         self._judging.receive(index, offer, arrays)
         if self._shadowing is not None:
@@ -163,14 +164,14 @@ class _Side:
         try:
             with framework.on(self._device), framework.seeded() as seed:
                 seed(setup.context.seed)
-                with Check(self.model, setup, lambda _: run, framework) as check:
+                with OpCheck(self.model, setup, lambda _: run, framework) as check:
                     self._step_or_stumble(check, run)
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
         return check.report
 
-    def _step_or_stumble(self, check: Check, run: Recording | _Comparing) -> None:
+    def _step_or_stumble(self, check: OpCheck, run: Recording | _Comparing) -> None:
         """A layer of the wrong size makes a later one raise, and it is the first that the user needs."""
         __tracebackhide__ = True
         try:

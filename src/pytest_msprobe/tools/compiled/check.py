@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from pytest_msprobe.check.lifecycle import Handle, Session, Setup
+from pytest_msprobe.check.lifecycle import Check, Session
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch.compiling.intercept import is_watched
@@ -61,6 +62,6 @@ def compiled(
         )
     program = Program(model, args, kwargs, backward, setup.context.seed)
     session = _StageSession(StageSearch(program, compiler, setup, baseline))
-    with Handle(setup, session) as check:
+    with Check(setup, session) as check:
         session.run()
     return check.report

@@ -20,7 +20,7 @@ from torch import nn
 
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.frameworks.torch.compiling.entry import compiled_name, switches
+from pytest_msprobe.frameworks.torch.compiling.entry import compiled_name, watch_dynamo_switches
 from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.tools.explain.excerpt import excerpt
 
@@ -34,7 +34,7 @@ _ONLY_CHILDREN_COMPILED = (
 
 
 @dataclass(frozen=True)
-class Event:
+class CompileEvent:
     """One compilation or graph break, and the function and module that it happened in."""
 
     function: str
@@ -45,7 +45,7 @@ class Event:
     reason: str = ""
 
 
-class Activity:
+class DynamoActivity:
     """Collects Dynamo's compilations, graph breaks and calls of compiled code while it is watching."""
 
     def __init__(self, root: Path) -> None:
@@ -53,14 +53,14 @@ class Activity:
         self._originals = private.probe("torch._dynamo.utils:orig_code_map")
         self._failures = private.probe("torch._dynamo.utils:guard_failures")
         self._reasons = private.probe("torch._dynamo.utils:graph_break_reasons")
-        self.compiles: list[Event] = []  # the reason is the guard that failed, if any
+        self.compiles: list[CompileEvent] = []  # the reason is the guard that failed, if any
         self.calls: Counter[str] = Counter()  # of each compiled function, by its name
         self.idle: Counter[str] = Counter()  # the calls in which no graph ran
         # The compiled calls under way, by the id() of their wrapper's frame: name, and whether a graph ran.
         self._running: dict[int, tuple[str, bool]] = {}
-        self._breaks: dict[str, Event] = {}  # by location
+        self._breaks: dict[str, CompileEvent] = {}  # by location
         self._traced: dict[int, CodeType] = {}  # by id, as not all of dynamo's code can be hashed
-        self._ran: dict[int, tuple[CodeType, Event]] = {}
+        self._ran: dict[int, tuple[CodeType, CompileEvent]] = {}
         self._unsupported: tuple[str, list[FrameSummary]] | None = None
 
     @contextmanager
@@ -92,11 +92,13 @@ class Activity:
         with (
             patched(sys.modules["torch._dynamo.convert_frame"], "_compile", compiling, liftable=False),
             patched(unsupported, "add_to_stats", counting, liftable=False),
-            switches(self._on_switch),
+            watch_dynamo_switches(self._on_switch),
         ):
             yield
 
-    def _on_compiled(self, code: CodeType, event: Event, made: Any, failures: list[str], since: int) -> None:
+    def _on_compiled(
+        self, code: CodeType, event: CompileEvent, made: Any, failures: list[str], since: int
+    ) -> None:
         """Record one compilation and its graph breaks.
 
         ``made`` is the guarded code, or None if Dynamo gave up. ``failures`` are the guards that caused it,
@@ -142,7 +144,7 @@ class Activity:
             if id(code) not in self._ran:
                 self._ran[id(code)] = code, self._event(code, frame.f_locals.get("self"), frame)
 
-    def breaks(self) -> list[Event]:
+    def breaks(self) -> list[CompileEvent]:
         """Return the graph breaks met while tracing in the block, then those in older code that ran in it."""
         older = [self._older_break(*ran) for key, ran in self._ran.items() if key not in self._traced]
         # The callers of a function that breaks do so at the same place, and its own module is the deepest.
@@ -152,7 +154,7 @@ class Activity:
             found.values(), key=lambda event: event.reason in ("", _GAVE_UP, _ONLY_CHILDREN_COMPILED)
         )
 
-    def _older_break(self, code: CodeType, event: Event) -> Event | None:
+    def _older_break(self, code: CodeType, event: CompileEvent) -> CompileEvent | None:
         """Return the graph break in code that was compiled before the block, if it has one.
 
         Dynamo's bytecode shows whether it breaks, and Dynamo keeps the reasons for as long as the code.
@@ -191,7 +193,7 @@ class Activity:
         best = max(reasons, key=likelihood)
         return self._break_event(event, best.reason, best.user_stack)
 
-    def _break_event(self, event: Event, why: str, stack: Sequence[FrameSummary]) -> Event:
+    def _break_event(self, event: CompileEvent, why: str, stack: Sequence[FrameSummary]) -> CompileEvent:
         """Return the event with a break's reason, placed at the innermost line of the user's code."""
         places = [(at, self._locator.innermost([(Path(at.filename), at.lineno)])) for at in reversed(stack)]
         in_users_code = ((_original_name(at.name), place) for at, place in places if place)
@@ -201,7 +203,7 @@ class Activity:
     def _first_line(self, code: CodeType) -> str:
         return self._locator.innermost([(Path(code.co_filename), code.co_firstlineno)])
 
-    def _event(self, code: CodeType, owner: object, frame: FrameType) -> Event:
+    def _event(self, code: CodeType, owner: object, frame: FrameType) -> CompileEvent:
         """Describe code that is running or being compiled: its function, its module, and who called it."""
         frames = list(_frames_outwards(frame))
         wrappers = [
@@ -222,12 +224,12 @@ class Activity:
             else self._running[id(frames[wrappers[0]])][0]
         )
         if not modules:
-            return Event(name, start or caller, None, "", caller)
+            return CompileEvent(name, start or caller, None, "", caller)
         paths = (
             path for top in reversed(modules) for path, part in top.named_modules() if part is modules[0]
         )
         path = ".".join(part for part in next(paths).split(".") if part != "_orig_mod")
-        return Event(name, start or caller, path, type(modules[0]).__name__, caller)
+        return CompileEvent(name, start or caller, path, type(modules[0]).__name__, caller)
 
 
 def _frames_outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -257,7 +259,7 @@ def _is_forward_of_a_layer(code: CodeType) -> bool:
     return code.co_name == "forward" and Path(code.co_filename).parent == Path(nn.modules.__file__).parent
 
 
-def _depth(event: Event) -> int:
+def _depth(event: CompileEvent) -> int:
     return -1 if event.module is None else len(event.module)
 
 

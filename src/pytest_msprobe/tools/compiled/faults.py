@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import structs
 
 from pytest_msprobe.check.context import Context
-from pytest_msprobe.check.reproduce import attempt_repro, repro_in
+from pytest_msprobe.check.reproduce import attempt_repro, describe_repro
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.judge.call.distance import wide
 from pytest_msprobe.judge.error_map import error_map
@@ -57,7 +57,7 @@ class StageFault:
         return "\n".join([_ADVICE[self.finding.stage or "eager"], *known])
 
 
-def where(stage: str, compiler: Compiler) -> str:
+def stage_phrase(stage: str, compiler: Compiler) -> str:
     """Return the phrase that names a stage in a headline, such as "under inductor"."""
     return _WHERE[stage].format(compiler.name)
 
@@ -85,7 +85,7 @@ def error_finding(op: Op, error: Exception, stage: str, compiler: Compiler) -> F
     """
     op = op if op.phase == "backward" else structs.replace(op, phase=phase_of(error))
     kind = type(innermost(error)).__name__
-    headline = f"{op.op} ({op.phase}) raises {kind} {where(stage, compiler)}"
+    headline = f"{op.op} ({op.phase}) raises {kind} {stage_phrase(stage, compiler)}"
     return Finding(op, "exception", kind, 0, headline=headline, stage=stage)
 
 
@@ -95,7 +95,7 @@ def mismatch_finding(op: Op, judged_run: JudgedRun, slot: str, stage: str, compi
     outcome = judged.outcome
     op = structs.replace(op, phase="backward") if is_gradient_slot(slot) else op
     finding = Finding(op, outcome.cause, outcome.detail, 0, judged.value, slot, outcome.ruling, stage=stage)
-    finding.headline = f"{op.op} ({op.phase}) computes another result {where(stage, compiler)}"
+    finding.headline = f"{op.op} ({op.phase}) computes another result {stage_phrase(stage, compiler)}"
     ours = judged_run.run.results.get(slot)
     if ours is not None and outcome.want is not None:
         finding.error_map = error_map(wide(ours), outcome.want.reshape(-1), ours.shape, "float64")
@@ -177,4 +177,4 @@ def reproduce(write: Callable[[], Path], failure: type[Exception], context: Cont
         passes="it passes in a file of its own",
         running="running it in a file of its own",
     )
-    return problem or repro_in(context)
+    return problem or describe_repro(context)

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pytest_msprobe.check.lifecycle import Setup
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch.compiling.region import Region
@@ -55,7 +55,7 @@ def follow_up(report: Report, unverified: Iterable[tuple[Op, Region]], setup: Se
 
 def _is_waived(op: Op, setup: Setup) -> bool:
     rule = setup.rules.for_op(op, "float32")
-    return rule is not None and "ignore" in rule.limits
+    return rule is not None and rule.ignores
 
 
 def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) -> None:
@@ -66,10 +66,12 @@ def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) 
         if call is None or region is None:
             return
         backward = culprit.op.phase == "backward"
-        located = from_region.apart(partial(_search, region, setup, backward, finite), culprit.op.device)
+        located = from_region.run_isolated(
+            partial(_search, region, setup, backward, finite), culprit.op.device
+        )
         if located is None and (culprit.is_wrong or culprit.worst) and not backward:
             got = from_region.output_of(call, culprit.slot)
-            located = from_region.apart(
+            located = from_region.run_isolated(
                 partial(_search_by_result, region, culprit, got, setup), culprit.op.device
             )
         if located is not None:
@@ -79,7 +81,7 @@ def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) 
 def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
     backward = region.grad_enabled and bool(region.leaves) and not region.trains
     try:
-        located = from_region.apart(partial(_search, region, setup, backward, False), region.device)
+        located = from_region.run_isolated(partial(_search, region, setup, backward, False), region.device)
     except Exception as error:
         raise MsprobeError(
             f"The compiled code of {region.name} at {op.location} could not be verified: "
@@ -136,7 +138,9 @@ def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup
         finding.op = number.op
         finding.detail = f"it is given {number.new}, and computes with {number.old} from an earlier call"
     finding.stage = stage
-    finding.headline = f"{finding.op.op} (forward) computes another result {faults.where(stage, compiler)}"
+    finding.headline = (
+        f"{finding.op.op} (forward) computes another result {faults.stage_phrase(stage, compiler)}"
+    )
     return _Located(finding, why, advice, passed)
 
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_msprobe.frameworks.isolation import workers
+from pytest_msprobe.frameworks.isolation import candidate_workers
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.call import Replay
-from pytest_msprobe.frameworks.torch.replay.snapshot import freeze
+from pytest_msprobe.frameworks.torch.replay.snapshot import copy_storages
 from pytest_msprobe.judge.call.distance import wide
 from pytest_msprobe.tools.compiled.program import Program
 from pytest_msprobe.tools.compiled.stages import Compiler
@@ -30,7 +30,7 @@ def region_of(call: object) -> Region | None:
     """Return the compiled region behind a recorded call, with the inputs that it had then, or None."""
     if not isinstance(call, Replay) or not isinstance(region := call.snapshot.func, Region):
         return None
-    tensors = execute.laid_out(*freeze(call.snapshot), {}, execute.AS_IT_WAS)
+    tensors = execute.build_tensors(*copy_storages(call.snapshot), {}, execute.NO_OVERRIDES)
     for slot, tensor in tensors.items():
         if slot in region.inputs:
             region.inputs[slot] = tensor.requires_grad_(slot in call.snapshot.needs_grad)
@@ -39,7 +39,7 @@ def region_of(call: object) -> Region | None:
 
 def output_of(call: Any, slot: str) -> Array:
     """Return one result of a recorded call, flat and in float64."""
-    return wide(execute.arrays(call.results)[slot])
+    return wide(execute.read_arrays(call.results)[slot])
 
 
 def compiler_of(region: Region) -> Compiler:
@@ -67,13 +67,13 @@ def program_of(region: Region, seed: int, *, backward: bool) -> Iterator[Program
         else inputs[slot]
         for slot, own in region.tensors.items()
     }
-    with region.as_it_was(tensors) as (function, args, kwargs), region.in_its_modes():
+    with region.as_before_the_call(tensors) as (function, args, kwargs), region.with_grad_and_autocast():
         if getattr(function, "__name__", "") == "_call_impl":  # from Module.compile()
             function = function.__self__
         yield Program(function, args, kwargs, backward, seed)
 
 
-def apart(work: Callable[[], T], device: str) -> T:
+def run_isolated(work: Callable[[], T], device: str) -> T:
     """Do work that resets the compiler, in a forked process if possible, so that the test's caches stay."""
 
     def without_pools() -> T:
@@ -86,7 +86,7 @@ def apart(work: Callable[[], T], device: str) -> T:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(contextvars.copy_context().run, without_pools).result()
 
-    worker = next((worker for worker in workers(in_new_thread, device) if worker.forked), None)
+    worker = next((worker for worker in candidate_workers(in_new_thread, device) if worker.forked), None)
     if worker is None:
         return work()
     try:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pytest_msprobe.judge import limits, op_traits
-from pytest_msprobe.judge.call.distance import Rounding, gap, overflowed, wide
+from pytest_msprobe.judge.call.distance import AllowedRounding, gap, overflowed, wide
 from pytest_msprobe.judge.call.judge import IGNORED
-from pytest_msprobe.judge.call.output import Answers, Floats, Sound, judge_discrete
+from pytest_msprobe.judge.call.output import AcceptableAnswer, Answers, FloatOutput, judge_discrete
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
@@ -51,7 +51,7 @@ class Ties:
 
 
 @dataclass(frozen=True)
-class Judged:
+class JudgedResult:
     """One result of compiled code, with the outcome of its check."""
 
     value: Value
@@ -59,7 +59,7 @@ class Judged:
     doubtful: bool = False  # it passes, but only a look at each call can tell whether it should
 
 
-class Yardstick:
+class CompiledJudge:
     """Judges compiled results against float64, allowing as much error as eager mode has.
 
     ``exact`` is None if float64 cannot be had. ``nudged`` runs it with other rounding in every input.
@@ -78,15 +78,15 @@ class Yardstick:
         self._terms = max((array.size for array in eager.values()), default=1)
 
     def _sound(self, slot: str) -> Answers:
-        yield Sound("eager mode's own error", self._eager[slot], limits.SLACK)
+        yield AcceptableAnswer("eager mode's own error", self._eager[slot], limits.SLACK)
         for draw in range(_NUDGES):
             if draw not in self._nudged:
                 self._nudged[draw] = self._nudge(draw) or {}
-            yield Sound("the effect of rounding on these inputs", self._nudged[draw].get(slot))
+            yield AcceptableAnswer("the effect of rounding on these inputs", self._nudged[draw].get(slot))
 
     def judge(
         self, ours: Arrays, ties: Ties | None, rule_of: Callable[[str, str], Rule | None] = lambda *_: None
-    ) -> dict[str, Judged]:
+    ) -> dict[str, JudgedResult]:
         """``ties`` is None for calls that each have exact inputs. ``rule_of`` takes a slot and a dtype."""
         found = {}
         with np.errstate(all="ignore"):
@@ -100,14 +100,14 @@ class Yardstick:
                 value = Value(form.dtype.name, form.shape)
                 rule = rule_of(slot, value.dtype)
                 if rule and rule.ignores:
-                    found[slot] = Judged(value, Outcome(None, IGNORED))
+                    found[slot] = JudgedResult(value, Outcome(None, IGNORED))
                 elif wrong := _wrong_form(got, due):
                     ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="its shape and dtype")
                     shape = () if due is None else due.shape
-                    found[slot] = Judged(value, Outcome(ruling, wrong, error=math.inf, shape=shape))
+                    found[slot] = JudgedResult(value, Outcome(ruling, wrong, error=math.inf, shape=shape))
                 else:
                     assert got is not None and due is not None
-                    found[slot] = Judged(value, *self._compare(slot, got, due, ties, rule))
+                    found[slot] = JudgedResult(value, *self._compare(slot, got, due, ties, rule))
         return found
 
     def _compare(
@@ -138,8 +138,11 @@ class Yardstick:
         terms = max(1e3, self._terms / max(ours.size, 1))
         known = eps + (eps if exact is not eager else limits.blind(0.0, eps, terms))
         got = wide(ours)
-        floats = Floats(
-            got, overflowed(wide(exact), got, dtype, False), ours.shape, Rounding(dtype, eps, terms, known)
+        floats = FloatOutput(
+            got,
+            overflowed(wide(exact), got, dtype, False),
+            ours.shape,
+            AllowedRounding(dtype, eps, terms, known),
         )
         outcome = floats.judge(sound)
         if ties is None or outcome.ruling is None or not math.isfinite(outcome.error):

@@ -100,8 +100,8 @@ class CustomCall:
         callee = definitions.spell(self.function)
         body = [
             *definitions.lines,
-            f"args = {source_code.source(self.args, 'args', names, data)}",
-            f"kwargs = {source_code.source(self.kwargs, 'kwargs', names, data)}",
+            f"args = {source_code.argument_source(self.args, 'args', names, data)}",
+            f"kwargs = {source_code.argument_source(self.kwargs, 'kwargs', names, data)}",
             f"options = {{'test_utils': {self.test!r}, 'raise_exception': False}}",
             f"result = torch.library.opcheck({callee}, args, kwargs, **options)",
             f"assert result[{self.test!r}] == 'SUCCESS'",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from msgspec import structs
 
-from pytest_msprobe.check.lifecycle import Setup
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.tools.compiled import stages
 from pytest_msprobe.tools.compiled.graph import GraphNode

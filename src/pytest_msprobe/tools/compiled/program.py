@@ -111,7 +111,7 @@ class _Copier:
                     self.copy_of(value)
                 elif isinstance(value, CustomOp):  # deepcopy fails on it
                     self._copies[id(value)] = value
-        self.modules.append(sides.copied(original, self._copies, "compiled()"))
+        self.modules.append(sides.copy_model(original, self._copies, "compiled()"))
         return self.modules[-1]
 
 

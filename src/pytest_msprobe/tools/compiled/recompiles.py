@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from pytest_msprobe.check.lifecycle import Handle, Session, Setup
+from pytest_msprobe.check.lifecycle import Check, Session
+from pytest_msprobe.check.setup import Setup
+from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.tools.compiled.dynamo_activity import Activity, Event
+from pytest_msprobe.tools.compiled.dynamo_activity import CompileEvent, DynamoActivity
 from pytest_msprobe.trace.records import Op, Scope, Value
 
-Fault = tuple[Event, str, str]  # with what the function does, and the detail
+Fault = tuple[CompileEvent, str, str]  # with what the function does, and the detail
 
 _ADVICE = {
     "recompile": "Warm up with every kind of input before the block, or keep constant what the guard names.\n"
@@ -26,32 +28,32 @@ _IDLE = (
 )
 
 
-def no_recompile(setup: Setup) -> Handle:
+def no_recompile(setup: Setup) -> Check:
     """Return a check that fails if Dynamo compiles anything inside its block."""
-    return Handle(setup, _DynamoSession(setup, "recompile", _recompiles))
+    return Check(setup, _DynamoSession(setup, "recompile", _recompiles))
 
 
-def no_graph_breaks(setup: Setup) -> Handle:
+def no_graph_breaks(setup: Setup) -> Check:
     """Return a check that fails if the compiled code in its block has a graph break."""
-    return Handle(setup, _DynamoSession(setup, "graph break", _graph_breaks))
+    return Check(setup, _DynamoSession(setup, "graph break", _graph_breaks))
 
 
-def _recompiles(activity: Activity) -> list[Fault]:
+def _recompiles(activity: DynamoActivity) -> list[Fault]:
     return [_recompile(event) for event in activity.compiles]
 
 
-def _graph_breaks(activity: Activity) -> list[Fault]:
+def _graph_breaks(activity: DynamoActivity) -> list[Fault]:
     return [_break(event) for event in activity.breaks()]
 
 
-def _recompile(event: Event) -> Fault:
+def _recompile(event: CompileEvent) -> Fault:
     call = f", in the call at {event.caller}" * (event.caller not in ("", event.location))
     if event.reason:
         return event, "is compiled again after the warm-up", f"a guard failed{call}: {event.reason}"
     return event, "is compiled after the warm-up", f"the warm-up left no code for it{call}"
 
 
-def _break(event: Event) -> Fault:
+def _break(event: CompileEvent) -> Fault:
     older = "it was compiled before the block; torch.compiler.reset() before it gives the reason"
     return event, "breaks the graph", event.reason or older
 
@@ -61,10 +63,10 @@ class _DynamoSession(Session):
 
     started_by = "no_recompile() or no_graph_breaks()"
 
-    def __init__(self, setup: Setup, cause: str, faults: Callable[[Activity], list[Fault]]) -> None:
+    def __init__(self, setup: Setup, cause: Cause, faults: Callable[[DynamoActivity], list[Fault]]) -> None:
         self._cause = cause
         self._faults = faults
-        self._activity = Activity(setup.context.root)
+        self._activity = DynamoActivity(setup.context.root)
         self._patches = ExitStack()
 
     def start(self, resources: ExitStack, *, watched: bool) -> None:
@@ -93,7 +95,7 @@ class _DynamoSession(Session):
                 Finding(op, self._cause, detail, len(findings), stage="dynamo", headline=headline)
             )
             modules |= {scope.module: event.kind} if event.kind else {}
-        status = "failed" if findings else "not compared" if +activity.idle else "passed"
+        status: Status = "failed" if findings else "not compared" if +activity.idle else "passed"
         rows = [
             Row(Op(name, name, Scope()), "", Value("", ()), status, calls=n)
             for name, n in activity.calls.items()

@@ -77,7 +77,11 @@ class Definitions:
         if arguments.may_be_private(value, False):
             raise NoRepro("its code uses text that may be private, and repros get passed around")
         try:
-            return source_code.callee(value, True, self._root)[0] if _is_builtin(value) else _constant(value)
+            return (
+                source_code.function_source(value, True, self._root)[0]
+                if _is_builtin(value)
+                else _constant(value)
+            )
         except NoRepro:
             raise NoRepro(
                 f"it needs a {type(value).__name__} that can be neither imported nor written down; "
@@ -91,7 +95,7 @@ class Definitions:
         """Add an import of the module, and return its name. Raises NoRepro."""
         if not self._can_import(module):
             raise NoRepro(f"it needs {module}, which a file of its own cannot import")
-        path = spelling.importing(module, self._root)[1]
+        path = spelling.module_imports(module, self._root)[1]
         if path and self.search_path not in (None, path):
             raise NoRepro("it needs modules from several folders")
         self.search_path = self.search_path or path
@@ -221,7 +225,7 @@ def _is_builtin(value: object) -> bool:
 def _constant(value: object) -> str:
     if isinstance(value, torch.Generator):
         raise NoRepro
-    return source_code.source(value, "", {}, {})
+    return source_code.argument_source(value, "", {}, {})
 
 
 def _names_used(code: CodeType) -> Iterator[str]:

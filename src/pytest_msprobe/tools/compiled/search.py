@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from pytest_msprobe.check.lifecycle import Check, Setup
+from pytest_msprobe.check.op_check import OpCheck
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import Torch
@@ -112,7 +113,7 @@ class StageSearch:
         raised = None
         setup = dataclasses.replace(self._setup, on_report=reports.append)
         try:
-            with stages.uncompiled(), Check(instance.model, setup, lambda _: watch(setup), Torch()):
+            with stages.uncompiled(), OpCheck(instance.model, setup, lambda _: watch(setup), Torch()):
                 instance.run()
         except (NumericalMismatch, MsprobeError):
             if not reports:
@@ -210,7 +211,7 @@ class StageSearch:
         if stage.name == "dynamo" and (node := self._divergent_call()):
             return faults.of_divergent_call(node, whole, slot, self._compiler)
         finding = faults.mismatch_finding(faults.op_for_result(slot), whole, slot, stage.name, self._compiler)
-        finding.headline = f"{finding.op.name} differs {faults.where(stage.name, self._compiler)}"
+        finding.headline = f"{finding.op.name} differs {faults.stage_phrase(stage.name, self._compiler)}"
         return StageFault(finding, "no part of the graph fails on its own")
 
     def _tracing_fault_in_float64(self, stage: Stage, nodes: list[GraphNode]) -> JudgedRun | None:

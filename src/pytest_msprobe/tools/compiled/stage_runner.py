@@ -9,7 +9,7 @@ from functools import cached_property
 
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.tools.compiled import stages
-from pytest_msprobe.tools.compiled.judge import NEAR_TIES, SAME_BITS, Judged, Ties, Yardstick
+from pytest_msprobe.tools.compiled.judge import NEAR_TIES, SAME_BITS, CompiledJudge, JudgedResult, Ties
 from pytest_msprobe.tools.compiled.program import Program, Results
 from pytest_msprobe.tools.compiled.stages import CompiledRun
 from pytest_msprobe.tools.compiled.subgraph import Subgraph
@@ -22,7 +22,7 @@ class JudgedRun:
     """A compiled run with the judgement of each result. ``subgraph`` is None for the whole model."""
 
     run: CompiledRun
-    judged: dict[str, Judged] = field(default_factory=dict)
+    judged: dict[str, JudgedResult] = field(default_factory=dict)
     subgraph: Subgraph | None = None
 
     @property
@@ -75,7 +75,7 @@ class EagerReference:
         return self._run_eagerly(precise=True)
 
     @cached_property
-    def _judge(self) -> Yardstick:
+    def _judge(self) -> CompiledJudge:
         """The judge of results, which measures the program's sensitivity by nudging its inputs.
 
         The nudge stands for the rounding inside the program. Within a single call, that is float32's.
@@ -85,7 +85,7 @@ class EagerReference:
             size = 8 * min(self.eps, EPS32)
         else:
             size = self.eps / 2
-        return Yardstick(
+        return CompiledJudge(
             self._eager,
             self.exact,
             lambda draw: self._run_eagerly(precise=precise, nudge=size, draw=draw),

@@ -69,8 +69,8 @@ def _changes(region: Region) -> Iterator[tuple[float, float]]:
 
 def eager_output(region: Region, slot: str) -> Array:
     """Return one output of the region when it runs uncompiled, flat and in float64."""
-    with region.in_its_modes():
-        return wide(execute.arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
+    with region.with_grad_and_autocast():
+        return wide(execute.read_arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
 
 
 def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:

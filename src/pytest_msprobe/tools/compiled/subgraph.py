@@ -74,7 +74,7 @@ class Subgraph:
             callee = f"{args.pop(0)}.{node.function}" if method else self._callee_source(node)
             call = f"{callee}({', '.join([*args, *(spelling.argument(*item) for item in kwargs.items())])})"
             lines = [f"{node.name} = {call}" if node.tensors else call]
-        self._lines += spelling.within(node.contexts, lines)
+        self._lines += spelling.with_statement(node.contexts, lines)
 
     def _argument_source(self, leaf: Any, user: GraphNode) -> str:
         """Return the source of one argument of the call ``user``."""
@@ -82,7 +82,7 @@ class Subgraph:
             parts = (self._argument_source(part, user) for part in (leaf.start, leaf.stop, leaf.step))
             return f"slice({', '.join(parts)})"
         if not isinstance(leaf, GraphNode):
-            return source_code.source(leaf, "", {}, {})
+            return source_code.argument_source(leaf, "", {}, {})
         if leaf in self.nodes and not self._independent:
             return leaf.name
 
@@ -114,7 +114,7 @@ class Subgraph:
         if function is getattr:
             return name
         with suppress(NoRepro):
-            spelled, imports, _ = source_code.callee(function, True, self._root)
+            spelled, imports, _ = source_code.function_source(function, True, self._root)
             if not is_custom_op(function) and all(name.partition(".")[0] == "torch" for name in imports):
                 self._imports |= dict.fromkeys(imports)
                 return spelled
@@ -161,7 +161,8 @@ class Subgraph:
         ]
         lines += [f"{name} = {tensor_source(name, tensor, data)}" for name, tensor in self.inputs.items()]
         settings = [
-            f"{key}={source_code.source(value, '', {}, {})}" for key, value in compiler.settings.items()
+            f"{key}={source_code.argument_source(value, '', {}, {})}"
+            for key, value in compiler.settings.items()
         ]
         calls = [f"result = torch.compile({', '.join(['subgraph', f'backend={backend}', *settings])})"]
         calls[0] += f"({', '.join(self.inputs)})"
@@ -169,14 +170,14 @@ class Subgraph:
         if like.backward and kind in ("grad", ""):
             calls += self._backward_source(like, data)
         lines.append("torch.compiler.reset()")
-        lines += spelling.within(["torch._inductor.config.patch(fx_graph_cache=False)"], calls)
+        lines += spelling.with_statement(["torch._inductor.config.patch(fx_graph_cache=False)"], calls)
         gradient = f"torch.zeros_like({name}) if {name}.grad is None else {name}.grad"
         result = {"": "result", "out": _result_source(name), "after": name, "grad": gradient}[kind]
         imported = ["import torch", "import torch._inductor.config"]
         if any(node.op.device == "npu" for node in self.nodes):
             imported.append("import torch_npu")
         imported.append("from safetensors.torch import load_file")
-        return Case(imported, lines, result, source_code.NUMBERS, data, search_path=definitions.search_path)
+        return Case(imported, lines, result, source_code.TO_NUMPY, data, search_path=definitions.search_path)
 
     def _backward_source(self, like: Program, data: dict[str, Array]) -> Iterator[str]:
         """Yield the lines of a repro's backward pass, and add its starting gradients to ``data``."""
@@ -193,7 +194,7 @@ class Subgraph:
 
 def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
     """Return the same view of a copy of the tensor's storage."""
-    return host.like(tensor, tensor.untyped_storage().clone()).requires_grad_(tensor.requires_grad)
+    return host.view_on_storage(tensor, tensor.untyped_storage().clone()).requires_grad_(tensor.requires_grad)
 
 
 def _nest_source(value: Any) -> str:
@@ -246,7 +247,7 @@ def _backend_source(compiler: Compiler, definitions: Definitions) -> str:
     except NoRepro:
         if compiler.torchair is None:
             raise
-    mode = source_code.source(compiler.torchair.mode.value, "", {}, {})
+    mode = source_code.argument_source(compiler.torchair.mode.value, "", {}, {})
     config = f"setattr(config := torchair.CompilerConfig(), 'mode', {mode}) or config"
     definitions.lines.append("import torchair")
     return f"torchair.get_npu_backend(compiler_config={config})"

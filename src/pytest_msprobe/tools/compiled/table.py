@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.tools.compiled.faults import op_for_result
@@ -29,7 +30,7 @@ def rows(whole: JudgedRun, screened: list[JudgedRun], *, found: bool, excused: b
                 if is_written_slot(slot) and not node.writes and not outcome.error:
                     continue
             if outcome.ruling is None:
-                status = "ignored"
+                status: Status = "ignored"
             elif not outcome.failed:
                 status = "passed"
             elif found:

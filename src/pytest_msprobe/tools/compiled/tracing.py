@@ -40,7 +40,7 @@ def first_divergent_call(nodes: Sequence[GraphNode], instance: ProgramCopy) -> G
         others = known.get((tensor.dtype, tensor.numel()), ())
         return any(math.hypot(size - a, total - b) <= tolerance * size for a, b in others)
 
-    with stages.uncompiled(), dropout.switched_off(), WatchingMode(on_kernel):
+    with stages.uncompiled(), dropout.dropout_switched_off(), WatchingMode(on_kernel):
         instance.run()
     drawn: set[GraphNode] = set()  # the calls that depend on random numbers, which cannot be compared
     for node in nodes:

@@ -13,17 +13,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pytest_msprobe.check.lifecycle import Check
+from pytest_msprobe.check.op_check import OpCheck
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.store import location, runs
 from pytest_msprobe.store.msprobe.names import by_index
-from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.store.staged import StagedGolden
 from pytest_msprobe.tools.debugger import recording
 from pytest_msprobe.tools.debugger.config import Config, read_config
-from pytest_msprobe.tools.debugger.op_filter import ByMsprobeNames
-from pytest_msprobe.tools.debugger.seeding import seed_all, whole_number
+from pytest_msprobe.tools.debugger.op_filter import MsprobeNameSelection
+from pytest_msprobe.tools.debugger.seeding import parse_whole_number, seed_all
 from pytest_msprobe.tools.golden import check as golden
 from pytest_msprobe.trace.options import Options
 
@@ -87,7 +87,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
         self._custom = list[CustomOp]()
         self.run_state = _RunState(self._config)
         self._part = 0  # how many files this step has written
-        self._check: Check | None = None
+        self._check: OpCheck | None = None
         self._resources = ExitStack()
         self._warned: set[str] = set()
         self._matched: set[str] = set()
@@ -112,7 +112,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
         """Watch from here, if the configuration chooses this step and rank."""
         if scheduled_tokens is not None:
             raise MsprobeError("scheduled_tokens= is not supported. Leave it out to record every request.")
-        rank_id = None if rank_id is None else whole_number("rank_id=", rank_id)
+        rank_id = None if rank_id is None else parse_whole_number("rank_id=", rank_id)
         config = self._config
         step = self.run_state.first_step + self.run_state.steps_taken
         options = replace(config.options, tokens=Options.parse({"tokens": token_range}).tokens)
@@ -124,7 +124,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
             rank = rank_id if rank_id is not None else (recording.rank_of(network) or (None,))[0]
             if config.ranks and rank is not None and rank not in config.ranks:
                 return
-            path = runs.recorded_at(config.folder, step, rank, self._part)
+            path = runs.debugger_file(config.folder, step, rank, self._part)
             setup = recording.setup_for(options, network, self._custom)
             check = golden.record(by_index(self._model), setup, path, self._keep, trains=False)
             self._check = check.__enter__()
@@ -136,7 +136,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
             "run": self.run_state.run_id,
         }
         if chosen or config.choice.tensors:
-            check.builder.selection = selection = ByMsprobeNames(check.builder, config.choice)
+            check.builder.selection = selection = MsprobeNameSelection(check.builder, config.choice)
             selection.matched = self._matched
         atexit.register(self._at_exit)
 
@@ -145,7 +145,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
             self._check.builder.trace.options["interrupted"] = True
         self.stop()
 
-    def _keep(self, staged: Staged) -> None:
+    def _keep(self, staged: StagedGolden) -> None:
         if not self._part:  # an earlier run into this folder may have had more parts
             for old in staged.path.parent.glob(f"{staged.path.stem}.part*{location.SUFFIX}"):
                 old.unlink()
@@ -192,7 +192,7 @@ class PrecisionDebugger(metaclass=_OnLatest):
 
     def set_init_step(self, step: int) -> None:
         """Count the steps from here, as after a checkpoint."""
-        self.run_state.first_step = whole_number("set_init_step()", step)
+        self.run_state.first_step = parse_whole_number("set_init_step()", step)
         self.run_state.steps_taken = 0
 
     def register_custom_api(self, module: object, api: str, api_prefix: str | None = None) -> None:

@@ -78,7 +78,7 @@ def _matches(part: str, call: _ForwardCall) -> bool:
     return any(part in name for name in spelled) or names.op_of(f"Tensor.{part}") == call.op
 
 
-class ByMsprobeNames(Selection):
+class MsprobeNameSelection(Selection):
     """Selects the ops to record by an ``OpFilter``, and notes which of its names have matched."""
 
     def __init__(self, builder: Builder, choice: OpFilter) -> None:

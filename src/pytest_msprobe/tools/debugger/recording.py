@@ -11,7 +11,8 @@ from typing import Any
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.check.context import Context
-from pytest_msprobe.check.lifecycle import Check, Setup, Unwatched
+from pytest_msprobe.check.op_check import OpCheck, Unwatched
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.config import nearest_project
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import CustomOp, Network
@@ -49,7 +50,7 @@ def setup_for(options: Options, network: Network | None, custom: Sequence[Custom
 @contextmanager
 def record(
     path: str | os.PathLike[str], model: object = None, *, optimizer: object = None, **capture: Any
-) -> Iterator[Check]:
+) -> Iterator[OpCheck]:
     """Record a ``with`` block as the golden ``path``. It takes the capture options of ``msprobe.golden``.
 
     If the block raises, what ran until then is kept beside that, under a name with ``.interrupted``.
@@ -71,7 +72,7 @@ def record(
         ranks = rank_of(network := connect(stack))
         setup = replace(setup_for(options, network), optimizer=optimizer)
         if ranks and options.ranks and ranks[0] not in options.ranks:
-            check = Check(model, setup, lambda _: Unwatched(setup, recorded=True))
+            check = OpCheck(model, setup, lambda _: Unwatched(setup, recorded=True))
         else:
             check = golden.record(
                 model, setup, place(), lambda staged: replace(staged, path=place()).commit()

@@ -10,14 +10,14 @@ from typing import SupportsIndex
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.trace.options import flag
+from pytest_msprobe.trace.options import parse_flag
 
 # This undoes the last seed_all(). Its settings are the process's, and last until the next call or the exit.
 _ACTIVE_SETTINGS = ExitStack()
 atexit.register(_ACTIVE_SETTINGS.close)  # at exit, the modules that were patched still exist
 
 
-def whole_number(taker: str, given: object) -> int:
+def parse_whole_number(taker: str, given: object) -> int:
     """Return an integer of any type as an int below 2**32. ``taker`` names the argument in an error."""
     if (
         isinstance(given, bool)
@@ -32,9 +32,9 @@ def seed_all(
     seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False
 ) -> None:
     """Seed every generator. ``mode`` turns deterministic algorithms on, and ``rm_dropout`` dropout off."""
-    seed = whole_number("seed_all()", seed)
-    deterministic = flag("mode", mode)
-    dropout = not flag("rm_dropout", rm_dropout)
+    seed = parse_whole_number("seed_all()", seed)
+    deterministic = parse_flag("mode", mode)
+    dropout = not parse_flag("rm_dropout", rm_dropout)
     if is_enhanced:
         raise MsprobeError("is_enhanced= is not supported. Leave it out, and seed again where you need to.")
     _ACTIVE_SETTINGS.close()
@@ -42,4 +42,6 @@ def seed_all(
     seed_generators = _ACTIVE_SETTINGS.enter_context(frameworks.generators())
     seed_generators(seed)
     for framework in frameworks.installed():
-        _ACTIVE_SETTINGS.enter_context(framework.for_good(deterministic=deterministic, dropout=dropout))
+        _ACTIVE_SETTINGS.enter_context(
+            framework.global_settings(deterministic=deterministic, dropout=dropout)
+        )

@@ -11,7 +11,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store import runs
 from pytest_msprobe.store.golden import open_golden
 from pytest_msprobe.store.location import SUFFIX
-from pytest_msprobe.store.remote import Remote
+from pytest_msprobe.store.remote import RemoteStore
 from pytest_msprobe.tools.env import survey_file as saved
 from pytest_msprobe.tools.env.launch import read_launch
 from pytest_msprobe.tools.env.survey import EnvSurvey, Fingerprint, GoldenFacts, RandomCall
@@ -50,7 +50,7 @@ def survey_files(paths: Sequence[Path], show: Show) -> EnvSurvey:
         survey.launch[name], notes = read_launch(file, show(file))
         survey.notes += [f"{name}: {note}" for note in notes]
     for name, file in _by_short_name(goldens).items():
-        with open_golden(file, show(file), Remote("", Path())) as trace:  # no full tensor is fetched
+        with open_golden(file, show(file), RemoteStore("", Path())) as trace:  # no full tensor is fetched
             survey.goldens[name] = _golden_facts(trace)
     return survey
 

@@ -9,18 +9,20 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nonfinite_events
-from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
-from pytest_msprobe.judge.first_nonfinite import Hole
+from pytest_msprobe.frameworks.protocol import Baseline, LazyReplay, as_flat_replay
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor
 from pytest_msprobe.judge.verdict import Row, Verdict
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.tools.finite.detector import Birth, Births
+from pytest_msprobe.tools.finite.detector import NonFiniteDetector, NonFiniteOrigin
 from pytest_msprobe.tools.finite.diagnosis import yields_to_scale
 from pytest_msprobe.tools.finite.faults import FOLLOWS, Born, Fault, Raised, of_birth, of_error
 from pytest_msprobe.tools.finite.logarithms import Logarithms
-from pytest_msprobe.tools.finite.loss_scaling import Scaling
+from pytest_msprobe.tools.finite.loss_scaling import LossScaling
 from pytest_msprobe.tools.finite.range_trace import CensusBuilder, census_of
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op
@@ -48,14 +50,14 @@ class Search(OpReceiver):
         options = replace(setup.options, phase=None) if self._phase == "backward" else setup.options
         self.builder: Builder = CensusBuilder(options)  # a scaler's ops are forward ones
         self.builder.selection = _WithScalers(options)
-        self._births = Births(self.builder.trace, self.builder.note)
-        self._scaling = Scaling[Fault]()
+        self._births = NonFiniteDetector(self.builder.trace, self.builder.note)
+        self._scaling = LossScaling[Fault]()
         self._logarithms = Logarithms[Born]()
         self._rows: dict[Hashable, Row] = {}
         self._fault: Fault | None = None
         self._raised: Raised | None = None
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         if self._raised is not None and sys.exc_info()[1] is None:
             self._raised = None  # the model has caught it, and we must not keep its tensors
         op = self.builder.trace.ops[-1]
@@ -67,7 +69,7 @@ class Search(OpReceiver):
         if op.kind == "op" and nonfinite_events.SCALER_CHECK.search(op.op):
             self._scaling.check(given, made)
             self._births.accept([*given, *made])
-            status = "passed"
+            status: Status = "passed"
         elif self._fault is not None or ((given or made) and self._scaling.explains(op, given, made)):
             self._births.accept(made)
             status = "downstream" if any(h.nan or h.posinf for _, _, h in made) else "passed"
@@ -84,16 +86,18 @@ class Search(OpReceiver):
         values = self.builder.trace.values
         book = self._setup.rules
         rules = (book.for_op(op, values[index].dtype) for index in op.outputs.values() if book.rules)
-        return any(rule and "ignore" in rule.limits for rule in rules) or self._phase not in (None, op.phase)
+        return any(rule and rule.ignores for rule in rules) or self._phase not in (None, op.phase)
 
-    def _birth(self, op: Op, given: list[Hole], made: list[Hole]) -> Birth | None:
+    def _birth(
+        self, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor]
+    ) -> NonFiniteOrigin | None:
         if op.device == "npu" and op.kind == "op" and not made:
             clamped = self._births.clamped(op)
             if clamped and nonfinite_events.has_saturated(op):
                 return None if op.phase == "backward" and self._scaling.held else clamped
         return self._births.judge(op, given, made) if given or made else None
 
-    def _blame(self, born: Born, made: list[Hole]) -> str:
+    def _blame(self, born: Born, made: list[NonFiniteTensor]) -> Status:
         """Returns the op's status."""
         context = self._setup.context
         scaling = self._scaling
@@ -110,7 +114,7 @@ class Search(OpReceiver):
         own = op.phase == "backward" and birth.way in ("computed", "clamped")
         if own and scaling.held and _within_backward(scaling.held.finding.op):
             scaling.held = None  # that call was part of this op's kernel
-        curable = yields_to_scale(birth, witness(call, Baseline())) if own else None
+        curable = yields_to_scale(birth, as_flat_replay(call, Baseline())) if own else None
         if curable is False or not self._may_be_scaled(op, birth):
             # The folder may hold the repro of an overflow on which the last word has not been said.
             place = context.with_suffix("-2") if scaling.held else context
@@ -132,17 +136,17 @@ class Search(OpReceiver):
             self._count(born.op, "failed")
         return self._fault is not None
 
-    def _may_be_scaled(self, op: Op, birth: Birth) -> bool:
+    def _may_be_scaled(self, op: Op, birth: NonFiniteOrigin) -> bool:
         if op.phase == "backward" or _within_backward(op) or birth.way == "received":
             return True
         outside = birth.way == "given" and op.scope.call < 0  # gradients may have been moved out of sight
         return (outside and self._scaling.held is not None) or nonfinite_events.is_scaling(op)
 
-    def _count(self, op: Op, status: str) -> None:
+    def _count(self, op: Op, status: Status) -> None:
         """A row stands for all the calls from one place."""
         for slot, index in op.outputs.items():
             value = self.builder.trace.values[index]
-            own = "not compared" if value.summary is None else status
+            own: Status = "not compared" if value.summary is None else status
             if own in ("failed", "downstream") and len(op.outputs) > 1 and not census_of(value).nonfinite:
                 own = "passed"
             key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, own)
@@ -151,7 +155,7 @@ class Search(OpReceiver):
                 row = self._rows[key] = Row(bare, slot, structs.replace(value, summary=None), own, calls=0)
             row.calls += 1
 
-    def raised(self, op: Op, error: Exception, offer: Offer, slots: Sequence[str]) -> None:
+    def raised(self, op: Op, error: Exception, offer: LazyReplay, slots: Sequence[str]) -> None:
         if self._raised is None or self._raised.error is not error:  # the innermost op is the first to tell
             self._raised = Raised(op, error, offer, slots)
 
@@ -235,6 +239,6 @@ def _require_sense(setup: Setup) -> None:
             )
 
 
-def finite(model: object, setup: Setup) -> Check:
+def finite(model: object, setup: Setup) -> OpCheck:
     _require_sense(setup)
-    return Check(model, setup, lambda _: Search(setup))
+    return OpCheck(model, setup, lambda _: Search(setup))

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.tools.finite.detector import Birth, is_mask
+from pytest_msprobe.tools.finite.detector import NonFiniteOrigin, is_mask
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
 from pytest_msprobe.trace.slots import is_gradient_slot
@@ -23,7 +23,9 @@ def _largest(dtype: str) -> float:
     return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)  # type: ignore[no-untyped-call]
 
 
-def diagnose(op: Op, birth: Birth, inputs: Sequence[Value], call: Witness | None) -> tuple[str, str]:
+def diagnose(
+    op: Op, birth: NonFiniteOrigin, inputs: Sequence[Value], call: FlatReplay | None
+) -> tuple[str, str]:
     """The reason, and what to do about it."""
     dtype = min({birth.value.dtype, op.autocast or birth.value.dtype}, key=_largest)
     top = _largest(dtype)
@@ -65,7 +67,7 @@ def scaled_down(inputs: Mapping[str, Array]) -> dict[str, Array]:
     return {slot: array * (_SMALL_GRADIENT / max(1.0, peak)) for slot, array in grads.items()}
 
 
-def yields_to_scale(birth: Birth, call: Witness | None) -> bool | None:
+def yields_to_scale(birth: NonFiniteOrigin, call: FlatReplay | None) -> bool | None:
     """Whether a backward op is finite with smaller gradients, so that a loss scaler will get past it."""
     grads = scaled_down(call.inputs()) if call else {}
     if call is None or not grads:

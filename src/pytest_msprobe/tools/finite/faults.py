@@ -12,15 +12,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from pytest_msprobe.check.context import Context
-from pytest_msprobe.check.reproduce import attempt_repro, repro_fails, repro_in
-from pytest_msprobe.frameworks.isolation import run_apart
-from pytest_msprobe.frameworks.protocol import Baseline, Call, Offer, witness
+from pytest_msprobe.check.reproduce import attempt_repro, describe_repro, repro_fails
+from pytest_msprobe.frameworks.isolation import run_in_worker
+from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall, LazyReplay, as_flat_replay
 from pytest_msprobe.judge.rules import as_toml
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Repro
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.write import load_test, write_call, write_repro
-from pytest_msprobe.tools.finite.detector import HALF_MAX, Birth
+from pytest_msprobe.tools.finite.detector import HALF_MAX, NonFiniteOrigin
 from pytest_msprobe.tools.finite.diagnosis import diagnose
 from pytest_msprobe.trace.records import COMPILED, Op, Value
 
@@ -39,16 +39,16 @@ _NO_REPRO = {  # why not, and what to do
 class Born(NamedTuple):
     position: int
     op: Op
-    birth: Birth
+    birth: NonFiniteOrigin
     inputs: Sequence[Value]
-    call: Call | None
+    call: CapturedCall | None
 
 
 @dataclass(frozen=True)
 class Raised:
     op: Op
     error: Exception
-    offer: Offer
+    offer: LazyReplay
     slots: Sequence[str]
 
 
@@ -68,7 +68,7 @@ class Fault:
 
 
 def _reproduction(context: Context, fails: Callable[[], bool]) -> Repro | str:
-    return attempt_repro(context.repro, fails) or repro_in(context)
+    return attempt_repro(context.repro, fails) or describe_repro(context)
 
 
 def of_birth(born: Born, context: Context) -> Fault:
@@ -85,7 +85,7 @@ def of_birth(born: Born, context: Context) -> Fault:
         return Fault(finding, _NO_REPRO[birth.way][0], [_NO_REPRO[birth.way][1]])
     if birth.way == "clamped":
         finding.headline = f"{op.op} ({op.phase}) is the first to overflow"
-    reason, remedy = diagnose(op, birth, inputs, witness(call, Baseline()))
+    reason, remedy = diagnose(op, birth, inputs, as_flat_replay(call, Baseline()))
     if op.op == COMPILED:  # its node is looked for once the check is over
         finding.witness = call
     finding.detail += f" in {birth.slot} {birth.value.describe()}; {reason}"
@@ -124,7 +124,9 @@ def of_error(raised: Raised, context: Context) -> Fault:
     def raises(slot: str) -> bool:
         assert call is not None
         file = write_call(context.repro, op, call.case(slot, context.root))
-        return run_apart(partial(call.aside, partial(_raises, file, _gist(raised.error))), op.device)
+        return run_in_worker(
+            partial(call.run_unwatched, partial(_raises, file, _gist(raised.error))), op.device
+        )
 
     reproduction = _reproduction(context, lambda: any(map(raises, raised.slots))) if call else _ALONE
     if isinstance(reproduction, str):

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from pytest_msprobe.judge.first_nonfinite import Hole, sort_of
+from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, sort_of
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.tools.finite.detector import Birth
+from pytest_msprobe.tools.finite.detector import NonFiniteOrigin
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Value
@@ -29,7 +29,7 @@ class Logarithms(Generic[Case]):
     def first(self) -> Case | None:
         return self._open[0][0] if self._open else None
 
-    def can_wait(self, op: Op, birth: Birth) -> bool:
+    def can_wait(self, op: Op, birth: NonFiniteOrigin) -> bool:
         holes = census_of(birth.value).nonfinite
         zero = (
             Trait.LOGARITHM in traits_of(op.op)
@@ -39,12 +39,14 @@ class Logarithms(Generic[Case]):
         )
         return zero and birth.way == "computed" and len(self._open) < _MOST
 
-    def add(self, case: Case, birth: Birth) -> None:
+    def add(self, case: Case, birth: NonFiniteOrigin) -> None:
         digest = census_of(birth.value).digest
         self._replaced = deque((entry for entry in self._replaced if digest not in entry[1]), _MOST)
         self._open.append((case, {digest}))
 
-    def follow(self, op: Op, given: list[Hole], made: list[Hole], results: Iterable[Value]) -> None:
+    def follow(
+        self, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], results: Iterable[Value]
+    ) -> None:
         digests = {census_of(value).digest for _, value, _ in given}
         traits = traits_of(op.op)
         to_integer = Trait.MAY_CAST_TO_INTEGER in traits and all(v.dtype not in FLOATS for v in results)

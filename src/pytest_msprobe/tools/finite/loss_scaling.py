@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Generic, TypeVar
 
-from pytest_msprobe.judge.first_nonfinite import Hole, sort_of
+from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, sort_of
 from pytest_msprobe.tools.finite.range_trace import census_of
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.trace.slots import is_gradient_slot
@@ -14,7 +14,7 @@ Fault = TypeVar("Fault")
 _PATIENCE = 32  # steps in a row; by then a scale of 65536 has come down to 1, and as far again
 
 
-class Scaling(Generic[Fault]):
+class LossScaling(Generic[Fault]):
     """Holds back a gradient's overflow until it is known whether a loss scaler skips the step."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class Scaling(Generic[Fault]):
         self._doubtful = self._unchecked = self.escaped = False
         self.steps = self.skipped = self._in_a_row = 0
 
-    def hold(self, fault: Fault, made: list[Hole], *, doubtful: bool) -> None:
+    def hold(self, fault: Fault, made: list[NonFiniteTensor], *, doubtful: bool) -> None:
         """``doubtful``: nothing shows that a smaller scale would help."""
         self.held = fault
         self._doubtful = doubtful
@@ -34,7 +34,7 @@ class Scaling(Generic[Fault]):
     def note_backward(self) -> None:
         self._unchecked = True
 
-    def check(self, given: list[Hole], made: list[Hole]) -> None:
+    def check(self, given: list[NonFiniteTensor], made: list[NonFiniteTensor]) -> None:
         """A scaler looks at the gradients, perhaps not for the first time in this step."""
         if self.escaped:
             return
@@ -49,7 +49,7 @@ class Scaling(Generic[Fault]):
         self._unchecked = False
         self.spoil([*given, *made])
 
-    def explains(self, op: Op, given: list[Hole], made: list[Hole]) -> bool:
+    def explains(self, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor]) -> bool:
         """Whether the op only carries on with gradients that have overflowed."""
         seen = given if op.kind == "op" else made
         reached = [hole for hole in seen if census_of(hole[1]).digest in self._spoiled]
@@ -65,7 +65,7 @@ class Scaling(Generic[Fault]):
             self.spoil(made)
         return bool(reached)
 
-    def spoil(self, holes: list[Hole]) -> None:
+    def spoil(self, holes: list[NonFiniteTensor]) -> None:
         if len(self._spoiled) < 1 << 16:
             self._spoiled.update(census_of(value).digest for _, value, _ in holes)
 

@@ -13,16 +13,18 @@ from pathlib import Path
 import numpy as np
 
 from pytest_msprobe.check.autograd_calls import AutogradCallChecks
-from pytest_msprobe.check.lifecycle import EMPTY_CHECK_ADVICE, Check, OpReceiver, Setup
+from pytest_msprobe.check.lifecycle import EMPTY_CHECK_ADVICE
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver
 from pytest_msprobe.check.rank_merge import ShardedJudge
 from pytest_msprobe.check.reproduce import Reproducer
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.inspection import Inspection
-from pytest_msprobe.frameworks.protocol import Baseline, Offer, witness
-from pytest_msprobe.judge.first_nonfinite import births
+from pytest_msprobe.frameworks.protocol import Baseline, LazyReplay, as_flat_replay
+from pytest_msprobe.judge.first_nonfinite import first_nonfinite_faults
 from pytest_msprobe.judge.run import micro_batches
 from pytest_msprobe.judge.run.closing import close
-from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.lockstep import Lockstep
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.run.port.judge import PortJudge
@@ -30,11 +32,11 @@ from pytest_msprobe.judge.unverified import UnverifiedOps
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.report.model import Report, Repro, environment_changes
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
-from pytest_msprobe.store.spool import Spool
-from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.store.spool import TensorSpool
+from pytest_msprobe.store.staged import StagedGolden
 from pytest_msprobe.tools.golden.history.curves import curves
 from pytest_msprobe.tools.golden.history.merge import add_changed_settings, with_course
-from pytest_msprobe.tools.golden.sharded import WholeJudge
+from pytest_msprobe.tools.golden.sharded import WholeTensorJudge
 from pytest_msprobe.tools.golden.training import training_check
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op, Trace
@@ -82,9 +84,9 @@ class Recording(_Run):
         super().__init__(Builder(setup.options), setup, shown)
         self._keep = keep
         self._finish = finish
-        self._spool = Spool()
+        self._spool = TensorSpool()
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
         for value, flat in arrays.items():
             if (summary := self._trace.values[value].summary) and summary.whole is None:
@@ -114,7 +116,7 @@ class Recording(_Run):
             raise NothingRecorded(
                 f"The check recorded nothing, so it would compare nothing. {EMPTY_CHECK_ADVICE}"
             )
-        if self.warns and (birth := next(births(trace), None)) and not birth.op.collective:
+        if self.warns and (birth := next(first_nonfinite_faults(trace), None)) and not birth.op.collective:
             holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
             where = f"{birth.op.name} at {birth.op.location}"
             self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")
@@ -168,11 +170,11 @@ class Judging(_Run):
         self._judge.verdict.findings.append(finding)
         self._reproducer.follow(self._judge.verdict.findings)
 
-    def _new_judge(self) -> Judge:
+    def _new_judge(self) -> RunJudge:
         traces = (self._trace, self._golden)
         options = self.builder.options
         if set(map(framework_of, traces)) != {"torch", "mindspore"} or not self._trace.ops:
-            return Judge(
+            return RunJudge(
                 *traces,
                 self._rules,
                 any_dtype=self._any_dtype,
@@ -191,7 +193,7 @@ class Judging(_Run):
         return self._lockstep is None and bool(self._judge.verdict.findings)
 
     @cached_property
-    def _judge(self) -> Judge:
+    def _judge(self) -> RunJudge:
         """It first catches up with the ops that have agreed so far."""
         judge = self._new_judge()
         agreed = self._lockstep
@@ -200,7 +202,7 @@ class Judging(_Run):
             judge.feed(index)
         return judge
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         self._require_store(self._trace.ops[index], arrays)
         if self.builder.options.store != "structure":
             self.inspection.unverified.add_if_unread(self._trace.ops[index])
@@ -209,7 +211,7 @@ class Judging(_Run):
         if agrees:
             return
         with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
-            self._judge.feed(index, witness(offer and offer(), self._baseline), arrays)
+            self._judge.feed(index, as_flat_replay(offer and offer(), self._baseline), arrays)
             self._reproducer.follow(self._judge.verdict.findings)
 
     def _close(self) -> Verdict:
@@ -226,7 +228,7 @@ class Judging(_Run):
 
     def conclude(self) -> Report:
         agreed = self._lockstep
-        ignoring = any("ignore" in rule.limits for rule in self._rules.used)
+        ignoring = any(rule.ignores for rule in self._rules.used)
         if agreed and agreed.complete and not ignoring and self.builder.options.level != "module":
             verdict = Verdict.deferred(agreed.compared, lambda: self._close().rows)
         else:
@@ -260,7 +262,7 @@ class _JudgingAgainstOne(Judging):
         self.builder.pieces = []
         self._size = setup.team.size if setup.team else 1
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         if self.builder.communicates:
             self.builder.selection.switch_off()
         else:
@@ -285,7 +287,7 @@ class _JudgingAgainstOne(Judging):
                 "are compared. That takes fingerprints, both phases and no filter but steps=. Leave the "
                 "other options out, or record on the ranks."
             )
-        judge = WholeJudge(self._golden, pieces, self._rules)
+        judge = WholeTensorJudge(self._golden, pieces, self._rules)
         with np.errstate(all="ignore"):
             verdict = judge.judge()
         if not any(row.slot == "gradient" for row in verdict.rows) and not verdict.findings:
@@ -304,10 +306,10 @@ def record(
     model: object,
     setup: Setup,
     path: Path,
-    hand_over: Callable[[Staged], object] | None,
+    hand_over: Callable[[StagedGolden], object] | None,
     *,
     trains: bool = True,
-) -> Check:
+) -> OpCheck:
     """The golden is complete but not yet in place when it is handed over. With no taker, none is written.
 
     ``trains`` is off for a caller that counts the steps itself, and records each on its own.
@@ -331,7 +333,7 @@ def record(
 
     if trains:
         return training_check(model, setup, begin)
-    return Check(model, setup, begin)
+    return OpCheck(model, setup, begin)
 
 
 def judge(
@@ -344,7 +346,7 @@ def judge(
     single: bool = False,
     hint: str = "",
     renaming: Renaming | None = None,
-) -> Check:
+) -> OpCheck:
     """``single`` means that the golden is that of one process, and this is one of several."""
 
     def begin(stack: ExitStack) -> OpReceiver:

@@ -95,7 +95,7 @@ def _assemble(pieces: Mapping[int, Sequence[Piece]]) -> dict[Key, Copies]:
     }
 
 
-class WholeJudge:
+class WholeTensorJudge:
     """Judges the ranks' reassembled parameters and gradients against a single process's golden."""
 
     def __init__(self, golden: Trace, pieces: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:

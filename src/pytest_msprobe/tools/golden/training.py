@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup, Steps
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver, Steps
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.both import Both
+from pytest_msprobe.frameworks.both import BothFrameworks
 from pytest_msprobe.frameworks.optimizers import Update
 from pytest_msprobe.frameworks.protocol import HasDeviceQueue, Recorder, Trainee
-from pytest_msprobe.tools.golden.history.recorder import CourseNotes
+from pytest_msprobe.tools.golden.history.recorder import HistoryRecorder
 from pytest_msprobe.tools.golden.step_boundaries import Held, StepCounter
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.history import COUNTED, FINDS_OPTIMIZERS, was_named
@@ -21,7 +22,7 @@ from pytest_msprobe.trace.step_counting import Recount
 def _trainees(model: object, optimizer: object) -> list[Trainee]:
     """One for each framework that the block may turn out to use."""
     framework = frameworks.require(optimizer, model)
-    if not isinstance(framework, Both):
+    if not isinstance(framework, BothFrameworks):
         return [framework.trainee(model, optimizer)]
     torch, mindspore = frameworks.installed()
     return [torch.trainee(None if callable(model) else model, optimizer), mindspore.trainee(model, optimizer)]
@@ -34,7 +35,7 @@ class _TrainingSteps(Steps):
         super().__init__(builder, recorder)
         self._trainees = trainees
         self._root = setup.context.root
-        self._notes: CourseNotes | None = None
+        self._notes: HistoryRecorder | None = None
         self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
         self._recount: Recount | None = None
         golden = builder.golden
@@ -52,7 +53,9 @@ class _TrainingSteps(Steps):
         if golden is not None and old and golden.course is None:
             return
         if self._named:
-            self._notes = CourseNotes(self._trainees[0], self._builder, self._root, self._queue, late=False)
+            self._notes = HistoryRecorder(
+                self._trainees[0], self._builder, self._root, self._queue, late=False
+            )
         for trainee in self._trainees:
             hooks.enter_context(trainee.listening(self, only_named=old and self._named))
 
@@ -62,7 +65,7 @@ class _TrainingSteps(Steps):
 
     def before_update(self, trainee: Trainee, update: Update) -> None:
         if self._notes is None:
-            self._notes = CourseNotes(trainee, self._builder, self._root, self._queue, late=True)
+            self._notes = HistoryRecorder(trainee, self._builder, self._root, self._queue, late=True)
         if trainee is not self._notes.trainee:  # one course holds one framework's optimizers
             return
         if self._counter and not update.nested:
@@ -143,7 +146,7 @@ class _TrainingSteps(Steps):
             self._recount.finish()
 
 
-def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitStack], OpReceiver]) -> Check:
+def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitStack], OpReceiver]) -> OpCheck:
     """Return a check on ops that also follows the model's optimizers, and counts steps by their updates."""
     framework = None
     named_trainees = None
@@ -158,4 +161,4 @@ def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitSta
     def make_steps(builder: Builder, recorder: Recorder) -> Steps:
         return _TrainingSteps(builder, recorder, setup, named_trainees or _trainees(model, None))
 
-    return Check(model, setup, make_receiver, framework, make_steps)
+    return OpCheck(model, setup, make_receiver, framework, make_steps)

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pytest_msprobe.tools.monitor.log import Log
-from pytest_msprobe.tools.monitor.samples import Place, Sample, measure
+from pytest_msprobe.tools.monitor.samples import Place, TensorSample, measure
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Activations:
         self._follower = log.follower
         self._on_gradient = on_gradient
         self._crossings: dict[int, Crossing] = {}
-        self._pass: list[Sample] = []
+        self._pass: list[TensorSample] = []
         self._learning = False
         self.calls: list[tuple[Place, object]] = []
 

@@ -12,7 +12,7 @@ from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.monitor.jumps import Jump, Jumps
-from pytest_msprobe.tools.monitor.samples import Place, Sample
+from pytest_msprobe.tools.monitor.samples import Place, TensorSample
 from pytest_msprobe.tools.monitor.stalls import Stall
 from pytest_msprobe.trace.records import Op, Scope, Value
 
@@ -31,7 +31,7 @@ _SUBJECTS = {
 }
 
 
-def _op(sample: Sample, place: Place | None = None) -> Op:
+def _op(sample: TensorSample, place: Place | None = None) -> Op:
     place = place or sample.place
     inside = sample.kind.startswith("activation") and place.op != "loss"
     kind = "module" if inside else _OBSERVED.get(sample.kind, "save")
@@ -39,7 +39,7 @@ def _op(sample: Sample, place: Place | None = None) -> Op:
     return Op(place.name, place.op, scope, kind, place.phase, place.location)  # type: ignore[arg-type]
 
 
-def _subject(sample: Sample) -> str:
+def _subject(sample: TensorSample) -> str:
     place = sample.place
     if not sample.kind.startswith("activation"):
         return _SUBJECTS.get(sample.kind, "{}").format(sample.name)
@@ -64,11 +64,11 @@ class Alarms:
         self._updated = False
         self.skipped = 0
 
-    def ignores(self, sample: Sample, place: Place | None = None) -> bool:
+    def ignores(self, sample: TensorSample, place: Place | None = None) -> bool:
         return bool(self._rules.rules) and self._rules.ignores(_op(sample, place), sample.dtype)
 
     def _finding(
-        self, sample: Sample, cause: Cause, headline: str, detail: str, place: Place | None = None
+        self, sample: TensorSample, cause: Cause, headline: str, detail: str, place: Place | None = None
     ) -> Finding:
         value = Value(sample.dtype, sample.shape)
         finding = Finding(
@@ -83,7 +83,7 @@ class Alarms:
         tensor = "" if finding.cause in _BLOW_UPS else finding.op.name
         self._findings.blame_earliest(finding, key=(finding.cause, tensor))
 
-    def see(self, sample: Sample, *, skippable: bool = False) -> None:
+    def see(self, sample: TensorSample, *, skippable: bool = False) -> None:
         """``skippable`` says that a loss scaler may throw this gradient away."""
         figures = sample.figures
         broken = figures.nans if sample.kind == "collective" else not figures.finite
@@ -113,7 +113,7 @@ class Alarms:
     def overflowing(self) -> bool:
         return bool(self._overflows)
 
-    def passed(self, samples: Sequence[Sample]) -> None:
+    def passed(self, samples: Sequence[TensorSample]) -> None:
         """The tensors of one whole pass or update."""
         if all(sample.figures.finite for sample in samples):
             for jump in self._jumps.judge([sample for sample in samples if not self.ignores(sample)]):
@@ -146,7 +146,7 @@ class Alarms:
             self._add(first)
 
     def of_parameter(
-        self, gradient: Sample, cause: Cause, headline: str, detail: str, location: str = ""
+        self, gradient: TensorSample, cause: Cause, headline: str, detail: str, location: str = ""
     ) -> None:
         place = replace(gradient.place, location=location or gradient.place.location)
         if cause == "stuck":
@@ -162,7 +162,7 @@ class Alarms:
         detail = f"{stall.updates} update{'s' * (stall.updates > 1)} {how}; {SUSPECT}"
         self.of_parameter(stall.sample, "stuck", f"{verb}, though it gets a gradient", detail, location)
 
-    def verdict(self, samples: Sequence[Sample]) -> Verdict:
+    def verdict(self, samples: Sequence[TensorSample]) -> Verdict:
         self._close_overflow(final=True)
         self._findings.sort_by_position()
         findings = self._findings.faults

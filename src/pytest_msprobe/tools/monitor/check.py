@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_msprobe import frameworks
-from pytest_msprobe.check.lifecycle import Handle, Session, Setup
+from pytest_msprobe.check.lifecycle import Check, Session
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.frameworks.both import owner_of
-from pytest_msprobe.frameworks.protocol import Surroundings
+from pytest_msprobe.frameworks.protocol import RecorderContext
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.monitor import history
 from pytest_msprobe.tools.monitor.alarms import Alarms
 from pytest_msprobe.tools.monitor.run import Training
-from pytest_msprobe.tools.monitor.samples import Sample
+from pytest_msprobe.tools.monitor.samples import TensorSample
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,7 +89,7 @@ class _MonitorSession(Session):
         return None
 
 
-class Monitor(Handle):
+class Monitor(Check):
     """The handle of a monitor, which also gives the history of the run."""
 
     def __init__(self, setup: Setup, training: Training, watch: frozenset[str]) -> None:
@@ -108,7 +109,9 @@ class Monitor(Handle):
         __tracebackhide__ = True
         self._write("to_tensorboard", history.write_events, folder)
 
-    def _write(self, method: str, write: Callable[[Sequence[Sample], Path], None], path: object) -> None:
+    def _write(
+        self, method: str, write: Callable[[Sequence[TensorSample], Path], None], path: object
+    ) -> None:
         __tracebackhide__ = True
         if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
             raise MsprobeError(f"{method}() takes a path, not {path!r}.")
@@ -158,6 +161,6 @@ def monitor(model: object, optimizer: object, setup: Setup, options: Mapping[str
             f"monitor() takes a module or a cell first, or several, not {type(model).__name__}."
         )
     context = setup.context
-    around = Surroundings((), context.root, context.dumps, setup.team.network if setup.team else None)
+    around = RecorderContext((), context.root, context.dumps, setup.team.network if setup.team else None)
     follower = frameworks.require(model).follower(model, optimizer, around)
     return Monitor(setup, Training(follower, alarms, watch), watch)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Curve
 from pytest_msprobe.report.table import is_formula
-from pytest_msprobe.tools.monitor.samples import Sample
+from pytest_msprobe.tools.monitor.samples import TensorSample
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,18 +24,18 @@ _OF_UPDATES = ("update_ratio", "sign_agreement")
 COLUMNS = ("step", "micro_batch", "kind", "name", "dtype", "shape", *_MEASURED, *_OF_UPDATES)
 
 
-def _cells(sample: Sample) -> dict[str, Any]:
+def _cells(sample: TensorSample) -> dict[str, Any]:
     return {key: getattr(sample.figures if key in _MEASURED else sample, key) for key in COLUMNS}
 
 
-def to_dataframe(samples: Sequence[Sample]) -> pd.DataFrame:
+def to_dataframe(samples: Sequence[TensorSample]) -> pd.DataFrame:
     import pandas as pd
 
     frame = pd.DataFrame(map(_cells, samples), columns=list(COLUMNS))
     return frame.astype({"micro_batch": "Int64", **dict.fromkeys(_OF_UPDATES, "float64")})
 
 
-def write_csv(samples: Sequence[Sample], path: Path) -> None:
+def write_csv(samples: Sequence[TensorSample], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS)
@@ -45,7 +45,7 @@ def write_csv(samples: Sequence[Sample], path: Path) -> None:
             writer.writerow(_cells(sample) | {"name": name, "shape": list(sample.shape)})
 
 
-def write_events(samples: Sequence[Sample], folder: Path) -> None:
+def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
     try:
         events, summaries, writers = (
             import_module(f"tensorboard.{name}")
@@ -77,12 +77,12 @@ def write_events(samples: Sequence[Sample], folder: Path) -> None:
         writer.close()
 
 
-def curves(samples: Sequence[Sample], culprit: Sample | None) -> list[Curve]:
+def curves(samples: Sequence[TensorSample], culprit: TensorSample | None) -> list[Curve]:
     steps = sorted({sample.step for sample in samples})
 
     def line(
-        chosen: Iterable[Sample],
-        figure: Callable[[Sample], float | None],
+        chosen: Iterable[TensorSample],
+        figure: Callable[[TensorSample], float | None],
         join: Callable[[list[float]], float],
     ) -> list[float | None]:
         found: dict[int, list[float]] = defaultdict(list)
@@ -91,10 +91,10 @@ def curves(samples: Sequence[Sample], culprit: Sample | None) -> list[Curve]:
                 found[sample.step].append(value)
         return [join(f) if (f := found[step]) and all(map(math.isfinite, f)) else None for step in steps]
 
-    def norm(sample: Sample) -> float:
+    def norm(sample: TensorSample) -> float:
         return sample.figures.norm
 
-    def of(kind: str, name: str | None = None) -> Iterable[Sample]:
+    def of(kind: str, name: str | None = None) -> Iterable[TensorSample]:
         return (sample for sample in samples if sample.kind == kind and name in (None, sample.name))
 
     plots = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from pytest_msprobe.tools.monitor.samples import Sample
+from pytest_msprobe.tools.monitor.samples import TensorSample
 
 _WINDOW = 10
 _SETTLED = 5  # how many values make a history
@@ -19,7 +19,7 @@ _WITNESS = "activation_gradient"  # it varies with the size of the batch, so it 
 
 @dataclass(frozen=True)
 class Jump:
-    sample: Sample  # the first tensor of its pass to have grown
+    sample: TensorSample  # the first tensor of its pass to have grown
     usual: float
     others: int
 
@@ -43,10 +43,10 @@ class Jumps:
         self._factor = factor
         self._series: dict[tuple[str, str, int], _Series] = defaultdict(_Series)
 
-    def judge(self, samples: Sequence[Sample]) -> list[Jump]:
+    def judge(self, samples: Sequence[TensorSample]) -> list[Jump]:
         """Takes the tensors of one pass or one update, in the order in which they were made."""
         calls: Counter[tuple[str, str]] = Counter()
-        known: list[tuple[Sample, _Series]] = []
+        known: list[tuple[TensorSample, _Series]] = []
         for sample in samples:
             calls[key := (sample.kind, sample.name)] += 1
             if sample.figures.finite and sample.figures.norm:  # a zero says nothing about a scale
@@ -79,7 +79,7 @@ class Jumps:
                 series.accept(series.high.pop())
         return found
 
-    def _source(self, growth: list[tuple[Sample, float, float]], ratio: float) -> Jump:
+    def _source(self, growth: list[tuple[TensorSample, float, float]], ratio: float) -> Jump:
         least = min(ratio, max(self._factor / 2, math.sqrt(ratio)))
         grown = [(sample, size) for sample, size, own in growth if own >= least]
         return Jump(*grown[0], len(grown) - 1)

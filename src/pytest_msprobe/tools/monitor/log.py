@@ -6,7 +6,7 @@ from itertools import count
 
 from pytest_msprobe.frameworks.protocol import Follower
 from pytest_msprobe.tools.monitor.alarms import Alarms
-from pytest_msprobe.tools.monitor.samples import Figures, Kind, Place, Sample
+from pytest_msprobe.tools.monitor.samples import Figures, Kind, Place, TensorSample
 from pytest_msprobe.trace.records import Array
 
 _OF_A_PASS = ("activation", "activation_gradient", "micro_gradient", "collective")
@@ -16,18 +16,18 @@ class Log:
     def __init__(self, follower: Follower, alarms: Alarms) -> None:
         self.follower = follower
         self.alarms = alarms
-        self.samples: list[Sample] = []
+        self.samples: list[TensorSample] = []
         self.step = self.micro_batch = 0
         self.locations: dict[str, str] = {}  # where each module was last called
         self.positions = count()
-        self._backward: list[Sample] = []
+        self._backward: list[TensorSample] = []
         self._reached: set[str] = set()
 
-    def sample(self, kind: Kind, name: str, place: Place, array: Array, figures: Figures) -> Sample:
+    def sample(self, kind: Kind, name: str, place: Place, array: Array, figures: Figures) -> TensorSample:
         when = self.step, self.micro_batch if kind in _OF_A_PASS else None, next(self.positions)
-        return Sample(kind, name, place, *when, array.dtype.name, array.shape, figures)
+        return TensorSample(kind, name, place, *when, array.dtype.name, array.shape, figures)
 
-    def add(self, sample: Sample) -> Sample:
+    def add(self, sample: TensorSample) -> TensorSample:
         self.samples.append(sample)
         self.alarms.see(sample, skippable=self.follower.may_skip and sample.kind != "gradient")
         if sample.kind in ("activation_gradient", "micro_gradient"):

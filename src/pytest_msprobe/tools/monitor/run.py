@@ -21,7 +21,7 @@ from pytest_msprobe.tools.monitor.activations import Activations, Crossing
 from pytest_msprobe.tools.monitor.alarms import Alarms
 from pytest_msprobe.tools.monitor.log import Log
 from pytest_msprobe.tools.monitor.samples import Place, measure
-from pytest_msprobe.tools.monitor.updates import Updates
+from pytest_msprobe.tools.monitor.updates import UpdateWatcher
 
 P = ParamSpec("P")
 
@@ -54,7 +54,10 @@ class Training:
         self.follower = follower
         self._alarms = alarms
         self.log = Log(follower, alarms)
-        self._activations, self._updates = Activations(self.log, self._crossed), Updates(self.log, watch)
+        self._activations, self._updates = (
+            Activations(self.log, self._crossed),
+            UpdateWatcher(self.log, watch),
+        )
         self._optimizers: set[str] = set()
         self._done: set[str] = set()  # the optimizers that have had their turn in this step
         self._by_hand = False

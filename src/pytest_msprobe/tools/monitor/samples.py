@@ -64,7 +64,7 @@ class Place(Struct, frozen=True, gc=False):
     location: str
 
 
-class Sample(Struct, gc=False):
+class TensorSample(Struct, gc=False):
     """The figures of one tensor, and where and when the monitor saw it."""
 
     kind: Kind

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_msprobe.frameworks.optimizers import UpdateSettings
-from pytest_msprobe.tools.monitor.samples import Sample, real
+from pytest_msprobe.tools.monitor.samples import TensorSample, real
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.records import Array
 
@@ -21,20 +21,20 @@ _LAST_PAUSE = 3
 
 @dataclass(frozen=True)
 class Stall:
-    sample: Sample  # the gradient of the first update that failed
+    sample: TensorSample  # the gradient of the first update that failed
     updates: int
     decays: bool
     moved_before: bool
 
 
 @dataclass
-class _Course:
+class _Movement:
     """Whether one parameter has moved so far, and for how many updates it has paused."""
 
     moved: bool = False
     longest: int = 0  # of the pauses that ended
     pause: int = 0
-    since: Sample | None = None
+    since: TensorSample | None = None
     decays: bool = False
 
 
@@ -64,13 +64,13 @@ def _least_step(gradient: Array, moments: Mapping[str, Array], rate: UpdateSetti
 
 class Stalls:
     def __init__(self) -> None:
-        self._courses: dict[str, _Course] = defaultdict(_Course)
+        self._courses: dict[str, _Movement] = defaultdict(_Movement)
         self._long: dict[str, Stall] = {}
         self._faint: dict[str, None] = {}
 
     def updated(
         self,
-        sample: Sample,
+        sample: TensorSample,
         gradient: Array,
         before: Array,
         after: Array,
@@ -122,6 +122,6 @@ class Stalls:
         return [name for name in self._faint if not (c := self._courses[name]).moved and not c.pause]
 
 
-def _stall(course: _Course) -> Stall:
+def _stall(course: _Movement) -> Stall:
     assert course.since is not None
     return Stall(course.since, course.pause, course.decays, course.moved)

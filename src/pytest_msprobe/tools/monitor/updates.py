@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.tools.monitor import samples
 from pytest_msprobe.tools.monitor.alarms import SUSPECT
 from pytest_msprobe.tools.monitor.log import Log
-from pytest_msprobe.tools.monitor.samples import Figures, Place, Sample, measure
+from pytest_msprobe.tools.monitor.samples import Figures, Place, TensorSample, measure
 from pytest_msprobe.tools.monitor.stalls import FIRST_MOMENTS, Stalls, empty_moment
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array
@@ -26,7 +26,7 @@ _UNDONE = 3  # updates
 class _Probe:
     """Some rows of a parameter where its gradient is large. If it moves at all, they do."""
 
-    sample: Sample
+    sample: TensorSample
     rows: slice
     gradient: Array
     weight: Array
@@ -37,7 +37,7 @@ def _digest(array: Array) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-class Updates:
+class UpdateWatcher:
     """Watches each optimizer update: its gradients, and the weights and moments that it leaves."""
 
     def __init__(self, log: Log, watch: frozenset[str]) -> None:
@@ -50,13 +50,13 @@ class Updates:
         self._before: dict[str, Array] = {}
         self._signs: dict[str, Array] = {}
         self._first: dict[str, int] = {}  # a digest of each weight as the run found it
-        self._earliest: dict[str, Sample] = {}  # the first gradient of each parameter
+        self._earliest: dict[str, TensorSample] = {}  # the first gradient of each parameter
         self._spent: dict[str, bool] = {}  # gradients that an update has used: whether more was added to them
         self._arrivals: dict[str, Figures] = {}  # the latest
         self._given: list[str] = []
         self._steps: dict[str, int] = {}  # of each parameter's latest update
         self._claimed: set[str] = set()  # an update has had a gradient of theirs that was not all zeros
-        self._undone: dict[str, list[Sample]] = {}  # the updates that all found a weight as the run did
+        self._undone: dict[str, list[TensorSample]] = {}  # the updates that all found a weight as the run did
         self._location, self._latest = "", -1  # the latest update's line, and its position
         self.count = 0
 
@@ -80,7 +80,7 @@ class Updates:
     def _remember(self, weights: dict[str, Array]) -> None:
         self._before = {name: array.copy() for name, array in weights.items() if "updates" in self._watch}
 
-    def arrived(self, sample: Sample) -> None:
+    def arrived(self, sample: TensorSample) -> None:
         self._arrivals[sample.name] = sample.figures
         if sample.figures.peak and sample.figures.finite:
             self._earliest.setdefault(sample.name, sample)
@@ -141,7 +141,7 @@ class Updates:
         self._alarms.passed(taken)
         self._alarms.updated()
 
-    def _note_undone(self, gradient: Sample, weight: Array) -> None:
+    def _note_undone(self, gradient: TensorSample, weight: Array) -> None:
         """Only an update that follows one that moved it can show that something has put it back."""
         if (seen := self._undone.get(gradient.name)) is None:
             return
@@ -211,7 +211,7 @@ class Updates:
         if not self.count:
             self._remember(weights)
 
-    def _measure_weights(self, weights: dict[str, Array], location: str) -> list[Sample]:
+    def _measure_weights(self, weights: dict[str, Array], location: str) -> list[TensorSample]:
         found = []
         for name, array in weights.items() if self._watch & {"weights", "updates"} else ():
             place = Place(name, "state", name.rpartition(".")[0], "backward", location)

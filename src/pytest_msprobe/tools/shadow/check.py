@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_msprobe.check.autograd_calls import AutogradCallChecks
-from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver
 from pytest_msprobe.check.reproduce import Reproducer
-from pytest_msprobe.check.trial import Attempt, Trial
+from pytest_msprobe.check.setup import Setup
+from pytest_msprobe.check.trial import Trial, TrialResult
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.inspection import Inspection
-from pytest_msprobe.frameworks.protocol import Baseline, Call, Offer
-from pytest_msprobe.judge.call.replay import NotRedone, Outcome
-from pytest_msprobe.judge.call.tally import Tally
+from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall, LazyReplay
+from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
+from pytest_msprobe.judge.call.tally import CallTally
 from pytest_msprobe.judge.unverified import UNREADABLE, UnverifiedOps
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report
@@ -33,7 +34,7 @@ class Shadowing(OpReceiver):
         self.builder = builder
         self._setup = setup
         self._baseline = baseline
-        self._tally = Tally()
+        self._tally = CallTally()
         self._reproducer = Reproducer(builder.trace, setup, baseline)
         self._seen: set[str] = set()
         self._weak: dict[str, None] = {}
@@ -47,7 +48,7 @@ class Shadowing(OpReceiver):
         self._tally.findings.append(finding)
         self._reproducer.follow(self._tally.findings)
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         trace = self.builder.trace
         op = trace.ops[-1]
         self.inspection.unverified.follow(op)
@@ -61,8 +62,8 @@ class Shadowing(OpReceiver):
         else:
             trial = Trial(op, trace, call, self._baseline, self._setup.rules)
             try:
-                call.aside(lambda: self._try(index, trial))
-            except NotRedone as reason:
+                call.run_unwatched(lambda: self._try(index, trial))
+            except CannotReplay as reason:
                 self._count_as(index, op, Outcome(None, str(reason)))
         self._reproducer.follow(self._tally.findings)
 
@@ -82,13 +83,13 @@ class Shadowing(OpReceiver):
             unread = [slot for slot, value in op.outputs.items() if values[value].summary is None]
             self.inspection.unverified.add(op, set(unread) - attempt.outcomes.keys(), UNREADABLE)
 
-    def _as_it_ran(self, trial: Trial) -> Attempt:
+    def _as_it_ran(self, trial: Trial) -> TrialResult:
         """A user's function may be given another device's tensors once it has shown only torch's kernels."""
         op = trial.op
         baseline = trial.baseline
         try:
             return trial.as_it_ran()
-        except NotRedone as reason:
+        except CannotReplay as reason:
             if (
                 "register_reference" not in str(reason)
                 or baseline.portable
@@ -98,14 +99,14 @@ class Shadowing(OpReceiver):
         portable = replace(baseline, portable=True)
         return Trial(op, self.builder.trace, trial.call, portable, self._setup.rules).as_it_ran()
 
-    def _why_unproven(self, op: Op, call: Call) -> str:
+    def _why_unproven(self, op: Op, call: CapturedCall) -> str:
         dtypes = (self.builder.trace.values[value].dtype for value in op.outputs.values())
         key = op.op, op.phase, op.location, op.device, *dtypes
         if key not in self._unproven:
             self._unproven[key] = self.inspection.why_unproven(call)
         return self._unproven[key]
 
-    def _count(self, index: int, op: Op, attempt: Attempt) -> str:
+    def _count(self, index: int, op: Op, attempt: TrialResult) -> str:
         """Returns why a pass of this attempt proves nothing, if that is so. A failure counts anyway."""
         outcomes = attempt.outcomes
         reason = ""
@@ -165,6 +166,6 @@ def passing_builder(setup: Setup) -> Builder:
     return Builder(replace(setup.options, store="checksum", tensors=(), summaries="host"), forgets=True)
 
 
-def shadow(model: object, setup: Setup, baseline: Baseline) -> Check:
+def shadow(model: object, setup: Setup, baseline: Baseline) -> OpCheck:
     builder = passing_builder(setup)
-    return Check(model, setup, lambda _: Shadowing(builder, setup, baseline))
+    return OpCheck(model, setup, lambda _: Shadowing(builder, setup, baseline))

@@ -11,13 +11,14 @@ from typing import Any
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.check.isolated_trial import IsolatedTrial
-from pytest_msprobe.check.lifecycle import Check, Setup
-from pytest_msprobe.check.reproduce import attempt_repro, repro_in
-from pytest_msprobe.check.trial import Attempt, Trial
+from pytest_msprobe.check.op_check import OpCheck
+from pytest_msprobe.check.reproduce import attempt_repro, describe_repro
+from pytest_msprobe.check.setup import Setup
+from pytest_msprobe.check.trial import Trial, TrialResult
 from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.isolation import Crashed
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro import search
@@ -44,7 +45,7 @@ class _Fuzzing(Shadowing):
             return
         try:
             sample = trial.call.sample()
-        except NotRedone as reason:
+        except CannotReplay as reason:
             self.builder.note(f"{trial.op.op} was tried on the example alone: {reason}")
             return
         seconds = max(HANG_SECONDS, _SLOWER * (time.monotonic() - self._began))
@@ -69,7 +70,7 @@ class _Fuzzing(Shadowing):
             nonlocal tried
             try:
                 attempt = _attempt(trial, isolated, candidate)
-            except NotRedone as reason:
+            except CannotReplay as reason:
                 refusals[str(reason)] += 1
                 return False
             except Crashed as crash:
@@ -99,22 +100,22 @@ class _Fuzzing(Shadowing):
             write_crash_search(context.repro, op, case, self._examples)
             return True
 
-        self._crash_repro = attempt_repro(context.repro, write) or repro_in(context)
+        self._crash_repro = attempt_repro(context.repro, write) or describe_repro(context)
 
     def conclude(self) -> Report:
         report = super().conclude()
         return report if self._crash_repro is None else replace(report, reproduction=self._crash_repro)
 
 
-def _attempt(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> Attempt:
-    """Judge one sample. Raises NotRedone, and Crashed if the op does not survive it."""
+def _attempt(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> TrialResult:
+    """Judge one sample. Raises CannotReplay, and Crashed if the op does not survive it."""
     if isolated is None:
         return trial.with_sample(sample)
     try:
         attempt = isolated.with_sample(sample)
     except Crashed as crash:
         if isolated.reference_crashes(sample):
-            raise NotRedone(f"the op's reference {crash}") from None
+            raise CannotReplay(f"the op's reference {crash}") from None
         raise
     # A fresh process may lack the test's patches and switches. It shows only that the sample is safe to run.
     return attempt if isolated.forked else trial.with_sample(sample)
@@ -130,6 +131,6 @@ def fuzz(
 ) -> Report:
     __tracebackhide__ = True
     framework = frameworks.require(args, kwargs, op)
-    with Check(None, setup, lambda _: _Fuzzing(setup, baseline, examples), framework) as check:
+    with OpCheck(None, setup, lambda _: _Fuzzing(setup, baseline, examples), framework) as check:
         check.recorder("fuzz").call(op, args, kwargs, Cotangents())
     return check.report

@@ -14,14 +14,14 @@ from functools import partial
 import numpy as np
 
 from pytest_msprobe.judge.call.distance import gap, wide
-from pytest_msprobe.judge.call.replay import NotRedone, Outcome
+from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real, shaken
-from pytest_msprobe.tools.stable.lineage import Node, Step, ancestry, in_order, replay
+from pytest_msprobe.tools.stable.lineage import CallNode, TensorNode, ancestry, in_order, replay
 from pytest_msprobe.trace.dtypes import EPS64, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Value
@@ -32,11 +32,11 @@ _AVOIDABLE = 4.0  # how many times more harm the rounding of the terms must do t
 _NORM_EPSILON = 1e-5  # what is commonly added before a root or a division
 _DRAWS = 3
 
-Source = Callable[[Node, Array], Array]
+Source = Callable[[TensorNode, Array], Array]
 
 
 def cancellation(
-    step: Step, rules: RuleBook, blame: Callable[[dict[str, Outcome]], None]
+    step: CallNode, rules: RuleBook, blame: Callable[[dict[str, Outcome]], None]
 ) -> dict[str, Outcome]:
     """Only outputs at fault, or under a rule, have an outcome. ``blame`` takes those that show only later."""
     _follow(step)
@@ -46,7 +46,7 @@ def cancellation(
     for slot, ours in step.subject.answers().items():
         if not is_real(ours) or not step.reads:
             continue
-        with suppress(NotRedone):
+        with suppress(CannotReplay):
             outcome, harmless = _examine(step, slot, ours, rules)
             if outcome and outcome.failed and harmless:
                 for node in step.makes:
@@ -56,7 +56,7 @@ def cancellation(
     return found
 
 
-def _examine(step: Step, slot: str, ours: Array, rules: RuleBook) -> tuple[Outcome | None, bool]:
+def _examine(step: CallNode, slot: str, ours: Array, rules: RuleBook) -> tuple[Outcome | None, bool]:
     """Also whether the loss is harmless unless it is magnified."""
     got = wide(ours)
     if _gain(step, ours, _sizes(got)) > _GAIN:
@@ -70,7 +70,7 @@ def _examine(step: Step, slot: str, ours: Array, rules: RuleBook) -> tuple[Outco
     return None, True
 
 
-def _follow(step: Step) -> None:
+def _follow(step: CallNode) -> None:
     """A loss near zero has no use for its last digits, until it is divided by or otherwise magnified."""
     for position, (slot, node) in enumerate(step.reads.items()):
         if (blame := node.blame) is None:
@@ -91,12 +91,12 @@ def _peak(array: Array) -> float:
     return float(gap(wide(array), 0.0).max())
 
 
-def _shared(terms: set[Node]) -> set[Node]:
+def _shared(terms: set[TensorNode]) -> set[TensorNode]:
     counts = Counter(node for term in terms for node in ancestry(term))
     return {node for node, count in counts.items() if count > 1}
 
 
-def _data(terms: set[Node], past: set[Node]) -> set[Node]:
+def _data(terms: set[TensorNode], past: set[TensorNode]) -> set[TensorNode]:
     """What the terms share. Sums that are packed into one tensor, and picked from it again, are no data."""
     shared = _shared(terms)
     reads = [
@@ -125,7 +125,7 @@ def _own(flat: Array) -> Array:
     return found
 
 
-def _gain(step: Step, ours: Array, sizes: Array) -> float:
+def _gain(step: CallNode, ours: Array, sizes: Array) -> float:
     gains = []
     slots = list(step.reads)
     if Trait.ADDS_PRODUCT in traits_of(step.op.op):
@@ -139,7 +139,7 @@ def _gain(step: Step, ours: Array, sizes: Array) -> float:
 class _Formula:
     """The ops from the data that a sum's terms share, up to that sum."""
 
-    def __init__(self, step: Step, slot: str) -> None:
+    def __init__(self, step: CallNode, slot: str) -> None:
         self._step = step
         self._slot = slot
         self._random = np.random.default_rng(0)
@@ -214,10 +214,10 @@ class _Formula:
             allowed=limit * sizes,
         )
 
-    def _redo(self, source: Source, inner: set[Node] | None = None) -> Array:
+    def _redo(self, source: Source, inner: set[TensorNode] | None = None) -> Array:
         results = replay(self._inner if inner is None else inner, self._step, source)
         if self._slot not in results:
-            raise NotRedone("its value is unspecified")
+            raise CannotReplay("its value is unspecified")
         return wide(results[self._slot])
 
     def _harm(self, moved: Callable[[], Array], lost: Array) -> float:
@@ -227,7 +227,7 @@ class _Formula:
         rounded = self._redo(lambda _, array: shaken(array, self._eps, self._random), set())
         return gap(rounded, self._redo(lambda _, array: array.astype(np.float64), set()))
 
-    def _round_data(self, node: Node, array: Array) -> Array:
+    def _round_data(self, node: TensorNode, array: Array) -> Array:
         """Counts, masks and a factor that all terms have in common are exact."""
         x = array.astype(np.float64)
         if node in self._shared:

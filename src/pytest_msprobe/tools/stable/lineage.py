@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Subject
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.stable.disturb import is_real
 from pytest_msprobe.trace.dtypes import FLOATS
@@ -18,25 +18,25 @@ _BYTES = 256 << 20  # of their inputs, beyond the fewest
 
 
 @dataclass(eq=False)
-class Node:
+class TensorNode:
     """A tensor. ``step`` is None if it is not known, or no longer, what made it."""
 
     value: Value
-    step: Step | None = None
+    step: CallNode | None = None
     slot: str = ""
     blame: Callable[[], None] | None = None  # for digits that it has lost, should a later op need them
 
 
 @dataclass(eq=False)
-class Step:
+class CallNode:
     """One forward call, with the tensors that it reads and makes."""
 
     op: Op
-    subject: Subject
-    reads: dict[str, Node]
+    subject: ReplayableCall
+    reads: dict[str, TensorNode]
     number: int
     size: int
-    makes: list[Node] = field(default_factory=list)
+    makes: list[TensorNode] = field(default_factory=list)
     keys: list[Hashable] = field(default_factory=list)
 
 
@@ -45,18 +45,18 @@ class Lineage:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._steps: deque[Step] = deque()
-        self._known: dict[Hashable, list[tuple[Step, Node]]] = {}
+        self._steps: deque[CallNode] = deque()
+        self._known: dict[Hashable, list[tuple[CallNode, TensorNode]]] = {}
         self._count = self._size = 0
 
-    def add(self, op: Op, subject: Subject) -> Step:
+    def add(self, op: Op, subject: ReplayableCall) -> CallNode:
         given = subject.arguments()
         values = self._trace.values
         self._count += 1
-        step = Step(op, subject, {}, self._count, sum(array.nbytes for array in given.values()))
+        step = CallNode(op, subject, {}, self._count, sum(array.nbytes for array in given.values()))
         for slot, index in op.inputs.items():
             if slot in given and is_real(given[slot]):
-                step.reads[slot] = self._find(index, step) or Node(values[index])
+                step.reads[slot] = self._find(index, step) or TensorNode(values[index])
                 self._note(step, step.reads[slot], index)
         for slot, index in op.outputs.items():
             if (value := values[index]).dtype in FLOATS:
@@ -67,11 +67,11 @@ class Lineage:
             self._forget(self._steps.popleft())
         return step
 
-    def _alike(self, value: Value) -> list[Node]:
+    def _alike(self, value: Value) -> list[TensorNode]:
         """The latest first."""
         return list(dict.fromkeys(node for _, node in self._known.get(value.content, [])[::-1]))
 
-    def _find(self, index: int, reader: Step) -> Node | None:
+    def _find(self, index: int, reader: CallNode) -> TensorNode | None:
         if entries := self._known.get(int(index)):
             return entries[-1][1]
         alike = self._alike(self._trace.values[index])
@@ -79,21 +79,21 @@ class Lineage:
         unread = [node for node in alike if node not in reader.reads.values()]
         return next(iter(unread or alike), None)
 
-    def _made(self, step: Step, slot: str, value: Value) -> Node:
+    def _made(self, step: CallNode, slot: str, value: Value) -> TensorNode:
         for node in self._alike(value):
             twice = node.step and node.step.op.op == step.op.op and node.step.reads == step.reads
             if twice or node in step.reads.values():
                 return node
-        step.makes.append(node := Node(value, step, slot))
+        step.makes.append(node := TensorNode(value, step, slot))
         return node
 
-    def _note(self, step: Step, node: Node, index: int) -> None:
+    def _note(self, step: CallNode, node: TensorNode, index: int) -> None:
         for key in (int(index), node.value.content):
             if key is not None:
                 self._known.setdefault(key, []).append((step, node))
                 step.keys.append(key)
 
-    def _forget(self, step: Step) -> None:
+    def _forget(self, step: CallNode) -> None:
         self._size -= step.size
         for node in step.makes:
             node.step = None
@@ -103,7 +103,7 @@ class Lineage:
                 del self._known[key]
 
 
-def ancestry(node: Node) -> set[Node]:
+def ancestry(node: TensorNode) -> set[TensorNode]:
     """It includes the node itself."""
     found = {node}
     todo = [node]
@@ -114,16 +114,18 @@ def ancestry(node: Node) -> set[Node]:
     return found
 
 
-def in_order(nodes: Iterable[Node]) -> list[Step]:
+def in_order(nodes: Iterable[TensorNode]) -> list[CallNode]:
     return sorted({node.step for node in nodes if node.step}, key=lambda step: step.number)
 
 
-def replay(inner: Collection[Node], last: Step, source: Callable[[Node, Array], Array]) -> Arrays:
+def replay(
+    inner: Collection[TensorNode], last: CallNode, source: Callable[[TensorNode, Array], Array]
+) -> Arrays:
     """Redo in float64 what made ``inner``, and then ``last``.
 
-    ``source`` gives the other tensors that they read. Raises NotRedone.
+    ``source`` gives the other tensors that they read. Raises CannotReplay.
     """
-    known: dict[Node, Array] = {}
+    known: dict[TensorNode, Array] = {}
     results: Mapping[str, Array] = {}
     for step in (*in_order(inner), last):
         for slot, node in step.reads.items():
@@ -139,7 +141,7 @@ def replay(inner: Collection[Node], last: Step, source: Callable[[Node, Array], 
     return results
 
 
-def _unspoilt(node: Node, array: Array) -> Array:
+def _unspoilt(node: TensorNode, array: Array) -> Array:
     if node.value.summary and node.value.summary.digest != digest(flatten(array), node.value.dtype):
-        raise NotRedone("one of its inputs has been overwritten since it was read")
+        raise CannotReplay("one of its inputs has been overwritten since it was read")
     return array

@@ -14,9 +14,9 @@ from functools import cached_property
 import numpy as np
 
 from pytest_msprobe.judge.call import distance
-from pytest_msprobe.judge.call.distance import Rounding, gap, wide
-from pytest_msprobe.judge.call.judge import IGNORED, Examination
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Outcome
+from pytest_msprobe.judge.call.distance import AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.judge import IGNORED, CallJudge
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Outcome
 from pytest_msprobe.judge.limits import SLACK, Ruling
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.diagnosis import scaled_down
@@ -30,19 +30,19 @@ RANGE = "the range of its dtype"
 _DRAWS = 3
 
 
-class Precision(Examination):
+class PrecisionJudge(CallJudge):
     """Judges how many digits a call loses, against the same call in float64."""
 
     @cached_property
     def _exact(self) -> Arrays:
         exact = self._subject.redo("precise")
         if self._subject.weak:  # a user's op may cast to float32 first thing
-            with suppress(NotRedone):
+            with suppress(CannotReplay):
                 exact = self._subject.redo("wide")
                 self._way = "wide"
         return exact
 
-    def _closely(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
+    def _closely(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
         outcome = super()._closely(slot, ours, exact, rounding)
         if not is_real(ours) or not math.isfinite(outcome.error):
             return outcome
@@ -86,7 +86,7 @@ class Precision(Examination):
             passed=error <= limit, error=error, limit=limit, rule=source, metric="sum of the errors"
         )
 
-    def _by_its_inputs(self, slot: str, ours: Array, exact: Array, rounding: Rounding) -> Outcome:
+    def _by_its_inputs(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
         """An op of many steps may round at each, but should lose no more than rounding its inputs does."""
         eps = max(rounding.eps, eps_of(self._op.autocast))
         got = wide(ours)
@@ -119,14 +119,14 @@ class Precision(Examination):
         found = [0.0]
         for _ in range(_DRAWS):
             inputs = {s: shaken(x, eps, random) for s, x in self._subject.arguments().items() if is_real(x)}
-            with suppress(NotRedone):
+            with suppress(CannotReplay):
                 moved = self._subject.redo(self._way, inputs).get(slot)
                 if moved is not None and moved.size == want.size:
                     found.append(norm(gap(wide(moved), want)[plain]))
         return max(found)
 
 
-class PrecisionAndRange(Precision):
+class PrecisionAndRangeJudge(PrecisionJudge):
     """Judges a call's precision, and also whether it leaves the range of its dtype.
 
     For the inputs that the model really gave. Changed ones may well overflow.
@@ -168,7 +168,7 @@ class PrecisionAndRange(Precision):
         return any(abs(n) >= -MASK_BELOW for n in numbers) or any((x <= MASK_BELOW).any() for x in arrays)
 
 
-class UnderALossScale(PrecisionAndRange):
+class LossScaledJudge(PrecisionAndRangeJudge):
     """Judges precision and range in a run that has a loss scaler.
 
     A scaler makes gradients overflow on purpose, and goes on with smaller ones.

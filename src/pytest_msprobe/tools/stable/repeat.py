@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from pytest_msprobe.judge.call.distance import same, wide
 from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
-from pytest_msprobe.judge.call.replay import NotRedone, Outcome, Subject
+from pytest_msprobe.judge.call.replay import CannotReplay, Outcome, ReplayableCall
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
@@ -21,8 +21,10 @@ _IN_DOUBT = 8  # once a repeat differs from the run itself
 _SAME_BITS = "the rule that the same inputs give the same bits"
 
 
-def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Value]) -> dict[str, Outcome]:
-    """Raises NotRedone."""
+def repeat(
+    op: Op, subject: ReplayableCall, rules: RuleBook, outputs: Mapping[str, Value]
+) -> dict[str, Outcome]:
+    """Raises CannotReplay."""
     answers = subject.answers()
     found = {}
     for slot, ours in answers.items():
@@ -33,8 +35,8 @@ def repeat(op: Op, subject: Subject, rules: RuleBook, outputs: Mapping[str, Valu
             found[slot] = Outcome(None, IGNORED)
     if not (wanted := {slot: ours for slot, ours in answers.items() if slot not in found}):
         return found
-    if not all(subject.strays().values()):
-        raise NotRedone("it overwrites a large input, of which no copy was kept")
+    if not all(subject.undeclared_writes().values()):
+        raise CannotReplay("it overwrites a large input, of which no copy was kept")
     first = subject.redo("again")
     doubtful = {slot for slot in wanted if slot in first and not _alike(first[slot], wanted[slot])}
     for _ in range((_IN_DOUBT if doubtful else _REPEATS) - 1):

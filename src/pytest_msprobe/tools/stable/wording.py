@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from pytest_msprobe.check.reproduce import Reproducer
-from pytest_msprobe.frameworks.protocol import Baseline, Call
+from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
 from pytest_msprobe.judge.rules import as_toml
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report
@@ -48,10 +48,10 @@ _WORDS = {
 class _Repeatable:
     """A call whose source code is a function, to be run many times."""
 
-    call: Call
+    call: CapturedCall
 
-    def aside(self, work: Callable[[], T]) -> T:
-        return self.call.aside(work)
+    def run_unwatched(self, work: Callable[[], T]) -> T:
+        return self.call.run_unwatched(work)
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         case = self.call.case(slot, root)
@@ -63,7 +63,7 @@ class StableReproducer(Reproducer):
     def _write_repro(self, finding: Finding) -> str:
         witness: Any = finding.witness
         if witness and finding.cause == "nondeterministic":
-            witness = _Repeatable(cast(Call, witness))
+            witness = _Repeatable(cast(CapturedCall, witness))
         return super()._write_repro(replace(finding, cause="kernel", witness=witness))
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
@@ -74,7 +74,7 @@ class StableReproducer(Reproducer):
             lines = ["want = numbers(data['want'])  # had its terms been computed in float64", *lines[1:]]
         return lines, data
 
-    def _add_variants(self, finding: Finding, call: Call, case: Case) -> None:
+    def _add_variants(self, finding: Finding, call: CapturedCall, case: Case) -> None:
         """The search for them judges as a shadow check does, and instability goes with the very values."""
 
 

@@ -9,7 +9,7 @@ from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.store.runs import Run, spell
+from pytest_msprobe.store.runs import StoredRun, describe_numbers
 from pytest_msprobe.tools.stored.compare_traces import Terms, judge_traces
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.tools.stored.rank_merge import across_ranks, repro_command
@@ -17,10 +17,10 @@ from pytest_msprobe.tools.stored.spreadsheet import Table
 
 
 def judge_runs(
-    target: Run, golden: Run, terms: Terms, context: Context, stack: ExitStack, progress: Progress
+    target: StoredRun, golden: StoredRun, terms: Terms, context: Context, stack: ExitStack, progress: Progress
 ) -> tuple[Report, list[Table]]:
     """The report is that of the rank at fault. A run that agrees but is incomplete gets no verdict."""
-    whole, target, golden = target, target.like(golden), golden.like(target)
+    whole, target, golden = target, target.narrowed_to(golden), golden.narrowed_to(target)
     ours, theirs = _shared_steps(target, golden)
     pairs = _paired_ranks(ours, theirs)
     reports = {}
@@ -54,7 +54,7 @@ def judge_runs(
     return report, tables
 
 
-def _paired_ranks(target: Run, golden: Run) -> dict[int | None, int | None]:
+def _paired_ranks(target: StoredRun, golden: StoredRun) -> dict[int | None, int | None]:
     if len(golden.ranks) == 1 and (len(target.ranks) == 1 or golden.ranks == [None]):
         return dict.fromkeys(target.ranks, golden.ranks[0])
     if shared := [rank for rank in target.ranks if rank in golden.ranks]:
@@ -65,19 +65,19 @@ def _paired_ranks(target: Run, golden: Run) -> dict[int | None, int | None]:
     )
 
 
-def _ranks(run: Run) -> str:
-    return "a single process" if run.ranks == [None] else spell("rank", run.ranks)
+def _ranks(run: StoredRun) -> str:
+    return "a single process" if run.ranks == [None] else describe_numbers("rank", run.ranks)
 
 
-def _shared_steps(target: Run, golden: Run) -> tuple[Run, Run]:
+def _shared_steps(target: StoredRun, golden: StoredRun) -> tuple[StoredRun, StoredRun]:
     if not (target.by_step and golden.by_step):
         return target, golden
     if len(target.steps) == len(golden.steps) == 1:
         return target, replace(golden, parts=[part._replace(step=target.steps[0]) for part in golden.parts])
     if not (shared := {*target.steps} & {*golden.steps}):
         raise MsprobeError(
-            f"{target.shown} has {spell('step', target.steps)}, and {golden.shown} has "
-            f"{spell('step', golden.steps)}. Name one step folder on each side."
+            f"{target.shown} has {describe_numbers('step', target.steps)}, and {golden.shown} has "
+            f"{describe_numbers('step', golden.steps)}. Name one step folder on each side."
         )
     ours, theirs = (
         replace(run, parts=[p for p in run.parts if p.step in shared]) for run in (target, golden)
@@ -85,15 +85,15 @@ def _shared_steps(target: Run, golden: Run) -> tuple[Run, Run]:
     return ours, theirs
 
 
-def _lacking(run: Run, other: Run) -> list[str]:
+def _lacking(run: StoredRun, other: StoredRun) -> list[str]:
     steps = [step for step in other.steps if step not in run.steps and run.by_step and other.by_step]
     ranks = [rank for rank in other.ranks if rank not in run.ranks and run.ranks != [None]]
-    missing = [spell("step", steps)] if steps and len(other.steps) > 1 else []
-    missing += [spell("rank", ranks)] if ranks and len(other.ranks) > 1 else []
+    missing = [describe_numbers("step", steps)] if steps and len(other.steps) > 1 else []
+    missing += [describe_numbers("rank", ranks)] if ranks and len(other.ranks) > 1 else []
     return [f"{run.shown} lacks {what}, which {other.shown} has" for what in missing]
 
 
-def _missing_steps(table: Table, target: Run, golden: Run, rank: int | None) -> list[str]:
+def _missing_steps(table: Table, target: StoredRun, golden: StoredRun, rank: int | None) -> list[str]:
     """Those that have a folder and no entries, or that a golden holds within itself."""
     if table.verdict.findings:
         return []
@@ -106,10 +106,12 @@ def _missing_steps(table: Table, target: Run, golden: Run, rank: int | None) -> 
     ):
         return []
     where = "" if rank is None else f" on rank {rank}"
-    return [f"{target.shown} has nothing in {spell('step', missing)}{where}, and {golden.shown} has"]
+    return [
+        f"{target.shown} has nothing in {describe_numbers('step', missing)}{where}, and {golden.shown} has"
+    ]
 
 
-def _why_nothing(table: Table, target: Run, golden: Run) -> str:
+def _why_nothing(table: Table, target: StoredRun, golden: StoredRun) -> str:
     for run, trace in ((target, table.actual), (golden, table.golden)):
         if not trace.ops:
             return f"{run.shown} has no entries. Check the step, rank, scope and list that were dumped."

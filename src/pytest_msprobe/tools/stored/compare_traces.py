@@ -14,7 +14,7 @@ from pytest_msprobe.judge.error_map import error_map
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.run import micro_batches, stored_results
 from pytest_msprobe.judge.run.closing import close
-from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.run.port.judge import PortJudge
 from pytest_msprobe.judge.verdict import Finding, Row
@@ -104,8 +104,8 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
     if actual.options.get("exact") and golden.options.get("exact"):
         rules = RuleBook([Rule("summary_mode", {}, {"exact": True}), *rules.rules], "")
     ported = {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}
-    judge = (PortJudge if ported else Judge)(actual, golden, rules, any_dtype=terms.any_dtype)
-    judge.ledger.stored = True
+    judge = (PortJudge if ported else RunJudge)(actual, golden, rules, any_dtype=terms.any_dtype)
+    judge.tracker.stored = True
     advance = progress("judging", len(actual.ops))
     for index in range(len(actual.ops)):
         judge.feed(index)

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_msprobe.check.lifecycle import Check, OpReceiver, Setup
-from pytest_msprobe.check.reproduce import repro_in
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver
+from pytest_msprobe.check.reproduce import describe_repro
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report, Repro
@@ -17,7 +18,7 @@ from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.store import runs
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.msprobe.names import by_index
-from pytest_msprobe.store.staged import Staged
+from pytest_msprobe.store.staged import StagedGolden
 from pytest_msprobe.tools.golden.check import Recording
 from pytest_msprobe.tools.stored.compare_traces import Terms, judge_traces
 from pytest_msprobe.tools.stored.open_run import Stored, open_rank
@@ -36,7 +37,7 @@ class _AgainstDump(Recording):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-msprobe-")))
         writer = GoldenWriter(folder / "run", "of this run")
         stack.callback(writer.discard)
-        self._written: list[Staged] = []
+        self._written: list[StagedGolden] = []
         super().__init__(
             setup, shown, writer.add_tensor, lambda trace: self._written.append(writer.finish(trace))
         )
@@ -55,7 +56,7 @@ class _AgainstDump(Recording):
         paired = {table.golden.ops[partner].scope.step for partner in table.partners if partner >= 0}
         if not findings and (missing := sorted({op.scope.step for op in dump.trace.ops} - paired)):
             raise MsprobeError(
-                f"Nothing in this run is paired with {runs.spell('step', missing)} of the dump "
+                f"Nothing in this run is paired with {runs.describe_numbers('step', missing)} of the dump "
                 f"{self._shown}. Run the same model, end each step with the handle's step(), or name the "
                 "folder of one step."
             )
@@ -69,7 +70,7 @@ class _AgainstDump(Recording):
         shutil.rmtree(context.repro, ignore_errors=True)
         try:
             if write_entry(trace, finding.op, context, finding.op.device).fails:
-                return repro_in(context)
+                return describe_repro(context)
         except (NoRepro, MsprobeError) as reason:
             return str(reason)
         shutil.rmtree(context.repro, ignore_errors=True)
@@ -78,7 +79,7 @@ class _AgainstDump(Recording):
         )
 
 
-def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> Check:
+def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpCheck:
     def begin(stack: ExitStack) -> OpReceiver:
         run = runs.find(path, setup.context.show)
         if run.parts[0].file.suffix != ".json":
@@ -89,7 +90,7 @@ def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> Check:
         rank = run.ranks[0] if len(run.ranks) == 1 else rank
         if rank not in run.ranks:
             raise MsprobeError(
-                f"The dump {run.shown} has {runs.spell('rank', run.ranks)}, and this is "
+                f"The dump {run.shown} has {runs.describe_numbers('rank', run.ranks)}, and this is "
                 f"{'a single process' if rank is None else f'rank {rank}'}. Name the folder of one rank."
             )
         dump = open_rank(run, rank, setup.context, stack)
@@ -100,4 +101,4 @@ def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> Check:
 
     if setup.options.store not in ("fingerprint", "tensor") or setup.options.summaries != "host":
         raise MsprobeError("With dump=, the dump decides what is compared. Leave out store= and summaries=.")
-    return Check(by_index(model), setup, begin)
+    return OpCheck(by_index(model), setup, begin)

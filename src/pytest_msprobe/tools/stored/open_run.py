@@ -12,7 +12,7 @@ from pytest_msprobe.check.progress import Progress, no_progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store.golden import open_golden
 from pytest_msprobe.store.msprobe.reader import DumpReader
-from pytest_msprobe.store.runs import Run
+from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.trace.joining import joined, only_steps
 from pytest_msprobe.trace.records import Array, Trace
 
@@ -37,10 +37,10 @@ def _read_torch(file: Path) -> Array:
 
 
 def open_rank(
-    run: Run, rank: int | None, context: Context, stack: ExitStack, progress: Progress = no_progress
+    run: StoredRun, rank: int | None, context: Context, stack: ExitStack, progress: Progress = no_progress
 ) -> Stored:
     """Full tensors can be loaded for as long as the stack lasts."""
-    parts = run.of(rank)
+    parts = run.parts_of(rank)
     advance = progress(f"reading {context.show(parts[0].file)}", len(parts))
     if parts[0].file.suffix == ".json":
         reader = DumpReader(context.show, _read_torch)

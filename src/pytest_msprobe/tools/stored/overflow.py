@@ -8,16 +8,17 @@ from itertools import islice
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.judge.first_nonfinite import births
+from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.first_nonfinite import first_nonfinite_faults
 from pytest_msprobe.judge.verdict import Row, Verdict
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.store.runs import Run
+from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.tools.stored.rank_merge import across_ranks, repro_command
 from pytest_msprobe.trace.records import Trace
 
 
-def search(run: Run, context: Context, progress: Progress) -> Report:
+def search(run: StoredRun, context: Context, progress: Progress) -> Report:
     reports = {}
     traces = {}
     broken_off = ""
@@ -41,13 +42,13 @@ def search(run: Run, context: Context, progress: Progress) -> Report:
 
 
 def _verdict(trace: Trace) -> Verdict:
-    verdict = Verdict(list(islice(births(trace), 100)))
+    verdict = Verdict(list(islice(first_nonfinite_faults(trace), 100)))
     born = {finding.position for finding in verdict.findings}
     first = min(born, default=len(trace.ops))
     for index, op in enumerate(trace.ops):
         for slot, value in ((slot, trace.values[place]) for slot, place in op.outputs.items()):
             summary = value.summary
-            status = "passed"
+            status: Status = "passed"
             if summary is None or (
                 summary.sketch is None and not (summary.statistics and summary.statistics.max is not None)
             ):

@@ -9,11 +9,11 @@ from pytest_msprobe.judge.run import collectives
 from pytest_msprobe.judge.verdict import Verdict
 from pytest_msprobe.report.model import RankResult, Report
 from pytest_msprobe.store.location import quoted
-from pytest_msprobe.store.runs import Run
+from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.trace.records import Trace
 
 
-def repro_command(report: Report, run: Run) -> str:
+def repro_command(report: Report, run: StoredRun) -> str:
     """For the fault of one rank."""
     first = report.verdict.findings[0] if report.verdict.findings else None
     if (
@@ -43,6 +43,6 @@ def across_ranks(reports: dict[int | None, Report], traces: dict[int | None, Tra
     return replace(reports[results[0].rank], rank_results=results)
 
 
-def _account(verdict: Verdict, trace: Trace) -> collectives.Account:
+def _account(verdict: Verdict, trace: Trace) -> collectives.RankSummary:
     crossings = [(op.collective.key, index) for index, op in enumerate(trace.ops) if op.collective]
-    return collectives.Account(collectives.first_own(verdict), crossings, verdict.shares)
+    return collectives.RankSummary(collectives.first_own(verdict), crossings, verdict.shares)

@@ -14,14 +14,16 @@ import numpy as np
 
 from pytest_msprobe import frameworks
 from pytest_msprobe.check.context import Context
-from pytest_msprobe.check.lifecycle import Check, Setup
+from pytest_msprobe.check.op_check import OpCheck, OpReceiver
+from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.check.trial import Trial
+from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
-from pytest_msprobe.frameworks.isolation import Crashed, run_apart
-from pytest_msprobe.frameworks.protocol import Baseline, Call, Framework, Offer
+from pytest_msprobe.frameworks.isolation import Crashed, run_in_worker
+from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall, Framework, LazyReplay
 from pytest_msprobe.judge import limits, op_traits
-from pytest_msprobe.judge.call.replay import NotRedone, Outcome
+from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.port.dialects import framework_of
@@ -32,6 +34,7 @@ from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.repro.write import try_repro, write_repro
 from pytest_msprobe.store.msprobe import names
 from pytest_msprobe.store.output import repro_files
+from pytest_msprobe.store.runs import describe_numbers
 from pytest_msprobe.tools.shadow.check import passing_builder
 from pytest_msprobe.tools.stored import synthetic_values
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
@@ -86,7 +89,7 @@ class _Arguments:
                 "running_var",
             )
             wanted = gradients and value.dtype in FLOATS and not frozen and "mask" not in slot
-            return self._framework.dumped.tensor(self.array(value), self._device, wanted)
+            return self._framework.stored_ops.tensor(self.array(value), self._device, wanted)
 
         named = dict(op.arguments)
         for slot in op.inputs:
@@ -118,12 +121,12 @@ class _Arguments:
         if leaf in ("<Ellipsis>", "<device>"):
             return ... if leaf == "<Ellipsis>" else self._device
         try:
-            return self._framework.dumped.constant(leaf[1:-1])
+            return self._framework.stored_ops.constant(leaf[1:-1])
         except LookupError:
             raise NoRepro(f"its argument {slot} was recorded only as {leaf}") from None
 
 
-class _Writing:
+class _Writing(OpReceiver):
     """It is offered the call as that runs again here."""
 
     replays = True
@@ -136,19 +139,19 @@ class _Writing:
         self._written = written
         self.problem = "it has no backward pass" if op.phase == "backward" else "it gives no tensor"
 
-    def receive(self, index: int, offer: Offer, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
         op = self.builder.trace.ops[-1]
         if op.kind == "op" and op.phase == self._op.phase and not self._written.files:
             try:
                 if (call := offer and offer()) is None:
-                    raise NotRedone("it cannot be run on its own")
-                call.aside(lambda: self._write(op, call))
-            except (NoRepro, NotRedone) as reason:
+                    raise CannotReplay("it cannot be run on its own")
+                call.run_unwatched(lambda: self._write(op, call))
+            except (NoRepro, CannotReplay) as reason:
                 self.problem = str(reason)
             except OSError as error:
                 self.problem = f"its folder cannot be written ({error.strerror})"
 
-    def _write(self, op: Op, call: Call) -> None:
+    def _write(self, op: Op, call: CapturedCall) -> None:
         baseline = Baseline()
         written = self._written
         attempt = Trial(op, self.builder.trace, call, baseline, RuleBook((), "")).as_it_ran()
@@ -197,7 +200,7 @@ def write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written:
     frameworks.named(name, "a repro is tried as it is written")  # here, so that a fork need not import it
     work = partial(_write_or_refuse, name, trace, op, context, device)
     try:
-        written = run_apart(work, device, lambda found: isinstance(found, Written) and found.fails)
+        written = run_in_worker(work, device, lambda found: isinstance(found, Written) and found.fails)
     except Crashed as crash:
         _remove(context.repro)
         raise NoRepro(f"run on its own, the op {crash}") from None
@@ -248,12 +251,12 @@ def _write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written
         stem = names.parse(call.name).stem if trace.options.get("dump") else ""
         with framework.on(device):
             named = arguments.of(call, gradients=call is not op)
-            if not call.inputs or (function := framework.dumped.function(stem, call.op, named)) is None:
+            if not call.inputs or (function := framework.stored_ops.function(stem, call.op, named)) is None:
                 raise NoRepro("it is not an op of the framework that takes tensors")
             args, kwargs = nests.split(named)
             incoming = [arguments.array(trace.values[v]) for s, v in op.inputs.items() if is_gradient_slot(s)]
             written.drawn = arguments.drawn
-            with Check(None, setup, lambda _: writing, framework) as check:
+            with OpCheck(None, setup, lambda _: writing, framework) as check:
                 check.recorder("repro").call(function, args, kwargs, Cotangents(incoming))
     except NoRepro:
         raise
@@ -264,3 +267,21 @@ def _write_entry(trace: Trace, op: Op, context: Context, device: str) -> Written
     if not written.files:
         raise NoRepro(writing.problem)
     return written
+
+
+def find_op(trace: Trace, name: str, shown: str) -> Op:
+    """Return the op that the user named. The name may be a tensor's, or leave out ".forward"."""
+    ops = [op for op in trace.ops if op.name in (name, f"{name}.forward")]
+    if not ops:
+        ops = [op for op in trace.ops if name.startswith((f"{op.name}.input.", f"{op.name}.output."))]
+    if not ops:
+        similar = [op.name for op in trace.ops if op.kind == "op" and op.op.lower() in name.lower()][:2000]
+        raise MsprobeError(
+            f"{shown} has no {name!r}. {suggest(name, similar or [op.name for op in trace.ops[:2000]])}"
+        )
+    steps = sorted({op.scope.step for op in ops})
+    if len(steps) > 1:
+        raise MsprobeError(
+            f"{shown} has {name} in {describe_numbers('step', steps)}. Choose one with --step."
+        )
+    return ops[0]

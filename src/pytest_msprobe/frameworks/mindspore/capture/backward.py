@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.capture import gradient_sums
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Helds, Recorder
-from pytest_msprobe.frameworks.mindspore.capture.values import Held
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpCall, OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.private import node_key
@@ -27,7 +27,7 @@ from pytest_msprobe.trace.slots import gradient_slot
 Edge = tuple[object, int]  # a node's key, and which of its outputs
 Sources = dict[Edge, list[str]]  # the slots of a call's arguments, by where their gradients go
 # Given the gradients that go into a compiled call and come out of it, records the backward ops of its cells.
-RecordInside = Callable[[Helds, Helds], None]
+RecordInside = Callable[[HeldTensors, HeldTensors], None]
 
 _CANDIDATES = 64  # how many of the latest unclaimed results a tensor is compared with
 
@@ -35,9 +35,9 @@ _CANDIDATES = 64  # how many of the latest unclaimed results a tensor is compare
 class PendingGradients(Struct, eq=False):
     """The gradients that have been sent to each output of one autograd node so far."""
 
-    parts: dict[int, list[Held]] = {}  # one for each recorded backward op that sent any
+    parts: dict[int, list[HeldTensor]] = {}  # one for each recorded backward op that sent any
     owner: NodeGroup | None = None  # the group that this node belongs to
-    terms: dict[int, list[tuple[Op, Held]]] = {}  # as they left each node, with the call that sent them
+    terms: dict[int, list[tuple[Op, HeldTensor]]] = {}  # as they left each node, with the call that sent them
 
 
 # A gradient that leaves a call: its position among those that the node sends, its slot, and the node and
@@ -51,7 +51,7 @@ class NodeGroup(Struct, eq=False):
     For a compiled call that shows its cells, ``inside`` does the recording instead.
     """
 
-    call: Call
+    call: OpCall
     sources: Sources
     inside: RecordInside | None = None
     entries: dict[Edge, str] = {}  # the slot of the call's result behind each node output that has one
@@ -59,8 +59,8 @@ class NodeGroup(Struct, eq=False):
     nodes_run: int = 0  # in the backward pass under way
     replays: bool = True  # whether running the call again would give these same gradients
     discrete: bool = False  # whether none of its results is a float
-    incoming: Helds = {}
-    outgoing: dict[str, tuple[list[Held], PendingGradients, int]] = {}  # by slot, with where they go
+    incoming: HeldTensors = {}
+    outgoing: dict[str, tuple[list[HeldTensor], PendingGradients, int]] = {}  # by slot, with where they go
 
 
 class _UnclaimedResult(Struct):
@@ -103,13 +103,13 @@ def _view_that_was_copied(copy: Tensor, views: list[_UnclaimedResult]) -> _Uncla
     return alike[0]
 
 
-class Backward:
+class BackwardRecorder:
     """Hooks the autograd nodes of recorded calls, and records a backward op for each call as they run.
 
     ``on_arrival`` is told the index of a value and its gradient, when that has been summed.
     """
 
-    def __init__(self, recorder: Recorder, on_arrival: Callable[[int, Held], None]) -> None:
+    def __init__(self, recorder: OpRecorder, on_arrival: Callable[[int, HeldTensor], None]) -> None:
         self._recorder = recorder
         self._on_arrival = on_arrival
         self._pending: dict[object, PendingGradients] = {}
@@ -131,7 +131,7 @@ class Backward:
             pending = self._pending[key] = PendingGradients()
         return pending
 
-    def inbox_of(self, tensor: Tensor) -> tuple[PendingGradients, int] | None:
+    def pending_gradients_of(self, tensor: Tensor) -> tuple[PendingGradients, int] | None:
         """Return where a tensor's gradients collect, and which output of that node the tensor is."""
         edge = self._edge(tensor)
         if edge is None:
@@ -161,15 +161,15 @@ class Backward:
         for slot, tensor in tensors.items():
             if edge := self._edge(tensor):
                 # Integers and booleans get nodes too, and gradients that mean nothing.
-                found.setdefault(edge, []).append(slot if host.is_floating(tensor) else "")
+                found.setdefault(edge, []).append(slot if host.is_float_tensor(tensor) else "")
         return found
 
     def expect(
-        self, call: Call, sources: Sources, results: Mapping[str, Tensor], inside: RecordInside | None
+        self, call: OpCall, sources: Sources, results: Mapping[str, Tensor], inside: RecordInside | None
     ) -> None:
         """Remember a call's results, so that their nodes can be claimed when something uses them."""
         group = NodeGroup(call, sources, inside)
-        group.discrete = not any(map(host.is_floating, results.values()))
+        group.discrete = not any(map(host.is_float_tensor, results.values()))
         for slot, tensor in results.items():
             self._unclaimed.setdefault(tensor.shape, []).append(_UnclaimedResult(group, slot, tensor))
 
@@ -242,7 +242,9 @@ class Backward:
         key = node_key(node)
         node.register_hook(
             _returning_none(
-                partial(self._recorder.quietly, self._on_node_run, group, key, self._pending_at(key), exits)
+                partial(
+                    self._recorder.run_guarded, self._on_node_run, group, key, self._pending_at(key), exits
+                )
             )
         )
 
@@ -254,7 +256,7 @@ class Backward:
         recorder = self._recorder
         if not recorder.passes:
             self._unclaimed = {}
-            targets = map(self.inbox_of, host.tensors_in(arguments, "").values())
+            targets = map(self.pending_gradients_of, host.tensors_in(arguments, "").values())
             self._argument_gradients = [target[0] if target else None for target in targets]
         if not recorder.options.filtered and recorder.builder.selection.in_step:
             self._hook_unowned_nodes(roots)
@@ -283,7 +285,7 @@ class Backward:
                 location=recorder.locator.here(),
                 partial=True,
             )
-            group = NodeGroup(Call(op, watched=True), sources={}, replays=False)
+            group = NodeGroup(OpCall(op, watched=True), sources={}, replays=False)
             self._pending_at(key).owner = group
             exits = [
                 (position, gradient_slot(position), self._pending_at(node_key(target)), number)
@@ -303,21 +305,21 @@ class Backward:
         """Collect the gradients that a node ``got`` and ``sent``. After the group's last, record it."""
         values = self._recorder.values
         if self._running is not group:
-            self.settle()
+            self.finish_running_group()
         self._running = group
         if (stopwatch := self._recorder.stopwatch) and not self._recorder.options.filtered:
             stopwatch.hold(group.call.op)  # under a filter, nodes without a hook have run meanwhile too
         for number, grad in enumerate(got):
             slot = group.entries.get((key, number)) if group.sources else f"out.{number}"
-            if slot is not None and host.is_floating(grad):
-                held = values.gather(values.read(grad), pending.parts.pop(number, []))
+            if slot is not None and host.is_float_tensor(grad):
+                held = values.value_of_sum(values.read(grad), pending.parts.pop(number, []))
                 group.incoming[gradient_slot(slot)] = held
                 self.check_sum(pending.terms.pop(number, []), held)
                 if slot in group.call.op.outputs:
                     self._on_arrival(group.call.op.outputs[slot], held)
         for position, slot, target, number in self._without_parameter_exits(group, exits, len(sent)):
             group.replays &= position < len(sent)
-            if position < len(sent) and host.is_floating(sent[position]):
+            if position < len(sent) and host.is_float_tensor(sent[position]):
                 array = host.read(sent[position])
                 # A later node of the group may overwrite this memory before the op is recorded.
                 held = values.hold(np.array(array) if group.nodes > 1 else array)
@@ -326,7 +328,7 @@ class Backward:
                     target.terms.setdefault(number, []).append((group.call.op, held))
         group.nodes_run += 1
         if group.nodes_run >= group.nodes:
-            self.settle()
+            self.finish_running_group()
 
     def _without_parameter_exits(self, group: NodeGroup, exits: list[Exit], count: int) -> list[Exit]:
         """Renumber the exits of a jit function, which sends no gradient for a Parameter argument.
@@ -344,14 +346,14 @@ class Backward:
             (slots.index(slot), slot, pending, number) for _, slot, pending, number in exits if slot in slots
         ]
 
-    def check_sum(self, terms: list[tuple[Op, Held]], total: Held) -> None:
+    def check_sum(self, terms: list[tuple[Op, HeldTensor]], total: HeldTensor) -> None:
         """Have autograd's addition of these terms judged, if ``total`` is not their rounded sum."""
         recorder = self._recorder
         parts = [held.array for _, held in terms]
         if recorder.hidden and not recorder.options.ops and gradient_sums.is_in_doubt(total.array, parts):
             recorder.in_turn(partial(gradient_sums.check_sum, recorder.hidden, terms[-1][0], parts))
 
-    def settle(self) -> None:
+    def finish_running_group(self) -> None:
         """Record the backward op of the group that has been running.
 
         Autograd runs a call's nodes back to back, so a group is complete once anything else happens.
@@ -374,10 +376,12 @@ class Backward:
                 recorder.emit_backward(group.call, incoming, outgoing, replays=group.replays)
             for slot, (_, pending, number) in sent.items():
                 pending.parts.setdefault(number, []).append(
-                    recorder.values.admit(outgoing[slot]) if outgoing[slot].value < 0 else outgoing[slot]
+                    recorder.values.find_or_add(outgoing[slot])
+                    if outgoing[slot].value < 0
+                    else outgoing[slot]
                 )
 
-    def _total(self, parts: list[Held]) -> Held:
+    def _total(self, parts: list[HeldTensor]) -> HeldTensor:
         """Sum the gradients of an argument that the call used several times."""
         if len(parts) == 1:
             return parts[0]
@@ -385,14 +389,14 @@ class Backward:
         total = np.sum([part.array.astype(np.result_type(dtype, np.float32)) for part in parts], 0)
         return self._recorder.values.hold(np.asarray(total).astype(dtype))
 
-    def parts_for(self, parameter: Tensor, grad: Held) -> list[Held]:
+    def parts_for(self, parameter: Tensor, grad: HeldTensor) -> list[HeldTensor]:
         """Take the gradients that were sent to a parameter, and check that ``grad`` is their sum."""
         pending = self._parameter_gradients.pop(id(parameter.param_info), None)
         if pending:
             self.check_sum(pending.terms.pop(0, []), grad)
         return pending.parts.pop(0, []) if pending else []
 
-    def parts_for_arguments(self, grads: list[Held]) -> list[list[Held]]:
+    def parts_for_arguments(self, grads: list[HeldTensor]) -> list[list[HeldTensor]]:
         """Take the gradients sent to each argument of the differentiated function that got any."""
         for pending in filter(None, self._argument_gradients):
             terms = pending.terms.pop(0, [])

@@ -9,13 +9,13 @@ from mindspore import nn
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.both import named_by
+from pytest_msprobe.frameworks.both import referred_to_by
 from pytest_msprobe.frameworks.mindspore import host
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Helds, Recorder
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpRecorder
 from pytest_msprobe.frameworks.mindspore.capture.results import CellResults
-from pytest_msprobe.frameworks.mindspore.capture.values import Held
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
-from pytest_msprobe.frameworks.mindspore.primitives import literals
+from pytest_msprobe.frameworks.mindspore.primitives import arguments_as_json
 from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
 from pytest_msprobe.frameworks.recording.names import dotted, listed_models, name_models
 from pytest_msprobe.trace.records import Origin, Scope
@@ -39,18 +39,20 @@ def settings_of(cell: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in vars(cell).items():
         if not key.startswith("_") and key not in stock_attributes():
-            if host.is_floating(value) and value.param_info is None and value.size == 1:
+            if host.is_float_tensor(value) and value.param_info is None and value.size == 1:
                 value = float(f"{host.read(value).item():.7g}")  # a constant that the cell keeps as a tensor
             if type(value) in (bool, int, float, str):
                 found[key] = value
-    return literals(found, native=False)
+    return arguments_as_json(found, native=False)
 
 
 def cells_named_by(function: object, depth: int = 6) -> list[Any]:
     """Return the cells that a function refers to, also through the wrappers of ``jit`` and ``grad``."""
     if isinstance(function, nn.Cell):
         return [function]
-    named = [leaf for item in named_by(function) for _, leaf in nests.leaves(item, "") if callable(leaf)]
+    named = [
+        leaf for item in referred_to_by(function) for _, leaf in nests.leaves(item, "") if callable(leaf)
+    ]
     found = {}
     for item in named:
         if depth and _may_wrap(item, function):
@@ -90,10 +92,10 @@ def roots(model: Any) -> dict[str, Any]:
     return name_models(model, lambda item: type(item).__name__)
 
 
-class CellTree(BaseModuleTree[Held]):
+class CellTree(BaseModuleTree[HeldTensor]):
     """The cells of the watched MindSpore models, with their parameters."""
 
-    def __init__(self, model: object, recorder: Recorder) -> None:
+    def __init__(self, model: object, recorder: OpRecorder) -> None:
         super().__init__(roots(model), recorder)
         self._recorder = recorder
         self._values = recorder.values
@@ -134,7 +136,7 @@ class CellTree(BaseModuleTree[Held]):
     def _is_root(self, module: Any) -> bool:
         return any(root is module for _, root in self._roots)
 
-    def leave(self, cell: Any, scope: Scope, result: object, outermost: bool) -> Helds:
+    def leave(self, cell: Any, scope: Scope, result: object, outermost: bool) -> HeldTensors:
         """Record what a cell has returned to Python."""
         outermost = outermost and not scope.lane
         helds = self.results.leave_module(scope, result, outermost=outermost, root=self._is_root(cell))
@@ -150,7 +152,7 @@ class CellTree(BaseModuleTree[Held]):
             wanted = outermost or level in ("module", "mix")
         return wanted and self._recorder.builder.selection.in_step
 
-    def record(self, side: str, scope: Scope, helds: Helds, outermost: bool) -> None:
+    def record(self, side: str, scope: Scope, helds: HeldTensors, outermost: bool) -> None:
         """Record what a cell is given, or what it returns inside a compiled graph."""
         recorder = self._recorder
         name = dotted(scope.module, side)
@@ -162,7 +164,7 @@ class CellTree(BaseModuleTree[Held]):
                 recorder.builder.selection.note_outputs(helds)
         self._mark_boundary(side, scope, helds)
 
-    def record_gradient(self, name: str, held: Held, *, parameter: bool = True) -> None:
+    def record_gradient(self, name: str, held: HeldTensor, *, parameter: bool = True) -> None:
         """Record the gradient of a parameter, or else of an argument of the differentiated function."""
         scope = self._scope_of_weight(name) if parameter else Scope(step=self._builder.step)
         self._recorder.observe("gradient", f"{name}.grad", "grad", scope, {"grad": held}, "backward")

@@ -14,17 +14,17 @@ from mindspore import nn
 from mindspore.ops import functional_overload as overloads
 
 from pytest_msprobe.frameworks.mindspore import environment, host
-from pytest_msprobe.frameworks.mindspore.capture.backward import Backward
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Recorder
-from pytest_msprobe.frameworks.mindspore.capture.router import Router
-from pytest_msprobe.frameworks.mindspore.graph_mode.calls import Compiled
+from pytest_msprobe.frameworks.mindspore.capture.backward import BackwardRecorder
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.router import CallRouter
+from pytest_msprobe.frameworks.mindspore.graph_mode.calls import CompiledCallRecorder
 from pytest_msprobe.frameworks.mindspore.private import api, executor, generated, native
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 
 
 @contextmanager
-def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
+def patch_dispatch(recorder: OpRecorder, router: CallRouter) -> Iterator[None]:
     """Send every dispatched primitive to the router.
 
     Our dispatch mode stays above the test's own modes, so that it sees what they make of an op.
@@ -47,7 +47,7 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
             if not recorder.in_own_thread:
                 return change(mode, *args)
             if not recorder.inside_op:
-                recorder.quietly(recorder.flush)  # a rerun should meet the modes that the op met
+                recorder.run_guarded(recorder.flush)  # a rerun should meet the modes that the op met
             stack.pop()
             try:
                 return change(mode, *args)
@@ -65,7 +65,7 @@ def primitives(recorder: Recorder, router: Router) -> Iterator[None]:
 
 
 @contextmanager
-def indexing(router: Router) -> Iterator[None]:
+def patch_indexing(router: CallRouter) -> Iterator[None]:
     """Record indexing and assignment to an index, most of which bypass the dispatch mode."""
     read = ms.Tensor.__getitem__
     write = ms.Tensor.__setitem__
@@ -93,7 +93,7 @@ def indexing(router: Router) -> Iterator[None]:
 
 
 @contextmanager
-def zeroed_memory(recorder: Recorder) -> Iterator[None]:
+def zeroed_memory(recorder: OpRecorder) -> Iterator[None]:
     """Make ``empty`` and its like return zeros.
 
     Tensors are known by their elements, so whatever the memory happened to hold would differ from the
@@ -104,7 +104,7 @@ def zeroed_memory(recorder: Recorder) -> Iterator[None]:
         def allocated(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             tensor = allocate(*args, **kwargs)
-            recorder.quietly(host.clear, tensor)
+            recorder.run_guarded(host.clear, tensor)
             return tensor
 
         return allocated
@@ -117,7 +117,7 @@ def zeroed_memory(recorder: Recorder) -> Iterator[None]:
 
 
 @contextmanager
-def cells(router: Router) -> Iterator[None]:
+def patch_cells(router: CallRouter) -> Iterator[None]:
     """Send calls of cells, and of custom autograd Functions, to the router."""
     call = nn.Cell.__call__
     apply = ms._Function.apply.__func__
@@ -136,7 +136,7 @@ def cells(router: Router) -> Iterator[None]:
 
 
 @contextmanager
-def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[None]:
+def patch_passes(recorder: OpRecorder, router: CallRouter, backward: BackwardRecorder) -> Iterator[None]:
     """Follow where forward passes begin and end, and where backward passes run.
 
     Every way to take a gradient in PyNative mode goes through the three methods that are patched here.
@@ -154,7 +154,7 @@ def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[N
         if recorder.listening:
             recorder.awaited = True
             if recorder.options.phase != "forward":
-                recorder.quietly(backward.end_graph, output, [args, kwargs])
+                recorder.run_guarded(backward.end_graph, output, [args, kwargs])
         end_graph(function, output, *args, **kwargs)
 
     def on_grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
@@ -165,14 +165,14 @@ def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[N
         recorder.passes += 1
         try:
             result = grad(function, operation, weights, *rest)
-            recorder.quietly(backward.settle)
+            recorder.run_guarded(backward.finish_running_group)
         finally:
             recorder.passes -= 1
         if not recorder.passes:
             executor.sync()
             recorder.awaited = False
-            recorder.quietly(router.on_gradients, result, weights if operation.get_by_list else None)
-            recorder.quietly(recorder.flush)
+            recorder.run_guarded(router.on_gradients, result, weights if operation.get_by_list else None)
+            recorder.run_guarded(recorder.flush)
         return result
 
     with ExitStack() as stack:
@@ -182,7 +182,7 @@ def passes(recorder: Recorder, router: Router, backward: Backward) -> Iterator[N
 
 
 @contextmanager
-def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
+def patch_compiled_calls(recorder: OpRecorder, compiled: CompiledCallRecorder) -> Iterator[None]:
     """Send calls of jit functions, and of cells in graph mode, to ``compiled``."""
     jit = api._JitExecutor.__call__
     graph = nn.Cell.compile_and_run
@@ -193,7 +193,7 @@ def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
         without_self = args if own.obj is None else args[1:]
         result = compiled.on_call(run, own.fn, own.obj, without_self, kwargs)
         if recorder.listening and not recorder.scopes:
-            recorder.quietly(recorder.flush)
+            recorder.run_guarded(recorder.flush)
         return result
 
     def on_graph(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +206,7 @@ def compiled_calls(recorder: Recorder, compiled: Compiled) -> Iterator[None]:
 
 
 @contextmanager
-def uncompiled(recorder: Recorder) -> Iterator[None]:
+def patch_jit_capture(recorder: OpRecorder) -> Iterator[None]:
     """Run code eagerly that asks for jit's experimental bytecode or trace mode, where no probe fits."""
     capture = api.PIJitCaptureContext
     tracing = sys.modules[api._jit_trace.__module__]
@@ -219,7 +219,7 @@ def uncompiled(recorder: Recorder) -> Iterator[None]:
             recorder.builder.note(
                 "code under jit's bytecode or trace mode ran eagerly, so the compiler was not checked"
             )
-        return recorder.active or environment.thread.aside
+        return recorder.active or environment.thread.unrecorded
 
     with (
         patched(capture, "__enter__", lambda own: None if stays_eager() else enter(own)),
@@ -229,7 +229,7 @@ def uncompiled(recorder: Recorder) -> Iterator[None]:
 
 
 @contextmanager
-def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> Iterator[None]:
+def no_dropout(recorder: OpRecorder | None = None, *, unwatched: bool = False) -> Iterator[None]:
     """Turn dropout off in the primitives that keep their rate for the backward pass before dispatch.
 
     The router turns off plain ``Dropout`` itself. ``unwatched`` says that there is no router, so that one
@@ -238,7 +238,7 @@ def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> 
 
     def note(rate: float, x: Any) -> None:
         if recorder is not None:
-            recorder.quietly(recorder.note_dropout, rate, x)
+            recorder.run_guarded(recorder.note_dropout, rate, x)
 
     def without_rate(call: Any) -> Any:
         def dropout(primitive: Any, x: Any, p: float, *rest: Any) -> Any:
@@ -267,7 +267,7 @@ def no_dropout(recorder: Recorder | None = None, *, unwatched: bool = False) -> 
         yield
 
 
-def custom_op(router: Router, op: CustomOp, called: Callable[[], None]) -> Any:
+def patch_custom_op(router: CallRouter, op: CustomOp, called: Callable[[], None]) -> Any:
     """Return a patch under which a function that the user registered is recorded as one op."""
     function = getattr(op.owner, op.name)
 

@@ -1,265 +1,199 @@
-"""Record one call as an op, and hand the ops to the check when that is safe."""
+"""Attach a recorder to MindSpore for the length of a check."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import mindspore as ms
-from msgspec import Struct
+import numpy as np
+from mindspore import nn, ops
 
-from pytest_msprobe.frameworks.autograd_calls import hidden_sink
-from pytest_msprobe.frameworks.mindspore import devices, environment, host
-from pytest_msprobe.frameworks.mindspore.capture.values import Held, ValueTable
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks import mspti
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.inspection import inspection_of
+from pytest_msprobe.frameworks.mindspore import devices, environment, host, primitives, sides
+from pytest_msprobe.frameworks.mindspore.capture import interpose
+from pytest_msprobe.frameworks.mindspore.capture.backward import BackwardRecorder
+from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree
+from pytest_msprobe.frameworks.mindspore.capture.inspection import why_unproven
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.router import CallRouter
+from pytest_msprobe.frameworks.mindspore.capture.side_outputs import SideOutputs
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
+from pytest_msprobe.frameworks.mindspore.graph_mode.calls import CompiledCallRecorder
 from pytest_msprobe.frameworks.mindspore.host import Tensor
-from pytest_msprobe.frameworks.mindspore.private import executor
-from pytest_msprobe.frameworks.mindspore.replay.call import Replay
-from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee, Snapshot
-from pytest_msprobe.frameworks.nonfinite_events import HearsErrors
-from pytest_msprobe.frameworks.protocol import Offer, Sink
-from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, OuterCall
-from pytest_msprobe.trace.builder import Builder, Dropout
-from pytest_msprobe.trace.fingerprint import flatten
-from pytest_msprobe.trace.records import Op, Scope
-from pytest_msprobe.trace.slots import written_slot
-from pytest_msprobe.trace.source import Locator
-
-T = TypeVar("T")
-Helds = dict[str, Held]
-
-_QUEUE_BYTES = 128 << 20  # at this many bytes of tensors, queued ops are judged even in the middle of a cell
-_BYTES_PER_OP = 4096  # what a queued op counts for, apart from its tensors
-# These take a parameter and are known not to write it.
-_READ_ONLY_OPS = ("linear", "matmul", "conv2d", "gather", "embedding", "transpose", "cast")
+from pytest_msprobe.frameworks.mindspore.private import executor, has_op_mode
+from pytest_msprobe.frameworks.protocol import RecorderContext, Sink
+from pytest_msprobe.frameworks.recording.methods import watching_methods
+from pytest_msprobe.frameworks.recording.recorder import BaseRecorder
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Scope
 
 
-class Call(Struct, eq=False):
-    """One call of an op, with the elements of its tensors."""
+def _close_graph() -> None:
+    """End an autograd graph that an exception under ``grad`` has left open.
 
-    op: Op
-    watched: bool  # no filter leaves it out
-    callee: Callee | None = None  # what a replay calls; None if the call cannot be replayed
-    keeps: bool = False  # the options ask for its tensors to be stored
-    inputs: Helds = {}
-    outputs: Helds = {}
-    index: int | None = None  # of the op in the trace, once it has been delivered
-    written: str | None = None  # the slot of an argument that it fills without reading
-    updates: tuple[str, ...] = ()  # the slots of the arguments that it is meant to change
-
-    def offer(self, grads: Helds | None = None, results: Helds | None = None) -> Offer:
-        """Return a function that makes the call's replay, or None if it cannot be replayed.
-
-        Given the gradients that went in and came out, the replay is of the backward pass.
-        """
-        return None if self.callee is None else partial(self._replay, self.callee, grads or {}, results)
-
-    def _replay(self, callee: Callee, grads: Helds, results: Helds | None) -> Replay:
-        arrays = {slot: held.array for slot, held in (self.inputs | grads).items()}
-        answers = {slot: held.array for slot, held in (self.outputs if results is None else results).items()}
-        saved = self.outputs["out"].array if results and "out" in self.outputs else None
-        snapshot = Snapshot(self.op.op, callee, arrays, tuple(results or ()), self.op.device, saved)
-        return Replay(snapshot, answers)
-
-
-class _QueuedOp(NamedTuple):
-    """An op that waits to be added to the trace and handed to the sink."""
-
-    op: Op
-    call: Call | None  # for a backward op, the forward call
-    offer: Offer
-    kept: Iterable[Held]
-
-
-class Recorder(BaseOpRecorder[Held]):
-    """Records MindSpore's calls as ops, and queues them until it is safe to judge them.
-
-    Only the thread that made it is recorded, so it is its own ``CallStack``.
+    MindSpore would take every later pass for part of that one.
     """
+    if executor.grad_flag():
+        executor.clear_res()
 
-    values: ValueTable
 
-    def __init__(self, builder: Builder, sink: Sink, root: Path) -> None:
-        super().__init__(builder, sink, Locator(root, [Path(ms.__file__).parent]), stack=self)
-        self.replays = sink.replays
-        self.stopwatch = builder.stopwatch
-        self.hidden = hidden_sink(sink)
-        keeps = self.options.store == "tensor" or bool(self.options.tensors)
-        self.values = ValueTable(builder, copies=sink.replays or keeps)
-        self.scopes: list[Scope] = []
-        self.outer: OuterCall | None = None
-        self.inside_op = False  # an op or our own work is running, so calls are not recorded
-        self.passes = 0  # how many backward passes are running
-        self.awaited = False  # a forward pass has ended, and its backward pass may follow
-        self._thread = threading.get_ident()
-        self._queue: list[_QueuedOp | Callable[[], None]] = []
-        self._queued_bytes = 0
+class MindSporeRecorder(BaseRecorder[HeldTensor]):
+    """Builds the parts that watch MindSpore, and puts their patches on for the length of a check."""
 
-    @property
-    def listening(self) -> bool:
-        """Whether a call made now is recorded as an op.
+    def __init__(self, model: object, builder: Builder, sink: Sink, context: RecorderContext) -> None:
+        recorder = OpRecorder(builder, sink, context.root)
+        super().__init__(recorder, context.custom)
+        self._recorder = recorder
+        self._cells = CellTree(model, recorder)
+        self._backward = BackwardRecorder(recorder, self._cells.gradient_arrived)
+        self._router = CallRouter(recorder, self._cells, self._backward)
+        self._compiled = CompiledCallRecorder(recorder, self._cells, self._router, context.root)
+        # A check that judges each op at once has no use for results.
+        self._side_outputs = None if builder.forgets else SideOutputs(recorder, self._cells)
+        self._router.on_tensor = self._side_outputs.note_use if self._side_outputs else None
+        if inspection := inspection_of(sink):
+            inspection.why_unproven = why_unproven
+        if model is not None:  # else the block may turn out to be torch's
+            self._check_options()
 
-        In a backward pass, only code that is run again to be differentiated is recorded call by call.
-        """
+    def _check_options(self) -> None:
+        """Raise if the check's options need what MindSpore, or this release of it, does not have."""
+        if not has_op_mode() and self._options.level != "module":
+            raise MsprobeError(
+                f"MindSpore {ms.__version__} has no MsDispatchMode, so its ops cannot be watched. Upgrade to "
+                "2.10, or pass level='module' to golden(), wrap() or compare() to check each cell."
+            )
+        if self._options.summaries == "device":
+            raise MsprobeError("summaries='device' works for torch only. Leave it out.")
+        if self._options.kernel_dump:
+            raise MsprobeError(
+                "kernel_dump= works for torch only. For MindSpore's dump, pass level='kernel'."
+            )
+
+    def start(self) -> None:
+        recorder = self._recorder
+        router = self._router
+        with ExitStack() as stack:
+            if self._options.deterministic:
+                environment.make_deterministic()
+            if not self._options.dropout:
+                stack.enter_context(interpose.no_dropout(recorder))
+            if not executor.grad_flag():
+                stack.callback(_close_graph)
+            stack.enter_context(environment.in_order())
+            # Beside torch's recorder, msPTI may have been started already.
+            if (stopwatch := recorder.stopwatch) and not stopwatch.wait and devices.current() == "npu":
+                stack.enter_context(mspti.monitoring(stopwatch, ms.runtime.synchronize))
+            stack.enter_context(interpose.patch_cells(router))
+            if self._side_outputs:
+                cells = [cell for _, cell in self._cells.known()]
+                stack.enter_context(watching_methods(cells, nn.Cell, router))
+            stack.enter_context(interpose.patch_passes(recorder, router, self._backward))
+            stack.enter_context(interpose.patch_compiled_calls(recorder, self._compiled))
+            stack.enter_context(interpose.patch_jit_capture(recorder))
+            stack.callback(self._compiled.close)
+            for op in self._custom:
+                stack.enter_context(interpose.patch_custom_op(router, op, self._on_call_of(op)))
+            if has_op_mode():
+                stack.enter_context(interpose.patch_dispatch(recorder, router))
+                stack.enter_context(interpose.patch_indexing(router))
+                stack.enter_context(interpose.zeroed_memory(recorder))
+            if self._side_outputs:
+                stack.enter_context(self._side_outputs.watching_writes())
+            recorder.open = True
+            stack.callback(setattr, recorder, "open", False)
+            self._undo = stack.pop_all()
+
+    def end_step(self) -> None:
+        recorder = self._recorder
+        recorder.run_guarded(self._record_state)
+        recorder.awaited = False
+        recorder.run_guarded(recorder.flush)
+
+    def _record_state(self) -> None:
+        self._cells.record_state()
+        if self._side_outputs:
+            self._side_outputs.record()
+
+    def _record_last_step(self) -> None:
+        recorder = self._recorder
+        recorder.run_guarded(self._record_state)
+        recorder.run_guarded(recorder.deliver)
+
+    def _require_support(self) -> None:
+        # Without a dispatch mode, a run in which no op was seen may have been MindSpore's all the same.
+        if self._recorder.used or (not self._builder.selection.ran and not has_op_mode()):
+            self._check_options()
+
+    def _describe_failure(self, failure: Exception) -> str:
+        """Word the error. It names no op: ops wait in a queue, so the trace's last one may be long past."""
         return (
-            self.open and not self.inside_op and (not self.passes or executor.requires_grad()) and self.active
+            f"Watching failed: {failure!r}. The model itself ran unharmed. Leave the op out with ops= or "
+            "modules=, and please report this."
         )
 
-    @property
-    def active(self) -> bool:
-        """Whether the block is running in this thread, nothing has failed, and no rerun is under way."""
-        return self.open and self.failure is None and self.in_own_thread and not environment.thread.aside
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
+        __tracebackhide__ = True
+        is_model = self._cells.path_of(function) == ""
+        return self._cells.results.run_compared(function, tuple(args), dict(kwargs), is_model=is_model)
 
-    @property
-    def in_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread
-
-    def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
-        if not self.active:
-            return None
-        inside = self.inside_op
-        self.inside_op = True
-        try:
-            if self.stopwatch is None:
-                return work(*args)
-            with self.stopwatch:
-                return work(*args)
-        except Exception as error:
-            self.failure = error
-            return None
-        finally:
-            self.inside_op = inside
-
-    def lane(self) -> str:
-        return "backward" if self.passes else ""
-
-    def identify(self, name: str, scope: Scope, location: str | None = None, part: str = "") -> Call:
-        """Begin the record of a call: name it, and find out whether it is watched and where it runs."""
-        op, watched = self.new_op(name, scope, part)
-        call = Call(op, watched)
-        self.values.missed |= not call.watched
-        if call.watched:
-            op.location = self.locator.here(skip=1) if location is None else location
-            op.device = devices.current()
-            if op.device == "npu":
-                op.precision = devices.declared_precision(name)
-            keeps = self.builder.selection.keeps_tensors(op.name, name, scope.module)
-            call.keeps = keeps and self.options.level != "module"
-        return call
-
-    def note_dropout(self, rate: float, tensor: Tensor) -> None:
-        """Note the rate of a dropout that is about to be switched off."""
-        if self.builder.dropouts is not None and rate and not self.passes:
-            scope = self.scope()
-            op = Op(f"{scope.module}/dropout".lstrip("/"), "dropout", scope, location=self.locator.here())
-            self.builder.dropouts.append(Dropout(op, round(float(rate), 6), tensor.size))
-
-    def changed(self, call: Call, tensors: Mapping[str, Tensor]) -> Helds:
-        """Return the arguments that the call has written, whether or not it is meant to."""
-        values = self.values
-        found = {}
-        for slot, tensor in tensors.items():
-            before = call.inputs.get(slot)
-            if slot == call.written:
-                found[written_slot(slot)] = values.read(tensor)
-            if before is None or (call.op.device != "cpu" and not _may_write(call, tensor)):
-                continue  # to read it again would take a second copy from the device
-            if values.content(host.read(tensor)) != before.content:
-                found[written_slot(slot)] = values.read(tensor)
-        return found
-
-    def conclude(self, call: Call, outputs: Helds) -> None:
-        """Finish the record of a call and queue it. An output that has a value already keeps it."""
-        op = call.op
-        left_out = self.options.phase == "backward" and call.op.phase == "forward"
-        for held in outputs.values():
-            if held.value < 0:
-                self.values.add(held, "unwatched" if left_out else "op")
-            if held.name:
-                self.values.changed[held.name] = None
-        call.outputs = outputs
-        op.inputs = {slot: held.value for slot, held in call.inputs.items()}
-        op.outputs = {slot: held.value for slot, held in outputs.items()}
-        if outputs and not left_out:
-            self.emit(op, call, call.offer(), [*call.inputs.values(), *outputs.values()], call.keeps)
-
-    def raised(self, call: Call, error: Exception) -> None:
-        """Tell a sink that wants to know that the call has raised."""
-        if call.watched and isinstance(self.sink, HearsErrors):
-            self.sink.raised(call.op, error, call.offer(), ["out"])
-
-    def emit_backward(self, call: Call, incoming: Helds, outgoing: Helds, *, replays: bool = True) -> None:
-        """Queue the backward op of a call, given the gradients that went in and came out."""
-        for held in outgoing.values():
-            self.values.add(held, "op")
-        op = self.new_backward_op(call.op, _values_of(incoming), _values_of(outgoing))
-        if self.stopwatch:
-            self.stopwatch.release(op)
-        offer = call.offer(incoming, outgoing) if replays and incoming else None
-        self.emit(op, call, offer, [*incoming.values(), *outgoing.values()], call.keeps)
-
-    def _emit_record(
-        self, record: Op, tensors: Mapping[str, Held], counted: Mapping[str, Held], *, keeps: bool
+    def call(
+        self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
     ) -> None:
-        record.device = devices.current()
-        self.emit(record, None, None, [*counted.values(), *tensors.values()], keeps)
+        __tracebackhide__ = True
+        if isinstance(op, nn.Cell):
+            raise MsprobeError("fuzz() takes a function or a primitive. Check a cell with msprobe.shadow.")
+        self._check_options()
+        name = primitives.name_of(op)
 
-    def emit(self, op: Op, call: Call | None, offer: Offer, helds: list[Held], keeps: bool) -> None:
-        """Queue an op. If ``keeps`` is set, the sink will be given the elements of ``helds``."""
-        if not self.used:
-            self.used = True
-            self.builder.trace.environment |= environment.describe()
-        self._queue.append(_QueuedOp(op, call, offer if self.sink.replays else None, helds if keeps else ()))
-        self._queued_bytes += _BYTES_PER_OP + (helds[-1].array.nbytes if helds else 0)
+        def record_as_one_op(*args: Any, **kwargs: Any) -> Any:
+            return self._router.record(name, op, args, kwargs, function=op)
 
-    def in_turn(self, work: Callable[[], None]) -> None:
-        """Queue some work, to be done once the ops so far have been handed to the check."""
-        self._queue.append(work)
+        if name in ("__getitem__", "getitem"):
+            sides.differentiated(sides.indexed, args, kwargs, cotangents)
+        elif isinstance(op, ops.Primitive):
+            sides.differentiated(op, args, kwargs, cotangents)
+        else:
+            sides.differentiated(record_as_one_op, args, kwargs, cotangents)
 
-    def flush_if_full(self) -> None:
-        if self._queued_bytes > _QUEUE_BYTES:
-            self.flush()
+    def _is_tensor(self, value: object) -> bool:
+        return host.is_numeric(value)
 
-    def flush(self) -> None:
-        """Deliver the queued ops, if that is safe now.
+    def _save(self, found: dict[str, Any], name: str) -> None:
+        self._recorder.run_guarded(self._save_values, found, name)
 
-        A rerun runs ops and backward passes of its own, which must not meet the model's.
-        """
-        if (
-            (self._queued_bytes > _QUEUE_BYTES or not self.awaited)
-            and not self.passes
-            and not executor.grad_flag()
-        ):
-            self.deliver()
+    def _save_values(self, found: dict[str, Any], name: str) -> None:
+        values = self._recorder.values
+        scope = self._recorder.scope()
+        tensors = host.tensors_in(found, "")
+        helds = {
+            slot: values.look_up(leaf) if slot in tensors else values.find_or_add(values.hold(np.array(leaf)))
+            for slot, leaf in found.items()
+        }
+        self._record_saved(name, scope, helds)
+        if executor.requires_grad() and self._options.phase != "forward":
+            for slot, tensor in tensors.items():
+                self._save_gradient_later(name, scope, slot, tensor)
 
-    def deliver(self) -> None:
-        """Add the queued ops to the trace, and hand them to the sink."""
-        queue = self._queue[::-1]  # popping frees each op's tensors as soon as it has been judged
-        self._queue = []
-        self._queued_bytes = 0
-        while queue:
-            entry = queue.pop()
-            if callable(entry):
-                entry()
-                continue
-            op, call, offer, kept = entry
-            if call is not None and op is not call.op:
-                op.forward = call.index
-            index = self.builder.append(op)
-            if call is not None and op is call.op:
-                call.index = index
-            self.sink.receive(index, offer, {held.value: flatten(held.array) for held in kept})
+    def _save_gradient_later(self, name: str, scope: Scope, slot: str, tensor: Tensor) -> None:
+        """Hook a saved tensor, so that its gradient is recorded when the backward pass reaches it."""
+        place = self._backward.pending_gradients_of(tensor)
+        if place is None:
+            return
+        inbox, number = place
+        values = self._recorder.values
 
+        def record(grad: Tensor) -> None:
+            self._backward.finish_running_group()
+            held = values.value_of_sum(values.hold(host.read(grad)), inbox.parts.get(number, []))
+            self._record_saved_gradient(name, scope, slot, held)
 
-def _values_of(helds: Helds) -> dict[str, int]:
-    return {slot: held.value for slot, held in helds.items()}
+        def hook(grad: Tensor) -> None:
+            self._recorder.run_guarded(record, grad)
 
-
-def _may_write(call: Call, tensor: Tensor) -> bool:
-    """Whether the call is an in-place op, or might update this tensor as a parameter."""
-    name = call.op.op
-    if name.endswith("_") or name == "setitem":
-        return True
-    return tensor.param_info is not None and name not in _READ_ONLY_OPS
+        self._undo.callback(tensor.register_hook(hook).remove)

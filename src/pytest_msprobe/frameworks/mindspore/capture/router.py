@@ -12,10 +12,10 @@ import mindspore as ms
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import host, primitives
-from pytest_msprobe.frameworks.mindspore.capture.backward import Backward, RecordInside, Sources
+from pytest_msprobe.frameworks.mindspore.capture.backward import BackwardRecorder, RecordInside, Sources
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, is_optimizer, settings_of
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Recorder
-from pytest_msprobe.frameworks.mindspore.capture.values import Held
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import OpCall, OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellBoundaryRecorder, CellFrame
 from pytest_msprobe.frameworks.mindspore.host import Tensor
@@ -26,7 +26,7 @@ from pytest_msprobe.trace.records import Scope
 
 Tensors = dict[str, Tensor]
 # A call that is about to run, its tensor arguments by slot, and where their gradients will go.
-BegunCall = tuple[Call, Tensors, Sources]
+BegunCall = tuple[OpCall, Tensors, Sources]
 
 # A function or a cell can be run again only if all its other arguments are of these types.
 _PLAIN = (bool, int, float, str, slice, type(None), type(...), ms.Type)
@@ -59,14 +59,14 @@ def parameters_of(cell: Any) -> Tensors:
     return {slot: parameter for slot, parameter in found.items() if first_slots[id(parameter)] == slot}
 
 
-class Router:
+class CallRouter:
     """Takes the calls that the patches in ``interpose`` catch, and has the recorder record them.
 
     A call is recorded in two halves: ``begin`` reads its inputs before it runs, and ``end`` its outputs
     after.
     """
 
-    def __init__(self, recorder: Recorder, cells: CellTree, backward: Backward) -> None:
+    def __init__(self, recorder: OpRecorder, cells: CellTree, backward: BackwardRecorder) -> None:
         self._recorder = recorder
         self._cells = cells
         self._backward = backward
@@ -86,9 +86,9 @@ class Router:
             return func(*args)
         if name == "Dropout":
             args = self._dropout_arguments(args)
-        recorder.quietly(recorder.flush_if_full)
-        primitive = recorder.quietly(Primitive.of, name, args)
-        begun = recorder.quietly(self._begin_primitive, primitive)
+        recorder.run_guarded(recorder.flush_if_full)
+        primitive = recorder.run_guarded(Primitive.of, name, args)
+        begun = recorder.run_guarded(self._begin_primitive, primitive)
         try:
             result = self.run_as_one_op(func, args, {})
             if begun and primitive:
@@ -102,7 +102,7 @@ class Router:
         """Turn a dispatched ``Dropout`` off if the check asks for that, or else make sure it is seeded."""
         x, keep_prob, *given_seeds = args[2]  # after the primitive and its name
         if not self._recorder.options.dropout:
-            self._recorder.quietly(self._recorder.note_dropout, 1 - keep_prob, x)
+            self._recorder.run_guarded(self._recorder.note_dropout, 1 - keep_prob, x)
             return *args[:2], (x, 1.0, *given_seeds)
         if any(given_seeds):
             return args
@@ -112,7 +112,7 @@ class Router:
 
     def _raised(self, begun: BegunCall | None, error: Exception) -> None:
         if begun:
-            self._recorder.quietly(self._recorder.raised, begun[0], error)
+            self._recorder.run_guarded(self._recorder.raised, begun[0], error)
 
     def run_as_one_op(self, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run a call without recording the calls that it makes in its turn."""
@@ -143,7 +143,7 @@ class Router:
             blank = tensors[kind.unread_slot]
             unread[kind.unread_slot] = blank.shape, host.dtype_name(blank.dtype)
             arguments["shape"] = blank.shape
-        call.op.arguments = primitives.literals(arguments, native=kind.primitive != "Custom")
+        call.op.arguments = primitives.arguments_as_json(arguments, native=kind.primitive != "Custom")
         call.updates = ("0",) if kind.updates else ()
         if not kind.random and self._recorder.replays:  # to run it again would move its generator on
             template = nests.rebuild(primitive.operands, "", _without_tensors)
@@ -153,7 +153,7 @@ class Router:
             )
         return self._read_inputs(call, tensors, kind.unread_slot)
 
-    def _read_inputs(self, call: Call, tensors: Tensors, unread: str | None = None) -> BegunCall:
+    def _read_inputs(self, call: OpCall, tensors: Tensors, unread: str | None = None) -> BegunCall:
         """Find the values of a call's tensors before it runs. The one in slot ``unread`` is skipped."""
         if call.watched:
             call.inputs = {slot: self._value_of(tensor) for slot, tensor in tensors.items() if slot != unread}
@@ -162,10 +162,10 @@ class Router:
         differentiated = executor.requires_grad() and self._recorder.options.phase != "forward"
         return call, tensors, self._backward.sources(tensors) if differentiated else {}
 
-    def _value_of(self, tensor: Tensor) -> Held:
+    def _value_of(self, tensor: Tensor) -> HeldTensor:
         return self._value_between_cells(tensor) or self._values.look_up(tensor)
 
-    def _value_between_cells(self, tensor: Tensor) -> Held | None:
+    def _value_between_cells(self, tensor: Tensor) -> HeldTensor | None:
         """Without a dispatch mode, put a new tensor down to the code between the cell's children."""
         if self._frames and tensor.param_info is None:
             return self.boundaries.value_of(self._frames[-1], self._values.read(tensor))
@@ -184,7 +184,7 @@ class Router:
         tensors = host.tensors_in(named, "")
         own = own or (parameters_of(cell) if cell is not None else {})
         template = nests.rebuild(named, "", _without_tensors)
-        call.op.arguments = primitives.literals(named, native=False)
+        call.op.arguments = primitives.arguments_as_json(named, native=False)
         if cell is not None:
             call.op.arguments |= settings_of(cell)
         module_name = getattr(function if cell is None else type(cell), "__module__", None) or ""
@@ -206,10 +206,10 @@ class Router:
             results = host.tensors_in(result, "out")
             if results and self._recorder.open:
                 executor.sync()  # a kernel's error is the model's to raise
-            self._recorder.quietly(self._end, call, tensors, sources, results, inside)
+            self._recorder.run_guarded(self._end, call, tensors, sources, results, inside)
 
     def _end(
-        self, call: Call, tensors: Tensors, sources: Sources, results: Tensors, inside: RecordInside | None
+        self, call: OpCall, tensors: Tensors, sources: Sources, results: Tensors, inside: RecordInside | None
     ) -> None:
         """Record a call's outputs and written arguments, and prepare to record its backward pass."""
         if self._recorder.stopwatch and call.watched and self._recorder.options.phase != "backward":
@@ -235,7 +235,7 @@ class Router:
         named = nests.by_name(tuple(args), kwargs)
         if is_optimizer(callee.get("cell")) and "0" in named:
             named = {"gradients": named.pop("0"), **named}
-        begun = recorder.quietly(lambda: self.begin(name, named, **callee))
+        begun = recorder.run_guarded(lambda: self.begin(name, named, **callee))
         try:
             result = self.run_as_one_op(run, args, kwargs)
             if begun:
@@ -257,10 +257,10 @@ class Router:
         bases = [view]
         while recorder.listening and bases[-1].parent_tensor_ is not None:
             bases.append(bases[-1].parent_tensor_)
-        before = [recorder.quietly(values.look_up, base) for base in bases[1:]]
+        before = [recorder.run_guarded(values.look_up, base) for base in bases[1:]]
         yield
         for base, old in zip(bases[1:], before, strict=True):
-            recorder.quietly(values.derive, base, old, view)
+            recorder.run_guarded(values.derive, base, old, view)
 
     def on_cell(self, run: Any, cell: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a cell, and record its scope, its inputs and its outputs."""
@@ -272,20 +272,20 @@ class Router:
         outermost = not recorder.scopes
         if is_optimizer(cell):
             return self.record(primitives.op_name(kind), run, args, kwargs, cell=cell)
-        scope = recorder.quietly(self._enter, cell, nests.by_name(args, kwargs))
+        scope = recorder.run_guarded(self._enter, cell, nests.by_name(args, kwargs))
         try:
             if self._is_one_op(cell, scope is not None):
                 result = self.record(primitives.op_name(kind), run, args, kwargs, cell=cell)
             else:
                 result = run(*args, **kwargs)
             if scope is not None:
-                recorder.quietly(self._leave, cell, scope, result, outermost)
+                recorder.run_guarded(self._leave, cell, scope, result, outermost)
         finally:
             if scope is not None:
                 recorder.scopes.pop()
                 del self._frames[-1:]
         if outermost:
-            recorder.quietly(recorder.flush)
+            recorder.run_guarded(recorder.flush)
         return result
 
     def _is_one_op(self, cell: Any, known: bool) -> bool:
@@ -361,7 +361,7 @@ class Router:
             parts or held.array.any()
         ):  # a weight that has no part in the result gets zeros, which are left out
             name = known[1] if known else self._next_input_name()
-            self._cells.record_gradient(name, values.gather(held, parts), parameter=bool(known))
+            self._cells.record_gradient(name, values.value_of_sum(held, parts), parameter=bool(known))
 
     def _record_argument_gradients(self, grads: list[Tensor]) -> None:
         """Record each with the parts that it was summed from, which are matched to it by their shape."""
@@ -370,7 +370,7 @@ class Router:
         for held in helds:
             alike = [n for n, parts in enumerate(waiting) if parts[0].array.shape == held.array.shape]
             if alike or held.array.any():
-                total = self._values.gather(held, waiting.pop(alike[0]) if alike else [])
+                total = self._values.value_of_sum(held, waiting.pop(alike[0]) if alike else [])
                 self._cells.record_gradient(self._next_input_name(), total, parameter=False)
 
     def _next_input_name(self) -> str:

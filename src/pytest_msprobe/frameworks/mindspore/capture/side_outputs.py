@@ -13,8 +13,8 @@ import mindspore as ms
 
 from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, stock_attributes
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Recorder
-from pytest_msprobe.frameworks.mindspore.capture.values import Content, Held
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.values import ContentKey, HeldTensor
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.recording.attributes import tensor_attributes
@@ -27,21 +27,21 @@ _WRITING_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itru
 class _Outside(OutsideTensor):
     """A tensor that the block has used. Only one that has a ``content`` is from outside."""
 
-    content: Content | None  # when the step began; None if the block has made the tensor
+    content: ContentKey | None  # when the step began; None if the block has made the tensor
     written: bool = False  # a method has written it in this step, if only with the same elements
 
 
-class SideOutputs(BaseSideOutputs[Held, _Outside]):
+class SideOutputs(BaseSideOutputs[HeldTensor, _Outside]):
     """Finds MindSpore's side outputs, by their contents and by patching the methods that write in place."""
 
-    def __init__(self, recorder: Recorder, cells: CellTree) -> None:
+    def __init__(self, recorder: OpRecorder, cells: CellTree) -> None:
         self._recorder = recorder
         self._values = recorder.values
         # By a cell's id(), an attribute's name and a slot: the content of the tensor there.
-        self._attributes: dict[tuple[int, str, str], Content] = {}
+        self._attributes: dict[tuple[int, str, str], ContentKey] = {}
         super().__init__(recorder, cells)
 
-    def _content(self, tensor: Tensor) -> Content:
+    def _content(self, tensor: Tensor) -> ContentKey:
         return self._values.content(host.read(tensor))
 
     def _attributes_of(self, path: str, cell: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -66,7 +66,7 @@ class SideOutputs(BaseSideOutputs[Held, _Outside]):
             def method(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True
                 if self._recorder.listening:
-                    self._recorder.quietly(self.note_use, tensor, True)
+                    self._recorder.run_guarded(self.note_use, tensor, True)
                 return write(tensor, *args, **kwargs)
 
             return method
@@ -107,7 +107,7 @@ class SideOutputs(BaseSideOutputs[Held, _Outside]):
             self._record_written(written)
         self._forget_freed()
 
-    def _look_up_written(self, outside: _Outside) -> Held:
+    def _look_up_written(self, outside: _Outside) -> HeldTensor:
         return self._values.look_up(outside.kept_alive, "python")
 
     def _was_written(self, outside: _Outside) -> bool:

@@ -18,14 +18,14 @@ from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Origin, Value
 
-Content = tuple[str, tuple[int, ...]]  # the digest of a tensor's dtype and elements, and its shape
+ContentKey = tuple[str, tuple[int, ...]]  # the digest of a tensor's dtype and elements, and its shape
 
 
-class Held(Struct, gc=False):
+class HeldTensor(Struct, gc=False):
     """A tensor's elements as they were when it was read, and, once looked up, its value in the trace."""
 
     array: Array
-    content: Content
+    content: ContentKey
     value: int = -1  # its index among the trace's values; -1 until it is found or added
     name: str = ""  # the parameter's name, if it is one
 
@@ -39,10 +39,10 @@ class ValueTable:
     def __init__(self, builder: Builder, *, copies: bool) -> None:
         self._builder = builder
         self._trace = builder.trace
-        self._copies = weakref.WeakValueDictionary[Content, Array]() if copies else None
+        self._copies = weakref.WeakValueDictionary[ContentKey, Array]() if copies else None
         self._dtypes: dict[np.dtype[np.generic], str] = {}
-        self._known: dict[Content, int] = {}
-        self._parameters: dict[str, tuple[Content, int]] = {}
+        self._known: dict[ContentKey, int] = {}
+        self._parameters: dict[str, tuple[ContentKey, int]] = {}
         self.names: dict[int, tuple[Origin, str, Tensor]] = {}  # by the id() of a parameter's info
         self.changed: dict[str, None] = {}  # the parameters that this step has written
         self.missed = False  # whether an op has been left out
@@ -52,11 +52,11 @@ class ValueTable:
             name = self._dtypes[array.dtype] = array.dtype.name  # cached, as NumPy is slow to work it out
         return name
 
-    def content(self, array: Array) -> Content:
+    def content(self, array: Array) -> ContentKey:
         """Return the key by which these elements are recognised."""
         return fingerprint.digest(fingerprint.flatten(array), self._dtype(array)), array.shape
 
-    def hold(self, array: Array, name: str = "") -> Held:
+    def hold(self, array: Array, name: str = "") -> HeldTensor:
         """Take hold of an array's elements, without looking up their value.
 
         They are copied if ops are judged later, by when the memory may have been written or freed.
@@ -66,14 +66,14 @@ class ValueTable:
             if (copy := self._copies.get(content)) is None:
                 copy = self._copies[content] = np.array(array, order="C")
             array = copy
-        return Held(array, content, name=name)
+        return HeldTensor(array, content, name=name)
 
-    def read(self, tensor: Tensor) -> Held:
+    def read(self, tensor: Tensor) -> HeldTensor:
         """Take hold of a tensor's elements, with its name if it is a parameter."""
         known = self.names.get(id(tensor.param_info))
         return self.hold(host.read(tensor), known[1] if known else "")
 
-    def add(self, held: Held, origin: Origin, parents: tuple[int, ...] = ()) -> Held:
+    def add(self, held: HeldTensor, origin: Origin, parents: tuple[int, ...] = ()) -> HeldTensor:
         """Add a new value to the trace for these elements."""
         builder = self._builder
         dtype = self._dtype(held.array)
@@ -89,7 +89,7 @@ class ValueTable:
             self._known[held.content] = held.value
         return held
 
-    def add_apart(self, array: Array, origin: Origin, parents: tuple[int, ...] = ()) -> Held:
+    def add_unowned(self, array: Array, origin: Origin, parents: tuple[int, ...] = ()) -> HeldTensor:
         """Add a value that belongs to no tensor, so that none with the same elements is taken for it."""
         held = self.hold(array)
         earlier = self._known.get(held.content)
@@ -100,7 +100,7 @@ class ValueTable:
             self._known[held.content] = earlier
         return held
 
-    def find(self, held: Held) -> bool:
+    def find(self, held: HeldTensor) -> bool:
         """Set ``held.value`` if the trace has these elements, and return whether it does.
 
         A parameter is never taken for another tensor, unless it has been set to an op's result.
@@ -115,7 +115,7 @@ class ValueTable:
                 self.changed[held.name] = None
         return held.value >= 0
 
-    def admit(self, held: Held, origin: Origin = "input") -> Held:
+    def find_or_add(self, held: HeldTensor, origin: Origin = "input") -> HeldTensor:
         """Find the value of a tensor that is being used, or else add one with this origin."""
         if self.find(held):
             return held
@@ -123,39 +123,39 @@ class ValueTable:
             origin = "unwatched"
         return self.add(held, origin)
 
-    def look_up(self, tensor: Tensor, origin: Origin = "input") -> Held:
+    def look_up(self, tensor: Tensor, origin: Origin = "input") -> HeldTensor:
         """Read a tensor and find its value. ``origin`` is for one that is new and no parameter."""
         known = self.names.get(id(tensor.param_info))
-        return self.admit(self.read(tensor), known[0] if known else origin)
+        return self.find_or_add(self.read(tensor), known[0] if known else origin)
 
-    def derive(self, tensor: Tensor, before: Held, view: Tensor) -> None:
+    def derive(self, tensor: Tensor, before: HeldTensor, view: Tensor) -> None:
         """Add a value for a tensor that was changed through a view: it comes from ``before`` and that."""
         held = self.read(tensor)
         if not self.find(held):
             self.add(held, "derived", (before.value, self.look_up(view).value))
 
-    def gather(self, held: Held, parts: list[Held]) -> Held:
+    def value_of_sum(self, held: HeldTensor, parts: list[HeldTensor]) -> HeldTensor:
         """Return the value of a gradient that autograd has summed from ``parts``."""
         if len(parts) == 1 and parts[0].content == held.content:
             return parts[0]
         if self._builder.options.filtered:
             return self.add(held, "unwatched")
         if not parts:
-            return self.admit(held)
+            return self.find_or_add(held)
         return self.add(held, "derived", tuple(part.value for part in parts))
 
-    def expose(self, held: Held) -> None:
+    def expose(self, held: HeldTensor) -> None:
         """Let a parameter be known by its elements, where nothing else names it."""
         self._known.setdefault(held.content, held.value)
 
-    def mark_changed(self, helds: Iterable[Held]) -> None:
+    def mark_changed(self, helds: Iterable[HeldTensor]) -> None:
         """Note that this step has updated these parameters.
 
         An update that rounds to nothing counts too, since on another machine it may not.
         """
         self.changed |= {held.name: None for held in helds if held.name}
 
-    def was_computed(self, content: Content) -> bool:
+    def was_computed(self, content: ContentKey) -> bool:
         """Whether these elements are the result of a recorded op, or were derived from one."""
         value = self._known.get(content)
         return value is not None and self._trace.values[value].origin in ("op", "derived")

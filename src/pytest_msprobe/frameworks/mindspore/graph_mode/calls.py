@@ -13,12 +13,12 @@ import mindspore as ms
 from mindspore import nn
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.both import named_by
+from pytest_msprobe.frameworks.both import referred_to_by
 from pytest_msprobe.frameworks.mindspore import host
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, cells_named_by
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Helds, Recorder
-from pytest_msprobe.frameworks.mindspore.capture.router import BegunCall, Router, parameters_of
-from pytest_msprobe.frameworks.mindspore.capture.values import Held
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpCall, OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.router import BegunCall, CallRouter, parameters_of
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
 from pytest_msprobe.frameworks.mindspore.copies import cells_in
 from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellFrame, CellVisit
 from pytest_msprobe.frameworks.mindspore.graph_mode.kernels import KernelRecorder
@@ -42,13 +42,13 @@ class _GraphCall:
         default_factory=dict
     )  # the parameters that it may read or write, by slot
     visits: list[CellVisit] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[OpCall] = field(default_factory=list)
 
 
-class Compiled:
+class CompiledCallRecorder:
     """Records calls of compiled code, by the cells inside them or by their kernels."""
 
-    def __init__(self, recorder: Recorder, cells: CellTree, router: Router, root: Path) -> None:
+    def __init__(self, recorder: OpRecorder, cells: CellTree, router: CallRouter, root: Path) -> None:
         self._recorder = recorder
         self._cells = cells
         self._router = router
@@ -80,15 +80,15 @@ class Compiled:
         recorder = self._recorder
         if not recorder.listening:
             return run()
-        graph = recorder.quietly(self._describe, function, owner, [args, kwargs])
-        begun = graph and recorder.quietly(self._begin, graph, nests.by_name(tuple(args), kwargs))
+        graph = recorder.run_guarded(self._describe, function, owner, [args, kwargs])
+        begun = graph and recorder.run_guarded(self._begin, graph, nests.by_name(tuple(args), kwargs))
         with ExitStack() as stack:
             if graph and begun:
                 stack.enter_context(self._watching(graph))
             result = self._router.run_as_one_op(run, (), {})
         if graph and begun:
             executor.sync()
-            if recorder.quietly(self._end, graph, begun, result):
+            if recorder.run_guarded(self._end, graph, begun, result):
                 self._router.end(begun, result, partial(self._backward, graph, begun[0]))
             else:
                 self._router.end(begun, result)
@@ -110,7 +110,9 @@ class Compiled:
             graph.cells += [c for _, c in cells_in(top) if id(c) in self._cells.paths and c is not cell]
         known = set(map(id, graph.weights.values()))
         loose = [
-            item for item in named_by(function) if isinstance(item, ms.Parameter) and id(item) not in known
+            item
+            for item in referred_to_by(function)
+            if isinstance(item, ms.Parameter) and id(item) not in known
         ]
         graph.weights |= {f"parameter{n}": parameter for n, parameter in enumerate(loose)}
         graph.cells = list({id(c): c for c in graph.cells}.values())
@@ -150,7 +152,9 @@ class Compiled:
         if self._kernels:
             self._kernels.record(call.inputs, required=True)
             changed = self._recorder.changed(call, tensors)
-            self._values.mark_changed([self._values.admit(held, "unwatched") for held in changed.values()])
+            self._values.mark_changed(
+                [self._values.find_or_add(held, "unwatched") for held in changed.values()]
+            )
             self._mark_updates(call, tensors, changed)
             return True
         grads: list[ProbedGradient] = []
@@ -185,7 +189,7 @@ class Compiled:
         finally:
             self._boundaries.close()
 
-    def _record_results(self, frame: CellFrame, result: Any, grads: Sequence[ProbedGradient]) -> Helds:
+    def _record_results(self, frame: CellFrame, result: Any, grads: Sequence[ProbedGradient]) -> HeldTensors:
         """Return the call's results. Any that no cell made, gradients apart, are put down to the frame."""
         values = self._values
         results = {slot: values.hold(host.read(t)) for slot, t in host.tensors_in(result, "out").items()}
@@ -197,7 +201,7 @@ class Compiled:
             self._boundaries.record_between(frame, new)
         return {slot: held for slot, held in results.items() if held.value >= 0}
 
-    def _mark_updates(self, call: Call, tensors: Mapping[str, Tensor], changed: Helds) -> None:
+    def _mark_updates(self, call: OpCall, tensors: Mapping[str, Tensor], changed: HeldTensors) -> None:
         """Mark all the learned weights as updated, if the graph has changed one.
 
         Such a graph has an optimizer inside, which is meant to change them all.
@@ -206,12 +210,12 @@ class Compiled:
         if any(argument_slot(slot) in learned for slot in changed):
             self._values.mark_changed(held for slot, held in call.inputs.items() if slot in learned)
 
-    def _output_gradients(self, graph: _GraphCall, grads: Sequence[ProbedGradient]) -> dict[int, Held]:
+    def _output_gradients(self, graph: _GraphCall, grads: Sequence[ProbedGradient]) -> dict[int, HeldTensor]:
         """Return the gradients of cells' outputs, by the output's value.
 
         Those of one cell arrive in the reverse order of its calls.
         """
-        waiting: dict[tuple[int, int], list[Held]] = {}
+        waiting: dict[tuple[int, int], list[HeldTensor]] = {}
         for visit in graph.visits:
             for position, held in enumerate(visit.outputs.values()):
                 waiting.setdefault((id(visit.cell), position), []).append(held)
@@ -225,7 +229,7 @@ class Compiled:
         return found
 
     def _record_gradients(
-        self, graph: _GraphCall, grads: Sequence[ProbedGradient], before: Mapping[int, Held]
+        self, graph: _GraphCall, grads: Sequence[ProbedGradient], before: Mapping[int, HeldTensor]
     ) -> None:
         """Record the backward ops and the weights' gradients of a graph with its backward pass inside."""
         weights = [(before[id(grad.owner)], grad.held) for grad in grads if id(grad.owner) in before]
@@ -234,11 +238,11 @@ class Compiled:
         for weight, grad in sorted(weights, key=lambda pair: pair[0].name):
             if grad.value >= 0 or grad.array.any():
                 self._cells.record_gradient(
-                    weight.name, grad if grad.value >= 0 else self._values.admit(grad, "unwatched")
+                    weight.name, grad if grad.value >= 0 else self._values.find_or_add(grad, "unwatched")
                 )
 
     def _record_updates(
-        self, frame: CellFrame, grads: Sequence[ProbedGradient], written: Helds, begun: BegunCall
+        self, frame: CellFrame, grads: Sequence[ProbedGradient], written: HeldTensors, begun: BegunCall
     ) -> None:
         """Record the work of an optimizer inside the graph, as one op for each weight.
 
@@ -247,7 +251,7 @@ class Compiled:
         """
         call, tensors, _ = begun
         gradients = {s.name: held for s, _, held in grads if isinstance(s, ms.Parameter) and held.value >= 0}
-        groups: dict[str, Helds] = {}
+        groups: dict[str, HeldTensors] = {}
         for slot, held in written.items():
             name = getattr(tensors[argument_slot(slot)], "name", "")
             owners = (weight for weight in gradients if f".{name}".endswith(f".{weight}"))
@@ -258,7 +262,9 @@ class Compiled:
             read |= {f"gradient{n}": held for n, held in enumerate(given)}
             self._boundaries.record_between(CellFrame(frame.scope, None, [], name="update"), outputs, read)
 
-    def _backward(self, graph: _GraphCall, call: Call, incoming: Helds, outgoing: Helds) -> None:
+    def _backward(
+        self, graph: _GraphCall, call: OpCall, incoming: HeldTensors, outgoing: HeldTensors
+    ) -> None:
         """Record the graph's backward pass, which has just run as one node of a PyNative pass."""
         executor.sync()
         if self._kernels:

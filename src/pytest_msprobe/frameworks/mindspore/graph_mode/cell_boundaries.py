@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, settings_of
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Helds, Recorder
-from pytest_msprobe.frameworks.mindspore.capture.values import Held
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpCall, OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.primitives import op_name
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
@@ -29,11 +29,11 @@ class CellFrame:
 
     scope: Scope
     cell: Any
-    arguments: list[Held]
-    recent: list[Held] = field(default_factory=list)
+    arguments: list[HeldTensor]
+    recent: list[HeldTensor] = field(default_factory=list)
     name: str = "construct"
 
-    def remember(self, helds: Iterable[Held]) -> None:
+    def remember(self, helds: Iterable[HeldTensor]) -> None:
         """Keep the latest few values that have appeared within this call."""
         self.recent = [*self.recent, *helds][-_RECENT:]
 
@@ -43,33 +43,35 @@ class CellVisit:
     """What a probe reported of one call of a cell inside compiled code."""
 
     cell: Any
-    inputs: Helds
-    outputs: Helds
+    inputs: HeldTensors
+    outputs: HeldTensors
     only_tensors: bool  # whether it took no arguments but ``inputs``
 
 
 class CellBoundaryRecorder:
     """Records ops from nothing but the tensors that enter and leave each cell."""
 
-    def __init__(self, recorder: Recorder, cells: CellTree) -> None:
+    def __init__(self, recorder: OpRecorder, cells: CellTree) -> None:
         self._recorder = recorder
         self._cells = cells
         self._values = recorder.values
-        self._weights: Mapping[int, Held] = {}  # as they were before the compiled call, by id()
-        self._calls: list[Call] | None = None  # the ops of the compiled call so far
+        self._weights: Mapping[int, HeldTensor] = {}  # as they were before the compiled call, by id()
+        self._calls: list[OpCall] | None = None  # the ops of the compiled call so far
 
-    def _weights_of(self, cell: Any) -> Helds:
+    def _weights_of(self, cell: Any) -> HeldTensors:
         """Return a cell's own parameters, as they were before the compiled call."""
         found = own_parameters(cell) if cell is not None else {}
         return {key: self._weights.get(id(p)) or self._values.look_up(p) for key, p in found.items()}
 
-    def value_of(self, frame: CellFrame, held: Held) -> Held:
+    def value_of(self, frame: CellFrame, held: HeldTensor) -> HeldTensor:
         """Find a tensor's value. One that no op has made is put down to the frame's own code."""
         if not self._values.find(held):
             self.record_between(frame, {"out": held})
-        return held if held.value >= 0 else self._values.admit(held)
+        return held if held.value >= 0 else self._values.find_or_add(held)
 
-    def record_between(self, frame: CellFrame, outputs: Helds, weights: Helds | None = None) -> None:
+    def record_between(
+        self, frame: CellFrame, outputs: HeldTensors, weights: HeldTensors | None = None
+    ) -> None:
         """Record the unseen code between a cell's children as one op that made ``outputs``."""
         call = self._recorder.identify(frame.name, frame.scope)
         if call.watched:
@@ -86,9 +88,9 @@ class CellBoundaryRecorder:
         self,
         outer: CellFrame,
         visits: Sequence[CellVisit],
-        weights: Mapping[int, Held],
-        after: dict[int, Held],
-    ) -> list[Call]:
+        weights: Mapping[int, HeldTensor],
+        after: dict[int, HeldTensor],
+    ) -> list[OpCall]:
         """Record the ops of a compiled call from its cells' visits, and return them in order.
 
         ``weights`` holds the parameters as they were before the call, by id(). ``after`` holds those that
@@ -151,7 +153,9 @@ class CellBoundaryRecorder:
             self._cells.record("input", scope, inputs, False)
         return CellFrame(scope, visit.cell, list(inputs.values()))
 
-    def _record_leaf(self, visit: CellVisit, frame: CellFrame, after: dict[int, Held], once: bool) -> None:
+    def _record_leaf(
+        self, visit: CellVisit, frame: CellFrame, after: dict[int, HeldTensor], once: bool
+    ) -> None:
         """Record a cell without visited children as one op. ``once`` says that it ran only once."""
         cell = visit.cell
         call = self._recorder.identify(op_name(type(visit.cell).__name__), frame.scope)
@@ -171,13 +175,13 @@ class CellBoundaryRecorder:
         assert self._calls is not None
         self._calls.append(call)
 
-    def backward(self, calls: Sequence[Call], grads: Mapping[int, Held], given: Helds) -> None:
+    def backward(self, calls: Sequence[OpCall], grads: Mapping[int, HeldTensor], given: HeldTensors) -> None:
         """Record the backward ops of a compiled call, from the gradients that its probes reported.
 
         ``grads`` has them by the value that each is the gradient of, and each is put down to the first op
         that took that value. ``given`` are those from outside the call, which are in the trace already.
         """
-        first_users: dict[int, tuple[Call, str]] = {}
+        first_users: dict[int, tuple[OpCall, str]] = {}
         for call in sorted(
             calls, key=lambda call: call.op.partial
         ):  # real cells before the code between them
@@ -195,7 +199,7 @@ class CellBoundaryRecorder:
             }
             for slot, grad in incoming.items():
                 if grad.value < 0:
-                    self._values.admit(grad, "unwatched" if recent else "input")
+                    self._values.find_or_add(grad, "unwatched" if recent else "input")
                 self._cells.gradient_arrived(call.outputs[forward_slot(slot)].value, grad)
             if outgoing:
                 inputs_known = bool(incoming) and not call.op.partial

@@ -50,7 +50,7 @@ class KernelDump:
 
     def __init__(self) -> None:
         if dump_settings.VARIABLE not in os.environ:
-            dump_settings.arm("kernels", Path())
+            dump_settings.write_settings("kernels", Path())
         file = Path(os.environ[dump_settings.VARIABLE])
         if file.name != dump_settings.KERNELS:
             raise MsprobeError(

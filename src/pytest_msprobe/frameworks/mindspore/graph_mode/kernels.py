@@ -15,8 +15,8 @@ import mindspore as ms
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.mindspore import primitives
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree
-from pytest_msprobe.frameworks.mindspore.capture.recorder import Call, Helds, Recorder
-from pytest_msprobe.frameworks.mindspore.capture.values import Content
+from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpCall, OpRecorder
+from pytest_msprobe.frameworks.mindspore.capture.values import ContentKey
 from pytest_msprobe.frameworks.mindspore.graph_mode.kernel_dump import DumpedKernel, KernelDump, SourceLine
 from pytest_msprobe.frameworks.mindspore.graph_mode.probes import separate_graph_cache
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive, kind_of, op_name
@@ -33,14 +33,14 @@ _MINDSPORE = Path(ms.__file__).parent
 class KernelRecorder:
     """Records compiled calls at ``level="kernel"``, from the files of MindSpore's dump."""
 
-    def __init__(self, recorder: Recorder, cells: CellTree, root: Path) -> None:
+    def __init__(self, recorder: OpRecorder, cells: CellTree, root: Path) -> None:
         self._recorder = recorder
         self._cells = cells
         self._values = recorder.values
         self._root = root
         self._paths: list[str] = []  # of the cells, by the number in their scope
-        self._workspace: set[Content] = set()  # the outputs that are not recorded
-        self._touched: dict[int, list[Call]] = {}  # the kernels that read or made each value
+        self._workspace: set[ContentKey] = set()  # the outputs that are not recorded
+        self._touched: dict[int, list[OpCall]] = {}  # the kernels that read or made each value
         self._started = False
 
     @cached_property
@@ -74,7 +74,7 @@ class KernelRecorder:
                 vars(cell)["_scope"] = f"{prefix}Default/msprobe{self._paths.index(path)}cell"
             yield
 
-    def record(self, given: Helds, *, required: bool) -> None:
+    def record(self, given: HeldTensors, *, required: bool) -> None:
         """Record the kernels that have just run. ``given`` holds the tensors that went into the graph.
 
         ``required`` is true for a forward call, where an empty dump is an error, and false for its backward
@@ -166,14 +166,14 @@ class KernelRecorder:
         call.inputs = inputs
         call.op.kernel = kernel.kind
         call.op.phase = "backward" if backward else "forward"
-        call.op.arguments = primitives.literals(numbers, native=True)
+        call.op.arguments = primitives.arguments_as_json(numbers, native=True)
         call.op.partial = len(inputs) + len(numbers) < len(kernel.inputs)
         call.callee = _callee(kernel, inputs, numbers)
         recorder.conclude(call, self._outputs(kernel))
         for held in (*inputs.values(), *call.outputs.values()):
-            self._touched.setdefault(held.value, []).append(Call(call.op, watched=True))
+            self._touched.setdefault(held.value, []).append(OpCall(call.op, watched=True))
 
-    def _split_inputs(self, kernel: DumpedKernel) -> tuple[Helds, dict[str, Any]]:
+    def _split_inputs(self, kernel: DumpedKernel) -> tuple[HeldTensors, dict[str, Any]]:
         """Split a kernel's inputs into tensors and plain numbers, which the dump writes as tensors too."""
         values = self._values
         tensors = {}
@@ -194,7 +194,7 @@ class KernelRecorder:
         lines = [line for line in kernel.lines if not Path(line.file).is_relative_to(_MINDSPORE)]
         return f"{portable(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
 
-    def _outputs(self, kernel: DumpedKernel) -> Helds:
+    def _outputs(self, kernel: DumpedKernel) -> HeldTensors:
         """Return the outputs to record by slot, and remember the others as workspace."""
         arrays = [array for _, array in sorted(kernel.outputs.items())]
         results = kind_of(kernel.kind).results(arrays[0] if len(arrays) == 1 else arrays)
@@ -207,7 +207,7 @@ class KernelRecorder:
                 self._workspace.add(self._values.content(array))
         return {slot: self._values.hold(array) for slot, array in kept.items()}
 
-    def _related_call(self, kernel: DumpedKernel, inputs: Helds) -> Call | None:
+    def _related_call(self, kernel: DumpedKernel, inputs: HeldTensors) -> OpCall | None:
         """Return an earlier kernel that shares a tensor with this one, and so shows its cell.
 
         The compiler drops the scope of most gradient kernels, and of ops that it splits up. A gradient
@@ -225,7 +225,7 @@ class KernelRecorder:
                 return max(reversed(ahead), key=lambda call: own.count(call.op.name))
         return self._touched.get(distinctive[0].value, [None])[-1] if distinctive else None
 
-    def _scope(self, kernel: DumpedKernel, path: str | None, related: Call | None) -> Scope:
+    def _scope(self, kernel: DumpedKernel, path: str | None, related: OpCall | None) -> Scope:
         """Return the scope of the kernel's own cell, or else of the related call, or else of the graph."""
         outer = self._recorder.scope()
         outer = Scope(outer.module, outer.call, outer.step)
@@ -241,7 +241,7 @@ def _lines_to_cell(kernel: DumpedKernel) -> tuple[SourceLine, ...]:
     return kernel.lines[: max((n + 1 for n, line in enumerate(kernel.lines) if line.opens_cell), default=0)]
 
 
-def _callee(kernel: DumpedKernel, inputs: Helds, numbers: dict[str, Any]) -> Callee | None:
+def _callee(kernel: DumpedKernel, inputs: HeldTensors, numbers: dict[str, Any]) -> Callee | None:
     """Rebuild a kernel's primitive for a rerun, or return None if the dump does not hold enough.
 
     The dump leaves out empty tuples, and the settings of the older primitives.

@@ -16,7 +16,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from pytest_msprobe.frameworks.mindspore import environment
-from pytest_msprobe.frameworks.mindspore.capture.values import Held, ValueTable
+from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor, ValueTable
 from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellVisit
 from pytest_msprobe.frameworks.mindspore.private import api
 from pytest_msprobe.frameworks.patches import patched
@@ -111,7 +111,7 @@ class ProbedGradient(NamedTuple):
 
     owner: Any  # the parameter or the cell
     position: int
-    held: Held
+    held: HeldTensor
 
 
 class Probes:

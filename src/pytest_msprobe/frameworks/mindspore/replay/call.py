@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.mindspore.environment import run_unrecorded
+from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.replay import source_code
 from pytest_msprobe.frameworks.mindspore.replay.rerun import BaselineRerun, with_settings
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.repro.case import Case
-from pytest_msprobe.repro.sample import Arrangement, Sample
+from pytest_msprobe.repro.sample import Sample, StridePattern
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot
@@ -27,7 +27,7 @@ _MOST_AXES = 8  # a lone integer up to this is more likely an axis than a size
 class Replay:
     """A recorded call with its results. It is MindSpore's form of the call in ``frameworks/protocol.py``."""
 
-    aside = staticmethod(run_unrecorded)
+    run_unwatched = staticmethod(run_unwatched)
 
     def __init__(self, snapshot: Snapshot, results: Arrays) -> None:
         self._snapshot = snapshot
@@ -45,7 +45,7 @@ class Replay:
 
     def against(self, baseline: Baseline) -> BaselineRerun:
         if not self._snapshot.callee.exact:
-            raise NotRedone("compiled code does not show all that went into it")
+            raise CannotReplay("compiled code does not show all that went into it")
         return BaselineRerun(self._snapshot, self._results, baseline)
 
     def sample(self) -> Sample:
@@ -53,16 +53,16 @@ class Replay:
         arrays = self._snapshot.arrays
         callee = self._snapshot.callee
         if callee.cell is not None or callee.unread:
-            raise NotRedone("its arguments are tied to their sizes")
+            raise CannotReplay("its arguments are tied to their sizes")
         sizes = {
             slot: leaf
             for slot, leaf in nests.leaves(_resizable_arguments(self._snapshot), "")
             if _is_size(slot, leaf)
         }
-        return Sample(dict(arrays), {slot: Arrangement.dense(a.ndim) for slot, a in arrays.items()}, sizes)
+        return Sample(dict(arrays), {slot: StridePattern.dense(a.ndim) for slot, a in arrays.items()}, sizes)
 
     def varied(self, sample: Sample, baseline: Baseline) -> Replay:
-        """Run the op on another sample, and return that call. Raises NotRedone.
+        """Run the op on another sample, and return that call. Raises CannotReplay.
 
         MindSpore hands its kernels dense tensors, so the sample's arrangements do not matter.
         """
@@ -83,7 +83,7 @@ class Replay:
                 snapshot = dataclasses.replace(snapshot, wanted=original.wanted, saved=results.get("out"))
                 results = run(snapshot)
         except Exception as error:
-            raise NotRedone(f"the op raised {type(error).__name__}") from None
+            raise CannotReplay(f"the op raised {type(error).__name__}") from None
         return Replay(snapshot, results)
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:

@@ -11,11 +11,11 @@ import numpy as np
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import devices, host
-from pytest_msprobe.frameworks.mindspore.environment import run_unrecorded
+from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.references import built_in_references
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run, run_reference
 from pytest_msprobe.frameworks.protocol import Baseline
-from pytest_msprobe.judge.call.replay import NotRedone, Piece, Way
+from pytest_msprobe.judge.call.replay import CannotReplay, OutputPart, Way
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.trace.slots import argument_slot, gradient_slot, is_written_slot
 
@@ -53,8 +53,8 @@ class BaselineRerun:
         else:
             is_users_code = snapshot.callee.primitive.kind.primitive == "Custom"
         # An op that makes floats without taking any cannot be made more precise by widening its inputs.
-        makes_floats = any(map(host.is_float, self._results.values()))
-        cannot_widen = makes_floats and not any(map(host.is_float, snapshot.operands.values()))
+        makes_floats = any(map(host.is_float_array, self._results.values()))
+        cannot_widen = makes_floats and not any(map(host.is_float_array, snapshot.operands.values()))
         return not self.independent and (is_users_code or self._lacks_float64 or cannot_widen)
 
     saturates = False
@@ -65,7 +65,7 @@ class BaselineRerun:
     def answers(self) -> Arrays:
         return self._results
 
-    def strays(self) -> Mapping[str, bool]:
+    def undeclared_writes(self) -> Mapping[str, bool]:
         """Return every argument that the call wrote.
 
         MindSpore does not declare what an op writes, so the baseline has to write the same.
@@ -81,16 +81,16 @@ class BaselineRerun:
     def parts(self) -> Iterator[BaselineRerun]:
         return iter(())
 
-    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
+    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[OutputPart]:
         return iter(())
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
-        """Run the call in that way, with ``inputs`` in place of some arguments. Raises NotRedone."""
+        """Run the call in that way, with ``inputs`` in place of some arguments. Raises CannotReplay."""
         snapshot = self._snapshot
         inputs = inputs or {}
         try:
             if way in ("device", "again"):
-                return run_unrecorded(lambda: run(_with_inputs(snapshot, inputs, None)))
+                return run_unwatched(lambda: run(_with_inputs(snapshot, inputs, None)))
             if way == "own" and self.independent:
                 return self._in_own_dtypes(inputs)
             if way == "scalars":
@@ -101,15 +101,15 @@ class BaselineRerun:
                 return self._in_float64(inputs)
             if way == "wide":
                 return self._in_float64_without_casts(inputs)
-        except NotRedone:
+        except CannotReplay:
             raise
         except Exception as error:
-            raise NotRedone(self._why_it_failed(error)) from None
-        raise NotRedone("the op cannot vouch for itself")
+            raise CannotReplay(self._why_it_failed(error)) from None
+        raise CannotReplay("the op cannot vouch for itself")
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> BaselineRerun:
         if op:
-            raise NotRedone("a primitive cannot be told from the name of its op")
+            raise CannotReplay("a primitive cannot be told from the name of its op")
         return BaselineRerun(_with_arguments(self._snapshot, arguments), self._results, self._baseline)
 
     def _in_float64(self, inputs: Arrays) -> Arrays:
@@ -125,7 +125,7 @@ class BaselineRerun:
             with devices.on(self._baseline_device), _keep_float64_mode():
                 return run(snapshot)
 
-        return run_unrecorded(uncast)
+        return run_unwatched(uncast)
 
     def _in_widest_dtype(self, inputs: Arrays) -> Arrays:
         """Run in float64, or in float32 if the baseline has no float64 kernel for the op."""
@@ -171,7 +171,7 @@ class BaselineRerun:
             with devices.on(self._baseline_device):
                 return run(snapshot, self._user_reference)
 
-        return run_unrecorded(with_mindspore)
+        return run_unwatched(with_mindspore)
 
     def _why_it_failed(self, error: Exception) -> str:
         """Say why a rerun failed, without the error's text, which may hold a path or a user's data."""
@@ -186,7 +186,7 @@ def _built_in_reference(snapshot: Snapshot) -> Callable[..., Any] | None:
     if primitive is None:
         return None
     arrays = snapshot.arrays.values()
-    if arrays and not any(map(host.is_float, arrays)):
+    if arrays and not any(map(host.is_float_array, arrays)):
         return None
     if any(array.dtype.kind == "c" for array in arrays):
         return None
@@ -220,7 +220,7 @@ def _with_inputs(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | 
     """Return the snapshot with some arrays replaced, and with its floats converted to ``floats`` if given."""
 
     def converted(array: Array, like: Array) -> Array:
-        dtype = like.dtype if floats is None or not host.is_float(like) else np.dtype(floats)
+        dtype = like.dtype if floats is None or not host.is_float_array(like) else np.dtype(floats)
         with np.errstate(all="ignore"):
             return np.asarray(array).astype(
                 np.result_type(dtype, np.complex64) if like.dtype.kind == "c" else dtype
@@ -238,7 +238,9 @@ def _with_inputs(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | 
 
 def _with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
     """Return the snapshot with its Python floats rounded to the dtype of its first float tensor."""
-    dtype = next((array.dtype for array in snapshot.arrays.values() if host.is_float(array)), np.dtype("f"))
+    dtype = next(
+        (array.dtype for array in snapshot.arrays.values() if host.is_float_array(array)), np.dtype("f")
+    )
 
     def rounded(_: str, leaf: Any) -> Any:
         return float(np.asarray(leaf).astype(dtype).real) if isinstance(leaf, float) else leaf
@@ -261,9 +263,12 @@ def with_settings(snapshot: Snapshot, given: Mapping[str, Any]) -> Snapshot:
 
 
 def _with_arguments(snapshot: Snapshot, literals: Mapping[str, Any]) -> Snapshot:
-    """Return the snapshot with a golden's arguments. Raises NotRedone for any that it kept only in part."""
+    """Return the snapshot with a golden's arguments.
+
+    Raises CannotReplay for any that it kept only in part.
+    """
     if any(leaf is ... or str(leaf).startswith("<") for _, leaf in nests.leaves(dict(literals), "")):
-        raise NotRedone("an argument of the golden's cannot be restored")
+        raise CannotReplay("an argument of the golden's cannot be restored")
     primitive = snapshot.callee.primitive
     slots = (
         {primitive.kind.argument_name(slot): slot for slot in snapshot.callee.arguments} if primitive else {}

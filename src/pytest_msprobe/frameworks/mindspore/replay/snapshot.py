@@ -125,7 +125,7 @@ def _run(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, A
 def _callable(callee: Callee, tensors: Mapping[str, Tensor]) -> Any:
     """Return what to call. A cell is copied, with ``tensors`` in the place of its parameters."""
     if callee.cell is not None:
-        return copies.of_cell(callee.cell, {id(old): tensors[slot] for slot, old in callee.own.items()})
+        return copies.copy_cell(callee.cell, {id(old): tensors[slot] for slot, old in callee.own.items()})
     if callee.function is not None:
         return callee.function
     return callee.primitive.build() if callee.primitive else None

@@ -38,7 +38,7 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
     """
     callee = snapshot.callee
     arrays = snapshot.operands | {gradient_slot(output): grad for output, grad in snapshot.grads.items()}
-    names = spelling.variables(arrays)
+    names = spelling.variable_names(arrays)
     differentiated = snapshot.differentiated
     op, imports, search_path = _op_source(snapshot, root)
     preamble = [*_device_lines(snapshot.device), *_FIRST_USE, *(f"import {module}" for module in imports)]
@@ -73,7 +73,7 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
         body=body,
         result="gradient" if differentiated else _output_source(snapshot, slot, names),
         to_numpy=_to_numpy_source(arrays, call),
-        data={names[name]: host.portable(array) for name, array in arrays.items()},
+        data={names[name]: host.in_plain_dtype(array) for name, array in arrays.items()},
         before=_values_before_undeclared_write(snapshot, slot),
         search_path=search_path,
         search=search,
@@ -128,7 +128,7 @@ def _values_before_undeclared_write(snapshot: Snapshot, slot: str) -> Array | No
     in_place = snapshot.name.endswith("_") or snapshot.name == "setitem"
     if not is_written_slot(slot) or in_place or argument_slot(slot) in snapshot.callee.parameters:
         return None
-    return flatten(host.portable(snapshot.operands[argument_slot(slot)]))
+    return flatten(host.in_plain_dtype(snapshot.operands[argument_slot(slot)]))
 
 
 def _device_lines(device: str) -> list[str]:
@@ -152,7 +152,7 @@ def _op_source(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | N
     if snapshot.name == "setitem":
         target = "x * 1" if snapshot.differentiated else "x"
         return f"lambda x, index, value: (y := {target}, y.__setitem__(index, value))[0]", [], None
-    return spelling.imported(callee.function, root)
+    return spelling.function_source(callee.function, root)
 
 
 def _argument_source(value: Any, slot: str, names: Mapping[str, str], native: bool = True) -> str:

@@ -19,7 +19,7 @@ from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.mindspore.training.state import Trainee
 from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.protocol import Observer, Surroundings
+from pytest_msprobe.frameworks.protocol import Observer, RecorderContext
 from pytest_msprobe.trace.source import Locator
 
 
@@ -28,7 +28,7 @@ class Follower(Trainee):
 
     scale = unscaled_by = 1.0
 
-    def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
+    def __init__(self, model: object, optimizer: object, around: RecorderContext) -> None:
         super().__init__(model, optimizer)
         self._locator = Locator(around.root, [Path(ms.__file__).parent])
         self._paths: dict[int, tuple[str, Any]] = {}  # each cell with its path, by id()
@@ -45,7 +45,7 @@ class Follower(Trainee):
         return self._locator.here()
 
     def floats(self, value: object, slot: str) -> dict[str, Any]:
-        return {name: leaf for name, leaf in nests.leaves(value, slot) if host.is_floating(leaf)}
+        return {name: leaf for name, leaf in nests.leaves(value, slot) if host.is_float_tensor(leaf)}
 
     def version(self, tensor: Tensor) -> int | None:
         """Return the number of the tensor's autograd node, which changes when an op overwrites it."""
@@ -123,7 +123,7 @@ class Follower(Trainee):
         def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             result = original(cell, *args, **kwargs)
-            if id(cell) in names and not environment.thread.aside:
+            if id(cell) in names and not environment.thread.unrecorded:
                 observer.updated(names[id(cell)], False)
             return result
 
@@ -135,7 +135,7 @@ class Follower(Trainee):
 
         def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            if id(cell) not in self._paths or environment.thread.aside:
+            if id(cell) not in self._paths or environment.thread.unrecorded:
                 return original(cell, *args, **kwargs)
             inputs = (args, kwargs)
             result = None
@@ -158,7 +158,7 @@ class Follower(Trainee):
         def grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
             __tracebackhide__ = True
             result = original(function, operation, weights, *rest)
-            if operation.get_by_list and not environment.thread.aside:
+            if operation.get_by_list and not environment.thread.unrecorded:
                 names = {id(parameter): name for name, parameter in self.parameters().items()}
                 wanted = [leaf for _, leaf in nests.leaves(weights, "") if isinstance(leaf, ms.Parameter)]
                 # The inputs' gradients, if any, come first, so pair from the end. That also reports the last

@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import executor
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.protocol import Listener
+from pytest_msprobe.frameworks.protocol import UpdateListener
 from pytest_msprobe.trace.records import Array
 
 # The settings that change an optimizer's result. It keeps them among many that only say how it is run.
@@ -57,7 +57,9 @@ class Trainee:
 
     def __init__(self, model: object, optimizer: object) -> None:
         self._roots = roots(model)
-        self._optimizers = optimizers.by_name(optimizers.listed(optimizer), is_optimizer, "MindSpore")
+        self._optimizers = optimizers.name_optimizers(
+            optimizers.as_list(optimizer), is_optimizer, "MindSpore"
+        )
 
     def _cell_parameters(self) -> dict[int, tuple[str, Tensor]]:
         """Return the model's parameters and buffers by id(), each with its first dotted name."""
@@ -130,7 +132,8 @@ class Trainee:
                 if key != "params":
                     given[f"{key} of group {number}" if number else key] = value
         found = {
-            key: optimizers.setting(self._current_value(optimizer, v), self.read) for key, v in given.items()
+            key: optimizers.json_setting(self._current_value(optimizer, v), self.read)
+            for key, v in given.items()
         }
         found = settings_of(optimizer) | found
         return {
@@ -155,7 +158,7 @@ class Trainee:
                 __tracebackhide__ = True
                 parent: Any = super(kind, cell)
                 grads = _first_argument(args, kwargs)
-                if id(cell) in own and not environment.thread.aside and isinstance(grads, list | tuple):
+                if id(cell) in own and not environment.thread.unrecorded and isinstance(grads, list | tuple):
                     with self.unseen():
                         pairs = zip(self._parameter_names(cell), grads, strict=False)
                         before({name: grad for name, grad in pairs if host.is_numeric(grad)})
@@ -169,7 +172,7 @@ class Trainee:
             yield
 
     @contextmanager
-    def listening(self, listener: Listener, *, only_named: bool) -> Iterator[None]:
+    def listening(self, listener: UpdateListener, *, only_named: bool) -> Iterator[None]:
         """Tell the listener of each forward pass that needs gradients, and of each update.
 
         Compiled code calls no ``__call__``, so its passes and updates go unannounced.
@@ -183,7 +186,7 @@ class Trainee:
         def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
             """Announce an optimizer or an outermost model. The cells inside a model just run."""
             __tracebackhide__ = True
-            if inside_model or environment.thread.aside or threading.get_ident() != thread:
+            if inside_model or environment.thread.unrecorded or threading.get_ident() != thread:
                 return call(cell, *args, **kwargs)
             updates = is_optimizer(cell) and (not only_named or cell in self._optimizers.values())
             nested = bool(inside_update)
@@ -212,10 +215,10 @@ class Trainee:
         with patched(nn.Cell, "__call__", on_call):
             yield
 
-    def _announce(self, listener: Listener, optimizer: Any, grads: object, nested: bool) -> None:
+    def _announce(self, listener: UpdateListener, optimizer: Any, grads: object, nested: bool) -> None:
         """Tell the listener that an optimizer is about to step. ``nested`` says that it is inside another."""
         with self.unseen():
-            name = optimizers.take_on(self._optimizers, optimizer, _group_numbers)
+            name = optimizers.register_optimizer(self._optimizers, optimizer, _group_numbers)
             names = self._parameter_names(optimizer)
             numbers = _group_numbers(optimizer)
             groups = {key: numbers[id(p)] for key, p in zip(names, optimizer.parameters, strict=True)}
@@ -227,15 +230,15 @@ class Trainee:
         waiting = {id(parameter) for name, parameter in self.parameters().items() if name not in updated}
         if not waiting:
             return False
-        others = optimizers.alive(lambda kind: issubclass(kind, nn.Cell))
+        others = optimizers.find_on_heap(lambda kind: issubclass(kind, nn.Cell))
         return any(is_optimizer(other) and not waiting.isdisjoint(_group_numbers(other)) for other in others)
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """Run the block without gradients, and unseen by any recorder."""
         with ExitStack() as stack:
-            stack.callback(setattr, environment.thread, "aside", environment.thread.aside)
-            environment.thread.aside = True
+            stack.callback(setattr, environment.thread, "unrecorded", environment.thread.unrecorded)
+            environment.thread.unrecorded = True
             stack.callback(executor.set_enable_grad, executor.enable_grad())
             executor.set_enable_grad(False)
             yield

@@ -13,7 +13,7 @@ import torch
 
 from pytest_msprobe.frameworks.nests import HARMLESS_TEXT, hashed, key_of, leaves, rebuild
 from pytest_msprobe.frameworks.torch import host
-from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.catalog import OpDescription
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _SIMPLE = (
@@ -72,7 +72,7 @@ def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[st
 
 
 def declared_writes(
-    function: Function, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
+    function: OpDescription, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
 ) -> list[str]:
     """Return the slots of the tensors that a call says it writes."""
     first = next(iter(tensors), "").partition(".")[0]
@@ -80,7 +80,7 @@ def declared_writes(
 
 
 def declared_reads(
-    function: Function, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
+    function: OpDescription, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
 ) -> list[str]:
     """Return the slots of the tensors whose elements a call reads."""
     first = next(iter(tensors), "").partition(".")[0]

@@ -15,8 +15,8 @@ from msgspec import Struct, structs
 
 from pytest_msprobe.frameworks.autograd_calls import HiddenSink
 from pytest_msprobe.frameworks.torch import host, private
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpCall, OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.replay import stand_ins
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
@@ -41,11 +41,13 @@ class Inbox(Struct, eq=False, gc=False):
     outer: dict[int, list[torch.Tensor]] = {}
     owned: bool = False  # the node belongs to a group
     opaque: bool = False  # any Python code in the node belongs to its op, and is not recorded call by call
-    group: Group | None = None
+    group: NodeGroup | None = None
     prehook: Any = None  # the handle of our hook that runs before the node
     # The slots of its call's outputs, by the node's input. None if no recorded call has created the node.
     entries: dict[int, str] | None = None
-    unhooked_in: Group | None = None  # its group, while it has no prehook because no gradient enters there
+    unhooked_in: NodeGroup | None = (
+        None  # its group, while it has no prehook because no gradient enters there
+    )
 
 
 # A gradient that leaves a group: its position among the node's results, its slot, and the inbox and the
@@ -53,7 +55,7 @@ class Inbox(Struct, eq=False, gc=False):
 Exit = tuple[int, str, Inbox, int]
 
 
-class Group(Struct, eq=False, weakref=True):
+class NodeGroup(Struct, eq=False, weakref=True):
     """The autograd nodes that one forward call has created. They are recorded as one backward op.
 
     Their hooks hold the group, so it must hold none of them, nor any tensor that does.
@@ -79,25 +81,25 @@ class Group(Struct, eq=False, weakref=True):
         if (snapshot := self.snapshot) is None:
             return False
         return all(
-            slot in snapshot.homes or snapshot.tensors[slot]._version == version
+            slot in snapshot.spilled_from or snapshot.tensors[slot]._version == version
             for slot, version in self.versions.items()
         )
 
 
-class Backward:
+class BackwardRecorder:
     """Hooks the autograd nodes of recorded calls, and turns what the hooks see into backward ops."""
 
     def __init__(
-        self, recorder: Recorder, leaf_inbox: Callable[[torch.Tensor], Inbox], drain: Callable[[], None]
+        self, recorder: OpRecorder, leaf_inbox: Callable[[torch.Tensor], Inbox], drain: Callable[[], None]
     ):
         """``leaf_inbox`` gives a leaf tensor's inbox. ``drain`` is called whenever no group is running."""
         self._recorder = recorder
         self._leaf_inbox = leaf_inbox
         self._drain = drain
         self._key = object()  # under which a node's metadata holds its inbox
-        self._groups: list[weakref.ref[Group]] = []
+        self._groups: list[weakref.ref[NodeGroup]] = []
         self._sweep_at = _FIRST_SWEEP
-        self.pending: dict[Group, None] = {}  # the groups that have begun to run, in order
+        self.pending: dict[NodeGroup, None] = {}  # the groups that have begun to run, in order
         self._touched: set[Inbox] = set()  # those that this pass has sent gradients to
         self.hidden: HiddenSink | None = None
         self.on_arrival: Callable[[int, Reading], None] | None = None
@@ -129,7 +131,7 @@ class Backward:
         group.snapshot = None
         return True
 
-    def sources(self, call: Call) -> dict[Edge, str]:
+    def sources(self, call: OpCall) -> dict[Edge, str]:
         """Return the slot of each argument, by the edge along which its gradient will go.
 
         Ask before the call, which may give an argument another node.
@@ -146,7 +148,7 @@ class Backward:
                     continue
         return edges
 
-    def wire(self, call: Call, sources: Mapping[Edge, str], created: range) -> None:
+    def wire(self, call: OpCall, sources: Mapping[Edge, str], created: range) -> None:
         """Make a group of the nodes that a call has created: those with sequence numbers in ``created``."""
         entries: dict[Any, dict[int, str]] = {}
         for slot, tensor in call.results.items():
@@ -158,7 +160,7 @@ class Backward:
                 entries.setdefault(node, {}).setdefault(tensor.output_nr, slot)
         if not entries:
             return
-        group = Group(call.op, call.index, call.snapshot, call.keeps)
+        group = NodeGroup(call.op, call.index, call.snapshot, call.keeps)
         self._hook_nodes(group, entries, sources, created)
         self._track(group)
         if (snapshot := group.snapshot) is not None:
@@ -167,10 +169,14 @@ class Backward:
                     if slot not in snapshot.before and not tensor.is_inference():
                         group.versions[slot] = tensor._version
             size = sum(reading.form.end for reading in call.inputs.values())
-            self._recorder.keeper.hold(group, 2 * size if call.before else size)
+            self._recorder.saved_inputs.hold(group, 2 * size if call.before else size)
 
     def _hook_nodes(
-        self, group: Group, entries: dict[Any, dict[int, str]], sources: Mapping[Edge, str], created: range
+        self,
+        group: NodeGroup,
+        entries: dict[Any, dict[int, str]],
+        sources: Mapping[Edge, str],
+        created: range,
     ) -> None:
         """Walk from the nodes of a call's outputs towards its arguments, and hook each node on the way."""
         nodes = set(entries)
@@ -213,7 +219,7 @@ class Backward:
         for root in roots:  # its gradient comes from the caller, and not through the inbox
             if root.grad_fn:
                 self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
-        for node, edges in graph(roots):
+        for node, edges in walk_graph(roots):
             if type(node) is not private.LeafNode and not self.inbox(node).owned:
                 self._adopt(node, edges)
 
@@ -222,7 +228,7 @@ class Backward:
 
         Some are given to no kernel: TorchScript detaches its inputs, and an extension reads memory.
         """
-        for node, _ in graph(roots):
+        for node, _ in walk_graph(roots):
             if type(node) is private.LeafNode:
                 self._leaf_inbox(node.variable)
 
@@ -239,13 +245,13 @@ class Backward:
                 if inbox.unhooked_in:
                     self._hook_entry(target, inbox.unhooked_in, inbox, {})
         keeps = options.store == "tensor" and options.level != "module"
-        group = Group(op, forward=None, snapshot=None, keeps=keeps)
+        group = NodeGroup(op, forward=None, snapshot=None, keeps=keeps)
         if isinstance(node, private.FunctionNode):
             group.gap = ""  # the calls in its Python code are recorded one by one
         self._hook(node, group, None, exits)
         self._track(group)
 
-    def _track(self, group: Group) -> None:
+    def _track(self, group: NodeGroup) -> None:
         """List the group weakly, so that ``close`` can remove its hooks."""
         if len(self._groups) >= self._sweep_at:
             self._groups = [reference for reference in self._groups if reference()]
@@ -255,7 +261,7 @@ class Backward:
     def _hook(
         self,
         node: Any,
-        group: Group,
+        group: NodeGroup,
         entries: dict[int, str] | None,
         exits: list[Exit],
     ) -> None:
@@ -270,12 +276,12 @@ class Backward:
             self._hook_entry(node, group, inbox, entries)
         if exits:
             group.nodes += 1
-            hook = partial(self._recorder.quietly, self._after_node, group, exits)
+            hook = partial(self._recorder.run_guarded, self._after_node, group, exits)
             group.handles.append(node.register_hook(hook))
 
-    def _hook_entry(self, node: Any, group: Group, inbox: Inbox, entries: dict[int, str] | None) -> None:
+    def _hook_entry(self, node: Any, group: NodeGroup, inbox: Inbox, entries: dict[int, str] | None) -> None:
         inbox.unhooked_in = None
-        hook = partial(self._recorder.quietly, self._before_node, group, inbox, entries)
+        hook = partial(self._recorder.run_guarded, self._before_node, group, inbox, entries)
         inbox.prehook = node.register_prehook(hook)
         group.handles.append(inbox.prehook)
 
@@ -288,9 +294,9 @@ class Backward:
         """
         parts = inbox.parts.pop(number, []) if take else inbox.parts.get(number, [])
         options = self._recorder.options
-        return self._recorder.values.gather(grad, [*earlier, *parts], complete=not options.filtered)
+        return self._recorder.values.add_gradient(grad, [*earlier, *parts], complete=not options.filtered)
 
-    def settle(self, but: Group | None = None) -> None:
+    def settle(self, but: NodeGroup | None = None) -> None:
         """Record the backward op of every group that has begun, except ``but``.
 
         Autograd runs a call's nodes back to back, so any other group that has begun is complete.
@@ -301,7 +307,9 @@ class Backward:
         if not self.pending:
             self._drain()
 
-    def _before_node(self, group: Group, inbox: Inbox, entries: dict[int, str] | None, grads: Grads) -> None:
+    def _before_node(
+        self, group: NodeGroup, inbox: Inbox, entries: dict[int, str] | None, grads: Grads
+    ) -> None:
         """Note the gradients that enter the group at this node."""
         self.settle(but=group)
         self.pending[group] = None
@@ -320,7 +328,7 @@ class Backward:
                 if self.on_arrival and slot in group.op.outputs:
                     self.on_arrival(group.op.outputs[slot], reading)
 
-    def _after_node(self, group: Group, exits: list[Exit], grads: Grads, _: Grads) -> None:
+    def _after_node(self, group: NodeGroup, exits: list[Exit], grads: Grads, _: Grads) -> None:
         """Note the gradients that leave the group at this node, and record the group if it is complete."""
         self.pending[group] = None
         for position, slot, inbox, number in exits:
@@ -332,7 +340,7 @@ class Backward:
         if group.fired >= group.nodes:
             self.settle()
 
-    def _emit(self, group: Group) -> None:
+    def _emit(self, group: NodeGroup) -> None:
         """Record the group's backward op, and send its gradients to the inboxes that they go to."""
         recorder = self._recorder
         del self.pending[group]
@@ -355,7 +363,7 @@ class Backward:
         for slot in sorted(outgoing):
             total = self._total(outgoing[slot])
             totals[slot] = total
-            reading = recorder.values.produce(total)
+            reading = recorder.values.add_result(total)
             readings.append(reading)
             outputs[slot] = reading.value
             inbox, number = group.targets[slot]
@@ -408,7 +416,7 @@ class Backward:
         self.pending.clear()
 
 
-def graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
+def walk_graph(roots: Collection[torch.Tensor]) -> Iterator[tuple[Any, Iterable[Edge]]]:
     """Yield each node that the roots depend on, with its edges."""
     todo = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn))
     seen = set(todo)
@@ -430,11 +438,12 @@ def replay_of(
     ``incoming`` has the gradients that went in, and ``totals`` those that came out.
     """
     grads = {slot: incoming[slot].tensor for slot in sorted(incoming)}
-    if not grads or (fitted := stand_ins.for_backward(snapshot, grads)) is None:
+    if not grads or (fitted := stand_ins.with_gradient_stand_ins(snapshot, grads)) is None:
         return None
     snapshot, grads = fitted
     tensors = snapshot.tensors | {slot: grad.detach() for slot, grad in grads.items()}
     slots = tuple(forward_slot(slot) for slot in grads)
     return Replay(
-        structs.replace(snapshot, tensors=tensors, backward=slots, homes=dict(snapshot.homes)), totals
+        structs.replace(snapshot, tensors=tensors, backward=slots, spilled_from=dict(snapshot.spilled_from)),
+        totals,
     )

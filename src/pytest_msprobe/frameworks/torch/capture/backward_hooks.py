@@ -15,10 +15,16 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.autograd_calls import HiddenSink, hidden_sink
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.frameworks.torch.capture.backward import Backward, Edge, Grads, Group, graph
+from pytest_msprobe.frameworks.torch.capture.backward import (
+    BackwardRecorder,
+    Edge,
+    Grads,
+    NodeGroup,
+    walk_graph,
+)
 from pytest_msprobe.frameworks.torch.capture.gradient_sums import GradientSum, SumChecker, listeners_at
 from pytest_msprobe.frameworks.torch.capture.node_kernels import NodeKernels
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.trace.records import Op
 
 Sender = tuple[Any, int]  # a node, and which of its outputs
@@ -27,7 +33,7 @@ Sender = tuple[Any, int]  # a node, and which of its outputs
 class BackwardHooks:
     """Runs each backward pass with hooks on its gradient sums and on nodes that cannot be replayed."""
 
-    def __init__(self, recorder: Recorder, backward: Backward) -> None:
+    def __init__(self, recorder: OpRecorder, backward: BackwardRecorder) -> None:
         self._recorder = recorder
         self._backward = backward
         options = recorder.options
@@ -40,9 +46,9 @@ class BackwardHooks:
         backward.hidden = self._sink
 
     @contextmanager
-    def seeing_past_hooks(self) -> Iterator[None]:
+    def patch_register_hook(self) -> Iterator[None]:
         """Patch ``Tensor.register_hook``, so that each sum is seen before a user's hook changes it."""
-        with self._sums.seeing_past_hooks() if self._sums else nullcontext():
+        with self._sums.patch_register_hook() if self._sums else nullcontext():
             yield
 
     def run(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -53,10 +59,10 @@ class BackwardHooks:
             return run(*args, **kwargs)
         with ExitStack() as undo:
             hooks = _PassHooks(recorder, self._backward, self._sink, self._sums, self._first_node, undo)
-            recorder.quietly(hooks.hook, args, kwargs)
+            recorder.run_guarded(hooks.hook, args, kwargs)
             grads = run(*args, **kwargs)
             if grads is not None:
-                recorder.quietly(
+                recorder.run_guarded(
                     hooks.check_returned_gradients, args[1] if len(args) > 1 else kwargs["inputs"], grads
                 )
             return grads
@@ -70,8 +76,8 @@ class _PassHooks:
 
     def __init__(
         self,
-        recorder: Recorder,
-        backward: Backward,
+        recorder: OpRecorder,
+        backward: BackwardRecorder,
         sink: HiddenSink,
         sums: SumChecker,
         first_node: int,
@@ -95,8 +101,8 @@ class _PassHooks:
         if kwargs.get("is_grads_batched") or not all(isinstance(root, torch.Tensor) for root in roots):
             return
         senders: dict[Edge, list[Sender]] = defaultdict(list)
-        groups: dict[Any, Group | None] = {}
-        for node, edges in graph(roots):
+        groups: dict[Any, NodeGroup | None] = {}
+        for node, edges in walk_graph(roots):
             groups[node] = None if type(node) is private.LeafNode else self._backward.inbox(node).group
             for position, edge in enumerate(edges):
                 if edge[0] is not None:
@@ -131,13 +137,13 @@ class _PassHooks:
 
         def hook(*args: Any) -> None:
             if self._is_running():
-                self._recorder.quietly(work, *given, *args)
+                self._recorder.run_guarded(work, *given, *args)
 
         return hook
 
     def _unreplayable_calls(
-        self, groups: Mapping[Any, Group | None], senders: Mapping[Edge, list[Sender]]
-    ) -> set[Group]:
+        self, groups: Mapping[Any, NodeGroup | None], senders: Mapping[Edge, list[Sender]]
+    ) -> set[NodeGroup]:
         """Return the calls whose backward cannot be rerun whole, and is checked kernel by kernel."""
         found = {group for group in set(groups.values()) if group and not group.can_be_redone()}
         for (node, number), sending in senders.items():
@@ -153,7 +159,7 @@ class _PassHooks:
         opaque = (node for node in groups if isinstance(node, private.FunctionNode))
         return {group for group in found - {groups[node] for node in opaque} if not group.op.collective}
 
-    def _watch_kernels(self, node: Any, group: Group) -> None:
+    def _watch_kernels(self, node: Any, group: NodeGroup) -> None:
         """Hook a node so that each kernel that it runs is checked."""
         kernels = NodeKernels(self._recorder, self._sink, group)
 
@@ -171,9 +177,9 @@ class _PassHooks:
 
     def _watch_sums(
         self,
-        groups: Mapping[Any, Group | None],
+        groups: Mapping[Any, NodeGroup | None],
         senders: Mapping[Edge, list[Sender]],
-        by_kernels: set[Group],
+        by_kernels: set[NodeGroup],
         root_gradients: Mapping[Edge, list[torch.Tensor]],
     ) -> None:
         """Hook each node input that gets several gradients, unless one call's replay covers their sum."""

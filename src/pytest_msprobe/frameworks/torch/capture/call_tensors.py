@@ -10,12 +10,12 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.capture.saved_inputs import Keeper
+from pytest_msprobe.frameworks.torch.capture.saved_inputs import SavedInputs
 from pytest_msprobe.frameworks.torch.capture.values import ValueTable
 from pytest_msprobe.trace.slots import written_slot
 
 if TYPE_CHECKING:
-    from pytest_msprobe.frameworks.torch.capture.recorder import Call
+    from pytest_msprobe.frameworks.torch.capture.op_recorder import OpCall
 
 # Inputs of up to this many elements are always copied, since BatchNorm writes its statistics undeclared.
 _ALWAYS_COPIED = 1 << 13
@@ -24,12 +24,12 @@ _ALWAYS_COPIED = 1 << 13
 class CallTensors:
     """Fills in the ``inputs``, ``before`` and ``outputs`` of calls from the table of values."""
 
-    def __init__(self, values: ValueTable, keeper: Keeper, *, for_replays: bool) -> None:
+    def __init__(self, values: ValueTable, keeper: SavedInputs, *, for_replays: bool) -> None:
         self._values = values
         self._keeper = keeper
         self._for_replays = for_replays
 
-    def read_inputs(self, call: Call, read: Mapping[str, torch.Tensor]) -> None:
+    def read_inputs(self, call: OpCall, read: Mapping[str, torch.Tensor]) -> None:
         """Look up the tensors that the call reads, and copy those that it may overwrite, if needed."""
         function = call.function
         look_up = self._values.look_up
@@ -44,7 +44,7 @@ class CallTensors:
         bytes_copied = 0
         for slot, tensor in read.items():
             at_risk = not function.native or (bool(written) and _storage_id(tensor) in written)
-            reading = look_up(tensor, again=not at_risk)
+            reading = look_up(tensor, verified_later=not at_risk)
             call.inputs[slot] = reading
             if not needs_copies or not reading.digest:
                 continue
@@ -55,7 +55,7 @@ class CallTensors:
                 call.before[slot] = reading.flat = self._keeper.copy(flat, bytes_copied)
                 bytes_copied += flat.nbytes
 
-    def read_outputs(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
+    def read_outputs(self, call: OpCall, results: Mapping[str, torch.Tensor]) -> None:
         """Give new values to what the call has returned, and to every input that it has changed."""
         function = call.function
         values = self._values
@@ -64,18 +64,18 @@ class CallTensors:
             declared = {id(reading.memory) for reading in changed.values()} if changed else ()
             for slot, reading in call.inputs.items():
                 if id(reading.memory) not in declared and not values.is_unchanged(reading):
-                    reading.memory.doubtful = True
-                    changed[written_slot(slot)] = values.overwrite(call.tensors[slot])
+                    reading.memory.may_change_unseen = True
+                    changed[written_slot(slot)] = values.add_overwritten(call.tensors[slot])
                     # It must be a new dict: that is how the recorder tells that something was written.
                     call.results = call.results | {written_slot(slot): call.tensors[slot]}
         base = None if changed else next(iter(call.inputs.values()), None)
         for slot, tensor in results.items():
             blank = function.blank or slot in function.scratch
-            call.outputs[slot] = values.produce(tensor, view_of=base, blank=blank)
+            call.outputs[slot] = values.add_result(tensor, view_of=base, blank=blank)
         if changed:
             call.outputs |= changed
 
-    def _read_declared_writes(self, call: Call) -> dict[str, Reading]:
+    def _read_declared_writes(self, call: OpCall) -> dict[str, Reading]:
         index = call.named["1"] if call.function.name == "setitem" else ...
         if index is not ... and call.device.type != "cpu":
             index = nests.rebuild(
@@ -86,11 +86,13 @@ class CallTensors:
             tensor = call.tensors[slot]
             scattered = call.function.scatters and slot != "out"
             if call.sizes and tensor.numel() > call.sizes[slot]:
-                self._values.grow(tensor)
-            changed[written_slot(slot)] = self._values.overwrite(tensor, index=index, scattered=scattered)
+                self._values.note_grown(tensor)
+            changed[written_slot(slot)] = self._values.add_overwritten(
+                tensor, index=index, scattered=scattered
+            )
         return changed
 
-    def skip_outputs(self, call: Call, results: Mapping[str, torch.Tensor]) -> None:
+    def skip_outputs(self, call: OpCall, results: Mapping[str, torch.Tensor]) -> None:
         """Mark what an unwatched call has made or written as unknown, without reading it."""
         of_arguments = {_storage_id(tensor) for tensor in call.tensors.values()}
         for tensor in results.values():

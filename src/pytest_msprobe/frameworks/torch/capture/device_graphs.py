@@ -19,13 +19,13 @@ from pytest_msprobe.frameworks.torch import host, npu, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.unseen_writes import POINTERS, hash_contents
 from pytest_msprobe.frameworks.torch.capture.write_origins import UnseenCall, WeakView
-from pytest_msprobe.frameworks.torch.catalog import Function
-from pytest_msprobe.frameworks.torch.replay.dropout import switched_off
+from pytest_msprobe.frameworks.torch.catalog import OpDescription
+from pytest_msprobe.frameworks.torch.replay.dropout import dropout_switched_off
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.op_names import GRAPH_REPLAY
 
 if TYPE_CHECKING:
-    from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+    from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
     from pytest_msprobe.frameworks.torch.capture.router import Router
 
 
@@ -36,7 +36,7 @@ def is_capturing() -> bool:
     return npu.is_capturing()
 
 
-class Graph:
+class CapturedGraph:
     """What is known of the tensors that one graph reads and writes."""
 
     def __init__(self, device: str, *, capture_seen: bool) -> None:
@@ -52,7 +52,7 @@ class Graph:
         # The tensors that are hashed before and after a replay, to find its writes.
         self.searched: list[WeakView] | None = None
 
-    def note_call(self, function: Function, named: dict[str, Any], result: object) -> None:
+    def note_call(self, function: OpDescription, named: dict[str, Any], result: object) -> None:
         """Note which tensors a call that is being captured reads, writes and makes. No element is read."""
         with private.no_function_modes():
             tensors = self._on_device(arguments.separate(named)[0])
@@ -87,14 +87,14 @@ class Graph:
         return {slot: tensor for slot, tensor in tensors.items() if _is_on(tensor, self.device)}
 
 
-class Graphs:
+class GraphRecorder:
     """Patches the graph classes to pause recording during a capture, and to record each replay."""
 
-    def __init__(self, recorder: Recorder, router: Router) -> None:
+    def __init__(self, recorder: OpRecorder, router: Router) -> None:
         self._recorder = recorder
         self._router = router
         self._values = recorder.values
-        self._graphs: weakref.WeakKeyDictionary[object, Graph] = weakref.WeakKeyDictionary()
+        self._graphs: weakref.WeakKeyDictionary[object, CapturedGraph] = weakref.WeakKeyDictionary()
         self._during_capture = ExitStack()
 
     @contextmanager
@@ -133,9 +133,9 @@ class Graphs:
         """Begin a capture, and pause recording until it ends."""
         __tracebackhide__ = True
         recorder = self._recorder
-        captured = Graph(device, capture_seen=True)
+        captured = CapturedGraph(device, capture_seen=True)
         if self._router.is_listening():
-            recorder.quietly(
+            recorder.run_guarded(
                 lambda: captured.older_storages.update(t.untyped_storage() for t in _all_tensors(device))
             )
         result = begin()
@@ -143,7 +143,7 @@ class Graphs:
             recorder.open = False
             recorder.capture = self._graphs[graph] = captured
             if not recorder.options.dropout:
-                self._during_capture.enter_context(switched_off())
+                self._during_capture.enter_context(dropout_switched_off())
         return result
 
     def _end_capture(self, device: str, graph: object, end: Callable[[], Any]) -> Any:
@@ -157,12 +157,12 @@ class Graphs:
                 self._during_capture.close()
                 recorder.open = True
                 recorder.capture = None
-                recorder.quietly(self._mark_uninitialised, captured)
+                recorder.run_guarded(self._mark_uninitialised, captured)
 
-    def _mark_uninitialised(self, graph: Graph) -> None:
+    def _mark_uninitialised(self, graph: CapturedGraph) -> None:
         """Mark the tensors that the capture has made as uninitialised, as they are until the first replay."""
         for tensor in _living_tensors(list(graph.made.values())):
-            self._values.produce(tensor, blank=True)
+            self._values.add_result(tensor, blank=True)
 
     def _replay(self, device: str, key: object, replay: Callable[[], Any]) -> Any:
         """Replay a graph, and record that as one op."""
@@ -171,14 +171,14 @@ class Graphs:
         if not self._router.is_listening() or not recorder.unseen.enabled:
             recorder.note_unrecorded(GRAPH_REPLAY, listening=self._router.is_listening())
             return replay()
-        graph = self._graphs.setdefault(key, Graph(device, capture_seen=False))
-        before = recorder.quietly(self._before_replay, graph)
+        graph = self._graphs.setdefault(key, CapturedGraph(device, capture_seen=False))
+        before = recorder.run_guarded(self._before_replay, graph)
         result = replay()
         if before is not None:
-            recorder.quietly(self._after_replay, graph, *before)
+            recorder.run_guarded(self._after_replay, graph, *before)
         return result
 
-    def _before_replay(self, graph: Graph) -> tuple[list[int], list[tuple[torch.Tensor, str | None]]]:
+    def _before_replay(self, graph: CapturedGraph) -> tuple[list[int], list[tuple[torch.Tensor, str | None]]]:
         """Return the replay's input values, and a hash of each tensor that it may write without saying so."""
         values = self._values
         if graph.searched is None:  # a capture shows neither a backward pass nor compiled code
@@ -195,12 +195,12 @@ class Graphs:
         inputs = [values.look_up(tensor).value for tensor in read]
         return inputs, [(tensor, hash_contents(values.locate(tensor))) for tensor in searched]
 
-    def _may_belong(self, graph: Graph, tensor: torch.Tensor) -> bool:
+    def _may_belong(self, graph: CapturedGraph, tensor: torch.Tensor) -> bool:
         """Whether the graph may use this tensor. One from before the check uses none made in it."""
         memory = self._values.memory_of(tensor)
         return graph.capture_seen or memory is None or not memory.made_inside
 
-    def _likely_inputs(self, graph: Graph, searched: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _likely_inputs(self, graph: CapturedGraph, searched: list[torch.Tensor]) -> list[torch.Tensor]:
         """Guess the inputs of a graph that was captured before the check.
 
         They are the model's weights, and the tensors from outside that the block has written.
@@ -213,7 +213,7 @@ class Graphs:
         return weights + [tensor for _, tensor in sorted(written, key=lambda entry: entry[0])]
 
     def _after_replay(
-        self, graph: Graph, inputs: list[int], before: list[tuple[torch.Tensor, str | None]]
+        self, graph: CapturedGraph, inputs: list[int], before: list[tuple[torch.Tensor, str | None]]
     ) -> None:
         """Find the tensors that the replay has written, and record it as an op with those as its outputs."""
         recorder = self._recorder

@@ -15,10 +15,10 @@ import torch
 from pytest_msprobe.frameworks.autograd_calls import HiddenCall, HiddenSink
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch import catalog, host
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
-from pytest_msprobe.frameworks.torch.unwatched import aside
+from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
 from pytest_msprobe.judge.call.gradient_sums import chain_of_adds, is_chain_of_adds
 from pytest_msprobe.trace.records import Array, Op, Value
 
@@ -74,7 +74,7 @@ class SumChecker:
     A sum whose adds are all correctly rounded is right. Any other is handed to the check as a call.
     """
 
-    def __init__(self, recorder: Recorder, sink: HiddenSink) -> None:
+    def __init__(self, recorder: OpRecorder, sink: HiddenSink) -> None:
         self._recorder = recorder
         self._sink = sink
         self._tried_in_place: set[Hashable] = set()
@@ -105,7 +105,7 @@ class SumChecker:
             self._try_in_place(owner, parts[-2:])
         elif gradient_sum.hooks_unknown:
             # A hook may have changed the total, so add the parts again and check that sum.
-            self._send_to_check(owner, parts, aside(lambda: _added(_on_device_of(parts, total))))
+            self._send_to_check(owner, parts, run_unwatched(lambda: _added(_on_device_of(parts, total))))
         else:
             self._send_to_check(owner, parts, total)
 
@@ -114,7 +114,7 @@ class SumChecker:
         array = host.read(grad) if host.is_ordinary(grad) else None
         if array is None:
             return None
-        return host.to_torch(self._recorder.keeper.copy(array.reshape(-1), 0).reshape(array.shape))
+        return host.to_torch(self._recorder.saved_inputs.copy(array.reshape(-1), 0).reshape(array.shape))
 
     def check_accumulation(
         self, owner: Op, before: torch.Tensor, grad: torch.Tensor, after: torch.Tensor
@@ -137,30 +137,30 @@ class SumChecker:
         ):
             return
         self._tried_in_place.add(form)
-        total = aside(lambda: _added_in_place(_on_device_of(parts, last)))
+        total = run_unwatched(lambda: _added_in_place(_on_device_of(parts, last)))
         if not _is_right(total, parts):
             self._send_to_check(owner, parts, total)
 
     def _send_to_check(self, owner: Op, parts: list[torch.Tensor], total: torch.Tensor) -> None:
         """Hand a sum to the check, as a call of ``add`` that belongs to ``owner``."""
-        call = aside(lambda: _as_call(_on_device_of(parts, total), total.detach()))
+        call = run_unwatched(lambda: _as_call(_on_device_of(parts, total), total.detach()))
         form = Value(host.dtype_name(total), tuple(total.shape))
         inputs = dict.fromkeys(call.snapshot.tensors, form)
         outputs = dict.fromkeys(call.results, form)
         self._sink.check(HiddenCall(owner, "add", inputs, outputs, call))
 
-    def seeing_past_hooks(self) -> AbstractContextManager[None]:
+    def patch_register_hook(self) -> AbstractContextManager[None]:
         """Return a patch of ``Tensor.register_hook`` by which each hook first shows us its gradient.
 
         A tensor's hooks run before those of its node, and may change the sum.
         """
         original = torch.Tensor.register_hook
-        quietly = self._recorder.quietly
+        run_guarded = self._recorder.run_guarded
 
         @functools.wraps(original)
         def register_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
             """Register the user's hook, wrapped so that our listeners run before it."""
-            listeners = quietly(_listeners_of, tensor) if not hasattr(hook, _LISTENERS) else None
+            listeners = run_guarded(_listeners_of, tensor) if not hasattr(hook, _LISTENERS) else None
             if listeners is None:
                 return original(tensor, hook)  # type: ignore[no-untyped-call]
 

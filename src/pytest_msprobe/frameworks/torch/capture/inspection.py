@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_msprobe.frameworks.inspection import NO_REFERENCE, NO_WIDER_KERNEL, inspection_of
-from pytest_msprobe.frameworks.protocol import Call
+from pytest_msprobe.frameworks.protocol import CapturedCall
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.replay.call import Replay
-from pytest_msprobe.frameworks.torch.replay.kernel_survey import Survey
-from pytest_msprobe.frameworks.torch.replay.snapshot import freeze
+from pytest_msprobe.frameworks.torch.replay.kernel_survey import KernelSurvey
+from pytest_msprobe.frameworks.torch.replay.snapshot import copy_storages
 
 # These functions hand a tensor's elements to Python, and are not recorded.
 _PYTHON_READS = frozenset(
@@ -23,7 +23,7 @@ _PYTHON_READS = frozenset(
 class Inspector:
     """Fills in a check's ``Inspection``, and tells it when Python code reads a tensor's elements."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: OpRecorder) -> None:
         self._recorder = recorder
         inspection = inspection_of(recorder.sink)
         self._unverified = inspection.unverified if inspection else None
@@ -32,12 +32,12 @@ class Inspector:
             options = recorder.options
             # Under a filter, or with summaries on the device, not all uses of a value are seen in time.
             if not options.filtered and options.summaries != "device":
-                inspection.unverified.alive = recorder.values.alive
+                inspection.unverified.alive = recorder.values.live_values
 
     def note_unrecorded(self, name: str, args: tuple[Any, ...]) -> None:
         """Note a call of a torch function that is not recorded as an op, such as ``item``."""
         if self._unverified is not None and self._unverified.is_following and name in _PYTHON_READS:
-            self._recorder.quietly(self._note_read, args)
+            self._recorder.run_guarded(self._note_read, args)
 
     def _note_read(self, args: tuple[Any, ...]) -> None:
         assert self._unverified is not None
@@ -45,7 +45,7 @@ class Inspector:
             self._unverified.note_python_read(self._recorder.values.last_value(tensor))
 
 
-def why_unproven(call: Call) -> str:
+def why_unproven(call: CapturedCall) -> str:
     """Return why rerunning the call by its own code does not verify it, or an empty string if it does.
 
     A function written in torch's ops is the user's program, and its rerun verifies those ops.
@@ -55,6 +55,6 @@ def why_unproven(call: Call) -> str:
     snapshot = call.snapshot
     if snapshot.function.native:
         return NO_WIDER_KERNEL
-    if snapshot.function.raw or isinstance(snapshot.func, private.OpOverload | private.OpPacket):
+    if snapshot.function.takes_addresses or isinstance(snapshot.func, private.OpOverload | private.OpPacket):
         return NO_REFERENCE
-    return Survey().run(snapshot, freeze(snapshot))
+    return KernelSurvey().run(snapshot, copy_storages(snapshot))

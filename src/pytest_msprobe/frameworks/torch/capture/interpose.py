@@ -16,9 +16,9 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.router import Router
-from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+from pytest_msprobe.frameworks.torch.unwatched import UnwatchedThread
 
 Patch = AbstractContextManager[None]
 
@@ -33,7 +33,7 @@ _PUBLIC_NAMES = {
 
 
 def in_scope(
-    recorder: Recorder,
+    recorder: OpRecorder,
     modules: ModuleTree,
     module: nn.Module,
     args: tuple[Any, ...],
@@ -42,7 +42,7 @@ def in_scope(
 ) -> Any:
     """Call a module through ``run``, with its ops recorded under the module, and record what it returns."""
     __tracebackhide__ = True
-    scope = recorder.quietly(modules.enter, module, args, kwargs)
+    scope = recorder.run_guarded(modules.enter, module, args, kwargs)
     if scope is None:
         return run(module, args, kwargs)
     recorder.thread.scopes.append(scope)
@@ -50,11 +50,11 @@ def in_scope(
         result = run(module, args, kwargs)
     finally:
         recorder.thread.scopes.pop()
-    recorder.quietly(modules.leave, module, scope, result)
+    recorder.run_guarded(modules.leave, module, scope, result)
     return result
 
 
-def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Patch:
+def module_calls(recorder: OpRecorder, router: Router, modules: ModuleTree) -> Patch:
     """Return a patch of ``nn.Module.__call__`` that records each module call.
 
     Forward hooks would not do: they miss keyword arguments, survive in copies or turn fused layers off.
@@ -72,12 +72,12 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
             f"the TorchScript module {name} is recorded as one op; level='kernel' sees inside it"
         )
         hidden = {"own": dict(module.named_parameters()) | dict(module.named_buffers())}
-        return router.record(call, catalog.custom(name), call, args, kwargs, hidden)
+        return router.record(call, catalog.describe_custom(name), call, args, kwargs, hidden)
 
     # distributed/callers.py recognises this function on the stack by its name.
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not router.is_listening() or isinstance(threading.current_thread(), AsideThread):
+        if not router.is_listening() or isinstance(threading.current_thread(), UnwatchedThread):
             return original(module, *args, **kwargs)
         if not router.is_watching():
             if not modules.knows(module):
@@ -92,7 +92,7 @@ def module_calls(recorder: Recorder, router: Router, modules: ModuleTree) -> Pat
 class MethodCalls:
     """Hands the calls of a model's methods to the recorder."""
 
-    def __init__(self, recorder: Recorder, router: Router, modules: ModuleTree) -> None:
+    def __init__(self, recorder: OpRecorder, router: Router, modules: ModuleTree) -> None:
         self._thread = recorder.thread
         self._router = router
         self._modules = modules
@@ -106,7 +106,7 @@ class MethodCalls:
             self._modules.path_of(module) is not None
             and private.graph_task() < 0
             and self._router.is_listening()
-            and not isinstance(threading.current_thread(), AsideThread)
+            and not isinstance(threading.current_thread(), UnwatchedThread)
         )
 
     def call_method(
@@ -150,7 +150,11 @@ def autograd_functions(router: Router) -> Patch:
         ):
             return run(*args, **kwargs)
         return router.record(
-            cls.apply, catalog.custom(_PUBLIC_NAMES.get(cls.__name__, cls.__name__)), run, args, kwargs
+            cls.apply,
+            catalog.describe_custom(_PUBLIC_NAMES.get(cls.__name__, cls.__name__)),
+            run,
+            args,
+            kwargs,
         )
 
     return patched(private.FunctionBase, "apply", classmethod(apply))
@@ -182,7 +186,7 @@ def custom_op(router: Router, op: CustomOp, on_call: Callable[[], None]) -> Patc
         static if isinstance(op.owner, type) and isinstance(static, staticmethod | classmethod) else None
     )
     func = descriptor.__func__ if descriptor else getattr(op.owner, op.name)
-    function = catalog.registered(op.name, func)
+    function = catalog.describe_registered(op.name, func)
 
     @functools.wraps(func)
     def as_one_op(*args: Any, **kwargs: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from pytest_msprobe.frameworks.torch import host
-from pytest_msprobe.frameworks.torch.capture.backward import Backward, Inbox
+from pytest_msprobe.frameworks.torch.capture.backward import BackwardRecorder, Inbox
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.trace.records import Scope
 
 
@@ -28,18 +28,18 @@ class _Leaf:
     handles: list[Any] = field(default_factory=list)
 
 
-class Leaves:
+class LeafGradients:
     """Hooks the leaf tensors, and records the gradient that reaches each.
 
     A gradient can arrive while the call that sent it still has nodes to run. It then waits until that call's
     backward op has been recorded.
     """
 
-    def __init__(self, recorder: Recorder, modules: ModuleTree) -> None:
+    def __init__(self, recorder: OpRecorder, modules: ModuleTree) -> None:
         self._recorder = recorder
         self._modules = modules
         self._latest: dict[str, int] = {}  # the value of each leaf's latest gradient, by its name
-        self.backward = Backward(recorder, self.inbox, self._record_waiting)
+        self.backward = BackwardRecorder(recorder, self.inbox, self._record_waiting)
         self._leaves: dict[int, _Leaf] = {}
         self._unnamed: Counter[str] = Counter()  # how many leaves without a name each lane has had
         # Gradients that are not recorded yet, each with the values that it was accumulated onto.
@@ -67,8 +67,8 @@ class Leaves:
             self._unnamed[lane] += 1
         leaf = _Leaf(weakref.ref(tensor), name, module)
         if tensor.requires_grad:
-            on_gradient = partial(recorder.quietly, self._on_gradient, leaf)
-            on_accumulated = partial(recorder.quietly, self._on_accumulated, leaf)
+            on_gradient = partial(recorder.run_guarded, self._on_gradient, leaf)
+            on_accumulated = partial(recorder.run_guarded, self._on_accumulated, leaf)
             leaf.handles.append(tensor.register_hook(on_gradient))
             leaf.handles.append(tensor.register_post_accumulate_grad_hook(on_accumulated))
             hooks = tensor._post_accumulate_grad_hooks

@@ -136,7 +136,7 @@ def _without_recorders() -> Iterator[None]:
             private.push_mode(mode)
 
 
-def keeping_fused_paths(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def hide_modes_from_attention(has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """Wrap ``has_torch_function`` so that attention layers do not see our modes.
 
     If they found a mode they would give up their fused kernel, which is the one that users ship.

@@ -14,8 +14,8 @@ from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
 from pytest_msprobe.frameworks.recording.names import dotted, listed_models, name_models
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
 from pytest_msprobe.frameworks.torch.capture.results import TorchResults
 from pytest_msprobe.trace.records import Origin, Scope
 
@@ -79,7 +79,7 @@ def _sharding(tensor: Any) -> object:
 class ModuleTree(BaseModuleTree[Reading]):
     """The modules of the watched torch models, with their parameters, buffers and FSDP's shards."""
 
-    def __init__(self, model: object, recorder: Recorder) -> None:
+    def __init__(self, model: object, recorder: OpRecorder) -> None:
         super().__init__(roots(model), recorder)
         self._recorder = recorder
         self.results = TorchResults(recorder)

@@ -17,9 +17,9 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.autograd_calls import HiddenCall, HiddenSink
 from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.capture.backward import Grads, Group
+from pytest_msprobe.frameworks.torch.capture.backward import Grads, NodeGroup
 from pytest_msprobe.frameworks.torch.capture.modes import WatchingMode
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.replay import snapshot
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.trace.records import Value
@@ -29,7 +29,7 @@ from pytest_msprobe.trace.slots import written_slot
 class NodeKernels:
     """Hands each kernel that one autograd node runs to the check, as a call of its own."""
 
-    def __init__(self, recorder: Recorder, sink: HiddenSink, group: Group) -> None:
+    def __init__(self, recorder: OpRecorder, sink: HiddenSink, group: NodeGroup) -> None:
         self._recorder = recorder
         self._sink = sink
         self._group = group
@@ -41,7 +41,7 @@ class NodeKernels:
 
     def start(self, incoming: Grads) -> None:
         """Begin to watch kernels, just before the node runs on these gradients."""
-        self._known_storages = self._recorder.quietly(_storages, incoming) or set()
+        self._known_storages = self._recorder.run_guarded(_storages, incoming) or set()
         self._group.gap = self._group.gap or ""
         private.push_dispatch_mode(self._mode)  # if the node raises, autograd removes the mode
         self.running = True
@@ -50,7 +50,7 @@ class NodeKernels:
         """Stop watching, and note if the node has returned a gradient that none of its kernels wrote."""
         self.running = False
         private.pop_dispatch_mode(None)
-        if (self._recorder.quietly(_storages, outgoing) or set()) - self._known_storages:
+        if (self._recorder.run_guarded(_storages, outgoing) or set()) - self._known_storages:
             self._group.gap = "no kernel that can be seen writes its gradient"
 
     def _on_kernel(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,7 +61,7 @@ class NodeKernels:
         if function.ignored or recorder.thread.inside_op:
             result = func(*args, **kwargs)  # the ops of a checkpoint or a subclass are recorded as usual
             self._known_storages |= (
-                recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+                recorder.run_guarded(_storages, arguments.tensors_in(result, "").values()) or set()
             )
             return result
         if function.view or function.blank or getattr(func, "is_view", False):
@@ -70,17 +70,17 @@ class NodeKernels:
         exempt = function.functional or (draws and "backward" not in function.name)
         taken = None
         if not exempt:
-            taken = recorder.quietly(self._take_snapshot, func, function, nests.by_name(args, kwargs))
+            taken = recorder.run_guarded(self._take_snapshot, func, function, nests.by_name(args, kwargs))
         result = func(*args, **kwargs)
         self._known_storages |= (
-            recorder.quietly(_storages, arguments.tensors_in(result, "").values()) or set()
+            recorder.run_guarded(_storages, arguments.tensors_in(result, "").values()) or set()
         )
         if taken is not None:
-            recorder.quietly(self._check_kernel, *taken, result)
+            recorder.run_guarded(self._check_kernel, *taken, result)
         return result
 
     def _take_snapshot(
-        self, func: Any, function: catalog.Function, named: dict[str, Any]
+        self, func: Any, function: catalog.OpDescription, named: dict[str, Any]
     ) -> tuple[snapshot.Snapshot, dict[str, torch.Tensor]] | None:
         """Return a snapshot of the call and the tensors that it writes, or None if it cannot be rerun."""
         tensors, template = arguments.separate(named)
@@ -92,7 +92,7 @@ class NodeKernels:
         device = next(
             (tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu")
         )
-        taken = snapshot.take(func, function, template, tensors, {}, declared, before, device, None)
+        taken = snapshot.take_snapshot(func, function, template, tensors, {}, declared, before, device, None)
         if taken is None:
             self._group.gap = f"its kernel {function.name} cannot be run again on its own"
             return None

@@ -67,7 +67,7 @@ class DeviceSummaries:
                 self._figures(flat[start : start + _CHUNK].to(work), start // (BLOCK * WIDTH))
                 for start in range(0, flat.numel(), _CHUNK)
             ]
-            return _Job(dtype, torch.cat(parts).reshape(-1), host.name_of(work))
+            return _Job(dtype, torch.cat(parts).reshape(-1), host.name_of_dtype(work))
 
     def describe(self, tensor: object) -> Value | None:
         """Return the tensor's dtype and shape, or None unless the other methods can take it."""
@@ -76,7 +76,7 @@ class DeviceSummaries:
         local = host.unwrapped(tensor)
         if not host.is_ordinary(local) or local.is_meta or local.is_complex() or local._is_zerotensor():
             return None
-        dtype = host.name_of(local.dtype)
+        dtype = host.name_of_dtype(local.dtype)
         shape = tuple(local.shape)
         needed = host.extent(shape, local.stride(), int(local.storage_offset())) * local.element_size()
         if dtype not in NAMES or not needed or local.untyped_storage().nbytes() < needed:
@@ -85,13 +85,13 @@ class DeviceSummaries:
 
     def summarise(self, tensor: torch.Tensor, receive: Callable[[Summary], None]) -> None:
         """Queue a summary of the tensor, which ``receive`` gets at the next fetch."""
-        job = self._start_job(host.unwrapped(tensor), host.name_of(tensor.dtype))
+        job = self._start_job(host.unwrapped(tensor), host.name_of_dtype(tensor.dtype))
         self._requests.append((job, lambda array: receive(self._summary(job, array))))
 
     def copy(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
         """Queue a copy of the tensor's elements, which ``receive`` gets at the next fetch."""
         elements = _flat(host.unwrapped(tensor)).clone(memory_format=torch.contiguous_format)
-        self._requests.append((_Job(host.name_of(tensor.dtype), elements, None), receive))
+        self._requests.append((_Job(host.name_of_dtype(tensor.dtype), elements, None), receive))
 
     def count_small(
         self, tensor: torch.Tensor, stride: int, share: float, receive: Callable[[Array], None]
@@ -168,7 +168,7 @@ class DeviceSummaries:
                 if block is None
                 else fingerprint.row_weights(block).swapaxes(0, 1)
             )
-            own = torch.from_numpy(array.astype(host.name_of(like.dtype), order="C"))
+            own = torch.from_numpy(array.astype(host.name_of_dtype(like.dtype), order="C"))
             self._weights[key] = own.to(like.device, non_blocking=True)
         return self._weights[key]
 

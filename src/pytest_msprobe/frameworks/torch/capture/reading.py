@@ -51,7 +51,7 @@ def form_of(
 ) -> Form:
     """Work out the ``Form`` of a strided tensor. ``conj`` and ``neg`` are its lazy sign bits."""
     shape = tuple(shape)
-    dtype = host.name_of(kind)
+    dtype = host.name_of_dtype(kind)
     itemsize = kind.itemsize
     size = math.prod(shape)
     span = host.extent(shape, stride, 0) * itemsize
@@ -101,7 +101,7 @@ class Memory(Struct, gc=False):
     pending_collective: Callable[[], None] | None = None
     # It has changed with no op that said so, or its address is known. So a sample does not prove it
     # unchanged.
-    doubtful: bool = False
+    may_change_unseen: bool = False
     made_inside: bool = False  # the checked block has made it, by an op or from Python data
     reused: bool = False  # autograd, a collective or an op's hidden state fills it, with no new epoch
     write_hints: WriteHints | None = None  # set if code that no mode sees may write it

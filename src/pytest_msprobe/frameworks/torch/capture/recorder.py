@@ -1,424 +1,220 @@
-"""Record one call as an op: its inputs before it runs, its outputs and changed arguments after."""
+"""Attach a recorder to torch for the length of a check."""
 
 from __future__ import annotations
 
-import dataclasses
-import os
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, cast
 
+import numpy as np
 import torch
-import xxhash
-from msgspec import Struct, structs
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pytest_msprobe.frameworks.protocol import Sink
-from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, OuterCall
-from pytest_msprobe.frameworks.torch import environment, host, npu, private
-from pytest_msprobe.frameworks.torch.capture import arguments, unreadable
-from pytest_msprobe.frameworks.torch.capture.call_tensors import CallTensors
-from pytest_msprobe.frameworks.torch.capture.deferred import Deferred
-from pytest_msprobe.frameworks.torch.capture.out_arguments import Destinations
+from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
+from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.protocol import DeviceQueue, RecorderContext, Sink
+from pytest_msprobe.frameworks.recording.methods import watching_methods
+from pytest_msprobe.frameworks.recording.recorder import BaseRecorder
+from pytest_msprobe.frameworks.torch import catalog, environment, host, private, sides
+from pytest_msprobe.frameworks.torch.capture import arguments, interpose
+from pytest_msprobe.frameworks.torch.capture.backward import Inbox
+from pytest_msprobe.frameworks.torch.capture.device_graphs import GraphRecorder
+from pytest_msprobe.frameworks.torch.capture.leaf_gradients import LeafGradients
+from pytest_msprobe.frameworks.torch.capture.modes import hide_modes_from_attention
+from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.capture.saved_inputs import Keeper
-from pytest_msprobe.frameworks.torch.capture.unseen_writes import POINTERS, UnseenWrites, is_called_by_torch
-from pytest_msprobe.frameworks.torch.capture.values import ValueTable
-from pytest_msprobe.frameworks.torch.catalog import Function
-from pytest_msprobe.frameworks.torch.distributed import callers
-from pytest_msprobe.frameworks.torch.replay.call import Replay
-from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, take
+from pytest_msprobe.frameworks.torch.capture.router import Router
+from pytest_msprobe.frameworks.torch.capture.side_outputs import SideOutputs
+from pytest_msprobe.frameworks.torch.capture.threads import ThreadLanes
+from pytest_msprobe.frameworks.torch.capture.timing import TimedRecorder, profiling
+from pytest_msprobe.frameworks.torch.capture.triton_launches import recording_launches
+from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.frameworks.torch.compiling.regions import RegionRecorder
+from pytest_msprobe.frameworks.torch.distributed.collectives import CollectiveRecorder
+from pytest_msprobe.frameworks.torch.distributed.network import TorchNetwork
+from pytest_msprobe.frameworks.torch.distributed.shards import ShardRecorder
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.records import Array, Collective, Op, Scope
-from pytest_msprobe.trace.slots import written_slot
-
-if TYPE_CHECKING:
-    from pytest_msprobe.frameworks.torch.capture.device_graphs import Graph
-    from pytest_msprobe.frameworks.torch.capture.triton_launches import Launch
-
-T = TypeVar("T")
-
-_CPU = torch.device("cpu")
+from pytest_msprobe.trace.records import Op
 
 
-class _Process:
-    """Holds the id of this process, which is renewed after a fork.
+class TorchRecorder(BaseRecorder[Reading]):
+    """Builds the parts that watch torch, and puts their patches and modes on for the length of a check."""
 
-    Asking the system for it would cost a call at every op.
-    """
-
-    id = os.getpid()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_Process, "id", os.getpid()))
-
-
-class ThreadState(threading.local):
-    """What is running in one thread."""
-
-    def __init__(self) -> None:
-        self.scopes: list[Scope] = []
-        self.outer: OuterCall | None = None
-        self.lane = ""  # empty in the check's own thread
-        self.inside_op = False  # a recorded call is running, so the calls that it makes are not recorded
-        self.functional = False  # the running op is a functional collective
-        self.collective: Collective | None = None  # the first that the running op has launched
-        self.running: Op | None = None  # the op whose time is being measured
-        self.running_is_custom = False  # that op is not one of torch's own
-        self.used_extensions = False  # the running op has called a custom op of torch.ops
-        self.used_addresses = False  # the running op has launched a kernel that takes raw addresses
-        self.launch: Launch | None = None  # set if the running op is a Triton kernel
-        self.leaving: Scope | None = None  # the module call whose outputs are being read
-
-
-class Call(Struct, gc=False):
-    """One call of an op, from just before it runs until it has been recorded. Tensors go by slot."""
-
-    op: Op
-    function: Function
-    named: dict[str, Any]  # all its arguments, by position or keyword
-    tensors: dict[str, torch.Tensor]  # the tensors among them
-    declared: list[str]  # the slots that it is meant to write
-    watched: bool  # no filter leaves it out
-    inputs: dict[str, Reading] = {}
-    outputs: dict[str, Reading] = {}
-    results: dict[str, torch.Tensor] = {}  # what it has returned or written
-    before: dict[str, Array] = {}  # copies of the inputs that it may overwrite
-    keeps: bool = False  # the options ask for its tensors to be stored
-    snapshot: Snapshot | None = None  # what a replay needs; None if there is to be none
-    generator: torch.Tensor | None = None  # for a random op, the generator's state before it
-    device: torch.device = _CPU
-    sizes: dict[str, int] | None = None  # for a resize, the numbers of elements before it
-    index: int | None = None  # of the op in the trace
-    flag_was_clear: bool = False  # the npu's saturation flag was not set before it
-
-
-class Recorder(BaseOpRecorder[Reading]):
-    """Records torch's calls as ops. The router calls ``begin`` before each one, and ``end`` after it."""
-
-    values: ValueTable
-
-    def __init__(self, builder: Builder, sink: Sink, root: Path, *, distributed: bool) -> None:
-        self.thread = ThreadState()
-        super().__init__(builder, sink, callers.locator(root), stack=self.thread)
-        self.distributed = distributed
-        self.values = ValueTable(builder, samples=not distributed)
-        self.keeper = Keeper(builder.note, spills=self.values.on_device is None)
-        self._deferred = Deferred(sink) if self.values.on_device else None
-        self._destinations = Destinations(builder)
-        self.capture: Graph | None = None  # the CUDA graph being captured; ``open`` is false meanwhile
-        self.unseen = UnseenWrites(self)
-        self.values.unseen = self.unseen if self.unseen.enabled else None
-        self._tensors = CallTensors(self.values, self.keeper, for_replays=sink.replays)
-        self._lock = threading.RLock()
-        self._process = _Process.id
-
-    @property
-    def active(self) -> bool:
-        """Whether the block is running in this process, and nothing has failed.
-
-        A forked child, such as a DataLoader's worker, inherits the recorder but must not use it.
-        """
-        return self.open and self.failure is None and _Process.id == self._process
-
-    def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Run some of our own work hidden from every mode and transform, one thread at a time."""
-        if not self.open or self.failure is not None or _Process.id != self._process:
-            return None
-        try:
-            with self._lock, private.no_function_modes():
-                if not (
-                    private.count_dispatch_modes() or private.transforms_active() or private.is_tracing()
-                ):
-                    return work(*args)
-                with private.no_dispatch_modes(), private.no_transforms(), private.no_tracing():
-                    return work(*args)
-        except Exception as error:
-            self.failure = error
-            return None
-
-    def note_address(self, tensor: object, how: str, *, listening: bool) -> None:
-        """Note that the block has asked for a tensor's memory, by the method ``how``."""
-        if not isinstance(tensor, torch.Tensor) or (how in POINTERS and is_called_by_torch()):
-            return
-        if listening:
-            self.quietly(self.unseen.exposed, tensor, how)
-        elif how == "data_ptr" and self.thread.inside_op:
-            self.thread.used_addresses = True
-
-    def note_unrecorded(self, name: str, *, listening: bool) -> None:
-        """Note a Triton launch or a graph's replay that gets no op of its own.
-
-        Either it is part of another op, or the golden is too old to hold it.
-        """
-        self.thread.used_addresses |= self.thread.inside_op
-        if listening and not self.unseen.enabled:
-            self.builder.note(
-                f"the golden is too old to hold what {name} writes; record it again to compare that"
-            )
-
-    def lane(self) -> str:
-        return self.thread.lane + "backward" if private.graph_task() >= 0 else self.thread.lane
-
-    def begin(
-        self,
-        func: Callable[..., Any],
-        function: Function,
-        named: dict[str, Any],
-        backward: bool = False,
-        of: Call | None = None,
-    ) -> Call:
-        """Name a call that is about to run, read its inputs, and take a snapshot for a replay.
-
-        ``backward`` marks a kernel of the backward pass, and ``of`` is the forward call that it belongs to.
-        """
-        tensors, template = arguments.separate(named)
-        declared: list[str] = []
-        read = tensors
-        if not function.simple or "out" in named or "inplace" in named:
-            declared, read = _written_and_read(function, named, tensors)
-        if self._deferred and function.tracks:
-            # With no hash on the host to tell, assume that a norm's running statistics change.
-            declared += _running_statistics(function, named, tensors)
-        if of is not None:
-            op, watched = self._new_backward_kernel(function, of)
-        else:
-            op, watched = self.new_op(function.name, self.scope())
-            if backward:
-                op.phase = "backward"
-                watched = watched and self.options.phase != "forward"
-            if watched:
-                op.location = self.locator.here(skip=3)  # this method and its two callers are ours
-        op.foreign = function.foreign or (of is not None and of.op.foreign)
-        call = Call(op, function, named, tensors, declared, watched)
-        if not watched:
-            return call
-        call.keeps = (
-            self.builder.selection.keeps_tensors(op.name, op.op, op.scope.module)
-            and self.options.level != "module"
+    def __init__(self, model: object, builder: Builder, sink: Sink, context: RecorderContext) -> None:
+        self._network = cast(TorchNetwork | None, context.network)
+        recorder_class = TimedRecorder if builder.stopwatch else OpRecorder
+        recorder = recorder_class(builder, sink, context.root, distributed=self._network is not None)
+        # At the kernel level a custom op is not one op: its kernels are recorded.
+        super().__init__(recorder, () if builder.options.level == "kernel" else context.custom)
+        self._recorder = recorder
+        self._modules = ModuleTree(model, recorder)
+        # A check that judges each op at once has no use for results.
+        self._side_outputs = None if builder.forgets else SideOutputs(recorder, self._modules)
+        self._leaves = LeafGradients(recorder, self._modules)
+        self._backward = self._leaves.backward
+        if isinstance(recorder, TimedRecorder) and builder.stopwatch:
+            recorder.stopwatch = builder.stopwatch
+            recorder.pending = self._backward.pending
+        if self._options.level == "module":
+            self._backward.on_arrival = self._modules.gradient_arrived
+        self._router = Router(recorder, self._leaves, context.dumps)
+        self._collectives = (
+            CollectiveRecorder(recorder, self._modules, self._leaves) if self._network else None
         )
-        if not function.native:
-            self.thread.used_addresses = False
-            self.thread.used_extensions = False
-            for tensor in tensors.values():
-                self.unseen.claim(tensor)
-        self._tensors.read_inputs(call, read)
-        device = _device(named, tensors)
-        call.device = device
-        if device is not _CPU:
-            op.device = device.type
-            call.flag_was_clear = (
-                op.device == "npu" and not self._deferred and npu.saturates() and not npu.overflowed()
-            )
-        if function.random:
-            call.generator = _generator_state(named, device)
-        autocast = None if function.kernel else _autocast_dtype(op.device)
-        if autocast and any(reading.form.dtype != "int64" for reading in call.inputs.values()):
-            op.autocast = autocast
-        if self.sink.replays:
-            call.snapshot = take(
-                func, function, template, tensors, call.inputs, declared, call.before, device, autocast
-            )
-        return call
+        self._shards = (
+            None if builder.pieces is None else ShardRecorder(recorder, self._modules, builder.pieces)
+        )
+        self._router.after_pass = [part.end_pass for part in (self._collectives, self._shards) if part]
+        self._router.end_functional = self._collectives.end_functional if self._collectives else None
+        self._regions = RegionRecorder(recorder, self._router, self._modules, context.custom)
 
-    def _new_backward_kernel(self, function: Function, forward: Call) -> tuple[Op, bool]:
-        """Return the op for a kernel in the backward pass of a call, and whether it is watched."""
-        owner = forward.op
-        name = self.builder.name(owner.scope, f"{owner.name}.backward/{function.name}")
-        scope = structs.replace(owner.scope, step=self.builder.step)
-        op = Op(name, owner.op, scope, phase="backward", location=owner.location, forward=forward.index)
-        return op, forward.watched and self.options.phase != "forward" and self.builder.selection.in_step
+    def start(self) -> None:
+        recorder = self._recorder
+        router = self._router
+        with ExitStack() as stack:
+            # This imports the compiler, which must not happen while there are patches for it to remember.
+            stack.enter_context(self._regions.watching())
+            if self._builder.stopwatch:
+                stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
+            if self._options.deterministic:
+                stack.enter_context(environment.deterministic())
+            has_torch_function = hide_modes_from_attention(torch.overrides.has_torch_function)
+            stack.enter_context(patched(torch.overrides, "has_torch_function", has_torch_function))
+            stack.enter_context(interpose.module_calls(recorder, router, self._modules))
+            if self._side_outputs:
+                stack.callback(self._side_outputs.close)
+                modules = [module for _, module in self._modules.known()]
+                listener = interpose.MethodCalls(recorder, router, self._modules)
+                stack.enter_context(watching_methods(modules, torch.nn.Module, listener))
+            stack.enter_context(interpose.backward_passes(router))
+            stack.enter_context(router.passes.patch_register_hook())
+            if not router.kernels:
+                stack.enter_context(interpose.autograd_functions(router))
+            for op in self._custom:
+                stack.enter_context(interpose.custom_op(router, op, self._on_call_of(op)))
+            stack.enter_context(recording_launches(recorder, router))
+            stack.enter_context(GraphRecorder(recorder, router).watching())
+            stack.callback(recorder.unseen.close)
+            ThreadLanes(recorder, router).follow(stack)
+            if self._network and self._collectives:
+                stack.enter_context(self._network.listening(self._collectives.on_launch))
+            stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+            stack.callback(recorder.saved_inputs.close)
+            stack.callback(self._leaves.close)
+            stack.enter_context(router.watching())
+            recorder.open = True
+            stack.callback(setattr, recorder, "open", False)
+            self._undo = stack.pop_all()
+        if self._shards:
+            recorder.run_guarded(self._shards.start)
 
-    def end(self, call: Call, result: Any) -> None:
-        """Read what a call has returned and written, and add its op to the trace."""
-        tensors = call.tensors
-        op = call.op
-        results = arguments.tensors_in(result, "out")
-        call.results = results
-        if call.declared:
-            written = {id(tensors[slot]) for slot in call.declared}
-            results = {slot: t for slot, t in results.items() if id(t) not in written}
-            call.results = results | {written_slot(slot): tensors[slot] for slot in call.declared}
-        if self.distributed:
-            op.collective = self.thread.collective
-            self.thread.collective = None
-            if op.collective:  # a replay would wait for the other ranks
-                call.snapshot = None
-        if not call.watched or (self.options.phase == "backward" and op.phase == "forward"):
-            self._tensors.skip_outputs(call, results)
-        else:
-            self._tensors.read_outputs(call, results)
-        if call.function.blank:
-            for tensor in results.values():
-                self.unseen.allocated(tensor, op.location)
-        if not call.watched:
-            return
-        self._fill_in_op(call)
-        if self.values.has_met_unreadable:
-            unreadable.note(self.builder, op, call.inputs | call.outputs)
-        snapshot = call.snapshot
-        # Most calls are torch's own, write no argument and draw no random numbers.
-        if snapshot is not None and (not call.function.native or call.results is not results or op.generator):
-            self._complete_snapshot(call, snapshot, has_written=call.results is not results)
-        if call.outputs:
-            replay = partial(Replay, snapshot, call.results) if snapshot else None
-            call.index = self.emit(op, replay, _readings_to_store(call) if call.keeps else ())
-            if call.declared and not call.function.native:
-                self.note_raw_writes(call.index, (tensors[slot] for slot in call.declared))
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Record the gradients as an optimizer is about to take them.
 
-    def _complete_snapshot(self, call: Call, snapshot: Snapshot, *, has_written: bool) -> None:
-        """Add what only running the call has shown: what it used, wrote and drew."""
-        if not call.function.native:
-            if self.thread.used_addresses:
-                snapshot.function = dataclasses.replace(call.function, raw=True)
-            elif self.thread.used_extensions:
-                snapshot.function = dataclasses.replace(call.function, partly_unseen=True)
-        if has_written:
-            snapshot.written = tuple(slot for slot in call.tensors if written_slot(slot) in call.results)
-            snapshot.strays = tuple(slot for slot in snapshot.written if slot not in call.declared)
-        if call.op.generator and not any(isinstance(value, torch.Generator) for value in call.named.values()):
-            snapshot.generator = call.generator
-        if snapshot.written:
-            self._destinations.forget_junk(call.op, snapshot, call.results)
+        The parameters alone would not do: Adam's update hides that a gradient has been scaled.
+        """
+        if self._router.is_listening() and self._router.is_watching():
+            updated = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            self._recorder.run_guarded(self._modules.record_gradients, updated)
+            if self._side_outputs:
+                self._recorder.run_guarded(self._side_outputs.leave_out, optimizer)
+            if self._shards:
+                self._recorder.run_guarded(self._shards.take_gradients, updated)
 
-    def _fill_in_op(self, call: Call) -> None:
-        """Put the call's arguments, values, precision and use of the generator into its op."""
-        function = call.function
-        op = call.op
-        op.arguments = arguments.literals(call.named, function.native)
-        op.kernel = function.kernel
-        if not call.tensors and any(tensor.is_meta for tensor in call.results.values()):
-            op.device = "meta"  # a mode beneath ours has chosen it
-        if len(call.inputs) < len(call.tensors):
-            op.arguments |= _template_shapes(call)
-        for slot, reading in call.inputs.items():
-            op.inputs[slot] = reading.value
-        for slot, reading in call.outputs.items():
-            op.outputs[slot] = reading.value
-        if function.family and any(reading.form.dtype == "float32" for reading in call.inputs.values()):
-            op.precision = environment.declared_precision(function.family, op.device)
-        if call.generator is not None:
-            state = _digest(call.generator)
-            op.generator = None if state == _digest(_generator_state(call.named, call.device)) else state
-        if call.flag_was_clear and npu.overflowed():
-            self.builder.note(
-                f"{op.name.partition('#')[0]} at {op.location} overflowed: "
-                "the npu clamped a result and set its saturation flag"
-            )
+    def _record_last_step(self) -> None:
+        recorder = self._recorder
+        recorder.run_guarded(self._backward.settle)
+        recorder.run_guarded(self._end_step)
+        if self._side_outputs and not recorder.sink.replays:
+            recorder.run_guarded(self._side_outputs.mark_held)
+        if recorder.used:
+            self._builder.trace.environment |= environment.describe()
 
-    def emit(self, op: Op, replay: Callable[[], Replay | None] | None, kept: Iterable[Reading]) -> int:
-        """Add an op to the trace and return its index. The sink is given the elements of ``kept``."""
-        arrays = {}
-        for reading in kept:
-            if reading.digest and (flat := reading.elements()) is not None:
-                arrays[reading.value] = flat
-        index = self.builder.append(op)
-        self.used = True
-        if self._deferred is None:
-            self.sink.receive(index, replay, arrays)
-        else:
-            self._deferred.add(index, replay() if replay else None)
-        return index
+    def _describe_failure(self, failure: Exception) -> str:
+        ops = self._builder.trace.ops
+        when = f"after {ops[-1].name}" if ops else "at the first op"
+        return (
+            f"Watching failed {when}: {failure!r}. The model itself ran unharmed. "
+            "Leave that op out with ops= or modules=, and please report this."
+        )
 
-    def note_raw_writes(self, index: int, tensors: Iterable[torch.Tensor]) -> None:
-        """Note that an op has written the tensors by address, so deferred ops cannot be rerun from them."""
-        if self._deferred is not None:
-            for tensor in tensors:
-                self._deferred.note_write(tensor, index)
+    def unverified_code(self) -> list[tuple[Op, Region]]:
+        return list(self._regions.unverified.values())
 
-    def flush(self) -> None:
-        """Fetch the summaries that were made on the device, and hand the deferred ops to the sink."""
-        if self.values.on_device and self._deferred:
-            self.values.on_device.fetch()
-            self._deferred.deliver()
+    def device_queue(self) -> DeviceQueue | None:
+        return self._recorder.values.on_device
 
-    def _emit_record(
-        self, record: Op, tensors: Mapping[str, Reading], counted: Mapping[str, Reading], *, keeps: bool
+    def end_step(self) -> None:
+        self._recorder.run_guarded(self._end_step)
+
+    def _end_step(self) -> None:
+        if self._collectives:
+            self._collectives.settle()
+        self._recorder.unseen.end_step()
+        self._modules.record_state()
+        if self._side_outputs:
+            self._side_outputs.record()
+        self._recorder.flush()
+        if self._shards:
+            self._shards.end_step()
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Returned:
+        __tracebackhide__ = True
+        is_model = (
+            self._modules.path_of(function) == "" and type(function).__call__ is torch.nn.Module.__call__
+        )
+        return self._modules.results.run_compared(function, tuple(args), dict(kwargs), is_model=is_model)
+
+    def call(
+        self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
     ) -> None:
-        if self.values.has_met_unreadable:
-            unreadable.note(self.builder, record, tensors)
-        if counted:  # torch's goldens list these in the order of the outputs
-            record.counted = {slot: counted[slot].value for slot in tensors if slot in counted}
-        readings = [*tensors.values(), *counted.values()]
-        if readings and not readings[0].tensor.is_cpu:
-            record.device = readings[0].tensor.device.type
-        self.emit(record, None, readings if keeps else ())
+        __tracebackhide__ = True
+        if isinstance(op, torch.nn.Module):
+            raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
+        function = catalog.describe_any(op)
+        # An autograd Function is called by its ``apply``, and a torch.library.custom_op by its overload.
+        op = getattr(op, "apply", getattr(op, "_opoverload", op))
+        with private.no_function_modes():
+            writes_first = function.declares_write("0", "0", dict(kwargs))
+            new_args, new_kwargs = sides.copy_arguments(args, kwargs, writes_first)
+        result = self._router.record(op, function, op, tuple(new_args), new_kwargs)
+        if any(tensor.requires_grad for tensor in arguments.tensors_in(result, "out").values()):
+            sides.backpropagate(Returned(result), cotangents)
+        elif any(tensor.requires_grad for tensor in arguments.tensors_in([args, kwargs], "").values()):
+            self._builder.note(f"backward was not checked: no result of {function.name} has a gradient")
+
+    def _is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def _save(self, found: dict[str, Any], name: str) -> None:
+        tensors = {slot: _as_tensor(leaf) for slot, leaf in found.items()}
+        self._recorder.run_guarded(self._save_tensors, tensors, name)
+
+    def _save_tensors(self, tensors: dict[str, torch.Tensor], name: str) -> None:
+        recorder = self._recorder
+        scope = recorder.scope()
+        readings = {slot: recorder.values.look_up(t) for slot, t in tensors.items()}
+        self._record_saved(name, scope, readings)
+
+        def record_gradient(slot: str, inbox: Inbox, number: int, grad: torch.Tensor | None) -> None:
+            self._backward.settle()
+            if grad is not None:
+                reading = self._backward.arrive(inbox, number, grad, take=False)
+                self._record_saved_gradient(name, scope, slot, reading)
+
+        for slot, tensor in tensors.items():
+            if tensor.requires_grad and self._options.phase != "forward":
+                inbox = self._leaves.inbox(tensor) if tensor.is_leaf else self._backward.inbox(tensor.grad_fn)
+                hook = partial(recorder.run_guarded, record_gradient, slot, inbox, tensor.output_nr)
+                self._undo.callback(tensor.register_hook(hook).remove)
 
 
-def _written_and_read(
-    function: Function, named: dict[str, Any], tensors: dict[str, torch.Tensor]
-) -> tuple[list[str], dict[str, torch.Tensor]]:
-    """Return the slots that a call is meant to write, and the tensors whose elements it reads."""
-    first_argument = next(iter(tensors), "").partition(".")[0]
-    written = []
-    read = {}
-    for slot, tensor in tensors.items():
-        argument = slot.partition(".")[0]
-        if function.declares_write(argument, first_argument, named):
-            written.append(slot)
-        if function.reads(argument, first_argument, named):
-            read[slot] = tensor
-    return written, read
-
-
-def _running_statistics(
-    function: Function, named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
-) -> list[str]:
-    """Return the slots of the running statistics that a batch or instance norm updates in this call."""
-    slots = [slot for slot, tensor in tensors.items() if slot in function.tracks and tensor.ndim == 1]
-    training = named.get("training", named.get("use_input_stats", named.get("5", False)))
-    return slots if slots and training else []
-
-
-def _readings_to_store(call: Call) -> list[Reading]:
-    """Return the call's inputs and outputs, but for inputs whose elements are lost.
-
-    A large input that was overwritten unannounced has no copy of what it held.
-    """
-    inputs = [
-        reading
-        for slot, reading in call.inputs.items()
-        if written_slot(slot) not in call.outputs or slot in call.before
-    ]
-    return [*inputs, *call.outputs.values()]
-
-
-def _template_shapes(call: Call) -> dict[str, str]:
-    """Return, as arguments, the shapes of tensors like ``x`` in ``zeros_like(x)``, which is not read."""
-    unread = call.tensors.keys() - call.inputs.keys() - set(call.declared)
-    if not call.function.name.endswith(("_like", "_as")):
-        return {}
-    return {slot: f"<like {list(host.shape_of(call.tensors[slot], None))}>" for slot in sorted(unread)}
-
-
-def _device(named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> torch.device:
-    """Return where a call runs. For the CPU this is the object ``_CPU``, which is quick to test for."""
-    for tensor in tensors.values():
-        if not tensor.is_cpu:
-            return tensor.device
-    if "device" in named and arguments.is_device(named["device"]):
-        device = torch.device(named["device"])
-        if device.type != "cpu":
-            return device
-    return _CPU
-
-
-def _autocast_dtype(device_type: str) -> str | None:
-    """Return the dtype that autocast gives ops on such a device, or None if it is off."""
-    if (device_type == "cpu" or torch.amp.is_autocast_available(device_type)) and torch.is_autocast_enabled(
-        device_type
-    ):
-        return str(torch.get_autocast_dtype(device_type)).removeprefix("torch.")
-    return None
-
-
-def _generator_state(named: Mapping[str, Any], device: torch.device) -> torch.Tensor:
-    """Return the state of the generator that a call is given, or else of its device's default one."""
-    own = next((value for value in named.values() if isinstance(value, torch.Generator)), None)
-    return environment.generator_state(device) if own is None else own.get_state()
-
-
-def _digest(state: torch.Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(state.numpy().tobytes())
+def _as_tensor(value: Any) -> torch.Tensor:
+    """Return a tensor as it is, and a number or an array as a new tensor, made where no mode sees it."""
+    if isinstance(value, torch.Tensor):
+        return value
+    with private.no_function_modes(), private.no_dispatch_modes():
+        return host.to_torch(np.array(value, order="C"))

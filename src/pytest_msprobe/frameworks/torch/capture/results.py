@@ -8,15 +8,15 @@ import torch
 
 from pytest_msprobe.frameworks.recording.results import BaseResults
 from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
 from pytest_msprobe.trace.records import Array
 
 
 class TorchResults(BaseResults[Reading]):
     """Tells ``BaseResults`` how to read torch's tensors."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: OpRecorder) -> None:
         super().__init__(recorder)
         self._values = recorder.values
 

@@ -17,9 +17,9 @@ from pytest_msprobe.frameworks.torch.capture.backward import Edge
 from pytest_msprobe.frameworks.torch.capture.backward_hooks import BackwardHooks
 from pytest_msprobe.frameworks.torch.capture.function_body import without_mode_check
 from pytest_msprobe.frameworks.torch.capture.inspection import Inspector
-from pytest_msprobe.frameworks.torch.capture.leaf_gradients import Leaves
+from pytest_msprobe.frameworks.torch.capture.leaf_gradients import LeafGradients
 from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, WatchingMode
-from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpCall, OpRecorder
 from pytest_msprobe.frameworks.torch.capture.subclass_ops import SubclassOps
 from pytest_msprobe.frameworks.torch.capture.unseen_writes import EXPOSING
 from pytest_msprobe.frameworks.torch.distributed import callers, communication
@@ -49,7 +49,7 @@ _MAX_NODE_OWNERS = 1 << 15
 _ROUNDED_DIFFERENTLY = ("_linalg_svd", "_linalg_eigh", "prod", "cumprod")
 
 
-def _takes_python_data(constructor: catalog.Function, args: Args) -> bool:
+def _takes_python_data(constructor: catalog.OpDescription, args: Args) -> bool:
     """Whether a call such as ``torch.tensor`` is given no tensor to copy by position."""
     data = args[1:] if constructor.name == "new_tensor" else args  # a method's first argument is not data
     return not any(isinstance(value, torch.Tensor) for value in data)
@@ -58,7 +58,7 @@ def _takes_python_data(constructor: catalog.Function, args: Args) -> bool:
 class Router:
     """Receives every call from the modes and the patches, and passes those that are ops to the recorder."""
 
-    def __init__(self, recorder: Recorder, leaves: Leaves, dumps: Path) -> None:
+    def __init__(self, recorder: OpRecorder, leaves: LeafGradients, dumps: Path) -> None:
         self._dump_folder = dumps
         self._recorder = recorder
         self._options = recorder.options
@@ -72,8 +72,8 @@ class Router:
         self._bodies = {id(func): without_mode_check(func) for func in _TRANSPARENT}
         self.after_pass: list[Callable[[], None]] = []  # called after each outermost backward pass
         # Takes over the recording of a functional collective, and returns whether the call was one.
-        self.end_functional: Callable[[Call, object], bool] | None = None
-        self._node_owners: dict[int, Call] = {}  # at the kernel level, the call behind each autograd node
+        self.end_functional: Callable[[OpCall, object], bool] | None = None
+        self._node_owners: dict[int, OpCall] = {}  # at the kernel level, the call behind each autograd node
         self._exchanges = 0  # counts the calls inside other ops that have talked to other ranks
 
     @contextmanager
@@ -113,8 +113,8 @@ class Router:
             if function.name in EXPOSING and args:
                 recorder.note_address(args[0], function.name, listening=self.is_listening())
             self._inspector.note_unrecorded(function.name, args)
-            if function.name in _ALIASING and recorder.values.on_outsider and args:
-                recorder.quietly(recorder.values.note_alias, args[0])
+            if function.name in _ALIASING and recorder.values.on_external_tensor and args:
+                recorder.run_guarded(recorder.values.note_alias, args[0])
             return func(*args, **kwargs)
         if not self._options.dropout and recorder.active and has_rate(function.name):
             args, kwargs = self._turn_dropout_off(function.name, args, kwargs)
@@ -142,15 +142,17 @@ class Router:
 
     def _turn_dropout_off(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Note the call's dropout rate, and return its arguments with dropout turned off."""
-        self._recorder.quietly(self._note_dropout, name, nests.by_name(args, kwargs))
+        self._recorder.run_guarded(self._note_dropout, name, nests.by_name(args, kwargs))
         positional, keywords = nests.split(without_dropout(name, nests.by_name(args, kwargs)))
         return tuple(positional), keywords
 
     def _note_constructed(self, tensor: Any, kwargs: Kwargs) -> None:
         """Note that the checked block has made this tensor, unless it was given a tensor by keyword."""
         values = self._recorder.values
-        if values.on_outsider and not any(isinstance(value, torch.Tensor) for value in kwargs.values()):
-            self._recorder.quietly(values.note_constructed, tensor)
+        if values.on_external_tensor and not any(
+            isinstance(value, torch.Tensor) for value in kwargs.values()
+        ):
+            self._recorder.run_guarded(values.note_constructed, tensor)
 
     def _note_exchange(self) -> None:
         """Note that the running op, forward or backward, talks to other ranks, and so must not be rerun."""
@@ -175,30 +177,30 @@ class Router:
     def run_pass(self, run: Any, args: Args, kwargs: Kwargs) -> Any:
         """Call ``autograd.backward`` or ``autograd.grad``, and record the backward pass."""
         __tracebackhide__ = True
-        quietly = self._recorder.quietly
+        run_guarded = self._recorder.run_guarded
         if not self.is_listening():
             return run(*args, **kwargs)
         records_all = not self._options.filtered and self._recorder.builder.selection.in_step
         if (records_all or self.kernels) and self._options.phase != "forward":
             prepare = self._backward.find_leaves if self.kernels else self._backward.adopt
-            quietly(prepare, arguments.tensors_in(args[:1] or kwargs, "").values())
+            run_guarded(prepare, arguments.tensors_in(args[:1] or kwargs, "").values())
         try:
             grads = self.passes.run(run, args, kwargs)
-            quietly(self._backward.settle)
+            run_guarded(self._backward.settle)
             if private.graph_task() < 0:
                 for callback in self.after_pass:
-                    quietly(callback)
+                    run_guarded(callback)
             if grads is not None:
-                quietly(
+                run_guarded(
                     self._record_returned_gradients, args[1] if len(args) > 1 else kwargs["inputs"], grads
                 )
             return grads
         except Exception as error:
-            quietly(op_errors.report_backward_error, self._recorder, self._backward, error)
+            run_guarded(op_errors.report_backward_error, self._recorder, self._backward, error)
             raise
         finally:
             if private.graph_task() < 0:
-                quietly(self._backward.end_pass)
+                run_guarded(self._backward.end_pass)
 
     def _record_returned_gradients(self, inputs: Any, grads: Any) -> None:
         """Record what ``autograd.grad`` returns for non-leaf tensors, whose nodes need not run."""
@@ -210,7 +212,7 @@ class Router:
     def record(
         self,
         func: Any,
-        function: catalog.Function,
+        function: catalog.OpDescription,
         run: Any,
         args: Args,
         kwargs: Kwargs,
@@ -225,10 +227,10 @@ class Router:
         recorder = self._recorder
         exchanges_before = self._exchanges
         if not function.native and recorder.builder.has_old_golden:
-            function = catalog.as_in_format_4(func, function)
+            function = catalog.describe_as_in_format_4(func, function)
         elif function.overloaded:
-            function = catalog.of_overload(func, args, kwargs)
-        begun = recorder.quietly(self._begin, func, function, nests.by_name(args, kwargs), hidden)
+            function = catalog.describe_overload(func, args, kwargs)
+        begun = recorder.run_guarded(self._begin, func, function, nests.by_name(args, kwargs), hidden)
         if begun is None:
             return run(*args, **kwargs)
         call, sources = begun
@@ -239,18 +241,18 @@ class Router:
         try:
             result = self._run(call, run, args, kwargs)
         except Exception as error:
-            recorder.quietly(op_errors.report_forward_error, recorder, call, error)
+            recorder.run_guarded(op_errors.report_forward_error, recorder, call, error)
             raise
         finally:
             thread.inside_op = thread.functional = False
         if self._exchanges != exchanges_before:
             call.snapshot = None
-        recorder.quietly(self._end, call, result, sources, range(first_node, private.sequence_number()))
+        recorder.run_guarded(self._end, call, result, sources, range(first_node, private.sequence_number()))
         return result
 
     def _begin(
-        self, func: Any, function: catalog.Function, named: Kwargs, hidden: Kwargs | None
-    ) -> tuple[Call, Sources | None]:
+        self, func: Any, function: catalog.OpDescription, named: Kwargs, hidden: Kwargs | None
+    ) -> tuple[OpCall, Sources | None]:
         """Read the call's inputs. If it is differentiable, also return where their gradients will go."""
         call = self._recorder.begin(func, function, named | hidden if hidden else named)
         if hidden is not None:
@@ -258,7 +260,7 @@ class Router:
         differentiable = call.watched and self._options.phase != "forward" and torch.is_grad_enabled()
         return call, self._backward.sources(call) if differentiable else None
 
-    def _end(self, call: Call, result: Any, sources: Sources | None, created: range) -> None:
+    def _end(self, call: OpCall, result: Any, sources: Sources | None, created: range) -> None:
         """Record the call's results, and hook the autograd nodes with sequence numbers in ``created``."""
         if call.function.functional and self.end_functional and self.end_functional(call, result):
             return
@@ -268,13 +270,13 @@ class Router:
         if sources is not None and created:
             self._backward.wire(call, sources, created)
 
-    def _end_op(self, call: Call, result: Any) -> None:
+    def _end_op(self, call: OpCall, result: Any) -> None:
         if call.function.blank:
             self._subclass_ops.fill_new(result)
         self._recorder.end(call, result)
         self._subclass_ops.note(call)
 
-    def _run(self, call: Call | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _run(self, call: OpCall | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run the call itself, looking inside tensor subclasses and dumping NPU kernels where wanted."""
         __tracebackhide__ = True
         if call is not None and self._subclass_ops.concerns(call):
@@ -282,14 +284,14 @@ class Router:
         if call is None or not self._options.kernel_dump:
             return run(*args, **kwargs)
         dumping = ExitStack()
-        self._recorder.quietly(self._start_dump, call, dumping)
+        self._recorder.run_guarded(self._start_dump, call, dumping)
         try:
             return run(*args, **kwargs)
         finally:
             with private.no_function_modes(), private.no_dispatch_modes():
                 dumping.close()
 
-    def _start_dump(self, call: Call, dumping: ExitStack) -> None:
+    def _start_dump(self, call: OpCall, dumping: ExitStack) -> None:
         """Start an NPU kernel dump that lasts until ``dumping`` closes, if the options select this op."""
         op = call.op
         builder = self._recorder.builder
@@ -322,19 +324,21 @@ class Router:
         )
         backward = node is not None and not recomputes
         owner = self._node_owners.get(node._sequence_nr()) if backward else None
-        call = recorder.quietly(recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner)
+        call = recorder.run_guarded(
+            recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner
+        )
         try:
             result = self._run(call, func, args, kwargs)
         except Exception as error:
-            recorder.quietly(op_errors.report_forward_error, recorder, call, error)
+            recorder.run_guarded(op_errors.report_forward_error, recorder, call, error)
             raise
         if call is not None:
-            recorder.quietly(self._end_op, call, result)
+            recorder.run_guarded(self._end_op, call, result)
             if not backward:
-                recorder.quietly(self._remember_node_owner, call)
+                recorder.run_guarded(self._remember_node_owner, call)
         return result
 
-    def _remember_node_owner(self, call: Call) -> None:
+    def _remember_node_owner(self, call: OpCall) -> None:
         """Remember which forward kernel made the newest autograd node, and hook its leaf inputs.
 
         Autograd numbers a kernel's node just before the kernel runs.
@@ -343,7 +347,7 @@ class Router:
             del self._node_owners[next(iter(self._node_owners))]
         differentiable = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
         if differentiable and torch.is_grad_enabled():
-            without_tensors = Call(call.op, call.function, {}, {}, [], call.watched, index=call.index)
+            without_tensors = OpCall(call.op, call.function, {}, {}, [], call.watched, index=call.index)
             self._node_owners.setdefault(private.sequence_number() - 1, without_tensors)
         for tensor in differentiable:
             if tensor._base is None and tensor.is_leaf and self._options.phase != "forward":

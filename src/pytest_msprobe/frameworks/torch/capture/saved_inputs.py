@@ -76,7 +76,7 @@ class _Disk:
             self._file.close()
 
 
-class Keeper:
+class SavedInputs:
     """Bounds the memory that snapshots hold, by moving their inputs to disk or letting them go.
 
     ``note`` takes a message for the report. Unless it ``spills``, snapshots over the bound are dropped.
@@ -171,8 +171,8 @@ class Keeper:
         for holder, slot in uses:
             assert holder.snapshot is not None
             old = _tensor(holder, slot)
-            holder.snapshot.tensors[slot] = host.like(old, storage)
-            holder.snapshot.homes[slot] = old.device
+            holder.snapshot.tensors[slot] = host.view_on_storage(old, storage)
+            holder.snapshot.spilled_from[slot] = old.device
 
     def _zeros(self, size: int) -> Array:
         """Return ``size`` zero bytes, which take no memory because their pages are never written."""
@@ -188,7 +188,7 @@ def _find_own_memory(holders: list[Holder]) -> tuple[list[_OwnMemory], int]:
     for holder in holders:
         assert holder.snapshot is not None
         for slot, tensor in holder.snapshot.tensors.items():
-            if slot not in holder.snapshot.homes:
+            if slot not in holder.snapshot.spilled_from:
                 uses_by_storage[tensor.untyped_storage()._cdata].append((holder, slot))
         for slot, array in holder.snapshot.before.items():
             if isinstance(array.base, bytes | None):  # it has not been spilled yet

@@ -15,8 +15,8 @@ from pytest_msprobe.frameworks.recording.side_outputs import BaseSideOutputs, Ou
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Memory, Reading
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.unconsumed import loose_ends
 
@@ -41,13 +41,13 @@ def _stock_attributes() -> frozenset[str]:
 class SideOutputs(BaseSideOutputs[Reading, _Outside]):
     """Finds torch's side outputs. A memory's epoch shows a write; where it may not, a digest does."""
 
-    def __init__(self, recorder: Recorder, modules: ModuleTree) -> None:
+    def __init__(self, recorder: OpRecorder, modules: ModuleTree) -> None:
         self._recorder = recorder
         self._values = recorder.values
         # By a module's id(), an attribute's name and a slot: the tensor there, and its memory's epoch.
         self._attributes: dict[tuple[int, str, str], tuple[weakref.ref[torch.Tensor], int]] = {}
         self._optimizer_state: dict[int, torch.Tensor] = {}
-        self._values.on_outsider = self._note_use
+        self._values.on_external_tensor = self._note_use
         super().__init__(recorder, modules)
 
     def _remember_attributes(self, path: str, module: nn.Module) -> None:
@@ -96,16 +96,16 @@ class SideOutputs(BaseSideOutputs[Reading, _Outside]):
         """Mark the ops whose output has left a module by another way: a hook, or a dict of the caller's."""
         trace = self._builder.trace
         ends = [end for end in loose_ends(trace) if end.inner and trace.values[end.value].dtype in FLOATS]
-        if not self._values.alive().isdisjoint(end.value for end in ends):
+        if not self._values.live_values().isdisjoint(end.value for end in ends):
             gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
-            alive = self._values.alive()
+            alive = self._values.live_values()
             for end in ends:
                 trace.ops[end.op].held |= end.value in alive
 
     def close(self) -> None:
         self._outside.clear()
         self._optimizer_state.clear()
-        self._values.on_outsider = None
+        self._values.on_external_tensor = None
         self._modules.on_module = None
 
     def _was_written(self, outside: _Outside) -> bool:
@@ -123,7 +123,7 @@ class SideOutputs(BaseSideOutputs[Reading, _Outside]):
         written = memory.epoch != outside.epoch
         outside.epoch = memory.epoch
         # NumPy can write a storage that it shares without our seeing it. Such a storage is not resizable.
-        if memory.doubtful or not host.unwrapped(tensor).untyped_storage().resizable():
+        if memory.may_change_unseen or not host.unwrapped(tensor).untyped_storage().resizable():
             seen = tensor if outside.view is None else tensor.detach().as_strided(*outside.view)
             before = outside.digest
             outside.digest = self._values.digest(self._values.locate(seen))

@@ -150,7 +150,7 @@ class StorageTable:
             last_seen is None
             or last_seen.sample is None
             or last_seen.epoch != memory.epoch
-            or memory.doubtful
+            or memory.may_change_unseen
             or not reading.address
             or self._trace.values[last_seen.value].origin not in ("op", "parameter")
             or not reading.tensor.untyped_storage().resizable()
@@ -178,7 +178,7 @@ class StorageTable:
         self._hash(now)
         return now.digest == before.digest
 
-    def alive(self) -> set[int]:
+    def live_values(self) -> set[int]:
         """Return the values of the op results whose storages are still alive.
 
         A view or an in-place write does not count, since it shares the memory of another value.

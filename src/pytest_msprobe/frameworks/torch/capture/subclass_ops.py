@@ -16,7 +16,7 @@ import torch
 from pytest_msprobe.frameworks.torch import catalog, host, private, subclasses
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, Handler, WatchingMode
-from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpCall, OpRecorder
 from pytest_msprobe.frameworks.torch.replay import layouts
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 
@@ -28,13 +28,13 @@ class _Thread(threading.local):
     """The opened calls that one thread is running."""
 
     def __init__(self) -> None:
-        self.inner_calls: list[list[Call]] = []  # for each opened call, the calls made inside it so far
+        self.inner_calls: list[list[OpCall]] = []  # for each opened call, the calls made inside it so far
 
 
 class SubclassOps:
     """Runs calls that take a tensor subclass, and records the ops inside them where the check wants that."""
 
-    def __init__(self, recorder: Recorder, mode: FunctionMode, on_kernel: Handler) -> None:
+    def __init__(self, recorder: OpRecorder, mode: FunctionMode, on_kernel: Handler) -> None:
         self._recorder = recorder
         self._mode = mode
         self._on_kernel = on_kernel
@@ -42,7 +42,7 @@ class SubclassOps:
         self._opens_calls = recorder.builder.forgets and recorder.options.store == "checksum"
         self._thread = _Thread()
 
-    def concerns(self, call: Call) -> bool:
+    def concerns(self, call: OpCall) -> bool:
         """Whether the call takes a subclass, or is made by one."""
         return not _PLAIN.issuperset(map(type, call.tensors.values())) or bool(self._thread.inner_calls)
 
@@ -55,9 +55,9 @@ class SubclassOps:
         if not is_wrapper or host.is_distributed(result) or subclasses.is_placeholder(result):
             return
         if not (self._opens_calls and subclasses.holds_tensors(result)):
-            subclasses.fill_new(result)
+            subclasses.fill_uninitialised(result)
 
-    def note(self, call: Call) -> None:
+    def note(self, call: OpCall) -> None:
         """Add a call that has ended to the inner calls of each opened call around it."""
         if call.watched:
             for calls in self._thread.inner_calls:
@@ -76,7 +76,7 @@ class SubclassOps:
         finally:
             self._thread.inner_calls.pop()
 
-    def run(self, call: Call, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, call: OpCall, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Make a call that takes a subclass, and decide whether it is verified whole or by its inner ops."""
         __tracebackhide__ = True
         if not (call.function.native or isinstance(func, private.OpOverload | private.OpPacket)):
@@ -97,7 +97,7 @@ class SubclassOps:
         thread = self._recorder.thread
         was_inside = thread.inside_op
         thread.inside_op = False
-        inner: list[Call] = []
+        inner: list[OpCall] = []
         self._thread.inner_calls.append(inner)
         try:
             if overriding:
@@ -108,7 +108,7 @@ class SubclassOps:
         finally:
             self._thread.inner_calls.pop()
             thread.inside_op = was_inside
-        self._recorder.quietly(_decide_verification, call, result, inner)
+        self._recorder.run_guarded(_decide_verification, call, result, inner)
         return result
 
     def _call_overrides(
@@ -137,7 +137,7 @@ def _overriding_classes(tensors: Iterable[torch.Tensor]) -> list[Any]:
     return sorted(classes, key=lambda kind: any(kind in other.__mro__[1:] for other in classes))
 
 
-def _decide_verification(call: Call, result: Any, inner: list[Call]) -> None:
+def _decide_verification(call: OpCall, result: Any, inner: list[OpCall]) -> None:
     """Drop the call itself if only its inner ops can be verified, and they account for its results."""
     results = arguments.tensors_in(result, "out")
     given = call.tensors.values()
@@ -151,7 +151,7 @@ def _decide_verification(call: Call, result: Any, inner: list[Call]) -> None:
         call.watched = False
 
 
-def _loses_precision(call: Call) -> bool:
+def _loses_precision(call: OpCall) -> bool:
     """Whether the op turns floats into integers or into coarser floats."""
     if _QUANTIZES.search(call.function.name):
         return True
@@ -168,7 +168,7 @@ def _memories(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {subclasses.memory_of(part) for part in parts if part.numel()}
 
 
-def _accounts_for(call: Call, results: Mapping[str, torch.Tensor], inner: list[Call]) -> bool:
+def _accounts_for(call: OpCall, results: Mapping[str, torch.Tensor], inner: list[OpCall]) -> bool:
     """Whether the inner ops have made every result that is no view of an argument, and every write."""
     made = _memories(tensor for other in inner for tensor in other.results.values())
     if _memories(results.values()) - made - _memories(call.tensors.values()):

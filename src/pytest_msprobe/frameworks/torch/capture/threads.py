@@ -20,9 +20,9 @@ from typing import Any
 
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch.capture import modes
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.router import Router
-from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+from pytest_msprobe.frameworks.torch.unwatched import UnwatchedThread
 from pytest_msprobe.trace.source import is_library
 
 Work = Callable[..., Any]
@@ -33,10 +33,10 @@ _POOL_MAPS = ("map", "map_async", "imap", "imap_unordered", "starmap", "starmap_
 _SERVICE_PACKAGES = ("concurrent", "multiprocessing", "torch")
 
 
-class Threads:
+class ThreadLanes:
     """Patches threads, pools and queues so that each piece of work is recorded in a lane of its own."""
 
-    def __init__(self, recorder: Recorder, router: Router) -> None:
+    def __init__(self, recorder: OpRecorder, router: Router) -> None:
         self._recorder = recorder
         self._router = router
         self._state = recorder.thread
@@ -89,7 +89,7 @@ class Threads:
         """Name the lane of a thread that is about to start, or return None if it gets none."""
         module_name = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
         package = module_name.partition(".")[0]
-        if isinstance(thread, AsideThread) or package == "concurrent":
+        if isinstance(thread, UnwatchedThread) or package == "concurrent":
             return None
         if not thread.daemon:
             return self._new_lane("task")

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 from pytest_msprobe.frameworks import mspti
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch import npu, private
-from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpCall, OpRecorder
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.trace.stopwatch import Activity, Stopwatch
 
@@ -35,39 +35,39 @@ _PROFILER_STARTS = (
 _OTHER_PROFILER_NOTE = "the test has a profiler of its own, and while that runs, times are the host's alone"
 
 
-class TimedRecorder(Recorder):
+class TimedRecorder(OpRecorder):
     """A recorder that also measures how long each op takes.
 
-    All our work passes through ``quietly``, so the time between two calls of it is the model's.
+    All our work passes through ``run_guarded``, so the time between two calls of it is the model's.
     """
 
     stopwatch: Stopwatch
     pending: Collection[Any] = ()  # the calls whose backward is running
 
-    def quietly(self, work: Callable[..., T], *args: Any) -> T | None:
+    def run_guarded(self, work: Callable[..., T], *args: Any) -> T | None:
         if not self.active or self.stopwatch.busy:
-            return super().quietly(work, *args)
+            return super().run_guarded(work, *args)
         with self.stopwatch:
-            return super().quietly(self._charge_then_run, work, args)
+            return super().run_guarded(self._charge_then_run, work, args)
 
     def _charge_then_run(self, work: Callable[..., T], args: Sequence[Any]) -> T:
         """Charge the time since our last work to the op that was running, then do this work."""
         thread = self.thread
-        if thread.running is not None:
-            self.stopwatch.charge(thread.running, whole=thread.running_is_custom)
+        if thread.timed_op is not None:
+            self.stopwatch.charge(thread.timed_op, whole=thread.timed_op_is_custom)
             if not thread.inside_op:
-                thread.running = None
+                thread.timed_op = None
         elif not self.pending:
             self.stopwatch.forget()
         elif private.graph_task() >= 0:
             self.stopwatch.hold(list(self.pending)[-1].op)
         return work(*args)
 
-    def begin(self, *args: Any, **kwargs: Any) -> Call:
+    def begin(self, *args: Any, **kwargs: Any) -> OpCall:
         call = super().begin(*args, **kwargs)
         if call.watched and self.options.phase in (None, call.op.phase):
-            self.thread.running = call.op
-            self.thread.running_is_custom = not call.function.native
+            self.thread.timed_op = call.op
+            self.thread.timed_op_is_custom = not call.function.native
         return call
 
     def emit(self, op: Op, *args: Any, **kwargs: Any) -> int:

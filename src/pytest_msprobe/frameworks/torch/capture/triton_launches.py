@@ -21,13 +21,13 @@ from pytest_msprobe.frameworks.torch import catalog
 from pytest_msprobe.frameworks.torch.capture import arguments, uninitialised
 from pytest_msprobe.frameworks.torch.capture.triton_stores import stored_parameters
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
-from pytest_msprobe.judge.call.replay import NotRedone, Opaque
+from pytest_msprobe.judge.call.replay import CannotReplay, Opaque
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.trace.op_names import TRITON
 
 if TYPE_CHECKING:
-    from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+    from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
     from pytest_msprobe.frameworks.torch.capture.router import Router
 
 # Each of these classes wraps the next, and a launch is recorded at the outermost. So an autotuner's trial
@@ -61,7 +61,7 @@ def _source_of(kernel: Any) -> Callable[..., Any]:
 
 
 @dataclass
-class Launch:
+class TritonLaunch:
     """One launch of a Triton kernel, which takes the function's place in a snapshot.
 
     It is never rerun, since its sizes, strides and grid fit only the tensors that it had.
@@ -76,7 +76,7 @@ class Launch:
     tuning: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotRedone("a Triton kernel is never launched again")
+        raise CannotReplay("a Triton kernel is never launched again")
 
     def note_bare_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Remember the grid and the added arguments with which the innermost kernel is launched."""
@@ -99,7 +99,7 @@ class Launch:
         while not inspect.isfunction(kernel.fn):
             kernel = kernel.fn
             inner = f"{inner}.fn"
-        name, imports, search_path = spelling.imported(kernel.fn, root)
+        name, imports, search_path = spelling.function_source(kernel.fn, root)
         if getattr(sys.modules[kernel.fn.__module__], kernel.fn.__qualname__, None) is not self.kernel:
             raise NoRepro("the kernel is not known by its own name in its module")
         called = f"{name}{inner}[{self.grid}]"
@@ -113,7 +113,7 @@ def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> C
     """Return the function that reruns an op which hands out addresses. Raises Opaque without a reference."""
     if reference is None:
         raise Opaque(NEEDS_REFERENCE)
-    if not isinstance(snapshot.func, Launch):
+    if not isinstance(snapshot.func, TritonLaunch):
         return reference
     return functools.partial(_call_reference, reference, snapshot.func.positional, snapshot.written)
 
@@ -150,7 +150,7 @@ def _unwrapped(_: str, leaf: Any) -> Any:
     return name_of(leaf) if is_kernel(leaf) else str(getattr(leaf, "name", type(leaf).__name__))
 
 
-def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog.Function:
+def _describe(recorder: OpRecorder, kernel: Any, named: dict[str, Any]) -> catalog.OpDescription:
     """Describe a launch as a function that writes what its source stores to, and any uninitialised memory.
 
     Its other tensors are hashed to find further writes. Where nothing is hashed, all but the parameters count
@@ -163,13 +163,13 @@ def _describe(recorder: Recorder, kernel: Any, named: dict[str, Any]) -> catalog
         unhashed = not values.hashes and not isinstance(tensor, torch.nn.Parameter)
         if unhashed or uninitialised.is_blank(values.locate(tensor)):
             written.add(slot.partition(".")[0])
-    function = catalog.custom(name)
+    function = catalog.describe_custom(name)
     return dataclasses.replace(
-        function, kernel=f"{TRITON}{name}", random=False, raw=True, writes=frozenset(written)
+        function, kernel=f"{TRITON}{name}", random=False, takes_addresses=True, writes=frozenset(written)
     )
 
 
-def _wrap_run(recorder: Recorder, router: Router, run: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_run(recorder: OpRecorder, router: Router, run: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the ``run`` method of a Triton launcher, so that it records."""
 
     @functools.wraps(run)
@@ -191,11 +191,11 @@ def _wrap_run(recorder: Recorder, router: Router, run: Callable[..., Any]) -> Ca
         # The grid, num_warps and the like are no parameters of the kernel.
         given = {key: given[key] for key in kernel.arg_names if key in given}
         named = nests.rebuild(given, "", _unwrapped)
-        function = recorder.quietly(_describe, recorder, kernel, named)
+        function = recorder.run_guarded(_describe, recorder, kernel, named)
         if function is None:
             return run(kernel, *args, **kwargs)
         wrapped = any(_unwrapped("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))
-        this_launch = Launch(kernel, positional, set(given), wrapped)
+        this_launch = TritonLaunch(kernel, positional, set(given), wrapped)
         recorder.thread.launch = this_launch
         try:  # the nested call is inside the op, and so takes the branch above
             return router.record(
@@ -208,7 +208,7 @@ def _wrap_run(recorder: Recorder, router: Router, run: Callable[..., Any]) -> Ca
 
 
 @contextmanager
-def recording_launches(recorder: Recorder, router: Router) -> Iterator[None]:
+def recording_launches(recorder: OpRecorder, router: Router) -> Iterator[None]:
     """Patch Triton's launchers for the length of the block, now or when Triton is imported."""
     with ExitStack() as stack:
 

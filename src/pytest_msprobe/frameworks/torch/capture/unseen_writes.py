@@ -32,7 +32,7 @@ from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.records import Op, Scope
 
 if TYPE_CHECKING:
-    from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+    from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 
 # The methods that hand out a tensor's address, and all those that expose its memory, by their op names.
 POINTERS = frozenset(("data_ptr", "const_data_ptr", "untyped_storage", "storage"))
@@ -66,7 +66,7 @@ def is_called_by_torch() -> bool:
 class UnseenWrites:
     """Follows memory that is uninitialised or whose address was taken, and records its changes as ops."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: OpRecorder) -> None:
         self._recorder = recorder
         self._builder = recorder.builder
         self._values = recorder.values
@@ -77,7 +77,7 @@ class UnseenWrites:
         # The storages to look at when the step ends, as an ordered set.
         self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, None] = weakref.WeakKeyDictionary()
 
-    def allocated(self, tensor: torch.Tensor, location: str) -> None:
+    def note_allocated(self, tensor: torch.Tensor, location: str) -> None:
         """Fill the result of ``empty`` with the marker, so that an unseen write to it can be found."""
         if not self.enabled or not uninitialised.can_be_marked(tensor):
             return
@@ -93,13 +93,13 @@ class UnseenWrites:
         memory.write_hints = WriteHints(candidate, marker)
         self._follow(tensor, call, hold=True)
 
-    def exposed(self, tensor: torch.Tensor, how: str) -> None:
+    def note_exposed(self, tensor: torch.Tensor, how: str) -> None:
         """Begin to follow a tensor whose address or NumPy array the block takes, by the method ``how``."""
         if not self.enabled or not self._builder.selection.in_step:
             return
         if not host.is_ordinary(tensor) or tensor.is_meta or not tensor.numel():
             return
-        is_new = self.claim(tensor)
+        is_new = self.treat_as_initialised(tensor)
         reading = self._values.look_up(tensor)
         call = self._open_call(-1 if is_new else reading.value)
         call.newest = max(call.newest, reading.value)
@@ -116,14 +116,14 @@ class UnseenWrites:
             memory.write_hints = WriteHints()
         hints = memory.write_hints
         hints.exposed = True
-        memory.doubtful = True
+        memory.may_change_unseen = True
         candidate = WriteCandidate(WeakView.of(reading.tensor), call, location, digest, memory.epoch)
         call.candidates.append(candidate)
         hints.addressed[reading.form.key] = candidate
         if len(hints.addressed) > _MAX_REMEMBERED:
             del hints.addressed[next(iter(hints.addressed))]
 
-    def claim(self, tensor: torch.Tensor) -> bool:
+    def treat_as_initialised(self, tensor: torch.Tensor) -> bool:
         """Treat marked memory as initialised, because code that no mode sees is about to be given it.
 
         From now on it is compared, markers and all. Returns whether the tensor has elements that nothing has
@@ -204,7 +204,7 @@ class UnseenWrites:
             memory.blank = False
             memory.written = None
             hints.allocation = None
-            memory.doubtful = True
+            memory.may_change_unseen = True
             self._record_call(candidate, tensor)
 
     def _check_addressed(self, hints: WriteHints) -> None:
@@ -284,7 +284,7 @@ class UnseenWrites:
             return
         op = Op(full_name, name, scope, location=location, partial=partial)
         op.inputs = {str(number): value for number, value in enumerate(dict.fromkeys(inputs))}
-        readings = {slot: values.overwrite(tensor) for slot, tensor in written.items()}
+        readings = {slot: values.add_overwritten(tensor) for slot, tensor in written.items()}
         op.outputs = {slot: reading.value for slot, reading in readings.items()}
         op.device = next(iter(written.values())).device.type
         if scope.call < 0 and (outer := self._recorder.thread.outer) is not None:

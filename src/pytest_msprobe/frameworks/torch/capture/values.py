@@ -40,7 +40,7 @@ class ValueTable(StorageTable):
         # delivered them.
         self.on_unexplained_value: Callable[[torch.Tensor, Reading], Reading | None] | None = None
         # Called when the checked block first uses a tensor that it did not make.
-        self.on_outsider: Callable[[torch.Tensor, Reading], None] | None = None
+        self.on_external_tensor: Callable[[torch.Tensor, Reading], None] | None = None
         self.unseen: UnseenWrites | None = None
         # Unless every op is seen, torch's own code may write unseen: DDP's or FSDP's, or a backward pass that
         # is left out.
@@ -78,23 +78,25 @@ class ValueTable(StorageTable):
             self.on_device.launch(reading.value, reading.tensor, form)
         return _bind(reading)
 
-    def look_up(self, tensor: torch.Tensor, *, trusting: bool = False, again: bool = False) -> Reading:
+    def look_up(
+        self, tensor: torch.Tensor, *, trusting: bool = False, verified_later: bool = False
+    ) -> Reading:
         """Return a reading with the value of a tensor that is being used, adding a value if it is new.
 
-        ``trusting`` skips the full hash if no write has been seen. ``again`` promises a call of
+        ``trusting`` skips the full hash if no write has been seen. ``verified_later`` promises
         ``is_unchanged`` after the op, which hashes every byte, so that a sample will do for now.
         """
         reading = self.locate(tensor)
         memory = reading.memory
         if memory.write_hints is not None and self.unseen is not None:
-            self.unseen.check(reading, thorough=again)
+            self.unseen.check(reading, thorough=verified_later)
         last_seen = memory.views.get(reading.form.key)
         if last_seen is not None:
             if trusting and last_seen.epoch == memory.epoch and self._can_trust(reading, last_seen):
                 reading.value = last_seen.value
                 reading.digest = last_seen.digest
                 return reading
-            if again and last_seen.sample and self._recognise_by_sample(reading):
+            if verified_later and last_seen.sample and self._recognise_by_sample(reading):
                 return reading
         if self._recognise(reading) or self._record_unseen_write(reading):
             return reading
@@ -106,7 +108,7 @@ class ValueTable(StorageTable):
         """Add a value for contents that no op has returned, with the best origin that is known for them."""
         memory = reading.memory
         if last_seen is not None and last_seen.epoch == memory.epoch:
-            memory.doubtful = True
+            memory.may_change_unseen = True
         if self.on_unexplained_value and (delivered := self.on_unexplained_value(tensor, reading)):
             return delivered
         named = self.names.get(id(tensor)) or self.names.get(id(reading.tensor))
@@ -143,7 +145,7 @@ class ValueTable(StorageTable):
         exposed = memory.write_hints is not None and memory.write_hints.exposed
         if not exposed and not (memory.made_inside and self._sees_every_op):
             return False
-        memory.doubtful = True
+        memory.may_change_unseen = True
         self.unseen.record_without_hint(reading, last_seen.value)
         return self._recognise(reading)
 
@@ -159,7 +161,7 @@ class ValueTable(StorageTable):
         if memory is self._no_storage or memory.unwatched or id(tensor) in self.names:
             return self.look_up(tensor)
         if last_seen is not None and last_seen.epoch == memory.epoch:
-            memory.doubtful = True
+            memory.may_change_unseen = True
             return self._add(reading, "python", parents=(last_seen.value,))
         if not memory.views and (memory.made_inside or not reading.tensor.untyped_storage().resizable()):
             return self._add(reading, "python")
@@ -201,8 +203,10 @@ class ValueTable(StorageTable):
     def _note_if_external(self, tensor: torch.Tensor, reading: Reading) -> None:
         """Report a tensor that the checked block uses but did not make."""
         memory = reading.memory
-        if self.on_outsider and not (memory.made_inside or memory.unwatched or memory is self._no_storage):
-            self.on_outsider(tensor, reading)
+        if self.on_external_tensor and not (
+            memory.made_inside or memory.unwatched or memory is self._no_storage
+        ):
+            self.on_external_tensor(tensor, reading)
 
     def note_alias(self, tensor: torch.Tensor) -> None:
         """Note that the block takes the tensor's ``data`` or NumPy array, and may write through that."""
@@ -217,7 +221,7 @@ class ValueTable(StorageTable):
         if host.is_ordinary(tensor) and tensor.untyped_storage().resizable():
             self.locate(tensor).memory.made_inside = True
 
-    def produce(
+    def add_result(
         self, tensor: torch.Tensor, *, view_of: Reading | None = None, blank: bool = False
     ) -> Reading:
         """Return a reading with the value of an op's result.
@@ -261,7 +265,7 @@ class ValueTable(StorageTable):
                 self.on_device.share(reading.value, base.value)
         _bind(reading)
 
-    def overwrite(self, tensor: torch.Tensor, *, index: Any = ..., scattered: bool = False) -> Reading:
+    def add_overwritten(self, tensor: torch.Tensor, *, index: Any = ..., scattered: bool = False) -> Reading:
         """Return a reading with the new value of a tensor that an op has written at ``index``.
 
         ``scattered`` says that the op wrote only some elements, and it is not known which.
@@ -298,14 +302,14 @@ class ValueTable(StorageTable):
         self._hash(reading)
         return self._add(reading, "op", name)
 
-    def grow(self, tensor: torch.Tensor) -> None:
+    def note_grown(self, tensor: torch.Tensor) -> None:
         """Note that ``resize_`` has enlarged the tensor, which leaves the new elements uninitialised."""
         memory = self.locate(tensor).memory
         memory.blank = memory is not self._no_storage
         memory.written = None
         memory.write_hints = None
 
-    def gather(self, tensor: torch.Tensor, parts: list[int], *, complete: bool) -> Reading:
+    def add_gradient(self, tensor: torch.Tensor, parts: list[int], *, complete: bool) -> Reading:
         """Return a reading with the value of a gradient that autograd has summed from the values ``parts``.
 
         ``complete`` is false if a filter may have left out some of the parts.

@@ -17,7 +17,7 @@ from pytest_msprobe.frameworks.torch import private
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 
 
-def switches(notice: Callable[[FrameType, bool], None]) -> AbstractContextManager[None]:
+def watch_dynamo_switches(notice: Callable[[FrameType, bool], None]) -> AbstractContextManager[None]:
     """Return a patch that calls ``notice`` whenever a wrapper turns Dynamo on or off.
 
     ``notice`` gets the wrapper's frame, and True for on. torch.compile's wrapper turns it on, and the wrapper

@@ -177,7 +177,7 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
 
     private.probe(f"{_EVAL_FRAME}:skip_code")(CompiledCall.__call__.__code__)
     with (
-        entry.switches(replace_function),
+        entry.watch_dynamo_switches(replace_function),
         patched(context, "__call__", wrap_unpatched),
         patched(module, "_initialize", initialize_unpatched),
     ):

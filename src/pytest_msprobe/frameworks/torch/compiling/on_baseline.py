@@ -19,7 +19,7 @@ from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
 from pytest_msprobe.frameworks.torch.capture.unseen_writes import is_called_by_torch
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay import kernel_survey
-from pytest_msprobe.frameworks.torch.replay.execute import NARROW, without_narrow_dtypes
+from pytest_msprobe.frameworks.torch.replay.execute import NARROW_FLOATS, call_with_float64_dtypes
 
 References = Mapping[str, Callable[..., Any]]
 
@@ -85,9 +85,13 @@ def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if func is torch.ops.aten.view.dtype:
         raise NotImplementedError("it reads the bits of a tensor")
 
-    run = partial(kernel_survey.refusing_addresses, func) if kernel_survey.is_python_op(func) else func
-    result = without_narrow_dtypes(run, args, kwargs)
-    if isinstance(func, private.OpOverload) and isinstance(result, torch.Tensor) and result.dtype in NARROW:
+    run = partial(kernel_survey.run_refusing_addresses, func) if kernel_survey.is_python_op(func) else func
+    result = call_with_float64_dtypes(run, args, kwargs)
+    if (
+        isinstance(func, private.OpOverload)
+        and isinstance(result, torch.Tensor)
+        and result.dtype in NARROW_FLOATS
+    ):
         is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)
         return result.double() if is_new else result
     return result

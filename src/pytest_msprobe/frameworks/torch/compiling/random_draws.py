@@ -12,7 +12,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import catalog, environment
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.replay import dropout
-from pytest_msprobe.frameworks.torch.unwatched import aside
+from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
 
 
 @dataclass
@@ -48,9 +48,9 @@ def trial_run(region: Region) -> RandomUse:
 
     def run() -> None:
         before = environment.generator_states()
-        with suppress(Exception), region.in_its_modes(), _DropoutDetector(found):
+        with suppress(Exception), region.with_grad_and_autocast(), _DropoutDetector(found):
             region(**region.copied_inputs())
         found.draws = not all(map(torch.equal, before, environment.generator_states()))
 
-    aside(run)
+    run_unwatched(run)
     return found

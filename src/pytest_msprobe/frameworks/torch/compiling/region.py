@@ -38,8 +38,8 @@ from pytest_msprobe.frameworks.torch.compiling.intercept import (
 )
 from pytest_msprobe.frameworks.torch.compiling.on_baseline import References, on_baseline
 from pytest_msprobe.frameworks.torch.compiling.state import Items, ReachableState
-from pytest_msprobe.frameworks.torch.replay.execute import NARROW
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.frameworks.torch.replay.execute import NARROW_FLOATS
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.trace.slots import written_slot
 
 Tensors = dict[str, torch.Tensor]
@@ -181,9 +181,9 @@ class Region:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensors:
         """Run the eager form on these inputs. It writes to them as the code does, and to nothing else."""
         if self.is_lazy:
-            raise NotRedone("it initialises a lazy module")
+            raise CannotReplay("it initialises a lazy module")
         if self.drew and self.has_own_generator:
-            raise NotRedone(OTHER_DRAWS)
+            raise CannotReplay(OTHER_DRAWS)
         named = dict(zip((key for key in self.inputs if key.isdigit()), args, strict=False)) | kwargs
         run = _EagerRun(self, named)
         differentiable = [named[slot] for slot in run.differentiable]
@@ -196,14 +196,14 @@ class Region:
         return outputs
 
     @contextmanager
-    def as_it_was(self, tensors: Tensors) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
+    def as_before_the_call(self, tensors: Tensors) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
         """Restore the state from before the call, with these tensors. Yields the function and arguments."""
         stand_ins = {id(self.tensors[slot]): tensor for slot, tensor in tensors.items()}
         with self.in_state(self.state.contents(stand_ins)):
             yield self._code["function"], *nests.split(self._arguments)
 
     @contextmanager
-    def in_its_modes(self) -> Iterator[None]:
+    def with_grad_and_autocast(self) -> Iterator[None]:
         """Turn gradients and autocast on or off as they were for the call."""
         autocast = torch.autocast(self.device, self._autocast) if self._autocast else nullcontext()
         with torch.set_grad_enabled(self.grad_enabled), autocast:
@@ -236,12 +236,12 @@ class Region:
     ) -> tuple[Tensors, list[Items]]:
         """Run the eager form on these tensors inside ``around``. Returns its outputs and final state."""
         leaves = {slot: tensors[slot] for slot in self.leaves}
-        with self.as_it_was(tensors) as (function, _, _), torch.compiler.set_stance("force_eager"):
+        with self.as_before_the_call(tensors) as (function, _, _), torch.compiler.set_stance("force_eager"):
             args, kwargs = nests.split(self._arguments | dict(scalars))
             with self._collecting_gradients(leaves) as gradients, around:
                 result = function(*args, **kwargs)
             if self.drew and not all(map(torch.equal, environment.generator_states(), self._torch_rng_after)):
-                raise NotRedone(OTHER_DRAWS)
+                raise CannotReplay(OTHER_DRAWS)
             self.was_rerun = True
             return self._outputs(result, tensors, gradients), self.state.current()
 
@@ -359,7 +359,7 @@ def _as_tensor(value: Any, inputs: Tensors) -> torch.Tensor:
     A Python float gets the dtype of the coarsest input, since it may have been read from that.
     """
     tensor = host.to_torch(np.array(value))
-    dtypes = [given.dtype for given in inputs.values() if given.dtype in (*NARROW, torch.float64)]
+    dtypes = [given.dtype for given in inputs.values() if given.dtype in (*NARROW_FLOATS, torch.float64)]
     if isinstance(value, float) and dtypes:
         return tensor.to(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps))
     return tensor

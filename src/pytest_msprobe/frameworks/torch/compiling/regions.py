@@ -15,7 +15,7 @@ from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import catalog
 from pytest_msprobe.frameworks.torch.capture import interpose
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.router import Router
 from pytest_msprobe.frameworks.torch.compiling import intercept, random_draws
 from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall
@@ -32,7 +32,7 @@ _TRACERS = ("torch._higher_order_ops", "torch.nn.attention")
 _EARLIER_CALLS = 8  # the plain arguments of this many earlier calls are kept, to explain a fault
 
 
-class Regions:
+class RegionRecorder:
     """Records each call of compiled code as one op, or runs it eagerly where the check needs that.
 
     ``unverified`` keeps one call of each function that could not be compared with its eager form as it ran,
@@ -40,7 +40,7 @@ class Regions:
     """
 
     def __init__(
-        self, recorder: Recorder, router: Router, modules: ModuleTree, custom: Sequence[CustomOp]
+        self, recorder: OpRecorder, router: Router, modules: ModuleTree, custom: Sequence[CustomOp]
     ) -> None:
         self._recorder = recorder
         self._router = router
@@ -56,7 +56,9 @@ class Regions:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Intercept the calls of compiled code within the block."""
-        intercept.never_trace(Recorder.quietly.__code__)  # a backward pass in compiled code calls our hooks
+        intercept.never_trace(
+            OpRecorder.run_guarded.__code__
+        )  # a backward pass in compiled code calls our hooks
         with intercept.intercepting(self._on_call):
             yield
 
@@ -70,10 +72,10 @@ class Regions:
         if not router.is_listening() or not router.is_watching():
             return call.run()
         with lifted():
-            region = recorder.quietly(Region, call, self._custom)
+            region = recorder.run_guarded(Region, call, self._custom)
         if region is None:
             return call.run()
-        if recorder.quietly(self._must_run_eagerly, region):
+        if recorder.run_guarded(self._must_run_eagerly, region):
             return call.run_eagerly()
         if (module := call.module) is None:
             return self._record(call, region)
@@ -98,11 +100,11 @@ class Regions:
             results.append((result, outputs))
             return outputs
 
-        before = recorder.quietly(self._updates.before, region)
-        self._router.record(region, catalog.custom(COMPILED), run, (), region.inputs)
+        before = recorder.run_guarded(self._updates.before, region)
+        self._router.record(region, catalog.describe_custom(COMPILED), run, (), region.inputs)
         result, outputs = results.pop()
         gradients = region.gradients(outputs)
-        recorder.quietly(self._after_call, region, gradients)
+        recorder.run_guarded(self._after_call, region, gradients)
         if before:
             self._updates.announce(before, {id(region.leaves[s]): grad for s, grad in gradients.items()})
         return result

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.trace.source import is_library
 
 Items = list[tuple[Any, Any]]
@@ -146,7 +146,7 @@ class _RefusingIterator:
         return self
 
     def __next__(self) -> Any:
-        raise NotRedone("it takes from an iterator, which cannot be turned back")
+        raise CannotReplay("it takes from an iterator, which cannot be turned back")
 
 
 class _DiscardingFile(io.StringIO):
@@ -156,7 +156,7 @@ class _DiscardingFile(io.StringIO):
         return len(data)
 
     def read(self, *_: Any) -> str:
-        raise NotRedone("it reads from a file, which cannot be turned back")
+        raise CannotReplay("it reads from a file, which cannot be turned back")
 
     readline = read  # type: ignore[assignment]
 

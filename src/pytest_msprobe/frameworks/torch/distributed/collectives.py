@@ -17,12 +17,12 @@ from msgspec import structs
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.capture.leaf_gradients import Leaves
+from pytest_msprobe.frameworks.torch.capture.leaf_gradients import LeafGradients
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpCall, OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Memory, Reading
-from pytest_msprobe.frameworks.torch.capture.recorder import Call, Recorder
 from pytest_msprobe.frameworks.torch.distributed import callers
-from pytest_msprobe.frameworks.torch.distributed.network import Launch
+from pytest_msprobe.frameworks.torch.distributed.network import CollectiveLaunch
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Collective, Op, Scope
 from pytest_msprobe.trace.slots import written_slot
@@ -33,7 +33,7 @@ _REDUCING = ("all_reduce", "reduce_scatter")
 class _Pending(NamedTuple):
     """A collective that has been launched, and whose result has not been read yet."""
 
-    launch: Launch
+    launch: CollectiveLaunch
     op: Op
     destinations: list[Reading]
 
@@ -46,10 +46,10 @@ class _Reduction(NamedTuple):
     dtype: str  # in which they are sent; a communication hook may have compressed them
 
 
-class Collectives:
+class CollectiveRecorder:
     """Listens to this rank's collectives, and records each as an op or as a part of one."""
 
-    def __init__(self, recorder: Recorder, modules: ModuleTree, leaves: Leaves) -> None:
+    def __init__(self, recorder: OpRecorder, modules: ModuleTree, leaves: LeafGradients) -> None:
         self._recorder = recorder
         self._modules = modules
         self._leaves = leaves
@@ -60,15 +60,15 @@ class Collectives:
         self._latest_groups: dict[str, tuple[int, ...]] = {}
         self._reduction: _Reduction | None = None  # of the current backward pass
         self._counts: Counter[str] = Counter()  # the collectives launched on each channel
-        self._functional: tuple[Launch, Collective] | None = None  # launched by the running op
+        self._functional: tuple[CollectiveLaunch, Collective] | None = None  # launched by the running op
         self._values.on_unexplained_value = self._record_if_delivered
         self._builder.communicates |= modules.parallel
 
-    def on_launch(self, launch: Launch) -> Callable[[], object] | None:
+    def on_launch(self, launch: CollectiveLaunch) -> Callable[[], object] | None:
         """Take note of a collective that is about to start. Returns what to call once it has."""
-        return self._recorder.quietly(self._begin, launch)
+        return self._recorder.run_guarded(self._begin, launch)
 
-    def _begin(self, launch: Launch) -> Callable[[], object] | None:
+    def _begin(self, launch: CollectiveLaunch) -> Callable[[], object] | None:
         """Number the collective, and decide whose it is: the model's, a running op's, or DDP's or FSDP's."""
         recorder = self._recorder
         builder = self._builder
@@ -103,14 +103,16 @@ class Collectives:
         self._note_library_collective(launch, caller)
         return None
 
-    def _note_library_collective(self, launch: Launch, caller: callers.Caller) -> None:
+    def _note_library_collective(self, launch: CollectiveLaunch, caller: callers.Caller) -> None:
         """Remember a collective that is no op, so that the tensors which it delivers can be recorded."""
         self._latest_groups[launch.name] = launch.group
         if launch.name in _REDUCING and private.graph_task() >= 0 and caller != "subclass":
-            dtype = host.name_of(next(iter(launch.reads.values())).dtype)
+            dtype = host.name_of_dtype(next(iter(launch.reads.values())).dtype)
             self._reduction = self._reduction or _Reduction(launch.name, launch.group, dtype)
 
-    def _begin_op(self, launch: Launch, collective: Collective, *, waits: bool) -> Callable[[], object]:
+    def _begin_op(
+        self, launch: CollectiveLaunch, collective: Collective, *, waits: bool
+    ) -> Callable[[], object]:
         """Begin the op for a collective that the model calls. ``waits`` is false for ``async_op=True``."""
         recorder = self._recorder
         scope = self._recorder.scope()
@@ -122,12 +124,12 @@ class Collectives:
             return lambda: None
         op = Op(name, launch.name, scope, location=recorder.locator.here(), arguments=launch.arguments)
         op.collective = collective
-        recorder.thread.running = op
+        recorder.thread.timed_op = op
         op.device = next(iter((launch.reads | launch.writes).values()), torch.empty(0)).device.type
         op.inputs = {slot: self._values.look_up(tensor).value for slot, tensor in launch.reads.items()}
         return partial(self._after_launch, launch, op, waits)
 
-    def end_functional(self, call: Call, result: object) -> bool:
+    def end_functional(self, call: OpCall, result: object) -> bool:
         """If the call launched a functional collective, record it as one, and return True.
 
         Such a call returns at once, with a tensor that is filled later.
@@ -144,13 +146,13 @@ class Collectives:
         self._expect_result(launch, op, waits=False)
         return True
 
-    def _after_launch(self, launch: Launch, op: Op, waits: bool) -> None:
+    def _after_launch(self, launch: CollectiveLaunch, op: Op, waits: bool) -> None:
         """Wait for a blocking collective that has just started, and arrange for its result to be read."""
         if waits and launch.name != "send":
             launch.wait()  # outside the recorder's lock, which other threads may need
-        self._recorder.quietly(self._expect_result, launch, op, waits)
+        self._recorder.run_guarded(self._expect_result, launch, op, waits)
 
-    def _expect_result(self, launch: Launch, op: Op, waits: bool) -> None:
+    def _expect_result(self, launch: CollectiveLaunch, op: Op, waits: bool) -> None:
         """Read the collective's result now if it ``waits``, or else when that is first used."""
         readings = [self._values.locate(tensor) for tensor in launch.writes.values()]
         assert op.collective is not None
@@ -183,7 +185,7 @@ class Collectives:
         for reading in readings:
             reading.memory.pending_collective = None
         outputs = {
-            written_slot(slot): self._values.overwrite(tensor) for slot, tensor in launch.writes.items()
+            written_slot(slot): self._values.add_overwritten(tensor) for slot, tensor in launch.writes.items()
         }
         for reading in readings:  # others may be filling other parts of the same buffer
             if self._pending_writers(reading.memory):

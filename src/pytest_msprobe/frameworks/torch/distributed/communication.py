@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+from pytest_msprobe.frameworks.torch.unwatched import UnwatchedThread
 
 # Some kernels call HCCL or NCCL themselves, where no listener sees them. Only their names and schemas tell.
 _COLLECTIVE_NAME = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|moe_distribute|^symm_mem::")
@@ -41,5 +41,5 @@ def is_listened_to() -> bool:
 
 def refuse_in_rerun(name: str) -> None:
     """Raise if an op launches a collective while it is being rerun, since no other rank would join it."""
-    if isinstance(threading.current_thread(), AsideThread):
+    if isinstance(threading.current_thread(), UnwatchedThread):
         raise RuntimeError(f"An op that is run again on one rank cannot call {name}.")

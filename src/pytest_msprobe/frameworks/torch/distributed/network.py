@@ -53,7 +53,7 @@ _UNUSED_TAG = 2**31 - 7  # no rank ever sends a message with this tag
 
 
 @dataclass
-class Launch:
+class CollectiveLaunch:
     """One collective or point-to-point message, described just before it starts."""
 
     name: str
@@ -80,10 +80,10 @@ class Launch:
 
 
 # A listener is called before a collective starts. What it returns, if anything, is called just after.
-Listener = Callable[[Launch], Callable[[], object] | None]
+Listener = Callable[[CollectiveLaunch], Callable[[], object] | None]
 
 
-class Network:
+class TorchNetwork:
     """This rank's link to the others. It implements the ``Network`` protocol for torch.distributed."""
 
     def __init__(self) -> None:
@@ -168,7 +168,7 @@ class Network:
             callback()
         return result
 
-    def _describe(self, operator: str, op: Any, args: tuple[Any, ...]) -> Launch:
+    def _describe(self, operator: str, op: Any, args: tuple[Any, ...]) -> CollectiveLaunch:
         """Describe a call of a c10d operator, and count it on its channel."""
         name, read_position, write_position = _OPERATORS[operator]
         given = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
@@ -193,7 +193,9 @@ class Network:
             else:
                 reads = {}
         literals = {"group": list(ranks), **dict(sorted(settings.items()))}
-        return Launch(name, group=ranks, channel=channel, arguments=literals, reads=reads, writes=writes)
+        return CollectiveLaunch(
+            name, group=ranks, channel=channel, arguments=literals, reads=reads, writes=writes
+        )
 
     def _ranks_of(self, group: Any) -> tuple[int, ...]:
         try:
@@ -233,9 +235,9 @@ def _store_errors() -> Iterator[None]:
         raise ConnectionError(str(error)) from None
 
 
-def connect() -> Network | None:
+def connect() -> TorchNetwork | None:
     """Return the link to the other ranks, or None if there is no process group."""
-    return Network() if dist.is_available() and dist.is_initialized() else None
+    return TorchNetwork() if dist.is_available() and dist.is_initialized() else None
 
 
 @contextmanager

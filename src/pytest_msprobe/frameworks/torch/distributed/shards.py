@@ -13,16 +13,16 @@ import torch
 
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
-from pytest_msprobe.frameworks.torch.capture.recorder import Recorder
+from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.trace.fingerprint import flatten, summarise
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.shards import Piece, Role, total_sketch
 
 
-class Shards:
+class ShardRecorder:
     """Appends to ``pieces`` a fingerprint of this rank's part of each parameter and gradient, by step."""
 
-    def __init__(self, recorder: Recorder, modules: ModuleTree, pieces: list[Piece]) -> None:
+    def __init__(self, recorder: OpRecorder, modules: ModuleTree, pieces: list[Piece]) -> None:
         self._recorder = recorder
         self._modules = modules
         self._pieces = pieces

@@ -17,22 +17,22 @@ from pytest_msprobe.frameworks.torch.capture.arguments import from_literal
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay import dropout, dropout_masks, execute
 from pytest_msprobe.frameworks.torch.replay.correctly_rounded import TIED_TO_DTYPE
-from pytest_msprobe.frameworks.torch.replay.execute import AS_IT_WAS, Overrides
-from pytest_msprobe.frameworks.torch.replay.snapshot import Frozen, Snapshot
+from pytest_msprobe.frameworks.torch.replay.execute import NO_OVERRIDES, Overrides
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies
 from pytest_msprobe.frameworks.torch.replay.without_float64 import reference_of
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.call.replay import CannotReplay
 
 
 def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] | None:
     """Return the function to run in the op's place: the user's reference, or else a built-in one.
 
-    None means that the op itself is run. Raises NotRedone if it takes addresses and has no reference.
+    None means that the op itself is run. Raises CannotReplay if it takes addresses and has no reference.
     """
     function = snapshot.function
     reference = baseline.references.get(function.name)
     if not reference and not function.foreign:
         reference = BUILT_IN.get(function.name)
-    if function.raw:
+    if function.takes_addresses:
         return triton_launches.reference_for(snapshot, reference)
     return reference or reference_of(snapshot)
 
@@ -45,7 +45,7 @@ def overrides_by_precision(
     device = str(baseline)
     is_cpu_attention = "attention" in name and snapshot.device.type == "cpu"
     if draws_random and not is_cpu_attention:
-        yield AS_IT_WAS  # Another dtype would draw other numbers.
+        yield NO_OVERRIDES  # Another dtype would draw other numbers.
         return
     reinterprets = name == "view" and any(isinstance(v, torch.dtype) for v in snapshot.arguments.values())
     # A view computes nothing going forward, but its gradient takes a kernel.
@@ -57,7 +57,7 @@ def overrides_by_precision(
     yield Overrides(device)
 
 
-def with_recorded_dropout_mask(snapshot: Snapshot, storage_copies: Frozen) -> Snapshot:
+def with_recorded_dropout_mask(snapshot: Snapshot, storage_copies: StorageCopies) -> Snapshot:
     """Replace a dropout by a multiplication with the mask that the device drew.
 
     Running the device's dropout on ones shows which elements it keeps. Raises WrongDraws for a forward call
@@ -66,8 +66,8 @@ def with_recorded_dropout_mask(snapshot: Snapshot, storage_copies: Frozen) -> Sn
     forward = structs.replace(snapshot, backward=(), needs_grad=())
     first = next(iter(forward.tensors))
     ones = {first: np.ones(tuple(forward.tensors[first].shape))}
-    outputs = execute.run(forward, execute.laid_out(*storage_copies, ones, AS_IT_WAS), AS_IT_WAS)
-    mask = np.asarray(next(iter(execute.arrays(outputs).values())) != 0)
+    outputs = execute.run(forward, execute.build_tensors(*storage_copies, ones, NO_OVERRIDES), NO_OVERRIDES)
+    mask = np.asarray(next(iter(execute.read_arrays(outputs).values())) != 0)
     if not snapshot.backward:
         dropout_masks.require_plausible(forward, mask)
     masked = dropout.with_mask(snapshot.function.name, mask, bool(snapshot.written))
@@ -98,12 +98,12 @@ def with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
 def with_golden_arguments(snapshot: Snapshot, arguments: Mapping[str, Any], op: str) -> Snapshot:
     """Put some of a golden's arguments into the call, and the golden's op too unless ``op`` is empty.
 
-    An argument whose value is ``...`` is removed. Raises NotRedone.
+    An argument whose value is ``...`` is removed. Raises CannotReplay.
     """
     if op:
         function = _function_named(op)
         if function is None or snapshot.written:
-            raise NotRedone("the golden's op cannot be told from its name")
+            raise CannotReplay("the golden's op cannot be told from its name")
         snapshot = structs.replace(snapshot, func=function, function=catalog.describe(function))
     named = dict(snapshot.arguments)
     for key, value in arguments.items():
@@ -113,7 +113,7 @@ def with_golden_arguments(snapshot: Snapshot, arguments: Mapping[str, Any], op: 
         try:
             named[key] = from_literal(value)
         except Exception:
-            raise NotRedone("an argument of the golden's cannot be restored") from None
+            raise CannotReplay("an argument of the golden's cannot be restored") from None
     return structs.replace(snapshot, arguments=named)
 
 

@@ -12,16 +12,16 @@ import torch
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.replay import execute, source_code, vary
-from pytest_msprobe.frameworks.torch.replay.rerun import Redo
+from pytest_msprobe.frameworks.torch.replay.rerun import Rerunner
 from pytest_msprobe.frameworks.torch.replay.snapshot import (
-    Frozen,
     Snapshot,
-    freeze,
+    StorageCopies,
+    copy_storages,
     on_original_devices,
     view_of,
 )
-from pytest_msprobe.frameworks.torch.unwatched import aside
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.fingerprint import flatten
@@ -36,7 +36,7 @@ class Replay:
     It keeps the call's tensors detached, and copies them only when the call is run again.
     """
 
-    aside = staticmethod(aside)
+    run_unwatched = staticmethod(run_unwatched)
 
     def __init__(self, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
         self._snapshot = snapshot
@@ -45,12 +45,16 @@ class Replay:
     @cached_property
     def snapshot(self) -> Snapshot:
         """The snapshot, with any tensors that were moved to disk back on their own devices."""
-        return aside(lambda: on_original_devices(self._snapshot)) if self._snapshot.homes else self._snapshot
+        return (
+            run_unwatched(lambda: on_original_devices(self._snapshot))
+            if self._snapshot.spilled_from
+            else self._snapshot
+        )
 
     @cached_property
-    def _storage_copies(self) -> Frozen:
+    def _storage_copies(self) -> StorageCopies:
         snapshot = self.snapshot
-        return aside(lambda: freeze(snapshot))
+        return run_unwatched(lambda: copy_storages(snapshot))
 
     def inputs(self) -> Mapping[str, Array]:
         memories, layouts = self._storage_copies
@@ -65,7 +69,9 @@ class Replay:
 
     @cached_property
     def _outputs(self) -> Mapping[str, Array]:
-        return aside(lambda: {slot: _flat_float64(a) for slot, a in execute.arrays(self.results).items()})
+        return run_unwatched(
+            lambda: {slot: _flat_float64(a) for slot, a in execute.read_arrays(self.results).items()}
+        )
 
     @cached_property
     def _reruns_faithfully(self) -> bool:
@@ -79,22 +85,22 @@ class Replay:
         storage_copies = self._storage_copies
 
         def gives_same_bits() -> bool:
-            tensors = execute.laid_out(*storage_copies, {}, execute.AS_IT_WAS)
-            rerun = execute.arrays(execute.run(snapshot, tensors, execute.AS_IT_WAS))
+            tensors = execute.build_tensors(*storage_copies, {}, execute.NO_OVERRIDES)
+            rerun = execute.read_arrays(execute.run(snapshot, tensors, execute.NO_OVERRIDES))
             return all(
                 recorded.shape == rerun[slot].shape and recorded.tobytes() == rerun[slot].tobytes()
-                for slot, recorded in execute.arrays(self.results).items()
+                for slot, recorded in execute.read_arrays(self.results).items()
             )
 
         try:
-            return aside(gives_same_bits)
+            return run_unwatched(gives_same_bits)
         except Exception:
             return False
 
-    def against(self, baseline: Baseline) -> Redo:
+    def against(self, baseline: Baseline) -> Rerunner:
         if not self._reruns_faithfully:
-            raise NotRedone(_SHARDED)
-        return Redo(self.snapshot, self.results, lambda: self._storage_copies, baseline)
+            raise CannotReplay(_SHARDED)
+        return Rerunner(self.snapshot, self.results, lambda: self._storage_copies, baseline)
 
     def sample(self) -> Sample:
         return vary.sample_of(self.snapshot, *self._storage_copies)

@@ -20,7 +20,7 @@ from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
 from pytest_msprobe.frameworks.torch.replay import layouts
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.trace.records import Array
 
 # What these ops compute depends on the dtype, so float64 gives another answer and not a better one.
@@ -48,10 +48,10 @@ StepValues = Callable[[KernelStep], dict[str, Array]]
 def correctly_rounded(step: KernelStep) -> dict[str, Array]:
     """Return a step's float64 values, which are rounded as they are written into its tensors.
 
-    Raises NotRedone if the kernel computes floats and has no float64 form.
+    Raises CannotReplay if the kernel computes floats and has no float64 form.
     """
     if step.exact is None and any(tensor.is_floating_point() for tensor in step.own.values()):
-        raise NotRedone("one of its kernels would have to vouch for itself")
+        raise CannotReplay("one of its kernels would have to vouch for itself")
     return step.exact or {}
 
 

@@ -9,7 +9,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.catalog import OpDescription
 from pytest_msprobe.trace.records import Array
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -25,7 +25,7 @@ def has_rate(name: str) -> bool:
     return "dropout" in name or name in _RATE_ARGUMENT or name in _RECURRENT
 
 
-def is_masking(function: Function) -> bool:
+def is_masking(function: OpDescription) -> bool:
     """Whether the op is a dropout that only zeroes and rescales, which alpha dropout is not."""
     return "dropout" in function.name and "alpha" not in function.name and not function.foreign
 
@@ -43,7 +43,7 @@ def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:
 
 
 @contextmanager
-def switched_off() -> Iterator[None]:
+def dropout_switched_off() -> Iterator[None]:
     """Set every dropout rate to zero within the block, by patching torch's functions.
 
     A torch function mode would do too, but would slow every op down and turn fused paths off.

@@ -19,7 +19,7 @@ from pytest_msprobe.trace.slots import gradient_slot, written_slot
 
 Tensors = dict[str, torch.Tensor]  # by slot
 
-NARROW = (torch.float32, torch.float16, torch.bfloat16)
+NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Overrides:
         return np.dtype(f"c{2 * self.floats.itemsize}" if own.kind == "c" else f"f{self.floats.itemsize}")
 
 
-AS_IT_WAS = Overrides()
+NO_OVERRIDES = Overrides()
 FLOAT64_ON_CPU = Overrides("cpu", torch.float64)
 
 
-def laid_out(
+def build_tensors(
     originals: list[Array], layouts: Mapping[str, Layout], inputs: Mapping[str, Array], overrides: Overrides
 ) -> Tensors:
     """Build fresh tensors with the strides, offsets and aliasing of the call's own.
@@ -131,15 +131,15 @@ def run(snapshot: Snapshot, tensors: Tensors, overrides: Overrides) -> Tensors:
     return {gradient_slot(slot): grad for slot, grad in zip(leaves, grads, strict=True) if grad is not None}
 
 
-def arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+def read_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     """Read tensors as NumPy arrays, leaving out any that cannot be read."""
     return {slot: array for slot, tensor in tensors.items() if (array := host.read(tensor)) is not None}
 
 
-def without_narrow_dtypes(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with_float64_dtypes(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a kernel with float64 in the place of each narrower dtype among its arguments."""
 
     def widened(value: Any) -> Any:
-        return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+        return torch.float64 if isinstance(value, torch.dtype) and value in NARROW_FLOATS else value
 
     return func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})

@@ -16,13 +16,13 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.replay import execute
-from pytest_msprobe.frameworks.torch.replay.snapshot import Frozen, Snapshot
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies
 from pytest_msprobe.trace.fingerprint import digest_bytes
 
 _WRITES_BY_ADDRESS = "it writes memory by other means than torch's ops, and has no reference"
 
 
-class Survey(private.DispatchMode):  # type: ignore[misc]
+class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
     """A dispatch mode that finds out whether torch's own kernels compute all that an op computes.
 
     It notes a digest of each storage after every kernel. A storage that has changed by the next kernel, or by
@@ -38,13 +38,13 @@ class Survey(private.DispatchMode):  # type: ignore[misc]
         self._problem = ""
         self._written_by_address = False  # whether the first problem was a write that no kernel made
 
-    def run(self, snapshot: Snapshot, storage_copies: Frozen) -> str:
+    def run(self, snapshot: Snapshot, storage_copies: StorageCopies) -> str:
         """Run the call. Returns why torch's kernels do not account for it, or "" if they do."""
-        tensors = execute.laid_out(*storage_copies, {}, execute.AS_IT_WAS)
+        tensors = execute.build_tensors(*storage_copies, {}, execute.NO_OVERRIDES)
         self._remember_digests(tensors)
         try:
             with self:
-                results = execute.run(snapshot, tensors, execute.AS_IT_WAS)
+                results = execute.run(snapshot, tensors, execute.NO_OVERRIDES)
         except Exception as error:
             return self._problem or f"it raised {type(error).__name__} when it was run again"
         self._check_digests(results)
@@ -81,7 +81,7 @@ class Survey(private.DispatchMode):  # type: ignore[misc]
                 self._written_by_address = True
 
 
-class _CustomOpSurvey(Survey):
+class _CustomOpSurvey(KernelSurvey):
     """A survey that also enters the kernels of custom ops, which the recorder does not see into.
 
     With ``only_in_python``, only a request for an address from Python counts, and a changed storage does not.
@@ -108,7 +108,7 @@ class _CustomOpSurvey(Survey):
             return _run_kernel(func, args, kwargs or {}, self._note_address)
 
 
-def takes_addresses(snapshot: Snapshot, storage_copies: Frozen, *, only_in_python: bool) -> bool:
+def takes_addresses(snapshot: Snapshot, storage_copies: StorageCopies, *, only_in_python: bool) -> bool:
     """Run a call as it was, to see whether a custom op in it asks for addresses or writes through them."""
     if only_in_python and not (is_python_op(snapshot.func) or snapshot.function.partly_unseen):
         return False
@@ -123,7 +123,7 @@ def is_python_op(func: Any) -> bool:
     return name in private.probe("torch._library.custom_ops:OPDEFS", {})
 
 
-def refusing_addresses(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_refusing_addresses(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a custom op's kernel, and raise NotImplementedError if it asks for a tensor's address.
 
     It is for use within a kernel mode, on tensors that are not the op's original ones.

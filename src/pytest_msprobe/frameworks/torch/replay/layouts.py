@@ -16,7 +16,7 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.catalog import OpDescription
 
 
 def has_layout(tensor: torch.Tensor) -> bool:
@@ -29,7 +29,7 @@ def involves_layout(kernel: str, tensors: Mapping[str, torch.Tensor]) -> bool:
     return any(map(has_layout, tensors.values())) or "sparse" in kernel or "nested" in kernel
 
 
-def call_correctly_rounded(kernel: Any, function: Function, named: dict[str, Any]) -> Any:
+def call_correctly_rounded(kernel: Any, function: OpDescription, named: dict[str, Any]) -> Any:
     """Call such a kernel, and replace its results and its writes by its float64 ones, rounded."""
 
     def widen(_: str, leaf: Any) -> Any:

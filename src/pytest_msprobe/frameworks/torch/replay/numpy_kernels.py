@@ -14,7 +14,7 @@ import torch
 
 from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
-from pytest_msprobe.judge.call.replay import NotRedone
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.trace.records import Array
 
 # torch's decompositions of these ops use quite different kernels, and so count as other code.
@@ -52,7 +52,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def numpy_kernels() -> KernelMode:
-    """Return a dispatch mode that runs kernels in NumPy, and raises NotRedone for one that it lacks."""
+    """Return a dispatch mode that runs kernels in NumPy, and raises CannotReplay for one that it lacks."""
     return KernelMode(_run_in_numpy)
 
 
@@ -63,6 +63,6 @@ def _run_in_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if _DECOMPOSED.search(function.name) and (decomposition := private.decompositions().get(func)):
         return decomposition(*args, **kwargs)
     if function.name not in _KERNELS or not function.native:
-        raise NotRedone("there is no other code for it")
+        raise CannotReplay("there is no other code for it")
     given = [host.read(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
     return host.to_torch(np.array(_KERNELS[function.name](*given, **kwargs), order="C"))

@@ -23,14 +23,14 @@ from pytest_msprobe.frameworks.torch.replay.correctly_rounded import (
     correctly_rounded_kernels,
     without_fused_rnn,
 )
-from pytest_msprobe.frameworks.torch.replay.execute import AS_IT_WAS, Overrides, Tensors
+from pytest_msprobe.frameworks.torch.replay.execute import NO_OVERRIDES, Overrides, Tensors
 from pytest_msprobe.frameworks.torch.replay.numpy_kernels import numpy_kernels
 from pytest_msprobe.frameworks.torch.replay.plain import plain_kernels
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
 from pytest_msprobe.frameworks.torch.replay.screen.parts import parts
-from pytest_msprobe.frameworks.torch.replay.snapshot import Frozen, Snapshot, freeze
-from pytest_msprobe.frameworks.torch.unwatched import aside
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Opaque, Piece, Way
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies, copy_storages
+from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Opaque, OutputPart, Way
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.trace.slots import written_slot
@@ -41,13 +41,13 @@ _NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.
 def _dispatch_in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one kernel with every narrower dtype argument replaced by float64, also inside custom ops."""
     if func is torch.ops.aten.view.dtype:
-        raise NotRedone("it reads the bits of a tensor")
+        raise CannotReplay("it reads the bits of a tensor")
     if getattr(func, "_name", "") in private.probe("torch._library.custom_ops:OPDEFS", {}):
         # The op's kernel is written in Python, and torch turns a mode off inside an op, so enter it again.
         with KernelMode(_dispatch_in_float64):
             return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
-    return execute.without_narrow_dtypes(func, args, kwargs)
+    return execute.call_with_float64_dtypes(func, args, kwargs)
 
 
 def _copy_to_aligned_memory(tensors: Tensors) -> Tensors:
@@ -58,19 +58,24 @@ def _copy_to_aligned_memory(tensors: Tensors) -> Tensors:
     storages = {t.untyped_storage()._cdata: t.untyped_storage() for t in tensors.values() if t.is_cpu}
     copies = {key: storage.clone() for key, storage in storages.items()}
     return {
-        s: host.like(t, copies[t.untyped_storage()._cdata]) if t.is_cpu else t for s, t in tensors.items()
+        s: host.view_on_storage(t, copies[t.untyped_storage()._cdata]) if t.is_cpu else t
+        for s, t in tensors.items()
     }
 
 
-class Redo:
+class Rerunner:
     """Reruns one recorded call for the judge. Use it only inside ``run_unwatched``.
 
     The protocol in ``judge/call/replay.py`` describes the public methods. Every rerun works on copies of the
-    call's tensors, and raises NotRedone if it cannot be done.
+    call's tensors, and raises CannotReplay if it cannot be done.
     """
 
     def __init__(
-        self, snapshot: Snapshot, results: Tensors, storage_copies: Callable[[], Frozen], baseline: Baseline
+        self,
+        snapshot: Snapshot,
+        results: Tensors,
+        storage_copies: Callable[[], StorageCopies],
+        baseline: Baseline,
     ) -> None:
         self._snapshot = snapshot
         self._results = results
@@ -122,13 +127,13 @@ class Redo:
             elif (array := host.read(tensor)) is not None:
                 found[slot] = array
             else:
-                raise NotRedone("one of its inputs has been freed, or has a dtype that cannot be read")
+                raise CannotReplay("one of its inputs has been freed, or has a dtype that cannot be read")
         return found
 
     def arguments(self) -> Arrays:
         snapshot = self._snapshot
         # An argument that the op declares as written, and whose old values were not kept, was never read.
-        write_only = set(snapshot.written) - set(snapshot.strays) - snapshot.before.keys()
+        write_only = set(snapshot.written) - set(snapshot.undeclared_writes) - snapshot.before.keys()
         return {slot: array for slot, array in self._inputs.items() if slot not in write_only}
 
     def answers(self) -> Arrays:
@@ -138,11 +143,15 @@ class Redo:
     def _outputs(self) -> Arrays:
         """The call's results and written arguments as arrays, without any workspace that it returns."""
         scratch = self._snapshot.function.scratch
-        return execute.arrays({slot: t for slot, t in self._results.items() if slot not in scratch})
+        return execute.read_arrays({slot: t for slot, t in self._results.items() if slot not in scratch})
 
-    def strays(self) -> Mapping[str, bool]:
+    def undeclared_writes(self) -> Mapping[str, bool]:
         snapshot = self._snapshot
-        return {} if snapshot.backward else {slot: slot in snapshot.before for slot in snapshot.strays}
+        return (
+            {}
+            if snapshot.backward
+            else {slot: slot in snapshot.before for slot in snapshot.undeclared_writes}
+        )
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
         snapshot = self._snapshot
@@ -159,15 +168,15 @@ class Redo:
         snapshot = self._snapshot
         if not snapshot.backward or not snapshot.function.native:  # A user's op may do so to save memory.
             return []
-        tensors = execute.laid_out(*self._storage_copies(), {}, AS_IT_WAS)
-        before = {slot: array.tobytes() for slot, array in execute.arrays(tensors).items()}
+        tensors = execute.build_tensors(*self._storage_copies(), {}, NO_OVERRIDES)
+        before = {slot: array.tobytes() for slot, array in execute.read_arrays(tensors).items()}
         try:
-            execute.run(snapshot, tensors, AS_IT_WAS)
+            execute.run(snapshot, tensors, NO_OVERRIDES)
         except Exception as error:
-            raise NotRedone(self._failure_reason(error)) from None
+            raise CannotReplay(self._failure_reason(error)) from None
         if self._writes_shared_storage:
             return []
-        after = execute.arrays(tensors)
+        after = execute.read_arrays(tensors)
         read_only = [slot for slot in self.arguments() if slot not in snapshot.written]
         return [slot for slot in read_only if after[slot].tobytes() != before[slot]]
 
@@ -176,9 +185,9 @@ class Redo:
         inputs = inputs or {}
         try:
             if way == "device":
-                return self._run(self._snapshot, AS_IT_WAS, inputs)
+                return self._run(self._snapshot, NO_OVERRIDES, inputs)
             if way == "again":
-                return self._run(self._snapshot, AS_IT_WAS, inputs, aligned=True)
+                return self._run(self._snapshot, NO_OVERRIDES, inputs, aligned=True)
             if way == "wide":
                 return self._run_without_narrowing(inputs)
             if way == "float64":
@@ -193,26 +202,26 @@ class Redo:
             if way != "precise":
                 snapshot = baseline_call.with_rounded_scalars(snapshot)
             return self._run_precisely(snapshot, self._precise_overrides, inputs)
-        except NotRedone:
+        except CannotReplay:
             raise
         except Exception as error:
-            raise NotRedone(self._failure_reason(error)) from None
+            raise CannotReplay(self._failure_reason(error)) from None
 
-    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[Piece]:
+    def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[OutputPart]:
         try:
             if self._can_be_split:
                 yield from screen.pieces(self._operands(slots), rough=rough)
         except Exception as error:
-            raise NotRedone(self._failure_reason(error)) from error
+            raise CannotReplay(self._failure_reason(error)) from error
 
-    def parts(self) -> Iterator[Redo]:
+    def parts(self) -> Iterator[Rerunner]:
         try:
             if not self._can_be_split:
                 return
             for part, results in parts(self._operands(self._outputs.keys())):
-                yield Redo(part, results, partial(freeze, part), self._baseline_settings)
+                yield Rerunner(part, results, partial(copy_storages, part), self._baseline_settings)
         except Exception as error:
-            raise NotRedone(self._failure_reason(error)) from error
+            raise CannotReplay(self._failure_reason(error)) from error
 
     @cached_property
     def _can_be_split(self) -> bool:
@@ -228,9 +237,9 @@ class Redo:
     def _operands(self, slots: Collection[str]) -> Operands:
         return Operands(self._baseline_snapshot, self._results, self._inputs, self._outputs, slots)
 
-    def altered(self, arguments: Mapping[str, Any], op: str) -> Redo:
+    def altered(self, arguments: Mapping[str, Any], op: str) -> Rerunner:
         snapshot = baseline_call.with_golden_arguments(self._snapshot, arguments, op)
-        return Redo(snapshot, self._results, self._storage_copies, self._baseline_settings)
+        return Rerunner(snapshot, self._results, self._storage_copies, self._baseline_settings)
 
     def _failure_reason(self, error: Exception) -> str:
         """Say why a rerun failed. Only our own errors are quoted: others may hold a path or user data."""
@@ -267,7 +276,7 @@ class Redo:
         A random op has none, because it must keep its dtype. The kernels around its draws are made exact
         instead.
         """
-        if overrides is not AS_IT_WAS:
+        if overrides is not NO_OVERRIDES:
             return self._run(snapshot, overrides, inputs)
         with without_fused_rnn(snapshot.function.name), correctly_rounded_kernels():
             return self._run(snapshot, overrides, inputs)
@@ -275,25 +284,25 @@ class Redo:
     def _run_without_narrowing(self, inputs: Arrays) -> Arrays:
         """Run the call in float64, and turn the casts inside it into casts to float64 too."""
         if self._baseline_snapshot.generator is not None:
-            raise NotRedone("another dtype draws other numbers")
+            raise CannotReplay("another dtype draws other numbers")
         with KernelMode(_dispatch_in_float64):
             return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, inputs)
 
     @cached_property
     def _baseline_snapshot(self) -> Snapshot:
-        """The call as the baseline runs it. Raises NotRedone if the baseline cannot."""
+        """The call as the baseline runs it. Raises CannotReplay if the baseline cannot."""
         snapshot = self._snapshot
         if snapshot.generator is not None and dropout.is_masking(snapshot.function):
             return baseline_call.with_recorded_dropout_mask(snapshot, self._storage_copies())
         if snapshot.generator is not None and self._baseline_differs:
             hint = "; dropout=False turns that off" if dropout.has_rate(snapshot.function.name) else ""
-            raise NotRedone(f"it draws random numbers, and the baseline draws others{hint}")
+            raise CannotReplay(f"it draws random numbers, and the baseline draws others{hint}")
         if self._reference is not None:
             return structs.replace(snapshot, func=self._reference)
         dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
         if self._baseline_differs and not snapshot.function.native and not (dispatched or self._portable):
             # The user's code might hand the baseline's memory to the device.
-            raise NotRedone(_NEEDS_REFERENCE)
+            raise CannotReplay(_NEEDS_REFERENCE)
         return baseline_call.with_explicit_epsilon(snapshot)
 
     def _takes_addresses(self) -> bool:
@@ -302,7 +311,7 @@ class Redo:
         if not (catalog.is_extension(snapshot.func) or snapshot.function.partly_unseen):
             return False
         # A kernel that the dispatcher has for the baseline's device is other code, and checks its dtypes.
-        return aside(
+        return run_unwatched(
             lambda: kernel_survey.takes_addresses(
                 snapshot, self._storage_copies(), only_in_python=self._baseline_differs
             )
@@ -311,7 +320,7 @@ class Redo:
     def _run_other_code(self) -> Arrays:
         """Run the call in float64 by code that shares nothing with the op: NumPy, if there is no other."""
         if self._reference is None and not self._snapshot.function.native:
-            raise NotRedone("a user's own code may have changed, and would agree with itself")
+            raise CannotReplay("a user's own code may have changed, and would agree with itself")
         with nullcontext() if self.independent else numpy_kernels():
             return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, {})
 
@@ -350,8 +359,8 @@ class Redo:
         """Run the call on fresh tensors. Returns its outputs, and the arguments that it changed."""
         # The baseline gets dense tensors where it can, so that it cannot share a fault in handling strides.
         needs_strides = catalog.READS_STRIDES.search(snapshot.function.name) or snapshot.generator is not None
-        if overrides is AS_IT_WAS or needs_strides or self._writes_shared_storage:
-            tensors = execute.laid_out(*self._storage_copies(), inputs, overrides)
+        if overrides is NO_OVERRIDES or needs_strides or self._writes_shared_storage:
+            tensors = execute.build_tensors(*self._storage_copies(), inputs, overrides)
             if aligned:
                 tensors = _copy_to_aligned_memory(tensors)
         else:
@@ -363,7 +372,7 @@ class Redo:
             slot: np.array(host.read(tensors[snapshot.same.get(slot, slot)]))
             for slot in self._possible_undeclared_writes(snapshot)
         }
-        outputs = execute.arrays(execute.run(snapshot, tensors, overrides))
+        outputs = execute.read_arrays(execute.run(snapshot, tensors, overrides))
         for slot, before in values_before.items():
             after = np.asarray(host.read(tensors[slot]))
             if before.tobytes() == after.tobytes():
@@ -376,11 +385,18 @@ class Redo:
         """Return the arguments that a rerun may write without declaring it, as BatchNorm does."""
         if snapshot.backward:
             return []
-        declared = {snapshot.same.get(slot, slot) for slot in snapshot.written if slot not in snapshot.strays}
+        declared = {
+            snapshot.same.get(slot, slot)
+            for slot in snapshot.written
+            if slot not in snapshot.undeclared_writes
+        }
         return [
             slot
             for slot in snapshot.tensors
-            if (slot in snapshot.strays or (slot in snapshot.before and not self._writes_shared_storage))
+            if (
+                slot in snapshot.undeclared_writes
+                or (slot in snapshot.before and not self._writes_shared_storage)
+            )
             and snapshot.same.get(slot, slot) not in declared
         ]
 

@@ -16,7 +16,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import environment, host, npu, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.frameworks.torch.catalog import Function
+from pytest_msprobe.frameworks.torch.catalog import OpDescription
 from pytest_msprobe.frameworks.torch.distributed import communication
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay import stand_ins
@@ -35,7 +35,7 @@ class Snapshot(Struct, gc=False):
     """
 
     func: Callable[..., Any]  # what to call
-    function: Function  # what is known about the op
+    function: OpDescription  # what is known about the op
     arguments: dict[str, Any]  # with None in place of each tensor
     tensors: dict[str, torch.Tensor]
     before: dict[str, Array]  # what some of the tensors held before the call
@@ -49,18 +49,20 @@ class Snapshot(Struct, gc=False):
     sharded: bool = False
     generator: torch.Tensor | None = None  # the generator's state before the call, if the call drew from it
     written: tuple[str, ...] = ()  # the arguments that the call wrote
-    strays: tuple[str, ...] = ()  # those of ``written`` that the op does not declare that it writes
+    undeclared_writes: tuple[
+        str, ...
+    ] = ()  # those of ``written`` that the op does not declare that it writes
     # For a backward call, the outputs whose incoming gradients are in ``tensors``, as grad.<slot>.
     backward: tuple[str, ...] = ()
-    homes: dict[str, torch.device] = {}  # the original device of each tensor that has been moved to disk
+    spilled_from: dict[str, torch.device] = {}  # the device of each tensor that has been moved to disk
     forward_only: bool = False  # whether a rerun would fail to give the gradients that the call gives
     origins: dict[str, torch.device] = {}  # the original device of each tensor that has a stand-in on the CPU
     zeroed: tuple[str, ...] = ()  # inputs whose values were not kept, since the gradient does not need them
 
 
-def take(
+def take_snapshot(
     func: Callable[..., Any],
-    function: Function,
+    function: OpDescription,
     template: dict[str, Any],
     tensors: dict[str, torch.Tensor],
     readings: Mapping[str, Reading],
@@ -144,18 +146,18 @@ def on_original_devices(snapshot: Snapshot) -> Snapshot:
     """Return the snapshot with each tensor that was moved to disk back on its own device."""
     tensors = dict(snapshot.tensors)
     storages = dict[int, torch.UntypedStorage]()
-    for slot, device in snapshot.homes.items():
+    for slot, device in snapshot.spilled_from.items():
         if device.type != "cpu":
             storage = tensors[slot].untyped_storage()
             if storage._cdata not in storages:
                 storages[storage._cdata] = (
                     torch.empty(0, dtype=torch.uint8).set_(storage).to(device).untyped_storage()
                 )
-            tensors[slot] = host.like(tensors[slot], storages[storage._cdata])
-    return structs.replace(snapshot, tensors=tensors, homes={})
+            tensors[slot] = host.view_on_storage(tensors[slot], storages[storage._cdata])
+    return structs.replace(snapshot, tensors=tensors, spilled_from={})
 
 
-def _is_safe_to_rerun(function: Function, named: dict[str, Any]) -> bool:
+def _is_safe_to_rerun(function: OpDescription, named: dict[str, Any]) -> bool:
     """Whether a user's op can be rerun without talking to other ranks or changing an object it is given.
 
     An op that is seen to launch a collective loses its snapshot afterwards.
@@ -182,7 +184,7 @@ class Layout:
 
 
 # The host copies of a call's storages as flat arrays, and the layout of each slot's tensor in them.
-Frozen = tuple[list[Array], dict[str, Layout]]
+StorageCopies = tuple[list[Array], dict[str, Layout]]
 
 
 def layout_of(tensor: torch.Tensor, memory: int, offset: int) -> Layout:
@@ -208,7 +210,7 @@ def view_of(memories: list[Array], layout: Layout) -> Array:
     )
 
 
-def freeze(snapshot: Snapshot) -> Frozen:
+def copy_storages(snapshot: Snapshot) -> StorageCopies:
     """Copy the call's storages to the host, with the values that they had before the call.
 
     Whole storages are copied because ``clone`` would lose the gaps, offsets and aliasing of the tensors.
@@ -226,7 +228,7 @@ def freeze(snapshot: Snapshot) -> Frozen:
             view = view_of(memories, layouts[slot])
             if slot in snapshot.before and not tensor.is_conj() and not tensor.is_neg():
                 view[...] = snapshot.before[slot].view(memory.dtype).reshape(view.shape)
-            elif slot in snapshot.strays and memory.dtype.kind not in "biu":
+            elif slot in snapshot.undeclared_writes and memory.dtype.kind not in "biu":
                 # The op has overwritten the real values, so the copy gets made-up ones.
                 view[...] = np.random.default_rng(0).uniform(0.5, 1.5, view.shape)
     return memories, {slot: layouts[slot] for slot in snapshot.tensors}

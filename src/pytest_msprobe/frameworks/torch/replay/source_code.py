@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import environment, private
 from pytest_msprobe.frameworks.torch.capture import arguments
-from pytest_msprobe.frameworks.torch.capture.triton_launches import Launch
+from pytest_msprobe.frameworks.torch.capture.triton_launches import TritonLaunch
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.repro import spelling
@@ -38,7 +38,7 @@ _TORCH_NAMESPACES = (
     "_VF",
 )
 # These expressions turn ``tensor`` into flat float64. The second makes two numbers of a complex one.
-NUMBERS = "tensor.detach().cpu().double().numpy().ravel()"
+TO_NUMPY = "tensor.detach().cpu().double().numpy().ravel()"
 _COMPLEX_TO_NUMPY = (
     "tensor.detach().cpu().to(torch.cdouble if tensor.is_complex() else float).resolve_conj().numpy()"
     ".ravel().view(float)"
@@ -61,14 +61,15 @@ def write_case(
     for key, leaf in nests.leaves(snapshot.arguments, ""):
         if arguments.may_be_private(leaf, snapshot.function.native):
             raise NoRepro(f"its argument {key} is text that may be private, and repros get passed around")
-    names = spelling.variables(snapshot.tensors)
+    names = spelling.variable_names(snapshot.tensors)
     data: dict[str, Array] = {}
     load_lines = _load_lines(snapshot, memories, layouts, names, data)
     fuzz_lines = _fuzz_lines(snapshot, names, data, root, baseline) if baseline else None
     clone_lines, passed = _clone_written_leaves(snapshot, layouts, names)
-    op, modules, search_path = callee(snapshot.func, snapshot.function.native, root)
+    op, modules, search_path = function_source(snapshot.func, snapshot.function.native, root)
     listed = ", ".join(
-        spelling.argument(key, source(value, key, passed, data)) for key, value in snapshot.arguments.items()
+        spelling.argument(key, argument_source(value, key, passed, data))
+        for key, value in snapshot.arguments.items()
     )
     call_lines = _with_torch_state(snapshot, data, f"result = {op}({listed})")
     if snapshot.backward:
@@ -88,15 +89,15 @@ def write_case(
             *load_lines,
             *clone_lines,
             *(f"import {module}" for module in modules),
-            *spelling.within(snapshot.switches, call_lines),
+            *spelling.with_statement(snapshot.switches, call_lines),
         ],
         result="gradient" if snapshot.backward else _output_source(snapshot, slot, passed),
-        to_numpy=_COMPLEX_TO_NUMPY if has_complex_input or _MAY_RETURN_COMPLEX.search(op) else NUMBERS,
+        to_numpy=_COMPLEX_TO_NUMPY if has_complex_input or _MAY_RETURN_COMPLEX.search(op) else TO_NUMPY,
         data=data,
         before=_values_before_undeclared_write(snapshot, memories, layouts, slot),
         search_path=search_path,
         search=None if fuzz_lines is None else load_lines + fuzz_lines,
-        varies=not snapshot.function.raw,
+        varies=not snapshot.function.takes_addresses,
     )
 
 
@@ -140,9 +141,13 @@ def _values_before_undeclared_write(
     snapshot: Snapshot, memories: list[Array], layouts: Mapping[str, Layout], slot: str
 ) -> Array | None:
     """Return the old values of the argument in ``slot``, if the op wrote it and should have left it alone."""
-    if snapshot.backward or not is_written_slot(slot) or argument_slot(slot) not in snapshot.strays:
+    if (
+        snapshot.backward
+        or not is_written_slot(slot)
+        or argument_slot(slot) not in snapshot.undeclared_writes
+    ):
         return None
-    if isinstance(snapshot.func, Launch):  # A Triton kernel cannot declare what it writes.
+    if isinstance(snapshot.func, TritonLaunch):  # A Triton kernel cannot declare what it writes.
         return None
     return flatten(view_of(memories, layouts[argument_slot(slot)]))
 
@@ -159,8 +164,8 @@ def _fuzz_lines(
     if not (reference or snapshot.function.native or built_in):
         return None  # The search could find the fault, but might compare nothing once the kernel is right.
     passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
-    op, modules, search_path = callee(snapshot.func, snapshot.function.native, root)
-    sources = {key: source(value, key, passed, data) for key, value in snapshot.arguments.items()}
+    op, modules, search_path = function_source(snapshot.func, snapshot.function.native, root)
+    sources = {key: argument_source(value, key, passed, data) for key, value in snapshot.arguments.items()}
     args, kwargs = nests.split(sources)
     listed = [op, *args]
     if kwargs:
@@ -170,7 +175,7 @@ def _fuzz_lines(
         listed.append(f"baseline={baseline.device!r}")
     if reference:
         try:
-            reference_source, reference_modules, reference_path = callee(reference, False, root)
+            reference_source, reference_modules, reference_path = function_source(reference, False, root)
         except NoRepro:
             return None
         if reference_path not in (None, search_path):
@@ -179,7 +184,7 @@ def _fuzz_lines(
         listed.append(f"reference={reference_source}")
     call_lines = _with_torch_state(snapshot, data, f"msprobe.fuzz({', '.join(listed)})")
     imports = [f"import {module}" for module in dict.fromkeys(modules)]
-    return imports + spelling.within(snapshot.switches, call_lines)
+    return imports + spelling.with_statement(snapshot.switches, call_lines)
 
 
 def _load_lines(
@@ -235,10 +240,10 @@ def _with_torch_state(snapshot: Snapshot, data: dict[str, Array], call: str) -> 
         contexts.append("torch.no_grad()")
     if snapshot.autocast:
         contexts.append(f"torch.autocast({device!r}, torch.{snapshot.autocast})")
-    return lines + spelling.within(contexts, [call])
+    return lines + spelling.with_statement(contexts, [call])
 
 
-def source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
+def argument_source(value: Any, slot: str, names: Mapping[str, str], data: dict[str, Array]) -> str:
     """Return an expression for an argument. The state of any generator in it is added to ``data``."""
 
     def torch_literal(leaf: Any, leaf_slot: str) -> str | None:
@@ -268,19 +273,19 @@ def _name_in_torch(func: Any) -> str | None:
     return public_name
 
 
-def callee(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
+def function_source(func: Any, native: bool, root: Path) -> tuple[str, list[str], Path | None]:
     """Return an expression for a function, the modules to import for it, and the folder that holds them."""
-    if isinstance(func, Launch):
+    if isinstance(func, TritonLaunch):
         return func.spell(root)
     if isinstance(func, private.OpOverload | private.OpPacket):
         qualified = "::".join(str(func).split(".")[:2])  # This leaves out the overload, which a packet lacks.
         definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(qualified)
         module = getattr(getattr(definition, "_init_fn", None), "__module__", None)
         if module:
-            return f"torch.ops.{func}", *spelling.importing(module, root)
+            return f"torch.ops.{func}", *spelling.module_imports(module, root)
         return f"torch.ops.{func}", [], None
     if getattr(func, "__name__", "") == "__get__":  # The op is a property, such as ``Tensor.T``.
         return f"torch.Tensor.{func.__self__.__name__}.__get__", [], None
     if native and (name := _name_in_torch(func)):
         return name, [], None
-    return spelling.imported(func, root)
+    return spelling.function_source(func, root)

@@ -84,7 +84,7 @@ def _with_original_tensors(
     )
 
 
-def for_backward(
+def with_gradient_stand_ins(
     snapshot: Snapshot, grads: Mapping[str, torch.Tensor]
 ) -> tuple[Snapshot, dict[str, torch.Tensor]] | None:
     """Return the snapshot and the incoming gradients, with a stand-in for each unusual gradient.

@@ -14,11 +14,17 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import catalog, host
 from pytest_msprobe.frameworks.torch.replay import execute
-from pytest_msprobe.frameworks.torch.replay.execute import AS_IT_WAS, Tensors
-from pytest_msprobe.frameworks.torch.replay.rerun import Redo
-from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, freeze, layout_of, view_of
-from pytest_msprobe.judge.call.replay import NotRedone
-from pytest_msprobe.repro.sample import Arrangement, Sample
+from pytest_msprobe.frameworks.torch.replay.execute import NO_OVERRIDES, Tensors
+from pytest_msprobe.frameworks.torch.replay.rerun import Rerunner
+from pytest_msprobe.frameworks.torch.replay.snapshot import (
+    Layout,
+    Snapshot,
+    copy_storages,
+    layout_of,
+    view_of,
+)
+from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.repro.sample import Sample, StridePattern
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot, is_written_slot, written_slot
@@ -30,15 +36,15 @@ _MOST_AXES = 8  # A lone integer argument up to this is more likely an axis than
 
 
 def sample_of(snapshot: Snapshot, memories: list[Array], layouts: dict[str, Layout]) -> Sample:
-    """Return the parts of a call that a search may vary. Raises NotRedone if it needs its exact layout."""
+    """Return the parts of a call that a search may vary. Raises CannotReplay if it needs its exact layout."""
     if catalog.READS_STRIDES.search(snapshot.function.name) or any(s.startswith("base.") for s in layouts):
-        raise NotRedone("its arguments are tied to one layout")
+        raise CannotReplay("its arguments are tied to one layout")
     values = {}
     arrangements = {}
     for slot, layout in layouts.items():
         if slot not in snapshot.same:
             values[slot] = view_of(memories, layout)
-            arrangements[slot] = Arrangement.of(layout.shape, layout.stride, layout.offset)
+            arrangements[slot] = StridePattern.of(layout.shape, layout.stride, layout.offset)
     sizes = {}
     for slot, leaf in nests.leaves(snapshot.arguments, ""):
         is_in_list = "." in slot
@@ -58,17 +64,17 @@ def _what_may_vary(snapshot: Snapshot) -> Literal["any", "batch", "values"]:
     return "batch" if _INTERNAL.search(name) else "any"
 
 
-def _build_tensor(like: torch.Tensor, values: Array, arrangement: Arrangement) -> torch.Tensor:
+def _build_tensor(like: torch.Tensor, values: Array, arrangement: StridePattern) -> torch.Tensor:
     """Make a tensor of ``values`` with the given strides and offset, on the device of ``like``."""
     memory, stride = arrangement.store(values)
     layout = dataclasses.replace(layout_of(like, 0, arrangement.offset), shape=values.shape, stride=stride)
-    return execute.laid_out([memory], {"": layout}, {}, AS_IT_WAS)[""]
+    return execute.build_tensors([memory], {"": layout}, {}, NO_OVERRIDES)[""]
 
 
 def run_sample(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[Snapshot, Tensors]:
     """Make the call on the tensors of ``sample``, and return its snapshot and its results.
 
-    Raises NotRedone if the baseline or the op refuses the sample.
+    Raises CannotReplay if the baseline or the op refuses the sample.
     """
     tensors = {
         slot: _build_tensor(original.tensors[slot], values, sample.arrangements[slot])
@@ -83,38 +89,40 @@ def run_sample(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[
         tensors=tensors,
         before={
             slot: flatten(array)
-            for slot, array in execute.arrays(tensors).items()
+            for slot, array in execute.read_arrays(tensors).items()
             if original.function.reads(slot.partition(".")[0], first, original.arguments)
         },
-        written=tuple(slot for slot in original.written if slot not in original.strays),
-        strays=(),
+        written=tuple(slot for slot in original.written if slot not in original.undeclared_writes),
+        undeclared_writes=(),
         backward=(),
     )
     # The baseline goes first: where it raises for an index out of range, a device may be lost for good.
-    Redo(snapshot, {}, lambda: freeze(snapshot), baseline).redo("precise")
+    Rerunner(snapshot, {}, lambda: copy_storages(snapshot), baseline).redo("precise")
     try:
         forward, outputs = _run_forward(snapshot)
         if original.backward:
             return _run_backward(forward, outputs, original, sample)
         return forward, outputs
     except Exception as error:
-        raise NotRedone(f"the op raised {type(error).__name__}") from None
+        raise CannotReplay(f"the op raised {type(error).__name__}") from None
 
 
 def _run_forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
     """Make the forward call. Returns its snapshot, with any undeclared writes noted, and its results."""
-    copies = execute.laid_out(*freeze(snapshot), {}, AS_IT_WAS)
-    outputs = execute.run(snapshot, copies, AS_IT_WAS)
+    copies = execute.build_tensors(*copy_storages(snapshot), {}, NO_OVERRIDES)
+    outputs = execute.run(snapshot, copies, NO_OVERRIDES)
     written = {id(copies[slot]) for slot in snapshot.written}
-    strays = tuple(
+    undeclared_writes = tuple(
         slot
         for slot, before in snapshot.before.items()
         if id(copies[slot]) not in written
         and np.asarray(host.read(copies[slot])).tobytes() != before.tobytes()
     )
     results = {slot: t for slot, t in outputs.items() if is_written_slot(slot) or id(t) not in written}
-    results |= {written_slot(slot): copies[slot] for slot in strays}
-    return structs.replace(snapshot, written=snapshot.written + strays, strays=strays), results
+    results |= {written_slot(slot): copies[slot] for slot in undeclared_writes}
+    return structs.replace(
+        snapshot, written=snapshot.written + undeclared_writes, undeclared_writes=undeclared_writes
+    ), results
 
 
 def _run_backward(
@@ -133,4 +141,6 @@ def _run_backward(
             values = np.take(values, np.arange(size), axis, mode="wrap")
         tensors[slot] = _build_tensor(original.tensors[slot], values, sample.arrangements[slot])
     snapshot = structs.replace(forward, tensors=tensors, backward=original.backward)
-    return snapshot, execute.run(snapshot, execute.laid_out(*freeze(snapshot), {}, AS_IT_WAS), AS_IT_WAS)
+    return snapshot, execute.run(
+        snapshot, execute.build_tensors(*copy_storages(snapshot), {}, NO_OVERRIDES), NO_OVERRIDES
+    )

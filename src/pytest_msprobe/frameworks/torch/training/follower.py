@@ -14,34 +14,34 @@ from torch.optim import Optimizer
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.protocol import Observer, Surroundings
+from pytest_msprobe.frameworks.protocol import Observer, RecorderContext
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
 from pytest_msprobe.frameworks.torch.compiling.intercept import never_trace
 from pytest_msprobe.frameworks.torch.compiling.updates import monitoring
 from pytest_msprobe.frameworks.torch.distributed import callers
-from pytest_msprobe.frameworks.torch.distributed.network import Launch, Network
+from pytest_msprobe.frameworks.torch.distributed.network import CollectiveLaunch, TorchNetwork
 from pytest_msprobe.frameworks.torch.training.hooks import innermost
-from pytest_msprobe.frameworks.torch.training.state import Trainee
+from pytest_msprobe.frameworks.torch.training.state import TorchTrainee
 
 # Marks a hook as one that is not saved. Otherwise saving a checkpoint would warn of our hooks.
 _mark_unserializable: Any = torch.utils.hooks.unserializable_hook
 
 
-class Follower(Trainee):
+class TorchFollower(TorchTrainee):
     """Hooks a torch model and its optimizers, and tells an observer what happens to them.
 
     It records no ops. The protocol in frameworks/protocol.py describes its public methods.
     """
 
-    def __init__(self, model: object, optimizer: object, around: Surroundings) -> None:
+    def __init__(self, model: object, optimizer: object, around: RecorderContext) -> None:
         super().__init__(model, optimizer)
         self._network = around.network
         self._locator = callers.locator(around.root)
         self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
         self._hooks = ExitStack()
         self._pending_collectives: list[
-            Launch
+            CollectiveLaunch
         ] = []  # asynchronous collectives whose results have not been read
         self._updates = 0
         self.may_skip = False  # whether a loss scaler is on, which may skip updates
@@ -102,7 +102,7 @@ class Follower(Trainee):
                 )
             stack.enter_context(self.updates(observer.updating))
             stack.enter_context(self._patch_scalers(observer))
-            if collectives and isinstance(self._network, Network):
+            if collectives and isinstance(self._network, TorchNetwork):
                 stack.enter_context(self._network.listening(partial(self._on_collective, observer)))
             yield
             self._report_finished_collectives(observer)
@@ -231,7 +231,7 @@ class Follower(Trainee):
         with patched(kind, "scale", on_scale), patched(kind, "step", on_step):
             yield
 
-    def _on_collective(self, observer: Observer, launch: Launch) -> Callable[[], None]:
+    def _on_collective(self, observer: Observer, launch: CollectiveLaunch) -> Callable[[], None]:
         """Report a collective's inputs. Returns a callback that reports its outputs or queues them."""
         for tensor in launch.reads.values():
             observer.communicated(f"{launch.name}.input", tensor)
@@ -258,7 +258,7 @@ class Follower(Trainee):
                 _report_outputs(observer, launch)
 
 
-def _report_outputs(observer: Observer, launch: Launch) -> None:
+def _report_outputs(observer: Observer, launch: CollectiveLaunch) -> None:
     for tensor in launch.writes.values():
         observer.communicated(f"{launch.name}.output", tensor)
 

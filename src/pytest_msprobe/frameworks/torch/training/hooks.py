@@ -17,10 +17,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.protocol import Listener
+from pytest_msprobe.frameworks.protocol import UpdateListener
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture.device_graphs import is_capturing
-from pytest_msprobe.frameworks.torch.unwatched import AsideThread
+from pytest_msprobe.frameworks.torch.unwatched import UnwatchedThread
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -80,7 +80,7 @@ class TrainingHooks:
 
     def __init__(
         self,
-        listener: Listener,
+        listener: UpdateListener,
         announce: Callable[[Optimizer, bool, bool], None],
         follows: Callable[[Optimizer], bool],
         adopt: Callable[[nn.Module], None],
@@ -112,7 +112,7 @@ class TrainingHooks:
 
     def _is_users_program(self) -> bool:
         """Whether the user's program is running: not a forked worker, a rerun of an op or a graph capture."""
-        rerunning = _modes_are_off() or isinstance(threading.current_thread(), AsideThread)
+        rerunning = _modes_are_off() or isinstance(threading.current_thread(), UnwatchedThread)
         return self._open and not rerunning and os.getpid() == self._process and not is_capturing()
 
     def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:

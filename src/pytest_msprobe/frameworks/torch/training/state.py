@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pytest_msprobe.frameworks import optimizers
-from pytest_msprobe.frameworks.protocol import Listener
+from pytest_msprobe.frameworks.protocol import UpdateListener
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
 from pytest_msprobe.frameworks.torch.training.hooks import TrainingHooks, innermost, once_gradients_are_ready
@@ -28,13 +28,13 @@ def _group_numbers(optimizer: Optimizer) -> dict[int, int]:
     return {id(t): number for number, group in enumerate(optimizer.param_groups) for t in group["params"]}
 
 
-class Trainee:
+class TorchTrainee:
     """A torch model and its optimizers. The protocol in frameworks/protocol.py describes its methods."""
 
     def __init__(self, model: object, optimizer: object) -> None:
         self._model = model
-        self._optimizers: dict[str, Optimizer] = optimizers.by_name(
-            map(innermost, optimizers.listed(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
+        self._optimizers: dict[str, Optimizer] = optimizers.name_optimizers(
+            map(innermost, optimizers.as_list(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
         )
         self._called_modules: dict[
             int, nn.Module
@@ -91,7 +91,10 @@ class Trainee:
         settings = {}
         for number, group in enumerate(optimizer.param_groups):
             for key, value in group.items():
-                if key not in _IGNORED_KEYS and (plain := optimizers.setting(value, self.read)) is not None:
+                if (
+                    key not in _IGNORED_KEYS
+                    and (plain := optimizers.json_setting(value, self.read)) is not None
+                ):
                     settings[f"{key} of group {number}" if number else key] = plain
         return settings
 
@@ -115,12 +118,12 @@ class Trainee:
         own = _group_numbers(optimizer)
         return {name: t.grad for name, t in self.parameters().items() if id(t) in own and t.grad is not None}
 
-    def listening(self, listener: Listener, *, only_named: bool) -> AbstractContextManager[object]:
+    def listening(self, listener: UpdateListener, *, only_named: bool) -> AbstractContextManager[object]:
         """Tell ``listener`` of passes and updates. Unless ``only_named``, follow any optimizer that steps."""
 
         def announce(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
             with self.unseen():
-                name = optimizers.take_on(self._optimizers, optimizer, _group_numbers)
+                name = optimizers.register_optimizer(self._optimizers, optimizer, _group_numbers)
                 own = _group_numbers(optimizer)
                 groups = {key: own[id(t)] for key, t in self.parameters().items() if id(t) in own}
                 update = optimizers.Update(name, groups, self._gradients_of(optimizer), nested, skipped)
@@ -143,7 +146,7 @@ class Trainee:
             }
         if not waiting:
             return False
-        others = optimizers.alive(lambda kind: issubclass(kind, Optimizer))
+        others = optimizers.find_on_heap(lambda kind: issubclass(kind, Optimizer))
         return any(not waiting.isdisjoint(_group_numbers(o)) for o in others if "param_groups" in vars(o))
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_msprobe.judge.run.blame import Blame, moves_only
+from pytest_msprobe.judge.run.blame import CauseFinder, moves_only
 from pytest_msprobe.judge.run.edits import CAUSE_OF, Edit
 from pytest_msprobe.judge.run.port import dialects
 from pytest_msprobe.judge.verdict import Finding
@@ -13,36 +13,36 @@ _SHOWN = 6  # ops of each side
 _DULL = ("shape", "out_channel", "data_format", "alpha", "inplace", "dtype")
 
 
-class PortBlame(Blame):
+class PortCauseFinder(CauseFinder):
     """Finds the first op of a port after the last values that agree with the golden."""
 
     def trace_back(self, at: int, ours: int, theirs: int, edits: list[Edit]) -> list[Edit]:
-        mine, gold = self._ledger.stretches(ours, theirs)
+        mine, gold = self._tracker.stretches(ours, theirs)
         found = self._other_input(ours, theirs) or self._first_inaccurate(mine)
         found = found or self._other_sum(at, mine, gold) or self._parting(at, mine, gold, (ours, theirs))
         return [Edit(found)]
 
     def _other_input(self, ours: int, theirs: int) -> Finding | None:
         """Each side's first op has taken a tensor of one shape, and they differ. Other ones are constants."""
-        ledger = self._ledger
+        tracker = self._tracker
         first = [next(iter(t.ops[0].inputs.values()), None) for t in (self._actual, self._golden)]
-        if first[0] is None or first[1] is None or ledger.standing(first[0]).measured:
+        if first[0] is None or first[1] is None or tracker.standing(first[0]).measured:
             return None
         mine = self._actual.values[first[0]]
         gold = self._golden.values[first[1]]
         alike = mine.origin == gold.origin == "input" and mine.shape == gold.shape
         return (
             self._edits.outside(0, first[0], first[1])
-            if alike and 0 in ledger.unmeasured_ancestry(ours)[0]
+            if alike and 0 in tracker.unmeasured_ancestry(ours)[0]
             else None
         )
 
     def _parting(self, at: int, mine: list[int], gold: list[int], values: tuple[int, int]) -> Finding:
-        ledger = self._ledger
+        tracker = self._tracker
         actual = self._actual
         golden = self._golden
-        ours = _after_agreement(mine, actual, {v for v in ledger.partner if ledger.standing(v).measured})
-        theirs = _after_agreement(gold, golden, ledger.measured_golden)
+        ours = _after_agreement(mine, actual, {v for v in tracker.partner if tracker.standing(v).measured})
+        theirs = _after_agreement(gold, golden, tracker.measured_golden)
         if not ours and not theirs:
             return self._mixed_up(at, *values)
         modules = [dialects.common(actual.ops[index].scope.module) for index in ours]
@@ -69,27 +69,27 @@ class PortBlame(Blame):
         """Both values have counterparts, but not in each other."""
         mine, gold = (
             graph.trace.ops[graph.producer[value]].name if value in graph.producer else "no op"
-            for graph, value in ((self._ledger.actual, ours), (self._ledger.golden, theirs))
+            for graph, value in ((self._tracker.actual, ours), (self._tracker.golden, theirs))
         )
         detail = f"it is the result of {mine} in the port, and another tensor, from {gold}, in the golden"
         return Finding(self._actual.ops[at], "port", detail, position=at)
 
     def _other_sum(self, at: int, mine: list[int], gold: list[int]) -> Finding | None:
         """One side goes on with a gradient that agrees, and the other first adds something to it."""
-        ledger = self._ledger
+        tracker = self._tracker
         ours = _gradients_into(self._actual, mine)
         theirs = _gradients_into(self._golden, gold)
-        for total in ours - ledger.partner.keys():
+        for total in ours - tracker.partner.keys():
             parts = self._actual.values[total].parents
-            extra = [part for part in parts if ledger.partner.get(part) not in theirs]
+            extra = [part for part in parts if tracker.partner.get(part) not in theirs]
             if len(extra) < len(parts):
                 index = _sender(self._actual, (extra or parts)[-1], at)
                 detail = (
                     "it adds a gradient that the golden does not have, as if a stop_gradient were missing"
                 )
                 return Finding(self._actual.ops[index], "port", detail, position=index)
-        agreeing = {self._golden.values[ledger.partner[v]].content for v in ours if v in ledger.partner}
-        for total in theirs - ledger.measured_golden:
+        agreeing = {self._golden.values[tracker.partner[v]].content for v in ours if v in tracker.partner}
+        for total in theirs - tracker.measured_golden:
             parts = self._golden.values[total].parents
             extra = [part for part in parts if self._golden.values[part].content not in agreeing]
             index = _sender(self._golden, (extra or parts)[-1], -1) if len(parts) > 1 else -1

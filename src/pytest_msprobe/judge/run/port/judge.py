@@ -11,13 +11,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from pytest_msprobe.judge.call.flat_replay import Witness
+from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.agreement import UNLIKE
-from pytest_msprobe.judge.run.judge import Judge
+from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port import dialects
-from pytest_msprobe.judge.run.port.blame import PortBlame
-from pytest_msprobe.judge.run.port.values import Lookalikes, PortLedger
+from pytest_msprobe.judge.run.port.blame import PortCauseFinder
+from pytest_msprobe.judge.run.port.values import PortErrorTracker, SimilarValues
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Trace
@@ -25,16 +25,16 @@ from pytest_msprobe.trace.slots import is_written_slot
 from pytest_msprobe.trace.unconsumed import RESULTS, loose_ends
 
 
-class PortJudge(Judge):
+class PortJudge(RunJudge):
     """Judges a run against a golden from the other framework, by pairing values instead of ops."""
 
-    _ledger_type = PortLedger
-    _blame_type = PortBlame
+    _tracker_type = PortErrorTracker
+    _blame_type = PortCauseFinder
     _same_framework = False
 
     def __init__(self, actual: Trace, golden: Trace, rules: RuleBook, *, any_dtype: bool = False) -> None:
         super().__init__(actual, golden, rules, any_dtype=any_dtype)
-        self._lookalikes = Lookalikes(self.ledger)
+        self._lookalikes = SimilarValues(self.tracker)
         self._admitted: set[int] = set()
         self._weights: dict[str, deque[int]] = defaultdict(deque)
         self._their_names: dict[str, str] = {}
@@ -55,35 +55,35 @@ class PortJudge(Judge):
         }
 
     def feed(
-        self, index: int, witness: Witness | None = None, arrays: Mapping[int, Array] | None = None
+        self, index: int, witness: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
         op = self.actual.ops[index]
-        ledger = self.ledger
-        ledger.arrays = arrays or {}
-        ledger.actual.note(index)
-        ledger.trained |= op.phase == "backward"
+        tracker = self.tracker
+        tracker.arrays = arrays or {}
+        tracker.actual.note(index)
+        tracker.trained |= op.phase == "backward"
         if op.kind == "op":
             for slot, value in op.inputs.items():
                 self._meet_input(index, slot, value)
-            ledger.inherit(op, paired=False)
+            tracker.inherit(op, paired=False)
             self.rounding.remember(index, witness)
             wrong = op.phase == "forward" and self._has_other_settings(index, op)
             for slot, value in op.outputs.items():
                 self._place(op, slot, value, wrong)
         else:
             self._judge_port_record(index, op)
-        ledger.arrays = {}
+        tracker.arrays = {}
 
     def _pair(self, ours: int, theirs: int, phase: str, *, excused: bool = False) -> None:
-        standing = self.ledger.standing(ours)
-        self.ledger.settle(ours, theirs, replace(standing, excused=standing.excused or excused), phase)
-        self.ledger.measured_golden.update(self._lookalikes.copies(theirs))
+        standing = self.tracker.standing(ours)
+        self.tracker.settle(ours, theirs, replace(standing, excused=standing.excused or excused), phase)
+        self.tracker.measured_golden.update(self._lookalikes.copies(theirs))
 
     def _meet_input(self, index: int, slot: str, ours: int) -> None:
         """An input that no op has made: a weight, the batch, a constant, or a sum of gradients."""
         value = self.actual.values[ours]
-        ledger = self.ledger
-        if ours in self._admitted or value.origin == "op" or ledger.standing(ours).faulty:
+        tracker = self.tracker
+        if ours in self._admitted or value.origin == "op" or tracker.standing(ours).faulty:
             return
         self._admitted.add(ours)
         name = (
@@ -102,22 +102,22 @@ class PortJudge(Judge):
         if value.origin == "parameter" and not self.findings.faults:
             detail = f"the golden has no weight to pair with {value.name!r}; name one with mapping="
             self.changes.report(Finding(self.actual.ops[index], "parameters", detail, position=index))
-            ledger.condemn(ours)
+            tracker.condemn(ours)
 
     def _has_other_settings(self, index: int, op: Op) -> bool:
         """An epsilon or a momentum is compared as a number, since its effect may hide behind rounding."""
-        ledger = self.ledger
+        tracker = self.tracker
         first = next(iter(op.inputs.values()), None)
-        if first not in ledger.partner or not dialects.settings(op, "") or first is None:
+        if first not in tracker.partner or not dialects.settings(op, "") or first is None:
             return False
-        same = self._lookalikes.copies(ledger.partner[first]) or [ledger.partner[first]]
+        same = self._lookalikes.copies(tracker.partner[first]) or [tracker.partner[first]]
         namesakes = [self.golden.ops[n] for n in self._layers[op.scope.step, op.op]]
         twins = [
             old
             for old in namesakes
-            if next(iter(old.inputs.values()), None) in (*same, ledger.partner[first])
+            if next(iter(old.inputs.values()), None) in (*same, tracker.partner[first])
         ]
-        changes = [ledger.changes(op, old)[0] for old in twins]
+        changes = [tracker.changes(op, old)[0] for old in twins]
         if not changes or not all(changes) or self._rule(op, self.actual.values[first]):
             return False
         hint = dialects.hint_for_settings(op, changes[0])
@@ -126,11 +126,11 @@ class PortJudge(Judge):
         return True
 
     def _place(self, op: Op, slot: str, ours: int, wrong: bool) -> None:
-        ledger = self.ledger
+        tracker = self.tracker
         value = self.actual.values[ours]
-        standing = self.ledger.standing(ours)
+        standing = self.tracker.standing(ours)
         if wrong:
-            ledger.condemn(ours)
+            tracker.condemn(ours)
             self.findings.rows.append(Row(op, slot, value, status="failed"))
             return
         theirs = None if standing.faulty else self._lookalikes.nearest(ours, external=False)
@@ -146,7 +146,7 @@ class PortJudge(Judge):
                 slot,
                 value,
                 status="passed",
-                difference=ledger.difference(ours, theirs),
+                difference=tracker.difference(ours, theirs),
                 ruling=ruling,
                 input_error=standing.error,
             )
@@ -180,16 +180,16 @@ class PortJudge(Judge):
                 and (op.kind != "module" or self._must_agree(op, old, value, theirs[slot]))
             ):
                 self.results.observe(index, slot, value, theirs[slot])
-                self.ledger.measured_golden.update(self._lookalikes.copies(theirs[slot]))
+                self.tracker.measured_golden.update(self._lookalikes.copies(theirs[slot]))
             else:
                 self._unmatched(op, slot)
-        if op.kind in RESULTS and not self.findings.faults and not self.ledger.forked:
+        if op.kind in RESULTS and not self.findings.faults and not self.tracker.forked:
             self._require_same_form(index, op, old, theirs)
 
     def _must_agree(self, op: Op, old: Op, ours: int, theirs: int) -> bool:
         """Modules of one name need not be one layer; and a layer may be given its data in another layout."""
         path = dialects.common(op.scope.module)
-        if self.ledger.standing(ours).measured:
+        if self.tracker.standing(ours).measured:
             return self.agreement.assess(ours, theirs).passed
         if path not in self._weighty and op.op.lower() != old.op.lower():
             return False
@@ -197,7 +197,7 @@ class PortJudge(Judge):
         gold = self.golden.values[theirs]
         if mine.size == gold.size:
             return mine.shape == gold.shape and not self._may_be_permuted(ours, theirs)
-        stretches = zip((self.actual, self.golden), self.ledger.stretches(ours, theirs), strict=True)
+        stretches = zip((self.actual, self.golden), self.tracker.stretches(ours, theirs), strict=True)
         return all(
             f"{dialects.common(trace.ops[index].scope.module)}.".startswith(f"{path}.")
             for trace, stretch in stretches
@@ -208,7 +208,7 @@ class PortJudge(Judge):
         """Two axes of one length can be swapped without a change of shape."""
         mine = self.actual.values[ours]
         gold = self.golden.values[theirs]
-        difference = self.ledger.difference(ours, theirs)
+        difference = self.tracker.difference(ours, theirs)
         if not (mine.summary and gold.summary and difference) or len({*mine.shape}) == len(mine.shape):
             return False
         return difference.error > UNLIKE and math.isclose(mine.summary.norm, gold.summary.norm, rel_tol=1e-5)
@@ -218,7 +218,7 @@ class PortJudge(Judge):
         detail = ""
         if old is None:
             optional = op.kind == "gradient" and (not op.scope.module and op.name.startswith("input"))
-            optional |= op.kind == "state" and all(v in self.ledger.partner for v in op.outputs.values())
+            optional |= op.kind == "state" and all(v in self.tracker.partner for v in op.outputs.values())
             detail = "" if optional or self._is_bookkeeping(op) else f"the golden has no {op.name}"
         elif len(old.outputs) != len(op.outputs) or theirs.keys() != op.outputs.keys():
             detail = f"it has {', '.join(op.outputs)}, and the golden {', '.join(old.outputs)}"
@@ -239,14 +239,14 @@ class PortJudge(Judge):
         return op.kind == "state" and (unused or op.name.endswith(("num_batches_tracked", "global_step")))
 
     def close(self) -> Verdict:
-        if not self.findings.faults and not self.ledger.forked:
+        if not self.findings.faults and not self.tracker.forked:
             self._compare_ends()
         for index, old in enumerate(self.golden.ops):
             if old.kind in RESULTS and index not in self.aligner.taken and not self.findings.faults:
                 spare = self._is_bookkeeping(old) or old.name.startswith("input") or ".grad.final" in old.name
                 # torch records a changed weight in every later step too.
-                spare |= old.kind == "state" and self.ledger.measured_golden >= {*old.outputs.values()}
-                if not spare and not self.ledger.forked:
+                spare |= old.kind == "state" and self.tracker.measured_golden >= {*old.outputs.values()}
+                if not spare and not self.tracker.forked:
                     self.changes.report(
                         Finding(
                             old,
@@ -274,7 +274,7 @@ class PortJudge(Judge):
             then = self.golden.values[golden.value]
             old = self.golden.ops[golden.op]
             if (
-                golden.value in self.ledger.measured_golden
+                golden.value in self.tracker.measured_golden
                 or self.findings.faults
                 or is_written_slot(golden.slot)
             ):
@@ -286,7 +286,7 @@ class PortJudge(Judge):
                 for end in ours
                 if self.actual.values[end.value].size == then.size and not is_written_slot(end.slot)
             ]
-            spare = [end for end in alike if not self.ledger.standing(end.value).measured]
+            spare = [end for end in alike if not self.tracker.standing(end.value).measured]
             if end := next(reversed(spare or alike), None):
                 self.results.observe(end.op, end.slot, end.value, golden.value)
             else:
@@ -301,7 +301,7 @@ class PortJudge(Judge):
 
     def _follows_model(self, theirs: int) -> bool:
         """Unlike an optimizer's step counter."""
-        roots = self.ledger.golden.chain(theirs, self.ledger.measured_golden.__contains__)[1]
+        roots = self.tracker.golden.chain(theirs, self.tracker.measured_golden.__contains__)[1]
         return any(
             self.golden.values[root].origin == "op" and self.golden.values[root].size > 1 for root in roots
         )

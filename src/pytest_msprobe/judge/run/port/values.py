@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from pytest_msprobe.judge.run.error_tracker import Ledger
+from pytest_msprobe.judge.run.error_tracker import ErrorTracker
 from pytest_msprobe.judge.run.port import dialects
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import EXTERNAL, Op, Trace, Value
@@ -17,7 +17,7 @@ from pytest_msprobe.trace.records import EXTERNAL, Op, Trace, Value
 _NEAREST = 12  # by norm, on either side
 
 
-class PortLedger(Ledger):
+class PortErrorTracker(ErrorTracker):
     """Tracks errors between two frameworks, where equal values may differ in shape and dtype.
 
     One framework flattens where the other does not, and indexes with other integers.
@@ -38,12 +38,12 @@ class PortLedger(Ledger):
         return {key: (old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]}, 0.0
 
 
-class Lookalikes:
+class SimilarValues:
     """Finds the golden's value that is nearest to one of the port's."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        golden: Trace = ledger.golden.trace
+    def __init__(self, tracker: ErrorTracker) -> None:
+        self._tracker = tracker
+        golden: Trace = tracker.golden.trace
         places: dict[tuple[int, bool], dict[int, float]] = defaultdict(dict)
         for index, value in enumerate(golden.values):
             if value.summary is not None:
@@ -54,23 +54,23 @@ class Lookalikes:
 
     def nearest(self, ours: int, *, external: bool) -> int | None:
         """Of equally near ones, the first that has no partner yet."""
-        ledger = self._ledger
-        value = self._ledger.actual.trace.values[ours]
+        tracker = self._tracker
+        value = self._tracker.actual.trace.values[ours]
         if value.summary is None:
             return None
         alike = self._sorted.get((value.size, external), [])
         norm = value.summary.norm
         middle = bisect_left(alike, (norm, -1))
         ranked = [
-            (difference.error, theirs in ledger.measured_golden, theirs)
+            (difference.error, theirs in tracker.measured_golden, theirs)
             for other, theirs in alike[max(middle - _NEAREST, 0) : middle + _NEAREST]
-            if abs(other - norm) <= norm / 4 and (difference := ledger.difference(ours, theirs))
+            if abs(other - norm) <= norm / 4 and (difference := tracker.difference(ours, theirs))
         ]
         return min(ranked)[2] if ranked else None
 
     def copies(self, theirs: int) -> list[int]:
         """With the same elements, as a reshaped tensor has."""
-        values = self._ledger.golden.trace.values
+        values = self._tracker.golden.trace.values
         own = values[theirs].summary
         alike = self._sorted.get((values[theirs].size, False), []) if own else []
         first = bisect_left(alike, (own.norm if own else 0.0, -1))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_msprobe.tools.checkpoints.contents import Checkpoint, joined
+from pytest_msprobe.tools.checkpoints.contents import Checkpoint, concatenate
 from pytest_msprobe.tools.checkpoints.formats import distributed, torch_file
 from pytest_msprobe.tools.checkpoints.formats import megatron_layers as layers
 from pytest_msprobe.tools.checkpoints.formats.pickles import members
@@ -85,4 +85,4 @@ def _join_gated_halves(found: Checkpoint) -> None:
         gate = found.tensors[f"{name}_w"]
         rest = found.tensors.get(f"{name}_v")
         if rest and gate.shape and gate.form == rest.form:
-            found.add(name, joined([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))
+            found.add(name, concatenate([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.tools.checkpoints.contents import Tensor, joined
+from pytest_msprobe.tools.checkpoints.contents import Tensor, concatenate
 
 Args = Mapping[str, Any]
 
@@ -65,7 +65,7 @@ def merge_ranks(ranks: Sequence[dict[str, Tensor]], args: Args, shown: str) -> d
                 f"{odd.file}. The ranks are of different checkpoints: copy it again."
             )
         else:
-            found[name] = joined(parts, axis, 2 if _is_gated(name, ranks[0], args) else 1)
+            found[name] = concatenate(parts, axis, 2 if _is_gated(name, ranks[0], args) else 1)
     return found
 
 
@@ -128,4 +128,4 @@ def mark_padding(tensors: dict[str, Tensor], args: Args, tensor_size: int) -> No
             if fewest <= words <= most:  # otherwise the tokenizer had its own size
                 fewest = words
                 most = min(words + extra_token, most)
-            tensors[name] = dataclasses.replace(tensor, words=(fewest, most))
+            tensors[name] = dataclasses.replace(tensor, vocabulary_rows=(fewest, most))

@@ -15,7 +15,7 @@ from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.golden.history import symptoms, updates
-from pytest_msprobe.tools.golden.history.limits import Allowance, Nature, Sides
+from pytest_msprobe.tools.golden.history.limits import ModelTraits, Sides, TrainingLimits
 from pytest_msprobe.tools.golden.history.pairing import aligned
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import spread
@@ -52,7 +52,7 @@ def _moved_alike(parameters: Iterable[str], now: Sides, before: Sides) -> bool:
     return bool(errors) and statistics.median_high(errors) <= limits.ceiling(EPS32)
 
 
-class CourseJudge:
+class HistoryJudge:
     """Judges a training run's losses, gradients and updates against the golden's, step by step.
 
     ``judged_by_ops`` holds the steps of which every op is judged. In the first, that is sharper.
@@ -66,9 +66,9 @@ class CourseJudge:
         self._lists_updates = min(actual.version, golden.version) >= FINDS_OPTIMIZERS
         self._is_named = was_named(actual.course), was_named(golden.course)
         first_by_ops = self._theirs[0].step + 1 in judged_by_ops
-        self._nature = Nature.of(golden, golden.course)
+        self._nature = ModelTraits.of(golden, golden.course)
         self._rules = rules
-        self._allowance = Allowance(self._nature)
+        self._allowance = TrainingLimits(self._nature)
         self._lenient = first_by_ops
         self._bitwise = golden.options.get("store") == "checksum"
         self._same_machine = actual.environment == golden.environment
@@ -133,7 +133,7 @@ class CourseJudge:
         theirs: Value | None,
         allowed: float,
         detail: str,
-        sign: symptoms.Sign | None = None,
+        sign: symptoms.Symptom | None = None,
         change: Difference | None = None,
     ) -> None:
         """``sign`` is a finding that no limit excuses. ``change`` is judged in place of the whole."""

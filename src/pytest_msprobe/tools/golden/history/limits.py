@@ -27,7 +27,7 @@ Sides = tuple[Moment, Moment]  # this run's and the golden's
 
 
 @dataclass(frozen=True)
-class Nature:
+class ModelTraits:
     """What the golden's ops say of the model."""
 
     eps: float
@@ -35,7 +35,7 @@ class Nature:
     chooses: bool  # a near tie can change the forward pass too
 
     @classmethod
-    def of(cls, golden: Trace, course: Trace) -> Nature:
+    def of(cls, golden: Trace, course: Trace) -> ModelTraits:
         ops = [op for op in golden.ops if op.kind == "op"]
         floats = (eps_of(value.dtype) for value in course.values if value.size > 1)
         eps = max([*floats, *(limits.eps_behind(op, golden) for op in ops)], default=EPS32)
@@ -62,13 +62,13 @@ def relative(ours: Value | None, theirs: Value | None) -> float:
     )
 
 
-class Allowance:
+class TrainingLimits:
     """Sets the limits of each training step from how far the runs have drifted apart.
 
     Ask about a step's gradients before its state and parameters. Limits are distances.
     """
 
-    def __init__(self, nature: Nature) -> None:
+    def __init__(self, nature: ModelTraits) -> None:
         self._nature = nature
         self._errors: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=MEMORY))
         self._typical: deque[float] = deque(maxlen=MEMORY)  # the median error of each step's gradients

@@ -11,7 +11,7 @@ from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.tools.golden.history import updates
-from pytest_msprobe.tools.golden.history.judge import CourseJudge
+from pytest_msprobe.tools.golden.history.judge import HistoryJudge
 from pytest_msprobe.trace.history import FINDS_OPTIMIZERS, moments, was_named
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace
@@ -27,7 +27,7 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
     options = golden.options
     watched = {op.scope.step for op in golden.ops if op.kind == "op"}
     whole = not any(options.get(key) for key in (*FILTERS, "phase"))
-    judge = CourseJudge(actual, golden, rules, judged_by_ops=watched if whole else ())
+    judge = HistoryJudge(actual, golden, rules, judged_by_ops=watched if whole else ())
     with np.errstate(all="ignore"):
         course = judge.judge()
     if not course.findings and not verdict.findings:
@@ -101,7 +101,7 @@ def _is_in_model(op: Op) -> bool:
     return op.kind == "op" and op.phase == "forward" and op.scope.call >= 0
 
 
-def _comes_first(finding: Finding, verdict: Verdict, judge: CourseJudge) -> bool:
+def _comes_first(finding: Finding, verdict: Verdict, judge: HistoryJudge) -> bool:
     """Within a step the op goes first, unless it only shows what the course can put into words."""
     if not verdict.findings:
         return True

@@ -7,16 +7,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from pytest_msprobe.frameworks.both import OWNERS
+from pytest_msprobe.frameworks.both import FRAMEWORK_PACKAGES
 from pytest_msprobe.frameworks.optimizers import Update
 from pytest_msprobe.frameworks.protocol import DeviceQueue, Trainee
-from pytest_msprobe.tools.golden.history.values import CourseValues
+from pytest_msprobe.tools.golden.history.values import HistoryValues
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.history import GRADIENT, GROUPS, STATE, UPDATES, VALUE, CourseBuilder
 from pytest_msprobe.trace.source import Locator
 
 
-class CourseNotes:
+class HistoryRecorder:
     """Records the loss, gradients, optimizer state and parameters of every training step.
 
     It begins with the parameters as they are now. ``late`` says that the block has begun earlier.
@@ -27,10 +27,10 @@ class CourseNotes:
     ) -> None:
         self.trainee = trainee
         self._builder = builder
-        homes = (sys.modules[name].__file__ for name in OWNERS if sys.modules.get(name))
+        homes = (sys.modules[name].__file__ for name in FRAMEWORK_PACKAGES if sys.modules.get(name))
         self._locator = Locator(root, [Path(home).parent for home in homes if home])
         self._course = CourseBuilder(builder.golden and builder.golden.course)
-        self._reader = CourseValues(self._course, trainee, queue)
+        self._reader = HistoryValues(self._course, trainee, queue)
         self._has_numbers = builder.options.store != "structure"
         self._noted: set[str] = set()  # the parameters that the last step has left
         # Of this step:

@@ -20,14 +20,14 @@ _FEW = 8  # with no more elements than this, any two tensors nearly explain a th
 _REST = 1 / 4  # of the error, that an explanation may leave
 
 
-class Sign(NamedTuple):
+class Symptom(NamedTuple):
     """A pattern in a difference that rounding never makes, and the words for it."""
 
     detail: str
     telling: bool = True  # it says more than the op that shows it would
 
 
-def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) -> Sign | None:
+def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) -> Symptom | None:
     """``earlier`` is this run's, of that step."""
     if golden.size <= _FEW or not norm_of(golden):
         return None
@@ -35,14 +35,16 @@ def of_gradient(ours: Value, golden: Value, earlier: Value | None, step: int) ->
     off = spread(got - due)
     factor = float(got @ due / (due @ due))
     if (unscaled := spread(got - factor * due)) < _REST * off:
-        return Sign(f"it is {factor:.4g} times the golden's" if norm_of(ours) else "it is all zeros", False)
+        return Symptom(
+            f"it is {factor:.4g} times the golden's" if norm_of(ours) else "it is all zeros", False
+        )
     if earlier is None or earlier.shape != golden.shape or summary_of(earlier).nonfinite:
         return None
     # Clipping scales the sum, so both parts may have any factor.
     parts = np.stack([due, total_sketch(summary_of(earlier))], axis=1)
     shares = np.linalg.lstsq(parts, got, rcond=None)[0]
     if shares.min() > 0 and spread(got - parts @ shares) < _REST * unscaled:
-        return Sign(LEFT_OVER.format(step))
+        return Symptom(LEFT_OVER.format(step))
     return None
 
 
@@ -76,7 +78,7 @@ def clipped(pairs: Mapping[str, tuple[Value, Value]]) -> tuple[float, set[str]]:
     return next((own for own in found if len(own[1]) > 1), found[0] if found else (1.0, set()))
 
 
-def of_update(moved: float, due: float, golden: Value) -> Sign | None:
+def of_update(moved: float, due: float, golden: Value) -> Symptom | None:
     """Weight decay may still have moved it. In a half type, a few elements can move by chance."""
     eps = eps_of(golden.dtype)
     size = norm_of(golden)
@@ -84,4 +86,4 @@ def of_update(moved: float, due: float, golden: Value) -> Sign | None:
     if due <= least or moved > due / 8:
         return None
     how = "hardly moved" if moved else "did not move"
-    return Sign(f"it {how}, though its gradient agrees: the optimizer skipped its update")
+    return Symptom(f"it {how}, though its gradient agrees: the optimizer skipped its update")

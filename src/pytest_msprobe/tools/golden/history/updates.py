@@ -20,7 +20,7 @@ _CHOSEN = re.compile("lr|learning_rate|eps|beta|weight_decay|momentum|dampening|
 
 
 @dataclass
-class Pair:
+class UpdatePair:
     """This run's update and the golden's, for the parameters that are in the same groups of both."""
 
     ours: Op | None
@@ -29,23 +29,23 @@ class Pair:
     parameters: list[str] = field(default_factory=list)
 
 
-def by_position(ours: Moment, theirs: Moment) -> list[Pair]:
+def by_position(ours: Moment, theirs: Moment) -> list[UpdatePair]:
     """For steps that list no updates."""
     return [
-        Pair(*ops)
+        UpdatePair(*ops)
         for ops in zip(ours.of("optimizer").values(), theirs.of("optimizer").values(), strict=False)
     ]
 
 
-def paired(ours: Moment, theirs: Moment) -> list[Pair]:
+def paired(ours: Moment, theirs: Moment) -> list[UpdatePair]:
     """Parameter by parameter, so that neither the order of optimizers nor that of their groups matters."""
     mine = _by_parameter(ours)
     golden = _by_parameter(theirs)
-    pairs: dict[tuple[int, int, int, int], Pair] = {}
+    pairs: dict[tuple[int, int, int, int], UpdatePair] = {}
     for name in golden | mine:
         for op, old in zip_longest(mine.get(name, ()), golden.get(name, ())):
             groups = op.arguments[GROUPS][name] if op else 0, old.arguments[GROUPS][name] if old else 0
-            pairs.setdefault((id(op), id(old), *groups), Pair(op, old, groups)).parameters.append(name)
+            pairs.setdefault((id(op), id(old), *groups), UpdatePair(op, old, groups)).parameters.append(name)
     # If only some of an update's parameters have no partner, it is their gradients that are missing.
     matched = {
         id(op) for pair in pairs.values() if pair.ours and pair.theirs for op in (pair.ours, pair.theirs)
@@ -77,12 +77,12 @@ def one_sided(update: Op, *, in_golden: bool) -> Finding:
     return finding
 
 
-def other_kind(pair: Pair) -> bool:
+def other_kind(pair: UpdatePair) -> bool:
     assert pair.ours and pair.theirs
     return pair.ours.name.rstrip("0123456789") != pair.theirs.name.rstrip("0123456789")
 
 
-def replaced(pair: Pair) -> Finding:
+def replaced(pair: UpdatePair) -> Finding:
     assert pair.ours and pair.theirs
     ours = pair.ours.name
     theirs = pair.theirs.name
@@ -93,7 +93,7 @@ def replaced(pair: Pair) -> Finding:
     return finding
 
 
-def changed_settings(pair: Pair, inherited: float) -> Finding | None:
+def changed_settings(pair: UpdatePair, inherited: float) -> Finding | None:
     """Only those that both have count, since releases add settings. ``inherited`` is the runs' drift."""
     assert pair.ours and pair.theirs
     ours = pair.ours.arguments

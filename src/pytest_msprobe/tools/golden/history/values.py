@@ -14,7 +14,7 @@ from pytest_msprobe.trace.history import FAINT, CourseBuilder, frail_shares, fra
 from pytest_msprobe.trace.records import Array, Summary, Value
 
 
-class CourseValues:
+class HistoryValues:
     """Turns tensors into the values that a training history stores.
 
     Use it with recording paused. With a ``queue``, a value is complete only once the recorder has ended

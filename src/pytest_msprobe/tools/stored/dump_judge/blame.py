@@ -15,22 +15,22 @@ from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.stored_results import numbers_of
 from pytest_msprobe.judge.verdict import Finding
-from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
-from pytest_msprobe.tools.stored.dump_judge.pairing import Order
+from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
+from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Trace, Value
 
 _FURTHEST = 64  # unpaired ops on the way back
 
 
-class Blame:
+class DumpCauseFinder:
     """Finds the entry of a dump that a difference comes from, and the cause."""
 
     def __init__(
         self,
         actual: Trace,
         golden: Trace,
-        order: Order,
+        order: EntryPairing,
         measured: Callable[[int], bool],
         *,
         loose: bool,
@@ -88,7 +88,7 @@ class Blame:
         elif op_traits.is_random(call.op) or _drops(call):
             cause = "randomness"
             detail = "it draws random numbers; seed both runs alike, or turn dropout off"
-        elif difference.mismatch == "bits" and (rough := Gauge.by_statistics(value, golden)):
+        elif difference.mismatch == "bits" and (rough := DumpMeasurer.by_statistics(value, golden)):
             detail = f"its statistics are {rough.error:.1e} off"
             if not rough.error:
                 detail = "its statistics agree, so elements have changed places or last bits"

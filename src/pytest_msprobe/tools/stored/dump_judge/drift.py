@@ -18,7 +18,7 @@ _UNSEEN_SUM = 4096  # the terms behind a gradient whose op is not in the dump
 _UNSEEN_FORWARD = 256  # forward, what a dump leaves out mostly moves numbers
 
 
-class Course:
+class DriftTracker:
     """Tracks how far two dumps have drifted apart, and derives limits from that."""
 
     def __init__(self, *, has_ops: bool, partial: bool) -> None:

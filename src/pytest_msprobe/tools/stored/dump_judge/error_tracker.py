@@ -11,14 +11,14 @@ from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED
 from pytest_msprobe.judge.verdict import Finding, Row
-from pytest_msprobe.tools.stored.dump_judge.drift import Course, is_vague
-from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
+from pytest_msprobe.tools.stored.dump_judge.drift import DriftTracker, is_vague
+from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
 from pytest_msprobe.trace.records import Op, Trace, Value
 
 MOST_FINDINGS = 100
 
 
-class Known(NamedTuple):
+class DumpErrorState(NamedTuple):
     """What is known of one value of a dump: its partner in the golden, and its error."""
 
     partner: int
@@ -28,16 +28,16 @@ class Known(NamedTuple):
     doubtful: bool = False
 
 
-class Book:
+class DumpErrorTracker:
     """Tracks the error of each value of a dump, and holds the findings so far."""
 
-    def __init__(self, actual: Trace, golden: Trace, gauge: Gauge, course: Course) -> None:
+    def __init__(self, actual: Trace, golden: Trace, gauge: DumpMeasurer, course: DriftTracker) -> None:
         self.actual = actual
         self.golden = golden
         self.gauge = gauge
         self.course = course
         self.findings = Findings()
-        self.known: dict[int, Known] = {}
+        self.known: dict[int, DumpErrorState] = {}
         self.without_figures: list[Row] = []
 
     def inputs(self, op: Op) -> list[Value]:
@@ -56,7 +56,7 @@ class Book:
         if doubtful and row.op.phase == "forward" and len(row.value.shape) > 1:
             self.course.doubt = max(self.course.doubt, error)
         faulty = faulty or (bool(self.findings.faults) and is_vague(row.difference, row.value))
-        self.known[ours] = Known(theirs, error, faulty, None, doubtful)
+        self.known[ours] = DumpErrorState(theirs, error, faulty, None, doubtful)
         self.findings.rows.append(row)
 
     def unmeasured(self, row: Row, golden: Value) -> None:

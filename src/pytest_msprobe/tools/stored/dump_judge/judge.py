@@ -15,13 +15,13 @@ from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.store.msprobe.mappings import Mappings
 from pytest_msprobe.tools.stored.dump_judge import unpaired_entries
-from pytest_msprobe.tools.stored.dump_judge.blame import Blame
-from pytest_msprobe.tools.stored.dump_judge.drift import Course
-from pytest_msprobe.tools.stored.dump_judge.error_tracker import Book, Known
-from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
-from pytest_msprobe.tools.stored.dump_judge.pairing import Order
-from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link, Slots
-from pytest_msprobe.tools.stored.dump_judge.unpaired_values import Sights
+from pytest_msprobe.tools.stored.dump_judge.blame import DumpCauseFinder
+from pytest_msprobe.tools.stored.dump_judge.drift import DriftTracker
+from pytest_msprobe.tools.stored.dump_judge.error_tracker import DumpErrorState, DumpErrorTracker
+from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
+from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing
+from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link, SlotPairing
+from pytest_msprobe.tools.stored.dump_judge.unpaired_values import UnpairedValues
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace, Value
@@ -48,19 +48,21 @@ class DumpJudge:
         mappings = mappings or Mappings()
         ported = framework_of(actual) != framework_of(golden)
         self._loose = loose = ported or _recorded_by_us(actual) != _recorded_by_us(golden)
-        self.gauge = Gauge(
+        self.gauge = DumpMeasurer(
             actual, golden, any_dtype=any_dtype, ported=ported, loose=loose, statistics=statistics
         )
-        self.order = Order(actual, golden, mappings, loose=loose)
-        self._slots = Slots(actual, golden, mappings, loose=loose, ported=ported, alike=self.order.alike)
+        self.order = EntryPairing(actual, golden, mappings, loose=loose)
+        self._slots = SlotPairing(
+            actual, golden, mappings, loose=loose, ported=ported, alike=self.order.alike
+        )
         has_ops = all(any(op.kind == "op" for op in trace.ops) for trace in sides)
         partial = any(trace.options.get(key) for trace in sides for key in (*FILTERS, "partial"))
-        self._course = Course(has_ops=has_ops, partial=partial)
-        self._tracker = tracker = Book(actual, golden, self.gauge, self._course)
-        self._blame = Blame(
+        self._course = DriftTracker(has_ops=has_ops, partial=partial)
+        self._tracker = tracker = DumpErrorTracker(actual, golden, self.gauge, self._course)
+        self._blame = DumpCauseFinder(
             actual, golden, self.order, tracker.known.__contains__, loose=loose, has_ops=has_ops
         )
-        self._unpaired = Sights(tracker, self._blame, rules)
+        self._unpaired = UnpairedValues(tracker, self._blame, rules)
         self._calls: dict[int, tuple[float, bool]] = {}  # a forward call's error, and whether it is faulty
 
     def judge(self, advance: Callable[[int], None] = lambda _: None) -> Verdict:
@@ -149,7 +151,7 @@ class DumpJudge:
         if op.phase == "backward":
             call = self._calls.get(-1 if op.forward is None else op.forward)
             at_ties, was_faulty = call or (course.unknown(), bool(faults))
-            given = Known(-1, max(given.error, at_ties), given.faulty or was_faulty)
+            given = DumpErrorState(-1, max(given.error, at_ties), given.faulty or was_faulty)
             course.gradient = [values[links[0][1]]] if links else course.gradient
         outputs = self._slots.outputs(op, old, self.gauge)
         for slot, ours, _, theirs in outputs:
@@ -168,7 +170,7 @@ class DumpJudge:
             self._calls[index] = given.error, given.faulty or bool(wrong)
         return True
 
-    def _given(self, op: Op, old: Op, links: list[Link]) -> Known:
+    def _given(self, op: Op, old: Op, links: list[Link]) -> DumpErrorState:
         """The inputs, taken together."""
         tracker = self._tracker
         error = 0.0
@@ -185,10 +187,10 @@ class DumpJudge:
                 seen.unset and op.kind == "op" and Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
             ):  # so it was read after all
                 tracker.report(seen.unset)
-                seen = tracker.known[ours] = Known(seen.partner, 1.0, True)
+                seen = tracker.known[ours] = DumpErrorState(seen.partner, 1.0, True)
             error = max(error, seen.error)
             faulty = faulty or seen.faulty
-        return Known(-1, error, faulty, unset)
+        return DumpErrorState(-1, error, faulty, unset)
 
     @cached_property
     def _phases_with_outputs(self) -> set[str]:
@@ -226,7 +228,7 @@ class DumpJudge:
             )
 
     def _judge_output(
-        self, index: int, slot: str, ours: int, theirs: int, given: Known, at_ties: float
+        self, index: int, slot: str, ours: int, theirs: int, given: DumpErrorState, at_ties: float
     ) -> None:
         op = self.actual.ops[index]
         value = self.actual.values[ours]

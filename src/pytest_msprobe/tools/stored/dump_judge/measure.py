@@ -20,7 +20,7 @@ _HUGE = 1e8  # a positive mask
 _BITS = Difference(math.inf, mismatch="bits")
 
 
-class Gauge:
+class DumpMeasurer:
     """Measures the difference of two dumped values, by the best data that both have."""
 
     def __init__(

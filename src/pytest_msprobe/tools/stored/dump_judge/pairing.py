@@ -36,7 +36,7 @@ def spelling(op: str) -> str:
     return _SYNONYMS.get(name, name)
 
 
-class Order:
+class EntryPairing:
     """Pairs the entries of a dump with the golden's.
 
     ``partner`` holds the golden's entry for each of the run's, or -1.

@@ -11,14 +11,14 @@ from pytest_msprobe.judge.run.port.dialects import common
 from pytest_msprobe.judge.run.stored_results import numbers_of
 from pytest_msprobe.store.msprobe.mappings import Mappings
 from pytest_msprobe.store.msprobe.names import position
-from pytest_msprobe.tools.stored.dump_judge.measure import Gauge
+from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Op, Trace
 
 Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the golden
 
 
-class Slots:
+class SlotPairing:
     """Pairs the inputs and outputs of an entry with those of its partner."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Slots:
             ]
         return found
 
-    def outputs(self, op: Op, old: Op, gauge: Gauge) -> list[Link]:
+    def outputs(self, op: Op, old: Op, gauge: DumpMeasurer) -> list[Link]:
         if self._mapped and (found := self._as_told(op, op.outputs, old.outputs, "output")) is not None:
             return found
         if self._loose and op.phase == "backward" and op.kind in ("op", "module"):
@@ -101,7 +101,7 @@ class Slots:
             take(_unnamed, shaped=False)
         return found
 
-    def _gradients(self, op: Op, old: Op, gauge: Gauge) -> list[Link]:
+    def _gradients(self, op: Op, old: Op, gauge: DumpMeasurer) -> list[Link]:
         """The closest pairs, if known to be the same things or else in agreement. Others show later."""
         certain = not self._ported and self._is_one_node(op, old)
         pairs = []

@@ -11,12 +11,12 @@ from pytest_msprobe.judge.run.closing import bluntness, listed
 from pytest_msprobe.judge.run.stored_results import numbers_of, results_of
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.store.msprobe.names import parameter_of
-from pytest_msprobe.tools.stored.dump_judge.pairing import Order
+from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing
 from pytest_msprobe.trace.records import Op, Trace
 
 
 def close(
-    findings: Findings, actual: Trace, golden: Trace, order: Order, *, loose: bool, forked: bool
+    findings: Findings, actual: Trace, golden: Trace, order: EntryPairing, *, loose: bool, forked: bool
 ) -> None:
     steps = {op.scope.step for index, op in enumerate(golden.ops) if order.owner[index] >= 0}
     added = _unpaired(actual, order.partner, golden, {s for s, old in order.steps.items() if old in steps})
@@ -65,7 +65,7 @@ def without_order(findings: Findings) -> None:
 
 
 def _holes(
-    actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int]
+    actual: Trace, golden: Trace, order: EntryPairing, added: list[int], removed: list[int]
 ) -> Iterator[Finding]:
     """Fail if much of either side is neither paired nor replaced by other calls with the same result."""
     added = _working(actual, added)
@@ -137,7 +137,7 @@ def _tail(trace: Trace, partners: Sequence[int], unpaired: list[int]) -> list[in
 
 
 def _unverified(
-    actual: Trace, golden: Trace, order: Order, added: list[int], removed: list[int], loose: bool
+    actual: Trace, golden: Trace, order: EntryPairing, added: list[int], removed: list[int], loose: bool
 ) -> Iterator[Finding]:
     end = len(actual.ops)
     ours = order.sorts[0]

@@ -8,16 +8,16 @@ from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Row
-from pytest_msprobe.tools.stored.dump_judge.blame import Blame
-from pytest_msprobe.tools.stored.dump_judge.error_tracker import Book, Known
+from pytest_msprobe.tools.stored.dump_judge.blame import DumpCauseFinder
+from pytest_msprobe.tools.stored.dump_judge.error_tracker import DumpErrorState, DumpErrorTracker
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Value
 
 
-class Sights:
+class UnpairedValues:
     """Judges the values that no paired op has made, by how far the runs have drifted apart."""
 
-    def __init__(self, tracker: Book, blame: Blame, rules: RuleBook) -> None:
+    def __init__(self, tracker: DumpErrorTracker, blame: DumpCauseFinder, rules: RuleBook) -> None:
         self._tracker = tracker
         self._blame = blame
         self._rules = rules
@@ -49,7 +49,7 @@ class Sights:
             read = "blank" not in (value.origin, golden.origin)
             row.status = "not compared"
             tracker.unmeasured(row, golden)
-            tracker.known[ours] = Known(theirs, course.level * read, after_fault and read)
+            tracker.known[ours] = DumpErrorState(theirs, course.level * read, after_fault and read)
             tracker.findings.rows.append(row)
         elif seen is not None and seen.partner == theirs and not difference.identical:
             row.status = (
@@ -107,7 +107,7 @@ class Sights:
                 "not compared",
                 self._blame.of_value(index, row.slot, ours, theirs, weight=False),
             )
-            finding.ruling, tracker.known[ours] = row.ruling, Known(theirs, 0.0, False, finding)
+            finding.ruling, tracker.known[ours] = row.ruling, DumpErrorState(theirs, 0.0, False, finding)
             tracker.findings.rows.append(row)
             return
         elif not row.ruling.passed:

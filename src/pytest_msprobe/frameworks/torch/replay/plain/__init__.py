@@ -65,7 +65,7 @@ class _PlainRun:
 def plain_kernels(op: str, device: torch.device, *, backward: bool) -> Iterator[None]:
     """Make each kernel that runs within the block give the result of its plain form.
 
-    ``device`` is where the op ran. A kernel with no float64 form raises NotRedone.
+    ``device`` is where the op ran. A kernel with no float64 form raises CannotReplay.
     """
     with (
         without_fused_rnn(op),

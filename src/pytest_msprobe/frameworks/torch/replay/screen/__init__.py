@@ -22,10 +22,10 @@ from pytest_msprobe.frameworks.torch.replay.screen import (
     views,
 )
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.replay import OutputPart
 
 
-def pieces(call: Operands, *, rough: bool) -> Iterator[Piece]:
+def pieces(call: Operands, *, rough: bool) -> Iterator[OutputPart]:
     """Yield parts of the call's outputs with their references, or nothing if it has no cheap check.
 
     ``rough`` allows references that are folded into sums, or that have float32 noise of their own.

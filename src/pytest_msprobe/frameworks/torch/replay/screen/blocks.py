@@ -12,7 +12,7 @@ from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.screen import arithmetic, axes
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
-from pytest_msprobe.judge.call.replay import Arrays, NotRedone, Piece
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, OutputPart
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot, written_slot
 
@@ -21,13 +21,15 @@ _MEAN = 1
 _SUM = 2
 
 
-def pieces(call: Operands, split: axes.Split) -> Iterator[Piece]:
+def pieces(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
     """Yield each block of each output that is cut, and then each output that is a sum over the blocks."""
     snapshot, factors = with_sum_reduction(call)
     # A norm may write its running statistics, or fail to, and does not say so.
-    tracked = [slot for slot in snapshot.function.tracks if slot in call.inputs and not snapshot.backward]
+    tracked = [
+        slot for slot in snapshot.function.running_statistics if slot in call.inputs and not snapshot.backward
+    ]
     tracked = [slot for slot in tracked if call.inputs[slot].ndim == 1]
-    if not snapshot.backward and set(snapshot.strays) - set(tracked):
+    if not snapshot.backward and set(snapshot.undeclared_writes) - set(tracked):
         return
     totals = {slot: np.zeros(ours.shape) for slot, ours in call.outputs.items() if slot not in split.axes}
     by_numpy = arithmetic.covers(call)
@@ -40,13 +42,15 @@ def pieces(call: Operands, split: axes.Split) -> Iterator[Piece]:
             exact = found[slot]
             if slot not in totals:
                 exact = _scaled(exact, factors.get(slot))
-                yield Piece(slot, split.cut(ours, slot, rows), exact, before=_values_before(slot, inputs))
+                yield OutputPart(
+                    slot, split.cut(ours, slot, rows), exact, before=_values_before(slot, inputs)
+                )
             elif exact.shape == ours.shape and exact.dtype == np.float64:
                 totals[slot] += exact
             else:
-                raise NotRedone("one of its outputs is no sum over the blocks")
+                raise CannotReplay("one of its outputs is no sum over the blocks")
     for slot, total in totals.items():
-        yield Piece(
+        yield OutputPart(
             slot,
             call.outputs[slot],
             _scaled(total, factors.get(slot)),
@@ -62,9 +66,9 @@ def _rerun_block(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: li
         if written_slot(slot) in call.outputs:
             found[written_slot(slot)] = tensors[slot]
         elif not np.array_equal(tensors[slot].detach().numpy(), inputs[slot]):
-            raise NotRedone("it left its statistics as they were")
+            raise CannotReplay("it left its statistics as they were")
     if _call_lacks_an_output(call, found):
-        raise NotRedone("it lacks an output")
+        raise CannotReplay("it lacks an output")
     return {slot: tensor.detach().numpy() for slot, tensor in found.items()}
 
 
@@ -84,7 +88,7 @@ def _scaled(array: Array, factor: float | None) -> Array:
 def _call_lacks_an_output(call: Operands, found: execute.Tensors) -> bool:
     """Whether the rerun gives an output that the call did not. A returned argument counts as written."""
     snapshot = call.snapshot
-    if snapshot.written and not snapshot.strays and not snapshot.backward:
+    if snapshot.written and not snapshot.undeclared_writes and not snapshot.backward:
         return any(slot not in call.outputs for slot in found if not slot.startswith("out"))
     return any(slot not in call.outputs for slot in found if slot not in snapshot.function.scratch)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen import folding
 from pytest_msprobe.frameworks.torch.replay.screen.operands import BLOCK, Operands, spans
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot
 
@@ -104,7 +104,7 @@ def parse(call: Operands) -> Convolution | None:
     )
 
 
-def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[Piece]:
+def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[OutputPart]:
     """Yield the output of a convolution, or each of its wanted gradients, with a reference."""
     given = call.inputs
     outputs = call.outputs
@@ -131,7 +131,9 @@ def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[
         yield reference.filters(weight_gradient, outputs[weight_gradient], image, response)
     if bias_gradient in call.wanted:
         axes = (0, *range(2, incoming.ndim))
-        yield Piece(bias_gradient, outputs[bias_gradient], np.asarray(incoming.sum(axes, dtype=np.float64)))
+        yield OutputPart(
+            bias_gradient, outputs[bias_gradient], np.asarray(incoming.sum(axes, dtype=np.float64))
+        )
 
 
 def _output_shape(convolution: Convolution, data: Array, weight: Array) -> tuple[int, ...]:
@@ -160,7 +162,7 @@ class _ConvolutionByTaps:
 
     def response(
         self, slot: str, ours: Array, image: Array, weight: Array, bias: Array | None
-    ) -> Iterator[Piece]:
+    ) -> Iterator[OutputPart]:
         """Yield ``ours`` beside the response that follows from an image and filters, batch by batch."""
         ours = self._grouped(ours, 1)
         image = self._grouped(image, 1)
@@ -173,11 +175,11 @@ class _ConvolutionByTaps:
                 exact += folding.multiply(filters[tap].copy(), _flatten_positions(padded[window])).reshape(
                     got.shape
                 )
-            yield Piece(slot, got, self._with_bias(exact, bias), rough=self._folds)
+            yield OutputPart(slot, got, self._with_bias(exact, bias), rough=self._folds)
 
     def image(
         self, slot: str, ours: Array, response: Array, weight: Array, bias: Array | None
-    ) -> Iterator[Piece]:
+    ) -> Iterator[OutputPart]:
         """Yield ``ours`` beside the image that follows from a response and filters, batch by batch."""
         ours = self._grouped(ours, 1)
         response = self._grouped(response, 1)
@@ -189,9 +191,9 @@ class _ConvolutionByTaps:
             for tap, window in self._windows(filters, response):
                 padded[window] += folding.multiply(filters[tap].copy(), flat).reshape(padded[window].shape)
             exact = self._with_bias(padded[self._unpadded_index(got)], bias)
-            yield Piece(slot, got, exact, rough=self._folds)
+            yield OutputPart(slot, got, exact, rough=self._folds)
 
-    def filters(self, slot: str, ours: Array, image: Array, response: Array) -> Piece:
+    def filters(self, slot: str, ours: Array, image: Array, response: Array) -> OutputPart:
         """Return ``ours`` beside the filters' gradient that follows from an image and a response."""
         ours = self._grouped(ours, 0)
         image = self._grouped(image, 1)
@@ -205,7 +207,7 @@ class _ConvolutionByTaps:
                 exact[tap] += folding.multiply(folded, _flatten_positions(padded[window]).swapaxes(2, 3)).sum(
                     0
                 )
-        return Piece(slot, got, exact, rough=self._folds)
+        return OutputPart(slot, got, exact, rough=self._folds)
 
     def _windows(self, filters: Array, response: Array) -> Iterator[tuple[Any, Any]]:
         """Yield the index of each tap, and that of the positions of the padded image which it meets."""

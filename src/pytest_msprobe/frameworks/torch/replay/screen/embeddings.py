@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot
 
@@ -63,7 +63,7 @@ def parse(call: Operands) -> Lookup | None:
     )
 
 
-def pieces(call: Operands, lookup: Lookup) -> Iterator[Piece]:
+def pieces(call: Operands, lookup: Lookup) -> Iterator[OutputPart]:
     """Yield the rows that were looked up or, going backward, the touched and then the untouched rows."""
     ours = call.outputs[lookup.slot]
     indices = lookup.indices.reshape(-1)
@@ -76,7 +76,7 @@ def pieces(call: Operands, lookup: Lookup) -> Iterator[Piece]:
     source = lookup.source.reshape(-1, width)
     if not lookup.backward:
         for run in spans(len(indices), width):
-            yield Piece(lookup.slot, ours[run], source[indices[run]])
+            yield OutputPart(lookup.slot, ours[run], source[indices[run]])
         return
     positions = np.argsort(indices)
     positions = positions[indices[positions] != lookup.padding]
@@ -84,8 +84,8 @@ def pieces(call: Operands, lookup: Lookup) -> Iterator[Piece]:
     sources = np.split(positions, starts[1:])
     for run in spans(len(rows), width):
         sums = [source[group].sum(0, dtype=np.float64) for group in sources[run]]
-        yield Piece(lookup.slot, ours[rows[run]], np.stack(sums))
+        yield OutputPart(lookup.slot, ours[rows[run]], np.stack(sums))
     others = np.setdiff1d(np.arange(len(ours)), rows)
     for run in spans(len(others), width):
         untouched = ours[others[run]]
-        yield Piece(lookup.slot, untouched, np.zeros(untouched.shape, untouched.dtype))
+        yield OutputPart(lookup.slot, untouched, np.zeros(untouched.shape, untouched.dtype))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.slots import gradient_slot
 
 
@@ -28,7 +28,7 @@ def covers(call: Operands) -> bool:
     return all(dtype == np.float32 and form in (shape, shape[1:2]) for dtype, form in forms)
 
 
-def pieces(call: Operands) -> Iterator[Piece]:
+def pieces(call: Operands) -> Iterator[OutputPart]:
     """Yield the output or the input's gradient block by block, and then the gradients of weight and bias."""
     given = call.inputs
     outputs = call.outputs
@@ -50,15 +50,15 @@ def pieces(call: Operands) -> Iterator[Piece]:
             if not call.snapshot.backward:
                 centred *= scale[run, None]
                 centred += shift[run, None]
-                yield Piece("out", outputs["out"][batch, run], centred.reshape(block.shape), rough=True)
+                yield OutputPart("out", outputs["out"][batch, run], centred.reshape(block.shape), rough=True)
                 continue
             incoming = given["grad.out"][batch, run].reshape(centred.shape)
             if "grad.0" in outputs:
                 exact = (incoming * scale[run, None]).reshape(block.shape)
-                yield Piece("grad.0", outputs["grad.0"][batch, run], exact, rough=True)
+                yield OutputPart("grad.0", outputs["grad.0"][batch, run], exact, rough=True)
             centred *= incoming
             weight_sum[run] += centred.sum(2).sum(0, dtype=np.float64)
             bias_sum[run] += incoming.sum(2).sum(0, dtype=np.float64)
     for slot, total in ((gradient_slot(weight), weight_sum * rstd), (gradient_slot(bias), bias_sum)):
         if slot in outputs:
-            yield Piece(slot, outputs[slot], total, rough=True)
+            yield OutputPart(slot, outputs[slot], total, rough=True)

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from pytest_msprobe.frameworks.torch.replay.screen import axes, blocks
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.replay import OutputPart
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def covers(call: Operands) -> bool:
     return bool(_OVER_LISTS.fullmatch(call.name)) and not (snapshot.backward or snapshot.needs_grad)
 
 
-def pieces(call: Operands) -> Iterator[Piece]:
+def pieces(call: Operands) -> Iterator[OutputPart]:
     """Yield the pieces of each position of the lists in turn, screened as a call of its own."""
     positions: dict[int | None, dict[str, str]] = defaultdict(dict)
     for slot in (*call.snapshot.tensors, *call.outputs):
@@ -35,7 +35,7 @@ def pieces(call: Operands) -> Iterator[Piece]:
         else:
             positions[None][slot] = slot
     shared = positions.pop(None, {})
-    if call.snapshot.strays or shared.keys() & call.outputs.keys():
+    if call.snapshot.undeclared_writes or shared.keys() & call.outputs.keys():
         return
     for position, slots in positions.items():
         assert position is not None

@@ -19,7 +19,7 @@ PART = 1 << 19  # The elements in a part. The full check holds a dozen or more f
 def parts(call: Operands) -> Iterator[tuple[Snapshot, dict[str, torch.Tensor]]]:
     """Yield each smaller call with its share of the results, or nothing if a result sums over them all."""
     snapshot = call.snapshot
-    if call.size <= 2 * PART or snapshot.strays or (split := axes.find(call)) is None:
+    if call.size <= 2 * PART or snapshot.undeclared_writes or (split := axes.find(call)) is None:
         return
     _, mean_factors = blocks.with_sum_reduction(call)
     if call.results.keys() - split.axes.keys() or mean_factors:

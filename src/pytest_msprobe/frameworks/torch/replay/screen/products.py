@@ -12,8 +12,8 @@ import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen import folding
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
-from pytest_msprobe.judge.call.distance import Rounding
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.distance import AllowedRounding
+from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import forward_slot, is_gradient_slot
@@ -109,7 +109,7 @@ def _as_matmul(call: Operands, left: str, right: str, bias: str | None) -> Produ
     return Product(left, right, labels, bias, options.get("alpha", 1.0), options.get("beta", 1.0))
 
 
-def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[Piece]:
+def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[OutputPart]:
     """Yield the output of a product, or each of its wanted gradients, with a reference."""
     arrays = dict(call.inputs)
     labels = product.labels
@@ -126,7 +126,7 @@ def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[Piece]:
             if slot in labels:
                 yield from _product_pieces(name, ours, slot, arrays, product, None, fold)
             else:
-                yield Piece(name, ours, product.beta * _sum_to(arrays["out"], ours.shape))
+                yield OutputPart(name, ours, product.beta * _sum_to(arrays["out"], ours.shape))
 
 
 def _sum_to(array: Array, shape: tuple[int, ...]) -> Array:
@@ -144,7 +144,7 @@ def _product_pieces(
     product: Product,
     bias: Array | None,
     fold: bool,
-) -> Iterator[Piece]:
+) -> Iterator[OutputPart]:
     """Yield ``ours`` beside the product of the two other arrays, matrix by matrix.
 
     ``role`` is the key in ``product.labels`` whose axes ``ours`` has: "out", or the factor whose gradient it
@@ -181,7 +181,7 @@ def _product_pieces(
 
 def _folded_pieces(
     slot: str, ours: Array, a: Array, b: Array, bias: Array | None, product: Product
-) -> Iterator[Piece]:
+) -> Iterator[OutputPart]:
     """Yield ``ours`` beside ``a @ b``, both with one axis folded into a few sums.
 
     The shorter axis is folded: in a shorter sum, less rounding surrounds a wrong element.
@@ -198,7 +198,7 @@ def _folded_pieces(
         exact = exact + product.beta * _fold_bias(bias)
     # The rounding of a row with outliers could hide a wrong element beside them, so it is not folded.
     typical = math.sqrt(np.square(got, dtype=np.float64).sum() / ours.size)
-    allowed = Rounding("float32", EPS32, len(b)).of_element * typical
+    allowed = AllowedRounding("float32", EPS32, len(b)).of_element * typical
     noisy = (np.abs(got - exact) > allowed * _NOISY_SHARE).any(1)
     if noisy.any() and noisy.mean() <= _MOST_NOISY_ROWS:
         yield from _tiled_pieces(
@@ -206,7 +206,7 @@ def _folded_pieces(
         )
         got = got[~noisy]
         exact = exact[~noisy]
-    yield Piece(slot, got, exact, rough=True)
+    yield OutputPart(slot, got, exact, rough=True)
 
 
 def _fold_bias(bias: Array) -> Array:
@@ -220,7 +220,7 @@ def _fold_bias(bias: Array) -> Array:
 
 def _tiled_pieces(
     slot: str, ours: Array, a: Array, b: Array, bias: Array | None, product: Product
-) -> Iterator[Piece]:
+) -> Iterator[OutputPart]:
     """Yield ``ours`` beside ``a @ b``, computed in full one tile at a time."""
     work = folding.working_type((ours, a, b), folded=False)
     for rows in spans(len(a), 1, _TILE_SIDE):
@@ -231,4 +231,4 @@ def _tiled_pieces(
             exact *= product.alpha
             if bias is not None:
                 exact += product.beta * bias[rows, columns].astype(np.float64)
-            yield Piece(slot, ours[rows, columns], exact)
+            yield OutputPart(slot, ours[rows, columns], exact)

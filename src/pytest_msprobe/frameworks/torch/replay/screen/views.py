@@ -10,7 +10,7 @@ import torch
 from pytest_msprobe.frameworks.torch import host, npu
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
-from pytest_msprobe.judge.call.replay import Piece
+from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.slots import gradient_slot
 
 # These casts return their argument if it has the dtype already. In float64 it would not, and they would copy.
@@ -36,7 +36,7 @@ def only_aliases(call: Operands) -> bool:
     )
 
 
-def pieces(call: Operands) -> Iterator[Piece]:
+def pieces(call: Operands) -> Iterator[OutputPart]:
     """Yield each result as its own reference, if the baseline lays it out alike.
 
     The baseline makes the call on memory that is never touched.
@@ -62,7 +62,7 @@ def pieces(call: Operands) -> Iterator[Piece]:
         if _is_view_of(expected[slot], zeros) and _relative_layout(expected[slot], zeros) == _relative_layout(
             ours, source
         ):
-            yield Piece(slot, call.outputs[slot], call.outputs[slot])
+            yield OutputPart(slot, call.outputs[slot], call.outputs[slot])
 
 
 def _source_slot(call: Operands) -> str:

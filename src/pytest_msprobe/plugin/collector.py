@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_msprobe.plugin.hooks import RunHooks
-from pytest_msprobe.plugin.settings import Settings
+from pytest_msprobe.plugin.settings import PluginSettings
 
 if TYPE_CHECKING:
     from pytest_msprobe.plugin.results import CheckResults
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class ResultCollector:
     """The pytest hooks that gather every test's results, and hand them to the summary at the end."""
 
-    def __init__(self, config: pytest.Config, settings: Settings, hooks: RunHooks) -> None:
+    def __init__(self, config: pytest.Config, settings: PluginSettings, hooks: RunHooks) -> None:
         self._config = config
         self._settings = settings
         self._hooks = hooks

@@ -12,7 +12,7 @@ from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store.msprobe.writer import export
-from pytest_msprobe.store.runs import Run
+from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.trace.records import Array
 
@@ -24,7 +24,7 @@ class Exported(NamedTuple):
     lacks_statistics: bool
 
 
-def export_run(run: Run, folder: Path, context: Context, progress: Progress) -> Exported:
+def export_run(run: StoredRun, folder: Path, context: Context, progress: Progress) -> Exported:
     """Write every rank of a golden into a new folder. If one fails, nothing is left behind."""
     shown = context.show(folder)
     if run.parts[0].file.suffix == ".json":

@@ -14,7 +14,7 @@ from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.judge.verdict import Row, Verdict
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.report.terminal import printable
-from pytest_msprobe.store.runs import Run, spell
+from pytest_msprobe.store.runs import StoredRun, describe_numbers
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.trace.records import Op, Statistics, Trace, Value
 from pytest_msprobe.trace.selection import is_named
@@ -61,7 +61,7 @@ class Listing:
             counts = Counter(
                 f"{op.phase} ops" if op.kind == "op" else f"{op.kind} records" for op in trace.ops
             )
-            contents = [spell("step", sorted({op.scope.step for op in trace.ops}))]
+            contents = [describe_numbers("step", sorted({op.scope.step for op in trace.ops}))]
             contents += [f"{count} {what}" for what, count in counts.items()]
         return [
             f"{self.shown}: {'a msprobe dump' if trace.options.get('dump') else 'a golden'}",
@@ -85,7 +85,7 @@ class Listing:
         return lines
 
 
-def list_run(run: Run, pattern: str | None, context: Context, progress: Progress) -> Listing:
+def list_run(run: StoredRun, pattern: str | None, context: Context, progress: Progress) -> Listing:
     """List the outputs of the run's first rank. With a pattern, list the ops that it names, in detail."""
     rank = run.ranks[0]
     with ExitStack() as stack:
@@ -93,7 +93,9 @@ def list_run(run: Run, pattern: str | None, context: Context, progress: Progress
     trace = stored.trace
     notes = [*run.notes, *stored.notes]
     if len(run.ranks) > 1:
-        notes.append(f"this is rank {rank}, of {spell('rank', run.ranks)}; choose another with --rank")
+        notes.append(
+            f"this is rank {rank}, of {describe_numbers('rank', run.ranks)}; choose another with --rank"
+        )
     ops = list(trace.ops)
     if pattern is not None:
         ops = [op for op in ops if is_named(pattern, op.name, op.op, op.scope.module)]

@@ -1,0 +1,428 @@
+"""Record one call as an op: its inputs before it runs, its outputs and changed arguments after."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import xxhash
+from msgspec import Struct, structs
+
+from pytest_msprobe.frameworks.protocol import Sink
+from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, OuterCall
+from pytest_msprobe.frameworks.torch import environment, host, npu, private
+from pytest_msprobe.frameworks.torch.capture import arguments, unreadable
+from pytest_msprobe.frameworks.torch.capture.call_tensors import CallTensors
+from pytest_msprobe.frameworks.torch.capture.deferred import Deferred
+from pytest_msprobe.frameworks.torch.capture.out_arguments import OutArguments
+from pytest_msprobe.frameworks.torch.capture.reading import Reading
+from pytest_msprobe.frameworks.torch.capture.saved_inputs import SavedInputs
+from pytest_msprobe.frameworks.torch.capture.unseen_writes import POINTERS, UnseenWrites, is_called_by_torch
+from pytest_msprobe.frameworks.torch.capture.values import ValueTable
+from pytest_msprobe.frameworks.torch.catalog import OpDescription
+from pytest_msprobe.frameworks.torch.distributed import callers
+from pytest_msprobe.frameworks.torch.replay.call import Replay
+from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, take_snapshot
+from pytest_msprobe.trace.builder import Builder
+from pytest_msprobe.trace.records import Array, Collective, Op, Scope
+from pytest_msprobe.trace.slots import written_slot
+
+if TYPE_CHECKING:
+    from pytest_msprobe.frameworks.torch.capture.device_graphs import CapturedGraph
+    from pytest_msprobe.frameworks.torch.capture.triton_launches import TritonLaunch
+
+T = TypeVar("T")
+
+_CPU = torch.device("cpu")
+
+
+class _Process:
+    """Holds the id of this process, which is renewed after a fork.
+
+    Asking the system for it would cost a call at every op.
+    """
+
+    id = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_Process, "id", os.getpid()))
+
+
+class ThreadState(threading.local):
+    """What is running in one thread."""
+
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+        self.outer: OuterCall | None = None
+        self.lane = ""  # empty in the check's own thread
+        self.inside_op = False  # a recorded call is running, so the calls that it makes are not recorded
+        self.functional = False  # the running op is a functional collective
+        self.collective: Collective | None = None  # the first that the running op has launched
+        self.timed_op: Op | None = None  # the op whose time is being measured
+        self.timed_op_is_custom = False  # that op is not one of torch's own
+        self.used_extensions = False  # the running op has called a custom op of torch.ops
+        self.used_addresses = False  # the running op has launched a kernel that takes raw addresses
+        self.launch: TritonLaunch | None = None  # set if the running op is a Triton kernel
+        self.leaving: Scope | None = None  # the module call whose outputs are being read
+
+
+class OpCall(Struct, gc=False):
+    """One call of an op, from just before it runs until it has been recorded. Tensors go by slot."""
+
+    op: Op
+    function: OpDescription
+    named: dict[str, Any]  # all its arguments, by position or keyword
+    tensors: dict[str, torch.Tensor]  # the tensors among them
+    declared: list[str]  # the slots that it is meant to write
+    watched: bool  # no filter leaves it out
+    inputs: dict[str, Reading] = {}
+    outputs: dict[str, Reading] = {}
+    results: dict[str, torch.Tensor] = {}  # what it has returned or written
+    before: dict[str, Array] = {}  # copies of the inputs that it may overwrite
+    keeps: bool = False  # the options ask for its tensors to be stored
+    snapshot: Snapshot | None = None  # what a replay needs; None if there is to be none
+    generator: torch.Tensor | None = None  # for a random op, the generator's state before it
+    device: torch.device = _CPU
+    sizes: dict[str, int] | None = None  # for a resize, the numbers of elements before it
+    index: int | None = None  # of the op in the trace
+    flag_was_clear: bool = False  # the npu's saturation flag was not set before it
+
+
+class OpRecorder(BaseOpRecorder[Reading]):
+    """Records torch's calls as ops. The router calls ``begin`` before each one, and ``end`` after it."""
+
+    values: ValueTable
+
+    def __init__(self, builder: Builder, sink: Sink, root: Path, *, distributed: bool) -> None:
+        self.thread = ThreadState()
+        super().__init__(builder, sink, callers.locator(root), stack=self.thread)
+        self.distributed = distributed
+        self.values = ValueTable(builder, samples=not distributed)
+        self.saved_inputs = SavedInputs(builder.note, spills=self.values.on_device is None)
+        self._deferred = Deferred(sink) if self.values.on_device else None
+        self._destinations = OutArguments(builder)
+        self.capture: CapturedGraph | None = (
+            None  # the CUDA graph being captured; ``open`` is false meanwhile
+        )
+        self.unseen = UnseenWrites(self)
+        self.values.unseen = self.unseen if self.unseen.enabled else None
+        self._tensors = CallTensors(self.values, self.saved_inputs, for_replays=sink.replays)
+        self._lock = threading.RLock()
+        self._process = _Process.id
+
+    @property
+    def active(self) -> bool:
+        """Whether the block is running in this process, and nothing has failed.
+
+        A forked child, such as a DataLoader's worker, inherits the recorder but must not use it.
+        """
+        return self.open and self.failure is None and _Process.id == self._process
+
+    def run_guarded(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Run some of our own work hidden from every mode and transform, one thread at a time."""
+        if not self.open or self.failure is not None or _Process.id != self._process:
+            return None
+        try:
+            with self._lock, private.no_function_modes():
+                if not (
+                    private.count_dispatch_modes() or private.transforms_active() or private.is_tracing()
+                ):
+                    return work(*args)
+                with private.no_dispatch_modes(), private.no_transforms(), private.no_tracing():
+                    return work(*args)
+        except Exception as error:
+            self.failure = error
+            return None
+
+    def note_address(self, tensor: object, how: str, *, listening: bool) -> None:
+        """Note that the block has asked for a tensor's memory, by the method ``how``."""
+        if not isinstance(tensor, torch.Tensor) or (how in POINTERS and is_called_by_torch()):
+            return
+        if listening:
+            self.run_guarded(self.unseen.note_exposed, tensor, how)
+        elif how == "data_ptr" and self.thread.inside_op:
+            self.thread.used_addresses = True
+
+    def note_unrecorded(self, name: str, *, listening: bool) -> None:
+        """Note a Triton launch or a graph's replay that gets no op of its own.
+
+        Either it is part of another op, or the golden is too old to hold it.
+        """
+        self.thread.used_addresses |= self.thread.inside_op
+        if listening and not self.unseen.enabled:
+            self.builder.note(
+                f"the golden is too old to hold what {name} writes; record it again to compare that"
+            )
+
+    def lane(self) -> str:
+        return self.thread.lane + "backward" if private.graph_task() >= 0 else self.thread.lane
+
+    def begin(
+        self,
+        func: Callable[..., Any],
+        function: OpDescription,
+        named: dict[str, Any],
+        backward: bool = False,
+        of: OpCall | None = None,
+    ) -> OpCall:
+        """Name a call that is about to run, read its inputs, and take a snapshot for a replay.
+
+        ``backward`` marks a kernel of the backward pass, and ``of`` is the forward call that it belongs to.
+        """
+        tensors, template = arguments.separate(named)
+        declared: list[str] = []
+        read = tensors
+        if not function.simple or "out" in named or "inplace" in named:
+            declared, read = _written_and_read(function, named, tensors)
+        if self._deferred and function.running_statistics:
+            # With no hash on the host to tell, assume that a norm's running statistics change.
+            declared += _running_statistics(function, named, tensors)
+        if of is not None:
+            op, watched = self._new_backward_kernel(function, of)
+        else:
+            op, watched = self.new_op(function.name, self.scope())
+            if backward:
+                op.phase = "backward"
+                watched = watched and self.options.phase != "forward"
+            if watched:
+                op.location = self.locator.here(skip=3)  # this method and its two callers are ours
+        op.foreign = function.foreign or (of is not None and of.op.foreign)
+        call = OpCall(op, function, named, tensors, declared, watched)
+        if not watched:
+            return call
+        call.keeps = (
+            self.builder.selection.keeps_tensors(op.name, op.op, op.scope.module)
+            and self.options.level != "module"
+        )
+        if not function.native:
+            self.thread.used_addresses = False
+            self.thread.used_extensions = False
+            for tensor in tensors.values():
+                self.unseen.treat_as_initialised(tensor)
+        self._tensors.read_inputs(call, read)
+        device = _device(named, tensors)
+        call.device = device
+        if device is not _CPU:
+            op.device = device.type
+            call.flag_was_clear = (
+                op.device == "npu" and not self._deferred and npu.saturates() and not npu.overflowed()
+            )
+        if function.random:
+            call.generator = _generator_state(named, device)
+        autocast = None if function.kernel else _autocast_dtype(op.device)
+        if autocast and any(reading.form.dtype != "int64" for reading in call.inputs.values()):
+            op.autocast = autocast
+        if self.sink.replays:
+            call.snapshot = take_snapshot(
+                func, function, template, tensors, call.inputs, declared, call.before, device, autocast
+            )
+        return call
+
+    def _new_backward_kernel(self, function: OpDescription, forward: OpCall) -> tuple[Op, bool]:
+        """Return the op for a kernel in the backward pass of a call, and whether it is watched."""
+        owner = forward.op
+        name = self.builder.name(owner.scope, f"{owner.name}.backward/{function.name}")
+        scope = structs.replace(owner.scope, step=self.builder.step)
+        op = Op(name, owner.op, scope, phase="backward", location=owner.location, forward=forward.index)
+        return op, forward.watched and self.options.phase != "forward" and self.builder.selection.in_step
+
+    def end(self, call: OpCall, result: Any) -> None:
+        """Read what a call has returned and written, and add its op to the trace."""
+        tensors = call.tensors
+        op = call.op
+        results = arguments.tensors_in(result, "out")
+        call.results = results
+        if call.declared:
+            written = {id(tensors[slot]) for slot in call.declared}
+            results = {slot: t for slot, t in results.items() if id(t) not in written}
+            call.results = results | {written_slot(slot): tensors[slot] for slot in call.declared}
+        if self.distributed:
+            op.collective = self.thread.collective
+            self.thread.collective = None
+            if op.collective:  # a replay would wait for the other ranks
+                call.snapshot = None
+        if not call.watched or (self.options.phase == "backward" and op.phase == "forward"):
+            self._tensors.skip_outputs(call, results)
+        else:
+            self._tensors.read_outputs(call, results)
+        if call.function.blank:
+            for tensor in results.values():
+                self.unseen.note_allocated(tensor, op.location)
+        if not call.watched:
+            return
+        self._fill_in_op(call)
+        if self.values.has_met_unreadable:
+            unreadable.note(self.builder, op, call.inputs | call.outputs)
+        snapshot = call.snapshot
+        # Most calls are torch's own, write no argument and draw no random numbers.
+        if snapshot is not None and (not call.function.native or call.results is not results or op.generator):
+            self._complete_snapshot(call, snapshot, has_written=call.results is not results)
+        if call.outputs:
+            replay = partial(Replay, snapshot, call.results) if snapshot else None
+            call.index = self.emit(op, replay, _readings_to_store(call) if call.keeps else ())
+            if call.declared and not call.function.native:
+                self.note_raw_writes(call.index, (tensors[slot] for slot in call.declared))
+
+    def _complete_snapshot(self, call: OpCall, snapshot: Snapshot, *, has_written: bool) -> None:
+        """Add what only running the call has shown: what it used, wrote and drew."""
+        if not call.function.native:
+            if self.thread.used_addresses:
+                snapshot.function = dataclasses.replace(call.function, takes_addresses=True)
+            elif self.thread.used_extensions:
+                snapshot.function = dataclasses.replace(call.function, partly_unseen=True)
+        if has_written:
+            snapshot.written = tuple(slot for slot in call.tensors if written_slot(slot) in call.results)
+            snapshot.undeclared_writes = tuple(slot for slot in snapshot.written if slot not in call.declared)
+        if call.op.generator and not any(isinstance(value, torch.Generator) for value in call.named.values()):
+            snapshot.generator = call.generator
+        if snapshot.written:
+            self._destinations.ignore_unread_inputs(call.op, snapshot, call.results)
+
+    def _fill_in_op(self, call: OpCall) -> None:
+        """Put the call's arguments, values, precision and use of the generator into its op."""
+        function = call.function
+        op = call.op
+        op.arguments = arguments.literals(call.named, function.native)
+        op.kernel = function.kernel
+        if not call.tensors and any(tensor.is_meta for tensor in call.results.values()):
+            op.device = "meta"  # a mode beneath ours has chosen it
+        if len(call.inputs) < len(call.tensors):
+            op.arguments |= _template_shapes(call)
+        for slot, reading in call.inputs.items():
+            op.inputs[slot] = reading.value
+        for slot, reading in call.outputs.items():
+            op.outputs[slot] = reading.value
+        if function.family and any(reading.form.dtype == "float32" for reading in call.inputs.values()):
+            op.precision = environment.declared_precision(function.family, op.device)
+        if call.generator is not None:
+            state = _digest(call.generator)
+            op.generator = None if state == _digest(_generator_state(call.named, call.device)) else state
+        if call.flag_was_clear and npu.overflowed():
+            self.builder.note(
+                f"{op.name.partition('#')[0]} at {op.location} overflowed: "
+                "the npu clamped a result and set its saturation flag"
+            )
+
+    def emit(self, op: Op, replay: Callable[[], Replay | None] | None, kept: Iterable[Reading]) -> int:
+        """Add an op to the trace and return its index. The sink is given the elements of ``kept``."""
+        arrays = {}
+        for reading in kept:
+            if reading.digest and (flat := reading.elements()) is not None:
+                arrays[reading.value] = flat
+        index = self.builder.append(op)
+        self.used = True
+        if self._deferred is None:
+            self.sink.receive(index, replay, arrays)
+        else:
+            self._deferred.add(index, replay() if replay else None)
+        return index
+
+    def note_raw_writes(self, index: int, tensors: Iterable[torch.Tensor]) -> None:
+        """Note that an op has written the tensors by address, so deferred ops cannot be rerun from them."""
+        if self._deferred is not None:
+            for tensor in tensors:
+                self._deferred.note_write(tensor, index)
+
+    def flush(self) -> None:
+        """Fetch the summaries that were made on the device, and hand the deferred ops to the sink."""
+        if self.values.on_device and self._deferred:
+            self.values.on_device.fetch()
+            self._deferred.deliver()
+
+    def _emit_record(
+        self, record: Op, tensors: Mapping[str, Reading], counted: Mapping[str, Reading], *, keeps: bool
+    ) -> None:
+        if self.values.has_met_unreadable:
+            unreadable.note(self.builder, record, tensors)
+        if counted:  # torch's goldens list these in the order of the outputs
+            record.counted = {slot: counted[slot].value for slot in tensors if slot in counted}
+        readings = [*tensors.values(), *counted.values()]
+        if readings and not readings[0].tensor.is_cpu:
+            record.device = readings[0].tensor.device.type
+        self.emit(record, None, readings if keeps else ())
+
+
+def _written_and_read(
+    function: OpDescription, named: dict[str, Any], tensors: dict[str, torch.Tensor]
+) -> tuple[list[str], dict[str, torch.Tensor]]:
+    """Return the slots that a call is meant to write, and the tensors whose elements it reads."""
+    first_argument = next(iter(tensors), "").partition(".")[0]
+    written = []
+    read = {}
+    for slot, tensor in tensors.items():
+        argument = slot.partition(".")[0]
+        if function.declares_write(argument, first_argument, named):
+            written.append(slot)
+        if function.reads(argument, first_argument, named):
+            read[slot] = tensor
+    return written, read
+
+
+def _running_statistics(
+    function: OpDescription, named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
+) -> list[str]:
+    """Return the slots of the running statistics that a batch or instance norm updates in this call."""
+    slots = [
+        slot for slot, tensor in tensors.items() if slot in function.running_statistics and tensor.ndim == 1
+    ]
+    training = named.get("training", named.get("use_input_stats", named.get("5", False)))
+    return slots if slots and training else []
+
+
+def _readings_to_store(call: OpCall) -> list[Reading]:
+    """Return the call's inputs and outputs, but for inputs whose elements are lost.
+
+    A large input that was overwritten unannounced has no copy of what it held.
+    """
+    inputs = [
+        reading
+        for slot, reading in call.inputs.items()
+        if written_slot(slot) not in call.outputs or slot in call.before
+    ]
+    return [*inputs, *call.outputs.values()]
+
+
+def _template_shapes(call: OpCall) -> dict[str, str]:
+    """Return, as arguments, the shapes of tensors like ``x`` in ``zeros_like(x)``, which is not read."""
+    unread = call.tensors.keys() - call.inputs.keys() - set(call.declared)
+    if not call.function.name.endswith(("_like", "_as")):
+        return {}
+    return {slot: f"<like {list(host.shape_of(call.tensors[slot], None))}>" for slot in sorted(unread)}
+
+
+def _device(named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> torch.device:
+    """Return where a call runs. For the CPU this is the object ``_CPU``, which is quick to test for."""
+    for tensor in tensors.values():
+        if not tensor.is_cpu:
+            return tensor.device
+    if "device" in named and arguments.is_device(named["device"]):
+        device = torch.device(named["device"])
+        if device.type != "cpu":
+            return device
+    return _CPU
+
+
+def _autocast_dtype(device_type: str) -> str | None:
+    """Return the dtype that autocast gives ops on such a device, or None if it is off."""
+    if (device_type == "cpu" or torch.amp.is_autocast_available(device_type)) and torch.is_autocast_enabled(
+        device_type
+    ):
+        return str(torch.get_autocast_dtype(device_type)).removeprefix("torch.")
+    return None
+
+
+def _generator_state(named: Mapping[str, Any], device: torch.device) -> torch.Tensor:
+    """Return the state of the generator that a call is given, or else of its device's default one."""
+    own = next((value for value in named.values() if isinstance(value, torch.Generator)), None)
+    return environment.generator_state(device) if own is None else own.get_state()
+
+
+def _digest(state: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(state.numpy().tobytes())
