@@ -64,7 +64,7 @@ def test_toml_example(tmp_path, code):
 
 
 def test_reference_names_everything(project, capsys):
-    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
     flags = re.findall(r"--msprobe[\w-]+", project.run("--help").stdout.str())
     for command in (
         "compare",
@@ -87,7 +87,7 @@ def test_reference_names_everything(project, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8")):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8", "replace")
         assert not anchor or anchor in [
             re.sub("[',`]", "", title.lower().replace(" ", "-"))
