@@ -2,9 +2,7 @@
 
 import os
 import re
-import shutil
 import subprocess
-import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -16,32 +14,54 @@ from pytest_msprobe.cli import main
 from pytest_msprobe.config import Project, read_project
 from pytest_msprobe.report.table import COLUMNS
 from pytest_msprobe.trace.options import Options
-from tests.support.manual import PAGES, examples, python_examples, run_example
+from tests.support.manual import PAGES, Reader, blocks, examples, page_id, runnable_examples, session_of
 from tests.support.project import ROOT
 
-
-@pytest.mark.parametrize("code", python_examples("torch"))
-def test_python_example(project, code):
-    run_example(project, code)
+each_page = pytest.mark.parametrize("page", PAGES, ids=page_id)
 
 
-@pytest.mark.parametrize("code", [code for code in examples("python") if "def test_" not in code.values[0]])
-def test_script_example(cli, code):
-    [config] = examples("json")
-    Path("config.json").write_text(*config.values)
-    Path("script.py").write_text(code)
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    [run] = (folder for folder in Path().iterdir() if folder.is_dir())
-    assert {row["step"] for row in cli.report("show", run, code=0)["ops"]} == {0, 1}
+@pytest.fixture
+def reader(project, monkeypatch, capsys):
+    return Reader(project, monkeypatch, capsys)
 
 
-@pytest.mark.parametrize("session", examples("console"))
-def test_console_example(cli, capsys, session):
-    shutil.copytree(ROOT / "fixtures/dumps/26.2.0", ".", dirs_exist_ok=True)
-    for command, *lines in (part.splitlines() for part in session.split("$ ")[1:]):
-        assert main(command.split()[1:]) in (0, 1)
-        assert set(lines) <= set(capsys.readouterr().out.splitlines())
+@pytest.mark.parametrize("example", runnable_examples("torch"))
+def test_example(reader, example):
+    reader.follow(example)
+
+
+@pytest.mark.parametrize("command", ["pytest", "python test_import.py"])
+def test_an_example_cannot_import_this_repository(reader, command):
+    Path("test_import.py").write_text("import fixtures.small\ndef test_nothing(): pass")
+    with pytest.raises(AssertionError, match="ModuleNotFoundError"):
+        reader.run_command(command, [])
+
+
+def test_output_that_is_not_printed_is_noticed(reader):
+    reader.run_command("echo error 1.5e-03", ["error 2.0e-03"])
+    with pytest.raises(AssertionError, match="is not in"):
+        reader.run_command("echo error 1.5e-03", ["limit 1.5e-03"])
+
+
+@each_page
+def test_no_example_mentions_fixtures(page):
+    for block in blocks(page):
+        assert not re.search(r"\bfixtures[./ ]", block.text)
+
+
+@each_page
+def test_every_python_file_is_used(page):
+    """A later command runs the file, or another file imports it."""
+    session = session_of(page)
+    for position, block in enumerate(session):
+        if not block.file.endswith(".py"):
+            continue
+        module = block.file.removesuffix(".py")
+        later = "".join(other.text for other in session[position + 1 :])
+        run = re.search(rf"^\$ .* {block.file}", later, re.MULTILINE)
+        collected = module.startswith("test_") and re.search(r"^\$ pytest( -\S+)*$", later, re.MULTILINE)
+        imported = any(f"from {module} import" in other.text for other in session)
+        assert run or collected or imported, block.file
 
 
 @pytest.mark.parametrize("recipe", examples("yaml"))
@@ -64,7 +84,7 @@ def test_toml_example(tmp_path, code):
 
 
 def test_reference_names_everything(project, capsys):
-    reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
+    reference = "".join((ROOT / f"docs/reference/{name}.md").read_text("utf-8") for name in ("api", "cli"))
     flags = re.findall(r"--msprobe[\w-]+", project.run("--help").stdout.str())
     for command in (
         "compare",
@@ -85,11 +105,38 @@ def test_reference_names_everything(project, capsys):
         assert re.search(rf"`{name}[`=(]", reference), name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """The anchors that GitHub gives to the page's headings."""
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    without_code = re.sub(r"`[^`]*`", "", prose(page))
+    for link in re.findall(r"\]\((?!https?:)([^)]*)\)", without_code):
+        target, _, anchor = link.partition("#")
+        if target:
+            yield (page.parent / target).resolve(), anchor
+        else:
+            yield page, anchor
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-        text = (page.parent / target if target else page).read_text("utf-8", "replace")
-        assert not anchor or anchor in [
-            re.sub("[',`]", "", title.lower().replace(" ", "-"))
-            for title in re.findall(r"^#+ (.*)", text, re.M)
-        ]
+    broken = [
+        f"{target.name}#{anchor}"
+        for target, anchor in links(page)
+        if not target.is_file() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    linked = {target for target, _ in links(readme)}
+    assert [page_id(page) for page in others if page.resolve() not in linked] == []

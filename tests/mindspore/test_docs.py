@@ -1,10 +1,10 @@
-"""The examples in the MindSpore guide run as they are written."""
+"""The examples in the docs that use MindSpore alone."""
 
 import pytest
 
-from tests.support.manual import python_examples, run_example
+from tests.support.manual import Reader, runnable_examples
 
 
-@pytest.mark.parametrize("code", python_examples("mindspore"))
-def test_python_example(project, code):
-    run_example(project, code)
+@pytest.mark.parametrize("example", runnable_examples("mindspore"))
+def test_example(project, monkeypatch, capsys, example):
+    Reader(project, monkeypatch, capsys).follow(example)

@@ -1,8 +1,10 @@
+"""The examples in the docs that use torch and MindSpore together."""
+
 import pytest
 
-from tests.support.manual import python_examples, run_example
+from tests.support.manual import Reader, runnable_examples
 
 
-@pytest.mark.parametrize("code", python_examples("torch", "mindspore"))
-def test_python_example(project, code):
-    run_example(project, code)
+@pytest.mark.parametrize("example", runnable_examples("torch", "mindspore"))
+def test_example(project, monkeypatch, capsys, example):
+    Reader(project, monkeypatch, capsys).follow(example)
