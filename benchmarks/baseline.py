@@ -1,4 +1,6 @@
-"""Shadow and compare: faults, false alarms, shrinking and cost. Prints tables of docs/benchmarks.md.
+"""Shadow and compare: faults, false alarms, shrinking and cost.
+
+Prints the tables of docs/internals/benchmarks.md.
 
 python benchmarks/baseline.py [faults] [alarms] [compare] [shrink] [cost] [--device cpu|npu] [--only GLOB]
 

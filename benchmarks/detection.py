@@ -1,4 +1,6 @@
-"""Are faults caught and blamed rightly, and do healthy runs pass? Prints the tables of docs/benchmarks.md.
+"""Are faults caught and blamed rightly, and do healthy runs pass?
+
+Prints the tables of docs/internals/benchmarks.md.
 
 python benchmarks/detection.py [faults] [alarms] [--only GLOB] [--level LEVEL] [--verbose]
 """

@@ -1,4 +1,4 @@
-"""Do memory and time stay in bounds as a run grows? Prints the tables of docs/benchmarks.md.
+"""Do memory and time stay in bounds as a run grows? Prints the tables of docs/internals/benchmarks.md.
 
 python benchmarks/scale.py [memory] [ops] [--sizes 10000 100000 1000000]
 """

@@ -1,4 +1,4 @@
-"""What does a check cost, beside the real msprobe? Prints the tables of docs/benchmarks.md.
+"""What does a check cost, beside the real msprobe? Prints the tables of docs/internals/benchmarks.md.
 
 python benchmarks/speed.py [speed] [tensors] [mindspore] [startup] [--only GLOB] [--releases 26.2.0 8.2.1]
 """

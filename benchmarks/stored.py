@@ -1,4 +1,4 @@
-"""What does the command find in stored runs, and how soon? Prints the tables of docs/benchmarks.md.
+"""What does the command find in stored runs, and how soon? Prints the tables of docs/internals/benchmarks.md.
 
 python benchmarks/stored.py [detection] [speed] [--verbose]
 """

@@ -12,7 +12,7 @@ Status = Literal[
     "recorded",  # it was written to a golden, or is shown from one
 ]
 
-# docs/verdict.md explains each cause, and docs/monitor.md the last four.
+# docs/failures.md explains each cause, and docs/guides/monitor.md the last four.
 Cause = Literal[
     "kernel",
     "non-finite",

@@ -1,4 +1,7 @@
-"""The automatic limits, which hold where the user has set no rule. docs/verdict.md explains each number."""
+"""The automatic limits, which hold where the user has set no rule.
+
+docs/internals/tolerances.md explains each number.
+"""
 
 import math
 from collections.abc import Iterable

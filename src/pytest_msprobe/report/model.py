@@ -72,7 +72,7 @@ class Curve:
 
 @dataclass(repr=False, eq=False)
 class Report:
-    """docs/reference.md lists the members that are public."""
+    """docs/reference/api.md lists the members that are public."""
 
     verdict: Verdict
     golden: str = ""

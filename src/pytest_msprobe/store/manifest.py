@@ -1,4 +1,7 @@
-"""Encode a trace as JSON plus a few flat arrays, and decode it. docs/format.md is the specification."""
+"""Encode a trace as JSON plus a few flat arrays, and decode it.
+
+docs/reference/format.md is the specification.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Fingerprints: 32 numbers per tensor whose difference estimates the distance between two tensors.
 
-The weights and the layout are part of the golden format (docs/format.md). The arithmetic is NumPy's,
-because the framework's own kernels are the suspects.
+The weights and the layout are part of the golden format (docs/reference/format.md). The arithmetic is
+NumPy's, because the framework's own kernels are the suspects.
 """
 
 import hashlib

@@ -1,4 +1,7 @@
-"""The course of a training run: what each step left, as a trace of its own. docs/format.md has the layout."""
+"""The course of a training run: what each step left, as a trace of its own.
+
+docs/reference/format.md has the layout.
+"""
 
 from __future__ import annotations
 

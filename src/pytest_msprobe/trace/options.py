@@ -25,7 +25,7 @@ _StepNumber = Annotated[int, Meta(ge=0, lt=2**62)]
 
 @dataclass(frozen=True)
 class Options:
-    """What one check records. docs/reference.md describes each option."""
+    """What one check records. docs/reference/api.md describes each option."""
 
     level: str = "mix"
     store: str = "fingerprint"

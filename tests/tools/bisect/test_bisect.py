@@ -14,8 +14,18 @@ import torch
 
 from fixtures.small import scaled
 from pytest_msprobe.repro.write import try_repro
-from tests.tools.env.test_env import run_page
+from tests.tools.env.test_env import run_session
 
+BISECT_SESSION = """\
+$ pytest-msprobe bisect v1 HEAD -- tests/test_model.py
+The first bad commit is ... Use the faster GELU
+gelu (forward) computes another result from the same inputs
+source       src/net/__init__.py:4
+repro        pytest .../repros/test_act...
+test         tests/test_model.py::test_act
+report       .../report.html
+commits      1 good, 1 bad
+"""
 PLAIN = "import net\n\ndef test_value():\n    assert net.VALUE == 1\n"
 NET = "import torch.nn.functional as F\n\ndef act(x):\n    return F.gelu(x)\n"
 NUMERICAL = """\
@@ -117,7 +127,7 @@ def test_the_example_holds_golden_and_tolerances_fixed(cli, repo, project, tempo
     repo.write({name: files[name] for name in ("tests/test_model.py", "pyproject.toml")})
     golden.write_bytes(recorded)
     before = repo.state()
-    assert "note: 1 golden was recorded at GOOD" in run_page("bisect", cli)  # that of test_new
+    assert "note: 1 golden was recorded at GOOD" in run_session(BISECT_SESSION, cli)  # that of test_new
     assert repo.state() == before
     [report] = temporary.glob("*/*/report.html")
     assert "gelu" in report.read_text()

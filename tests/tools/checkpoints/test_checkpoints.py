@@ -356,10 +356,12 @@ def test_memory_holds_one_pair_at_a_time(cli):
 
 
 def test_the_page_s_example_needs_no_framework(cli):
-    page = (ROOT / "docs/checkpoints.md").read_text("utf-8")
-    script, session = (re.search(rf"```{fence}\n(.*?)```", page, re.DOTALL)[1] for fence in ("py", "sh"))
+    page = (ROOT / "docs/guides/checkpoints.md").read_text("utf-8")
+    script, session = (
+        re.search(rf"```{fence}\n(.*?)```", page, re.DOTALL)[1] for fence in ("python", "console")
+    )
     exec(script, {})
-    command, *lines = session.splitlines()
+    _, command, *lines = session.splitlines()  # the first command runs the script
     without = "import sys; sys.modules.update(torch=None, mindspore=None)\n"
     without += "from pytest_msprobe.cli import main; sys.exit(main())"
     done = subprocess.run(

@@ -31,9 +31,20 @@ def test(msprobe):
 """
 
 
-def run_page(name, cli):
-    """Every line of the page's example is printed. Three dots stand for anything."""
-    [session] = re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/{name}.md").read_text("utf-8"), re.S)
+ENV_SESSION = """\
+$ pytest-msprobe env train.sh train.yaml
+train.sh agrees with train.yaml: 7 facts compared
+$ pytest-msprobe env other.json saved.json
+--lr is the likeliest cause
+target       3e-4  (other.json)
+bench        1e-4  (saved.json)
+kind         hyperparameter, from train.sh
+also         MKL_CBWR (variable): COMPATIBLE against not set
+"""
+
+
+def run_session(session, cli):
+    """Runs the commands after each `$`, which must print every line shown. Three dots stand for anything."""
     for command, *lines in (part.splitlines() for part in session.split("$ ")[1:]):
         out = cli(*command.split()[1:], code=int(" agrees " not in lines[0])).out
         for line in lines:
@@ -60,7 +71,7 @@ def only(monkeypatch):
 
 def test_the_example(cli):
     shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
-    run_page("env", cli)
+    run_session(ENV_SESSION, cli)
 
 
 def test_a_file_of_the_first_format_is_read(cli):

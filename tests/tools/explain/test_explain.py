@@ -359,12 +359,12 @@ def test_what_is_no_log_is_refused(cli):
 
 
 def test_manual_lists_every_entry_and_shows_real_output(cli, explain):
-    page = (ROOT / "docs/explain.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/known-failures.md").read_text("utf-8")
     for known in table():
         assert f"| `{known.id}` | {known.title} | {known.stage} | {known.basis} |" in page
     explain(log_of(raised(whole(lambda x: x + 1, lambda graph, inputs: ValuePack() % 2))))
-    [shown] = re.findall(r"(?s)```text\n(.*?)```", page)
-    [command] = re.findall(r"```sh\npytest-msprobe (.*)", page)
+    guide = (ROOT / "docs/guides/explain.md").read_text("utf-8")
+    [(command, shown)] = re.findall(r"(?s)```console\n\$ pytest-msprobe (.*?)\n(.*?)```", guide)
     printed = cli(*command.split(), code=1).out
     assert {line for line in shown.splitlines() if not line.startswith(("line", "versions"))} <= set(
         printed.splitlines()

@@ -1,4 +1,7 @@
-"""Judge the outputs of one call against its rerun in float64. docs/kernels.md explains each number."""
+"""Judge the outputs of one call against its rerun in float64.
+
+docs/internals/tolerances.md explains each number.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A tensor that leaps out of its own history. docs/monitor.md explains each number."""
+"""A tensor that leaps out of its own history. docs/internals/tolerances-training.md explains each number."""
 
 from __future__ import annotations
 

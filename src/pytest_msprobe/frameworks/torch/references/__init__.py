@@ -16,7 +16,7 @@ To add a reference for one of torch_npu's ops:
 4. In ``fixtures/simulated_npu/``, add a stand-in kernel with the op's schema to ``fused.py``, and some calls
    of it to ``fused_samples.py``. ``tests/frameworks/torch/test_references.py`` then checks the reference's
    signature, and its results against the stand-in's.
-5. Add the op to the list under "Fused ops" in ``docs/devices.md``.
+5. Add the op to the list under "Fused ops" in ``docs/guides/ascend.md``.
 
 For one of torch's quantized products, write the function in ``quantized.py`` and list it in
 ``_QUANTIZED_REFERENCES``. Any other op of torch's that cannot be run in float64 belongs in

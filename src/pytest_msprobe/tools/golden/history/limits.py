@@ -1,6 +1,7 @@
 """How far a healthy run can be from its golden at one step, given how far it was at the last.
 
-Training feeds rounding back into the weights, so no fixed limit holds. docs/training.md explains each.
+Training feeds rounding back into the weights, so no fixed limit holds. docs/internals/tolerances-training.md
+explains each.
 """
 
 from __future__ import annotations
