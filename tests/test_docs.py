@@ -26,6 +26,7 @@ def reader(project, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("example", runnable_examples("torch"))
+@pytest.mark.slow
 def test_example(reader, example):
     reader.follow(example)
 
