@@ -11,24 +11,29 @@ from pytest_msprobe.trace.renaming import Renaming
 
 
 def other_rates(ours: Sequence[Dropout], theirs: Sequence[Dropout], renaming: Renaming) -> list[Finding]:
-    """The first difference, if there is one. A rewrite may move, split, reorder or fuse its dropout."""
-    differences = (
-        *_paired(ours, theirs, lambda call: call.content, lambda call: call.content),
-        *_paired(ours, theirs, _module, lambda call: renaming.renamed(_module(call))),
-        *_overall(ours, theirs),
-    )
-    detail = "the reference drops at another rate"
-    return [
-        Finding(call.op, "arguments", detail, 0, changes={"p": (old, new)})
-        for call, old, new in differences[:1]
+    """Return a finding for the first dropout rate that differs, or an empty list.
+
+    A rewrite may move, split, reorder or fuse its dropout. So calls are paired by their input, then by their
+    module, and at last only the totals for each rate are compared.
+    """
+    differences = [
+        *_differences_by_key(ours, theirs, lambda call: call.content, lambda call: call.content),
+        *_differences_by_key(ours, theirs, _module, lambda call: renaming.renamed(_module(call))),
+        *_differences_in_totals(ours, theirs),
     ]
+    if not differences:
+        return []
+    call, their_rate, our_rate = differences[0]
+    detail = "the reference drops at another rate"
+    return [Finding(call.op, "arguments", detail, position=0, changes={"p": (their_rate, our_rate)})]
 
 
 def _module(call: Dropout) -> str:
     return call.op.scope.module
 
 
-def _grouped(calls: Sequence[Dropout], key: Callable[[Dropout], Hashable]) -> dict[Hashable, list[Dropout]]:
+def _group_by(calls: Sequence[Dropout], key: Callable[[Dropout], Hashable]) -> dict[Hashable, list[Dropout]]:
+    """Group calls by a key, leaving out those with an empty key or a rate of zero."""
     groups: dict[Hashable, list[Dropout]] = defaultdict(list)
     for call in calls:
         if call.rate and (group := key(call)):
@@ -36,15 +41,18 @@ def _grouped(calls: Sequence[Dropout], key: Callable[[Dropout], Hashable]) -> di
     return groups
 
 
-def _paired(
+def _differences_by_key(
     ours: Sequence[Dropout],
     theirs: Sequence[Dropout],
     our_key: Callable[[Dropout], Hashable],
     their_key: Callable[[Dropout], Hashable],
 ) -> Iterator[tuple[Dropout, float, float]]:
-    """Calls that both sides make as often on the same tensor, or in the same module, at other rates."""
-    groups = _grouped(theirs, their_key)
-    for key, calls in _grouped(ours, our_key).items():
+    """Yield our call, their rate and our rate, where calls with the same key differ in rate.
+
+    A key counts only if both sides have equally many calls with it.
+    """
+    groups = _group_by(theirs, their_key)
+    for key, calls in _group_by(ours, our_key).items():
         rates = sorted(call.rate for call in groups.get(key, ()))
         if len(rates) == len(calls):
             for call, old in zip(sorted(calls, key=lambda call: call.rate), rates, strict=True):
@@ -52,18 +60,24 @@ def _paired(
                     yield call, old, call.rate
 
 
-def _overall(ours: Sequence[Dropout], theirs: Sequence[Dropout]) -> Iterator[tuple[Dropout, float, float]]:
-    """A rate that one side uses for more calls, and for more elements, than the other does."""
-    new, old = (_grouped(calls, lambda call: call.rate) for calls in (ours, theirs))
-    added = [call for rate, calls in new.items() for call in _surplus(calls, old.get(rate, []))]
-    lost = [call for rate, calls in old.items() for call in _surplus(calls, new.get(rate, []))]
+def _differences_in_totals(
+    ours: Sequence[Dropout], theirs: Sequence[Dropout]
+) -> Iterator[tuple[Dropout, float, float]]:
+    """Yield a call, their rate and our rate, if one side uses some rate more than the other."""
+    new, old = (_group_by(calls, lambda call: call.rate) for calls in (ours, theirs))
+    added = [call for rate, calls in new.items() for call in _surplus_calls(calls, old.get(rate, []))]
+    lost = [call for rate, calls in old.items() for call in _surplus_calls(calls, new.get(rate, []))]
     if added:
         yield added[0], lost[0].rate if lost else 0.0, added[0].rate
     elif lost:
         yield lost[0], lost[0].rate, 0.0
 
 
-def _surplus(calls: list[Dropout], others: list[Dropout]) -> list[Dropout]:
+def _surplus_calls(calls: list[Dropout], others: list[Dropout]) -> list[Dropout]:
+    """Return ``calls`` if they outnumber ``others``, and are not just the same dropout split up.
+
+    Calls in modules in which the other side has none come first, as the likeliest to be the extra ones.
+    """
     if len(calls) <= len(others):
         return []
     if others and not all(call.elements for call in calls + others):

@@ -13,11 +13,14 @@ from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.renaming import Renaming
 
-_LISTED = 6
+_MOST_LISTED = 6
 
 
-def varied(weights: Sequence[Weight]) -> dict[str, Array]:
-    """Other values for those of one value throughout: a new norm's ones and zeros would hide a mistake."""
+def vary_constant_weights(weights: Sequence[Weight]) -> dict[str, Array]:
+    """Return slightly random values for each weight whose elements are all equal, by name.
+
+    The ones and zeros of a new normalisation layer would hide a mistake in how they are used.
+    """
     random = np.random.default_rng(0)
     found = {}
     for weight in weights:
@@ -29,50 +32,61 @@ def varied(weights: Sequence[Weight]) -> dict[str, Array]:
     return found
 
 
-def paired(
+def pair_weights(
     ours: Sequence[Weight], theirs: Sequence[Weight], renaming: Renaming, *, backward: bool
 ) -> dict[str, Array]:
-    """The reference's arrays, by the port's names. A constant may stay unpaired."""
-    names = {name: renaming.renamed(name) for weight in theirs for name in weight.names}
-    exact = {names[name]: weight for weight in theirs for name in weight.names}
-    alike = {common(name): weight for name, weight in exact.items()}
+    """Return the reference's arrays under the port's names. Raise if a required weight has no partner."""
+    by_name = {renaming.renamed(name): weight for weight in theirs for name in weight.names}
+    by_common_name = {common(name): weight for name, weight in by_name.items()}
     arrays = {}
-    used = dict[int, Weight]()
-    spare = []
+    taken_by: dict[int, Weight] = {}  # by the id() of a reference's weight, the first of ours that got it
+    only_ours = []
     for weight in ours:
-        found = [exact.get(name) for name in weight.names] + [
-            alike.get(common(name)) for name in weight.names
-        ]
-        if (partner := next(filter(None, found), None)) is None:
-            spare.append(weight)
+        candidates = [by_name.get(name) for name in weight.names]
+        candidates += [by_common_name.get(common(name)) for name in weight.names]
+        partner = next(filter(None, candidates), None)
+        if partner is None:
+            only_ours.append(weight)
             continue
-        if (first := used.setdefault(id(partner), weight)) is not weight and backward and weight.required:
+        first = taken_by.setdefault(id(partner), weight)
+        if first is not weight and backward and weight.required:
             raise MsprobeError(
                 f"The reference ties {' and '.join(partner.names)}, and the port's {first.names[0]} and "
                 f"{weight.names[0]} are two weights, which would train apart. Use one for both."
             )
+        # A table that no checkpoint holds is the port's own work, so only its rounding may be replaced.
         if (weight.saved and partner.saved) or _is_near(partner.array, weight.array):
-            arrays[weight.names[0]] = _fitted(partner, weight)
-    unpaired = [[w for w in side if w.required] for side in (spare, [w for w in theirs if id(w) not in used])]
-    if any(unpaired):
-        sides = [
-            f"only the {owner} has {_list(side)}"
-            for owner, side in zip(("port", "reference"), unpaired, strict=True)
-            if side
-        ]
-        raise MsprobeError(f"Some weights have no partner: {'; '.join(sides)}. {_way_out(*unpaired)}")
+            arrays[weight.names[0]] = _reshaped_for(partner, weight)
+    _require_no_unpaired(only_ours, [weight for weight in theirs if id(weight) not in taken_by])
     return arrays
 
 
+def _require_no_unpaired(only_ours: list[Weight], only_theirs: list[Weight]) -> None:
+    """Raise if a required weight is among those that only one side has. A constant may stay unpaired."""
+    ours = [weight for weight in only_ours if weight.required]
+    theirs = [weight for weight in only_theirs if weight.required]
+    sides = []
+    if ours:
+        sides.append(f"only the port has {_describe(ours)}")
+    if theirs:
+        sides.append(f"only the reference has {_describe(theirs)}")
+    if sides:
+        advice = _advice_for_unpaired(ours, theirs)
+        raise MsprobeError(f"Some weights have no partner: {'; '.join(sides)}. {advice}")
+
+
 def _is_near(theirs: Array, ours: Array) -> bool:
-    """A table that no checkpoint holds is the port's own work, and only its rounding is replaced."""
+    """Whether two arrays hold the same numbers, to about the precision of float16."""
     return theirs.size == ours.size and np.allclose(
-        theirs.ravel().astype(float), ours.ravel().astype(float), 1e-3, 1e-3
+        theirs.ravel().astype(float), ours.ravel().astype(float), rtol=1e-3, atol=1e-3
     )
 
 
-def _fitted(source: Weight, target: Weight) -> Array:
-    """MindSpore's Conv1d keeps a weight with one more axis."""
+def _reshaped_for(source: Weight, target: Weight) -> Array:
+    """Return the source's array in the target's shape, which may differ only by axes of size 1.
+
+    MindSpore's Conv1d has such an extra axis.
+    """
     have = source.array.shape
     want = target.array.shape
     if [size for size in have if size != 1] != [size for size in want if size != 1]:
@@ -82,31 +96,36 @@ def _fitted(source: Weight, target: Weight) -> Array:
             else "Check the sizes that the layer is built with."
         )
         raise MsprobeError(
-            f"The port's {_list([target])} cannot take the reference's {_list([source])}. {hint}"
+            f"The port's {_describe([target])} cannot take the reference's {_describe([source])}. {hint}"
         )
     return source.array.reshape(want)
 
 
-def _list(weights: Sequence[Weight]) -> str:
-    shown = ", ".join(f"{weight.names[0]} {list(weight.array.shape)}" for weight in weights[:_LISTED])
-    return shown + (f" and {len(weights) - _LISTED} more" if len(weights) > _LISTED else "")
+def _describe(weights: Sequence[Weight]) -> str:
+    shown = ", ".join(f"{weight.names[0]} {list(weight.array.shape)}" for weight in weights[:_MOST_LISTED])
+    return shown + (f" and {len(weights) - _MOST_LISTED} more" if len(weights) > _MOST_LISTED else "")
 
 
-def _way_out(ours: Sequence[Weight], theirs: Sequence[Weight]) -> str:
-    fitting = [
-        (mine.names[0].rpartition("."), other.names[0].rpartition("."))
-        for mine in ours
+def _advice_for_unpaired(ours: Sequence[Weight], theirs: Sequence[Weight]) -> str:
+    """Suggest a ``mapping=`` if two unpaired weights have the same shape, or else a likely cause."""
+    pairs = [
+        (weight.names[0], other.names[0])
+        for weight in ours
         for other in theirs
-        if mine.array.shape == other.array.shape
+        if weight.array.shape == other.array.shape
     ]
-    if fitting:
-        mine, other = min(fitting, key=lambda pair: common(pair[0][2]) != common(pair[1][2]))
-        whole = mine[0] and other[0] and common(mine[2]) == common(other[2])
-        pair = (mine[0], other[0]) if whole else ("".join(mine), "".join(other))
-        return f"Pair them with mapping=, as in {{{pair[0]!r}: {pair[1]!r}}}."
-    biased = any(common(weight.names[0]).endswith("bias") for weight in theirs)
-    return (
-        "MindSpore's convolutions need has_bias=True to have a bias."
-        if biased
-        else "Give both sides the same layers."
-    )
+    if pairs:
+        our_name, their_name = next((pair for pair in pairs if _have_same_role(*pair)), pairs[0])
+        our_module = our_name.rpartition(".")[0]
+        their_module = their_name.rpartition(".")[0]
+        if our_module and their_module and _have_same_role(our_name, their_name):
+            return f"Pair them with mapping=, as in {{{our_module!r}: {their_module!r}}}."
+        return f"Pair them with mapping=, as in {{{our_name!r}: {their_name!r}}}."
+    if any(common(weight.names[0]).endswith("bias") for weight in theirs):
+        return "MindSpore's convolutions need has_bias=True to have a bias."
+    return "Give both sides the same layers."
+
+
+def _have_same_role(our_name: str, their_name: str) -> bool:
+    """Whether the last parts of two names mean the same, as ``gamma`` and ``weight`` do."""
+    return common(our_name.rpartition(".")[2]) == common(their_name.rpartition(".")[2])
