@@ -17,16 +17,16 @@ from pytest_msprobe.trace.streaming import PassingTrace
 
 
 class Dropout(NamedTuple):
-    """A call that was run without its dropout."""
+    """A dropout call that was run with its rate set to zero, and the rate that it asked for."""
 
     op: Op
     rate: float
     elements: int = 0  # how many it could have dropped, if that is known
-    content: str | None = None  # their digest
+    content: str | None = None  # the digest of those elements
 
 
 class Unreadable(NamedTuple):
-    """A tensor of an op whose values cannot be read."""
+    """An op's tensor whose elements cannot be read."""
 
     op: Op
     slot: str
@@ -35,30 +35,38 @@ class Unreadable(NamedTuple):
 
 
 class Builder:
+    """Holds a trace while it is recorded, with the state that the recorder and the check share.
+
+    With ``forgets``, the trace keeps only its latest op, so that memory does not grow with the run.
+    """
+
     def __init__(self, options: Options, golden: Trace | None = None, *, forgets: bool = False) -> None:
         self.options = options
         self.golden = golden
         self.forgets = forgets
-        self.trace = (PassingTrace if forgets else Trace)(options=options.recorded())
+        trace_class = PassingTrace if forgets else Trace
+        self.trace = trace_class(options=options.recorded())
         self.selection = Selection(options)
         self.step = options.first_step
         self.latest = 0  # the index of the latest op
-        self.keeps_statistics = False  # only a trace that is stored can meet a msprobe dump
+        self.keeps_statistics = False  # set for a stored trace, which may be compared with a msprobe dump
         self.communicates = False  # whether the run is known to involve other ranks
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
-        self.pieces: list[Piece] | None = None  # set to a list to have the parameters and gradients put there
-        self.dropouts: list[Dropout] | None = None  # set to a list to have the calls put there
+        self.pieces: list[Piece] | None = (
+            None  # set it to a list to collect parameters' and gradients' shards
+        )
+        self.dropouts: list[Dropout] | None = None  # set it to a list to collect the dropout calls
         self.unreadable: dict[tuple[str, str], Unreadable] = {}  # the first of each op in each module
-        self.notes: dict[str, None] = {}
+        self.notes: dict[str, None] = {}  # an ordered set of remarks for the report
         self.stopwatch: Stopwatch | None = None  # set before the recorder is made, to have ops timed
-        # A tensor with the bytes of one in the golden needs hashing and nothing more.
+        # Summaries by digest. A tensor with the same bytes as one in the golden only has to be hashed.
         self._summaries = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
         self.trace.aliases = dict(golden.aliases) if golden else {}
         self._counts: dict[Hashable, int] = {}
 
     @property
     def has_old_golden(self) -> bool:
-        """Whether the golden is from before format 5, so that the run must be seen as that one was."""
+        """Whether the golden is from before format 5, so that the run must be recorded as it was."""
         return self.golden is not None and self.golden.version < 5
 
     def next_step(self) -> None:
@@ -67,7 +75,7 @@ class Builder:
         self.selection.next_step()
 
     def count(self, *key: Hashable) -> int:
-        """How often this was asked before, in this step."""
+        """Count one more use of this key in this step, and return how many came before."""
         earlier = self._counts.get(key, 0)
         self._counts[key] = earlier + 1
         return earlier
@@ -77,15 +85,19 @@ class Builder:
         return self._counts
 
     def counted(self, *key: Hashable) -> int:
+        """Return how often this key was counted in this step, without counting it again."""
         return self._counts.get(key, 0)
 
     def name(self, scope: Scope, base: str) -> str:
-        if self.forgets and ".backward" in base:  # it holds its forward op's number, so each is a new key
+        """Return a name for the next call that is unique in its step and lane: ``base``, ``base#1``, ..."""
+        # A backward op's name holds its forward op's number, so counting those would grow without bound.
+        if self.forgets and ".backward" in base:
             return base
         earlier = self.count("name", scope.lane, base)
         return f"{base}#{earlier}" if earlier else base
 
     def append(self, op: Op) -> int:
+        """Add an op to the trace and return its index. Raise if the trace has grown too large."""
         index = self.latest = self.trace.append(op)
         if index >= bounds.OPS and not self.forgets:
             raise MsprobeError(
@@ -95,7 +107,7 @@ class Builder:
         return index
 
     def known(self, digest: str) -> Summary | None:
-        """The summary, if it takes no look at the elements."""
+        """Return the summary for this digest, or None if the elements have to be read to make one."""
         found = self._summaries.get(digest)
         if found is None and self.options.store == "checksum":
             found = Summary(digest)
@@ -104,6 +116,7 @@ class Builder:
         return found
 
     def learn(self, digest: str, flat: Array, dtype: str) -> Summary:
+        """Summarise a tensor from its elements, and cache the summary."""
         if not self.keeps_statistics or not flat.size:
             return self.remember(summarise(flat, dtype, digest))
         figures: Figures = []
@@ -111,8 +124,10 @@ class Builder:
         return self.remember(with_statistics(summary, *extremes_and_mean(flat, dtype, figures)))
 
     def remember(self, summary: Summary) -> Summary:
+        """Cache a summary under its digest, and return it."""
         self._summaries[summary.digest] = summary
         return summary
 
     def note(self, text: str) -> None:
+        """Add a remark to the check's report, once."""
         self.notes[text] = None

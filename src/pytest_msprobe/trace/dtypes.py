@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Precision(NamedTuple):
+    """The resolution and range of a floating-point dtype."""
+
     eps: float  # the gap between 1 and the next number
     tiny: float  # the smallest normal number
 
@@ -44,11 +46,11 @@ _ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in ali
 
 
 def canonical(spelling: object) -> str:
-    """``bf16``, ``BFloat16`` and ``torch.bfloat16`` all become ``bfloat16``."""
+    """Return our name for a dtype: ``bf16``, ``BFloat16`` and ``torch.bfloat16`` become ``bfloat16``."""
     name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
     return _ALIASES.get(name, name)
 
 
 def eps_of(dtype: str | None) -> float:
-    """Machine epsilon; 0 for integers and booleans, which do not round."""
+    """Return a dtype's machine epsilon, or 0 for integers and booleans, which do not round."""
     return FLOATS[dtype].eps if dtype in FLOATS else 0.0

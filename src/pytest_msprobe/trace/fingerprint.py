@@ -1,7 +1,10 @@
 """Fingerprints: 32 numbers per tensor whose difference estimates the distance between two tensors.
 
-The weights and the layout are part of the golden format (docs/reference/format.md). The arithmetic is
-NumPy's, because the framework's own kernels are the suspects.
+A fingerprint, or sketch, is a fixed random linear projection of the elements. The tensor is read as a matrix,
+multiplied by column weights, and then reduced by row weights. The weights and the layout are part of the
+golden format (docs/reference/format.md).
+
+NumPy does the arithmetic, because the framework's own kernels are what is being tested.
 """
 
 import hashlib
@@ -12,26 +15,30 @@ from functools import lru_cache
 
 import numpy as np
 import xxhash
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Masked, NonFinite, Statistics, Summary
 
 WIDTH = 1024  # a tensor is read as rows of this many elements
 BLOCK = 256  # rows per block of row weights; one float32 block fits a core's cache
-COLUMNS = 8
-DRAWS = 4
+COLUMNS = 8  # the column weights reduce each row to this many numbers
+DRAWS = 4  # each of those columns is reduced by this many sets of row weights
 VARIANCE = 13 / 12  # of one weight
+# A tensor with at most this many elements is kept in full, beside its fingerprint.
 WHOLE_FLOATS = 64
 WHOLE_INTEGERS = 512
-MASK_BELOW, MASK_ABOVE = -9e3, 1e30  # -1e4 is the smallest mask in common use
+# Finite elements from these bounds outwards count as masks. -1e4 is the mildest mask in common use.
+MASK_BELOW = -9e3
+MASK_ABOVE = 1e30
 Figures = list[tuple[float, float, float]]  # the max, min and sum of each block
 
 
-def _weights(label: str, *shape: int) -> Array:
-    """A random sign times a size in [0.5, 1.5).
+def _random_weights(label: str, *shape: int) -> Array:
+    """Return the pseudo-random weights for this label: each is a sign times a size in [0.5, 1.5).
 
-    Plain signs are blind to half of all swaps, and Gaussian weights near zero hide single elements.
+    Weights of ±1 would miss half of all swaps of two elements, and Gaussian weights near zero would hide
+    single elements.
     """
     stream = hashlib.shake_128(f"pytest-msprobe/1/{label}".encode()).digest(2 * int(np.prod(shape)))
     words = np.frombuffer(stream, "<u2").astype(np.int64)
@@ -41,21 +48,24 @@ def _weights(label: str, *shape: int) -> Array:
 
 @lru_cache(maxsize=2)
 def column_weights(itemsize: int) -> Array:
-    return _weights("columns", WIDTH, COLUMNS).astype(f"f{itemsize}")
+    """Return the (WIDTH, COLUMNS) matrix that reduces each row, as floats of ``itemsize`` bytes."""
+    return _random_weights("columns", WIDTH, COLUMNS).astype(f"f{itemsize}")
 
 
 @lru_cache(maxsize=512)
 def row_weights(block: int) -> Array:
-    return np.ascontiguousarray(_weights(f"rows/{block}", BLOCK, COLUMNS, DRAWS).transpose(1, 0, 2))
+    """Return the (COLUMNS, BLOCK, DRAWS) weights that reduce the rows of the block with this number."""
+    return np.ascontiguousarray(_random_weights(f"rows/{block}", BLOCK, COLUMNS, DRAWS).transpose(1, 0, 2))
 
 
 def flatten(array: Array) -> Array:
-    """The elements in logical order; a complex number becomes two real ones."""
+    """Return the elements as a flat array in logical order. A complex number becomes two real ones."""
     flat = np.ascontiguousarray(array).reshape(-1)
     return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
 
 
 def digest(flat: Array, dtype: str) -> str:
+    """Return a hash of a flat array's bytes and the name of its dtype."""
     return digest_bytes(flat.view(np.uint8).data, dtype.encode())
 
 
@@ -66,12 +76,13 @@ def digest_bytes(data: memoryview | bytes, label: bytes) -> str:
 
 
 def is_mask(flat: Array) -> Array:
+    """Return which elements are so large that they are taken for masks."""
     masked: Array = np.isfinite(flat) & ((flat <= MASK_BELOW) | (flat >= MASK_ABOVE))
     return masked
 
 
 def norm(flat: Array) -> float:
-    """The L2 norm of finite float64 numbers, safe from overflow and underflow."""
+    """Return the L2 norm of finite float64 numbers, without overflow or underflow."""
     peak = float(np.abs(flat).max(initial=0.0))
     if peak == 0 or not np.isfinite(peak):
         return peak
@@ -80,23 +91,25 @@ def norm(flat: Array) -> float:
 
 
 def spread(sketch: Array) -> float:
-    """The norm that a sketch, or a difference of two, stands for."""
+    """Estimate a tensor's L2 norm from its sketch, or a distance from the difference of two sketches."""
     return norm(sketch.astype(np.float64)) / (VARIANCE * float(np.sqrt(sketch.size)))
 
 
-def _blocks(flat: Array, work: str) -> Iterator[tuple[int, Array]]:
+def _blocks(flat: Array, working_dtype: str) -> Iterator[tuple[int, Array]]:
+    """Yield each block's number, and its elements in the working dtype."""
     for block, start in enumerate(range(0, flat.size, BLOCK * WIDTH)):
-        yield block, flat[start : start + BLOCK * WIDTH].astype(work, copy=False)
+        yield block, flat[start : start + BLOCK * WIDTH].astype(working_dtype, copy=False)
 
 
-def _rows(part: Array) -> Array:
+def _as_rows(part: Array) -> Array:
+    """Reshape a block into rows of WIDTH elements, padding the last with zeros."""
     if part.size % WIDTH:
         part = np.concatenate([part, np.zeros(-part.size % WIDTH, part.dtype)])
     return part.reshape(-1, WIDTH)
 
 
 def _project(rows: Array, block: int) -> Array:
-    """One block's share of the sketch."""
+    """Return one block's contribution to the sketch. The sketch is the sum over all blocks."""
     # Small products keep BLAS on one thread: its pool would fight the framework's for the cores.
     stacked = rows.reshape(-1, math.gcd(len(rows), 16), WIDTH)
     reduced = (stacked @ column_weights(rows.itemsize)).reshape(-1, COLUMNS).T
@@ -105,110 +118,138 @@ def _project(rows: Array, block: int) -> Array:
 
 
 def _extremes_and_sum(part: Array) -> tuple[float, float, float]:
+    """Return a block's max, min and sum."""
     total = float(part.sum())
-    return (
-        float(part.max()),
-        float(part.min()),
-        total if math.isfinite(total) else float(part.sum(dtype=np.float64)),
-    )
+    if not math.isfinite(total):  # The sum may only have overflowed in float32.
+        total = float(part.sum(dtype=np.float64))
+    return float(part.max()), float(part.min()), total
 
 
-def _plain(flat: Array, work: str, figures: Figures | None, *, floating: bool) -> tuple[Array, float] | None:
-    """The sketch and the norm, in one pass over cache-sized blocks. None if elements need setting apart.
+def _sketch_ordinary(
+    flat: Array, working_dtype: str, figures: Figures | None, *, floating: bool
+) -> tuple[Array, float] | None:
+    """Return the sketch and the norm, from one pass over blocks that fit the cache.
 
-    ``figures`` is given those of each block, while that is in the cache.
+    This is the fast path. It returns None if there are masks or non-finite elements, or if the squares
+    underflow or overflow. Each block's max, min and sum are appended to ``figures`` while the block is in the
+    cache.
     """
     sketch = np.zeros(COLUMNS * DRAWS)
     total = 0.0
-    for block, part in _blocks(flat, work):
-        rows = _rows(part)
+    for block, part in _blocks(flat, working_dtype):
+        rows = _as_rows(part)
         squares = float((rows[:, None, :] @ rows[:, :, None]).sum(dtype=np.float64))
-        small = squares < MASK_BELOW**2
-        if (
-            floating
-            and not small
-            and not (squares < math.inf and part.min() > MASK_BELOW and part.max() < MASK_ABOVE)
-        ):
-            return None
+        too_small_for_masks = squares < MASK_BELOW**2
+        if floating and not too_small_for_masks:
+            is_ordinary = squares < math.inf and part.min() > MASK_BELOW and part.max() < MASK_ABOVE
+            if not is_ordinary:
+                return None
         sketch += _project(rows, block)
         total += squares
         if figures is not None:
             figures.append(_extremes_and_sum(part))
+    # Outside this range the sum of squares has lost its precision, unless all elements are zero.
     if floating and not 1e-20 < total < math.inf and (total or flat.any()):
         return None
     return sketch, total**0.5
 
 
-def _positions(*bitmaps: list[Array]) -> str:
+def _hash_positions(*bitmaps: list[Array]) -> str:
+    """Hash bitmaps of positions, each given as a list of its blocks."""
     return xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for bitmap in bitmaps for part in bitmap))
 
 
-def _set_apart(flat: Array, checksum: str) -> Summary:
-    """The non-finite and the mask-sized elements count as zero, and each group is described for itself."""
-    sketch, masks, holes = np.zeros((3, COLUMNS * DRAWS))
-    size = mask_size = 0.0
+def _summarise_with_special_values(flat: Array, checksum: str) -> Summary:
+    """Summarise a tensor in float64, with its masks and its non-finite elements described separately.
+
+    Both groups count as zero in the main sketch and norm.
+    """
+    sketch, mask_sketch, nonfinite_sketch = np.zeros((3, COLUMNS * DRAWS))
+    ordinary_norm = mask_norm = 0.0
+    # These lists have one entry each for NaN, +inf, -inf and masks.
     counts = [0] * 4
     bitmaps = [list[Array]() for _ in range(4)]
     for block, part in _blocks(flat, "float64"):
         flags = np.isnan(part), part == np.inf, part == -np.inf, is_mask(part)
+        at_nan, at_posinf, at_neginf, at_mask = flags
         found = [int(np.count_nonzero(flag)) for flag in flags]
         for kind, flag in enumerate(flags):
             counts[kind] += found[kind]
             bitmaps[kind].append(np.packbits(flag))
         if any(found[:3]):
-            holes += _project(_rows(flags[0] + 2.0 * flags[1] - flags[2]), block)
-        if found[3]:  # float64's own minimum is a mask too, and sums of it must stay finite
-            large = np.where(flags[3], part, 0).clip(-1e290, 1e290)
-            masks += _project(_rows(large), block)
-            mask_size = math.hypot(mask_size, norm(large))
-        body = np.where(flags[0] | flags[1] | flags[2] | flags[3], 0, part) if any(found) else part
-        sketch += _project(_rows(body), block)
-        size = min(math.hypot(size, norm(body)), sys.float_info.max)
-    nonfinite = (
-        NonFinite(counts[0], counts[1], counts[2], _positions(*bitmaps[:3])) if any(counts[:3]) else None
+            nonfinite_sketch += _project(_as_rows(at_nan + 2.0 * at_posinf - at_neginf), block)
+        if found[3]:
+            # The lowest float64 is used as a mask too. Clipping keeps sums of it finite.
+            masks = np.where(at_mask, part, 0).clip(-1e290, 1e290)
+            mask_sketch += _project(_as_rows(masks), block)
+            mask_norm = math.hypot(mask_norm, norm(masks))
+        ordinary = np.where(at_nan | at_posinf | at_neginf | at_mask, 0, part) if any(found) else part
+        sketch += _project(_as_rows(ordinary), block)
+        ordinary_norm = min(math.hypot(ordinary_norm, norm(ordinary)), sys.float_info.max)
+    nans, posinfs, neginfs, mask_count = counts
+    nonfinite = None
+    if nans or posinfs or neginfs:
+        nonfinite = NonFinite(nans, posinfs, neginfs, _hash_positions(*bitmaps[:3]))
+    return Summary(
+        checksum,
+        norm=ordinary_norm,
+        sketch=sketch,
+        nonfinite=nonfinite,
+        masked=Masked(_hash_positions(bitmaps[3]), mask_norm, mask_sketch) if mask_count else None,
+        holes=nonfinite_sketch if nonfinite else None,
     )
-    masked = Masked(_positions(bitmaps[3]), mask_size, masks) if counts[3] else None
-    return Summary(checksum, size, sketch, None, nonfinite, masked, holes=holes if nonfinite else None)
 
 
 def with_statistics(summary: Summary, high: float, low: float, mean: float) -> Summary:
+    """Return the summary with msprobe's max, min, mean and norm added."""
     size = math.hypot(summary.norm, summary.masked.norm) if summary.masked else summary.norm
     if summary.nonfinite:
         size = math.nan if summary.nonfinite.nan else math.inf
-    return replace(summary, statistics=Statistics(high, low, mean, size))
+    return structs.replace(summary, statistics=Statistics(high, low, mean, size))
 
 
 def extremes_and_mean(flat: Array, dtype: str, figures: Figures | None = None) -> tuple[float, float, float]:
-    """Of a tensor that is not empty. ``figures`` is what ``summarise`` has left, if anything."""
+    """Return the max, min and mean of a tensor that is not empty.
+
+    Pass the ``figures`` that ``summarise`` has filled in, to save a second pass over the elements.
+    """
     if not figures:
         with np.errstate(all="ignore"):
-            figures = [_extremes_and_sum(part) for _, part in _blocks(flat, _work(flat, dtype))]
+            figures = [_extremes_and_sum(part) for _, part in _blocks(flat, _working_dtype(flat, dtype))]
     highs, lows, sums = zip(*figures, strict=True)
     if any(map(math.isnan, highs)):
         return math.nan, math.nan, math.nan
     return max(highs), min(lows), sum(sums) / flat.size
 
 
-def _work(flat: Array, dtype: str) -> str:
+def _working_dtype(flat: Array, dtype: str) -> str:
+    """Return the dtype to compute a sketch in: float32, unless that would lose precision."""
     return "float32" if eps_of(dtype) >= EPS32 and flat.dtype != np.float64 else "float64"
 
 
 def summarise(flat: Array, dtype: str, checksum: str = "", figures: Figures | None = None) -> Summary:
+    """Return the summary of a tensor, given its flat elements, the name of its dtype and its digest.
+
+    A list that is passed as ``figures`` is filled for ``extremes_and_mean``, or left empty on the slow path.
+    """
     floating = dtype in FLOATS
-    work = _work(flat, dtype)
+    working_dtype = _working_dtype(flat, dtype)
     whole = None
     if flat.size <= (WHOLE_FLOATS if floating else WHOLE_INTEGERS):
-        whole = flat.astype(work if floating else np.int64)
+        whole = flat.astype(working_dtype if floating else np.int64)
+    # A float32 that was widened to float64 has zeros in its last 29 bits. The first row is sample enough.
     widened = (
         floating
         and flat.dtype == np.float64
         and not (flat[:WIDTH].view(np.uint64) & np.uint64(2**29 - 1)).any()
     )
     with np.errstate(all="ignore"):
-        if plain := _plain(flat, work, figures, floating=floating):
-            return Summary(checksum, plain[1], plain[0].astype(work), whole, widened=widened)
+        if ordinary := _sketch_ordinary(flat, working_dtype, figures, floating=floating):
+            sketch, size = ordinary
+            return Summary(checksum, size, sketch.astype(working_dtype), whole, widened=widened)
         if figures is not None:
             figures.clear()
-        odd = _set_apart(flat, checksum)
-        assert odd.sketch is not None
-        return replace(odd, sketch=odd.sketch.astype(work), whole=whole, widened=widened)
+        summary = _summarise_with_special_values(flat, checksum)
+        assert summary.sketch is not None
+        sketch = summary.sketch.astype(working_dtype)
+        return structs.replace(summary, sketch=sketch, whole=whole, widened=widened)

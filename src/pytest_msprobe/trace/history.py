@@ -1,6 +1,8 @@
-"""The course of a training run: what each step left, as a trace of its own.
+"""The training history: the loss, gradients, optimizer state and parameters that each step left.
 
-docs/reference/format.md has the layout.
+A history is a trace of its own, in which each op is a record and not a call. The ``op`` field gives the
+record's category: "loss", "parameter", "buffer", "optimizer", "update" or "start". Goldens and error messages
+call a history a "course". docs/reference/format.md has the layout.
 """
 
 from __future__ import annotations
@@ -11,79 +13,112 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace, Value
+from pytest_msprobe.trace.shards import total_sketch
 
-GRADIENT, VALUE, STATE = "grad", "value", "state."  # slots
-UPDATES = "updates in a step"  # among an optimizer's settings, if it made several; 0 after the last step
-GROUPS = "groups"  # among an update's settings: the number of each updated parameter's group
-COUNTED = "counted"  # among a trace's options, if updates ended its steps
-FINDS_OPTIMIZERS = 5  # older formats have a course only for named optimizers, and list no updates
-FAINT = 1e-5  # of the typical size
-_SAMPLE = 1 << 16
+# The slots of a record. STATE is a prefix, as in "state.exp_avg".
+GRADIENT = "grad"
+VALUE = "value"
+STATE = "state."
+# A key in an optimizer record's arguments. It holds the number of updates if the step had several, and 0 in
+# the record of what the block did after its last step.
+UPDATES = "updates in a step"
+# A key in an update record's arguments. It maps each updated parameter to the number of its group.
+GROUPS = "groups"
+# A key in a trace's options. It is set if updates ended the steps, and not calls of step().
+COUNTED_BY_UPDATES = "counted"
+# Formats before this one have a history only if optimizer= was given, and have no update records.
+FIRST_FORMAT_WITH_UPDATES = 5
+# A gradient's element is faint, and may be only rounding, below this share of the root mean square.
+FAINT = 1e-5
+_SAMPLED_ELEMENTS = 1 << 16
 
 
-class CourseBuilder:
+class HistoryBuilder:
+    """Grows a history. A tensor that the golden's history has too is hashed, but not summarised."""
+
     def __init__(self, golden: Trace | None = None) -> None:
         self.trace = Trace()
-        self._known = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
+        self._summaries = {v.summary.digest: v.summary for v in golden.values if v.summary} if golden else {}
 
     def value(self, array: Array) -> int:
+        """Add an array as a value, and return its index."""
         return self.trace.add(Value(array.dtype.name, array.shape, self.summary(array)))
 
     def summary(self, array: Array) -> Summary:
+        """Return an array's summary. Only a single number, such as a loss, is also kept in full."""
         flat = fingerprint.flatten(array)
         dtype = array.dtype.name
-        if (digest := fingerprint.digest(flat, dtype)) not in self._known:
+        if (digest := fingerprint.digest(flat, dtype)) not in self._summaries:
             summary = fingerprint.summarise(flat, dtype, digest)
-            self._known[digest] = summary if array.size == 1 else replace(summary, whole=None)
-        return self._known[digest]
+            self._summaries[digest] = summary if array.size == 1 else structs.replace(summary, whole=None)
+        return self._summaries[digest]
 
     def add(
-        self, sort: str, name: str, step: int, location: str, values: dict[str, int], facts: dict[str, Any]
+        self,
+        category: str,
+        name: str,
+        step: int,
+        location: str,
+        values: dict[str, int],
+        arguments: dict[str, Any],
     ) -> None:
-        scope = Scope(name.rpartition(".")[0] if sort in ("parameter", "buffer") else "", step=step)
-        self.trace.append(Op(name, sort, scope, "state", location=location, arguments=facts, outputs=values))
+        """Add a record. ``values`` maps its slots to the indexes of their values."""
+        scope = Scope(name.rpartition(".")[0] if category in ("parameter", "buffer") else "", step=step)
+        record = Op(
+            name, category, scope, kind="state", location=location, arguments=arguments, outputs=values
+        )
+        self.trace.append(record)
 
-    def frailty(self, gradient: Array, value: int) -> dict[str, Any]:
-        """Adam makes a full step of any element that is not 0, even if it is only rounding."""
+    def measure_near_zeros(self, gradient: Array, value: int) -> dict[str, Any]:
+        """Return the shares of a gradient's elements that are zero or faint.
+
+        ``value`` is the gradient's index. The limits need these shares, because Adam makes a full step of any
+        element that is not 0, even if it is only rounding.
+        """
         summary = self.trace.values[value].summary
         flat = fingerprint.flatten(gradient)
         assert summary is not None
-        stride = frailty_stride(flat.size)
+        stride = near_zero_stride(flat.size)
         with np.errstate(all="ignore"):
             sizes = np.abs(flat[::stride].astype(np.float64))
             faint = np.count_nonzero(sizes < FAINT * summary.norm / math.sqrt(flat.size or 1))
-        return frail_shares(sizes.size - int(np.count_nonzero(sizes)), int(faint), sizes.size)
+        return near_zero_shares(sizes.size - int(np.count_nonzero(sizes)), int(faint), sizes.size)
 
 
-def frailty_stride(size: int) -> int:
-    """A large gradient is only sampled."""
-    return size // _SAMPLE | 1
+def near_zero_stride(size: int) -> int:
+    """Return the stride at which a gradient is sampled for near zeros. It is odd, and 1 if small."""
+    return size // _SAMPLED_ELEMENTS | 1
 
 
-def frail_shares(zeros: int, faint: int, sampled: int) -> dict[str, Any]:
-    """``faint`` counts the zeros too."""
+def near_zero_shares(zeros: int, faint: int, sampled: int) -> dict[str, Any]:
+    """Turn counts of zero and faint elements into the shares that a parameter's record stores.
+
+    The count ``faint`` includes the zeros, and the stored share does not. A share of 0 is left out.
+    """
     counts = {"zeros": zeros, "faint": max(faint - zeros, 0)}
     return {key: float(f"{n / sampled:.5g}") for key, n in counts.items() if n}
 
 
 @dataclass
-class Moment:
-    """The end of one step, or the state before the first."""
+class StepRecord:
+    """The records of a history at the end of one step, or before the first step."""
 
     step: int
-    values: list[Value]
-    ops: dict[str, dict[str, Op]] = field(default_factory=dict)  # by sort and name
+    values: list[Value]  # those of the whole history
+    ops: dict[str, dict[str, Op]] = field(default_factory=dict)  # by category and name
     updates: list[Op] = field(default_factory=list)
 
-    def of(self, sort: str) -> Mapping[str, Op]:
-        return self.ops.get(sort, {})
+    def of(self, category: str) -> Mapping[str, Op]:
+        """Return the records of one category, by name."""
+        return self.ops.get(category, {})
 
-    def get(self, sort: str, name: str, slot: str = VALUE) -> Value | None:
-        op = self.of(sort).get(name)
+    def get(self, category: str, name: str, slot: str = VALUE) -> Value | None:
+        """Return the value in one slot of one record, or None if there is none."""
+        op = self.of(category).get(name)
         return self.values[op.outputs[slot]] if op and slot in op.outputs else None
 
     def gradients(self) -> dict[str, Value]:
@@ -94,52 +129,63 @@ class Moment:
         value = self.get("loss", "loss")
         return float(whole[0]) if value and (whole := summary_of(value).whole) is not None else None
 
-    def total(self, slot: str) -> float | None:
-        """The norm of all the gradients, or of all the parameters."""
+    def total_norm(self, slot: str) -> float | None:
+        """Return the norm over all parameters of one slot: GRADIENT or VALUE. NaN if any is not finite."""
         found = [v for name in self.of("parameter") if (v := self.get("parameter", name, slot))]
         sizes = (math.nan if summary_of(value).nonfinite else norm_of(value) for value in found)
         return math.hypot(*sizes) if found else None
 
 
-def moments(course: Trace) -> list[Moment]:
-    found: dict[int, Moment] = {}
-    for op in course.ops:
-        moment = found.setdefault(op.scope.step, Moment(op.scope.step, course.values))
+def moments(history: Trace) -> list[StepRecord]:
+    """Group a history's records by step. The first group is the state before the first step."""
+    by_step: dict[int, StepRecord] = {}
+    for op in history.ops:
+        record = by_step.setdefault(op.scope.step, StepRecord(op.scope.step, history.values))
         if op.op == "update":
-            moment.updates.append(op)
+            record.updates.append(op)
         else:
-            moment.ops.setdefault(op.op, {})[op.name] = op
-    return list(found.values())
+            record.ops.setdefault(op.op, {})[op.name] = op
+    return list(by_step.values())
 
 
-def was_named(course: Trace | None) -> bool:
-    """Whether it began with its block. If not, it began when an optimizer was about to update."""
-    return course is not None and not any(op.op == "start" for op in course.ops[:1])
+def has_named_optimizer(history: Trace | None) -> bool:
+    """Whether the history was recorded with ``optimizer=``, and so began with its block.
+
+    Otherwise it began with a "start" record, when some optimizer was about to update.
+    """
+    return history is not None and not any(op.op == "start" for op in history.ops[:1])
 
 
-def require_whole(course: Trace) -> None:
-    """Raises ValueError for a course that no run can have left."""
-    steps = moments(course)
-    if not steps or any(
-        moment.step != steps[0].step + number or (number and not moment.of("optimizer"))
-        for number, moment in enumerate(steps)
-    ):
+def require_whole(history: Trace) -> None:
+    """Raise ValueError if a history that was read from a file is not one that a run can have left."""
+    steps = moments(history)
+    is_consecutive = all(record.step == steps[0].step + number for number, record in enumerate(steps))
+    if not steps or not is_consecutive or not all(record.of("optimizer") for record in steps[1:]):
         raise ValueError("its course lacks a step")
-    if any(value.summary is None for value in course.values):
+    if any(value.summary is None for value in history.values):
         raise ValueError("its course lacks a tensor")
-    shares = (share for op in course.ops if op.op == "parameter" for share in op.arguments.values())
+    shares = (share for op in history.ops if op.op == "parameter" for share in op.arguments.values())
     if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares):
         raise ValueError("its course has a share that is none")
-    groups = [op.arguments.get(GROUPS) for op in course.ops if op.op == "update"]
-    if not all(isinstance(own, dict) and all(isinstance(n, int) for n in own.values()) for own in groups):
-        raise ValueError("its course lacks an update's parameters")
+    for op in history.ops:
+        if op.op == "update":
+            groups = op.arguments.get(GROUPS)
+            if not isinstance(groups, dict) or not all(isinstance(group, int) for group in groups.values()):
+                raise ValueError("its course lacks an update's parameters")
 
 
 def summary_of(value: Value) -> Summary:
+    """Return the summary of a value that is known to have one, as all values of a history do."""
     assert value.summary is not None
     return value.summary
 
 
+def sketch_of(value: Value) -> Array:
+    """Return a value's float64 sketch, including elements that are large enough to be taken for masks."""
+    return total_sketch(summary_of(value))
+
+
 def norm_of(value: Value) -> float:
+    """Return a value's L2 norm, including elements that are large enough to be taken for masks."""
     summary = summary_of(value)
     return math.hypot(summary.norm, summary.masked.norm if summary.masked else 0.0)

@@ -1,6 +1,6 @@
-"""One name for an op, whether it was written as an operator, a method or a function."""
+"""Give an op one name, whether it was written as an operator, a method or a function."""
 
-# Work that cannot be seen inside.
+# The names of ops that stand for work which the recorder cannot look into.
 UNSEEN_WRITE = "unseen_write"
 GRAPH_REPLAY = "graph_replay"
 TRITON = "triton."  # how the ``kernel`` of a launch begins
@@ -21,5 +21,6 @@ _DUNDERS = {
 
 
 def plain(name: str) -> str:
+    """Return the function's name for an operator's: ``__radd__`` becomes ``add``. Others are unchanged."""
     dunder = name.startswith("__") and name.endswith("__")
     return _DUNDERS.get(name[2:-2], name[2:-2]) if dunder else name

@@ -7,14 +7,14 @@ Pattern = str | re.Pattern[str]
 
 
 def matches(pattern: Pattern, text: str) -> bool:
-    """A string is a glob over the whole text; a compiled expression may match any part of it."""
+    """Whether a pattern matches. A glob must match the whole text, a regular expression any part."""
     if isinstance(pattern, str):
         return pattern == text or fnmatchcase(text, pattern)
     return pattern.search(text) is not None
 
 
 def matches_module(pattern: Pattern, path: str) -> bool:
-    """A module stands for everything that runs inside it."""
+    """Whether a pattern matches this dotted module path, or that of a module that contains it."""
     while not matches(pattern, path):
         path = path.rpartition(".")[0]
         if not path:
@@ -23,4 +23,5 @@ def matches_module(pattern: Pattern, path: str) -> bool:
 
 
 def spell(pattern: Pattern) -> str:
+    """Return a pattern as text, for messages and for a golden's options."""
     return pattern if isinstance(pattern, str) else f"re.compile({pattern.pattern!r})"

@@ -18,17 +18,18 @@ class Positions:
         self.mask = mask
 
     def __str__(self) -> str:
-        """How a golden remembers it."""
+        """Return the mask's shape and hash, which is what a golden stores of it."""
         return f"mask{list(self.mask.shape)} #{xxhash.xxh3_64_hexdigest(self.mask.tobytes())[:8]}"
 
     def for_shape(self, shape: tuple[int, ...]) -> Array | None:
-        """The mask, ready to broadcast to a tensor of this shape. None if the tensor has other dimensions."""
+        """Return the mask, ready to broadcast to this shape. None if the leading dimensions differ."""
         if shape[: self.mask.ndim] != self.mask.shape:
             return None
         return self.mask.reshape(self.mask.shape + (1,) * (len(shape) - self.mask.ndim))
 
 
 def parse_positions(value: object) -> Positions | Literal["all"] | None:
+    """Validate the ``positions=`` option, which is a mask of zeros and ones, "all" or None."""
     if value is None:
         return None
     if isinstance(value, str) and value == "all":

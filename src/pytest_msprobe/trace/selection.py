@@ -1,4 +1,4 @@
-"""Which ops a check's filters let through."""
+"""Apply a check's filters, which decide for each op whether it is watched."""
 
 from collections.abc import Iterable
 
@@ -9,78 +9,91 @@ from pytest_msprobe.trace.positions import Positions
 
 
 class Selection:
-    """Asked about each forward op in the order they run. A backward op follows its forward op."""
+    """Decides which ops are watched, and remembers which filters have matched something.
+
+    Ask it about each forward op in the order that they run. A backward op is watched if its forward op is.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.range = "before"
-        self._token = -1
-        self._used: set[tuple[str, Pattern]] = set()
-        self._ops: set[str] = set()
-        self._modules: set[str] = set()
+        # Where the run is with respect to between=: "before", "inside", at its "last" name, or "after".
+        self._between_state = "before"
+        self._model_call = -1  # the number of the model's call in this step: the token or micro-batch
+        self._used: set[tuple[str, Pattern]] = set()  # the options and patterns that have matched
+        self._seen_ops: set[str] = set()
+        self._seen_modules: set[str] = set()
         self._step = options.first_step
-        self._last_call = 0
-        self._off = False
+        self._last_call = 0  # the highest such number in any step
+        self._switched_off = False
         self._returned: set[str] = set()  # the keys and positions in what has been returned
         self.positions_fit = False  # whether the mask of positions= has fitted an output
         self.ran = False  # whether this step has had an op
-        self._everything = not options.filtered
+        self._has_no_filter = not options.filtered
         self.in_step = options.steps is None or self._step in options.steps  # whether this step is watched
 
     def next_step(self) -> None:
-        self.range = "before"
-        self._token = -1
+        self._between_state = "before"
+        self._model_call = -1
         self._step = self._step + 1
         self.ran = False
-        self.in_step = not self._off and (self._options.steps is None or self._step in self._options.steps)
+        self.in_step = not self._switched_off and (
+            self._options.steps is None or self._step in self._options.steps
+        )
 
     def switch_off(self) -> None:
         """Watch no op from now on."""
-        self._off = True
+        self._switched_off = True
         self.in_step = False
 
     def next_model_call(self) -> None:
-        self._token += 1
-        self._last_call = max(self._last_call, self._token)
-        if self.range in ("last", "after"):
-            self.range = "before"
+        self._model_call += 1
+        self._last_call = max(self._last_call, self._model_call)
+        if self._between_state in ("last", "after"):
+            self._between_state = "before"
 
     def admits(self, name: str, op: str, module: str) -> bool:
+        """Whether to watch the call with this name, of the function ``op``, in this module."""
         options = self._options
         self.ran = True
-        self._ops.add(op)
-        self._modules.add(module)
-        if self._everything or not self.in_step:
+        self._seen_ops.add(op)
+        self._seen_modules.add(module)
+        if self._has_no_filter or not self.in_step:
             return self.in_step
+        # Every test is evaluated, because each notes which of its patterns have matched.
         tests = [
-            not options.ops or self._any("ops", [p for p in options.ops if matches(p, op)]),
+            not options.ops or self._note_matches("ops", [p for p in options.ops if matches(p, op)]),
             not options.modules
-            or self._any("modules", [p for p in options.modules if matches_module(p, module)]),
-            not options.between or self._in_range(name, op, module),
-            not options.tokens or options.tokens[0] <= max(self._token, 0) <= options.tokens[1],
-            not options.micro_batches or max(self._token, 0) in options.micro_batches,
+            or self._note_matches("modules", [p for p in options.modules if matches_module(p, module)]),
+            not options.between or self._advance_between(name, op, module),
+            not options.tokens or options.tokens[0] <= max(self._model_call, 0) <= options.tokens[1],
+            not options.micro_batches or max(self._model_call, 0) in options.micro_batches,
             not any(is_named(pattern, name, op, module) for pattern in options.exclude),
         ]
         return all(tests)
 
     def keeps_tensors(self, name: str, op: str, module: str) -> bool:
+        """Whether this op's tensors are stored in full."""
         if not self._options.tensors:
             return self._options.store == "tensor"
-        chosen = self._any("tensors", [p for p in self._options.tensors if is_named(p, name, op, module)])
+        chosen = self._note_matches(
+            "tensors", [p for p in self._options.tensors if is_named(p, name, op, module)]
+        )
         return chosen or self._options.store == "tensor"
 
     def dumps_kernels(self, name: str, op: str, module: str) -> bool:
-        return self._any(
+        """Whether ``kernel_dump=`` selects this op."""
+        return self._note_matches(
             "kernel_dump", [p for p in self._options.kernel_dump if is_named(p, name, op, module)]
         )
 
     def note_outputs(self, slots: Iterable[str]) -> None:
+        """Remember the slots of a result, for ``require_chosen_results``."""
         if self._options.outputs:
             self._returned.update(slot.removeprefix("out.") for slot in slots if slot != "out")
 
     def require_chosen_results(self) -> None:
         """Raise if ``outputs=`` or ``positions=`` chooses something that was not returned."""
-        if self._off:
+        if self._switched_off:
             return
         for pattern in self._options.outputs:
             if not any(matches_module(pattern, key) for key in self._returned):
@@ -92,17 +105,28 @@ class Selection:
             )
 
     def require_all_used(self) -> None:
-        """A filter that matches nothing is most likely a typing error."""
+        """Raise if a filter has matched nothing, which is most likely a typing error."""
+        self._require_patterns_matched()
+        self._require_ranges_reached()
+
+    def _require_patterns_matched(self) -> None:
         for key in ("ops", "modules", "between", "tensors", "kernel_dump"):
-            seen = {"ops": self._ops, "modules": self._modules}.get(key, self._ops | self._modules)
+            seen = {"ops": self._seen_ops, "modules": self._seen_modules}.get(
+                key, self._seen_ops | self._seen_modules
+            )
             for position, pattern in enumerate(getattr(self._options, key)):
                 if (key, pattern) not in self._used:
                     where = " after the first name" if key == "between" and position else ""
                     hint = suggest(spell(pattern), seen - {"", spell(pattern)})
                     raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
+
+    def _require_ranges_reached(self) -> None:
+        """Raise if ``steps=``, ``micro_batches=`` or ``tokens=`` asks for more than has run."""
         steps = self._options.steps
         micro_batches = self._options.micro_batches
-        last_step = self._step - (self._step > self._options.first_step and not self.ran)
+        last_step = self._step
+        if last_step > self._options.first_step and not self.ran:
+            last_step -= 1
         if steps and steps.last > last_step:
             raise MsprobeError(
                 f"steps='{steps}' goes beyond the last step, which is {last_step}. Steps count from "
@@ -120,22 +144,25 @@ class Selection:
                 f"{self._last_call + 1} times, and tokens count from 0."
             )
 
-    def _any(self, key: str, hits: list[Pattern]) -> bool:
+    def _note_matches(self, key: str, hits: list[Pattern]) -> bool:
+        """Mark these patterns of the option ``key`` as used, and return whether there are any."""
         self._used.update((key, pattern) for pattern in hits)
         return bool(hits)
 
-    def _in_range(self, name: str, op: str, module: str) -> bool:
+    def _advance_between(self, name: str, op: str, module: str) -> bool:
+        """Update the state of ``between=`` with this op, and return whether it is in range."""
         first, last = self._options.between
-        if self.range == "before" and is_named(first, name, op, module):
+        if self._between_state == "before" and is_named(first, name, op, module):
             self._used.add(("between", first))
-            self.range = "inside"
-        if self.range in ("inside", "last") and is_named(last, name, op, module):
+            self._between_state = "inside"
+        if self._between_state in ("inside", "last") and is_named(last, name, op, module):
             self._used.add(("between", last))
-            self.range = "last"
-        elif self.range == "last":
-            self.range = "after"
-        return self.range in ("inside", "last")
+            self._between_state = "last"
+        elif self._between_state == "last":
+            self._between_state = "after"
+        return self._between_state in ("inside", "last")
 
 
 def is_named(pattern: Pattern, name: str, op: str, module: str) -> bool:
+    """Whether a pattern matches a call's name, its function, or a module that it runs in."""
     return matches(pattern, name) or matches(pattern, op) or matches_module(pattern, module)

@@ -9,7 +9,7 @@ _WRITTEN = "after."
 
 
 def gradient_slot(slot: object) -> str:
-    """The slot of the gradient of ``slot``."""
+    """Return the slot of the gradient of ``slot``."""
     return f"{_GRADIENT}{slot}"
 
 
@@ -18,12 +18,12 @@ def is_gradient_slot(slot: str) -> bool:
 
 
 def forward_slot(slot: str) -> str:
-    """The slot whose gradient this is. Any other slot is returned as it is."""
+    """Return the slot whose gradient this is. Any other slot is returned as it is."""
     return slot.removeprefix(_GRADIENT)
 
 
 def written_slot(slot: object) -> str:
-    """The slot of argument ``slot`` after the op has written to it."""
+    """Return the slot of argument ``slot`` after the op has written to it."""
     return f"{_WRITTEN}{slot}"
 
 
@@ -32,5 +32,5 @@ def is_written_slot(slot: str) -> bool:
 
 
 def argument_slot(slot: str) -> str:
-    """The slot that a written argument had before the call. Any other slot is returned as it is."""
+    """Return the slot that a written argument had before the call. Other slots are unchanged."""
     return slot.removeprefix(_WRITTEN)

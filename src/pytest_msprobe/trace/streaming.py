@@ -1,42 +1,46 @@
-"""A trace that forgets, for checks that judge each op at once and must not grow with the run."""
+"""A trace that keeps only its latest op, for checks that judge each op at once and must not grow."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.trace.records import Op, Trace, Value
 
 
-class _Handle(int):
-    """An index that carries its value, which thus lives as long as someone can still ask for it."""
+class _IndexWithValue(int):
+    """A value's index that holds the value itself, so that both are freed together."""
 
     value: Value
 
 
-class _Values(list[Value]):
-    def __getitem__(self, handle: Any) -> Any:
-        return handle.value
+class _ValuesInIndexes(list[Value]):
+    """Stands in for ``Trace.values``. It stays empty, and reads each value from its index."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return index.value
 
 
 @dataclass
 class PassingTrace(Trace):
-    """``ops`` holds the latest op alone."""
+    """A trace of constant size: ``ops`` holds only the latest op, and unused values are freed."""
 
-    _ops: int = 0
-    _values: int = 0
+    _op_count: int = 0
+    _value_count: int = 0
 
     def __post_init__(self) -> None:
-        self.values = _Values()
+        self.values = _ValuesInIndexes()
 
     def add(self, value: Value) -> int:
-        handle = _Handle(self._values)
-        self._values = self._values + 1
-        handle.value = replace(value, parents=()) if value.parents else value
-        return handle
+        index = _IndexWithValue(self._value_count)
+        self._value_count += 1
+        # Parents are dropped, since each would keep all its ancestors alive.
+        index.value = structs.replace(value, parents=()) if value.parents else value
+        return index
 
     def append(self, op: Op) -> int:
-        self.ops[:], self._ops = [op], self._ops + 1
-        return self._ops - 1
+        self.ops[:] = [op]
+        self._op_count += 1
+        return self._op_count - 1

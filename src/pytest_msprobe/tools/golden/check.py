@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -42,16 +42,16 @@ from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.trace.shards import Piece
-from pytest_msprobe.trace.step_counting import Recount
+from pytest_msprobe.trace.step_counting import DualStepCount
 from pytest_msprobe.trace.unconsumed import boundaries_only
 
 
 class NothingRecorded(MsprobeError):
-    pass
+    """Raised when a block has run no op that a later check could compare."""
 
 
-class _Run(OpReceiver):
-    """What recording and judging share."""
+class _GoldenReceiver(OpReceiver):
+    """The base of recording and judging. ``shown`` is the golden's path as messages give it."""
 
     def __init__(self, builder: Builder, setup: Setup, shown: str) -> None:
         self.builder = builder
@@ -64,19 +64,26 @@ class _Run(OpReceiver):
                 "A rule asks for exact bits, which summaries='device' cannot see. Leave one out."
             )
 
-    def _require_store(self, op: Op, arrays: Mapping[int, Array]) -> None:
+    def _require_store_for_rules(self, op: Op, arrays: Mapping[int, Array]) -> None:
+        """Raise if a rule for this op's outputs needs more of them than ``store=`` keeps."""
+        if not self._rules.rules:
+            return
         store = self.builder.options.store
-        for index in op.outputs.values() if self._rules.rules else ():
+        for index in op.outputs.values():
             value = self._trace.values[index]
             if (rule := self._rules.for_op(op, value.dtype)) and value.origin != "blank":
                 rule.require_store(store, store == "tensor" or index in arrays, op.name)
 
 
-class Recording(_Run):
-    """``keep`` is given the tensors that the options keep, by digest, and ``finish`` the trace."""
+class Recording(_GoldenReceiver):
+    """Receives the ops of a run that is being recorded, and judges nothing.
+
+    ``keep`` is called with the digest and the elements of each tensor that the options store in full.
+    ``finish`` is called with the complete trace.
+    """
 
     replays = False
-    warns = True  # of NaN and infinity
+    warns = True  # whether to warn if the run has NaN or infinity
 
     def __init__(
         self, setup: Setup, shown: str, keep: Callable[[str, Array], None], finish: Callable[[Trace], None]
@@ -86,15 +93,19 @@ class Recording(_Run):
         self._finish = finish
         self._spool = TensorSpool()
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
-        self._require_store(self._trace.ops[index], arrays)
+    def receive(self, index: int, replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
+        self._require_store_for_rules(self._trace.ops[index], arrays)
         for value, flat in arrays.items():
             if (summary := self._trace.values[value].summary) and summary.whole is None:
                 # Until it is known how steps are counted, the op may not be one to keep.
-                undecided = isinstance(self.builder.selection, Recount) and self.builder.selection.adds_ops
-                (self._spool.add if undecided else self._keep)(summary.digest, flat)
+                selection = self.builder.selection
+                if isinstance(selection, DualStepCount) and selection.may_add_ops:
+                    self._spool.add(summary.digest, flat)
+                else:
+                    self._keep(summary.digest, flat)
 
     def _keep_spooled(self) -> None:
+        """Keep the tensors that were set aside, if their ops have stayed in the trace."""
         used = (
             self._trace.values[v]
             for op in self._trace.ops
@@ -104,6 +115,7 @@ class Recording(_Run):
             self._keep(digest, flat)
 
     def conclude(self) -> Report:
+        """Hand the trace to ``finish``, and return a report that lists what was recorded."""
         trace = self._trace
         self._keep_spooled()
         self.builder.selection.require_all_used()
@@ -116,17 +128,28 @@ class Recording(_Run):
             raise NothingRecorded(
                 f"The check recorded nothing, so it would compare nothing. {EMPTY_CHECK_ADVICE}"
             )
-        if self.warns and (birth := next(first_nonfinite_faults(trace), None)) and not birth.op.collective:
+        source = next(first_nonfinite_faults(trace), None) if self.warns else None
+        if source and not source.op.collective:
             holder = f"the golden {self._shown}" if self._shown else "the baseline's run"
-            where = f"{birth.op.name} at {birth.op.location}"
-            self.builder.note(message := f"{holder} holds non-finite values: {where} {birth.detail}")
-            warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=5)  # the with block
+            where = f"{source.op.name} at {source.op.location}"
+            message = f"{holder} holds non-finite values: {where} {source.detail}"
+            self.builder.note(message)
+            warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=5)  # the user's block
         self._finish(boundaries_only(trace) if boundaries else trace)
         verdict = Verdict(notes=list(self.builder.notes), _rows=rows)
         return Report(verdict, self._shown, True, trace.modules, curves=curves(trace, None))
 
 
-class Judging(_Run):
+class Judging(_GoldenReceiver):
+    """Receives the ops of a run, and judges them against a golden.
+
+    While the run has the golden's ops and bits, a cheap ``Lockstep`` follows it. The full judge is made only
+    at the first difference.
+
+    ``strict`` fails a run whose ops have changed. ``any_dtype`` lets the two runs have different dtypes, and
+    ``rewritten`` says that the golden is of another implementation of the model.
+    """
+
     replays = True
 
     def __init__(
@@ -164,6 +187,7 @@ class Judging(_Run):
         )
 
     def _inherits_error(self) -> bool:
+        """Whether the run has left the golden's bits, though no fault has been found yet."""
         return self._lockstep is None and not self.has_fault
 
     def _add_fault(self, finding: Finding) -> None:
@@ -171,6 +195,7 @@ class Judging(_Run):
         self._reproducer.follow(self._judge.verdict.findings)
 
     def _new_judge(self) -> RunJudge:
+        """Make the judge for this pair of traces: ``PortJudge`` across frameworks, else ``RunJudge``."""
         traces = (self._trace, self._golden)
         options = self.builder.options
         if set(map(framework_of, traces)) != {"torch", "mindspore"} or not self._trace.ops:
@@ -194,54 +219,56 @@ class Judging(_Run):
 
     @cached_property
     def _judge(self) -> RunJudge:
-        """It first catches up with the ops that have agreed so far."""
+        """The full judge. Its first use ends the lockstep, and feeds it the ops that have agreed so far."""
         judge = self._new_judge()
-        agreed = self._lockstep
+        lockstep = self._lockstep
         self._lockstep = None
-        for index in range(agreed.length if agreed else 0):
+        for index in range(lockstep.length if lockstep else 0):
             judge.feed(index)
         return judge
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
-        self._require_store(self._trace.ops[index], arrays)
+    def receive(self, index: int, replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
+        self._require_store_for_rules(self._trace.ops[index], arrays)
         if self.builder.options.store != "structure":
             self.inspection.unverified.add_if_unread(self._trace.ops[index])
         agrees = self._lockstep is not None and self._lockstep.advance()
         self.hidden.catch_up(wanted=not agrees and not self.has_fault)
         if agrees:
             return
-        with np.errstate(all="ignore"):  # infinities are data here, whatever the test makes of warnings
-            self._judge.feed(index, as_flat_replay(offer and offer(), self._baseline), arrays)
+        with np.errstate(all="ignore"):  # Infinities are data here, and must not raise warnings.
+            self._judge.feed(index, as_flat_replay(replay and replay(), self._baseline), arrays)
             self._reproducer.follow(self._judge.verdict.findings)
 
     def _close(self) -> Verdict:
+        """Judge what can be judged only at the end of the run, and return the verdict on its ops."""
         with np.errstate(all="ignore"):
             judge = self._judge
-            verdict = (
-                judge.close()
-                if isinstance(judge, PortJudge)
-                else close(judge, strict=self._strict, root=self._root)
-            )
+            if isinstance(judge, PortJudge):
+                verdict = judge.close()
+            else:
+                verdict = close(judge, strict=self._strict, root=self._root)
             self.hidden.amend(verdict)
             self._reproducer.follow(verdict.findings)
         return verdict
 
     def conclude(self) -> Report:
-        agreed = self._lockstep
+        """Finish judging the ops, judge the training history, and return the report."""
+        lockstep = self._lockstep
         ignoring = any(rule.ignores for rule in self._rules.used)
-        if agreed and agreed.complete and not ignoring and self.builder.options.level != "module":
-            verdict = Verdict.deferred(agreed.compared, lambda: self._close().rows)
+        if lockstep and lockstep.complete and not ignoring and self.builder.options.level != "module":
+            verdict = Verdict.deferred(lockstep.compared, lambda: self._close().rows)
         else:
             verdict = self._close()
         if self._renaming:
             self._renaming.require_targets(self._trace)
         verdict.notes += self.builder.notes
         micro_batches.locate(verdict.findings, self._trace)
-        first = verdict.findings[:1]
+        culprit = verdict.findings[0] if verdict.findings else None
         repro = self._reproducer.outcome(verdict.findings)
         if self._golden.course or self._trace.course:
             verdict = with_course(verdict, self._trace, self._golden, self._rules)
-            if isinstance(repro, Repro) and not any(finding is first[0] for finding in verdict.findings):
+            # The history may have replaced the fault that the repro was written for.
+            if isinstance(repro, Repro) and not any(finding is culprit for finding in verdict.findings):
                 shutil.rmtree(repro.folder, ignore_errors=True)
                 repro = ""
         verdict.unverified = self.inspection.unverified.found()
@@ -251,29 +278,33 @@ class Judging(_Run):
         changes = environment_changes(self._golden, self._trace)
         modules = self._golden.modules | self._trace.modules
         report = Report(verdict, self._shown, False, modules, changes, repro, facts=self._trace.environment)
-        return replace(report, curves=curves(self._trace, self._golden))
+        return dataclasses.replace(report, curves=curves(self._trace, self._golden))
 
 
-class _JudgingAgainstOne(Judging):
-    """On several ranks, with the golden of a single process. Op by op, unless the ranks work together."""
+class _JudgingAgainstSingleProcess(Judging):
+    """Judges one of several ranks against the golden of a single process.
+
+    If the ranks never communicate, each is judged op by op. Otherwise only whole parameters and gradients
+    are.
+    """
 
     def __init__(self, golden: Trace, setup: Setup, shown: str, baseline: Baseline, *, strict: bool) -> None:
         super().__init__(golden, setup, shown, baseline, strict=strict)
         self.builder.pieces = []
         self._size = setup.team.size if setup.team else 1
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         if self.builder.communicates:
             self.builder.selection.switch_off()
         else:
-            super().receive(index, offer, arrays)
+            super().receive(index, replay, arrays)
 
     def conclude(self) -> Report:
         return self._report(Verdict(), "") if self.builder.communicates else super().conclude()
 
     def _report(self, verdict: Verdict, repro: Repro | str) -> Report:
         report = super()._report(verdict, repro)
-        return replace(report, curves=[]) if self.builder.communicates else report
+        return dataclasses.replace(report, curves=[]) if self.builder.communicates else report
 
     def sharded_judge(self) -> ShardedJudge:
         return self._judge_shards
@@ -299,7 +330,9 @@ class _JudgingAgainstOne(Judging):
             "the golden is that of a single process: only parameters and gradients were compared"
         )
         add_changed_settings(verdict, self._trace, self._golden, self._rules)
-        return replace(self._report(verdict, "it takes several ranks"), rank=judge.rank, size=self._size)
+        return dataclasses.replace(
+            self._report(verdict, "it takes several ranks"), rank=judge.rank, size=self._size
+        )
 
 
 def record(
@@ -310,12 +343,14 @@ def record(
     *,
     trains: bool = True,
 ) -> OpCheck:
-    """The golden is complete but not yet in place when it is handed over. With no taker, none is written.
+    """Return a check that records a golden for ``path``.
 
-    ``trains`` is off for a caller that counts the steps itself, and records each on its own.
+    ``hand_over`` gets the golden when it is complete, but not yet in place. If it is None, no golden is
+    written. Turn ``trains`` off if the caller counts the steps itself, and records each on its own.
     """
 
     def begin(stack: ExitStack) -> OpReceiver:
+        """Open the golden's writer, and see that an unfinished golden is discarded."""
         shown = setup.context.show(path)
         if hand_over is None:
             return Recording(setup, shown, lambda *_: None, lambda _: None)
@@ -347,7 +382,11 @@ def judge(
     hint: str = "",
     renaming: Renaming | None = None,
 ) -> OpCheck:
-    """``single`` means that the golden is that of one process, and this is one of several."""
+    """Return a check that judges its block against the golden at ``path``.
+
+    ``single`` means that the golden is that of one process, and this is one of several ranks. ``hint`` is
+    added to the error for a missing golden.
+    """
 
     def begin(stack: ExitStack) -> OpReceiver:
         shown = setup.context.show(path)
@@ -358,7 +397,7 @@ def judge(
             )
         golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
         if single:
-            return _JudgingAgainstOne(golden, setup, shown, baseline, strict=strict)
+            return _JudgingAgainstSingleProcess(golden, setup, shown, baseline, strict=strict)
         return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
     return training_check(model, setup, begin)

@@ -1,17 +1,18 @@
 """Judge the parameters and gradients of a run on many ranks against the golden of a single process.
 
-The two runs have no ops in common, so no error is traced: each tensor is held to the ceiling of its dtype.
+The two runs have no ops in common, so no error is traced: each gradient is held to the ceiling of its dtype.
+docs/internals/tolerances-training.md lists the limits. The factors below are margins that were chosen for the
+case that each comment gives. tests/tools/golden/test_sharded.py holds those cases.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, get_args
 
 import numpy as np
-from msgspec.structs import replace
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge import limits
@@ -19,260 +20,242 @@ from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.findings import Findings, rule_on_summaries
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.tools.golden import whole_tensors
+from pytest_msprobe.tools.golden.whole_tensors import Copies, TensorKey
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import spread
-from pytest_msprobe.trace.records import Array, Op, Scope, Trace, Value
-from pytest_msprobe.trace.shards import Piece, Role, total_sketch
-from pytest_msprobe.trace.slots import argument_slot, is_written_slot
+from pytest_msprobe.trace.history import norm_of, sketch_of, summary_of
+from pytest_msprobe.trace.records import Op, Scope, Trace, Value
+from pytest_msprobe.trace.shards import Piece, Role
 
-Key = tuple[int, Role, str]  # with the step and the parameter's name
-Copies = dict[tuple[int, ...], Piece]  # each whole copy, by the ranks that share it
-
-UPDATE = 0.25  # Adam turns a gradient's noise into a step, so a parameter may be off by this much of its path
-FACTOR = 0.1
-NOISE = 64  # a gradient is noise up to this many epsilons of the largest one's elements
-
-
-def expected(golden: Trace) -> dict[Key, Value]:
-    """A gradient is taken as the optimizer saw it: after any clipping, and before any zeroing."""
-    found: dict[Key, Value] = {}
-    values = golden.values
-    names = {
-        index: value.name for index, value in enumerate(values) if value.name and value.origin != "buffer"
-    }
-    parameters = set(names.values())
-    gradients: dict[int, Key] = {}
-    latest: dict[str, int] = {}
-    updated: set[tuple[int, str]] = set()
-    for index, name in names.items():
-        if values[index].origin == "parameter":
-            found.setdefault((golden.first_step, "initial", name), values[index])
-    for op in golden.ops:
-        step, name = op.scope.step, op.name.partition("#")[0]
-        for slot, index in op.outputs.items():
-            old = op.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
-            key = gradients.get(old) if old is not None and Trait.ZEROES not in traits_of(op.op) else None
-            if op.kind == "gradient":
-                name = name.removesuffix(".reduced").removesuffix(".grad")
-                key = step, "gradient", name
-            elif op.kind == "state" and not name.endswith(".grad.final"):
-                if latest.get(name) != index:
-                    found[step, "parameter", name] = values[index]
-                    latest[name] = index
-            elif old in names:
-                names[index] = names[old]
-                updated.add((step, names[old]))
-            if key is not None and key[0] == step and (step, key[2]) not in updated:
-                found[key] = values[index]
-                gradients[index] = key
-    buffers = {value.name for value in values if value.origin == "buffer"}
-    return {
-        key: value
-        for key, value in found.items()
-        if key[2] in parameters - buffers and value.summary and value.summary.sketch is not None
-    }
+# A gradient that should be zero, as that of a bias before a normalisation, is what rounding leaves when large
+# terms cancel. Its elements may be this many epsilons of those of the step's largest gradient.
+NOISE = 64
+# A gradient that is within this many times that noise is mostly noise, and so is Adam's update from it.
+_MOSTLY_NOISE = 4
+# Adam turns a gradient's noise into full steps, so a parameter may be off by this share of its path so far.
+_PATH_SHARE = 0.25
+# A gradient that is the golden's times a factor fails if that is further than this from 1. A half type's
+# ceiling would pass a mean in place of a sum over two ranks, but rounding hardly scales a whole tensor.
+_MOST_SCALING = 0.1
+# The factor explains a gradient's error if it leaves less than this share, which is a half type's rounding.
+_UNEXPLAINED_SHARE = 1 / 3
+# Under DTensor each replica may compute its own gradient with several ops, and not get it from one
+# all-reduce. Replicas may then differ by this many times the rounding of one op.
+_OWN_REPLICA_ROUNDINGS = 4
+# Another rank's copy counts as wrong too if it has this share of the worst one's error. Then no single rank
+# is named, even if only the worst has crossed the limit.
+_ALSO_WRONG_SHARE = 1 / 4
+# A factor within this relative distance of a whole number is taken for a number of ranks, in a hint.
+_WHOLE_FACTOR_MARGIN = 0.02
 
 
-def _assemble(pieces: Mapping[int, Sequence[Piece]]) -> dict[Key, Copies]:
-    parts: dict[Key, dict[tuple[int, ...], list[Piece]]] = defaultdict(lambda: defaultdict(list))
-    for rank, own in pieces.items():
-        for piece in own:
-            parts[piece.step, piece.role, piece.name][piece.sharers or (rank,)].append(piece)
-    return {
-        key: {
-            ranks: replace(
-                some[0],
-                sketch=np.sum([piece.sketch for piece in some], axis=0).tolist(),
-                nonfinite=sum(piece.nonfinite for piece in some),
-            )
-            for ranks, some in copies.items()
-            if len(some) == len(ranks)
-        }
-        for key, copies in parts.items()
-    }
+class _Failure(NamedTuple):
+    """A failed ruling, and what the report says about it."""
+
+    ruling: Ruling
+    detail: str
 
 
 class WholeTensorJudge:
     """Judges the ranks' reassembled parameters and gradients against a single process's golden."""
 
-    def __init__(self, golden: Trace, pieces: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:
-        self._expected = expected(golden)
-        self._actual = _assemble(pieces)
-        self._rules = rules
-        self._steps_skipped = bool(golden.options.get("steps"))
-        self._split = any(piece.sharers for own in pieces.values() for piece in own)
+    def __init__(self, golden: Trace, shards_by_rank: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:
+        self._expected = whole_tensors.from_golden(golden)
+        self._actual = whole_tensors.from_shards(shards_by_rank)
         if not all(self._actual.values()):
             raise MsprobeError(
                 "With the golden of a single process, ranks= must name every rank that has a shard."
             )
-        self._eps = max(
+        self._rules = rules
+        self._steps_skipped = bool(golden.options.get("steps"))
+        self._is_sharded = any(shard.sharers for shards in shards_by_rank.values() for shard in shards)
+        self._backward_eps = max(
             (limits.eps_behind(op, golden) for op in golden.ops if op.forward is not None), default=0.0
         )
+        # By module, the location of its first op.
         self._locations = {op.scope.module: op.location for op in reversed(golden.ops) if op.scope.module}
-        self._largest: dict[int, float] = defaultdict(
-            float
-        )  # the typical element of a step's largest gradient
-        for (step, role, _), value in self._expected.items():
-            if role == "gradient":
-                self._largest[step] = max(self._largest[step], _norm(value) / math.sqrt(value.size or 1))
-        self._before: dict[str, Value] = {}
-        self._path: dict[str, float] = defaultdict(float)
-        self._noisy: set[str] = set()
+        self._largest_gradient_rms: dict[int, float] = defaultdict(float)  # by step
+        for key, value in self._expected.items():
+            if key.role == "gradient":
+                rms = norm_of(value) / math.sqrt(value.size or 1)
+                self._largest_gradient_rms[key.step] = max(self._largest_gradient_rms[key.step], rms)
+        self._last_values: dict[str, Value] = {}  # each parameter's latest value in the golden
+        self._path_lengths: dict[str, float] = defaultdict(float)  # the sum of the norms of its updates
+        self._has_noise_gradient: set[str] = set()
         self._findings = Findings()
-        self.rank: int | None = None  # of the first finding, unless every rank has it
+        self.rank: int | None = None  # the rank that has the first fault, unless several have it
 
     def judge(self) -> Verdict:
-        for position, key in enumerate(self._keys()):
-            step, role, name = key
-            golden = self._expected.get(key) or (self._before.get(name) if role == "parameter" else None)
-            scope = Scope(name.rpartition(".")[0], step=step)
-            op = Op(name, "state", scope, "state", location=self._locations.get(scope.module, ""))
-            if role == "gradient":
-                op = replace(op, name=f"{name}.grad", op="grad", kind="gradient", phase="backward")
+        """Judge every tensor that either side has, step by step."""
+        for position, key in enumerate(self._keys_in_order()):
+            golden = self._expected.get(key)
+            if golden is None and key.role == "parameter":  # The golden's step has not changed it.
+                golden = self._last_values.get(key.name)
             copies = self._actual.get(key)
             if golden is not None and copies:
-                self._compare(key, op, golden, copies, position)
-            elif role == "initial":  # a model that was not given is met only when it runs
-                self._before |= {name: golden} if golden else {}
-            elif role == "gradient" or copies is None:
-                lacking = "this run has none" if golden else "the golden has none"
-                if golden or any(any(piece.sketch) for piece in (copies or {}).values()):
-                    self._blame(Finding(op, "structure", lacking, position=position), None)
+                self._compare(key, golden, copies, position)
+            else:
+                self._judge_one_sided(key, golden, copies, position)
         return self._findings.verdict
 
-    def _keys(self) -> Iterator[Key]:
-        order = {key: position for position, key in enumerate({**self._expected, **self._actual})}
-        keys = sorted(order, key=lambda key: (key[0], get_args(Role).index(key[1]), order[key]))
-        return (key for key in keys if key[1] != "initial" or not self._steps_skipped)
+    def _keys_in_order(self) -> list[TensorKey]:
+        """Return the tensors to judge, by step and then by role."""
+        keys = [
+            key
+            for key in {**self._expected, **self._actual}
+            if key.role != "initial" or not self._steps_skipped
+        ]
+        return sorted(keys, key=lambda key: (key.step, get_args(Role).index(key.role)))
 
-    def _allowance(self, key: Key, golden: Value) -> tuple[float, str]:
-        """As a distance."""
-        step, role, name = key
-        eps = max(self._eps, eps_of(golden.dtype))
-        size = _norm(golden)
-        if role == "gradient":
-            if size <= 4 * (noise := self._noise(step, golden)):
-                self._noisy.add(name)
-            return limits.ceiling(eps) * size + noise, "the ceiling for gradients of differing runs"
-        before = self._before.get(name)
-        self._before[name] = golden
-        rounding = limits.external(golden.dtype) * size
-        if role == "initial":
-            return rounding, "the rounding of inputs and weights"
-        if before is None or self._steps_skipped:
-            return limits.ceiling(eps) * size, "the ceiling for parameters of differing runs"
-        self._path[name] += spread(_sketch(golden) - _sketch(before))
-        return rounding + UPDATE * self._path[name], "a quarter of its updates so far"
+    def _op_for(self, key: TensorKey) -> Op:
+        """Make the op that stands for a tensor in the report, and in the user's rules."""
+        scope = Scope(key.name.rpartition(".")[0], step=key.step)
+        location = self._locations.get(scope.module, "")
+        if key.role == "gradient":
+            return Op(f"{key.name}.grad", "grad", scope, kind="gradient", phase="backward", location=location)
+        return Op(key.name, "state", scope, kind="state", location=location)
 
-    def _compare(self, key: Key, op: Op, golden: Value, copies: Copies, position: int) -> None:
-        allowed, why = self._allowance(key, golden)
-        scale = _norm(golden) or 1.0
-        rule = self._rules.for_op(op, golden.dtype)
-        differences = {ranks: _difference(piece, golden, scale) for ranks, piece in copies.items()}
-        ranks = max(differences, key=lambda some: differences[some].error)
-        difference = differences[ranks]
-        piece = copies[ranks]
+    def _judge_one_sided(
+        self, key: TensorKey, golden: Value | None, copies: Copies | None, position: int
+    ) -> None:
+        """Judge a tensor that only one side has. A gradient of zeros counts as none."""
+        if key.role == "initial":
+            # The ranks meet a model that was not passed to the check only when it runs.
+            if golden:
+                self._last_values[key.name] = golden
+        elif golden:
+            self._blame(Finding(self._op_for(key), "structure", "this run has none", position=position))
+        elif key.role == "gradient" and copies and any(any(copy.sketch) for copy in copies.values()):
+            self._blame(Finding(self._op_for(key), "structure", "the golden has none", position=position))
+
+    def _compare(self, key: TensorKey, golden: Value, copies: Copies, position: int) -> None:
+        """Judge the copy that is furthest from the golden: add its row, and a finding if it is at fault."""
+        op = self._op_for(key)
+        allowed, reason = self._advance_limit(key, golden)
+        scale = norm_of(golden) or 1.0
+        differences = {ranks: _measure(copy, golden, scale) for ranks, copy in copies.items()}
+        worst_ranks = max(differences, key=lambda ranks: differences[ranks].error)
+        difference = differences[worst_ranks]
+        worst = copies[worst_ranks]
         ruling = Ruling(
-            passed=difference.distance <= allowed, error=difference.error, limit=allowed / scale, rule=why
+            passed=difference.distance <= allowed, error=difference.error, limit=allowed / scale, rule=reason
         )
         status: Status = "passed"
         detail = ""
+        rule = self._rules.for_op(op, golden.dtype)
         if rule and rule.ignores:
             status = "ignored"
         elif rule:
             ruling = rule_on_summaries(rule, difference, golden)
         elif not difference.mismatch:
-            ruling, detail = (
-                self._apart(key, golden, copies) or self._scaled(key, golden, piece) or (ruling, "")
-            )
-            if not ruling.passed and not detail and key[1] == "parameter" and key[2] in self._noisy:
+            failure = self._check_replicas(key, golden, copies) or self._check_scaling(key, golden, worst)
+            if failure:
+                ruling, detail = failure
+            elif not ruling.passed and key.role == "parameter" and key.name in self._has_noise_gradient:
                 status = "not compared"
-        value = Value(piece.dtype, piece.shape)
+        value = Value(worst.dtype, worst.shape)
         if status == "passed" and not ruling.passed:
-            wrong = sum(
-                other.distance > min(allowed, difference.distance / 4) for other in differences.values()
-            )
-            cause, detail = _explain(key[1], golden, piece, detail)
+            cause, detail = _explain(key.role, golden, worst, detail)
             finding = Finding(op, cause, detail, position=position, value=value, ruling=ruling, golden=golden)
-            alone = len(ranks) == 1 and wrong < len(copies)
-            status = self._blame(finding, ranks[0] if alone else None)
+            also_wrong = min(allowed, _ALSO_WRONG_SHARE * difference.distance)
+            are_all_wrong = all(other.distance > also_wrong for other in differences.values())
+            is_one_rank = len(worst_ranks) == 1 and not are_all_wrong
+            status = self._blame(finding, worst_ranks[0] if is_one_rank else None)
         self._findings.rows.append(
-            Row(op, key[1], value, status=status, difference=difference, ruling=ruling)
+            Row(op, key.role, value, status=status, difference=difference, ruling=ruling)
         )
 
-    def _noise(self, step: int, golden: Value) -> float:
-        eps = min(max(self._eps, eps_of(golden.dtype)), EPS32)
-        return NOISE * eps * self._largest[step] * math.sqrt(golden.size)
+    def _advance_limit(self, key: TensorKey, golden: Value) -> tuple[float, str]:
+        """Return the allowed absolute L2 error and its reason, and note the tensor for later limits."""
+        ceiling = limits.ceiling(self._eps(golden))
+        size = norm_of(golden)
+        if key.role == "gradient":
+            noise = self._gradient_noise(key.step, golden)
+            if size <= _MOSTLY_NOISE * noise:
+                self._has_noise_gradient.add(key.name)
+            return ceiling * size + noise, "the ceiling for gradients of differing runs"
+        before = self._last_values.get(key.name)
+        self._last_values[key.name] = golden
+        rounding = limits.external(golden.dtype) * size
+        if key.role == "initial":
+            return rounding, "the rounding of inputs and weights"
+        if before is None or self._steps_skipped:
+            return ceiling * size, "the ceiling for parameters of differing runs"
+        self._path_lengths[key.name] += spread(sketch_of(golden) - sketch_of(before))
+        return rounding + _PATH_SHARE * self._path_lengths[key.name], "a quarter of its updates so far"
 
-    def _apart(self, key: Key, golden: Value, copies: Copies) -> tuple[Ruling, str] | None:
-        """An all-reduce gives every replica the same bits. Under DTensor each may compute its own."""
-        first, *others = (np.array(piece.sketch) for piece in copies.values())
+    def _eps(self, golden: Value) -> float:
+        """Return the coarsest machine epsilon behind a tensor: its own, or that of the backward pass."""
+        return max(self._backward_eps, eps_of(golden.dtype))
+
+    def _gradient_noise(self, step: int, golden: Value) -> float:
+        """Return the norm that rounding alone can give a gradient of this size."""
+        eps = min(self._eps(golden), EPS32)
+        return NOISE * eps * self._largest_gradient_rms[step] * math.sqrt(golden.size)
+
+    def _check_replicas(self, key: TensorKey, golden: Value, copies: Copies) -> _Failure | None:
+        """Fail a tensor whose copies differ from each other. An all-reduce gives each the same bits."""
+        first, *others = (np.array(copy.sketch) for copy in copies.values())
         distance = max((spread(other - first) for other in others), default=0.0)
         size = spread(first) or 1.0
-        limit = limits.rounding(max(self._eps, eps_of(golden.dtype))) * size
-        if self._split and key[1] != "initial":
-            limit = 4 * limit + (
-                self._noise(key[0], golden) if key[1] == "gradient" else UPDATE * self._path[key[2]]
-            )
-        if distance <= limit:
+        allowed = limits.rounding(self._eps(golden)) * size
+        if self._is_sharded and key.role == "gradient":
+            allowed = _OWN_REPLICA_ROUNDINGS * allowed + self._gradient_noise(key.step, golden)
+        elif self._is_sharded and key.role == "parameter":
+            allowed = _OWN_REPLICA_ROUNDINGS * allowed + _PATH_SHARE * self._path_lengths[key.name]
+        if distance <= allowed:
             return None
-        detail = "the ranks' copies differ from each other, as they do without an all-reduce"
-        return Ruling(
-            passed=False, error=distance / size, limit=limit / size, rule="rounding, between replicas"
-        ), detail
+        ruling = Ruling(
+            passed=False, error=distance / size, limit=allowed / size, rule="rounding, between replicas"
+        )
+        return _Failure(ruling, "the ranks' copies differ from each other, as they do without an all-reduce")
 
-    def _scaled(self, key: Key, golden: Value, piece: Piece) -> tuple[Ruling, str] | None:
-        """A factor stands out from rounding even where that is as large, as in the half types."""
-        ours = np.array(piece.sketch)
-        theirs = _sketch(golden)
+    def _check_scaling(self, key: TensorKey, golden: Value, copy: Piece) -> _Failure | None:
+        """Fail a gradient that is a multiple of the golden's. That shows even where rounding is as large."""
+        if key.role != "gradient":
+            return None
+        ours = np.array(copy.sketch)
+        theirs = sketch_of(golden)
         factor = float(ours @ theirs / (theirs @ theirs or 1.0))
         distance = spread(ours - theirs)
-        plain = factor > 0 and abs(factor - 1) > FACTOR and spread(ours - factor * theirs) < distance / 3
-        if key[1] != "gradient" or not plain or distance <= self._noise(key[0], golden):
+        is_scaled = factor > 0 and abs(factor - 1) > _MOST_SCALING
+        is_explained = spread(ours - factor * theirs) < _UNEXPLAINED_SHARE * distance
+        if not (is_scaled and is_explained) or distance <= self._gradient_noise(key.step, golden):
             return None
-        times = max(factor, 1 / factor)
-        swapped = "a sum in place of a mean" if factor > 1 else "a mean in place of a sum"
-        hint = f", as with {swapped}" if times > 1.5 and abs(times / round(times) - 1) < 0.02 else ""
-        ruling = Ruling(
-            passed=False, error=abs(factor - 1), limit=FACTOR, rule="the most that rounding scales a gradient"
-        )
-        return ruling, f"it is {factor:.3g} times the golden{hint}"
+        detail = f"it is {factor:.3g} times the golden"
+        ratio = max(factor, 1 / factor)
+        if round(ratio) >= 2 and abs(ratio / round(ratio) - 1) < _WHOLE_FACTOR_MARGIN:
+            mistake = "a sum in place of a mean" if factor > 1 else "a mean in place of a sum"
+            detail += f", as with {mistake}"
+        reason = "the most that rounding scales a gradient"
+        return _Failure(Ruling(passed=False, error=abs(factor - 1), limit=_MOST_SCALING, rule=reason), detail)
 
-    def _blame(self, finding: Finding, rank: int | None) -> Status:
+    def _blame(self, finding: Finding, rank: int | None = None) -> Status:
         """Record a fault if it is of the first one's kind and step. Otherwise it is downstream."""
         if not self._findings.faults:
             self.rank = rank
         return self._findings.blame_if_like_first(finding, lambda f: (f.op.kind, f.op.scope.step))
 
 
-def _explain(role: Role, golden: Value, piece: Piece, known: str) -> tuple[Cause, str]:
-    if piece.shape != golden.shape:
+def _explain(role: Role, golden: Value, copy: Piece, known_detail: str) -> tuple[Cause, str]:
+    """Return the cause and the detail of a finding."""
+    if copy.shape != golden.shape:
         return "structure", "only a DTensor says where its piece lies in the whole"
     if role == "initial":
         return "parameters", "it differs before the first step"
-    if piece.nonfinite:
+    if copy.nonfinite:
         return "parallelism", "it holds NaN or infinity; record a golden on the ranks to find the op"
-    return "parallelism", known or "the ranks agree with each other, but not with the single process"
+    return "parallelism", known_detail or "the ranks agree with each other, but not with the single process"
 
 
-def _sketch(value: Value) -> Array:
-    assert value.summary is not None
-    return total_sketch(value.summary)
-
-
-def _norm(value: Value) -> float:
-    assert value.summary is not None
-    return math.hypot(value.summary.norm, value.summary.masked.norm if value.summary.masked else 0.0)
-
-
-def _difference(piece: Piece, golden: Value, scale: float) -> Difference:
-    assert golden.summary is not None
-    if piece.shape != golden.shape:
+def _measure(copy: Piece, golden: Value, scale: float) -> Difference:
+    """Estimate how far one whole copy is from the golden's tensor."""
+    if copy.shape != golden.shape:
         return Difference(math.inf, math.inf, scale, mismatch="shape")
-    if bool(piece.nonfinite) != bool(golden.summary.nonfinite):
+    if bool(copy.nonfinite) != bool(summary_of(golden).nonfinite):
         return Difference(math.inf, math.inf, scale, mismatch="non-finite")
-    distance = spread(np.array(piece.sketch) - _sketch(golden))
+    distance = spread(np.array(copy.sketch) - sketch_of(golden))
     return Difference(distance / scale, distance, scale, identical=not distance)

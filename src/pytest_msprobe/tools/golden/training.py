@@ -1,4 +1,4 @@
-"""A golden check, which follows every optimizer that steps inside it and counts the steps."""
+"""Make a check that follows every optimizer that updates inside its block, and counts the steps."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from pytest_msprobe.frameworks.both import BothFrameworks
 from pytest_msprobe.frameworks.optimizers import Update
 from pytest_msprobe.frameworks.protocol import HasDeviceQueue, Recorder, Trainee
 from pytest_msprobe.tools.golden.history.recorder import HistoryRecorder
-from pytest_msprobe.tools.golden.step_boundaries import Held, StepCounter
+from pytest_msprobe.tools.golden.step_boundaries import ParameterNames, StepCounter
 from pytest_msprobe.trace.builder import Builder
-from pytest_msprobe.trace.history import COUNTED, FINDS_OPTIMIZERS, was_named
-from pytest_msprobe.trace.step_counting import Recount
+from pytest_msprobe.trace.history import COUNTED_BY_UPDATES, FIRST_FORMAT_WITH_UPDATES, has_named_optimizer
+from pytest_msprobe.trace.step_counting import DualStepCount
 
 
 def _trainees(model: object, optimizer: object) -> list[Trainee]:
-    """One for each framework that the block may turn out to use."""
+    """Return an adapter to the model and its optimizers for each framework that the block may use."""
     framework = frameworks.require(optimizer, model)
     if not isinstance(framework, BothFrameworks):
         return [framework.trainee(model, optimizer)]
@@ -35,115 +35,136 @@ class _TrainingSteps(Steps):
         super().__init__(builder, recorder)
         self._trainees = trainees
         self._root = setup.context.root
-        self._notes: HistoryRecorder | None = None
+        self._history: HistoryRecorder | None = None
         self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
-        self._recount: Recount | None = None
+        self._dual_count: DualStepCount | None = None
         golden = builder.golden
         # A check counts as its golden did. A recording counts updates until step() is called.
-        counts = golden is None or bool(golden.options.get(COUNTED))
-        self._counter = StepCounter(self._end_by_update, self._others_wait) if counts else None
-        # A named optimizer keeps the loss in its course alone.
-        self._saves_loss = setup.optimizer is None if golden is None else not was_named(golden.course)
-        self._named = setup.optimizer is not None
+        by_updates = golden is None or bool(golden.options.get(COUNTED_BY_UPDATES))
+        self._counter = StepCounter(self._end_by_update, self._has_other_optimizer) if by_updates else None
+        # With optimizer=, the loss goes only into the history. Without it, it is saved among the ops too.
+        self._saves_loss = (
+            setup.optimizer is None if golden is None else not has_named_optimizer(golden.course)
+        )
+        self._is_named = setup.optimizer is not None
 
     def install_hooks(self, hooks: ExitStack) -> None:
         """Listen to the optimizers, unless the golden comes from a release that did not follow them."""
         golden = self._builder.golden
-        old = golden is not None and golden.version < FINDS_OPTIMIZERS
-        if golden is not None and old and golden.course is None:
+        is_old_format = golden is not None and golden.version < FIRST_FORMAT_WITH_UPDATES
+        if golden is not None and is_old_format and golden.course is None:
             return
-        if self._named:
-            self._notes = HistoryRecorder(
+        if self._is_named:
+            self._history = HistoryRecorder(
                 self._trainees[0], self._builder, self._root, self._queue, late=False
             )
         for trainee in self._trainees:
-            hooks.enter_context(trainee.listening(self, only_named=old and self._named))
+            hooks.enter_context(trainee.listening(self, only_named=is_old_format and self._is_named))
 
     def before_pass(self) -> None:
         if self._counter:
             self._counter.before_pass()
 
     def before_update(self, trainee: Trainee, update: Update) -> None:
-        if self._notes is None:
-            self._notes = HistoryRecorder(trainee, self._builder, self._root, self._queue, late=True)
-        if trainee is not self._notes.trainee:  # one course holds one framework's optimizers
+        if self._history is None:
+            self._history = HistoryRecorder(trainee, self._builder, self._root, self._queue, late=True)
+        if trainee is not self._history.trainee:  # A history holds the optimizers of one framework.
             return
         if self._counter and not update.nested:
             self._counter.before_update(update.optimizer, frozenset(update.groups))
         if not update.skipped:
-            self._notes.before_update(update)
+            self._history.before_update(update)
 
     def after_update(self) -> None:
         if self._counter:
             self._counter.after_update()
 
-    def _others_wait(self, updated: Held) -> bool:
-        return self._notes is not None and self._notes.trainee.has_other_optimizer(updated)
+    def _has_other_optimizer(self, updated: ParameterNames) -> bool:
+        return self._history is not None and self._history.trainee.has_other_optimizer(updated)
 
     def _end_by_update(self) -> None:
-        assert self._notes is not None
+        """End a step because its updates are complete."""
+        assert self._history is not None
         builder = self._builder
-        builder.trace.options[COUNTED] = True
-        if builder.golden is None and self._recount is None:
-            self._recount = Recount(builder)
-        self._notes.end_step()
+        builder.trace.options[COUNTED_BY_UPDATES] = True
+        if builder.golden is None and self._dual_count is None:
+            self._dual_count = DualStepCount(builder)
+        self._history.end_step()
         first_record = len(builder.trace.ops)
         self._recorder.end_step()
-        if self._recount and self._recount.is_open:
-            self._recount.step_ended(first_record)
+        if self._dual_count and self._dual_count.is_undecided:
+            self._dual_count.step_ended(first_record)
         builder.next_step()
 
     def step(self, loss: object) -> None:
         """End a step because the user says so. From then on, updates no longer end steps."""
         __tracebackhide__ = True
         builder = self._builder
-        notes = self._notes
-        mean = None if loss is None or notes is None else notes.read_loss(loss)
-        if self._named and notes and loss is not None and mean is None:
-            raise MsprobeError(
-                f"step() takes the loss as a number, a tensor or a list of them, not {type(loss).__name__}."
-            )
-        if loss is not None and self._saves_loss:
-            self._recorder.save(loss, "loss")
+        loss_index = None if loss is None else self._record_loss(loss)
         counter = self._counter
         self._counter = None
-        recount = self._recount if self._recount and self._recount.is_open else None
-        if counter and builder.step > builder.options.first_step and not recount:
+        can_merge_steps = self._dual_count is not None and self._dual_count.is_undecided
+        if counter and builder.step > builder.options.first_step and not can_merge_steps:
             builder.note(
                 f"step() was first called in step {builder.step}; until then, each update was a step"
             )
-            if not counter.has_begun:  # the update has ended it
+            if not counter.has_begun:  # The last update has ended this step already.
                 return
-        shares_copy = self._queue is not None and not recount  # the recorder's, from the device
-        if notes and shares_copy:
-            notes.end_step(mean)
-        self._recorder.end_step()
-        if recount and notes:
-            recount.choose_hand()
-            notes.merge_steps()
-            del builder.trace.options[COUNTED]
-        if notes and not shares_copy:
-            notes.end_step(mean)
-        builder.next_step()
+        self._end_by_hand(loss_index, merge_earlier_steps=can_merge_steps)
+
+    def _record_loss(self, loss: object) -> int | None:
+        """Record the loss that was passed to ``step()``. Return its index in the history, if it has one."""
+        __tracebackhide__ = True
+        index = self._history.read_loss(loss) if self._history else None
+        if self._is_named and self._history and index is None:
+            raise MsprobeError(
+                f"step() takes the loss as a number, a tensor or a list of them, not {type(loss).__name__}."
+            )
+        if self._saves_loss:
+            self._recorder.save(loss, "loss")
+        return index
+
+    def _end_by_hand(self, loss_index: int | None, *, merge_earlier_steps: bool) -> None:
+        """End the step in the recorder and the history, after merging those that updates ended, if asked."""
+        history = self._history
+        if history is None:
+            self._recorder.end_step()
+        elif merge_earlier_steps:
+            assert self._dual_count is not None
+            self._recorder.end_step()
+            self._dual_count.choose_hand()
+            history.merge_steps()
+            del self._builder.trace.options[COUNTED_BY_UPDATES]
+            history.end_step(loss_index)
+        elif self._queue is not None:
+            # The history goes first, so that its summaries come with the recorder's one copy from the device.
+            history.end_step(loss_index)
+            self._recorder.end_step()
+        else:
+            self._recorder.end_step()
+            history.end_step(loss_index)
+        self._builder.next_step()
 
     def end_last_step(self) -> None:
-        """The end of the block ends its last step."""
+        """End the step that is open when the block ends."""
         builder = self._builder
-        notes = self._notes
+        history = self._history
         golden = self._builder.golden
-        if notes is None:
+        if history is None:
             return
         if self._counter:
-            builder.trace.options[COUNTED] = True
-        if notes.has_update or builder.selection.ran or builder.step == builder.options.first_step:
-            notes.end_step(idle=not notes.has_update and builder.step > builder.options.first_step)
+            builder.trace.options[COUNTED_BY_UPDATES] = True
+        if history.has_update or builder.selection.ran or builder.step == builder.options.first_step:
+            history.end_step(
+                after_last_step=not history.has_update and builder.step > builder.options.first_step
+            )
         never_stepped = not self._counter and builder.step == builder.options.first_step
         if never_stepped and golden and golden.course and golden.course.ops[-1].scope.step > builder.step:
             builder.note("the golden's steps were ended with step(), which this run has not called")
 
     def after_recording(self) -> None:
-        if self._recount:
-            self._recount.finish()
+        if self._dual_count:
+            self._dual_count.finish()
 
 
 def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitStack], OpReceiver]) -> OpCheck:

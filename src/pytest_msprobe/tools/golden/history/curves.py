@@ -1,4 +1,4 @@
-"""The curves of a training run and of its golden."""
+"""Make the report's training curves: the loss and norms of both runs, and their errors, by step."""
 
 from __future__ import annotations
 
@@ -6,41 +6,52 @@ import statistics
 from collections.abc import Callable
 
 from pytest_msprobe.report.model import Curve
-from pytest_msprobe.tools.golden.history.limits import relative
-from pytest_msprobe.trace.history import GRADIENT, VALUE, Moment, moments
+from pytest_msprobe.tools.golden.history.limits import relative_error
+from pytest_msprobe.trace.history import GRADIENT, VALUE, StepRecord, moments
 from pytest_msprobe.trace.records import Trace
 
-_FIGURES: dict[str, Callable[[Moment], float | None]] = {
-    "loss": lambda moment: moment.loss,
-    "gradient norm": lambda moment: moment.total(GRADIENT),
-    "parameter norm": lambda moment: moment.total(VALUE),
+_FIGURES: dict[str, Callable[[StepRecord], float | None]] = {
+    "loss": lambda record: record.loss,
+    "gradient norm": lambda record: record.total_norm(GRADIENT),
+    "parameter norm": lambda record: record.total_norm(VALUE),
+}
+# The category and the slot of the tensors behind each line of the error plot.
+_ERROR_LINES = {
+    "loss": ("loss", VALUE),
+    "gradients": ("parameter", GRADIENT),
+    "parameters": ("parameter", VALUE),
 }
 
 
 def curves(actual: Trace, golden: Trace | None) -> list[Curve]:
+    """Return the curves of a run, and of its golden if there is one. Curves without data are left out."""
     if actual.course is None:
         return []
-    sides = {"golden": moments(golden.course)[1:]} if golden and golden.course else {}
-    sides["this run"] = moments(actual.course)[1:]
-    steps = [moment.step for moment in min(sides.values(), key=len)]
+    runs = {}
+    if golden and golden.course:
+        runs["golden"] = moments(golden.course)[1:]
+    runs["this run"] = moments(actual.course)[1:]
+    steps = [record.step for record in min(runs.values(), key=len)]
     found = []
     for title, figure in _FIGURES.items():
-        found.append(
-            Curve(title, steps, {key: [*map(figure, side[: len(steps)])] for key, side in sides.items()})
-        )
-    if len(sides) > 1:
-        pairs = list(zip(sides["this run"], sides["golden"], strict=False))
-        parts = {
-            "loss": ("loss", VALUE),
-            "gradients": ("parameter", GRADIENT),
-            "parameters": ("parameter", VALUE),
+        lines = {
+            label: [figure(record) for record in records[: len(steps)]] for label, records in runs.items()
         }
-        errors = {key: [_median(*pair, *part) for pair in pairs] for key, part in parts.items()}
+        found.append(Curve(title, steps, lines))
+    if "golden" in runs:
+        pairs = list(zip(runs["this run"], runs["golden"], strict=False))
+        errors = {
+            label: [_median_error(ours, theirs, category, slot) for ours, theirs in pairs]
+            for label, (category, slot) in _ERROR_LINES.items()
+        }
         found.append(Curve("median relative error", steps, errors))
     return [curve for curve in found if any(any(line) for line in curve.lines.values())]
 
 
-def _median(ours: Moment, theirs: Moment, sort: str, slot: str) -> float | None:
-    pairs = [(ours.get(sort, name, slot), theirs.get(sort, name, slot)) for name in theirs.of(sort)]
-    errors = [relative(got, golden) for got, golden in pairs if got and golden]
+def _median_error(ours: StepRecord, theirs: StepRecord, category: str, slot: str) -> float | None:
+    """Return the median relative error of one kind of tensor in a step, or None if there is none."""
+    pairs = [
+        (ours.get(category, name, slot), theirs.get(category, name, slot)) for name in theirs.of(category)
+    ]
+    errors = [relative_error(actual, golden) for actual, golden in pairs if actual and golden]
     return statistics.median_high(errors) if errors else None

@@ -1,7 +1,11 @@
-"""How far a healthy run can be from its golden at one step, given how far it was at the last.
+"""The limits of one training step, which depend on how far apart the two runs were before it.
 
-Training feeds rounding back into the weights, so no fixed limit holds. docs/internals/tolerances-training.md
-explains each.
+Training feeds rounding errors back into the weights, so no fixed limit holds. Two figures measure how far
+apart the runs are. The *drift* is the relative error of the parameters, each weighted by its gradient. The
+*inherited error* is the larger of the drift and the recent steps' median gradient error.
+
+docs/internals/tolerances-training.md has the formulas. The factors below are not derived. Each is a margin
+for the case that its comment gives, and tests/tools/golden/test_history_limits.py holds those cases.
 """
 
 from __future__ import annotations
@@ -11,178 +15,280 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_msprobe.judge import limits, op_traits
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.golden.sharded import NOISE
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
-from pytest_msprobe.trace.history import GRADIENT, STATE, UPDATES, Moment, norm_of, summary_of
+from pytest_msprobe.trace.history import GRADIENT, STATE, UPDATES, StepRecord, norm_of, summary_of
 from pytest_msprobe.trace.records import Trace, Value
 
-GROWTH = 16.0  # from one step to the next
-MEMORY = 3  # steps
-_TERMS = 1e4  # a gradient is a sum over the batch
-_COARSE = 1e-4  # with more error than this, even a small tensor may have an element that is only noise
-Sides = tuple[Moment, Moment]  # this run's and the golden's
+# An error may grow by this factor in one step, since a forward and a backward pass amplify that of the
+# weights. It is what two ops in a row may do, at a gain of 4 each.
+GROWTH = 16.0
+# Errors are remembered for this many steps. They vary with the batch, so one quiet step must not tighten the
+# next one's limit. Nor may an early outlier widen the limits for good.
+_REMEMBERED_STEPS = 3
+# A gradient is a sum over the batch, whose size the history does not tell. Its rounding is taken to be that
+# of a sum of this many terms.
+_GRADIENT_TERMS = 1e4
+# The noise in a gradient that should be zero, in epsilons of a half type. It is less than in float32, because
+# the terms are rounded only once, and then summed in float32.
+_HALF_TYPE_NOISE = 1
+# If a share s of a ReLU's elements flip, its gradient changes by about √s. An error e in the input flips a
+# share of about e, and one flip among n elements is a share of 1/n. This is the margin on both roots.
+_TIE_MARGIN = 8
+# The size that is assumed for an op with near ties, if the golden's backward ops were not all watched.
+_UNSEEN_TIE_SIZE = 1024
+# From this gradient error on, even a small tensor may have one element that is only noise, and so gets an
+# update of the other sign.
+_SIGN_FLIP_ERROR = 1e-4
+# Weight decay removes a share of the parameter's error in each step, which shows as an error of the update.
+# This is the largest share, or learning rate times decay, that is allowed for.
+_DECAY_SHARE = 1 / 8
+# An error is relative to the golden's norm, or to this share of ours if that is more. That caps it near 2
+# where the golden's tensor is almost zero, so that such a tensor cannot lift the later limits out of sight.
+_OWN_NORM_SHARE = 1 / 2
+
+Sides = tuple[StepRecord, StepRecord]  # one step of this run, and the same step of the golden
 
 
 @dataclass(frozen=True)
 class ModelTraits:
-    """What the golden's ops say of the model."""
+    """The properties of a model that its training limits depend on."""
 
-    eps: float
-    ties: int  # the size of the smallest tensor in which a near tie makes the gradient jump; 0 if none
-    chooses: bool  # a near tie can change the forward pass too
+    eps: float  # the coarsest machine epsilon among its tensors and ops
+    tie_size: int  # the size of the smallest tensor in which a near tie makes the gradient jump; 0 if none
+    has_discrete_choice: bool  # whether a near tie can change the forward pass too, as in a top-k router
 
     @classmethod
-    def of(cls, golden: Trace, course: Trace) -> ModelTraits:
+    def of(cls, golden: Trace, history: Trace) -> ModelTraits:
+        """Read the traits from a golden's ops and from its history."""
         ops = [op for op in golden.ops if op.kind == "op"]
-        floats = (eps_of(value.dtype) for value in course.values if value.size > 1)
-        eps = max([*floats, *(limits.eps_behind(op, golden) for op in ops)], default=EPS32)
+        epsilons = [eps_of(value.dtype) for value in history.values if value.size > 1]
+        epsilons += [limits.eps_behind(op, golden) for op in ops]
         backward = [op for op in ops if op.phase == "backward"]
-        sizes = [
+        tie_sizes = [
             max((golden.values[index].size for index in op.outputs.values()), default=0)
             for op in backward
             if op_traits.has_jumps(op.op, op.phase)
         ]
-        unknown = not backward or any(golden.options.get(key) for key in ("ops", "modules", "between"))
-        ties = min(filter(None, sizes), default=1024 * unknown)
-        return cls(eps, ties, any(Trait.DISCRETE_CHOICE in traits_of(op.op) for op in ops if op.scope.module))
+        has_unseen_ops = not backward or any(golden.options.get(key) for key in ("ops", "modules", "between"))
+        return cls(
+            eps=max(epsilons, default=EPS32),
+            tie_size=min(filter(None, tie_sizes), default=_UNSEEN_TIE_SIZE if has_unseen_ops else 0),
+            has_discrete_choice=any(
+                Trait.DISCRETE_CHOICE in traits_of(op.op) for op in ops if op.scope.module
+            ),
+        )
 
 
 def distance(ours: Value | None, theirs: Value | None) -> float:
-    """0 where there is no figure."""
+    """Return the L2 distance between two values, or 0 if one is missing or they cannot be compared."""
     difference = measure(ours, theirs) if ours and theirs else None
     return 0.0 if difference is None or difference.mismatch else difference.distance
 
 
-def relative(ours: Value | None, theirs: Value | None) -> float:
-    return (
-        distance(ours, theirs) / (max(norm_of(theirs), norm_of(ours) / 2) or 1.0) if ours and theirs else 0.0
-    )
+def relative_error(ours: Value | None, theirs: Value | None) -> float:
+    """Return ``distance`` relative to the golden's norm, or to a share of ours if that is larger."""
+    if ours is None or theirs is None:
+        return 0.0
+    scale = max(norm_of(theirs), _OWN_NORM_SHARE * norm_of(ours))
+    return distance(ours, theirs) / (scale or 1.0)
+
+
+class _Error(NamedTuple):
+    """How far one gradient was from the golden's in an earlier step."""
+
+    relative: float
+    absolute: float
 
 
 class TrainingLimits:
     """Sets the limits of each training step from how far the runs have drifted apart.
 
-    Ask about a step's gradients before its state and parameters. Limits are distances.
+    For each step, call ``begin_step``, ask for the limits, and call ``end_step``. Ask about the gradients
+    before the optimizer's state and the updates. Every limit is an absolute L2 distance.
     """
 
-    def __init__(self, nature: ModelTraits) -> None:
-        self._nature = nature
-        self._errors: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=MEMORY))
-        self._typical: deque[float] = deque(maxlen=MEMORY)  # the median error of each step's gradients
-        self._frail: dict[str, float] = defaultdict(float)
-        self._updates: dict[str, float] = defaultdict(float)
-        self._losses: deque[float] = deque(maxlen=MEMORY)
-        self._steps = 0
+    def __init__(self, traits: ModelTraits) -> None:
+        self._traits = traits
+        self._finished_steps = 0
+        # The errors of the last few steps:
+        self._gradient_errors: dict[str, deque[_Error]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_STEPS))
+        self._median_gradient_errors: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        self._loss_errors: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        # By parameter, the largest share of its gradient's elements that has been only noise.
+        self._noise_shares: dict[str, float] = defaultdict(float)
+        self._last_update_errors: dict[str, float] = defaultdict(float)
 
-    def begin(self, now: Sides, before: Sides, *, exact: bool) -> None:
-        """``exact`` says that the kernels are the golden's, so that no near tie can have fallen otherwise."""
+    def begin_step(self, now: Sides, before: Sides, *, same_kernels: bool) -> None:
+        """Measure how far apart the runs are as this step begins.
+
+        ``same_kernels`` says that this run rounds as the golden did, so that every near tie falls alike.
+        """
         self._now = now
         self._before = before
-        self._exact = exact
+        self._same_kernels = same_kernels
         gradients = {name: v for name, v in now[1].gradients().items() if not summary_of(v).nonfinite}
-        self._largest = max((norm_of(v) / math.sqrt(v.size or 1) for v in gradients.values()), default=0.0)
-        # The error of each parameter counts by its gradient: a bias before a norm may wander freely.
-        self._shift = self._reach = self._spread = 0.0
-        several = any(op.arguments.get(UPDATES) for op in now[1].of("optimizer").values())
-        for name in now[1].of("parameter"):
-            ours, theirs = (side.get("parameter", name) for side in before)
-            if theirs is not None:
-                slope = norm_of(gradients[name]) if name in gradients else float(not gradients)
-                self._shift += slope * (off := distance(ours, theirs))
-                self._reach += slope * norm_of(theirs)
-                if several:  # the buffers have seen what this step's earlier updates left
-                    off = max(off, distance(*(side.get("parameter", name) for side in now)))
-                self._spread = max(self._spread, off / math.sqrt(theirs.size or 1))
-        self._drift = self._shift / self._reach if self._reach else 0.0
-        self.inherited = max([self._drift, *self._typical])
+        self._largest_gradient_rms = max(
+            (norm_of(gradient) / math.sqrt(gradient.size or 1) for gradient in gradients.values()),
+            default=0.0,
+        )
+        self._measure_parameters(gradients)
+        self._drift = self._weighted_error / self._weighted_norm if self._weighted_norm else 0.0
+        self.inherited = max([self._drift, *self._median_gradient_errors])
 
-    def end(self) -> None:
+    def _measure_parameters(self, gradients: dict[str, Value]) -> None:
+        """Add up the errors and the norms of the parameters that this step starts from.
+
+        Each is weighted by the norm of its gradient. So a parameter with no effect on the loss, such as a
+        bias before a normalisation, may wander without widening any limit.
+        """
+        self._weighted_error = 0.0
+        self._weighted_norm = 0.0
+        self._largest_rms_error = 0.0
+        has_several_updates = any(op.arguments.get(UPDATES) for op in self._now[1].of("optimizer").values())
+        for name in self._now[1].of("parameter"):
+            ours, theirs = (side.get("parameter", name) for side in self._before)
+            if theirs is None:
+                continue
+            weight = 1.0  # If no gradient was seen, all parameters count alike.
+            if gradients:
+                weight = norm_of(gradients[name]) if name in gradients else 0.0
+            error = distance(ours, theirs)
+            self._weighted_error += weight * error
+            self._weighted_norm += weight * norm_of(theirs)
+            if has_several_updates:  # The buffers have seen what this step's earlier updates left.
+                error = max(error, distance(*(side.get("parameter", name) for side in self._now)))
+            self._largest_rms_error = max(self._largest_rms_error, error / math.sqrt(theirs.size or 1))
+
+    def end_step(self) -> None:
+        """Remember this step's errors, which widen the limits of the next few."""
         ours, theirs = (side.gradients() for side in self._now)
-        errors = {name: relative(ours.get(name), golden) for name, golden in theirs.items()}
-        for name, error in errors.items():
-            self._errors[name].append((error, distance(ours.get(name), theirs[name])))
-        self._typical += [statistics.median_low(errors.values())] if errors else []
-        self._losses.append(distance(*(side.get("loss", "loss") for side in self._now)))
-        self._steps += 1
+        errors = []
+        for name, golden in theirs.items():
+            error = _Error(relative_error(ours.get(name), golden), distance(ours.get(name), golden))
+            self._gradient_errors[name].append(error)
+            errors.append(error.relative)
+        if errors:
+            self._median_gradient_errors.append(statistics.median_low(errors))
+        self._loss_errors.append(distance(*(side.get("loss", "loss") for side in self._now)))
+        self._finished_steps += 1
 
     @property
-    def _floor(self) -> float:
-        """Nothing is known yet of how much the first step's passes amplify rounding."""
-        rounding = limits.blind(0.0, self._nature.eps, _TERMS)
-        return rounding if self._steps or self._exact else max(rounding, limits.ceiling(self._nature.eps))
+    def _rounding(self) -> float:
+        """The relative error that this step's own rounding may cause.
+
+        In the first step on other kernels it is the dtype's ceiling, because nothing is known yet of how much
+        the model amplifies rounding.
+        """
+        rounding = limits.blind(0.0, self._traits.eps, _GRADIENT_TERMS)
+        if self._finished_steps or self._same_kernels:
+            return rounding
+        return max(rounding, limits.ceiling(self._traits.eps))
 
     @property
-    def ties(self) -> float:
+    def _tie_error(self) -> float:
         """The relative error of a gradient when some near ties fall the other way."""
-        if self._exact or not self._nature.ties:
+        if self._same_kernels or not self._traits.tie_size:
             return 0.0
-        return 8 * math.sqrt(max(self._drift, self._nature.eps)) + 8 / math.sqrt(self._nature.ties)
+        by_drift = _TIE_MARGIN * math.sqrt(max(self._drift, self._traits.eps))
+        return by_drift + _TIE_MARGIN / math.sqrt(self._traits.tie_size)
 
-    def loss(self, golden: Value) -> float:
-        """To first order, it moves by no more than the gradients times the errors of their parameters."""
+    @property
+    def _forward_tie_error(self) -> float:
+        """The relative error that near ties may cause in the forward pass. A ReLU's cause none."""
+        return self._tie_error if self._traits.has_discrete_choice else 0.0
+
+    def for_loss(self, golden: Value) -> float:
+        """Return the loss's limit. To first order, it moves by the gradients times the parameters' errors."""
         size = norm_of(golden)
-        eps = self._nature.eps
-        rounding = self._floor * size + limits.rounding(min(eps, EPS32)) * self._reach
-        jumps = self.ties * size * self._nature.chooses
-        return rounding + jumps + limits.GAIN * max([self._shift, self.inherited * size, *self._losses])
+        rounding = self._rounding * size + limits.rounding(min(self._traits.eps, EPS32)) * self._weighted_norm
+        inherited = max([self._weighted_error, self.inherited * size, *self._loss_errors])
+        return rounding + self._forward_tie_error * size + limits.GAIN * inherited
 
-    def gradient(self, name: str, golden: Value, *, shaped: bool = False) -> float:
-        """``shaped`` is for an error with a pattern that neither a near tie nor fresh rounding has."""
+    def for_gradient(self, name: str, golden: Value, *, has_symptom: bool = False) -> float:
+        """Return the limit for a parameter's gradient.
+
+        With ``has_symptom``, return the tighter limit for an error with a pattern, such as a common factor,
+        that neither near ties nor fresh rounding produce.
+        """
         size = norm_of(golden)
-        eps = self._nature.eps
-        floor = self._floor + (0.0 if shaped else self.ties)
-        if shaped and self._exact:
-            floor = limits.blind(0.0, eps := min(eps, EPS32), _TERMS)
-        noise = (NOISE if eps <= EPS32 else 1) * eps * self._largest * math.sqrt(golden.size)
-        own = (max(error * size, off) for error, off in self._errors[name])
-        return floor * size + noise + GROWTH * max([self.inherited * size, *own])
+        eps = self._traits.eps
+        if not has_symptom:
+            fresh = self._rounding + self._tie_error
+        elif self._same_kernels:
+            eps = min(eps, EPS32)
+            fresh = limits.blind(0.0, eps, _GRADIENT_TERMS)
+        else:
+            fresh = self._rounding
+        # A gradient that should be zero holds the rounding of the largest one.
+        epsilons = NOISE if eps <= EPS32 else _HALF_TYPE_NOISE
+        noise = epsilons * eps * self._largest_gradient_rms * math.sqrt(golden.size)
+        own_errors = (max(error.relative * size, error.absolute) for error in self._gradient_errors[name])
+        return fresh * size + noise + GROWTH * max([self.inherited * size, *own_errors])
 
-    def buffer(self, name: str, golden: Value) -> float:
+    def for_buffer(self, name: str, golden: Value) -> float:
+        """Return the limit for a buffer, such as a running mean, which follows any parameter's error."""
+        size = norm_of(golden)
         earlier = distance(*(side.get("buffer", name) for side in self._before))
-        inherited = earlier + self._spread * math.sqrt(golden.size) + self.inherited * norm_of(golden)
-        jumps = self.ties * self._nature.chooses
-        return (self._floor + jumps) * norm_of(golden) + GROWTH * inherited
+        inherited = earlier + self._largest_rms_error * math.sqrt(golden.size) + self.inherited * size
+        return (self._rounding + self._forward_tie_error) * size + GROWTH * inherited
 
-    def gradient_error(self, name: str) -> float:
-        return relative(*(side.get("parameter", name, GRADIENT) for side in self._now))
-
-    def _stepped(self, name: str, slots: Iterable[tuple[Sides, str]]) -> float:
-        """The relative error of what an optimizer makes of a gradient, and of its state in ``slots``."""
-        error = self.gradient_error(name)
-        if not self._now[1].gradients() and not self._exact:  # compiled code has hidden them
-            error = self._floor + self.ties + GROWTH * self.inherited
-        if error:
-            # An element's step goes by its sign, and those that are no larger than their error have any.
-            ours, theirs = (side.of("parameter")[name].arguments for side in self._now)
-            changed = abs(ours.get("zeros", 0.0) - theirs.get("zeros", 0.0)) + theirs.get("faint", 0.0)
-            share = changed / max(1 - theirs.get("zeros", 0.0), changed, 1e-9)
-            self._frail[name] = max(self._frail[name], share)
-        pairs = ((side.get("parameter", name, slot) for side in sides) for sides, slot in slots)
-        error = max([error, *(relative(*pair) for pair in pairs)])
-        size = golden.size if (golden := self._now[1].get("parameter", name)) else 1
-        frail = self._frail[name] + (error > _COARSE) / (size or 1)
-        return error and limits.GAIN * (math.sqrt(error + frail) + error) + self._floor
-
-    def state(self, name: str, slot: str, golden: Value) -> float:
+    def for_state(self, name: str, slot: str, golden: Value) -> float:
+        """Return the limit for one tensor of a parameter's optimizer state."""
         earlier = self._before[1].get("parameter", name, slot)
         size = max(norm_of(golden), norm_of(earlier) if earlier else 0.0)
-        given = self._stepped(name, ((self._before, key) for key in self._slots(name)))
-        return (given + limits.blind(0.0, eps_of(golden.dtype))) * size
+        return (self._optimizer_error(name, [self._before]) + limits.blind(0.0, eps_of(golden.dtype))) * size
 
-    def update(self, name: str, golden: Value, change: Difference) -> float:
-        """Some optimizers, such as Muon, amplify errors by their own factor, which the last step shows."""
-        last = self._updates[name]
-        self._updates[name] = change.error
+    def for_update(self, name: str, golden: Value, update: Difference) -> float:
+        """Return the limit for a parameter's change in this step, and remember the error of that change.
+
+        Some optimizers, such as Muon, amplify errors by a factor of their own, which the last update shows.
+        """
+        last_error = self._last_update_errors[name]
+        self._last_update_errors[name] = update.error
         eps = eps_of(golden.dtype)
-        slots = self._slots(name)
-        given = self._stepped(name, ((sides, key) for sides in (self._before, self._now) for key in slots))
-        share = max(given + limits.blind(0.0, eps), limits.GAIN * min(last, given))
-        decayed = distance(*(side.get("parameter", name) for side in self._before)) / 8
-        return limits.rounding(eps) * norm_of(golden) + share * change.scale + decayed
+        expected = self._optimizer_error(name, [self._before, self._now])
+        share = max(expected + limits.blind(0.0, eps), limits.GAIN * min(last_error, expected))
+        decayed = _DECAY_SHARE * distance(*(side.get("parameter", name) for side in self._before))
+        return limits.rounding(eps) * norm_of(golden) + share * update.scale + decayed
 
-    def _slots(self, name: str) -> list[str]:
-        return [slot for slot in self._now[1].of("parameter")[name].outputs if slot.startswith(STATE)]
+    def gradient_error(self, name: str) -> float:
+        """Return the relative error of a parameter's gradient in this step."""
+        return relative_error(*(side.get("parameter", name, GRADIENT) for side in self._now))
+
+    def _optimizer_error(self, name: str, state_steps: Iterable[Sides]) -> float:
+        """Return the relative error allowed in what an optimizer computes for this parameter.
+
+        It follows from the errors of the gradient, and of the optimizer's state at ``state_steps``. Adam and
+        its like move each element by about its sign, and an element that is no larger than its error may
+        have either sign. If a share s of the signs flip, the update changes by about √s.
+        """
+        error = self.gradient_error(name)
+        if not self._now[1].gradients() and not self._same_kernels:  # Compiled code has hidden the gradients.
+            error = self._rounding + self._tie_error + GROWTH * self.inherited
+        if error:
+            self._noise_shares[name] = max(self._noise_shares[name], self._noise_share(name))
+        slots = [slot for slot in self._now[1].of("parameter")[name].outputs if slot.startswith(STATE)]
+        for sides in state_steps:
+            for slot in slots:
+                error = max(error, relative_error(*(side.get("parameter", name, slot) for side in sides)))
+        if not error:
+            return 0.0
+        noise_share = self._noise_shares[name]
+        if error > _SIGN_FLIP_ERROR:
+            parameter = self._now[1].get("parameter", name)
+            noise_share += 1 / max(parameter.size if parameter else 1, 1)
+        return limits.GAIN * (math.sqrt(error + noise_share) + error) + self._rounding
+
+    def _noise_share(self, name: str) -> float:
+        """Return the share of a gradient's nonzero elements that are faint, or are zero in only one run."""
+        ours, theirs = (side.of("parameter")[name].arguments for side in self._now)
+        noisy = abs(ours.get("zeros", 0.0) - theirs.get("zeros", 0.0)) + theirs.get("faint", 0.0)
+        if not noisy:
+            return 0.0
+        return float(noisy / max(1 - theirs.get("zeros", 0.0), noisy))

@@ -1,8 +1,8 @@
-"""One verdict from that on a run's ops and that on its course."""
+"""Merge the verdict on a run's ops with that on its training history, and decide which fault comes first."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import dataclasses
 
 import numpy as np
 
@@ -12,97 +12,134 @@ from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.tools.golden.history import updates
 from pytest_msprobe.tools.golden.history.judge import HistoryJudge
-from pytest_msprobe.trace.history import FINDS_OPTIMIZERS, moments, was_named
+from pytest_msprobe.trace.history import FIRST_FORMAT_WITH_UPDATES, has_named_optimizer, moments
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace
 
 
 def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> Verdict:
-    """At least one of the two has a course."""
+    """Judge the histories, and merge the result into the verdict on the ops.
+
+    At least one of the two traces has a history.
+    """
     if {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}:
         verdict.notes.append("the two frameworks' optimizers keep other state, so only ops were compared")
         return verdict
     if actual.course is None or golden.course is None:
-        return _with_one_course(verdict, actual, golden, rules)
-    options = golden.options
-    watched = {op.scope.step for op in golden.ops if op.kind == "op"}
-    whole = not any(options.get(key) for key in (*FILTERS, "phase"))
-    judge = HistoryJudge(actual, golden, rules, judged_by_ops=watched if whole else ())
-    with np.errstate(all="ignore"):
-        course = judge.judge()
-    if not course.findings and not verdict.findings:
-        both = Verdict.deferred(verdict.compared + course.compared, lambda: verdict.rows + course.rows)
-        return replace(
-            both, notes=verdict.notes + course.notes, awaited=verdict.awaited, shares=verdict.shares
-        )
-    leads = bool(course.findings) and _comes_first(course.findings[0], verdict, judge)
-    shown_by_op = leads and verdict.findings and _says_the_same(verdict.findings[0], course.findings[0])
-    if shown_by_op and not was_named(golden.course):
-        _explain_by_setting(verdict.findings[0], course.findings[0])
-        leads = False
-    if leads:
-        first = course.findings[0]
-        step = course.findings[0].op.scope.step
-        end_of_step = sum(op.scope.step <= step for op in actual.ops)
-        for finding in course.findings:  # all are of that step, and ranks order their faults by position
-            finding.position = end_of_step
-        if first.cause in ("training", "non-finite") and step not in watched and first not in judge.plain:
-            first.detail += f"; to find the op, add {step} to steps= and record again"
-        own = [f for f in verdict.findings if f.cause == "kernel" and not _follows_setting(f, first)]
-        verdict.findings[:], verdict.notes[:] = [*course.findings, *own], []
-    merged = Findings(verdict)
-    if leads:
-        merged.mark_unblamed_downstream(verdict.rows)
-    merged.mark_unblamed_downstream(course.rows)
-    merged.rows.extend(course.rows)
-    return verdict
-
-
-def _with_one_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> Verdict:
-    course = actual.course or golden.course
-    assert course is not None
-    if (golden if actual.course else actual).version < FINDS_OPTIMIZERS:
-        verdict.notes.append("only one side was recorded with its optimizer, so only ops were compared")
+        _judge_one_sided_history(verdict, actual, golden, rules)
         return verdict
-    steps = moments(course)[1:]
-    used = [op for step in steps for op in step.updates] or [
-        op for s in steps for op in s.of("optimizer").values()
-    ]
-    for op in used[:1]:
-        if not updates.is_ignored(op, rules):
-            _lead_with(updates.one_sided(op, in_golden=course is golden.course), verdict, actual)
+    watched_steps = {op.scope.step for op in golden.ops if op.kind == "op"}
+    is_filtered = any(golden.options.get(key) for key in (*FILTERS, "phase"))
+    judge = HistoryJudge(actual, golden, rules, judged_by_ops=() if is_filtered else watched_steps)
+    with np.errstate(all="ignore"):
+        history = judge.judge()
+    if not history.findings and not verdict.findings:
+        return _join_passing(verdict, history)
+
+    history_leads = bool(history.findings) and _comes_first(history.findings[0], verdict, judge)
+    if history_leads and verdict.findings and not has_named_optimizer(golden.course):
+        op_fault = verdict.findings[0]
+        if _shows_same_setting(op_fault, history.findings[0]):
+            _explain_by_setting(op_fault, history.findings[0])
+            history_leads = False
+    merged = Findings(verdict)
+    if history_leads:
+        first = history.findings[0]
+        step = first.op.scope.step
+        if (
+            first.cause in ("training", "non-finite")
+            and step not in watched_steps
+            and first not in judge.diagnosed
+        ):
+            first.detail += f"; to find the op, add {step} to steps= and record again"
+        _replace_op_faults(verdict, history.findings, actual)
+        merged.mark_unblamed_downstream(verdict.rows)
+    merged.mark_unblamed_downstream(history.rows)
+    merged.rows.extend(history.rows)
     return verdict
+
+
+def _join_passing(ops: Verdict, history: Verdict) -> Verdict:
+    """Join two verdicts that have no faults, without building their rows yet."""
+    both = Verdict.deferred(ops.compared + history.compared, lambda: ops.rows + history.rows)
+    return dataclasses.replace(both, notes=ops.notes + history.notes, awaited=ops.awaited, shares=ops.shares)
+
+
+def _replace_op_faults(verdict: Verdict, history_faults: list[Finding], actual: Trace) -> None:
+    """Put the history's faults first. Of the ops' faults keep only wrong kernels, which cannot follow."""
+    first = history_faults[0]
+    position = _end_of_step(actual, first.op.scope.step)
+    for finding in history_faults:  # All are of that step, and ranks order their faults by position.
+        finding.position = position
+    kernels = [f for f in verdict.findings if f.cause == "kernel" and not _follows_from_setting(f, first)]
+    verdict.findings[:] = [*history_faults, *kernels]
+    verdict.notes.clear()
+
+
+def _end_of_step(trace: Trace, step: int) -> int:
+    """Return the position in the trace just after the last op of a step."""
+    return sum(op.scope.step <= step for op in trace.ops)
+
+
+def _judge_one_sided_history(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> None:
+    """Blame the optimizer that only one run has, unless the other's format could not have recorded it."""
+    history = actual.course or golden.course
+    assert history is not None
+    without_history = golden if actual.course else actual
+    if without_history.version < FIRST_FORMAT_WITH_UPDATES:
+        verdict.notes.append("only one side was recorded with its optimizer, so only ops were compared")
+        return
+    steps = moments(history)[1:]
+    records = [op for step in steps for op in step.updates]
+    if not records:
+        records = [op for step in steps for op in step.of("optimizer").values()]
+    if records and not updates.is_ignored(records[0], rules):
+        finding = updates.one_sided_finding(records[0], in_golden=history is golden.course)
+        _add_optimizer_fault(finding, verdict, actual)
 
 
 def add_changed_settings(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> None:
-    """For a rank against a single process, whose tensors are other ones."""
+    """Add a finding for the first optimizer setting that differs, without comparing any tensors.
+
+    This is for one rank against the golden of a single process, whose tensors are not the same ones.
+    """
     if actual.course is None or golden.course is None:
         return
-    theirs = {moment.step: moment for moment in moments(golden.course)}
-    for moment in moments(actual.course):
-        pairs = updates.paired(moment, theirs[moment.step]) if moment.step in theirs else []
-        for pair in pairs:
-            finding = updates.changed_settings(pair, 0.0) if pair.ours and pair.theirs else None
+    theirs = {record.step: record for record in moments(golden.course)}
+    for record in moments(actual.course):
+        if record.step not in theirs:
+            continue
+        for pair in updates.pair_by_parameter(record, theirs[record.step]):
+            if pair.ours is None or pair.theirs is None:
+                continue
+            finding = updates.changed_settings_finding(pair, inherited=0.0)
             if finding and not updates.is_ignored(finding.op, rules):
-                _lead_with(finding, verdict, actual)
+                _add_optimizer_fault(finding, verdict, actual)
                 return
 
 
-def _lead_with(finding: Finding, verdict: Verdict, actual: Trace) -> None:
-    """Only a fault of an earlier step, or inside the model, comes before one of the optimizer."""
+def _add_optimizer_fault(finding: Finding, verdict: Verdict, actual: Trace) -> None:
+    """Add an optimizer's fault: first, unless another is of an earlier step or this step's forward pass."""
     step = finding.op.scope.step
-    finding.position = sum(op.scope.step <= step for op in actual.ops)
+    finding.position = _end_of_step(actual, step)
     first = verdict.findings[0].op if verdict.findings else None
-    earlier = first and (first.scope.step < step or (first.scope.step == step and _is_in_model(first)))
-    verdict.findings.insert(len(verdict.findings) if earlier else 0, finding)
+    if first and (first.scope.step < step or (first.scope.step == step and _is_in_model(first))):
+        verdict.findings.append(finding)
+    else:
+        verdict.findings.insert(0, finding)
 
 
 def _is_in_model(op: Op) -> bool:
+    """Whether an op is part of the model's forward pass."""
     return op.kind == "op" and op.phase == "forward" and op.scope.call >= 0
 
 
 def _comes_first(finding: Finding, verdict: Verdict, judge: HistoryJudge) -> bool:
-    """Within a step the op goes first, unless it only shows what the course can put into words."""
+    """Whether the history's first finding goes before the first fault among the ops.
+
+    The earlier step goes first. Within a step the op does, unless it only shows a mistake that the history
+    can name, such as a changed setting.
+    """
     if not verdict.findings:
         return True
     op = verdict.findings[0].op
@@ -111,30 +148,35 @@ def _comes_first(finding: Finding, verdict: Verdict, judge: HistoryJudge) -> boo
         return step < op.scope.step
     if op.collective:
         return False
-    plain = finding in judge.plain and verdict.findings[0].cause not in ("kernel", "non-finite")
-    return (plain and not _is_in_model(op)) or _follows_setting(verdict.findings[0], finding)
+    is_diagnosed = finding in judge.diagnosed and verdict.findings[0].cause not in ("kernel", "non-finite")
+    return (is_diagnosed and not _is_in_model(op)) or _follows_from_setting(verdict.findings[0], finding)
 
 
-def _says_the_same(found: Finding, setting: Finding) -> bool:
+def _shows_same_setting(op_fault: Finding, setting: Finding) -> bool:
     """Whether an optimizer that runs as one op, as MindSpore's do, has shown the setting itself.
 
     It takes some settings as arguments, and others, such as the learning rate, as tensors.
     """
-    same_call = found.op.scope.step == setting.op.scope.step and found.op.location == setting.op.location
-    same_name = found.op.op.replace("_", "") == setting.op.op.lower()
-    is_given = found.cause in ("arguments", "inputs", "parameters")
+    same_call = (
+        op_fault.op.scope.step == setting.op.scope.step and op_fault.op.location == setting.op.location
+    )
+    same_name = op_fault.op.op.replace("_", "") == setting.op.op.lower()
+    is_given = op_fault.cause in ("arguments", "inputs", "parameters")
     return same_call and same_name and is_given and setting.cause == "arguments"
 
 
-def _explain_by_setting(found: Finding, setting: Finding) -> None:
+def _explain_by_setting(op_fault: Finding, setting: Finding) -> None:
     """Name the old and the new setting, where the op only shows a tensor that differs."""
-    if found.cause != setting.cause:
-        found.cause = setting.cause
-        found.detail = setting.detail
-        found.changes = setting.changes
+    if op_fault.cause != setting.cause:
+        op_fault.cause = setting.cause
+        op_fault.detail = setting.detail
+        op_fault.changes = setting.changes
 
 
-def _follows_setting(found: Finding, setting: Finding) -> bool:
-    """An update that runs as one op hides its schedule, and so looks like a wrong kernel."""
-    outside = found.op.phase == "forward" and found.op.location == setting.op.location
-    return setting.cause == "arguments" and outside and not found.is_wrong
+def _follows_from_setting(op_fault: Finding, setting: Finding) -> bool:
+    """Whether an op's fault is only the effect of a changed optimizer setting.
+
+    An update that runs as one op hides its schedule, and so looks like a wrong kernel.
+    """
+    is_optimizer_call = op_fault.op.phase == "forward" and op_fault.op.location == setting.op.location
+    return setting.cause == "arguments" and is_optimizer_call and not op_fault.is_wrong

@@ -1,64 +1,91 @@
-"""Line up the course of a run with that of its golden."""
+"""Line up the steps and the parameters of a run's history with those of its golden."""
 
 from __future__ import annotations
 
-from msgspec.structs import replace
+from typing import NamedTuple
 
-from pytest_msprobe.trace.history import GROUPS, UPDATES, Moment, moments
-from pytest_msprobe.trace.records import Op, Trace
+from msgspec import structs
+
+from pytest_msprobe.trace.history import GROUPS, UPDATES, StepRecord, moments
+from pytest_msprobe.trace.records import Op, Trace, Value
 
 
-def aligned(actual: Trace, golden: Trace) -> tuple[list[Moment], list[Moment], list[tuple[Op, bool]]]:
-    """The steps of both, from the first that both have, and with this run's names for the parameters.
+class EarlyUpdate(NamedTuple):
+    """An update that one run made before the other's history begins."""
 
-    The third list has the updates that one side made before that, and whether it was the golden.
+    op: Op
+    in_golden: bool
+
+
+def align(actual: Trace, golden: Trace) -> tuple[list[StepRecord], list[StepRecord], list[EarlyUpdate]]:
+    """Return both histories' steps from the first that both have, and the updates that came before it.
+
+    The golden's parameters and buffers get the names that they have in this run.
     """
     ours = moments(actual)
     theirs = moments(golden)
     start = max(ours[0].step, theirs[0].step)
-    early = [
-        (op, side is theirs) for side in (ours, theirs) for m in side if m.step <= start for op in m.updates
-    ]
-    ours, theirs = ([m for m in side if m.step >= start] or side[-1:] for side in (ours, theirs))
-    if len(ours) != len(theirs) and _is_idle((longer := max(ours, theirs, key=len))[-1]):
+    early = [EarlyUpdate(op, in_golden=False) for op in _updates_until(ours, start)]
+    early += [EarlyUpdate(op, in_golden=True) for op in _updates_until(theirs, start)]
+    ours = _steps_from(ours, start)
+    theirs = _steps_from(theirs, start)
+    longer = max(ours, theirs, key=len)
+    if len(ours) != len(theirs) and _is_after_last_step(longer[-1]):
         longer.pop()
-    first = (
-        min(len(ours), len(theirs), 2) - 1
-    )  # a course that starts late has no buffers before its first step
-    parameters = _renamed(ours[0], theirs[0], "parameter")
-    buffers = _renamed(ours[first], theirs[first], "buffer") if parameters else {}
-    for moment in theirs if parameters else ():
-        _rename(moment, parameters | buffers)
+    new_names = _find_new_names(ours[0], theirs[0], "parameter")
+    if new_names:
+        # A history that starts late has no buffers before its first step, so that step's are used.
+        first = 1 if min(len(ours), len(theirs)) > 1 else 0
+        new_names |= _find_new_names(ours[first], theirs[first], "buffer")
+        for record in theirs:
+            _rename(record, new_names)
     return ours, theirs, early
 
 
-def _is_idle(moment: Moment) -> bool:
-    """Whether it is only what the block did after its last step."""
-    return any(op.arguments.get(UPDATES) == 0 for op in moment.of("optimizer").values())
+def _updates_until(records: list[StepRecord], step: int) -> list[Op]:
+    return [op for record in records if record.step <= step for op in record.updates]
 
 
-def _renamed(ours: Moment, theirs: Moment, sort: str) -> dict[str, str]:
-    """The golden's tensors that this run has under another name, as after moving a layer."""
-    mine, golden = (
-        {name: v for name in side.of(sort) if (v := side.get(sort, name))} for side in (ours, theirs)
-    )
-    if mine.keys() == golden.keys():
+def _steps_from(records: list[StepRecord], step: int) -> list[StepRecord]:
+    """Return the records from this step on, or the last one if the history ends before it."""
+    return [record for record in records if record.step >= step] or records[-1:]
+
+
+def _is_after_last_step(record: StepRecord) -> bool:
+    """Whether a record is no real step, but only what the block did after its last one."""
+    return any(op.arguments.get(UPDATES) == 0 for op in record.of("optimizer").values())
+
+
+def _values_by_name(record: StepRecord, category: str) -> dict[str, Value]:
+    return {name: value for name in record.of(category) if (value := record.get(category, name))}
+
+
+def _find_new_names(ours: StepRecord, theirs: StepRecord, category: str) -> dict[str, str]:
+    """Map the golden's names to this run's, for tensors that were renamed, as by moving a layer.
+
+    If all shapes agree in order, tensors are paired by position. Otherwise each takes a new one of its
+    shape, and one with the same bits if there is any.
+    """
+    actual = _values_by_name(ours, category)
+    golden = _values_by_name(theirs, category)
+    if actual.keys() == golden.keys():
         return {}
-    if [value.shape for value in mine.values()] == [value.shape for value in golden.values()]:
-        return dict(zip(golden, mine, strict=True))
-    new = {name: value for name, value in mine.items() if name not in golden}
-    found = {}
+    if [value.shape for value in actual.values()] == [value.shape for value in golden.values()]:
+        return dict(zip(golden, actual, strict=True))
+    unpaired = {name: value for name, value in actual.items() if name not in golden}
+    new_names = {}
     for name, value in golden.items():
-        alike = [key for key, other in new.items() if other.shape == value.shape]
-        if name not in mine and alike:
-            found[name] = next((key for key in alike if new[key].content == value.content), alike[0])
-            del new[found[name]]
-    return found
+        same_shape = [key for key, other in unpaired.items() if other.shape == value.shape]
+        if name not in actual and same_shape:
+            same_bits = [key for key in same_shape if unpaired[key].content == value.content]
+            new_names[name] = (same_bits or same_shape)[0]
+            del unpaired[new_names[name]]
+    return new_names
 
 
-def _rename(moment: Moment, renamed: dict[str, str]) -> None:
-    for sort in ("parameter", "buffer"):
-        moment.ops[sort] = {renamed.get(name, name): op for name, op in moment.of(sort).items()}
-    for number, op in enumerate(moment.updates):
-        groups = {renamed.get(name, name): group for name, group in op.arguments[GROUPS].items()}
-        moment.updates[number] = replace(op, arguments=op.arguments | {GROUPS: groups})
+def _rename(record: StepRecord, new_names: dict[str, str]) -> None:
+    for category in ("parameter", "buffer"):
+        record.ops[category] = {new_names.get(name, name): op for name, op in record.of(category).items()}
+    for number, op in enumerate(record.updates):
+        groups = {new_names.get(name, name): group for name, group in op.arguments[GROUPS].items()}
+        record.updates[number] = structs.replace(op, arguments=op.arguments | {GROUPS: groups})
