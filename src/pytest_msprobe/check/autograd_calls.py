@@ -12,8 +12,8 @@ from pytest_msprobe.frameworks.autograd_calls import HiddenCall
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.reasons import Reason, Why, quoted
 from pytest_msprobe.judge.rules import Rule, RuleBook
-from pytest_msprobe.judge.run.blame import WRONG_SUM
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Trace
@@ -21,6 +21,7 @@ from pytest_msprobe.trace.records import Op, Trace
 # A postponed check of a sum stays due for two ops: the one that sent its last term, and the one that uses it.
 _POSTPONED_OPS = 2
 _SUM = ""  # stands for the kernel's name in a sum of gradients, which has none
+_WRONG_SUM = Reason(Why.WRONG_GRADIENT_SUM)
 
 
 class AutogradCallChecks:
@@ -131,7 +132,8 @@ class AutogradCallChecks:
         finding.witness = attempt.call
         finding.is_wrong = True
         if not hidden.kernel:
-            finding.detail = "; ".join(filter(None, (WRONG_SUM, outcome.detail)))
+            finding.detail = ""
+            finding.reasons = (_WRONG_SUM, quoted(outcome.detail)) if outcome.detail else (_WRONG_SUM,)
             finding.headline = f"add gives a wrong sum of gradients after {op.op} (backward)"
         self._faults[hidden.kernel] = finding
         self._rows.append(Row(op, slot, value, "failed", None, outcome.ruling))
@@ -163,6 +165,6 @@ class AutogradCallChecks:
                 finding
                 for finding in verdict.findings
                 if finding.is_wrong
-                or finding.detail != WRONG_SUM
+                or finding.reasons != (_WRONG_SUM,)
                 or finding.position < self._faults[_SUM].position
             ]

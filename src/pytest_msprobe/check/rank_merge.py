@@ -136,6 +136,7 @@ def attribute_faults(report: Report, rank: int, accounts: Mapping[int, collectiv
     findings = report.verdict.findings
     first = findings[0] if findings else None
     inherited_from = collectives.settle(report.verdict, rank, accounts)
+    report.word_findings()  # Faults of collectives may have been added.
     if findings and findings[0] is not first:
         _discard_repro(report)
     return inherited_from
@@ -163,6 +164,7 @@ def result_of(report: Report, rank: int, inherited_from: float) -> RankResult:
         ]
         result.faults = report.faults()
         result.text = terminal.render(report)
+        result.ways_to_accept = terminal.ways_to_accept(report)
         if isinstance(repro := report.reproduction, Repro):
             result.repro = str(repro.folder), repro.shown, repro.command
     elif report.unverified:

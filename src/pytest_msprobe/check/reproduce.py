@@ -15,6 +15,7 @@ from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.isolated_trial import IsolatedTrial
 from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.check.trial import Trial, TrialResult
+from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.isolation import Crashed, run_in_worker
 from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
 from pytest_msprobe.judge.call.replay import CannotReplay
@@ -64,6 +65,8 @@ def attempt_repro(
         problem = f"{running} {crash}"
     except OSError as error:
         problem = f"cannot write it ({error.strerror}); choose another folder with --msprobe-out"
+    except MsprobeError as error:
+        problem = str(error)
     except Exception as error:
         problem = f"{running} raised {type(error).__name__}"
     shutil.rmtree(folder, ignore_errors=True)

@@ -20,7 +20,7 @@ from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, allclose_ratio
 from pytest_msprobe.judge.rules import Rule
-from pytest_msprobe.judge.verdict import Finding, Row, Verdict
+from pytest_msprobe.judge.verdict import Finding, Note, Row, Verdict
 from pytest_msprobe.trace.records import Array, Value
 
 
@@ -43,10 +43,10 @@ class Findings:
         """The verdict's table. It is fetched only when needed, since a deferred one is slow to make."""
         return self.verdict.rows
 
-    def note(self, text: str) -> None:
+    def note(self, note: Note) -> None:
         """Add a note, unless the verdict has it already."""
-        if text not in self.notes:
-            self.notes.append(text)
+        if note not in self.notes:
+            self.notes.append(note)
 
     def blame(self, finding: Finding) -> None:
         """Record a fault that stands by itself, as each tensor of a checkpoint does."""

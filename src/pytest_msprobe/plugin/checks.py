@@ -343,7 +343,8 @@ class Checks:
         document = report.to_dict()
         self.properties += _culprit_properties(document)
         text = terminal.render(report) if report.culprit or report.unverified else ""
-        if path := self._write_json("report", stem, {"test": self.facts.test, "text": text, **document}):
+        printed = {"test": self.facts.test, "text": text, "ways_to_accept": terminal.ways_to_accept(report)}
+        if path := self._write_json("report", stem, printed | document):
             self.results["reports"] = True
             if not report.recorded:
                 self.results["checks"][-1][2] = path.name

@@ -1,29 +1,35 @@
-"""An analysis to attach to a bug report, which is also a CI job's summary. It reads ``Report.to_dict()``."""
+"""Render reports as Markdown, to attach to a bug report or to show as a CI job's summary."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from pytest_msprobe.report import wording
 from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.wording import Document
 
-Document = Mapping[str, Any]
-_IN_FULL, _LISTED = 10, 200  # GitHub takes a summary of 1 MiB
+# GitHub takes a summary of at most 1 MiB, so only so many checks are analysed, and so many listed.
+_IN_FULL = 10
+_LISTED = 200
 
 
 def _fence(text: str, least: int) -> str:
+    """Return at least ``least`` backticks, and more than any run of them in the text."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _code(text: object) -> str:
-    """Whatever it holds, it stays text."""
+    """Return a value as inline code, so that nothing in it is read as Markdown."""
     plain = printable(str(text))[:400]
-    return f"{_fence(plain, 1)}{(pad := ' ' * ('`' in plain))}{plain}{pad}{_fence(plain, 1)}" if plain else ""
+    if not plain:
+        return ""
+    fence = _fence(plain, 1)
+    pad = " " if "`" in plain else ""
+    return f"{fence}{pad}{plain}{pad}{fence}"
 
 
-def _block(language: str, text: str) -> list[str]:
+def _code_block(language: str, text: str) -> list[str]:
     return [_fence(text, 3) + language, *map(printable, text.split("\n")), _fence(text, 3), ""]
 
 
@@ -33,21 +39,11 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def render(documents: Sequence[Document]) -> str:
+    """Return a table of the checks, and an analysis of each that failed. Each is a ``Report.to_dict()``."""
     ordered = sorted(documents, key=lambda document: bool(document["passed"]))
     failed = [document for document in ordered if document.get("culprit")]
     lines = [f"# pytest-msprobe: {wording.tally(documents)}", ""]
-    rows = [
-        [
-            _code(document["test"]),
-            "passed" if document["passed"] else "**failed**",
-            f"{document['compared']:,}",
-            _code(fault["name"]) if (fault := document.get("culprit")) else "",
-            fault["cause"]
-            if fault
-            else _code(document.get("problem") or document.get("text", "").partition("\n")[0]),
-        ]
-        for document in ordered[:_LISTED]
-    ]
+    rows = [_summary_row(document) for document in ordered[:_LISTED]]
     lines += _table(("Check", "Result", "Tensors", "Culprit", "Cause"), rows)
     for document in failed[:_IN_FULL]:
         lines += _analysis(document)
@@ -59,25 +55,38 @@ def render(documents: Sequence[Document]) -> str:
     return "\n".join(lines)
 
 
+def _summary_row(document: Document) -> list[str]:
+    """Return one check's cells in the table at the top."""
+    if fault := document.get("culprit"):
+        culprit = _code(fault["name"])
+        cause = fault["cause"]
+    else:
+        culprit = ""
+        cause = _code(document.get("problem") or document.get("text", "").partition("\n")[0])
+    result = "passed" if document["passed"] else "**failed**"
+    return [_code(document["test"]), result, f"{document['compared']:,}", culprit, cause]
+
+
 def _analysis(document: Document) -> Iterator[str]:
+    """Yield the lines on one failure: how to reproduce it, its symptom, its cause and the evidence."""
     fault = document["culprit"]
     yield from (f"## {_code(document['test'])}", "", "### How to reproduce", "")
-    yield from _block("sh", document["command"])
+    yield from _code_block("sh", document["command"])
     if command := document["repro_command"]:
         yield from (
             "The op alone, with no model:" if document["repro"] else "To write a test of the op alone:",
             "",
         )
-        yield from _block("sh", command)
+        yield from _code_block("sh", command)
     if facts := document["environment"]:
         yield from (f"Environment: {', '.join(_code(f'{key} {value}') for key, value in facts.items())}", "")
     yield from ("### Symptom", "", *_symptom(document), "", "### Cause", "")
     yield from (_code(document["text"].partition("\n")[0]), "")
     yield from (f"- {label}: {_code(text)}" for label, text in wording.facts(document))
     yield from ("", "### Evidence", "")
-    if spots := fault["error_map"]:
-        yield from (wording.worst_element(spots), "")
-    if rows := _around(document):
+    if error_map := fault["error_map"]:
+        yield from (wording.worst_element(error_map), "")
+    if rows := _rows_around_culprit(document):
         yield from _table(("Op", "Tensor", "Input error", "Error", "Limit", "Status"), rows)
     if changes := document["environment_changes"]:
         cells = [
@@ -90,13 +99,14 @@ def _analysis(document: Document) -> Iterator[str]:
         "",
         "<details><summary>As it was printed</summary>",
         "",
-        *_block("text", document["text"]),
+        *_code_block("text", document["text"]),
         "</details>",
         "",
     )
 
 
 def _symptom(document: Document) -> Iterator[str]:
+    """Yield sentences on how many tensors are affected, and on the worst output and gradient."""
     wrong = [row for row in document["ops"] if row["status"] in ("failed", "downstream")]
     if wrong:
         yield f"{len(wrong):,} of {document['compared']:,} tensors are affected."
@@ -110,8 +120,8 @@ def _symptom(document: Document) -> Iterator[str]:
             yield f"The worst {noun}, {_code(worst['name'])}, is off by {worst['error']:.1e} of its size."
 
 
-def _around(document: Document) -> list[list[str]]:
-    """The culprit, with the tensors just before and after it."""
+def _rows_around_culprit(document: Document) -> list[list[str]]:
+    """Return the table rows of the culprit, and of the tensors just before and after it."""
     rows = [row for row in document["ops"] if row["status"] not in ("not compared", "missing")]
     if (place := next((n for n, row in enumerate(rows) if row["status"] == "failed"), None)) is None:
         return []

@@ -1,4 +1,4 @@
-"""The report of one check."""
+"""The report of one check, which the user gets and every renderer reads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from pytest_msprobe.judge.verdict import Finding, Verdict
-from pytest_msprobe.report import no_verdict, table
+from pytest_msprobe.report import no_verdict, reasons, table
 from pytest_msprobe.trace.records import Trace
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ Changes = dict[str, tuple[str | None, str | None]]  # as (old, new)
 
 @dataclass(frozen=True)
 class Culprit:
+    """The op that a failed check blames first: which it is, where it ran, and the cause."""
+
     name: str
     op: str
     module: str
@@ -41,11 +43,12 @@ class RankResult(Struct):
     notes: list[str]
     faults: list[dict[str, Any]] = []
     position: int = 0  # of its first fault
-    follows: bool = False  # another rank's fault may have reached it by then
+    follows: bool = False  # another rank's fault may have reached it by old
     text: str = ""
     recorded: bool = False
     repro: tuple[str, str, str] | None = None  # the folder, how it is shown, and the command
     unverified: list[dict[str, Any]] = []  # if it has no fault, ``text`` is about these
+    ways_to_accept: list[str] = []  # the last lines of ``text``
 
     def order(self) -> tuple[int, ...]:
         """Return a sort key that puts the rank with the earliest fault of its own first."""
@@ -55,10 +58,12 @@ class RankResult(Struct):
 
 @dataclass(frozen=True)
 class Repro:
+    """A test of the faulty op alone, which has been written to a folder."""
+
     folder: Path
-    shown: str
-    command: str
-    shrunk: str = ""
+    shown: str  # the folder as the report prints it
+    command: str  # that runs it
+    shrunk: str = ""  # what the search for a smaller case has achieved
 
 
 @dataclass(frozen=True)
@@ -72,34 +77,57 @@ class Curve:
 
 @dataclass(repr=False, eq=False)
 class Report:
-    """docs/reference/api.md lists the members that are public."""
+    """The result of one check: its verdict, and all else that is shown with it.
+
+    docs/reference/api.md lists the members that are public. In a check across ranks, the properties speak for
+    all ranks, from ``rank_results``, while ``verdict`` is this rank's alone.
+    """
 
     verdict: Verdict
-    golden: str = ""
-    recorded: bool = False
-    modules: dict[str, str] = field(default_factory=dict)
+    golden: str = ""  # its path, as the report prints it
+    recorded: bool = False  # the run was recorded as a golden, and not judged
+    modules: dict[str, str] = field(default_factory=dict)  # the class of each module, by its path
     environment: Changes | None = field(default_factory=dict)  # None if one side's is unknown
-    reproduction: Repro | str = ""  # or why there is none
+    reproduction: Repro | str = ""  # the repro, or else the reason that there is none
     baseline: str = ""  # the device, in a check that has no golden
-    sides: str = ""  # of a comparison
+    sides: str = ""  # which device and dtype a comparison has held against which
     rank: int | None = None
     size: int = 1  # how many ranks there are
     rank_results: list[RankResult] = field(default_factory=list)  # the rank at fault comes first
-    absences: str = ""  # what became of the ranks that gave none
-    target: str = ""  # if the run that was judged is a stored one
+    absences: str = ""  # what became of the ranks that sent no result
+    target: str = ""  # the path of the run that was judged, if it is a stored one
     suggestion: str = ""  # a command that would write a repro
     rerecords: bool = True  # whether --msprobe-golden would replace the golden
     facts: dict[str, str] = field(default_factory=dict)  # this run's environment
     curves: list[Curve] = field(default_factory=list)
     stages: list[str] = field(default_factory=list)  # of compilation, that have passed
     advice: str = ""  # closes a failure's text, in place of the usual ways to accept it
+    other_side: str = reasons.GOLDEN  # what the sentences call the run that this one was compared with
+
+    def __post_init__(self) -> None:
+        self.word_findings()
+
+    def word_findings(self) -> None:
+        """Write the ``detail`` of each finding that so far has only reasons."""
+        for finding in self.verdict.findings:
+            if not finding.detail:
+                finding.detail = reasons.joined(finding.reasons, self.other_side)
+
+    def name_other_side(self, name: str) -> None:
+        """Word all reasons anew, with this name for the run that this one was compared with."""
+        self.other_side = name
+        for finding in self.verdict.findings:
+            if finding.reasons:
+                finding.detail = reasons.joined(finding.reasons, name)
 
     @property
     def repro(self) -> Path | None:
-        return Path(place[0]) if (place := self._repro) else None
+        """The folder of the repro, if one was written."""
+        return Path(place[0]) if (place := self._repro_texts) else None
 
     @property
-    def _repro(self) -> tuple[str, str, str] | None:
+    def _repro_texts(self) -> tuple[str, str, str] | None:
+        """The repro's folder, that folder as it is shown, and the command that runs it."""
         if self.rank_results:
             return self.rank_results[0].repro
         own = self.reproduction
@@ -107,6 +135,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether the check has no fault and no unverified op, and has compared or recorded something."""
         return self.culprit is None and not self.unverified and (self.recorded or self.compared > 0)
 
     @property
@@ -118,26 +147,41 @@ class Report:
 
     @property
     def compared(self) -> int:
-        return (
-            sum(result.compared for result in self.rank_results)
-            if self.rank_results
-            else self.verdict.compared
-        )
+        """How many tensors were compared."""
+        if self.rank_results:
+            return sum(result.compared for result in self.rank_results)
+        return self.verdict.compared
 
     @property
     def culprit(self) -> Culprit | None:
+        """The first fault, if there is one."""
         if self.rank_results and self.rank_results[0].faults:
             return Culprit(*(self.rank_results[0].faults[0][key.name] for key in fields(Culprit)))
         return self._culprit(self.verdict.findings[0]) if self.verdict.findings else None
 
     def _culprit(self, finding: Finding) -> Culprit:
+        """Return the op and the cause of one of this rank's findings."""
         op = finding.op
-        place = op.name, op.op, op.scope.module, op.phase, op.location
-        return Culprit(*place, finding.cause, op.scope.step, self.rank, finding.stage, finding.micro_batch)
+        return Culprit(
+            name=op.name,
+            op=op.op,
+            module=op.scope.module,
+            phase=op.phase,
+            location=op.location,
+            cause=finding.cause,
+            step=op.scope.step,
+            rank=self.rank,
+            stage=finding.stage,
+            micro_batch=finding.micro_batch,
+        )
 
     def faults(self) -> list[dict[str, Any]]:
+        """Return every fault as JSON data, the culprit first. Ranks that only inherit one are left out."""
         if not self.rank_results:
-            return [_strict(_describe(finding, self._culprit(finding))) for finding in self.verdict.findings]
+            return [
+                _as_json(_describe_fault(finding, self._culprit(finding)))
+                for finding in self.verdict.findings
+            ]
         return [
             fault
             for result in self.rank_results
@@ -147,26 +191,29 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
+        """The remarks that do not fail the check. One that only some ranks have made names those ranks."""
         if not self.rank_results:
-            return self.verdict.notes
+            return [reasons.sentence(note, self.other_side) for note in self.verdict.notes]
         ranks: dict[str, list[int]] = {}
         for result in self.rank_results:
             for note in result.notes:
                 ranks.setdefault(note, []).append(result.rank)
-        return [
-            note
-            if len(some) == len(self.rank_results)
-            else f"rank {', '.join(map(str, sorted(some)))}: {note}"
-            for note, some in ranks.items()
-        ]
+        notes = []
+        for note, its_ranks in ranks.items():
+            if len(its_ranks) == len(self.rank_results):
+                notes.append(note)
+            else:
+                notes.append(f"rank {', '.join(map(str, sorted(its_ranks)))}: {note}")
+        return notes
 
     @property
     def coverage(self) -> dict[str, Any] | None:
+        """How many calls a shadow check has compared, and which it has not. None for other checks."""
         if (coverage := self.verdict.coverage) is None:
             return None
         gaps = [
-            dict(zip(("op", "phase", "reason", "calls"), (*key, n), strict=True))
-            for key, n in coverage.skipped.items()
+            {"op": op, "phase": phase, "reason": reason, "calls": calls}
+            for (op, phase, reason), calls in coverage.skipped.items()
         ]
         return {
             "calls": coverage.calls,
@@ -176,13 +223,14 @@ class Report:
         }
 
     def to_dataframe(self) -> pd.DataFrame:
+        """Return the table with a row for each tensor. ``report/table.py`` defines its columns."""
         import pandas as pd
 
         frame = pd.DataFrame(map(table.cells, self.verdict.rows), columns=list(table.COLUMNS))
         return frame.astype(dict.fromkeys(table.FIGURES, float))
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON, with paths relative to the project."""
+        """Return the whole report as strict JSON data, with paths relative to the project."""
         findings = self.faults()
         document = {
             "passed": self.passed,
@@ -194,8 +242,8 @@ class Report:
             "culprit": findings[0] if findings else None,
             "other_faults": findings[1:],
             "unverified": self.unverified,
-            "repro": self._repro and self._repro[1],
-            "repro_command": self._repro[2] if self._repro else self.suggestion or None,
+            "repro": self._repro_texts and self._repro_texts[1],
+            "repro_command": self._repro_texts[2] if self._repro_texts else self.suggestion or None,
             "rank": self.rank,
             "notes": self.notes,
             "environment_changes": {
@@ -205,29 +253,30 @@ class Report:
             "modules": self.modules,
             "curves": [asdict(curve) for curve in self.curves],
         }
-        rows = [table.strict_cells(row) for row in self.verdict.rows]
-        return {key: _strict(value) for key, value in document.items()} | {"ops": rows}
+        rows = [table.json_cells(row) for row in self.verdict.rows]
+        return {key: _as_json(value) for key, value in document.items()} | {"ops": rows}
 
     def __repr__(self) -> str:
-        outcome = (
-            "recorded"
-            if self.recorded
-            else "passed"
-            if self.passed
-            else f"failed at {self.culprit.name}"
-            if self.culprit
-            else "no verdict"
-        )
+        if self.recorded:
+            outcome = "recorded"
+        elif self.passed:
+            outcome = "passed"
+        elif self.culprit:
+            outcome = f"failed at {self.culprit.name}"
+        else:
+            outcome = "no verdict"
         return f"<Report: {outcome}, {self.compared} tensors compared>"
 
 
 def environment_changes(golden: Trace, run: Trace) -> Changes:
-    then = golden.environment
-    now = run.environment
-    return {key: (then.get(key), now.get(key)) for key in {**then, **now} if then.get(key) != now.get(key)}
+    """Return the facts of the environment that differ, with the golden's value and the run's."""
+    old = golden.environment
+    new = run.environment
+    return {key: (old.get(key), new.get(key)) for key in {**old, **new} if old.get(key) != new.get(key)}
 
 
-def _describe(finding: Finding, culprit: Culprit) -> dict[str, Any]:
+def _describe_fault(finding: Finding, culprit: Culprit) -> dict[str, Any]:
+    """Return a finding as an entry of ``Report.faults()``."""
     changes = {key: {"golden": old, "now": new} for key, (old, new) in finding.changes.items()}
     figures = asdict(finding.ruling) if finding.ruling else {}
     judged = {key: figures.get(key) for key in ("error", "limit", "metric", "rule")}
@@ -238,11 +287,12 @@ def _describe(finding: Finding, culprit: Culprit) -> dict[str, Any]:
     return asdict(culprit) | {"detail": finding.detail, "changed_arguments": changes} | judged
 
 
-def _strict(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    """Return a value with lists for tuples, and with None for NaN, infinity and an absent argument."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return None if value is ... else value

@@ -1,4 +1,4 @@
-"""What to tell the user of a check that has no verdict, because an op was neither verified nor compared."""
+"""Word the text of a check that has no verdict, because an op was neither verified nor compared."""
 
 from __future__ import annotations
 
@@ -9,47 +9,51 @@ from typing import Any
 
 from pytest_msprobe.judge.rules import as_toml, quote
 from pytest_msprobe.judge.unverified import UNREADABLE, Unverified
+from pytest_msprobe.report.wording import labelled_lines, module_line
 from pytest_msprobe.trace.op_names import GRAPH_REPLAY, UNSEEN_WRITE
 from pytest_msprobe.trace.records import COMPILED
 
 _WANTS_REFERENCE = re.compile("reference|vouch|baseline raised")  # in a reason
+_SHOWN = 4  # ops
 
 
 def describe(unverified: Unverified) -> dict[str, Any]:
+    """Return an unverified op as an entry of ``Report.unverified``."""
     op = unverified.op
     place = {"name": op.name, "op": op.op, "module": op.scope.module, "phase": op.phase}
     return place | {"location": op.location, "reason": unverified.reason, "calls": unverified.calls}
 
 
 def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
+    """Return the text of a check that has no verdict: the first few ops, and how to verify or waive them."""
+    # A backward op goes unmentioned if its forward op is listed, since one remedy serves both.
     forwards = {one.op.op for one in found if one.op.phase == "forward"}
     found = [one for one in found if one.op.phase == "forward" or one.op.op not in forwards]
     first = found[0]
-    op = found[0].op
-    kind = modules.get(op.scope.module) if op.scope.call >= 0 or op.scope.module else None
-    module = f"{op.scope.module or 'the model itself'} ({kind})" if kind else op.scope.module or "none"
-    entries = [
-        ("op", op.name + f", and {first.calls - 1} more calls" * (first.calls > 1)),
-        ("module", module),
+    op = first.op
+    facts = [
+        ("op", f"{op.name}, and {first.calls - 1} more calls" if first.calls > 1 else op.name),
+        ("module", module_line(op, modules)),
         ("source", op.location or "unknown"),
         ("reason", first.reason),
     ]
-    for number, other in enumerate(found[1:4]):
-        entries.append(("also" * (not number), f"{other.op.name} at {other.op.location}: {other.reason}"))
-    if len(found) > 4:
-        entries.append(("", f"{len(found) - 4} more ops, listed in the report"))
-    text = [f"The check has no verdict: {op.op} ({op.phase}) was neither verified nor compared."]
-    text += [f"{label:<12} {entry}" for label, entry in entries]
-    return [*text, *_remedies(found[:4])]
+    for other in found[1:_SHOWN]:
+        facts.append(("also", f"{other.op.name} at {other.op.location}: {other.reason}"))
+    if len(found) > _SHOWN:
+        facts.append(("also", f"{len(found) - _SHOWN} more ops, listed in the report"))
+    headline = f"The check has no verdict: {op.op} ({op.phase}) was neither verified nor compared."
+    shown = found[:_SHOWN]
+    return [headline, *labelled_lines(facts), *_how_to_verify(shown), *_how_to_waive(shown)]
 
 
 def _lacking_reference(one: Unverified) -> str:
-    """Compiled code needs none of its own, but one for the op within it."""
+    """Return the op that needs a reference. For compiled code, that is an op within it."""
     inner = re.match(r"it calls (\w+),", one.reason)
     return inner[1] if inner and one.op.op == COMPILED else one.op.op
 
 
-def _remedies(found: list[Unverified]) -> list[str]:
+def _how_to_verify(found: list[Unverified]) -> list[str]:
+    """Return the lines that tell how to get these ops verified."""
     names = dict.fromkeys(_lacking_reference(one) for one in found if _WANTS_REFERENCE.search(one.reason))
     if names:
         text = [
@@ -68,6 +72,12 @@ def _remedies(found: list[Unverified]) -> list[str]:
         text = ["msprobe.register_reference cannot help: make it return a tensor whose elements can be read."]
     else:
         text = ["msprobe.register_reference cannot help. Try level='kernel', or a golden."]
+    return text
+
+
+def _how_to_waive(found: list[Unverified]) -> list[str]:
+    """Return the lines that tell how to pass the check without a verdict on these ops."""
+    text = []
     if all(one.op.phase == "forward" for one in found):
         excluded = ", ".join(dict.fromkeys(quote(glob.escape(one.op.op)) for one in found))
         text.append(f"To waive it, give the check exclude=[{excluded}], or add to pyproject.toml:")

@@ -1,4 +1,14 @@
-"""The table of every op: one row for each tensor."""
+"""The table of a check, with one row for each tensor. It is ``Report.to_dataframe()``, and "ops" in JSON.
+
+To add a column:
+
+1. Add its name to ``FIGURES`` if it holds floats, and otherwise to ``COLUMNS``. That sets its place.
+2. Fill it in ``cells``. If ``judge.verdict.Row`` lacks the data, give it a field, and set that in the judge.
+3. Describe it in docs/reference/api.md. A test looks for every column there.
+
+The HTML page shows a choice of the columns: see ``page/__init__.py``, ``page.html`` and ``table.js``. The
+files of ``--csv`` and ``--xlsx`` have msprobe's columns instead, from ``tools/stored/spreadsheet.py``.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +19,10 @@ from typing import Any
 from pytest_msprobe.judge.measure import Elementwise
 from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.trace.dtypes import eps_of
+from pytest_msprobe.trace.records import Value
 
-_ELEMENTWISE = (field.name for field in fields(Elementwise))
-FIGURES = ("norm", "error", "input_error", "gain", "limit", *_ELEMENTWISE, "time")
+_ELEMENTWISE = tuple(field.name for field in fields(Elementwise))
+FIGURES = ("norm", "error", "input_error", "gain", "limit", *_ELEMENTWISE, "time")  # the columns of floats
 COLUMNS = (
     "name",
     "kind",
@@ -33,24 +44,31 @@ COLUMNS = (
 
 
 def cells(row: Row) -> dict[str, Any]:
+    """Return a row's cell in each column. A cell that does not apply is None."""
     op = row.op
     value = row.value
-    difference = row.difference
-    ruling = row.ruling
     found: dict[str, Any] = dict.fromkeys(COLUMNS)
-    found |= {"name": op.name, "kind": op.kind, "op": op.op, "module": op.scope.module, "phase": op.phase}
-    found |= {"step": op.scope.step, "location": op.location, "tensor": row.slot, "status": row.status}
-    found |= {"dtype": value.dtype, "shape": value.shape, "input_error": row.input_error, "calls": row.calls}
-    found["time"] = op.time
-    found["group"] = op.collective.group if op.collective and op.collective.group else None
-    if (summary := value.summary) and (summary.sketch is not None or summary.statistics):
-        found["norm"] = (
-            summary.statistics.norm if summary.statistics and summary.sketch is None else summary.norm
-        )
-        found["norm"] = found["norm"] and abs(found["norm"])
-    if ruling:
+    found |= {
+        "name": op.name,
+        "kind": op.kind,
+        "op": op.op,
+        "module": op.scope.module,
+        "phase": op.phase,
+        "step": op.scope.step,
+        "location": op.location,
+        "group": op.collective.group if op.collective and op.collective.group else None,
+        "tensor": row.slot,
+        "dtype": value.dtype,
+        "shape": value.shape,
+        "status": row.status,
+        "calls": row.calls,
+        "norm": _norm(value),
+        "input_error": row.input_error,
+        "time": op.time,
+    }
+    if ruling := row.ruling:
         found |= {"limit": ruling.limit, "metric": ruling.metric, "rule": ruling.rule}
-    if difference:
+    if difference := row.difference:
         found["error"] = difference.error
         if row.input_error is not None and (base := max(row.input_error, eps_of(value.dtype))):
             found["gain"] = difference.error / base
@@ -59,10 +77,24 @@ def cells(row: Row) -> dict[str, Any]:
     return found
 
 
-def strict_cells(row: Row) -> dict[str, Any]:
-    """As JSON can hold them."""
+def _norm(value: Value) -> float | None:
+    """Return the norm from a tensor's fingerprint, or else from a dump's statistics. A checksum has none."""
+    summary = value.summary
+    if not summary:
+        return None
+    if summary.sketch is not None:
+        return abs(summary.norm)
+    if summary.statistics and summary.statistics.norm is not None:
+        return abs(summary.statistics.norm)
+    return None
+
+
+def json_cells(row: Row) -> dict[str, Any]:
+    """Return a row's cells as strict JSON, with lists for tuples and None for NaN or infinity."""
     found = cells(row)
-    found["shape"], found["group"] = list(row.value.shape), found["group"] and list(found["group"])
+    found["shape"] = list(row.value.shape)
+    if found["group"]:
+        found["group"] = list(found["group"])
     for key in FIGURES:
         if (figure := found[key]) is not None:
             found[key] = float(figure) if math.isfinite(figure) else None
@@ -70,5 +102,5 @@ def strict_cells(row: Row) -> dict[str, Any]:
 
 
 def is_formula(text: str) -> bool:
-    """A spreadsheet would run a name that starts like a formula, so an apostrophe goes before it."""
+    """Return whether a spreadsheet would run this text as a formula, so that it needs an apostrophe first."""
     return text.lstrip()[:1] in ("=", "+", "-", "@")

@@ -1,4 +1,4 @@
-"""A failure, in one screen."""
+"""Render a failed check as one screen of text: a headline, labelled facts, and what to do next."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.rules import as_toml
-from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.report import no_verdict
-from pytest_msprobe.report.model import Report
+from pytest_msprobe.report.model import RankResult, Report, Repro
+from pytest_msprobe.report.wording import cause_line, is_relative, labelled_lines, module_line
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.ranges import Ranges
-from pytest_msprobe.trace.records import Value
+from pytest_msprobe.trace.records import Op, Value
 
+# What the headline says of the op, for each cause.
 _HEADLINES = {
     "kernel": "computes another result from the same inputs",
     "arguments": "is called with other arguments",
@@ -27,33 +30,75 @@ _HEADLINES = {
     "port": "is where the port parts from its reference",
     "drift": "adds the most to a slow drift",
 }
+_KERNEL_CAUSES = ("kernel", "non-finite")
+_TOO_LARGE_TO_TOLERATE = 0.25  # No tolerance is suggested for an error of this size.
+_HEADROOM = 3  # A suggested tolerance is this many times the worst error, so that it holds on other machines.
 
 
 def render(report: Report) -> str:
+    """Return the text of a check that has failed, or that has no verdict."""
     if report.culprit is None:
         return _render_no_verdict(report)
-    if not report.rank_results:
-        return _render_own(report)
+    if report.rank_results:
+        return _render_ranks(report)
+    finding = report.verdict.findings[0]
+    lines = [_headline(finding), *labelled_lines(_facts(finding, report))]
+    lines += _advice(finding, report)
+    return "\n".join([*map(printable, lines), *ways_to_accept(report)])
+
+
+def ways_to_accept(report: Report) -> list[str]:
+    """Return the last lines of ``render``'s text, which tell how to accept the change. There may be none."""
+    if report.culprit is None:
+        return []
+    if report.rank_results:
+        return report.rank_results[0].ways_to_accept
+    finding = report.verdict.findings[0]
+    if _advice(finding, report):
+        return []
+    rule = [f"  {line}" for line in _suggested_rule(finding, report)]
+    lines = []
+    if report.golden and report.rerecords:
+        ending = ", or add to pyproject.toml:" if rule else "."
+        lines = [f"If the change is intended, record again with --msprobe-golden{ending}", *rule]
+    elif finding.cause == "parameters":
+        both = "both runs" if report.golden else "the model and its reference"
+        lines = [f"Load the same weights into {both}.", *rule]
+    elif report.target and finding.value and finding.golden and finding.value.dtype != finding.golden.dtype:
+        lines = ["If the dtypes are meant to differ, pass --any-dtype."]
+    elif rule:
+        lines = ["To accept this, add to pyproject.toml:", *rule]
+    return [printable(line) for line in lines]
+
+
+def printable(text: str) -> str:
+    """Escape control characters, since names come from users and files and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _render_ranks(report: Report) -> str:
+    """Return the text of the rank at fault, with lines on the other ranks after its headline."""
     first, *others = report.rank_results
-    headline, _, body = first.text.partition("\n")
+    fault = first.faults[0]
     groups: dict[str, list[int]] = defaultdict(list)
     for result in others:
-        fault = result.faults[0] if result.faults else None
-        own = first.faults[0]
-        if fault is None or result.follows:
-            groups["no fault of their own" if len(others) > 1 else "no fault of its own"].append(result.rank)
-        else:
-            same = (fault["name"], fault["cause"]) == (own["name"], own["cause"])
-            groups["the same fault" if same else f"a separate fault in {fault['name']}"].append(result.rank)
-    parts = [f"{Ranges.parse('ranks', ranks)}: {what}" for what, ranks in groups.items()]
-    rank = first.faults[0]["rank"]
-    lines = [f"{'rank':<12} {'all' if rank is None else rank} of {report.size}"]
-    lines += [
-        f"{'other ranks' * (not n):<12} {part}"
-        for n, part in enumerate([*parts[:4], report.absences])
-        if part
-    ]
-    return "\n".join([headline, *map(printable, lines), body])
+        groups[_state_of_other_rank(result, fault, alone=len(others) == 1)].append(result.rank)
+    summaries = [f"{Ranges.parse('ranks', ranks)}: {state}" for state, ranks in groups.items()]
+    rank = "all" if fault["rank"] is None else fault["rank"]
+    facts = [("rank", f"{rank} of {report.size}")]
+    for number, text in enumerate([*summaries[:4], report.absences]):
+        facts.append(("other ranks" if number == 0 else "", text))
+    headline, _, body = first.text.partition("\n")
+    return "\n".join([headline, *map(printable, labelled_lines(facts)), body])
+
+
+def _state_of_other_rank(result: RankResult, first_fault: dict[str, Any], *, alone: bool) -> str:
+    if not result.faults or result.follows:
+        return "no fault of its own" if alone else "no fault of their own"
+    fault = result.faults[0]
+    if (fault["name"], fault["cause"]) == (first_fault["name"], first_fault["cause"]):
+        return "the same fault"
+    return f"a separate fault in {fault['name']}"
 
 
 def _render_no_verdict(report: Report) -> str:
@@ -61,36 +106,35 @@ def _render_no_verdict(report: Report) -> str:
         return "\n".join(map(printable, no_verdict.lines(report.verdict.unverified, report.modules)))
     result = next(result for result in report.rank_results if result.unverified)
     headline, _, body = result.text.partition("\n")
-    return "\n".join([headline, f"{'rank':<12} {result.rank} of {report.size}", body])
+    return "\n".join([headline, *labelled_lines([("rank", f"{result.rank} of {report.size}")]), body])
 
 
-def _render_own(report: Report) -> str:
-    finding, *others = report.verdict.findings
+def _headline(finding: Finding) -> str:
+    """Return the first line, which names the op and says what it has done."""
+    if finding.headline:
+        return finding.headline
     op = finding.op
-    kind = report.modules.get(op.scope.module) if op.scope.call >= 0 or op.scope.module else None
-    module = f"{op.scope.module or 'the model itself'} ({kind})" if kind else op.scope.module or "none"
-    entries = [
-        (
-            "op",
-            op.name
-            + (f" ({op.kernel})" if op.kernel else "")
-            + (f", step {op.scope.step}" if op.scope.step else "")
-            + ("" if finding.micro_batch is None else f", micro-batch {finding.micro_batch}"),
-        ),
-        (
-            "group",
-            f"ranks {Ranges.parse('ranks', [r for r in op.collective.group if r >= 0])}"
-            if op.collective and op.collective.group
-            else "",
-        ),
+    subject = op.name if op.op in ("grad", "state") and op.kind != "op" else f"{op.op} ({op.phase})"
+    if finding.cause == "non-finite" and finding.slot.startswith("input."):
+        return f"{subject} is the first to be given NaN or infinity"
+    return f"{subject} {_HEADLINES.get(finding.cause)}"
+
+
+def _facts(finding: Finding, report: Report) -> list[tuple[str, str]]:
+    """Return each label with its text, in the order in which they are shown. An empty text is left out."""
+    op = finding.op
+    repro = report.reproduction
+    return [
+        ("op", _op_line(finding)),
+        ("group", _group(op)),
         ("stage", _stage(finding, report)),
-        ("module", module),
+        ("module", module_line(op, report.modules)),
         ("source", op.location or "unknown"),
-        ("cause", finding.cause + (f": {finding.detail.lstrip('; ')}" if finding.detail else "")),
-        *(("changed", line) for line in _changes(finding)),
+        ("cause", cause_line(finding.cause, finding.detail)),
+        *(("changed", line) for line in _changed_arguments(finding)),
         *(("error", line) for line in _error(finding, report)),
         ("calls", _calls(finding)),
-        *(("also", line) for line in _others(finding, others)),
+        *(("also", line) for line in _other_faults(finding, report.verdict.findings[1:])),
         ("downstream", _downstream(report)),
         ("sides", report.sides),
         ("target", report.target),
@@ -98,41 +142,36 @@ def _render_own(report: Report) -> str:
         *(("coverage", line) for line in _coverage(report)),
         ("environment", _environment(report) if report.golden else ""),
         ("repro", _repro(report)),
-        ("shrunk", "" if isinstance(report.reproduction, str) else report.reproduction.shrunk),
+        ("shrunk", repro.shrunk if isinstance(repro, Repro) else ""),
     ]
-    subject = op.name if op.op in ("grad", "state") and op.kind != "op" else f"{op.op} ({op.phase})"
-    headline = _HEADLINES.get(finding.cause)
-    if finding.cause == "non-finite" and finding.slot.startswith("input."):
-        headline = "is the first to be given NaN or infinity"
-    lines = [finding.headline or f"{subject} {headline}"]
-    previous = ""
-    for label, text in entries:
-        if text:
-            lines.append(f"{label * (label != previous):<12} {text}")
-            previous = label
+
+
+def _advice(finding: Finding, report: Report) -> list[str]:
+    """Return the lines that tell how to mend the fault. They take the place of the ways to accept it."""
     if report.advice:
-        return "\n".join(map(printable, [*lines, *report.advice.split("\n")]))
-    if finding.cause in ("kernel", "non-finite") and (finding.is_wrong or finding.worst):
-        lines.append("The op is wrong on its own inputs. Fix its kernel, or use another op in its place.")
-        return "\n".join(map(printable, lines))
-    rule = _rule(report)
-    if report.golden and report.rerecords:
-        ending = ", or add to pyproject.toml:" if rule else "."
-        lines.append(f"If the change is intended, record again with --msprobe-golden{ending}")
-    elif finding.cause == "parameters":
-        lines.append(
-            f"Load the same weights into {'both runs' if report.golden else 'the model and its reference'}."
-        )
-    elif report.target and finding.value and finding.golden and finding.value.dtype != finding.golden.dtype:
-        return "\n".join(map(printable, [*lines, "If the dtypes are meant to differ, pass --any-dtype."]))
-    elif rule:
-        lines.append("To accept this, add to pyproject.toml:")
-    return "\n".join(map(printable, [*lines, *(f"  {line}" for line in rule)]))
+        return report.advice.split("\n")
+    if finding.cause in _KERNEL_CAUSES and (finding.is_wrong or finding.worst):
+        return ["The op is wrong on its own inputs. Fix its kernel, or use another op in its place."]
+    return []
 
 
-def printable(text: str) -> str:
-    """Names come from users and from files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def _op_line(finding: Finding) -> str:
+    op = finding.op
+    text = op.name
+    if op.kernel:
+        text += f" ({op.kernel})"
+    if op.scope.step:
+        text += f", step {op.scope.step}"
+    if finding.micro_batch is not None:
+        text += f", micro-batch {finding.micro_batch}"
+    return text
+
+
+def _group(op: Op) -> str:
+    """Name the ranks that take part in a collective."""
+    if not op.collective or not op.collective.group:
+        return ""
+    return f"ranks {Ranges.parse('ranks', [rank for rank in op.collective.group if rank >= 0])}"
 
 
 def _stage(finding: Finding, report: Report) -> str:
@@ -141,84 +180,98 @@ def _stage(finding: Finding, report: Report) -> str:
 
 
 def _repro(report: Report) -> str:
-    if not isinstance(report.reproduction, str):
-        return report.reproduction.command
-    return report.suggestion or (report.reproduction and f"none: {report.reproduction}")
+    """Return the command that runs the repro or would write one, or else why there is none."""
+    repro = report.reproduction
+    if isinstance(repro, Repro):
+        return repro.command
+    if report.suggestion:
+        return report.suggestion
+    return f"none: {repro}" if repro else ""
 
 
-def _changes(finding: Finding) -> list[str]:
-    def show(value: Any) -> str:
-        return "(not given)" if value is ... else value[1:-1] if str(value).startswith("<") else repr(value)
-
-    lines = [
-        f"{'argument ' * key[0].isdigit()}{key}: {show(old)} -> {show(new)}"
-        for key, (old, new) in finding.changes.items()
-    ]
+def _changed_arguments(finding: Finding) -> list[str]:
+    lines = []
+    for key, (old, new) in finding.changes.items():
+        name = f"argument {key}" if key[0].isdigit() else key
+        lines.append(f"{name}: {_argument(old)} -> {_argument(new)}")
     return lines[:4]
 
 
-def _nonfinite(value: Value) -> str:
-    counts = value.summary.nonfinite[:3] if value.summary and value.summary.nonfinite else (0, 0, 0)
-    counted = value.summary is not None and value.summary.sketch is not None  # a dump has no counts
-    return (
-        ", ".join(
-            f"{n} {kind}" if counted else kind
-            for n, kind in zip(counts, ("NaN", "+inf", "-inf"), strict=True)
-            if n
-        )
-        or "none"
-    )
+def _argument(value: Any) -> str:
+    """Show an argument. A trace keeps an object as its description, in angle brackets."""
+    if value is ...:
+        return "(not given)"
+    return value[1:-1] if str(value).startswith("<") else repr(value)
 
 
 def _error(finding: Finding, report: Report) -> list[str]:
+    """Return the lines that say how far off the tensor is, and what has set its limit."""
     ruling = finding.ruling
     value = finding.value
-    golden = finding.golden
     if ruling is None or value is None:
         return []
     tensor = f"{finding.slot} {value.describe()}".strip()
-    other = "the golden" if report.golden else "the baseline"
-    if golden is None and finding.worst and math.isinf(ruling.error):
+    if finding.golden is None and finding.worst and math.isinf(ruling.error):
         return [f"{tensor} is judged by {ruling.rule}"]
-    if golden and golden.describe() != value.describe() and (report.golden or golden.shape != value.shape):
-        return [f"{tensor}, where {other} has {golden.describe()}"]
-    if golden and math.isinf(ruling.error) and value.summary and golden.summary:
-        if value.summary.nonfinite != golden.summary.nonfinite:
-            return [f"{tensor} has {_nonfinite(value)}; {other} has {_nonfinite(golden)}"]
-        way_out = (
-            "pass --statistics to allow rounding"
-            if report.target
-            else "store='checksum' allows no difference"
-        )
-        return [f"{tensor} has another checksum{'; ' + way_out if report.target or report.rerecords else ''}"]
-    inputs = (
-        ""
-        if finding.input_error is None
-        else f"; its inputs {f'differ by {finding.input_error:.1e}' if finding.input_error else 'match'}"
-    )
-    sign = "<" if ruling.metric == "cosine" else ">"
-    figures = (
-        f"{ruling.error:.9g} {sign} limit {ruling.limit:.9g}"
-        if sign == "<"
-        else f"{ruling.error:.1e} {sign} limit {ruling.limit:.1e}"
-    )
+    if finding.golden and (mismatch := _mismatch(tensor, value, finding.golden, ruling, report)):
+        return [mismatch]
+    inputs = ""
+    if finding.input_error:
+        inputs = f"; its inputs differ by {finding.input_error:.1e}"
+    elif finding.input_error is not None:
+        inputs = "; its inputs match"
+    if ruling.metric == "cosine":
+        figures = f"{ruling.error:.9g} < limit {ruling.limit:.9g}"
+    else:
+        figures = f"{ruling.error:.1e} > limit {ruling.limit:.1e}"
     lines = [f"{figures} ({ruling.metric} of {tensor}{inputs})", f"limit set by {ruling.rule}"]
     for row in report.verdict.rows:
-        if (
-            row.op is finding.op
-            and row.slot == finding.slot
-            and row.difference
-            and (e := row.difference.elements)
-        ):
-            lines += [
-                f"cosine {e.cosine:.8f}, Euclidean {e.euclidean:.1e}, max abs {e.max_abs:.1e}, "
-                f"max rel {e.max_rel:.1e}, {e.ulp:.3g} ULP",
-                f"{e.within_1e3:.1%} of elements within 1/1000, {e.within_5e3:.1%} within 5/1000",
-            ]
+        if row.op is finding.op and row.slot == finding.slot:
+            lines += _elementwise_figures(row)
     return lines
 
 
+def _mismatch(tensor: str, value: Value, golden: Value, ruling: Ruling, report: Report) -> str:
+    """Describe a difference that no figure measures: the form, NaN or infinity, or a checksum."""
+    other = "the golden" if report.golden else "the baseline"
+    if golden.describe() != value.describe() and (report.golden or golden.shape != value.shape):
+        return f"{tensor}, where {other} has {golden.describe()}"
+    if not (math.isinf(ruling.error) and value.summary and golden.summary):
+        return ""
+    if value.summary.nonfinite != golden.summary.nonfinite:
+        return f"{tensor} has {_non_finite(value)}; {other} has {_non_finite(golden)}"
+    text = f"{tensor} has another checksum"
+    if report.target:
+        text += "; pass --statistics to allow rounding"
+    elif report.rerecords:
+        text += "; store='checksum' allows no difference"
+    return text
+
+
+def _non_finite(value: Value) -> str:
+    """List the kinds of NaN and infinity in a tensor, with their counts where those are known."""
+    summary = value.summary
+    if not summary or not summary.nonfinite:
+        return "none"
+    has_counts = summary.sketch is not None  # A dump shows only which kinds there are.
+    kinds = zip(summary.nonfinite[:3], ("NaN", "+inf", "-inf"), strict=True)
+    return ", ".join(f"{count} {kind}" if has_counts else kind for count, kind in kinds if count) or "none"
+
+
+def _elementwise_figures(row: Row) -> list[str]:
+    """Return the lines with the figures that are known only if both sides have all elements."""
+    figures = row.difference.elements if row.difference else None
+    if not figures:
+        return []
+    return [
+        f"cosine {figures.cosine:.8f}, Euclidean {figures.euclidean:.1e}, max abs {figures.max_abs:.1e}, "
+        f"max rel {figures.max_rel:.1e}, {figures.ulp:.3g} ULP",
+        f"{figures.within_1e3:.1%} of elements within 1/1000, {figures.within_5e3:.1%} within 5/1000",
+    ]
+
+
 def _calls(finding: Finding) -> str:
+    """Say how many calls of the op a shadow check has found wrong."""
     if (worst := finding.worst) is None:
         return ""
     text = f"wrong in {finding.count} of {finding.calls}"
@@ -230,39 +283,44 @@ def _calls(finding: Finding) -> str:
 def _coverage(report: Report) -> list[str]:
     if (coverage := report.verdict.coverage) is None:
         return []
-    operators = f"{coverage.operators} operator{'s' * (coverage.operators != 1)}"
+    operators = "1 operator" if coverage.operators == 1 else f"{coverage.operators} operators"
     first = f"{coverage.compared} of {coverage.calls} calls ({operators}) were redone on {report.baseline}"
     return [first, *(f"not compared: {gap}" for gap in coverage.gaps()[:3])]
 
 
-def _kind(finding: Finding) -> tuple[str, ...]:
-    by_op = finding.cause not in ("inputs", "parameters")
-    return (finding.cause, finding.op.op, finding.op.phase) if by_op else (finding.cause,)
+def _kind_of_fault(finding: Finding) -> tuple[str, ...]:
+    """Return a key that faults of one kind share. Other inputs or weights are one kind, whatever the op."""
+    if finding.cause in ("inputs", "parameters"):
+        return (finding.cause,)
+    return finding.cause, finding.op.op, finding.op.phase
 
 
-def _others(first: Finding, others: list[Finding]) -> list[str]:
+def _other_faults(first: Finding, others: list[Finding]) -> list[str]:
+    """Return a line for each of the first few kinds of further fault."""
     groups: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
     for finding in others:
-        groups[_kind(finding)].append(finding)
-    same = groups.pop(_kind(first), [])
-    lines = (
-        [f"the same in {len(same)} more {'place' if len(same) == 1 else 'places'}, next at {same[0].op.name}"]
-        if same
-        else []
-    )
+        groups[_kind_of_fault(finding)].append(finding)
+    lines = []
+    if same := groups.pop(_kind_of_fault(first), []):
+        places = "place" if len(same) == 1 else "places"
+        lines.append(f"the same in {len(same)} more {places}, next at {same[0].op.name}")
     for finding, *rest in list(groups.values())[:3]:
-        more = f", and {len(rest)} more like it" if rest else f", {_calls(finding)}" * bool(finding.worst)
-        lines.append(
-            f"a separate fault in {finding.op.name} (cause: {finding.cause}) at {finding.op.location}{more}"
-        )
-    return lines + ([f"{len(groups) - 3} more faults, listed in the report"] if len(groups) > 3 else [])
+        line = f"a separate fault in {finding.op.name} (cause: {finding.cause}) at {finding.op.location}"
+        if rest:
+            line += f", and {len(rest)} more like it"
+        elif finding.worst:
+            line += f", {_calls(finding)}"
+        lines.append(line)
+    if len(groups) > 3:
+        lines.append(f"{len(groups) - 3} more faults, listed in the report")
+    return lines
 
 
 def _downstream(report: Report) -> str:
-    count = len(
-        {id(row.op) for row in report.verdict.rows if row.status == "downstream" and row.op.kind == "op"}
-    )
-    return f"{count} later {'op differs' if count == 1 else 'ops differ'} as a result" if count else ""
+    ops = {id(row.op) for row in report.verdict.rows if row.status == "downstream" and row.op.kind == "op"}
+    if not ops:
+        return ""
+    return f"{len(ops)} later {'op differs' if len(ops) == 1 else 'ops differ'} as a result"
 
 
 def _environment(report: Report) -> str:
@@ -274,31 +332,31 @@ def _environment(report: Report) -> str:
     return "; ".join(changes) or "as when the golden was recorded"
 
 
-def _rule(report: Report) -> list[str]:
-    """A rule that covers every call of the op, since a rule counts inherited error too."""
-    finding = report.verdict.findings[0]
+def _suggested_rule(finding: Finding, report: Report) -> list[str]:
+    """Return the lines of a rule for pyproject.toml that would accept the fault, if a rule makes sense."""
     op = finding.op
-    if finding.lost:
-        return as_toml({"op": finding.lost}, "ignore = true")
+    if finding.lost_result:
+        return as_toml({"op": finding.lost_result}, "ignore = true")
     if finding.ruling is None or finding.value is None or finding.cause in ("drift", "training"):
         return []
-    if finding.cause in ("communication", "parallelism", "port") and finding.ruling.error >= 0.25:
+    is_large = finding.ruling.error >= _TOO_LARGE_TO_TOLERATE
+    if is_large and finding.cause in ("communication", "parallelism", "port"):
         return []
-    alike = [
-        f.ruling.error
-        for f in report.verdict.findings
-        if f.op.op == op.op and f.ruling and f.ruling.metric.startswith("relative")
-    ]
-    rows = [
-        row
-        for row in report.verdict.rows
-        if row.op.op == op.op and row.op.phase == op.phase and row.difference
-    ]
-    alike += [
-        row.difference.error for row in rows if row.difference and row.value.dtype == finding.value.dtype
-    ]
-    worst = max(alike, default=math.inf)
+    dtype = finding.value.dtype
+    worst = _worst_error_of_op(op, dtype, report)
     selectors = {"op": op.op, "phase": op.phase}
-    if finding.value.dtype not in FLOATS or not 0 < worst < 0.25:
-        return [] if finding.cause in ("kernel", "non-finite") else as_toml(selectors, "ignore = true")
-    return as_toml(selectors | {"dtype": finding.value.dtype}, f"rel_l2 = {3 * worst:.1e}")
+    if dtype in FLOATS and 0 < worst < _TOO_LARGE_TO_TOLERATE:
+        return as_toml(selectors | {"dtype": dtype}, f"rel_l2 = {_HEADROOM * worst:.1e}")
+    return [] if finding.cause in _KERNEL_CAUSES else as_toml(selectors, "ignore = true")
+
+
+def _worst_error_of_op(op: Op, dtype: str, report: Report) -> float:
+    """Return the largest error among all calls of the op. A rule must cover each, with what it inherits."""
+    errors = []
+    for finding in report.verdict.findings:
+        if finding.op.op == op.op and finding.ruling and is_relative(finding.ruling.metric):
+            errors.append(finding.ruling.error)
+    for row in report.verdict.rows:
+        if row.op.op == op.op and row.op.phase == op.phase and row.difference and row.value.dtype == dtype:
+            errors.append(row.difference.error)
+    return max(errors, default=math.inf)

@@ -1,6 +1,6 @@
-"""Decide whether two values agree, where no pair of ops with measured inputs has made them.
+"""Decide whether two values agree, where they are not the outputs of a pair of ops with measured inputs.
 
-That is so behind a change to the program, for what comes from outside, and at the module level everywhere.
+That is so behind a change to the program, for what comes from outside, and everywhere at the module level.
 """
 
 from __future__ import annotations
@@ -16,9 +16,24 @@ from pytest_msprobe.judge.run.rounding import RoundingEstimator
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import EXTERNAL
 
-UNLIKE = 0.05  # beyond this and the ceiling, two values are not worth an experiment to see if they are a pair
-_MISSES = 64  # experiments that may fail to make a pair, and one more for every 1,024 ops
-_ONLY_NOISE = 2.0  # a value of the forward pass with this limit is nothing but rounding
+# Two values that are further apart than this, and than the ceiling, are taken for different tensors.
+UNLIKE = 0.05
+# Under a wider limit than this, half of what counts as noise, two values can pass without being alike.
+TELLING_LIMIT = NOISE / 2
+# A difference has vanished, and was not merely diluted, if it was this many times the limit that now holds.
+FAR_LARGER = 8
+# It must also have been UNLIKE, or this many times the limit. Under float32's tight limits, mere dilution by
+# a residual stream or a mean easily makes up a factor of 8.
+_FAR_LARGER_THAN_TIGHT_LIMIT = 1000
+# A forward value with this limit is nothing but rounding: its noise is as large as the value, in both runs.
+_ONLY_NOISE = 2.0
+# Even the size of such a value is chance, so its limit is widened by this factor.
+_SCATTER_OF_NOISE = 8
+# An error this far below float32's rounding cannot be the noise of outliers, so nothing hides behind it.
+_AS_GOOD_AS_EQUAL = EPS32 / 16
+# Reruns may fail to pair two values this often, and once more for every so many ops of the run.
+_FAILED_PAIRINGS = 64
+_OPS_PER_FAILED_PAIRING = 1024
 _MEASURED = "the measured rounding of the ops that lead to it"
 
 
@@ -32,80 +47,107 @@ class Agreement:
         self._edits = edits
         self._actual = tracker.actual.trace
         self._golden = tracker.golden.trace
-        self._limits: dict[tuple[int, int], float] = {}
-        self._misses = 0
+        self._measured_limits: dict[tuple[int, int], float] = {}
+        self._failed_pairings = 0
         self.compares_ops = edits is not None
         self.accepted: set[tuple[str, int]] = set()  # the changed calls that a rule has accepted
 
-    def pairs(self, ours: int, theirs: int) -> bool:
-        """Whether two values match well enough to pair the ops that take them. False is not a failure."""
-        ruling = self.assess(ours, theirs, experiment=False)
-        if not ruling.passed and (ours, theirs) not in self._limits:
-            unlike = ruling.error > max(UNLIKE, limits.ceiling(self._tracker.standing(ours).eps))
-            if unlike or self._misses > _MISSES + len(self._actual.ops) // 1024:
+    def can_pair(self, ours: int, theirs: int) -> bool:
+        """Return whether two values match well enough to pair the ops that take them. False is no failure."""
+        ruling = self.assess(ours, theirs, may_rerun=False)
+        if not ruling.passed and (ours, theirs) not in self._measured_limits:
+            unlike = ruling.error > max(UNLIKE, limits.ceiling(self._tracker.state_of(ours).eps))
+            budget = _FAILED_PAIRINGS + len(self._actual.ops) // _OPS_PER_FAILED_PAIRING
+            if unlike or self._failed_pairings > budget:
                 return False
             ruling = self.assess(ours, theirs)
-            self._misses += not ruling.passed and (ours, theirs) in self._limits
+            if not ruling.passed and (ours, theirs) in self._measured_limits:
+                self._failed_pairings += 1
         return ruling.passed and not self.hidden_edit(ours, theirs, ruling)
 
     def assess(
-        self, ours: int, theirs: int, *, experiment: bool = True, counted: Difference | None = None
+        self, ours: int, theirs: int, *, may_rerun: bool = True, counted: Difference | None = None
     ) -> Ruling:
-        """Whether rounding explains the difference of two values, or that of their ``counted`` part."""
+        """Rule on whether rounding explains the difference of two values, or that of their ``counted`` part.
+
+        With ``may_rerun``, an error beyond the estimated limit has the rounding measured by reruns.
+        """
         tracker = self._tracker
         value = self._actual.values[ours]
         difference = counted or tracker.difference(ours, theirs)
-        standing = tracker.standing(ours)
+        state = tracker.state_of(ours)
         if difference is None:
             return Ruling(
-                passed=not (standing.unpaired and value.origin == "blank"),
+                passed=not (state.unpaired and value.origin == "blank"),
                 error=0.0,
                 limit=0.0,
                 rule="shape and dtype",
             )
         error = difference.error
         rule = "rounding and the error inherited from upstream"
-        limit = limits.gate(standing.noise, value.dtype)
-        settled = (ours, theirs) in tracker.paired and not standing.padded
-        if difference.identical or (settled and not standing.changes):
+        limit = limits.gate(state.noise, value.dtype)
+        judged_before = (ours, theirs) in tracker.paired and not state.padding_changes
+        if difference.identical or (judged_before and not state.changes):
             return Ruling(passed=True, error=error, limit=max(limit, error), rule=rule)
         if self.compares_ops and tracker.stands_for_another(ours, theirs):
             return Ruling(passed=False, error=error, limit=0.0, rule="exact match")
         computed = value.origin in ("op", "derived")
         if difference.mismatch or not (value.dtype in FLOATS or computed):
             return Ruling(passed=False, error=error, limit=0.0, rule="exact match")
-        if value.origin == "unwatched" and not standing.measured:
-            limit = limits.ceiling(max(tracker.coarsest, eps_of(value.dtype)))
+        if value.origin == "unwatched" and not state.measured:
+            limit = limits.ceiling(max(tracker.coarsest_eps, eps_of(value.dtype)))
             rule = "the ceiling for values from unwatched ops"
-        elif not computed and not standing.measured:
+        elif not computed and not state.measured:
             limit = self._limit_from_outside(ours, theirs)
             rule = "the rounding of inputs and weights"
         else:
-            eps = self._coarsest_rounding(ours, theirs)
-            floor = limits.rounding(eps) if value.dtype in FLOATS else 0.0
-            limit += floor
-            tighter = min(max(SLACK * standing.noise, floor), limit)
-            if standing.changes or (error > tighter and self.edits(ours, theirs)):
-                limit = tighter  # a changed program does not get the benefit of the doubt
-            if error > limit and experiment and not standing.measured:
-                self._limits[ours, theirs] = self._measure(ours, theirs, eps, error)
-            if self._limits.get((ours, theirs), 0.0) > limit:
-                limit = self._limits[ours, theirs]
+            limit, is_measured = self._limit_of_computed(ours, theirs, error, limit, may_rerun=may_rerun)
+            if is_measured:
                 rule = _MEASURED
         return Ruling(passed=error <= limit, error=error, limit=limit, rule=rule)
 
+    def _limit_of_computed(
+        self, ours: int, theirs: int, error: float, gate: float, *, may_rerun: bool
+    ) -> tuple[float, bool]:
+        """Return the limit for values that ops have computed, and whether reruns have set it.
+
+        ``gate`` is the error that their inherited error explains.
+        """
+        state = self._tracker.state_of(ours)
+        eps = self._coarsest_rounding(ours, theirs)
+        floor = limits.rounding(eps) if self._actual.values[ours].dtype in FLOATS else 0.0
+        limit = gate + floor
+        tighter = min(max(SLACK * state.noise, floor), limit)
+        if state.changes or (error > tighter and self.edits(ours, theirs)):
+            limit = tighter  # A changed program does not get the benefit of the doubt.
+        if error > limit and may_rerun and not state.measured:
+            self._measured_limits[ours, theirs] = self._measure_limit(ours, theirs, eps, error)
+        measured = self._measured_limits.get((ours, theirs), 0.0)
+        if measured > limit:
+            return measured, True
+        return limit, False
+
     def _limit_from_outside(self, ours: int, theirs: int) -> float:
+        """Return the limit for an input, a weight or a Python result, which no watched op has made."""
         tracker = self._tracker
         value = self._actual.values[ours]
         dtype = limits.drawn_as(value, self._golden.values[theirs])
         if value.origin in EXTERNAL and value.origin != "input":
             return limits.external(dtype)
-        # It may have been computed from earlier values, out of sight.
-        seen = max(tracker.worst, tracker.worst_small) if value.origin == "python" else tracker.worst
-        return max(limits.external(dtype), min(limits.GAIN * seen, limits.ceiling(tracker.coarsest)))
+        # Code that is not watched may have computed it from earlier values, and passed on their error.
+        seen = (
+            max(tracker.worst_error, tracker.worst_small_error)
+            if value.origin == "python"
+            else tracker.worst_error
+        )
+        return max(limits.external(dtype), min(limits.GAIN * seen, limits.ceiling(tracker.coarsest_eps)))
 
     def _coarsest_rounding(self, ours: int, theirs: int) -> float:
-        """Of the golden's ops: a new cast to a coarser dtype is a change, and must not excuse itself."""
+        """Return the epsilon of the coarsest arithmetic since the last measured values.
+
+        The dtypes are those of the golden's ops: a new cast to a coarser dtype is a change, and must not
+        excuse itself.
+        """
         tracker = self._tracker
         found = [eps_of(self._actual.values[ours].dtype)]
         for index in tracker.unmeasured_golden_ops(theirs):
@@ -115,18 +157,27 @@ class Agreement:
             found.append(limits.eps_behind(op, self._actual) if tracker.any_dtype else eps_of(op.precision))
         return max(found)
 
-    def _measure(self, ours: int, theirs: int, eps: float, needed: float) -> float:
-        if (ours, theirs) in self._limits:
-            return self._limits[ours, theirs]
+    def _measure_limit(self, ours: int, theirs: int, eps: float, needed: float) -> float:
+        """Measure the limit by rerunning the ops behind a value. The search stops at ``needed``."""
+        if (ours, theirs) in self._measured_limits:
+            return self._measured_limits[ours, theirs]
         tracker = self._tracker
-        standing = self._tracker.standing(ours)
+        state = self._tracker.state_of(ours)
         limit = self._rounding.limit(ours, eps, needed)
-        unseen = any(index not in self._rounding.witnesses for index in tracker.unmeasured_ancestry(ours)[0])
-        if unseen and not self.edits(ours, theirs) and self._actual.values[ours].dtype in FLOATS:
-            limit = max(limit, limits.blind(standing.noise, eps))  # as for one op that cannot be run again
+        some_op_cannot_rerun = any(
+            index not in self._rounding.replays for index in tracker.unmeasured_ancestry(ours)[0]
+        )
+        if (
+            some_op_cannot_rerun
+            and not self.edits(ours, theirs)
+            and self._actual.values[ours].dtype in FLOATS
+        ):
+            limit = max(limit, limits.blind(state.noise, eps))  # This is the limit of one such op.
         # If a value is mostly rounding, as the gradient of a bias before a norm is, even its size is chance.
-        only_noise = limit >= (NOISE if tracker.trained else _ONLY_NOISE)
-        return 8 * limit if only_noise and self._actual.values[ours].dtype in FLOATS else limit
+        only_noise = limit >= (NOISE if tracker.saw_backward else _ONLY_NOISE)
+        return (
+            _SCATTER_OF_NOISE * limit if only_noise and self._actual.values[ours].dtype in FLOATS else limit
+        )
 
     def assess_by_rule(self, rule: Rule, ours: int, theirs: int, difference: Difference) -> Ruling:
         """Hold the difference of two values to a user's rule, in place of the automatic limit."""
@@ -134,7 +185,7 @@ class Agreement:
         return rule_on_stored(rule, difference, golden, lambda: self._tracker.elements(ours, theirs))
 
     def rule_accepts(self, rule: Rule | None, ours: int, theirs: int) -> bool:
-        """Whether a rule lets a difference pass that the automatic limits do not."""
+        """Return whether a rule lets a difference pass that the automatic limits do not."""
         difference = self._tracker.difference(ours, theirs)
         if rule is None or difference is None or rule.ignores:
             return rule is not None
@@ -143,34 +194,41 @@ class Agreement:
         return self.assess_by_rule(rule, ours, theirs, difference).passed
 
     def edits(self, ours: int, theirs: int) -> list[Edit]:
-        """The changes to the program on the way to two values that differ."""
+        """Return the changes to the program on the way to two values that differ."""
         difference = self._tracker.difference(ours, theirs)
         if self._edits is None or difference is None or difference.identical:
             return []
         return [] if (ours, theirs) in self._tracker.paired else self._edits.behind(ours, theirs)
 
     def hidden_edit(self, ours: int, theirs: int, ruling: Ruling) -> Edit | None:
-        """An edit that makes two values differ, although their error is within the limit."""
+        """Return an edit that makes two values differ, although their error is within the limit."""
         edits = [edit for edit in self.edits(ours, theirs) if edit.effect != 0]
         edits = [edit for edit in edits if call_of(edit.finding) not in self.accepted]
         if len(edits) == 1 and (effect := edits[0].effect) and not has_vanished(effect, ruling):
-            return edits[0]  # it changes its op's result, and no other edit is there to make up for it
-        standing = self._tracker.standing(ours)
-        if standing.obscured and ruling.limit > limits.GAIN * limits.rounding(standing.eps):
+            return edits[0]  # It changes its op's result, and no other edit is there to make up for it.
+        state = self._tracker.state_of(ours)
+        if state.hides_edits and ruling.limit > limits.GAIN * limits.rounding(state.eps):
             return next((edit for edit in edits if edit.finding.op.phase == "forward"), None)
         return None
 
     def is_conclusive(self, ours: int, ruling: Ruling) -> bool:
-        """Whether agreement in the norm says that the elements agree. Outliers can hide all the others."""
+        """Return whether a small L2 error shows that the elements agree. Outliers can hide all others."""
         value = self._actual.values[ours]
-        if self._tracker.stored or value.dtype not in FLOATS or value.size == 1 or ruling.error <= EPS32 / 16:
+        if (
+            self._tracker.stored
+            or value.dtype not in FLOATS
+            or value.size == 1
+            or ruling.error <= _AS_GOOD_AS_EQUAL
+        ):
             return True
-        return ruling.limit < NOISE / 2 and self._rounding.has_outliers(ours) is False
+        return ruling.limit < TELLING_LIMIT and self._rounding.has_outliers(ours) is False
 
 
 def has_vanished(size: float, ruling: Ruling) -> bool:
-    """Whether a difference of this size upstream is gone, as a mask's value is after a softmax.
+    """Return whether an upstream difference of this size is gone, as a mask's is after a softmax.
 
     A smaller one may only have been diluted, or be hidden in the noise.
     """
-    return ruling.passed and size > max(8 * ruling.limit, min(UNLIKE, 1000 * ruling.limit))
+    return ruling.passed and size > max(
+        FAR_LARGER * ruling.limit, min(UNLIKE, _FAR_LARGER_THAN_TIGHT_LIMIT * ruling.limit)
+    )

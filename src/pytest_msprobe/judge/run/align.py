@@ -10,34 +10,39 @@ from itertools import chain, islice
 
 from pytest_msprobe.trace.records import Op, Scope, Trace
 
-WINDOW = 8  # candidates of each sort; a fixed number keeps the work linear in the number of ops
+WINDOW = 8  # Each search yields at most this many candidates, which keeps the work linear in the ops.
 
 
 class Aligner:
+    """Indexes the golden's ops, offers candidates for an op's partner, and remembers the pairs."""
+
     def __init__(self, golden: Trace) -> None:
         self._ops = golden.ops
         self.partner: dict[int, int] = {}  # golden op by actual op
-        self.taken: set[int] = set()
+        self.taken: set[int] = set()  # the golden's ops that have a partner
+        # The golden's ops in order, under each of the keys by which they are searched.
         self._groups: dict[Hashable, list[int]] = defaultdict(list)
-        self._cursors: dict[tuple[Scope, str], int] = {}
+        self._cursors: dict[tuple[Scope, str], int] = {}  # the last op paired in each module call and phase
         self._heads: dict[Hashable, int] = {}  # how much of each group is used up
-        self._last = -1
+        self._last = -1  # the last op paired anywhere
         for index, op in enumerate(golden.ops):
             for key in self._keys(op):
                 self._groups[key].append(index)
 
     @staticmethod
     def _keys(op: Op) -> Iterator[Hashable]:
-        yield "anywhere", _sort(op)
+        """Yield the keys under which an op of the golden's can be found."""
+        yield "anywhere", _likeness(op)
         if op.kind != "op":
             yield "name", op.scope.step, op.scope.lane, op.name
             return
-        yield "scope", op.scope, _sort(op)
-        yield "forward", op.forward, _sort(op)
+        yield "scope", op.scope, _likeness(op)
+        yield "forward", op.forward, _likeness(op)
         for value in set(op.inputs.values()):
-            yield "consumer", value, _sort(op)
+            yield "consumer", value, _likeness(op)
 
     def _after(self, key: Hashable, start: int) -> Iterator[int]:
+        """Yield the next few free ops under a key, from the index ``start`` on."""
         group = self._groups.get(key, [])
         head = self._heads.get(key, 0)
         while head < len(group) and group[head] in self.taken:
@@ -47,40 +52,48 @@ class Aligner:
         return (index for index in group[first : first + WINDOW] if index not in self.taken)
 
     def _before(self, key: Hashable, start: int) -> Iterator[int]:
+        """Yield the last few free ops under a key before the index ``start``, nearest first."""
         group = self._groups.get(key, [])
         end = bisect_left(group, start)
         return (index for index in reversed(group[max(end - WINDOW, 0) : end]) if index not in self.taken)
 
     def expected(self, op: Op) -> int | None:
-        """The golden op that stands where this one does: same module call, same name, next in line."""
+        """Return the golden's op in the place of this one: same module call, same name, next in line."""
         if op.kind != "op":
             return next(self._after(("name", op.scope.step, op.scope.lane, op.name), 0), None)
         if op.forward is not None:
             return next(
-                self._after(("forward", self.partner.get(op.forward, -1), _sort(op)), self._at(op)), None
+                self._after(("forward", self.partner.get(op.forward, -1), _likeness(op)), self._cursor(op)),
+                None,
             )
-        return next(self._after(("scope", op.scope, _sort(op)), self._at(op)), None)
+        return next(self._after(("scope", op.scope, _likeness(op)), self._cursor(op)), None)
 
-    def _at(self, op: Op) -> int:
+    def _cursor(self, op: Op) -> int:
+        """Return the index in the golden at which the search for an op's partner starts."""
         return self._cursors.get((op.scope, op.phase), 0) if op.forward is None else 0
 
     def candidates(self, op: Op, golden_inputs: Iterable[int]) -> Iterator[int]:
-        """Likeliest first. The later ones cover ops that were reordered or moved to another module."""
+        """Yield possible partners, likeliest first. The later ones cover ops that were reordered or moved.
+
+        ``golden_inputs`` are the counterparts of the op's inputs, where those are known.
+        """
         expected = self.expected(op)
         if expected is not None:
             yield expected
-        scope = ("scope", op.scope, _sort(op))
+        scope = ("scope", op.scope, _likeness(op))
+        latest_inputs = sorted(golden_inputs, reverse=True)[:2]
         others = chain(
-            self._after(scope, self._at(op)),
-            self._before(scope, self._at(op)),
-            *(self._after(("consumer", value, _sort(op)), 0) for value in sorted(golden_inputs)[::-1][:2]),
-            self._after(("anywhere", _sort(op)), self._last),
-            self._before(("anywhere", _sort(op)), self._last),
+            self._after(scope, self._cursor(op)),
+            self._before(scope, self._cursor(op)),
+            *(self._after(("consumer", value, _likeness(op)), 0) for value in latest_inputs),
+            self._after(("anywhere", _likeness(op)), self._last),
+            self._before(("anywhere", _likeness(op)), self._last),
         )
         same_step = (i for i in others if i != expected and self._ops[i].scope.step == op.scope.step)
         yield from islice(dict.fromkeys(same_step), 3 * WINDOW)
 
     def pair(self, index: int, op: Op, golden: int) -> None:
+        """Record that the run's op at ``index`` has the golden's op at ``golden`` as its partner."""
         self.partner[index] = golden
         self.taken.add(golden)
         self._last = golden
@@ -88,5 +101,6 @@ class Aligner:
             self._cursors[op.scope, op.phase] = golden
 
 
-def _sort(op: Op) -> Hashable:
+def _likeness(op: Op) -> Hashable:
+    """Return what an op must have in common with its partner."""
     return (op.kind, op.phase, op.kernel or op.op) if op.kind == "op" else (op.kind, op.phase)

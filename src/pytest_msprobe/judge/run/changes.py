@@ -1,4 +1,4 @@
-"""Is it the same program? Find the changes that make values differ, and let them travel with those values.
+"""Find the changes to the program that make values differ, and pass them on with those values.
 
 A change is a fault only once it reaches a result. Until then a later op may undo it, or nothing may use it.
 """
@@ -7,202 +7,235 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import NOISE, Ruling
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.rules import RuleBook
-from pytest_msprobe.judge.run.agreement import Agreement, has_vanished
+from pytest_msprobe.judge.run.agreement import TELLING_LIMIT, Agreement, has_vanished
 from pytest_msprobe.judge.run.blame import CauseFinder
 from pytest_msprobe.judge.run.edits import Edit, call_of
 from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge
 from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.trace.records import Op
 
-_KERNEL_CAUSES = ("kernel", "non-finite", "communication")  # these fail whatever the results are
-SUSPECTS_AFTER_FAULT = 256  # once there is a fault the verdict is in, and experiments are slow
+_KERNEL_CAUSES = ("kernel", "non-finite", "communication")  # These fail whatever the results are.
+# Reruns are slow and the first fault decides the verdict, so only this many suspects are examined after it.
+SUSPECTS_AFTER_FAULT = 256
+_COST_OF_TRACING_BACK = 8  # It reruns many ops, and so counts as this many suspects.
+# An error has clearly shrunk if it is this many times smaller. Less may be the scatter of two fingerprints.
+_CLEARLY_SMALLER = 2
 _TESTED = "a rerun of the golden's call on this run's tensors"
 
 
 class Changes:
-    """The changes found so far, and the faults that they and wrong kernels have become."""
+    """Keeps the changes that were found so far, and makes faults of them and of wrong kernels."""
 
     def __init__(
         self,
         findings: Findings,
         tracker: ErrorTracker,
         agreement: Agreement,
-        blame: CauseFinder,
+        causes: CauseFinder,
         rules: RuleBook,
     ) -> None:
         self._findings = findings
         self._tracker = tracker
         self._rules = rules
         self._agreement = agreement
-        self._blame = blame
+        self._causes = causes
         self._actual = tracker.actual.trace
-        self.found: list[Edit] = []  # an ErrorState refers to them by position
-        self.rewrites: list[Finding] = []  # and to these, which have changed only the rounding
+        self.found: list[Edit] = []  # An ErrorState refers to a change by its position here.
+        self.rewrites: list[Finding] = []  # The same goes for edits that have changed only the rounding.
         self.untested: dict[str, None] = {}  # ops that changed behind another change, to unknown effect
         self._numbers: dict[tuple[str, int], int] = {}
-        self._late_suspects = 0
+        self._suspects_after_fault = 0
 
-    def report(self, finding: Finding) -> Status:
-        """Make it a fault, unless its forward call has been blamed already. Returns the value's status."""
+    def report_fault(self, finding: Finding) -> Status:
+        """Record a fault, unless its forward call has been blamed already. Returns the value's status."""
         return self._findings.blame_once(finding, key=call_of(finding)[0])
 
     def confirm(self, numbers: Iterable[int]) -> Status:
         """Make faults of changes that have reached a result. Returns the status of that result."""
-        statuses = [self.report(self.found[number].finding) for number in sorted(numbers)]
+        statuses = [self.report_fault(self.found[number].finding) for number in sorted(numbers)]
         return "failed" if "failed" in statuses else "downstream"
 
-    def charge(self, edit: Edit, standing: ErrorState) -> tuple[Status, ErrorState]:
-        """A wrong kernel is a fault at once. Anything else is a change, which may yet do no harm."""
+    def record_finding(self, edit: Edit, state: ErrorState) -> tuple[Status, ErrorState]:
+        """Record a wrong kernel as a fault, and anything else as a change, which may yet do no harm.
+
+        Returns the status and the new state of the value that shows it.
+        """
         if edit.finding.cause in _KERNEL_CAUSES or not self._agreement.compares_ops:
-            return self.report(edit.finding), replace(standing, faulty=True)
-        return "failed", replace(standing, changes=standing.changes | {self._number(edit)})
+            return self.report_fault(edit.finding), structs.replace(state, faulty=True)
+        return "failed", structs.replace(state, changes=state.changes | {self.add(edit)})
 
-    def suspend(self, edit: Edit) -> int:
-        """Let a wrong op with no partner travel as a change does: the golden's ops may be just as wrong."""
-        return self._number(edit)
-
-    def _number(self, edit: Edit) -> int:
+    def add(self, edit: Edit) -> int:
+        """Add a change to ``found``, unless its call has one there already. Returns its position."""
         number = self._numbers.setdefault(call_of(edit.finding), len(self.found))
         if number == len(self.found):
             self.found.append(edit)
         return number
 
     def has_seen_enough(self, cost: int = 1) -> bool:
-        """Whether to stop examining suspects. Tracing a value back costs more than a look at one op."""
+        """Count a suspect at this cost, and return whether the budget after the first fault is spent."""
         if self._findings.faults:
-            self._late_suspects += cost
-        return self._late_suspects > SUSPECTS_AFTER_FAULT
+            self._suspects_after_fault += cost
+        return self._suspects_after_fault > SUSPECTS_AFTER_FAULT
 
-    def meet(
+    def judge_values(
         self, at: int, ours: int, theirs: int, counted: Difference | None = None, *, is_result: bool = False
     ) -> tuple[Status, Ruling | None]:
-        """Judge two values that stand in the same place, by all that lies between them and measured ones.
+        """Judge two values in the same place, by all the ops between them and the last measured values.
 
-        ``counted`` is their difference in the positions that count, if some do not.
+        ``at`` is the op or record that has them. If some positions are padding, ``counted`` is their
+        difference in the others.
         """
         tracker = self._tracker
         agreement = self._agreement
         op = self._actual.ops[at]
-        standing = tracker.standing(ours)
+        state = tracker.state_of(ours)
         difference = tracker.difference(ours, theirs)
-        if difference is None or (standing.faulty and not difference.identical):
-            tracker.settle(ours, theirs, standing, op.phase)
+        if difference is None or (state.faulty and not difference.identical):
+            tracker.record_pair(ours, theirs, state, op.phase)
             return "downstream" if difference else tracker.unmeasured_status, None
-        if not standing.measured:
+        if not state.measured:
             tracker.link(ours, theirs)
+
+        # Try the cheap limit first, and measure the rounding by reruns only where that can help.
         edits = agreement.edits(ours, theirs)
-        ruling = agreement.assess(ours, theirs, experiment=False)
-        # An experiment is of no use where values are known to differ, and have not come closer.
-        known_to_differ = standing.changes and (counted or difference).error > standing.error / 2
-        known_to_differ = known_to_differ or (standing.padded and op.kind == "op")
-        if not ruling.passed and (is_result or not known_to_differ):
-            if not standing.changes and self.has_seen_enough(8):
-                tracker.settle(ours, theirs, replace(standing, faulty=True), op.phase)
+        ruling = agreement.assess(ours, theirs, may_rerun=False)
+        if not ruling.passed and (is_result or not _is_known_to_differ(op, state, counted or difference)):
+            if not state.changes and self.has_seen_enough(_COST_OF_TRACING_BACK):
+                tracker.record_pair(ours, theirs, structs.replace(state, faulty=True), op.phase)
                 return "not compared", None
             ruling = agreement.assess(ours, theirs, counted=counted)
         if counted and ruling.passed and difference.error > ruling.limit:
-            return self._differ_in_padding(at, ours, theirs, ruling, counted, edits), ruling
-        made_up_for = bool(edits) and ruling.passed and standing.error > 2 * ruling.limit
-        undone = bool(standing.changes) and ruling.limit < NOISE / 2
-        undone = undone and (made_up_for or has_vanished(standing.error, ruling))
-        if undone:
-            edits = edits or [self.found[min(standing.changes)]]  # from here on it counts as a rewrite
-            standing = replace(standing, changes=frozenset())
-        elif not ruling.passed or agreement.hidden_edit(ours, theirs, ruling):
-            if standing.padded and not (is_result or counted):
-                return "not compared", None
-            return self.differ(at, ours, theirs, ruling, edits), ruling
-        in_doubt = agreement.compares_ops and (standing.unpaired or edits or undone) and not is_result
-        if in_doubt and op.phase == "forward" and not agreement.is_conclusive(ours, ruling):
-            return "not compared", ruling  # the ops that take it will tell
-        if edits and not standing.changes:
-            standing = replace(standing, rewrite=len(self.rewrites))
-            self.rewrites.append(edits[0].finding)
-        if not counted:
-            standing = replace(standing, padded=frozenset())
-        tracker.settle(ours, theirs, standing, op.phase, counted if standing.padded else None)
-        return "downstream" if standing.changes else status_of(ruling), ruling
+            return self._set_aside_for_padding(at, ours, theirs, ruling, counted, edits), ruling
 
-    def _differ_in_padding(
+        undone = _are_changes_undone(state, ruling, edits)
+        if undone:
+            edits = edits or [self.found[min(state.changes)]]  # From here on it counts as a rewrite.
+            state = structs.replace(state, changes=frozenset())
+        elif not ruling.passed or agreement.hidden_edit(ours, theirs, ruling):
+            if state.padding_changes and not (is_result or counted):
+                return "not compared", None
+            return self.blame_difference(at, ours, theirs, ruling, edits), ruling
+
+        in_doubt = agreement.compares_ops and (state.unpaired or edits or undone) and not is_result
+        if in_doubt and op.phase == "forward" and not agreement.is_conclusive(ours, ruling):
+            return "not compared", ruling  # The ops that take the value will tell.
+        state = self._state_of_agreeing_value(state, edits, counted)
+        tracker.record_pair(ours, theirs, state, op.phase, counted if state.padding_changes else None)
+        return "downstream" if state.changes else status_of(ruling), ruling
+
+    def _state_of_agreeing_value(
+        self, state: ErrorState, edits: list[Edit], counted: Difference | None
+    ) -> ErrorState:
+        """Return the state of a value that agrees. The edits behind it count as a rewrite from now on."""
+        if edits and not state.changes:
+            state = structs.replace(state, rewrite=len(self.rewrites))
+            self.rewrites.append(edits[0].finding)
+        if not counted:  # It agrees in its padding too.
+            state = structs.replace(state, padding_changes=frozenset())
+        return state
+
+    def _set_aside_for_padding(
         self, at: int, ours: int, theirs: int, ruling: Ruling, counted: Difference, edits: list[Edit]
     ) -> Status:
         """Set aside the changes behind values that differ only in positions that do not count."""
-        standing = self._tracker.standing(ours)
-        changes = standing.changes | standing.padded
+        state = self._tracker.state_of(ours)
+        changes = state.changes | state.padding_changes
         hidden = self._agreement.hidden_edit(ours, theirs, ruling)
         if hidden and (changes or not has_vanished(self._tracker.error(ours, theirs), ruling)):
-            return self.differ(at, ours, theirs, ruling, [hidden])
-        changes = changes or frozenset(map(self._number, self._blame.trace_back(at, ours, theirs, edits)))
-        standing = replace(standing, changes=frozenset(), padded=changes)
-        self._tracker.settle(ours, theirs, standing, "forward", counted)
+            return self.blame_difference(at, ours, theirs, ruling, [hidden])
+        changes = changes or frozenset(map(self.add, self._causes.trace_back(at, ours, theirs, edits)))
+        state = structs.replace(state, changes=frozenset(), padding_changes=changes)
+        self._tracker.record_pair(ours, theirs, state, "forward", counted)
         return status_of(ruling)
 
-    def differ(self, at: int, ours: int, theirs: int, ruling: Ruling, edits: list[Edit]) -> Status:
-        """Find what makes two values differ, and let that travel with them. Returns their status."""
+    def blame_difference(self, at: int, ours: int, theirs: int, ruling: Ruling, edits: list[Edit]) -> Status:
+        """Find what makes two values differ, and pass that on to later values. Returns their status."""
         tracker = self._tracker
         seen_at = self._actual.ops[at]
         value = self._actual.values[ours]
-        standing = tracker.standing(ours)
+        state = tracker.state_of(ours)
         # Its sources may have been found to differ since it was computed, as a module's other outputs are.
-        sources = merge(map(tracker.standing, tracker.unmeasured_ancestry(ours)[1]))
-        standing = replace(standing, changes=standing.changes | sources.changes)
-        after_a_tie = standing.diverged or (tracker.forked and (standing.excused or value.origin == "python"))
-        if standing.padded and not edits:
-            standing = replace(standing, changes=standing.changes | standing.padded)
-        if standing.changes or (after_a_tie and not edits):
+        sources = merge(map(tracker.state_of, tracker.unmeasured_ancestry(ours)[1]))
+        state = structs.replace(state, changes=state.changes | sources.changes)
+        after_a_tie = state.diverged or (tracker.tie_flipped and (state.excused or value.origin == "python"))
+        if state.padding_changes and not edits:
+            state = structs.replace(state, changes=state.changes | state.padding_changes)
+
+        if state.changes or (after_a_tie and not edits):
             # The values cannot tell what an edit does here, so it must have been tested where it is.
-            blamed = self._blame.proven(edits)
+            blamed = self._causes.proven_edits(edits)
             self.untested |= {edit.finding.op.name: None for edit in edits if edit.effect is None}
         else:
-            blamed = self._blame.trace_back(at, ours, theirs, edits)
-        accepted = [edit for edit in blamed if self._is_accepted(edit, ours, theirs)]
-        if accepted:
-            is_change = accepted[0].finding.cause not in _KERNEL_CAUSES
-            standing = replace(standing, obscured=standing.obscured or is_change)
-            hidden = [edit for edit in self._blame.hidden_by(accepted, edits) if edit not in blamed]
-            blamed = [edit for edit in blamed + hidden if not self._is_accepted(edit, ours, theirs)]
+            blamed = self._causes.trace_back(at, ours, theirs, edits)
+        blamed, state = self._drop_accepted_edits(blamed, edits, ours, theirs, state)
+
         status: Status = "passed"
-        if standing.changes:
+        if state.changes:
             status = "downstream"
         elif after_a_tie:
             status = "not compared"
         for edit in blamed:
-            finding = edit.finding = self._blame.as_arguments(edit.finding)
-            if finding.op.name != seen_at.name and seen_at.kind != "op":
-                finding.detail += f"; seen at {seen_at.name}"
-            tested = Ruling(
-                passed=False, error=edit.effect or ruling.error, limit=limits.NEGLIGIBLE, rule=_TESTED
-            )
-            finding.ruling = finding.ruling or (tested if ruling.passed else ruling)
-            finding.value = finding.value or value
-            finding.golden = finding.golden or tracker.golden.trace.values[theirs]
-            status, standing = self.charge(edit, standing)
-        if standing.changes:
-            self._settle_doubts(ours, standing.changes)
-        tracker.settle(
-            ours, theirs, replace(standing, excused=standing.excused or not standing.wrong), seen_at.phase
-        )
+            self._add_evidence(edit, seen_at, ours, theirs, ruling)
+            status, state = self.record_finding(edit, state)
+        if state.changes:
+            self._mark_doubtful_values(ours, state.changes)
+        state = structs.replace(state, excused=state.excused or not state.wrong)
+        tracker.record_pair(ours, theirs, state, seen_at.phase)
         return status
 
-    def _settle_doubts(self, ours: int, changes: frozenset[int]) -> None:
-        """Values on the way that seemed to agree, but had outliers, are now known to differ."""
+    def _drop_accepted_edits(
+        self, blamed: list[Edit], edits: list[Edit], ours: int, theirs: int, state: ErrorState
+    ) -> tuple[list[Edit], ErrorState]:
+        """Drop the blamed edits that a rule accepts, and add the ones that their error would hide."""
+        accepted = [edit for edit in blamed if self._accept_by_rule(edit, ours, theirs)]
+        if not accepted:
+            return blamed, state
+        if accepted[0].finding.cause not in _KERNEL_CAUSES:
+            state = structs.replace(state, hides_edits=True)
+        hidden = [edit for edit in self._causes.hidden_by(accepted, edits) if edit not in blamed]
+        return [edit for edit in blamed + hidden if not self._accept_by_rule(edit, ours, theirs)], state
+
+    def _add_evidence(self, edit: Edit, seen_at: Op, ours: int, theirs: int, ruling: Ruling) -> None:
+        """Complete an edit's finding with the values that show its effect, and with where they were seen."""
+        finding = edit.finding = self._causes.as_arguments(edit.finding)
+        if finding.op.name != seen_at.name and seen_at.kind != "op":
+            finding.reasons = finding.reasons_with(Reason(Why.SEEN_AT, name=seen_at.name))
+        if (
+            ruling.passed
+        ):  # The values are within their limit, so the test of the edit itself is the evidence.
+            ruling = Ruling(
+                passed=False, error=edit.effect or ruling.error, limit=limits.NEGLIGIBLE, rule=_TESTED
+            )
+        finding.ruling = finding.ruling or ruling
+        finding.value = finding.value or self._actual.values[ours]
+        finding.golden = finding.golden or self._tracker.golden.trace.values[theirs]
+
+    def _mark_doubtful_values(self, ours: int, changes: frozenset[int]) -> None:
+        """Mark earlier values as changed, if they had seemed to agree only because of outliers."""
         tracker = self._tracker
         for index in tracker.unmeasured_ancestry(ours)[0]:
             for value in self._actual.ops[index].outputs.values():
-                standing = tracker.standing(value)
-                in_doubt = value != ours and value in tracker.partner and not standing.measured
-                if in_doubt and (standing.changes or standing.unpaired) and not standing.padded:
-                    tracker.settle(value, tracker.partner[value], replace(standing, changes=changes))
+                state = tracker.state_of(value)
+                in_doubt = value != ours and value in tracker.partner and not state.measured
+                if in_doubt and (state.changes or state.unpaired) and not state.padding_changes:
+                    tracker.record_pair(
+                        value, tracker.partner[value], structs.replace(state, changes=changes)
+                    )
 
-    def _is_accepted(self, edit: Edit, ours: int, theirs: int) -> bool:
-        """Whether a rule accepts it. One that accepts a changed call accepts its gradient too."""
+    def _accept_by_rule(self, edit: Edit, ours: int, theirs: int) -> bool:
+        """Return whether a rule accepts an edit, and remember it if so.
+
+        A rule that accepts a changed call accepts its gradient too.
+        """
         call = call_of(edit.finding)
         accepted = self._agreement.accepted
         if call in accepted and edit.finding.cause not in _KERNEL_CAUSES:
@@ -210,11 +243,26 @@ class Changes:
         rule = self._rules.for_op(edit.finding.op, self._actual.values[ours].dtype)
         if self._agreement.rule_accepts(rule, ours, theirs):
             accepted.add(call)
-            self._tracker.ruled = True
+            self._tracker.rule_was_needed = True
             return True
         return False
 
 
+def _is_known_to_differ(op: Op, state: ErrorState, difference: Difference) -> bool:
+    """Return whether a known change makes two values differ, and they have not come closer since."""
+    if state.changes and difference.error > state.error / _CLEARLY_SMALLER:
+        return True
+    return bool(state.padding_changes) and op.kind == "op"
+
+
+def _are_changes_undone(state: ErrorState, ruling: Ruling, edits: list[Edit]) -> bool:
+    """Return whether a value agrees again, because an edit has made up for a change or its effect is gone."""
+    if not (state.changes and ruling.limit < TELLING_LIMIT):
+        return False
+    made_up_for = bool(edits) and ruling.passed and state.error > _CLEARLY_SMALLER * ruling.limit
+    return made_up_for or has_vanished(state.error, ruling)
+
+
 def status_of(ruling: Ruling) -> Status:
-    """A value whose limit is near its own size was not compared, though it is within that limit."""
+    """Return the status of a value within its limit, which is "not compared" if that limit is very wide."""
     return "not compared" if ruling.limit >= NOISE and ruling.error > 0 else "passed"

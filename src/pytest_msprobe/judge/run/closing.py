@@ -1,4 +1,4 @@
-"""The end of a check: the last results, what strict=True asks for, and the notes."""
+"""End a check: judge the last results, apply strict=True, and make the notes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_msprobe.errors import first_few
+from pytest_msprobe.judge.codes import Cause
+from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.run.culprits import culprits
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.unmatched_results import UnmatchedResults
@@ -13,9 +15,19 @@ from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.records import Op
 
+# A limit above these says little of a tensor, in float32 and in half types. Each is half of the ceiling on a
+# model's outputs in float32 and bfloat16.
+WIDE_LIMIT_FLOAT32 = 1e-3
+WIDE_LIMIT_HALF = 0.25
+_ONE_IN = 10  # A note is made if more than one in this many tensors has such a limit.
+
 
 def close(judge: RunJudge, *, strict: bool, root: Path | None = None) -> Verdict:
-    """``root`` is the project's folder, which tells its own code from that of libraries."""
+    """Finish a check after its last op, and return the verdict.
+
+    With ``strict``, any change to the program fails, even if the results agree. ``root`` is the project's
+    folder, which tells its own code from that of libraries.
+    """
     findings = judge.findings
     aligner = judge.aligner
     leftovers = UnmatchedResults(judge, root)
@@ -26,107 +38,131 @@ def close(judge: RunJudge, *, strict: bool, root: Path | None = None) -> Verdict
     if strict:
         judge.changes.confirm(range(len(judge.changes.found)))
     if not findings.faults and (strict or judge.golden.options.get("store") == "structure"):
-        _require_same_ops(judge, added, removed, arguments=strict)
+        _require_same_ops(judge, added, removed, strict=strict)
     for op in missing:
-        findings.rows.extend(
-            Row(op, s, judge.golden.values[v], status="missing") for s, v in op.outputs.items()
-        )
+        for slot, value in op.outputs.items():
+            findings.rows.append(Row(op, slot, judge.golden.values[value], status="missing"))
     if findings.faults:
-        judge.findings.sort_by_position()
-        findings.faults[:] = culprits(findings.faults, judge.actual, judge.golden, aligner.partner)
-        findings.notes += _untested(judge)
+        _finish_failure(judge)
     else:
-        nothing_counts = judge.ignores_every_op()
-        for row in findings.rows:
-            if row.status in ("failed", "downstream"):  # it differs, but has reached no result
-                row.status = "not compared"
-            elif row.status == "passed" and nothing_counts:
-                row.status = "ignored"
-        findings.notes += leftovers.notes + _notes(judge, added, removed)
+        _clear_failed_rows(judge)
+        findings.notes += leftovers.notes
+        findings.notes += _notes_on_changes(judge, added, removed)
+        findings.notes += _notes_on_errors(judge)
     if judge.golden.options.get("level") == "module":
         findings.rows[:] = [row for row in findings.rows if row.op.kind != "op" or row.status == "failed"]
     judge.rounding.forget()
     return findings.verdict
 
 
-def _untested(judge: RunJudge) -> list[str]:
-    blamed = {finding.op.name for finding in judge.findings.faults}
-    names = [name for name in judge.changes.untested if name not in blamed and ".backward" not in name]
-    if not names:
-        return []
-    return [f"these changed too, and what that does cannot be measured behind the fault: {first_few(names)}"]
-
-
-def _require_same_ops(judge: RunJudge, added: list[Op], removed: list[Op], *, arguments: bool) -> None:
-    findings = judge.findings
-    why = "strict=True" if arguments else "store='structure'"
+def _require_same_ops(judge: RunJudge, added: list[Op], removed: list[Op], *, strict: bool) -> None:
+    """Blame the first op that was added or removed, or with ``strict`` one that has other arguments."""
+    cause: Cause = "structure"
     if added:
-        findings.blame(Finding(added[0], "structure", f"this op is not in the golden ({why})", position=0))
+        op = added[0]
+        change = Why.OP_ADDED
     elif removed:
-        findings.blame(
-            Finding(
-                removed[0], "structure", f"the golden has this op and this run does not ({why})", position=0
-            )
-        )
-    elif judge.respelled and arguments:
-        findings.blame(
-            Finding(judge.respelled[0], "arguments", f"it is called with other arguments ({why})", position=0)
-        )
+        op = removed[0]
+        change = Why.OP_REMOVED
+    elif judge.with_other_arguments and strict:
+        op = judge.with_other_arguments[0]
+        change = Why.OTHER_ARGUMENTS
+        cause = "arguments"
+    else:
+        return
+    option = "strict=True" if strict else "store='structure'"
+    reason = Reason(Why.FORBIDDEN_BY_OPTION, change=Reason(change), option=option)
+    judge.findings.blame(Finding.because(op, cause, reason, position=0))
+
+
+def _finish_failure(judge: RunJudge) -> None:
+    """Put the faults in order, move each to its culprit, and note the changes that could not be tested."""
+    findings = judge.findings
+    findings.sort_by_position()
+    findings.faults[:] = culprits(findings.faults, judge.actual, judge.golden, judge.aligner.partner)
+    blamed = {finding.op.name for finding in findings.faults}
+    names = [name for name in judge.changes.untested if name not in blamed and ".backward" not in name]
+    if names:
+        findings.notes.append(Reason(Why.UNTESTED_CHANGES, names=names))
+
+
+def _clear_failed_rows(judge: RunJudge) -> None:
+    """Set the statuses of a check without faults, where whatever differs has reached no result."""
+    nothing_counts = judge.ignores_every_op()
+    for row in judge.findings.rows:
+        if row.status in ("failed", "downstream"):
+            row.status = "not compared"
+        elif row.status == "passed" and nothing_counts:
+            row.status = "ignored"
+
+
+def _names(ops: Iterable[Op]) -> list[str]:
+    """Return the names of the forward ops among these, or of all if none is one, each name once."""
+    ops = list(ops)
+    forward = [op for op in ops if op.phase == "forward"]
+    return list(dict.fromkeys(op.name for op in forward or ops))
 
 
 def listed(ops: Iterable[Op]) -> str:
-    names = [*dict.fromkeys([op.name for op in ops if op.phase == "forward"] or [op.name for op in ops])]
-    return first_few(names)
+    """List the first few names of these ops. Backward ops are left out if there are forward ones."""
+    return first_few(_names(ops))
 
 
-def _notes(judge: RunJudge, added: list[Op], removed: list[Op]) -> list[str]:
-    notes = []
+def _notes_on_changes(judge: RunJudge, added: list[Op], removed: list[Op]) -> list[Reason]:
+    """Return notes on the ops, arguments and inputs that have changed, although the results agree."""
     # An op that both sides have under one name was called with other arguments, or behind another change.
     theirs = {(op.name, op.scope.step): op for op in removed}
     ours = {(op.name, op.scope.step) for op in added}
-    respelled = [*judge.respelled]
+    with_other_arguments = [*judge.with_other_arguments]
     for op in added:
-        if (old := theirs.get((op.name, op.scope.step))) and old.arguments != op.arguments:
-            respelled.append(op)
-    sides = {
-        "added": [op for op in added if (op.name, op.scope.step) not in theirs],
-        "removed": [op for op in removed if (op.name, op.scope.step) not in ours],
-    }
-    parts = [f"{label} {listed(ops)}" for label, ops in sides.items() if ops]
-    if parts or (added and not respelled):
-        notes.append(f"the ops changed and the results agree: {'; '.join(parts) or listed(added)}")
-    if respelled:
-        notes.append(f"arguments changed and the results agree: {listed(respelled)}")
-    outside = [e.finding.op for e in judge.changes.found if e.finding.cause in ("inputs", "parameters")]
-    if outside:
-        notes.append(f"inputs or weights changed and the results agree: at {listed(outside)}")
-    error, output = judge.results.furthest
+        old = theirs.get((op.name, op.scope.step))
+        if old and old.arguments != op.arguments:
+            with_other_arguments.append(op)
+    only_ours = _names(op for op in added if (op.name, op.scope.step) not in theirs)
+    only_theirs = _names(op for op in removed if (op.name, op.scope.step) not in ours)
+
+    notes = []
+    if only_ours and only_theirs:
+        notes.append(Reason(Why.OPS_ADDED_AND_REMOVED, added=only_ours, removed=only_theirs))
+    elif only_ours:
+        notes.append(Reason(Why.OPS_ADDED, added=only_ours))
+    elif only_theirs:
+        notes.append(Reason(Why.OPS_REMOVED, removed=only_theirs))
+    elif added and not with_other_arguments:
+        notes.append(Reason(Why.OPS_UNPAIRED, names=_names(added)))
+    if with_other_arguments:
+        notes.append(Reason(Why.ARGUMENTS_CHANGED, names=_names(with_other_arguments)))
+    changes = [edit.finding for edit in judge.changes.found]
+    with_other_inputs = [change.op for change in changes if change.cause in ("inputs", "parameters")]
+    if with_other_inputs:
+        notes.append(Reason(Why.INPUTS_CHANGED, names=_names(with_other_inputs)))
+    return notes
+
+
+def _notes_on_errors(judge: RunJudge) -> list[Reason]:
+    """Return notes on large errors that were excused, and on tensors with a wide limit or none."""
+    notes = []
+    error, output = judge.results.largest_excused
     if error:
-        notes.append(
-            f"{output} is {error:.1e} off, which a near tie, training or a rule accounts for op by op"
-        )
+        notes.append(Reason(Why.LARGE_ERROR_EXCUSED, name=output, error=error))
     rows = judge.findings.rows
-    if judge.tracker.forked:
+    if judge.tracker.tie_flipped:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)
-        notes.append(
-            "an index or a shape differs because of a near tie or a rule; "
-            f"{skipped} tensors after it were not compared"
-        )
+        notes.append(Reason(Why.SKIPPED_AFTER_TIE, count=skipped))
     return notes + bluntness(rows)
 
 
-def bluntness(rows: list[Row]) -> list[str]:
-    """A note, if inherited error widens the limits of many ops that were not checked on their own inputs."""
-    notes = []
-    ruled = [(row, row.ruling.limit) for row in rows if row.ruling and row.input_error is not None]
-    blunt = sum(
-        limit > (1e-3 if eps_of(row.value.dtype) <= EPS32 else 0.25)
-        for row, limit in ruled
-        if not row.verified
-    )
-    if blunt > len(ruled) / 10:
-        notes.append(
-            f"inherited error blunts the check of {blunt} of {len(ruled)} tensors (see their limits); "
-            "msprobe.shadow, or a golden from this machine, resolves smaller faults"
-        )
-    return notes
+def bluntness(rows: list[Row]) -> list[Reason]:
+    """Return a note if inherited error widens the limits of many ops that float64 has not verified."""
+    total = 0
+    wide = 0
+    for row in rows:
+        if not row.ruling or row.input_error is None:
+            continue
+        total += 1
+        threshold = WIDE_LIMIT_FLOAT32 if eps_of(row.value.dtype) <= EPS32 else WIDE_LIMIT_HALF
+        if not row.verified and row.ruling.limit > threshold:
+            wide += 1
+    if wide > total / _ONE_IN:
+        return [Reason(Why.WIDE_LIMITS, count=wide, total=total)]
+    return []

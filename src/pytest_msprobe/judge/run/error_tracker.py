@@ -1,4 +1,4 @@
-"""What is known so far about each value of the running trace."""
+"""Track, for each value of the run, its counterpart in the golden, its error, and what has caused that."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import Struct, structs
 
 from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.limits import drawn_as, rounding
@@ -18,25 +17,37 @@ from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, WHOLE_FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 
-LONGEST_CHAIN = 2000
+LONGEST_CHAIN = 2000  # A walk back from a value stops after this many ops, to bound its cost.
+_RECENT = 16  # The median of this many errors says how far off the tensors around an op are.
+# Each term of a sum adds this share of an epsilon of its norm, the mean error of rounding to nearest.
+_ROUNDING_PER_TERM = 1 / 4
+# A larger error is no measurement. It stands for another shape, or for NaN or infinity in other places.
+_UNMEASURABLE = 1e30
+# A float argument with more digits than this is taken to come from ``item()``, since people type fewer.
+_TYPED_DIGITS = 4
+# Such an argument may be off by this many times the worst error of any small tensor so far. That is the gain
+# of two ops, for the arithmetic that Python may have done on it.
+_GAIN_IN_PYTHON = 16
+_LEAST_ARGUMENT_ERROR = 1e-7  # That error counts as at least float32's rounding.
+_MOST_ARGUMENT_ERROR = 0.05  # Beyond this, an argument has changed, however noisy the run is.
 
 
 class ErrorState(Struct, frozen=True, gc=False):
     """What is known of one value's error. A value that was not measured inherits from its sources."""
 
-    error: float = 0.0
+    error: float = 0.0  # relative, in the L2 norm
     noise: float = 0.0  # the part of the error that no change to the program accounts for
-    peak: float = 0.0
-    eps: float = 0.0  # the coarsest rounding upstream
-    measured: bool = False
+    peak: float = 0.0  # the error of the worst element
+    eps: float = 0.0  # the epsilon of the coarsest dtype upstream
+    measured: bool = False  # it was itself compared with the golden's value
     unpaired: bool = False  # an op with no partner lies between it and the nearest measured values
     faulty: bool = False  # it differs because of a fault that has been named
-    excused: bool = False  # from the ceiling: a rule, a near tie or training accounts for a large error
+    excused: bool = False  # a rule, a near tie or training lets its error exceed the ceiling on outputs
     diverged: bool = False  # it differs in a way that no error figure describes: an index, a shape
-    obscured: bool = False  # a near tie or an accepted change gives it an error that would hide an edit
-    # Changes to the program, by their numbers in the judge's list.
-    changes: frozenset[int] = frozenset()  # that make it differ
-    padded: frozenset[int] = frozenset()  # that make it differ only in positions that do not count
+    hides_edits: bool = False  # a near tie or an accepted change gives it an error that would hide an edit
+    # The rest are changes to the program, by their positions in the lists of ``Changes``.
+    changes: frozenset[int] = frozenset()  # those that make it differ
+    padding_changes: frozenset[int] = frozenset()  # those that make it differ only in padding
     rewrite: int | None = None  # the latest that has changed only the rounding
 
     @property
@@ -45,29 +56,41 @@ class ErrorState(Struct, frozen=True, gc=False):
         return self.faulty or bool(self.changes)
 
 
-def merge(standings: Iterable[ErrorState]) -> ErrorState:
-    """What an op's output inherits from its inputs."""
+def merge(states: Iterable[ErrorState]) -> ErrorState:
+    """Return what an op's output inherits from its inputs: their worst errors, and all their flags."""
     error = noise = peak = eps = 0.0
-    unpaired = faulty = excused = diverged = obscured = False
-    changes = padded = frozenset[int]()
+    unpaired = faulty = excused = diverged = hides_edits = False
+    changes = padding_changes = frozenset[int]()
     rewrite = None
-    for s in standings:
-        error = max(error, s.error)
-        noise = max(noise, s.noise)
-        peak = max(peak, s.peak)
-        eps = max(eps, s.eps)
-        unpaired |= s.unpaired
-        faulty |= s.faulty
-        excused |= s.excused
-        diverged |= s.diverged
-        obscured |= s.obscured
-        if s.changes or s.padded:
-            changes = changes | s.changes
-            padded = padded | s.padded
-        if s.rewrite is not None:
-            rewrite = max(rewrite or 0, s.rewrite)
-    flags = unpaired, faulty, excused, diverged, obscured
-    return ErrorState(error, noise, peak, eps, False, *flags, changes, padded, rewrite)
+    for state in states:
+        error = max(error, state.error)
+        noise = max(noise, state.noise)
+        peak = max(peak, state.peak)
+        eps = max(eps, state.eps)
+        unpaired |= state.unpaired
+        faulty |= state.faulty
+        excused |= state.excused
+        diverged |= state.diverged
+        hides_edits |= state.hides_edits
+        if state.changes or state.padding_changes:
+            changes = changes | state.changes
+            padding_changes = padding_changes | state.padding_changes
+        if state.rewrite is not None:
+            rewrite = max(rewrite or 0, state.rewrite)
+    return ErrorState(
+        error=error,
+        noise=noise,
+        peak=peak,
+        eps=eps,
+        unpaired=unpaired,
+        faulty=faulty,
+        excused=excused,
+        diverged=diverged,
+        hides_edits=hides_edits,
+        changes=changes,
+        padding_changes=padding_changes,
+        rewrite=rewrite,
+    )
 
 
 class ListOpInputs:
@@ -77,16 +100,16 @@ class ListOpInputs:
     """
 
     def __init__(self, op: Op, inputs: Mapping[str, ErrorState]) -> None:
-        self._lanes: dict[str, list[ErrorState]] = {}
-        optimizer = "gradients.0" in inputs  # one of MindSpore's, which is recorded as one op
+        self._by_position: dict[str, list[ErrorState]] = {}
+        optimizer = "gradients.0" in inputs  # An optimizer of MindSpore's is recorded as one op.
         if (optimizer or Trait.LIST_OP in traits_of(op.op)) and op.phase == "forward":
-            for slot, standing in inputs.items():
-                self._lanes.setdefault(slot.partition(".")[2], []).append(standing)
+            for slot, state in inputs.items():
+                self._by_position.setdefault(slot.partition(".")[2], []).append(state)
 
     def merged(self, slot: str) -> ErrorState | None:
-        """Of the inputs behind one output. None if that is all of them."""
-        lane = self._lanes.get(slot.rpartition(".")[2])
-        return merge([*lane, *self._lanes.get("", ())]) if lane else None
+        """Return the merged state of the inputs behind one output, or None if it depends on all of them."""
+        at_position = self._by_position.get(slot.rpartition(".")[2])
+        return merge([*at_position, *self._by_position.get("", ())]) if at_position else None
 
 
 class Dataflow:
@@ -96,14 +119,15 @@ class Dataflow:
         self.trace = trace
         self.producer: dict[int, int] = {}
 
-    def note(self, index: int) -> None:
+    def add_op(self, index: int) -> None:
+        """Note the op at this index as the producer of its new values."""
         op = self.trace.ops[index]
         if op.kind == "op":
             for value in set(op.outputs.values()) - set(op.inputs.values()):
                 self.producer.setdefault(value, index)
 
-    def chain(self, value: int, known: Callable[[int], bool]) -> tuple[list[int], set[int]]:
-        """The ops between a value and its nearest known ancestors, in order; and those ancestors."""
+    def ops_behind(self, value: int, known: Callable[[int], bool]) -> tuple[list[int], set[int]]:
+        """Return the ops between a value and its nearest ``known`` ancestors, in order, and the latter."""
         ops: set[int] = set()
         roots = set()
         seen = {value}
@@ -127,42 +151,45 @@ class ErrorTracker:
 
     def __init__(self, actual: Trace, golden: Trace, any_dtype: bool) -> None:
         self.any_dtype = any_dtype  # the two runs are meant to differ in their floating-point types
-        # Of a value that has no summary on one side.
+        # A value with no summary on one side gets this status. A golden of structure asks only for its form.
         by_form = golden.options.get("store") == "structure"
         self.unmeasured_status: Status = "passed" if by_form else "not compared"
         self.stored = False  # the run is over, so no op can be run again
         self.actual = Dataflow(actual)
         self.golden = Dataflow(golden)
         for index in range(len(golden.ops)):
-            self.golden.note(index)
+            self.golden.add_op(index)
         self.arrays: Mapping[int, Array] = {}  # the tensors of the op being judged
-        self.partner: dict[int, int] = {}
-        self.paired: set[tuple[int, int]] = set()
+        self.partner: dict[int, int] = {}  # the golden's value by the run's
+        self.paired: set[tuple[int, int]] = set()  # the pairs of values that have been judged
         self.counterpart: dict[int, int] = {}  # the run's value by the golden's
-        self.measured_golden: set[int] = set()
-        self.worst = 0.0  # the largest healthy error in the forward pass
-        self.worst_small = 0.0  # the same among tensors small enough to be read as Python numbers
-        self.recent: deque[float] = deque(maxlen=16)  # the latest healthy errors in the forward pass
-        self.coarsest = 0.0
-        self.forked = False  # a near tie fell the other way, so control flow may differ from here
-        self.reshaped = False  # and shapes differ too, so arguments may
-        self.ruled = False  # a rule has let an error pass that the automatic limits would not
-        self.trained = False  # gradients may have fed errors back into the weights
-        self._standings: dict[int, ErrorState] = {}
+        self.measured_golden: set[int] = set()  # the golden's values that have been compared
+        self.worst_error = 0.0  # the largest healthy error in the forward pass
+        self.worst_small_error = 0.0  # the same among tensors small enough to read as Python numbers
+        self.recent_errors: deque[float] = deque(maxlen=_RECENT)  # the latest healthy forward errors
+        self.coarsest_eps = 0.0  # among all the values that were measured
+        self.tie_flipped = False  # a near tie fell the other way, so control flow may differ from here
+        self.tie_changed_shapes = False  # and shapes differ too, so arguments may
+        self.rule_was_needed = False  # a rule has let an error pass that the automatic limits would not
+        self.saw_backward = False  # gradients may have fed errors back into the weights
+        self._states: dict[int, ErrorState] = {}
         self._differences: dict[tuple[int, int], Difference] = {}
 
     def elements(self, ours: int, theirs: int) -> tuple[Array | None, Array | None]:
+        """Return the elements of both values, where they are at hand."""
         value = self.actual.trace.values[ours]
         array = self.arrays.get(ours, self.actual.trace.elements(value))
         return array, None if array is None else self.golden.trace.elements(self.golden.trace.values[theirs])
 
     def comparable(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
+        """Return the two values ready to be measured: in one dtype, if theirs are meant to differ."""
         if self.any_dtype and ours.dtype in FLOATS and theirs.dtype in FLOATS:
             coarser = max(ours.dtype, theirs.dtype, key=eps_of)
-            return replace(ours, dtype=coarser), replace(theirs, dtype=coarser)
+            return structs.replace(ours, dtype=coarser), structs.replace(theirs, dtype=coarser)
         return ours, theirs
 
     def difference(self, ours: int, theirs: int) -> Difference | None:
+        """Measure two values, by their elements if possible. Returns None if either has no summary."""
         if (ours, theirs) not in self._differences:
             values = self.comparable(self.actual.trace.values[ours], self.golden.trace.values[theirs])
             found = measure(*values)
@@ -170,9 +197,10 @@ class ErrorTracker:
                 return None
             if not found.identical and not found.mismatch:
                 arrays = self.elements(ours, theirs)
-                found = found if arrays[1] is None else measure(*values, *arrays) or found
-            if self.any_dtype and found.mask_error:  # each dtype has its own lowest number to mask with
-                found = replace(found, error=found.distance / found.scale, mask_error=0.0, peak=0.0)
+                if arrays[1] is not None:
+                    found = measure(*values, *arrays) or found
+            if self.any_dtype and found.mask_error:  # Each dtype has its own lowest number to mask with.
+                found = structs.replace(found, error=found.distance / found.scale, mask_error=0.0, peak=0.0)
             self._differences[ours, theirs] = found
         return self._differences[ours, theirs]
 
@@ -180,77 +208,88 @@ class ErrorTracker:
         difference = self.difference(ours, theirs)
         return difference.error if difference else 0.0
 
-    def standing(self, index: int) -> ErrorState:
-        if index not in self._standings:
+    def state_of(self, index: int) -> ErrorState:
+        """Return what is known of the error of one of the run's values."""
+        if index not in self._states:
             # Parents come first, and without recursion: a buffer may have been written a million times.
             values = self.actual.trace.values
             todo = [index]
             while todo:
-                if missing := [p for p in values[todo[-1]].parents if p not in self._standings]:
+                if missing := [p for p in values[todo[-1]].parents if p not in self._states]:
                     todo.extend(missing)
                 else:
                     current = todo.pop()
-                    self._standings[current] = self._derive(current)
-        return self._standings[index]
+                    self._states[current] = self._derive(current)
+        return self._states[index]
 
     def unmeasured_ancestry(self, index: int) -> tuple[list[int], set[int]]:
-        return self.actual.chain(index, lambda value: self.standing(value).measured)
+        """Return the run's ops since the last measured values before this one, and those values."""
+        return self.actual.ops_behind(index, lambda value: self.state_of(value).measured)
 
     def unmeasured_golden_ops(self, index: int) -> list[int]:
-        return self.golden.chain(index, self.measured_golden.__contains__)[0]
+        """Return the golden's ops since the last measured values before one of its values."""
+        return self.golden.ops_behind(index, self.measured_golden.__contains__)[0]
 
-    def stretches(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
-        """The ops of the run and of the golden between two values and the last that were measured."""
+    def unmeasured_ops(self, ours: int, theirs: int) -> tuple[list[int], list[int]]:
+        """Return the ops of the run and of the golden between two values and the last measured ones."""
         return self.unmeasured_ancestry(ours)[0], self.unmeasured_golden_ops(theirs)
 
     def _derive(self, index: int) -> ErrorState:
+        """Work out the state of a value that no op has made, from its parents, such as the terms of a sum."""
         values = self.actual.trace.values
         value = values[index]
-        merged = merge(self._standings[parent] for parent in value.parents)
-        error = self.summed_error(index, lambda parent: self._standings[parent].error)
+        merged = merge(self._states[parent] for parent in value.parents)
+        error = self.summed_error(index, lambda parent: self._states[parent].error)
         noise = error
         if merged.changes:
-            noise = self.summed_error(index, lambda parent: self._standings[parent].noise)
-        return replace(merged, error=error, noise=noise, eps=max(merged.eps, eps_of(value.dtype)))
+            noise = self.summed_error(index, lambda parent: self._states[parent].noise)
+        return structs.replace(merged, error=error, noise=noise, eps=max(merged.eps, eps_of(value.dtype)))
 
     def summed_error(self, index: int, error_of: Callable[[int], float]) -> float:
-        """Absolute errors add up, however much the parts cancel."""
+        """Return the relative error of a sum. Absolute errors add up, however much the terms cancel."""
         values = self.actual.trace.values
         value = values[index]
         total = 0.0
         for parent in value.parents:
             summary = values[parent].summary
-            total += (error_of(parent) + eps_of(value.dtype) / 4) * (summary.norm if summary else 0.0)
+            total += (error_of(parent) + eps_of(value.dtype) * _ROUNDING_PER_TERM) * (
+                summary.norm if summary else 0.0
+            )
         worst = max(map(error_of, value.parents), default=0.0)
         own = value.summary.norm if value.summary else 0.0
         return max(total / own, worst) if own and not math.isnan(total) else worst
 
     def inherit(self, op: Op, *, paired: bool) -> None:
-        """For outputs with nothing to be measured against."""
-        inputs = {slot: self.standing(value) for slot, value in op.inputs.items()}
+        """Give an op's outputs the merged state of its inputs, which holds until they are measured."""
+        inputs = {slot: self.state_of(value) for slot, value in op.inputs.items()}
         everything = merge(inputs.values())
-        lanes = ListOpInputs(op, inputs)
+        by_position = ListOpInputs(op, inputs)
         for slot, index in op.outputs.items():
-            if index in self._standings:
+            if index in self._states:
                 continue
-            inherited = lanes.merged(slot) or everything
+            inherited = by_position.merged(slot) or everything
             eps = max(inherited.eps, eps_of(self.actual.trace.values[index].dtype))
-            self._standings[index] = replace(inherited, eps=eps, unpaired=inherited.unpaired or not paired)
+            self._states[index] = structs.replace(
+                inherited, eps=eps, unpaired=inherited.unpaired or not paired
+            )
 
-    def condemn(self, index: int) -> None:
-        """It is wrong, whatever it measures."""
-        self._standings[index] = replace(self.standing(index), faulty=True)
+    def mark_faulty(self, index: int) -> None:
+        """Mark a value as wrong, whatever error it measures."""
+        self._states[index] = structs.replace(self.state_of(index), faulty=True)
 
-    def mark(self, index: int, change: int) -> None:
-        """It differs because of this change, which travels with what is computed from it."""
-        standing = self.standing(index)
-        self._standings[index] = replace(standing, changes=standing.changes | {change})
+    def mark_changed(self, index: int, change: int) -> None:
+        """Mark a value as differing because of this change, which all that follows from it inherits."""
+        state = self.state_of(index)
+        self._states[index] = structs.replace(state, changes=state.changes | {change})
 
     def stands_for_another(self, ours: int, theirs: int) -> bool:
-        """Whether a value whose own error proves nothing is paired with one that is unlike ``theirs``."""
+        """Return whether ours is paired with a value unlike ``theirs``, and so cannot be that one.
+
+        This is asked only where its error is too large to tell the two apart.
+        """
         partner = self.partner.get(ours, theirs)
         values = self.golden.trace.values
-        if partner == theirs or not self.standing(ours).obscured:
+        if partner == theirs or not self.state_of(ours).hides_edits:
             return False
         difference = measure(values[partner], values[theirs])
         return difference is not None and difference.error > rounding(eps_of(values[theirs].dtype))
@@ -260,10 +299,13 @@ class ErrorTracker:
         self.partner[ours] = theirs
         self.counterpart[theirs] = ours
 
-    def settle(
-        self, ours: int, theirs: int, flags: ErrorState, phase: str = "", counted: Difference | None = None
+    def record_pair(
+        self, ours: int, theirs: int, state: ErrorState, phase: str = "", counted: Difference | None = None
     ) -> None:
-        """Pair two values, and make their difference, or that of their counted part, what ops inherit."""
+        """Pair two values, and make their difference the error that later ops inherit.
+
+        ``state`` gives the flags. ``counted`` is the difference without padding, which then takes its place.
+        """
         self.link(ours, theirs)
         self.paired.add((ours, theirs))
         difference = self.difference(ours, theirs)
@@ -271,71 +313,70 @@ class ErrorTracker:
         if difference is None:
             return
         self.measured_golden.add(theirs)
-        eps = max(flags.eps, eps_of(value.dtype))
-        self.coarsest = max(self.coarsest, eps)
+        eps = max(state.eps, eps_of(value.dtype))
+        self.coarsest_eps = max(self.coarsest_eps, eps)
         if difference.identical:
-            self._standings[ours] = ErrorState(eps=eps, measured=True)
+            self._states[ours] = ErrorState(eps=eps, measured=True)
             return
         difference = counted or difference
         eps = max(eps, eps_of(drawn_as(value, self.golden.trace.values[theirs])))
         discrete = value.dtype not in FLOATS and not difference.identical
-        diverged = not flags.wrong and (discrete or difference.error > 1e30)
-        self.forked |= diverged
-        self.reshaped |= diverged and difference.mismatch == "shape" and phase == "forward"
+        diverged = not state.wrong and (discrete or difference.error > _UNMEASURABLE)
+        self.tie_flipped |= diverged
+        self.tie_changed_shapes |= diverged and difference.mismatch == "shape" and phase == "forward"
         error = 0.0 if diverged else difference.error
-        self._standings[ours] = replace(
-            flags,
+        self._states[ours] = structs.replace(
+            state,
             error=error,
-            noise=flags.noise if flags.wrong else error,
+            noise=state.noise if state.wrong else error,
             peak=difference.peak,
             eps=eps,
             measured=True,
             unpaired=False,
             # Training feeds every flipped tie back into the weights, and no ceiling holds after that.
-            excused=flags.excused or diverged or phase == "backward",
+            excused=state.excused or diverged or phase == "backward",
             diverged=diverged,
-            obscured=flags.obscured or diverged,
+            hides_edits=state.hides_edits or diverged,
         )
-        if flags.wrong:
+        if state.wrong:
             return
         if value.size <= WHOLE_FLOATS:
-            self.worst_small = max(self.worst_small, error)
+            self.worst_small_error = max(self.worst_small_error, error)
         if phase == "forward":
-            self.worst = max(self.worst, error)
-            self.recent.append(error)
+            self.worst_error = max(self.worst_error, error)
+            self.recent_errors.append(error)
 
-    def changes(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
-        """The arguments that changed, as (old, new); and the error of those computed from tensors."""
+    def changed_arguments(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
+        """Return the changed arguments as (old, new), and the error of those read from tensors."""
         changes: dict[str, tuple[Any, Any]] = {}
-        drift = 0.0
+        argument_error = 0.0
         if op.arguments != golden.arguments:
+            read = max(self.worst_small_error, _LEAST_ARGUMENT_ERROR)
+            allowed = min(_GAIN_IN_PYTHON * read, _MOST_ARGUMENT_ERROR)
             for key in {**golden.arguments, **op.arguments}:
                 old = golden.arguments.get(key, ...)
                 new = op.arguments.get(key, ...)
                 if old != new and not (self.any_dtype and _follows_dtype(old) and _follows_dtype(new)):
                     gap = _computed_gap(old, new)
-                    if gap <= min(16 * max(self.worst_small, 1e-7), 0.05):
-                        drift = max(drift, gap)
+                    if gap <= allowed:
+                        argument_error = max(argument_error, gap)
                     else:
                         changes[key] = old, new
         if op.autocast != golden.autocast and not self.any_dtype:
             changes["autocast"] = golden.autocast, op.autocast
-        return changes, drift
+        return changes, argument_error
 
 
 def _follows_dtype(argument: object) -> bool:
+    """Return whether an argument must change with the dtype: it is a dtype, or a mask's value."""
     if isinstance(argument, float):
         return argument <= MASK_BELOW
     return isinstance(argument, str) and canonical(argument.strip("<>")) in FLOATS
 
 
 def _computed_gap(old: object, new: object) -> float:
-    """A float with many digits came from ``item()`` and inherits its error; nobody types one."""
-    if (
-        isinstance(old, float)
-        and isinstance(new, float)
-        and old
-        and any(float(f"{x:.4g}") != x for x in (old, new))
-    ):
-        return abs(new - old) / abs(old)
-    return math.inf
+    """Return the relative gap of two floats that were computed from tensors, and infinity for others."""
+    if not (isinstance(old, float) and isinstance(new, float) and old):
+        return math.inf
+    looks_typed = all(float(f"{number:.{_TYPED_DIGITS}g}") == number for number in (old, new))
+    return math.inf if looks_typed else abs(new - old) / abs(old)

@@ -17,14 +17,20 @@ from pytest_msprobe.judge.call.judge import NOISY
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.reasons import Reason, Why, quoted
 from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
 from pytest_msprobe.judge.run.sensitivity import InputSensitivity
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Value
 
-_UNEXPLAINED = "neither rounding nor the error of its inputs accounts for the difference"
-CODE_CHANGED = "its eager form gives this result too, so its code or its settings have changed"
-_GOLDEN_IS_OFF = "this run is right in float64, and the golden is not"
+# Negating one of n unit vectors gives a relative error of 2/√n, which is above this for n below 400.
+# A smaller error is not put down to a sign, and is judged as usual.
+_FLIPPED_SIGN = 0.1
+# Inputs are moved by this share of their size to break exact ties. That is far above the rounding of float64
+# and far below that of float32, so it parts equal elements and reorders no others.
+_TIE_BREAK = 2.0**-40
+# Each of the two runs breaks ties in its own way, so their distance may be twice that of one from the rerun.
+_BOTH_RUNS = 2
 
 
 @dataclass(frozen=True)
@@ -33,78 +39,114 @@ class OutputTraits:
 
     eps: float  # of the coarsest arithmetic in either run
     terms: float  # the length of the sum behind each element
-    unseen: float  # error from sources that a rerun cannot disturb
-    any_sign: bool
+    unseen_error: float  # from sources that a rerun cannot disturb
+    any_sign: bool  # each of its vectors may be negated, as eigenvectors may
     coarser: bool  # the golden has a coarser dtype, or one of the two runs a shortcut such as TF32
-    most_lost: float  # by the golden's kernel: beyond this, results change too much to pass unremarked
-    is_program: bool = False  # it is compiled code, whose rerun shares any change to that code
+    most_lost: float  # the most that the golden's kernel may be off, if this run's is shown to be right
+    is_compiled: bool = False  # the rerun of compiled code shares any change to that code
+
+
+@dataclass(frozen=True)
+class Examined:
+    """The ruling on a suspect output, and the reason to tell the user if there is one."""
+
+    ruling: Ruling
+    reason: Reason | None = None
+    repro_limit: float = 0.0  # how far from the golden a repro lets a sound kernel be
+
+    def for_repro(self) -> Outcome:
+        return Outcome(self.ruling, limit=self.repro_limit)
 
 
 class GainJudge:
     """Decides whether an op's amplification of its inputs' errors explains its output's error."""
 
-    def __init__(self, witness: FlatReplay, own: OwnInputsCheck, reach: InputSensitivity) -> None:
-        self._witness = witness
+    def __init__(self, replay: FlatReplay, own: OwnInputsCheck, sensitivity: InputSensitivity) -> None:
+        self._replay = replay
         self._own = own
-        self._reach = reach
+        self._sensitivity = sensitivity
 
     def judge(
-        self, slot: str, golden: Value, difference: Difference, allowed: OutputTraits
-    ) -> Outcome | None:
-        """None if the op cannot be run again."""
+        self, slot: str, golden: Value, difference: Difference, traits: OutputTraits
+    ) -> Examined | None:
+        """Rule on one output. Returns None if the op cannot be rerun."""
         own = self._own.outcome(slot)
         error = difference.error
-        if own is None and slot not in (self._reach.undisturbed or {}):
+        if own is None and slot not in (self._sensitivity.undisturbed or {}):
             return None
-        rounding = limits.rounding(allowed.eps, allowed.terms)
-        limit = rounding + allowed.unseen
         if difference.mismatch:
-            return Outcome(Ruling(passed=False, error=error, limit=0.0, rule="exact match"), limit=limit)
+            limit = limits.rounding(traits.eps, traits.terms) + traits.unseen_error
+            return Examined(
+                Ruling(passed=False, error=error, limit=0.0, rule="exact match"), repro_limit=limit
+            )
         if golden.dtype not in FLOATS:
-            return self._discrete(slot, difference)
-        if allowed.any_sign and own and not own.failed and len(golden.shape) > 1 and error > 0.1:
-            return Outcome(Ruling(passed=True, error=error, limit=error, rule="the free sign of each vector"))
-        if own and not own.failed:  # this run's measured error, and as much again for the golden's
-            rounding = max(rounding, SLACK * own.error)
-            limit = rounding + allowed.unseen
-        if error > limit and allowed.coarser:
-            limit += SLACK * self._reach.of_rounding(slot, difference, allowed.eps / 2)
-        if error > limit:
-            limit += self._reach.of_errors(slot, difference, error - limit)
-        if own and error > limit:  # the golden's kernel may round as the op's plain form does
-            ours = 0.0 if own.failed else own.error
-            measured = ours + self._own.limit(slot, error - limit + rounding - ours)
-            limit += max(measured - rounding, 0.0)
-        if limit >= NOISE:
-            limit = max(limit, error)
+            return self._judge_integers(slot, difference)
+        is_right = own is not None and not own.failed
+        if traits.any_sign and is_right and len(golden.shape) > 1 and error > _FLIPPED_SIGN:
+            return Examined(
+                Ruling(passed=True, error=error, limit=error, rule="the free sign of each vector")
+            )
+        limit = self._limit(slot, difference, traits, own)
         ruling = Ruling(
             passed=error <= limit, error=error, limit=limit, rule="rounding and the reach of its input error"
         )
         if ruling.passed:
-            return Outcome(ruling)
-        if not self._reach.repeatable:
-            return Outcome(ruling, NOISY, limit=limit)
-        if own and not own.failed and allowed.is_program:
-            return Outcome(ruling, CODE_CHANGED, limit=limit)
-        if own is None or own.failed or not self._own.is_confirmed(slot):
-            return Outcome(ruling, _UNEXPLAINED, limit=limit)
-        # The golden's kernel was the less accurate one. That is no fault of this run, as long as it is no
-        # more than a running sum in the op's own dtype can lose.
-        most = min(allowed.eps * allowed.terms / 2, allowed.most_lost)
-        if min(error, 1.0) <= most:  # a sum that has stalled is any number of times too small
-            ruling = Ruling(passed=True, error=error, limit=max(most, error), rule="its rerun in float64")
-            return Outcome(ruling, _GOLDEN_IS_OFF)
-        return Outcome(ruling, _GOLDEN_IS_OFF, limit=limit)
+            return Examined(ruling)
+        return self._explain_failure(slot, ruling, traits, is_right=is_right)
 
-    def _discrete(self, slot: str, difference: Difference) -> Outcome:
-        """Which of several equal elements wins is each kernel's own choice."""
-        exact = (self._reach.undisturbed or {}).get(slot)
+    def _limit(self, slot: str, difference: Difference, traits: OutputTraits, own: Outcome | None) -> float:
+        """Add up what may move the output. Each source costs reruns, so it stops when it has enough."""
+        error = difference.error
+        rounding = limits.rounding(traits.eps, traits.terms)
+        if own and not own.failed:  # Allow this run's measured error, and as much again for the golden's.
+            rounding = max(rounding, SLACK * own.error)
+        limit = rounding + traits.unseen_error
+        if error > limit and traits.coarser:  # Rounding to nearest moves an input by up to half an epsilon.
+            limit += SLACK * self._sensitivity.to_rounding(slot, difference, traits.eps / 2)
+        if error > limit:
+            limit += self._sensitivity.to_input_errors(slot, difference, error - limit)
+        if own and error > limit:  # The golden's kernel may round as the op's plain form does.
+            ours = 0.0 if own.failed else own.error
+            measured = ours + self._own.limit(slot, error - limit + rounding - ours)
+            limit += max(measured - rounding, 0.0)
+        if limit >= NOISE:  # The output is noise, so no error fails. It will count as not compared.
+            limit = max(limit, error)
+        return limit
+
+    def _explain_failure(
+        self, slot: str, ruling: Ruling, traits: OutputTraits, *, is_right: bool
+    ) -> Examined:
+        """Say why an output is beyond its limit, or pass it after all if the golden is the one that is off.
+
+        ``is_right`` says that the output has passed the check against float64.
+        """
+        if not self._sensitivity.repeatable:
+            return Examined(ruling, quoted(NOISY), ruling.limit)
+        if is_right and traits.is_compiled:
+            return Examined(ruling, Reason(Why.COMPILED_CODE_CHANGED), ruling.limit)
+        if not is_right or not self._own.is_confirmed(slot):
+            return Examined(ruling, Reason(Why.UNEXPLAINED_DIFFERENCE), ruling.limit)
+        # The golden's kernel was the less accurate one. That is no fault of this run, as long as it is no
+        # more than a running sum in the op's own dtype can lose, which is half an epsilon for each term.
+        most = min(traits.eps * traits.terms / 2, traits.most_lost)
+        error = ruling.error
+        if min(error, 1.0) <= most:  # A sum that has stalled is any number of times too small.
+            excused = Ruling(passed=True, error=error, limit=max(most, error), rule="its rerun in float64")
+            return Examined(excused, Reason(Why.GOLDEN_IS_OFF))
+        return Examined(ruling, Reason(Why.GOLDEN_IS_OFF), ruling.limit)
+
+    def _judge_integers(self, slot: str, difference: Difference) -> Examined:
+        """Rule on integers or booleans, which must be equal but for ties and near ties.
+
+        Which of several equal elements wins is each kernel's own choice.
+        """
+        exact = (self._sensitivity.undisturbed or {}).get(slot)
         limit = 0.0
-        if exact is not None and not np.array_equal(exact, self._witness.outputs().get(slot, exact)):
-            limit = 2 * SLACK * self._reach.of_rounding(slot, difference, 2.0**-40)
+        if exact is not None and not np.array_equal(exact, self._replay.outputs().get(slot, exact)):
+            limit = _BOTH_RUNS * SLACK * self._sensitivity.to_rounding(slot, difference, _TIE_BREAK)
         # Beside huge integers, as a cast makes of an infinity, a fingerprint cannot measure a small change.
         error = difference.error if difference.distance else math.ulp(0.0)
         if error > limit:
-            limit += self._reach.of_errors(slot, difference, error - limit)
+            limit += self._sensitivity.to_input_errors(slot, difference, error - limit)
         rule = "exact match, but for near ties" if limit else "exact match"
-        return Outcome(Ruling(passed=error <= limit, error=difference.error, limit=limit, rule=rule))
+        return Examined(Ruling(passed=error <= limit, error=difference.error, limit=limit, rule=rule))

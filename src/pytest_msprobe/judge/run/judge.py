@@ -1,7 +1,7 @@
-"""The judge: takes the ops of a run one at a time, pairs them with the golden's, and asks three questions.
+"""The judge of a run, which takes its ops one at a time and pairs them with the golden's.
 
-Is each op right on its own inputs? That is judged here, and one that is not fails at once. Is it the same
-program? See ``changes``. Did the results change? See ``results``.
+It asks three questions. Is each op right on its own inputs? That is judged here, and one that is not fails at
+once. Is it the same program? See ``changes``. Did the results change? See ``results``.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
@@ -17,8 +17,9 @@ from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
+from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.rules import Rule, RuleBook
-from pytest_msprobe.judge.run.agreement import Agreement
+from pytest_msprobe.judge.run.agreement import FAR_LARGER, Agreement
 from pytest_msprobe.judge.run.align import Aligner
 from pytest_msprobe.judge.run.blame import CauseFinder
 from pytest_msprobe.judge.run.changes import Changes, status_of
@@ -34,15 +35,22 @@ from pytest_msprobe.judge.verdict import Finding, PendingCollective, RankContrib
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
-LOOKS_AFTER_FAULT = 24  # at ops that inherit from a fault or a change, since reruns are slow
+# Reruns are slow, so only this many are spent on ops that inherit from a fault or a change.
+RERUNS_DOWNSTREAM = 24
+# Such an op is rerun only if its error is this many times what its inputs explain, as a second fault's is.
+_SECOND_FAULT = 4
+# The worst of many rounded elements is several times as far off as the whole tensor. So the worst element of
+# an exact input counts as this many times the error that passes unexamined.
+_PEAK_OF_ROUNDING = 4
 _INHERITED = "the error inherited from its inputs"
 
 
 class RunJudge:
     """Judges a run against its golden: pairs the ops, and holds each to the error of its inputs."""
 
+    # The judge of a port replaces these.
     _tracker_type = ErrorTracker
-    _blame_type = CauseFinder
+    _cause_finder_type = CauseFinder
     _same_framework = True
 
     def __init__(
@@ -55,34 +63,43 @@ class RunJudge:
         rewritten: bool = False,
         counts: Callable[[str], bool] = lambda slot: True,
     ) -> None:
+        """Prepare to judge the ops of ``actual``, which may still be growing.
+
+        ``any_dtype`` says that the runs are meant to differ in their floating-point types, and ``rewritten``
+        that they are two implementations. ``counts`` says which slots of the model's output the user wants.
+        """
         self.actual = actual
         self.golden = golden
         self.findings = Findings()
-        self.verdict = self.findings.verdict  # so far
+        self.verdict = self.findings.verdict  # It grows as ops are fed.
         self.tracker = self._tracker_type(actual, golden, any_dtype)
         self.aligner = Aligner(golden)
         self.rounding = RoundingEstimator(self.tracker)
         self._edits = Edits(self.tracker, self.aligner, self.rounding)
         self.agreement = Agreement(self.tracker, self.rounding, self._edits if self._same_framework else None)
-        self._blame = self._blame_type(self.tracker, self.rounding, self._edits, self.agreement)
-        self.changes = Changes(self.findings, self.tracker, self.agreement, self._blame, rules)
+        self._causes = self._cause_finder_type(self.tracker, self.rounding, self._edits, self.agreement)
+        self.changes = Changes(self.findings, self.tracker, self.agreement, self._causes, rules)
         self.results = ResultJudge(self.findings, self.tracker, self.agreement, self.changes, rules, counts)
         self._partners = Partners(self.tracker, self.aligner, self.agreement, rewritten=rewritten)
-        self.respelled: list[Op] = []  # other arguments, the same result
-        self.met: dict[tuple[int, str], tuple[int, str]] = {}  # the golden's record and slot by the run's
+        self.with_other_arguments: list[Op] = []  # ops that were paired all the same, as their results agree
+        # For each record and slot of the run, those of the golden that it was compared with.
+        self.paired_slots: dict[tuple[int, str], tuple[int, str]] = {}
         self.rewritten = rewritten
         self._rules = rules
-        self._late_looks = 0
+        self._reruns_downstream = 0
 
     def feed(
         self, index: int, witness: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
-        """Judge the next op. ``arrays`` has the elements of its values, where they are at hand."""
+        """Judge the next op or record of the run.
+
+        ``witness`` can rerun the op, and ``arrays`` has the elements of its values, where they are at hand.
+        """
         op = self.actual.ops[index]
         tracker = self.tracker
         tracker.arrays = arrays or {}
-        tracker.actual.note(index)
-        tracker.trained |= op.phase == "backward"
+        tracker.actual.add_op(index)
+        tracker.saw_backward |= op.phase == "backward"
         self.rounding.remember(index, witness)
         partner = self._partners.pick(op, can_rerun=witness is not None)
         if partner is not None:
@@ -90,183 +107,214 @@ class RunJudge:
         if op.kind != "op":
             self._judge_record(index, op, partner)
         elif partner is not None:
-            self._judge_op(index, self.golden.ops[partner], witness)
+            self._judge_paired_op(index, self.golden.ops[partner], witness)
         else:
-            tracker.inherit(op, paired=False)
-            if witness is not None and not self.findings.faults and not tracker.any_dtype:
-                self._check_unpaired(index, witness)
-            for slot in op.outputs:
-                self._unmatched(op, slot)
-        if op.kind == "op" and all(tracker.standing(value).measured for value in op.outputs.values()):
+            self._judge_unpaired_op(index, witness)
+        if op.kind == "op" and all(tracker.state_of(value).measured for value in op.outputs.values()):
             self.rounding.release(index)
         if op.collective:
-            given = merge(map(tracker.standing, op.inputs.values()))
-            norm = total_norm([self.actual.values[value] for value in op.inputs.values()])
-            share = RankContribution(given.error, norm, given.wrong or partner is None, given.diverged)
-            self.verdict.shares[op.collective.key] = share
+            self.verdict.shares[op.collective.key] = self._contribution(op, paired=partner is not None)
         tracker.arrays = {}
 
-    def _check_unpaired(self, index: int, witness: FlatReplay) -> None:
-        """An op with no partner is checked on its own inputs. Its fault counts if it reaches a result."""
-        op = self.actual.ops[index]
-        own = OwnInputsCheck(index, self.actual, witness)
-        for slot, value in op.outputs.items():
-            if self._rule(op, self.actual.values[value]):
-                continue
-            if finding := own.fault(slot):
-                witness.inputs()  # for the repro
-                self.tracker.mark(value, self.changes.suspend(Edit(finding)))
-            elif outcome := own.outcome(slot):
-                self.rounding.own_errors[value] = outcome.error
-
     def ignores_every_op(self) -> bool:
+        """Return whether the user's rules ignore every output of every op in the run."""
         outputs = [(op, v) for op in self.actual.ops if op.kind == "op" for v in op.outputs.values()]
         ignored = (self._rules.ignores(op, self.actual.values[value].dtype) for op, value in outputs)
         return bool(outputs) and all(ignored)
 
-    def _unmatched(self, op: Op, slot: str) -> None:
+    def _contribution(self, op: Op, *, paired: bool) -> RankContribution:
+        """Describe what this rank has put into a collective."""
+        inputs = merge(map(self.tracker.state_of, op.inputs.values()))
+        return RankContribution(
+            error=inputs.error,
+            norm=total_norm([self.actual.values[value] for value in op.inputs.values()]),
+            faulty=inputs.wrong or not paired,
+            unbounded=inputs.diverged,
+        )
+
+    def _judge_unpaired_op(self, index: int, replay: FlatReplay | None) -> None:
+        """Let the outputs of an op with no partner inherit from its inputs. Later values will judge them."""
+        op = self.actual.ops[index]
+        self.tracker.inherit(op, paired=False)
+        if replay is not None and not self.findings.faults and not self.tracker.any_dtype:
+            self._check_unpaired_on_own_inputs(index, replay)
+        for slot in op.outputs:
+            self._add_uncompared_row(op, slot)
+
+    def _check_unpaired_on_own_inputs(self, index: int, replay: FlatReplay) -> None:
+        """Check an op with no partner against float64. Its fault counts if it reaches a result."""
+        op = self.actual.ops[index]
+        own = OwnInputsCheck(index, self.actual, replay)
+        for slot, value in op.outputs.items():
+            if self._rule(op, self.actual.values[value]):
+                continue
+            if finding := own.fault(slot):
+                replay.inputs()  # This reads the inputs now, since the repro will need them.
+                # It is not a fault yet, because the golden's ops may be just as wrong.
+                self.tracker.mark_changed(value, self.changes.add(Edit(finding)))
+            elif outcome := own.outcome(slot):
+                self.rounding.own_errors[value] = outcome.error
+
+    def _add_uncompared_row(self, op: Op, slot: str) -> None:
         value = op.outputs[slot]
-        status: Status = "downstream" if self.tracker.standing(value).wrong else "not compared"
+        status: Status = "downstream" if self.tracker.state_of(value).wrong else "not compared"
         self.findings.rows.append(Row(op, slot, self.actual.values[value], status=status))
 
     def _rule(self, op: Op, value: Value) -> Rule | None:
         return self._rules.for_op(op, value.dtype)
 
     def _judge_record(self, index: int, op: Op, partner: int | None) -> None:
+        """Compare each slot of a record, such as a module's output or a gradient, with the golden's."""
         slots = {} if partner is None else self._partners.slots(op, self.golden.ops[partner])
         for slot, ours in op.outputs.items():
             if partner is None or slot not in slots:
-                self._unmatched(op, slot)
+                self._add_uncompared_row(op, slot)
                 continue
             old = self.golden.ops[partner]
-            other = slots[slot]
-            if op.kind == old.kind == "module" and not self._partners.must_agree(
-                op, slot, old.outputs[other]
-            ):
-                self._blame.misplaced.setdefault((ours, old.outputs[other]), index)
-                self._unmatched(op, slot)
+            old_slot = slots[slot]
+            theirs = old.outputs[old_slot]
+            if op.kind == old.kind == "module" and not self._partners.must_agree(op, slot, theirs):
+                self._causes.misplaced.setdefault((ours, theirs), index)
+                self._add_uncompared_row(op, slot)
                 continue
-            self.met[index, slot] = partner, other
-            counted = (
-                (op.counted[slot], old.counted[other])
-                if slot in op.counted and other in old.counted
-                else None
-            )
-            self.results.observe(index, slot, ours, old.outputs[other], counted)
+            self.paired_slots[index, slot] = partner, old_slot
+            counted = None
+            if slot in op.counted and old_slot in old.counted:
+                counted = op.counted[slot], old.counted[old_slot]
+            self.results.observe(index, slot, ours, theirs, counted)
 
-    def _admit(self, index: int, slot: str, ours: int, theirs: int) -> None:
-        """Measure an input that this pair of ops is the first to share."""
+    def _judge_new_input(self, index: int, slot: str, ours: int, theirs: int) -> None:
+        """Judge an input that this pair of ops is the first to share."""
+        tracker = self.tracker
+        difference = tracker.difference(ours, theirs)
+        if difference is not None and self._partners.from_outside(ours, theirs):
+            self._judge_input_from_outside(index, slot, ours, theirs, difference)
+        elif self._same_framework:
+            self.changes.judge_values(index, ours, theirs)
+        else:
+            tracker.record_pair(ours, theirs, tracker.state_of(ours))
+
+    def _judge_input_from_outside(
+        self, index: int, slot: str, ours: int, theirs: int, difference: Difference
+    ) -> None:
+        """Judge a weight, a buffer or an input that no watched op has made."""
         tracker = self.tracker
         op = self.actual.ops[index]
         value = self.actual.values[ours]
-        standing = tracker.standing(ours)
-        difference = tracker.difference(ours, theirs)
-        if difference is None or not self._partners.from_outside(ours, theirs):
-            if self._same_framework:
-                self.changes.meet(index, ours, theirs)
-            else:
-                tracker.settle(ours, theirs, standing)
-            return
+        state = tracker.state_of(ours)
         ruling = self.agreement.assess(ours, theirs)
         rule = self._rule(op, value)
-        status: Status = "passed"
+        status: Status
         if ruling.passed:
-            pass
+            status = "passed"
         elif self.agreement.rule_accepts(rule, ours, theirs):
-            standing = replace(standing, excused=True, obscured=True)
-            tracker.ruled = True
-        elif (tracker.forked and not value.name) or self._is_trained(op, value, difference):
+            status = "passed"
+            state = structs.replace(state, excused=True, hides_edits=True)
+            tracker.rule_was_needed = True
+        elif (tracker.tie_flipped and not value.name) or self._unwatched_steps_explain(op, value, difference):
             status = "not compared"
-            standing = replace(standing, excused=True)
-        elif self.findings.faults and not value.name:  # it may have been computed from a wrong result
+            state = structs.replace(state, excused=True)
+        elif self.findings.faults and not value.name:  # It may have been computed from a wrong result.
             status = "downstream"
-            standing = replace(standing, faulty=True)
+            state = structs.replace(state, faulty=True)
         else:
-            finding = dataclasses.replace(self._edits.outside(index, ours, theirs), ruling=ruling, slot=slot)
-            status, standing = self.changes.charge(Edit(finding), standing)
+            finding = self._edits.blame_outside_value(index, ours, theirs)
+            finding = dataclasses.replace(finding, ruling=ruling, slot=slot)
+            status, state = self.changes.record_finding(Edit(finding), state)
         self.findings.rows.append(
             Row(op, f"input.{slot}", value, status=status, difference=difference, ruling=ruling)
         )
-        tracker.settle(ours, theirs, standing)
+        tracker.record_pair(ours, theirs, state)
 
-    def _is_trained(self, op: Op, value: Value, difference: Difference) -> bool:
-        """Whether unwatched steps account for it. If there is a course, that judges what they left."""
-        options = self.golden.options
+    def _unwatched_steps_explain(self, op: Op, value: Value, difference: Difference) -> bool:
+        """Return whether training steps that were not watched account for the difference of an input."""
+        skips_steps = bool(self.golden.options.get("steps"))
         unwatched = value.origin == "unwatched"
-        later = op.scope.step > self.golden.first_step
-        followed = self.golden.course is not None and self.actual.course is not None
-        if followed and later:
+        after_first_step = op.scope.step > self.golden.first_step
+        has_history = self.golden.course is not None and self.actual.course is not None
+        if has_history and after_first_step:  # The judge of the training history checks what they left.
             return (bool(value.name) or unwatched) and not difference.mismatch
         # Moments and biases are filled from gradients that may be nothing but rounding, and a running mean
         # follows such a bias. Its kernel writes it without a trace, so it still counts as a buffer.
         if value.summary is None or value.summary.nonfinite is not None:
             return False
         if not value.name:
-            return unwatched and bool(options.get("steps"))
-        written = unwatched or (value.origin == "buffer" and later and bool(options.get("steps")))
+            return unwatched and skips_steps
+        written = unwatched or (value.origin == "buffer" and after_first_step and skips_steps)
         small = not difference.mismatch and difference.distance <= limits.NOISY_STEPS * value.size**0.5
-        return written and (followed or later) and len(value.shape) < 2 and small
+        return written and (has_history or after_first_step) and len(value.shape) < 2 and small
 
-    def _judge_op(self, index: int, golden: Op, witness: FlatReplay | None) -> None:
+    def _judge_paired_op(self, index: int, golden: Op, replay: FlatReplay | None) -> None:
+        """Judge the new inputs of an op that has a partner, and then each of its outputs."""
         tracker = self.tracker
         op = self.actual.ops[index]
-        pairs = {slot: (ours, golden.inputs[slot]) for slot, ours in op.inputs.items()}
-        for slot, pair in pairs.items():
+        inputs = {slot: (ours, golden.inputs[slot]) for slot, ours in op.inputs.items()}
+        for slot, pair in inputs.items():
             if pair not in tracker.paired:
-                self._admit(index, slot, *pair)
-        changes, drift = tracker.changes(op, golden)
-        standings = {slot: tracker.standing(value) for slot, value in op.inputs.items()}
+                self._judge_new_input(index, slot, *pair)
+        changes, argument_error = tracker.changed_arguments(op, golden)
+        states = {slot: tracker.state_of(value) for slot, value in op.inputs.items()}
         if changes and op.phase == "forward":
-            self.respelled.append(op)
-        settled = tracker.paired.issuperset(pairs.values())
-        tracker.inherit(op, paired=settled)
-        call = OpPair(tracker, index, golden, witness, standings, drift)
+            self.with_other_arguments.append(op)
+        inputs_paired = tracker.paired.issuperset(inputs.values())
+        tracker.inherit(op, paired=inputs_paired)
+        call = OpPair(tracker, index, golden, replay, states, argument_error)
         for slot in {**op.outputs, **golden.outputs}:
             # An argument that only one side wrote is compared with the other side's, untouched.
             untouched = argument_slot(slot) if is_written_slot(slot) else ""
-            now, then = (side.outputs.get(slot, side.inputs.get(untouched)) for side in (op, golden))
-            if now is not None and then is not None:
-                self._judge_output(call, slot, now, then, settled=settled)
-            elif now is not None:
-                self._unmatched(op, slot)
+            ours = op.outputs.get(slot, op.inputs.get(untouched))
+            theirs = golden.outputs.get(slot, golden.inputs.get(untouched))
+            if ours is not None and theirs is not None:
+                self._judge_output(call, slot, ours, theirs, inputs_paired=inputs_paired)
+            elif ours is not None:
+                self._add_uncompared_row(op, slot)
 
-    def _judge_output(self, call: OpPair, slot: str, ours: int, theirs: int, *, settled: bool) -> None:
+    def _judge_output(self, call: OpPair, slot: str, ours: int, theirs: int, *, inputs_paired: bool) -> None:
+        """Judge one output of a paired op, and add its row to the table."""
         tracker = self.tracker
         op = call.op
         value = self.actual.values[ours]
         difference = tracker.difference(ours, theirs)
         inherited = call.inherited(slot)
         if difference is None:
-            tracker.settle(ours, theirs, inherited)
+            tracker.record_pair(ours, theirs, inherited)
             self.findings.rows.append(Row(op, slot, value, status=tracker.unmeasured_status))
             return
         rule = self._rule(op, value)
         if op.collective and not rule and not difference.identical:
-            self._await(call, slot, ours, theirs, difference)
+            self._postpone_collective(call, slot, ours, theirs, difference)
             return
+
+        # An output is a suspect if the errors of its inputs do not explain it at first sight.
         gate = limits.gate(inherited.error, value.dtype)
-        peak_gate = limits.GAIN * max(inherited.peak, 4 * limits.gate(0, value.dtype))
+        peak_gate = limits.GAIN * max(inherited.peak, _PEAK_OF_ROUNDING * limits.gate(0, value.dtype))
         suspect = difference.error > gate or difference.peak > peak_gate
-        # These are not the op's alone to answer for, but that of all ops since the last measured values.
-        shared = not settled or inherited.unpaired or bool(inherited.padded)
-        shared = shared or (suspect and call.has_unmeasured_input)
-        vanishing = inherited.changes and inherited.error > 8 * difference.error
+        # Behind values that were not measured, the error may come from any op since the last that were.
+        follows_unmeasured = (
+            not inputs_paired
+            or inherited.unpaired
+            or bool(inherited.padding_changes)
+            or (suspect and call.has_unmeasured_input)
+        )
+        may_undo_change = inherited.changes and inherited.error > FAR_LARGER * difference.error
+        shares_blame = may_undo_change or (follows_unmeasured and (not rule or inherited.padding_changes))
+
         status: Status = "passed"
         ruling = None
         if difference.identical and not rule:
-            tracker.settle(ours, theirs, inherited, op.phase)
+            tracker.record_pair(ours, theirs, inherited, op.phase)
             ruling = Ruling(passed=True, error=0.0, limit=gate, rule=_INHERITED)
         elif not rule and (fault := self._own_fault(call, slot, theirs, difference, gate)):
-            status = self._charge(call, fault, ours, theirs, inherited)
+            status = self._blame_output(call, fault, ours, theirs, inherited)
             ruling = fault.ruling
-        elif not inherited.faulty and (vanishing or (shared and (not rule or inherited.padded))):
-            status, ruling = self.changes.meet(call.index, ours, theirs)
-        elif suspect and not inherited.wrong and self.changes.has_seen_enough(int(bool(rule))):
+        elif shares_blame and not inherited.faulty:
+            status, ruling = self.changes.judge_values(call.index, ours, theirs)
+        # Without a rule, ``_own_fault`` has counted this suspect already.
+        elif suspect and not inherited.wrong and self.changes.has_seen_enough(cost=1 if rule else 0):
             status = "not compared"
-            tracker.settle(ours, theirs, replace(inherited, faulty=True), op.phase)
+            tracker.record_pair(ours, theirs, structs.replace(inherited, faulty=True), op.phase)
         else:
             status, ruling = self._judge_kernel(call, slot, ours, theirs, rule, suspect=suspect)
-        verified = call.own is not None and call.own.has_passed(slot)
         self.findings.rows.append(
             Row(
                 op,
@@ -276,72 +324,92 @@ class RunJudge:
                 difference=difference,
                 ruling=ruling,
                 input_error=inherited.error,
-                verified=verified,
+                verified=call.own is not None and call.own.has_passed(slot),
             )
         )
 
     def _own_fault(
         self, call: OpPair, slot: str, theirs: int, difference: Difference, gate: float
     ) -> Finding | None:
-        """Check an op on its own inputs, unless the verdict is in and the op is no suspect."""
+        """Check an op on its own inputs, unless the run has failed already and the op is no suspect."""
         if self.findings.faults:
             if difference.error <= gate or self.changes.has_seen_enough():
                 return None
-            if call.inherited(slot).wrong and not self._worth_a_late_look(difference, gate):
+            if call.inherited(slot).wrong and not self._take_downstream_rerun(difference, gate):
                 return None
-        elif self.tracker.any_dtype and difference.error <= gate:  # a shadow check runs beside this one
+        elif self.tracker.any_dtype and difference.error <= gate:  # A shadow check runs beside this one.
             return None
         return call.own_fault(slot, theirs, difference)
 
-    def _charge(self, call: OpPair, finding: Finding, ours: int, theirs: int, standing: ErrorState) -> Status:
-        """Hold a finding against an output, and return its status."""
-        status, standing = self.changes.charge(Edit(finding), standing)
-        self.tracker.settle(ours, theirs, standing, call.op.phase)
+    def _take_downstream_rerun(self, difference: Difference, gate: float) -> bool:
+        """Return whether an op downstream of a fault is worth one of the few reruns, and count it if so."""
+        if difference.mismatch or difference.error < _SECOND_FAULT * gate:
+            return False
+        if self._reruns_downstream >= RERUNS_DOWNSTREAM:
+            return False
+        self._reruns_downstream += 1
+        return True
+
+    def _blame_output(
+        self, call: OpPair, finding: Finding, ours: int, theirs: int, state: ErrorState
+    ) -> Status:
+        """Record a finding against an output, and return the output's status."""
+        status, state = self.changes.record_finding(Edit(finding), state)
+        self.tracker.record_pair(ours, theirs, state, call.op.phase)
         is_same_call = status == "downstream" and finding.op.name == self.findings.faults[-1].op.name
         return "failed" if is_same_call else status
 
     def _judge_kernel(
         self, call: OpPair, slot: str, ours: int, theirs: int, rule: Rule | None, *, suspect: bool
     ) -> tuple[Status, Ruling]:
-        """Judge an output of an op whose inputs have all been measured."""
+        """Judge an output that its own op must answer for, since the op's inputs have all been measured."""
         difference = self.tracker.difference(ours, theirs)
         inherited = call.inherited(slot)
         assert difference is not None
         gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
         ruling = Ruling(passed=True, error=difference.error, limit=gate, rule=_INHERITED)
-        outcome = None
+        examined = None
         ignored = rule is not None and rule.ignores
         if rule and not ignored:
             ruling = self.agreement.assess_by_rule(rule, ours, theirs, difference)
         elif suspect and not rule and not inherited.wrong:
-            outcome = call.examine(slot, theirs, difference)
-            ruling = outcome.ruling or ruling
-        jumped = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
-        standing = replace(inherited, excused=inherited.excused or (suspect and jumped))
-        self.tracker.ruled |= suspect and rule is not None
+            examined = call.examine(slot, theirs, difference)
+            ruling = examined.ruling
+
+        # A leap in the error that is accounted for here must not fail at the ceiling on outputs later.
+        leaps = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
+        state = structs.replace(inherited, excused=inherited.excused or (suspect and leaps))
+        self.tracker.rule_was_needed |= suspect and rule is not None
+
         status: Status
         if ignored:
             status = "ignored"
         elif inherited.wrong and not difference.identical:
             status = "downstream"
         elif ruling.passed:
-            status = status_of(ruling) if outcome else "passed"
-            if outcome and outcome.detail:
-                self.findings.note(f"{call.op.op} ({call.op.phase}): {outcome.detail}")
+            status = status_of(ruling) if examined else "passed"
+            if examined and examined.reason:
+                op = call.op
+                self.findings.note(Reason(Why.REMARK_ON_OP, op=op.op, phase=op.phase, remark=examined.reason))
         elif inherited.diverged:
             status = "not compared"
         else:
             by_inputs = not suspect and inherited.error > 0
-            finding = call.finding(slot, ours, theirs, ruling, outcome, inherited=by_inputs)
-            status = self._charge(call, finding, ours, theirs, standing)
+            finding = call.finding(slot, ours, theirs, ruling, examined, by_inputs=by_inputs)
+            status = self._blame_output(call, finding, ours, theirs, state)
             if rule:
-                self.changes.confirm(self.tracker.standing(ours).changes)
+                self.changes.confirm(self.tracker.state_of(ours).changes)
             return status, ruling
-        self.tracker.settle(ours, theirs, standing, call.op.phase)
+        self.tracker.record_pair(ours, theirs, state, call.op.phase)
         return status, ruling
 
-    def _await(self, call: OpPair, slot: str, ours: int, theirs: int, difference: Difference) -> None:
-        """Whatever error it has, other ranks may have brought along. Later ops inherit that."""
+    def _postpone_collective(
+        self, call: OpPair, slot: str, ours: int, theirs: int, difference: Difference
+    ) -> None:
+        """Leave a collective's result to be judged once the errors of the other ranks are known.
+
+        Until then later ops inherit whatever error it has.
+        """
         op = call.op
         inherited = call.inherited(slot)
         golden = self.golden.values[theirs]
@@ -355,13 +423,10 @@ class RunJudge:
         )
         terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
         self.findings.rows.append(row)
-        self.verdict.awaited.append(PendingCollective(row, call.index, golden, inherited.eps, terms))
+        self.verdict.awaited.append(
+            PendingCollective(row, position=call.index, golden=golden, eps=inherited.eps, terms=terms)
+        )
         faulty = inherited.faulty or difference.mismatch is not None
-        self.tracker.settle(ours, theirs, replace(inherited, faulty=faulty, excused=True), op.phase)
-
-    def _worth_a_late_look(self, difference: Difference, gate: float) -> bool:
-        """Downstream of a fault, only a much larger error of its own makes an op a second suspect."""
-        if difference.mismatch or difference.error < 4 * gate or self._late_looks >= LOOKS_AFTER_FAULT:
-            return False
-        self._late_looks += 1
-        return True
+        self.tracker.record_pair(
+            ours, theirs, structs.replace(inherited, faulty=faulty, excused=True), op.phase
+        )

@@ -1,12 +1,14 @@
-"""A run that has been its golden so far, op for op and bit for bit, needs no judge."""
+"""Follow a run that equals its golden op for op and bit for bit, which is much cheaper than judging it."""
 
 from __future__ import annotations
 
-from pytest_msprobe.judge.run.edits import CAUSE_OF
+from pytest_msprobe.judge.run.edits import CAUSE_BY_ORIGIN
 from pytest_msprobe.trace.records import Trace
 
 
 class Lockstep:
+    """Counts the ops of a run for as long as each is identical to the golden's at the same position."""
+
     def __init__(self, actual: Trace, golden: Trace) -> None:
         self._actual = actual
         self._golden = golden
@@ -18,10 +20,14 @@ class Lockstep:
 
     @property
     def complete(self) -> bool:
+        """Whether the whole run has been identical to the whole golden."""
         return self.length == len(self._actual.ops) == len(self._golden.ops)
 
     def advance(self) -> bool:
-        """Whether the next op agrees too. Once one has not, do not ask again."""
+        """Return whether the next op is identical too. Once one is not, do not ask again.
+
+        This runs for every op of a passing check, so it compares the fields inline.
+        """
         if self.length == len(self._golden.ops):
             return False
         op = self._actual.ops[self.length]
@@ -49,17 +55,19 @@ class Lockstep:
             for slot, index in ours.items():
                 other = theirs.get(slot, -1)
                 value = values[index]
-                if (new := partner.get(index) != other) and not self._pair(index, other):
+                new = partner.get(index) != other
+                if new and not self._pair(index, other):
                     return False
                 if ours is op.outputs:
                     compared += value.summary is not None or self._by_form
                 elif new:
-                    compared += value.summary is not None and value.origin in CAUSE_OF
+                    compared += value.summary is not None and value.origin in CAUSE_BY_ORIGIN
         self.length += 1
         self.compared += compared
         return True
 
     def _pair(self, index: int, other: int) -> bool:
+        """Pair two values that are both still free, and return whether they are identical."""
         if other < 0 or index in self._partner or other in self._taken:
             return False
         self._partner[index] = other

@@ -1,4 +1,4 @@
-"""Which micro-batch of its step a fault is in. Each call of the model is one."""
+"""Find the micro-batch of its step that a fault is in. Each call of the model is one micro-batch."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -8,23 +8,26 @@ from pytest_msprobe.trace.records import Trace
 
 
 def locate(findings: list[Finding], trace: Trace) -> None:
-    ends: dict[int, list[int]] = defaultdict(list)  # by step, where each call of its first model returns
-    models: dict[int, str] = {}
-    for index, op in enumerate(trace.ops if findings else ()):
-        if (
-            op.kind == "output"
-            and op.scope.call >= 0
-            and models.setdefault(op.scope.step, op.scope.module) == op.scope.module
-        ):
-            ends[op.scope.step].append(index)
+    """Set ``micro_batch`` on each finding whose step calls the model more than once."""
+    if not findings:
+        return
+    models: dict[int, str] = {}  # the path of the first model that returns in each step
+    returns: dict[int, list[int]] = defaultdict(list)  # by step, where each call of that model returns
+    for index, op in enumerate(trace.ops):
+        if op.kind == "output" and op.scope.call >= 0:
+            model = models.setdefault(op.scope.step, op.scope.module)
+            if op.scope.module == model:
+                returns[op.scope.step].append(index)
     for finding in findings:
         op = finding.op
-        calls = ends[finding.op.scope.step]
-        if len(calls) > 1 and op.scope.call >= 0 and finding.position < len(trace.ops):
-            own = trace.ops[finding.position].name == op.name
-            position = op.forward if own and op.forward is not None else finding.position
-            inside = op.scope.module.startswith(models[op.scope.step])
-            number = bisect_left(calls, position) - (
-                not inside or (op.phase == "backward" and position == finding.position)
-            )
-            finding.micro_batch = min(max(number, 0), len(calls) - 1)
+        calls = returns[op.scope.step]
+        if len(calls) < 2 or op.scope.call < 0 or finding.position >= len(trace.ops):
+            continue
+        position = finding.position
+        if op.forward is not None and trace.ops[position].name == op.name:
+            position = op.forward  # A backward op belongs to the micro-batch of its forward op.
+        number = bisect_left(calls, position)
+        in_model = op.scope.module.startswith(models[op.scope.step])
+        if not in_model or (op.phase == "backward" and position == finding.position):
+            number -= 1  # It runs after the call that it belongs to has returned.
+        finding.micro_batch = min(max(number, 0), len(calls) - 1)

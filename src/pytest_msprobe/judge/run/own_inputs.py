@@ -1,4 +1,4 @@
-"""Put an op of a golden check through the check on its own inputs."""
+"""Check an op of a golden check against float64, on the inputs that it had in this run."""
 
 from __future__ import annotations
 
@@ -11,9 +11,17 @@ from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.measure import Difference, distance
+from pytest_msprobe.judge.reasons import Reason, Why, quoted
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Trace, Value
+
+# A tensor that is this close to its summary has not been overwritten since. It is the limit of inputs and
+# weights, and leaves room for the summary's own rounding in float32.
+_INTACT = 64 * EPS32
+# The golden shares a fault if its distance from our output is below this share of that from the right one.
+# A golden that is right is about equally far from both at the most.
+_MUCH_NEARER = 1 / 2
 
 
 class OwnInputsCheck:
@@ -22,90 +30,99 @@ class OwnInputsCheck:
     Each output is checked when it is first asked for.
     """
 
-    def __init__(self, index: int, trace: Trace, witness: FlatReplay) -> None:
+    def __init__(self, index: int, trace: Trace, replay: FlatReplay) -> None:
         self._index = index
         self._trace = trace
-        self._witness = witness
+        self._replay = replay
         self._op: Op = trace.ops[index]
         self._outcomes: dict[str, Outcome | None] = {}
 
     @cached_property
-    def _examination(self) -> CallJudge:
-        return self._witness.examination(self._op, self._trace)
+    def _call_judge(self) -> CallJudge:
+        return self._replay.examination(self._op, self._trace)
 
     def outcome(self, slot: str) -> Outcome | None:
-        """None if the output cannot be checked."""
+        """Check one output against float64. Returns None if it cannot be checked."""
         if slot not in self._outcomes:
-            found = self._witness.attempt(lambda: self._examination.outcome(slot))
+            found = self._replay.attempt(lambda: self._call_judge.outcome(slot))
             self._outcomes[slot] = found if found and found.ruling else None
         return self._outcomes[slot]
 
     def has_passed(self, slot: str) -> bool:
-        """Whether the output has been checked, and found right."""
+        """Return whether the output has been checked already, and found right."""
         outcome = self._outcomes.get(slot)
         return outcome is not None and not outcome.failed
 
     def limit(self, slot: str, needed: float) -> float:
-        return self._witness.attempt(lambda: self._examination.limit(slot, needed)) or 0.0
+        """Return the error that a correct answer can have. The search for one stops at ``needed``."""
+        return self._replay.attempt(lambda: self._call_judge.limit(slot, needed)) or 0.0
 
     def is_confirmed(self, slot: str) -> bool:
-        return bool(self._witness.attempt(lambda: self._examination.is_confirmed(slot)))
+        """Return whether code that is independent of the op's kernel gives the same output."""
+        return bool(self._replay.attempt(lambda: self._call_judge.is_confirmed(slot)))
 
     def is_intact(self, slot: str) -> bool:
-        """For a check after the fact: whether the call's tensors still hold what they did."""
+        """Return whether the call's tensors still hold what they did, as a late check needs."""
         op = self._op
         values = self._trace.values
-        now = [(values[op.outputs[slot]], self._witness.outputs().get(slot))]
-        now += [
+        tensors = [(values[op.outputs[slot]], self._replay.outputs().get(slot))]
+        tensors += [
             (values[op.inputs[name]], array)
-            for name, array in self._witness.inputs().items()
+            for name, array in self._replay.inputs().items()
             if name in op.inputs
         ]
         return all(
-            array is not None and distance(array, value) <= 64 * EPS32
-            for value, array in now
+            array is not None and distance(array, value) <= _INTACT
+            for value, array in tensors
             if value.summary
         )
 
     def fault(
         self, slot: str, golden: Value | None = None, difference: Difference | None = None
     ) -> Finding | None:
-        """The finding, if the output is wrong and the golden's, where there is one, is not just as wrong."""
+        """Return a finding if the output is wrong, unless there is a golden that is just as wrong."""
         outcome = self.outcome(slot)
-        value = self._trace.values[self._op.outputs[slot]]
         if outcome is None or not outcome.failed or outcome.want is None:
             return None
-        detail = f"it is {outcome.error:.1e} off its rerun in float64" if np.isfinite(outcome.error) else ""
         if (
             golden is not None
             and difference is not None
-            and self._is_shared(slot, outcome, golden, difference)
+            and self._golden_shares_fault(slot, outcome, golden, difference)
         ):
             return None
-        detail = outcome.detail or detail
-        found = Finding(
+        reasons = []
+        if outcome.detail:
+            reasons.append(quoted(outcome.detail))
+        elif np.isfinite(outcome.error):
+            reasons.append(Reason(Why.OFF_FLOAT64, error=outcome.error))
+        found = Finding.because(
             self._op,
             outcome.cause,
-            detail,
+            *reasons,
             position=self._index,
-            value=value,
+            value=self._trace.values[self._op.outputs[slot]],
             slot=slot,
             ruling=outcome.ruling,
+            outcome=outcome,
+            golden=golden,
+            is_wrong=True,
         )
-        found.witness = self._witness.call
-        found.outcome = outcome
-        found.golden = golden
-        found.is_wrong = True
+        found.witness = self._replay.call
         return found
 
-    def _is_shared(self, slot: str, outcome: Outcome, golden: Value, difference: Difference) -> bool:
-        """Whether the golden, which the user has accepted, is much nearer to it than to the right output."""
-        ours = self._witness.outputs().get(slot)
+    def _golden_shares_fault(
+        self, slot: str, outcome: Outcome, golden: Value, difference: Difference
+    ) -> bool:
+        """Return whether the golden is much nearer to our wrong output than to the right one.
+
+        The user has accepted the golden, so a fault that it has too is not blamed.
+        """
+        ours = self._replay.outputs().get(slot)
         if ours is None or outcome.want is None or difference.mismatch:
             return False
         right = wide(outcome.want)
         if golden.dtype in FLOATS:
             right = AllowedRounding(golden.dtype, eps_of(golden.dtype), 1).rounded(right)
-        if outcome.allowed is not None:  # a few wrong elements weigh less than the rounding of the others
+        if outcome.allowed is not None:  # A few wrong elements weigh less than the rounding of the others.
             right = np.where(gap(ours, right) > outcome.allowed, right, ours)
-        return difference.error < distance(right, golden) / 2
+        return difference.error < distance(right, golden) * _MUCH_NEARER

@@ -1,4 +1,4 @@
-"""An op and its golden partner: what it inherits, what accounts for a difference, or else its cause."""
+"""Examine an op beside its partner in the golden: what it inherits, and why its output differs."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
-from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
+from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.run import stored_op
 from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
-from pytest_msprobe.judge.run.gain import GainJudge, OutputTraits
+from pytest_msprobe.judge.run.gain import Examined, GainJudge, OutputTraits
 from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
 from pytest_msprobe.judge.run.sensitivity import InputSensitivity
 from pytest_msprobe.judge.verdict import Finding
@@ -26,36 +26,43 @@ from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.records import COMPILED, Op, Value
 from pytest_msprobe.trace.slots import argument_slot, is_gradient_slot, is_written_slot
 
-_OPAQUE = (
-    "it cannot be run again; if it only amplifies the error of its inputs, "
-    "msprobe.register_reference will show that"
-)
+# Among millions of rounded elements, the worst is many times as far off as the whole tensor. So an output
+# skips the check against float64 only while its worst element is within this many times rounding.
+_PEAK_OF_ROUNDING = 64
+# An update in place can be smaller than the rounding of its tensor, and so be lost unseen. It skips the check
+# only while its error is at most this share of the update. The check itself allows half.
+_SHARE_OF_UPDATE = 1 / 4
+# In the forward pass, an inaccurate golden is excused up to this share of the ceiling on outputs. Beyond it,
+# the results change too much to pass with a mere note.
+_SHARE_OF_CEILING = 1 / 4
 
 
 class OpPair:
-    """One op of the run with its partner in the golden."""
+    """One op of the run with its partner in the golden, and the checks that can be made of its outputs."""
 
     def __init__(
         self,
         tracker: ErrorTracker,
         index: int,
         golden: Op,
-        witness: FlatReplay | None,
+        replay: FlatReplay | None,
         inputs: Mapping[str, ErrorState],
-        drift: float,
+        argument_error: float,
     ) -> None:
+        """``inputs`` has each input's error, and ``argument_error`` that of numbers read from tensors."""
         self.index = index
         self.op = tracker.actual.trace.ops[index]
-        self.witness = witness
+        self.replay = replay
         self._tracker = tracker
         self._golden = golden
         self._inputs = inputs
-        self._drift = drift
+        self._argument_error = argument_error
         self._values = tracker.actual.trace.values
-        self.own = None if witness is None else OwnInputsCheck(index, tracker.actual.trace, witness)
+        self.own = None if replay is None else OwnInputsCheck(index, tracker.actual.trace, replay)
 
     @cached_property
     def _eps(self) -> float:
+        """The epsilon of the coarsest arithmetic in the two calls. A new cast in this run does not count."""
         tracker = self._tracker
         own = (
             limits.eps_behind(self.op, tracker.actual.trace)
@@ -69,12 +76,15 @@ class OpPair:
         return merge(self._inputs.values())
 
     @cached_property
-    def _lanes(self) -> ListOpInputs:
+    def _by_list_position(self) -> ListOpInputs:
         return ListOpInputs(self.op, self._inputs)
 
     @cached_property
     def has_unmeasured_input(self) -> bool:
-        """As at the module level, where an error may have arisen anywhere since the last boundary."""
+        """Whether an input was not compared with the golden's.
+
+        That is so at the module level, where an error may have arisen anywhere since the last boundary.
+        """
         own = set(self.op.outputs.values())
         return any(
             not self._inputs[slot].measured
@@ -85,42 +95,51 @@ class OpPair:
         )
 
     def inherited(self, slot: str) -> ErrorState:
-        merged = self._lanes.merged(slot) or self._merged
-        hidden = self._tracker.worst if self.op.partial else 0.0
-        return replace(merged, error=max(merged.error, self._drift, hidden), eps=max(merged.eps, self._eps))
+        """Return the error and the flags that one output inherits from the op's inputs and arguments."""
+        merged = self._by_list_position.merged(slot) or self._merged
+        # If some of its inputs were not recorded, they may be as far off as any value so far.
+        hidden = self._tracker.worst_error if self.op.partial else 0.0
+        return structs.replace(
+            merged, error=max(merged.error, self._argument_error, hidden), eps=max(merged.eps, self._eps)
+        )
 
     @cached_property
-    def _gain(self) -> GainJudge | None:
-        if self.witness is None or self.own is None:
+    def _gain_judge(self) -> GainJudge | None:
+        if self.replay is None or self.own is None:
             return None
-        errors = {slot: min(standing.error, 1.0) for slot, standing in self._inputs.items()}
+        errors = {slot: min(state.error, 1.0) for slot, state in self._inputs.items()}
         dtypes = {slot: self._values[value].dtype for slot, value in self.op.inputs.items()}
-        return GainJudge(self.witness, self.own, InputSensitivity(self.witness, errors, dtypes, self._eps))
+        return GainJudge(self.replay, self.own, InputSensitivity(self.replay, errors, dtypes, self._eps))
 
-    def _redrawn(self) -> bool:
+    def _drew_other_numbers(self) -> bool:
+        """Return whether a random op has started from another state, or run on another device."""
         return self.op.generator != self._golden.generator or bool(
             self.op.generator and self.op.device != self._golden.device
         )
 
-    def _stray_write(self, slot: str) -> bool:
+    def _is_stray_write(self, slot: str) -> bool:
+        """Return whether the slot is a write to an argument that the golden's call left alone."""
         return is_written_slot(slot) and slot not in self._golden.outputs
 
     def own_fault(self, slot: str, theirs: int, difference: Difference) -> Finding | None:
-        """The finding, if the op is wrong on its own inputs. In float32, the golden may be near enough."""
-        if self.own is None or slot not in self.op.outputs or self._stray_write(slot):
+        """Return a finding if the op is wrong on its own inputs.
+
+        The check is skipped for an output in float32 or float64 that is within rounding of the golden's.
+        """
+        if self.own is None or slot not in self.op.outputs or self._is_stray_write(slot):
             return None
         golden = self._tracker.golden.trace.values[theirs]
         if eps_of(golden.dtype) <= EPS32 and golden.dtype in FLOATS and not difference.mismatch:
             arithmetic = limits.rounding(eps_of(golden.dtype), self._terms(golden))
-            is_near = max(difference.error, difference.peak / 64) <= arithmetic
-            if is_near and difference.error <= self._update(slot, golden) / 4:
+            is_near = max(difference.error, difference.peak / _PEAK_OF_ROUNDING) <= arithmetic
+            if is_near and difference.error <= self._size_of_update(slot, golden) * _SHARE_OF_UPDATE:
                 return None
         if found := self.own.fault(slot, golden, difference):
             found.input_error = self.inherited(slot).error
         return found
 
-    def _update(self, slot: str, golden: Value) -> float:
-        """How far an op that works in place moved its argument in the golden."""
+    def _size_of_update(self, slot: str, golden: Value) -> float:
+        """Return how far an op that works in place has moved its argument in the golden."""
         before = self._golden.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
         moved = None if before is None else measure(self._tracker.golden.trace.values[before], golden)
         return math.inf if moved is None else moved.error
@@ -128,65 +147,68 @@ class OpPair:
     def _terms(self, output: Value) -> float:
         return limits.terms((self._values[value] for value in self.op.inputs.values()), output)
 
-    def examine(self, slot: str, theirs: int, difference: Difference) -> Outcome:
-        """Whether rounding and the errors of its inputs account for a difference from the golden."""
+    def examine(self, slot: str, theirs: int, difference: Difference) -> Examined:
+        """Rule on whether rounding and the errors of its inputs account for an output's difference."""
         golden = self._tracker.golden.trace.values[theirs]
         comparable = not (
-            self._redrawn() or self._stray_write(slot) or difference.mismatch in ("shape", "dtype")
+            self._drew_other_numbers()
+            or self._is_stray_write(slot)
+            or difference.mismatch in ("shape", "dtype")
         )
-        if self._gain and comparable:
-            allowed = self._allowance(slot, golden, difference)
-            if outcome := self._gain.judge(slot, golden, difference, allowed):
-                return outcome
-        if self._tracker.stored and not difference.mismatch and not self._stray_write(slot):
-            ruling = self._as_stored(slot, golden, difference)
+        if self._gain_judge and comparable:
+            traits = self._traits(slot, golden, difference)
+            if examined := self._gain_judge.judge(slot, golden, difference, traits):
+                return examined
+        if self._tracker.stored and not difference.mismatch and not self._is_stray_write(slot):
+            ruling = self._rule_on_stored_run(slot, golden, difference)
         elif difference.mismatch or golden.dtype not in FLOATS:
             ruling = Ruling(passed=False, error=difference.error, limit=0.0, rule="exact match")
         else:
-            return self._by_gain_alone(slot, golden, difference)
-        return Outcome(ruling, limit=ruling.limit)
+            return self._examine_without_rerun(slot, golden, difference)
+        return Examined(ruling, repro_limit=ruling.limit)
 
-    def _by_gain_alone(self, slot: str, golden: Value, difference: Difference) -> Outcome:
-        """For an op that cannot be run again, so that nothing shows how much it amplifies an error."""
+    def _examine_without_rerun(self, slot: str, golden: Value, difference: Difference) -> Examined:
+        """Hold an op that cannot be rerun to a fixed gain, since nothing shows how it amplifies an error."""
         inherited = self.inherited(slot).error
         terms = self._terms(golden)
-        detail = ""
+        reason = None
         limit = limits.blind(inherited, self._eps, terms)
-        if self.op.op == UNSEEN_WRITE or (self.witness is not None and self.witness.is_opaque()):
+        if self.op.op == UNSEEN_WRITE or (self.replay is not None and self.replay.is_opaque()):
             ordinary = limits.GAIN * inherited + limits.blind(0.0, self._eps, terms)
             limit = min(limit, max(ordinary, limits.MOST_UNEXPLAINED))
             if inherited:
-                detail = _OPAQUE
+                reason = Reason(Why.CANNOT_RERUN)
         rule = "rounding and the gain of its input error"
-        return Outcome(
-            Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule),
-            detail,
-            limit=limit,
-        )
+        ruling = Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule)
+        return Examined(ruling, reason, repro_limit=limit)
 
-    def _allowance(self, slot: str, golden: Value, difference: Difference) -> OutputTraits:
+    def _traits(self, slot: str, golden: Value, difference: Difference) -> OutputTraits:
+        """Gather what the judge of the gain needs to know of an output."""
         # A rerun cannot disturb a number among the arguments, or a result saved for backward.
         saved = [
-            standing.error
-            for name, standing in self._inputs.items()
+            state.error
+            for name, state in self._inputs.items()
             if name.startswith(("out", "after.")) and self.op.forward is not None
         ]
-        unseen = limits.BLIND_GAIN * self._drift + limits.GAIN * max(saved, default=0.0)
-        unseen += self._offsets(slot, golden) / difference.scale
+        unseen = limits.BLIND_GAIN * self._argument_error + limits.GAIN * max(saved, default=0.0)
+        unseen += self._error_from_channel_offsets(slot, golden) / difference.scale
         own_eps = limits.eps_behind(self.op, self._tracker.actual.trace)
         coarser = bool(self.op.precision or self._golden.precision) or self._eps > own_eps
         return OutputTraits(
-            self._eps,
-            self._terms(golden),
-            unseen,
-            Trait.FREE_SIGN in traits_of(self.op.op),
-            coarser,
-            1.0 if self.op.phase == "backward" else limits.ceiling(self._eps) / 4,
-            self.op.op == COMPILED,
+            eps=self._eps,
+            terms=self._terms(golden),
+            unseen_error=unseen,
+            any_sign=Trait.FREE_SIGN in traits_of(self.op.op),
+            coarser=coarser,
+            most_lost=1.0 if self.op.phase == "backward" else limits.ceiling(self._eps) * _SHARE_OF_CEILING,
+            is_compiled=self.op.op == COMPILED,
         )
 
-    def _offsets(self, slot: str, output: Value) -> float:
-        """A norm's input may be off by one number in each channel, and its running mean takes that in."""
+    def _error_from_channel_offsets(self, slot: str, output: Value) -> float:
+        """Return the absolute error that a norm's running statistics may take from its input.
+
+        All of the input's error may be one offset in each channel, and a running mean takes that in whole.
+        """
         if not is_written_slot(slot) or Trait.RUNNING_STATISTICS not in traits_of(self.op.op):
             return 0.0
         name, given = next(iter(self.op.inputs.items()))
@@ -194,78 +216,99 @@ class OpPair:
         share = math.sqrt(output.size / (value.size or 1))
         return self._inputs[name].error * stored_op.norm_of(value) * share
 
-    def _as_stored(self, slot: str, golden: Value, difference: Difference) -> Ruling:
+    def _rule_on_stored_run(self, slot: str, golden: Value, difference: Difference) -> Ruling:
+        """Rule on an output of a stored run, from the figures that were stored."""
         slots = sorted(self.op.inputs, key=lambda name: not is_gradient_slot(name))
         inputs = [self._values[self.op.inputs[name]] for name in slots]
-        at_ties = max((self._inputs[name].error for name in slots if not is_gradient_slot(name)), default=0.0)
+        forward_input_error = max(
+            (self._inputs[name].error for name in slots if not is_gradient_slot(name)), default=0.0
+        )
         return stored_op.judge(
             self.op,
             inputs,
             golden,
             difference,
             inherited=self.inherited(slot).error,
-            at_ties=at_ties,
-            level=self._tracker.worst,
+            at_ties=forward_input_error,
+            level=self._tracker.worst_error,
             eps=self._eps,
         )
 
     def finding(
-        self, slot: str, ours: int, theirs: int, ruling: Ruling, outcome: Outcome | None, *, inherited: bool
+        self, slot: str, ours: int, theirs: int, ruling: Ruling, examined: Examined | None, *, by_inputs: bool
     ) -> Finding:
+        """Make the finding for an output that has failed.
+
+        ``examined`` is None if a rule has decided. ``by_inputs`` says that the error is all inherited.
+        """
         value = self._values[ours]
         golden = self._tracker.golden.trace.values[theirs]
         difference = self._tracker.difference(ours, theirs)
         assert difference is not None
-        changes = self._tracker.changes(self.op, self._golden)[0]
+        changes = self._tracker.changed_arguments(self.op, self._golden)[0]
         cause: Cause = "kernel"
-        detail = outcome.detail if outcome else ""
+        reason = examined.reason if examined else None
         if changes:
             cause = "arguments"
-            detail = "the call is not the one in the golden"
-        elif self._golden.collective and not self.op.collective:
-            lacking = self._golden.collective
-            cause = "communication"
-            detail = f"it lacks the golden's {lacking.name} with ranks {list(lacking.group)}"
-        elif self._redrawn():
-            cause = "randomness"
-            detail = "the generator was in another state: something else drew from it first"
-            if self.op.device != self._golden.device:
-                detail = f"{self.op.device} and {self._golden.device} draw other numbers from one seed"
-        elif self._stray_write(slot):
-            detail = f"it overwrote its argument {argument_slot(slot)}, which it left alone in the golden"
-        elif difference.mismatch == "non-finite":
-            now, then = (side.summary.nonfinite if side.summary else None for side in (value, golden))
-            had_none = all(
-                (s := self._values[v].summary) is None or not s.nonfinite for v in self.op.inputs.values()
-            )
-            cause = "non-finite" if now and (had_none or not then or now[:3] != then[:3]) else cause
-            detail = "NaN or infinity in other places than in the golden"
-        elif inherited:
+            reason = Reason(Why.OTHER_CALL)
+        elif visible := self._visible_cause(slot, value, golden, difference):
+            cause, reason = visible
+        elif by_inputs:
             cause = "inputs"
-            detail = "the op is sound: the error that its inputs brought along breaks the rule"
-        if cause in ("kernel", "non-finite") and any(
-            self._values[v].origin == "blank" for v in self.op.inputs.values()
-        ):
-            detail += "; one of its inputs is uninitialised memory"
-        if outcome is None and cause in (
-            "kernel",
-            "non-finite",
-        ):  # a rule decided, but the repro needs a limit
-            own = self.own_fault(slot, theirs, difference)
-            outcome = own.outcome if own else self.examine(slot, theirs, difference)
+            reason = Reason(Why.INHERITED_ERROR_BREAKS_RULE)
         found = Finding(
             self.op,
             cause,
-            detail,
+            detail="",
+            reasons=(reason,) if reason else (),
             position=self.index,
             value=value,
             slot=slot,
             ruling=ruling,
             input_error=self.inherited(slot).error,
             changes=changes,
+            golden=golden,
+            outcome=examined.for_repro() if examined else None,
         )
-        found.witness = self.witness.call if self.witness else None
-        found.outcome = outcome
-        found.golden = golden
-        found.is_wrong = outcome is not None and outcome.want is not None
+        if cause in ("kernel", "non-finite"):
+            if any(self._values[index].origin == "blank" for index in self.op.inputs.values()):
+                found.reasons = found.reasons_with(Reason(Why.UNINITIALISED_INPUT))
+            if examined is None:  # A rule has decided, but the repro needs a limit.
+                own = self.own_fault(slot, theirs, difference)
+                found.outcome = own.outcome if own else self.examine(slot, theirs, difference).for_repro()
+        found.witness = self.replay.call if self.replay else None
+        found.is_wrong = found.outcome is not None and found.outcome.want is not None
         return found
+
+    def _visible_cause(
+        self, slot: str, value: Value, golden: Value, difference: Difference
+    ) -> tuple[Cause, Reason] | None:
+        """Return a cause of an output's difference that the two traces show without any rerun."""
+        if self._golden.collective and not self.op.collective:
+            lost = self._golden.collective
+            return "communication", Reason(
+                Why.COLLECTIVE_REMOVED, collective=lost.name, ranks=tuple(lost.group)
+            )
+        if self._drew_other_numbers():
+            if self.op.device == self._golden.device:
+                return "randomness", Reason(Why.GENERATOR_USED_BEFORE)
+            return "randomness", Reason(
+                Why.OTHER_DEVICE_DRAWS, ours=self.op.device, theirs=self._golden.device
+            )
+        if self._is_stray_write(slot):
+            return "kernel", Reason(Why.OVERWROTE_ARGUMENT, argument=argument_slot(slot))
+        if difference.mismatch == "non-finite":
+            cause: Cause = "non-finite" if self._has_made_non_finite(value, golden) else "kernel"
+            return cause, Reason(Why.NON_FINITE_ELSEWHERE)
+        return None
+
+    def _has_made_non_finite(self, value: Value, golden: Value) -> bool:
+        """Return whether the op has made NaN or infinity, and not only moved those of its inputs."""
+        ours = value.summary.nonfinite if value.summary else None
+        theirs = golden.summary.nonfinite if golden.summary else None
+        if not ours:
+            return False
+        summaries = [self._values[index].summary for index in self.op.inputs.values()]
+        inputs_are_finite = not any(summary and summary.nonfinite for summary in summaries)
+        # The first three fields count NaN, +inf and -inf.
+        return inputs_are_finite or not theirs or ours[:3] != theirs[:3]

@@ -2,8 +2,8 @@
 
 from pytest_msprobe.judge.run.agreement import UNLIKE, Agreement
 from pytest_msprobe.judge.run.align import Aligner
-from pytest_msprobe.judge.run.edits import CAUSE_OF
-from pytest_msprobe.judge.run.error_tracker import ErrorTracker
+from pytest_msprobe.judge.run.edits import CAUSE_BY_ORIGIN
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker
 from pytest_msprobe.judge.run.triton_tuning import is_retuned
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.trace.unconsumed import is_cache
@@ -23,37 +23,38 @@ class Partners:
         self._rewritten = rewritten  # its modules may be called on other pieces of the data
 
     def pick(self, op: Op, *, can_rerun: bool) -> int | None:
-        """The golden op that is the same call. An op with none is judged further downstream."""
+        """Return the golden's op that is the same call. An op that has none is judged downstream."""
         tracker = self._tracker
         expected = self._aligner.expected(op)
         if op.kind != "op":
             return self._pick_record(op, expected)
         # An input that is known to differ cannot tell the candidates apart, so only the op's place does.
-        lost = {v for v in op.inputs.values() if (s := tracker.standing(v)).wrong or s.diverged or s.padded}
+        differing = {value for value in op.inputs.values() if _is_known_to_differ(tracker.state_of(value))}
         known = (tracker.partner[v] for v in op.inputs.values() if v in tracker.partner)
         fallback = None
         for index in self._aligner.candidates(op, known):
             golden = self._golden.ops[index]
-            if (lost and index != expected) or not self._is_same_call(op, golden, can_rerun):
+            if (differing and index != expected) or not self._is_same_call(op, golden, can_rerun):
                 continue
             pairs = [(value, golden.inputs[slot]) for slot, value in op.inputs.items()]
-            differing = (pair for pair in pairs if not self._correspond(*pair, lost=pair[0] in lost))
-            if (first := next(differing, None)) is None:
+            mismatched = (pair for pair in pairs if not self._correspond(*pair, differs=pair[0] in differing))
+            if (first := next(mismatched, None)) is None:
                 in_place = golden.scope == op.scope or op.phase == "backward"
                 if in_place or not any(self._only_outliers_agree(*pair) for pair in pairs):
                     return index
                 continue
-            if index == expected and all(self.from_outside(*pair) for pair in (first, *differing)):
-                fallback = index
+            if index == expected and all(self.from_outside(*pair) for pair in (first, *mismatched)):
+                fallback = index  # It is the same call, and has only been given other inputs or weights.
         return fallback
 
     def _is_same_call(self, op: Op, golden: Op, can_rerun: bool) -> bool:
+        """Return whether two ops have the same slots and arguments, or others that change nothing."""
         tracker = self._tracker
         if golden.inputs.keys() != op.inputs.keys():
             return False
         slots = op.outputs.keys() & golden.outputs.keys()
         differences = (tracker.difference(op.outputs[slot], golden.outputs[slot]) for slot in slots)
-        if op.phase == "forward" and tracker.changes(op, golden)[0]:
+        if op.phase == "forward" and tracker.changed_arguments(op, golden)[0]:
             same_bits = bool(slots) and all(difference and difference.identical for difference in differences)
             return same_bits or is_retuned(tracker, op, golden)
         if op.inputs and (can_rerun or tracker.stored):
@@ -61,37 +62,41 @@ class Partners:
         # Its result has the form of a tensor that it does not read, or that vmap has batched.
         return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
 
-    def _correspond(self, ours: int, theirs: int, *, lost: bool) -> bool:
-        """Whether two inputs are one tensor. The numbers of a ``lost`` one cannot tell."""
+    def _correspond(self, ours: int, theirs: int, *, differs: bool) -> bool:
+        """Return whether two inputs are one tensor. If ours is known to differ, its numbers cannot tell."""
         tracker = self._tracker
         content = self._golden.values[theirs].content
         partner = tracker.partner.get(ours)
         if partner == theirs:
             return True
-        made = partner is not None or theirs in tracker.golden.producer or tracker.standing(ours).unpaired
+        made = partner is not None or theirs in tracker.golden.producer or tracker.state_of(ours).unpaired
         if content is None and made:
-            return False  # as at the module level, where only the pairing of their ops could tell
-        if lost and partner is not None and theirs in tracker.counterpart:
+            return False  # It has no summary, as at the module level, so only the pairing of ops could tell.
+        if differs and partner is not None and theirs in tracker.counterpart:
             return content == self._golden.values[partner].content
-        return lost or self._agreement.pairs(ours, theirs)
+        return differs or self._agreement.can_pair(ours, theirs)
 
     def _only_outliers_agree(self, ours: int, theirs: int) -> bool:
-        """A residual stream with huge activations looks alike in every layer, so it cannot tell which."""
+        """Return whether two values may seem to agree only because of their outliers.
+
+        A residual stream with huge activations looks alike in every layer, so it cannot tell the layers
+        apart.
+        """
         if self._tracker.partner.get(ours) == theirs:
             return False
-        return not self._agreement.is_conclusive(ours, self._agreement.assess(ours, theirs, experiment=False))
+        return not self._agreement.is_conclusive(ours, self._agreement.assess(ours, theirs, may_rerun=False))
 
     def _pick_record(self, op: Op, expected: int | None) -> int | None:
-        """By name, unless names have shifted, as they do when a layer moves or joins a container."""
+        """Pair a record by its name, or by its values if names have shifted, as when a layer has moved."""
 
         def agrees(index: int) -> bool:
             theirs = self._golden.ops[index].outputs
             return theirs.keys() == op.outputs.keys() and all(
-                self._agreement.pairs(value, theirs[slot]) for slot, value in op.outputs.items()
+                self._agreement.can_pair(value, theirs[slot]) for slot, value in op.outputs.items()
             )
 
-        standings = [self._tracker.standing(value) for value in op.outputs.values()]
-        if op.kind in ("output", "save") or any(s.wrong or s.padded for s in standings):
+        states = [self._tracker.state_of(value) for value in op.outputs.values()]
+        if op.kind in ("output", "save") or any(s.wrong or s.padding_changes for s in states):
             return expected
         if op.kind != "module":
             candidates = self._aligner.candidates(op, ())
@@ -99,10 +104,10 @@ class Partners:
         if expected is None or self._golden.ops[expected].op == op.op:
             return expected
         # Another class is another layer, unless its ops are new too.
-        return expected if all(s.unpaired for s in standings) or agrees(expected) else None
+        return expected if all(s.unpaired for s in states) or agrees(expected) else None
 
     def slots(self, op: Op, old: Op) -> dict[str, str]:
-        """The golden's slot for each of a record's: the one of its name, or else the nearest of its shape."""
+        """Return the golden's slot for each of a record's: by its name, or else by shape and nearness."""
 
         def error(slot: str, other: str) -> float:
             if slot in op.counted and other in old.counted:
@@ -126,25 +131,34 @@ class Partners:
             if other not in slots and shapes_match(slot, other)
         ]
         taken = set()
-        for distance, same_sort, slot, other in sorted(candidates, key=lambda candidate: candidate[0]):
-            if slot not in slots and other not in taken and (same_sort or distance <= UNLIKE):
+        for distance, both_or_neither_cache, slot, other in sorted(
+            candidates, key=lambda candidate: candidate[0]
+        ):
+            if slot not in slots and other not in taken and (both_or_neither_cache or distance <= UNLIKE):
                 slots[slot] = other
                 taken.add(other)
         return {slot: slot for slot in shared if slot not in taken} | slots
 
     def must_agree(self, op: Op, slot: str, theirs: int) -> bool:
-        """A module may return things in another order or form. If that matters, a later value differs."""
+        """Return whether a module's output is bound to agree with the golden's value in the same slot.
+
+        A module may return things in another order or form. If that matters, a later value will differ.
+        """
         tracker = self._tracker
         ours = op.outputs[slot]
         difference = tracker.difference(ours, theirs)
         if difference and difference.mismatch == "shape" and (self._rewritten or len(op.outputs) > 1):
             return False
-        if tracker.standing(ours).measured and (ours, theirs) not in tracker.paired:
-            return self._agreement.pairs(ours, theirs)  # it has a counterpart in another place
+        if tracker.state_of(ours).measured and (ours, theirs) not in tracker.paired:
+            return self._agreement.can_pair(ours, theirs)  # It has a counterpart in another place.
         return True
 
     def from_outside(self, ours: int, theirs: int) -> bool:
-        """Whether both values are met for the first time, and come from outside in the same way."""
+        """Return whether both values are seen for the first time, and come from outside in the same way."""
         origin = self._actual.values[ours].origin
-        fresh = not self._tracker.standing(ours).measured and theirs not in self._tracker.measured_golden
-        return fresh and origin in CAUSE_OF and origin == self._golden.values[theirs].origin
+        fresh = not self._tracker.state_of(ours).measured and theirs not in self._tracker.measured_golden
+        return fresh and origin in CAUSE_BY_ORIGIN and origin == self._golden.values[theirs].origin
+
+
+def _is_known_to_differ(state: ErrorState) -> bool:
+    return state.wrong or state.diverged or bool(state.padding_changes)

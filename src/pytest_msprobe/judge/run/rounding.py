@@ -1,7 +1,7 @@
 """Measure how far rounding can move a value, by redoing the ops that lead to it in float64.
 
-The ops are redone twice: exactly, and with noise. The noise has the size of the error that was measured
-where the stretch begins, and of the rounding of each op on the way. The gap between the two is the measure.
+The ops are redone twice: exactly, and with noise. The noise has the size of the error of the last values
+that were measured, and of the rounding of each op on the way. The gap between the two is the measure.
 """
 
 from __future__ import annotations
@@ -14,21 +14,34 @@ import numpy as np
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.distance import gap
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
+from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.judge.limits import OUTLIERS, SLACK
 from pytest_msprobe.judge.measure import between
 from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
 from pytest_msprobe.judge.run.sensitivity import REACH
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
-from pytest_msprobe.trace.records import Array
+from pytest_msprobe.trace.records import Array, Op
 
 # The size of the noise in each trial. The larger ones find the near ties that the first has not crossed.
 # The last ones are for values of a few elements, whose noise can be small by chance.
 _PUSHES = (1.0, REACH, -REACH, REACH, -REACH, *[1.0] * 8)
-_FOR_LARGE_VALUES = 5
-_KEPT_CALLS = 128  # the latest are always kept, and older ones while all hold at most _KEPT_ELEMENTS
-_KEPT_ELEMENTS = 1 << 24
+_TRIALS_FOR_LARGE_VALUES = 5
+_FEW_ELEMENTS = 8  # A smaller value gets all the trials.
+# A larger push that moves a value out of proportion has crossed a near tie. The golden may have crossed
+# other ties than the trial, so the limit is this many times that jump.
+_JUMPS = 2
+# An op in float32 is taken to lose this many epsilons on the way, besides the rounding of its sums. It is a
+# quarter of the 16 that ``limits.rounding`` allows at most, since this is typical noise and gets SLACK too.
+_STEPS_OF_AN_OP = 4
+_UNIFORM = math.sqrt(3)  # the bound of uniform noise, over its root mean square
 _GAUSSIAN = 1.5  # the root mean square of normal numbers, over their median size
+
+# These bound the memory. The latest calls are always kept, and older ones while all hold few enough elements.
+_KEPT_CALLS = 128
+_KEPT_ELEMENTS = 1 << 24
+_ELEMENTS_PER_CALL = 512  # what a call counts for beside its tensors
+_KEPT_RERUNS = 8 * _KEPT_CALLS
 
 
 class RoundingEstimator:
@@ -40,167 +53,190 @@ class RoundingEstimator:
     def __init__(self, tracker: ErrorTracker) -> None:
         self._tracker = tracker
         self._trace = tracker.actual.trace
-        self.witnesses: dict[int, FlatReplay] = {}
+        self.replays: dict[int, FlatReplay] = {}
         self.own_errors: dict[int, float] = {}  # by value: how far its sound op is from float64
-        self._held = 0
+        self._held_elements = 0
         # By trial and value: the exact and the noisy elements, and the relative error between them.
         self._redone: dict[tuple[int, int], tuple[Array, Array]] = {}
         self._noise: dict[tuple[int, int], float] = {}
 
-    def remember(self, index: int, witness: FlatReplay | None) -> None:
-        if witness is None or index in self.witnesses:
+    def remember(self, index: int, replay: FlatReplay | None) -> None:
+        """Keep a call so that it can be rerun, and let go of the oldest ones if too much is held."""
+        if replay is None or index in self.replays:
             return
-        self.witnesses[index] = witness
-        self._held += self._weight(index)
-        while len(self.witnesses) > _KEPT_CALLS and self._held > _KEPT_ELEMENTS:
-            self.release(next(iter(self.witnesses)))
+        self.replays[index] = replay
+        self._held_elements += self._elements_of_call(index)
+        while len(self.replays) > _KEPT_CALLS and self._held_elements > _KEPT_ELEMENTS:
+            self.release(next(iter(self.replays)))
 
     def release(self, index: int) -> None:
-        if self.witnesses.pop(index, None) is not None:
-            self._held -= self._weight(index)
+        """Let go of one call and its tensors."""
+        if self.replays.pop(index, None) is not None:
+            self._held_elements -= self._elements_of_call(index)
 
     def forget(self) -> None:
-        self.witnesses.clear()
+        """Let go of all calls and reruns, at the end of a check."""
+        self.replays.clear()
         self._redone.clear()
 
-    def _weight(self, index: int) -> int:
+    def _elements_of_call(self, index: int) -> int:
         op = self._trace.ops[index]
-        return 512 + sum(self._trace.values[v].size for v in (*op.inputs.values(), *op.outputs.values()))
+        return _ELEMENTS_PER_CALL + sum(
+            self._trace.values[v].size for v in (*op.inputs.values(), *op.outputs.values())
+        )
 
     def limit(self, value: int, eps: float, needed: float) -> float:
-        """The error that rounding explains, if no op rounds coarser than ``eps``. It stops at ``needed``."""
+        """Return the error that rounding explains, if no op rounds coarser than ``eps``.
+
+        Trials stop once the limit has reached ``needed``.
+        """
         typical = self._measure(0, value, eps)
         limit = SLACK * typical
-        is_small = self._trace.values[value].size < 8
-        for trial in range(1, len(_PUSHES) if is_small else _FOR_LARGE_VALUES):
+        is_small = self._trace.values[value].size < _FEW_ELEMENTS
+        for trial in range(1, len(_PUSHES) if is_small else _TRIALS_FOR_LARGE_VALUES):
             if limit >= needed:
                 break
             pushed = self._measure(trial, value, eps)
             push = abs(_PUSHES[trial])
             is_jump = pushed > limits.GAIN * push * typical and not is_small
-            limit = max(limit, 2 * pushed if is_jump or not typical else SLACK * pushed / push)
+            limit = max(limit, _JUMPS * pushed if is_jump or not typical else SLACK * pushed / push)
         return limit
 
     def has_outliers(self, value: int) -> bool | None:
-        """Whether a few large elements would drown an error in the others. None if it is not at hand."""
+        """Return whether a few large elements would hide an error in the others, or None if unknown."""
         producer = self._tracker.actual.producer.get(value)
         for index in (producer, len(self._trace.ops) - 1):
-            if index is None or (witness := self.witnesses.get(index)) is None:
+            if index is None or (replay := self.replays.get(index)) is None:
                 continue
             op = self._trace.ops[index]
-            slots, read = (op.outputs, witness.outputs) if index == producer else (op.inputs, witness.inputs)
+            slots, read = (op.outputs, replay.outputs) if index == producer else (op.inputs, replay.inputs)
             for slot in slots:
                 if slots[slot] == value and (array := read().get(slot)) is not None:
-                    typical, mean = _sizes(array)
-                    return mean > OUTLIERS * typical
+                    typical, rms = _median_and_rms(array)
+                    return rms > OUTLIERS * typical
         return None
 
     def _measure(self, trial: int, value: int, eps: float) -> float:
-        def is_known(index: int) -> bool:
-            return (trial, index) in self._redone or self._tracker.standing(index).measured
+        """Rerun the ops behind a value in one trial, and return the relative error that the noise causes."""
 
-        for index in self._tracker.actual.chain(value, is_known)[0]:
+        def is_known(index: int) -> bool:
+            return (trial, index) in self._redone or self._tracker.state_of(index).measured
+
+        for index in self._tracker.actual.ops_behind(value, is_known)[0]:
             self._redo(trial, index, eps)
         held = sum(exact.size for exact, _ in self._redone.values())
-        while held > _KEPT_ELEMENTS or len(self._redone) > 8 * _KEPT_CALLS:
+        while held > _KEPT_ELEMENTS or len(self._redone) > _KEPT_RERUNS:
             held -= self._redone.pop(next(iter(self._redone)))[0].size
         return self._noise_of(trial, value)
 
     def _noise_of(self, trial: int, value: int) -> float:
-        standing = self._tracker.standing(value)
-        inherited = standing.noise * abs(_PUSHES[trial])
-        if standing.measured:
+        """Return a value's relative error in a trial: as rerun, or else as inherited."""
+        state = self._tracker.state_of(value)
+        inherited = state.noise * abs(_PUSHES[trial])
+        if state.measured:
             return inherited
         if self._trace.values[value].parents:
             return self._tracker.summed_error(value, lambda part: self._noise.get((trial, part), inherited))
         return self._noise.get((trial, value), inherited)
 
     def _redo(self, trial: int, index: int, eps: float) -> None:
+        """Rerun one op exactly and with noise, and keep both results for the ops that follow."""
         op = self._trace.ops[index]
         values = self._trace.values
-        witness = self.witnesses.get(index)
-        exact = noisy = None
-        if witness is not None:
-            pairs = {
-                slot: pair
-                for slot, array in witness.inputs().items()
-                if slot in op.inputs and (pair := self._input(trial, op.inputs[slot], array, eps))
-            }
-            exact = witness.rerun("float64", {slot: pair[0] for slot, pair in pairs.items()})
-            noisy = exact and witness.rerun("float64", {slot: pair[1] for slot, pair in pairs.items()})
+        replay = self.replays.get(index)
+        exact, noisy = self._rerun_twice(trial, op, replay, eps) if replay is not None else (None, None)
         given = {slot: ErrorState(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
         everything = merge(given.values())
-        lanes = ListOpInputs(op, given)
+        by_position = ListOpInputs(op, given)
         inputs = [values[value] for value in op.inputs.values()]
         for slot, output in op.outputs.items():
             value = values[output]
             summary = values[output].summary
             if self._tracker.actual.producer.get(output) != index:
                 continue
-            terms = limits.terms(inputs, value)
-            own_eps = 0.0
-            if value.dtype in FLOATS:
-                own_eps = min(max(eps_of(value.dtype), eps_of(op.precision)), eps)
-            # Half types round once, at the end. A sum in float32 rounds at every term.
-            size = own_eps / 2 + min(own_eps, EPS32) * (4 + math.sqrt(terms) / 2)
-            if own_eps >= eps_of(value.dtype):  # an op of several steps, or one that sums in a half type
-                size = max(size, math.sqrt(3) * self.own_errors.get(output, 0.0))
-            actual = witness.outputs().get(slot) if witness else None
+            size = self._rounding_of_op(op, output, limits.terms(inputs, value), eps)
+            actual = replay.outputs().get(slot) if replay else None
             sizes = {len(side[slot]) if side and slot in side else None for side in (exact, noisy)}
             if not (exact and noisy and summary) or actual is None or sizes != {len(actual)}:
-                inherited = (lanes.merged(slot) or everything).noise  # the op cannot be run again
+                inherited = (by_position.merged(slot) or everything).noise  # The op cannot be run again.
                 self._noise[trial, output] = math.hypot(inherited, size * _PUSHES[trial])
                 continue
             moved = noisy[slot]
-            if not np.array_equal(exact[slot], actual):  # otherwise the op has rounded nothing
-                moved = _rounded(moved, size * _draw(trial, output, moved.size))
+            if not np.array_equal(exact[slot], actual):  # Otherwise the op has rounded nothing.
+                moved = _with_noise(moved, size * _draw(trial, output, moved.size))
             self._redone[trial, output] = exact[slot], moved
             if summary.sketch is not None:
                 units = between(summary, summary, value)
                 self._noise[trial, output] = units.gauge(gap(moved, exact[slot]), exact[slot])
 
-    def _input(self, trial: int, index: int, array: Array, eps: float) -> tuple[Array, Array] | None:
-        """The exact and the noisy elements of an op's input. None if both are what the op was given."""
+    def _rerun_twice(
+        self, trial: int, op: Op, replay: FlatReplay, eps: float
+    ) -> tuple[Arrays | None, Arrays | None]:
+        """Return an op's outputs in float64 from its exact inputs, and from its noisy ones."""
+        exact_inputs = {}
+        noisy_inputs = {}
+        for slot, array in replay.inputs().items():
+            if slot in op.inputs and (pair := self._noisy_input(trial, op.inputs[slot], array, eps)):
+                exact_inputs[slot], noisy_inputs[slot] = pair
+        exact = replay.rerun("float64", exact_inputs)
+        if not exact:
+            return None, None
+        return exact, replay.rerun("float64", noisy_inputs)
+
+    def _rounding_of_op(self, op: Op, output: int, terms: float, eps: float) -> float:
+        """Return the bound of the relative noise that stands for an op's own rounding of one output."""
+        dtype = self._trace.values[output].dtype
+        own_eps = 0.0
+        if dtype in FLOATS:
+            own_eps = min(max(eps_of(dtype), eps_of(op.precision)), eps)
+        # Half types round once, at the end. A sum in float32 rounds at every term. Each is half an epsilon.
+        size = own_eps / 2 + min(own_eps, EPS32) * (_STEPS_OF_AN_OP + math.sqrt(terms) / 2)
+        if own_eps >= eps_of(dtype):  # An op of several steps, or one that sums in a half type, loses more.
+            size = max(size, _UNIFORM * self.own_errors.get(output, 0.0))
+        return size
+
+    def _noisy_input(self, trial: int, index: int, array: Array, eps: float) -> tuple[Array, Array] | None:
+        """Return the exact and the noisy elements of an input, or None if both are what the op was given."""
         value = self._trace.values[index]
-        standing = self._tracker.standing(index)
-        if not standing.measured and (trial, index) in self._redone:
+        state = self._tracker.state_of(index)
+        if not state.measured and (trial, index) in self._redone:
             return self._redone[trial, index]
         error = min(self._noise_of(trial, index) / abs(_PUSHES[trial]), 1.0)
         if value.dtype not in FLOATS or (value.name and not error):
             return None
         # The other way to the result may round where this one does not, so the inputs are rounded too.
         draw = _draw(trial, index, array.size)
-        noisy = _rounded(array, min(eps_of(value.dtype), eps) / 2 * draw)
+        noisy = _with_noise(array, min(eps_of(value.dtype), eps) / 2 * draw)
         if error:
-            typical, mean = _sizes(array)
-            if mean > OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
+            typical, rms = _median_and_rms(array)
+            if rms > OUTLIERS * typical and self._trace.ops[-1].phase == "forward":
                 # Its own figures are those of the outliers. The others err as the tensors around it do.
-                error = max(error, statistics.median(self._tracker.recent or [0.0]))
-                mean = _GAUSSIAN * typical
+                error = max(error, statistics.median(self._tracker.recent_errors or [0.0]))
+                rms = _GAUSSIAN * typical
             body = np.where(np.isfinite(array) & ~is_mask(array), np.abs(array), 0.0)
             # The error of a sum is spread over all elements. That of a positive scale goes with its size.
-            spread = body if (array > 0).all() else min(mean, OUTLIERS * typical)
+            spread = body if (array > 0).all() else min(rms, OUTLIERS * typical)
             noisy = noisy + error * draw * (body + spread)
             if not (array < 0).any():
-                noisy = np.abs(noisy)  # stay in the domain of sqrt and log
+                noisy = np.abs(noisy)  # This keeps it in the domain of sqrt and log.
         return array, noisy
 
 
 def _draw(trial: int, value: int, size: int) -> Array:
-    """Uniform noise of the trial's size. Each value has its own, which a negative trial negates."""
+    """Return uniform noise of the trial's size. Each value has its own, which a negative trial negates."""
     seed = trial - 1 if _PUSHES[trial] < 0 else trial
     return _PUSHES[trial] * np.random.default_rng([seed, value]).uniform(-1, 1, size)
 
 
-def _rounded(array: Array, relative: Array) -> Array:
-    """Whole numbers, such as masks and positions, are exact however they are computed."""
+def _with_noise(array: Array, relative: Array) -> Array:
+    """Apply relative noise, but not to masks or to an array of whole numbers, which are always exact."""
     if np.array_equal(array, np.round(array)):
         return array
     return np.where(array <= limits.ABSORBING, array, array * (1 + relative))
 
 
-def _sizes(array: Array) -> tuple[float, float]:
-    """The median size and the root mean square of the elements that are neither zero nor masks."""
+def _median_and_rms(array: Array) -> tuple[float, float]:
+    """Return the median size and the root mean square of the elements, without zeros and masks."""
     body = np.abs(array[np.isfinite(array) & ~is_mask(array) & (array != 0)])
     if not body.size:
         return 0.0, 0.0

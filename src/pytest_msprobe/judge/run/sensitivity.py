@@ -19,6 +19,15 @@ from pytest_msprobe.trace.records import Array
 
 REACH = 6.0  # how many times its measured error an input is pushed, to find the ties near it
 ROUNDS = 5  # pushes in opposite directions; each round finds a tie between two elements half the time
+_SHAPED_ROUNDS = 2  # Besides those, one round has errors of one sign, and one has them concentrated.
+# Two reruns in float64 may differ by this much, as sums on several threads do. It is far above float64's
+# rounding, and far below float32's.
+_REPEATABLE = 1e-9
+# The real errors are one more sample like the pushes, so they may move the output this many times as far.
+_MARGIN = 2
+# A concentrated error is this many times the measured one, since a fingerprint may understate that.
+_CONCENTRATED_REACH = 2
+_UNEVEN = (0.7, 1.3)  # Pushes vary in size, or two tied elements that move the same way would stay tied.
 
 
 class InputSensitivity:
@@ -28,82 +37,85 @@ class InputSensitivity:
     """
 
     def __init__(
-        self, witness: FlatReplay, errors: Mapping[str, float], dtypes: Mapping[str, str], eps: float
+        self, replay: FlatReplay, errors: Mapping[str, float], dtypes: Mapping[str, str], eps: float
     ):
-        self._witness = witness
+        self._replay = replay
         self._errors = errors
         self._dtypes = dtypes
         self._eps = eps
         self._random = np.random.default_rng(0)
         self._way: Way = "float64"
-        self._envelope: dict[str, Array] = {}
+        self._envelope: dict[str, Array] = {}  # the furthest that each output element has moved so far
         self._steps: Arrays = {}
         self._pushes = 0
 
     @cached_property
     def undisturbed(self) -> Arrays | None:
         """The outputs in float64 or, failing that, as the device gives them again."""
-        found = self._witness.rerun(self._way)
+        found = self._replay.rerun(self._way)
         if found is None:
             self._way = "device"
-            found = self._witness.rerun(self._way)
+            found = self._replay.rerun(self._way)
         return found
 
     @cached_property
     def repeatable(self) -> bool:
-        """A kernel that is noisy in float64 too would otherwise explain itself."""
+        """Whether two reruns agree. If not, a noisy kernel would seem to explain its own error."""
         first = self.undisturbed
-        if first is None or (again := self._witness.rerun(self._way)) is None:
+        if first is None or (again := self._replay.rerun(self._way)) is None:
             return False
-        allowed = 1e-9 if self._way == "float64" else limits.rounding(self._eps)
+        allowed = _REPEATABLE if self._way == "float64" else limits.rounding(self._eps)
         return all(
             norm(gap(again[slot], first[slot])) <= allowed * norm(gap(first[slot], 0)) for slot in first
         )
 
-    def of_errors(self, slot: str, difference: Difference, needed: float) -> float:
-        """The relative error that the inputs' errors can cause; the search stops once it is ``needed``."""
-        if not any(self._errors.get(name) for name in self._floats) or not self.repeatable:
+    def to_input_errors(self, slot: str, difference: Difference, needed: float) -> float:
+        """Return the relative error that the inputs' errors can cause. Reruns stop at ``needed``."""
+        if not any(self._errors.get(name) for name in self._float_slots) or not self.repeatable:
             return 0.0
         while True:
-            reach = 2 * self._size(self._envelope, slot, difference)
-            if reach >= needed or self._pushes >= 2 * (ROUNDS + 2):
+            reach = _MARGIN * self._relative_error(self._envelope, slot, difference)
+            if reach >= needed or self._pushes >= 2 * (ROUNDS + _SHAPED_ROUNDS):
                 return reach
             self._push()
 
-    def of_rounding(self, slot: str, difference: Difference, eps: float) -> float:
-        """The relative error that changing each input element by up to ``eps`` of itself causes."""
+    def to_rounding(self, slot: str, difference: Difference, eps: float) -> float:
+        """Return the relative error that changing each input element by up to ``eps`` of itself causes."""
         if not self.repeatable:
             return 0.0
         inputs = {
             name: np.where(x <= limits.ABSORBING, x, x * (1 + eps * self._random.uniform(-1, 1, x.size)))
             for name, x in self._inputs.items()
         }
-        return self._size(self._moved(inputs), slot, difference)
+        return self._relative_error(self._movement_with(inputs), slot, difference)
 
-    def _size(self, moved: Arrays, slot: str, difference: Difference) -> float:
-        return (
-            difference.gauge(moved[slot], self.undisturbed[slot])
-            if self.undisturbed and slot in moved
-            else 0.0
-        )
+    def _relative_error(self, moved: Arrays, slot: str, difference: Difference) -> float:
+        """Return an output's movement as an error in the same units as ``difference``."""
+        if not self.undisturbed or slot not in moved:
+            return 0.0
+        return difference.gauge(moved[slot], self.undisturbed[slot])
 
     @property
-    def _floats(self) -> list[str]:
+    def _float_slots(self) -> list[str]:
         return [slot for slot, dtype in self._dtypes.items() if dtype in FLOATS]
 
     @cached_property
     def _inputs(self) -> Arrays:
-        arrays = self._witness.inputs()
-        return {slot: arrays[slot] for slot in arrays if slot in self._floats and arrays[slot].size}
+        arrays = self._replay.inputs()
+        return {slot: arrays[slot] for slot in arrays if slot in self._float_slots and arrays[slot].size}
 
-    def _moved(self, inputs: Arrays) -> Arrays:
-        """How far each output element moves with these inputs."""
+    def _movement_with(self, inputs: Arrays) -> Arrays:
+        """Return how far each output element moves with these inputs."""
         base = self.undisturbed
-        if base is None or (result := self._witness.rerun(self._way, inputs)) is None:
+        if base is None or (result := self._replay.rerun(self._way, inputs)) is None:
             return {}
         return {s: gap(result[s], base[s]) for s in base if s in result and result[s].size == base[s].size}
 
     def _disturbance(self, reach: float, *, aligned: bool = False, ties: bool = False) -> Arrays:
+        """Return errors to add to each input, of ``reach`` times its measured error.
+
+        With ``aligned`` they all have one sign. With ``ties`` each is at least a last bit, to flip a tie.
+        """
         steps = {}
         for slot, x in self._inputs.items():
             if not (error := self._errors.get(slot, 0.0)):
@@ -113,17 +125,16 @@ class InputSensitivity:
             typical = max(norm(body) / math.sqrt(x.size), FLOATS[self._dtypes[slot]].tiny)
             # However few elements differ, each of them differs by at least its last bit.
             size = max(reach * error, eps_of(self._dtypes[slot]) if ties else 0.0)
-            noise = (
-                1.0
-                if aligned
-                else self._random.uniform(0.7, 1.3, x.size) * self._random.choice((-1, 1), x.size)
-            )
+            noise: float | Array = 1.0
+            if not aligned:
+                noise = self._random.uniform(*_UNEVEN, x.size) * self._random.choice((-1, 1), x.size)
+            # Half of each element's error goes with its own size, and half is spread evenly.
             steps[slot] = size * noise * (np.abs(body) + typical) / 2
         return steps
 
-    def _concentrated(self) -> Arrays:
-        """Errors that lie where another operand is large."""
-        steps = dict(self._disturbance(2))
+    def _concentrated_disturbance(self) -> Arrays:
+        """Return errors that lie where another operand is large, which a product amplifies."""
+        steps = dict(self._disturbance(_CONCENTRATED_REACH))
         for slot, step in steps.items():
             for other, x in self._inputs.items():
                 if other != slot and x.size == step.size:
@@ -131,24 +142,27 @@ class InputSensitivity:
                     steps[slot] = weighted * (norm(step) / (norm(weighted) or 1.0))
         return steps
 
-    def _displaced(self, steps: Arrays, sign: int = 1) -> Arrays:
+    def _movement_after(self, steps: Arrays, sign: int = 1) -> Arrays:
+        """Return how far each output element moves if these errors are added, or subtracted."""
         inputs = {slot: self._inputs[slot] + sign * step for slot, step in steps.items()}
         for slot, x in inputs.items():
             if not (self._inputs[slot] < 0).any():
-                np.abs(x, out=x)  # stay in the domain of sqrt and log
-        return self._moved(inputs)
+                np.abs(x, out=x)  # This keeps it in the domain of sqrt and log.
+        return self._movement_with(inputs)
+
+    def _steps_of_round(self, turn: int) -> Arrays:
+        """Return the errors to add to the inputs in one round."""
+        if turn == 1:  # Real errors are not spread evenly: they may all lean one way, and add up in a sum.
+            return self._disturbance(1, aligned=True)
+        if turn == 2:
+            return self._concentrated_disturbance()
+        return self._disturbance(REACH, ties=True)
 
     def _push(self) -> None:
         """Widen, by one run, the envelope of outputs that the inputs' errors can produce."""
         turn, backwards = divmod(self._pushes, 2)
         self._pushes += 1
-        if backwards:
-            pass
-        elif turn == 1:  # real errors are not spread evenly: they may all lean one way, and add up in a sum
-            self._steps = self._disturbance(1, aligned=True)
-        elif turn == 2:
-            self._steps = self._concentrated()
-        else:
-            self._steps = self._disturbance(REACH, ties=True)
-        for slot, moved in self._displaced(self._steps, -1 if backwards else 1).items():
+        if not backwards:
+            self._steps = self._steps_of_round(turn)
+        for slot, moved in self._movement_after(self._steps, -1 if backwards else 1).items():
             self._envelope[slot] = np.maximum(self._envelope.get(slot, 0.0), moved)

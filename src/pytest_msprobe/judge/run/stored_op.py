@@ -17,22 +17,33 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Op, Value
 
+# What a report names as the source of a limit.
 GAIN = "rounding and the gain of its input error"
 UNEXPLAINED = "nothing stored shows whether the op or its inputs made the error"
-_LIKELY = 1e-3  # with fewer near ties than this to be expected in a tensor, there is none
+_NO_TIE_EXPECTED = 1e-3  # If fewer near ties than this are to be expected in a tensor, there is none.
+# A dump's minimum is a mask only if it is this many times the maximum, unlike that of merely large numbers.
+_MASK_OVER_MAXIMUM = 100
+# A rounded input is off by about a quarter of an epsilon. Up to that, an elementwise op's input is as good as
+# exact, and no element of its output has an excuse.
+_AS_GOOD_AS_EXACT = 1 / 4
+_WORST_ELEMENT = 8  # The worst element of such an op may be off by this many times the limit of the whole.
+_MOST_LOST_IN_HALF_SUM = 0.25  # The bound on a half sum stops here, since a wider limit says nothing.
 
 
 def norm_of(value: Value) -> float:
-    """The norm without masks. A dump cannot set them apart, so there a masked tensor counts as empty."""
+    """Return a tensor's norm without its masks. A dump cannot set those apart, and then the result is 0."""
     if value.summary is None or value.dtype not in FLOATS:
         return 0.0
     figures = value.summary.statistics if value.summary.sketch is None else None
-    masked = figures and (figures.min or 0.0) <= min(MASK_BELOW, -100 * (figures.max or 0.0))
+    masked = figures and (figures.min or 0.0) <= min(MASK_BELOW, -_MASK_OVER_MAXIMUM * (figures.max or 0.0))
     return 0.0 if masked else value.summary.norm
 
 
 def ruling(difference: Difference, limit: float, why: str, possible: float = 0.0) -> Ruling:
-    """An error between ``limit`` and ``possible`` blames no op. ``stored_results`` follows it up."""
+    """Rule on a difference. An error between ``limit`` and ``possible`` passes as unexplained.
+
+    That blames no op yet, and leaves it to the run's results to decide.
+    """
     metric = "relative change in max, min, mean or norm" if difference.rough else "relative L2 error"
     if difference.mismatch:
         return Ruling(passed=False, error=difference.error, limit=0.0, rule=why, metric=metric)
@@ -44,13 +55,13 @@ def ruling(difference: Difference, limit: float, why: str, possible: float = 0.0
 
 
 def may_tie(op: Op, inputs: Sequence[Value], output: Value, error: float) -> bool:
-    """Whether inputs that are off by ``error`` may have put an element on the other side of a jump."""
+    """Return whether inputs that are off by ``error`` may have put an element on the other side of a jump."""
     jumps = output.dtype not in FLOATS or op_traits.has_jumps(op.op, op.phase)
-    return jumps and error * max(value.size for value in (output, *inputs)) >= _LIKELY
+    return jumps and error * max(value.size for value in (output, *inputs)) >= _NO_TIE_EXPECTED
 
 
 def cancellation(op: Op, terms: Sequence[Value], output: Value, difference: Difference) -> float:
-    """How many times larger than a result its largest term is, by their stored norms."""
+    """Return how many times larger than a result its largest term is, by their stored norms."""
     largest = max(terms, key=norm_of, default=output)
     # A bias's gradient is a sum, and the errors of its terms may all point one way.
     summed = largest.size / output.size if op.phase == "backward" and len(output.shape) < 2 else 1.0
@@ -70,22 +81,25 @@ def judge(
 ) -> Ruling:
     """Rule on one result of an op. A backward op's gradient comes first in ``inputs``.
 
-    ``inherited`` is the error of all inputs, ``at_ties`` that of the forward call's, and ``level`` the
-    largest healthy error of the run so far.
+    ``inherited`` is the error of all inputs, ``at_ties`` that of the forward call's, and
+    ``level`` the largest healthy error of the run so far.
     """
     tie = math.inf if may_tie(op, inputs, output, at_ties) else 0.0
     if output.dtype not in FLOATS:
         return ruling(difference, 0.0, "exact match", tie)
     limit = limits.blind(inherited, eps, limits.terms(inputs, output))
-    alone = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
-    if alone and Trait.UNARY_ELEMENTWISE in traits_of(op.op) and not difference.rough:
+    is_unary = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
+    if is_unary and Trait.UNARY_ELEMENTWISE in traits_of(op.op) and not difference.rough:
         if eps > EPS32:
-            limit = limits.BLIND_GAIN * inherited + eps  # a last bit in every element
-        if inherited <= eps / 4 and difference.error <= limit < difference.peak / 8:
+            limit = limits.BLIND_GAIN * inherited + eps  # Each element may be off by its last bit.
+        if (
+            inherited <= eps * _AS_GOOD_AS_EXACT
+            and difference.error <= limit < difference.peak / _WORST_ELEMENT
+        ):
             return Ruling(
                 passed=False,
                 error=difference.peak,
-                limit=8 * limit,
+                limit=_WORST_ELEMENT * limit,
                 rule=GAIN,
                 metric="error of the worst element",
             )
@@ -105,7 +119,7 @@ def judge(
 
 
 def _steepness(op: Op, inputs: Sequence[Value]) -> float:
-    """How much a forward op can magnify a relative error, at the stored size of its inputs."""
+    """Return how much a forward op can magnify a relative error, at the stored size of its inputs."""
     if op.phase != "forward" or not inputs:
         return 1.0
     if Trait.STEEP in traits_of(op.op):
@@ -119,12 +133,12 @@ def _steepness(op: Op, inputs: Sequence[Value]) -> float:
 
 
 def _half_sums(op: Op, inputs: Sequence[Value], output: Value) -> float:
-    """torch's CPU kernels sum the gradients of a norm's weight and bias in the half type itself.
+    """Return a bound on the error of a norm's weight or bias gradient that was summed in a half type.
 
-    A stored run cannot be run again to measure that, so this is a bound.
+    torch's CPU kernels sum them so. A stored run cannot be rerun to measure the loss.
     """
     eps = eps_of(output.dtype)
     if eps <= EPS32 or op.phase != "backward" or Trait.NORM not in traits_of(op.op):
         return 0.0
     rows = max((value.size for value in inputs), default=0) / max(output.size, 1)
-    return min(eps * math.sqrt(rows) / 2, 0.25) if rows > 1 else 0.0
+    return min(eps * math.sqrt(rows) / 2, _MOST_LOST_IN_HALF_SUM) if rows > 1 else 0.0

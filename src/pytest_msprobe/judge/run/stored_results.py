@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
 from itertools import takewhile
 
 from pytest_msprobe.judge import limits
@@ -12,64 +12,67 @@ from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
-from pytest_msprobe.judge.run.closing import listed
+from pytest_msprobe.judge.run.closing import WIDE_LIMIT_FLOAT32, WIDE_LIMIT_HALF, listed
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED, norm_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Trace, Value
 from pytest_msprobe.trace.slots import is_written_slot
 
-BLUNT = 0.25  # a wider limit says nothing about a value
-
 
 def agreement(eps: float) -> float:
-    """The error up to which two results agree, by the coarsest dtype behind them."""
-    return min(limits.ceiling(eps), 1e-3 if eps <= EPS32 else BLUNT)
+    """Return the error up to which two results agree, by the coarsest dtype behind them."""
+    return min(limits.ceiling(eps), WIDE_LIMIT_FLOAT32 if eps <= EPS32 else WIDE_LIMIT_HALF)
 
 
 def numbers_of(value: Value) -> Hashable:
-    """A key that two tensors share if they hold the same numbers, in whatever shape."""
+    """Return a key that two tensors share if they hold the same numbers, in whatever shape."""
     figures = value.summary.statistics if value.summary else None
     if figures is None or figures.max is None:
         return id(value)
-    return (figures.max, figures.min, value.size) if figures.max == figures.max else ("NaN", value.size)
+    if math.isnan(figures.max):
+        return "NaN", value.size
+    return figures.max, figures.min, value.size
 
 
 def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row], Finding]) -> None:
-    """Mark the values that were not verified, and fail the run if its results differ."""
+    """Mark the values that were not verified, and fail the run if its results differ.
+
+    ``blame`` makes a finding for a row, which is then given its sentence here.
+    """
     findings = Findings(verdict)
-    ruled = tuple(rule.describe() for rule in rules.used)
-    eps = _coarsest(findings.rows)
+    user_rules = tuple(rule.describe() for rule in rules.used)
+    eps = _coarsest_eps(findings.rows)
     accepted = False
-    doubts: list[Row] = []  # beyond their limits, and not shown to be an op's fault
-    blunt: list[Row] = []  # within limits that say nothing
+    unexplained: list[Row] = []  # beyond their limits, and not shown to be an op's fault
+    too_wide: list[Row] = []  # within limits that say nothing
     for row in findings.rows:
-        if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(ruled)):
+        if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(user_rules)):
             accepted |= _error(row) > limits.blind(row.input_error or 0.0, eps)
         elif row.status == "passed" and row.ruling and row.ruling.rule == UNEXPLAINED:
-            doubts.append(row)
-        elif row.status == "passed" and row.ruling and row.ruling.limit > BLUNT:
+            unexplained.append(row)
+        elif row.status == "passed" and row.ruling and row.ruling.limit > WIDE_LIMIT_HALF:
             if row.ruling.error <= agreement(eps):
-                row.ruling = replace(row.ruling, limit=agreement(eps))
+                row.ruling = dataclasses.replace(row.ruling, limit=agreement(eps))
             else:
-                blunt.append(row)
-    for row in (*doubts, *blunt):
+                too_wide.append(row)
+    for row in (*unexplained, *too_wide):
         row.status = "not compared"
     if findings.faults:
         return
-    # What a rule has accepted reaches the results too, so they can only confirm a doubt.
-    if doubts or not accepted:
-        limit = BLUNT if accepted else agreement(eps)
-        if differing := next(_differing(findings.rows, doubts, actual, eps, limit), None):
-            findings.blame(_finding(findings.rows, doubts, *differing, blame))
+    # What a rule has accepted reaches the results too, so they can only confirm an unexplained error.
+    if unexplained or not accepted:
+        limit = WIDE_LIMIT_HALF if accepted else agreement(eps)
+        if differing := next(_differing_results(findings.rows, unexplained, actual, eps, limit), None):
+            findings.blame(_blame_for_result(findings.rows, unexplained, *differing, blame))
             return
-    if doubts or blunt:
-        names = listed(row.op for row in (*doubts, *blunt))
+    if unexplained or too_wide:
+        names = listed(row.op for row in (*unexplained, *too_wide))
         findings.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
 
 
-def _coarsest(rows: list[Row]) -> float:
-    """The coarsest rounding among the tensors that may differ."""
+def _coarsest_eps(rows: list[Row]) -> float:
+    """Return the epsilon of the coarsest dtype among the tensors that may differ."""
     dtypes = {
         dtype
         for row in rows
@@ -83,17 +86,17 @@ def _error(row: Row) -> float:
     return row.difference.error if row.difference else 0.0
 
 
-def _differing(
-    rows: list[Row], doubts: list[Row], actual: Trace, eps: float, limit: float
+def _differing_results(
+    rows: list[Row], unexplained: list[Row], actual: Trace, eps: float, limit: float
 ) -> Iterator[tuple[Row, float]]:
-    """The results that do not agree, each with the limit that it exceeds."""
+    """Yield the results that do not agree, each with the limit that it exceeds."""
     if all(_error(row) <= limit for row in rows):
         return
     gradients = (
         row.value for row in rows if row.op.phase == "backward" and row.value.size > 1 and row.difference
     )
     largest = max((norm_of(value) / math.sqrt(value.size) for value in gradients), default=0.0)
-    forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in doubts)
+    forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in unexplained)
     is_result = results_of(actual, forked=forked)
     midway = bool(actual.options.get("partial"))
     for row in rows:
@@ -102,7 +105,7 @@ def _differing(
         if row.slot.startswith("input."):
             # After training, or midway, the model is one op whose weights and inputs are off already.
             if (row.op.scope.step or midway) and row.status == "passed":
-                limit = max(limit, min(limits.BLIND_GAIN * row.difference.error, BLUNT))
+                limit = max(limit, min(limits.BLIND_GAIN * row.difference.error, WIDE_LIMIT_HALF))
         elif row.difference.error > limit and is_result(row):
             # Some gradients are zero but for rounding, as that of a bias before a norm.
             noise = limits.blind(0.0, eps) * largest * math.sqrt(row.value.size)
@@ -111,10 +114,10 @@ def _differing(
 
 
 def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
-    """A test for what the run hands back: gradients, saved values, and what no later entry takes.
+    """Return a test for what a run hands back: gradients, saved values, and what no later entry takes.
 
-    ``forked`` means that indexes differ. Dumps leave out the indexing that takes their elements, so
-    that many values only look as if nothing took them.
+    ``forked`` means that indexes differ. Dumps leave out the indexing that takes their elements, so that many
+    values only look as if nothing took them.
     """
     places = {id(op): index for index, op in enumerate(trace.ops)}
     taken = {
@@ -122,9 +125,10 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
     }
     backward = {op.scope.step: index for index, op in enumerate(trace.ops) if op.phase == "backward"}
     last = {(op.scope.step, op.phase): index for index, op in enumerate(trace.ops) if op.outputs}
-    has_model = any(op.kind == "output" for op in trace.ops)  # only a golden says what that returned
+    has_model = any(op.kind == "output" for op in trace.ops)  # Only a golden records a model's output.
 
     def is_result(row: Row) -> bool:
+        """Return whether this row's tensor is one of the run's results."""
         op = row.op
         index = places.get(id(row.op), -1)
         if op.kind in ("gradient", "save", "output"):
@@ -134,7 +138,7 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
         in_place = Trait.IN_PLACE in traits_of(op.op) or is_written_slot(row.slot)
         updates = op.scope.step in backward and (in_place or index > backward[op.scope.step])
         if updates and len(row.value.shape) == 1:
-            return False  # Adam moves a bias even on noise, and a running mean follows it
+            return False  # Adam moves a bias even on noise, and a running mean follows it.
         if forked or row.value.dtype not in FLOATS:
             return index == last[op.scope.step, op.phase]
         return taken.get(numbers_of(row.value), -1) <= index
@@ -142,26 +146,28 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
     return is_result
 
 
-def _finding(
-    rows: list[Row], doubts: list[Row], result: Row, limit: float, blame: Callable[[Row], Finding]
+def _blame_for_result(
+    rows: list[Row], unexplained: list[Row], result: Row, limit: float, blame: Callable[[Row], Finding]
 ) -> Finding:
     """Blame the first unexplained error that can account for the result's, or else the largest gain."""
     earlier = [*takewhile(lambda row: row is not result, rows), result]
-    large = {id(row) for row in doubts if _error(row) >= min(_error(result), 1.0) / limits.BLIND_GAIN}
-    proof = f"the result {result.op.name} is {_error(result):.1e} off, and may be {limit:.1e}"
+    large = {id(row) for row in unexplained if _error(row) >= min(_error(result), 1.0) / limits.BLIND_GAIN}
+    evidence = f"the result {result.op.name} is {_error(result):.1e} off, and may be {limit:.1e}"
     for row in earlier:
         dead_end = row.op.phase == "backward" and len(row.value.shape) == 1 and row is not result
         if id(row) in large and not dead_end:
             assert row.ruling is not None
-            row.status, finding = "failed", blame(row)
-            finding.ruling = replace(row.ruling, passed=False)
-            finding.detail += f"; a near tie or cancellation could do this too, but {proof}"
+            row.status = "failed"
+            finding = blame(row)
+            finding.ruling = dataclasses.replace(row.ruling, passed=False)
+            finding.detail += f"; a near tie or cancellation could do this too, but {evidence}"
             return finding
     outputs = [row for row in earlier if row.input_error is not None and _error(row)] or [result]
     row = max(outputs, key=lambda row: _error(row) / ((row.input_error or 0.0) + EPS32))
-    row.status, finding = "failed", blame(row)
+    row.status = "failed"
+    finding = blame(row)
     finding.cause = "drift"
-    finding.detail = f"no op fails alone, yet {proof}; this one has the largest gain"
+    finding.detail = f"no op fails alone, yet {evidence}; this one has the largest gain"
     finding.ruling = Ruling(
         passed=False, error=_error(result), limit=limit, rule="the limit on a run's results"
     )

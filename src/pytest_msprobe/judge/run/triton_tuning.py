@@ -10,18 +10,18 @@ from pytest_msprobe.trace.records import Op
 
 
 def is_retuned(tracker: ErrorTracker, op: Op, golden: Op) -> bool:
-    """Whether only block sizes differ, and the results no more than those of one call on two machines may.
+    """Return whether two calls differ only in block sizes, and their results only by rounding.
 
     Triton's blocks are powers of two. They decide the order of a kernel's sums, and so its rounding.
     """
-    changed = [number for pair in tracker.changes(op, golden)[0].values() for number in pair]
+    changed = [number for pair in tracker.changed_arguments(op, golden)[0].values() for number in pair]
     if not op.kernel.startswith(TRITON) or not all(map(_is_power_of_two, changed)):
         return False
     if op.outputs.keys() != golden.outputs.keys():
         return False
     values = tracker.actual.trace.values
     inputs = [values[index] for index in op.inputs.values()]
-    inherited = max((tracker.standing(index).noise for index in op.inputs.values()), default=0.0)
+    inherited = max((tracker.state_of(index).noise for index in op.inputs.values()), default=0.0)
     for slot, index in op.outputs.items():
         value = values[index]
         difference = tracker.difference(index, golden.outputs[slot])

@@ -26,7 +26,7 @@ class UnconsumedResults:
         self._actual = judge.actual
         self._golden = judge.golden
         self._tracker = judge.tracker
-        self._is_old = judge.golden.version < VERSION
+        self._has_older_format = judge.golden.version < VERSION
         self._has_model = any(op.kind == "output" for op in judge.golden.ops)
 
     @cached_property
@@ -42,41 +42,58 @@ class UnconsumedResults:
         """Compare the golden's ``ends`` with the run's, or with ``outputs`` that have no counterpart."""
         judge = self._judge
         tracker = self._tracker
+        # Inside the model an unused value is dead code, unless its module keeps it, as in an attribute.
         held = {op.scope for op in self._golden.ops if op.held}
         ours = [e for e in loose_ends(self._actual) if not e.inner or self._actual.ops[e.op].scope in held]
         tested = UnmatchedValues(
-            judge, [e for e in tested_ends(self._actual) if not tracker.standing(e.value).measured]
+            judge, [e for e in tested_ends(self._actual) if not tracker.state_of(e.value).measured]
         )
-        spare = UnmatchedValues(judge, [end for end in ours if not tracker.standing(end.value).measured])
+        spare = UnmatchedValues(judge, [end for end in ours if not tracker.state_of(end.value).measured])
         only_tested = dict.fromkeys(tested_ends(self._golden))
-        unseen: list[End] = []
+        maybe_compiled: list[End] = []
         for end, required in self._ends_to_compare([*ends, *only_tested]):
-            if (mine := tracker.counterpart.get(end.value)) is not None:
-                if tracker.standing(mine).changes or end.value not in tracker.measured_golden:
-                    index = tracker.actual.producer.get(mine, len(self._actual.ops) - 1)
-                    judge.results.observe(index, end.slot, mine, end.value)
-            elif tracker.forked:
+            if end.value in tracker.counterpart:
+                self._judge_paired(end)
+            elif tracker.tie_flipped:
                 continue
             elif match := spare.agreeing(end.value) or self._same_content(end):
                 spare.take(match, end.value)
             elif match := outputs.agreeing(end.value):
                 outputs.take(match, end.value)
-            elif end in only_tested:  # a softmax before an argmax may come and go
+            elif end in only_tested:  # A softmax before an argmax may come and go.
                 if required:
                     _take_any_alike(end.value, tested, spare)
             elif self._is_dispensable(end):
                 continue
             elif self.may_be_compiled(end) and self._golden.values[end.value].size == 1:
-                unseen.append(end)
+                maybe_compiled.append(end)
             elif match := self._likeliest_replacement(end, spare, required):
                 spare.take(match, end.value)
             elif required:
                 report_missing(judge, end)
-        for end in reversed(unseen):  # compiled code may have read it with item(), or have returned it
+        for end in reversed(
+            maybe_compiled
+        ):  # Compiled code may have read it with item(), or have returned it.
             _take_any_alike(end.value, spare)
-        finals = final_results(self._golden) | {end.value for end in ends if not end.inner}
+        self._compare_new_ends(spare, ends)
+
+    def _judge_paired(self, end: End) -> None:
+        """Judge a value of the golden's that has a counterpart, unless that is known to agree."""
+        tracker = self._tracker
+        ours = tracker.counterpart[end.value]
+        if tracker.state_of(ours).changes or end.value not in tracker.measured_golden:
+            index = tracker.actual.producer.get(ours, len(self._actual.ops) - 1)
+            self._judge.results.observe(index, end.slot, ours, end.value)
+
+    def _compare_new_ends(self, spare: UnmatchedValues, golden_ends: list[End]) -> None:
+        """Judge the run's values that nothing has matched, in case they are built on a result."""
+        finals = final_results(self._golden) | {end.value for end in golden_ends if not end.inner}
         for end in list(spare.left):
-            if not tracker.forked and not end.inner and not self._is_bookkeeping(self._actual, end):
+            if (
+                not self._tracker.tie_flipped
+                and not end.inner
+                and not self._is_bookkeeping(self._actual, end)
+            ):
                 self._compare_extension(end, finals)
 
     @cached_property
@@ -85,11 +102,11 @@ class UnconsumedResults:
         return bool(ours - theirs)
 
     def may_be_compiled(self, end: End) -> bool:
-        """Whether the golden's op or record may lie within code that is compiled now, and so hidden."""
+        """Return whether the golden's op or record may now be hidden within compiled code."""
         return self._has_new_compiled_code and end.op not in self._judge.aligner.taken
 
     def _is_dispensable(self, end: End) -> bool:
-        """Whether it is an assertion's truth value, or comes with an output that is still computed."""
+        """Return whether it is an assertion's truth value, or comes with an output that is still made."""
         value = self._golden.values[end.value]
         op = self._golden.ops[end.op]
         if value.dtype == "bool" and value.size == 1 and self._golden.ops[end.op].inputs:
@@ -98,16 +115,16 @@ class UnconsumedResults:
         return any(other.dtype != value.dtype and other.content in self._unpaired_outputs for other in others)
 
     def _ends_to_compare(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
-        """Those to compare, and whether losing one is a fault."""
+        """Yield the golden's values that are to be compared, and whether losing each is a fault."""
         for end in ends:
             op = self._golden.ops[end.op]
             value = self._golden.values[end.value]
             if op.kind == "op" and self._judge.results.is_waived(op, end.slot, value):
                 continue
-            if end.inner:  # an older golden has no record of a write to a tensor from outside
+            if end.inner:  # An older golden has no record of a write to a tensor from outside.
                 written = op.inputs.get(argument_slot(end.slot)) if is_written_slot(end.slot) else None
                 outside = written is not None and self._golden.values[written].origin == "input"
-                if self._is_old and outside and value.dtype in FLOATS and value.size > 1:
+                if self._has_older_format and outside and value.dtype in FLOATS and value.size > 1:
                     yield end, True
             elif not self._is_bookkeeping(self._golden, end):
                 yield end, True
@@ -117,22 +134,24 @@ class UnconsumedResults:
                     yield end, False
 
     def _is_bookkeeping(self, trace: Trace, end: End) -> bool:
-        """Whether a library that drives the model has made it, as generate() and trainers do."""
+        """Return whether a library that drives the model has made it, as generate() and trainers do."""
         op = trace.ops[end.op]
         if not self._has_model or op.kind != "op":
             return False
         file = op.location.rpartition(":")[0]
         package, _, rest = file.partition("/")
-        if package in self._golden.environment or (self._is_old and file in self._files_of_methods):
+        if package in self._golden.environment or (self._has_older_format and file in self._files_of_methods):
             return True
         return bool(rest) and self._root is not None and not (self._root / package).exists()
 
     @cached_property
     def _files_of_methods(self) -> set[str]:
+        """The source files of the ops that a method of the model, such as generate(), has run."""
         return {op.location.rpartition(":")[0] for op in self._actual.ops if op.method}
 
     @cached_property
     def _unpaired_outputs(self) -> dict[object, End]:
+        """The outputs of the run's ops that have no partner, by their content."""
         found: dict[object, End] = {}
         for index, op in enumerate(self._actual.ops):
             if op.kind == "op" and index not in self._judge.aligner.partner:
@@ -141,58 +160,75 @@ class UnconsumedResults:
         return found
 
     def _same_content(self, end: End) -> End | None:
-        """What ends in the golden may be a step on the way now, as a fused optimizer's counter is."""
+        """Find an output of an unpaired op with the very bits of the golden's value.
+
+        What ends in the golden may be a step on the way now, as a fused optimizer's counter is.
+        """
         return self._unpaired_outputs.get(self._golden.values[end.value].content or ())
 
     def _likeliest_replacement(self, end: End, spare: UnmatchedValues, required: bool) -> End | None:
-        """The likeliest value to have taken its place. If it is not required, it must be of the same op."""
+        """Return the run's value that is likeliest to have taken the place of the golden's.
+
+        If the golden's is not required, the run's must come from the same op.
+        """
         name = self._golden.ops[end.op].op
         alike = spare.alike(end.value)
-        namesakes = [mine for mine in alike if self._actual.ops[mine.op].op == name]
+        namesakes = [candidate for candidate in alike if self._actual.ops[candidate.op].op == name]
         if not required:
             return next(iter(namesakes), None)
         if end.inner:
             return None
-        own = [mine for mine in islice(spare.left, WINDOW) if not self._is_bookkeeping(self._actual, mine)]
-        reshaped = [mine for mine in own if self._actual.ops[mine.op].op == name]
+        own = [
+            candidate
+            for candidate in islice(spare.left, WINDOW)
+            if not self._is_bookkeeping(self._actual, candidate)
+        ]
+        reshaped = [candidate for candidate in own if self._actual.ops[candidate.op].op == name]
         return next(chain(namesakes, alike, reshaped, own), None)
 
     def _compare_extension(self, end: End, finals: set[int]) -> None:
-        """New ops on top of what was a final result change it, unless they only reduce or test it."""
+        """Compare a new value with the golden's final result that it is computed from.
+
+        New ops on top of what was a final result change it, unless they only reduce or test it.
+        """
         tracker = self._tracker
         new = self._actual.values[end.value]
         for root in sorted(tracker.unmeasured_ancestry(end.value)[1]):
             old = self._actual.values[root]
             alike = new.size == old.size and (new.dtype in FLOATS) == (old.dtype in FLOATS)
-            if old.size == 1 and tracker.trained and not any(op.forward == end.op for op in self._actual.ops):
-                continue  # a loss that is also logged
+            if (
+                old.size == 1
+                and tracker.saw_backward
+                and not any(op.forward == end.op for op in self._actual.ops)
+            ):
+                continue  # It is a loss that is also logged.
             if alike and tracker.partner[root] in finals:
                 self._judge.results.observe(end.op, end.slot, end.value, tracker.partner[root])
                 return
 
     def compare_unrecorded(self, end: End, unrecorded: list[End]) -> None:
-        """An older golden has no record of this result, but may hold it as the output of an op."""
+        """Compare a result that an older golden has no record of, but may hold as an op's output."""
         tracker = self._tracker
         op = self._actual.ops[end.op]
         value = self._actual.values[end.value]
-        if any(part.startswith("_") for part in f"{op.name}.{end.slot}".split(".")):
+        if is_private(op, end.slot):
             return
         theirs = tracker.partner.get(end.value)
-        maker = tracker.actual.producer.get(end.value)
-        if theirs is None and maker is not None:
-            theirs = self._likely_holder(self._actual.ops[maker], value, unrecorded)
+        producer = tracker.actual.producer.get(end.value)
+        if theirs is None and producer is not None:
+            theirs = self._likely_counterpart(self._actual.ops[producer], value, unrecorded)
         if theirs is not None:
             self._judge.results.observe(end.op, end.slot, end.value, theirs)
 
-    def _likely_holder(self, maker: Op, value: Value, unrecorded: list[End]) -> int | None:
-        """The golden's last value of this form: unused in the same module, or made from an output."""
+    def _likely_counterpart(self, producer: Op, value: Value, unrecorded: list[End]) -> int | None:
+        """Return the golden's last value of this form: unused in the module, or made from an output."""
         golden = self._golden
         if any(other.content == value.content for other in golden.values):
             return None
-        if maker.scope.call >= 0:
-            candidates = [end.value for end in unrecorded if golden.ops[end.op].scope == maker.scope]
+        if producer.scope.call >= 0:
+            candidates = [end.value for end in unrecorded if golden.ops[end.op].scope == producer.scope]
         else:
-            made = (v for op in golden.ops if op.op == maker.op for v in op.outputs.values())
+            made = (v for op in golden.ops if op.op == producer.op for v in op.outputs.values())
             candidates = [v for v in made if v in self._from_model]
         alike = [v for v in candidates if golden.values[v].describe() == value.describe()]
         return alike[-1] if alike and alike[-1] not in self._tracker.measured_golden else None
@@ -204,3 +240,8 @@ def _take_any_alike(theirs: int, *pools: UnmatchedValues) -> None:
         if match := pool.agreeing(theirs) or next(iter(pool.alike(theirs)), None):
             pool.take(match, theirs)
             return
+
+
+def is_private(op: Op, slot: str) -> bool:
+    """Return whether a part of a result's name starts with an underscore."""
+    return any(part.startswith("_") for part in f"{op.name}.{slot}".split("."))

@@ -1,10 +1,10 @@
-"""The HTML report: one file that loads nothing. It reads ``Report.to_dict()``."""
+"""Render reports as one HTML file that loads nothing else."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -14,10 +14,11 @@ from markupsafe import Markup
 
 from pytest_msprobe.report import wording
 from pytest_msprobe.report.page import figures, plots, tree
+from pytest_msprobe.report.wording import Document
 
-Document = Mapping[str, Any]
+# The columns of ``report/table.py`` that the page's script is given, beside the shape and the step.
 _TEXTS = ("name", "tensor", "dtype", "module", "location", "status", "phase")
-_NUMBERS = ("step", "input_error", "error", "limit", "time")
+_NUMBERS = ("input_error", "error", "limit", "time")
 
 
 def _asset(name: str) -> str:
@@ -26,34 +27,47 @@ def _asset(name: str) -> str:
 
 @cache
 def _template() -> jinja2.Template:
+    """Return the page's template, with its style and script built in."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _asset("table.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    helpers = {"wording": wording, "figures": figures, "plots": plots, "tree": tree.of, "columns": _columns}
+    helpers = {
+        "wording": wording,
+        "figures": figures,
+        "plots": plots,
+        "tree": tree.module_tree,
+        "columns": _columns,
+    }
     assets = {"script": Markup(script), "digest": digest, "style": Markup(_asset("page.css"))}
     return environment.from_string(_asset("page.html"), helpers | assets)
 
 
 def _columns(document: Document) -> dict[str, Any]:
-    """The table by columns, with each text once. The page builds only the rows in view."""
+    """Return the table by columns, for the page's script, which builds only the rows in view.
+
+    A text is stored once, in "words", and its cells hold its number. "focus" is the row to show first.
+    """
     rows = document["ops"]
     fault = document["culprit"]
     words = dict[str, int]()
-    own = [
+    culprit_rows = [
         n
         for n, row in enumerate(rows)
         if fault and (row["name"], row["step"]) == (fault["name"], fault["step"])
     ]
-    focus = min(own, key=lambda n: rows[n]["status"] != "failed", default=-1)
+    focus = min(culprit_rows, key=lambda n: rows[n]["status"] != "failed", default=-1)
     found: dict[str, Any] = {key: [words.setdefault(row[key], len(words)) for row in rows] for key in _TEXTS}
     found["shape"] = [words.setdefault(str(row["shape"]), len(words)) for row in rows]
-    found |= {key: [row[key] and float(f"{row[key]:.3g}") for row in rows] for key in _NUMBERS[1:]}
+    found |= {key: [row[key] and float(f"{row[key]:.3g}") for row in rows] for key in _NUMBERS}
     return found | {"step": [row["step"] for row in rows], "words": list(words), "focus": focus}
 
 
 def render(documents: Sequence[Document]) -> str:
-    """A check that passed needs only ``test``, ``passed`` and ``compared``."""
+    """Return the page for these checks, each a ``Report.to_dict()``. The failed ones come first.
+
+    A check that passed needs only ``test``, ``passed`` and ``compared``.
+    """
     return _template().render(documents=sorted(documents, key=lambda document: bool(document["passed"])))

@@ -1,4 +1,4 @@
-"""The geometry of the page's two figures. Their size does not grow with the run."""
+"""Lay out the page's chart of errors and its heat map. Their size does not grow with the run."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from pytest_msprobe.report.wording import is_relative
+
 WIDTH = 1040
 HEIGHT = 190
 LEFT = 52
 TOP = 12
-_PLACES = 500
+_PLACES = 500  # the most marks that the chart has
 _SEVERITY = {"failed": 2, "downstream": 1}
 _SHADES = 6
 
@@ -21,28 +23,32 @@ Row = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Mark:
+    """One dot in the chart, which shows a tensor's error."""
+
     x: float
     y: float
-    limit: float | None
-    position: int
+    limit: float | None  # the y of its limit
+    position: int  # of its row in the table
     row: Row
 
 
 @dataclass(frozen=True)
 class Chart:
+    """The chart of each tensor's error and limit, in the order of the run and on a logarithmic scale."""
+
     marks: list[Mark]
     ticks: list[tuple[float, str]]
     backward: float | None  # where the backward pass begins
     each: int  # how many tensors a mark stands for
-    dash: float
+    dash: float  # half the width of the line that shows a limit
 
 
 def chart(rows: Sequence[Row]) -> Chart | None:
-    """Of the tensors that share a place, it shows the one that comes closest to its limit."""
+    """Lay out the chart. Where tensors must share a mark, it shows the one closest to its limit."""
     judged = [(n, row) for n, row in enumerate(rows) if row["status"] in ("passed", "failed", "downstream")]
     if not any(row["error"] is not None for _, row in judged):
         return None
-    each = -(-len(judged) // _PLACES)
+    each = math.ceil(len(judged) / _PLACES)
     chosen = [
         max(judged[start : start + each], key=lambda pair: _badness(pair[1]))
         for start in range(0, len(judged), each)
@@ -54,55 +60,60 @@ def chart(rows: Sequence[Row]) -> Chart | None:
     pitch = WIDTH / len(chosen)
 
     def y(figure: float | None) -> float:
-        """0 has a line of its own below the scale, and what no figure describes goes to the top."""
-        share = 1 if figure is None else (math.log10(figure) - low) / (high - low) if figure else -1
-        return zero if share == -1 else round(TOP + (HEIGHT - 22) * (1 - min(max(share, 0), 1)), 1)
+        """Return the height of a figure. 0 has a line below the scale, and None goes to the top."""
+        if figure == 0:
+            return zero
+        share = 1 if figure is None else (math.log10(figure) - low) / (high - low)
+        return round(TOP + (HEIGHT - 22) * (1 - min(max(share, 0), 1)), 1)
 
     marks = [
         Mark(
-            round(LEFT + pitch * (place + 0.5), 1),
-            y(row["error"] or 0 if row["status"] == "passed" else row["error"]),
-            y(limit) if (limit := _limit(row)) else None,
-            position,
-            row,
+            x=round(LEFT + pitch * (place + 0.5), 1),
+            y=y((row["error"] or 0) if row["status"] == "passed" else row["error"]),
+            limit=y(limit) if (limit := _limit(row)) else None,
+            position=position,
+            row=row,
         )
         for place, (position, row) in enumerate(chosen)
     ]
     ticks = [(y(10.0**power), f"1e{power}") for power in range(high, low - 1, -max((high - low + 3) // 6, 1))]
     backward = next((mark.x - pitch / 2 for mark in marks if mark.row["phase"] == "backward"), None)
-    if sum(a["phase"] != b["phase"] for a, b in pairwise(rows)) > 2:  # several passes have no one beginning
+    if sum(a["phase"] != b["phase"] for a, b in pairwise(rows)) > 2:  # Several passes have no one beginning.
         backward = None
     return Chart(marks, [*ticks, (zero, "0")], backward, each, round(min(pitch, 14) / 2, 2))
 
 
 def _limit(row: Row) -> float | None:
-    """Past a fault a limit decides nothing, and one on the cosine is on another scale."""
-    relative = row["status"] != "downstream" and (row["metric"] or "").startswith("relative")
+    """Return the limit to draw. There is none downstream of a fault, or for a metric on another scale."""
+    relative = row["status"] != "downstream" and is_relative(row["metric"] or "")
     return row["limit"] if relative else None
 
 
 def _badness(row: Row) -> tuple[float, ...]:
+    """Return a sort key: the status first, then the error as a share of its limit, then the error."""
     error = row["error"] or 0.0
     return _SEVERITY.get(row["status"], 0), error / limit if (limit := _limit(row)) else 0.0, error
 
 
 @dataclass(frozen=True)
 class Heat:
+    """The heat map of where in the culprit's tensor the errors lie."""
+
     cells: list[tuple[int, int, str, str]]  # column, row, shade and description
     columns: int
     rows: int
     peak: float
 
 
-def heat(spots: Mapping[str, Any]) -> Heat:
-    """Each shade is a tenth of the one before."""
-    grid = spots["cells"]
+def heat(error_map: Mapping[str, Any]) -> Heat:
+    """Lay out the heat map. Each shade stands for a tenth of the error of the one before."""
+    grid = error_map["cells"]
     cells = []
     peak = max((cell for line in grid for cell in line if cell), default=0.0)
     for y, line in enumerate(grid):
         for x, cell in enumerate(line):
             if cell is None or (cell and (shade := int(math.log10(peak) - math.log10(cell))) < _SHADES):
-                where = f"row {y * spots['rows_per_cell']}, column {x * spots['columns_per_cell']}"
+                where = f"row {y * error_map['rows_per_cell']}, column {x * error_map['columns_per_cell']}"
                 cells.append(
                     (x, y, "nan" if cell is None else f"s{shade}", f"{where}: {cell or 'NaN or infinity'}")
                 )

@@ -1,4 +1,4 @@
-"""The module tree, with the worst that happened in each branch."""
+"""Build the page's tree of modules, with the worst status and error in each branch."""
 
 from __future__ import annotations
 
@@ -12,25 +12,30 @@ _DEEPEST = 32
 
 @dataclass
 class Node:
+    """One module in the tree. Its status and error are the worst in it and below it."""
+
     path: str
     name: str
     kind: str = ""
     status: str = ""
     error: float | None = None
-    open: bool = False
+    open: bool = False  # it is unfolded when the page loads
     faults: list[Mapping[str, Any]] = field(default_factory=list)
     children: dict[str, Node] = field(default_factory=dict)
 
     def branch(self, path: str) -> list[Node]:
-        """The nodes from this one down to that module."""
+        """Return the nodes from this one down to the module at ``path``, and add those that are missing."""
         nodes = [self]
-        for name in path.split(".", _DEEPEST) if path else ():
+        if not path:
+            return nodes
+        for name in path.split(".", _DEEPEST):
             parent = nodes[-1]
             nodes.append(parent.children.setdefault(name, Node(f"{parent.path}.{name}".lstrip("."), name)))
         return nodes
 
 
-def of(document: Mapping[str, Any]) -> Node:
+def module_tree(document: Mapping[str, Any]) -> Node:
+    """Return the root of the tree for one ``Report.to_dict()``, unfolded down to the culprit."""
     root = Node("", "model", open=True)
     branches = dict[str, list[Node]]()
     for row in document["ops"]:  # in the order in which they ran

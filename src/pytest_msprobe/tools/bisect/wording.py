@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from itertools import takewhile
 from typing import Any
 
 from pytest_msprobe.report.terminal import printable
@@ -66,7 +65,8 @@ class Bisection:
             lines.append("It is a merge: the test passes on each side alone.")
         # A test's message ends with the ways to accept the change, which do not apply to a search.
         found = self.report.get("text", "").splitlines()
-        lines += [*takewhile(lambda line: not line.startswith("If "), found)] or [bad.reason]
+        kept = len(found) - len(self.report.get("ways_to_accept", []))
+        lines += found[:kept] or [bad.reason]
         verdicts = [commit.verdict for commit in self.tested]
         counts = [f"{verdicts.count(kind)} {kind}" for kind in ("good", "bad", "skipped") if kind in verdicts]
         entries = [

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -17,8 +18,9 @@ from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.protocol import Baseline, Framework, LazyReplay, Side
+from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.unverified import Unverified
-from pytest_msprobe.judge.verdict import COMPARED, Verdict
+from pytest_msprobe.judge.verdict import COMPARED, Note, Verdict
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.compare.dropout_rates import other_rates
 from pytest_msprobe.tools.compare.port import make_alike
@@ -28,21 +30,29 @@ from pytest_msprobe.trace.builder import Dropout
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
 
+_OPS_CHANGED = (Why.OPS_ADDED, Why.OPS_REMOVED, Why.OPS_ADDED_AND_REMOVED, Why.OPS_UNPAIRED)
+
 
 @dataclass(frozen=True)
 class Comparison:
+    """What ``msprobe.compare`` was asked to run, and on which two sides."""
+
     model: Callable[..., Any]
-    reference: Callable[..., Any] | None
+    reference: Callable[..., Any] | None  # another implementation; without one, the model runs on both sides
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     target: Side
     baseline: Side
-    renaming: Renaming
-    backward: Cotangents | None
+    renaming: Renaming  # between the module paths of the model and the reference
+    backward: Cotangents | None  # the gradients to send into the outputs, if there is a backward pass
 
 
 class _Comparing(OpReceiver):
-    """Inherited error blunts a comparison of two runs, so on another device or dtype ops are shadowed too."""
+    """Judges the target's ops against the baseline's run.
+
+    Inherited error widens the limits of such a comparison. So on another device or dtype, each op is also
+    checked on its own inputs, by a shadow check.
+    """
 
     replays = True
 
@@ -52,12 +62,16 @@ class _Comparing(OpReceiver):
         comparison: Comparison,
         setup: Setup,
         baseline: Baseline,
-        known: Verdict,
+        found_before: Verdict,
         dropouts: list[Dropout] | None,
     ) -> None:
-        """``dropouts`` holds the calls of the other side, if their rates are to be compared."""
+        """Prepare to judge against the trace ``other``.
+
+        ``found_before`` has what was found before either side ran. ``dropouts`` holds the dropout calls of
+        the other side, if their rates are to be compared.
+        """
         self._comparison = comparison
-        self._known = known
+        self._found_before = found_before
         self._dropouts = dropouts
         across = comparison.target != comparison.baseline
         self._judging = Judging(
@@ -72,53 +86,63 @@ class _Comparing(OpReceiver):
         )
         self.builder = self._judging.builder
         self.builder.dropouts = None if dropouts is None else []
-        apart = replace(setup, context=setup.context.with_suffix("-op"))
+        shadow_setup = dataclasses.replace(setup, context=setup.context.with_suffix("-op"))
         shadowed = across and setup.options.level != "module"
-        self._shadowing = Shadowing(self.builder, apart, baseline) if shadowed else None
+        self._shadowing = Shadowing(self.builder, shadow_setup, baseline) if shadowed else None
         own = self._shadowing or self._judging
         self.hidden = own.hidden
         self.inspection = own.inspection
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
-        offer = offer and cache(offer)  # one copy of its inputs serves both
-        self._judging.receive(index, offer, arrays)
+    def receive(self, index: int, replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
+        replay = replay and cache(replay)  # One copy of its inputs serves both.
+        self._judging.receive(index, replay, arrays)
         if self._shadowing is not None:
-            self._shadowing.receive(index, offer, arrays)
+            self._shadowing.receive(index, replay, arrays)
 
     @property
     def has_fault(self) -> bool:
         return self._judging.has_fault
 
     def conclude(self) -> Report:
+        """Return one report with all that the comparison and the shadow check have found."""
         comparison = self._comparison
         report = self._judging.conclude()
-        other = "the baseline" if comparison.reference is None else "the reference"
-        for finding in report.verdict.findings:
-            finding.detail = finding.detail.replace("the golden", other)
-        # Casts come and go with the dtype, and the shadow sees what inherited error hides.
-        expected = ("inherited error", *("the ops changed",) * (comparison.reference is None))
-        notes = [note for note in report.notes if self._shadowing is None or not note.startswith(expected)]
-        report.verdict.notes[:] = [note.replace("the golden", other) for note in notes]
-        report.verdict.notes += self._known.notes
-        report.verdict.findings += self._known.findings
+        report.name_other_side("the baseline" if comparison.reference is None else "the reference")
+        report.verdict.notes[:] = [
+            note for note in report.verdict.notes if not self._goes_without_saying(note)
+        ]
+        report.verdict.notes += self._found_before.notes
+        report.verdict.findings += self._found_before.findings
         if self._dropouts is not None and self.builder.dropouts is not None:
             report.verdict.findings += other_rates(self.builder.dropouts, self._dropouts, comparison.renaming)
         if self._shadowing is not None:
-            _merge(report, shadowed := self._shadowing.conclude())
-            if comparison.reference is None:  # else ops need not have partners, and results decide
+            shadowed = self._shadowing.conclude()
+            _merge_shadow_report(report, shadowed)
+            if (
+                comparison.reference is None
+            ):  # With a reference, ops need no partners, and the results decide.
                 report.verdict.unverified = _not_compared(shadowed.verdict.unverified, report.verdict)
         whose = "" if comparison.reference is None else "the reference on "
         sides = f"{comparison.target} against {whose}{comparison.baseline}"
-        return replace(report, baseline=comparison.baseline.device, sides=sides, environment={})
+        return dataclasses.replace(report, baseline=comparison.baseline.device, sides=sides, environment={})
+
+    def _goes_without_saying(self, note: Note) -> bool:
+        """Return whether a note is only to be expected on another device or dtype, where ops are shadowed."""
+        if self._shadowing is None or not isinstance(note, Reason):
+            return False
+        if note.code is Why.WIDE_LIMITS:  # The shadow check sees what inherited error hides.
+            return True
+        return note.code in _OPS_CHANGED and self._comparison.reference is None  # Casts come with the dtype.
 
 
-def _merge(report: Report, shadowed: Report) -> None:
-    """Where both blame an op, the shadow's finding has the tighter limit."""
+def _merge_shadow_report(report: Report, shadowed: Report) -> None:
+    """Add the shadow check's findings. Where both blame an op, its limit is the tighter one."""
     verdict = report.verdict
     own = shadowed.verdict.findings
     blamed = {finding.op.op for finding in own}
     others = [f for f in verdict.findings if f.op.op not in blamed or f.cause not in ("kernel", "non-finite")]
-    others = [f for f in others if f.cause != "drift" or not own]
+    if own:  # A wrong kernel explains a drift.
+        others = [f for f in others if f.cause != "drift"]
     verdict.findings[:] = sorted([*own, *others], key=lambda finding: finding.position)
     if own and verdict.findings[0] is own[0]:
         report.reproduction, shadowed.reproduction = shadowed.reproduction, report.reproduction
@@ -126,7 +150,8 @@ def _merge(report: Report, shadowed: Report) -> None:
         shutil.rmtree(shadowed.repro, ignore_errors=True)
     failed = {(finding.op.name, finding.slot) for finding in own}
     for row in verdict.rows:
-        row.status = "failed" if (row.op.name, row.slot) in failed else row.status
+        if (row.op.name, row.slot) in failed:
+            row.status = "failed"
     verdict.coverage = shadowed.verdict.coverage
 
 
@@ -139,25 +164,31 @@ def _not_compared(unverified: list[Unverified], verdict: Verdict) -> list[Unveri
     return [one for one in unverified if (one.op.op, one.op.phase) not in compared]
 
 
-class _Side:
+class _PreparedModel:
     """A copy of a model, ready to run on one side."""
 
     def __init__(
-        self, comparison: Comparison, model: Callable[..., Any], side: Side, owners: Sequence[Framework]
+        self,
+        comparison: Comparison,
+        model: Callable[..., Any],
+        side: Side,
+        framework: Framework,
+        other: Framework,
     ) -> None:
-        """``owners`` has its framework, and then the other side's."""
-        self.framework = owners[0]
+        """Copy the model and its arguments to ``side``. ``other`` is the other side's framework."""
+        self.framework = framework
         self._device = side.device
         args = comparison.args
         kwargs = comparison.kwargs
         with self.framework.on(side.device):
-            if type(owners[0]) is not type(owners[1]):
+            if type(framework) is not type(other):
                 args, kwargs = nests.rebuild(
-                    (list(args), dict(kwargs)), "", partial(_carried, owners[0], owners[1])
+                    (list(args), dict(kwargs)), "", partial(_to_own_framework, framework, other)
                 )
             self.model, self._step = self.framework.prepare(model, args, kwargs, side, comparison.backward)
 
     def run(self, setup: Setup, run: Recording | _Comparing) -> Report:
+        """Run the model under a check with the test's seed, and restore the generators afterwards."""
         __tracebackhide__ = True
         framework = self.framework
         states = (random.getstate(), np.random.get_state())
@@ -165,14 +196,17 @@ class _Side:
             with framework.on(self._device), framework.seeded() as seed:
                 seed(setup.context.seed)
                 with OpCheck(self.model, setup, lambda _: run, framework) as check:
-                    self._step_or_stumble(check, run)
+                    self._run_step(check, run)
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
         return check.report
 
-    def _step_or_stumble(self, check: OpCheck, run: Recording | _Comparing) -> None:
-        """A layer of the wrong size makes a later one raise, and it is the first that the user needs."""
+    def _run_step(self, check: OpCheck, run: Recording | _Comparing) -> None:
+        """Run the step, and drop its exception if a fault came before it.
+
+        A layer of the wrong size makes a later one raise, and it is the first that the user needs to hear of.
+        """
         __tracebackhide__ = True
         try:
             self._step(check.recorder("compare"))
@@ -182,28 +216,33 @@ class _Side:
                 raise
 
 
-def _carried(own: Framework, other: Framework, _: str, leaf: object) -> object:
+def _to_own_framework(own: Framework, other: Framework, _: str, leaf: object) -> object:
+    """Convert an argument that is an array, or a tensor of the other framework. Others stay."""
     array = leaf if isinstance(leaf, np.ndarray) else other.array(leaf)
     return leaf if array is None else own.tensor(array)
 
 
 def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
+    """Record the baseline's run in memory, and then judge the target's run against it."""
     __tracebackhide__ = True
-    setup = replace(setup, options=replace(setup.options, summaries="host"))  # ops are redone there anyway
+    setup = dataclasses.replace(
+        setup, options=dataclasses.replace(setup.options, summaries="host")
+    )  # Ops are redone there anyway.
     model = comparison.model
     given = (comparison.args, comparison.kwargs)
-    first = model if comparison.reference is None else comparison.reference
-    owners = frameworks.require(model, *given), frameworks.require(first, model, *given)
-    theirs = _Side(comparison, first, comparison.baseline, owners[::-1])
-    port = (
-        _Side(comparison, model, comparison.target, owners)
-        if type(owners[0]) is not type(owners[1])
-        else None
+    baseline_model = model if comparison.reference is None else comparison.reference
+    our_framework = frameworks.require(model, *given)
+    their_framework = frameworks.require(baseline_model, model, *given)
+    theirs = _PreparedModel(comparison, baseline_model, comparison.baseline, their_framework, our_framework)
+    prepare_target = partial(
+        _PreparedModel, comparison, model, comparison.target, our_framework, their_framework
     )
-    known = Verdict()
+    # A port is prepared at once, since its weights must be made like the reference's before either runs.
+    port = prepare_target() if type(our_framework) is not type(their_framework) else None
+    found_before = Verdict()
     if port:
         copies = ((side.framework, side.model) for side in (port, theirs))
-        known = make_alike(*copies, renaming=comparison.renaming, backward=bool(comparison.backward))
+        found_before = make_alike(*copies, renaming=comparison.renaming, backward=bool(comparison.backward))
     traces = list[Trace]()
     tensors = dict[str, Array]()
 
@@ -211,12 +250,15 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
         if digest not in tensors:
             tensors[digest] = flat.copy()
 
-    silent = replace(setup, on_report=lambda _: None, options=replace(setup.options, kernel_dump=()))
+    silent = dataclasses.replace(
+        setup, on_report=lambda _: None, options=dataclasses.replace(setup.options, kernel_dump=())
+    )
     recording = Recording(silent, "", keep, traces.append)
-    dropouts = recording.builder.dropouts = None if port or comparison.reference is None else []
+    dropouts: list[Dropout] | None = None if port or comparison.reference is None else []
+    recording.builder.dropouts = dropouts
     theirs.run(silent, recording)
-    del theirs, recording  # the two copies need not be in memory together
+    del theirs, recording  # The two copies need not be in memory together.
     other = traces.pop()
     other.tensor = lambda summary, _: tensors.get(summary.digest)
-    comparing = _Comparing(other, comparison, setup, baseline, known, dropouts)
-    return (port or _Side(comparison, model, comparison.target, owners)).run(setup, comparing)
+    comparing = _Comparing(other, comparison, setup, baseline, found_before, dropouts)
+    return (port or prepare_target()).run(setup, comparing)

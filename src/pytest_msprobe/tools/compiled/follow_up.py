@@ -1,4 +1,4 @@
-"""After a check that has watched compiled code: put that code through the stages of compilation.
+"""Put compiled code through the stages of compilation, after a check that has watched it.
 
 That names the stage and the node of a call that has failed. It also judges the code that the check could not
 hold against its eager form.
@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch.compiling.region import Region
-from pytest_msprobe.judge.run.gain import CODE_CHANGED
+from pytest_msprobe.judge.reasons import Why
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.tools.compiled import faults, from_region, stale_numbers
@@ -32,20 +32,26 @@ _STALE = "Look at the compiler's guards and caches. torch.compiler.reset() betwe
 
 
 @dataclass
-class _Located:
+class _LocatedFault:
+    """A fault in compiled code whose stage has been found, with its repro and advice."""
+
     finding: Finding
     reproduction: Repro | str
     advice: str
-    passed: list[str]  # the stages before it
+    passed: list[str]  # the stages that have passed before the one at fault
 
 
 def follow_up(report: Report, unverified: Iterable[tuple[Op, Region]], setup: Setup, *, finite: bool) -> None:
-    """``finite`` says that the check looks for NaN and infinity."""
+    """Amend a report with what the stages show of its culprit, or of the code that is ``unverified``.
+
+    ``finite`` says that the check looks for NaN and infinity.
+    """
     options = Options(deterministic=setup.options.deterministic)
     setup = dataclasses.replace(setup, options=options, custom=(), team=None, timing=None, optimizer=None)
     findings = report.verdict.findings
-    for finding in findings[:1]:
-        if finding.op.op == COMPILED and CODE_CHANGED not in finding.detail:
+    if findings:
+        finding = findings[0]
+        if finding.op.op == COMPILED and not finding.has_reason(Why.COMPILED_CODE_CHANGED):
             _name_node(report, finding, setup, finite=finite)
         finding.witness = None
     for op, region in unverified:
@@ -59,7 +65,7 @@ def _is_waived(op: Op, setup: Setup) -> bool:
 
 
 def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) -> None:
-    """If the search fails, the report stays as it is."""
+    """Replace a fault of compiled code by one of a stage and a node. If that fails, the report stays."""
     call = culprit.witness
     with suppress(Exception):
         region = from_region.region_of(call)
@@ -75,10 +81,11 @@ def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) 
                 partial(_search_by_result, region, culprit, got, setup), culprit.op.device
             )
         if located is not None:
-            _blame(report, culprit.op, region, located, culprit)
+            _put_in_report(report, culprit.op, region, located, culprit)
 
 
 def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
+    """Compile a region anew and check each stage, since the check could not compare it with eager code."""
     backward = region.grad_enabled and bool(region.leaves) and not region.trains
     try:
         located = from_region.run_isolated(partial(_search, region, setup, backward, False), region.device)
@@ -89,7 +96,7 @@ def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
             f"tolerance={{'op': '{COMPILED}', 'ignore': True}}."
         ) from error
     if located is not None:
-        _blame(report, op, region, located, None)
+        _put_in_report(report, op, region, located, None)
     else:
         report.verdict.notes.append(f"{region.name} was compiled anew for one call, and passed every stage")
         report.verdict.unverified = [
@@ -97,7 +104,8 @@ def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
         ]
 
 
-def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Located | None:
+def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _LocatedFault | None:
+    """Return the fault of the first stage of compilation that is wrong, if there is one."""
     with from_region.program_of(region, setup.context.seed, backward=backward) as program:
         search = StageSearch(
             program, from_region.compiler_of(region), setup, Baseline(references=region.references)
@@ -106,11 +114,11 @@ def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Loca
     if fault is None:
         return None
     finding = dataclasses.replace(fault.finding, witness=None, outcome=None)
-    return _Located(finding, fault.reproduction, search.report.advice or fault.advice, search.passed)
+    return _LocatedFault(finding, fault.reproduction, search.report.advice or fault.advice, search.passed)
 
 
-def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup) -> _Located | None:
-    """For a fault that no part of the graph shows: find the stage that gives the same wrong result."""
+def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup) -> _LocatedFault | None:
+    """Find the stage that gives the same wrong result, for a fault that no subgraph shows alone."""
     if not culprit.slot.startswith("out.") or region.drew:
         return None
     compiler = from_region.compiler_of(region)
@@ -118,42 +126,47 @@ def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup
     finding = dataclasses.replace(culprit, witness=None, outcome=None)
 
     def first_stage(earlier: Sequence[Mapping[str, Any]]) -> tuple[str | None, list[str]]:
+        """Return the first stage that gives the result after these earlier calls, and those before it."""
         with from_region.program_of(region, setup.context.seed, backward=False) as program:
             search = StageSearch(dataclasses.replace(program, earlier=earlier), compiler, setup, Baseline())
             return search.first_stage_that_gives(got, right), search.passed
 
     stage, passed = first_stage(())
     if stage is not None:
-        why = "no part of the graph fails on its own"
+        why_no_repro = "no part of the graph fails on its own"
         advice = ""
     else:
-        why = "the fault takes earlier calls"
+        why_no_repro = "the fault takes earlier calls"
         advice = _STALE
+        finding.reasons = ()
         finding.detail = _EARLIER_CALLS
         stage, passed = first_stage(region.earlier) if region.earlier else (None, [])
-    if stage is None:  # no stage gives it now, so Dynamo has reused code that no longer fits
+    if stage is None:  # No stage gives it now, so Dynamo has reused code that no longer fits.
         stage = "dynamo"
         passed = ["eager"]
     if number := stale_numbers.stale_number(region, culprit.slot, got, setup.context.root):
         finding.op = number.op
+        finding.reasons = ()
         finding.detail = f"it is given {number.new}, and computes with {number.old} from an earlier call"
     finding.stage = stage
     finding.headline = (
         f"{finding.op.op} (forward) computes another result {faults.stage_phrase(stage, compiler)}"
     )
-    return _Located(finding, why, advice, passed)
+    return _LocatedFault(finding, why_no_repro, advice, passed)
 
 
-def _blame(report: Report, whole: Op, region: Region, located: _Located, culprit: Finding | None) -> None:
-    """The search knows modules only by their paths within the compiled code."""
+def _put_in_report(
+    report: Report, compiled_op: Op, region: Region, located: _LocatedFault, culprit: Finding | None
+) -> None:
+    """Make a located fault the report's culprit, in place of ``culprit`` if there was one."""
     finding = located.finding
     op = located.finding.op
-    if op.op != COMPILED:
-        prefix = whole.scope.module if region.module is not None or not op.scope.module else ""
+    if op.op != COMPILED:  # The search knows modules only by their paths within the compiled code.
+        prefix = compiled_op.scope.module if region.module is not None or not op.scope.module else ""
         module = f"{prefix}.{op.scope.module}".strip(".")
         name = f"{module}/{op.name.rpartition('/')[2]}".lstrip("/") if op.kind == "op" else op.name
-        scope = Scope(module, 0, whole.scope.step, whole.scope.lane)
-        finding.op = replace(op, name=name, scope=scope, location=op.location or whole.location)
+        scope = Scope(module, 0, compiled_op.scope.step, compiled_op.scope.lane)
+        finding.op = structs.replace(op, name=name, scope=scope, location=op.location or compiled_op.location)
     if culprit is not None:
         finding.position = culprit.position
         finding.micro_batch = culprit.micro_batch

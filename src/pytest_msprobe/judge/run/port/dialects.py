@@ -1,4 +1,4 @@
-"""The built-in rules: how torch and MindSpore name the same parts and settings."""
+"""Translate between the names that torch and MindSpore have for the same weights and settings."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_msprobe.trace.records import Op, Trace
 
+# torch's name for each part of a name in MindSpore.
 _PARTS = {
     "gamma": "weight", "embedding_table": "weight", "w": "weight", "beta": "bias",
     "moving_mean": "running_mean", "moving_variance": "running_var",
@@ -26,6 +27,7 @@ _SETTINGS: dict[str, dict[str, tuple[tuple[str, ...], Any]]] = {
     "gelu": {"approximate": (("approximate",), "none")},
 }
 _WRAPPED = re.compile(r"(?<![^.])bn2d\.(?=gamma|beta|moving_|weight|bias|running_)")  # in BatchNorm3d
+# How the defaults of the two frameworks differ, by op or layer.
 HINTS = {
     "layer_norm": "MindSpore's LayerNorm has epsilon=1e-7 by default, and torch's 1e-5",
     "batch_norm": "the momentum of MindSpore's BatchNorm layers is 1 minus torch's",
@@ -37,32 +39,37 @@ HINTS = {
 
 
 def framework_of(trace: Trace) -> str:
-    """Empty for a run of both."""
+    """Return the name of the framework that a trace has run in, or "" if it has used both."""
     found = [name for name in ("torch", "mindspore") if name in trace.environment]
-    return found[0] if len(found) == 1 else "" if found else "torch"
+    if not found:
+        return "torch"
+    return found[0] if len(found) == 1 else ""
 
 
 def common(name: str) -> str:
-    """The name of a module, a weight or a record of one, as torch would have it."""
+    """Return the name of a module, a weight or a record of one, as torch would have it."""
     return re.sub(r"[^./#]+", lambda part: _PARTS.get(part[0], part[0]), _WRAPPED.sub("", name))
 
 
 def is_statistic(name: str) -> bool:
+    """Return whether a name, in either framework, is that of a norm's running mean or variance."""
     return common(name).endswith(("running_mean", "running_var"))
 
 
 def settings(op: Op, framework: str) -> dict[str, Any]:
-    """Those that both frameworks have, and whose effect can be smaller than rounding."""
+    """Return an op's settings that both frameworks have, and whose effect can be smaller than rounding."""
     found = {
         name: next((op.arguments[key] for key in keys if key in op.arguments), default)
         for name, (keys, default) in _SETTINGS.get(op.op, {}).items()
     }
-    if framework == "mindspore" and op.op == "gelu":  # the cell has a flag, and the primitive approximates
+    if framework == "mindspore" and op.op == "gelu":  # The cell has a flag. The primitive approximates.
         flag = op.arguments.get("approximate", True)
-        found["approximate"] = flag if isinstance(flag, str) else "tanh" if flag else "none"
+        if not isinstance(flag, str):
+            flag = "tanh" if flag else "none"
+        found["approximate"] = flag
     if found.get("training") is False:
         del found["momentum"]
-    # MindSpore keeps some of them in float32.
+    # MindSpore keeps some settings in float32, so they are compared to six digits.
     return {
         key: float(f"{v:.6g}") if isinstance(v, float) else v for key, v in found.items() if v is not None
     }

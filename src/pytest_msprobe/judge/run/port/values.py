@@ -7,14 +7,16 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.judge.run.error_tracker import ErrorTracker
 from pytest_msprobe.judge.run.port import dialects
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import EXTERNAL, Op, Trace, Value
 
-_NEAREST = 12  # by norm, on either side
+_NEAREST = 12  # This many values with a smaller norm are tried, and as many with a larger one.
+# Norms that differ by more than this share mean an error at least as large, which no pair may have.
+_NORMS_APART = 1 / 4
 
 
 class PortErrorTracker(ErrorTracker):
@@ -24,15 +26,16 @@ class PortErrorTracker(ErrorTracker):
     """
 
     def comparable(self, ours: Value, theirs: Value) -> tuple[Value, Value]:
-        ours = replace(ours, shape=theirs.shape) if ours.size == theirs.size else ours
+        ours = structs.replace(ours, shape=theirs.shape) if ours.size == theirs.size else ours
         if ours.dtype not in FLOATS and theirs.dtype not in FLOATS and ours.summary and theirs.summary:
-            mine = ours.summary.sketch
-            gold = theirs.summary.sketch
-            same = mine is not None and gold is not None and np.array_equal(mine, gold)
-            ours = replace(ours, dtype=theirs.dtype, summary=theirs.summary if same else ours.summary)
+            in_run = ours.summary.sketch
+            in_golden = theirs.summary.sketch
+            same = in_run is not None and in_golden is not None and np.array_equal(in_run, in_golden)
+            ours = structs.replace(ours, dtype=theirs.dtype, summary=theirs.summary if same else ours.summary)
         return super().comparable(ours, theirs)
 
-    def changes(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
+    def changed_arguments(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
+        """Return the settings that both frameworks have and that differ, as (old, new)."""
         new = dialects.settings(op, dialects.framework_of(self.actual.trace))
         old = dialects.settings(golden, dialects.framework_of(self.golden.trace))
         return {key: (old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]}, 0.0
@@ -53,7 +56,10 @@ class SimilarValues:
         }
 
     def nearest(self, ours: int, *, external: bool) -> int | None:
-        """Of equally near ones, the first that has no partner yet."""
+        """Return the golden's value that is nearest to ours. Of equally near ones, a free one is chosen.
+
+        ``external`` says whether to search the values that come from outside, or the others.
+        """
         tracker = self._tracker
         value = self._tracker.actual.trace.values[ours]
         if value.summary is None:
@@ -64,12 +70,12 @@ class SimilarValues:
         ranked = [
             (difference.error, theirs in tracker.measured_golden, theirs)
             for other, theirs in alike[max(middle - _NEAREST, 0) : middle + _NEAREST]
-            if abs(other - norm) <= norm / 4 and (difference := tracker.difference(ours, theirs))
+            if abs(other - norm) <= norm * _NORMS_APART and (difference := tracker.difference(ours, theirs))
         ]
         return min(ranked)[2] if ranked else None
 
     def copies(self, theirs: int) -> list[int]:
-        """With the same elements, as a reshaped tensor has."""
+        """Return the golden's values that have the same elements as this one, as its reshaped views do."""
         values = self._tracker.golden.trace.values
         own = values[theirs].summary
         alike = self._sorted.get((values[theirs].size, False), []) if own else []
