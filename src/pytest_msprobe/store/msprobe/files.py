@@ -1,10 +1,11 @@
-"""The JSON files of one process and step, even if a dump was cut short."""
+"""Read the JSON files of one process and step, even if the dump was cut short."""
 
 from __future__ import annotations
 
 import json
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -29,7 +30,7 @@ def _parse(raw: bytes) -> Any:
 
 
 def _complete_entries(text: str) -> dict[str, Any] | None:
-    """The part of a dump before the place where it breaks off."""
+    """Parse a dump up to the place where it breaks off. Returns None if that is before its entries."""
     if (start := _DATA.search(text)) is None:
         return None
     document: dict[str, Any] = json.loads(text[: start.end()] + "}}")
@@ -42,7 +43,7 @@ def _complete_entries(text: str) -> dict[str, Any] | None:
 
 
 def read_entries(file: Path, shown: str) -> tuple[dict[str, Any], bool]:
-    """The document of a dump.json or debug.json, and whether it is whole."""
+    """Return the content of a dump.json or debug.json, and whether the file is complete."""
     document = None
     whole = True
     problem = ""
@@ -65,7 +66,10 @@ def read_entries(file: Path, shown: str) -> tuple[dict[str, Any], bool]:
 
 
 def read_beside(file: Path, name: str) -> dict[str, Any] | None:
-    """Empty if msprobe was told to leave it out, and None if it is damaged."""
+    """Read the file ``name`` in the folder of a dump.json.
+
+    The result is empty if msprobe was told to leave the file out, and None if it is damaged.
+    """
     try:
         found = _parse(file.with_name(name).read_bytes() or b"{}")
     except FileNotFoundError:
@@ -75,24 +79,30 @@ def read_beside(file: Path, name: str) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def locations(stacks: dict[str, Any]) -> dict[str, str]:
-    """From stack.json: the user's innermost line behind each entry."""
-    found: dict[str, str] = {}
-    spelled: dict[str, str] = {}
-
-    def spell(frame: object) -> str:
-        if not isinstance(frame, str):
-            return ""
-        if frame not in spelled:
-            match = _FRAME.match(frame)
-            path = PurePosixPath(match[1].replace("\\", "/")) if match else PurePosixPath("<")
-            hidden = match is None or path.name.startswith("<") or _NOT_THE_USERS.search(str(path))
-            spelled[frame] = f"{portable(Path(path), Path.cwd())}:{match[2]}" if match and not hidden else ""
-        return spelled[frame]
-
+def user_locations(stacks: dict[str, Any]) -> dict[str, str]:
+    """Return the user's innermost line behind each entry, given the content of stack.json."""
+    locations: dict[str, str] = {}
+    location_of = cache(_user_location)
     for key, stack in stacks.items():
-        if isinstance(stack, list):
-            shared = len(stack) == 2 and all(isinstance(part, list) for part in stack)
-            names, frames = stack if shared else ([key], stack)  # before 8.1, each entry had its own
-            found.update(dict.fromkeys(map(str, names), next(filter(None, map(spell, frames)), "")))
-    return found
+        if not isinstance(stack, list):
+            continue
+        if len(stack) == 2 and all(isinstance(part, list) for part in stack):
+            names, frames = stack
+        else:  # before msprobe 8.1, each entry had a stack of its own
+            names = [key]
+            frames = stack
+        candidates = (location_of(frame) for frame in frames if isinstance(frame, str))
+        innermost = next(filter(None, candidates), "")
+        locations.update(dict.fromkeys(map(str, names), innermost))
+    return locations
+
+
+def _user_location(frame: str) -> str:
+    """Return a stack frame as ``file:line``, or "" if it is not in the user's code."""
+    match = _FRAME.match(frame)
+    if match is None:
+        return ""
+    path = PurePosixPath(match[1].replace("\\", "/"))
+    if path.name.startswith("<") or _NOT_THE_USERS.search(str(path)):
+        return ""
+    return f"{portable(Path(path), Path.cwd())}:{match[2]}"

@@ -1,20 +1,19 @@
-"""msprobe's four mapping files. Each has the target on the left and the golden on the right."""
+"""Read msprobe's four mapping files. Each has the target on the left and the golden on the right."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.files import read_text
 from pytest_msprobe.store.msprobe import names
-from pytest_msprobe.store.msprobe.names import position
+from pytest_msprobe.store.msprobe.names import position_of
 from pytest_msprobe.trace.records import Trace
 
 KINDS = ("data", "cell", "api", "layer")
@@ -24,12 +23,37 @@ _EXAMPLES = {
     "api": "- {ms_api: Mint.abs, pt_api: Torch.abs, ms_args: [0], pt_args: [0]}",
     "layer": "Attention: {qkv: query_key_value}",
 }
-_LISTS = {"args": "input.", "output": "output.", "outputs": "output.", "parameters": "input.parameters."}
+# The lists of an api mapping, after "ms_" or "pt_", and the slots whose positions each one gives.
+_SLOT_PREFIXES = {
+    "args": "input.",
+    "output": "output.",
+    "outputs": "output.",
+    "parameters": "input.parameters.",
+}
 _UNUSED_LISTS = ("parameters_grad",)  # only modules have parameters, and those go by their names
 
 
-class _Loader(yaml.BaseLoader):
-    """Everything is text, so a layer named ``0`` or ``on`` keeps its name. No tag builds an object."""
+class Counterpart(NamedTuple):
+    """What an op or an entry of the target is in the golden."""
+
+    name: str
+    slots: dict[str, str]  # from the target's to the golden's, such as "input.0" to "input.1"
+
+
+@dataclass
+class Mappings:
+    """What the user says of names that differ, from the target's to the golden's."""
+
+    module: Callable[[str], str] = str  # maps a module's path
+    ops: Mapping[str, Counterpart] = field(default_factory=dict)  # for every call of an op
+    entries: Mapping[str, Counterpart] = field(default_factory=dict)  # for single entries
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Loads YAML as text only, and refuses a key that is given twice.
+
+    A layer named ``0`` or ``on`` thus keeps its name, and no tag builds an object.
+    """
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -45,168 +69,174 @@ class _Loader(yaml.BaseLoader):
 def _read(path: Path, shown: str) -> Any:
     text = read_text(path, f"the mapping file {shown}")
     try:
-        return yaml.load(text.expandtabs(2).replace("\xa0", " "), _Loader) or {}
+        return yaml.load(text.expandtabs(2).replace("\xa0", " "), _TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or error
-        raise MsprobeError(
-            f"{shown} is not valid YAML{f', line {mark.line + 1}' if mark else ''}: {problem}."
-        ) from None
+        line = f", line {mark.line + 1}" if mark else ""
+        raise MsprobeError(f"{shown} is not valid YAML{line}: {problem}.") from None
 
 
 @dataclass
 class MappingFiles:
-    shown: dict[str, str] = field(default_factory=dict)  # by kind
-    _content: dict[str, Any] = field(default_factory=dict)
+    """The mapping files that the user gave, at most one of each kind."""
+
+    shown: dict[str, str] = field(default_factory=dict)  # by kind, the path as the user sees it
+    _data: dict[str, str] = field(default_factory=dict)  # names of tensors
+    _cells: dict[str, str] = field(default_factory=dict)  # paths of modules, each followed by its class
+    _apis: dict[str, Counterpart] = field(default_factory=dict)
+    _layers: dict[str, dict[str, str]] = field(default_factory=dict)  # by class, the names of its children
 
     def add(self, kind: str, path: Path, shown: str) -> None:
+        """Read and validate a file of one of the ``KINDS``."""
         content = _read(path, shown)
         self.shown[kind] = shown
-        if kind == "api":
-            content = content if isinstance(content, list) else [content] * bool(content)
-            self._content[kind] = dict(self._api(item) for item in content)
+        if kind == "data":
+            self._data = self._name_pairs(kind, content, "the file")
+        elif kind == "cell":
+            self._cells = self._name_pairs(kind, content, "the file")
         elif kind == "layer":
-            pairs = self._pairs(kind, content, "the file", nested=True)
-            self._content[kind] = {
-                key: self._pairs(kind, value or {}, repr(key)) for key, value in pairs.items()
+            classes = self._as_dict(kind, content, "the file")
+            self._layers = {
+                name: self._name_pairs(kind, children or {}, repr(name)) for name, children in classes.items()
             }
-        else:
-            self._content[kind] = self._pairs(kind, content, "the file")
+        elif content:
+            items = content if isinstance(content, list) else [content]
+            self._apis = dict(self._parse_api(item) for item in items)
+
+    def between(self, actual: Trace, golden: Trace) -> Mappings:
+        """Return the mappings as they apply to these two traces."""
+        return Mappings(self._module_renamer(actual), self._apis, self._mapped_entries(actual, golden))
+
+    def check_names(self, actuals: Sequence[Trace], goldens: Sequence[Trace]) -> list[str]:
+        """Check the mapped names against the traces of all ranks, and return notes on those that are absent.
+
+        An api or layer file may be written for many models. In the other two, an absent name is an error.
+        """
+        for kind, pairs in (("data", self._data), ("cell", self._cells)):
+            if pairs:
+                self._require_names(kind, "target", actuals, pairs.keys())
+                self._require_names(kind, "golden", goldens, pairs.values())
+        notes = []
+        if self._apis:
+            ops = {op.op for trace in actuals for op in trace.ops}
+            notes += self._note_absent("api", self._apis, ops)
+        if self._layers:
+            children = [child for renamed in self._layers.values() for child in renamed]
+            parts = {part for trace in actuals for path in trace.modules for part in path.split(".")}
+            notes += self._note_absent("layer", children, parts)
+        return notes
 
     def _error(self, kind: str, problem: str) -> MsprobeError:
+        sentence = problem if problem.endswith("?") else f"{problem}."
         return MsprobeError(
-            f"{self.shown[kind]}: {problem}{'.' * (problem[-1] != '?')} "
-            f"The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
+            f"{self.shown[kind]}: {sentence} The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
         )
 
-    def _pairs(self, kind: str, given: object, where: str, *, nested: bool = False) -> dict[str, Any]:
+    def _as_dict(self, kind: str, given: object, where: str) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise self._error(kind, f"{where} holds no `name: name` pairs; is a space missing after a colon?")
-        for key, value in () if nested else given.items():
+        return {key.strip(): value for key, value in given.items()}
+
+    def _name_pairs(self, kind: str, given: object, where: str) -> dict[str, str]:
+        pairs = self._as_dict(kind, given, where)
+        for key, value in pairs.items():
             if not isinstance(value, str) or not value.strip():
                 raise self._error(kind, f"{key!r} needs one name after its colon")
-        return {key.strip(): value if nested else value.strip() for key, value in given.items()}
+        return {key: value.strip() for key, value in pairs.items()}
 
-    def _api(self, item: object) -> tuple[str, tuple[str, dict[str, str]]]:
-        given = self._pairs("api", item, "an item", nested=True)
-        known = [f"{side}_{key}" for side in ("ms", "pt") for key in ("api", *_LISTS, *_UNUSED_LISTS)]
-        for key in given.keys() - set(known):
-            raise self._error("api", f"unknown key {key!r}. {suggest(key, known).rstrip('.')}")
+    def _parse_api(self, item: object) -> tuple[str, Counterpart]:
+        """Return the target's op and its counterpart, from one item of an api mapping."""
+        given = self._as_dict("api", item, "an item")
+        known = [f"{side}_{key}" for side in ("ms", "pt") for key in ("api", *_SLOT_PREFIXES, *_UNUSED_LISTS)]
+        if unknown := [key for key in given if key not in known]:
+            raise self._error("api", f"unknown key {unknown[0]!r}. {suggest(unknown[0], known).rstrip('.')}")
         if not all(isinstance(given.get(key), str) and given[key] for key in ("ms_api", "pt_api")):
             raise self._error("api", "an item needs both ms_api and pt_api")
         slots: dict[str, str] = {}
-        for key, prefix in _LISTS.items():
-            ours, theirs = (given.get(f"{side}_{key}") or [] for side in ("ms", "pt"))
+        for key, prefix in _SLOT_PREFIXES.items():
+            ours = given.get(f"ms_{key}") or []
+            theirs = given.get(f"pt_{key}") or []
+            lists = f"ms_{key} and pt_{key} of {given['ms_api']}"
             if not (isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs)):
-                raise self._error(
-                    "api", f"ms_{key} and pt_{key} of {given['ms_api']} are not equally long lists"
-                )
+                raise self._error("api", f"{lists} are not equally long lists")
             if not all(isinstance(place, str) for place in (*ours, *theirs)):
-                raise self._error("api", f"ms_{key} and pt_{key} of {given['ms_api']} take plain positions")
-            slots |= {f"{prefix}{a}": f"{prefix}{b}" for a, b in zip(ours, theirs, strict=True)}
-        return names.op_of(given["ms_api"].strip()), (names.op_of(given["pt_api"].strip()), slots)
+                raise self._error("api", f"{lists} take plain positions")
+            slots |= {
+                f"{prefix}{place}": f"{prefix}{other}" for place, other in zip(ours, theirs, strict=True)
+            }
+        return names.op_of(given["ms_api"].strip()), Counterpart(names.op_of(given["pt_api"].strip()), slots)
 
-    def between(self, actual: Trace, golden: Trace) -> Mappings:
-        cells = {
-            key.rpartition(".")[0]: v.rpartition(".")[0] for key, v in self._content.get("cell", {}).items()
-        }
-        layers: Mapping[str, Mapping[str, str]] = self._content.get("layer", {})
-        # A dump has no entry for the model itself, and so does not say of what class that is.
-        tops = [
-            found
-            for kind, found in layers.items()
-            if kind == "TopLayer" or kind not in actual.modules.values()
-        ]
-        top = {child: new for found in tops for child, new in found.items()} | dict(
-            layers.get(actual.modules.get("", ""), {})
-        )
+    def _module_renamer(self, actual: Trace) -> Callable[[str], str]:
+        """Return a function from a module's path in the target to its path in the golden."""
+        cells = {ours.rpartition(".")[0]: theirs.rpartition(".")[0] for ours, theirs in self._cells.items()}
+        # A dump has no entry for the model itself. So any class that no module has may be the model's.
+        top_level: dict[str, str] = {}
+        for class_name, children in self._layers.items():
+            if class_name == "TopLayer" or class_name not in actual.modules.values():
+                top_level |= children
+        top_level |= self._layers.get(actual.modules.get("", ""), {})
 
         @cache
-        def module(path: str) -> str:
+        def rename(path: str) -> str:
             if path in cells or not path:
-                return str(cells.get(path, ""))
+                return cells.get(path, "")
             parent = path.rpartition(".")[0]
-            while (
-                parent and parent not in actual.modules and parent not in cells
-            ):  # a list, which is never called
+            # A ModuleList is never called, so the dump does not know it.
+            while parent and parent not in actual.modules and parent not in cells:
                 parent = parent.rpartition(".")[0]
             child = path[len(parent) :].lstrip(".")
-            renamed = layers.get(actual.modules.get(parent, ""), {}) if parent else top
-            head, dot, rest = child.partition(".")
-            return f"{module(parent)}.{renamed.get(child) or renamed.get(head, head) + dot + rest}".lstrip(
-                "."
-            )
+            children = self._layers.get(actual.modules.get(parent, ""), {}) if parent else top_level
+            first, dot, rest = child.partition(".")
+            new_child = children.get(child) or children.get(first, first) + dot + rest
+            return f"{rename(parent)}.{new_child}".lstrip(".")
 
-        return Mappings(module, self._content.get("api", {}), self._entries(actual, golden))
+        return rename
 
-    def _entries(self, actual: Trace, golden: Trace) -> dict[str, tuple[str, dict[str, str]]]:
-        found: dict[str, tuple[str, dict[str, str]]] = {}
-        if pairs := self._content.get("data"):
-            ours = _value_names(actual)
-            theirs = _value_names(golden)
-            for key, value in pairs.items():
-                if key in ours and value in theirs:
-                    entry, slots = found.setdefault(ours[key][0], (theirs[value][0], {}))
-                    if entry != theirs[value][0]:
-                        raise self._error("data", f"the tensors of {ours[key][0]} are mapped to two entries")
-                    slots[ours[key][1]] = theirs[value][1]
-        return found
+    def _mapped_entries(self, actual: Trace, golden: Trace) -> dict[str, Counterpart]:
+        """Return the counterpart of each entry whose tensors the data mapping names."""
+        entries: dict[str, Counterpart] = {}
+        if not self._data:
+            return entries
+        ours = _tensors_by_name(actual)
+        theirs = _tensors_by_name(golden)
+        for our_name, their_name in self._data.items():
+            if our_name in ours and their_name in theirs:
+                entry, slot = ours[our_name]
+                golden_entry, golden_slot = theirs[their_name]
+                counterpart = entries.setdefault(entry, Counterpart(golden_entry, {}))
+                if counterpart.name != golden_entry:
+                    raise self._error("data", f"the tensors of {entry} are mapped to two entries")
+                counterpart.slots[slot] = golden_slot
+        return entries
 
-    def unused(self, actuals: Sequence[Trace], goldens: Sequence[Trace]) -> Iterator[str]:
-        """Notes on the files that are written for many models. A wrong name in the others is an error."""
-        for kind in {"data", "cell"} & self._content.keys():
-            self._require(kind, "target", actuals, self._content[kind].keys())
-            self._require(kind, "golden", goldens, self._content[kind].values())
-        given = (
-            {
-                "api": ([*self._content.get("api", ())], {op.op for trace in actuals for op in trace.ops}),
-                "layer": (
-                    [child for found in self._content.get("layer", {}).values() for child in found],
-                    {part for trace in actuals for path in trace.modules for part in path.split(".")},
-                ),
-            }
-            if {"api", "layer"} & self._content.keys()
-            else {}
-        )
-        for kind, (wanted, known) in given.items():
-            if absent := [name for name in wanted if name.partition(".")[0] not in known]:
-                yield f"{self.shown[kind]}: the target has no {', '.join(absent[:5])}"
+    def _note_absent(self, kind: str, wanted: Iterable[str], known: set[str]) -> list[str]:
+        absent = [name for name in wanted if name.partition(".")[0] not in known]
+        return [f"{self.shown[kind]}: the target has no {', '.join(absent[:5])}"] if absent else []
 
-    def _require(self, kind: str, side: str, traces: Sequence[Trace], wanted: Iterable[str]) -> None:
-        known = {name for trace in traces for name in (_value_names if kind == "data" else _cells)(trace)}
-        for name in (name for name in wanted if name not in known):
-            alike = [other for other in known if other[:12] == name[:12]] or [*known]
-            raise MsprobeError(
-                f"{self.shown[kind]}: the {side} has no {name!r}. The target's names go on the left, and "
-                f"the golden's on the right. {suggest(name, alike[:2000])}"
-            )
+    def _require_names(self, kind: str, side: str, traces: Sequence[Trace], wanted: Iterable[str]) -> None:
+        names_in = _tensors_by_name if kind == "data" else _cell_names
+        known = {name for trace in traces for name in names_in(trace)}
+        for name in wanted:
+            if name not in known:
+                similar = [other for other in known if other[:12] == name[:12]] or list(known)
+                raise MsprobeError(
+                    f"{self.shown[kind]}: the {side} has no {name!r}. The target's names go on the left, and "
+                    f"the golden's on the right. {suggest(name, similar[:2000])}"
+                )
 
 
-def _cells(trace: Trace) -> list[str]:
-    return [f"{path}.{kind}" for path, kind in trace.modules.items()]
+def _cell_names(trace: Trace) -> list[str]:
+    return [f"{path}.{class_name}" for path, class_name in trace.modules.items()]
 
 
-def _value_names(trace: Trace) -> dict[str, tuple[str, str]]:
-    """The entry and the slot behind each of msprobe's names for a tensor."""
-    found = {}
+def _tensors_by_name(trace: Trace) -> dict[str, tuple[str, str]]:
+    """Return the entry and the slot behind each of msprobe's names for a tensor."""
+    tensors = {}
     for op in trace.ops:
         for side, slots in (("input", op.inputs), ("output", op.outputs)):
             for slot in slots:
-                name = names.of_value(op, slot, output=side == "output")
-                found[name] = found[re.sub(r"\.input\.", ".kwargs.", name)] = (
-                    op.name,
-                    f"{side}.{position(slot)}",
-                )
-    return found
-
-
-Slots = Mapping[str, str]
-
-
-@dataclass
-class Mappings:
-    """What the user says of names that differ, from the target's to the golden's."""
-
-    module: Callable[[str], str] = str
-    ops: Mapping[str, tuple[str, Slots]] = field(default_factory=dict)  # the golden's op, and its slots
-    entries: Mapping[str, tuple[str, Slots]] = field(default_factory=dict)  # the same, for single entries
+                name = names.tensor_name(op, slot, output=side == "output")
+                tensors[name] = op.name, f"{side}.{position_of(slot)}"
+                tensors[name.replace(".input.", ".kwargs.")] = tensors[name]
+    return tensors

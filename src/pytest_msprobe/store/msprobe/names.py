@@ -1,4 +1,4 @@
-"""msprobe's names for calls and tensors."""
+"""Parse and spell msprobe's names for calls and tensors, such as ``Functional.gelu.0.forward.output.0``."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from pytest_msprobe.trace.op_names import plain
 from pytest_msprobe.trace.records import Kind, Op
 
 _PHASES = ("forward", "backward")
-_MODULES = ("Module", "Cell")
+_MODULE_PREFIXES = ("Module", "Cell")
 _OPERATORS = ("add", "sub", "mul", "rsub", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "setitem")
-_SPELLINGS = {name: f"__{name}__" for name in _OPERATORS} | {"div": "__truediv__", "remainder": "__mod__"}
+_METHOD_NAMES = {name: f"__{name}__" for name in _OPERATORS} | {"div": "__truediv__", "remainder": "__mod__"}
+# The ops that are usually called from torch.nn.functional, and from torch itself.
 _FUNCTIONAL = re.compile(
     r"linear$|^conv(\d|_tr)|pool|dropout|.elu|glu$|mish|^hard|^soft|_softmax|embedding|._norm$|_loss$|entropy"
     r"|attention|^(pad|interpolate|normalize|one_hot|grid_sample|kl_div)$"
@@ -22,33 +23,34 @@ _TORCH = re.compile(
 )
 
 
-class Entry(NamedTuple):
-    """``stem`` and ``number`` are the same for a call and for its backward pass."""
+class EntryName(NamedTuple):
+    """The parts of an entry's name. ``stem`` and ``number`` are the same for a call and its backward pass."""
 
     kind: Kind
-    stem: str
-    number: str
+    stem: str  # such as "Functional.gelu" or "Module.fc1.Linear"
+    number: str  # which call of that stem it is, or "" if the name does not say
     phase: str
 
 
-def parse(name: str) -> Entry:
+def parse(name: str) -> EntryName:
+    """Split an entry's name. An op has its number before the phase, and a module after it."""
     stem, middle, last = name.rsplit(".", 2) if name.count(".") > 1 else (name, "", "")
     if last in _PHASES:
-        return Entry("op", stem, middle, last)
+        return EntryName("op", stem, middle, last)
     if middle in _PHASES:
-        return Entry("module", stem, last, middle)
+        return EntryName("module", stem, last, middle)
     if middle == "parameters_grad":
-        return Entry("gradient", stem, last, "backward")
+        return EntryName("gradient", stem, last, "backward")
     if last == "parameters_grad":
-        return Entry("gradient", f"{stem}.{middle}", "", "backward")
+        return EntryName("gradient", f"{stem}.{middle}", "", "backward")
     if last == "debug":
-        return Entry("save", stem, middle, "backward" if stem.endswith("_grad") else "forward")
-    return Entry("op", name, "", "forward")
+        return EntryName("save", stem, middle, "backward" if stem.endswith("_grad") else "forward")
+    return EntryName("op", name, "", "forward")
 
 
 @lru_cache(maxsize=4096)
 def op_of(stem: str) -> str:
-    """``Tensor.__mul__`` and ``Primitive.mul_op.Mul`` both become ``mul``."""
+    """Return the op of a stem: ``Tensor.__mul__`` and ``Primitive.mul_op.Mul`` become ``mul``."""
     prefix, _, api = stem.partition(".")
     if prefix == "Primitive":
         return api.rpartition(".")[2].lower()
@@ -56,19 +58,24 @@ def op_of(stem: str) -> str:
 
 
 def module_of(stem: str) -> tuple[str, str]:
-    """The path and the class."""
+    """Return the path and the class of the module that a stem names."""
     prefix, _, rest = stem.partition(".")
-    path, _, kind = (rest if prefix in _MODULES else stem).rpartition(".")
+    path, _, kind = (rest if prefix in _MODULE_PREFIXES else stem).rpartition(".")
     return path, kind
 
 
 def by_index(model: object) -> object:
-    """msprobe names the models of a list by their positions."""
-    return {str(n): item for n, item in enumerate(model)} if isinstance(model, list | tuple) else model
+    """Turn a list of models into a dict by position, which is how msprobe names them."""
+    if isinstance(model, list | tuple):
+        return {str(index): item for index, item in enumerate(model)}
+    return model
 
 
 def stem_of(op: Op, framework: str) -> str:
-    """A trace does not say whether ``a + b`` or ``torch.add(a, b)`` was written, so this takes the usual."""
+    """Return the stem that msprobe would most likely give an op.
+
+    A trace does not say whether ``a + b`` or ``torch.add(a, b)`` was written, so this takes the usual one.
+    """
     if op.collective and op.collective.alone:
         return f"Distributed.{op.op}"
     if op.op.startswith("npu_"):
@@ -77,11 +84,11 @@ def stem_of(op: Op, framework: str) -> str:
         return f"Functional.{op.op}"
     if _TORCH.search(op.op):
         return f"{'Torch' if framework == 'torch' else 'Mint'}.{op.op}"
-    return f"Tensor.{_SPELLINGS.get(op.op, op.op)}"
+    return f"Tensor.{_METHOD_NAMES.get(op.op, op.op)}"
 
 
-def of_value(op: Op, slot: str, *, output: bool, name: str = "") -> str:
-    """As in a row of msprobe's comparison. ``name`` is the entry's, if that is not the op's own."""
+def tensor_name(op: Op, slot: str, *, output: bool, name: str = "") -> str:
+    """Return the name of a tensor in msprobe's comparison. ``name`` stands in for the op's own."""
     name = name or op.name
     if op.kind in ("gradient", "save", "state"):
         return name + slot.removeprefix(slot.partition(".")[0])
@@ -94,19 +101,26 @@ def of_value(op: Op, slot: str, *, output: bool, name: str = "") -> str:
     return f"{name}.{'output' if output else 'input'}.{slot}"
 
 
-def of_dtype(dtype: str, torch: bool) -> str:
+def dtype_name(dtype: str, *, torch: bool) -> str:
+    """Spell a dtype as a dump does: ``torch.bfloat16`` for torch, and ``BFloat16`` for MindSpore."""
     if torch:
         return f"torch.{dtype}"
     return dtype.capitalize().replace("Bf", "BF").replace("Ui", "UI")
 
 
 def parameter_of(op: Op) -> str:
-    """From ``fc1.weight.grad``, or from ``Module.fc1.Linear.parameters_grad.0.weight``."""
+    """Return the last part of the name of a gradient's parameter.
+
+    That is ``weight`` for ``fc1.weight.grad`` and for ``Module.fc1.Linear.parameters_grad.0.weight``.
+    """
     return op.name.partition("#")[0].removesuffix(".grad").rpartition(".")[2]
 
 
-def position(slot: str) -> str:
-    """``out``, ``out.0`` and ``after.0`` are all the first result, as is ``grad.out`` of the gradients."""
+def position_of(slot: str) -> str:
+    """Return a slot without its role, so that the slots of two tools can be matched.
+
+    ``out``, ``out.0``, ``after.0`` and ``grad.out`` all become ``0``.
+    """
     for prefix in ("grad", "out", "after", "value"):
         if slot == prefix or slot.startswith(f"{prefix}."):
             slot = slot[len(prefix) + 1 :]

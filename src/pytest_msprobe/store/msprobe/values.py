@@ -1,4 +1,4 @@
-"""A dump's descriptions of tensors and other arguments, as the values and literals of a trace."""
+"""Turn a dump's descriptions of tensors and other arguments into the values and literals of a trace."""
 
 from __future__ import annotations
 
@@ -14,35 +14,39 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.trace.dtypes import canonical
 from pytest_msprobe.trace.records import Array, NonFinite, Statistics, Summary, Trace, Value
 
-TENSORS = "dump_tensor_data"
+TENSOR_FOLDER = "dump_tensor_data"
 TorchLoader = Callable[[Path], Array]
 
-_LARGEST = sys.float_info.max
-_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
+_LARGEST_FLOAT = sys.float_info.max
+_NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64"}
 
 
-class Values:
-    """A tensor is described anew for every op that takes it. Equal descriptions become one value."""
+class ValueReader:
+    """Adds the tensors that one dump file describes to a trace.
+
+    A dump describes a tensor anew for every op that takes it. Equal descriptions become one value.
+    """
 
     def __init__(self, trace: Trace, folder: Path) -> None:
         self._values = trace.values
-        self._folder = f"{folder / TENSORS}/"
-        self._known: dict[tuple[Any, ...], int] = {}
+        self._folder = f"{folder / TENSOR_FOLDER}/"
+        self._indexes: dict[tuple[Any, ...], int] = {}
         self._dtypes: dict[str, str] = {}
-        self._shapes: dict[tuple[Any, ...], tuple[int, ...]] = {}
+        self._shapes: dict[tuple[Any, ...], tuple[int, ...]] = {}  # checked once, and shared by the values
 
-    def tensor(self, item: dict[str, Any]) -> int:
+    def _index_of(self, item: dict[str, Any]) -> int:
+        """Return the index of the value that a tensor's description stands for, adding it if it is new."""
         get = item.get
         key = (
             get("Max"), get("Min"), get("Mean"), get("Norm"), get("md5"), get("data_name"),
             get("requires_grad"), get("dtype"), tuple(item["shape"]),
         )  # fmt: skip
-        if (index := self._known.get(key)) is None:
-            index = self._known[key] = len(self._values)
-            self._values.append(self._value(*key))
+        if (index := self._indexes.get(key)) is None:
+            index = self._indexes[key] = len(self._values)
+            self._values.append(self._make_value(*key))
         return index
 
-    def _value(
+    def _make_value(
         self,
         high: Any,
         low: Any,
@@ -50,61 +54,76 @@ class Values:
         norm: Any,
         crc: Any,
         file: Any,
-        grad: Any,
+        requires_grad: Any,
         dtype: Any,
         shape: Any,
     ) -> Value:
+        """Make a value from the fields of a description, which may be any JSON."""
         if not type(high) is type(low) is type(mean) is type(norm) is float:
             high, low, mean, norm = (None if x is None else float(x) for x in (high, low, mean, norm))
-        if high == _LARGEST or low == -_LARGEST:  # jq writes an infinity as the largest float
+        if high == _LARGEST_FLOAT or low == -_LARGEST_FLOAT:  # jq writes an infinity as the largest float
             high, low, mean, norm = (
-                x * math.inf if x and abs(x) == _LARGEST else x for x in (high, low, mean, norm)
+                x * math.inf if x and abs(x) == _LARGEST_FLOAT else x for x in (high, low, mean, norm)
             )
         nonfinite = None
         if high is not None and low is not None and not math.isfinite(high - low):
-            flags = math.isnan(high) or math.isnan(low), high == math.inf, low == -math.inf
-            nonfinite = NonFinite(*map(int, flags), "") if any(flags) else None  # type: ignore[call-arg,arg-type]
+            nan = math.isnan(high) or math.isnan(low)
+            if nan or high == math.inf or low == -math.inf:  # statistics tell only whether, and not how many
+                nonfinite = NonFinite(int(nan), int(high == math.inf), int(low == -math.inf), positions="")
         if dtype not in self._dtypes:
             self._dtypes[dtype] = canonical(dtype)
         if shape not in self._shapes:
             if not all(type(size) is int and 0 <= size < 2**63 for size in shape) or len(shape) > 64:
                 raise ValueError(f"{list(shape)[:8]} is no shape")
             self._shapes[shape] = shape
-        figures = Statistics(
-            high, low, mean, norm, str(crc) if crc else "", self._file(file) if file else "", grad
+        statistics = Statistics(
+            high,
+            low,
+            mean,
+            norm,
+            crc=str(crc) if crc else "",
+            file=self._path(file) if file else "",
+            requires_grad=requires_grad,
         )
-        size = abs(norm) if norm is not None and abs(norm) < math.inf else 0.0
-        summary = Summary("", size, None, None, nonfinite, None, False, None, figures)
+        finite_norm = abs(norm) if norm is not None and abs(norm) < math.inf else 0.0
+        summary = Summary(digest="", norm=finite_norm, nonfinite=nonfinite, statistics=statistics)
         return Value(self._dtypes[dtype], self._shapes[shape], summary)
 
-    def _file(self, name: object) -> str:
-        if name in ("-1", -1):  # msprobe's word for a tensor that it did not save
+    def _path(self, name: object) -> str:
+        """Return the path of a tensor's file. A name that leads out of the folder is refused."""
+        if name in ("-1", -1):  # msprobe did not save this tensor
             return ""
         if not isinstance(name, str) or "/" in name or "\\" in name or "\0" in name or name in (".", ".."):
-            raise ValueError(f"its data_name {name!r} is not the name of a file in {TENSORS}")
+            raise ValueError(f"its data_name {name!r} is not the name of a file in {TENSOR_FOLDER}")
         return self._folder + name
 
-    def take(self, item: Any, slot: str, tensors: dict[str, int], *, numbers: bool = False) -> Any:
-        """Puts the item's tensors under their slots, and returns the rest as a recorder would spell it."""
+    def read(self, item: Any, slot: str, tensors: dict[str, int], *, numbers: bool = False) -> Any:
+        """Put the tensors within an argument or result into ``tensors``, and return the rest as a literal.
+
+        The literal is spelled as our recorders would spell it. With ``numbers``, Python numbers count as
+        tensors too.
+        """
         if type(item) is list:
-            return [self.take(part, f"{slot}.{n}", tensors, numbers=numbers) for n, part in enumerate(item)]
+            return [self.read(part, f"{slot}.{n}", tensors, numbers=numbers) for n, part in enumerate(item)]
         if type(item) is not dict:
             return item
         if "shape" in item and "dtype" in item and type(item["shape"]) is list:
-            tensors[slot] = self.tensor(item)
+            tensors[slot] = self._index_of(item)
             return "<tensor>"
-        if not isinstance(kind := item.get("type"), str):
+        kind = item.get("type")
+        if not isinstance(kind, str):  # it is a dict of the user's, and no description
             for key, part in item.items():
-                self.take(part, f"{slot}.{key}", tensors, numbers=numbers)
+                self.read(part, f"{slot}.{key}", tensors, numbers=numbers)
             return "<object>"
         value = item.get("value", item.get("group_ranks"))
-        if numbers and type(value) in _NUMBERS:
-            figures = dict.fromkeys(("Max", "Min"), value)
-            tensors[slot] = self.tensor(figures | {"dtype": _NUMBERS[type(value)], "shape": []})
+        if numbers and type(value) in _NUMBER_DTYPES:
+            statistics = dict.fromkeys(("Max", "Min"), value)
+            tensors[slot] = self._index_of(statistics | {"dtype": _NUMBER_DTYPES[type(value)], "shape": []})
         return _literal(kind, value, item)
 
 
 def _literal(kind: str, value: Any, item: dict[str, Any]) -> Any:
+    """Spell an argument that is no tensor as our recorders would."""
     if kind in ("int", "bool", "str", "torch.Size", "torch.ProcessGroup"):
         return value
     if isinstance(value, int | float):
@@ -116,8 +135,8 @@ def _literal(kind: str, value: Any, item: dict[str, Any]) -> Any:
     return {"ellipsis": "<Ellipsis>", "torch.device": "<device>"}.get(kind, f"<{value or kind}>")
 
 
-def load(file: Path, shown: str, read_torch: TorchLoader) -> Array | None:
-    """None if the file is not there. Nothing is unpickled."""
+def load_tensor(file: Path, shown: str, read_torch: TorchLoader) -> Array | None:
+    """Load a .pt or .npy file without unpickling anything. Returns None if the file is not there."""
     if not file.is_file():
         return None
     if file.resolve().parent != file.parent.resolve():

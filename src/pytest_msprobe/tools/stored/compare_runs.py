@@ -2,108 +2,135 @@
 
 from __future__ import annotations
 
+import dataclasses
 from contextlib import ExitStack
-from dataclasses import replace
 
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.runs import StoredRun, describe_numbers
-from pytest_msprobe.tools.stored.compare_traces import Terms, judge_traces
+from pytest_msprobe.tools.stored.compare_traces import RankComparison, Terms, judge_traces
 from pytest_msprobe.tools.stored.open_run import open_rank
-from pytest_msprobe.tools.stored.rank_merge import across_ranks, repro_command
-from pytest_msprobe.tools.stored.spreadsheet import Table
+from pytest_msprobe.tools.stored.rank_merge import merge_reports, repro_command
 
 
 def judge_runs(
     target: StoredRun, golden: StoredRun, terms: Terms, context: Context, stack: ExitStack, progress: Progress
-) -> tuple[Report, list[Table]]:
-    """The report is that of the rank at fault. A run that agrees but is incomplete gets no verdict."""
-    whole, target, golden = target, target.narrowed_to(golden), golden.narrowed_to(target)
+) -> tuple[Report, list[RankComparison]]:
+    """Return the report of the rank at fault, and the comparison of each rank.
+
+    A run that agrees as far as it goes, but lacks steps or ranks or was cut short, raises instead.
+    """
+    whole_target = target
+    target = target.narrowed_to(golden)
+    golden = golden.narrowed_to(whole_target)
     ours, theirs = _shared_steps(target, golden)
     pairs = _paired_ranks(ours, theirs)
     reports = {}
-    tables = []
-    broken = ""
+    comparisons = []
+    broken_off = ""
     gaps = _lacking(target, golden)
-    for rank, other in pairs.items():
-        sides = [open_rank(*side, context, stack, progress) for side in ((ours, rank), (theirs, other))]
-        report, table = judge_traces(sides[0], sides[1], terms, progress)
-        if cut := sides[0].broken_off or sides[1].broken_off:  # the place where it ends is no fault
-            report.verdict.findings[:] = [f for f in report.verdict.findings if f.cause != "structure"]
-            broken = broken or cut
-        gaps += _missing_steps(table, target, golden, rank)
+    for rank, golden_rank in pairs.items():
+        our_side = open_rank(ours, rank, context, stack, progress)
+        their_side = open_rank(theirs, golden_rank, context, stack, progress)
+        report, comparison = judge_traces(our_side, their_side, terms, progress)
+        if cut_short := our_side.broken_off or their_side.broken_off:  # the place where it ends is no fault
+            findings = report.verdict.findings
+            findings[:] = [finding for finding in findings if finding.cause != "structure"]
+            broken_off = broken_off or cut_short
+        gaps += _missing_steps(comparison, target, golden, rank)
         if len(pairs) > 1 and not report.compared and not report.verdict.findings:
             gaps.append(f"nothing of rank {rank} could be compared")
-        reports[rank] = replace(report, golden=golden.shown, target=target.shown, rank=rank, size=len(pairs))
-        reports[rank].suggestion = repro_command(reports[rank], whole)
-        tables.append(replace(table, rank=rank))
+        reports[rank] = dataclasses.replace(
+            report, golden=golden.shown, target=target.shown, rank=rank, size=len(pairs)
+        )
+        reports[rank].suggestion = repro_command(reports[rank], whole_target)
+        comparisons.append(dataclasses.replace(comparison, rank=rank))
     notes = [*target.notes, *golden.notes, *gaps, *_lacking(golden, target)]
-    notes += terms.mappings.unused([table.actual for table in tables], [table.golden for table in tables])
+    notes += terms.mappings.check_names(
+        [comparison.actual for comparison in comparisons], [comparison.golden for comparison in comparisons]
+    )
     if len(pairs) > 1 and golden.ranks == [None]:
         notes.append("the golden is that of a single process, and every rank was compared with it")
     for own in reports.values():
         own.verdict.notes += notes
-    report = across_ranks(reports, {table.rank: table.actual for table in tables})
-    if report.culprit is None and not report.compared:
-        raise MsprobeError(f"Nothing was compared: {_why_nothing(tables[0], target, golden)}")
-    if report.culprit is None and (broken or gaps):
-        problem = f"{broken} breaks off. Dump again" if broken else f"{gaps[0]}. Choose with --step or --rank"
-        raise MsprobeError(f"The {report.compared} tensors that both have agree, but {problem}.")
-    return report, tables
+    report = merge_reports(reports, {comparison.rank: comparison.actual for comparison in comparisons})
+    if report.culprit is not None:
+        return report, comparisons
+    if not report.compared:
+        raise MsprobeError(
+            f"Nothing was compared: {_why_nothing_was_compared(comparisons[0], target, golden)}"
+        )
+    agree = f"The {report.compared} tensors that both have agree"
+    if broken_off:
+        raise MsprobeError(f"{agree}, but {broken_off} breaks off. Dump again.")
+    if gaps:
+        raise MsprobeError(f"{agree}, but {gaps[0]}. Choose with --step or --rank.")
+    return report, comparisons
 
 
 def _paired_ranks(target: StoredRun, golden: StoredRun) -> dict[int | None, int | None]:
+    """Map each rank of the target to the golden's. A golden of a single process serves every rank."""
     if len(golden.ranks) == 1 and (len(target.ranks) == 1 or golden.ranks == [None]):
         return dict.fromkeys(target.ranks, golden.ranks[0])
     if shared := [rank for rank in target.ranks if rank in golden.ranks]:
         return {rank: rank for rank in shared}
     raise MsprobeError(
-        f"{target.shown} has {_ranks(target)}, and {golden.shown} has {_ranks(golden)}. "
+        f"{target.shown} has {_describe_ranks(target)}, and {golden.shown} has {_describe_ranks(golden)}. "
         "Name the folder of one rank on each side."
     )
 
 
-def _ranks(run: StoredRun) -> str:
+def _describe_ranks(run: StoredRun) -> str:
     return "a single process" if run.ranks == [None] else describe_numbers("rank", run.ranks)
 
 
 def _shared_steps(target: StoredRun, golden: StoredRun) -> tuple[StoredRun, StoredRun]:
+    """Narrow both runs to the steps that both have. Two single steps are paired whatever their numbers."""
     if not (target.by_step and golden.by_step):
         return target, golden
     if len(target.steps) == len(golden.steps) == 1:
-        return target, replace(golden, parts=[part._replace(step=target.steps[0]) for part in golden.parts])
-    if not (shared := {*target.steps} & {*golden.steps}):
+        return target, dataclasses.replace(
+            golden, parts=[part._replace(step=target.steps[0]) for part in golden.parts]
+        )
+    shared = set(target.steps) & set(golden.steps)
+    if not shared:
         raise MsprobeError(
             f"{target.shown} has {describe_numbers('step', target.steps)}, and {golden.shown} has "
             f"{describe_numbers('step', golden.steps)}. Name one step folder on each side."
         )
     ours, theirs = (
-        replace(run, parts=[p for p in run.parts if p.step in shared]) for run in (target, golden)
+        dataclasses.replace(run, parts=[part for part in run.parts if part.step in shared])
+        for run in (target, golden)
     )
     return ours, theirs
 
 
 def _lacking(run: StoredRun, other: StoredRun) -> list[str]:
-    steps = [step for step in other.steps if step not in run.steps and run.by_step and other.by_step]
-    ranks = [rank for rank in other.ranks if rank not in run.ranks and run.ranks != [None]]
-    missing = [describe_numbers("step", steps)] if steps and len(other.steps) > 1 else []
-    missing += [describe_numbers("rank", ranks)] if ranks and len(other.ranks) > 1 else []
+    """Return a sentence on the steps, and one on the ranks, that ``other`` has and ``run`` does not."""
+    missing = []
+    steps = [step for step in other.steps if step not in run.steps]
+    if steps and run.by_step and other.by_step and len(other.steps) > 1:
+        missing.append(describe_numbers("step", steps))
+    ranks = [rank for rank in other.ranks if rank not in run.ranks]
+    if ranks and run.ranks != [None] and len(other.ranks) > 1:
+        missing.append(describe_numbers("rank", ranks))
     return [f"{run.shown} lacks {what}, which {other.shown} has" for what in missing]
 
 
-def _missing_steps(table: Table, target: StoredRun, golden: StoredRun, rank: int | None) -> list[str]:
-    """Those that have a folder and no entries, or that a golden holds within itself."""
-    if table.verdict.findings:
+def _missing_steps(
+    comparison: RankComparison, target: StoredRun, golden: StoredRun, rank: int | None
+) -> list[str]:
+    """Return a sentence on the steps that the folders did not show to be missing, if there are any.
+
+    Such a step has a folder and no entries, or is one of several within a golden's file.
+    """
+    has_dump = comparison.actual.options.get("dump") or comparison.golden.options.get("dump")
+    if comparison.verdict.findings or not has_dump or all(partner < 0 for partner in comparison.partners):
         return []
-    paired = {table.golden.ops[partner].scope.step for partner in table.partners if partner >= 0}
-    missing = sorted({op.scope.step for op in table.golden.ops} - paired)
-    if (
-        not missing
-        or not paired
-        or not (table.actual.options.get("dump") or table.golden.options.get("dump"))
-    ):
+    missing = comparison.unpaired_steps()
+    if not missing:
         return []
     where = "" if rank is None else f" on rank {rank}"
     return [
@@ -111,13 +138,15 @@ def _missing_steps(table: Table, target: StoredRun, golden: StoredRun, rank: int
     ]
 
 
-def _why_nothing(table: Table, target: StoredRun, golden: StoredRun) -> str:
-    for run, trace in ((target, table.actual), (golden, table.golden)):
+def _why_nothing_was_compared(comparison: RankComparison, target: StoredRun, golden: StoredRun) -> str:
+    """Say why no tensor was compared, and what to do about it."""
+    for run, trace in ((target, comparison.actual), (golden, comparison.golden)):
         if not trace.ops:
             return f"{run.shown} has no entries. Check the step, rank, scope and list that were dumped."
-        if not any(value.summary for value in trace.values):
+        summaries = [value.summary for value in trace.values if value.summary]
+        if not summaries:
             return f"{run.shown} holds no numbers, as with the task structure. Dump statistics or tensors."
-        if not any(v.summary and (v.summary.statistics or v.summary.whole is not None) for v in trace.values):
+        if not any(summary.statistics or summary.whole is not None for summary in summaries):
             return f"{run.shown} has no statistics. Record it again, with the default store and summaries."
-    levels = " and ".join(str(trace.options.get("level")) for trace in (table.actual, table.golden))
+    levels = " and ".join(str(trace.options.get("level")) for trace in (comparison.actual, comparison.golden))
     return f"no entry has a partner. The levels are {levels}; dump both alike, or give a mapping file."

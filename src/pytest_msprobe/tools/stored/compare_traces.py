@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,15 +17,14 @@ from pytest_msprobe.judge.run.closing import close
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.run.port.judge import PortJudge
-from pytest_msprobe.judge.verdict import Finding, Row
+from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.report.model import Report, environment_changes
 from pytest_msprobe.store.msprobe.mappings import MappingFiles
 from pytest_msprobe.tools.golden.history.curves import curves
 from pytest_msprobe.tools.golden.history.merge import with_course
 from pytest_msprobe.tools.stored.dump_judge.judge import DumpJudge
 from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link
-from pytest_msprobe.tools.stored.open_run import Stored
-from pytest_msprobe.tools.stored.spreadsheet import Table
+from pytest_msprobe.tools.stored.open_run import OpenedRank
 from pytest_msprobe.trace.dump_entries import as_entries, in_order_of
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Trace
@@ -38,34 +37,56 @@ _BY_STATISTICS = "judged by max, min, mean and norm, which cannot show elements 
 
 @dataclass(frozen=True)
 class Terms:
+    """The user's settings for comparing two stored runs."""
+
     rules: RuleBook
     mappings: MappingFiles = field(default_factory=MappingFiles)
-    any_dtype: bool = False
-    statistics: bool = False
+    any_dtype: bool = False  # tensors of other floating-point types are compared, and are no fault
+    statistics: bool = False  # only max, min, mean and norm count
+
+
+@dataclass(frozen=True)
+class RankComparison:
+    """One rank's two traces, their verdict, and what the judge paired in them."""
+
+    actual: Trace
+    golden: Trace
+    verdict: Verdict
+    partners: Sequence[int]  # for each op of the run, the index of the golden's, or -1
+    links: Callable[[int], Iterable[tuple[bool, Link]]]  # as ``DumpJudge.links``
+    statistics_only: bool = False
+    rank: int | None = None
+
+    def unpaired_steps(self) -> list[int]:
+        """Return the steps of the golden in which no entry has a partner."""
+        paired = {self.golden.ops[partner].scope.step for partner in self.partners if partner >= 0}
+        return sorted({op.scope.step for op in self.golden.ops} - paired)
 
 
 def judge_traces(
-    target: Stored, golden: Stored, terms: Terms, progress: Progress = no_progress
-) -> tuple[Report, Table]:
-    dumped = target.is_dump or golden.is_dump
+    target: OpenedRank, golden: OpenedRank, terms: Terms, progress: Progress = no_progress
+) -> tuple[Report, RankComparison]:
+    """Judge one rank against its golden: by dataflow if both are goldens, and otherwise as dumps."""
+    has_dump = target.is_dump or golden.is_dump
+    judge = _judge_as_dumps if has_dump or terms.statistics else _judge_as_goldens
     with np.errstate(all="ignore"):
-        table = (_as_dumps if dumped or terms.statistics else _as_goldens)(
-            target.trace, golden.trace, terms, progress
-        )
-    verdict = table.verdict
-    for first in () if terms.statistics else verdict.findings[:1]:
+        comparison = judge(target.trace, golden.trace, terms, progress)
+    verdict = comparison.verdict
+    if verdict.findings and not terms.statistics:
+        first = verdict.findings[0]
         if first.value and first.golden and first.value.shape == first.golden.shape:
-            arrays = table.actual.elements(first.value), table.golden.elements(first.golden)
+            arrays = comparison.actual.elements(first.value), comparison.golden.elements(first.golden)
             first.error_map = error_map(*arrays, first.value.shape, "the golden")
-    verdict.notes += [*(target.notes | golden.notes)]
+    verdict.notes.extend(target.notes | golden.notes)
     report = Report(verdict, modules=golden.trace.modules | target.trace.modules, rerecords=False)
     report.facts = {} if target.is_dump else target.trace.environment
-    report.environment = None if dumped else environment_changes(golden.trace, target.trace)
+    report.environment = None if has_dump else environment_changes(golden.trace, target.trace)
     report.curves = curves(target.trace, golden.trace) if golden.trace.course else []
-    return report, table
+    return report, comparison
 
 
-def _as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> Table:
+def _judge_as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> RankComparison:
+    """Judge without dataflow. A side that is a golden is first given the shape of a dump."""
     actual, golden = (trace if trace.options.get("dump") else as_entries(trace) for trace in (actual, golden))
     if golden.options.get("sorted"):
         golden = in_order_of(golden, actual)
@@ -76,24 +97,37 @@ def _as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) ->
         actual, golden, terms.rules, mappings, any_dtype=terms.any_dtype, statistics=terms.statistics
     )
     verdict = judge.judge(progress("judging", len(actual.ops)))
-    verdict.notes += [_BY_STATISTICS] * judge.gauge.used_statistics
-    return Table(actual, golden, verdict, judge.order.partner, judge.links, terms.statistics)
+    if judge.measurer.used_statistics:
+        verdict.notes.append(_BY_STATISTICS)
+    return RankComparison(actual, golden, verdict, judge.pairing.partners, judge.links, terms.statistics)
 
 
-def _finding(actual: Trace, row: Row) -> Finding:
+def _blame_kernel(actual: Trace, row: Row) -> Finding:
+    """Blame the op of a row that the results have shown to matter."""
     position = next((index for index, op in enumerate(actual.ops) if op is row.op), len(actual.ops))
-    return Finding(row.op, "kernel", "", position, row.value, row.slot, input_error=row.input_error)
+    return Finding(
+        row.op, "kernel", "", position=position, value=row.value, slot=row.slot, input_error=row.input_error
+    )
 
 
-def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> Table:
-    for kind in terms.mappings.shown.keys() & {"data", "api"}:
-        raise MsprobeError(f"The {kind} mapping is for dumps, and both sides are goldens. Leave it out.")
+def _require_comparable(actual: Trace, golden: Trace, mappings: MappingFiles) -> None:
+    """Refuse two goldens that were recorded with other options, and mappings that only dumps can use."""
+    for kind in ("data", "api"):
+        if kind in mappings.shown:
+            raise MsprobeError(f"The {kind} mapping is for dumps, and both sides are goldens. Leave it out.")
     for key in ("level", "phase", "chosen", *FILTERS):
-        if (now := actual.options.get(key)) != (then := golden.options.get(key)):
+        ours = actual.options.get(key)
+        theirs = golden.options.get(key)
+        if ours != theirs:
             raise MsprobeError(
-                f"The target was recorded with {key}={now!r}, and the golden with {key}={then!r}. "
+                f"The target was recorded with {key}={ours!r}, and the golden with {key}={theirs!r}. "
                 "Record both alike, or pass --statistics to compare what they share."
             )
+
+
+def _judge_as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> RankComparison:
+    """Judge by dataflow, as a test does, but without rerunning any op."""
+    _require_comparable(actual, golden, terms.mappings)
     actual, golden = counted_like(actual, golden), counted_like(golden, actual)
     rename = terms.mappings.between(actual, golden).module
     rules = terms.rules
@@ -104,7 +138,8 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
     if actual.options.get("exact") and golden.options.get("exact"):
         rules = RuleBook([Rule("summary_mode", {}, {"exact": True}), *rules.rules], "")
     ported = {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}
-    judge = (PortJudge if ported else RunJudge)(actual, golden, rules, any_dtype=terms.any_dtype)
+    judge_class = PortJudge if ported else RunJudge
+    judge = judge_class(actual, golden, rules, any_dtype=terms.any_dtype)
     judge.tracker.stored = True
     advance = progress("judging", len(actual.ops))
     for index in range(len(actual.ops)):
@@ -112,7 +147,7 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
         if index % 256 == 255:
             advance(256)
     verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
-    stored_results.close(verdict, actual, rules, partial(_finding, actual))
+    stored_results.close(verdict, actual, rules, partial(_blame_kernel, actual))
     micro_batches.locate(verdict.findings, actual)
     if actual.course or golden.course:
         verdict = with_course(verdict, actual, golden, rules)
@@ -120,13 +155,12 @@ def _as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) 
 
     def links(index: int) -> Iterator[tuple[bool, Link]]:
         op = actual.ops[index]
-        old = golden.ops[partners[index]]
-        for output, ours, theirs in ((False, op.inputs, old.inputs), (True, op.outputs, old.outputs)):
-            shared = [
-                slot
-                for slot in ours
-                if slot in theirs and (output or op.phase == "forward" or is_gradient_slot(slot))
-            ]
-            yield from ((output, (slot, ours[slot], slot, theirs[slot])) for slot in shared)
+        partner = golden.ops[partners[index]]
+        for slot, value in op.inputs.items():
+            if slot in partner.inputs and (op.phase == "forward" or is_gradient_slot(slot)):
+                yield False, (slot, value, slot, partner.inputs[slot])
+        for slot, value in op.outputs.items():
+            if slot in partner.outputs:
+                yield True, (slot, value, slot, partner.outputs[slot])
 
-    return Table(actual, golden, verdict, partners, links)
+    return RankComparison(actual, golden, verdict, partners, links)

@@ -1,11 +1,11 @@
-"""A test whose golden is a msprobe dump: its run is recorded aside, and then judged as a stored one."""
+"""Check a test against a msprobe dump: record the run to a temporary golden, then compare the two."""
 
 from __future__ import annotations
 
+import dataclasses
 import shutil
 import tempfile
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from pytest_msprobe.check.op_check import OpCheck, OpReceiver
@@ -21,19 +21,25 @@ from pytest_msprobe.store.msprobe.names import by_index
 from pytest_msprobe.store.staged import StagedGolden
 from pytest_msprobe.tools.golden.check import Recording
 from pytest_msprobe.tools.stored.compare_traces import Terms, judge_traces
-from pytest_msprobe.tools.stored.open_run import Stored, open_rank
+from pytest_msprobe.tools.stored.open_run import OpenedRank, open_rank
 from pytest_msprobe.tools.stored.repro import write_entry
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
 
 
-class _AgainstDump(Recording):
+class _DumpComparison(Recording):
+    """Records the run with what the dump has of each tensor, and judges it when it ends."""
+
     warns = False
 
-    def __init__(self, setup: Setup, dump: Stored, shown: str, stack: ExitStack, renaming: Renaming) -> None:
-        figures = (value.summary.statistics for value in dump.trace.values if value.summary)
-        if any(found and (found.file or found.crc) for found in figures):
-            setup = replace(setup, options=replace(setup.options, store="tensor", summaries="host"))
+    def __init__(
+        self, setup: Setup, dump: OpenedRank, shown: str, stack: ExitStack, renaming: Renaming
+    ) -> None:
+        statistics = (value.summary.statistics for value in dump.trace.values if value.summary)
+        if any(known and (known.file or known.crc) for known in statistics):  # those need our elements too
+            setup = dataclasses.replace(
+                setup, options=dataclasses.replace(setup.options, store="tensor", summaries="host")
+            )
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pytest-msprobe-")))
         writer = GoldenWriter(folder / "run", "of this run")
         stack.callback(writer.discard)
@@ -48,22 +54,23 @@ class _AgainstDump(Recording):
         self._renaming = renaming
 
     def conclude(self) -> Report:
+        """Finish the recording, judge it against the dump, and write a repro of the first fault."""
         notes = super().conclude().notes
         run = self._stack.enter_context(open_golden(self._written[0].file, "of this run"))
-        dump = replace(self._dump, trace=self._renaming.applied(self._dump.trace))
-        report, table = judge_traces(Stored(run, dict.fromkeys(notes)), dump, Terms(self._rules))
+        dump = dataclasses.replace(self._dump, trace=self._renaming.applied(self._dump.trace))
+        report, comparison = judge_traces(OpenedRank(run, dict.fromkeys(notes)), dump, Terms(self._rules))
         findings = report.verdict.findings
-        paired = {table.golden.ops[partner].scope.step for partner in table.partners if partner >= 0}
-        if not findings and (missing := sorted({op.scope.step for op in dump.trace.ops} - paired)):
+        if not findings and (missing := comparison.unpaired_steps()):
             raise MsprobeError(
                 f"Nothing in this run is paired with {runs.describe_numbers('step', missing)} of the dump "
                 f"{self._shown}. Run the same model, end each step with the handle's step(), or name the "
                 "folder of one step."
             )
-        repro = self._reproduce(table.actual, findings[0]) if findings else ""
-        return replace(report, golden=self._shown, reproduction=repro)
+        repro = self._reproduce(comparison.actual, findings[0]) if findings else ""
+        return dataclasses.replace(report, golden=self._shown, reproduction=repro)
 
     def _reproduce(self, trace: Trace, finding: Finding) -> Repro | str:
+        """Write a repro of the op at fault and return it, or return why there is none."""
         context = self._context
         if finding.cause not in ("kernel", "non-finite"):
             return "no kernel is at fault"
@@ -80,14 +87,19 @@ class _AgainstDump(Recording):
 
 
 def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpCheck:
+    """Return the check for ``golden(dump=path)``. The dump is read when the check begins."""
+
     def begin(stack: ExitStack) -> OpReceiver:
         run = runs.find(path, setup.context.show)
         if run.parts[0].file.suffix != ".json":
             raise MsprobeError(
                 f"dump= takes a dump of msprobe's, and {run.shown} is a golden. Use --msprobe-dir."
             )
-        rank = setup.team.rank if setup.team and setup.team.size > 1 else None
-        rank = run.ranks[0] if len(run.ranks) == 1 else rank
+        rank = None
+        if len(run.ranks) == 1:
+            rank = run.ranks[0]
+        elif setup.team and setup.team.size > 1:
+            rank = setup.team.rank
         if rank not in run.ranks:
             raise MsprobeError(
                 f"The dump {run.shown} has {runs.describe_numbers('rank', run.ranks)}, and this is "
@@ -97,7 +109,7 @@ def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpChec
         if dump.broken_off or not dump.trace.ops:
             state = f"{dump.broken_off} is cut short" if dump.broken_off else f"{run.shown} is empty"
             raise MsprobeError(f"The dump {state}. Dump again.")
-        return _AgainstDump(setup, dump, run.shown, stack, renaming)
+        return _DumpComparison(setup, dump, run.shown, stack, renaming)
 
     if setup.options.store not in ("fingerprint", "tensor") or setup.options.summaries != "host":
         raise MsprobeError("With dump=, the dump decides what is compared. Leave out store= and summaries=.")

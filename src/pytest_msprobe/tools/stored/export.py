@@ -11,7 +11,7 @@ from pytest_msprobe import frameworks
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.store.msprobe.writer import export
+from pytest_msprobe.store.msprobe.writer import write_dump
 from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.trace.records import Array
@@ -31,7 +31,7 @@ def export_run(run: StoredRun, folder: Path, context: Context, progress: Progres
         raise MsprobeError(f"{run.shown} is in msprobe's format already. Name a golden.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise MsprobeError(f"{shown} exists. Name a new folder.")
-    paths = list[Path]()
+    paths: list[Path] = []
     lacks_statistics = False
     with ExitStack() as undo:
         undo.callback(_remove_steps, folder)
@@ -42,7 +42,7 @@ def export_run(run: StoredRun, folder: Path, context: Context, progress: Progres
                     lacks_statistics = True
                 progress(f"writing {shown}", 1)
                 try:
-                    paths += export(trace, folder, rank, _write_torch)
+                    paths += write_dump(trace, folder, rank, _write_torch)
                 except OSError as error:
                     raise MsprobeError(
                         f"Cannot write {shown}: {error.strerror}. Choose another place."

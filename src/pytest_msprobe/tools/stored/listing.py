@@ -49,6 +49,7 @@ class Listing:
         return "\n".join(map(printable, lines))
 
     def _header(self) -> list[str]:
+        """Return the lines on what kind of run this is, and what it holds."""
         trace = self.trace
         options = [
             f"{key} {value}"
@@ -71,6 +72,7 @@ class Listing:
         ]
 
     def _table(self) -> list[str]:
+        """Return the aligned lines of the table. In detail, each op's arguments precede its tensors."""
         table = [["step", "name", "tensor", "form", *_STATISTICS, "source"], *map(_cells, self.rows)]
         widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*table, strict=True)]
         heading, *body = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)

@@ -18,10 +18,12 @@ from pytest_msprobe.trace.records import Array, Trace
 
 
 @dataclass(frozen=True)
-class Stored:
+class OpenedRank:
+    """One rank of a stored run, read into a trace."""
+
     trace: Trace
-    notes: dict[str, None]  # it grows as tensors are loaded
-    broken_off: str = ""
+    notes: dict[str, None]  # an ordered set, which still grows as tensors are loaded
+    broken_off: str = ""  # the first file that was cut short
 
     @property
     def is_dump(self) -> bool:
@@ -38,8 +40,8 @@ def _read_torch(file: Path) -> Array:
 
 def open_rank(
     run: StoredRun, rank: int | None, context: Context, stack: ExitStack, progress: Progress = no_progress
-) -> Stored:
-    """Full tensors can be loaded for as long as the stack lasts."""
+) -> OpenedRank:
+    """Read all steps of one rank. Full tensors can be loaded until ``stack`` is closed."""
     parts = run.parts_of(rank)
     advance = progress(f"reading {context.show(parts[0].file)}", len(parts))
     if parts[0].file.suffix == ".json":
@@ -47,27 +49,25 @@ def open_rank(
         for part in parts:
             reader.add(part.step, part.file)
             advance(1)
-        return Stored(reader.trace, reader.notes, reader.broken_off)
+        return OpenedRank(reader.trace, reader.notes, reader.broken_off)
     traces = []
+    broken_off = ""
     for part in parts:
+        shown = context.show(part.file)
         if part.file.suffix != parts[0].file.suffix:
-            raise MsprobeError(f"{context.show(part.file)} is a dump among goldens. Choose with --step.")
-        traces.append(
-            (
-                part.step,
-                stack.enter_context(open_golden(part.file, context.show(part.file), context.remote())),
-            )
-        )
+            raise MsprobeError(f"{shown} is a dump among goldens. Choose with --step.")
+        trace = stack.enter_context(open_golden(part.file, shown, context.remote()))
+        traces.append((part.step, trace))
+        if trace.options.get("interrupted") and not broken_off:
+            broken_off = shown
         advance(1)
-    trace = joined(traces)
-    if run.within and not (trace := only_steps(trace, run.within)).ops:
-        raise MsprobeError(f"{run.shown} has no step {run.within}. Leave --step out.")
+    whole = joined(traces)
+    if run.within:
+        whole = only_steps(whole, run.within)
+        if not whole.ops:
+            raise MsprobeError(f"{run.shown} has no step {run.within}. Leave --step out.")
     notes: dict[str, None] = {}
-    if len({part.options.get("run") for _, part in traces}) > 1:
-        notes[f"the steps of {run.shown} were written by several runs; delete those that are left over"] = (
-            None
-        )
-    cut = (
-        file for (_, part), (*_, file) in zip(traces, parts, strict=True) if part.options.get("interrupted")
-    )
-    return Stored(trace, notes, next(map(context.show, cut), ""))
+    if len({trace.options.get("run") for _, trace in traces}) > 1:
+        note = f"the steps of {run.shown} were written by several runs; delete those that are left over"
+        notes[note] = None
+    return OpenedRank(whole, notes, broken_off)

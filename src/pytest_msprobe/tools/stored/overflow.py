@@ -14,18 +14,25 @@ from pytest_msprobe.judge.verdict import Row, Verdict
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.tools.stored.open_run import open_rank
-from pytest_msprobe.tools.stored.rank_merge import across_ranks, repro_command
-from pytest_msprobe.trace.records import Trace
+from pytest_msprobe.tools.stored.rank_merge import merge_reports, repro_command
+from pytest_msprobe.trace.records import Summary, Trace
+
+_MOST_FINDINGS = 100
 
 
 def search(run: StoredRun, context: Context, progress: Progress) -> Report:
+    """Report the op that first made a NaN or infinity, on any rank.
+
+    A run that is cut short or holds no numbers cannot be called clean, and raises instead.
+    """
     reports = {}
     traces = {}
     broken_off = ""
     for rank in run.ranks:
         with ExitStack() as stack:
             stored = open_rank(run, rank, context, stack, progress)
-        traces[rank], broken_off = stored.trace, broken_off or stored.broken_off
+        traces[rank] = stored.trace
+        broken_off = broken_off or stored.broken_off
         verdict = _verdict(stored.trace)
         verdict.notes += [*run.notes, *stored.notes]
         report = Report(
@@ -33,7 +40,7 @@ def search(run: StoredRun, context: Context, progress: Progress) -> Report:
         )
         report.suggestion = repro_command(report, run)
         reports[rank] = report
-    report = across_ranks(reports, traces)
+    report = merge_reports(reports, traces)
     if report.culprit is None and broken_off:
         raise MsprobeError(f"{broken_off} breaks off, and has no NaN or infinity up to there. Dump again.")
     if report.culprit is None and not report.compared:
@@ -42,18 +49,25 @@ def search(run: StoredRun, context: Context, progress: Progress) -> Report:
 
 
 def _verdict(trace: Trace) -> Verdict:
-    verdict = Verdict(list(islice(first_nonfinite_faults(trace), 100)))
-    born = {finding.position for finding in verdict.findings}
-    first = min(born, default=len(trace.ops))
+    """Return the ops that made non-finite values, with a row for every output of the trace."""
+    verdict = Verdict(list(islice(first_nonfinite_faults(trace), _MOST_FINDINGS)))
+    sources = {finding.position for finding in verdict.findings}
+    first = min(sources, default=len(trace.ops))
     for index, op in enumerate(trace.ops):
-        for slot, value in ((slot, trace.values[place]) for slot, place in op.outputs.items()):
+        for slot, value_index in op.outputs.items():
+            value = trace.values[value_index]
             summary = value.summary
             status: Status = "passed"
-            if summary is None or (
-                summary.sketch is None and not (summary.statistics and summary.statistics.max is not None)
-            ):
+            if summary is None or not _shows_nonfinite(summary):
                 status = "not compared"
             elif summary.nonfinite and index >= first:
-                status = "failed" if index in born else "downstream"
+                status = "failed" if index in sources else "downstream"
             verdict.rows.append(Row(op, slot, value, status))
     return verdict
+
+
+def _shows_nonfinite(summary: Summary) -> bool:
+    """Whether a NaN or infinity would show in what was stored: a fingerprint, or the extremes."""
+    return summary.sketch is not None or (
+        summary.statistics is not None and summary.statistics.max is not None
+    )

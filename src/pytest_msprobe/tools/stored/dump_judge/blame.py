@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Container, Hashable
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from pytest_msprobe.judge import op_traits
 from pytest_msprobe.judge.codes import Cause
-from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.stored_results import numbers_of
-from pytest_msprobe.judge.verdict import Finding
-from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
-from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing
+from pytest_msprobe.judge.verdict import Finding, Row
+from pytest_msprobe.tools.stored.dump_judge.measure import statistics_difference, statistics_of
+from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing, is_optional
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Trace, Value
 
-_FURTHEST = 64  # unpaired ops on the way back
+_MOST_TRACED_OPS = 64  # how many uncompared ops a value is traced back through
+_OTHER_ARGUMENTS = "the call is not the one in the golden"
+_PARTLY_RECORDED = "the dump has only the last autograd node of each call"
+
+Producers = dict[Hashable, list[int]]  # by ``numbers_of`` a value, the ops that give those numbers
 
 
 class DumpCauseFinder:
@@ -30,256 +31,291 @@ class DumpCauseFinder:
         self,
         actual: Trace,
         golden: Trace,
-        order: EntryPairing,
-        measured: Callable[[int], bool],
+        pairing: EntryPairing,
+        judged: Container[int],
         *,
-        loose: bool,
+        cross_tool: bool,
         has_ops: bool,
     ) -> None:
+        """``judged`` holds the indexes of the run's values that have been judged, and grows meanwhile."""
         self._actual = actual
         self._golden = golden
-        self._order = order
-        self._measured = measured
-        self._loose = loose
+        self._pairing = pairing
+        self._judged = judged
+        self._cross_tool = cross_tool
         self._has_ops = has_ops
 
     @cached_property
-    def _weights(self) -> set[Hashable]:
-        values = self._actual.values
-        calls = (op for op in self._actual.ops if op.kind == "module")
-        return {numbers_of(values[v]) for op in calls for s, v in op.inputs.items() if s.startswith("param")}
+    def _module_parameters(self) -> set[Hashable]:
+        return {
+            numbers_of(self._actual.values[value])
+            for op in self._actual.ops
+            if op.kind == "module"
+            for slot, value in op.inputs.items()
+            if slot.startswith("param")
+        }
 
     @cached_property
-    def _makers(self) -> dict[Hashable, list[int]]:
-        return _makers(self._actual)
+    def _producers(self) -> Producers:
+        return _find_producers(self._actual)
 
     @cached_property
-    def _golden_makers(self) -> dict[Hashable, list[int]]:
-        return _makers(self._golden)
+    def _golden_producers(self) -> Producers:
+        return _find_producers(self._golden)
 
     def is_weight(self, slot: str, value: Value) -> bool:
-        if value.name or slot.startswith("input.parameters.") or numbers_of(value) in self._weights:
+        """Whether the input in this slot is a parameter of the model."""
+        if value.name or slot.startswith("input.parameters.") or numbers_of(value) in self._module_parameters:
             return True
-        figures = value.summary.statistics if value.summary else None
-        # At level L1 a weight is any tensor with a gradient that a layer's op takes and no op has made.
-        later = (
-            slot.startswith("input.") and slot[6:] not in ("0", "input") and not slot.startswith("input.grad")
-        )
-        unmade = later and not self._weights and figures is not None and bool(figures.requires_grad)
-        return unmade and len(value.shape) != 3 and numbers_of(value) not in self._makers
+        if self._module_parameters or not slot.startswith("input."):
+            return False
+        # Level L1 lists no parameters. There a weight is a later argument that needs a gradient, and that no
+        # op has made. One with three dimensions is more likely a batch of sequences.
+        argument = slot.removeprefix("input.")
+        if argument in ("0", "input") or argument.startswith("grad") or len(value.shape) == 3:
+            return False
+        statistics = statistics_of(value)
+        return bool(statistics and statistics.requires_grad) and numbers_of(value) not in self._producers
 
-    def of_call(
-        self, index: int, old: Op, slot: str, value: Value, golden: Value, difference: Difference
-    ) -> Finding:
-        """Its inputs agree, and this result does not."""
-        op = self._actual.ops[index]
-        cause: Cause = "kernel"
-        detail = ""
-        call = op if op.forward is None else self._actual.ops[op.forward]
-        changes = self._changes(op, old)
+    def blame_call(self, index: int, row: Row, golden: Value) -> Finding:
+        """Return the finding for an op whose inputs agree, and whose output in ``row`` does not."""
+        changes = self._changed_arguments(index)
+        cause: Cause
         if changes:
             cause = "arguments"
-            detail = "the call is not the one in the golden"
-        elif op.collective:
-            cause = "communication"
-            detail = "what this rank put in agrees with the golden"
-        elif difference.mismatch == "non-finite":
-            cause = "non-finite" if value.summary and value.summary.nonfinite else cause
-        elif op_traits.is_random(call.op) or _drops(call):
-            cause = "randomness"
-            detail = "it draws random numbers; seed both runs alike, or turn dropout off"
-        elif difference.mismatch == "bits" and (rough := DumpMeasurer.by_statistics(value, golden)):
-            detail = f"its statistics are {rough.error:.1e} off"
-            if not rough.error:
-                detail = "its statistics agree, so elements have changed places or last bits"
-        elif difference.rough:
-            makers = (self._makers.get(numbers_of(self._actual.values[v]), ()) for v in op.inputs.values())
-            last = max((maker for found in makers for maker in found if maker < index), default=None)
-            if last is not None:
-                detail = f"or else {self._actual.ops[last].name} misplaced elements, unseen by statistics"
+            detail = _OTHER_ARGUMENTS
+        else:
+            cause, detail = self._cause_of_output(index, row, golden)
         return Finding(
-            op, cause, detail, position=index, value=value, slot=slot, changes=changes, golden=golden
+            row.op,
+            cause,
+            detail,
+            position=index,
+            value=row.value,
+            slot=row.slot,
+            changes=changes,
+            golden=golden,
+            input_error=row.input_error,
         )
 
-    def _changes(self, op: Op, old: Op) -> dict[str, tuple[Any, Any]]:
+    def _cause_of_output(self, index: int, row: Row, golden: Value) -> tuple[Cause, str]:
+        """Return the cause and the detail for a wrong output of a call with the golden's arguments."""
+        op = row.op
+        difference = row.difference
+        assert difference is not None
+        if op.collective:
+            return "communication", "what this rank put in agrees with the golden"
+        if difference.mismatch == "non-finite":
+            is_ours = row.value.summary and row.value.summary.nonfinite
+            return ("non-finite" if is_ours else "kernel"), ""
+        if _draws_random_numbers(op if op.forward is None else self._actual.ops[op.forward]):
+            return "randomness", "it draws random numbers; seed both runs alike, or turn dropout off"
+        if difference.mismatch == "bits" and (by_statistics := statistics_difference(row.value, golden)):
+            if by_statistics.error:
+                return "kernel", f"its statistics are {by_statistics.error:.1e} off"
+            return "kernel", "its statistics agree, so elements have changed places or last bits"
+        if difference.rough:
+            producers = [
+                producer
+                for value in op.inputs.values()
+                for producer in self._producers.get(numbers_of(self._actual.values[value]), ())
+                if producer < index
+            ]
+            if producers:
+                latest = self._actual.ops[max(producers)]
+                return "kernel", f"or else {latest.name} misplaced elements, unseen by statistics"
+        return "kernel", ""
+
+    def _changed_arguments(self, index: int) -> dict[str, tuple[Any, Any]]:
+        """Return the arguments in which an entry differs from its partner: the golden's, then the run's."""
+        op = self._actual.ops[index]
+        partner = self._golden.ops[self._pairing.partners[index]]
         if op.phase == "backward":
             return {}
-        keys = op.arguments.keys() & old.arguments.keys()
-        if self._loose:  # an axis may be a number for one tool, and a list for the other
-            keys = {key for key in keys if type(op.arguments[key]) is type(old.arguments[key])}
+        if self._cross_tool:
+            pairs = _arguments_across_tools(op, partner)
         else:
-            keys = op.arguments.keys() | old.arguments.keys()
-        pairs = {key: (_argument(old, key), _argument(op, key)) for key in sorted(keys)}
-        if not self._loose:
-            pairs |= {
-                key: (_argument(old, key), _argument(op, key)) for key in op.inputs.keys() ^ old.inputs.keys()
-            }
-        else:  # one tool may know by position what the other knows by name
-            floats = [
-                {k: v for k, v in side.arguments.items() if type(v) is float and k not in keys}
-                for side in (old, op)
-            ]
-            gone, new = (
-                {k: v for k, v in a.items() if v not in b.values()} for a, b in (floats, floats[::-1])
-            )
-            if len(gone) == len(new) == 1:
-                pairs[next(iter(new))] = next(iter(gone.values())), next(iter(new.values()))
+            keys = sorted(op.arguments.keys() | partner.arguments.keys())
+            keys += op.inputs.keys() ^ partner.inputs.keys()
+            pairs = {key: (_argument(partner, key), _argument(op, key)) for key in keys}
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and "<object>" not in pair}
 
-    def of_value(self, index: int, slot: str, ours: int, theirs: int, *, weight: bool) -> Finding:
-        """For a value that is wrong when it is first seen."""
+    def blame_value(self, index: int, slot: str, ours: int, theirs: int, *, is_weight: bool) -> Finding:
+        """Return the finding for a value that is already wrong when the entry at ``index`` first lists it."""
         seen_at = self._actual.ops[index]
         value = self._actual.values[ours]
         golden = self._golden.values[theirs]
-        found = None if weight else self._unpaired_maker(index, value, golden)
-        if found is None and seen_at.phase == "backward" and not weight:
-            found = self._backward_maker(index, slot)
-        if found is None:
-            found = self._unrecorded(index, slot, weight)
-        if found.op.name != seen_at.name:
-            found.detail += f"; seen at {seen_at.name}"
-        found.value = value
-        found.golden = golden
-        found.slot = slot
-        return found
+        if is_weight:
+            finding = Finding(
+                seen_at, "parameters", "a weight already differs before this runs", position=index
+            )
+        else:
+            finding = (
+                self._blame_uncompared_producer(index, value, golden)
+                or self._blame_backward_op(index, slot)
+                or self._blame_unrecorded_op(index, slot)
+            )
+        if finding.op.name != seen_at.name:
+            finding.detail += f"; seen at {seen_at.name}"
+        finding.value = value
+        finding.golden = golden
+        finding.slot = slot
+        return finding
 
-    def _unrecorded(self, index: int, slot: str, weight: bool) -> Finding:
+    def _blame_unrecorded_op(self, index: int, slot: str) -> Finding:
+        """Blame the entry that lists a wrong value, since the dump does not show what made it."""
         op = self._actual.ops[index]
-        if weight:
-            return Finding(op, "parameters", "a weight already differs before this runs", position=index)
         if slot.startswith("input.") or op.kind == "save":
-            before = (o for o in reversed(self._actual.ops[:index]) if o.outputs)
-            last = next((f"; the entry before is {o.name}" for o in before), "")
             what = "it differs" if op.kind == "save" else "an input already differs"
-            return Finding(
-                op, "inputs", f"{what}, and no entry shows where it was made{last}", position=index
-            )
-        if changes := self._changes(op, self._golden.ops[self._order.partner[index]]):
-            return Finding(
-                op, "arguments", "the call is not the one in the golden", position=index, changes=changes
-            )
-        inside = (
-            "an op that msprobe does not record" if self._has_ops else "one of its ops; level mix tells which"
-        )
-        kind = self._actual.modules.get(op.scope.module, op.op)
-        return Finding(
-            replace(op, op=kind) if op.kind == "gradient" else op, "kernel", inside, position=index
-        )
+            detail = f"{what}, and no entry shows where it was made"
+            previous = next((entry for entry in reversed(self._actual.ops[:index]) if entry.outputs), None)
+            if previous is not None:
+                detail += f"; the entry before is {previous.name}"
+            return Finding(op, "inputs", detail, position=index)
+        if changes := self._changed_arguments(index):
+            return Finding(op, "arguments", _OTHER_ARGUMENTS, position=index, changes=changes)
+        if op.kind == "gradient":  # it is reported under the class of its module
+            op = structs.replace(op, op=self._actual.modules.get(op.scope.module, op.op))
+        if self._has_ops:
+            return Finding(op, "kernel", "an op that msprobe does not record", position=index)
+        return Finding(op, "kernel", "one of its ops; level mix tells which", position=index)
 
-    def _unpaired_maker(self, index: int, value: Value, golden: Value) -> Finding | None:
-        ours = self._chain(self._actual, self._makers, self._order.partner, index, value)
-        if ours and self._actual.ops[ours[-1]].phase == "backward":
-            op = self._actual.ops[ours[-1]]
-            return Finding(
-                op, "kernel", "the dump has only the last autograd node of each call", position=ours[-1]
-            )
-        gold = self._chain(
-            self._golden, self._golden_makers, self._order.owner, self._order.partner[index], golden
-        )
-        working = [i for i in ours if Trait.OPTIONAL_IN_DUMPS not in traits_of(self._actual.ops[i].op)]
-        lacking = [
-            op
-            for i in gold
-            if Trait.OPTIONAL_IN_DUMPS not in traits_of((op := self._golden.ops[i]).op)
-            and op.phase == "forward"
-        ]
-        if not self._has_ops or not (working or lacking):
+    def _blame_uncompared_producer(self, index: int, value: Value, golden: Value) -> Finding | None:
+        """Blame an op of either side that led to a wrong value and was not compared, if there is one."""
+        ops = self._actual.ops
+        pairing = self._pairing
+        ours = self._trace_back(self._actual, self._producers, pairing.partners, index, value)
+        if ours and ops[ours[-1]].phase == "backward":
+            return Finding(ops[ours[-1]], "kernel", _PARTLY_RECORDED, position=ours[-1])
+        if not self._has_ops:
             return None
-        if not working:
-            return Finding(
-                lacking[0], "structure", "the golden has this op and this run does not", position=index
-            )
-        op = self._actual.ops[working[0]]
-        if lacking:
-            return Finding(
-                op, "structure", f"the golden has {lacking[0].op} in its place", position=working[0]
-            )
-        if self._order.key(op, ours=True) in self._order.sorts[1] or not self._loose:
-            return Finding(op, "structure", "this op is not in the golden", position=working[0])
-        names = ", ".join(dict.fromkeys(self._actual.ops[i].op for i in working))
-        return Finding(
-            op,
-            "kernel",
-            f"the golden does not record {names}, from which a wrong value comes",
-            position=working[0],
+        theirs = self._trace_back(
+            self._golden, self._golden_producers, pairing.golden_partners, pairing.partners[index], golden
         )
+        added = [position for position in ours if not is_optional(ops[position])]
+        golden_ops = (self._golden.ops[position] for position in theirs)
+        removed = [op for op in golden_ops if op.phase == "forward" and not is_optional(op)]
+        if not added:
+            if not removed:
+                return None
+            return Finding(
+                removed[0], "structure", "the golden has this op and this run does not", position=index
+            )
+        op = ops[added[0]]
+        if removed:
+            return Finding(op, "structure", f"the golden has {removed[0].op} in its place", position=added[0])
+        if pairing.golden_has_any_like(op) or not self._cross_tool:
+            return Finding(op, "structure", "this op is not in the golden", position=added[0])
+        names = ", ".join(dict.fromkeys(ops[position].op for position in added))
+        detail = f"the golden does not record {names}, from which a wrong value comes"
+        return Finding(op, "kernel", detail, position=added[0])
 
-    def _chain(
-        self, trace: Trace, makers: dict[Hashable, list[int]], partners: list[int], before: int, value: Value
+    def _trace_back(
+        self, trace: Trace, producers: Producers, partners: list[int], before: int, value: Value
     ) -> list[int]:
-        """The ops that led to a value and were not compared, in order."""
+        """Return the ops that led to a value and were not compared, in order.
+
+        If backward ops that compute something are among them, only those are returned.
+        """
         found: set[int] = set()
         todo = [(value, before)]
-        while todo and len(found) < _FURTHEST:
+        while todo and len(found) < _MOST_TRACED_OPS:
             value, before = todo.pop()
             todo += [(trace.values[parent], before) for parent in value.parents[-2:]]
-            maker = next((i for i in reversed(makers.get(numbers_of(value), ())) if i < before), None)
-            if maker is None or maker in found:
+            producer = next((i for i in reversed(producers.get(numbers_of(value), ())) if i < before), None)
+            if producer is None or producer in found:
                 continue
-            op = trace.ops[maker]
-            unseen = (
+            op = trace.ops[producer]
+            partly_compared = (
                 op.phase == "backward"
                 and trace is self._actual
-                and not all(map(self._measured, op.outputs.values()))
+                and not all(output in self._judged for output in op.outputs.values())
             )
-            if partners[maker] < 0 or unseen:
-                found.add(maker)
-                if op.phase == "forward" or Trait.OPTIONAL_IN_DUMPS in traits_of(op.op):
-                    todo += [(trace.values[source], maker) for source in op.inputs.values()]
-        backward = [
-            i
-            for i in found
-            if trace.ops[i].phase == "backward" and Trait.OPTIONAL_IN_DUMPS not in traits_of(trace.ops[i].op)
-        ]
+            if partners[producer] < 0 or partly_compared:
+                found.add(producer)
+                if op.phase == "forward" or is_optional(op):
+                    todo += [(trace.values[source], producer) for source in op.inputs.values()]
+        backward = [i for i in found if trace.ops[i].phase == "backward" and not is_optional(trace.ops[i])]
         return sorted(backward or found)
 
-    def _backward_maker(self, index: int, slot: str) -> Finding | None:
-        """A wrong gradient comes from the backward pass of an op that took the tensor that it belongs to."""
-        ops = self._actual.ops
-        values = self._actual.values
-        seen_at = self._actual.ops[index]
-        earlier = [i for i in range(index - 1, -1, -1) if ops[i].phase == "backward" and ops[i].kind == "op"]
-        earlier = [
-            i
-            for i in earlier
-            if ops[i].scope.step == seen_at.scope.step and Trait.OPTIONAL_IN_DUMPS not in traits_of(ops[i].op)
-        ]
-        call = None if seen_at.forward is None else ops[seen_at.forward]
-        given = slot.startswith("input.")
-        owners = (
-            {numbers_of(values[v]) for v in (call.outputs if given else call.inputs).values()} if call else ()
-        )
+    def _blame_backward_op(self, index: int, slot: str) -> Finding | None:
+        """Blame a wrong gradient on the backward pass of an op that took the tensor which it belongs to.
 
-        def took_it(op: Op) -> bool:
+        Failing that, the latest backward op is blamed, if the gradient can have come from it.
+        """
+        ops = self._actual.ops
+        seen_at = ops[index]
+        if seen_at.phase != "backward" or not self._has_ops:
+            return None
+        latest_first = [
+            position
+            for position in reversed(range(index))
+            if ops[position].phase == "backward"
+            and ops[position].kind == "op"
+            and ops[position].scope.step == seen_at.scope.step
+            and not is_optional(ops[position])
+        ]
+        is_input = slot.startswith("input.")
+        # An incoming gradient belongs to an output of the forward call, and an outgoing one to an input.
+        owners: set[Hashable] = set()
+        if seen_at.forward is not None:
+            call = ops[seen_at.forward]
+            slots = call.outputs if is_input else call.inputs
+            owners = {numbers_of(self._actual.values[value]) for value in slots.values()}
+
+        def took_owner(op: Op) -> bool:
             if seen_at.kind == "gradient":
                 return op.scope.module == seen_at.scope.module
-            taken = () if op.forward is None else ops[op.forward].inputs.values()
-            return any(numbers_of(values[v]) in owners for v in taken if values[v].dtype in FLOATS)
+            if op.forward is None:
+                return False
+            taken = (self._actual.values[value] for value in ops[op.forward].inputs.values())
+            return any(value.dtype in FLOATS and numbers_of(value) in owners for value in taken)
 
-        inside = (
-            i
-            for i in earlier[:1]
-            if given or f"{ops[i].scope.module}.".startswith(f"{seen_at.scope.module}.")
-        )
-        maker = next(chain((i for i in earlier if took_it(ops[i])), inside), None)
-        if maker is None or not self._has_ops:
+        culprit = next((position for position in latest_first if took_owner(ops[position])), None)
+        if culprit is None and latest_first:
+            is_inside = f"{ops[latest_first[0]].scope.module}.".startswith(f"{seen_at.scope.module}.")
+            if is_input or is_inside:
+                culprit = latest_first[0]
+        if culprit is None:
             return None
-        return Finding(
-            ops[maker], "kernel", "the dump has only the last autograd node of each call", position=maker
-        )
+        return Finding(ops[culprit], "kernel", _PARTLY_RECORDED, position=culprit)
 
 
-def _makers(trace: Trace) -> dict[Hashable, list[int]]:
-    found: dict[Hashable, list[int]] = {}
+def _find_producers(trace: Trace) -> Producers:
+    producers: Producers = {}
     for index, op in enumerate(trace.ops):
-        for value in op.outputs.values() if op.kind == "op" else ():
-            found.setdefault(numbers_of(trace.values[value]), []).append(index)
-    return found
+        if op.kind == "op":
+            for value in op.outputs.values():
+                producers.setdefault(numbers_of(trace.values[value]), []).append(index)
+    return producers
+
+
+def _arguments_across_tools(op: Op, partner: Op) -> dict[str, tuple[Any, Any]]:
+    """Pair the arguments that two tools spell alike: the golden's, then the run's."""
+    # An axis may be a number for one tool, and a list for the other.
+    shared = sorted(
+        key
+        for key in op.arguments.keys() & partner.arguments.keys()
+        if type(op.arguments[key]) is type(partner.arguments[key])
+    )
+    pairs = {key: (_argument(partner, key), _argument(op, key)) for key in shared}
+    # One tool may know by position what the other knows by name. A single other float is taken to be that.
+    ours, theirs = (
+        {key: number for key, number in side.arguments.items() if type(number) is float and key not in shared}
+        for side in (op, partner)
+    )
+    only_ours = [key for key, number in ours.items() if number not in theirs.values()]
+    only_theirs = [key for key, number in theirs.items() if number not in ours.values()]
+    if len(only_ours) == len(only_theirs) == 1:
+        pairs[only_ours[0]] = theirs[only_theirs[0]], ours[only_ours[0]]
+    return pairs
 
 
 def _argument(op: Op, key: str) -> Any:
+    """Return an argument as a report shows it. One that was not given is the ellipsis."""
     return "<tensor>" if key in op.inputs else op.arguments.get(key, ...)
 
 
-def _drops(op: Op) -> bool:
-    return bool(op.generator or op.arguments.get("dropout_p") or op.arguments.get("keep_prob", 1) != 1)
+def _draws_random_numbers(op: Op) -> bool:
+    has_dropout = op.arguments.get("dropout_p") or op.arguments.get("keep_prob", 1) != 1
+    return bool(op_traits.is_random(op.op) or op.generator or has_dropout)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import dataclasses
 from typing import NamedTuple
 
 from pytest_msprobe.judge.codes import Status
@@ -11,8 +11,8 @@ from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED
 from pytest_msprobe.judge.verdict import Finding, Row
-from pytest_msprobe.tools.stored.dump_judge.drift import DriftTracker, is_vague
-from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
+from pytest_msprobe.tools.stored.dump_judge.drift import DriftTracker, may_understate
+from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer, statistics_difference, statistics_of
 from pytest_msprobe.trace.records import Op, Trace, Value
 
 MOST_FINDINGS = 100
@@ -21,68 +21,77 @@ MOST_FINDINGS = 100
 class DumpErrorState(NamedTuple):
     """What is known of one value of a dump: its partner in the golden, and its error."""
 
-    partner: int
+    partner: int  # the index of the golden's value, or -1 for a state that sums up several values
     error: float
-    faulty: bool = False
-    unset: Finding | None = None  # the fault, unless it is uninitialised memory that nothing reads
-    doubtful: bool = False
+    faulty: bool = False  # it is wrong, or comes from a value that is
+    # It differs, but may be uninitialised memory that is being filled in. This is reported if an op reads it.
+    fault_if_read: Finding | None = None
+    unexplained: bool = False  # it is beyond its limit, and the op may not be the cause
 
 
 class DumpErrorTracker:
     """Tracks the error of each value of a dump, and holds the findings so far."""
 
-    def __init__(self, actual: Trace, golden: Trace, gauge: DumpMeasurer, course: DriftTracker) -> None:
+    def __init__(self, actual: Trace, golden: Trace, measurer: DumpMeasurer, drift: DriftTracker) -> None:
         self.actual = actual
         self.golden = golden
-        self.gauge = gauge
-        self.course = course
+        self.drift = drift
+        self.measurer = measurer
         self.findings = Findings()
-        self.known: dict[int, DumpErrorState] = {}
-        self.without_figures: list[Row] = []
+        self.states: dict[int, DumpErrorState] = {}  # by the index of the run's value
+        self.one_sided_rows: list[Row] = []  # outputs for which only one dump has statistics
 
-    def inputs(self, op: Op) -> list[Value]:
-        """A backward op's gradients come first."""
-        call = {} if op.forward is None else self.actual.ops[op.forward].inputs
-        return [self.actual.values[value] for slots in (op.inputs, call) for value in slots.values()]
+    def inputs_of(self, op: Op) -> list[Value]:
+        """Return an op's inputs. For a backward op, those of its forward call follow the gradients."""
+        of_call = {} if op.forward is None else self.actual.ops[op.forward].inputs
+        return [self.actual.values[value] for slots in (op.inputs, of_call) for value in slots.values()]
 
-    def settle(self, row: Row, ours: int, theirs: int, prior: float, *, typical: bool) -> None:
-        """Enter a row. ``typical`` means that its error, if it passes, tells of the run as a whole."""
+    def add_measured(self, row: Row, ours: int, theirs: int, hidden_error: float, *, typical: bool) -> None:
+        """Add a judged row, and record the error of its value.
+
+        ``typical`` means that its error, if it passes, tells how far the whole run has drifted.
+        ``hidden_error`` is assumed for it if its statistics may understate its error.
+        """
         assert row.difference is not None
         faulty = row.status in ("failed", "downstream")
         golden = self.golden.values[theirs]
-        doubtful = row.ruling is not None and row.ruling.rule == UNEXPLAINED
-        healthy = typical and not (faulty or doubtful)
-        error = self.course.take(row.value, golden, row.difference, prior, healthy=healthy)
-        if doubtful and row.op.phase == "forward" and len(row.value.shape) > 1:
-            self.course.doubt = max(self.course.doubt, error)
-        faulty = faulty or (bool(self.findings.faults) and is_vague(row.difference, row.value))
-        self.known[ours] = DumpErrorState(theirs, error, faulty, None, doubtful)
+        unexplained = row.ruling is not None and row.ruling.rule == UNEXPLAINED
+        healthy = typical and not (faulty or unexplained)
+        error = self.drift.record(row.value, golden, row.difference, hidden_error, healthy=healthy)
+        if unexplained and row.op.phase == "forward" and len(row.value.shape) > 1:
+            self.drift.unexplained_error = max(self.drift.unexplained_error, error)
+        if not faulty and self.findings.faults:  # its statistics may hide what an earlier fault did to it
+            faulty = may_understate(row.difference, row.value)
+        self.states[ours] = DumpErrorState(theirs, error, faulty, None, unexplained)
         self.findings.rows.append(row)
 
-    def unmeasured(self, row: Row, golden: Value) -> None:
-        """Note an output that has figures on one side, and in the other dump none."""
-        now, then = (value.summary.statistics if value.summary else None for value in (row.value, golden))
-        if now and then and (now.max is None) != (then.max is None) and not row.slot.startswith("input."):
-            bare = now if now.max is None else then
-            if not (bare.crc or bare.file):
-                self.without_figures.append(row)
+    def add_unmeasured(self, row: Row, golden: Value, ours: int, state: DumpErrorState) -> None:
+        """Add the row of a value that could not be measured, and note if only one side has its numbers."""
+        self.states[ours] = state
+        self.findings.rows.append(row)
+        new = statistics_of(row.value)
+        old = statistics_of(golden)
+        if new and old and (new.max is None) != (old.max is None) and not row.slot.startswith("input."):
+            empty = new if new.max is None else old
+            if not (empty.crc or empty.file):
+                self.one_sided_rows.append(row)
 
-    def doubt(self, row: Row) -> Status:
-        """Leave a value beyond its limit to the results, as a near tie may have chosen other elements."""
+    def excuse_as_tie(self, row: Row) -> Status:
+        """Pass a value beyond its limit, as a near tie may have chosen other elements. The results decide."""
         assert row.ruling is not None
-        self.course.forked = True
-        row.ruling = replace(row.ruling, passed=True, rule=UNEXPLAINED)
+        self.drift.diverged_at_tie = True
+        row.ruling = dataclasses.replace(row.ruling, passed=True, rule=UNEXPLAINED)
         return "passed"
 
-    def apply(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
+    def apply_rule(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
         """Hold a row to a user's rule. Returns None if the rule says to ignore it."""
         difference = row.difference
         assert difference is not None
         if rule.ignores:
             return None
         if difference.mismatch == "bits" and "exact" not in rule.limits:
-            difference = self.gauge.by_statistics(row.value, golden) or difference
-        return rule_on_stored(rule, difference, golden, lambda: self.gauge.elements(row.value, golden))
+            difference = statistics_difference(row.value, golden) or difference
+        return rule_on_stored(rule, difference, golden, lambda: self.measurer.elements(row.value, golden))
 
     def report(self, finding: Finding) -> Status:
         """Blame a call once, be it forward or backward, and return the status of its tensor."""

@@ -1,4 +1,4 @@
-"""Which tensor of an entry is which of its partner's."""
+"""Find which tensor of an entry is which of its partner's."""
 
 from __future__ import annotations
 
@@ -10,132 +10,176 @@ from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.port.dialects import common
 from pytest_msprobe.judge.run.stored_results import numbers_of
 from pytest_msprobe.store.msprobe.mappings import Mappings
-from pytest_msprobe.store.msprobe.names import position
+from pytest_msprobe.store.msprobe.names import position_of
 from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Op, Trace
 
-Link = tuple[str, int, str, int]  # a slot and its value, in the run and in the golden
+# The run's slot and the index of its value, then the golden's. It is a bare tuple, for speed.
+Link = tuple[str, int, str, int]
 
 
 class SlotPairing:
     """Pairs the inputs and outputs of an entry with those of its partner."""
 
     def __init__(
-        self, actual: Trace, golden: Trace, mappings: Mappings, *, loose: bool, ported: bool, alike: bool
+        self,
+        actual: Trace,
+        golden: Trace,
+        mappings: Mappings,
+        *,
+        cross_tool: bool,
+        ported: bool,
+        same_release: bool,
     ) -> None:
-        """``loose`` is for two tools or two frameworks, each with its own idea of a call's arguments."""
+        """``cross_tool`` is for two tools or two frameworks, which list a call's arguments differently."""
         self._actual = actual
         self._golden = golden
         self._ours = actual.values
         self._theirs = golden.values
         self._mappings = mappings
-        self._mapped = bool(mappings.ops or mappings.entries)
-        self._loose = loose
+        self._has_mappings = bool(mappings.ops or mappings.entries)
+        self._cross_tool = cross_tool
         self._ported = ported
-        self._alike = alike
+        self._same_release = same_release
 
-    def inputs(self, op: Op, old: Op) -> list[Link]:
-        if self._mapped and (found := self._as_told(op, op.inputs, old.inputs, "input")) is not None:
-            return found
-        if op.inputs.keys() == old.inputs.keys() and not self._ported:
-            found = [(slot, value, slot, old.inputs[slot]) for slot, value in op.inputs.items()]
+    def inputs(self, op: Op, partner: Op) -> list[Link]:
+        """Pair the inputs. Those that have no counterpart are left out."""
+        if self._has_mappings and (links := self._as_mapped(op, op.inputs, partner.inputs, "input")):
+            return links
+        if op.inputs.keys() == partner.inputs.keys() and not self._ported:
+            links = [(slot, value, slot, partner.inputs[slot]) for slot, value in op.inputs.items()]
         else:
-            found = self._by_shape(op.inputs, old.inputs, insist=False)
-        if op.kind == "module" and op.phase == "forward" and not self._alike:
-            # Of a module that works in place, msprobe 8 lists the input as it was, and 26 as it is left.
-            made = [
-                {numbers_of(values[v]) for v in side.outputs.values()}
-                for values, side in ((self._ours, op), (self._theirs, old))
-            ]
-            return [
-                link
-                for link in found
-                if (numbers_of(self._ours[link[1]]) in made[0])
-                == (numbers_of(self._theirs[link[3]]) in made[1])
-            ]
-        return found
+            links = self._by_name_and_shape(op.inputs, partner.inputs, or_any_shape=False)
+        if op.kind == "module" and op.phase == "forward" and not self._same_release:
+            return self._without_overwritten(links, op, partner)
+        return links
 
-    def outputs(self, op: Op, old: Op, gauge: DumpMeasurer) -> list[Link]:
-        if self._mapped and (found := self._as_told(op, op.outputs, old.outputs, "output")) is not None:
-            return found
-        if self._loose and op.phase == "backward" and op.kind in ("op", "module"):
-            return self._gradients(op, old, gauge)
-        if op.outputs.keys() == old.outputs.keys():
-            return [(slot, value, slot, old.outputs[slot]) for slot, value in op.outputs.items()]
-        return self._by_shape(op.outputs, old.outputs, insist=op.phase == "forward" or op.kind == "save")
+    def outputs(self, op: Op, partner: Op, measurer: DumpMeasurer) -> list[Link]:
+        """Pair the outputs. Those that have no counterpart are left out."""
+        if self._has_mappings and (links := self._as_mapped(op, op.outputs, partner.outputs, "output")):
+            return links
+        if self._cross_tool and op.phase == "backward" and op.kind in ("op", "module"):
+            return self._gradients_across_tools(op, partner, measurer)
+        if op.outputs.keys() == partner.outputs.keys():
+            return [(slot, value, slot, partner.outputs[slot]) for slot, value in op.outputs.items()]
+        or_any_shape = op.phase == "forward" or op.kind == "save"
+        return self._by_name_and_shape(op.outputs, partner.outputs, or_any_shape=or_any_shape)
 
-    def _as_told(
-        self, op: Op, ours: Mapping[str, int], theirs: Mapping[str, int], side: str
-    ) -> list[Link] | None:
-        told = self._mappings.entries.get(op.name) or (
-            op.phase == "forward" and self._mappings.ops.get(op.op)
-        )
-        if not told or not (told[1] or op.name in self._mappings.entries):
-            return None
-        places = {f"{side}.{position(slot)}": slot for slot in theirs}
-        found = [
-            (slot, value, places[wanted], theirs[places[wanted]])
-            for slot, value in ours.items()
-            if (wanted := told[1].get(f"{side}.{position(slot)}", "")) in places
-        ]
-        return found or None
+    def _without_overwritten(self, links: list[Link], op: Op, partner: Op) -> list[Link]:
+        """Leave out a module's inputs that equal an output on one side only.
 
-    def _by_shape(self, ours: Mapping[str, int], theirs: Mapping[str, int], *, insist: bool) -> list[Link]:
-        """By name where the shapes agree, then in order. With ``insist``, even if they do not."""
-        found = []
-        left = dict(ours)
-        spare = dict(theirs)
+        Of a module that works in place, msprobe 8 lists the input as it was, and 26 as it is left.
+        """
+        our_outputs = {numbers_of(self._ours[value]) for value in op.outputs.values()}
+        their_outputs = {numbers_of(self._theirs[value]) for value in partner.outputs.values()}
+        kept = []
+        for link in links:
+            _, ours, _, theirs = link
+            if (numbers_of(self._ours[ours]) in our_outputs) == (
+                numbers_of(self._theirs[theirs]) in their_outputs
+            ):
+                kept.append(link)
+        return kept
 
-        def take(fits: Callable[[str, str], bool], *, shaped: bool = True) -> None:
-            for slot in list(left):
-                shape = self._ours[left[slot]].shape
-                alike = (s for s in spare if not shaped or self._theirs[spare[s]].shape == shape)
-                if (other := next((s for s in alike if fits(slot, s)), None)) is not None:
-                    found.append((slot, left.pop(slot), other, spare.pop(other)))
+    def _as_mapped(self, op: Op, ours: Mapping[str, int], theirs: Mapping[str, int], side: str) -> list[Link]:
+        """Return the pairs that the user's mapping files give. ``side`` is "input" or "output"."""
+        mapped = self._mappings.entries.get(op.name)
+        if mapped is None and op.phase == "forward":
+            mapped = self._mappings.ops.get(op.op)
+        if mapped is None or not mapped.slots:
+            return []
+        their_slots = {f"{side}.{position_of(slot)}": slot for slot in theirs}
+        links = []
+        for slot, value in ours.items():
+            other = their_slots.get(mapped.slots.get(f"{side}.{position_of(slot)}", ""))
+            if other is not None:
+                links.append((slot, value, other, theirs[other]))
+        return links
 
-        take(lambda a, b: common(position(a)) == common(position(b)))
-        # Of two named arguments, neither stands for the other.
-        take(lambda a, b: not a.startswith("param") and not b.startswith("param") and _unnamed(a, b))
-        if insist and len(ours) == len(theirs):
-            take(_unnamed, shaped=False)
-        return found
+    def _by_name_and_shape(
+        self, ours: Mapping[str, int], theirs: Mapping[str, int], *, or_any_shape: bool
+    ) -> list[Link]:
+        """Pair tensors of equal shape: first by name, then in order.
 
-    def _gradients(self, op: Op, old: Op, gauge: DumpMeasurer) -> list[Link]:
-        """The closest pairs, if known to be the same things or else in agreement. Others show later."""
-        certain = not self._ported and self._is_one_node(op, old)
-        pairs = []
-        for (slot, index), (other, place) in product(op.outputs.items(), old.outputs.items()):
-            ours = self._ours[index]
-            theirs = self._theirs[place]
-            if ours.size == theirs.size and ours.dtype == theirs.dtype:
-                difference = gauge.difference(ours, theirs, any_shape=True)
-                shaped = ours.shape == theirs.shape or (
-                    Trait.LINEAR in traits_of(op.op) and ours.shape == theirs.shape[::-1]
-                )
-                if difference and (
-                    (certain and shaped) or difference.error <= limits.rounding(eps_of(ours.dtype))
-                ):
-                    pairs.append((difference.error, (slot, index, other, place)))
-        found: list[Link] = []
-        for _, link in sorted(pairs):
-            if not any(link[0] == taken[0] or link[2] == taken[2] for taken in found):
-                found.append(link)
-        return found
+        With ``or_any_shape``, the rest are then paired in order, if both sides have equally many.
+        """
+        links = []
+        ours_left = dict(ours)
+        theirs_left = dict(theirs)
 
-    def _is_one_node(self, op: Op, old: Op) -> bool:
-        for trace, side in ((self._actual, op), (self._golden, old)):
-            call = None if side.forward is None else trace.ops[side.forward]
-            given = [*call.inputs.values()] if call else []
-            if any(slot.startswith("grad.after") for slot in side.inputs):
+        def pair(fits: Callable[[str, str], bool], *, same_shape: bool) -> None:
+            for slot, value in list(ours_left.items()):
+                shape = self._ours[value].shape
+                for other, golden in theirs_left.items():
+                    if (not same_shape or self._theirs[golden].shape == shape) and fits(slot, other):
+                        links.append((slot, ours_left.pop(slot), other, theirs_left.pop(other)))
+                        break
+
+        pair(_have_same_name, same_shape=True)
+        pair(_may_be_same_argument, same_shape=True)
+        if or_any_shape and len(ours) == len(theirs):
+            pair(_either_is_positional, same_shape=False)
+        return links
+
+    def _gradients_across_tools(self, op: Op, partner: Op, measurer: DumpMeasurer) -> list[Link]:
+        """Pair the gradients of a backward entry, the closest first.
+
+        Two tools may list gradients of different things. So two are paired only if they agree, or are known
+        to be of the same thing. A wrong one that stays unpaired shows in a later entry.
+        """
+        same_things = not self._ported and self._is_one_autograd_node(op, partner)
+        candidates = []
+        for (slot, ours), (other, theirs) in product(op.outputs.items(), partner.outputs.items()):
+            value = self._ours[ours]
+            golden = self._theirs[theirs]
+            if value.size != golden.size or value.dtype != golden.dtype:
+                continue
+            difference = measurer.difference(value, golden, any_shape=True)
+            if difference is None:
+                continue
+            shapes_fit = value.shape == golden.shape or (
+                Trait.LINEAR in traits_of(op.op) and value.shape == golden.shape[::-1]
+            )
+            if (same_things and shapes_fit) or difference.error <= limits.rounding(eps_of(value.dtype)):
+                candidates.append((difference.error, (slot, ours, other, theirs)))
+        links: list[Link] = []
+        for _, link in sorted(candidates):
+            slot, _, other, _ = link
+            if not any(slot == taken or other == other_taken for taken, _, other_taken, _ in links):
+                links.append(link)
+        return links
+
+    def _is_one_autograd_node(self, op: Op, partner: Op) -> bool:
+        """Whether a call's backward pass is a single node, which is all of it that msprobe records."""
+        for trace, side in ((self._actual, op), (self._golden, partner)):
+            inputs = [] if side.forward is None else list(trace.ops[side.forward].inputs.values())
+            if any(slot.startswith("grad.after") for slot in side.inputs):  # the call worked in place
                 return False
-            if len({*given}) < len(given) and not trace.options.get("dump"):
+            if len(set(inputs)) < len(inputs) and not trace.options.get("dump"):
                 return False  # for x * x we record one gradient, and msprobe its two halves
-            if Trait.LINEAR in traits_of(side.op) and not (given and len(trace.values[given[0]].shape) == 2):
+            if Trait.LINEAR in traits_of(side.op) and not (
+                inputs and len(trace.values[inputs[0]].shape) == 2
+            ):
                 return False
-        halves = len(op.outputs) != len(old.outputs) and Trait.BINARY_OPERATOR in traits_of(op.op)
-        return Trait.ONE_AUTOGRAD_NODE in traits_of(op.op) and not halves
+        traits = traits_of(op.op)
+        if Trait.BINARY_OPERATOR in traits and len(op.outputs) != len(partner.outputs):
+            return False
+        return Trait.ONE_AUTOGRAD_NODE in traits
 
 
-def _unnamed(ours: str, theirs: str) -> bool:
-    return position(ours)[0].isdigit() or position(theirs)[0].isdigit()
+def _have_same_name(ours: str, theirs: str) -> bool:
+    return common(position_of(ours)) == common(position_of(theirs))
+
+
+def _may_be_same_argument(ours: str, theirs: str) -> bool:
+    """Whether two slots may hold one argument. Parameters, and two named arguments, go by name alone."""
+    return (
+        not ours.startswith("param")
+        and not theirs.startswith("param")
+        and _either_is_positional(ours, theirs)
+    )
+
+
+def _either_is_positional(ours: str, theirs: str) -> bool:
+    return position_of(ours)[0].isdigit() or position_of(theirs)[0].isdigit()

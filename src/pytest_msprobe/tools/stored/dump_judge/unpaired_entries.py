@@ -1,53 +1,53 @@
-"""What only one of two dumps has, and whether that is harmless."""
+"""Judge what only one of two dumps has: whole entries, or the statistics of a tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from pytest_msprobe.judge.findings import Findings
-from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.closing import bluntness, listed
 from pytest_msprobe.judge.run.stored_results import numbers_of, results_of
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.store.msprobe.names import parameter_of
-from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing
+from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing, is_optional
 from pytest_msprobe.trace.records import Op, Trace
 
+# A pass must stand for most of the run. So it fails if more than this share of its tensors or entries could
+# not be compared, as when the two sides were dumped with another ``list`` or ``scope``.
+_MOST_UNCOMPARED = 0.1
+# Two tools, or two releases of one, record other calls of the same run, so more may be left over.
+_MOST_UNCOMPARED_ACROSS_RELEASES = 0.5
+# A short dump would reach those shares with a stray call or two, such as a norm that was only logged.
+_STRAY_ENTRIES = 2
 
-def close(
-    findings: Findings, actual: Trace, golden: Trace, order: EntryPairing, *, loose: bool, forked: bool
+
+def judge_unpaired_entries(
+    findings: Findings, actual: Trace, golden: Trace, pairing: EntryPairing, *, diverged_at_tie: bool
 ) -> None:
-    steps = {op.scope.step for index, op in enumerate(golden.ops) if order.owner[index] >= 0}
-    added = _unpaired(actual, order.partner, golden, {s for s, old in order.steps.items() if old in steps})
-    removed = _unpaired(golden, order.owner, actual, steps)
-    for op in (golden.ops[index] for index in removed):
-        findings.rows.extend(
-            Row(op, slot, golden.values[value], status="missing") for slot, value in op.outputs.items()
-        )
-    if not findings.faults and not forked:
-        first = next(_unverified(actual, golden, order, added, removed, loose), None)
-        if first is None:
-            first = next(_holes(actual, golden, order, added, removed), None)
-        if first is not None:
-            findings.blame(first)
+    """Fail the run for entries that only one side has, or list them in a note if they are harmless."""
+    unpaired = _UnpairedEntries(actual, golden, pairing)
+    added = [actual.ops[index] for index in unpaired.added]
+    removed = [golden.ops[index] for index in unpaired.removed]
+    for op in removed:
+        for slot, value in op.outputs.items():
+            findings.rows.append(Row(op, slot, golden.values[value], status="missing"))
+    if not findings.faults and not diverged_at_tie and (fault := unpaired.first_fault()):
+        findings.blame(fault)
     findings.sort_by_position()
     if findings.faults:
         return
-    sides = ("this run", [actual.ops[i] for i in added]), ("the golden", [golden.ops[i] for i in removed])
-    for side, ops in sides:
-        if working := [
-            op for op in ops if op.kind != "op" or Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
-        ]:
-            findings.notes.append(f"not compared, as only {side} has them: {listed(working)}")
+    for side, ops in (("this run", added), ("the golden", removed)):
+        if significant := [op for op in ops if _is_significant(op)]:
+            findings.notes.append(f"not compared, as only {side} has them: {listed(significant)}")
     findings.notes += bluntness(findings.rows)
 
 
-def require_figures(findings: Findings, actual: Trace, rows: list[Row]) -> None:
-    """``rows`` have figures on one side only. Fail if a result is among them, or much of the run."""
+def require_statistics(findings: Findings, actual: Trace, rows: list[Row]) -> None:
+    """Fail the run if these rows, which have statistics on one side only, are many or include a result."""
     if findings.faults or not rows or not findings.verdict.compared:
         return
-    many = len(rows) > findings.verdict.compared / 10
+    many = len(rows) > _MOST_UNCOMPARED * findings.verdict.compared
     is_result = results_of(actual)
     if row := next((row for row in rows if many or is_result(row)), None):
         detail = f"only one side has figures for its {row.slot}, so it cannot be compared; dump again"
@@ -56,68 +56,197 @@ def require_figures(findings: Findings, actual: Trace, rows: list[Row]) -> None:
         findings.notes.append(f"not compared, as one side has no figures: {listed(row.op for row in rows)}")
 
 
-def without_order(findings: Findings) -> None:
-    """For a dump whose keys were sorted: an op that is wrong on the same inputs is at fault in any order."""
+def rank_without_order(findings: Findings) -> None:
+    """For a dump whose keys were sorted, put first the ops that are wrong on the same inputs.
+
+    Those are at fault in whatever order the entries ran.
+    """
     findings.faults.sort(key=lambda finding: finding.input_error is None)
     if findings.faults and findings.faults[0].input_error is None:
         first = findings.faults[0]
         first.detail += "; the dump's keys were sorted, so which entry differs first cannot be known"
 
 
-def _holes(
-    actual: Trace, golden: Trace, order: EntryPairing, added: list[int], removed: list[int]
-) -> Iterator[Finding]:
-    """Fail if much of either side is neither paired nor replaced by other calls with the same result."""
-    added = _working(actual, added)
-    removed = _working(golden, removed)
-    # A stretch of unpaired entries is known by the golden's paired entry that comes before it.
-    ours = list(accumulate(order.partner, _latest))
-    theirs = list(
-        accumulate((index if owner >= 0 else -1 for index, owner in enumerate(order.owner)), _latest)
-    )
-    sides = (
-        (golden, removed, theirs, order.owner, {ours[index] for index in added}, "this run"),
-        (actual, added, ours, order.partner, {theirs[index] for index in removed}, "the golden"),
-    )
-    for trace, unpaired, stretch, partners, replaced, other in sides:
-        if not unpaired:
-            continue
+class _Side(NamedTuple):
+    """The run or the golden, as the search for gaps sees it."""
+
+    trace: Trace
+    partners: list[int]
+    unpaired: list[int]  # without views and the like
+    gap_of: list[int]  # for each entry, the index in the golden of the latest pair up to there
+
+
+class _UnpairedEntries:
+    """The entries that only the run has (``added``) or only the golden (``removed``), and their faults."""
+
+    def __init__(self, actual: Trace, golden: Trace, pairing: EntryPairing) -> None:
+        self._actual = actual
+        self._golden = golden
+        self._pairing = pairing
+        self._end = len(actual.ops)
+        self._phases = {op.phase for op in actual.ops}
+        golden_steps = {
+            op.scope.step for index, op in enumerate(golden.ops) if pairing.golden_partners[index] >= 0
+        }
+        steps = {step for step, golden_step in pairing.golden_steps.items() if golden_step in golden_steps}
+        self.added = _unpaired(actual, pairing.partners, golden, steps)
+        self.removed = _unpaired(golden, pairing.golden_partners, actual, golden_steps)
+
+    def first_fault(self) -> Finding | None:
+        return self._other_ending() or self._missing_result() or self._added_gradient() or self._large_gaps()
+
+    def _other_ending(self) -> Finding | None:
+        """Find calls at the end of a step that only one side has. No later tensor shows what they did."""
+        actual = self._actual
+        golden = self._golden
+        pairing = self._pairing
+        extra = [
+            index
+            for index in _after_last_pair(actual, pairing.partners, self.added)
+            if actual.ops[index].kind == "op" or pairing.same_release
+        ]
+        lacking = [
+            golden.ops[index]
+            for index in _after_last_pair(golden, pairing.golden_partners, self.removed)
+            if self._run_would_record(golden.ops[index], has_extra_calls=bool(extra))
+        ]
+        if extra and lacking and actual.ops[extra[0]].phase == lacking[0].phase:
+            detail = f"the golden has {lacking[0].op} in its place"
+            return Finding(actual.ops[extra[0]], "structure", detail, position=extra[0])
+        if lacking:
+            detail = "this run ends without this entry of the golden"
+            if len(lacking) > 1:
+                detail += f", nor the {len(lacking) - 1} after it"
+            return Finding(lacking[0], "structure", detail, position=self._end)
+        if extra and not pairing.cross_tool and _records_as_much(golden, actual):
+            detail = "the golden ends before this entry"
+            return Finding(actual.ops[extra[0]], "structure", detail, position=extra[0])
+        return None
+
+    def _run_would_record(self, golden_op: Op, *, has_extra_calls: bool) -> bool:
+        """Whether the run's dump would list this entry of the golden, had the call been made."""
+        options = self._actual.options
+        cross_tool = self._pairing.cross_tool
+        if golden_op.phase == "backward":
+            if not cross_tool:
+                return True
+            if "forward" in str(self._golden.options.get("chosen")):
+                return False  # msprobe keeps to the entries named, and we bring their backward passes along
+            return "backward" not in self._phases and options.get("phase") != "forward"
+        if not cross_tool and (has_extra_calls or _records_as_much(self._actual, self._golden)):
+            return True
+        filtered = any(options.get(key) for key in ("ops", "modules", "between", "exclude"))
+        records_every_op = not options.get("dump") and not filtered
+        if records_every_op and golden_op.kind == "op" and self._golden.options.get("dump"):
+            return True
+        return self._pairing.run_has_any_like(golden_op)
+
+    def _missing_result(self) -> Finding | None:
+        """Find a saved value or a parameter's gradient that the golden has, and the run should have."""
+        weights = {value.name for value in self._actual.values}  # a tied weight has only its first name
+        for index in self.removed:
+            op = self._golden.ops[index]
+            expected = op.kind == "save"
+            if op.kind == "gradient" and "backward" in self._phases:
+                has_module = self._pairing.same_release and op.scope.module in self._actual.modules
+                expected = has_module or f"{op.scope.module}.{parameter_of(op)}" in weights
+            if expected and not self._pairing.run_has_any_like(op):
+                return Finding(
+                    op, "structure", "the golden has this and this run does not", position=self._end
+                )
+        return None
+
+    def _added_gradient(self) -> Finding | None:
+        """Find the gradient of a parameter that gets none in the golden."""
+        if not self._pairing.same_release:
+            return None
+        for index in self.added:
+            op = self._actual.ops[index]
+            in_shared_module = op.kind == "gradient" and op.scope.module in self._golden.modules
+            if in_shared_module and not self._pairing.golden_has_any_like(op):
+                detail = "this run has this gradient and the golden does not"
+                return Finding(op, "structure", detail, position=index)
+        return None
+
+    def _large_gaps(self) -> Finding | None:
+        """Find that much of either side is neither paired nor replaced by other calls, as by a fused op."""
+        pairing = self._pairing
+        run = _Side(
+            self._actual,
+            pairing.partners,
+            unpaired=_significant(self._actual, self.added),
+            gap_of=_fill_forward(pairing.partners),
+        )
+        paired = (index if partner >= 0 else -1 for index, partner in enumerate(pairing.golden_partners))
+        golden = _Side(
+            self._golden,
+            pairing.golden_partners,
+            unpaired=_significant(self._golden, self.removed),
+            gap_of=_fill_forward(paired),
+        )
+        share = _MOST_UNCOMPARED if pairing.same_release else _MOST_UNCOMPARED_ACROSS_RELEASES
+        for side, other, other_name in ((golden, run, "this run"), (run, golden, "the golden")):
+            if not side.unpaired:
+                continue
+            lacking = self._not_replaced(side, other)
+            paired = (index for index, partner in enumerate(side.partners) if partner >= 0)
+            total = len(side.unpaired) + len(_significant(side.trace, paired))
+            if len(lacking) > max(_STRAY_ENTRIES, total * share):
+                detail = f"{other_name} has nothing for {len(lacking)} of {total} entries, from this one on"
+                advice = "dump both alike, or give a mapping file"
+                return Finding(lacking[0], "structure", f"{detail}; {advice}", position=self._end)
+        return None
+
+    def _not_replaced(self, side: _Side, other: _Side) -> list[Op]:
+        """Return a side's unpaired entries for which the other side has nothing.
+
+        A call counts as replaced if the other side has calls in the same gap, and an entry takes its result.
+        """
+        trace = side.trace
+        filled_gaps = {other.gap_of[index] for index in other.unpaired}
         taken = {numbers_of(trace.values[value]) for op in trace.ops for value in op.inputs.values()}
         lacking = []
-        for index in unpaired:
+        for index in side.unpaired:
             op = trace.ops[index]
             if op.phase == "forward":
-                leads_on = any(numbers_of(trace.values[value]) in taken for value in op.outputs.values())
-                if stretch[index] not in replaced or not leads_on:
+                is_used = any(numbers_of(trace.values[value]) in taken for value in op.outputs.values())
+                if side.gap_of[index] not in filled_gaps or not is_used:
                     lacking.append(op)
-            elif order.alike and op.forward is not None and partners[op.forward] >= 0:
+            elif self._pairing.same_release and op.forward is not None and side.partners[op.forward] >= 0:
                 lacking.append(op)
-        total = len(unpaired) + len(
-            _working(trace, [i for i, partner in enumerate(partners) if partner >= 0])
-        )
-        # Two tools, or two releases of one, record other calls of the same run.
-        if len(lacking) > max(2, total * (0.1 if order.alike else 0.5)):
-            detail = f"{other} has nothing for {len(lacking)} of {total} entries, from this one on"
-            advice = "dump both alike, or give a mapping file"
-            yield Finding(lacking[0], "structure", f"{detail}; {advice}", position=len(actual.ops))
+        return lacking
 
 
-def _latest(before: int, partner: int) -> int:
-    return partner if partner >= 0 else before
+def _records_as_much(trace: Trace, other: Trace) -> bool:
+    """Whether one dump's release records all that the other's does, as msprobe 8 does for 26."""
+    return bool(trace.options.get("release", 0) <= other.options.get("release", 0))
 
 
-def _working(trace: Trace, places: list[int]) -> list[int]:
-    return [
-        index
-        for index in places
-        if trace.ops[index].kind != "op" or Trait.OPTIONAL_IN_DUMPS not in traits_of(trace.ops[index].op)
-    ]
+def _fill_forward(indexes: Iterable[int]) -> list[int]:
+    """Replace each -1 by the latest index before it."""
+    filled = []
+    latest = -1
+    for index in indexes:
+        if index >= 0:
+            latest = index
+        filled.append(latest)
+    return filled
+
+
+def _is_significant(op: Op) -> bool:
+    """Whether an entry is more than a view or the like, which a dump may leave out."""
+    return op.kind != "op" or not is_optional(op)
+
+
+def _significant(trace: Trace, indexes: Iterable[int]) -> list[int]:
+    return [index for index in indexes if _is_significant(trace.ops[index])]
 
 
 def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
-    """Within the steps and the levels that both sides have."""
+    """Return the entries without a partner, within the steps and the levels that both sides have."""
     kinds = {op.kind for op in other.ops}
-    kinds |= {"gradient"} if "module" in kinds else set()
+    if "module" in kinds:
+        kinds.add("gradient")
     return [
         index
         for index, op in enumerate(trace.ops)
@@ -125,80 +254,12 @@ def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[in
     ]
 
 
-def _tail(trace: Trace, partners: Sequence[int], unpaired: list[int]) -> list[int]:
-    """The calls that no paired entry follows in their step, so that nothing vouches for them."""
-    last = {trace.ops[index].scope.step: index for index, partner in enumerate(partners) if partner >= 0}
-    return [
-        index
-        for index in unpaired
-        if index > last[(op := trace.ops[index]).scope.step] and op.kind in ("op", "module")
-        if op.kind == "module" or Trait.OPTIONAL_IN_DUMPS not in traits_of(op.op)
-    ]
-
-
-def _unverified(
-    actual: Trace, golden: Trace, order: EntryPairing, added: list[int], removed: list[int], loose: bool
-) -> Iterator[Finding]:
-    end = len(actual.ops)
-    ours = order.sorts[0]
-    alike = order.alike
-    (now, then) = (trace.options.get("release", 0) for trace in (actual, golden))
-    extra = [
-        index for index in _tail(actual, order.partner, added) if actual.ops[index].kind == "op" or alike
-    ]
-    phases = {op.phase for op in actual.ops}
-    chose_forward = "forward" in str(golden.options.get("chosen"))
-
-    def would_be_recorded(op: Op) -> bool:
-        if op.phase == "backward" and loose and chose_forward:
-            return False  # msprobe keeps to the entries named, and we bring their backward passes along
-        if op.phase == "backward":
-            return not loose or "backward" not in (
-                *phases,
-                actual.options.get("phase") == "forward" and "backward",
-            )
-        filtered = any(actual.options.get(key) for key in ("ops", "modules", "between", "exclude"))
-        everything = (
-            not actual.options.get("dump")
-            and not filtered
-            and op.kind == "op"
-            and bool(golden.options.get("dump"))
-        )
-        older = not loose and now <= then  # msprobe 8 records all that 26 does
-        return older or order.key(op) in ours or everything or (bool(extra) and not loose)
-
-    lacking = [op for i in _tail(golden, order.owner, removed) if would_be_recorded(op := golden.ops[i])]
-    if extra and lacking and actual.ops[extra[0]].phase == lacking[0].phase:
-        yield Finding(
-            actual.ops[extra[0]],
-            "structure",
-            f"the golden has {lacking[0].op} in its place",
-            position=extra[0],
-        )
-    elif lacking:
-        more = f", nor the {len(lacking) - 1} after it" * (len(lacking) > 1)
-        yield Finding(
-            lacking[0], "structure", f"this run ends without this entry of the golden{more}", position=end
-        )
-    elif extra and not loose and then <= now:
-        yield Finding(
-            actual.ops[extra[0]], "structure", "the golden ends before this entry", position=extra[0]
-        )
-    weights = {value.name for value in actual.values}  # of one that is tied, only the first name
-    for op in (golden.ops[index] for index in removed):
-        owned = (
-            alike and op.scope.module in actual.modules
-        ) or f"{op.scope.module}.{parameter_of(op)}" in weights
-        expected = op.kind == "save" or (op.kind == "gradient" and owned and "backward" in phases)
-        if expected and order.key(op) not in ours:
-            yield Finding(op, "structure", "the golden has this and this run does not", position=end)
-    for index in added if alike else ():
-        op = actual.ops[index]
-        if (
-            op.kind == "gradient"
-            and op.scope.module in golden.modules
-            and order.key(op, ours=True) not in order.sorts[1]
-        ):
-            yield Finding(
-                op, "structure", "this run has this gradient and the golden does not", position=index
-            )
+def _after_last_pair(trace: Trace, partners: Sequence[int], unpaired: list[int]) -> list[int]:
+    """Return the unpaired calls that no paired entry follows in their step."""
+    last_pair = {trace.ops[index].scope.step: index for index, partner in enumerate(partners) if partner >= 0}
+    found = []
+    for index in unpaired:
+        op = trace.ops[index]
+        if index > last_pair[op.scope.step] and op.kind in ("op", "module") and _is_significant(op):
+            found.append(index)
+    return found
