@@ -16,6 +16,7 @@ from pytest_msprobe.frameworks import isolation
 from pytest_msprobe.frameworks.isolation import Crashed, Worker
 from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.records import Array
@@ -181,6 +182,6 @@ def _run_reference(trial: Trial, sample: Sample) -> None:
 
     def refusing(*args: Any, **kwargs: Any) -> NoReturn:
         baseline.references[name](*args, **kwargs)
-        raise CannotReplay("only the reference was to run")
+        raise CannotReplay(Skip.REFERENCE_ONLY)
 
     trial.call.varied(sample, dataclasses.replace(baseline, references={name: refusing}))

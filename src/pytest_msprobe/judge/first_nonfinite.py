@@ -1,4 +1,7 @@
-"""Find the first NaN or infinity of a trace that is not a mask."""
+"""Find the op in a trace that first makes a NaN or an infinity.
+
+Minus infinity counts as a mask, and so as no fault, as long as it is used as one.
+"""
 
 from __future__ import annotations
 
@@ -8,95 +11,139 @@ from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import NonFinite, Op, Trace, Value
 
-_FILLS = ("inf", "-inf", "nan")  # how a non-finite argument is spelled
-NonFiniteTensor = tuple[str, Value, NonFinite]
+_NONFINITE_ARGUMENTS = ("inf", "-inf", "nan")  # as a trace spells them
+# A mask in a dump is the lowest number of its dtype. That is about -3e38 in float32 and bfloat16.
+_LOWEST_OF_WIDE_RANGE = -1e30
+_LOWEST_FLOAT16 = -65504
+
+NonFiniteTensor = tuple[str, Value, NonFinite]  # a slot, its value, and the counts of its NaN and infinities
+_Fault = tuple[NonFiniteTensor, str]  # the tensor, and words that continue a sentence about its op
 
 
 def first_nonfinite_faults(trace: Trace) -> Iterator[Finding]:
-    """The first, and those that owe nothing to it. A ``detail`` continues a sentence about the op."""
-    meant: set[str] = set()  # the sorts that earlier ops have made
-    first = True
+    """Yield the first op at fault, and then the forward ops that make NaN or infinity from finite inputs.
+
+    The ``detail`` of a finding continues a sentence about its op.
+    """
+    known_kinds = {"mask"}  # what earlier ops have made, and so is no news
+    has_fault = False
     for index, op in enumerate(trace.ops):
         given = holes_in(trace, op.inputs)
         made = holes_in(trace, op.outputs)
-        if made or given:
-            if first:
-                found = _from_outside(trace, given, meant) or _born_in(trace, op, given, made, meant)
-            elif op.kind == "op" and op.phase == "forward" and not given and not op.collective:
-                found = _born_in(trace, op, given, made, meant)
-            else:
-                continue
-            if found:
-                (slot, value, _), detail, first = *found, False
-                yield Finding(op, "non-finite", detail, position=index, value=value, slot=slot)
-            meant.update(sort_of(holes) for _, _, holes in made)
+        if not made and not given:
+            continue
+        if not has_fault:
+            fault = _from_outside(trace, given, known_kinds) or _from_op(trace, op, given, made, known_kinds)
+        elif op.kind == "op" and op.phase == "forward" and not given and not op.collective:
+            fault = _from_op(trace, op, given, made, known_kinds)
+        else:
+            continue
+        if fault:
+            has_fault = True
+            (slot, value, _), detail = fault
+            yield Finding(op, "non-finite", detail, position=index, value=value, slot=slot)
+        known_kinds.update(sort_of(counts) for _, _, counts in made)
 
 
 def holes_in(trace: Trace, slots: Mapping[str, int]) -> list[NonFiniteTensor]:
-    values = ((slot, trace.values[index]) for slot, index in slots.items())
-    return [(slot, v, v.summary.nonfinite) for slot, v in values if v.summary and v.summary.nonfinite]
+    """Return those of an op's inputs or outputs that hold NaN or infinity."""
+    found = []
+    for slot, index in slots.items():
+        value = trace.values[index]
+        if value.summary and value.summary.nonfinite:
+            found.append((slot, value, value.summary.nonfinite))
+    return found
 
 
-def sort_of(holes: NonFinite) -> str:
-    return "NaN" if holes.nan else "infinity" if holes.posinf else "mask"
+def sort_of(counts: NonFinite) -> str:
+    """Name the worst that a tensor holds: "NaN", then "infinity", and "mask" for only minus infinity."""
+    if counts.nan:
+        return "NaN"
+    return "infinity" if counts.posinf else "mask"
 
 
-def _from_outside(
-    trace: Trace, given: list[NonFiniteTensor], meant: set[str]
-) -> tuple[NonFiniteTensor, str] | None:
-    """A dump does not say where a tensor came from, so there it takes a sort that no op has made yet."""
-    for slot, value, holes in given:
+def _from_outside(trace: Trace, given: list[NonFiniteTensor], known_kinds: set[str]) -> _Fault | None:
+    """Find an input that brings NaN in from outside the trace.
+
+    A dump does not say where a tensor came from. There, any kind that no op has made yet counts.
+    """
+    for slot, value, counts in given:
         if trace.options.get("dump"):
-            new = sort_of(holes) not in (*meant, "mask")
+            is_new = sort_of(counts) not in known_kinds
         else:
-            new = bool(holes.nan) and value.origin != "op" and not value.parents
-        if new:
-            return (f"input.{slot}", value, holes), f"is given {sort_of(holes)} in {value.name or 'an input'}"
+            is_new = bool(counts.nan) and value.origin != "op" and not value.parents
+        if is_new:
+            detail = f"is given {sort_of(counts)} in {value.name or 'an input'}"
+            return (f"input.{slot}", value, counts), detail
     return None
 
 
-def _born_in(
-    trace: Trace, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], meant: set[str]
-) -> tuple[NonFiniteTensor, str] | None:
-    if op.kind != "op" or (
-        trace.options.get("dump") and not op.inputs and not op.arguments
-    ):  # what made it, or from what, is not in the trace
-        new = (hole for hole in made if sort_of(hole[2]) not in (*meant, "mask"))
-        return next(((hole, f"is the first to hold {sort_of(hole[2])}") for hole in new), None)
+def _from_op(
+    trace: Trace, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], known_kinds: set[str]
+) -> _Fault | None:
+    """Find an output in which this op of a trace has made NaN or infinity."""
+    is_dump = bool(trace.options.get("dump"))
+    if op.kind != "op" or (is_dump and not op.inputs and not op.arguments):
+        # The trace does not show what made this tensor, or from what.
+        for slot, value, counts in made:
+            if sort_of(counts) not in known_kinds:
+                return (slot, value, counts), f"is the first to hold {sort_of(counts)}"
+        return None
     if op.forward is not None:
         given = given + holes_in(trace, trace.ops[op.forward].inputs)
     masked = any(_has_mask(trace.values[index]) for index in op.inputs.values())
-    return made_by(op, given, made, masked=masked, counted=not trace.options.get("dump"))
+    return made_by(op, given, made, masked=masked, counted=not is_dump)
 
 
 def fills(op: Op) -> list[str]:
-    return [fill for fill in _FILLS if fill in op.arguments.values()]
+    """Return those of "inf", "-inf" and "nan" that the op is given as Python numbers, as masked_fill is."""
+    return [spelling for spelling in _NONFINITE_ARGUMENTS if spelling in op.arguments.values()]
 
 
 def made_by(
     op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], *, masked: bool, counted: bool = True
-) -> tuple[NonFiniteTensor, str] | None:
-    """The result that neither its inputs nor its arguments account for. ``masked``: it takes a mask."""
-    filled = fills(op)
-    for hole in made:
-        nan, posinf, neginf, _ = hole[2]
-        count = f"{nan or posinf + neginf} " * counted
-        if nan and "nan" not in filled and not any(holes.nan for _, _, holes in given):
-            return hole, f"turns inputs without NaN into {count}NaN"
-        if not nan and not given and not filled and (posinf or not masked):
-            return hole, f"turns finite inputs into {count}infinite values"
-        if given and not nan and all(sort_of(holes) == "mask" for _, _, holes in given):
-            if posinf and Trait.MAY_FLIP_SIGN not in traits_of(op.op):
-                return hole, "turns minus infinity, which may be a mask, into infinity"
-            reduces = not hole[1].shape and any(value.shape for _, value, _ in given)
-            if reduces and Trait.PICKS_MINIMUM not in traits_of(op.op):
-                return hole, "reduces minus infinity to a result, so that was no mask"
+) -> _Fault | None:
+    """Find an output whose NaN or infinity neither the op's inputs nor its arguments account for.
+
+    ``masked`` says that the op takes a finite mask, and two of those may add up to minus infinity.
+    ``counted`` says that the numbers of such elements are known, which they are not in a dump.
+    """
+    arguments = fills(op)
+    is_given_nan = "nan" in arguments or any(counts.nan for _, _, counts in given)
+    for tensor in made:
+        _, _, counts = tensor
+        number = f"{counts.nan or counts.posinf + counts.neginf} " if counted else ""
+        if counts.nan:
+            if not is_given_nan:
+                return tensor, f"turns inputs without NaN into {number}NaN"
+        elif given:
+            if detail := _misuse_of_mask(op, given, tensor):
+                return tensor, detail
+        elif not arguments and (counts.posinf or not masked):
+            return tensor, f"turns finite inputs into {number}infinite values"
     return None
 
 
+def _misuse_of_mask(op: Op, given: list[NonFiniteTensor], output: NonFiniteTensor) -> str:
+    """Say how an infinite output shows that the minus infinity in the inputs was no mask, or return ""."""
+    if any(sort_of(counts) != "mask" for _, _, counts in given):
+        return ""
+    _, result, counts = output
+    traits = traits_of(op.op)
+    if counts.posinf and Trait.MAY_FLIP_SIGN not in traits:
+        return "turns minus infinity, which may be a mask, into infinity"
+    reduces = not result.shape and any(value.shape for _, value, _ in given)
+    if reduces and Trait.PICKS_MINIMUM not in traits:
+        return "reduces minus infinity to a result, so that was no mask"
+    return ""
+
+
 def _has_mask(value: Value) -> bool:
-    """Two masks that are added give minus infinity. A dump shows a mask as the lowest number of a type."""
-    if value.summary is None or value.summary.sketch is not None:
-        return bool(value.summary and value.summary.masked)
-    low = value.summary.statistics.min if value.summary.statistics else None
-    return low is not None and (low < -1e30 or low == -65504)
+    """Whether a tensor holds a finite mask. Of a tensor in a dump, only the minimum can tell."""
+    summary = value.summary
+    if summary is None:
+        return False
+    if summary.sketch is not None:
+        return bool(summary.masked)
+    lowest = summary.statistics.min if summary.statistics else None
+    return lowest is not None and (lowest < _LOWEST_OF_WIDE_RANGE or lowest == _LOWEST_FLOAT16)

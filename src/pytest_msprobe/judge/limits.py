@@ -1,6 +1,7 @@
-"""The automatic limits, which hold where the user has set no rule.
+"""The automatic limits between two runs, which hold where the user has set no rule.
 
-docs/internals/tolerances.md explains each number.
+Errors are relative L2 errors. The limits of one call against float64 are in judge/call/.
+docs/internals/tolerances.md shows how they all fit together.
 """
 
 import math
@@ -10,15 +11,56 @@ from dataclasses import dataclass
 from pytest_msprobe.trace.dtypes import EPS32, EPS64, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 
-GAIN = 4.0  # an op that multiplies its input error by more is a suspect
-BLIND_GAIN = 32.0  # the same for an op that cannot be run again
-MOST_UNEXPLAINED = 0.03  # of a kernel that could have a reference, no gain over GAIN excuses more
-SLACK = 3.0  # a fingerprint can overstate a distance, and a measurement of rounding is only one sample
-NOISE = 0.5  # an output that its inputs' errors can move this far is noise, and proves nothing
-OUTLIERS = 6.0  # a tensor has outliers if its root mean square is this many times its median size
-NEGLIGIBLE = 4 * EPS32  # two calls that are this close in float64 compute the same
-ABSORBING = -1e8  # a mask from here on swallows what it is added to, and is the same on every machine
-NOISY_STEPS = 0.05  # how far steps on a gradient that is only noise may take each element of a bias
+# An op's gain is its error over that of its inputs. A product or a square has a gain of up to 2, and two
+# steps of that kind have 4. An op with more is a suspect, and is rerun to measure what its inputs explain.
+GAIN = 4.0
+# The gain allowed to an op that cannot be rerun. It has to cover, unmeasured, a softmax of large scores or a
+# difference of close numbers.
+BLIND_GAIN = 32.0
+# For a kernel that could be given a reference and has none, a gain over GAIN excuses at most this error.
+# Otherwise BLIND_GAIN would pass any result at all in bfloat16, where inputs are off by percents.
+MOST_UNEXPLAINED = 0.03
+# A measured error is multiplied by this to give a limit. A fingerprint can overstate a distance, and a
+# measurement of rounding is only one sample.
+SLACK = 3.0
+# An output that its inputs' errors can move this far is noise, and proves nothing: a limit of half its norm
+# would also pass a result that is half missing.
+NOISE = 0.5
+# A tensor has outliers if its root mean square is this many times its median size. For normal numbers the
+# ratio is 1.5. At 6, the bulk of the elements can be 6 times as far off as the L2 error shows.
+OUTLIERS = 6.0
+# Two calls that are this close in float64 compute the same. A constant in them, such as 1/sqrt(2), may have
+# been rounded to float32.
+NEGLIGIBLE = 4 * EPS32
+# A mask at or below this absorbs what is added to it, since float32 numbers lie 8 apart there. So it is the
+# same on every machine, and its rounding excuses nothing.
+ABSORBING = -1e8
+# How far each element of a bias may wander if its gradient is only noise, as before a norm. Adam moves it by
+# about the learning rate in each step, so this is 50 steps at 1e-3.
+NOISY_STEPS = 0.05
+
+# Inputs count as at least this many epsilons of the arithmetic off, since an op on equal inputs still rounds.
+_LEAST_INHERITED_EPSILONS = 4
+# Two kernels each round their result, and so can differ by one epsilon. The other half is for a second
+# rounding on the way.
+_RESULT_EPSILONS = 1.5
+# Their arithmetic can differ by this many of its epsilons, besides the square root of the length of their
+# sums. It is for kernels of several steps and for fast transcendental functions.
+_ARITHMETIC_EPSILONS = 16
+# The rounding of a short sum that cancels, in epsilons of the magnitudes of its terms.
+_CANCELLING_EPSILONS = 2
+# An op that cannot be rerun may be a fused chain of ops, so it is allowed several times the rounding of one.
+# A half type gets less, because such a chain computes in float32 and rounds only its result.
+_BLIND_ROUNDINGS = 4
+_BLIND_ROUNDINGS_IN_HALF = 2
+# One seed gives other bits on another instruction set, where the logarithm and cosine behind randn differ.
+_EXTERNAL_EPSILONS = 64
+# How far a model's output may drift. Correct kernels reach 1e-3 in a deep float32 network, and 10% in
+# bfloat16. Float16 has three bits more than that. Float64 is held below one rounding to float32.
+_CEILING_FLOAT64 = 1e-8
+_CEILING_FLOAT32 = 2e-3
+_CEILING_FLOAT16 = 0.1
+_CEILING_BFLOAT16 = 0.5
 
 
 @dataclass(frozen=True)
@@ -28,62 +70,76 @@ class Ruling:
     passed: bool
     error: float
     limit: float
-    rule: str
+    rule: str  # where the limit comes from, as a report says it
     metric: str = "relative L2 error"
 
 
-def _unit(dtype: str) -> float:
-    """The rounding of the arithmetic behind a dtype: half types accumulate in float32."""
+def _arithmetic_eps(dtype: str) -> float:
+    """Return the epsilon of the arithmetic behind a dtype. Half types accumulate in float32."""
     return EPS64 if eps_of(dtype) == EPS64 else EPS32
 
 
 def gate(inherited: float, dtype: str) -> float:
-    """An error up to this passes unexamined."""
-    return GAIN * max(inherited, 4 * _unit(dtype)) if dtype in FLOATS else 0.0
+    """Return the error that passes without a closer look, in an op whose inputs are ``inherited`` off."""
+    if dtype not in FLOATS:
+        return 0.0
+    return GAIN * max(inherited, _LEAST_INHERITED_EPSILONS * _arithmetic_eps(dtype))
 
 
 def rounding(eps: float, terms: float = 1) -> float:
-    """How far apart two sound kernels can be on the same inputs, summing ``terms`` numbers per output."""
-    return 1.5 * eps + min(eps, EPS32) * (16 + math.sqrt(terms))
+    """Return how far apart two correct kernels can be on the same inputs, with sums of ``terms`` numbers."""
+    return _RESULT_EPSILONS * eps + min(eps, EPS32) * (_ARITHMETIC_EPSILONS + math.sqrt(terms))
 
 
 def partial_sums(terms: float) -> float:
-    """Where large partial sums cancel in the end, their rounding is this many epsilons of the magnitudes."""
-    return 2 + math.sqrt(math.sqrt(terms))
+    """Return the rounding error of a sum that cancels, in epsilons of the sum of its terms' magnitudes."""
+    return _CANCELLING_EPSILONS + math.sqrt(math.sqrt(terms))
 
 
 def blind(inherited: float, eps: float, terms: float = 1) -> float:
-    return BLIND_GAIN * inherited + rounding(eps, terms) * (2 if eps > EPS32 else 4)
+    """Return the limit of an op that cannot be rerun, and whose inputs are ``inherited`` off."""
+    roundings = _BLIND_ROUNDINGS_IN_HALF if eps > EPS32 else _BLIND_ROUNDINGS
+    return BLIND_GAIN * inherited + rounding(eps, terms) * roundings
 
 
 def drawn_as(actual: Value, golden: Value) -> str:
-    """The dtype in which an input or weight was made: ``model.double()`` only widens float32 numbers."""
+    """Return the dtype in which an input or weight was made. ``model.double()`` only widens float32."""
     sides = [bool(value.summary and value.summary.widened) for value in (actual, golden)]
-    widened = any(sides) if actual.origin == "python" else all(sides)  # item() widens one too
+    # item() widens a float32 number too, so for a Python number one side is enough.
+    widened = any(sides) if actual.origin == "python" else all(sides)
     return "float32" if widened else max(actual.dtype, golden.dtype, key=eps_of)
 
 
 def external(dtype: str) -> float:
-    """For inputs and weights: one seed gives other bits on another instruction set."""
-    return max(eps_of(dtype), 64 * _unit(dtype)) if dtype in FLOATS else 0.0
+    """Return how far the inputs and weights of two runs may differ, and still count as the same."""
+    if dtype not in FLOATS:
+        return 0.0
+    return max(eps_of(dtype), _EXTERNAL_EPSILONS * _arithmetic_eps(dtype))
 
 
 def ceiling(eps: float) -> float:
-    """The most that a model's output may drift, by the coarsest dtype behind it."""
-    for finest, limit in ((0.0, 0.0), (EPS64, 1e-8), (EPS32, 2e-3), (eps_of("float16"), 0.1)):
-        if eps <= finest:
-            return limit
-    return 0.5
+    """Return the most that a model's output may drift. ``eps`` is that of the coarsest dtype behind it."""
+    if eps <= 0:
+        return 0.0
+    if eps <= EPS64:
+        return _CEILING_FLOAT64
+    if eps <= EPS32:
+        return _CEILING_FLOAT32
+    if eps <= eps_of("float16"):
+        return _CEILING_FLOAT16
+    return _CEILING_BFLOAT16
 
 
 def eps_behind(op: Op, trace: Trace) -> float:
-    """The coarsest rounding among an op's tensors and its declared shortcuts."""
+    """Return the largest epsilon among an op's tensors and its declared shortcut, such as TF32."""
     values = (trace.values[index] for index in (*op.inputs.values(), *op.outputs.values()))
     return max([eps_of(op.precision), *(eps_of(value.dtype) for value in values)])
 
 
 def terms(inputs: Iterable[Value | Array], output: Value | Array) -> float:
-    """A guess at the length of the sum behind each output element, for reductions and contractions."""
+    """Guess the length of the sum behind each output element, from the sizes of the two largest inputs."""
     second, first = sorted([1, 1, *(value.size for value in inputs)])[-2:]
     size = max(output.size, 1)
-    return max(first / size, math.sqrt(first * second / size))
+    of_reduction = first / size
+    of_matrix_product = math.sqrt(first * second / size)
+    return max(of_reduction, of_matrix_product)

@@ -1,4 +1,4 @@
-"""How far a value is from its golden counterpart."""
+"""Measure how far a value is from its golden counterpart, by their fingerprints or by their elements."""
 
 from __future__ import annotations
 
@@ -7,14 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import Struct, structs
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.fingerprint import is_mask, norm, spread, summarise
 from pytest_msprobe.trace.records import Array, Summary, Value
 
 _CHUNK = 1 << 18
+_FLOAT16_OVERFLOW = 65520  # From here on, a number rounds to infinity in float16.
+# Two sketches of where NaN and infinities lie are about 1 apart if one of those has moved. They count as
+# equal within this distance, plus the rounding of the float32 sums that a device makes them with.
+_SAME_PLACES = 0.05
+_SKETCH_EPSILONS = 64
+# Two sketches of masks that are this close differ only by the rounding of their float64 sums.
+_SAME_MASKS = 1e-12
 
 
 @dataclass(frozen=True)
@@ -22,28 +28,31 @@ class Elementwise:
     """The measures that need every element of both tensors."""
 
     cosine: float = 1.0
-    euclidean: float = 0.0
+    euclidean: float = 0.0  # the L2 distance
     max_abs: float = 0.0
     max_rel: float = 0.0
-    ulp: float = 0.0
-    within_1e3: float = 1.0
-    within_5e3: float = 1.0
+    ulp: float = 0.0  # the largest error, in units in the last place
+    within_1e3: float = 1.0  # the share of elements whose relative error is below 1e-3
+    within_5e3: float = 1.0  # the same for 5e-3
 
 
 class Difference(Struct, frozen=True, gc=False):
-    error: float = 0.0  # relative L2; infinite with a mismatch
-    distance: float = 0.0  # absolute L2, masks aside
+    """How far one tensor is from another. Masks are measured apart from the other elements."""
+
+    error: float = 0.0  # the relative L2 error of the masks or the rest, whichever is larger
+    distance: float = 0.0  # the absolute L2 error, without the masks
     scale: float = 1.0  # what the distance is relative to
-    mask_error: float = 0.0
-    mask_scale: float = math.inf
+    mask_error: float = 0.0  # the relative L2 error of the masks
+    mask_scale: float = math.inf  # their norm; infinite if none were measured apart
     identical: bool = False
-    mismatch: str | None = None  # "shape", "dtype", "non-finite" or "bits"
-    peak: float = 0.0  # the worst element's error against its own size plus the typical size
-    elements: Elementwise | None = None
-    rough: bool = False  # from msprobe's four statistics, which understate and can be equal by chance
+    mismatch: str | None = None  # "shape", "dtype", "non-finite" or "bits"; the error is then infinite
+    peak: float = 0.0  # the worst element's error, relative to its own size plus the typical size
+    elements: Elementwise | None = None  # set if the elements of both tensors were at hand
+    # It comes from msprobe's four statistics, which understate a difference and can be equal by chance.
+    rough: bool = False
 
     def gauge(self, delta: Array, like: Array) -> float:
-        """The size of a change to the tensor ``like``, in the units of ``error``."""
+        """Return the size of a change ``delta`` to the tensor ``like``, in the units of ``error``."""
         delta = np.where(np.isfinite(delta), delta, 0.0)
         if self.mask_scale == math.inf:
             return norm(delta) / self.scale
@@ -57,7 +66,10 @@ IDENTICAL = Difference(identical=True)
 def measure(
     actual: Value, golden: Value, ours: Array | None = None, theirs: Array | None = None
 ) -> Difference | None:
-    """None if the two agree in form and one of them has no summary to compare."""
+    """Measure two values by their summaries, and also by their elements if both arrays are given.
+
+    Return None if they agree in shape and dtype, and one of them has no summary.
+    """
     if actual.shape != golden.shape:
         return Difference(math.inf, mismatch="shape")
     if actual.dtype != golden.dtype:
@@ -70,47 +82,50 @@ def measure(
         return Difference(math.inf, mismatch="bits")
     difference = between(actual.summary, golden.summary, golden)
     if ours is not None and theirs is not None and not difference.mismatch:
-        difference = _refine(difference, ours, theirs, golden)
+        difference = _with_elements(difference, ours, theirs, golden)
     if golden.dtype not in FLOATS and not difference.error:
-        return replace(difference, error=EPS32)  # integers too large for a float64 to tell apart
+        return structs.replace(difference, error=EPS32)  # They differ in bits that float64 drops.
     return difference
 
 
 def exactly(ours: Array, theirs: Array, form: Value) -> Difference:
-    """From every element of both, as flat float64."""
+    """Measure two flat float64 arrays by all their elements. ``form`` gives their dtype and shape."""
     finite = np.isfinite(theirs)
     if np.array_equal(ours, theirs, equal_nan=True):
         return IDENTICAL
     if not np.array_equal(np.where(np.isfinite(ours), 0, ours), np.where(finite, 0, theirs), equal_nan=True):
         return Difference(math.inf, mismatch="non-finite")
     masked = is_mask(theirs) & (form.dtype in FLOATS)
-    rough = Difference(scale=norm(theirs[finite & ~masked]) or norm(ours[finite & ~masked]) or 1.0)
+    scales = Difference(scale=norm(theirs[finite & ~masked]) or norm(ours[finite & ~masked]) or 1.0)
     if masked.any():
         size = norm(theirs[masked])
-        rough = replace(rough, mask_error=norm(ours[masked] - theirs[masked]) / size, mask_scale=size)
-    return _refine(rough, ours, theirs, form)
+        mask_error = norm(ours[masked] - theirs[masked]) / size
+        scales = structs.replace(scales, mask_error=mask_error, mask_scale=size)
+    return _with_elements(scales, ours, theirs, form)
 
 
 def between(actual: Summary, golden: Summary, form: Value) -> Difference:
-    """The estimate from two fingerprints."""
+    """Estimate a difference from two fingerprints. ``form`` gives the tensors' dtype and shape."""
     assert actual.sketch is not None and golden.sketch is not None
     # Below the smallest normal number, rounding is absolute and devices may flush to zero.
     floor = FLOATS[form.dtype].tiny * math.sqrt(form.size) if form.dtype in FLOATS else 1.0
     if form.dtype in ("float32", "complex64", "bfloat16"):
         floor /= FLOATS[form.dtype].eps
     scale = max(golden.norm or actual.norm, floor, 1e-300)
-    if not same_holes(actual, golden):
+    if not _same_nonfinite_places(actual, golden):
         return Difference(math.inf, scale=scale, mismatch="non-finite")
     delta = actual.sketch.astype(np.float64) - golden.sketch
     ours = actual.masked
     theirs = golden.masked
-    if ours and theirs and _may_agree(ours.positions, theirs.positions):
+    if ours and theirs and _may_be_same_places(ours.positions, theirs.positions):
         distance = spread(delta)
         mask_error = spread(ours.sketch - theirs.sketch) / theirs.norm
-        return Difference(max(distance / scale, mask_error), distance, scale, mask_error, theirs.norm)
-    if ours and theirs and spread(ours.sketch - theirs.sketch) < 1e-12 * theirs.norm:
+        error = max(distance / scale, mask_error)
+        return Difference(error, distance, scale, mask_error=mask_error, mask_scale=theirs.norm)
+    if ours and theirs and spread(ours.sketch - theirs.sketch) < _SAME_MASKS * theirs.norm:
         # The masks agree, and are so large that they have swallowed the ordinary elements that joined them.
-        return Difference(min(spread(delta) / scale, 1e300), spread(delta), scale, 0.0, theirs.norm)
+        distance = spread(delta)
+        return Difference(min(distance / scale, 1e300), distance, scale, mask_scale=theirs.norm)
     # Masks in different places are just values: a lost mask is a large error, and an
     # element that rounding moved across the threshold is a small one.
     if ours:
@@ -122,83 +137,97 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     return Difference(min(distance / scale, 1e300), distance, scale)
 
 
-def _may_agree(ours: str, theirs: str) -> bool:
-    """A summary from a device has no hash of positions."""
+def _may_be_same_places(ours: str, theirs: str) -> bool:
+    """Whether two hashes of positions are equal, or one is missing, as in a summary from a device."""
     return ours == theirs or not (ours and theirs)
 
 
-def same_holes(actual: Summary, golden: Summary) -> bool:
+def _same_nonfinite_places(actual: Summary, golden: Summary) -> bool:
     """Whether NaN and infinity are in the same places."""
     ours = actual.nonfinite
     theirs = golden.nonfinite
     if ours is None or theirs is None or (ours.positions and theirs.positions):
         return ours == theirs
-    if ours[:3] != theirs[:3] or actual.holes is None or golden.holes is None:
-        return ours[:3] == theirs[:3]
-    return spread(actual.holes - golden.holes) < 0.05 + 64 * EPS32 * spread(
-        golden.holes
-    )  # one moved is about 1
+    # A summary from a device has counts and a sketch of the places, and no hash of them.
+    if (ours.nan, ours.posinf, ours.neginf) != (theirs.nan, theirs.posinf, theirs.neginf):
+        return False
+    if actual.holes is None or golden.holes is None:
+        return True
+    limit = _SAME_PLACES + _SKETCH_EPSILONS * EPS32 * spread(golden.holes)
+    return spread(actual.holes - golden.holes) < limit
 
 
-def _pairs(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
-    """Float64 chunks of the elements that are finite on both sides."""
+def _finite_chunks(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield float64 chunks of the elements that are finite on both sides."""
     for start in range(0, ours.size, _CHUNK):
-        a, g = (side[start : start + _CHUNK].astype(np.float64) for side in (ours, theirs))
-        finite = np.isfinite(a) & np.isfinite(g)
-        yield a[finite], g[finite]
+        got, want = (side[start : start + _CHUNK].astype(np.float64) for side in (ours, theirs))
+        finite = np.isfinite(got) & np.isfinite(want)
+        yield got[finite], want[finite]
 
 
-def _refine(rough: Difference, ours: Array, theirs: Array, form: Value) -> Difference:
+def _with_elements(estimate: Difference, ours: Array, theirs: Array, form: Value) -> Difference:
+    """Replace an estimate's error by the exact one, and add the ``Elementwise`` measures. Its scales stay."""
     eps, tiny = FLOATS.get(form.dtype, (0.0, 1.0))
-    scale = rough.scale
-    typical = rough.scale / math.sqrt(theirs.size)
-    dot = aa = gg = distance = max_abs = max_rel = ulp = peak = 0.0
-    count = near = nearby = 0
+    scale = estimate.scale
+    typical = scale / math.sqrt(theirs.size)
+    dot = our_squares = their_squares = 0.0  # for the cosine
+    distance = max_abs = max_rel = ulp = peak = 0.0
+    count = within_1e3 = within_5e3 = 0
     with np.errstate(all="ignore"):
-        for a, g in _pairs(ours, theirs):
-            gap = np.abs(a - g)
-            size = np.abs(g)
-            relative = np.where(gap == 0, 0.0, gap / np.maximum(size, tiny))
-            step = eps * np.exp2(np.floor(np.log2(np.maximum(size, tiny)))) if eps else 1.0
-            count = count + g.size
-            near = near + (relative < 1e-3).sum()
-            nearby = nearby + (relative < 5e-3).sum()
-            max_abs = gap.max(initial=max_abs)
+        for got, want in _finite_chunks(ours, theirs):
+            errors = np.abs(got - want)
+            sizes = np.abs(want)
+            relative = np.where(errors == 0, 0.0, errors / np.maximum(sizes, tiny))
+            last_bits = eps * np.exp2(np.floor(np.log2(np.maximum(sizes, tiny)))) if eps else 1.0
+            count += want.size
+            within_1e3 += (relative < 1e-3).sum()
+            within_5e3 += (relative < 5e-3).sum()
+            max_abs = errors.max(initial=max_abs)
             max_rel = relative.max(initial=max_rel)
-            ulp = (gap / step).max(initial=ulp)
-            peak = (gap / (size + typical)).max(initial=peak)
-            if rough.mask_scale != math.inf:
-                body = ~is_mask(g)
-                a = a[body]
-                g = g[body]
-                gap = gap[body]
-            a = a / scale
-            g = g / scale
-            distance = math.hypot(distance, norm(gap))
-            dot = dot + np.einsum("i,i", a, g)
-            aa = aa + np.einsum("i,i", a, a)
-            gg = gg + np.einsum("i,i", g, g)
-        cosine = float(np.nan_to_num(dot / math.sqrt(aa * gg))) if aa and gg else float(aa == gg)
-    shares = (float(near / count), float(nearby / count)) if count else (1.0, 1.0)
-    elements = Elementwise(min(cosine, 1.0), distance, float(max_abs), float(max_rel), float(ulp), *shares)
-    error = min(max(distance / scale, rough.mask_error), 1e300)
-    return replace(rough, error=error, distance=distance, peak=float(peak), elements=elements)
+            ulp = (errors / last_bits).max(initial=ulp)
+            peak = (errors / (sizes + typical)).max(initial=peak)
+            if estimate.mask_scale != math.inf:
+                unmasked = ~is_mask(want)
+                got = got[unmasked]
+                want = want[unmasked]
+                errors = errors[unmasked]
+            got = got / scale
+            want = want / scale
+            distance = math.hypot(distance, norm(errors))
+            dot += np.einsum("i,i", got, want)
+            our_squares += np.einsum("i,i", got, got)
+            their_squares += np.einsum("i,i", want, want)
+        if our_squares and their_squares:
+            cosine = float(np.nan_to_num(dot / math.sqrt(our_squares * their_squares)))
+        else:
+            cosine = float(our_squares == their_squares)
+    elements = Elementwise(
+        cosine=min(cosine, 1.0),
+        euclidean=distance,
+        max_abs=float(max_abs),
+        max_rel=float(max_rel),
+        ulp=float(ulp),
+        within_1e3=float(within_1e3 / count) if count else 1.0,
+        within_5e3=float(within_5e3 / count) if count else 1.0,
+    )
+    error = min(max(distance / scale, estimate.mask_error), 1e300)
+    return structs.replace(estimate, error=error, distance=distance, peak=float(peak), elements=elements)
 
 
 def allclose_ratio(ours: Array, theirs: Array, rtol: float, atol: float) -> float:
-    """The worst element's error as a multiple of ``atol + rtol * |golden|``."""
+    """Return the worst element's error as a multiple of ``atol + rtol * |golden|``."""
     worst = 0.0
     with np.errstate(all="ignore"):
-        for a, g in _pairs(ours, theirs):
-            gap = np.abs(a - g)
-            worst = np.where(gap == 0, 0.0, gap / (atol + rtol * np.abs(g))).max(initial=worst)
+        for got, want in _finite_chunks(ours, theirs):
+            errors = np.abs(got - want)
+            worst = np.where(errors == 0, 0.0, errors / (atol + rtol * np.abs(want))).max(initial=worst)
     return float(worst)
 
 
 def distance(array: Array, golden: Value) -> float:
-    """The relative error of a flat float64 array against a stored fingerprint."""
+    """Return the relative error of a flat float64 array against a stored fingerprint."""
     if golden.summary is None or golden.summary.sketch is None:
         return math.inf
     if golden.dtype == "float16":
-        array = np.where(np.abs(array) >= 65520, np.copysign(np.inf, array), array)
+        array = np.where(np.abs(array) >= _FLOAT16_OVERFLOW, np.copysign(np.inf, array), array)
     return between(summarise(array, golden.dtype), golden.summary, golden).error

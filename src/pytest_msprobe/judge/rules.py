@@ -1,35 +1,46 @@
-"""Tolerance rules: the limits that a user sets in place of the automatic ones."""
+"""Read and match tolerance rules: the limits that a user sets in place of the automatic ones.
+
+The limits are evaluated in judge/findings.py. To add a metric, such as ``max_abs = 1e-3``:
+
+1. Add its key to ``NUMBERS``, so that rules accept it. If it needs every element of both tensors, add it to
+   ``_NEED_ELEMENTS`` too, so that a golden without them refuses the rule.
+2. Compute it in judge/measure.py, as a field of ``Elementwise`` with the same name, unless it is there.
+3. Have judge/findings.py hold it to its limit: add its key to the loop over ``cosine`` and ``ulp`` there.
+4. List it in docs/reference/config.md, and test it in tests/judge/test_rules.py.
+"""
 
 from __future__ import annotations
 
 import glob
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, require_valid, suggest
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import PHASES
 from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, spell
 
-if TYPE_CHECKING:  # rules are read at start-up, before NumPy is wanted
+if TYPE_CHECKING:  # Rules are read at start-up, before NumPy is wanted.
     from pytest_msprobe.trace.records import Op
 
+# The keys of a rule. Selectors say which tensors it is for, and the others are its limits.
 SELECTORS = ("op", "module", "phase", "dtype", "device", "test")
 NUMBERS = ("rtol", "atol", "rel_l2", "cosine", "ulp")
 SWITCHES = ("exact", "ignore")
-STANDARDS = ("binary", "absolute", "ulp", "thousandths", "benchmark")
 LIMITS = (*NUMBERS, *SWITCHES, "standard")
+_NEED_ELEMENTS = ("cosine", "ulp", "standard")  # A fingerprint is not enough for these.
+
+STANDARDS = ("binary", "absolute", "ulp", "thousandths", "benchmark")  # the values of "standard"
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     """One of the user's tolerance rules: which ops it selects, and the limits that it sets for them."""
 
-    source: str
+    source: str  # where the user wrote it
     selectors: Mapping[str, Pattern] = field(default_factory=dict)
     limits: Mapping[str, Any] = field(default_factory=dict)
 
@@ -44,18 +55,20 @@ class Rule:
         return "exact" in self.limits or self.limits.get("standard") == "binary"
 
     def selects(self, facts: Mapping[str, str]) -> bool:
+        """Whether every selector matches. ``facts`` has a tensor's value for each of ``SELECTORS``."""
         return all(_selects(key, pattern, facts[key]) for key, pattern in self.selectors.items())
 
     def describe(self) -> str:
+        """Quote the rule and its source, for a report."""
         parts = [f"{key} = {quote(spell(value))}" for key, value in self.selectors.items()]
         parts += [f"{key} = {_spell_limit(value)}" for key, value in self.limits.items()]
         return f"{self.source} ({', '.join(parts)})"
 
     def require_store(self, store: str, has_tensors: bool, name: str) -> None:
-        """A limit that the golden cannot evaluate is an error, never skipped."""
+        """Raise MsprobeError if a golden with this store cannot evaluate a limit for the tensor ``name``."""
         for key, value in self.limits.items():
             key = "exact" if value == "binary" else key
-            if key in ("cosine", "ulp", "standard"):
+            if key in _NEED_ELEMENTS:
                 possible = has_tensors
                 remedy = "store='tensor', or name the op in tensors="
             elif key == "exact":
@@ -72,21 +85,25 @@ class Rule:
 
 
 def _spell_limit(value: Any) -> str:
-    return "true" if value is True else quote(value) if isinstance(value, str) else f"{value:g}"
+    """Write the value of a limit as TOML."""
+    if value is True:
+        return "true"
+    return quote(value) if isinstance(value, str) else f"{value:g}"
 
 
 def quote(text: str) -> str:
-    """A string that TOML and Python both read back as ``text``."""
+    """Return a string literal that TOML and Python both read back as ``text``."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def as_toml(selectors: Mapping[str, str], limit: str) -> list[str]:
-    """The lines of a rule that selects these very names. An empty one is left out."""
+    """Return the lines of a rule that selects exactly these names. An empty name is left out."""
     lines = (f"{key} = {quote(glob.escape(name))}" for key, name in selectors.items() if name)
     return ["[[tool.pytest-msprobe.tolerance]]", *lines, limit]
 
 
 def _selects(key: str, pattern: Pattern, fact: str) -> bool:
+    """Whether one selector matches. A test matches with or without its path and its parameters."""
     if key == "module":
         return matches_module(pattern, fact)
     if key == "test":
@@ -97,38 +114,33 @@ def _selects(key: str, pattern: Pattern, fact: str) -> bool:
 
 
 def parse_rules(given: object, source: str) -> list[Rule]:
+    """Turn a table, a list of tables or None into rules. ``source`` names their place in error messages."""
     if given is None:
         return []
     if isinstance(given, Mapping):
-        return [_parse(given, source)]
+        return [_parse_rule(given, source)]
     if isinstance(given, Sequence) and all(isinstance(item, Mapping) for item in given):
-        return [_parse(item, f"{source}, rule {number}") for number, item in enumerate(given, 1)]
+        return [_parse_rule(item, f"{source}, rule {number}") for number, item in enumerate(given, 1)]
     raise MsprobeError(
         f"{source}: expected a rule such as {{'op': 'gelu', 'rel_l2': 1e-3}}, or a list of them."
     )
 
 
-def _parse(table: Mapping[Any, Any], source: str) -> Rule:
+def _parse_rule(table: Mapping[Any, Any], source: str) -> Rule:
+    """Turn one table into a rule. Raises MsprobeError for a wrong key or value."""
     selectors: dict[str, Pattern] = {}
     limits: dict[str, Any] = {}
     for key, value in table.items():
         if key in SELECTORS:
-            selectors[key] = _selector(key, value, source)
+            selectors[key] = _parse_selector(key, value, source)
         elif key in SWITCHES:
-            if not isinstance(value, bool):
-                raise MsprobeError(f"{source}: {key} takes true or false, without quotes, not {value!r}.")
+            require_valid(value, bool, f"{source}: {key} takes true or false, without quotes, not {value!r}.")
             if value:
                 limits[key] = True
         elif key == "standard":
-            limits[key] = value.strip().lower() if isinstance(value, str) else value
-            if limits[key] not in STANDARDS:
-                raise MsprobeError(f"{source}: unknown standard {value!r}. {suggest(value, STANDARDS)}")
+            limits[key] = _parse_standard(value, source)
         elif key in NUMBERS:
-            top = 1 if key == "cosine" else math.inf
-            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= top:
-                span = "from 0 to 1" if key == "cosine" else "of 0 or more"
-                raise MsprobeError(f"{source}: {key} takes a number {span}, without quotes, not {value!r}.")
-            limits[key] = float(value)
+            limits[key] = _parse_number(key, value, source)
         else:
             raise MsprobeError(f"{source}: unknown key {key!r}. {suggest(key, SELECTORS + LIMITS)}")
     if not limits and not table.keys() & set(SWITCHES):
@@ -138,11 +150,33 @@ def _parse(table: Mapping[Any, Any], source: str) -> Rule:
     return Rule(source, selectors, limits)
 
 
-def _selector(key: str, value: object, source: str) -> Pattern:
+def _parse_standard(value: object, source: str) -> str:
+    name = value.strip().lower() if isinstance(value, str) else ""
+    if name not in STANDARDS:
+        raise MsprobeError(f"{source}: unknown standard {value!r}. {suggest(value, STANDARDS)}")
+    return name
+
+
+def _parse_number(key: str, value: Any, source: str) -> float:
+    """Check the value of a numeric limit: none is negative, and a cosine is at most 1."""
+    from msgspec import Meta  # It is not wanted at start-up unless a rule has a number.
+
+    bounds = Meta(ge=0, le=1) if key == "cosine" else Meta(ge=0)
+    span = "from 0 to 1" if key == "cosine" else "of 0 or more"
+    message = f"{source}: {key} takes a number {span}, without quotes, not {value!r}."
+    # msgspec refuses subclasses of float, such as NumPy's float64.
+    require_valid(float(value) if isinstance(value, float) else value, Annotated[float, bounds], message)
+    return float(value)
+
+
+def _parse_selector(key: str, value: object, source: str) -> Pattern:
+    """Check a selector, and bring a dtype, phase or device to the spelling that traces use."""
     if isinstance(value, re.Pattern):
         return value
     if key == "dtype" and not isinstance(value, list | tuple):
-        value = value if isinstance(value, str) and "[" in value else dtypes.canonical(value)
+        has_character_class = isinstance(value, str) and "[" in value
+        if not has_character_class:
+            value = dtypes.canonical(value)
     if not isinstance(value, str):
         raise MsprobeError(f"{source}: {key} takes one glob in quotes, not {value!r}. Write a rule for each.")
     if key in ("phase", "device"):
@@ -154,7 +188,10 @@ def _selector(key: str, value: object, source: str) -> Pattern:
 
 
 class RuleBook:
-    """The rules of one check. The last match wins; one with no limit restores the automatic ones."""
+    """The rules of one check, and which of them have matched so far.
+
+    The last rule that matches wins. If it sets no limit, the automatic limits hold again.
+    """
 
     def __init__(self, rules: Sequence[Rule], test: str) -> None:
         self.rules = tuple(rules)
@@ -162,6 +199,7 @@ class RuleBook:
         self._test = test
 
     def for_op(self, op: Op, dtype: str) -> Rule | None:
+        """Return the rule for an op's tensors of this dtype, or None if the automatic limits hold."""
         return self._last_match(self.rules, op, dtype, [op.op])
 
     def ignores(self, op: Op, dtype: str) -> bool:
@@ -170,21 +208,27 @@ class RuleBook:
         return rule is not None and rule.ignores
 
     def for_result(self, op: Op, slot: str, dtype: str) -> Rule | None:
-        """The rule for a value where it surfaces. A glob over ops is not meant for "grad" or "Linear"."""
+        """Return the rule for a result, such as a module's output, a gradient or the loss.
+
+        A glob that was written for ops must not match "grad" or "Linear" by accident. So a rule counts here
+        only if it has no ``op``, spells out the result's name, or starts with its root, as "output.*" does.
+        """
         if op.kind in ("op", "save") or not self.rules:
             return self.for_op(op, dtype)
         names = [op.op]
         if op.kind != "module":
             names += [op.name.partition("#")[0], result_name(op, slot)]
-        meant = [
-            rule
-            for rule in self.rules
-            if (name := rule.selectors.get("op", op.op)) in (op.op, *map(glob.escape, names))
-            or (isinstance(name, str) and name.startswith(f"{names[-1].partition('.')[0]}."))
-        ]
+        spelled_out = (op.op, *map(glob.escape, names))
+        root = names[-1].partition(".")[0]
+        meant = []
+        for rule in self.rules:
+            pattern = rule.selectors.get("op", op.op)
+            if pattern in spelled_out or (isinstance(pattern, str) and pattern.startswith(f"{root}.")):
+                meant.append(rule)
         return self._last_match(meant, op, dtype, names)
 
     def _last_match(self, rules: Sequence[Rule], op: Op, dtype: str, names: list[str]) -> Rule | None:
+        """Return the winning rule for an op that goes by any of ``names``, and mark all matches as used."""
         if not rules:
             return None
         facts = {"module": op.scope.module, "phase": op.phase, "device": op.device}
@@ -195,6 +239,6 @@ class RuleBook:
 
 
 def result_name(op: Op, slot: str) -> str:
-    """What a rule calls one result, such as ``output.logits`` or ``head.weight.grad``."""
+    """Return what a rule calls one result, such as ``output.logits`` or ``head.weight.grad``."""
     name = op.name.partition("#")[0]
     return name + slot.removeprefix("out") if op.kind == "output" else name

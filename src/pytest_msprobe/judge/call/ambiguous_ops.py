@@ -1,4 +1,4 @@
-"""Ops with more than one right answer. Both sides are brought to a form in which all of those agree."""
+"""Handle ops with several right answers: bring both sides to a form in which all of those agree."""
 
 from __future__ import annotations
 
@@ -13,22 +13,32 @@ from pytest_msprobe.trace.records import Array, Op
 
 
 def canonical(op: Op, first: Array | None, ours: Array, exact: Array, discrete: bool) -> tuple[Array, Array]:
-    """``first`` is the op's first argument. Returns the arrays themselves if there is nothing to choose."""
+    """Return an output and its reference with the op's free choices taken out.
+
+    ``first`` is the op's first argument. If the op has no free choice, the very same arrays are returned.
+    """
     if Trait.FREE_SIGN in traits_of(op.op) and not discrete:
-        return _aligned(op, first, ours, exact)
+        return _with_signs_aligned(op, first, ours, exact)
     if first is None or Trait.FREE_AMONG_TIES not in traits_of(op.op) or op.arguments.get("stable") is True:
         return ours, exact
     if op.phase == "backward":
-        return _by_value(first, ours, exact) if first.shape == ours.shape and not op.kernel else (ours, exact)
-    if Trait.TOP_K in traits_of(op.op) and False in (op.arguments.get("sorted"), op.arguments.get("4")):
-        return _in_any_order(op, ours), _in_any_order(op, exact)
+        if first.shape == ours.shape and not op.kernel:
+            return _summed_over_ties(first, ours, exact)
+        return ours, exact
+    is_unsorted = False in (op.arguments.get("sorted"), op.arguments.get("4"))  # by keyword or by position
+    if Trait.TOP_K in traits_of(op.op) and is_unsorted:
+        return _sorted_top_k(op, ours), _sorted_top_k(op, exact)
     if discrete and ours.dtype.kind == "i" and _picks_equals(op, first, ours, exact):
         return exact, exact
     return ours, exact
 
 
-def _aligned(op: Op, first: Array | None, ours: Array, exact: Array) -> tuple[Array, Array]:
-    """Each row or each column may turn as a whole. Values may not, but complex ones come in any order."""
+def _with_signs_aligned(op: Op, first: Array | None, ours: Array, exact: Array) -> tuple[Array, Array]:
+    """Give each vector of a decomposition the sign, or the complex phase, that the reference's has.
+
+    The vectors are the rows or the columns, whichever fits better. Eigenvalues and singular values have no
+    free sign, but complex eigenvalues come in any order.
+    """
     if ours.ndim < max(getattr(first, "ndim", 2), 2):
         if Trait.EIGENVALUES in traits_of(op.op) and ours.dtype.kind == "c":
             return np.sort(ours), np.sort(exact)
@@ -39,13 +49,14 @@ def _aligned(op: Op, first: Array | None, ours: Array, exact: Array) -> tuple[Ar
     return min(turned, key=lambda array: float(np.abs(array - exact).sum())), exact
 
 
-def _by_value(first: Array, ours: Array, exact: Array) -> tuple[Array, Array]:
-    """Equal elements may share out their gradient in any way."""
-    _, kinds = np.unique(first.astype(np.float64).reshape(-1), return_inverse=True)
-    return np.bincount(kinds, wide(ours)), np.bincount(kinds, wide(exact))
+def _summed_over_ties(first: Array, ours: Array, exact: Array) -> tuple[Array, Array]:
+    """Sum each gradient over the equal elements of ``first``, which may share it out in any way."""
+    _, tie_groups = np.unique(first.astype(np.float64).reshape(-1), return_inverse=True)
+    return np.bincount(tie_groups, wide(ours)), np.bincount(tie_groups, wide(exact))
 
 
-def _in_any_order(op: Op, array: Array) -> Array:
+def _sorted_top_k(op: Op, array: Array) -> Array:
+    """Sort a result of topk along its ``dim`` argument, which is the third."""
     axis = op.arguments.get("dim", op.arguments.get("2", -1))
     return np.sort(array.astype(np.float64), axis) if array.ndim else array
 
@@ -62,9 +73,9 @@ def _picks_equals(op: Op, first: Array, ours: Array, exact: Array) -> bool:
         sides = [x.reshape(outer, -1, inner) for x in (ours, exact)]
         if any(side.min() < 0 or side.max() >= table.shape[1] for side in sides):
             continue
-        repeats = (
-            Trait.DISTINCT_INDICES in traits_of(op.op) and not np.diff(np.sort(sides[0], 1), axis=1).all()
-        )
-        if not repeats and same(*(np.take_along_axis(table, side, 1) for side in sides)).all():
+        if Trait.DISTINCT_INDICES in traits_of(op.op) and not np.diff(np.sort(sides[0], 1), axis=1).all():
+            continue  # Our indices name one element twice.
+        picked, expected = (np.take_along_axis(table, side, 1) for side in sides)
+        if same(picked, expected).all():
             return True
     return False

@@ -1,72 +1,89 @@
-"""Find a wrong scale or offset in a half type. Over many elements rounding averages out, and they do not."""
+"""Find a wrong scale, a wrong offset or lost bits in a half type, where rounding hides them in the L2 error.
+
+Over many elements rounding errors average out, and a wrong scale or offset does not.
+"""
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
+from pytest_msprobe.judge.call.distance import sample_step
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array
 
-_STANDARD_ERRORS = 6.0  # chance gives this many about twice in a billion tests
-_FEWEST = 8  # distinct values; with fewer there is no average
-_SAMPLE = 1 << 16  # with this many, the standard error is far below the floor
+# A bias counts from this many standard errors. Chance gives so many about twice in a billion tests.
+_STANDARD_ERRORS = 6.0
+# With fewer distinct values than this, the standard error is itself too uncertain, and no bias is tested.
+_FEWEST_FOR_BIAS = 8
+# Lost bits are tested from this many distinct values. All lack their last two bits with a chance of 4^-24.
+_FEWEST_FOR_BITS = 24
+_SAMPLE = 1 << 17  # elements; with so many, the standard error is far below the least bias that counts
 
 
-class Bias:
-    """How much of a pattern, such as the exact result itself or a constant, there is in an error."""
+class BiasTest:
+    """Measures how much of a pattern there is in an error, and holds the limit for that.
 
-    def __init__(self, name: str, places: Array, pattern: Array, sizes: Array, floor: float) -> None:
-        self.name = name
+    For a scale, the pattern is the exact result itself. For an offset, it is a constant. ``places`` are the
+    elements that take part, and ``pattern`` and ``sizes`` have one entry for each.
+    """
+
+    def __init__(
+        self, kind: Literal["scale", "offset"], places: Array, pattern: Array, sizes: Array, floor: float
+    ) -> None:
+        self.kind = kind
         self._places = places
         self._pattern = pattern
-        # Least squares, with each element weighed by its size, since that is what its rounding goes with.
+        # These give a least-squares fit. Larger elements count less, since their rounding errors are larger.
         self._weights = pattern / sizes / sizes / norm(pattern / sizes) ** 2
         self.limit = floor
 
-    def of(self, error: Array) -> float:
+    def bias_of(self, error: Array) -> float:
+        """Return the multiple of the pattern that fits the error best."""
         return float(self._weights @ error[self._places])
 
-    def _standard_error(self, error: Array) -> float:
-        return norm(self._weights * (error[self._places] - self.of(error) * self._pattern))
-
     def allow(self, error: Array, slack: float) -> None:
-        """Widen the limit to the bias of a sound answer, and to what chance makes of its noise."""
+        """Widen the limit to ``slack`` times the bias of an acceptable answer, and allow for its noise."""
         self.allow_noise(error)
-        self.limit = max(self.limit, slack * abs(self.of(error)))
+        self.limit = max(self.limit, slack * abs(self.bias_of(error)))
 
     def allow_noise(self, error: Array) -> None:
-        self.limit = max(self.limit, _STANDARD_ERRORS * self._standard_error(error))
+        """Widen the limit to the bias that noise of this error's size can show by chance."""
+        residual = error[self._places] - self.bias_of(error) * self._pattern
+        self.limit = max(self.limit, _STANDARD_ERRORS * norm(self._weights * residual))
 
     def weights(self, size: int) -> Array:
-        """For every element: their sum of products with an error is its bias."""
-        found = np.zeros(size)
-        found[self._places] = self._weights
-        return found
+        """Return a weight for each of ``size`` elements. Their dot product with an error is its bias."""
+        weights = np.zeros(size)
+        weights[self._places] = self._weights
+        return weights
 
 
-def biases(
-    exact: Array, usable: Array, typical: float, scale_floor: float, offset_floor: float
-) -> list[Bias]:
-    """The tests for scale and offset. Equal elements round alike, so each value counts once."""
+def bias_tests(
+    exact: Array, usable: Array, typical: float, *, scale_floor: float, offset_floor: float
+) -> list[BiasTest]:
+    """Make the tests for scale and offset. Equal elements round alike, so each value counts only once."""
     places = np.flatnonzero(usable)
-    places = places[:: 1 + 2 * (places.size // (2 * _SAMPLE))]
+    places = places[:: sample_step(places.size, _SAMPLE)]
     places = places[np.unique(exact[places], return_index=True)[1]]
-    if places.size < _FEWEST:
+    if places.size < _FEWEST_FOR_BIAS:
         return []
     values = exact[places]
     sizes = np.abs(values) + typical
     return [
-        Bias("scale", places, values, sizes, scale_floor),
-        Bias("offset", places, np.full(values.size, typical), sizes, offset_floor),
+        BiasTest("scale", places, values, sizes, scale_floor),
+        BiasTest("offset", places, np.full(values.size, typical), sizes, offset_floor),
     ]
 
 
 def bits_used(values: Array) -> int | None:
-    """The most significant bits that any of these numbers has. None if they are too few to tell."""
-    sample = values[:: 1 + 2 * (values.size // (2 * _SAMPLE))]
+    """Return how many significant bits these numbers need, or None if they are too few to tell."""
+    sample = values[:: sample_step(values.size, _SAMPLE)]
     distinct = np.unique(sample[np.isfinite(sample) & (sample != 0)])
-    if distinct.size < 3 * _FEWEST:
+    if distinct.size < _FEWEST_FOR_BITS:
         return None
     mantissas = np.ldexp(np.abs(np.frexp(distinct)[0]), 53).astype(np.int64)
-    together = int(np.bitwise_or.reduce(mantissas))
-    return 54 - (together & -together).bit_length()
+    set_in_any = int(np.bitwise_or.reduce(mantissas))
+    lowest_bit = set_in_any & -set_in_any
+    return 54 - lowest_bit.bit_length()

@@ -1,11 +1,13 @@
-"""How far sound kernels stray on these very inputs. Each experiment is made only when asked for.
+"""Measure how far correct kernels can be from float64 on one call's own inputs, by rerunning the call.
 
-The kernel under test does not set its own limit, but for the last two units of a transcendental one.
+Each rerun is made only when it is asked for. The kernel under test does not set its own limit, except for the
+last two units of a transcendental function.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
 
@@ -20,160 +22,198 @@ from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
 from pytest_msprobe.trace.records import Array, Op
 
-# In a small tensor one element can carry the whole error, and one draw may spare it by chance.
-_SMALL = 1 << 14
-_DRAWS_IF_SMALL = 6
+# How often an experiment with random changes is made. In a small tensor one element can carry the whole
+# error, and one draw may spare that element by chance, so a call with small inputs or outputs gets more.
 _DRAWS = 2
+_DRAWS_IF_SMALL = 6
+_SMALL_INPUT = 1 << 14  # elements
+_SMALL_OUTPUT = 36
+
+# To stand for the rounding inside a kernel, its inputs are changed by up to a third of this many epsilons,
+# plus two thirds of the square root of the length of its sums. That is more than rounding the inputs would
+# do, because the kernel rounds every partial sum.
+_NUDGE_EPSILONS = 8
+# Nearby inputs differ by up to this many epsilons, so that most elements change after they are rounded.
+_NEARBY_EPSILONS = 4
+# Two float64 runs repeat each other if they are this close. It allows for threads that sum in another order
+# where terms cancel, and is still a hundredth of float32's epsilon.
+_REPEAT_TOLERANCE = 1e-9
+
+# What a report names as the source of a limit.
 _PLAIN = "the error of its plain form in this dtype"
-SCALARS = "the rounding of its scalar arguments"
+_SCALARS = "the rounding of its scalar arguments"
 _BASELINE = "the baseline's own error in this dtype"
 _CONDITIONING = "the effect of rounding on these inputs"
+_CANCELLATION = "the rounding of a sum that cancels"
 
 
 class RoundingExperiments:
-    """Reruns one call in several ways, to measure how far a correct kernel can be from float64."""
+    """Reruns one call in several ways, to measure how far a correct kernel can be from float64.
 
-    def __init__(self, op: Op, subject: ReplayableCall) -> None:
+    The *plain form* of an op runs its steps one by one in the op's own dtypes, each correctly rounded.
+    """
+
+    def __init__(self, op: Op, call: ReplayableCall) -> None:
         self._op = op
-        self._subject = subject
-        self._runs: dict[object, Arrays] = {}
+        self._call = call
+        self._results: dict[Hashable, Arrays] = {}  # of each rerun so far
         self._repeatable: bool | None = None
 
-    def own(self, slot: str) -> Array | None:
-        """The baseline's answer in the op's own dtype."""
-        return self._run("own", "own").get(slot)
+    def baseline_answer(self, slot: str) -> Array | None:
+        """Return the baseline's answer in the op's own dtype."""
+        return self._rerun("own").get(slot)
+
+    def differently_rounded(self, slot: str) -> list[Array]:
+        """Return the answers that differ only in how the op's own steps are rounded."""
+        ways: tuple[Way, ...] = ("plain", "own", "scalars")
+        answers = [self._rerun(way).get(slot) for way in ways]
+        return [answer for answer in answers if answer is not None]
 
     def is_repeatable(self, exact: Arrays, way: Way) -> bool:
-        """A kernel that is noisy in float64 too would make every experiment explain its noise."""
+        """Whether a second rerun in that way gives ``exact`` again.
+
+        If it does not, the experiments would measure the kernel's own noise, and excuse it.
+        """
         if self._repeatable is None:
             try:
-                again = self._subject.redo(way)
+                again = self._call.redo(way)
             except CannotReplay:
                 again = {}
             self._repeatable = all(slot in again and _repeats(again[slot], exact[slot]) for slot in exact)
         return self._repeatable
 
     def sound(self, slot: str, rounding: AllowedRounding, *, plain: bool = True) -> Answers:
-        """Answers that are as right as a kernel can be asked to be, the likeliest explanations first."""
+        """Yield the acceptable answers for one output, the likeliest explanations of an error first.
+
+        With ``plain=False`` the op's plain form is left out, so a formula that loses digits is not excused.
+        """
         in_half = rounding.is_half or bool(self._op.autocast)
         slack = HALF_SLACK if in_half else SLACK
         if plain and in_half:
-            yield AcceptableAnswer(_PLAIN, self._run("plain", "plain").get(slot), slack)
-        if self._subject.independent or not plain:
-            yield AcceptableAnswer(_BASELINE, self.own(slot), slack)
+            yield AcceptableAnswer(_PLAIN, self._rerun("plain").get(slot), slack)
+        if self._call.independent or not plain:
+            yield AcceptableAnswer(_BASELINE, self.baseline_answer(slot), slack)
         if any(isinstance(value, float) for value in self._op.arguments.values()):
-            yield AcceptableAnswer(SCALARS, self._run("scalars", "scalars").get(slot), slack)
+            yield AcceptableAnswer(_SCALARS, self._rerun("scalars").get(slot), slack, rounds_scalars=True)
         if Trait.DEFINED_AT_JUMPS not in traits_of(self._op.op) and not self._counts_whole_numbers():
-            yield from self._conditioning(slot, rounding)
+            yield from self._with_float32_rounding(slot, rounding)
         if not plain:
             return
-        if slot not in self._run("plain", "plain"):
-            yield from self._without_a_plain_form(slot, rounding, slack)
-            for seed in range(self._draws if self._subject.independent else 0):
-                yield self._nearby(slot, rounding, "own", AcceptableAnswer(_BASELINE, None, slack), seed)
+        if slot not in self._rerun("plain"):
+            yield from self._with_half_rounding(slot, rounding, slack)
+            if self._call.independent:
+                yield from self._on_nearby_inputs(slot, rounding, "own", _BASELINE, slack)
             return
-        if self._op.generator:  # its reference keeps its dtype, and so shows no rounding
-            yield from self._without_a_plain_form(slot, rounding, slack)
+        if self._op.generator:  # A random op's reference keeps its dtype, and so shows no rounding.
+            yield from self._with_half_rounding(slot, rounding, slack)
         if not in_half:
-            yield AcceptableAnswer(_PLAIN, self._run("plain", "plain")[slot], slack)
-        for seed in range(self._draws):
-            yield self._nearby(slot, rounding, "plain", AcceptableAnswer(_PLAIN, None, slack), seed)
+            yield AcceptableAnswer(_PLAIN, self._rerun("plain")[slot], slack)
+        yield from self._on_nearby_inputs(slot, rounding, "plain", _PLAIN, slack)
 
-    def of_own_steps(self, slot: str) -> list[Array]:
-        """The answers that differ only in how the op's own steps are rounded."""
-        ways: tuple[Way, ...] = ("plain", "own", "scalars")
-        return [answer for way in ways if (answer := self._run(way, way).get(slot)) is not None]
+    def _with_float32_rounding(self, slot: str, rounding: AllowedRounding) -> Answers:
+        """Yield float64 results for inputs that are changed as the rounding of float32 arithmetic would.
+
+        They show what that rounding does where sums cancel, and near jumps.
+        """
+        eps = min(rounding.eps or EPS32, EPS32)
+        size = eps * (_NUDGE_EPSILONS + 2 * math.sqrt(rounding.terms)) / 3
+        for draw in range(self._draws):
+            yield AcceptableAnswer(_CONDITIONING, self._exact_after_nudge(slot, size, draw))
+        # Random changes average out in a long sum. Moving all its terms one way shows how large they are.
+        size = eps * limits.partial_sums(rounding.terms)
+        raised = {name: x + size * np.abs(x) for name, x in self._nudged_inputs(0.0, 0).items()}
+        yield AcceptableAnswer(_CANCELLATION, self._rerun("precise", ("raised", size), raised).get(slot))
+
+    def _with_half_rounding(self, slot: str, rounding: AllowedRounding, slack: float) -> Answers:
+        """Yield float64 results for inputs that are off in the last bit of a half type.
+
+        They stand for a kernel whose steps are unknown.
+        """
+        eps = max(rounding.eps, eps_of(self._op.autocast))
+        if eps <= EPS32 or Trait.DEFINED_AT_JUMPS in traits_of(self._op.op):
+            return
+        # One rounding is up to half an epsilon. The reference of a random op has been rounded once too.
+        size = eps if self._op.generator else eps / 2
+        for draw in range(self._draws):
+            yield AcceptableAnswer(_CONDITIONING, self._exact_after_nudge(slot, size, draw), slack)
+
+    def _on_nearby_inputs(
+        self, slot: str, rounding: AllowedRounding, way: Way, source: str, slack: float
+    ) -> Answers:
+        """Yield further samples of one way's error, from inputs whose last bits are changed."""
+        for seed in range(self._draws):
+            key = (rounding.eps, seed)
+            inputs = {} if (way, key) in self._results else self._nearby_inputs(rounding, seed)
+            answer = self._rerun(way, key, inputs).get(slot)
+            exact = self._rerun("precise", key, inputs).get(slot)
+            yield AcceptableAnswer(source, None if exact is None else answer, slack, exact)
+
+    def _nearby_inputs(self, rounding: AllowedRounding, seed: int) -> dict[str, Array]:
+        """Return float64 inputs that differ in their last bits, and fit their own dtypes. Masks stay."""
+        finest = min((eps_of(x.dtype.name) for x in self._float_inputs.values()), default=0.0)
+        size = _NEARBY_EPSILONS * max(rounding.eps, finest, eps_of(self._op.autocast))
+        inputs = {}
+        for slot, nudged in self._nudged_inputs(size, seed).items():
+            given = self._float_inputs[slot]
+            rounded = np.where(is_mask(nudged.real), given, nudged.astype(given.dtype))
+            inputs[slot] = rounded.astype(nudged.dtype)
+        return inputs
+
+    def _exact_after_nudge(self, slot: str, size: float, draw: int) -> Array | None:
+        """Return the float64 result for nudged inputs. Each odd draw is the opposite of the one before."""
+        key = ("nudged", size, draw)
+        inputs = None
+        if ("precise", key) not in self._results:
+            inputs = self._nudged_inputs(size, seed=draw // 2, sign=(-1) ** draw)
+        return self._rerun("precise", key, inputs).get(slot)
+
+    def _nudged_inputs(self, size: float, seed: int, sign: int = 1) -> dict[str, Array]:
+        """Return the inputs in float64, with each element changed by up to ``size`` times itself."""
+        random = np.random.default_rng(seed)
+        shortcut = eps_of(self._op.precision)
+        inputs = {}
+        for slot, x in self._float_inputs.items():
+            step = size
+            if shortcut > eps_of(x.dtype.name):  # TF32 and the like round the inputs first.
+                step = max(size, shortcut / 2)
+            values = x.astype(np.result_type(x.dtype, np.float64))
+            nudged = values * (1 + sign * step * random.uniform(-1, 1, x.shape))
+            inputs[slot] = np.where(values.real <= limits.ABSORBING, values, nudged)
+        return inputs
+
+    def _rerun(self, way: Way, key: Hashable = None, inputs: Arrays | None = None) -> Arrays:
+        """Rerun the call once for each way and ``key``, which names the inputs. A refusal gives no arrays."""
+        if (way, key) not in self._results:
+            self._results[way, key] = {}
+            with suppress(CannotReplay):
+                self._results[way, key] = self._call.redo(way, inputs)
+        return self._results[way, key]
 
     def _counts_whole_numbers(self) -> bool:
-        """A histogram of ids has them on the edges of its bins, where no rounding moves them."""
-        given = self._floats.values()
-        return Trait.HISTOGRAM in traits_of(self._op.op) and all(
-            np.array_equal(x, np.round(x)) for x in given
-        )
-
-    def _run(self, key: object, way: Way, inputs: Arrays | None = None) -> Arrays:
-        if key not in self._runs:
-            self._runs[key] = {}
-            with suppress(CannotReplay):
-                self._runs[key] = self._subject.redo(way, inputs)
-        return self._runs[key]
+        """Whether the op is a histogram of ids, which lie exactly on the edges of its bins."""
+        if Trait.HISTOGRAM not in traits_of(self._op.op):
+            return False
+        return all(np.array_equal(x, np.round(x)) for x in self._float_inputs.values())
 
     @cached_property
-    def _floats(self) -> Arrays:
-        given = self._subject.arguments()
+    def _float_inputs(self) -> Arrays:
+        given = self._call.arguments()
         return {slot: x for slot, x in given.items() if x.dtype.name in FLOATS and x.size}
 
     @property
     def _draws(self) -> int:
-        smallest = min((x.size for x in self._subject.answers().values()), default=0)
-        largest = max((x.size for x in self._floats.values()), default=0)
-        return _DRAWS_IF_SMALL if largest <= _SMALL or smallest <= _DRAWS_IF_SMALL**2 else _DRAWS
-
-    def _nudged(self, size: float, seed: int, sign: int = 1) -> dict[str, Array]:
-        """The inputs in float64, each element changed by up to this share of itself."""
-        random = np.random.default_rng(seed)
-        shortcut = eps_of(self._op.precision)
-        found = {}
-        for slot, x in self._floats.items():
-            step = max(size, shortcut / 2 if shortcut > eps_of(x.dtype.name) else 0.0)
-            values = x.astype(np.result_type(x.dtype, np.float64))
-            moved = values * (1 + sign * step * random.uniform(-1, 1, x.shape))
-            found[slot] = np.where(values.real <= limits.ABSORBING, values, moved)
-        return found
-
-    def _precisely_nudged(self, slot: str, size: float, seed: int, sign: int) -> Array | None:
-        key = (size, seed, sign)
-        return self._run(key, "precise", None if key in self._runs else self._nudged(size, seed, sign)).get(
-            slot
-        )
-
-    def _conditioning(self, slot: str, rounding: AllowedRounding) -> Answers:
-        """What the rounding of float32 arithmetic does where sums cancel, and near jumps."""
-        unit = min(rounding.eps or EPS32, EPS32)
-        # Rounding each partial sum does more harm than rounding each input.
-        size = unit * (8 + 2 * math.sqrt(rounding.terms)) / 3
-        for draw in range(self._draws):
-            yield AcceptableAnswer(_CONDITIONING, self._precisely_nudged(slot, size, draw // 2, (-1) ** draw))
-        size = unit * limits.partial_sums(rounding.terms)
-        raised = {name: x + size * np.abs(x) for name, x in self._nudged(0.0, 0).items()}
-        yield AcceptableAnswer(
-            "the rounding of a sum that cancels", self._run(("raised", size), "precise", raised).get(slot)
-        )
-
-    def _nearby(
-        self, slot: str, rounding: AllowedRounding, way: Way, kind: AcceptableAnswer, seed: int
-    ) -> AcceptableAnswer:
-        """Another sample of one kind of sound error, from inputs whose last bits are changed."""
-        key = (rounding.eps, seed)
-        inputs = {}
-        if (way, key) not in self._runs:
-            finest = min((eps_of(x.dtype.name) for x in self._floats.values()), default=0.0)
-            for name, x in self._nudged(
-                4 * max(rounding.eps, finest, eps_of(self._op.autocast)), seed
-            ).items():
-                given = self._floats[name]
-                inputs[name] = np.where(is_mask(x.real), given, x.astype(given.dtype)).astype(x.dtype)
-        answer = self._run((way, key), way, inputs).get(slot)
-        exact = self._run(("precise", key), "precise", inputs).get(slot)
-        return kind._replace(answer=None if exact is None else answer, exact=exact)
-
-    def _without_a_plain_form(self, slot: str, rounding: AllowedRounding, slack: float) -> Answers:
-        """A kernel whose steps are unknown may be the exact op on inputs that are off in their last bit."""
-        eps = max(rounding.eps, eps_of(self._op.autocast))
-        if eps <= EPS32 or Trait.DEFINED_AT_JUMPS in traits_of(self._op.op):
-            return
-        for draw in range(self._draws):
-            yield AcceptableAnswer(
-                _CONDITIONING,
-                self._precisely_nudged(slot, eps if self._op.generator else eps / 2, draw // 2, (-1) ** draw),
-                slack,
-            )
+        smallest_output = min((x.size for x in self._call.answers().values()), default=0)
+        largest_input = max((x.size for x in self._float_inputs.values()), default=0)
+        if largest_input <= _SMALL_INPUT or smallest_output <= _SMALL_OUTPUT:
+            return _DRAWS_IF_SMALL
+        return _DRAWS
 
 
 def _repeats(again: Array, first: Array) -> bool:
+    """Whether two results of the same rerun differ by no more than the order of their sums explains."""
+    if np.array_equal(again, first):
+        return True
     if again.shape != first.shape or first.dtype.name not in FLOATS:
-        return np.array_equal(again, first)
-    allowed = max(1e-9, limits.rounding(eps_of(first.dtype.name), first.size))
-    return np.array_equal(again, first) or norm(gap(wide(again), wide(first))) <= allowed * norm(
-        gap(wide(first), 0.0)
-    )
+        return False
+    tolerance = max(_REPEAT_TOLERANCE, limits.rounding(eps_of(first.dtype.name), first.size))
+    return norm(gap(wide(again), wide(first))) <= tolerance * norm(gap(wide(first), 0.0))

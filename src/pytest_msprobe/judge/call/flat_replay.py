@@ -1,4 +1,4 @@
-"""A recorded call that the judge can run again, with flat float64 arrays going in and out."""
+"""Rerun a recorded call for the judge of a run, with flat float64 arrays going in and out."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from pytest_msprobe.judge.call.distance import SHORT_TAIL, TAIL, wide
 from pytest_msprobe.judge.call.judge import CallJudge
-from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Opaque, ReplayableCall, Way
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall, Way
 from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.slots import written_slot
@@ -23,12 +24,12 @@ class RecordedCall(Protocol):
     """A call with its tensors. Arrays are flat float64, in logical order, and keyed by slot."""
 
     def inputs(self) -> Arrays:
-        """As they were before the call. From now on it keeps copies of them."""
+        """Return the inputs as they were before the call. From now on the call keeps copies of them."""
 
     def outputs(self) -> Arrays: ...
 
     def run_unwatched(self, work: Callable[[], T]) -> T:
-        """Run out of sight of every recorder, and without a trace in the test's own state."""
+        """Call ``work`` with every recorder paused, and without changing the test's own state."""
 
 
 class FlatReplay:
@@ -44,19 +45,19 @@ class FlatReplay:
         self.outputs = call.outputs
 
     @cached_property
-    def _subject(self) -> ReplayableCall:
+    def _replayable(self) -> ReplayableCall:
         return self._on_baseline()
 
     def is_opaque(self) -> bool:
-        """Whether it cannot be run again until the user gives it a reference."""
+        """Whether the call hands its tensors to a kernel by address, and has no reference to rerun."""
         try:
             self._on_baseline()
-        except CannotReplay as reason:
-            return isinstance(reason, Opaque)
+        except CannotReplay as refusal:
+            return refusal.reason.code is Skip.TAKES_ADDRESSES
         return False
 
     def attempt(self, work: Callable[[], T]) -> T | None:
-        """Do something with the call, aside. None if the call cannot be done again in that way."""
+        """Call ``work`` with recording paused. Return None if it raises CannotReplay."""
 
         def guarded() -> T | None:
             try:
@@ -68,7 +69,7 @@ class FlatReplay:
         return self.call.run_unwatched(guarded)
 
     def examination(self, op: Op, trace: Trace) -> CallJudge:
-        """The check of the call on its own inputs. Make it and use it within ``attempt``."""
+        """Return a judge of the call on its own inputs. Make it and use it within ``attempt``."""
         has_hashes = trace.options.get("summaries") != "device"
         tail = SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
         return CallJudge(
@@ -78,26 +79,29 @@ class FlatReplay:
     def rerun(
         self, way: Way, inputs: Arrays | None = None, arguments: Mapping[str, Any] | None = None, op: str = ""
     ) -> Arrays | None:
-        """Run it with some inputs or arguments replaced, or run ``op`` in its place."""
+        """Rerun the call with some inputs or arguments replaced, or as another ``op``. None if it cannot."""
         return self.attempt(lambda: self._rerun(way, inputs or {}, arguments or {}, op))
 
     def _rerun(self, way: Way, inputs: Arrays, arguments: Mapping[str, Any], op: str) -> Arrays:
-        subject = self._subject.altered(arguments, op) if arguments or op else self._subject
-        forms = self._subject.arguments()
+        """Do the work of ``rerun``: give the inputs their shapes, run the call, and flatten its results."""
+        call = self._replayable.altered(arguments, op) if arguments or op else self._replayable
+        originals = self._replayable.arguments()
         given = {}
-        # The copies go in too, since later ops may have overwritten the tensors themselves.
+        # The copies of the inputs go in too, since later ops may have overwritten the tensors themselves.
         for slot, flat in {**self.inputs(), **inputs}.items():
-            if slot in forms and (slot in inputs or forms[slot].dtype.name in FLOATS):
-                given[slot] = _shaped(flat, forms[slot])
-        found = dict(subject.redo(way, given))
-        for slot in self._subject.undeclared_writes():  # an argument that this run left alone
-            if slot in forms:
-                found.setdefault(written_slot(slot), given.get(slot, forms[slot]))
+            if slot in originals and (slot in inputs or originals[slot].dtype.name in FLOATS):
+                given[slot] = _shaped(flat, originals[slot])
+        found = dict(call.redo(way, given))
+        # An argument that the recorded call wrote is an output even if this run leaves it alone.
+        for slot in self._replayable.undeclared_writes():
+            if slot in originals:
+                found.setdefault(written_slot(slot), given.get(slot, originals[slot]))
         return {slot: wide(array) for slot, array in found.items()}
 
 
 def _shaped(flat: Array, like: Array) -> Array:
+    """Give a flat float64 array the shape of ``like``, pairing its elements if that is complex."""
     paired = flat.view(np.complex128) if like.dtype.kind == "c" else flat
     if paired.size != like.size:
-        raise CannotReplay("it cannot be given a tensor of another size")
+        raise CannotReplay(Skip.OTHER_SIZE)
     return paired.reshape(like.shape)

@@ -2,56 +2,82 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from pytest_msprobe.judge.call.bias import Bias, biases, bits_used
-from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, AllowedRounding, groups, same, wide
+from pytest_msprobe.judge.call.bias import BiasTest, bias_tests, bits_used
+from pytest_msprobe.judge.call.distance import (
+    HALF_SLACK,
+    SLACK,
+    AllowedRounding,
+    groups,
+    median_size,
+    same,
+    wide,
+)
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import OUTLIERS, Ruling
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array
 
-_FEW = 8  # elements
-_TAIL = 3.0  # the worst of many elements is this much further off than the norm allows
-_BIAS = 0.1  # in epsilons: what a fast exp or erf, which is good enough for a half type, may be biased by
+# With up to this many elements, every acceptable answer can be rounded well by chance. Each then counts as
+# half a unit in the last place further off than it is.
+_FEW_ELEMENTS = 8
+# An element may be this many times as far off as the acceptable answers allow at its place. Each of those is
+# one draw, and the worst of many elements lies several standard deviations out.
+_WORST_ELEMENT_FACTOR = 3.0
+# The scale or offset that a half output may be off by, in its epsilons. A fast exp or erf, which is good
+# enough for a half type, has such a bias.
+_BIAS_EPSILONS = 0.1
+# A half output may use this many bits fewer than an acceptable answer. Losing two makes its error 4 times as
+# large, which HALF_SLACK also fails.
+_MOST_LOST_BITS = 1
+# An acceptable answer's large errors count as jumps only in up to this share of the elements. If there are
+# more, the op is ill-conditioned throughout, and they widen the limit of all.
+_MOST_JUMPS = 1 / 8
+# The typical size of an element is at least the root mean square over this. Otherwise the elements of a
+# softmax that are nearly zero would set it, and their error is absolute and not relative.
+_WIDEST_RANGE = 1000
+_NOTABLE_WIDENING = 1.5  # A report names an answer as the limit's source if it widens the limit this much.
+_MEDIAN_SAMPLE = 1 << 17  # elements
 
 
 class AcceptableAnswer(NamedTuple):
-    """An answer that is as right as a kernel can be asked to be."""
+    """An answer that is as right as a kernel can be asked to be. Its error widens the limits of an output."""
 
-    source: str
-    answer: Array | None
-    slack: float = SLACK
+    source: str  # what a report names as the reason for the limit
+    answer: Array | None  # None if it could not be computed
+    slack: float = SLACK  # the output may be this many times as far off
     exact: Array | None = None  # its own reference, if it comes from slightly different inputs
+    rounds_scalars: bool = False  # it was computed with Python numbers rounded to the op's dtype
 
 
 Answers = Iterator[AcceptableAnswer]
 
 
 def judge_discrete(ours: Array, exact: Array, answers: Answers) -> Outcome:
+    """Judge integers or booleans: each element must equal the reference's, or an acceptable answer's."""
     wrong = (ours != exact).reshape(-1)
-    while wrong.any() and (sound := next(answers, None)):
-        if sound.answer is not None and sound.exact is None and sound.answer.shape == ours.shape:
-            wrong &= (ours != sound.answer).reshape(-1)
+    while wrong.any() and (other := next(answers, None)):
+        if other.answer is not None and other.exact is None and other.answer.shape == ours.shape:
+            wrong &= (ours != other.answer).reshape(-1)
     if not wrong.any():
         return Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule="exact match"))
     share = float(wrong.mean())
     ruling = Ruling(
         passed=False, error=share, limit=0.0, rule="exact match", metric="share of wrong elements"
     )
-    return Outcome(
-        ruling, _wrong(wrong, ours.reshape(-1), exact.reshape(-1), ours.shape), error=share, want=exact
-    )
+    detail = _describe_wrong_elements(wrong, ours.reshape(-1), exact.reshape(-1), ours.shape)
+    return Outcome(ruling, detail, error=share, want=exact)
 
 
 class FloatOutput:
-    """One floating-point output. Arrays are flat float64."""
+    """One floating-point output, with its reference and its limits so far. Arrays are flat float64."""
 
     def __init__(self, ours: Array, exact: Array, shape: tuple[int, ...], rounding: AllowedRounding) -> None:
         self.ours = ours
@@ -59,80 +85,96 @@ class FloatOutput:
         self._shape = shape
         self._rounding = rounding
         finite = np.isfinite(ours) & np.isfinite(exact)
-        self._unlike = ~finite & ~same(ours, exact)
-        self._groups = [_Group(ours, exact, members, shape, rounding) for members in groups(exact, finite)]
-        self._bits: int | None = None  # the fewest that a sound answer uses
+        self._wrong_nonfinite = ~finite & ~same(ours, exact)
+        self._groups = [
+            _ElementGroup(ours, exact, members, shape, rounding) for members in groups(exact, finite)
+        ]
+        self._fewest_bits: int | None = None  # the fewest that an acceptable answer uses
         if rounding.is_half:
             self.widen(AcceptableAnswer("rounding", rounding.rounded(exact), HALF_SLACK))
 
     def judge(self, answers: Answers) -> Outcome:
-        """Take sound answers into account, one at a time, until it passes or they run out."""
+        """Widen the limits by one acceptable answer at a time, until the output passes or they run out."""
         outcome = self.outcome()
-        while outcome.failed and (sound := next(answers, None)):
-            self.widen(sound)
+        while outcome.failed and (answer := next(answers, None)):
+            self.widen(answer)
             outcome = self.outcome()
         return outcome
 
-    def widen(self, sound: AcceptableAnswer) -> None:
-        if sound.answer is None or (answer := wide(sound.answer)).size != self.ours.size:
+    def widen(self, acceptable: AcceptableAnswer) -> None:
+        """Widen the limits to a multiple of this answer's error, and accept its NaN and infinities."""
+        if acceptable.answer is None:
             return
-        exact = self.exact if sound.exact is None else wide(sound.exact)
-        if exact.size != answer.size:
+        answer = wide(acceptable.answer)
+        has_our_inputs = acceptable.exact is None
+        exact = self.exact if acceptable.exact is None else wide(acceptable.exact)
+        if not answer.size == exact.size == self.ours.size:
             return
-        if sound.exact is None and self._unlike.any():
+        if has_our_inputs and self._wrong_nonfinite.any():
+            # Where float64 gives NaN and an acceptable answer gives a number, any number is right.
             undefined = np.isfinite(self.ours) & np.isfinite(answer) & np.isnan(self.exact)
-            self._unlike &= ~(same(self.ours, answer) | undefined)
+            self._wrong_nonfinite &= ~(same(self.ours, answer) | undefined)
         error = answer - exact
         error[~np.isfinite(error)] = 0
         for group in self._groups:
-            group.widen(error, sound)
-        if self._rounding.is_half and sound.exact is None and (bits := bits_used(answer)):
-            self._bits = min(bits, self._bits or bits)
+            group.widen(error, acceptable)
+        if self._rounding.is_half and has_our_inputs and (bits := bits_used(answer)):
+            self._fewest_bits = min(bits, self._fewest_bits or bits)
 
     @property
     def limit(self) -> float:
-        """The relative L2 error that the sound answers so far allow."""
+        """The relative L2 error that the acceptable answers so far allow."""
         return max((group.limit for group in self._groups), default=self._rounding.of_arithmetic)
 
     def outcome(self) -> Outcome:
-        if self._unlike.any():
-            ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="the places of NaN and infinity")
-            born = np.isfinite(self.exact[self._unlike]).any() and np.isfinite(self.exact).all()
-            detail = _wrong(self._unlike, self.ours, self.exact, self._shape)
-            limit = max(self.limit, SLACK * self._rounding.eps)
-            return Outcome(
-                ruling,
-                detail,
-                cause="non-finite" if born else "kernel",
-                error=math.inf,
-                want=self.exact,
-                limit=limit,
-            )
+        """Judge the output by the limits as they stand."""
+        if self._wrong_nonfinite.any():
+            return self._nonfinite_failure()
         outcomes = [group.outcome() for group in self._groups]
         passed = Outcome(Ruling(passed=True, error=0.0, limit=self.limit, rule="rounding"))
         worst = max(outcomes, key=lambda outcome: (outcome.failed, outcome.error), default=passed)
-        return worst if worst.failed else self._with_all_its_bits(worst)
+        if worst.failed:
+            return worst
+        return self._lost_bits(worst.error) or worst
 
-    def _with_all_its_bits(self, passed: Outcome) -> Outcome:
-        """Lost bits show as such, however much error the op's plain form has of its own."""
-        if self._bits is None or self._rounding.eps != eps_of(self._rounding.dtype):
-            return passed
+    def _nonfinite_failure(self) -> Outcome:
+        """Return the failure of an output whose NaN or infinities are not those of the reference."""
+        return Outcome(
+            Ruling(passed=False, error=math.inf, limit=0.0, rule="the places of NaN and infinity"),
+            _describe_wrong_elements(self._wrong_nonfinite, self.ours, self.exact, self._shape),
+            cause="non-finite" if np.isfinite(self.exact).all() else "kernel",
+            error=math.inf,
+            want=self.exact,
+            limit=max(self.limit, SLACK * self._rounding.eps),
+        )
+
+    def _lost_bits(self, error: float) -> Outcome | None:
+        """Fail an output that uses too few bits of its dtype.
+
+        This finds lost precision even where the op's plain form has so much error that the norm does not.
+        """
+        expected = self._fewest_bits
+        if expected is None or self._rounding.eps != eps_of(self._rounding.dtype):
+            return None
         bits = bits_used(self.ours)
-        if bits is None or bits > self._bits - 2:
-            return passed
+        if bits is None or expected - bits <= _MOST_LOST_BITS:
+            return None
         ruling = Ruling(
             passed=False,
-            error=self._bits - bits,
-            limit=1,
+            error=expected - bits,
+            limit=_MOST_LOST_BITS,
             rule="the precision of its dtype",
             metric="number of lost bits",
         )
-        detail = f"its results keep {bits} bits of {self._bits}"
-        return Outcome(ruling, detail, cause="kernel", error=passed.error, want=self.exact, bits=bits)
+        detail = f"its results keep {bits} bits of {expected}"
+        return Outcome(ruling, detail, error=error, want=self.exact, bits=bits)
 
 
-class _Group:
-    """The elements of an output that are measured together: its masks, or all the others."""
+class _ElementGroup:
+    """The elements of an output that are measured together: its masks, or all the others.
+
+    Every array has the size of the whole output, and ``members`` marks the elements of the group.
+    """
 
     def __init__(
         self, ours: Array, exact: Array, members: Array, shape: tuple[int, ...], rounding: AllowedRounding
@@ -142,129 +184,167 @@ class _Group:
         self._members = members
         self._shape = shape
         self._count = int(members.sum())
-        size = np.where(members, np.abs(exact), 0.0)
-        self._scale = rounding.scale(norm(size), self._count)
-        mean = self._scale / math.sqrt(self._count)
+        sizes = np.where(members, np.abs(exact), 0.0)
+        self._scale = rounding.scale(norm(sizes), self._count)
+        rms = self._scale / math.sqrt(self._count)
         self._error = np.where(members, ours - exact, 0.0)
-        self._error[~np.isfinite(self._error)] = np.finfo("float64").max / 4
-        self._of_element = rounding.of_element * (size + mean)
-        self._jump_ratio = rounding.of_jump / rounding.of_element
-        self._spread = np.zeros(ours.size)  # how far a sound kernel can be off in each element
-        self._jumps = np.zeros(ours.size, bool)  # where it can land on either side of a step
-        self.limit = rounding.of_arithmetic
-        self._source = "rounding"
-        self._weights: Array | None = None  # that keep outliers from drowning the other elements
-        self._weighted_limit = 0.0
-        self._biases: list[Bias] = []
-        self._half_units = 0.0  # a few elements can be rounded well by chance, in every sound answer
-        if not rounding.is_half:
-            return
-        if self._count <= _FEW:
-            self._half_units = norm(np.ldexp(rounding.eps / 4, np.frexp(size[size > 0])[1]))
-        typical = max(_median(size), mean / 1000)
-        floor = _BIAS * rounding.eps
-        arithmetic = rounding.of_arithmetic
-        self._biases = biases(
-            exact, members, typical, floor + arithmetic, floor + arithmetic * mean / typical
-        )
-        for bias in self._biases:
-            bias.allow_noise(self._error)
-        if mean > OUTLIERS * typical:
-            self._weights = members / (size + typical) / math.sqrt(self._count)
-            self._weighted_limit = arithmetic * norm((size + mean) * self._weights)
+        self._error[~np.isfinite(self._error)] = np.finfo("float64").max / 4  # The difference overflowed.
 
-    def widen(self, error: Array, sound: AcceptableAnswer) -> None:
+        self.limit = rounding.of_arithmetic  # for the relative L2 error
+        self._limit_source = "rounding"
+        self._element_limits = rounding.of_element * (sizes + rms)
+        self._jump_ratio = rounding.of_jump / rounding.of_element
+        self._spread = np.zeros(ours.size)  # how far off the acceptable answers allow each element to be
+        self._jumps = np.zeros(ours.size, bool)  # where a correct kernel can land on either side of a jump
+
+        # The rest is for half types only.
+        self._weights: Array | None = None  # They keep outliers from hiding the other elements' errors.
+        self._weighted_limit = 0.0
+        self._bias_tests: list[BiasTest] = []
+        self._half_ulps = 0.0  # the norm of half a unit in the last place of each element, if they are few
+        if rounding.is_half:
+            self._prepare_half_tests(sizes, rms, rounding)
+
+    def _prepare_half_tests(self, sizes: Array, rms: float, rounding: AllowedRounding) -> None:
+        """Set up the tests for faults that a half type's rounding would hide in the L2 error."""
+        if self._count <= _FEW_ELEMENTS:
+            self._half_ulps = norm(np.ldexp(rounding.eps / 4, np.frexp(sizes[sizes > 0])[1]))
+        typical = max(median_size(sizes, _MEDIAN_SAMPLE), rms / _WIDEST_RANGE)
+        floor = _BIAS_EPSILONS * rounding.eps
+        arithmetic = rounding.of_arithmetic
+        self._bias_tests = bias_tests(
+            self._exact,
+            self._members,
+            typical,
+            scale_floor=floor + arithmetic,
+            offset_floor=floor + arithmetic * rms / typical,
+        )
+        for test in self._bias_tests:
+            test.allow_noise(self._error)
+        if rms > OUTLIERS * typical:
+            self._weights = self._members / (sizes + typical) / math.sqrt(self._count)
+            self._weighted_limit = arithmetic * norm((sizes + rms) * self._weights)
+
+    def widen(self, error: Array, acceptable: AcceptableAnswer) -> None:
+        """Widen each of the group's limits to a multiple of an acceptable answer's ``error``."""
+        slack = acceptable.slack
         error = np.where(self._members, error, 0.0)
-        self._spread = np.maximum(self._spread, sound.slack * np.abs(error))
-        jumps = np.abs(error) > self._jump_ratio * self._of_element
-        if jumps.sum() <= self._count / 8:  # a step says nothing about the other elements
+        self._spread = np.maximum(self._spread, slack * np.abs(error))
+        jumps = np.abs(error) > self._jump_ratio * self._element_limits
+        if jumps.sum() <= _MOST_JUMPS * self._count:  # A jump excuses its own element, and no other.
             self._jumps |= jumps
             error[jumps] = 0
-        size = math.hypot(norm(error), self._half_units) if error.any() else 0.0
-        if (limit := sound.slack * size / self._scale) > self.limit:
-            self._source = sound.source if limit > 1.5 * self.limit else self._source
-            self.limit = limit
+        size = math.hypot(norm(error), self._half_ulps) if error.any() else 0.0
+        limit = slack * size / self._scale
+        if limit > _NOTABLE_WIDENING * self.limit:
+            self._limit_source = acceptable.source
+        self.limit = max(self.limit, limit)
         if self._weights is not None:
-            self._weighted_limit = max(self._weighted_limit, sound.slack * norm(error * self._weights))
-        for bias in self._biases:
-            bias.allow(error, sound.slack)
+            self._weighted_limit = max(self._weighted_limit, slack * norm(error * self._weights))
+        for test in self._bias_tests:
+            test.allow(error, slack)
 
     def outcome(self) -> Outcome:
-        at_a_step = self._jumps & (np.abs(self._error) <= self._spread)
-        errors = np.where(at_a_step, 0.0, self._error)
+        """Test the L2 error, the worst element, the error beside outliers and the bias, in that order."""
+        excused = self._jumps & (np.abs(self._error) <= self._spread)
+        errors = np.where(excused, 0.0, self._error)
         error = norm(errors) / self._scale
-        allowed = self._allowed()
+        allowed = self._allowed_per_element()
         wrong = np.abs(errors) > allowed
-        few = 0 < wrong.sum() <= self._count / 2
-        detail = _wrong(wrong, self._ours, self._exact, self._shape) if few else ""
-        ruling = Ruling(passed=error <= self.limit, error=error, limit=self.limit, rule=self._source)
-        failed = Outcome(ruling, detail, cause="kernel", error=error, want=self._exact, limit=self.limit)
-        if not ruling.passed:
+        detail = ""
+        if 0 < wrong.sum() <= self._count / 2:
+            detail = _describe_wrong_elements(wrong, self._ours, self._exact, self._shape)
+        ruling = Ruling(passed=error <= self.limit, error=error, limit=self.limit, rule=self._limit_source)
+        by_norm = Outcome(ruling, detail, error=error, want=self._exact, limit=self.limit)
+        if by_norm.failed:
             if self._jumps.any():
-                return replace(failed, weights=(self._members & ~self._jumps) / self._scale)
-            return failed
+                return dataclasses.replace(by_norm, weights=(self._members & ~self._jumps) / self._scale)
+            return by_norm
         if wrong.any():
-            worst = int(np.argmax(np.abs(errors) / allowed))
-            off = float(abs(errors[worst]))
-            most = float(allowed[worst])
-            ruling = Ruling(
-                passed=False, error=off, limit=most, rule=self._source, metric="error of the worst element"
-            )
-            return replace(failed, ruling=ruling, allowed=np.where(self._members, allowed, np.inf))
-        if self._weights is not None and (weighted := norm(errors * self._weights)) > self._weighted_limit:
-            ruling = Ruling(
-                passed=False,
-                error=weighted,
-                limit=self._weighted_limit,
-                rule=self._source,
-                metric="error beside its outliers",
-            )
-            return replace(failed, ruling=ruling, limit=ruling.limit, weights=self._weights * ~self._jumps)
-        for bias in self._biases:
-            if abs(found := bias.of(errors)) > bias.limit:
+            return self._worst_element_failure(by_norm, errors, allowed)
+        failure = self._weighted_failure(by_norm, errors) or self._bias_failure(by_norm, errors)
+        return failure or Outcome(ruling, error=error)
+
+    def _worst_element_failure(self, by_norm: Outcome, errors: Array, allowed: Array) -> Outcome:
+        """Turn the outcome of the L2 test into a failure of the element that is furthest beyond its limit."""
+        worst = int(np.argmax(np.abs(errors) / allowed))
+        ruling = Ruling(
+            passed=False,
+            error=float(abs(errors[worst])),
+            limit=float(allowed[worst]),
+            rule=self._limit_source,
+            metric="error of the worst element",
+        )
+        return dataclasses.replace(by_norm, ruling=ruling, allowed=np.where(self._members, allowed, np.inf))
+
+    def _weighted_failure(self, by_norm: Outcome, errors: Array) -> Outcome | None:
+        """Fail a tensor with outliers if its errors, each relative to its element's size, are too large."""
+        if self._weights is None:
+            return None
+        error = norm(errors * self._weights)
+        if not error > self._weighted_limit:
+            return None
+        ruling = Ruling(
+            passed=False,
+            error=error,
+            limit=self._weighted_limit,
+            rule=self._limit_source,
+            metric="error beside its outliers",
+        )
+        weights = self._weights * ~self._jumps
+        return dataclasses.replace(by_norm, ruling=ruling, limit=ruling.limit, weights=weights)
+
+    def _bias_failure(self, by_norm: Outcome, errors: Array) -> Outcome | None:
+        """Fail a tensor whose errors amount to a wrong scale or offset."""
+        for test in self._bias_tests:
+            bias = test.bias_of(errors)
+            if abs(bias) > test.limit:
                 ruling = Ruling(
                     passed=False,
-                    error=abs(found),
-                    limit=bias.limit,
+                    error=abs(bias),
+                    limit=test.limit,
                     rule="what rounding leaves of it",
-                    metric=f"{bias.name} error",
+                    metric=f"{test.kind} error",
                 )
-                pattern = bias.weights(errors.size) * ~self._jumps
-                return replace(
-                    failed, ruling=ruling, detail=_biased(bias, found), limit=bias.limit, pattern=pattern
+                return dataclasses.replace(
+                    by_norm,
+                    ruling=ruling,
+                    detail=_describe_bias(test, bias),
+                    limit=test.limit,
+                    pattern=test.weights(errors.size) * ~self._jumps,
                 )
-        return Outcome(ruling, error=error)
+        return None
 
-    def _allowed(self) -> Array:
-        """For each element. Its own spread can be small by chance, in a row that is ill-conditioned."""
+    def _allowed_per_element(self) -> Array:
+        """Return the largest error that each element may have.
+
+        An element's own spread can be small by chance in a row that is ill-conditioned. So the mean spread of
+        its row, and that of the whole group, are added to it.
+        """
         if not self._spread.any():
-            return self._of_element
+            return self._element_limits
         smooth = np.where(self._jumps, 0.0, self._spread)
         width = self._shape[-1] if self._shape else 1
-        along_rows = (
-            np.repeat(smooth.reshape(-1, width).mean(-1), width) if not smooth.size % width else smooth
-        )
+        of_row = smooth
+        if smooth.size % width == 0:
+            of_row = np.repeat(smooth.reshape(-1, width).mean(-1), width)
         overall = norm(smooth) / math.sqrt(self._count)
-        found: Array = np.maximum(self._of_element, _TAIL * (self._spread + along_rows + overall))
-        return found
+        measured = _WORST_ELEMENT_FACTOR * (self._spread + of_row + overall)
+        allowed: Array = np.maximum(self._element_limits, measured)
+        return allowed
 
 
-def _median(sizes: Array) -> float:
-    """Of the elements that are not zero."""
-    sample = sizes[:: 1 + 2 * (sizes.size >> 17)]
-    return float(np.median(sample[sample > 0])) if sample.any() else 0.0
+def _describe_bias(test: BiasTest, bias: float) -> str:
+    if test.kind == "scale":
+        return f"its results are {abs(bias):.2%} too {'large' if bias > 0 else 'small'} on average"
+    return f"its results are too {'high' if bias > 0 else 'low'} by {abs(bias):.2%} of their median size"
 
 
-def _biased(bias: Bias, found: float) -> str:
-    if bias.name == "scale":
-        return f"its results are {abs(found):.2%} too {'large' if found > 0 else 'small'} on average"
-    return f"its results are too {'high' if found > 0 else 'low'} by {abs(found):.2%} of their median size"
-
-
-def _wrong(wrong: Array, ours: Array, exact: Array, shape: tuple[int, ...]) -> str:
+def _describe_wrong_elements(wrong: Array, ours: Array, exact: Array, shape: tuple[int, ...]) -> str:
+    """Say how many elements are wrong, and show the first."""
     first = int(wrong.argmax())
     count = int(wrong.sum())
-    place = np.unravel_index(first * math.prod(shape) // wrong.size, shape)  # complex numbers count twice
+    place = np.unravel_index(first * math.prod(shape) // wrong.size, shape)  # Complex numbers count twice.
     return (
         f"{count} of {wrong.size} elements {'is' if count == 1 else 'are'} wrong; "
         f"{list(map(int, place))} is {float(ours[first]):.6g} and should be {float(exact[first]):.6g}"

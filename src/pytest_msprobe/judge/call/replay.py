@@ -1,4 +1,4 @@
-"""A call that can be done again, and what the check says of each of its outputs."""
+"""The interface of a call that can be rerun, and the outcome of judging one of its outputs."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
+from pytest_msprobe.judge.skips import Skip, SkipReason
+from pytest_msprobe.judge.worded_skips import from_words, to_words
 from pytest_msprobe.trace.records import Array, Value
 
 Arrays = Mapping[str, Array]
 
+# The ways in which a call can be rerun.
 Way = Literal[
     "precise",  # on the baseline, in the widest dtype that it has
     "float64",  # the same, but in float64 or not at all
@@ -19,36 +22,62 @@ Way = Literal[
     "own",  # as the baseline does it in the op's own dtypes
     "plain",  # in the op's own dtypes, step by step, and with every step correctly rounded
     "other code",  # in float64, by code that shares nothing with the op's
-    "device",  # where and as it ran
+    "device",  # on the device and in the dtypes in which it first ran
     "again",  # the same, from memory that is aligned alike every time
     "wide",  # in float64 throughout: views too, and as far as can be seen, the casts within it
 ]
 
-LEAST_WEIGHT = 0.7  # of an element in a folded sum
+# The screening folds many elements into one weighted sum, and no weight is smaller than this. So one wrong
+# element moves its sum by at least this share of its error.
+LEAST_WEIGHT = 0.7
 
 
 class OutputPart(NamedTuple):
-    """A part of one output, with its reference."""
+    """A part of one output and its reference, as the screening compares them."""
 
     slot: str
     ours: Array
     exact: Array
-    # The reference has float32 noise of its own, and both may be folded: sums of elements, under weights
-    # whose mean square is 1.
+    # A rough part only estimates the error. Its reference has float32 noise of its own, and both sides may be
+    # folded: they hold sums of elements, under weights whose mean square is 1.
     rough: bool = False
-    before: Array | None = None  # if the output is an argument that was written
+    before: Array | None = None  # the old values, if the output is an argument that was written
 
 
 class CannotReplay(Exception):
-    """The call cannot be done again in that way; the message says why."""
+    """The call cannot be rerun in the way that was asked for.
+
+    ``reason`` says why, and ``report.skip_reasons.sentence`` puts that into words.
+    """
+
+    def __init__(self, reason: Skip | SkipReason | str, data: str = "") -> None:
+        # worded: begin
+        if isinstance(reason, str):
+            reason = from_words(reason)
+        # worded: end
+        self.reason = SkipReason(reason, data) if isinstance(reason, Skip) else reason
+        super().__init__(self.reason)
+
+    # worded: begin
+    def __str__(self) -> str:
+        return to_words(self.reason)
+
+    # worded: end
 
 
+# worded: begin
 class Opaque(CannotReplay):
     """The call hands its tensors to a kernel by address, and has no reference."""
 
 
+# worded: end
 class WrongDraws(CannotReplay):
-    """Chance cannot explain the random numbers that the call has drawn; the message says how they are off."""
+    """Chance cannot explain the random numbers that the call has drawn. ``detail`` says how they are off."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(Skip.OTHER, detail)
+        self.detail = detail
+        self.args = (detail,)  # Unpickling calls the class with these.
 
 
 class ReplayableCall(Protocol):
@@ -59,67 +88,86 @@ class ReplayableCall(Protocol):
 
     @property
     def independent(self) -> bool:
-        """Whether the baseline has other code for it than the device."""
+        """Whether the baseline computes the op with other code than the device under test does."""
 
     @property
     def weak(self) -> bool:
-        """Whether it was redone by the user's own code, or in its own precision on its own device."""
+        """Whether the rerun used the user's own code, or the op's own precision on its own device.
+
+        Such a rerun would share a wrong formula with the call.
+        """
 
     @property
     def saturates(self) -> bool:
         """Whether its device clamps at the largest number, where others give infinity."""
 
     def arguments(self) -> Arrays:
-        """The tensors that it was given, as they were before the call."""
+        """Return the tensors that the call was given, as they were before it."""
 
     def answers(self) -> Arrays:
-        """What it returned, and the arguments that it changed."""
+        """Return the call's results, and the arguments that it changed."""
 
     def undeclared_writes(self) -> Mapping[str, bool]:
-        """The arguments that it changed unannounced, and whether their old values are still known."""
+        """Map each argument that the call changed unannounced to whether its old values are still known."""
 
     def changed_since(self, recorded: Mapping[str, Value]) -> set[str]:
-        """The arguments that no longer hold what they did, though the forward call does not write them."""
+        """Return the arguments that differ from ``recorded``, though the forward call does not write them."""
 
     def overwritten_by_backward(self) -> list[str]:
-        """The arguments that a rerun of the backward pass changes."""
+        """Return the arguments that a rerun of the backward pass changes."""
 
     def redo(self, way: Way, inputs: Arrays | None = None) -> Arrays:
-        """With some inputs replaced by float64 arrays. Raises CannotReplay."""
+        """Rerun the call, with float64 ``inputs`` in place of some arguments. Raises CannotReplay."""
 
     def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[OutputPart]:
-        """Cheap references for those of ``slots`` that have one. ``rough`` allows rough pieces.
+        """Yield cheap references, part by part, for those of ``slots`` that have one.
 
-        Raises CannotReplay, and the pieces so far are then void.
+        ``rough`` allows rough parts. If it raises CannotReplay, the parts so far are void.
         """
 
     def parts(self) -> Iterator[ReplayableCall]:
-        """Smaller calls that together give all its outputs, if it is huge and has such.
+        """Split a huge call into smaller calls that together give all its outputs, if it can be split.
 
         Raises CannotReplay.
         """
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> ReplayableCall:
-        """The call with some of a golden's arguments, or with ``op`` in its place. Raises CannotReplay."""
+        """Return the call with some of a golden's arguments, or as another ``op``. Raises CannotReplay."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """``ruling`` is None if the output was not compared, and ``detail`` then says why."""
+    """The judgement of one output, with what a repro needs if it has failed.
+
+    ``ruling`` is None if the output was not compared, and ``skip_reason`` then says why.
+    """
 
     ruling: Ruling | None
-    detail: str = ""
+    detail: str = ""  # a sentence on what is wrong
     cause: Cause = "kernel"
-    error: float = 0.0  # relative L2, whichever measure the ruling used
-    # For the repro of a failure: the right answer, and how far a sound kernel can be from it.
+    error: float = 0.0  # the relative L2 error, whichever measure the ruling used
+    # For the repro of a failure: the right answer, and the relative L2 error that a correct kernel can have.
     want: Array | None = None
-    limit: float = 0.0  # relative L2
-    # At most one of the following is set, and takes the place of the plain L2 error.
-    allowed: Array | None = None  # for each element
+    limit: float = 0.0
+    # At most one of the following is set. It tells the repro which test to use in place of the L2 error.
+    allowed: Array | None = None  # the largest error of each element
     weights: Array | None = None  # ``limit`` is for the norm of the errors times these
     pattern: Array | None = None  # ``limit`` is for the sum of the errors times these
-    bits: int = 0  # the results keep only this many
-    shape: tuple[int, ...] | None = None  # the right one, if the shape or the dtype is what is wrong
+    bits: int = 0  # the results keep only this many bits
+    shape: tuple[int, ...] | None = None  # the right shape, if the shape or the dtype is what is wrong
+
+    skip_reason: SkipReason | None = None
+
+    # worded: begin
+    def __post_init__(self) -> None:
+        if self.ruling is None and self.detail:
+            object.__setattr__(self, "skip_reason", from_words(self.detail))
+
+    # worded: end
+    @classmethod
+    def skipped(cls, reason: Skip | SkipReason, data: str = "") -> Outcome:
+        """Return the outcome of an output that was not compared."""
+        return cls(None, skip_reason=SkipReason(reason, data) if isinstance(reason, Skip) else reason)
 
     @property
     def failed(self) -> bool:

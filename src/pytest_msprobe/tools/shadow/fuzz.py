@@ -1,12 +1,13 @@
-"""A shadow check of one op, on an example and on shapes, strides and values near it."""
+"""Fuzz one op: run a shadow check on an example, and on shapes, strides and values near it."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 from pytest_msprobe import frameworks
@@ -19,19 +20,26 @@ from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.isolation import Crashed
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.report import skip_reasons
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro import search
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import write_crash_search
 from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
 
-# A call has hung after this long, or after some times the example's first call, which may have compiled.
+# A call counts as hung after this long, or after a multiple of the example's first call if that is longer.
+# The first call may have compiled its kernel, and a new shape may do so again.
 HANG_SECONDS = 30.0
-_SLOWER = 3
+_HANG_FACTOR = 3
+# These refusals of an example come from the op or its reference, and not from the baseline.
+_ALWAYS_NOTED = (Skip.OP_RAISED, Skip.REFERENCE_CRASHED, Skip.ONLY_OWN_PRIMITIVE)
 
 
-class _Fuzzing(Shadowing):
+class _FuzzReceiver(Shadowing):
+    """Judges each call as a shadow check does, and then again on generated inputs."""
+
     def __init__(self, setup: Setup, baseline: Baseline, examples: int) -> None:
         super().__init__(passing_builder(setup), setup, baseline)
         self._examples = examples
@@ -39,16 +47,18 @@ class _Fuzzing(Shadowing):
         self._began = time.monotonic()
 
     def _try(self, index: int, trial: Trial) -> None:
+        """Judge the example, and if it passes, search for inputs on which the op fails."""
         super()._try(index, trial)
         # What hooks and kernels written in Python call during the backward pass is not the op in question.
         if self._tally.findings or "backward" in trial.op.scope.lane:
             return
         try:
             sample = trial.call.sample()
-        except CannotReplay as reason:
-            self.builder.note(f"{trial.op.op} was tried on the example alone: {reason}")
+        except CannotReplay as refusal:
+            why = skip_reasons.sentence(refusal.reason)
+            self.builder.note(f"{trial.op.op} was tried on the example alone: {why}")
             return
-        seconds = max(HANG_SECONDS, _SLOWER * (time.monotonic() - self._began))
+        seconds = max(HANG_SECONDS, _HANG_FACTOR * (time.monotonic() - self._began))
         with closing(IsolatedTrial(trial, self._setup.context.root, seconds)) as isolated:
             if isolated.start():
                 self._explore(index, trial, sample, isolated)
@@ -63,15 +73,17 @@ class _Fuzzing(Shadowing):
         self._began = time.monotonic()
 
     def _explore(self, index: int, trial: Trial, sample: Sample, isolated: IsolatedTrial | None) -> None:
+        """Try the op on samples near the example, in the ``isolated`` process if there is one."""
         tried = 0
-        refusals = Counter[str]()
+        refusals = Counter[SkipReason]()
 
         def fails(candidate: Sample) -> bool:
+            """Judge and count one sample. One that cannot be rerun does not fail."""
             nonlocal tried
             try:
                 attempt = _attempt(trial, isolated, candidate)
-            except CannotReplay as reason:
-                refusals[str(reason)] += 1
+            except CannotReplay as refusal:
+                refusals[refusal.reason] += 1
                 return False
             except Crashed as crash:
                 self._blame_crash(index, trial, candidate, crash)
@@ -80,15 +92,20 @@ class _Fuzzing(Shadowing):
             self._count(index, trial.op, attempt)
             return attempt.failed
 
-        examples = -(-self._examples // 10) if sample.freedom == "values" else self._examples
+        examples = self._examples
+        if sample.freedom == "values":  # With its shapes fixed, a call has far fewer cases to try.
+            examples = math.ceil(examples / 10)
         search.explore(sample, fails, examples, self._setup.context.seed)
-        for why, times in refusals.items():
-            if why.startswith("the op") or (tried < examples / 10 and not self._tally.findings):
+        proves_little = tried < examples / 10 and not self._tally.findings
+        for reason, times in refusals.items():
+            if proves_little or reason.code in _ALWAYS_NOTED:
                 self.builder.note(
-                    f"{times} examples of {trial.op.op} ({trial.op.phase}) were passed over: {why}"
+                    f"{times} examples of {trial.op.op} ({trial.op.phase}) were passed over: "
+                    f"{skip_reasons.sentence(reason)}"
                 )
 
     def _blame_crash(self, index: int, trial: Trial, sample: Sample, crash: Crashed) -> None:
+        """Record that the op crashed or hung on a sample, and write a test that searches for it again."""
         op = trial.op
         context = self._setup.context
         headline = f"{op.op} ({op.phase}) {crash} on a generated input"
@@ -104,7 +121,9 @@ class _Fuzzing(Shadowing):
 
     def conclude(self) -> Report:
         report = super().conclude()
-        return report if self._crash_repro is None else replace(report, reproduction=self._crash_repro)
+        if self._crash_repro is None:
+            return report
+        return dataclasses.replace(report, reproduction=self._crash_repro)
 
 
 def _attempt(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> TrialResult:
@@ -115,7 +134,7 @@ def _attempt(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> Tr
         attempt = isolated.with_sample(sample)
     except Crashed as crash:
         if isolated.reference_crashes(sample):
-            raise CannotReplay(f"the op's reference {crash}") from None
+            raise CannotReplay(Skip.REFERENCE_CRASHED, str(crash)) from None
         raise
     # A fresh process may lack the test's patches and switches. It shows only that the sample is safe to run.
     return attempt if isolated.forked else trial.with_sample(sample)
@@ -129,8 +148,9 @@ def fuzz(
     baseline: Baseline,
     examples: int,
 ) -> Report:
+    """Call the op once under a fuzzing check, and return the report. This is ``msprobe.fuzz``."""
     __tracebackhide__ = True
     framework = frameworks.require(args, kwargs, op)
-    with OpCheck(None, setup, lambda _: _Fuzzing(setup, baseline, examples), framework) as check:
+    with OpCheck(None, setup, lambda _: _FuzzReceiver(setup, baseline, examples), framework) as check:
         check.recorder("fuzz").call(op, args, kwargs, Cotangents())
     return check.report

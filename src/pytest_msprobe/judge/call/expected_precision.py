@@ -1,0 +1,78 @@
+"""Work out how precise an output should be, from the dtypes and shapes of its call alone."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from pytest_msprobe.judge import limits
+from pytest_msprobe.judge.call.distance import AllowedRounding, sample_step
+from pytest_msprobe.judge.call.replay import ReplayableCall
+from pytest_msprobe.judge.op_traits import Trait, traits_of
+from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
+from pytest_msprobe.trace.records import Array, Op, Value, numpy_dtype
+
+_DTYPE_ARGUMENT = re.compile(r"<(torch|mindspore)\.")  # how a trace spells a dtype among an op's arguments
+_SAMPLE = 1 << 12  # elements
+
+
+class ExpectedPrecision:
+    """Says which dtype and how much rounding the outputs of one call may have.
+
+    ``values`` are the op's recorded inputs and outputs, by slot. ``tail`` is that of ``AllowedRounding``.
+    """
+
+    def __init__(self, op: Op, values: Mapping[str, Value], call: ReplayableCall, tail: float) -> None:
+        self._op = op
+        self._values = values
+        self._call = call
+        self._tail = tail
+
+    def is_too_coarse(self, ours: Array) -> bool:
+        """Whether an output has a coarser dtype than every input, and nothing asked for that."""
+        op = self._op
+        if op.autocast or op.phase == "backward":
+            return False
+        if any(_DTYPE_ARGUMENT.search(str(value)) for value in op.arguments.values()):
+            return False
+        coarsest = max((eps_of(x.dtype.name) for x in self._call.arguments().values()), default=0)
+        return coarsest > 0 and eps_of(ours.dtype.name) > max(coarsest, EPS32)
+
+    def allowed_rounding(self, ours: Array, *, has_out_argument: bool) -> AllowedRounding:
+        """Return the rounding that an output may have. ``has_out_argument`` is for a call with ``out=``."""
+        given = self._call.arguments().values()
+        eps = self._coarsest_eps(ours)
+        if has_out_argument and eps:  # Such a call computes in the dtype of its inputs, and then casts.
+            floats = [x for x in given if x.dtype.name in FLOATS and x.ndim]
+            eps = max(eps, min((eps_of(x.dtype.name) for x in floats), default=0.0))
+        terms = limits.terms(given, ours)
+        if Trait.HIDDEN_SUM in traits_of(self._op.op):  # Any axis may be the one that it sums along.
+            terms = max([terms, *(size for array in given for size in array.shape)])
+        return AllowedRounding(
+            dtype=ours.dtype.name, eps=eps, terms=terms, declared=eps_of(self._op.precision), tail=self._tail
+        )
+
+    def _coarsest_eps(self, ours: Array) -> float:
+        """Return the epsilon of the coarsest type that an output may rightly have passed through."""
+        op = self._op
+        eps = max(eps_of(ours.dtype.name), eps_of(op.precision))
+        # Under autocast and in fused attention, a float32 output can come from half arithmetic.
+        results = [value.dtype for slot, value in self._values.items() if slot.startswith("out")]
+        narrow = max(results, key=eps_of, default=ours.dtype.name)
+        if Trait.ATTENTION in traits_of(op.op) or (op.autocast and self._may_be_cast_from(narrow, ours)):
+            return max(eps, eps_of(narrow))
+        return eps
+
+    def _may_be_cast_from(self, narrow: str, ours: Array) -> bool:
+        """Whether an output under autocast may have been computed in the dtype ``narrow``.
+
+        It may if its values fit that dtype. Another device has its own cast lists, so there it always may.
+        """
+        if narrow not in FLOATS or ours.dtype.kind != "f":
+            return False
+        if self._call.independent:
+            return True
+        sample = ours.flat[:: sample_step(ours.size, _SAMPLE)]
+        return np.array_equal(sample.astype(numpy_dtype(narrow)), sample, equal_nan=True)
