@@ -153,9 +153,11 @@ class FloatOutput:
 
         This finds lost precision even where the op's plain form has so much error that the norm does not.
         """
-        expected = self._fewest_bits
-        if expected is None or self._rounding.eps != eps_of(self._rounding.dtype):
+        eps = self._rounding.eps
+        if self._fewest_bits is None or eps != eps_of(self._rounding.dtype):
             return None
+        # An acceptable answer may be in float64, and use more bits than the output's dtype has.
+        expected = min(self._fewest_bits, 1 - round(math.log2(eps)))
         bits = bits_used(self.ours)
         if bits is None or expected - bits <= _MOST_LOST_BITS:
             return None
