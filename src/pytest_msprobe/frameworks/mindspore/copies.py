@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 import copy
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mindspore as ms
 
+from pytest_msprobe.frameworks.mindspore import private
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import native
 
@@ -20,7 +20,7 @@ from pytest_msprobe.frameworks.mindspore.private import native
 def cells_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each cell with its path. Unlike ``cells_and_names``, this gives every path to a shared cell."""
     yield path, root
-    for name, child in root._cells.items():
+    for name, child in private.children(root).items():
         if child is not None:
             yield from cells_in(child, f"{path}.{name}" if path else name)
 
@@ -31,7 +31,7 @@ def own_parameters(cell: Any) -> dict[str, Tensor]:
     MindSpore lists one that is kept in a tuple under a name with the cell's path in it. That path is dropped,
     unless two names would then be the same.
     """
-    listed = {**cell._params, **getattr(cell, "_buffers", {})}
+    listed = private.parameters_and_buffers(cell)
     uses = Counter(key.rpartition(".")[2] for key in listed)
     found = {}
     for key, parameter in listed.items():
@@ -58,10 +58,10 @@ def copy_cell(cell: Any, replaced: Mapping[int, object]) -> Any:
     for _, inner in cells_in(cell):
         shared = (v for v in vars(inner).values() if isinstance(v, native.MetaFuncGraph_ | ms.ops.Custom))
         memo |= {id(value): value for value in shared}
-        for primitive in (*inner._primitives.values(), *vars(inner).values()):
+        for primitive in (*private.own_primitives(inner).values(), *vars(inner).values()):
             if isinstance(primitive, ms.ops.Primitive) and id(primitive) not in memo:
                 memo[id(primitive)] = _copied_or_shared(primitive)
     new = copy.deepcopy(cell, memo)
     for _, inner in cells_in(new):
-        vars(inner).update(_create_time=time.time_ns(), compile_cache=set(), phase_cache={})
+        private.forget_graphs(inner)
     return new

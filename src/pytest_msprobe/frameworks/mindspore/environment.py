@@ -12,8 +12,8 @@ from typing import TypeVar
 import mindspore as ms
 import numpy as np
 
-from pytest_msprobe.frameworks.mindspore import devices
-from pytest_msprobe.frameworks.mindspore.private import context, executor, native, seeds, settings
+from pytest_msprobe.frameworks.mindspore import devices, private
+from pytest_msprobe.frameworks.mindspore.private import context, executor, native, settings
 
 T = TypeVar("T")
 
@@ -41,8 +41,8 @@ def _set_generator(seed: int, offset: int) -> None:
 
     ``manual_seed`` runs one, after which the test could no longer call ``set_device``.
     """
-    generator = ms.default_generator
-    for parameter, number in ((generator._seed, seed), (generator._offset, offset)):
+    parameters = private.generator_parameters(ms.default_generator)
+    for parameter, number in zip(parameters, (seed, offset), strict=True):
         parameter.assign_value(ms.Tensor(number, ms.int64))
 
 
@@ -62,22 +62,21 @@ def _seed(number: int) -> None:
 @contextmanager
 def _preserved_generators() -> Iterator[None]:
     """Restore the default generator and the kernels' seeds after the block."""
-    generator = ms.default_generator
-    kernels = dict(seeds._KERNEL_SEED)
-    state = int(generator._seed.asnumpy()), int(generator._offset.asnumpy())
+    kernels = dict(private.kernel_seeds())
+    state = [int(parameter.asnumpy()) for parameter in private.generator_parameters(ms.default_generator)]
     try:
         yield
     finally:
         _set_generator(*state)
-        seeds._KERNEL_SEED.clear()
-        seeds._KERNEL_SEED.update(kernels)
+        private.kernel_seeds().clear()
+        private.kernel_seeds().update(kernels)
 
 
 @contextmanager
 def seeded() -> Iterator[Callable[[int], None]]:
     """Yield a function that seeds MindSpore, and restore all its seeds after the block."""
     with _preserved_generators(), ExitStack() as stack:
-        stack.callback(setattr, seeds, "_GLOBAL_SEED", seeds._GLOBAL_SEED)
+        stack.enter_context(private.global_seed_preserved())
         stack.callback(_seed_only_mindspore, ms.dataset.config.set_seed, ms.dataset.config.get_seed())
         yield _seed
 

@@ -1,4 +1,7 @@
-"""The private names of MindSpore that the adapter needs.
+"""Every private name of MindSpore that we use, each under a plain name.
+
+No other module may spell one, so this is where to look when a new release of MindSpore breaks something.
+What runs for each op or tensor is an ``attrgetter`` or a ``methodcaller``, which adds no Python frame.
 
 Importing this module also gets an error of MindSpore's first use out of the way.
 """
@@ -8,24 +11,53 @@ from __future__ import annotations
 import io
 import os
 import sys
-from contextlib import ExitStack, redirect_stderr, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, suppress
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import mindspore as ms
-from mindspore import _c_expression as native
-from mindspore.ops import auto_generate as generated
+from mindspore import _c_expression as native  # the C++ extension
+from mindspore.ops import auto_generate as generated  # the class of each primitive
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.patches import patched
 
-__all__ = ["api", "executor", "generated", "native", "seeds"]
+__all__ = ["generated", "native"]
 
-api: Any = sys.modules[ms.jit.__module__]  # it has moved between releases
+# The module that defines ``ms.jit``. It has moved between releases.
+api: Any = sys.modules[ms.jit.__module__]
 if not hasattr(native, "BackwardNodePy"):
     raise MsprobeError(f"MindSpore {ms.__version__} is too old to be watched. Install 2.7.2 or later.")
-seeds: Any = sys.modules[ms.set_seed.__module__]
+_seeds: Any = sys.modules[ms.set_seed.__module__]
+# The object that runs PyNative mode and its backward passes.
 executor: Any = api._pynative_executor
+# The objects behind ``ms.set_context``: the one in Python, and the one in C++.
 context: Any = ms.context._context()
 settings: Any = native.MSContext.get_instance()
+
+# The address of a tensor's storage.
+storage_address: Callable[[Any], int] = methodcaller("_data_ptr")
+# Whether a gradient will be taken for a tensor.
+requires_grad: Callable[[Any], bool] = attrgetter("_requires_grad")
+# The autograd node that takes a tensor's gradient, or None, and which of that node's tensors it is.
+grad_node: Callable[[Any], Any] = attrgetter("_grad_node")
+output_index: Callable[[Any], int] = attrgetter("_output_index")
+# The number that autograd gave to a node. The numbers rise in the order in which nodes are made.
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+# A cell's own children, and its own primitives, by name.
+children: Callable[[Any], dict[str, Any]] = attrgetter("_cells")
+own_primitives: Callable[[Any], dict[str, Any]] = attrgetter("_primitives")
+# The two parameters, seed and offset, that hold a generator's state.
+generator_parameters: Callable[[Any], tuple[Any, Any]] = attrgetter("_seed", "_offset")
+
+# The attribute that holds the scope by which the compiler names a cell's kernels.
+SCOPE_ATTRIBUTE = "_scope"
+# The name of the class that wraps a cell which is computed again in the backward pass.
+RECOMPUTE_CLASS = "_RecomputeCell"
+# The names, in ``ops.functional_overload``, of what ``empty`` and ``empty_like`` call.
+ALLOCATORS = ("_empty_instance", "_empty_like_instance")
 
 
 def has_op_mode() -> bool:
@@ -33,11 +65,78 @@ def has_op_mode() -> bool:
     return hasattr(ms, "MsDispatchMode")
 
 
+def op_mode_stack() -> Any:
+    """Return the stack of the ``MsDispatchMode`` objects that are on. It exists only if ``has_op_mode``."""
+    return native._DispatchGuardStack
+
+
+def function_class() -> Any:
+    """Return the base class of custom autograd Functions."""
+    return ms._Function
+
+
 def node_key(node: Any) -> object:
     """Return a key that identifies an autograd node. Each look at a node gives a new Python object."""
     if not node.is_leaf():
         return node._sequence_nr()
     return "leaf", node._unique_id() if hasattr(node, "_unique_id") else node.name()
+
+
+def parameters_and_buffers(cell: Any) -> dict[str, Any]:
+    """Return what a cell lists as its own parameters and buffers, by name."""
+    return {**cell._params, **getattr(cell, "_buffers", {})}
+
+
+def hook_attributes(cell: Any) -> list[str]:
+    """List the attributes that hold a cell's tables of hooks. Each is None until it gets a hook."""
+    return [name for name in vars(cell) if name.startswith("_lazy_") and name.endswith("_hook")]
+
+
+def forget_graphs(cell: Any) -> None:
+    """Part the copy of a cell from the original's compiled graphs, which go by the time it was made."""
+    vars(cell).update(_create_time=time.time_ns(), compile_cache=set(), phase_cache={})
+
+
+def jit_executor_class() -> Any:
+    """Return the class whose ``__call__`` compiles and runs a function under ``ms.jit``."""
+    return api._JitExecutor
+
+
+def jit_trace_module() -> Any:
+    """Return the module that implements jit's trace mode."""
+    return sys.modules[api._jit_trace.__module__]
+
+
+def patch_graph_cache_key(key: str) -> AbstractContextManager[None]:
+    """Return a patch that puts ``key`` for the version of the hooks, which is part of a graph's cache key."""
+    return patched(api, "_hook_version", lambda: key)
+
+
+def set_dump_step(step: int) -> None:
+    """Tell the kernel dump which step is running."""
+    native._set_init_iter(step)
+
+
+def next_kernel_seeds(name: str) -> tuple[int, int]:
+    """Return the two seeds that MindSpore would give to the next unseeded random kernel of this name."""
+    seeds: tuple[int, int] = _seeds._get_graph_seed(0, name)
+    return seeds
+
+
+def kernel_seeds() -> dict[Any, int]:
+    """Return the live table from which ``next_kernel_seeds`` counts on."""
+    table: dict[Any, int] = _seeds._KERNEL_SEED
+    return table
+
+
+@contextmanager
+def global_seed_preserved() -> Iterator[None]:
+    """Restore the number that ``ms.get_seed`` returns after the block, without seeding anything."""
+    before = _seeds._GLOBAL_SEED
+    try:
+        yield
+    finally:
+        _seeds._GLOBAL_SEED = before
 
 
 def _absorb_first_numpy_error() -> None:

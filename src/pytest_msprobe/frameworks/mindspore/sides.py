@@ -14,7 +14,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.cotangents import Cotangents, Returned
-from pytest_msprobe.frameworks.mindspore import copies, host
+from pytest_msprobe.frameworks.mindspore import copies, host, private
 from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import context, executor
@@ -151,7 +151,9 @@ def _backpropagate(
         result = recorder.run(model, args, kwargs) if recorder else Returned(model(*args, **kwargs))
         returned = host.tensors_in(result.value, "out", objects=1)
         outputs = {slot: tensor for slot, tensor in returned.items() if result.counts(slot)}
-        found = {slot: t for slot, t in outputs.items() if t._requires_grad and host.is_float_tensor(t)}
+        found = {
+            slot: t for slot, t in outputs.items() if private.requires_grad(t) and host.is_float_tensor(t)
+        }
         if not found:
             raise MsprobeError(
                 "backward=True needs an output that has a gradient. "

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import torch
-
 from pytest_msprobe.frameworks.torch import environment, private
 from pytest_msprobe.frameworks.torch.distributed import communication
 from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
@@ -150,7 +148,7 @@ def describe_any(op: Any) -> OpDescription:
         return describe_custom(owner.__name__)
     module = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
     if isinstance(op, private.OpOverload | private.OpPacket) or module.partition(".")[0] == "torch":
-        return describe(getattr(op, "_opoverload", op))  # A custom_op holds the op that is dispatched.
+        return describe(private.dispatched_op(op))
     return describe_custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
 
 
@@ -164,8 +162,8 @@ def _running_statistics(func: Any, name: str) -> tuple[str, ...]:
 
 def _schemas(func: Any) -> list[Any]:
     if isinstance(func, private.OpOverload):
-        return [func._schema]
-    return [getattr(func, overload)._schema for overload in func.overloads()]
+        return [private.schema_of(func)]
+    return [private.schema_of(getattr(func, overload)) for overload in func.overloads()]
 
 
 def _written_arguments(schema: Any) -> frozenset[str]:
@@ -195,7 +193,7 @@ def is_composite_extension(func: Any) -> bool:
         return False
     names = [".".join(filter(None, (schema.name, schema.overload_name))) for schema in _schemas(func)]
     return all(
-        torch._C._dispatch_has_kernel(name) and private.has_kernel(name, "CompositeImplicitAutograd")
+        private.is_dispatched(name) and private.has_kernel(name, "CompositeImplicitAutograd")
         for name in names
     )
 
@@ -243,7 +241,7 @@ def describe_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Describe the overload that a packet chooses for these arguments."""
     try:
         with private.no_function_modes():
-            chosen = private.resolve_packet(packet._qualified_op_name, *args, **kwargs)
+            chosen = private.resolve_packet(private.packet_name(packet), *args, **kwargs)
     except RuntimeError:  # No overload fits, as the call itself is about to say.
         return describe(packet)
     return describe(getattr(packet, chosen))
@@ -309,7 +307,7 @@ def _written_and_unread(func: Any, name: str) -> tuple[set[str], set[str]]:
     writes = {"out"}
     unread = {"out"}
     if isinstance(func, private.OpOverload):
-        for position, argument in enumerate(func._schema.arguments):
+        for position, argument in enumerate(private.schema_of(func).arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 writes |= {str(position), argument.name}
                 if argument.is_out:

@@ -13,8 +13,6 @@ from pytest_msprobe.trace.dtypes import FLOATS, NAMES
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in NAMES if hasattr(torch, name)}
-# Where each distributed tensor class keeps this rank's part. They go by name, as they are slow to import.
-_LOCAL_PART_ATTRIBUTE = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
 _MOST_DENSE_ELEMENTS = 1 << 26  # A larger sparse tensor is not made dense.
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -37,13 +35,13 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Return the real tensor beneath vmap and grad transforms, or this rank's part of a distributed one."""
     while private.is_wrapped(tensor):
         tensor = private.unwrap(tensor)
-    if type(tensor) not in PLAIN and (inner := _LOCAL_PART_ATTRIBUTE.get(type(tensor).__name__)):
+    if type(tensor) not in PLAIN and (inner := private.LOCAL_PART_ATTRIBUTE.get(type(tensor).__name__)):
         return unwrapped(getattr(tensor, inner))
     return tensor
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
-    return type(tensor).__name__ in _LOCAL_PART_ATTRIBUTE
+    return type(tensor).__name__ in private.LOCAL_PART_ATTRIBUTE
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
@@ -117,7 +115,7 @@ def read(tensor: torch.Tensor) -> Array | None:
     needed = (
         extent(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())) * tensor.element_size()
     )
-    if tensor._is_zerotensor():
+    if private.is_zero_tensor(tensor):
         return np.zeros(tuple(tensor.shape), dtype)
     if tensor.untyped_storage().nbytes() < needed:  # Sharded parameters are freed between their uses.
         return None
@@ -151,7 +149,7 @@ def _read_unusual(tensor: Any) -> Array | None:
     if subclasses.is_placeholder(tensor):
         return None
     if tensor.layout is torch.jagged:
-        return read(tensor._values)
+        return read(getattr(tensor, private.JAGGED_VALUES))
     if is_wrapper(tensor):
         return _read_wrapper_parts(subclasses.parts_of(tensor), tensor)
     if tensor.is_nested:
@@ -170,8 +168,8 @@ def _read_unusual(tensor: Any) -> Array | None:
 
 def _coo_to_dense(sparse: torch.Tensor) -> Array | None:
     """Make a COO tensor dense in NumPy. torch would use its kernel for sparse sums, which is under test."""
-    indices = read(sparse._indices())
-    values = read(sparse._values())
+    indices = read(private.coo_indices(sparse))
+    values = read(private.coo_values(sparse))
     if indices is None or values is None:
         return None
     dense = np.zeros(
@@ -235,7 +233,7 @@ def view_on_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torc
     view = torch.empty(0, dtype=tensor.dtype, device=storage.device)
     view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     view = view.conj() if tensor.is_conj() else view
-    return view._neg_view() if tensor.is_neg() else view
+    return private.negated_view(view) if tensor.is_neg() else view
 
 
 def to_torch(array: Array) -> torch.Tensor:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from pytest_msprobe.errors import MsprobeError
+from pytest_msprobe.frameworks.torch import private
 
 # Collectives and CANN's libraries read these environment variables in place of torch's deterministic switch.
 DETERMINISTIC = {
@@ -47,8 +48,7 @@ def _torch_npu() -> Any:
 
 def _option(name: str) -> str | None:
     """Read one of torch_npu's options by its private getter, since some have only a public setter."""
-    read = getattr(_torch_npu()._C, "_npu_getOption", None)
-    value: bytes | None = read(name) if read else None
+    value = private.npu_option(_torch_npu(), name)
     return value.decode() if value else None
 
 

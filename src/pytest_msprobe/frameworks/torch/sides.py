@@ -82,7 +82,9 @@ class _SideCopier:
         model.zero_grad()
         model.to(self._device)
         if self._dtype is not None:
-            model._apply(lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+            private.convert_tensors(
+                model, lambda tensor: tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+            )
         self.modules.append(model)
         return model
 

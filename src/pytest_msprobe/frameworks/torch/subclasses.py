@@ -62,7 +62,7 @@ def memory_of(tensor: torch.Tensor) -> int:
     """Return a number that identifies the tensor's storage, and so is shared by its views."""
     if is_wrapper(tensor) or tensor.layout is not torch.strided:
         return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
+    return int(private.storage_id(tensor.untyped_storage()))
 
 
 class _ReadTracker(private.DispatchMode):  # type: ignore[misc]

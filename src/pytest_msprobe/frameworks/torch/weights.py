@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pytest_msprobe.frameworks.protocol import Weight
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture.modules import roots
 from pytest_msprobe.judge.run.port.dialects import is_statistic
 from pytest_msprobe.trace.records import Array
@@ -56,7 +56,7 @@ def dropouts(model: object) -> dict[str, float]:
         path: module.p
         for prefix, root in roots(model).items()
         for path, module in root.named_modules(prefix=prefix)
-        if isinstance(module, torch.nn.modules.dropout._DropoutNd)
+        if private.is_dropout_layer(module)
     }
 
 

@@ -22,6 +22,7 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.compiling.entry import compiled_name, watch_dynamo_switches
 from pytest_msprobe.frameworks.torch.distributed import callers
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.tools.explain.excerpt import excerpt
 
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
@@ -50,9 +51,9 @@ class DynamoActivity:
 
     def __init__(self, root: Path) -> None:
         self._locator = callers.locator(root)
-        self._originals = private.probe("torch._dynamo.utils:orig_code_map")
-        self._failures = private.probe("torch._dynamo.utils:guard_failures")
-        self._reasons = private.probe("torch._dynamo.utils:graph_break_reasons")
+        self._originals = torch_compile.original_codes()
+        self._failures = torch_compile.guard_failures()
+        self._reasons = torch_compile.graph_break_reasons()
         self.compiles: list[CompileEvent] = []  # the reason is the guard that failed, if any
         self.calls: Counter[str] = Counter()  # of each compiled function, by its name
         self.idle: Counter[str] = Counter()  # the calls in which no graph ran
@@ -66,9 +67,9 @@ class DynamoActivity:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Patch Dynamo for the length of the block, so that it tells us what it does."""
-        original = private.probe("torch._dynamo.convert_frame:_compile")
-        unsupported = private.probe("torch._dynamo.exc:Unsupported")
-        count = private.probe("torch._dynamo.exc:Unsupported.add_to_stats")
+        original = torch_compile.frame_compiler()
+        unsupported = torch_compile.unsupported_class()
+        count = torch_compile.unsupported_counter()
 
         def counting(error: Any, *args: Any, **kwargs: Any) -> Any:
             self._unsupported = error.msg, list(error.real_stack or ())
@@ -90,7 +91,7 @@ class DynamoActivity:
                 self._on_compiled(code, event, made, self._failures.get(code, [])[failures:], reasons)
 
         with (
-            patched(sys.modules["torch._dynamo.convert_frame"], "_compile", compiling, liftable=False),
+            torch_compile.patch_frame_compiler(compiling),
             patched(unsupported, "add_to_stats", counting, liftable=False),
             watch_dynamo_switches(self._on_switch),
         ):
@@ -124,7 +125,7 @@ class DynamoActivity:
             self._running[id(wrapper)] = name, False
             self.calls[name] += 1
             self.idle[name] += 1
-        elif (caller := wrapper.f_back) and _uses_name(caller.f_code, "__compiled_fn"):
+        elif (caller := wrapper.f_back) and _uses_name(caller.f_code, torch_compile.GRAPH_CALL_PREFIX):
             self._on_graph_run(caller)
 
     def _on_graph_run(self, caller: FrameType) -> None:
@@ -133,7 +134,7 @@ class DynamoActivity:
         outermost = 0
         for frame in _frames_outwards(caller):
             between.append(frame)
-            if id(frame) in self._running and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            if id(frame) in self._running and frame.f_globals.get("__name__") == torch_compile.EVAL_FRAME:
                 name, counted = self._running[id(frame)]
                 self._running[id(frame)] = name, True
                 outermost = len(between)
@@ -173,7 +174,7 @@ class DynamoActivity:
             for reason in reversed(self._reasons)
             if any(at.filename == code.co_filename and at.lineno in whole for at in reason.user_stack[:1])
         ]
-        resumes = _uses_name(code, "__resume_at")
+        resumes = _uses_name(code, torch_compile.RESUME_CALL_PREFIX)
         if not resumes and not _returns_eagerly(code):  # it may still go on eagerly, in its own old bytecode
             reasons = [r for r in reasons if r.reason == _CANNOT_RESUME and r.user_stack[0].lineno in own]
         if not reasons:
@@ -215,8 +216,10 @@ class DynamoActivity:
         caller = self._locator.innermost(
             [(Path(f.f_code.co_filename), f.f_lineno) for f in reversed(outside)]
         )
-        owners = [owner, *(f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")]
-        modules = [getattr(each, "_orig_mod", each) for each in owners if isinstance(each, nn.Module)]
+        owners = [owner, *(f.f_locals.get("self") for f in frames if f.f_code.co_name == private.MODULE_CALL)]
+        modules = [
+            getattr(each, private.COMPILED_CHILD, each) for each in owners if isinstance(each, nn.Module)
+        ]
         start = self._first_line(code)
         name = (
             _original_name(code.co_name)
@@ -228,7 +231,7 @@ class DynamoActivity:
         paths = (
             path for top in reversed(modules) for path, part in top.named_modules() if part is modules[0]
         )
-        path = ".".join(part for part in next(paths).split(".") if part != "_orig_mod")
+        path = ".".join(part for part in next(paths).split(".") if part != private.COMPILED_CHILD)
         return CompileEvent(name, start or caller, path, type(modules[0]).__name__, caller)
 
 

@@ -12,6 +12,7 @@ from msgspec import structs
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.reproduce import attempt_repro, describe_repro
 from pytest_msprobe.errors import first_few
+from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.judge.call.distance import wide
 from pytest_msprobe.judge.error_map import error_map
 from pytest_msprobe.judge.verdict import Finding
@@ -71,11 +72,9 @@ def innermost(error: BaseException) -> BaseException:
 def phase_of(error: BaseException) -> str:
     """Return ``backward`` if the error came out of autograd's engine, and else ``forward``."""
     frames = traceback.walk_tb(error.__traceback__)
-    return (
-        "backward"
-        if any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in frames)
-        else "forward"
-    )
+    if any(frame.f_code.co_name == private.ENGINE_FUNCTION for frame, _ in frames):
+        return "backward"
+    return "forward"
 
 
 def error_finding(op: Op, error: Exception, stage: str, compiler: Compiler) -> Finding:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import importlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from pytest_msprobe.frameworks.isolation import candidate_workers
+from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.compiling.region import Region
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import copy_storages
@@ -68,7 +69,7 @@ def program_of(region: Region, seed: int, *, backward: bool) -> Iterator[Program
         for slot, own in region.tensors.items()
     }
     with region.as_before_the_call(tensors) as (function, args, kwargs), region.with_grad_and_autocast():
-        if getattr(function, "__name__", "") == "_call_impl":  # from Module.compile()
+        if getattr(function, "__name__", "") == private.MODULE_CALL:  # from Module.compile()
             function = function.__self__
         yield Program(function, args, kwargs, backward, seed)
 
@@ -77,8 +78,7 @@ def run_isolated(work: Callable[[], T], device: str) -> T:
     """Do work that resets the compiler, in a forked process if possible, so that the test's caches stay."""
 
     def without_pools() -> T:
-        config: Any = importlib.import_module("torch._inductor.config")
-        config.compile_threads = 1  # the workers of its pools are the parent's
+        torch_compile.inductor_config().compile_threads = 1  # the workers of its pools are the parent's
         return work()
 
     def in_new_thread() -> T:

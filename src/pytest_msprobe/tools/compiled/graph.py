@@ -28,7 +28,7 @@ from pytest_msprobe.trace.source import Locator
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _PART = re.compile(r"\[['\"]?([^\]'\"]+)['\"]?\]|\.(\w+)")
-_WRAPPERS = ("_modules", "modules", "_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPERS = (private.CHILDREN_TABLE, "modules", *private.WRAPPED_CHILDREN)
 
 
 @dataclass(eq=False)
@@ -212,7 +212,7 @@ def _body_inputs(body: fx.GraphModule, inputs: Any) -> list[Any]:
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else int(private.write_count(tensor))
 
 
 @dataclass

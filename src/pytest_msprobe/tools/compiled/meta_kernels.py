@@ -41,7 +41,7 @@ class CustomCall:
     test: str = "test_faketensor"  # the test of ``torch.library.opcheck`` that it fails
 
     def is_named_in(self, error: Exception) -> bool:
-        name = re.escape(self.function._name).replace("::", r"(::|\.)")
+        name = re.escape(private.overload_name(self.function)).replace("::", r"(::|\.)")
         return re.search(rf"\b{name}\b", str(error)) is not None
 
     def problem(self) -> tuple[str, str] | None:
@@ -64,7 +64,7 @@ class CustomCall:
 
     def _meta_kernel_mismatch(self, error: Exception) -> str:
         """Say how the meta kernel's outputs differ from the op's. Empty if no difference shows."""
-        mode = private.probe("torch._subclasses.fake_tensor:FakeTensorMode")()
+        mode = private.fake_tensor_mode()
         try:
             args, kwargs = _copied((self.args, self.kwargs))
             real = arguments.tensors_in(self.function(*args, **kwargs), "out")

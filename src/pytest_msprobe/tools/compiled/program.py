@@ -20,14 +20,14 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.closures import with_copies
 from pytest_msprobe.frameworks.cotangents import Cotangents
-from pytest_msprobe.frameworks.torch import environment, host, sides
+from pytest_msprobe.frameworks.torch import environment, host, private, sides
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modules import modules_in
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.tools.compiled.repro_definitions import CustomOp
 from pytest_msprobe.trace.records import Array, numpy_dtype
 from pytest_msprobe.trace.slots import gradient_slot, is_gradient_slot, written_slot
 
-_UNCOMPILED_FUNCTION = "_torchdynamo_orig_callable"  # the attribute in which torch.compile keeps the original
 Function = Callable[..., Any]
 Results = dict[str, Array]  # by slot: out..., after.<input> and grad.<input>
 
@@ -91,7 +91,7 @@ class _Copier:
         """Copy a tensor as the same view of a copy of its whole storage, with its marks for Dynamo."""
         if host.is_ordinary(old) and old.numel() and not (old.is_conj() or old.is_neg()):
             storage = old.untyped_storage()
-            key = (storage._cdata, old.dtype)
+            key = (private.storage_id(storage), old.dtype)
             if key not in self._storages:
                 whole = old.detach().as_strided((storage.nbytes() // old.element_size(),), (1,), 0)
                 self._storages[key] = self._converted(whole)
@@ -100,13 +100,19 @@ class _Copier:
             new = self._converted(old.detach())
         if isinstance(old, nn.Parameter):
             return nn.Parameter(new, old.requires_grad)
-        vars(new).update({key: mark for key, mark in vars(old).items() if key.startswith("_dynamo_")})
+        for name, mark in vars(old).items():
+            if name.startswith(torch_compile.TENSOR_MARK_PREFIX):
+                vars(new)[name] = mark
         return new.requires_grad_(old.requires_grad or (self.differentiate and old.is_floating_point()))
 
     def _module(self, original: nn.Module) -> nn.Module:
-        original = getattr(original, "_orig_mod", original)
+        original = getattr(original, private.COMPILED_CHILD, original)
         for module in original.modules():
-            for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+            for value in (
+                *private.own_parameters(module).values(),
+                *private.own_buffers(module).values(),
+                *vars(module).values(),
+            ):
                 if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
                     self.copy_of(value)
                 elif isinstance(value, CustomOp):  # deepcopy fails on it
@@ -148,7 +154,9 @@ class ProgramCopy:
         """
         found = dict(self.captured)
         for path, module in modules_in(self.model):
-            for name, value in (module._parameters | module._buffers | vars(module)).items():
+            for name, value in (
+                private.own_parameters(module) | private.own_buffers(module) | vars(module)
+            ).items():
                 slot = f"{path}.{name}".lstrip(".")
                 counts = known is None or slot in known or name not in vars(module)
                 if counts and isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
@@ -250,8 +258,12 @@ class Program:
         """
         copier = _Copier(precise=precise, nudge=nudge, seed=draw)
         function = self.function
-        while self.whole and not isinstance(function, nn.Module) and hasattr(function, _UNCOMPILED_FUNCTION):
-            function = getattr(function, _UNCOMPILED_FUNCTION)
+        while (
+            self.whole
+            and not isinstance(function, nn.Module)
+            and hasattr(function, torch_compile.UNCOMPILED_FUNCTION)
+        ):
+            function = getattr(function, torch_compile.UNCOMPILED_FUNCTION)
         function = with_copies(function, copier.captured_value) if self.whole else function
         learns = any(p.requires_grad for module in copier.modules for p in module.parameters())
         copier.differentiate = self.whole and self.backward and not learns

@@ -21,7 +21,7 @@ from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import NoRepro
 
 _TORCHS_OWN = re.compile(r"aten|prims?|profiler|mkldnn|quantized|_?c10d.*|fsdp|inductor")
-CustomOp: Any = private.probe("torch._library.custom_ops:CustomOpDef")
+CustomOp: Any = private.custom_op_class()
 _MOST_COPIES = 40  # the most functions whose source one repro may copy
 _Code = ast.FunctionDef | ast.Lambda
 
@@ -57,7 +57,7 @@ class Definitions:
         if isinstance(value, private.OpOverload | private.OpPacket):
             return self._op(value)
         if isinstance(value, CustomOp):
-            return self.spell(value._opoverload)
+            return self.spell(private.dispatched_op(value))
         if isinstance(value, ModuleType):
             name = value.__name__
             return name if name.startswith("torch.ops") else self._import(name)
@@ -169,36 +169,37 @@ class Definitions:
         if not is_custom_op(op):
             return f"torch.ops.{op}"
         overload = op if isinstance(op, private.OpOverload) else getattr(op, op.overloads()[0])
-        definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(overload._name)
+        qualified = private.overload_name(overload)
+        definition = private.custom_op_functions(qualified)
         if definition is None:
-            self._import_registration(overload._name)
+            self._import_registration(qualified)
             return f"torch.ops.{op}"
-        body = definition._init_fn
+        body = definition.kernel
         if "<locals>" not in body.__qualname__ and self._can_import(body.__module__):
             self._import(body.__module__)
             return f"torch.ops.{op}"
-        if set(definition._backend_fns) != {None}:
+        if definition.has_device_kernels:
             raise NoRepro("the op has kernels for single devices, and cannot be imported")
         # The copy gets another name, or it would replace the test's own op.
-        schema = overload._schema
+        schema = private.schema_of(overload)
         kernel = self.spell(body)
-        name = f"{overload._name.replace('::', '_')}_op"
+        name = f"{qualified.replace('::', '_')}_op"
         written = [arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
         settings = f"mutates_args={written}, schema={'(' + str(schema).partition('(')[2]!r}"
         self.lines.append(f"{name} = torch.library.custom_op('repro::{name}', {kernel}, {settings})")
         self._spelled[id(overload)] = overload, name  # its backward may call it
-        if definition._abstract_fn is not None:
-            fake = self.spell(definition._abstract_fn)
+        if definition.fake is not None:
+            fake = self.spell(definition.fake)
             self.lines.append(f"{name}.register_fake({fake})")
-        if definition._backward_fn is not None:
-            backward = self.spell(definition._backward_fn)
-            setup = self.spell(definition._setup_context_fn)
+        if definition.backward is not None:
+            backward = self.spell(definition.backward)
+            setup = self.spell(definition.setup_context)
             self.lines.append(f"{name}.register_autograd({backward}, setup_context={setup})")
         return name
 
     def _import_registration(self, name: str) -> None:
         """Import the module that registers an op, found from the line that the dispatcher keeps."""
-        places = re.findall(r"registered at (.+?):(\d+)", torch._C._dispatch_dump(name))
+        places = re.findall(r"registered at (.+?):(\d+)", private.registrations(name))
         if not places or not places[0][0].endswith(".py"):
             return  # a C++ extension registers it, and we cannot tell which import loads that
         modules = {_file(module): key for key, module in list(sys.modules.items())}

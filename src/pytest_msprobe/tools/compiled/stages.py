@@ -19,13 +19,13 @@ import torch
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.torch import private
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.tools.compiled.program import Function, ProgramCopy, Results
 
 Backend = Callable[..., Function]
 Observer = Callable[[torch.fx.GraphModule, tuple[Any, ...]], None]
 _SETTINGS = {"fullgraph", "dynamic", "mode", "options"}
-_dynamo: Any = importlib.import_module("torch._dynamo")
+_dynamo: Any = torch_compile.load()
 
 
 class _StopCompiling(Exception):
@@ -68,7 +68,7 @@ def fresh_compiler(*, random: bool = False, cached: bool = False) -> Iterator[No
     eagerly. ``random`` asks for eager mode's random numbers, and ``cached`` leaves the cache on.
     """
     counters = _dynamo.utils.counters
-    inductor = importlib.import_module("torch._inductor.config")
+    inductor = torch_compile.inductor_config()
     before = copy.deepcopy(counters)
     with ExitStack() as stack:
         stack.callback(counters.update, before)
@@ -77,7 +77,7 @@ def fresh_compiler(*, random: bool = False, cached: bool = False) -> Iterator[No
         torch.compiler.reset()
         counters.clear()
         if "TORCH_TRACE" not in os.environ:  # pytest would print hundreds of its empty records
-            stack.enter_context(patched(logging.getLogger("torch.__trace"), "disabled", True))
+            stack.enter_context(patched(logging.getLogger(torch_compile.TRACE_LOGGER), "disabled", True))
         stack.enter_context(_dynamo.config.patch(suppress_errors=False))
         settings = {}
         if not cached:
@@ -91,14 +91,6 @@ def fresh_compiler(*, random: bool = False, cached: bool = False) -> Iterator[No
 def _as_traced(graph: torch.fx.GraphModule, _: object) -> Function:
     """Act as a backend that runs Dynamo's graph as it is."""
     return graph.forward
-
-
-def _aot(decompositions: dict[Any, Any] | None) -> Backend:
-    """Return a backend that applies AOTAutograd with these decompositions, and runs the result eagerly."""
-    plain = private.probe("torch._dynamo.backends.debugging:boxed_nop")
-    aot = private.probe("torch._dynamo.backends.common:aot_autograd")
-    backend: Backend = aot(fw_compiler=plain, decompositions=decompositions)
-    return backend
 
 
 class Compiler:
@@ -121,12 +113,9 @@ class Compiler:
             raise MsprobeError(f"torch.compile has no backend {backend!r}. {suggest(backend, known)}")
         if not isinstance(backend, str) and not callable(backend):
             raise MsprobeError(f"backend= takes a name or a function, not {type(backend).__name__}.")
-        given = [settings.get(key) for key in ("mode", "options", "dynamic")]
+        mode, options, dynamic = (settings.get(key) for key in ("mode", "options", "dynamic"))
         try:
-            if backend == "inductor":
-                self._backend: Backend = private.probe("torch:_TorchCompileInductorWrapper")(*given)
-            else:
-                self._backend = private.probe("torch:_TorchCompileWrapper")(backend, *given)
+            self._backend: Backend = torch_compile.wrapped_backend(backend, mode, options, dynamic)
         except (RuntimeError, AttributeError) as error:
             raise MsprobeError(f"{self.name} refuses its mode= or options=: {str(error)[:120]}") from None
         # TorchAir's backend is a partial that holds its configuration.
@@ -139,8 +128,10 @@ class Compiler:
         yield Stage("dynamo", _as_traced)
         usual = self._decompositions(random=False)
         if usual is not None:
-            with_eager_random = _aot(self._decompositions(random=True)) if random else None
-            yield Stage("aot", _aot(usual), with_eager_random=with_eager_random)
+            with_eager_random = (
+                torch_compile.aot_eager_backend(self._decompositions(random=True)) if random else None
+            )
+            yield Stage("aot", torch_compile.aot_eager_backend(usual), with_eager_random=with_eager_random)
         if self.torchair is not None:
             yield Stage("convert", self._backend, self._converting_only)
         yield Stage("backend", self._backend)
@@ -150,7 +141,7 @@ class Compiler:
 
         They are found by starting to compile a tiny function.
         """
-        aot_autograd = importlib.import_module("torch._functorch.aot_autograd")
+        aot_autograd = torch_compile.aot_autograd_module()
         found = []
 
         def capture(*_: object, **given: Any) -> None:

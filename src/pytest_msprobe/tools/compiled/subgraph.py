@@ -15,6 +15,7 @@ import torch
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.replay import source_code
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
@@ -170,10 +171,12 @@ class Subgraph:
         if like.backward and kind in ("grad", ""):
             calls += self._backward_source(like, data)
         lines.append("torch.compiler.reset()")
-        lines += spelling.with_statement(["torch._inductor.config.patch(fx_graph_cache=False)"], calls)
+        lines += spelling.with_statement(
+            [f"{torch_compile.INDUCTOR_CONFIG}.patch(fx_graph_cache=False)"], calls
+        )
         gradient = f"torch.zeros_like({name}) if {name}.grad is None else {name}.grad"
         result = {"": "result", "out": _result_source(name), "after": name, "grad": gradient}[kind]
-        imported = ["import torch", "import torch._inductor.config"]
+        imported = ["import torch", f"import {torch_compile.INDUCTOR_CONFIG}"]
         if any(node.op.device == "npu" for node in self.nodes):
             imported.append("import torch_npu")
         imported.append("from safetensors.torch import load_file")
@@ -241,7 +244,7 @@ def _backend_source(compiler: Compiler, definitions: Definitions) -> str:
     if isinstance(given, str):
         if _COMES_WITH_TORCH.fullmatch(given):
             return repr(given)
-        given = private.probe("torch._dynamo.backends.registry:lookup_backend")(given)  # the user's own
+        given = torch_compile.lookup_backend(given)  # the user's own
     try:
         return definitions.spell(given)
     except NoRepro:

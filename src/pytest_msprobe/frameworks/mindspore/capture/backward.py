@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from pytest_msprobe.frameworks.mindspore import host
+from pytest_msprobe.frameworks.mindspore import host, private
 from pytest_msprobe.frameworks.mindspore.capture import gradient_sums
 from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpCall, OpRecorder
 from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
@@ -88,7 +88,11 @@ def _next_nodes(node: Any) -> Iterator[tuple[int, Any, int]]:
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
     """Return a key that is equal for tensors that view the same memory in the same way."""
-    return tensor._data_ptr(), tensor.storage_offset(), tensor.is_contiguous() or tuple(tensor.stride())
+    return (
+        private.storage_address(tensor),
+        tensor.storage_offset(),
+        tensor.is_contiguous() or tuple(tensor.stride()),
+    )
 
 
 def _view_that_was_copied(copy: Tensor, views: list[_UnclaimedResult]) -> _UnclaimedResult:
@@ -141,9 +145,9 @@ class BackwardRecorder:
 
     def _edge(self, tensor: Tensor) -> Edge | None:
         """Return the tensor's node and output. A node that is new to us is claimed for its call."""
-        if (own := tensor._grad_node) is None:
+        if (own := private.grad_node(tensor)) is None:
             return None
-        node, number = _skip_copies(own, tensor._output_index)
+        node, number = _skip_copies(own, private.output_index(tensor))
         if node is None:
             return None
         key = node_key(node)
@@ -264,7 +268,7 @@ class BackwardRecorder:
     def _hook_unowned_nodes(self, roots: list[Tensor]) -> None:
         """Walk the whole graph, and give an op of its own to each node that belongs to no call."""
         recorder = self._recorder
-        nodes = [_skip_copies(tensor._grad_node, 0)[0] for tensor in roots]
+        nodes = [_skip_copies(private.grad_node(tensor), 0)[0] for tensor in roots]
         todo = {node_key(node): node for node in nodes if node is not None}
         seen = set(todo)
         while todo:

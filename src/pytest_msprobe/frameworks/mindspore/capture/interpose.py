@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -13,12 +12,12 @@ import mindspore as ms
 from mindspore import nn
 from mindspore.ops import functional_overload as overloads
 
-from pytest_msprobe.frameworks.mindspore import environment, host
+from pytest_msprobe.frameworks.mindspore import environment, host, private
 from pytest_msprobe.frameworks.mindspore.capture.backward import BackwardRecorder
 from pytest_msprobe.frameworks.mindspore.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.mindspore.capture.router import CallRouter
 from pytest_msprobe.frameworks.mindspore.graph_mode.calls import CompiledCallRecorder
-from pytest_msprobe.frameworks.mindspore.private import api, executor, generated, native
+from pytest_msprobe.frameworks.mindspore.private import api, executor, generated
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import CustomOp
 
@@ -30,7 +29,7 @@ def patch_dispatch(recorder: OpRecorder, router: CallRouter) -> Iterator[None]:
     Our dispatch mode stays above the test's own modes, so that it sees what they make of an op.
     """
     modes = ms.MsDispatchMode
-    stack = native._DispatchGuardStack
+    stack = private.op_mode_stack()
     enter = modes.__enter__
     leave = modes.__exit__
 
@@ -77,7 +76,7 @@ def patch_indexing(router: CallRouter) -> Iterator[None]:
 
     def rewritten(tensor: Any, index: Any, value: Any) -> Any:
         """Assign as a rerun does. It differentiates by a leaf tensor, which must not be written."""
-        return written(tensor * 1 if tensor._requires_grad else tensor, index, value)
+        return written(tensor * 1 if private.requires_grad(tensor) else tensor, index, value)
 
     def getitem(*args: Any) -> Any:
         __tracebackhide__ = True
@@ -110,7 +109,7 @@ def zeroed_memory(recorder: OpRecorder) -> Iterator[None]:
         return allocated
 
     with ExitStack() as stack:
-        for name in ("_empty_instance", "_empty_like_instance"):
+        for name in private.ALLOCATORS:
             stack.enter_context(patched(overloads, name, zeroing(getattr(overloads, name))))
         stack.enter_context(patched(ms.Tensor, "new_empty", zeroing(ms.Tensor.new_empty)))
         yield
@@ -120,7 +119,8 @@ def zeroed_memory(recorder: OpRecorder) -> Iterator[None]:
 def patch_cells(router: CallRouter) -> Iterator[None]:
     """Send calls of cells, and of custom autograd Functions, to the router."""
     call = nn.Cell.__call__
-    apply = ms._Function.apply.__func__
+    function_class = private.function_class()
+    apply = function_class.apply.__func__
 
     def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -131,7 +131,7 @@ def patch_cells(router: CallRouter) -> Iterator[None]:
         return router.record(cls.__name__, partial(apply, cls), args, kwargs, function=cls.apply)
 
     on_apply.__name__ = "apply"
-    with patched(nn.Cell, "__call__", on_call), patched(ms._Function, "apply", classmethod(on_apply)):
+    with patched(nn.Cell, "__call__", on_call), patched(function_class, "apply", classmethod(on_apply)):
         yield
 
 
@@ -184,7 +184,8 @@ def patch_passes(recorder: OpRecorder, router: CallRouter, backward: BackwardRec
 @contextmanager
 def patch_compiled_calls(recorder: OpRecorder, compiled: CompiledCallRecorder) -> Iterator[None]:
     """Send calls of jit functions, and of cells in graph mode, to ``compiled``."""
-    jit = api._JitExecutor.__call__
+    jit_executor = private.jit_executor_class()
+    jit = jit_executor.__call__
     graph = nn.Cell.compile_and_run
 
     def on_jit(own: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +202,7 @@ def patch_compiled_calls(recorder: OpRecorder, compiled: CompiledCallRecorder) -
         construct = inspect.unwrap(type(cell).construct)
         return compiled.on_call(partial(graph, cell, *args, **kwargs), construct, cell, args, kwargs)
 
-    with patched(api._JitExecutor, "__call__", on_jit), patched(nn.Cell, "compile_and_run", on_graph):
+    with patched(jit_executor, "__call__", on_jit), patched(nn.Cell, "compile_and_run", on_graph):
         yield
 
 
@@ -209,7 +210,7 @@ def patch_compiled_calls(recorder: OpRecorder, compiled: CompiledCallRecorder) -
 def patch_jit_capture(recorder: OpRecorder) -> Iterator[None]:
     """Run code eagerly that asks for jit's experimental bytecode or trace mode, where no probe fits."""
     capture = api.PIJitCaptureContext
-    tracing = sys.modules[api._jit_trace.__module__]
+    tracing = private.jit_trace_module()
     enter = capture.__enter__
     current = tracing.jit_context
 

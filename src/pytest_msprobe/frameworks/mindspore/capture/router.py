@@ -11,7 +11,7 @@ from typing import Any
 import mindspore as ms
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.mindspore import host, primitives
+from pytest_msprobe.frameworks.mindspore import host, primitives, private
 from pytest_msprobe.frameworks.mindspore.capture.backward import BackwardRecorder, RecordInside, Sources
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree, is_optimizer, settings_of
 from pytest_msprobe.frameworks.mindspore.capture.op_recorder import OpCall, OpRecorder
@@ -20,7 +20,7 @@ from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellBoundaryRecorder, CellFrame
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive
-from pytest_msprobe.frameworks.mindspore.private import context, executor, has_op_mode, seeds
+from pytest_msprobe.frameworks.mindspore.private import context, executor, has_op_mode
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
 
@@ -107,7 +107,7 @@ class CallRouter:
         if any(given_seeds):
             return args
         # MindSpore's own attention layer makes one without a seed.
-        settings = keep_prob, *seeds._get_graph_seed(0, "unseeded dropout")
+        settings = keep_prob, *private.next_kernel_seeds("unseeded dropout")
         return ms.ops.Dropout(*settings), "Dropout", (x, *settings)
 
     def _raised(self, begun: BegunCall | None, error: Exception) -> None:
@@ -290,9 +290,9 @@ class CallRouter:
 
     def _is_one_op(self, cell: Any, known: bool) -> bool:
         """Whether a cell is recorded whole: it has its own ``bprop``, or is a leaf with unseen ops."""
-        if context.get_mode() == ms.GRAPH_MODE or type(cell).__name__ == "_RecomputeCell":
+        if context.get_mode() == ms.GRAPH_MODE or type(cell).__name__ == private.RECOMPUTE_CLASS:
             return False
-        return bool(cell.has_bprop) or (not has_op_mode() and known and not cell._cells)
+        return bool(cell.has_bprop) or (not has_op_mode() and known and not private.children(cell))
 
     def _enter(self, cell: Any, named: dict[str, Any]) -> Scope | None:
         """Open a cell's scope and record its inputs. Returns None if it is not in a watched model."""

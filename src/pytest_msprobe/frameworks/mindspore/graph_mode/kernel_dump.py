@@ -14,7 +14,7 @@ import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import dump_settings
-from pytest_msprobe.frameworks.mindspore.private import native
+from pytest_msprobe.frameworks.mindspore import private
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
@@ -62,10 +62,10 @@ class KernelDump:
 
     def start(self) -> None:
         self._clear()
-        native._set_init_iter(dump_settings.DUMPED_STEP)
+        private.set_dump_step(dump_settings.DUMPED_STEP)
 
     def stop(self) -> None:
-        native._set_init_iter(0)
+        private.set_dump_step(0)
         self._clear()
 
     def _clear(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import mindspore as ms
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.frameworks.mindspore import primitives
+from pytest_msprobe.frameworks.mindspore import primitives, private
 from pytest_msprobe.frameworks.mindspore.capture.cells import CellTree
 from pytest_msprobe.frameworks.mindspore.capture.op_recorder import HeldTensors, OpCall, OpRecorder
 from pytest_msprobe.frameworks.mindspore.capture.values import ContentKey
@@ -69,9 +69,10 @@ class KernelRecorder:
                 path = known[0]
                 if path not in self._paths:
                     self._paths.append(path)
-                stack.callback(vars(cell).update, _scope=cell._scope)
-                prefix = "recompute_" if str(cell._scope).startswith("recompute_") else ""
-                vars(cell)["_scope"] = f"{prefix}Default/msprobe{self._paths.index(path)}cell"
+                scope = getattr(cell, private.SCOPE_ATTRIBUTE)
+                stack.callback(vars(cell).update, {private.SCOPE_ATTRIBUTE: scope})
+                prefix = "recompute_" if str(scope).startswith("recompute_") else ""
+                vars(cell)[private.SCOPE_ATTRIBUTE] = f"{prefix}Default/msprobe{self._paths.index(path)}cell"
             yield
 
     def record(self, given: HeldTensors, *, required: bool) -> None:

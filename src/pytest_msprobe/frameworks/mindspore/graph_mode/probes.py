@@ -15,11 +15,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from pytest_msprobe.frameworks.mindspore import environment
+from pytest_msprobe.frameworks.mindspore import environment, private
 from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor, ValueTable
 from pytest_msprobe.frameworks.mindspore.graph_mode.cell_boundaries import CellVisit
-from pytest_msprobe.frameworks.mindspore.private import api
-from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 # A report is a header of integers, followed by tensors. The header has five fields: the kind of report, the
@@ -205,7 +203,7 @@ def _with_probe(cell: Any, probe: Callable[..., Any]) -> Iterator[None]:
     state = vars(cell)
     original = copy.copy(cell)
     has_bprop = cell.has_bprop
-    hooks = (key for key in state if key.startswith("_lazy_") and key.endswith("_hook"))
+    hooks = private.hook_attributes(cell)
     original.__dict__ = state | dict.fromkeys(hooks) | {"compile_cache": set()}
 
     def construct(self, *args, **kwargs):  # type: ignore[no-untyped-def]
@@ -229,6 +227,6 @@ def separate_graph_cache(key: str) -> Iterator[None]:
     """Cache what the block compiles under this key, and leave the test's own graphs as they are."""
     with (
         environment.environment_variable("MS_DEV_JIT_AST_ENABLE_GUARD", "1"),
-        patched(api, "_hook_version", lambda: key),
+        private.patch_graph_cache_key(key),
     ):
         yield

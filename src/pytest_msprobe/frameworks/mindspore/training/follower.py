@@ -11,7 +11,7 @@ import mindspore as ms
 from mindspore import nn
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.mindspore import environment, host
+from pytest_msprobe.frameworks.mindspore import environment, host, private
 from pytest_msprobe.frameworks.mindspore.capture.cells import is_optimizer
 from pytest_msprobe.frameworks.mindspore.copies import cells_in
 from pytest_msprobe.frameworks.mindspore.host import Tensor
@@ -49,8 +49,8 @@ class Follower(Trainee):
 
     def version(self, tensor: Tensor) -> int | None:
         """Return the number of the tensor's autograd node, which changes when an op overwrites it."""
-        node = tensor._grad_node
-        return None if node is None or node.is_leaf() else int(node._sequence_nr())
+        node = private.grad_node(tensor)
+        return None if node is None or node.is_leaf() else int(private.node_number(node))
 
     def on_gradient(self, tensor: Tensor, hook: Callable[[Any], None]) -> None:
         def pass_on(gradient: Tensor) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from pytest_msprobe.frameworks.nests import HARMLESS_TEXT, hashed, key_of, leaves, rebuild
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.catalog import OpDescription
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -96,7 +96,7 @@ def is_device(leaf: object) -> bool:
     """Whether an argument is a device, or text that names one."""
     if not isinstance(leaf, str):
         return isinstance(leaf, torch.device)
-    return bool(_DEVICE.fullmatch(leaf)) or leaf.partition(":")[0] == torch._C._get_privateuse1_backend_name()
+    return bool(_DEVICE.fullmatch(leaf)) or leaf.partition(":")[0] == private.extension_device_type()
 
 
 def may_be_private(leaf: object, native: bool) -> bool:

@@ -81,7 +81,7 @@ class NodeGroup(Struct, eq=False, weakref=True):
         if (snapshot := self.snapshot) is None:
             return False
         return all(
-            slot in snapshot.spilled_from or snapshot.tensors[slot]._version == version
+            slot in snapshot.spilled_from or private.write_count(snapshot.tensors[slot]) == version
             for slot, version in self.versions.items()
         )
 
@@ -138,9 +138,9 @@ class BackwardRecorder:
         """
         edges: dict[Edge, str] = {}
         for slot, tensor in call.tensors.items():
-            if slot in call.declared and tensor._base is not None:
+            if slot in call.declared and (base := private.view_base(tensor)) is not None:
                 slot = f"base.{slot}"
-                tensor = tensor._base
+                tensor = base
             if tensor.requires_grad:
                 try:
                     edges.setdefault((tensor.grad_fn or id(tensor), tensor.output_nr), slot)
@@ -152,11 +152,11 @@ class BackwardRecorder:
         """Make a group of the nodes that a call has created: those with sequence numbers in ``created``."""
         entries: dict[Any, dict[int, str]] = {}
         for slot, tensor in call.results.items():
-            if is_written_slot(slot) and tensor._base is not None:
+            if is_written_slot(slot) and (base := private.view_base(tensor)) is not None:
                 # Asking the view for its node would create one, earlier than torch does.
-                tensor = tensor._base
+                tensor = base
             node = tensor.grad_fn
-            if node is not None and node._sequence_nr() in created and not self.inbox(node).owned:
+            if node is not None and private.node_number(node) in created and not self.inbox(node).owned:
                 entries.setdefault(node, {}).setdefault(tensor.output_nr, slot)
         if not entries:
             return
@@ -167,7 +167,7 @@ class BackwardRecorder:
             if not call.function.linear:  # the gradients of a linear op do not depend on its inputs
                 for slot, tensor in snapshot.tensors.items():
                     if slot not in snapshot.before and not tensor.is_inference():
-                        group.versions[slot] = tensor._version
+                        group.versions[slot] = private.write_count(tensor)
             size = sum(reading.form.end for reading in call.inputs.values())
             self._recorder.saved_inputs.hold(group, 2 * size if call.before else size)
 
@@ -194,7 +194,7 @@ class BackwardRecorder:
                 if (
                     argument is None
                     and leaf is None
-                    and (target in nodes or (target._sequence_nr() in created and not inbox.owned))
+                    and (target in nodes or (private.node_number(target) in created and not inbox.owned))
                 ):
                     # The target is another node of the same call.
                     if number in entries.get(target, ()):

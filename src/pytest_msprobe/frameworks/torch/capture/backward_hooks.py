@@ -186,7 +186,9 @@ class _PassHooks:
         sent: dict[Any, list[tuple[int, GradientSum]]] = defaultdict(list)
         for edge, sending in senders.items():
             node, number = edge
-            watched = [(sender._sequence_nr(), group) for sender, _ in sending if (group := groups[sender])]
+            watched = [
+                (private.node_number(sender), group) for sender, _ in sending if (group := groups[sender])
+            ]
             if not watched:
                 continue
             owner = min(watched, key=lambda pair: pair[0])[1].op  # autograd runs the oldest node last
@@ -221,7 +223,7 @@ class _PassHooks:
             if node.variable.requires_grad:
                 self._keep(node.variable.register_hook(check_total), first=True)
             return
-        gradient_sum.hooks_unknown = node._sequence_nr() < self._first_node
+        gradient_sum.hooks_unknown = private.node_number(node) < self._first_node
         self._listeners.append(check_total)
         listeners_at(node, number).add(check_total)
         self._keep(node.register_prehook(lambda grads: check_total(grads[number])), first=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
 from pytest_msprobe.frameworks.torch.capture.saved_inputs import SavedInputs
 from pytest_msprobe.frameworks.torch.capture.values import ValueTable
@@ -105,4 +105,4 @@ class CallTensors:
 def _storage_id(tensor: torch.Tensor) -> int:
     """Return a number that tensors have in common if they share their storage."""
     tensor = host.unwrapped(tensor)
-    return int(tensor.untyped_storage()._cdata) if host.is_strided(tensor) else id(tensor)
+    return int(private.storage_id(tensor.untyped_storage())) if host.is_strided(tensor) else id(tensor)

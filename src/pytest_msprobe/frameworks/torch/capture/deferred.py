@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from pytest_msprobe.frameworks.protocol import Sink
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture.saved_inputs import BUFFER
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 
@@ -38,7 +38,7 @@ class Deferred:
     def note_write(self, tensor: torch.Tensor, index: int) -> None:
         """Note that the op ``index`` has written the tensor by address, which does not change its version."""
         if host.is_strided(tensor):
-            self._overwritten[tensor.untyped_storage()._cdata] = index
+            self._overwritten[private.storage_id(tensor.untyped_storage())] = index
 
     def add(self, index: int, replay: Replay | None) -> None:
         if replay is not None and not replay.snapshot.written and self._reserve_room(replay):
@@ -51,7 +51,9 @@ class Deferred:
         if not all(map(host.is_strided, replay.results.values())):
             return False
         storages = (tensor.untyped_storage() for tensor in _tensors(replay))
-        new = {s._cdata: s.nbytes() for s in storages if s._cdata not in self._storages}
+        new = {
+            private.storage_id(s): s.nbytes() for s in storages if private.storage_id(s) not in self._storages
+        }
         if sum(new.values()) > self._free_bytes:
             return False
         self._free_bytes -= sum(new.values())
@@ -72,7 +74,7 @@ class Deferred:
 
     def _is_stale(self, index: int, replay: Replay) -> bool:
         """Whether a later op has written one of the replay's tensors by address."""
-        storages = (tensor.untyped_storage()._cdata for tensor in _tensors(replay))
+        storages = (private.storage_id(tensor.untyped_storage()) for tensor in _tensors(replay))
         return any(index < self._overwritten.get(storage, -1) for storage in storages)
 
 
@@ -90,5 +92,5 @@ def _versions(replay: Replay) -> list[int]:
     They include the addresses, since FSDP frees and refills storages without a new version.
     """
     tensors = _tensors(replay)
-    versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    versions = [0 if tensor.is_inference() else private.write_count(tensor) for tensor in tensors]
     return versions + [tensor.untyped_storage().data_ptr() for tensor in tensors]

@@ -278,7 +278,7 @@ def _all_tensors(device: str) -> list[torch.Tensor]:
     found += [each.grad for each in found if each.is_leaf and each.grad is not None]
     largest: dict[int, torch.Tensor] = {}
     for tensor in found:
-        key = tensor.untyped_storage()._cdata if _is_on(tensor, device) else None
+        key = private.storage_id(tensor.untyped_storage()) if _is_on(tensor, device) else None
         if key is not None and (key not in largest or tensor.numel() > largest[key].numel()):
             largest[key] = tensor
     return list(largest.values())

@@ -14,7 +14,7 @@ import torch
 
 from pytest_msprobe.frameworks.autograd_calls import HiddenCall, HiddenSink
 from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.torch import catalog, host
+from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
@@ -191,7 +191,7 @@ def _listeners_of(tensor: torch.Tensor) -> Listeners | None:
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else int(private.write_count(tensor))
 
 
 def _read(tensors: Sequence[torch.Tensor]) -> list[Array] | None:

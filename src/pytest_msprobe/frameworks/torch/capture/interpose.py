@@ -24,12 +24,6 @@ Patch = AbstractContextManager[None]
 
 # torch's own autograd Functions are recorded as one op only in these packages, where they run collectives.
 _COMMUNICATING_PACKAGES = ("torch.distributed.tensor", "torch.distributed.nn")
-# DTensor's autograd Functions are named after the methods that call them.
-_PUBLIC_NAMES = {
-    "_ToTorchTensor": "to_local",
-    "_FromTorchTensor": "from_local",
-    "Redistribute": "redistribute",
-}
 
 
 def in_scope(
@@ -151,7 +145,7 @@ def autograd_functions(router: Router) -> Patch:
             return run(*args, **kwargs)
         return router.record(
             cls.apply,
-            catalog.describe_custom(_PUBLIC_NAMES.get(cls.__name__, cls.__name__)),
+            catalog.describe_custom(private.DTENSOR_METHODS.get(cls.__name__, cls.__name__)),
             run,
             args,
             kwargs,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture.backward import BackwardRecorder, Inbox
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
@@ -71,7 +71,7 @@ class LeafGradients:
             on_accumulated = partial(recorder.run_guarded, self._on_accumulated, leaf)
             leaf.handles.append(tensor.register_hook(on_gradient))
             leaf.handles.append(tensor.register_post_accumulate_grad_hook(on_accumulated))
-            hooks = tensor._post_accumulate_grad_hooks
+            hooks = private.post_accumulate_hooks(tensor)
             for key in list(hooks)[:-1]:  # move the user's hooks behind ours, in their order
                 hooks[key] = hooks.pop(key)
         return leaf
@@ -95,7 +95,7 @@ class LeafGradients:
         """Queue the accumulated ``.grad`` in place of the gradient that arrived."""
         if tensor.grad is not None and leaf in self._earlier:
             grad = tensor.grad
-            if self._recorder.distributed and not self.backward.idle and grad._is_view():
+            if self._recorder.distributed and not self.backward.idle and private.is_view(grad):
                 grad = grad.detach().clone()  # it lies in a bucket, which DDP is about to reduce
             self._waiting[leaf] = grad, self._earlier.pop(leaf)
         if self.backward.idle:

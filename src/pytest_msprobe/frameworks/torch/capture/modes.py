@@ -20,7 +20,6 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _FAST_PATH_MODULES = ("torch.nn.modules.transformer", "torch.nn.modules.activation")
 # An op that has a kernel for the CPU stays whole on every device, so that devices can share a golden.
 _BEFORE_DECOMPOSITION = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-_BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -62,7 +61,7 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
     ) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        keys = torch._C.DispatchKey
+        keys = torch.DispatchKey
         with private.no_function_modes():
             eligible = isinstance(func, private.OpOverload) and (
                 self._opens_wrappers or func.namespace == "aten"
@@ -75,11 +74,11 @@ class KernelMode(private.DispatchMode):  # type: ignore[misc]
             # Under inference_mode, composite ops arrive whole. op.decompose() would change the bits of their
             # results, so the dispatcher's own decomposition is called.
             with self:
-                return func._op_dk(keys.CompositeImplicitAutograd, *args, **kwargs)
+                return private.caller_by_key(func)(keys.CompositeImplicitAutograd, *args, **kwargs)
         # Without these keys a kernel's inner calls ignore lazy conjugation, and complex pinv is wrong.
-        excluded = torch._C._dispatch_tls_local_exclude_set().remove(keys.Conjugate).remove(keys.Negative)
-        included = torch._C._dispatch_tls_local_include_set()
-        with torch._C._ForceDispatchKeyGuard(included, excluded), private.no_function_modes():
+        excluded = private.excluded_keys().remove(keys.Conjugate).remove(keys.Negative)
+        included = private.included_keys()
+        with private.forced_keys(included, excluded), private.no_function_modes():
             return self._handler(func, args, kwargs)
 
 
@@ -103,20 +102,20 @@ def _needs_decomposing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if not torch.is_inference_mode_enabled():
         return False
     name = func.name()
-    if not torch._C._dispatch_has_kernel(name):
+    if not private.is_dispatched(name):
         return False
     has_kernel = partial(private.has_kernel, name)
     if not has_kernel("CompositeImplicitAutograd") or any(map(has_kernel, _BEFORE_DECOMPOSITION)):
         return False
     backends: list[object] = []
     if kwargs.get("device") is not None:
-        backends.append(torch._C._dispatch_key_for_device(torch.device(kwargs["device"]).type))
+        backends.append(private.key_of_device(torch.device(kwargs["device"]).type))
     for tensor in arguments.tensors_in([args, kwargs], "").values():
         if subclasses.is_wrapper(tensor):  # the subclass is asked first, and may have a kernel
             return False
         if tensor.is_nested:
             backends.append("CompositeImplicitAutogradNestedTensor")
-        backends.append((torch._C._dispatch_keys(tensor) & _BACKENDS).highestPriorityTypeId())
+        backends.append((private.keys_of_tensor(tensor) & private.BACKEND_KEYS).highestPriorityTypeId())
     return not any(map(has_kernel, backends))
 
 

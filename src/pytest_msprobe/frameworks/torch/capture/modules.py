@@ -12,7 +12,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
 from pytest_msprobe.frameworks.recording.names import dotted, listed_models, name_models
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
@@ -22,8 +22,8 @@ from pytest_msprobe.trace.records import Origin, Scope
 
 def _without_wrappers(module: nn.Module) -> nn.Module:
     """Return the module inside those that compile, checkpoint or replicate it. Paths leave wrappers out."""
-    children = module._modules
-    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+    children = private.children(module)
+    for name in private.WRAPPED_CHILDREN:
         if name in children and (child := children[name]) is not None:
             return _without_wrappers(child)
     return (
@@ -67,7 +67,7 @@ def modules_in(model: object) -> Iterator[tuple[str, nn.Module]]:
         if id(module) not in seen:
             seen.add(id(module))
             yield path, module
-            children = reversed(module._modules.items())
+            children = reversed(private.children(module).items())
             todo += [(dotted(path, name), child) for name, child in children if child is not None]
 
 
@@ -104,8 +104,8 @@ class ModuleTree(BaseModuleTree[Reading]):
         self._register(path, module, _class_name(module))
         prefix = f"{path}." if path else ""
         owned: Sequence[tuple[Origin, Mapping[str, Any]]] = (
-            ("parameter", module._parameters),
-            ("buffer", module._buffers),
+            ("parameter", private.own_parameters(module)),
+            ("buffer", private.own_buffers(module)),
         )
         for origin, tensors in owned:
             for name, tensor in tensors.items():
@@ -113,7 +113,7 @@ class ModuleTree(BaseModuleTree[Reading]):
                     if self._recorder.distributed:
                         tensor = self._shard_for(prefix + name, tensor)
                     self._recorder.values.names.setdefault(id(tensor), (origin, prefix + name, tensor))
-        for name, child in module._modules.items():
+        for name, child in private.children(module).items():
             if child is not None:
                 self._walk(prefix + name, child)
 

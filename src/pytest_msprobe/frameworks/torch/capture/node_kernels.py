@@ -122,5 +122,5 @@ def _dtypes_and_shapes(tensors: dict[str, torch.Tensor]) -> dict[str, Value]:
 
 def _storages(tensors: Iterable[torch.Tensor | None]) -> set[int]:
     """Return an identifier for the storage of each tensor that has elements in memory."""
-    ordinary = (t for t in tensors if t is not None and host.is_ordinary(t) and not t._is_zerotensor())
-    return {int(tensor.untyped_storage()._cdata) for tensor in ordinary if tensor.numel()}
+    ordinary = (t for t in tensors if t is not None and host.is_ordinary(t) and not private.is_zero_tensor(t))
+    return {int(private.storage_id(tensor.untyped_storage())) for tensor in ordinary if tensor.numel()}

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from pytest_msprobe.frameworks.torch import environment, host
+from pytest_msprobe.frameworks.torch import environment, host, private
 from pytest_msprobe.frameworks.torch.capture.reading import Form
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.builder import Builder
@@ -74,7 +74,12 @@ class DeviceSummaries:
         if not isinstance(tensor, torch.Tensor):
             return None
         local = host.unwrapped(tensor)
-        if not host.is_ordinary(local) or local.is_meta or local.is_complex() or local._is_zerotensor():
+        if (
+            not host.is_ordinary(local)
+            or local.is_meta
+            or local.is_complex()
+            or private.is_zero_tensor(local)
+        ):
             return None
         dtype = host.name_of_dtype(local.dtype)
         shape = tuple(local.shape)

@@ -176,7 +176,7 @@ class TorchRecorder(BaseRecorder[Reading]):
             raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
         function = catalog.describe_any(op)
         # An autograd Function is called by its ``apply``, and a torch.library.custom_op by its overload.
-        op = getattr(op, "apply", getattr(op, "_opoverload", op))
+        op = getattr(op, "apply", private.dispatched_op(op))
         with private.no_function_modes():
             writes_first = function.declares_write("0", "0", dict(kwargs))
             new_args, new_kwargs = sides.copy_arguments(args, kwargs, writes_first)

@@ -323,7 +323,7 @@ class Router:
             and (isinstance(node, private.FunctionNode) or not private.keeps_graph())
         )
         backward = node is not None and not recomputes
-        owner = self._node_owners.get(node._sequence_nr()) if backward else None
+        owner = self._node_owners.get(private.node_number(node)) if backward else None
         call = recorder.run_guarded(
             recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner
         )
@@ -350,5 +350,5 @@ class Router:
             without_tensors = OpCall(call.op, call.function, {}, {}, [], call.watched, index=call.index)
             self._node_owners.setdefault(private.sequence_number() - 1, without_tensors)
         for tensor in differentiable:
-            if tensor._base is None and tensor.is_leaf and self._options.phase != "forward":
+            if private.view_base(tensor) is None and tensor.is_leaf and self._options.phase != "forward":
                 self._leaves.inbox(tensor)

@@ -189,7 +189,7 @@ def _find_own_memory(holders: list[Holder]) -> tuple[list[_OwnMemory], int]:
         assert holder.snapshot is not None
         for slot, tensor in holder.snapshot.tensors.items():
             if slot not in holder.snapshot.spilled_from:
-                uses_by_storage[tensor.untyped_storage()._cdata].append((holder, slot))
+                uses_by_storage[private.storage_id(tensor.untyped_storage())].append((holder, slot))
         for slot, array in holder.snapshot.before.items():
             if isinstance(array.base, bytes | None):  # it has not been spilled yet
                 pieces.append(_OwnMemory(array.nbytes, [(holder, slot)], is_copy=True))
@@ -227,4 +227,4 @@ def _tensor(holder: Holder, slot: str) -> torch.Tensor:
 def _storage_references(tensor: torch.Tensor) -> int:
     """Count the references to the tensor's storage."""
     storage = tensor.untyped_storage()
-    return private.storage_users(storage._cdata)
+    return private.storage_users(private.storage_id(storage))

@@ -12,7 +12,7 @@ from torch import nn
 
 from pytest_msprobe.frameworks.recording.attributes import tensor_attributes
 from pytest_msprobe.frameworks.recording.side_outputs import BaseSideOutputs, OutsideTensor
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
@@ -59,7 +59,9 @@ class SideOutputs(BaseSideOutputs[Reading, _Outside]):
         """Start to follow a tensor from outside the block, when the block first uses it."""
         if id(tensor) in self._values.names or id(tensor) in self._optimizer_state:
             return
-        base = tensor if tensor._base is None or tensor._base.dtype != tensor.dtype else tensor._base
+        base = private.view_base(tensor)
+        if base is None or base.dtype != tensor.dtype:
+            base = tensor
         known = self._outside.get(id(base))
         if known is not None and known.tensor() is base:
             return

@@ -5,12 +5,11 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import torch.autograd.profiler_legacy
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from pytest_msprobe.frameworks import mspti
@@ -22,16 +21,11 @@ from pytest_msprobe.trace.stopwatch import Activity, Stopwatch
 
 T = TypeVar("T")
 
-_HOST = private.probe("torch.autograd:DeviceType.CPU")
+_HOST = private.profiler_host_type()
 # How the names of the profiler's events begin. Enclosing ranges are no kernels, and are left out.
 _COLLECTIVES = ("gloo:", "nccl", "hccl", "mpi:", "xccl:")
 _COPIES = ("aten::copy_", "Memcpy")
 _ENCLOSING_RANGES = ("Python", "autograd::engine")
-_PROFILER_STARTS = (
-    (torch.autograd.profiler, "_prepare_profiler"),
-    (torch.autograd.profiler, "_enable_profiler"),
-    (torch.autograd.profiler_legacy, "_enable_profiler_legacy"),
-)
 _OTHER_PROFILER_NOTE = "the test has a profiler of its own, and while that runs, times are the host's alone"
 
 
@@ -117,11 +111,12 @@ def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
         return start(*args, **kwargs)
 
     with ExitStack() as stack:
-        with warnings.catch_warnings(), nullcontext() if ranges else _without_ranges():
+        # A range that outlasts our profiler would write to its freed records. Only collectives need ranges.
+        with warnings.catch_warnings(), nullcontext() if ranges else private.without_profiler_ranges():
             warnings.simplefilter("ignore")
             profiler.start()
         stack.callback(stop)
-        for owner, name in _PROFILER_STARTS:
+        for owner, name in private.profiler_starts():
             stack.enter_context(patched(owner, name, partial(give_way, getattr(owner, name))))
         yield
 
@@ -132,7 +127,7 @@ def _is_another_profiler_running() -> bool:
     Only the heap shows one that is warming up. It would crash the process if ours ran meanwhile.
     """
     kind = torch.profiler.profile
-    return private.probe("torch.autograd:_profiler_enabled")() or any(
+    return private.is_profiler_enabled() or any(
         getattr(other, "current_action", None) is ProfilerAction.WARMUP and not _has_ended(other)
         for other in gc.get_referrers(kind, *kind.__subclasses__())
         if issubclass(type(other), kind)
@@ -146,17 +141,6 @@ def _has_ended(profiler: Any) -> bool:
     """
     results = getattr(profiler.profiler, "kineto_results", None)
     return results is not None and not getattr(profiler, "acc_events", False)
-
-
-def _without_ranges() -> AbstractContextManager[None]:
-    """Have the profiler that starts in this block leave out ``record_function`` ranges.
-
-    A range that outlasts our profiler would write to its freed records. Only collectives need ranges.
-    """
-    scope = private.probe("torch._C._profiler:RecordScope")
-    enable = private.probe("torch.autograd.profiler:_enable_profiler")
-    scopes = {scope.FUNCTION, scope.BACKWARD_FUNCTION}
-    return patched(torch.autograd.profiler, "_enable_profiler", lambda *given: enable(*given[:2], scopes))
 
 
 def activities(events: Sequence[Any]) -> Iterable[Activity]:

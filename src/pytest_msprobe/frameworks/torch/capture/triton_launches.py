@@ -17,7 +17,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import after_import, patched
-from pytest_msprobe.frameworks.torch import catalog
+from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.capture import arguments, uninitialised
 from pytest_msprobe.frameworks.torch.capture.triton_stores import stored_parameters
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
@@ -131,8 +131,8 @@ def _call_reference(
     if parameters is not None and all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
         named = {name: value for name, value in named.items() if name in parameters}
     returned = list(arguments.tensors_in(reference(*args, **named), "out").values())
-    given = {tensor.untyped_storage()._cdata for tensor in tensors.values()}
-    if all(tensor.untyped_storage()._cdata in given for tensor in returned):
+    given = {private.storage_id(tensor.untyped_storage()) for tensor in tensors.values()}
+    if all(private.storage_id(tensor.untyped_storage()) in given for tensor in returned):
         return  # it has written in place
     targets = {id(tensors[slot]): tensors[slot] for slot in written}
     for target, values in zip(targets.values(), returned, strict=True):

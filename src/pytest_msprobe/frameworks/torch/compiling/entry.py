@@ -11,10 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from pytest_msprobe.frameworks.patches import patched
-from pytest_msprobe.frameworks.torch import private
-
-_EVAL_FRAME = "torch._dynamo.eval_frame"
+from pytest_msprobe.frameworks.torch.private import torch_compile
 
 
 def watch_dynamo_switches(notice: Callable[[FrameType, bool], None]) -> AbstractContextManager[None]:
@@ -23,25 +20,23 @@ def watch_dynamo_switches(notice: Callable[[FrameType, bool], None]) -> Abstract
     ``notice`` gets the wrapper's frame, and True for on. torch.compile's wrapper turns it on, and the wrapper
     around each compiled graph turns it off.
     """
-    original = private.probe(f"{_EVAL_FRAME}:_callback_from_stance")
-    set_callback = private.probe("torch:_C._dynamo.eval_frame.set_eval_frame")
+    original = torch_compile.callback_chooser()
 
     def noticing(callback: Any) -> Any:
         """Find the wrapper's frame and report it, with Dynamo off meanwhile."""
-        prior = set_callback(None)  # in older versions dynamo is on here, and would trace us
+        prior = torch_compile.set_callback(None)  # in older versions dynamo is on here, and would trace us
         try:
             frame = sys._getframe(1)
-            while (
-                frame.f_globals.get("__name__") != _EVAL_FRAME and frame.f_back
-            ):  # skip another check's patch
+            # Skip the frames of another check's patch.
+            while frame.f_globals.get("__name__") != torch_compile.EVAL_FRAME and frame.f_back:
                 frame = frame.f_back
             notice(frame, bool(callback))
             return original(callback)
         finally:
-            set_callback(prior)
+            torch_compile.set_callback(prior)
 
-    private.probe(f"{_EVAL_FRAME}:skip_code")(noticing.__code__)
-    return patched(sys.modules[_EVAL_FRAME], "_callback_from_stance", noticing, liftable=False)
+    torch_compile.skip_code(noticing.__code__)
+    return torch_compile.patch_callback_chooser(noticing)
 
 
 def compiled_name(wrapper: FrameType) -> str:

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -23,16 +23,10 @@ from pytest_msprobe.frameworks.patches import lifted, patched, unpatched
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, WatchingMode
 from pytest_msprobe.frameworks.torch.compiling import entry
+from pytest_msprobe.frameworks.torch.private import torch_compile
 
 Hooks = dict[int, Callable[..., Any]]
 StepHooks = tuple[Hooks, Hooks]  # before and after
-
-_EVAL_FRAME = "torch._dynamo.eval_frame"
-_DYNAMO = "torch:_C._dynamo.eval_frame"
-_set_callback: Callable[[Any], Any] = private.probe(f"{_DYNAMO}.set_eval_frame")
-_dispatch_modes: Callable[[], list[Any]] = private.probe(
-    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack"
-)
 
 
 class CompiledCall:
@@ -69,27 +63,19 @@ class CompiledCall:
         A module that was compiled by ``Module.compile()`` gives None too, as it is entered like any other.
         """
         inner = inspect.unwrap(self.function, stop=lambda function: isinstance(function, nn.Module))
-        if getattr(inner, "__func__", None) is nn.Module._wrapped_call_impl:
+        if private.is_module_call(inner):
             inner = inner.__self__
         return inner if isinstance(inner, nn.Module) else None
 
     @property
     def backend(self) -> Any:
         """The compiler backend, from beneath Dynamo's own wrappers."""
-        found = getattr(self._context, "callback", None)
-        while True:
-            attributes = vars(found)
-            inner = attributes.get("_torchdynamo_orig_backend") or attributes.get(
-                "_torchdynamo_orig_callable"
-            )
-            if not inner:
-                return found
-            found = inner
+        return torch_compile.backend_of(self._context)
 
     @property
     def dynamic(self) -> bool | None:
         """The ``dynamic=`` argument of torch.compile."""
-        return getattr(self._context, "_dynamic", None)
+        return torch_compile.dynamic_argument(self._context)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Put the user's function back, and hand the call to the handler.
@@ -97,7 +83,7 @@ class CompiledCall:
         The wrapper calls this in place of the user's function, with Dynamo on.
         """
         __tracebackhide__ = True
-        callback = _set_callback(None)
+        callback = torch_compile.set_callback(None)
         try:
             if self._wrapper is None or threading.get_ident() != self._thread:
                 return _call_with(callback, self._replaced, args, kwargs)  # another thread's call
@@ -109,7 +95,7 @@ class CompiledCall:
             self.kwargs = kwargs
             return self._handler(self)
         finally:
-            _set_callback(callback)
+            torch_compile.set_callback(callback)
 
     def run(self) -> Any:
         """Make the call as it would be made with no check."""
@@ -124,10 +110,7 @@ class CompiledCall:
     def run_eagerly(self) -> Any:
         """Make the call without the compiler, so that its ops can be recorded one by one."""
         __tracebackhide__ = True
-        # Count a compiled frame, or else fullgraph=True would raise because there was none.
-        count = private.probe(f"{_DYNAMO}.set_fullgraph_compiled_frame_count", None)
-        if count is not None and (before := count(-1)) >= 0:
-            count(before + 1)
+        torch_compile.count_compiled_frame()
         module = self.module if self._replaced is self.function else None
         return (self._replaced if module is None else module)(*self.args, **self.kwargs)
 
@@ -135,11 +118,11 @@ class CompiledCall:
 def _call_with(callback: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a function with this Dynamo callback set, and turn Dynamo off afterwards."""
     __tracebackhide__ = True
-    _set_callback(callback)
+    torch_compile.set_callback(callback)
     try:
         return function(*args, **kwargs)
     finally:
-        _set_callback(None)
+        torch_compile.set_callback(None)
 
 
 def _set_function(wrapper: FrameType, function: Any) -> None:
@@ -155,14 +138,13 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
     lock = threading.Lock()  # all threads share a wrapper's function, so one replaces it at a time
 
     def replace_function(wrapper: FrameType, compiling: bool) -> None:
-        if compiling and "fn" in wrapper.f_code.co_freevars and _stance() != "force_eager":
+        if compiling and "fn" in wrapper.f_code.co_freevars and torch_compile.stance() != "force_eager":
             lock.acquire()
             _set_function(wrapper, CompiledCall(wrapper, handler, lock))
 
-    context = private.probe(f"{_EVAL_FRAME}:_TorchDynamoContext")
-    module = private.probe(f"{_EVAL_FRAME}:OptimizedModule")
+    context = torch_compile.context_class()
     wrap = context.__call__
-    initialize = module._initialize
+    initialize = torch_compile.module_initializer()
 
     # A wrapper that is made during the check must not keep a patch as the function to compile.
     @functools.wraps(wrap)
@@ -175,27 +157,13 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
         with lifted():
             initialize(self)
 
-    private.probe(f"{_EVAL_FRAME}:skip_code")(CompiledCall.__call__.__code__)
+    torch_compile.skip_code(CompiledCall.__call__.__code__)
     with (
         entry.watch_dynamo_switches(replace_function),
         patched(context, "__call__", wrap_unpatched),
-        patched(module, "_initialize", initialize_unpatched),
+        torch_compile.patch_module_initializer(initialize_unpatched),
     ):
         yield
-
-
-def _stance() -> str:
-    return str(sys.modules[_EVAL_FRAME]._stance.stance)
-
-
-def never_trace(code: CodeType) -> None:
-    """Have Dynamo leave this code alone, and all that it calls."""
-    set_strategy = private.probe(f"{_DYNAMO}.set_code_exec_strategy", None)
-    if set_strategy is None:
-        private.probe(f"{_EVAL_FRAME}:skip_code")(code)
-        return
-    skip = private.probe(f"{_DYNAMO}._FrameAction.SKIP")
-    set_strategy(code, private.probe(f"{_DYNAMO}._FrameExecStrategy")(skip, skip))
 
 
 @contextmanager
@@ -204,19 +172,13 @@ def hidden_from_compiler() -> Iterator[None]:
 
     Dynamo would otherwise trace them, compile anew because of them, or give up.
     """
-    with lifted(), without_our_hooks(global_step_hooks()), _without_our_modes():
+    with lifted(), without_our_hooks(private.global_step_hooks()), _without_our_modes():
         yield
 
 
 def is_watched() -> bool:
     """Whether a check is recording this thread's ops."""
     return any(isinstance(mode, FunctionMode) for mode in private.function_modes())
-
-
-def global_step_hooks() -> StepHooks:
-    """Return the tables of the hooks that run before and after every optimizer's step."""
-    home = vars(sys.modules["torch.optim.optimizer"])
-    return home["_global_optimizer_pre_hooks"], home["_global_optimizer_post_hooks"]
 
 
 def our_hooks(table: Hooks) -> Hooks:
@@ -252,7 +214,7 @@ def without_our_hooks(tables: Sequence[Hooks]) -> Iterator[None]:
 def _without_our_modes() -> Iterator[None]:
     """Take the modes that only watch off both mode stacks, and leave all others on."""
     functions = private.function_modes()
-    kernels = _dispatch_modes()
+    kernels = private.dispatch_modes()
     other_functions = [mode for mode in functions if not isinstance(mode, FunctionMode)]
     other_kernels = [mode for mode in kernels if not isinstance(mode, WatchingMode)]
     _change_function_modes(functions, other_functions)

@@ -92,6 +92,8 @@ def _in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         and isinstance(result, torch.Tensor)
         and result.dtype in NARROW_FLOATS
     ):
-        is_new = func is torch.ops.aten.lift_fresh.default or not (func.is_view or func._schema.is_mutable)
+        is_new = func is torch.ops.aten.lift_fresh.default or not (
+            func.is_view or private.schema_of(func).is_mutable
+        )
         return result.double() if is_new else result
     return result

@@ -34,10 +34,10 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.compiling.intercept import (
     CompiledCall,
     hidden_from_compiler,
-    never_trace,
 )
 from pytest_msprobe.frameworks.torch.compiling.on_baseline import References, on_baseline
 from pytest_msprobe.frameworks.torch.compiling.state import Items, ReachableState
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.replay.execute import NARROW_FLOATS
 from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.trace.slots import written_slot
@@ -123,9 +123,7 @@ class Region:
         """Whether the backend is known to draw other random numbers than eager code would."""
         if getattr(self.backend, "compiler_name", "") != "inductor":
             return False
-        return not self.backend.config.get(
-            "fallback_random", private.probe("torch._inductor.config:fallback_random")
-        )
+        return not self.backend.config.get("fallback_random", torch_compile.inductor_config().fallback_random)
 
     def copied_inputs(self) -> dict[str, Any]:
         """Return the inputs, with a copy in place of each tensor."""
@@ -151,7 +149,7 @@ class Region:
             if leaf.grad is not None:
                 gradients[slot] = leaf.grad.detach().clone()
 
-        never_trace(keep.__code__)
+        torch_compile.never_trace(keep.__code__)
         before = {slot: leaf.grad for slot, leaf in leaves.items()}
         with ExitStack() as stack:
             if self.trains:
@@ -224,7 +222,7 @@ class Region:
             np.random.set_state(self._numpy_rng)
             if self.state.optimizers:
                 for module in _optimizer_modules():
-                    stack.enter_context(patched(module, "_get_value", lambda count: count))
+                    stack.enter_context(patched(module, private.STEP_COUNT_READER, lambda count: count))
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -344,7 +342,7 @@ def _optimizer_modules() -> list[ModuleType]:
     what the bias correction loses that way.
     """
     found = (module for name, module in list(sys.modules.items()) if name.startswith("torch.optim."))
-    return [module for module in found if "_get_value" in vars(module)]
+    return [module for module in found if private.STEP_COUNT_READER in vars(module)]
 
 
 def _is_plain(value: Any) -> bool:

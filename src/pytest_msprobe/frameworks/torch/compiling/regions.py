@@ -12,7 +12,7 @@ import torch
 
 from pytest_msprobe.frameworks.patches import lifted
 from pytest_msprobe.frameworks.protocol import CustomOp
-from pytest_msprobe.frameworks.torch import catalog
+from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.capture import interpose
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
@@ -22,13 +22,14 @@ from pytest_msprobe.frameworks.torch.compiling.intercept import CompiledCall
 from pytest_msprobe.frameworks.torch.compiling.region import Region, Tensors
 from pytest_msprobe.frameworks.torch.compiling.updates import CompiledUpdates
 from pytest_msprobe.frameworks.torch.distributed import communication
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.trace.patterns import matches, matches_module
 from pytest_msprobe.trace.records import COMPILED, Op, Scope
 from pytest_msprobe.trace.selection import is_named
 
 # These modules of torch call torch.compile in eager mode, only to trace a function. What they run is an op of
 # its own.
-_TRACERS = ("torch._higher_order_ops", "torch.nn.attention")
+_TRACERS = (torch_compile.HIGHER_ORDER_PACKAGE, "torch.nn.attention")
 _EARLIER_CALLS = 8  # the plain arguments of this many earlier calls are kept, to explain a fault
 
 
@@ -47,7 +48,7 @@ class RegionRecorder:
         self._modules = modules
         self._options = recorder.options
         self._custom = custom
-        self._updates = CompiledUpdates(lambda _: intercept.global_step_hooks(), always_copies=False)
+        self._updates = CompiledUpdates(lambda _: private.global_step_hooks(), always_copies=False)
         self._first_shapes: dict[Hashable, list[torch.Size]] = {}
         self._earlier_scalars: dict[Hashable, deque[dict[str, Any]]] = {}
         self._reasons: dict[Hashable, str] = {}  # why each function must run eagerly; empty if it need not
@@ -56,9 +57,8 @@ class RegionRecorder:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Intercept the calls of compiled code within the block."""
-        intercept.never_trace(
-            OpRecorder.run_guarded.__code__
-        )  # a backward pass in compiled code calls our hooks
+        # A backward pass in compiled code calls our hooks.
+        torch_compile.never_trace(OpRecorder.run_guarded.__code__)
         with intercept.intercepting(self._on_call):
             yield
 

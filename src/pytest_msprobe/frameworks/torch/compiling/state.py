@@ -22,7 +22,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture import arguments
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.trace.source import is_library
 
@@ -31,11 +33,13 @@ Items = list[tuple[Any, Any]]
 # Objects from these packages hold nothing that a model computes with, and are not searched.
 _SKIPPED_PACKAGES = (
     *("pytest", "_pytest", "pluggy", "pytest_msprobe", "logging", "threading", "weakref", "enum", "typing"),
-    *("torch._dynamo", "torch._inductor", "torch._ops", "torch._library", "torch.fx", "torch.utils.data"),
+    *torch_compile.PACKAGES,
+    "torch.fx",
+    "torch.utils.data",
 )
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # These attributes are left out of a tensor's path.
-_UNNAMED = ("_parameters", "_buffers", "_modules", "_orig_mod")
+_UNNAMED = (*private.MODULE_TABLES, private.COMPILED_CHILD)
 _OBJECT_DEPTH = 5  # how many plain objects in a row are looked into
 _SMALL_ARRAY = 1 << 16  # a NumPy array up to this size is copied, in case it is written
 _MISSING = object()

@@ -42,7 +42,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _versions(optimizer: Optimizer) -> list[int]:
-    return [parameter._version for parameter in _parameters(optimizer)]
+    return [private.write_count(parameter) for parameter in _parameters(optimizer)]
 
 
 class CompiledUpdates:
@@ -110,16 +110,12 @@ def _as_before_the_update(before: OptimizerSnapshot, gradients: Mapping[int, tor
                 parameter.grad = gradient
 
 
-def _own_hooks(optimizer: Optimizer) -> StepHooks:
-    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-
-
 def monitoring() -> AbstractContextManager[None]:
     """Return a patch that runs compiled code as shipped, and reports its updates to a monitor.
 
     A monitor hooks single optimizers, not all of them as a check does.
     """
-    updates = CompiledUpdates(_own_hooks, always_copies=True)
+    updates = CompiledUpdates(private.step_hooks, always_copies=True)
 
     def on_call(call: CompiledCall) -> Any:
         """Run the compiled code with our step hooks off, and call those afterwards."""
@@ -129,7 +125,7 @@ def monitoring() -> AbstractContextManager[None]:
             before = updates.before(region)
         if not before:
             return call.run()
-        tables = [table for one in before for table in _own_hooks(one.optimizer)]
+        tables = [table for one in before for table in private.step_hooks(one.optimizer)]
         with without_our_hooks(tables), call.hidden_from_compiler():
             result, outputs = region.run_compiled(call.run)
         updates.announce(

@@ -24,20 +24,19 @@ Caller = Literal["model", "wrapper", "subclass"]  # "wrapper" is DDP or FSDP, an
 _Role = Literal["wrapper", "subclass", "module", "engine", "user", "between"]
 
 _TORCH = Path(torch.__file__).parent
-_ADAPTER = Path(private.__file__).parent
+_ADAPTER = Path(__file__).parents[1]
 # Our frames in these folders only lie between a caller and the recorder. Those in any other folder, such as a
 # reference or the eager form of compiled code, make calls of their own.
-_OUR_FOLDERS = {_ADAPTER / folder for folder in ("", "capture", "distributed", "replay", "training")}
+_OUR_FOLDERS = {
+    _ADAPTER / folder for folder in ("", "capture", "distributed", "private", "replay", "training")
+}
 _WRAPPER_FILES = (
     "nn/parallel/distributed.py",
     "distributed/algorithms/ddp_comm_hooks/",
     "distributed/algorithms/join.py",
-    "distributed/fsdp/_fully_shard/_fsdp_collectives.py",
-    "distributed/fsdp/_fully_shard/_fsdp_init.py",
-    "distributed/fsdp/_fully_shard/_fsdp_param",
+    *private.FSDP_FILES,
     "distributed/utils.py",
 )
-_DTENSOR_FILES = ("distributed/tensor/_dispatch.py", "distributed/tensor/_sharding_prop.py")
 
 
 @lru_cache(maxsize=4096)
@@ -53,11 +52,11 @@ def _role(file: str, function: str) -> _Role:
         inner == "distributed/distributed_c10d.py" and "object" in function
     ):
         return "wrapper"
-    if inner.startswith(_DTENSOR_FILES) or (
+    if inner.startswith(private.DTENSOR_FILES) or (
         inner.startswith("distributed/") and function == "__torch_dispatch__"
     ):
         return "subclass"
-    return "engine" if function == "_engine_run_backward" else "between"
+    return "engine" if function == private.ENGINE_FUNCTION else "between"
 
 
 def caller() -> Caller:

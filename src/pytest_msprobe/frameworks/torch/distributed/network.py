@@ -89,8 +89,8 @@ class TorchNetwork:
     def __init__(self) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self._store = private.probe("torch.distributed.distributed_c10d:_get_default_store")()
-        self._world = private.probe("torch.distributed.distributed_c10d:_world")
+        self._store = private.default_store()
+        self._world = private.process_groups()
         self._group = weakref.ref(dist.group.WORLD)
         self._launched: Counter[str] = Counter()
         self._latest: dict[str, Any] = {}  # the work last started on each channel, until it is done
@@ -98,10 +98,9 @@ class TorchNetwork:
         self._library = torch.library.Library("c10d", "IMPL")
         # BackendSelect is the last dispatch key before a backend. DDP's reducer passes it too, although that
         # never enters Python.
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         for name in _OPERATORS:
             if (packet := getattr(torch.ops.c10d, name, None)) is not None:
-                kernel = partial(self._dispatch, name, packet.default, below)
+                kernel = partial(self._dispatch, name, packet.default, private.BACKEND_KEYS)
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def is_current(self) -> bool:
@@ -109,7 +108,7 @@ class TorchNetwork:
         return dist.is_initialized() and self._group() is dist.group.WORLD
 
     def close(self) -> None:
-        self._library._destroy()
+        private.destroy_library(self._library)
         self._latest.clear()
 
     def put(self, key: str, data: bytes) -> None:
@@ -171,7 +170,10 @@ class TorchNetwork:
     def _describe(self, operator: str, op: Any, args: tuple[Any, ...]) -> CollectiveLaunch:
         """Describe a call of a c10d operator, and count it on its channel."""
         name, read_position, write_position = _OPERATORS[operator]
-        given = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
+        given = {
+            argument.name: value
+            for argument, value in zip(private.schema_of(op).arguments, args, strict=False)
+        }
         ranks = self._ranks_of(dist.ProcessGroup.unbox(given["process_group"]))
         settings: dict[str, Any] = {}
         if "reduce_op" in given and (kind := _reduction(given["reduce_op"])) is not None:
@@ -248,7 +250,7 @@ def joined(rank: int, size: int, folder: Path, backend: str, seconds: float) -> 
     elif kind := {"nccl": "cuda", "hccl": "npu", "xccl": "xpu"}.get(backend):
         getattr(torch, kind).set_device(rank)
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
-    store = private.probe("torch.distributed:FileStore")(str(folder / "store"), size)
+    store = private.file_store(str(folder / "store"), size)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=seconds)
     )

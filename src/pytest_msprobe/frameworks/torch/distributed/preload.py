@@ -2,5 +2,7 @@
 
 import importlib
 
-for _name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"):
+from pytest_msprobe.frameworks.torch import private
+
+for _name in private.SLOW_IMPORTS:
     importlib.import_module(_name)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.trace.fingerprint import flatten, summarise
@@ -96,7 +96,7 @@ def _place_in_whole(tensor: Any, local: Array) -> tuple[Array, tuple[int, ...]]:
             dim = placement.dim
             # Split the indices as DTensor splits the data, to learn which of them this rank holds.
             along_dim = indices[dim].reshape([-1 if d == dim else 1 for d in range(tensor.ndim)])
-            chunks = placement._split_tensor(along_dim, mesh.size(axis), with_padding=False)[0]
+            chunks = private.split_as_placed(placement, along_dim, mesh.size(axis))
             indices[dim] = chunks[coordinates[axis]].reshape(-1)
     whole = np.zeros(tuple(tensor.shape), local.dtype)
     if math.prod(local.shape):

@@ -19,7 +19,7 @@ To add a reference for one of torch_npu's ops:
 5. Add the op to the list under "Fused ops" in ``docs/guides/ascend.md``.
 
 For one of torch's quantized products, write the function in ``quantized.py`` and list it in
-``_QUANTIZED_REFERENCES``. Any other op of torch's that cannot be run in float64 belongs in
+``quantized.REFERENCES``. Any other op of torch's that cannot be run in float64 belongs in
 ``replay/without_float64.py``.
 
 Every reference must keep to these rules:
@@ -80,10 +80,9 @@ FUSED: Mapping[str, Callable[..., Any]] = MappingProxyType(
     | {"fast_gelu": activations.npu_fast_gelu}
 )
 
-_QUANTIZED_REFERENCES = (quantized._int_mm, quantized._scaled_mm, quantized._weight_int8pack_mm)
 # Every built-in reference, by the op's name.
 BUILT_IN: Mapping[str, Callable[..., Any]] = MappingProxyType(
-    {**FUSED, **{reference.__name__: reference for reference in _QUANTIZED_REFERENCES}}
+    {**FUSED, **{reference.__name__: reference for reference in quantized.REFERENCES}}
 )
 
 # These ops read ``out`` and then write it. Their schemas declare neither: they say only ``Tensor[] out``.

@@ -28,3 +28,7 @@ def _scaled_mm(
         raise NotImplementedError("The reference for _scaled_mm knows only scales by tensor, row and column.")
     product = input.double() @ mat2.double() * scale_a.double().reshape(-1, 1) * scale_b.double().reshape(-1)
     return (product if bias is None else product + bias.double()).to(out_dtype or input.dtype)
+
+
+# Each is named after its op.
+REFERENCES = (_int_mm, _scaled_mm, _weight_int8pack_mm)

@@ -9,6 +9,7 @@ import torch
 
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.patches import patched
+from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.catalog import OpDescription
 from pytest_msprobe.trace.records import Array
 
@@ -66,9 +67,10 @@ def dropout_switched_off() -> Iterator[None]:
                 stack.enter_context(
                     patched(torch.nn.functional, name, with_zero_rate(name, function), liftable=False)
                 )
+        functions = private.layer_functions()
         for name in _RECURRENT:
             stack.enter_context(
-                patched(torch._VF, name, with_zero_rate(name, getattr(torch._VF, name)), liftable=False)
+                patched(functions, name, with_zero_rate(name, getattr(functions, name)), liftable=False)
             )
         yield
 

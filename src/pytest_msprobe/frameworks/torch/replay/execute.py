@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import environment, host, npu
+from pytest_msprobe.frameworks.torch import environment, host, npu, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.trace.records import Array
@@ -64,7 +64,7 @@ def build_tensors(
         if layout.conj:
             tensor = tensor.conj()
         if layout.neg:
-            tensor = tensor._neg_view()
+            tensor = private.negated_view(tensor)
         tensors[slot] = tensor.data
     return tensors
 

@@ -71,11 +71,11 @@ class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
     def _remember_digests(self, nest: object) -> None:
         for tensor in _ordinary_tensors(nest):
             storage = tensor.untyped_storage()
-            self._storage_digests[storage._cdata] = storage, _storage_digest(tensor)
+            self._storage_digests[private.storage_id(storage)] = storage, _storage_digest(tensor)
 
     def _check_digests(self, nest: object) -> None:
         for tensor in _ordinary_tensors(nest):
-            known = self._storage_digests.get(tensor.untyped_storage()._cdata)
+            known = self._storage_digests.get(private.storage_id(tensor.untyped_storage()))
             if known is not None and known[1] != _storage_digest(tensor) and not self._problem:
                 self._problem = _WRITES_BY_ADDRESS
                 self._written_by_address = True
@@ -119,8 +119,7 @@ def takes_addresses(snapshot: Snapshot, storage_copies: StorageCopies, *, only_i
 
 def is_python_op(func: Any) -> bool:
     """Whether the op was made by ``torch.library.custom_op``."""
-    name = getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", "")
-    return name in private.probe("torch._library.custom_ops:OPDEFS", {})
+    return private.is_custom_packet(getattr(func, "overloadpacket", func))
 
 
 def run_refusing_addresses(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,8 +140,8 @@ def _run_kernel(
     """Call the kernel of a custom op directly, so that the modes that are on stay on inside it."""
     devices = (tensor.device.type for tensor in arguments.tensors_in([args, kwargs], "").values())
     device = next((device for device in devices if device != "cpu"), "cpu")
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device)))
-    with torch._C._EnableTorchFunction(), _AddressWatcher(on_address):
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, private.key_of_device(device)))
+    with private.with_function_modes(), _AddressWatcher(on_address):
         return func.redispatch(keys, *args, **kwargs)
 
 
@@ -169,7 +168,7 @@ def _is_called_by_kernel() -> bool:
 
 def _ordinary_tensors(nest: object) -> list[torch.Tensor]:
     tensors = arguments.tensors_in(nest, "").values()
-    return [t for t in tensors if host.is_ordinary(t) and not t.is_meta and not t._is_zerotensor()]
+    return [t for t in tensors if host.is_ordinary(t) and not t.is_meta and not private.is_zero_tensor(t)]
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.catalog import OpDescription
 
@@ -88,8 +88,8 @@ def _jagged_like(pattern: Any, values: torch.Tensor, moved_parts: dict[int, torc
     ``moved_parts`` keeps each one that has been moved to the rerun's device, by the id of its original.
     """
     names, details = pattern.__tensor_flatten__()
-    parts = {"_values": values}
-    for name in set(names) - {"_values"}:
+    parts = {private.JAGGED_VALUES: values}
+    for name in set(names) - {private.JAGGED_VALUES}:
         part = getattr(pattern, name)
         parts[name] = moved_parts.setdefault(id(part), part.to(values.device))
     found: torch.Tensor = pattern.__tensor_unflatten__(parts, details | {"requires_grad": False}, None, None)

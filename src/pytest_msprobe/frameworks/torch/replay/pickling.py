@@ -17,8 +17,7 @@ def reduce_op(value: object) -> Any:
     if not isinstance(value, private.OpOverload | private.OpPacket):
         return NotImplemented
     parts = str(value).split(".")
-    definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get("::".join(parts[:2]))
-    defining_module = getattr(getattr(definition, "_init_fn", None), "__module__", None)
+    defining_module = private.custom_op_module("::".join(parts[:2]))
     # An op's namespace is often the name of the package that registers it.
     modules = [name for name in (parts[0], defining_module) if name in sys.modules]
     return _find_op, (parts, modules, sorted(torch.ops.loaded_libraries))

@@ -42,7 +42,7 @@ def _dispatch_in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     """Run one kernel with every narrower dtype argument replaced by float64, also inside custom ops."""
     if func is torch.ops.aten.view.dtype:
         raise CannotReplay("it reads the bits of a tensor")
-    if getattr(func, "_name", "") in private.probe("torch._library.custom_ops:OPDEFS", {}):
+    if private.is_custom_overload(func):
         # The op's kernel is written in Python, and torch turns a mode off inside an op, so enter it again.
         with KernelMode(_dispatch_in_float64):
             return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
@@ -55,10 +55,12 @@ def _copy_to_aligned_memory(tensors: Tensors) -> Tensors:
 
     NumPy aligns memory less strictly than torch, and the order of a BLAS's sums depends on the address.
     """
-    storages = {t.untyped_storage()._cdata: t.untyped_storage() for t in tensors.values() if t.is_cpu}
+    storages = {
+        private.storage_id(t.untyped_storage()): t.untyped_storage() for t in tensors.values() if t.is_cpu
+    }
     copies = {key: storage.clone() for key, storage in storages.items()}
     return {
-        s: host.view_on_storage(t, copies[t.untyped_storage()._cdata]) if t.is_cpu else t
+        s: host.view_on_storage(t, copies[private.storage_id(t.untyped_storage())]) if t.is_cpu else t
         for s, t in tensors.items()
     }
 
@@ -346,7 +348,7 @@ class Rerunner:
         """Whether an argument that the call writes shares its storage with another argument."""
         snapshot = self._snapshot
         storages = {
-            slot: tensor.untyped_storage()._cdata
+            slot: private.storage_id(tensor.untyped_storage())
             for slot, tensor in snapshot.tensors.items()
             if slot not in snapshot.same
         }

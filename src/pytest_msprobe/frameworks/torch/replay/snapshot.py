@@ -85,7 +85,7 @@ def take_snapshot(
     bases = {}
     if grad_enabled:
         for slot in declared:  # The gradient of a written view goes through its base.
-            if (base := tensors[slot]._base) is not None and base.requires_grad:
+            if (base := private.view_base(tensors[slot])) is not None and base.requires_grad:
                 bases[f"base.{slot}"] = base
     held = {}
     same = {}
@@ -149,11 +149,10 @@ def on_original_devices(snapshot: Snapshot) -> Snapshot:
     for slot, device in snapshot.spilled_from.items():
         if device.type != "cpu":
             storage = tensors[slot].untyped_storage()
-            if storage._cdata not in storages:
-                storages[storage._cdata] = (
-                    torch.empty(0, dtype=torch.uint8).set_(storage).to(device).untyped_storage()
-                )
-            tensors[slot] = host.view_on_storage(tensors[slot], storages[storage._cdata])
+            key = private.storage_id(storage)
+            if key not in storages:
+                storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage).to(device).untyped_storage()
+            tensors[slot] = host.view_on_storage(tensors[slot], storages[key])
     return structs.replace(snapshot, tensors=tensors, spilled_from={})
 
 
@@ -239,7 +238,7 @@ def _group_by_storage(tensors: Mapping[str, torch.Tensor]) -> list[dict[str, tor
     groups: dict[Hashable, dict[str, torch.Tensor]] = {}
     for slot, tensor in tensors.items():
         if npu.private_format(tensor) is None:
-            groups.setdefault((tensor.untyped_storage()._cdata, tensor.dtype), {})[slot] = tensor
+            groups.setdefault((private.storage_id(tensor.untyped_storage()), tensor.dtype), {})[slot] = tensor
         else:  # In a private format, a tensor's strides say nothing about its storage.
             groups[slot] = {slot: tensor.cpu().contiguous()}
     return list(groups.values())
@@ -257,7 +256,7 @@ def _copy_storage(views: list[torch.Tensor]) -> tuple[Array, int]:
     if span.is_conj():
         span = span.conj()
     if span.is_neg():
-        span = span._neg_view()
+        span = private.negated_view(span)
     memory = host.read(span)
     if memory is None:
         raise ValueError("its memory has been freed")

@@ -34,8 +34,7 @@ _TORCH_NAMESPACES = (
     "special",
     "sparse",
     "nn.init",
-    "_C._nn",
-    "_VF",
+    *private.FUNCTION_NAMESPACES,
 )
 # These expressions turn ``tensor`` into flat float64. The second makes two numbers of a complex one.
 TO_NUMPY = "tensor.detach().cpu().double().numpy().ravel()"
@@ -279,8 +278,7 @@ def function_source(func: Any, native: bool, root: Path) -> tuple[str, list[str]
         return func.spell(root)
     if isinstance(func, private.OpOverload | private.OpPacket):
         qualified = "::".join(str(func).split(".")[:2])  # This leaves out the overload, which a packet lacks.
-        definition = private.probe("torch._library.custom_ops:OPDEFS", {}).get(qualified)
-        module = getattr(getattr(definition, "_init_fn", None), "__module__", None)
+        module = private.custom_op_module(qualified)
         if module:
             return f"torch.ops.{func}", *spelling.module_imports(module, root)
         return f"torch.ops.{func}", [], None

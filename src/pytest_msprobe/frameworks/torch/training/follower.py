@@ -17,10 +17,10 @@ from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Observer, RecorderContext
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
-from pytest_msprobe.frameworks.torch.compiling.intercept import never_trace
 from pytest_msprobe.frameworks.torch.compiling.updates import monitoring
 from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.distributed.network import CollectiveLaunch, TorchNetwork
+from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.training.hooks import innermost
 from pytest_msprobe.frameworks.torch.training.state import TorchTrainee
 
@@ -62,7 +62,7 @@ class TorchFollower(TorchTrainee):
         }
 
     def version(self, tensor: torch.Tensor) -> int | None:
-        return None if tensor.grad_fn is None or private.is_wrapped(tensor) else tensor._version
+        return None if tensor.grad_fn is None or private.is_wrapped(tensor) else private.write_count(tensor)
 
     def on_gradient(self, tensor: torch.Tensor, hook: Callable[[Any], None]) -> None:
         tensor.register_hook(_mark_unserializable(partial(hook)))
@@ -118,7 +118,7 @@ class TorchFollower(TorchTrainee):
                     self._hooked[id(tensor)] = tensor, self._hook_parameter(observer, name, tensor, passes)
             # Move our hook behind the user's, which may change the gradient.
             for tensor, key in self._hooked.values():
-                if key in (hooks := tensor._backward_hooks or {}):
+                if key in (hooks := private.gradient_hooks(tensor) or {}):
                     hooks[key] = hooks.pop(key)
 
     def _hook_parameter(self, observer: Observer, name: str, tensor: torch.Tensor, passes: bool) -> int:
@@ -136,8 +136,8 @@ class TorchFollower(TorchTrainee):
         def accumulated(_: torch.Tensor) -> None:
             observer.accumulated(name, had_gradient)
 
-        never_trace(arriving.__code__)  # compiled code may make the backward pass
-        never_trace(accumulated.__code__)
+        torch_compile.never_trace(arriving.__code__)  # compiled code may make the backward pass
+        torch_compile.never_trace(accumulated.__code__)
         stored = tensor.register_post_accumulate_grad_hook(accumulated)
         self._hooks.callback(stored.remove)
         handle = tensor.register_hook(_mark_unserializable(arriving))
@@ -157,7 +157,7 @@ class TorchFollower(TorchTrainee):
         # A compiled module's own call cannot be seen, so its wrapper takes its path.
         for root in roots(self._model).values():
             for wrapper in root.modules():
-                if known := paths.get(id(wrapper._modules.get("_orig_mod"))):
+                if known := paths.get(id(private.children(wrapper).get(private.COMPILED_CHILD))):
                     paths[id(wrapper)] = known
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,9 +25,6 @@ from pytest_msprobe.frameworks.torch.unwatched import UnwatchedThread
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-# Whether all function modes are off, as they are while the recorder does its own work.
-_modes_are_off: Callable[[], bool] = private.probe("torch:_C._is_torch_function_all_disabled", lambda: False)
-
 
 def innermost(optimizer: object) -> object:
     """Return the optimizer that does the work, from inside wrappers such as Accelerate's or Lightning's."""
@@ -112,7 +109,9 @@ class TrainingHooks:
 
     def _is_users_program(self) -> bool:
         """Whether the user's program is running: not a forked worker, a rerun of an op or a graph capture."""
-        rerunning = _modes_are_off() or isinstance(threading.current_thread(), UnwatchedThread)
+        is_rerun_thread = isinstance(threading.current_thread(), UnwatchedThread)
+        # The recorder turns all function modes off while it does its own work.
+        rerunning = private.function_modes_are_off() or is_rerun_thread
         return self._open and not rerunning and os.getpid() == self._process and not is_capturing()
 
     def _wrap_module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -50,11 +50,11 @@ class TorchTrainee:
             found[optimizers.free_name(type(module).__name__, found)] = module
         return found
 
-    def _named(self, kind: str) -> dict[int, tuple[str, torch.Tensor]]:
-        """Return each tensor in the modules' ``_parameters`` or ``_buffers`` with its name, by its id()."""
+    def _named(self, table_of: Callable[[Any], dict[str, Any]]) -> dict[int, tuple[str, torch.Tensor]]:
+        """Return the parameters or the buffers of all modules, each with its name, by its id()."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for path, module in modules_in(self._models()):
-            for name, tensor in getattr(module, kind).items():
+            for name, tensor in table_of(module).items():
                 if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                     found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
         return found
@@ -63,13 +63,13 @@ class TorchTrainee:
         """Return those that need a gradient or belong to an optimizer. Any outside the model is numbered."""
         groups = (group for optimizer in self._optimizers.values() for group in optimizer.param_groups)
         updated = {id(tensor): tensor for group in groups for tensor in group["params"]}
-        named = self._named("_parameters")
+        named = self._named(private.own_parameters)
         found = {name: t for key, (name, t) in named.items() if key in updated or t.requires_grad}
         others = (t for key, t in updated.items() if key not in named and not torch.nn.parameter.is_lazy(t))
         return found | {f"parameter{number}": tensor for number, tensor in enumerate(others)}
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        return dict(self._named("_buffers").values())
+        return dict(self._named(private.own_buffers).values())
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: t.grad for name, t in self.parameters().items() if t.grad is not None}

@@ -114,7 +114,7 @@ def _decomposition(step: KernelStep, depth: int) -> Callable[..., Any] | None:
         return partial(kernel.redispatch, torch.DispatchKeySet(cpu))  # This finds its composite kernel.
     in_half = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in step.own.values())
     rounds_once = torch.Tag.pointwise in kernel.tags or _COMPUTES_IN_FLOAT32.search(step.name)
-    if depth or kernel._schema.is_mutable or (in_half and rounds_once):
+    if depth or private.schema_of(kernel).is_mutable or (in_half and rounds_once):
         return None
     return private.decompositions().get(kernel)
 

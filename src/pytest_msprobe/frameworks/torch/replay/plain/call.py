@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.replay.correctly_rounded import KernelStep, run_kernel, widen_arguments
 from pytest_msprobe.trace.records import Array
 
@@ -44,7 +44,7 @@ class KernelCall:
     def with_arguments(self, /, **changes: Any) -> dict[str, Array]:
         """Return the exact results of the kernel with some arguments changed."""
         named = widen_arguments(self.step.named)
-        names = [a.name for a in self.step.kernel._schema.arguments]
+        names = [a.name for a in private.schema_of(self.step.kernel).arguments]
         named = {names[int(key)] if key.isdigit() else key: value for key, value in named.items()}
         for name, value in changes.items():
             named[name] = host.to_torch(np.array(value)) if isinstance(value, np.ndarray) else value

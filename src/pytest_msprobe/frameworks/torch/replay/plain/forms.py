@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.torch import host
+from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.replay.correctly_rounded import KernelStep, widen_arguments
 from pytest_msprobe.frameworks.torch.replay.plain import attention, norms, positions, sums
 from pytest_msprobe.frameworks.torch.replay.plain.call import Errors, KernelCall
@@ -52,7 +52,7 @@ def known_rounding_errors(step: KernelStep, random: np.random.Generator) -> Erro
         return {}
     given = {}
     wide = widen_arguments(step.named)
-    for position, argument in enumerate(step.kernel._schema.arguments):
+    for position, argument in enumerate(private.schema_of(step.kernel).arguments):
         value = wide.get(str(position), wide.get(argument.name, argument.default_value))
         given[argument.name] = host.read(value) if isinstance(value, torch.Tensor) else value
     return form(KernelCall(step, given, step.exact, np.dtype(host.numpy_type(floats[0])), random))

@@ -1,0 +1,43 @@
+"""The private names of torch.distributed. It is slow to import, so nothing here does that until called."""
+
+from typing import Any
+
+from pytest_msprobe.frameworks.torch.private.lookup import probe
+
+# Where each distributed tensor class keeps this rank's part, by the name of the class.
+LOCAL_PART_ATTRIBUTE = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
+# The method that calls each of DTensor's autograd Functions, by the name of the Function.
+DTENSOR_METHODS = {
+    "_ToTorchTensor": "to_local",
+    "_FromTorchTensor": "from_local",
+    "Redistribute": "redistribute",
+}
+# How the paths begin, under torch's folder, of the files in which FSDP and DTensor do their own work.
+FSDP_FILES = (
+    "distributed/fsdp/_fully_shard/_fsdp_collectives.py",
+    "distributed/fsdp/_fully_shard/_fsdp_init.py",
+    "distributed/fsdp/_fully_shard/_fsdp_param",
+)
+DTENSOR_FILES = ("distributed/tensor/_dispatch.py", "distributed/tensor/_sharding_prop.py")
+# The modules that a rank would spend seconds importing.
+SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
+
+
+def default_store() -> Any:
+    """Return the key-value store of the default process group."""
+    return probe("torch.distributed.distributed_c10d:_get_default_store")()
+
+
+def file_store(path: str, ranks: int) -> Any:
+    """Return a key-value store that this many ranks share through a file."""
+    return probe("torch.distributed:FileStore")(path, ranks)
+
+
+def process_groups() -> Any:
+    """Return torch's record of all process groups, with their ranks and names."""
+    return probe("torch.distributed.distributed_c10d:_world")
+
+
+def split_as_placed(placement: Any, tensor: Any, count: int) -> Any:
+    """Split a tensor into ``count`` chunks as a DTensor with this placement is split, without padding."""
+    return placement._split_tensor(tensor, count, with_padding=False)[0]
