@@ -43,7 +43,7 @@ def installed() -> list[Framework]:
     return found
 
 
-def require(*subjects: object) -> Framework:
+def require(*candidates: object) -> Framework:
     """Return the adapter for the first model, tensor or function that belongs to a framework.
 
     If none does and both frameworks are loaded, the adapter watches both. Raises if none is installed.
@@ -55,8 +55,8 @@ def require(*subjects: object) -> Framework:
         )
     if len(found) == 1:
         return found[0]
-    for subject in subjects:
-        if owner := owner_of(subject):
+    for candidate in candidates:
+        if owner := owner_of(candidate):
             return found[FRAMEWORK_PACKAGES.index(owner)]
     return BothFrameworks(*found)
 

@@ -33,12 +33,12 @@ def referred_to_by(function: object) -> list[object]:
     return []
 
 
-def owner_of(subject: object, depth: int = 3) -> str | None:
+def owner_of(candidate: object, depth: int = 3) -> str | None:
     """Return the framework that a model, tensor or function belongs to, or None.
 
     What a function refers to decides only if it all belongs to one framework.
     """
-    for _, leaf in nests.leaves(subject, ""):
+    for _, leaf in nests.leaves(candidate, ""):
         if owner := _defining_framework(leaf):
             return owner
         if depth:

@@ -98,6 +98,7 @@ class Worker:
         return None
 
     def _fork(self) -> Connection:
+        """Start the worker as a fork of this process, and return our end of the pipe to it."""
         ours, theirs = Pipe()
         fork, after_fork = _fork_functions()
         _wait_for_native_threads()
@@ -117,6 +118,7 @@ class Worker:
         return ours
 
     def _spawn(self) -> Connection:
+        """Start the worker as a new interpreter, send it the function, and return our end of the pipe."""
         function = _pickled(self._function)
         ours, theirs = Pipe()
         with theirs:

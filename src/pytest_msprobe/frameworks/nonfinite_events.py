@@ -22,10 +22,10 @@ _UNSCALE_OP = "_grad_unscale_map"
 class ErrorSink(Protocol):
     """A sink that wants to know of the ops that raise."""
 
-    def raised(self, op: Op, error: Exception, offer: LazyReplay, slots: Sequence[str]) -> None:
+    def raised(self, op: Op, error: Exception, lazy_replay: LazyReplay, slots: Sequence[str]) -> None:
         """Take an op that has raised. ``slots`` names the results that it was to give.
 
-        Unlike in ``Sink.receive``, the offer stays valid afterwards.
+        Unlike in ``Sink.receive``, ``lazy_replay`` stays valid afterwards.
         """
 
 

@@ -6,10 +6,11 @@ To add a framework, make a package beside ``torch`` and ``mindspore``. Only it m
 2. ``Framework.recorder`` returns a ``Recorder``, which intercepts ops. Build it on the base classes in
    ``frameworks.recording``, which name the ops. It hands each op to the check's ``Sink``. That is enough
    to record and compare goldens.
-3. With each op it offers a ``CapturedCall``, which reruns the op on a ``Baseline`` and writes it as code.
+3. With each op it hands over a ``CapturedCall``, which reruns the op on a ``Baseline`` and writes it as code.
    Shadow checks, repros and the judging of suspect ops need that.
-4. ``Trainee`` serves goldens of training runs, and ``Follower`` the monitor. ``Network`` serves distributed
-   runs, ``StoredOps`` repros from stored runs, and ``DeviceQueue`` summaries that are made on the device.
+4. ``TrainingState`` serves goldens of training runs, and ``ObservedTraining`` the monitor. ``Network`` serves
+   distributed runs, ``StoredOps`` repros from stored runs, and ``DeviceQueue`` summaries that are made on the
+   device.
 5. Register the class in ``installed`` and ``named`` in ``frameworks/__init__.py``, and the name of the
    framework's package in ``both.FRAMEWORK_PACKAGES``. ``both.BothFrameworks`` watches several at once, and is
    written for two. Give the adapter an import-linter contract in pyproject.toml, like the others'.
@@ -99,7 +100,7 @@ class Sink(Protocol):
 
     replays: bool  # whether it wants the calls, which hold on to their tensors
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, lazy_replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         """Take an op that has joined the trace at ``index``.
 
         ``arrays`` has, by value, the tensors that the options keep. It is valid only during this call.
@@ -295,7 +296,7 @@ class Observer(Protocol):
 
 
 class Follower(Trainee, Protocol):
-    """A ``Trainee`` that also reports module calls, gradients and updates to an ``Observer``."""
+    """A ``TrainingState`` that also reports module calls, gradients and updates to an ``Observer``."""
 
     may_skip: bool  # gradients that overflow may be thrown away
     scale: float  # what the loss is multiplied by, as far as it is known
@@ -433,7 +434,7 @@ class Framework(Devices, Repeatability, Ranks, Models, Protocol):
         """Return access to a training run's state. ``optimizer`` is one, a list of them, or None."""
 
     def follower(self, model: object, optimizer: object, context: RecorderContext, /) -> Follower:
-        """Return the same with the hooks that the monitor needs."""
+        """Return access to a training run's state, with the hooks that the monitor needs."""
 
     @property
     def stored_ops(self) -> StoredOps:

@@ -93,6 +93,7 @@ class Padding:
         return self._masks[slot, shape, inner]
 
     def _mask(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
+        """Return which positions of the output in this slot are real, or None if that cannot be told."""
         if not self.alone:
             if _OF_ENCODER.search(slot):
                 return self.source.mask_by_name(slot, shape) if self.source else None

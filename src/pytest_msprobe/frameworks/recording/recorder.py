@@ -54,6 +54,7 @@ class BaseRecorder(Recorder, Generic[Seen]):
         return partial(self._uncalled.discard, op.name)
 
     def finish(self) -> None:
+        """Record the last step, note the registered ops that never ran, and raise any error of watching."""
         self._record_last_step()
         for name in sorted(self._uncalled):
             self._builder.note(

@@ -107,16 +107,20 @@ class BaseResults(ABC, Generic[Seen]):
         if not builder.selection.in_step or (kind is None and not outermost):
             return {}
         name = builder.name(scope, dotted(scope.module, "output"))
+        # The method or compared function that has called this module directly, if there is one.
+        caller = outer if outermost else None
         # A submodule that a method calls, and which has no mask among its arguments, goes by the method's.
-        borrows_padding = outermost and padding is None and outer is not None and not root
-        if borrows_padding and outer is not None:
-            padding = outer.padding
-        if kind is None and (padding is None or borrows_padding):
-            return {}
+        borrows_padding = False
+        if caller is not None and padding is None and not root:
+            borrows_padding = True
+            padding = caller.padding
+        has_own_padding = padding is not None and not borrows_padding
+        if kind is None and not has_own_padding:
+            return {}  # There is nothing to record, and no mask to hand to the caller.
         outputs = self._look_up_outputs(result, outermost=outermost, is_result=kind == "output")
         masks = self._position_masks(outputs, padding, inner=borrows_padding or not outermost)
-        if outermost and outer is not None and not borrows_padding:
-            outer.masks |= {outputs[slot].value: keep for slot, keep in masks.items()}
+        if caller is not None and not borrows_padding:
+            caller.masks |= {outputs[slot].value: keep for slot, keep in masks.items()}
         if kind is None:
             return {}
         if outputs:

@@ -281,14 +281,7 @@ class BackwardRecorder:
             if node.is_leaf() or self._pending_at(key).owner is not None:
                 continue
             name = op_name(re.sub(r"[\d_]*\d[\d_]*", "", node.name()))
-            scope = recorder.scope()
-            op = Op(
-                recorder.builder.name(scope, name),
-                name,
-                scope,
-                location=recorder.locator.here(),
-                partial=True,
-            )
+            op = recorder.new_op_for_node(name)
             group = NodeGroup(OpCall(op, watched=True), sources={}, replays=False)
             self._pending_at(key).owner = group
             exits = [

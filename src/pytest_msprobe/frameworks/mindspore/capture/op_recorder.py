@@ -49,7 +49,7 @@ class OpCall(Struct, eq=False):
     written: str | None = None  # the slot of an argument that it fills without reading
     updates: tuple[str, ...] = ()  # the slots of the arguments that it is meant to change
 
-    def offer(self, grads: HeldTensors | None = None, results: HeldTensors | None = None) -> LazyReplay:
+    def lazy_replay(self, grads: HeldTensors | None = None, results: HeldTensors | None = None) -> LazyReplay:
         """Return a function that makes the call's replay, or None if it cannot be replayed.
 
         Given the gradients that went in and came out, the replay is of the backward pass.
@@ -69,7 +69,7 @@ class _QueuedOp(NamedTuple):
 
     op: Op
     call: OpCall | None  # for a backward op, the forward call
-    offer: LazyReplay
+    lazy_replay: LazyReplay
     kept: Iterable[HeldTensor]
 
 
@@ -117,6 +117,7 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
         return threading.get_ident() == self._thread
 
     def run_guarded(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Do our own work unrecorded, and keep its error for the end of the check instead of raising it."""
         if not self.active:
             return None
         inside = self.inside_op
@@ -183,12 +184,12 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
         op.inputs = {slot: held.value for slot, held in call.inputs.items()}
         op.outputs = {slot: held.value for slot, held in outputs.items()}
         if outputs and not left_out:
-            self.emit(op, call, call.offer(), [*call.inputs.values(), *outputs.values()], call.keeps)
+            self.emit(op, call, call.lazy_replay(), [*call.inputs.values(), *outputs.values()], call.keeps)
 
     def raised(self, call: OpCall, error: Exception) -> None:
         """Tell a sink that wants to know that the call has raised."""
         if call.watched and isinstance(self.sink, ErrorSink):
-            self.sink.raised(call.op, error, call.offer(), ["out"])
+            self.sink.raised(call.op, error, call.lazy_replay(), ["out"])
 
     def emit_backward(
         self, call: OpCall, incoming: HeldTensors, outgoing: HeldTensors, *, replays: bool = True
@@ -199,8 +200,8 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
         op = self.new_backward_op(call.op, _values_of(incoming), _values_of(outgoing))
         if self.stopwatch:
             self.stopwatch.release(op)
-        offer = call.offer(incoming, outgoing) if replays and incoming else None
-        self.emit(op, call, offer, [*incoming.values(), *outgoing.values()], call.keeps)
+        lazy_replay = call.lazy_replay(incoming, outgoing) if replays and incoming else None
+        self.emit(op, call, lazy_replay, [*incoming.values(), *outgoing.values()], call.keeps)
 
     def _emit_record(
         self, record: Op, tensors: Mapping[str, HeldTensor], counted: Mapping[str, HeldTensor], *, keeps: bool
@@ -209,13 +210,15 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
         self.emit(record, None, None, [*counted.values(), *tensors.values()], keeps)
 
     def emit(
-        self, op: Op, call: OpCall | None, offer: LazyReplay, helds: list[HeldTensor], keeps: bool
+        self, op: Op, call: OpCall | None, lazy_replay: LazyReplay, helds: list[HeldTensor], keeps: bool
     ) -> None:
         """Queue an op. If ``keeps`` is set, the sink will be given the elements of ``helds``."""
         if not self.used:
             self.used = True
             self.builder.trace.environment |= environment.describe()
-        self._queue.append(_QueuedOp(op, call, offer if self.sink.replays else None, helds if keeps else ()))
+        self._queue.append(
+            _QueuedOp(op, call, lazy_replay if self.sink.replays else None, helds if keeps else ())
+        )
         self._queued_bytes += _BYTES_PER_OP + (helds[-1].array.nbytes if helds else 0)
 
     def in_turn(self, work: Callable[[], None]) -> None:
@@ -248,13 +251,13 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
             if callable(entry):
                 entry()
                 continue
-            op, call, offer, kept = entry
+            op, call, lazy_replay, kept = entry
             if call is not None and op is not call.op:
                 op.forward = call.index
             index = self.builder.append(op)
             if call is not None and op is call.op:
                 call.index = index
-            self.sink.receive(index, offer, {held.value: flatten(held.array) for held in kept})
+            self.sink.receive(index, lazy_replay, {held.value: flatten(held.array) for held in kept})
 
 
 def _values_of(helds: HeldTensors) -> dict[str, int]:

@@ -76,6 +76,7 @@ class MindSporeRecorder(BaseRecorder[HeldTensor]):
             )
 
     def start(self) -> None:
+        """Put on every patch, mode and hook. If one fails, those before it are undone."""
         recorder = self._recorder
         router = self._router
         with ExitStack() as stack:
@@ -145,6 +146,7 @@ class MindSporeRecorder(BaseRecorder[HeldTensor]):
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
     ) -> None:
+        """Record one call for ``fuzz`` as one op, and its backward too if an argument needs a gradient."""
         __tracebackhide__ = True
         if isinstance(op, nn.Cell):
             raise MsprobeError("fuzz() takes a function or a primitive. Check a cell with msprobe.shadow.")
@@ -168,6 +170,7 @@ class MindSporeRecorder(BaseRecorder[HeldTensor]):
         self._recorder.run_guarded(self._save_values, found, name)
 
     def _save_values(self, found: dict[str, Any], name: str) -> None:
+        """Record the values of one ``save`` call, and hook the tensors to record their gradients later."""
         values = self._recorder.values
         scope = self._recorder.scope()
         tensors = host.tensors_in(found, "")

@@ -24,13 +24,16 @@ from pytest_msprobe.trace.source import Locator
 
 
 class Follower(Trainee):
-    """Follows a MindSpore training loop for the monitor. ``frameworks/protocol.py`` describes the methods."""
+    """Patches a MindSpore model and its optimizers, and tells an observer what happens to them.
+
+    The protocol in frameworks/protocol.py describes its public methods.
+    """
 
     scale = unscaled_by = 1.0
 
-    def __init__(self, model: object, optimizer: object, around: RecorderContext) -> None:
+    def __init__(self, model: object, optimizer: object, context: RecorderContext) -> None:
         super().__init__(model, optimizer)
-        self._locator = Locator(around.root, [Path(ms.__file__).parent])
+        self._locator = Locator(context.root, [Path(ms.__file__).parent])
         self._paths: dict[int, tuple[str, Any]] = {}  # each cell with its path, by id()
         for prefix, root in self._roots.items():
             for path, cell in cells_in(root, prefix):
@@ -134,6 +137,7 @@ class Follower(Trainee):
         original = nn.Cell.__call__
 
         def on_call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """Call a cell, and report the call if the cell is part of the model."""
             __tracebackhide__ = True
             if id(cell) not in self._paths or environment.thread.unrecorded:
                 return original(cell, *args, **kwargs)
@@ -156,6 +160,7 @@ class Follower(Trainee):
         original = executor.grad
 
         def grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
+            """Run a backward pass, and report the gradient of each of the model's parameters in it."""
             __tracebackhide__ = True
             result = original(function, operation, weights, *rest)
             if operation.get_by_list and not environment.thread.unrecorded:

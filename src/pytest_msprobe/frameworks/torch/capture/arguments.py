@@ -79,12 +79,23 @@ def declared_writes(
     return [slot for slot in tensors if function.declares_write(slot.partition(".")[0], first, named)]
 
 
-def declared_reads(
+def declared_writes_and_reads(
     function: OpDescription, tensors: Mapping[str, torch.Tensor], named: dict[str, Any]
-) -> list[str]:
-    """Return the slots of the tensors whose elements a call reads."""
+) -> tuple[list[str], dict[str, torch.Tensor]]:
+    """Return the slots that a call says it writes, and by slot the tensors whose elements it reads.
+
+    One pass finds both, since the recorder asks at every op that works in place.
+    """
     first = next(iter(tensors), "").partition(".")[0]
-    return [slot for slot in tensors if function.reads(slot.partition(".")[0], first, named)]
+    written = []
+    read = {}
+    for slot, tensor in tensors.items():
+        argument = slot.partition(".")[0]
+        if function.declares_write(argument, first, named):
+            written.append(slot)
+        if function.reads(argument, first, named):
+            read[slot] = tensor
+    return written, read
 
 
 def is_simple(leaf: object) -> bool:

@@ -233,6 +233,7 @@ class BackwardRecorder:
                 self._leaf_inbox(node.variable)
 
     def _adopt(self, node: Any, edges: Iterable[Edge]) -> None:
+        """Hook an autograd node that no recorded call has created, as a backward op of its own."""
         recorder = self._recorder
         options = self._recorder.options
         exits = []

@@ -24,9 +24,9 @@ _ALWAYS_COPIED = 1 << 13
 class CallTensors:
     """Fills in the ``inputs``, ``before`` and ``outputs`` of calls from the table of values."""
 
-    def __init__(self, values: ValueTable, keeper: SavedInputs, *, for_replays: bool) -> None:
+    def __init__(self, values: ValueTable, saved_inputs: SavedInputs, *, for_replays: bool) -> None:
         self._values = values
-        self._keeper = keeper
+        self._saved_inputs = saved_inputs
         self._for_replays = for_replays
 
     def read_inputs(self, call: OpCall, read: Mapping[str, torch.Tensor]) -> None:
@@ -52,7 +52,7 @@ class CallTensors:
             if is_small and reading.address:
                 call.before[slot] = reading.flat = reading.copy()
             elif (at_risk or is_small) and (flat := reading.elements()) is not None:
-                call.before[slot] = reading.flat = self._keeper.copy(flat, bytes_copied)
+                call.before[slot] = reading.flat = self._saved_inputs.copy(flat, bytes_copied)
                 bytes_copied += flat.nbytes
 
     def read_outputs(self, call: OpCall, results: Mapping[str, torch.Tensor]) -> None:
@@ -76,6 +76,7 @@ class CallTensors:
             call.outputs |= changed
 
     def _read_declared_writes(self, call: OpCall) -> dict[str, Reading]:
+        """Give a new value to each argument that the call says it writes, and return them by slot."""
         index = call.named["1"] if call.function.name == "setitem" else ...
         if index is not ... and call.device.type != "cpu":
             index = nests.rebuild(

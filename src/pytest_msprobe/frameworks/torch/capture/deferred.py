@@ -66,10 +66,10 @@ class Deferred:
         self._free_bytes = BUFFER
         while self._ops:
             index, replay, versions = self._ops.popleft()
-            offer = None
+            lazy_replay = None
             if replay is not None and _versions(replay) == versions and not self._is_stale(index, replay):
-                offer = _offer(replay)
-            self._sink.receive(index, offer, {})
+                lazy_replay = _as_lazy(replay)
+            self._sink.receive(index, lazy_replay, {})
         self._overwritten.clear()
 
     def _is_stale(self, index: int, replay: Replay) -> bool:
@@ -78,7 +78,8 @@ class Deferred:
         return any(index < self._overwritten.get(storage, -1) for storage in storages)
 
 
-def _offer(replay: Replay) -> Callable[[], Replay]:
+def _as_lazy(replay: Replay) -> Callable[[], Replay]:
+    """Wrap a replay that exists already as the ``LazyReplay`` that a sink takes."""
     return lambda: replay
 
 

@@ -60,9 +60,10 @@ class CapturedGraph:
                 self.note_launch(list(tensors.values()))
             if function.ignored or function.view:
                 return
-            for slot in arguments.declared_reads(function, tensors, named):
-                self._note_read(tensors[slot])
-            for slot in arguments.declared_writes(function, tensors, named):
+            written, read = arguments.declared_writes_and_reads(function, tensors, named)
+            for tensor in read.values():
+                self._note_read(tensor)
+            for slot in written:
                 tensor = tensors[slot]
                 _add_view(self.written, self.made.get(tensor.untyped_storage()) or WeakView.of(tensor))
             given = [tensor.untyped_storage() for tensor in tensors.values()]

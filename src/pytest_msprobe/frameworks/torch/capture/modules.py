@@ -97,6 +97,7 @@ class ModuleTree(BaseModuleTree[Reading]):
         return bool(self._shards) or any(isinstance(root, replicated) for _, root in self._roots)
 
     def _walk(self, path: str, module: nn.Module) -> None:
+        """Register a module and all inside it by their paths, and name their parameters and buffers."""
         module = _without_wrappers(module)
         if id(module) in self.paths:
             return

@@ -180,7 +180,7 @@ class OpRecorder(BaseOpRecorder[Reading]):
         declared: list[str] = []
         read = tensors
         if not function.simple or "out" in named or "inplace" in named:
-            declared, read = _written_and_read(function, named, tensors)
+            declared, read = arguments.declared_writes_and_reads(function, tensors, named)
         if self._deferred and function.running_statistics:
             # With no hash on the host to tell, assume that a norm's running statistics change.
             declared += _running_statistics(function, named, tensors)
@@ -347,22 +347,6 @@ class OpRecorder(BaseOpRecorder[Reading]):
         if readings and not readings[0].tensor.is_cpu:
             record.device = readings[0].tensor.device.type
         self.emit(record, None, readings if keeps else ())
-
-
-def _written_and_read(
-    function: OpDescription, named: dict[str, Any], tensors: dict[str, torch.Tensor]
-) -> tuple[list[str], dict[str, torch.Tensor]]:
-    """Return the slots that a call is meant to write, and the tensors whose elements it reads."""
-    first_argument = next(iter(tensors), "").partition(".")[0]
-    written = []
-    read = {}
-    for slot, tensor in tensors.items():
-        argument = slot.partition(".")[0]
-        if function.declares_write(argument, first_argument, named):
-            written.append(slot)
-        if function.reads(argument, first_argument, named):
-            read[slot] = tensor
-    return written, read
 
 
 def _running_statistics(

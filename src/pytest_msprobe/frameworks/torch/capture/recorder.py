@@ -72,6 +72,7 @@ class TorchRecorder(BaseRecorder[Reading]):
         self._regions = RegionRecorder(recorder, self._router, self._modules, context.custom)
 
     def start(self) -> None:
+        """Put on every patch, mode and hook. If one fails, those before it are undone."""
         recorder = self._recorder
         router = self._router
         with ExitStack() as stack:
@@ -171,6 +172,7 @@ class TorchRecorder(BaseRecorder[Reading]):
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
     ) -> None:
+        """Record one call for ``fuzz`` as one op, and its backward too if an argument needs a gradient."""
         __tracebackhide__ = True
         if isinstance(op, torch.nn.Module):
             raise MsprobeError("fuzz() takes a function. Check a module with msprobe.shadow.")
@@ -194,6 +196,7 @@ class TorchRecorder(BaseRecorder[Reading]):
         self._recorder.run_guarded(self._save_tensors, tensors, name)
 
     def _save_tensors(self, tensors: dict[str, torch.Tensor], name: str) -> None:
+        """Record the tensors of one ``save`` call, and hook them to record their gradients later."""
         recorder = self._recorder
         scope = recorder.scope()
         readings = {slot: recorder.values.look_up(t) for slot, t in tensors.items()}

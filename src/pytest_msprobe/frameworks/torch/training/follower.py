@@ -34,10 +34,10 @@ class TorchFollower(TorchTrainee):
     It records no ops. The protocol in frameworks/protocol.py describes its public methods.
     """
 
-    def __init__(self, model: object, optimizer: object, around: RecorderContext) -> None:
+    def __init__(self, model: object, optimizer: object, context: RecorderContext) -> None:
         super().__init__(model, optimizer)
-        self._network = around.network
-        self._locator = callers.locator(around.root)
+        self._network = context.network
+        self._locator = callers.locator(context.root)
         self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
         self._hooks = ExitStack()
         self._pending_collectives: list[
