@@ -110,6 +110,25 @@ def test_shrinking(project, op, fault):
     project.reproduces(report, fault(op))
 
 
+def test_own_op_without_a_reference_gets_no_property_test(project):
+    """Once the kernel is right, a search might have nothing to compare such an op with."""
+    project.pytester.makepyfile(own_exp="def grow(x):\n    return x.exp()")
+    project.pytester.syspathinsert()
+    source = """
+        import own_exp
+
+        def test(msprobe):
+            msprobe.register_op(own_exp, "grow")
+            with plant("exp"), msprobe.shadow():
+                own_exp.grow(randn(8, 16))
+        """
+    report = project.shrinking().write(source).check()
+    assert blamed(report) == [("grow", "forward")]
+    files = sorted((project.path / report["repro"]).glob("*.py"))
+    assert [file.stem.endswith("_small") for file in files] == [False, True]
+    project.reproduces(report, plant("exp"))
+
+
 def test_a_repro_runs_in_a_new_process_without_the_plugin(project):
     report = project.write(SOURCE.format(OPS["mul"], "plant('mul')")).check()
     project.run("-p", "no:msprobe", report["repro"], separately=True).assert_outcomes(passed=1)

@@ -62,8 +62,11 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
     else:
         body.append(f"result = {call}")
 
+    # A search of a user's op could find the fault, but might compare nothing once the kernel is right.
+    is_users_op = any(module.partition(".")[0] != "mindspore" for module in imports)
+    can_search = not is_users_op and snapshot.name != "setitem"
     search = None
-    if baseline and baseline.device == "cpu" and snapshot.name not in (*baseline.references, "setitem"):
+    if can_search and baseline and baseline.device == "cpu" and snapshot.name not in baseline.references:
         search = list(preamble)
         for name in snapshot.operands:
             search.append(load_line(name, as_parameter=name in callee.parameters or name in differentiated))
