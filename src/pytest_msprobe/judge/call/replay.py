@@ -69,6 +69,9 @@ class CannotReplay(Exception):
 class Opaque(CannotReplay):
     """The call hands its tensors to a kernel by address, and has no reference."""
 
+    def __init__(self, _: object) -> None:
+        super().__init__(Skip.TAKES_ADDRESSES)
+
 
 # worded: end
 class WrongDraws(CannotReplay):
