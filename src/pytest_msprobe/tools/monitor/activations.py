@@ -1,4 +1,4 @@
-"""What modules return, the gradients that cross their boundaries, and who answers for each."""
+"""Watch what modules return and the gradients that they send back, and say whom to blame for each."""
 
 from __future__ import annotations
 
@@ -8,89 +8,107 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
-from pytest_msprobe.tools.monitor.log import Log
+from pytest_msprobe.tools.monitor.log import SampleLog
 from pytest_msprobe.tools.monitor.samples import Place, TensorSample, measure
 
 
 @dataclass
-class Crossing:
-    """A tensor that has entered or left a module. Whoever used it last sends its gradient back."""
+class BoundaryTensor:
+    """A tensor that has entered or left a module. Its last user is blamed for its gradient."""
 
     name: str
-    user: Place
+    last_user: Place
     tensor: weakref.ref[Any]
     version: int
 
 
-def _within(place: Place, part: str, phase: str = "forward") -> Place:
-    return replace(place, name=f"{place.module}.{part}".lstrip("."), phase=phase)
+def _part_of(place: Place, part: str, phase: str = "forward") -> Place:
+    """Return the place of a module's input, output or backward pass."""
+    return structs.replace(place, name=f"{place.module}.{part}".lstrip("."), phase=phase)
 
 
-class Activations:
-    def __init__(self, log: Log, on_gradient: Callable[[Crossing, Any], None]) -> None:
+class ActivationWatcher:
+    """Samples the output of each module call, and hooks the gradients at the module's boundaries."""
+
+    def __init__(self, log: SampleLog, on_gradient: Callable[[BoundaryTensor, Any], None]) -> None:
         self._log = log
         self._follower = log.follower
         self._on_gradient = on_gradient
-        self._crossings: dict[int, Crossing] = {}
-        self._pass: list[TensorSample] = []
+        self._boundary_tensors: dict[int, BoundaryTensor] = {}
+        self._forward_samples: list[TensorSample] = []
         self._learning = False
-        self.calls: list[tuple[Place, object]] = []
+        self.call_stack: list[tuple[Place, object]] = []  # the open module calls, each with its inputs
 
-    def entered(self, path: str, kind: str, inputs: object, learning: bool) -> None:
+    def enter_module(self, path: str, kind: str, inputs: object, learning: bool) -> None:
+        """Note the start of a call. ``kind`` is the module's class, and ``learning`` means training."""
         place = Place(path, kind, path, "forward", self._follower.location())
         self._log.locations[path] = place.location
-        if not self.calls:
+        if not self.call_stack:
             self._learning = learning
-        self.calls.append((place, inputs))
+        self.call_stack.append((place, inputs))
         for tensor in self._follower.floats(inputs, "").values():
-            self._cross(tensor, _within(place, "input").name, place)
+            self._hook_gradient(tensor, _part_of(place, "input").name, place)
 
-    def left(self, result: object) -> None:
+    def leave_module(self, result: object) -> None:
+        """Sample a call's outputs. After the outermost call, check the forward pass for jumps."""
         log = self._log
-        (place, inputs) = self.calls.pop()
-        outer = self.calls[-1][0] if self.calls else Place("loss", "loss", "", "backward", place.location)
+        (place, inputs) = self.call_stack.pop()
+        outer = (
+            self.call_stack[-1][0]
+            if self.call_stack
+            else Place("loss", "loss", "", "backward", place.location)
+        )
         for slot, tensor in self._follower.floats(result, "output").items():
-            own = _within(place, slot)
+            own = _part_of(place, slot)
             if (array := self._follower.read(tensor)) is not None:
-                figures = measure(array, masks=True)
-                maker = own if figures.finite else self._maker(inputs, own)
-                self._pass.append(log.add(log.sample("activation", own.name, maker, array, figures)))
-            self._cross(tensor, own.name, replace(outer, location=place.location))
-        if not self.calls:
-            log.alarms.passed(self._pass if self._learning else ())
-            self._pass = []
-            self._crossings = {}
+                stats = measure(array, masks=True)
+                source = own if stats.finite else self._find_nonfinite_source(inputs, own)
+                self._forward_samples.append(
+                    log.add(log.make_sample("activation", own.name, source, array, stats))
+                )
+            self._hook_gradient(tensor, own.name, structs.replace(outer, location=place.location))
+        if not self.call_stack:
+            log.alarms.check_growth(self._forward_samples if self._learning else ())
+            self._forward_samples = []
+            self._boundary_tensors = {}
 
-    def _maker(self, inputs: object, own: Place) -> Place:
-        """A module that was given NaN did not make it: its caller did, or whoever made the batch."""
-        maker = own
+    def _find_nonfinite_source(self, inputs: object, own: Place) -> Place:
+        """Return the place that made the NaN or infinity in a module's output.
+
+        A module that was given NaN did not make it: one of its callers did, or whoever made the batch.
+        """
+        source = own
         given = inputs
-        for caller, its_inputs in reversed(self.calls):
-            if self._finite(given):
-                return maker
-            maker = replace(_within(caller, "output"), location=maker.location)
+        for caller, its_inputs in reversed(self.call_stack):
+            if self._is_finite(given):
+                return source
+            source = structs.replace(_part_of(caller, "output"), location=source.location)
             given = its_inputs
-        return maker if self._finite(given) else _within(maker, "input")
+        return source if self._is_finite(given) else _part_of(source, "input")
 
-    def _finite(self, nest: object) -> bool:
+    def _is_finite(self, nest: object) -> bool:
         arrays = map(self._follower.read, self._follower.floats(nest, "").values())
         return all(array is None or measure(array, masks=True).finite for array in arrays)
 
-    def _cross(self, tensor: Any, name: str, user: Place) -> None:
+    def _hook_gradient(self, tensor: Any, name: str, last_user: Place) -> None:
+        """Hook the tensor's gradient, or only update its last user if it is hooked already."""
         if (version := self._follower.version(tensor)) is None:
             return
-        user = user if user.op == "loss" else _within(user, "backward", "backward")
-        known = self._crossings.get(id(tensor))
+        if last_user.op != "loss":
+            last_user = _part_of(last_user, "backward", "backward")
+        known = self._boundary_tensors.get(id(tensor))
         if known and known.tensor() is tensor and known.version == version:
-            known.user = user
+            known.last_user = last_user
             return
-        crossing = self._crossings[id(tensor)] = Crossing(name, user, weakref.ref(tensor), version)
-        self._follower.on_gradient(tensor, partial(self._on_gradient, crossing))
+        boundary = self._boundary_tensors[id(tensor)] = BoundaryTensor(
+            name, last_user, weakref.ref(tensor), version
+        )
+        self._follower.on_gradient(tensor, partial(self._on_gradient, boundary))
 
-    def gradient(self, crossing: Crossing, gradient: Any) -> None:
+    def sample_gradient(self, boundary: BoundaryTensor, gradient: Any) -> None:
         if (array := self._follower.read(gradient)) is not None:
             log = self._log
-            figures = measure(array, scale=self._follower.scale)
-            log.add(log.sample("activation_gradient", crossing.name, crossing.user, array, figures))
+            stats = measure(array, scale=self._follower.scale)
+            log.add(log.make_sample("activation_gradient", boundary.name, boundary.last_user, array, stats))

@@ -19,33 +19,36 @@ from pytest_msprobe.tools.monitor.samples import TensorSample
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEASURED = ("norm", "min", "max", "mean", "zeros", "nans", "infinities")
-_OF_UPDATES = ("update_ratio", "sign_agreement")
-COLUMNS = ("step", "micro_batch", "kind", "name", "dtype", "shape", *_MEASURED, *_OF_UPDATES)
+_STATS_COLUMNS = ("norm", "min", "max", "mean", "zeros", "nans", "infinities")
+_UPDATE_COLUMNS = ("update_ratio", "sign_agreement")
+COLUMNS = ("step", "micro_batch", "kind", "name", "dtype", "shape", *_STATS_COLUMNS, *_UPDATE_COLUMNS)
 
 
 def _cells(sample: TensorSample) -> dict[str, Any]:
-    return {key: getattr(sample.figures if key in _MEASURED else sample, key) for key in COLUMNS}
+    """Return a sample's row of the table, by column."""
+    return {key: getattr(sample.stats if key in _STATS_COLUMNS else sample, key) for key in COLUMNS}
 
 
 def to_dataframe(samples: Sequence[TensorSample]) -> pd.DataFrame:
     import pandas as pd
 
     frame = pd.DataFrame(map(_cells, samples), columns=list(COLUMNS))
-    return frame.astype({"micro_batch": "Int64", **dict.fromkeys(_OF_UPDATES, "float64")})
+    return frame.astype({"micro_batch": "Int64", **dict.fromkeys(_UPDATE_COLUMNS, "float64")})
 
 
 def write_csv(samples: Sequence[TensorSample], path: Path) -> None:
+    """Write the history. A name that a spreadsheet would run as a formula gets a quote in front."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS)
         writer.writeheader()
         for sample in samples:
-            name = "'" * is_formula(sample.name) + sample.name
+            name = f"'{sample.name}" if is_formula(sample.name) else sample.name
             writer.writerow(_cells(sample) | {"name": name, "shape": list(sample.shape)})
 
 
 def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
+    """Write the history as TensorBoard scalars. A tensor that recurs within a step is numbered."""
     try:
         events, summaries, writers = (
             import_module(f"tensorboard.{name}")
@@ -62,14 +65,15 @@ def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
     steps: dict[int, Any] = defaultdict(summaries.Summary)
     seen: Counter[tuple[int, str, str]] = Counter()
     for sample in samples:
-        earlier = seen[key := (sample.step, sample.kind, sample.name)]
+        key = (sample.step, sample.kind, sample.name)
+        name = f"{sample.name}#{seen[key]}" if seen[key] else sample.name
         seen[key] += 1
-        name, cells = f"{sample.name}#{earlier}" if earlier else sample.name, _cells(sample)
-        for figure in (*_MEASURED, *_OF_UPDATES):
-            if cells[figure] is not None:
-                steps[sample.step].value.add(tag=f"{sample.kind}.{figure}/{name}", simple_value=cells[figure])
+        cells = _cells(sample)
+        for column in (*_STATS_COLUMNS, *_UPDATE_COLUMNS):
+            if cells[column] is not None:
+                steps[sample.step].value.add(tag=f"{sample.kind}.{column}/{name}", simple_value=cells[column])
     folder.mkdir(parents=True, exist_ok=True)
-    writer = writers.EventFileWriter(str(folder.resolve()))  # resolved, it cannot be taken for a URL
+    writer = writers.EventFileWriter(str(folder.resolve()))  # An absolute path is never taken for a URL.
     try:
         for step, summary in steps.items():
             writer.add_event(events.Event(wall_time=time.time(), step=step, summary=summary))
@@ -78,32 +82,38 @@ def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
 
 
 def curves(samples: Sequence[TensorSample], culprit: TensorSample | None) -> list[Curve]:
+    """Return the report's plots: the culprit's norm, the loss, the gradient norm and the update ratio."""
     steps = sorted({sample.step for sample in samples})
 
     def line(
         chosen: Iterable[TensorSample],
-        figure: Callable[[TensorSample], float | None],
+        value_of: Callable[[TensorSample], float | None],
         join: Callable[[list[float]], float],
     ) -> list[float | None]:
-        found: dict[int, list[float]] = defaultdict(list)
+        """Join the values of each step into a point. A step with none, or a non-finite one, is a gap."""
+        by_step: dict[int, list[float]] = {step: [] for step in steps}
         for sample in chosen:
-            if (value := figure(sample) if sample.figures.finite else math.nan) is not None:
-                found[sample.step].append(value)
-        return [join(f) if (f := found[step]) and all(map(math.isfinite, f)) else None for step in steps]
+            value = value_of(sample) if sample.stats.finite else math.nan
+            if value is not None:
+                by_step[sample.step].append(value)
+        return [
+            join(values) if values and all(map(math.isfinite, values)) else None
+            for values in by_step.values()
+        ]
 
     def norm(sample: TensorSample) -> float:
-        return sample.figures.norm
+        return sample.stats.norm
 
-    def of(kind: str, name: str | None = None) -> Iterable[TensorSample]:
+    def select(kind: str, name: str | None = None) -> Iterable[TensorSample]:
         return (sample for sample in samples if sample.kind == kind and name in (None, sample.name))
 
     plots = {
-        "Loss": {"loss": line(of("saved", "loss"), lambda sample: sample.figures.mean, max)},
-        "Gradient norm": {"all parameters": line(of("gradient"), norm, lambda norms: math.hypot(*norms))},
-        "Update ratio": {"largest": line(of("weight"), lambda sample: sample.update_ratio, max)},
+        "Loss": {"loss": line(select("saved", "loss"), lambda sample: sample.stats.mean, max)},
+        "Gradient norm": {"all parameters": line(select("gradient"), norm, lambda norms: math.hypot(*norms))},
+        "Update ratio": {"largest": line(select("weight"), lambda sample: sample.update_ratio, max)},
     }
     if culprit is not None:
-        own = {culprit.kind.replace("_", " "): line(of(culprit.kind, culprit.name), norm, max)}
+        own = {culprit.kind.replace("_", " "): line(select(culprit.kind, culprit.name), norm, max)}
         plots = {f"Norm at {culprit.name}": own} | plots
     return [
         Curve(title, steps, lines)

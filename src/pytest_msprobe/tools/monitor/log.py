@@ -6,52 +6,72 @@ from itertools import count
 
 from pytest_msprobe.frameworks.protocol import Follower
 from pytest_msprobe.tools.monitor.alarms import Alarms
-from pytest_msprobe.tools.monitor.samples import Figures, Kind, Place, TensorSample
+from pytest_msprobe.tools.monitor.samples import Kind, Place, TensorSample, TensorStats
 from pytest_msprobe.trace.records import Array
 
-_OF_A_PASS = ("activation", "activation_gradient", "micro_gradient", "collective")
+_KINDS_WITH_MICRO_BATCH = ("activation", "activation_gradient", "micro_gradient", "collective")
 
 
-class Log:
+class SampleLog:
+    """Keeps every sample of a run, passes each to the alarms, and counts steps and micro-batches."""
+
     def __init__(self, follower: Follower, alarms: Alarms) -> None:
         self.follower = follower
         self.alarms = alarms
         self.samples: list[TensorSample] = []
-        self.step = self.micro_batch = 0
+        self.step = 0
+        self.micro_batch = 0
         self.locations: dict[str, str] = {}  # where each module was last called
         self.positions = count()
-        self._backward: list[TensorSample] = []
-        self._reached: set[str] = set()
+        # These two describe the backward pass that is under way.
+        self._backward_samples: list[TensorSample] = []
+        self._parameters_reached: set[str] = set()
 
-    def sample(self, kind: Kind, name: str, place: Place, array: Array, figures: Figures) -> TensorSample:
-        when = self.step, self.micro_batch if kind in _OF_A_PASS else None, next(self.positions)
-        return TensorSample(kind, name, place, *when, array.dtype.name, array.shape, figures)
+    def make_sample(
+        self, kind: Kind, name: str, place: Place, array: Array, stats: TensorStats
+    ) -> TensorSample:
+        """Make a sample with the current step and the next position. It is not added to the log."""
+        return TensorSample(
+            kind=kind,
+            name=name,
+            place=place,
+            step=self.step,
+            micro_batch=self.micro_batch if kind in _KINDS_WITH_MICRO_BATCH else None,
+            position=next(self.positions),
+            dtype=array.dtype.name,
+            shape=array.shape,
+            stats=stats,
+        )
 
     def add(self, sample: TensorSample) -> TensorSample:
+        """Keep the sample, and check it for NaN, infinity and huge values."""
         self.samples.append(sample)
-        self.alarms.see(sample, skippable=self.follower.may_skip and sample.kind != "gradient")
+        self.alarms.check_values(sample, skippable=self.follower.may_skip and sample.kind != "gradient")
         if sample.kind in ("activation_gradient", "micro_gradient"):
-            self._backward.append(sample)
+            self._backward_samples.append(sample)
         return sample
 
     def gradient_place(self, name: str) -> Place:
+        """Return the place that is blamed for the gradient of the parameter ``name``."""
         module = name.rpartition(".")[0]
         location = self.locations.get(module) or self.follower.location()
         return Place(f"{name}.grad", "grad", module, "backward", location)
 
-    def reach(self, name: str) -> None:
-        """A backward pass reaches each parameter once, so a second time belongs to the next."""
-        if name in self._reached:
-            self.end_pass()
-        self._reached.add(name)
+    def note_gradient(self, name: str) -> None:
+        """Note that a parameter got a gradient. A second one means that a new backward pass has begun."""
+        if name in self._parameters_reached:
+            self.end_backward_pass()
+        self._parameters_reached.add(name)
 
-    def end_pass(self) -> None:
-        self.alarms.passed(self._backward)
-        self.micro_batch += bool(self._reached)
-        self._backward = []
-        self._reached = set()
+    def end_backward_pass(self) -> None:
+        """Check the pass's gradients for jumps, and count it as a micro-batch if it reached a parameter."""
+        self.alarms.check_growth(self._backward_samples)
+        if self._parameters_reached:
+            self.micro_batch += 1
+        self._backward_samples = []
+        self._parameters_reached = set()
 
     def next_step(self) -> None:
-        self.end_pass()
-        self.step = self.step + 1
+        self.end_backward_pass()
+        self.step += 1
         self.micro_batch = 0

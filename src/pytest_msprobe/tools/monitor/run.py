@@ -1,4 +1,4 @@
-"""One monitored run: it hears the framework's events, and ends in a report."""
+"""One monitored run: it receives the framework's events, and ends in a report."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from pytest_msprobe.judge.rules import quote
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.monitor import history
-from pytest_msprobe.tools.monitor.activations import Activations, Crossing
+from pytest_msprobe.tools.monitor.activations import ActivationWatcher, BoundaryTensor
 from pytest_msprobe.tools.monitor.alarms import Alarms
-from pytest_msprobe.tools.monitor.log import Log
+from pytest_msprobe.tools.monitor.log import SampleLog
 from pytest_msprobe.tools.monitor.samples import Place, measure
 from pytest_msprobe.tools.monitor.updates import UpdateWatcher
 
@@ -33,11 +33,16 @@ _ADVICE = {
 }
 
 
-def _quiet(method: Callable[Concatenate[Training, P], None]) -> Callable[Concatenate[Training, P], None]:
-    """Nothing that goes wrong in watching may reach the model. Backward passes have threads of their own."""
+def _guarded(
+    method: Callable[Concatenate[MonitoredRun, P], None],
+) -> Callable[Concatenate[MonitoredRun, P], None]:
+    """Wrap an event handler so that its errors are kept for the end, and never reach the model.
+
+    The handler runs with recording paused, and under a lock, since backward passes have threads of their own.
+    """
 
     @wraps(method)
-    def guarded(self: Training, /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def guarded(self: MonitoredRun, /, *args: P.args, **kwargs: P.kwargs) -> None:
         with self.lock:
             if self.open and self.failure is None:
                 try:
@@ -49,114 +54,124 @@ def _quiet(method: Callable[Concatenate[Training, P], None]) -> Callable[Concate
     return guarded
 
 
-class Training:
+class MonitoredRun:
+    """Receives a framework's events during training, and hands them to the watchers and the log.
+
+    The event handlers are those of the ``Observer`` protocol, which says when each is called.
+    """
+
     def __init__(self, follower: Follower, alarms: Alarms, watch: frozenset[str]) -> None:
         self.follower = follower
         self._alarms = alarms
-        self.log = Log(follower, alarms)
-        self._activations, self._updates = (
-            Activations(self.log, self._crossed),
-            UpdateWatcher(self.log, watch),
-        )
+        self.log = SampleLog(follower, alarms)
+        self._activations = ActivationWatcher(self.log, self._on_activation_gradient)
+        self._updates = UpdateWatcher(self.log, watch)
         self._optimizers: set[str] = set()
-        self._done: set[str] = set()  # the optimizers that have had their turn in this step
-        self._by_hand = False
+        self._optimizers_done: set[str] = set()  # the optimizers that have stepped or skipped in this step
+        self._user_counts_steps = False
         self.lock = threading.RLock()
-        self.open = True
-        self.failure: Exception | None = None
+        self.open = True  # events are ignored once this is cleared
+        self.failure: Exception | None = None  # the first error of our own
 
-    @_quiet
+    @_guarded
     def begin(self) -> None:
+        """Note the optimizers, and measure the weights before any update."""
         self._optimizers = set(self.follower.settings())
         self._updates.begin()
 
-    def _resume(self, *, anyway: bool = False) -> None:
-        """Until the user counts the steps, one begins with the first work after the updates."""
-        if self._done and not self._by_hand and (anyway or self._done >= self._optimizers):
+    def _start_step_if_due(self, *, force: bool = False) -> None:
+        """Begin the next step if all optimizers have stepped, or with ``force`` if any has.
+
+        This does nothing once the user has called ``step()``.
+        """
+        if (
+            self._optimizers_done
+            and not self._user_counts_steps
+            and (force or self._optimizers_done >= self._optimizers)
+        ):
             self.log.next_step()
-            self._done.clear()
+            self._optimizers_done.clear()
 
-    @_quiet
+    @_guarded
     def entered(self, path: str, kind: str, inputs: object, learning: bool) -> None:
-        if not self._activations.calls:
-            self.log.end_pass()
+        if not self._activations.call_stack:
+            self.log.end_backward_pass()
             if learning:
-                self._resume()
-        self._activations.entered(path, kind, inputs, learning)
+                self._start_step_if_due()
+        self._activations.enter_module(path, kind, inputs, learning)
 
-    @_quiet
+    @_guarded
     def left(self, result: object) -> None:
-        self._activations.left(result)
+        self._activations.leave_module(result)
 
-    @_quiet
-    def _crossed(self, crossing: Crossing, gradient: Any) -> None:
-        self._activations.gradient(crossing, gradient)
+    @_guarded
+    def _on_activation_gradient(self, boundary: BoundaryTensor, gradient: Any) -> None:
+        self._activations.sample_gradient(boundary, gradient)
 
-    @_quiet
+    @_guarded
     def arrived(self, name: str, gradient: Any) -> None:
-        self._resume()
+        self._start_step_if_due()
         if (array := self.follower.read(gradient)) is not None:
             log = self.log
-            figures = measure(array, scale=self.follower.scale)
-            log.reach(name)
-            self._updates.arrived(
-                log.add(log.sample("micro_gradient", name, log.gradient_place(name), array, figures))
-            )
+            stats = measure(array, scale=self.follower.scale)
+            log.note_gradient(name)
+            sample = log.make_sample("micro_gradient", name, log.gradient_place(name), array, stats)
+            self._updates.note_micro_gradient(log.add(sample))
 
-    @_quiet
+    @_guarded
     def accumulated(self, name: str, onto_earlier: bool) -> None:
-        self._updates.accumulated(name, onto_earlier)
+        self._updates.note_accumulation(name, onto_earlier)
 
-    @_quiet
+    @_guarded
     def updating(self, gradients: dict[str, Any]) -> None:
-        self._resume(anyway=self._updates.has_had(gradients))
-        self.log.end_pass()
+        self._start_step_if_due(force=self._updates.was_updated_in_this_step(gradients))
+        self.log.end_backward_pass()
         if self.follower.unscaled_by:
-            self._updates.before(gradients)
+            self._updates.before_update(gradients)
 
-    @_quiet
+    @_guarded
     def updated(self, optimizer: str, skipped: bool) -> None:
         if skipped:
-            self._resume(anyway=optimizer in self._done)
-            self._updates.skipped()
+            self._start_step_if_due(force=optimizer in self._optimizers_done)
+            self._updates.after_skipped_update()
         else:
-            self._updates.after()
-        self._done.add(optimizer)
+            self._updates.after_update()
+        self._optimizers_done.add(optimizer)
 
-    @_quiet
+    @_guarded
     def communicated(self, name: str, tensor: Any) -> None:
         if self.follower.floats(tensor, "") and (array := self.follower.read(tensor)) is not None:
             place = Place(name, name.partition(".")[0], "", "forward", self.follower.location())
-            self.log.add(self.log.sample("collective", name, place, array, measure(array, masks=True)))
+            self.log.add(self.log.make_sample("collective", name, place, array, measure(array, masks=True)))
 
-    @_quiet
+    @_guarded
     def end_step(self) -> None:
-        self.log.end_pass()
-        if not self._done:
-            self._updates.unannounced()
-        self._by_hand = True
-        self._done.clear()
+        """End a step because the user says so. From now on, updates no longer end steps."""
+        self.log.end_backward_pass()
+        if not self._optimizers_done:
+            self._updates.end_step_without_optimizer()
+        self._user_counts_steps = True
+        self._optimizers_done.clear()
         self.log.next_step()
 
     def save(self, value: object, name: str) -> None:
+        """Log every tensor, array and number in ``value``. Raises MsprobeError if there is none."""
         with self.lock, self.follower.unseen():
-            numbers = int | float | np.generic | np.ndarray
-            found = {
-                slot: array
-                for slot, leaf in nests.leaves(value, name)
-                if (array := np.asarray(leaf) if isinstance(leaf, numbers) else self.follower.read(leaf))
-                is not None
-                and array.dtype.kind not in "OSUMm"
-            }
-            if not found:
+            arrays = {}
+            for slot, leaf in nests.leaves(value, name):
+                is_plain = isinstance(leaf, int | float | np.generic | np.ndarray)
+                array = np.asarray(leaf) if is_plain else self.follower.read(leaf)
+                if array is not None and array.dtype.kind not in "OSUMm":  # objects, text and times
+                    arrays[slot] = array
+            if not arrays:
                 raise MsprobeError(f"{name!r} must be a tensor, array or number, not {type(value).__name__}.")
-            for slot, array in found.items():
+            for slot, array in arrays.items():
                 place = Place(slot, name, "", "forward", self.follower.location())
-                self.log.add(
-                    self.log.sample("saved", slot, place, array, measure(array, masks=array.size > 1))
-                )
+                stats = measure(array, masks=array.size > 1)
+                self.log.add(self.log.make_sample("saved", slot, place, array, stats))
 
     def conclude(self, facts: dict[str, str]) -> Report:
+        """Make the report. Raises MsprobeError if monitoring itself failed, or saw no training."""
         if isinstance(self.failure, MsprobeError):
             raise self.failure
         if self.failure is not None:
@@ -164,23 +179,24 @@ class Training:
                 f"Monitoring failed at step {self.log.step}: {self.failure!r}. The training ran unharmed. "
                 "Watch less with watch=, and please report this."
             ) from self.failure
-        self.log.end_pass()
+        self.log.end_backward_pass()
         samples = self.log.samples
         with self.follower.unseen():
             moved, notes = self._updates.conclude(optimized=bool(self._optimizers))
         verdict = self._alarms.verdict(samples)
-        ran = not self._optimizers and any(sample.kind not in ("weight", "saved") for sample in samples)
-        if not verdict.findings and not (samples and (ran or moved or self._updates.count)):
+        ran_without_optimizer = not self._optimizers and any(
+            sample.kind not in ("weight", "saved") for sample in samples
+        )
+        if not verdict.findings and not (samples and (ran_without_optimizer or moved or self._updates.count)):
             raise MsprobeError(
                 "The monitor saw no training. Run the model and its optimizer inside the block. "
                 "If the whole step is compiled, call the handle's step() after each."
             )
         if self._optimizers and moved and not self._updates.count:
             notes.append("no update was seen, as when the whole step is compiled, so none was judged")
-        if skipped := self._alarms.skipped:
-            notes.append(
-                f"gradients overflowed in {skipped} step{'s' * (skipped > 1)}, and no update used them"
-            )
+        if skipped := self._alarms.skipped_steps:
+            noun = "steps" if skipped > 1 else "step"
+            notes.append(f"gradients overflowed in {skipped} {noun}, and no update used them")
         verdict.notes += notes
         first = verdict.findings[0] if verdict.findings else None
         culprit = next((sample for sample in samples if first and sample.position == first.position), None)
@@ -194,6 +210,7 @@ class Training:
 
 
 def _advice(finding: Finding) -> str:
+    """Say what to do about a finding, and give the rule that would accept it."""
     op = finding.op
     selectors = {"module": op.scope.module, "op": op.op}
     rule = ", ".join(f'"{key}": {quote(glob.escape(text))}' for key, text in selectors.items() if text)

@@ -1,4 +1,4 @@
-"""What a monitor keeps of a tensor: a few figures, and where and when it was seen."""
+"""What a monitor keeps of a tensor: a few statistics, and where and when it was seen."""
 
 from __future__ import annotations
 
@@ -22,14 +22,18 @@ Kind = Literal[
     "saved",
 ]
 
-_BLOCK = 1 << 16  # elements: they stay in the cache from one figure to the next
-_FEW = 1 << 12
-_ONES = np.ones(_BLOCK, np.float32)
-_MASK = 9e3  # the mildest mask in common use is -10,000
+_BLOCK_ELEMENTS = 1 << 16  # few enough to stay in the cache from one statistic to the next
+_PROBE_ELEMENTS = 1 << 12  # how much of a parameter is copied to see whether an update moves it
+_SAFE_SQUARE = 1e-30  # a smaller sum of squares may have underflowed in float32
+_ONES = np.ones(_BLOCK_ELEMENTS, np.float32)
+_MASK_SIZE = 9e3  # the mildest mask in common use is -10,000
 
 
-class Figures(Struct, gc=False):
-    """All but the counts are of the finite elements that are no mask."""
+class TensorStats(Struct, gc=False):
+    """The statistics of one tensor.
+
+    All but ``nans`` and ``infinities`` describe only the elements that are finite and are no mask.
+    """
 
     size: int = 0
     norm: float = 0.0
@@ -39,10 +43,11 @@ class Figures(Struct, gc=False):
     zeros: int = 0
     nans: int = 0
     infinities: int = 0
-    heaviest: slice | None = None  # the rows with the largest norm
+    heaviest_rows: slice | None = None  # the rows with the largest norm
 
     @property
     def peak(self) -> float:
+        """The largest magnitude of an element."""
         return max(self.max, -self.min)
 
     @property
@@ -55,7 +60,7 @@ class Figures(Struct, gc=False):
 
 
 class Place(Struct, frozen=True, gc=False):
-    """Who answers for a tensor, in the terms of a culprit."""
+    """Where a report puts the blame for a tensor: the name, op, module, phase and source line."""
 
     name: str
     op: str
@@ -65,64 +70,71 @@ class Place(Struct, frozen=True, gc=False):
 
 
 class TensorSample(Struct, gc=False):
-    """The figures of one tensor, and where and when the monitor saw it."""
+    """The statistics of one tensor, and where and when the monitor saw it."""
 
     kind: Kind
     name: str
     place: Place
     step: int
     micro_batch: int | None
-    position: int
+    position: int  # in the order of the whole run
     dtype: str
     shape: tuple[int, ...]
-    figures: Figures
+    stats: TensorStats
     update_ratio: float | None = None
     sign_agreement: float | None = None
 
 
-def real(array: Array) -> Array:
-    """In a dtype that NumPy is fast in, and with rows. A complex number counts as its magnitude."""
+def as_fast_floats(array: Array) -> Array:
+    """Convert to float32 or float64, in which NumPy is fast, with at least one dimension.
+
+    A complex number becomes its magnitude.
+    """
     array = np.atleast_1d(np.abs(array) if array.dtype.kind == "c" else array)
     return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
 
 
-def blocks(array: Array) -> Iterator[slice]:
+def row_blocks(array: Array) -> Iterator[slice]:
+    """Cut the first dimension into slices that each fit the cache."""
     rows = len(array) if array.ndim else 1
-    count = max(1, _BLOCK * rows // max(array.size, 1))
+    count = max(1, _BLOCK_ELEMENTS * rows // max(array.size, 1))
     return (slice(start, start + count) for start in range(0, rows if array.size else 0, count))
 
 
-def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> Figures:
-    """``masks`` leaves out minus infinity and the like. The figures are divided by ``scale``."""
+def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> TensorStats:
+    """Compute a tensor's statistics, divided by the loss scale ``scale``.
+
+    With ``masks``, minus infinity and very negative values are taken for masks, and left out.
+    """
     array = np.atleast_1d(array)
-    found = Figures(min=math.inf, max=-math.inf)
-    squares = total = most = 0.0
+    found = TensorStats(min=math.inf, max=-math.inf)
+    squares = total = largest_square = 0.0
     with np.errstate(all="ignore"):
-        for rows in blocks(array):
-            part = real(array[rows]).ravel("K")
+        for rows in row_blocks(array):
+            part = as_fast_floats(array[rows]).ravel("K")
             square = float(part.dot(part))
             low = float(part.min())
             high = float(part.max())
-            if (not 1e-30 < square < math.inf and (low or high)) or (masks and low < -_MASK):
-                part = _ordinary(part, found, masks)
+            out_of_range = not _SAFE_SQUARE < square < math.inf and (low or high)
+            if out_of_range or (masks and low < -_MASK_SIZE):
+                part = _drop_nonfinite(part, found, masks)
                 if not part.size:
                     continue
                 square = float(part.dot(part))
                 low = float(part.min())
                 high = float(part.max())
-            found.size, found.min, found.max = (
-                found.size + part.size,
-                min(found.min, low),
-                max(found.max, high),
-            )
-            found.zeros += int(np.count_nonzero(part == 0)) if low <= 0 <= high else 0
+            found.size += part.size
+            found.min = min(found.min, low)
+            found.max = max(found.max, high)
+            if low <= 0 <= high:
+                found.zeros += int(np.count_nonzero(part == 0))
             total += _sum(part)
             squares += square
-            if square > most:
-                most = square
-                found.heaviest = rows
+            if square > largest_square:
+                largest_square = square
+                found.heaviest_rows = rows
     if not found.size:
-        return Figures(nans=found.nans, infinities=found.infinities)
+        return TensorStats(nans=found.nans, infinities=found.infinities)
     found.norm = math.sqrt(squares) / scale
     found.mean = total / found.size / scale
     found.min = found.min / scale
@@ -130,53 +142,58 @@ def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> Figures
     return found
 
 
-def around_peak(array: Array, rows: slice) -> slice:
-    """A few of these rows, among them the one with the largest element."""
-    part = real(np.atleast_1d(array)[rows])
+def rows_around_peak(array: Array, rows: slice) -> slice:
+    """Narrow ``rows`` down to a few that include the one with the largest element."""
+    part = as_fast_floats(np.atleast_1d(array)[rows])
     width = part.size // len(part)
-    count = max(1, _FEW // width)
+    count = max(1, _PROBE_ELEMENTS // width)
     start = rows.start + int(np.abs(part).argmax()) // width // count * count
     return slice(start, start + count)
 
 
-def unchanged(array: Array, figures: Figures) -> bool:
-    """Whether these are still its figures. It takes half the time of measuring them again."""
+def matches_stats(array: Array, stats: TensorStats) -> bool:
+    """Whether the array still has these statistics. This takes half the time of measuring it again."""
     array = np.atleast_1d(array)
     squares = 0.0
     total = 0.0
     with np.errstate(all="ignore"):
-        for rows in blocks(array):
-            part = real(array[rows]).ravel("K")
+        for rows in row_blocks(array):
+            part = as_fast_floats(array[rows]).ravel("K")
             squares = squares + float(part.dot(part))
             total = total + _sum(part)
     return (array.size, math.sqrt(squares), total / (array.size or 1)) == (
-        figures.size,
-        figures.norm,
-        figures.mean,
+        stats.size,
+        stats.norm,
+        stats.mean,
     )
 
 
 def _sum(part: Array) -> float:
-    return float(part.dot(_ONES[: part.size]) if part.size <= _BLOCK else part.sum())
+    """Sum the elements, as a dot product with ones where possible, since that is faster."""
+    return float(part.dot(_ONES[: part.size]) if part.size <= _BLOCK_ELEMENTS else part.sum())
 
 
-def _ordinary(part: Array, found: Figures, masks: bool) -> Array:
-    """Counts what is not finite, and returns the rest in a dtype that can hold its squares."""
-    if masks:  # values that have blown up go both ways
-        part = part[~(part < -_MASK) if not ((part > _MASK) & (part < np.inf)).any() else part != -np.inf]
+def _drop_nonfinite(part: Array, found: TensorStats, masks: bool) -> Array:
+    """Count NaNs and infinities into ``found``, and return the other elements in float64."""
+    if masks:
+        # Values that have blown up are large in both directions, and masks are only negative.
+        blown_up = ((part > _MASK_SIZE) & (part < np.inf)).any()
+        is_mask = part == -np.inf if blown_up else part < -_MASK_SIZE
+        part = part[~is_mask]
     found.nans += int(np.isnan(part).sum())
     found.infinities += int(np.isinf(part).sum())
     return part[np.isfinite(part)].astype(np.float64)
 
 
 def signs(array: Array) -> Array:
-    array = real(array)
+    """Return -1, 0 or 1 for each element, as int8. NaN gives 0."""
+    array = as_fast_floats(array)
     found: Array = (array > 0).view(np.int8) - (array < 0).view(np.int8)
     return found
 
 
-def agreement(ours: Array, theirs: Array | None) -> float | None:
-    """The share of equal signs, among the elements that have one on both sides."""
+def sign_agreement(ours: Array, theirs: Array | None) -> float | None:
+    """Return the share of equal signs, among the elements that are nonzero on both sides."""
     if theirs is None or theirs.shape != ours.shape:
         return None
     product = ours * theirs
@@ -185,7 +202,7 @@ def agreement(ours: Array, theirs: Array | None) -> float | None:
 
 
 def update_ratio(before: Array, after: Array) -> float | None:
-    """The norm of the change over that of the weight before it."""
+    """Return the norm of an update, divided by the norm of the weight before it."""
     if before.shape != after.shape:
         return None
     before = np.atleast_1d(before)
@@ -193,9 +210,9 @@ def update_ratio(before: Array, after: Array) -> float | None:
     change = 0.0
     size = 0.0
     with np.errstate(all="ignore"):
-        for rows in blocks(before):
-            old = real(before[rows])
-            step = real(after[rows]) - old
+        for rows in row_blocks(before):
+            old = as_fast_floats(before[rows])
+            step = as_fast_floats(after[rows]) - old
             change = change + float(np.vdot(step, step))
             size = size + float(np.vdot(old, old))
     return math.sqrt(change / size) if size else None

@@ -1,4 +1,4 @@
-"""An update that leaves a parameter, or its moments, as they were."""
+"""Find optimizer updates that leave a parameter, or one of its moments, as it was."""
 
 from __future__ import annotations
 
@@ -9,21 +9,38 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_msprobe.frameworks.optimizers import UpdateSettings
-from pytest_msprobe.tools.monitor.samples import TensorSample, real
+from pytest_msprobe.tools.monitor.samples import TensorSample, as_fast_floats
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.records import Array
 
 FIRST_MOMENTS = ("exp_avg", "moment1", "moments1")
 SECOND_MOMENTS = ("exp_avg_sq", "moment2", "moments2", "square_avg", "mean_square", "sum")
+# Some optimizers leave a parameter alone for a few updates by design. A pause of this many is a fault even
+# if the parameter moves again.
 _LONG_PAUSE = 10
-_LAST_PAUSE = 3
+# A pause that lasts until the end of the run is a fault from this many updates on.
+_FINAL_PAUSE = 3
+# The least share of a gradient, or of its square, that an update adds to a moment: 1 - beta for 0.9999.
+_LEAST_MOMENT_SHARE = 1e-4
+# A kernel may flush what is near float32's smallest normal number (1.2e-38), whatever the moment's dtype.
+_FLUSHED_BELOW = 1e-36
+# An optimizer without Adam's moments may clip or normalise a gradient, so a larger one promises no more.
+_GRADIENT_CAP = 0.01
+# Adam divides the root of its second moment by sqrt(1 - beta2**step), which for 0.999 is at least 1 / 32.
+_ADAM_CORRECTION = 32
+# Weight decay takes a product and a sum, and each may round the weight by its epsilon.
+_DECAY_ROUNDINGS = 2
+# A step must show in the weight only if it is this many times that rounding, since its size is a guess.
+_STEP_MARGIN = 4
 
 
 @dataclass(frozen=True)
 class Stall:
-    sample: TensorSample  # the gradient of the first update that failed
+    """A series of updates that should have moved a parameter, and did not."""
+
+    sample: TensorSample  # the gradient of the first of them
     updates: int
-    decays: bool
+    decays: bool  # weight decay did change the parameter
     moved_before: bool
 
 
@@ -32,96 +49,113 @@ class _Movement:
     """Whether one parameter has moved so far, and for how many updates it has paused."""
 
     moved: bool = False
-    longest: int = 0  # of the pauses that ended
+    longest_pause: int = 0  # among the pauses that have ended
     pause: int = 0
-    since: TensorSample | None = None
+    since: TensorSample | None = None  # the gradient with which the current pause began
     decays: bool = False
 
+    def end_pause(self) -> None:
+        self.moved = True
+        self.longest_pause = max(self.longest_pause, self.pause)
+        self.pause = 0
 
-def empty_moment(gradient: Array, moments: Mapping[str, Array]) -> str | None:
-    """The name of a moment that is all zeros, although its dtype can hold what the gradient adds."""
-    peak = float(np.abs(real(gradient)).max())
+
+def find_empty_moment(gradient: Array, moments: Mapping[str, Array]) -> str | None:
+    """Return the name of a moment that is all zeros, although its dtype can hold what the gradient adds."""
+    peak = float(np.abs(as_fast_floats(gradient)).max())
     for key in (*FIRST_MOMENTS, *SECOND_MOMENTS):
-        if (moment := moments.get(key)) is not None and moment.dtype.name in FLOATS:
-            added = 1e-4 * (peak * peak if key in SECOND_MOMENTS else peak)
-            if added > max(FLOATS[moment.dtype.name].tiny, 1e-36) and not moment.any():
-                return key
+        moment = moments.get(key)
+        if moment is None or moment.dtype.name not in FLOATS:
+            continue
+        added = _LEAST_MOMENT_SHARE * (peak * peak if key in SECOND_MOMENTS else peak)
+        if added > max(FLOATS[moment.dtype.name].tiny, _FLUSHED_BELOW) and not moment.any():
+            return key
     return None
 
 
-def _least_step(gradient: Array, moments: Mapping[str, Array], rate: UpdateSettings) -> Array:
-    """A low guess at how far each element should go, whatever the optimizer."""
+def _least_step(gradient: Array, moments: Mapping[str, Array], settings: UpdateSettings) -> Array:
+    """Return a low guess at how far each element should move, whatever the optimizer."""
     first, second = (
-        next((real(moments[key]) for key in keys if key in moments), None)
+        next((as_fast_floats(moments[key]) for key in keys if key in moments), None)
         for keys in (FIRST_MOMENTS, SECOND_MOMENTS)
     )
     if first is None or second is None:
-        return np.asarray(rate.learning * np.minimum(np.abs(real(gradient)), 0.01))
-    # Adam's correction of the second moment is at most 32.
-    adaptive = np.abs(first) / (32 * np.sqrt(second) + rate.epsilon)
-    return np.asarray(rate.learning * adaptive)
+        return np.asarray(settings.learning * np.minimum(np.abs(as_fast_floats(gradient)), _GRADIENT_CAP))
+    adaptive = np.abs(first) / (_ADAM_CORRECTION * np.sqrt(second) + settings.epsilon)
+    return np.asarray(settings.learning * adaptive)
 
 
-class Stalls:
+class StallDetector:
+    """Follows each parameter through the updates, and finds those that should move and do not."""
+
     def __init__(self) -> None:
-        self._courses: dict[str, _Movement] = defaultdict(_Movement)
-        self._long: dict[str, Stall] = {}
-        self._faint: dict[str, None] = {}
+        self._movements: dict[str, _Movement] = defaultdict(_Movement)
+        self._long_stalls: dict[str, Stall] = {}
+        self._lost_in_rounding: dict[str, None] = {}  # a set that keeps its order
 
-    def updated(
+    def note_update(
         self,
         sample: TensorSample,
         gradient: Array,
         before: Array,
         after: Array,
         moments: Mapping[str, Array],
-        rate: UpdateSettings,
+        settings: UpdateSettings,
     ) -> None:
-        """The arrays hold the same rows of one parameter, and ``sample`` is its gradient."""
-        course = self._courses[sample.name]
+        """Count one update of a parameter as a move, as a pause, or as too small to tell.
+
+        The arrays hold the same rows of that parameter, and ``sample`` is its gradient.
+        """
+        movement = self._movements[sample.name]
         precision = FLOATS[before.dtype.name]
-        old = real(before)
-        new = real(after)
+        old = as_fast_floats(before)
+        new = as_fast_floats(after)
         with np.errstate(all="ignore"):
-            rounding = 2 * precision.eps * (np.abs(old) + precision.tiny)
-            same = np.array_equal(old, new)
-            shrunk = old * (1 - rate.learning * rate.decay)
-            if not same and not (rate.decay and (np.abs(new - shrunk) <= rounding).all()):
-                course.moved, course.longest, course.pause = True, max(course.longest, course.pause), 0
+            rounding = _DECAY_ROUNDINGS * precision.eps * (np.abs(old) + precision.tiny)
+            identical = np.array_equal(old, new)
+            decayed = old * (1 - settings.learning * settings.decay)
+            if not identical and not (settings.decay and (np.abs(new - decayed) <= rounding).all()):
+                movement.end_pause()
                 return
-            due = (_least_step(gradient, moments, rate) > 4 * rounding).any()
-        if not due:
-            course.moved |= not same
-            if precision.eps > EPS32:  # in float32 it is a gradient of mere noise
-                self._faint[sample.name] = None
+            should_move = (_least_step(gradient, moments, settings) > _STEP_MARGIN * rounding).any()
+        if not should_move:
+            movement.moved |= not identical
+            if precision.eps > EPS32:  # In float32, only a gradient of mere noise is that small.
+                self._lost_in_rounding[sample.name] = None
             return
-        if not course.pause:
-            course.since = sample
-            course.decays = not same
-        course.pause += 1
-        if (
-            course.pause >= _LONG_PAUSE
-            and self._long.get(sample.name, stall := _stall(course)).sample is course.since
-        ):
-            self._long[sample.name] = stall
+        if not movement.pause:
+            movement.since = sample
+            movement.decays = not identical
+        movement.pause += 1
+        if movement.pause >= _LONG_PAUSE:
+            known = self._long_stalls.get(sample.name)
+            if known is None or known.sample is movement.since:  # Only the first long pause is kept.
+                self._long_stalls[sample.name] = _current_stall(movement)
 
     def has_moved(self, name: str) -> bool:
-        return self._courses[name].moved
+        return self._movements[name].moved
 
     def conclude(self) -> list[Stall]:
-        """Some optimizers pause by design, so a short pause counts only if it is new and never ends."""
-        last = {
-            name: _stall(course)
-            for name, course in self._courses.items()
-            if course.pause >= (max(_LAST_PAUSE, course.longest + 1) if course.moved else 1)
-        }
-        return list((last | self._long).values())
+        """Return the stalls of the whole run.
 
-    def faint(self) -> list[str]:
-        """The half-precision parameters that never moved because no update was large enough."""
-        return [name for name in self._faint if not (c := self._courses[name]).moved and not c.pause]
+        Some optimizers pause by design. So a short pause counts only if it lasts until the end of the run,
+        and is longer than every pause that ended.
+        """
+        final_stalls = {}
+        for name, movement in self._movements.items():
+            needed = max(_FINAL_PAUSE, movement.longest_pause + 1) if movement.moved else 1
+            if movement.pause >= needed:
+                final_stalls[name] = _current_stall(movement)
+        return list((final_stalls | self._long_stalls).values())
+
+    def lost_in_rounding(self) -> list[str]:
+        """Return the half-precision parameters that never moved because no update was large enough."""
+        movements = self._movements
+        return [
+            name for name in self._lost_in_rounding if not (movements[name].moved or movements[name].pause)
+        ]
 
 
-def _stall(course: _Movement) -> Stall:
-    assert course.since is not None
-    return Stall(course.since, course.pause, course.decays, course.moved)
+def _current_stall(movement: _Movement) -> Stall:
+    assert movement.since is not None
+    return Stall(movement.since, movement.pause, movement.decays, movement.moved)
