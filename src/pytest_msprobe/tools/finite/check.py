@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shutil
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 
 from msgspec import structs
 
@@ -15,23 +15,32 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nonfinite_events
 from pytest_msprobe.frameworks.protocol import Baseline, LazyReplay, as_flat_replay
 from pytest_msprobe.judge.codes import Status
+from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor
-from pytest_msprobe.judge.verdict import Row, Verdict
+from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.finite.detector import NonFiniteDetector, NonFiniteOrigin
-from pytest_msprobe.tools.finite.diagnosis import yields_to_scale
-from pytest_msprobe.tools.finite.faults import FOLLOWS, Born, Fault, Raised, of_birth, of_error
-from pytest_msprobe.tools.finite.logarithms import Logarithms
+from pytest_msprobe.tools.finite.diagnosis import is_cured_by_lower_scale
+from pytest_msprobe.tools.finite.faults import (
+    RECEIVED_OFFSET,
+    FiniteFault,
+    NonFiniteCall,
+    RaisedError,
+    fault_of_error,
+    fault_of_nonfinite,
+)
+from pytest_msprobe.tools.finite.logarithms import PendingLogarithms
 from pytest_msprobe.tools.finite.loss_scaling import LossScaling
-from pytest_msprobe.tools.finite.range_trace import CensusBuilder, census_of
+from pytest_msprobe.tools.finite.range_trace import RangeBuilder, range_of
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op
 from pytest_msprobe.trace.selection import Selection
 
 
-class _WithScalers(Selection):
+class _SelectionWithScalers(Selection):
+    """Admits a loss scaler's check whatever the filters say, so that none hides a skipped step."""
+
     def admits(self, name: str, op: str, module: str) -> bool:
-        """No filter may hide that a step was skipped."""
         return super().admits(name, op, module) or (
             self.in_step and bool(nonfinite_events.SCALER_CHECK.search(op))
         )
@@ -47,149 +56,179 @@ class Search(OpReceiver):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._phase = setup.options.phase
-        options = replace(setup.options, phase=None) if self._phase == "backward" else setup.options
-        self.builder: Builder = CensusBuilder(options)  # a scaler's ops are forward ones
-        self.builder.selection = _WithScalers(options)
-        self._births = NonFiniteDetector(self.builder.trace, self.builder.note)
-        self._scaling = LossScaling[Fault]()
-        self._logarithms = Logarithms[Born]()
+        options = setup.options
+        if self._phase == "backward":  # A scaler's ops are forward ones, and must be seen all the same.
+            options = dataclasses.replace(options, phase=None)
+        self.builder: Builder = RangeBuilder(options)
+        self.builder.selection = _SelectionWithScalers(options)
+        self._detector = NonFiniteDetector(self.builder.trace, self.builder.note)
+        self._scaling = LossScaling[FiniteFault]()
+        self._logarithms = PendingLogarithms[NonFiniteCall]()
         self._rows: dict[Hashable, Row] = {}
-        self._fault: Fault | None = None
-        self._raised: Raised | None = None
+        self._fault: FiniteFault | None = None
+        self._raised: RaisedError | None = None
 
     def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+        """Judge the op that has just been recorded, and count it in the table."""
         if self._raised is not None and sys.exc_info()[1] is None:
-            self._raised = None  # the model has caught it, and we must not keep its tensors
+            self._raised = None  # The model has caught the exception, so its tensors must be let go.
         op = self.builder.trace.ops[-1]
-        values = self.builder.trace.values
-        given, made = self._births.holes(op)
-        ignored = self._ignored(op)
+        given, made = self._detector.nonfinite_tensors(op)
+        ignored = self._is_ignored(op)
         if op.phase == "backward":
             self._scaling.note_backward()
+        status: Status = "passed"
         if op.kind == "op" and nonfinite_events.SCALER_CHECK.search(op.op):
-            self._scaling.check(given, made)
-            self._births.accept([*given, *made])
-            status: Status = "passed"
+            self._scaling.note_scaler_check(given, made)
+            self._detector.accept([*given, *made])
         elif self._fault is not None or ((given or made) and self._scaling.explains(op, given, made)):
-            self._births.accept(made)
-            status = "downstream" if any(h.nan or h.posinf for _, _, h in made) else "passed"
+            self._detector.accept(made)
+            if any(counts.nan or counts.posinf for _, _, counts in made):
+                status = "downstream"
         else:
+            values = self.builder.trace.values
             if given:
                 self._logarithms.follow(op, given, made, (values[place] for place in op.outputs.values()))
-            status = "passed"
-            if (birth := self._birth(op, given, made)) and not ignored:
+            origin = self._find_origin(op, given, made)
+            if origin and not ignored:
                 inputs = [values[place] for place in op.inputs.values()]
-                status = self._blame(Born(index, op, birth, inputs, offer() if offer else None), made)
-        self._count(op, "ignored" if ignored else status)
+                call = offer() if offer else None
+                status = self._blame(NonFiniteCall(index, op, origin, inputs, call), made)
+        self._count_rows(op, "ignored" if ignored else status)
 
-    def _ignored(self, op: Op) -> bool:
+    def _is_ignored(self, op: Op) -> bool:
+        """Whether a rule ignores the op, or it is of the phase that the user has left out."""
         values = self.builder.trace.values
-        book = self._setup.rules
-        rules = (book.for_op(op, values[index].dtype) for index in op.outputs.values() if book.rules)
+        rule_book = self._setup.rules
+        rules = (
+            rule_book.for_op(op, values[index].dtype) for index in op.outputs.values() if rule_book.rules
+        )
         return any(rule and rule.ignores for rule in rules) or self._phase not in (None, op.phase)
 
-    def _birth(
+    def _find_origin(
         self, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor]
     ) -> NonFiniteOrigin | None:
+        """Return where a NaN or an infinity begins in this op. On an NPU, a clamped overflow counts too."""
         if op.device == "npu" and op.kind == "op" and not made:
-            clamped = self._births.clamped(op)
+            clamped = self._detector.find_clamped(op)
             if clamped and nonfinite_events.has_saturated(op):
-                return None if op.phase == "backward" and self._scaling.held else clamped
-        return self._births.judge(op, given, made) if given or made else None
+                return None if op.phase == "backward" and self._scaling.pending else clamped
+        return self._detector.judge(op, given, made) if given or made else None
 
-    def _blame(self, born: Born, made: list[NonFiniteTensor]) -> Status:
-        """Returns the op's status."""
+    def _blame(self, culprit: NonFiniteCall, made: list[NonFiniteTensor]) -> Status:
+        """Make this call the fault, or hold it back if later ops may excuse it. Return the op's status."""
         context = self._setup.context
         scaling = self._scaling
-        op = born.op
-        birth = born.birth
-        call = born.call
-        if self._logarithms.can_wait(op, birth):
-            if call is not None:  # it keeps copies from now on
-                call.inputs(), call.outputs()
-            self._logarithms.add(born, birth)
+        _, op, origin, _, call = culprit
+        if self._logarithms.can_wait(op, origin):
+            if call is not None:  # Once its tensors have been read, the call keeps copies of them.
+                call.inputs()
+                call.outputs()
+            self._logarithms.add(culprit, origin)
             return "passed"
         if self._blame_logarithm():
             return "downstream"
-        own = op.phase == "backward" and birth.way in ("computed", "clamped")
-        if own and scaling.held and _within_backward(scaling.held.finding.op):
-            scaling.held = None  # that call was part of this op's kernel
-        curable = yields_to_scale(birth, as_flat_replay(call, Baseline())) if own else None
-        if curable is False or not self._may_be_scaled(op, birth):
-            # The folder may hold the repro of an overflow on which the last word has not been said.
-            place = context.with_suffix("-2") if scaling.held else context
-            self._fault = of_birth(born, place)
-            if curable is False:
-                self._fault.reasons.append("No loss scale would help: smaller gradients end in the same way.")
-        elif scaling.held is None:
-            holes = census_of(birth.value).nonfinite
-            doubtful = curable is None and birth.way != "received" and bool(holes and holes.nan)
-            scaling.hold(of_birth(born, context), made, doubtful=doubtful)
+        curable = None
+        if op.phase == "backward" and origin.how in ("computed", "clamped"):
+            if scaling.pending and _within_backward(scaling.pending.finding.op):
+                scaling.pending = None  # That call was part of this op's kernel.
+            curable = is_cured_by_lower_scale(origin, as_flat_replay(call, Baseline()))
+        if curable is False or not self._may_be_scaled(op, origin):
+            self._set_fault(culprit, incurable=curable is False)
+        elif scaling.pending is None:
+            counts = range_of(origin.value).nonfinite
+            doubtful = curable is None and origin.how != "received" and bool(counts and counts.nan)
+            scaling.hold(fault_of_nonfinite(culprit, context), made, doubtful=doubtful)
         else:
-            scaling.spoil(made)
+            scaling.mark_overflowed(made)
             return "downstream"
         return "failed"
 
+    def _set_fault(self, culprit: NonFiniteCall, *, incurable: bool = False) -> None:
+        """Make this call the run's fault. ``incurable`` says that smaller gradients fail in the same way."""
+        context = self._setup.context
+        if (
+            self._scaling.pending
+        ):  # The first folder holds the repro of that overflow, which may yet be blamed.
+            context = context.with_suffix("-2")
+        self._fault = fault_of_nonfinite(culprit, context)
+        if incurable:
+            self._fault.remedies.append("No loss scale would help: smaller gradients end in the same way.")
+
     def _blame_logarithm(self) -> bool:
-        if self._fault is None and (born := self._logarithms.first):
-            self._fault = of_birth(born, self._setup.context.with_suffix("-2" * bool(self._scaling.held)))
-            self._count(born.op, "failed")
+        """Make the earliest pending logarithm of zero the fault. Return whether the run has a fault now."""
+        if self._fault is None and (culprit := self._logarithms.first):
+            self._set_fault(culprit)
+            self._count_rows(culprit.op, "failed")
         return self._fault is not None
 
-    def _may_be_scaled(self, op: Op, birth: NonFiniteOrigin) -> bool:
-        if op.phase == "backward" or _within_backward(op) or birth.way == "received":
+    def _may_be_scaled(self, op: Op, origin: NonFiniteOrigin) -> bool:
+        """Whether the tensor may be a scaled loss or gradient, whose overflow a loss scaler can excuse."""
+        if op.phase == "backward" or _within_backward(op) or origin.how == "received":
             return True
-        outside = birth.way == "given" and op.scope.call < 0  # gradients may have been moved out of sight
-        return (outside and self._scaling.held is not None) or nonfinite_events.is_scaling(op)
+        # Outside every module, what an op is given may be gradients that unwatched code has moved.
+        outside = origin.how == "given" and op.scope.call < 0
+        return (outside and self._scaling.pending is not None) or nonfinite_events.is_scaling(op)
 
-    def _count(self, op: Op, status: Status) -> None:
-        """A row stands for all the calls from one place."""
+    def _count_rows(self, op: Op, status: Status) -> None:
+        """Count each output in its row of the table. A row stands for all the calls from one place."""
         for slot, index in op.outputs.items():
             value = self.builder.trace.values[index]
-            own: Status = "not compared" if value.summary is None else status
-            if own in ("failed", "downstream") and len(op.outputs) > 1 and not census_of(value).nonfinite:
-                own = "passed"
-            key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, own)
+            output_status: Status = "not compared" if value.summary is None else status
+            if (
+                output_status in ("failed", "downstream")
+                and len(op.outputs) > 1
+                and not range_of(value).nonfinite
+            ):
+                output_status = "passed"
+            key = (op.op, op.scope.module, op.phase, op.location, slot, value.dtype, output_status)
             if (row := self._rows.get(key)) is None:
                 bare = structs.replace(op, inputs={}, outputs={})
-                row = self._rows[key] = Row(bare, slot, structs.replace(value, summary=None), own, calls=0)
+                row = self._rows[key] = Row(
+                    bare, slot, structs.replace(value, summary=None), output_status, calls=0
+                )
             row.calls += 1
 
     def raised(self, op: Op, error: Exception, offer: LazyReplay, slots: Sequence[str]) -> None:
-        if self._raised is None or self._raised.error is not error:  # the innermost op is the first to tell
-            self._raised = Raised(op, error, offer, slots)
+        """Remember the op that raised. Of nested ops, the innermost reports first, and is kept."""
+        if self._raised is None or self._raised.error is not error:
+            self._raised = RaisedError(op, error, offer, slots)
 
-    def _first(self) -> Fault | None:
+    def _first_fault(self) -> FiniteFault | None:
+        """Return the fault that came first, now that nothing more can excuse one that was held back."""
         scaling = self._scaling
         self._blame_logarithm()
-        unexcused = scaling.verdict()
-        earlier = scaling.held is not None and (scaling.escaped or not scaling.steps)
-        if unexcused is None or (self._fault is not None and not earlier):
+        unexcused = scaling.unexcused_fault()
+        overflow_came_first = scaling.pending is not None and (scaling.escaped or not scaling.steps)
+        if unexcused is None or (self._fault is not None and not overflow_came_first):
             return self._fault
         fault, remark = unexcused
-        fault.finding.detail += f"; {remark}" * bool(remark)
+        if remark:
+            fault.finding.detail += f"; {remark}"
         return fault
 
     def conclude(self) -> Report:
         self._raised = None
         self.builder.selection.require_all_used()
-        return self._report(self._first())
+        return self._report(self._first_fault())
 
     def explain(self, error: Exception) -> Report | None:
-        """A NaN that came before an exception is most likely its cause."""
+        """Report on an exception from the block. A NaN before it comes first, as its likely cause."""
         if self._scaling.steps and not self._scaling.escaped:
-            self._scaling.held = None  # the scaler has not had its turn in this step
-        raised, self._raised, first = self._raised, None, self._first()
+            self._scaling.pending = None  # The scaler had no chance to skip this step.
+        raised = self._raised
+        self._raised = None
+        first = self._first_fault()
         faults = [first] if first else []
         if raised is not None and raised.error in (error, error.__cause__):
-            place = self._setup.context.with_suffix("-raised" * bool(first))
-            faults.append(of_error(raised, place))
+            context = self._setup.context.with_suffix("-raised" if first else "")
+            faults.append(fault_of_error(raised, context))
         if not faults:
-            self._report(None)
+            self._remove_unused_repros(None)
             return None
         report = self._report(faults[0])
         for fault in faults[1:]:
-            report.verdict.findings.append(fault.finding)
+            Findings(report.verdict).blame(fault.finding)
             if not isinstance(repro := fault.reproduction, str):
                 report.advice += f"\nThe exception has a repro of its own: {repro.command}"
         return report
@@ -197,38 +236,53 @@ class Search(OpReceiver):
     def after_merge(self, report: Report) -> None:
         """Mark the faults that other ranks have only received through a collective."""
         for result in report.rank_results[1:]:
-            result.follows |= result.position >= FOLLOWS
+            result.follows |= result.position >= RECEIVED_OFFSET
 
-    def _report(self, fault: Fault | None) -> Report:
+    def _remove_unused_repros(self, fault: FiniteFault | None) -> None:
+        """Delete the repros of overflows that were held back and are not the fault."""
         context = self._setup.context
-        scaling = self._scaling
-        rows = list(self._rows.values())
         for folder in (context.repro, context.with_suffix("-2").repro):
             if fault is None or folder != getattr(fault.reproduction, "folder", None):
                 shutil.rmtree(folder, ignore_errors=True)
-        for row in rows if fault is None else ():  # what is left are the overflows of skipped steps
-            row.status = "ignored" if row.status in ("failed", "downstream") else row.status
-        verdict = Verdict([fault.finding] if fault else [], [*self.builder.notes], _rows=rows)
-        if scaling.skipped and fault is None:
-            verdict.notes.append(
-                f"gradients overflowed in {scaling.skipped} of {scaling.steps} steps, under a loss scaler"
-                + "; no step got through, so run more or lower its scale" * (scaling.skipped == scaling.steps)
-            )
+
+    def _report(self, fault: FiniteFault | None) -> Report:
+        """Make the report of a run that has this fault, or none."""
+        self._remove_unused_repros(fault)
+        findings = Findings()
+        findings.rows.extend(self._rows.values())
+        findings.notes.extend(self.builder.notes)
+        if fault is None:
+            self._excuse_skipped_steps(findings)
+        else:
+            findings.blame(fault.finding)
         return Report(
-            verdict,
+            findings.verdict,
             modules=self.builder.trace.modules,
             reproduction=fault.reproduction if fault else "",
-            facts=context.environment() | self.builder.trace.environment,
+            facts=self._setup.context.environment() | self.builder.trace.environment,
             advice=fault.advice() if fault else "",
         )
 
+    def _excuse_skipped_steps(self, findings: Findings) -> None:
+        """In a run without a fault, mark the overflows of skipped steps as ignored, and note their number."""
+        for row in findings.rows:
+            if row.status in ("failed", "downstream"):
+                row.status = "ignored"
+        scaling = self._scaling
+        if scaling.skipped:
+            note = f"gradients overflowed in {scaling.skipped} of {scaling.steps} steps, under a loss scaler"
+            if scaling.skipped == scaling.steps:
+                note += "; no step got through, so run more or lower its scale"
+            findings.note(note)
+
 
 def _within_backward(op: Op) -> bool:
-    """A call from a hook, or from a kernel that is written in Python."""
+    """Whether a forward op ran inside the backward pass: in a hook, or in a kernel written in Python."""
     return op.phase == "forward" and op.scope.lane.endswith("backward")
 
 
-def _require_sense(setup: Setup) -> None:
+def _require_valid_options(setup: Setup) -> None:
+    """Raise MsprobeError for a level or a rule that means nothing to this check."""
     if setup.options.level == "module":
         raise MsprobeError("finite() judges ops, so level='module' has no meaning. Use modules= to choose.")
     for rule in setup.rules.rules:
@@ -240,5 +294,6 @@ def _require_sense(setup: Setup) -> None:
 
 
 def finite(model: object, setup: Setup) -> OpCheck:
-    _require_sense(setup)
+    """Return the check behind ``msprobe.finite``."""
+    _require_valid_options(setup)
     return OpCheck(model, setup, lambda _: Search(setup))

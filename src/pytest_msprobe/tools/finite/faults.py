@@ -24,9 +24,11 @@ from pytest_msprobe.tools.finite.detector import HALF_MAX, NonFiniteOrigin
 from pytest_msprobe.tools.finite.diagnosis import diagnose
 from pytest_msprobe.trace.records import COMPILED, Op, Value
 
-FOLLOWS = 1 << 48  # added to the position of what another rank has sent, which never comes first
-_ALONE = "this call cannot be run on its own"
-_NO_REPRO = {  # why not, and what to do
+# This is added to the position of a fault that another rank has sent, so that it sorts after all others.
+RECEIVED_OFFSET = 1 << 48
+_CANNOT_RUN_ALONE = "this call cannot be run on its own"
+# For the origins that have no repro: why there is none, and what to do.
+_NO_REPRO = {
     "given": (
         "the op itself is not at fault",
         "Look at where the value is made or loaded, or watch that too.",
@@ -36,99 +38,120 @@ _NO_REPRO = {  # why not, and what to do
 }
 
 
-class Born(NamedTuple):
+class NonFiniteCall(NamedTuple):
+    """The call in which a NaN or an infinity begins, with what is needed to rerun it."""
+
     position: int
     op: Op
-    birth: NonFiniteOrigin
+    origin: NonFiniteOrigin
     inputs: Sequence[Value]
     call: CapturedCall | None
 
 
 @dataclass(frozen=True)
-class Raised:
+class RaisedError:
+    """An exception that an op has raised, with what is needed to make the call again."""
+
     op: Op
     error: Exception
-    offer: LazyReplay
+    replay: LazyReplay
     slots: Sequence[str]
 
 
 @dataclass
-class Fault:
+class FiniteFault:
+    """A finding of the finite check, with its repro or the reason that it has none."""
+
     finding: Finding
     reproduction: Repro | str
-    reasons: list[str] = field(default_factory=list)
+    remedies: list[str] = field(default_factory=list)
 
     def advice(self) -> str:
+        """Return the remedies and, unless the op raised, the rule that would accept the fault."""
         op = self.finding.op
         if self.finding.cause == "exception":
-            return "\n".join(self.reasons)
+            return "\n".join(self.remedies)
         rule = as_toml({"op": op.op, "module": op.scope.module, "phase": op.phase}, "ignore = true")
         lines = ["If it is meant, add to pyproject.toml:", *(f"  {line}" for line in rule)]
-        return "\n".join([*self.reasons, *lines])
+        return "\n".join([*self.remedies, *lines])
 
 
-def _reproduction(context: Context, fails: Callable[[], bool]) -> Repro | str:
+def _try_repro(context: Context, fails: Callable[[], bool]) -> Repro | str:
+    """Return the repro if ``fails`` writes one and sees it fail, and else the reason that there is none."""
     return attempt_repro(context.repro, fails) or describe_repro(context)
 
 
-def of_birth(born: Born, context: Context) -> Fault:
-    index, op, birth, inputs, call = born
-    position = index + FOLLOWS * (birth.way == "received")
+def fault_of_nonfinite(culprit: NonFiniteCall, context: Context) -> FiniteFault:
+    """Word the finding for a NaN or an infinity. If the op itself made it, diagnose it and write a repro."""
+    index, op, origin, inputs, call = culprit
+    position = index + RECEIVED_OFFSET if origin.how == "received" else index
     bare = structs.replace(op, inputs={}, outputs={})
-    finding = Finding(bare, "non-finite", birth.detail, position, birth.value, birth.slot)
-    if birth.way == "summed":
+    finding = Finding(
+        bare, "non-finite", origin.detail, position=position, value=origin.value, slot=origin.slot
+    )
+    if origin.how == "summed":
         subject = op.name if op.kind != "op" else f"the gradient that reaches {op.op}"
         finding.headline = f"{subject} is the first to hold NaN or infinity"
-    elif birth.way == "given" and op.kind != "op":
+    elif origin.how == "given" and op.kind != "op":
         finding.headline = f"{op.name} is the first to hold NaN"
-    if birth.way in _NO_REPRO:
-        return Fault(finding, _NO_REPRO[birth.way][0], [_NO_REPRO[birth.way][1]])
-    if birth.way == "clamped":
+    if origin.how in _NO_REPRO:
+        why_no_repro, remedy = _NO_REPRO[origin.how]
+        return FiniteFault(finding, why_no_repro, [remedy])
+    if origin.how == "clamped":
         finding.headline = f"{op.op} ({op.phase}) is the first to overflow"
-    reason, remedy = diagnose(op, birth, inputs, as_flat_replay(call, Baseline()))
-    if op.op == COMPILED:  # its node is looked for once the check is over
+    reason, remedy = diagnose(op, origin, inputs, as_flat_replay(call, Baseline()))
+    if op.op == COMPILED:  # The call is kept, to find the graph's node at fault once the check is over.
         finding.witness = call
-    finding.detail += f" in {birth.slot} {birth.value.describe()}; {reason}"
+    finding.detail += f" in {origin.slot} {origin.value.describe()}; {reason}"
 
     def fails() -> bool:
         assert call is not None
-        expectation = expect.finite(masks=birth.masks, clamp=HALF_MAX if birth.way == "clamped" else None)
-        file = write_repro(context.repro, op, call.case(birth.slot, context.root), expectation)
+        expectation = expect.finite(masks=origin.masks, clamp=HALF_MAX if origin.how == "clamped" else None)
+        file = write_repro(context.repro, op, call.case(origin.slot, context.root), expectation)
         return repro_fails(file, op, call)
 
-    return Fault(finding, _reproduction(context, fails) if call else _ALONE, [remedy] * bool(remedy))
+    reproduction = _try_repro(context, fails) if call else _CANNOT_RUN_ALONE
+    return FiniteFault(finding, reproduction, [remedy] if remedy else [])
 
 
-def _gist(error: Exception) -> tuple[type, str]:
+def _error_signature(error: Exception) -> tuple[type, str]:
+    """Return what identifies an exception across runs: its type, and its first words without numbers."""
     return type(error), re.sub(r"\d+", "", str(error).strip())[:40]
 
 
-def _raises(repro: Path, gist: tuple[type, str]) -> bool:
+def _repro_raises(repro: Path, signature: tuple[type, str]) -> bool:
+    """Run a repro, and return whether it raises that exception. Any other exception is passed on."""
     test = load_test(repro)
     try:
         test()
     except Exception as error:
-        if _gist(error) != gist:
+        if _error_signature(error) != signature:
             raise
         return True
     return False
 
 
-def of_error(raised: Raised, context: Context) -> Fault:
-    """The exception's own text stays out of the report: it may hold a path or a user's data."""
+def fault_of_error(raised: RaisedError, context: Context) -> FiniteFault:
+    """Word the finding for an op that raised, and write its repro.
+
+    The exception's own text stays out of the report, since it may hold a path or a user's data.
+    """
     op = structs.replace(raised.op, inputs={}, outputs={})
     kind = type(raised.error).__name__
-    finding = Finding(op, "exception", kind, 0, headline=f"{op.op} ({op.phase}) raises {kind}")
-    call = raised.offer and raised.offer()
+    finding = Finding(op, "exception", kind, position=0, headline=f"{op.op} ({op.phase}) raises {kind}")
+    call = raised.replay and raised.replay()
 
     def raises(slot: str) -> bool:
         assert call is not None
         file = write_call(context.repro, op, call.case(slot, context.root))
         return run_in_worker(
-            partial(call.run_unwatched, partial(_raises, file, _gist(raised.error))), op.device
+            partial(call.run_unwatched, partial(_repro_raises, file, _error_signature(raised.error))),
+            op.device,
         )
 
-    reproduction = _reproduction(context, lambda: any(map(raises, raised.slots))) if call else _ALONE
+    reproduction = _try_repro(context, lambda: any(map(raises, raised.slots))) if call else _CANNOT_RUN_ALONE
     if isinstance(reproduction, str):
-        return Fault(finding, reproduction, ["The exception's own text says more."])
-    return Fault(finding, reproduction, ["The repro makes the same call, and raises the same exception."])
+        return FiniteFault(finding, reproduction, ["The exception's own text says more."])
+    return FiniteFault(
+        finding, reproduction, ["The repro makes the same call, and raises the same exception."]
+    )

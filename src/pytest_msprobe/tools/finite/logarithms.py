@@ -1,64 +1,85 @@
-"""The logarithm of zero is often taken only to be thrown away, as in T5's position buckets."""
+"""Hold back a logarithm of zero, which is often taken only to be thrown away, as in T5's positions."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, sort_of
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.detector import NonFiniteOrigin
-from pytest_msprobe.tools.finite.range_trace import census_of
+from pytest_msprobe.tools.finite.range_trace import range_of
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Value
 
-Case = TypeVar("Case")
+CallT = TypeVar("CallT")
 
-_MOST = 16
+# These bound the memory: each logarithm keeps copies of its tensors.
+_MAX_LOGARITHMS = 16
+_MAX_DIGESTS = 1024
 
 
-class Logarithms(Generic[Case]):
-    """Each is a fault unless its minus infinity is replaced, or cast to an integer."""
+@dataclass(eq=False)
+class _Logarithm(Generic[CallT]):
+    """One call that took the logarithm of zero."""
+
+    call: CallT
+    reached: set[str]  # the digests of the tensors that its minus infinity has spread to
+
+
+class PendingLogarithms(Generic[CallT]):
+    """Follows logarithms of zero. Each is a fault unless its result is replaced, or cast to an integer."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[Case, set[str]]] = []  # with the digests of the tensors that it has reached
-        self._replaced: deque[tuple[Case, set[str]]] = deque(maxlen=_MOST)
+        self._pending: list[_Logarithm[CallT]] = []
+        self._replaced: deque[_Logarithm[CallT]] = deque(maxlen=_MAX_LOGARITHMS)
 
     @property
-    def first(self) -> Case | None:
-        return self._open[0][0] if self._open else None
+    def first(self) -> CallT | None:
+        """The earliest logarithm that nothing has excused so far."""
+        return self._pending[0].call if self._pending else None
 
-    def can_wait(self, op: Op, birth: NonFiniteOrigin) -> bool:
-        holes = census_of(birth.value).nonfinite
-        zero = (
+    def can_wait(self, op: Op, origin: NonFiniteOrigin) -> bool:
+        """Whether this is a logarithm of zero in the forward pass, and there is room to follow it."""
+        counts = range_of(origin.value).nonfinite
+        is_log_of_zero = (
             Trait.LOGARITHM in traits_of(op.op)
             and op.phase == "forward"
-            and holes is not None
-            and sort_of(holes) == "mask"
+            and counts is not None
+            and sort_of(counts) == "mask"
         )
-        return zero and birth.way == "computed" and len(self._open) < _MOST
+        return is_log_of_zero and origin.how == "computed" and len(self._pending) < _MAX_LOGARITHMS
 
-    def add(self, case: Case, birth: NonFiniteOrigin) -> None:
-        digest = census_of(birth.value).digest
-        self._replaced = deque((entry for entry in self._replaced if digest not in entry[1]), _MOST)
-        self._open.append((case, {digest}))
+    def add(self, call: CallT, origin: NonFiniteOrigin) -> None:
+        """Begin to follow a logarithm. It takes the place of an earlier one with the same result."""
+        digest = range_of(origin.value).digest
+        others = (entry for entry in self._replaced if digest not in entry.reached)
+        self._replaced = deque(others, _MAX_LOGARITHMS)
+        self._pending.append(_Logarithm(call, {digest}))
 
     def follow(
         self, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], results: Iterable[Value]
     ) -> None:
-        digests = {census_of(value).digest for _, value, _ in given}
+        """See whether an op with non-finite inputs removes a logarithm's minus infinity, or spreads it."""
+        digests = {range_of(value).digest for _, value, _ in given}
         traits = traits_of(op.op)
         to_integer = Trait.MAY_CAST_TO_INTEGER in traits and all(v.dtype not in FLOATS for v in results)
         if not made and (to_integer or Trait.REPLACES_INFINITY in traits):
-            self._replaced += [entry for entry in self._open if not digests.isdisjoint(entry[1])]
-            self._open = [entry for entry in self._open if digests.isdisjoint(entry[1])]
-        elif made and Trait.SUMS in traits:  # it was replaced for one use, and not for this one
-            # One tensor of nothing but minus infinity is like any other.
-            own = {census_of(value).digest for _, value, holes in given if holes.neginf < value.size}
-            for entry in [entry for entry in self._replaced if not own.isdisjoint(entry[1])]:
-                self._replaced = deque((other for other in self._replaced if other is not entry), _MOST)
-                self._open.append(entry)
-        for _, reached in self._open:
-            if not digests.isdisjoint(reached) and len(reached) < 1024:
-                reached.update(census_of(value).digest for _, value, _ in made)
+            self._replaced += [entry for entry in self._pending if digests & entry.reached]
+            self._pending = [entry for entry in self._pending if not digests & entry.reached]
+        elif made and Trait.SUMS in traits:
+            self._reopen(given)
+        for entry in self._pending:
+            if digests & entry.reached and len(entry.reached) < _MAX_DIGESTS:
+                entry.reached.update(range_of(value).digest for _, value, _ in made)
+
+    def _reopen(self, summed: list[NonFiniteTensor]) -> None:
+        """Take back the excuse of a logarithm that was replaced for one use, and goes into a sum as it is."""
+        # All tensors of nothing but minus infinity have one digest, which so says nothing of their origin.
+        digests = {range_of(value).digest for _, value, counts in summed if counts.neginf < value.size}
+        for entry in list(self._replaced):
+            if digests & entry.reached:
+                self._replaced.remove(entry)
+                self._pending.append(entry)

@@ -1,4 +1,4 @@
-"""A trace that knows each tensor's range and its NaNs and infinities, and keeps nothing."""
+"""A trace that keeps only each tensor's range and its counts of NaN and infinity, and no elements."""
 
 from __future__ import annotations
 
@@ -13,28 +13,31 @@ from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, NonFinite, Summary, Value
 from pytest_msprobe.trace.streaming import PassingTrace
 
-_REMEMBERED = 1024  # MindSpore shows a tensor anew to each op that takes it
+_REMEMBERED_SUMMARIES = 1024  # MindSpore shows a tensor anew to each op that takes it
 
 
-class Census(Summary, frozen=True, eq=False, gc=False):
-    """``low`` and ``high`` are of the finite elements."""
+class RangeSummary(Summary, frozen=True, eq=False, gc=False):
+    """A tensor's summary with its range. ``low`` and ``high`` are those of the finite elements."""
 
     low: float = 0.0
     high: float = 0.0
     binary: bool = False  # it holds zeros and ones, and nothing else
 
 
-_UNKNOWN = Census("")
+_UNKNOWN = RangeSummary("")
 
 
-def census_of(value: Value) -> Census:
-    return value.summary if isinstance(value.summary, Census) else _UNKNOWN
+def range_of(value: Value) -> RangeSummary:
+    """Return a value's summary, or an empty one if its elements could not be read."""
+    return value.summary if isinstance(value.summary, RangeSummary) else _UNKNOWN
 
 
 def _extremes(flat: Array) -> tuple[float, float]:
+    """Return the lowest and the highest element. If any element is not finite, one of the two is not."""
     if not flat.size:
         return 0.0, 0.0
-    if flat.dtype.name in ("float16", "bfloat16"):  # NumPy compares these slowly, and their bits are in order
+    if flat.dtype.name in ("float16", "bfloat16"):
+        # NumPy compares these slowly. But within each sign, their bit patterns are in order of magnitude.
         bits = flat.view(np.uint16)
         ends = [int(bits.min()), int(bits.max()), int(flat.view(np.int16).max()) & 0xFFFF]
         flat = np.array(ends, np.uint16).view(flat.dtype)
@@ -43,9 +46,10 @@ def _extremes(flat: Array) -> tuple[float, float]:
     return float(flat.min()), float(flat.max())
 
 
-def count(flat: Array, digest: str) -> Census:
+def summarise(flat: Array, digest: str) -> RangeSummary:
+    """Find a flat tensor's range, and count its NaNs and infinities."""
     with np.errstate(all="ignore"):
-        (low, high) = _extremes(flat)
+        low, high = _extremes(flat)
         nonfinite = None
         if not (math.isfinite(low) and math.isfinite(high)):
             wide = flat.astype(np.float32) if flat.itemsize < 4 else flat
@@ -53,23 +57,27 @@ def count(flat: Array, digest: str) -> Census:
             nonfinite = NonFinite(int(nan), int(above), int(below), "")
             low, high = _extremes(wide[np.isfinite(wide)])
         binary = (low, high) == (0, 1) and bool(((flat == 0) | (flat == 1)).all())
-    return Census(digest, nonfinite=nonfinite, low=low, high=high, binary=binary)
+    return RangeSummary(digest, nonfinite=nonfinite, low=low, high=high, binary=binary)
 
 
-class _Lineage(PassingTrace):
+class _RangeTrace(PassingTrace):
+    """A streaming trace in which "derived" means that a value was summed from finite parts."""
+
     def add(self, value: Value) -> int:
-        """Parents are forgotten, so a value stays "derived" only if they were all finite."""
-        if value.parents and any(census_of(self.values[parent]).nonfinite for parent in value.parents):
+        """Add a value. Its parents will be forgotten, so it stays "derived" only if all are finite."""
+        if value.parents and any(range_of(self.values[parent]).nonfinite for parent in value.parents):
             value = structs.replace(value, origin="op")
         return super().add(value)
 
 
-class CensusBuilder(Builder):
+class RangeBuilder(Builder):
+    """Builds a trace whose summaries are ranges, and which forgets each op once it is judged."""
+
     def __init__(self, options: Options) -> None:
         super().__init__(replace(options, store="fingerprint", tensors=(), summaries="host"), forgets=True)
-        self.trace = _Lineage(options=self.trace.options)
+        self.trace = _RangeTrace(options=self.trace.options)
 
     def learn(self, digest: str, flat: Array, dtype: str) -> Summary:
-        if len(self._summaries) >= _REMEMBERED:
+        if len(self._summaries) >= _REMEMBERED_SUMMARIES:
             self._summaries.clear()
-        return self.remember(count(flat, digest))
+        return self.remember(summarise(flat, digest))
