@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -20,69 +21,104 @@ from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
-from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real, shaken
-from pytest_msprobe.tools.stable.lineage import CallNode, TensorNode, ancestry, in_order, replay
+from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real_float, with_rounding_noise
+from pytest_msprobe.tools.stable.lineage import (
+    CallNode,
+    TensorNode,
+    ancestry,
+    producers_in_order,
+    replay_in_float64,
+)
 from pytest_msprobe.trace.dtypes import EPS64, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Value
 
-CANCELS = "its terms cancel"
-_GAIN = 8.0  # terms that are at most this many times their sum are not looked at
-_AVOIDABLE = 4.0  # how many times more harm the rounding of the terms must do than that of the data
-_NORM_EPSILON = 1e-5  # what is commonly added before a root or a division
+# A sum is examined only if its terms are over this many times as large. Losing 3 bits is not losing half of
+# any dtype's digits. An op that multiplies a value by more than this counts as magnifying it.
+_MIN_CANCELLATION = 8.0
+# Rounding the terms must do this many times the harm of rounding the data. A sound formula rounds a few
+# times, and both harms are estimates from random noise.
+_AVOIDABLE_HARM = 4.0
+# Norms commonly add this to a variance before they take its root, so smaller errors in it do not matter.
+_NORM_EPSILON = 1e-5
+# A value that has grown by no more than this has only had such an epsilon added, and is still followed.
+_ADDED_EPSILON = 10 * _NORM_EPSILON
+# With one computed term, the limit is this many times as wide. Taking a probability from 1 is common, and
+# harmless until little is left.
+_ONE_TERM_FACTOR = 4
+# A float64 result below this share of its terms is that dtype's own rounding, and so a true zero.
+_FLOAT64_NOISE = 1024 * EPS64
+# Each harm is the largest from this many draws of noise, since one draw may move a few elements very little.
 _DRAWS = 3
 
 Source = Callable[[TensorNode, Array], Array]
 
 
-def cancellation(
-    step: CallNode, rules: RuleBook, blame: Callable[[dict[str, Outcome]], None]
+@dataclass(frozen=True)
+class CancellationRuling(Ruling):
+    """A ruling on a sum whose terms cancel. The report chooses its words by this type."""
+
+
+def judge_cancellation(
+    call: CallNode, rules: RuleBook, blame: Callable[[dict[str, Outcome]], None]
 ) -> dict[str, Outcome]:
-    """Only outputs at fault, or under a rule, have an outcome. ``blame`` takes those that show only later."""
-    _follow(step)
-    if Trait.ADDS not in traits_of(step.op.op):
+    """Judge a forward call as a sum whose terms may cancel, and follow digits that earlier sums lost.
+
+    Only outputs that are at fault or under a rule get an outcome. If the loss matters only once a later op
+    magnifies it, the outcome is held back, and passed to ``blame`` when that happens.
+    """
+    _follow_lost_digits(call)
+    if Trait.ADDS not in traits_of(call.op.op):
         return {}
     found = {}
-    for slot, ours in step.subject.answers().items():
-        if not is_real(ours) or not step.reads:
+    for slot, ours in call.replayable.answers().items():
+        if not is_real_float(ours) or not call.reads:
             continue
         with suppress(CannotReplay):
-            outcome, harmless = _examine(step, slot, ours, rules)
-            if outcome and outcome.failed and harmless:
-                for node in step.makes:
+            outcome, only_if_magnified = _judge_sum(call, slot, ours, rules)
+            if outcome and outcome.failed and only_if_magnified:
+                for node in call.makes:
                     node.blame = partial(blame, {slot: outcome})
             elif outcome:
                 found[slot] = outcome
     return found
 
 
-def _examine(step: CallNode, slot: str, ours: Array, rules: RuleBook) -> tuple[Outcome | None, bool]:
-    """Also whether the loss is harmless unless it is magnified."""
+def _judge_sum(call: CallNode, slot: str, ours: Array, rules: RuleBook) -> tuple[Outcome | None, bool]:
+    """Return the outcome for one sum, if any, and whether its loss matters only if it is magnified."""
     got = wide(ours)
-    if _gain(step, ours, _sizes(got)) > _GAIN:
-        formula = _Formula(step, slot)
-        if outcome := formula.judge(ours, rules, _sizes):
+    if _cancellation_factor(call, ours, _mixed_sizes(got)) > _MIN_CANCELLATION:
+        formula = _Formula(call, slot)
+        if outcome := formula.judge(ours, rules, _mixed_sizes):
             return outcome, formula.is_on_a_fixed_scale()
-    # One channel may vary far less than the others. A variance is below zero by rounding only.
-    if len(step.reads) > 1 and got.min() > -got.mean() / _GAIN and _gain(step, ours, _own(got)) > _GAIN:
-        formula = _Formula(step, slot)
-        return None if formula.alone else formula.judge(ours, rules, _own), True
+    # One channel may vary far less than the others, so each element of a variance is held to its own size.
+    # A variance is below zero by rounding only.
+    may_be_variance = len(call.reads) > 1 and got.min() > -got.mean() / _MIN_CANCELLATION
+    if may_be_variance and _cancellation_factor(call, ours, _own_sizes(got)) > _MIN_CANCELLATION:
+        formula = _Formula(call, slot)
+        if not formula.has_one_term:
+            return formula.judge(ours, rules, _own_sizes), True
     return None, True
 
 
-def _follow(step: CallNode) -> None:
-    """A loss near zero has no use for its last digits, until it is divided by or otherwise magnified."""
-    for position, (slot, node) in enumerate(step.reads.items()):
+def _follow_lost_digits(call: CallNode) -> None:
+    """Blame an earlier sum if this call magnifies what it lost, or else pass the suspicion on.
+
+    A loss near zero has no use for its last digits, until it is divided by or otherwise magnified.
+    """
+    for position, (slot, node) in enumerate(call.reads.items()):
         if (blame := node.blame) is None:
             continue
-        size = _peak(step.subject.arguments()[slot])
-        result = max((_peak(x) for x in step.subject.answers().values() if is_real(x)), default=0.0)
-        divides = Trait.PLAIN_DIVISION in traits_of(step.op.op) and (position > 0 or result > _GAIN * size)
-        if divides or Trait.MAGNIFIES_NEAR_ZERO in traits_of(step.op.op):
+        size = _peak(call.replayable.arguments()[slot])
+        result = max((_peak(x) for x in call.replayable.answers().values() if is_real_float(x)), default=0.0)
+        divides = Trait.PLAIN_DIVISION in traits_of(call.op.op) and (
+            position > 0 or result > _MIN_CANCELLATION * size
+        )
+        if divides or Trait.MAGNIFIES_NEAR_ZERO in traits_of(call.op.op):
             node.blame = None
             blame()
-        elif result <= _GAIN * size + 10 * _NORM_EPSILON:
-            for made in step.makes:
+        elif result <= _MIN_CANCELLATION * size + _ADDED_EPSILON:
+            for made in call.makes:
                 if made.value.size >= node.value.size:
                     made.blame = blame
 
@@ -91,101 +127,121 @@ def _peak(array: Array) -> float:
     return float(gap(wide(array), 0.0).max())
 
 
-def _shared(terms: set[TensorNode]) -> set[TensorNode]:
+def _shared_ancestors(terms: set[TensorNode]) -> set[TensorNode]:
+    """Return the tensors from which more than one of the terms was computed."""
     counts = Counter(node for term in terms for node in ancestry(term))
     return {node for node, count in counts.items() if count > 1}
 
 
-def _data(terms: set[TensorNode], past: set[TensorNode]) -> set[TensorNode]:
-    """What the terms share. Sums that are packed into one tensor, and picked from it again, are no data."""
-    shared = _shared(terms)
+def _shared_data(terms: set[TensorNode], past: set[TensorNode]) -> set[TensorNode]:
+    """Return the data that the terms share. ``past`` holds all their ancestors.
+
+    Terms that were packed into one tensor and sliced out again are traced back through that tensor.
+    """
+    shared = _shared_ancestors(terms)
     reads = [
-        (step, node) for step in in_order(past - shared) for node in step.reads.values() if node in shared
+        (call, node)
+        for call in producers_in_order(past - shared)
+        for node in call.reads.values()
+        if node in shared
     ]
     if len({node for _, node in reads}) == 1 and all(
-        Trait.SLICES in traits_of(step.op.op) for step, _ in reads
+        Trait.SLICES in traits_of(call.op.op) for call, _ in reads
     ):
-        maker = reads[0][1].step
-        while maker and len(maker.reads) == 1:
-            maker = next(iter(maker.reads.values())).step
-        if maker and Trait.CONCATENATES in traits_of(maker.op.op):
-            return _shared(set(maker.reads.values())) or shared
+        producer = reads[0][1].producer
+        while producer and len(producer.reads) == 1:
+            producer = next(iter(producer.reads.values())).producer
+        if producer and Trait.CONCATENATES in traits_of(producer.op.op):
+            return _shared_ancestors(set(producer.reads.values())) or shared
     return shared
 
 
-def _sizes(flat: Array) -> Array:
-    """What each element's error is measured against: some are near zero by chance."""
+def _mixed_sizes(flat: Array) -> Array:
+    """Return what each element's error is measured against: the mean of its own and the typical size.
+
+    The own size alone would not do, since some elements are near zero by chance.
+    """
     size = gap(flat, 0.0)
     found: Array = np.maximum((size + size.mean()) / 2, 1e-300)
     return found
 
 
-def _own(flat: Array) -> Array:
+def _own_sizes(flat: Array) -> Array:
+    """Return each element's own size, plus the epsilon that a norm would add to it."""
     found: Array = gap(flat, 0.0) + _NORM_EPSILON
     return found
 
 
-def _gain(step: CallNode, ours: Array, sizes: Array) -> float:
+def _cancellation_factor(call: CallNode, ours: Array, sizes: Array) -> float:
+    """Return how many times larger a term is than the sum's ``sizes``, at the worst element."""
     gains = []
-    slots = list(step.reads)
-    if Trait.ADDS_PRODUCT in traits_of(step.op.op):
-        slots = slots[:1]  # the others are factors
-    for term in (step.subject.arguments()[slot] for slot in slots):
+    slots = list(call.reads)
+    if Trait.ADDS_PRODUCT in traits_of(call.op.op):
+        slots = slots[:1]  # The other inputs are factors, not terms.
+    for term in (call.replayable.arguments()[slot] for slot in slots):
         size = gap(wide(term), 0.0)
         gains.append(float(((size if term.shape == ours.shape else size.mean()) / sizes).max()))
     return max(gains)
 
 
 class _Formula:
-    """The ops from the data that a sum's terms share, up to that sum."""
+    """The ops that lead from the data that a sum's terms share to that sum."""
 
-    def __init__(self, step: CallNode, slot: str) -> None:
-        self._step = step
+    def __init__(self, call: CallNode, slot: str) -> None:
+        self._call = call
         self._slot = slot
         self._random = np.random.default_rng(0)
-        terms = {node for node in step.reads.values() if node.step or node.value.size > 1}
+        terms = {node for node in call.reads.values() if node.producer or node.value.size > 1}
         past = {node for term in terms for node in ancestry(term)}
-        self._shared = _data(terms, past)
-        self.alone = len(terms) == 1  # as in exp(x) - 1
+        self._data = _shared_data(terms, past)
+        self.has_one_term = len(terms) == 1  # as in exp(x) - 1
+        # The tensors between the shared data and the sum, whose rounding the formula could have avoided.
         self._inner = {
             term
             for term in terms
-            if self.alone and term.step and Trait.ADDS not in traits_of(term.step.op.op)
+            if self.has_one_term and term.producer and Trait.ADDS not in traits_of(term.producer.op.op)
         }
-        reached = set(self._shared)
-        for earlier in in_order(past - self._shared):
+        reached = set(self._data)
+        for earlier in producers_in_order(past - self._data):
             if reached.intersection(earlier.reads.values()):
                 reached.update(earlier.makes)
-        self._inner |= (reached - self._shared) & past
+        self._inner |= (reached - self._data) & past
         self._eps = max((eps_of(node.value.dtype) for node in self._inner), default=0.0)
 
     def is_on_a_fixed_scale(self) -> bool:
-        """As a difference of logarithms is, or 1 less a similarity. For ``exp(x) - 1`` there is ``expm1``."""
-        names = [step.op.op for step in in_order(self._inner)]
-        if self.alone:
+        """Whether the sum's absolute error is what matters, and not its relative one.
+
+        That holds for a difference of logarithms, and for 1 less a similarity. It does not for
+        ``exp(x) - 1``, for which there is ``expm1``.
+        """
+        names = [call.op.op for call in producers_in_order(self._inner)]
+        if self.has_one_term:
             return not any(Trait.EXPONENTIAL in traits_of(name) for name in names)
         return any(Trait.FIXED_SCALE in traits_of(name) for name in names)
 
     def judge(self, ours: Array, rules: RuleBook, size_of: Callable[[Array], Array]) -> Outcome | None:
-        rule = rules.for_op(self._step.op, ours.dtype.name)
+        """Return an outcome if the sum has lost half of its digits, and a better formula would keep them.
+
+        ``size_of`` gives the sizes against which the elements' errors are measured.
+        """
+        rule = rules.for_op(self._call.op, ours.dtype.name)
         if self._eps <= EPS64 or (rule and rule.ignores):
             return None
         got = wide(ours)
-        exact = self._redo(lambda _, array: array.astype(np.float64))
-        terms = max(norm(gap(wide(self._step.subject.arguments()[slot]), 0.0)) for slot in self._step.reads)
-        if exact.size != got.size or norm(gap(exact, 0.0)) <= 1024 * EPS64 * terms:
-            return None  # the terms are one thing computed twice, and their difference is meant to be noise
-        # Taking a probability from 1 is common, and harmless until little is left.
+        exact = self._rerun(lambda _, array: array.astype(np.float64))
+        arguments = self._call.replayable.arguments()
+        noise = _FLOAT64_NOISE * max(norm(gap(wide(arguments[slot]), 0.0)) for slot in self._call.reads)
+        if exact.size != got.size or norm(gap(exact, 0.0)) <= noise:
+            return None  # The terms are one thing computed twice, and their difference is meant to be noise.
         sizes = size_of(exact)
-        limit = half_the_digits(self._eps) * (4 if self.alone else 1)
+        limit = half_the_digits(self._eps) * (_ONE_TERM_FACTOR if self.has_one_term else 1)
         errors = gap(got, exact) / sizes
-        if size_of is _own:  # as is the distance of a point from itself
-            errors[gap(exact, 0.0) <= 1024 * EPS64 * terms] = 0.0
-        if not (lost := errors > limit).any():
+        if size_of is _own_sizes:  # Single elements may be true zeros, as a point's distance from itself is.
+            errors[gap(exact, 0.0) <= noise] = 0.0
+        lost = errors > limit
+        if not lost.any() or not self._is_avoidable(exact, lost):
             return None
-        of_terms = self._harm(self._round_terms, lost)
-        if of_terms <= _AVOIDABLE * self._harm(lambda: gap(self._redo(self._round_data), exact), lost):
-            return None
+
         form = Value(ours.dtype.name, ours.shape)
         worst = int(errors.argmax())
         difference = exactly(got, exact, form)
@@ -198,14 +254,14 @@ class _Formula:
         )
         if rule:
             ruling = rule_on_elements(rule, difference, form, got, exact)
-        names = list(dict.fromkeys(step.op.op for step in in_order(self._inner)))
+        names = list(dict.fromkeys(call.op.op for call in producers_in_order(self._inner)))
         detail = (
-            f"{CANCELS} and leave the rounding of {', '.join(names[-6:])}; "
+            f"its terms cancel and leave the rounding of {', '.join(names[-6:])}; "
             f"{list(map(int, np.unravel_index(worst, ours.shape)))} is {got[worst]:.6g}, "
             f"and {exact[worst]:.6g} with those in float64"
         )
         return Outcome(
-            ruling,
+            CancellationRuling(**vars(ruling)),
             detail,
             cause="unstable",
             error=difference.error,
@@ -214,24 +270,33 @@ class _Formula:
             allowed=limit * sizes,
         )
 
-    def _redo(self, source: Source, inner: set[TensorNode] | None = None) -> Array:
-        results = replay(self._inner if inner is None else inner, self._step, source)
+    def _is_avoidable(self, exact: Array, lost: Array) -> bool:
+        """Whether rounding the terms harms the ``lost`` elements far more than rounding the data does."""
+        of_terms = self._harm(self._error_from_rounding_terms, lost)
+        of_data = self._harm(lambda: gap(self._rerun(self._with_rounded_data), exact), lost)
+        return not of_terms <= _AVOIDABLE_HARM * of_data
+
+    def _rerun(self, source: Source, inner: set[TensorNode] | None = None) -> Array:
+        """Rerun the formula in float64, or with ``inner`` empty only the sum, on what ``source`` gives."""
+        results = replay_in_float64(self._inner if inner is None else inner, self._call, source)
         if self._slot not in results:
             raise CannotReplay("its value is unspecified")
         return wide(results[self._slot])
 
-    def _harm(self, moved: Callable[[], Array], lost: Array) -> float:
-        return max(norm(moved()[lost]) for _ in range(_DRAWS))
+    def _harm(self, draw_errors: Callable[[], Array], lost: Array) -> float:
+        """Return the largest norm that the errors have in the ``lost`` elements, over a few draws."""
+        return max(norm(draw_errors()[lost]) for _ in range(_DRAWS))
 
-    def _round_terms(self) -> Array:
-        rounded = self._redo(lambda _, array: shaken(array, self._eps, self._random), set())
-        return gap(rounded, self._redo(lambda _, array: array.astype(np.float64), set()))
+    def _error_from_rounding_terms(self) -> Array:
+        """Return how far the sum moves if its terms get the noise of rounding."""
+        rounded = self._rerun(lambda _, array: with_rounding_noise(array, self._eps, self._random), set())
+        return gap(rounded, self._rerun(lambda _, array: array.astype(np.float64), set()))
 
-    def _round_data(self, node: TensorNode, array: Array) -> Array:
-        """Counts, masks and a factor that all terms have in common are exact."""
+    def _with_rounded_data(self, node: TensorNode, array: Array) -> Array:
+        """Give an input the noise of rounding. Counts, masks and a common factor are exact, and get none."""
         x = array.astype(np.float64)
-        if node in self._shared:
-            exact = x.size == 1 and any(other.value.size > 1 for other in self._shared)
+        if node in self._data:
+            exact = x.size == 1 and any(other.value.size > 1 for other in self._data)
         else:
             exact = bool(((x == np.round(x)) & ((np.abs(x) <= 1) | (x == x.flat[0]))).all())
-        return x if exact else shaken(x, self._eps, self._random)
+        return x if exact else with_rounding_noise(x, self._eps, self._random)

@@ -1,12 +1,12 @@
-"""The stability check: every op is done again, unchanged or disturbed, with no benchmark but itself."""
+"""The stability check: rerun each op, unchanged or perturbed, and compare it with its own results."""
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,21 +20,22 @@ from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
 from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
-from pytest_msprobe.tools.stable.cancellation import cancellation
-from pytest_msprobe.tools.stable.disturb import CHANGES, chosen, disturbed
+from pytest_msprobe.tools.stable.cancellation import judge_cancellation
+from pytest_msprobe.tools.stable.disturb import INPUT_CHANGES, parse_perturbations, perturb_inputs
 from pytest_msprobe.tools.stable.lineage import Lineage
 from pytest_msprobe.tools.stable.precision import LossScaledJudge, PrecisionAndRangeJudge, PrecisionJudge
-from pytest_msprobe.tools.stable.repeat import repeat
-from pytest_msprobe.tools.stable.wording import StableReproducer, explain
+from pytest_msprobe.tools.stable.repeat import judge_repeatability
+from pytest_msprobe.tools.stable.wording import StableReproducer, add_headlines_and_advice
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Value
 from pytest_msprobe.trace.selection import Selection
 
-_ABOUT_ROUNDING = {"precision", "noise", "bit"}
+# With any of these, the check also looks for sums whose terms cancel.
+_ROUNDING_PERTURBATIONS = {"precision", "noise", "bit"}
 
 
-class _NoticesScaler(Selection):
-    """It is asked about every op, so no filter hides that the loss was scaled."""
+class _ScalerNoticingSelection(Selection):
+    """Notes whether the loss was scaled. A selection is asked about every op, so no filter hides that."""
 
     scaled = False
 
@@ -43,21 +44,25 @@ class _NoticesScaler(Selection):
         return super().admits(name, op, module)
 
 
-class Disturbing(Shadowing):
+class StabilityReceiver(Shadowing):
+    """Reruns each op under the chosen perturbations, and judges whether it is stable."""
+
     verifies = False
 
-    def __init__(self, builder: Builder, setup: Setup, baseline: Baseline, ways: tuple[str, ...]) -> None:
+    def __init__(
+        self, builder: Builder, setup: Setup, baseline: Baseline, perturbations: tuple[str, ...]
+    ) -> None:
         super().__init__(builder, setup, baseline)
-        builder.selection = self._selection = _NoticesScaler(setup.options)
-        self._ways = ways
+        builder.selection = self._selection = _ScalerNoticingSelection(setup.options)
+        self._perturbations = perturbations
         self._lineage = Lineage(builder.trace)
         self._reproducer = StableReproducer(builder.trace, setup, baseline)
 
     def _try(self, index: int, trial: Trial) -> None:
-        """The first way that fails decides, and else the one that leaves the call furthest off."""
+        """Run the experiments on one call. The first that fails counts, or else the one furthest off."""
         attempts = []
         refusals = []
-        with np.errstate(all="ignore"), _undrawn():
+        with np.errstate(all="ignore"), _forbid_foreign_random():
             for experiment in list(self._experiments(index, trial)):
                 try:
                     attempts.append(experiment())
@@ -69,53 +74,71 @@ class Disturbing(Shadowing):
             raise refusals[0]
         if refusals:
             self.builder.note(f"{trial.op.op} was not redone in every way: {refusals[0]}")
-        self._count(index, trial.op, replace(max(attempts, key=_gravity), weak=False))
+        self._count(index, trial.op, dataclasses.replace(max(attempts, key=_severity), weak=False))
 
     def _experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], TrialResult]]:
+        """Yield a function for each perturbation, and then one that looks for cancellation."""
         op = trial.op
         call = trial.call
         rules = self._setup.rules
-        for way in self._ways:
-            yield partial(self._repeated, op, call) if way == "repeat" else partial(self._redone, trial, way)
-        if op.phase == "forward" and _ABOUT_ROUNDING.intersection(self._ways):
+        for perturbation in self._perturbations:
+            if perturbation == "repeat":
+                yield partial(self._try_repeat, op, call)
+            else:
+                yield partial(self._try_against_float64, trial, perturbation)
+        if op.phase == "forward" and _ROUNDING_PERTURBATIONS.intersection(self._perturbations):
             with suppress(CannotReplay):
-                step = self._lineage.add(op, call.against(self._baseline))
+                node = self._lineage.add(op, call.against(self._baseline))
                 attempt = partial(TrialResult, call, self._outputs(op), weak=False)
 
-                def later(outcomes: dict[str, Outcome]) -> None:
+                def blame_later(outcomes: dict[str, Outcome]) -> None:
                     self._count(index, op, attempt(outcomes))
 
-                yield lambda: attempt(cancellation(step, rules, later))
+                yield lambda: attempt(judge_cancellation(node, rules, blame_later))
 
     def _outputs(self, op: Op) -> dict[str, Value]:
         return {slot: self.builder.trace.values[index] for slot, index in op.outputs.items()}
 
-    def _repeated(self, op: Op, call: CapturedCall) -> TrialResult:
-        subject = call.against(self._baseline)
-        values = {slot: Value(array.dtype.name, array.shape) for slot, array in subject.answers().items()}
+    def _try_repeat(self, op: Op, call: CapturedCall) -> TrialResult:
+        replayable = call.against(self._baseline)
+        values = {slot: Value(array.dtype.name, array.shape) for slot, array in replayable.answers().items()}
         return TrialResult(
-            call, values, repeat(op, subject, self._setup.rules, self._outputs(op)), weak=False
+            call,
+            values,
+            judge_repeatability(op, replayable, self._setup.rules, self._outputs(op)),
+            weak=False,
         )
 
-    def _redone(self, trial: Trial, way: str) -> TrialResult:
-        """Changed inputs may change the result, so it is held to the float64 result of the same inputs."""
-        anew = partial(Trial, trial.op, self.builder.trace, trial.call, self._baseline, self._setup.rules)
-        if way in CHANGES:
+    def _try_against_float64(self, trial: Trial, perturbation: str) -> TrialResult:
+        """Judge the call against float64. Perturbed inputs change the result, so float64 gets them too."""
+        new_trial = partial(
+            Trial, trial.op, self.builder.trace, trial.call, self._baseline, self._setup.rules
+        )
+        if perturbation in INPUT_CHANGES:
             sample = trial.call.sample()
-            attempt = anew(PrecisionJudge).with_sample(replace(sample, values=disturbed(sample.values, way)))
+            attempt = new_trial(PrecisionJudge).with_sample(
+                dataclasses.replace(sample, values=perturb_inputs(sample.values, perturbation))
+            )
         elif trial.op.phase == "backward" and self._selection.scaled:
-            attempt = anew(LossScaledJudge).as_it_ran()
+            attempt = new_trial(LossScaledJudge).as_it_ran()
         else:
-            attempt = anew(PrecisionJudge if way == "cpu" else PrecisionAndRangeJudge).as_it_ran()
-        return replace(attempt, outcomes={slot: _unstable(o, way) for slot, o in attempt.outcomes.items()})
+            attempt = new_trial(
+                PrecisionJudge if perturbation == "cpu" else PrecisionAndRangeJudge
+            ).as_it_ran()
+        return dataclasses.replace(
+            attempt, outcomes={slot: _as_instability(o, perturbation) for slot, o in attempt.outcomes.items()}
+        )
 
     def conclude(self) -> Report:
-        return explain(super().conclude())
+        return add_headlines_and_advice(super().conclude())
 
 
 @contextmanager
-def _undrawn() -> Iterator[None]:
-    """A user's op may draw from generators that are not the framework's. Raises CannotReplay if it does."""
+def _forbid_foreign_random() -> Iterator[None]:
+    """Raise CannotReplay if the block draws from Python's or NumPy's generator, and undo its draws.
+
+    A user's op may do that, and only the framework's own generators are rewound for a rerun.
+    """
     python = random.getstate()
     numpy = np.random.get_state()
     yield
@@ -125,25 +148,29 @@ def _undrawn() -> Iterator[None]:
         raise CannotReplay("it draws random numbers from Python's or NumPy's generator")
 
 
-def _gravity(attempt: TrialResult) -> tuple[bool, int, float]:
+def _severity(attempt: TrialResult) -> tuple[bool, int, float]:
+    """Return a sort key by which the worst attempt is the greatest."""
     judged = [outcome for outcome in attempt.outcomes.values() if outcome.ruling]
     return attempt.failed, len(judged), max((outcome.error for outcome in judged), default=0.0)
 
 
-def _unstable(outcome: Outcome, way: str) -> Outcome:
+def _as_instability(outcome: Outcome, perturbation: str) -> Outcome:
+    """Give a failed outcome the cause "unstable", and say under which perturbation it failed."""
     if not outcome.failed:
         return outcome
-    detail = outcome.detail or f"it is far from its own result in float64{' on the CPU' * (way == 'cpu')}"
-    return replace(
-        outcome, cause="unstable", detail=f"{CHANGES[way]}, {detail}" if way in CHANGES else detail
-    )
+    where = " on the CPU" if perturbation == "cpu" else ""
+    detail = outcome.detail or f"it is far from its own result in float64{where}"
+    if perturbation in INPUT_CHANGES:
+        detail = f"{INPUT_CHANGES[perturbation]}, {detail}"
+    return dataclasses.replace(outcome, cause="unstable", detail=detail)
 
 
 def stable(model: object, setup: Setup, baseline: Baseline, perturb: object) -> OpCheck:
-    ways = chosen(perturb)
+    """Return the check behind ``msprobe.stable``."""
+    perturbations = parse_perturbations(perturb)
     if setup.options.level == "module":
         raise MsprobeError(
             "A stability check judges ops, so level='module' has no meaning. Use modules= to choose."
         )
     builder = passing_builder(setup)
-    return OpCheck(model, setup, lambda _: Disturbing(builder, setup, baseline, ways))
+    return OpCheck(model, setup, lambda _: StabilityReceiver(builder, setup, baseline, perturbations))

@@ -1,4 +1,4 @@
-"""The latest forward calls and what each was computed from, so that several can be redone as one."""
+"""Remember the latest forward calls and their dataflow, so that several can be rerun as one formula."""
 
 from __future__ import annotations
 
@@ -8,23 +8,27 @@ from dataclasses import dataclass, field
 
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.tools.stable.disturb import is_real
+from pytest_msprobe.tools.stable.disturb import is_real_float
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 
-_FEWEST, _MOST = 16, 256  # calls that are remembered
-_BYTES = 256 << 20  # of their inputs, beyond the fewest
+# These bound the memory. Of the latest calls, at most _MAX_CALLS are kept. While their inputs take more than
+# _MAX_BYTES, the oldest are dropped, down to _MIN_CALLS.
+_MIN_CALLS = 16
+_MAX_CALLS = 256
+_MAX_BYTES = 256 << 20
 
 
 @dataclass(eq=False)
 class TensorNode:
-    """A tensor. ``step`` is None if it is not known, or no longer, what made it."""
+    """One tensor in the dataflow graph."""
 
     value: Value
-    step: CallNode | None = None
-    slot: str = ""
-    blame: Callable[[], None] | None = None  # for digits that it has lost, should a later op need them
+    producer: CallNode | None = None  # None if the call that made it is unknown or forgotten
+    slot: str = ""  # among the producer's outputs
+    # If it has lost digits, this reports the op that lost them. It is called once a later op needs them.
+    blame: Callable[[], None] | None = None
 
 
 @dataclass(eq=False)
@@ -32,116 +36,132 @@ class CallNode:
     """One forward call, with the tensors that it reads and makes."""
 
     op: Op
-    subject: ReplayableCall
+    replayable: ReplayableCall
     reads: dict[str, TensorNode]
-    number: int
-    size: int
+    number: int  # in the order of the run
+    size: int  # of its inputs, in bytes
     makes: list[TensorNode] = field(default_factory=list)
-    keys: list[Hashable] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)  # under which it has registered tensors
 
 
 class Lineage:
-    """A tensor is known by its place in the trace; or, where the recorder forgets that, by its elements."""
+    """The dataflow graph of the latest forward calls.
+
+    A tensor is known by its index in the trace or, where the recorder has forgotten that, by its elements.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._steps: deque[CallNode] = deque()
+        self._calls: deque[CallNode] = deque()
         self._known: dict[Hashable, list[tuple[CallNode, TensorNode]]] = {}
-        self._count = self._size = 0
+        self._count = 0
+        self._size = 0
 
-    def add(self, op: Op, subject: ReplayableCall) -> CallNode:
-        given = subject.arguments()
+    def add(self, op: Op, replayable: ReplayableCall) -> CallNode:
+        """Add a call and link it to the tensors that it reads. Forget old calls to stay within the bounds."""
+        given = replayable.arguments()
         values = self._trace.values
         self._count += 1
-        step = CallNode(op, subject, {}, self._count, sum(array.nbytes for array in given.values()))
+        call = CallNode(
+            op, replayable, reads={}, number=self._count, size=sum(array.nbytes for array in given.values())
+        )
         for slot, index in op.inputs.items():
-            if slot in given and is_real(given[slot]):
-                step.reads[slot] = self._find(index, step) or TensorNode(values[index])
-                self._note(step, step.reads[slot], index)
+            if slot in given and is_real_float(given[slot]):
+                call.reads[slot] = self._find_input(index, call) or TensorNode(values[index])
+                self._register(call, call.reads[slot], index)
         for slot, index in op.outputs.items():
             if (value := values[index]).dtype in FLOATS:
-                self._note(step, self._made(step, slot, value), index)
-        self._steps.append(step)
-        self._size += step.size
-        while len(self._steps) > (_FEWEST if self._size > _BYTES else _MOST):
-            self._forget(self._steps.popleft())
-        return step
+                self._register(call, self._node_for_output(call, slot, value), index)
+        self._calls.append(call)
+        self._size += call.size
+        while len(self._calls) > (_MIN_CALLS if self._size > _MAX_BYTES else _MAX_CALLS):
+            self._forget(self._calls.popleft())
+        return call
 
-    def _alike(self, value: Value) -> list[TensorNode]:
-        """The latest first."""
+    def _with_same_elements(self, value: Value) -> list[TensorNode]:
+        """Return the known tensors that have this value's elements, the latest first."""
         return list(dict.fromkeys(node for _, node in self._known.get(value.content, [])[::-1]))
 
-    def _find(self, index: int, reader: CallNode) -> TensorNode | None:
+    def _find_input(self, index: int, reader: CallNode) -> TensorNode | None:
+        """Return the known tensor that ``reader`` takes as the trace's value ``index``, if there is one."""
         if entries := self._known.get(int(index)):
             return entries[-1][1]
-        alike = self._alike(self._trace.values[index])
+        candidates = self._with_same_elements(self._trace.values[index])
         # Two results that cancel entirely have the same elements, and are two tensors all the same.
-        unread = [node for node in alike if node not in reader.reads.values()]
-        return next(iter(unread or alike), None)
+        unread = [node for node in candidates if node not in reader.reads.values()]
+        return next(iter(unread or candidates), None)
 
-    def _made(self, step: CallNode, slot: str, value: Value) -> TensorNode:
-        for node in self._alike(value):
-            twice = node.step and node.step.op.op == step.op.op and node.step.reads == step.reads
-            if twice or node in step.reads.values():
+    def _node_for_output(self, call: CallNode, slot: str, value: Value) -> TensorNode:
+        """Return the node of a call's result. An unchanged input, or a repeated result, keeps its node."""
+        for node in self._with_same_elements(value):
+            computed_before = (
+                node.producer and node.producer.op.op == call.op.op and node.producer.reads == call.reads
+            )
+            if computed_before or node in call.reads.values():
                 return node
-        step.makes.append(node := TensorNode(value, step, slot))
+        node = TensorNode(value, call, slot)
+        call.makes.append(node)
         return node
 
-    def _note(self, step: CallNode, node: TensorNode, index: int) -> None:
+    def _register(self, call: CallNode, node: TensorNode, index: int) -> None:
+        """Make the tensor findable by its index and by its elements, until ``call`` is forgotten."""
         for key in (int(index), node.value.content):
             if key is not None:
-                self._known.setdefault(key, []).append((step, node))
-                step.keys.append(key)
+                self._known.setdefault(key, []).append((call, node))
+                call.keys.append(key)
 
-    def _forget(self, step: CallNode) -> None:
-        self._size -= step.size
-        for node in step.makes:
-            node.step = None
-        for key in step.keys:
+    def _forget(self, call: CallNode) -> None:
+        self._size -= call.size
+        for node in call.makes:
+            node.producer = None
+        for key in call.keys:
             del self._known[key][0]
             if not self._known[key]:
                 del self._known[key]
 
 
 def ancestry(node: TensorNode) -> set[TensorNode]:
-    """It includes the node itself."""
+    """Return the tensor, and all the known tensors that it was computed from."""
     found = {node}
     todo = [node]
     while todo:
-        if step := todo.pop().step:
-            todo += (new := set(step.reads.values()) - found)
+        if call := todo.pop().producer:
+            new = set(call.reads.values()) - found
+            todo += new
             found |= new
     return found
 
 
-def in_order(nodes: Iterable[TensorNode]) -> list[CallNode]:
-    return sorted({node.step for node in nodes if node.step}, key=lambda step: step.number)
+def producers_in_order(nodes: Iterable[TensorNode]) -> list[CallNode]:
+    """Return the calls that made these tensors, in the order of the run."""
+    return sorted({node.producer for node in nodes if node.producer}, key=lambda call: call.number)
 
 
-def replay(
+def replay_in_float64(
     inner: Collection[TensorNode], last: CallNode, source: Callable[[TensorNode, Array], Array]
 ) -> Arrays:
-    """Redo in float64 what made ``inner``, and then ``last``.
+    """Rerun the calls that made ``inner``, and then ``last``, all in float64. Return the last results.
 
-    ``source`` gives the other tensors that they read. Raises CannotReplay.
+    ``source`` gives the other tensors that those calls read. Raises CannotReplay.
     """
     known: dict[TensorNode, Array] = {}
     results: Mapping[str, Array] = {}
-    for step in (*in_order(inner), last):
-        for slot, node in step.reads.items():
+    for call in (*producers_in_order(inner), last):
+        for slot, node in call.reads.items():
             if node not in known:
-                known[node] = source(node, _unspoilt(node, step.subject.arguments()[slot]))
-        inputs = {slot: known[node] for slot, node in step.reads.items()}
+                known[node] = source(node, _require_unchanged(node, call.replayable.arguments()[slot]))
+        inputs = {slot: known[node] for slot, node in call.reads.items()}
         # MindSpore's cast has its dtype for an argument, and would round again.
-        cast = Trait.MINDSPORE_CAST in traits_of(step.op.op) and len(inputs) == 1
-        results = {"out": next(iter(inputs.values()))} if cast else step.subject.redo("wide", inputs)
-        for node in step.makes:
+        cast = Trait.MINDSPORE_CAST in traits_of(call.op.op) and len(inputs) == 1
+        results = {"out": next(iter(inputs.values()))} if cast else call.replayable.redo("wide", inputs)
+        for node in call.makes:
             if node in inner and node.slot in results:
                 known[node] = results[node.slot]
     return results
 
 
-def _unspoilt(node: TensorNode, array: Array) -> Array:
+def _require_unchanged(node: TensorNode, array: Array) -> Array:
+    """Return the array if it still has the recorded elements, and else raise CannotReplay."""
     if node.value.summary and node.value.summary.digest != digest(flatten(array), node.value.dtype):
         raise CannotReplay("one of its inputs has been overwritten since it was read")
     return array

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from pytest_msprobe.judge.call.distance import same, wide
 from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
-from pytest_msprobe.judge.call.replay import CannotReplay, Outcome, ReplayableCall
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Outcome, ReplayableCall
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import exactly
@@ -16,16 +16,18 @@ from pytest_msprobe.tools.stable.disturb import half_the_digits
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Value
 
+# How often a call is rerun. Two reruns are the fewest that can be compared with each other. If the first
+# differs from the run itself, there are more, since a race may show only now and then.
 _REPEATS = 2
-_IN_DOUBT = 8  # once a repeat differs from the run itself
+_REPEATS_IN_DOUBT = 8
 _SAME_BITS = "the rule that the same inputs give the same bits"
 
 
-def repeat(
-    op: Op, subject: ReplayableCall, rules: RuleBook, outputs: Mapping[str, Value]
+def judge_repeatability(
+    op: Op, call: ReplayableCall, rules: RuleBook, outputs: Mapping[str, Value]
 ) -> dict[str, Outcome]:
-    """Raises CannotReplay."""
-    answers = subject.answers()
+    """Rerun a call on the same inputs, and fail each output whose bits change. Raises CannotReplay."""
+    answers = call.answers()
     found = {}
     for slot, ours in answers.items():
         rule = rules.for_op(op, ours.dtype.name)
@@ -33,33 +35,44 @@ def repeat(
             found[slot] = Outcome(None, UNSPECIFIED)
         elif rule and rule.ignores:
             found[slot] = Outcome(None, IGNORED)
-    if not (wanted := {slot: ours for slot, ours in answers.items() if slot not in found}):
+    wanted = {slot: ours for slot, ours in answers.items() if slot not in found}
+    if not wanted:
         return found
-    if not all(subject.undeclared_writes().values()):
+    if not all(call.undeclared_writes().values()):
         raise CannotReplay("it overwrites a large input, of which no copy was kept")
-    first = subject.redo("again")
-    doubtful = {slot for slot in wanted if slot in first and not _alike(first[slot], wanted[slot])}
-    for _ in range((_IN_DOUBT if doubtful else _REPEATS) - 1):
-        other = subject.redo("again")
-        for slot in wanted.keys() & first.keys() & other.keys():
-            if not _alike(other[slot], first[slot]) and not (slot in found and found[slot].failed):
-                found[slot] = _judge(op, rules, other[slot], first[slot])
-    for slot in doubtful - found.keys():
-        # Repeats that agree may still round otherwise than the run did, with its own threads and addresses.
-        outcome = _judge(op, rules, wanted[slot], first[slot])
-        eps = eps_of(wanted[slot].dtype.name)
-        if outcome.error > half_the_digits(eps) and op.phase == "forward":
-            found[slot] = outcome
+    first = call.redo("again")
+    found |= _find_differences(op, call, rules, wanted, first)
     passed = Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule=_SAME_BITS))
     absent = Outcome(None, UNSPECIFIED)
     return {slot: found.get(slot, passed if slot in first else absent) for slot in answers}
 
 
-def _alike(one: Array, other: Array) -> bool:
+def _find_differences(
+    op: Op, call: ReplayableCall, rules: RuleBook, recorded: Arrays, first: Arrays
+) -> dict[str, Outcome]:
+    """Judge the outputs in which the ``first`` rerun differs from further reruns, or from the run itself."""
+    found: dict[str, Outcome] = {}
+    doubtful = {slot for slot in recorded if slot in first and not _are_equal(first[slot], recorded[slot])}
+    for _ in range((_REPEATS_IN_DOUBT if doubtful else _REPEATS) - 1):
+        other = call.redo("again")
+        for slot in recorded.keys() & first.keys() & other.keys():
+            if not _are_equal(other[slot], first[slot]) and not (slot in found and found[slot].failed):
+                found[slot] = _judge_difference(op, rules, other[slot], first[slot])
+    for slot in doubtful - found.keys():
+        # Reruns that agree may still round differently from the run, which had its own threads and addresses.
+        outcome = _judge_difference(op, rules, recorded[slot], first[slot])
+        eps = eps_of(recorded[slot].dtype.name)
+        if outcome.error > half_the_digits(eps) and op.phase == "forward":
+            found[slot] = outcome
+    return found
+
+
+def _are_equal(one: Array, other: Array) -> bool:
     return one.shape == other.shape and (one.tobytes() == other.tobytes() or bool(same(one, other).all()))
 
 
-def _judge(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
+def _judge_difference(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
+    """Return the outcome for two results that differ. It is a failure unless a rule allows that much."""
     form = Value(one.dtype.name, one.shape)
     if one.shape != other.shape:
         detail = f"two runs give the shapes {list(one.shape)} and {list(other.shape)}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,16 +15,16 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.case import Case
-from pytest_msprobe.tools.stable.cancellation import CANCELS
-from pytest_msprobe.tools.stable.precision import RANGE
+from pytest_msprobe.tools.stable.cancellation import CancellationRuling
+from pytest_msprobe.tools.stable.precision import RangeRuling
 
 T = TypeVar("T")
 
-_REPEATS = [
+_REPEAT_ASSERTION = [
     "for _ in range(50):",
     "    np.testing.assert_array_equal(numbers(run()), got, 'the same inputs gave another result')",
 ]
-# The rest of the headline, and the way out.
+# For each kind of instability: the headline after the op's name, and the advice.
 _WORDS = {
     "repeat": (
         "gives another result each time, from the same inputs",
@@ -45,8 +46,8 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class _Repeatable:
-    """A call whose source code is a function, to be run many times."""
+class _RepeatableCall:
+    """Wraps a call so that its repro defines a function ``run``, which can be called many times."""
 
     call: CapturedCall
 
@@ -56,48 +57,53 @@ class _Repeatable:
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:
         case = self.call.case(slot, root)
         lines = [*case.body, f"return {case.result}"]
-        return replace(case, body=["", "def run():", *(f"    {line}" for line in lines), ""], result="run()")
+        return dataclasses.replace(
+            case, body=["", "def run():", *(f"    {line}" for line in lines), ""], result="run()"
+        )
 
 
 class StableReproducer(Reproducer):
+    """Writes the repro of an unstable op. For a nondeterministic one, it runs the op many times."""
+
     def _write_repro(self, finding: Finding) -> str:
-        witness: Any = finding.witness
-        if witness and finding.cause == "nondeterministic":
-            witness = _Repeatable(cast(CapturedCall, witness))
-        return super()._write_repro(replace(finding, cause="kernel", witness=witness))
+        call: Any = finding.witness
+        if call and finding.cause == "nondeterministic":
+            call = _RepeatableCall(cast(CapturedCall, call))
+        return super()._write_repro(dataclasses.replace(finding, cause="kernel", witness=call))
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
-        if isinstance(cast(object, finding.witness), _Repeatable):
-            return _REPEATS, {}
+        if isinstance(cast(object, finding.witness), _RepeatableCall):
+            return _REPEAT_ASSERTION, {}
         lines, data = super()._expectation(finding, case)
-        if _kind(finding) == "cancels":
+        if _kind_of_instability(finding) == "cancels":
             lines = ["want = numbers(data['want'])  # had its terms been computed in float64", *lines[1:]]
         return lines, data
 
     def _add_variants(self, finding: Finding, call: CapturedCall, case: Case) -> None:
-        """The search for them judges as a shadow check does, and instability goes with the very values."""
+        """Add no smaller cases. Their search judges as a shadow check, and instability needs these values."""
 
 
-def _kind(finding: Finding) -> str:
+def _kind_of_instability(finding: Finding) -> str:
+    """Return the finding's key in ``_WORDS``."""
     if finding.cause == "nondeterministic":
         return "repeat"
-    if finding.detail.startswith(CANCELS):
+    if isinstance(finding.ruling, CancellationRuling):
         return "cancels"
-    return "range" if finding.ruling and finding.ruling.rule == RANGE else "precision"
+    if isinstance(finding.ruling, RangeRuling):
+        return "range"
+    return "precision"
 
 
-def explain(report: Report) -> Report:
+def add_headlines_and_advice(report: Report) -> Report:
+    """Give each finding the headline for its kind of instability, and the report the first one's advice."""
     findings = report.verdict.findings
     for finding in findings:
-        finding.headline = f"{finding.op.op} ({finding.op.phase}) {_WORDS[_kind(finding)][0]}"
+        headline, _ = _WORDS[_kind_of_instability(finding)]
+        finding.headline = f"{finding.op.op} ({finding.op.phase}) {headline}"
     if findings:
+        _, advice = _WORDS[_kind_of_instability(findings[0])]
         op = findings[0].op
         rule = as_toml({"op": op.op, "module": op.scope.module, "phase": op.phase}, "ignore = true")
-        report.advice = "\n".join(
-            [
-                _WORDS[_kind(findings[0])][1],
-                "To accept this, add to pyproject.toml:",
-                *(f"  {line}" for line in rule),
-            ]
-        )
+        lines = [advice, "To accept this, add to pyproject.toml:", *(f"  {line}" for line in rule)]
+        report.advice = "\n".join(lines)
     return report
