@@ -24,7 +24,7 @@ class _StageSession(Session):
         self._search = search
 
     def start(self, resources: ExitStack, *, watched: bool) -> None:
-        pass
+        """Install nothing, since ``run`` makes all the calls itself."""
 
     def run(self) -> None:
         """Search for the first fault, and put it at the head of the search's report."""

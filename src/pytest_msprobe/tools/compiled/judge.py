@@ -1,10 +1,11 @@
-"""Judge compiled results. Fusion rounds otherwise than eager code does, so both are held to float64."""
+"""Judge compiled results. Fused code rounds differently from eager code, so both are held to float64."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,8 +28,20 @@ from pytest_msprobe.trace.slots import is_gradient_slot
 Arrays = Mapping[str, Array]
 NEAR_TIES = "near ties"
 SAME_BITS = "eager mode's bits"
-_NUDGES = 3
-_SHARP = 1e-4  # a result with a wider limit than this could hide a fault
+# How many runs with randomly rounded inputs measure the effect of rounding. One may show little by chance.
+_NUDGED_RUNS = 3
+# A limit wider than this could hide a fault in one call, so each call is then judged by itself too.
+_SHARP_LIMIT = 1e-4
+# Rounding flips a share of about eps of the near ties, which is a relative L2 error of sqrt(eps). One flip
+# among n elements is one of 1 / sqrt(n). The ops that follow may magnify either this many times.
+_TIE_GAIN = 8
+# In a small tensor, 1 / sqrt(n) would excuse anything. But flips leave most of a result as it is, so they
+# explain no more than this error of a gradient, or this share of wrong integers.
+_TIE_CAP = 0.5
+# Even without an op that chooses, a cast or comparison may flip this many epsilons' share of its elements.
+_FLIPPED_EPSILONS = 8
+# The sums inside a model cannot be seen from its results, so each is taken to have at least this many terms.
+_LEAST_TERMS = 1e3
 
 
 @dataclass(frozen=True)
@@ -40,14 +53,21 @@ class Ties:
 
     @classmethod
     def of(cls, calls: Sequence[tuple[Op, int]], eps: float) -> Ties:
-        """Each call comes with the size of its result."""
+        """Work out the allowance for these calls, each of which comes with the size of its result."""
+        of_many_flips = _TIE_GAIN * math.sqrt(eps)
 
-        def reach(sizes: list[int]) -> float:
-            return 8 * math.sqrt(eps) + 8 / math.sqrt(min(sizes) or 1) if sizes else 0.0
+        def allowance(sizes: list[int]) -> float:
+            if not sizes:
+                return 0.0
+            return of_many_flips + _TIE_GAIN / math.sqrt(min(sizes) or 1)
 
-        forward = reach([size for op, size in calls if Trait.DISCRETE_CHOICE in traits_of(op.op)])
-        jumping = [size for op, size in calls if op_traits.has_jumps(op.op, "backward")]
-        return cls(forward, max(forward, min(reach(jumping), 0.5 + 8 * math.sqrt(eps))))
+        forward = allowance([size for op, size in calls if Trait.DISCRETE_CHOICE in traits_of(op.op)])
+        backward = allowance([size for op, size in calls if op_traits.has_jumps(op.op, "backward")])
+        return cls(forward, max(forward, min(backward, _TIE_CAP + of_many_flips)))
+
+    def for_slot(self, slot: str) -> float:
+        """Return the allowance for one result, which is a gradient or a result of the forward pass."""
+        return self.backward if is_gradient_slot(slot) else self.forward
 
 
 @dataclass(frozen=True)
@@ -62,7 +82,9 @@ class JudgedResult:
 class CompiledJudge:
     """Judges compiled results against float64, allowing as much error as eager mode has.
 
-    ``exact`` is None if float64 cannot be had. ``nudged`` runs it with other rounding in every input.
+    ``eager`` and ``exact`` hold the results of eager mode and of float64, by slot. ``exact`` is None if the
+    model cannot run in float64. ``nudged`` takes a seed, and runs the model with its inputs moved by as much
+    as rounding could. ``eps`` is the epsilon of the dtype that the model computes in.
     """
 
     def __init__(
@@ -70,111 +92,143 @@ class CompiledJudge:
     ) -> None:
         self._eager = eager
         self._exact = exact or {}
-        self._nudge = nudged
+        self._run_nudged = nudged
         self._eps = eps
-        self._nudged: dict[int, Arrays] = {}
-        sizes = (_typical(array) for slot, array in eager.items() if is_gradient_slot(slot))
-        self._largest = max(sizes, default=0.0)
-        self._terms = max((array.size for array in eager.values()), default=1)
+        self._nudged_results: dict[int, Arrays] = {}
+        sizes = (_rms(array) for slot, array in eager.items() if is_gradient_slot(slot))
+        self._largest_gradient = max(sizes, default=0.0)
+        self._largest_size = max((array.size for array in eager.values()), default=1)
 
-    def _sound(self, slot: str) -> Answers:
+    def _acceptable_answers(self, slot: str) -> Answers:
+        """Yield other answers that count as right, the cheapest first. Their errors widen the limit."""
         yield AcceptableAnswer("eager mode's own error", self._eager[slot], limits.SLACK)
-        for draw in range(_NUDGES):
-            if draw not in self._nudged:
-                self._nudged[draw] = self._nudge(draw) or {}
-            yield AcceptableAnswer("the effect of rounding on these inputs", self._nudged[draw].get(slot))
+        for draw in range(_NUDGED_RUNS):
+            if draw not in self._nudged_results:
+                self._nudged_results[draw] = self._run_nudged(draw) or {}
+            yield AcceptableAnswer(
+                "the effect of rounding on these inputs", self._nudged_results[draw].get(slot)
+            )
 
     def judge(
         self, ours: Arrays, ties: Ties | None, rule_of: Callable[[str, str], Rule | None] = lambda *_: None
     ) -> dict[str, JudgedResult]:
-        """``ties`` is None for calls that each have exact inputs. ``rule_of`` takes a slot and a dtype."""
+        """Judge each result that either compiled code or eager mode gives.
+
+        ``ties`` is None if each result is of one call on exact inputs, so that no error is inherited.
+        ``rule_of`` takes a slot and a dtype, and returns the user's rule for them.
+        """
         found = {}
         with np.errstate(all="ignore"):
             for slot in {**self._eager, **ours}:
                 got = ours.get(slot)
-                due = self._eager.get(slot)
-                if is_gradient_slot(slot):  # zeros do what None does
-                    got, due = (np.zeros_like(b) if a is None else a for a, b in ((got, due), (due, got)))
-                form = due if got is None else got
+                eager = self._eager.get(slot)
+                form = eager if got is None else got
                 assert form is not None
+                if is_gradient_slot(slot):  # A missing gradient is the same as one of zeros.
+                    got = np.zeros_like(form) if got is None else got
+                    eager = np.zeros_like(form) if eager is None else eager
                 value = Value(form.dtype.name, form.shape)
                 rule = rule_of(slot, value.dtype)
                 if rule and rule.ignores:
                     found[slot] = JudgedResult(value, Outcome(None, IGNORED))
-                elif wrong := _wrong_form(got, due):
+                elif wrong := _wrong_form(got, eager):
                     ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="its shape and dtype")
-                    shape = () if due is None else due.shape
+                    shape = () if eager is None else eager.shape
                     found[slot] = JudgedResult(value, Outcome(ruling, wrong, error=math.inf, shape=shape))
                 else:
-                    assert got is not None and due is not None
-                    found[slot] = JudgedResult(value, *self._compare(slot, got, due, ties, rule))
+                    assert got is not None and eager is not None
+                    found[slot] = JudgedResult(value, *self._compare(slot, got, eager, ties, rule))
         return found
 
     def _compare(
         self, slot: str, ours: Array, eager: Array, ties: Ties | None, rule: Rule | None
     ) -> tuple[Outcome, bool]:
+        """Judge a result of the right shape and dtype. Also return whether a pass would be doubtful."""
         if ours.tobytes() == eager.tobytes():
             return Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule=SAME_BITS)), False
         exact = self._exact.get(slot, eager)
-        dtype = ours.dtype.name
-        exact = exact if exact.shape == eager.shape else eager
-        sound = self._sound(slot) if slot in self._eager else iter(())
-        jumps = 0.0 if ties is None else ties.backward if is_gradient_slot(slot) else ties.forward
+        if exact.shape != eager.shape:
+            exact = eager
         if rule is not None:
-            got = wide(ours)
-            want = wide(eager if "exact" in rule.limits else exact)
-            form = Value(dtype, ours.shape)
-            difference = exactly(got, want, form)
-            ruling = rule_on_elements(rule, difference, form, got, want, baseline=wide(eager))
-            limit = rule.limits.get("rel_l2", min(difference.error / 2, 1.0))
-            return Outcome(ruling, "", cause="kernel", error=difference.error, want=want, limit=limit), False
-        if dtype not in FLOATS:
-            outcome = judge_discrete(ours, exact, sound)
-            near = (
-                ties is not None and outcome.failed and outcome.error <= max(min(jumps, 0.5), 8 * self._eps)
-            )
-            return (_passed(outcome, outcome.error, NEAR_TIES) if near else outcome), ties is not None
-        eps = max(eps_of(dtype), self._eps if ties is not None or is_gradient_slot(slot) else 0.0)
-        terms = max(1e3, self._terms / max(ours.size, 1))
-        known = eps + (eps if exact is not eager else limits.blind(0.0, eps, terms))
+            return _judge_by_rule(rule, ours, eager, exact), False
+        acceptable = self._acceptable_answers(slot) if slot in self._eager else iter(())
+        if ours.dtype.name in FLOATS:
+            return self._compare_floats(slot, ours, exact, acceptable, ties, has_float64=exact is not eager)
+        outcome = judge_discrete(ours, exact, acceptable)
+        if ties is None:
+            return outcome, False
+        allowed_share = max(min(ties.for_slot(slot), _TIE_CAP), _FLIPPED_EPSILONS * self._eps)
+        if outcome.failed and outcome.error <= allowed_share:
+            outcome = _as_passed(outcome, outcome.error, NEAR_TIES)
+        return outcome, True
+
+    def _compare_floats(
+        self,
+        slot: str,
+        ours: Array,
+        exact: Array,
+        acceptable: Answers,
+        ties: Ties | None,
+        *,
+        has_float64: bool,
+    ) -> tuple[Outcome, bool]:
+        """Judge a floating-point result. Also return whether a pass would be doubtful."""
+        dtype = ours.dtype.name
+        eps = eps_of(dtype)
+        if ties is not None or is_gradient_slot(slot):  # It may have been through the model's narrower dtype.
+            eps = max(eps, self._eps)
+        terms = max(_LEAST_TERMS, self._largest_size / max(ours.size, 1))
+        reference_error = eps if has_float64 else limits.blind(0.0, eps, terms)
+        rounding = AllowedRounding(dtype, eps, terms, eps + reference_error)
         got = wide(ours)
-        floats = FloatOutput(
-            got,
-            overflowed(wide(exact), got, dtype, False),
-            ours.shape,
-            AllowedRounding(dtype, eps, terms, known),
-        )
-        outcome = floats.judge(sound)
+        want = overflowed(wide(exact), got, dtype, saturates=False)
+        outcome = FloatOutput(got, want, ours.shape, rounding).judge(acceptable)
         if ties is None or outcome.ruling is None or not math.isfinite(outcome.error):
             return outcome, False
-        noise = (NOISE if eps <= EPS32 else 1) * eps * self._largest
-        if is_gradient_slot(slot) and max(_typical(ours), _typical(exact)) <= noise:
-            return _passed(outcome, outcome.error, "the noise of the largest gradient"), False
+
+        noise = (NOISE if eps <= EPS32 else 1) * eps * self._largest_gradient
+        if is_gradient_slot(slot) and max(_rms(ours), _rms(exact)) <= noise:
+            return _as_passed(outcome, outcome.error, "the noise of the largest gradient"), False
         if not outcome.failed:
-            return outcome, outcome.ruling.limit > _SHARP
-        limit = limits.GAIN * outcome.limit + jumps
-        if outcome.error <= limit and (
-            jumps or outcome.allowed is None or outcome.ruling.error <= limits.GAIN * outcome.ruling.limit
-        ):
-            return _passed(outcome, limit, NEAR_TIES if jumps else outcome.ruling.rule), True
+            return outcome, outcome.ruling.limit > _SHARP_LIMIT
+
+        # A whole model may be further off than one call, provided that each of its calls then passes.
+        of_ties = ties.for_slot(slot)
+        limit = limits.GAIN * outcome.limit + of_ties
+        elements_pass = outcome.allowed is None or outcome.ruling.error <= limits.GAIN * outcome.ruling.limit
+        if outcome.error <= limit and (of_ties or elements_pass):
+            return _as_passed(outcome, limit, NEAR_TIES if of_ties else outcome.ruling.rule), True
         return outcome, True
 
 
-def _passed(outcome: Outcome, limit: float, why: str) -> Outcome:
-    return replace(outcome, ruling=Ruling(passed=True, error=outcome.error, limit=limit, rule=why), detail="")
+def _judge_by_rule(rule: Rule, ours: Array, eager: Array, exact: Array) -> Outcome:
+    """Hold a result to a user's rule: against eager mode if it asks for exact bits, else against float64."""
+    got = wide(ours)
+    want = wide(eager if "exact" in rule.limits else exact)
+    form = Value(ours.dtype.name, ours.shape)
+    difference = exactly(got, want, form)
+    ruling = rule_on_elements(rule, difference, form, got, want, baseline=wide(eager))
+    # The repro asserts a relative L2 limit. If the rule has none, half of the error makes it fail.
+    limit = rule.limits.get("rel_l2", min(difference.error / 2, 1.0))
+    return Outcome(ruling, "", cause="kernel", error=difference.error, want=want, limit=limit)
 
 
-def _typical(array: Array) -> float:
+def _as_passed(outcome: Outcome, limit: float, why: str) -> Outcome:
+    return dataclasses.replace(
+        outcome, ruling=Ruling(passed=True, error=outcome.error, limit=limit, rule=why), detail=""
+    )
+
+
+def _rms(array: Array) -> float:
     return norm(gap(wide(array), 0.0)) / math.sqrt(array.size or 1)
 
 
 def _wrong_form(ours: Array | None, eager: Array | None) -> str:
+    """Say how a result is missing or has the wrong shape or dtype. Return "" if it has the right form."""
     if ours is None or eager is None:
         return f"only {'eager mode' if ours is None else 'compiled code'} gives this result"
     if ours.shape != eager.shape:
         return f"its shape is {list(ours.shape)} and should be {list(eager.shape)}"
-    return (
-        ""
-        if ours.dtype == eager.dtype
-        else f"its dtype is {ours.dtype.name} and should be {eager.dtype.name}"
-    )
+    if ours.dtype != eager.dtype:
+        return f"its dtype is {ours.dtype.name} and should be {eager.dtype.name}"
+    return ""

@@ -1,15 +1,16 @@
-"""msprobe's PrecisionDebugger, on our recorder."""
+"""A stand-in for msprobe's ``PrecisionDebugger`` that records goldens with our recorder."""
 
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import os
 import sys
 import uuid
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,30 +28,35 @@ from pytest_msprobe.tools.debugger.seeding import parse_whole_number, seed_all
 from pytest_msprobe.tools.golden import check as golden
 from pytest_msprobe.trace.options import Options
 
+_FORWARDED_METHODS = (
+    "start",
+    "stop",
+    "step",
+    "save",
+    "set_init_step",
+    "register_custom_api",
+    "restore_custom_api",
+)
 
-class _OnLatest(type):
-    """msprobe's users call ``PrecisionDebugger.save(...)`` on the class, from deep inside a model."""
+
+class _ForwardsToLatest(type):
+    """A metaclass that sends a method call on the class to the debugger that was created last.
+
+    msprobe's users call ``PrecisionDebugger.save(...)`` on the class, from deep inside a model.
+    """
 
     latest: Any = None
 
     def __getattribute__(cls, name: str) -> Any:
-        if name not in (
-            "start",
-            "stop",
-            "step",
-            "save",
-            "set_init_step",
-            "register_custom_api",
-            "restore_custom_api",
-        ):
+        if name not in _FORWARDED_METHODS:
             return super().__getattribute__(name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[0], cls):
                 return type.__getattribute__(cls, name)(*args, **kwargs)
-            if _OnLatest.latest is None:
+            if _ForwardsToLatest.latest is None:
                 raise MsprobeError(f"Create a PrecisionDebugger before calling {name}() on the class.")
-            return getattr(_OnLatest.latest, name)(*args, **kwargs)
+            return getattr(_ForwardsToLatest.latest, name)(*args, **kwargs)
 
         return call
 
@@ -65,8 +71,8 @@ class _RunState:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
 
 
-class PrecisionDebugger(metaclass=_OnLatest):
-    """Writes ``<dump_path>/step<N>/rank<R>.msprobe`` at each ``stop()``."""
+class PrecisionDebugger(metaclass=_ForwardsToLatest):
+    """Records a script's steps, and writes ``<dump_path>/step<N>/rank<R>.msprobe`` at each ``stop()``."""
 
     seed_all: ClassVar = staticmethod(seed_all)
 
@@ -80,23 +86,26 @@ class PrecisionDebugger(metaclass=_OnLatest):
         step: Sequence[int | str] | None = None,
     ) -> None:
         if step is None and isinstance(model, list) and all(isinstance(item, int | str) for item in model):
-            model, step = None, model  # msprobe 26 has no model here
+            # In msprobe 26, the fifth positional argument is the steps.
+            step = model
+            model = None
         path = None if config_path is None else Path(config_path).expanduser()
         self._config = read_config(path, {"task": task, "dump_path": dump_path, "level": level, "step": step})
         self._model = model
-        self._custom = list[CustomOp]()
+        self._custom_ops = list[CustomOp]()
         self.run_state = _RunState(self._config)
         self._part = 0  # how many files this step has written
         self._check: OpCheck | None = None
         self._resources = ExitStack()
         self._warned: set[str] = set()
-        self._matched: set[str] = set()
-        previous = _OnLatest.latest
-        _OnLatest.latest = self
+        self._matched: set[str] = set()  # the names in the configuration that have chosen some op
+        previous = _ForwardsToLatest.latest
+        _ForwardsToLatest.latest = self
         if previous is not None:
             previous.stop()
         if previous is not None and previous.run_state.config == self._config:
-            self.run_state = replace(previous.run_state)  # msprobe allows a new debugger in every iteration.
+            # msprobe allows a new debugger in every iteration.
+            self.run_state = dataclasses.replace(previous.run_state)
         elif any(self._config.folder.glob("step*/rank*")):
             self._warn(
                 f"{self._config.folder.name} holds an earlier run, whose steps stay until written again"
@@ -115,18 +124,20 @@ class PrecisionDebugger(metaclass=_OnLatest):
         rank_id = None if rank_id is None else parse_whole_number("rank_id=", rank_id)
         config = self._config
         step = self.run_state.first_step + self.run_state.steps_taken
-        options = replace(config.options, tokens=Options.parse({"tokens": token_range}).tokens)
+        options = dataclasses.replace(config.options, tokens=Options.parse({"tokens": token_range}).tokens)
         self._model = self._model if model is None else model
         if self._check or not config.enabled or (config.steps and step not in config.steps):
             return
         with ExitStack() as stack:
             network = recording.connect(stack)
-            rank = rank_id if rank_id is not None else (recording.rank_of(network) or (None,))[0]
+            rank = rank_id
+            if rank is None and (rank_and_size := recording.rank_and_size(network)):
+                rank = rank_and_size[0]
             if config.ranks and rank is not None and rank not in config.ranks:
                 return
             path = runs.debugger_file(config.folder, step, rank, self._part)
-            setup = recording.setup_for(options, network, self._custom)
-            check = golden.record(by_index(self._model), setup, path, self._keep, trains=False)
+            setup = recording.setup_for(options, network, self._custom_ops)
+            check = golden.record(by_index(self._model), setup, path, self._commit_file, trains=False)
             self._check = check.__enter__()
             self._resources = stack.pop_all()
         chosen = [*config.choice.scope, *config.choice.listed]
@@ -141,12 +152,14 @@ class PrecisionDebugger(metaclass=_OnLatest):
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
+        """Write what was seen if the script ends without ``stop()``, marked if it ends in an error."""
         if self._check is not None and hasattr(sys, "last_value"):  # Python has printed a traceback
             self._check.builder.trace.options["interrupted"] = True
         self.stop()
 
-    def _keep(self, staged: StagedGolden) -> None:
-        if not self._part:  # an earlier run into this folder may have had more parts
+    def _commit_file(self, staged: StagedGolden) -> None:
+        """Put a finished file in place. A step's first file removes the parts of an earlier run."""
+        if not self._part:
             for old in staged.path.parent.glob(f"{staged.path.stem}.part*{location.SUFFIX}"):
                 old.unlink()
         staged.commit()
@@ -202,21 +215,22 @@ class PrecisionDebugger(metaclass=_OnLatest):
             raise MsprobeError(f"register_custom_api() finds no function named {api!r}. {hint}")
         if api_prefix is not None:
             self._warn("api_prefix= has no effect, as an op is named by its module and its function")
-        self._change([*self._without(module, api), CustomOp(module, api)])
+        self._set_custom_ops([*self._custom_ops_without(module, api), CustomOp(module, api)])
 
     def restore_custom_api(self, module: object, api: str) -> None:
         """Record the ops inside that function again."""
-        self._change(self._without(module, api))
+        self._set_custom_ops(self._custom_ops_without(module, api))
 
-    def _without(self, module: object, api: str) -> list[CustomOp]:
-        return [op for op in self._custom if op.owner is not module or op.name != api]
+    def _custom_ops_without(self, module: object, api: str) -> list[CustomOp]:
+        return [op for op in self._custom_ops if op.owner is not module or op.name != api]
 
-    def _change(self, custom: list[CustomOp]) -> None:
-        if self._check is not None and len(custom) != len(self._custom):
+    def _set_custom_ops(self, custom: list[CustomOp]) -> None:
+        if self._check is not None and len(custom) != len(self._custom_ops):
             self._warn("a change to the custom APIs takes effect at the next start()")
-        self._custom = custom
+        self._custom_ops = custom
 
     def _warn(self, message: str) -> None:
+        """Warn, unless this debugger has given the same warning before."""
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"pytest-msprobe: {message}", stacklevel=3)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,15 @@ from pytest_msprobe.trace.options import Options
 
 
 def connect(stack: ExitStack) -> Network | None:
-    """It sees this rank's collectives, and waits for no other rank."""
+    """Return a network that sees this rank's collectives and waits for no other rank, if there is a group."""
     network = next(filter(None, (framework.connect() for framework in frameworks.installed())), None)
     if network is not None:
         stack.callback(network.close)
     return network
 
 
-def rank_of(network: Network | None) -> tuple[int, int] | None:
-    """This process's rank and the number of ranks. A launcher tells them before there is a group."""
+def rank_and_size(network: Network | None) -> tuple[int, int] | None:
+    """Return this process's rank and the number of ranks. Without a group, a launcher's variables tell."""
     if network is not None:
         return network.rank, network.size
     for names in (("RANK", "WORLD_SIZE"), ("RANK_ID", "RANK_SIZE")):
@@ -42,6 +42,7 @@ def rank_of(network: Network | None) -> tuple[int, int] | None:
 
 
 def setup_for(options: Options, network: Network | None, custom: Sequence[CustomOp] = ()) -> Setup:
+    """Return the setup of a check that runs outside pytest, with no rules and no one to report to."""
     root, project = nearest_project(Path.cwd())
     context = Context.outside_pytest(root, project.tensor_store, project.tensor_cache)
     return Setup(options, RuleBook((), ""), context, custom, lambda _: None, network=network)
@@ -64,18 +65,23 @@ def record(
     stem = file.name.removesuffix(location.SUFFIX)
     interrupted = False
 
-    def place() -> Path:
-        named = file.with_name(stem + ".interrupted" * interrupted + location.SUFFIX)
+    def golden_path() -> Path:
+        mark = ".interrupted" if interrupted else ""
+        named = file.with_name(stem + mark + location.SUFFIX)
         return location.of_rank(named, *ranks) if ranks and ranks[1] > 1 else named
 
     with ExitStack() as stack:
-        ranks = rank_of(network := connect(stack))
-        setup = replace(setup_for(options, network), optimizer=optimizer)
+        network = connect(stack)
+        ranks = rank_and_size(network)
+        setup = dataclasses.replace(setup_for(options, network), optimizer=optimizer)
         if ranks and options.ranks and ranks[0] not in options.ranks:
             check = OpCheck(model, setup, lambda _: Unwatched(setup, recorded=True))
         else:
             check = golden.record(
-                model, setup, place(), lambda staged: replace(staged, path=place()).commit()
+                model,
+                setup,
+                golden_path(),
+                lambda staged: dataclasses.replace(staged, path=golden_path()).commit(),
             )
         check.__enter__()
         try:
