@@ -125,6 +125,7 @@ class _DynamoSession(Session):
         return Report(Verdict(findings, _rows=rows), modules=modules, advice=_ADVICE[self._cause])
 
     def why_nothing_compared(self, report: Report) -> str:
+        """Name the first function that ran without its compiled code, or say that none was called."""
         idle_calls = [(name, count) for name, count in self._activity.idle.items() if count > 0]
         if idle_calls:
             name, idle = idle_calls[0]

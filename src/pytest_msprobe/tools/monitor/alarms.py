@@ -130,6 +130,7 @@ class Alarms:
                 self._blame_jump(jump)
 
     def _blame_jump(self, jump: Jump) -> None:
+        """Raise the alarm for a jump, with the tensor's size before and after."""
         sample = jump.sample
         size = jump.sample.stats.rms
         detail = f"its root mean square is {size:.1e}, after at most {jump.usual:.1e} in the steps before"

@@ -192,12 +192,7 @@ class MonitoredRun:
                 "The monitor saw no training. Run the model and its optimizer inside the block. "
                 "If the whole step is compiled, call the handle's step() after each."
             )
-        if self._optimizers and moved and not self._updates.count:
-            notes.append("no update was seen, as when the whole step is compiled, so none was judged")
-        if skipped := self._alarms.skipped_steps:
-            noun = "steps" if skipped > 1 else "step"
-            notes.append(f"gradients overflowed in {skipped} {noun}, and no update used them")
-        verdict.notes += notes
+        verdict.notes += [*notes, *self._notes_on_missing_updates(moved)]
         first = verdict.findings[0] if verdict.findings else None
         culprit = next((sample for sample in samples if first and sample.position == first.position), None)
         return Report(
@@ -207,6 +202,16 @@ class MonitoredRun:
             curves=history.curves(samples, culprit),
             advice=_advice(first) if first else "",
         )
+
+    def _notes_on_missing_updates(self, weights_moved: bool) -> list[str]:
+        """Return notes on the updates that were hidden from the monitor, and on those that were skipped."""
+        notes = []
+        if self._optimizers and weights_moved and not self._updates.count:
+            notes.append("no update was seen, as when the whole step is compiled, so none was judged")
+        if skipped := self._alarms.skipped_steps:
+            noun = "steps" if skipped > 1 else "step"
+            notes.append(f"gradients overflowed in {skipped} {noun}, and no update used them")
+        return notes
 
 
 def _advice(finding: Finding) -> str:
