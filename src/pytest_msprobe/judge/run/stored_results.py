@@ -41,21 +41,8 @@ def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row
     ``blame`` makes a finding for a row, which is then given its sentence here.
     """
     findings = Findings(verdict)
-    user_rules = tuple(rule.describe() for rule in rules.used)
     eps = _coarsest_eps(findings.rows)
-    accepted = False
-    unexplained: list[Row] = []  # beyond their limits, and not shown to be an op's fault
-    too_wide: list[Row] = []  # within limits that say nothing
-    for row in findings.rows:
-        if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(user_rules)):
-            accepted |= _error(row) > limits.blind(row.input_error or 0.0, eps)
-        elif row.status == "passed" and row.ruling and row.ruling.rule == UNEXPLAINED:
-            unexplained.append(row)
-        elif row.status == "passed" and row.ruling and row.ruling.limit > WIDE_LIMIT_HALF:
-            if row.ruling.error <= agreement(eps):
-                row.ruling = dataclasses.replace(row.ruling, limit=agreement(eps))
-            else:
-                too_wide.append(row)
+    accepted, unexplained, too_wide = _sort_rows(findings.rows, rules, eps)
     for row in (*unexplained, *too_wide):
         row.status = "not compared"
     if findings.faults:
@@ -69,6 +56,28 @@ def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row
     if unexplained or too_wide:
         names = listed(row.op for row in (*unexplained, *too_wide))
         findings.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
+
+
+def _sort_rows(rows: list[Row], rules: RuleBook, eps: float) -> tuple[bool, list[Row], list[Row]]:
+    """Return whether a rule has accepted a large error, the unexplained rows, and those with a wide limit.
+
+    A row with such a limit that passes under a telling one too is given that limit instead.
+    """
+    user_rules = tuple(rule.describe() for rule in rules.used)
+    accepted = False
+    unexplained: list[Row] = []  # beyond their limits, and not shown to be an op's fault
+    too_wide: list[Row] = []  # within limits that say nothing
+    for row in rows:
+        if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(user_rules)):
+            accepted |= _error(row) > limits.blind(row.input_error or 0.0, eps)
+        elif row.status == "passed" and row.ruling and row.ruling.rule == UNEXPLAINED:
+            unexplained.append(row)
+        elif row.status == "passed" and row.ruling and row.ruling.limit > WIDE_LIMIT_HALF:
+            if row.ruling.error <= agreement(eps):
+                row.ruling = dataclasses.replace(row.ruling, limit=agreement(eps))
+            else:
+                too_wide.append(row)
+    return accepted, unexplained, too_wide
 
 
 def _coarsest_eps(rows: list[Row]) -> float:

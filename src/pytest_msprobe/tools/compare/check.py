@@ -145,6 +145,7 @@ def _merge_shadow_report(report: Report, shadowed: Report) -> None:
         others = [f for f in others if f.cause != "drift"]
     verdict.findings[:] = sorted([*own, *others], key=lambda finding: finding.position)
     if own and verdict.findings[0] is own[0]:
+        # Keep the shadow's repro. The other goes to its report, and so is deleted below.
         report.reproduction, shadowed.reproduction = shadowed.reproduction, report.reproduction
     if shadowed.repro is not None:
         shutil.rmtree(shadowed.repro, ignore_errors=True)
