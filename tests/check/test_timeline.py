@@ -14,7 +14,7 @@ from pytest_msprobe.check import chrome_trace
 from pytest_msprobe.check.timeline import Timeline
 from pytest_msprobe.frameworks.torch.capture.timing import activities
 from pytest_msprobe.trace.records import Op, Scope
-from pytest_msprobe.trace.stopwatch import Activity, Charge, Stopwatch, Stretch
+from pytest_msprobe.trace.stopwatch import Activity, OpTimeSpans, Stopwatch, TimeSpan
 from tests.frameworks.torch.test_simulated_npu import ON_DEVICE
 from tests.support.timelines import encloses, kernels_of, load, named, times, traced
 
@@ -208,8 +208,11 @@ def test_ranks(project):
 def test_our_own_work_is_cut_out():
     """The op is interrupted from 400 to 600, and another thread's op runs while we work."""
     stopwatch, op, other = Stopwatch([]), Op("a", "a", Scope()), Op("b", "b", Scope())
-    stopwatch.ours = [Stretch(0, 100, 1), Stretch(400, 600, 1), Stretch(800, 2000, 1), Stretch(0, 1, 2)]
-    stopwatch.charges = {1: Charge(op, [Stretch(100, 800, 1)]), 2: Charge(other, [Stretch(1000, 1500, 2)])}
+    stopwatch.ours = [TimeSpan(0, 100, 1), TimeSpan(400, 600, 1), TimeSpan(800, 2000, 1), TimeSpan(0, 1, 2)]
+    stopwatch.charges = {
+        1: OpTimeSpans(op, [TimeSpan(100, 800, 1)]),
+        2: OpTimeSpans(other, [TimeSpan(1000, 1500, 2)]),
+    }
     seen = {"first": (150, 350), "wrapper": (120, 790), "ours": (450, 500), "second": (650, 750)}
     stopwatch.activities = [Activity(name, "kernel", *span, 1) for name, span in seen.items()]
     timeline = Timeline(stopwatch)
@@ -228,8 +231,8 @@ def test_a_cuda_kernel_belongs_to_the_op_that_launched_it():
 
     stopwatch = Stopwatch([])
     stopwatch.ours, stopwatch.charges = (
-        [Stretch(200, 900, 1)],
-        {0: Charge(Op("a", "a", Scope()), [Stretch(0, 200, 1)])},
+        [TimeSpan(200, 900, 1)],
+        {0: OpTimeSpans(Op("a", "a", Scope()), [TimeSpan(0, 200, 1)])},
     )
     stopwatch.activities += activities(
         [

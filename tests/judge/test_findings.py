@@ -8,7 +8,7 @@ import pytest
 import pytest_msprobe
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.findings import Findings, rule_on_elements, rule_on_stored, rule_on_summaries
-from pytest_msprobe.judge.measure import Difference, exactly
+from pytest_msprobe.judge.measure import Difference, measure_elements
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.records import Op, Scope, Value
@@ -109,7 +109,7 @@ def test_rtol_holds_each_element_or_else_the_norm():
     golden = np.ones(100)
     ours = golden.copy()
     ours[0] = 1.05
-    difference = exactly(ours, golden, FORM)
+    difference = measure_elements(ours, golden, FORM)
     loose = rule(rtol=0.01)
     assert not rule_on_elements(loose, difference, FORM, ours, golden).passed
     assert not rule_on_stored(loose, difference, FORM, lambda: (ours, golden)).passed

@@ -32,15 +32,15 @@ def chained(steps):
 
 
 def test_a_cube_is_no_suspect_and_a_tenth_power_is():
-    assert power_error(3, 1e-4) < limits.gate(1e-4, "float32") < power_error(10, 1e-4)
+    assert power_error(3, 1e-4) < limits.suspect_threshold(1e-4, "float32") < power_error(10, 1e-4)
 
 
 def test_on_equal_inputs_only_rounding_is_no_suspect():
-    assert error(chained(8), X32) < limits.gate(0.0, "float32") < error(X * (1 + 5e-6), X)
+    assert error(chained(8), X32) < limits.suspect_threshold(0.0, "float32") < error(X * (1 + 5e-6), X)
 
 
 def test_integers_have_no_tolerance():
-    assert limits.gate(1e-3, "int64") == limits.external("int64") == limits.ceiling(0.0) == 0
+    assert limits.suspect_threshold(1e-3, "int64") == limits.for_inputs("int64") == limits.ceiling(0.0) == 0
 
 
 def test_half_kernels_may_differ_in_their_last_bit_but_not_by_two_percent():
@@ -69,16 +69,16 @@ def test_an_op_without_a_rerun_may_magnify_as_a_softmax_of_large_scores_does():
     def exponential_error(scale):
         return error(np.exp(scale * X * (1 + 1e-5)), np.exp(scale * X))
 
-    assert exponential_error(15) < limits.blind(1e-5, EPS32) < error(X * 1.001, X)
+    assert exponential_error(15) < limits.without_rerun(1e-5, EPS32) < error(X * 1.001, X)
 
 
 def test_an_op_without_a_rerun_may_be_a_fused_chain():
-    assert error(chained(50), X32) < limits.blind(0.0, EPS32) < error(X * (1 + 2e-5), X)
-    assert 2 * EPS16 < limits.blind(0.0, EPS16) < error(X * 1.005, X)
+    assert error(chained(50), X32) < limits.without_rerun(0.0, EPS32) < error(X * (1 + 2e-5), X)
+    assert 2 * EPS16 < limits.without_rerun(0.0, EPS16) < error(X * 1.005, X)
 
 
 def test_inputs_may_differ_as_two_instruction_sets_draw_them():
-    assert error(chained(32), X32) < limits.external("float32") < error(X * (1 + 2e-5), X)
+    assert error(chained(32), X32) < limits.for_inputs("float32") < error(X * (1 + 2e-5), X)
 
 
 @pytest.mark.parametrize(

@@ -24,13 +24,14 @@ import numpy as np
 from msgspec import structs
 
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
-from pytest_msprobe.judge.call.replay import Opaque
+from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
-from pytest_msprobe.judge.run import stored_results
 from pytest_msprobe.judge.run.closing import close
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port.judge import PortJudge
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.judge.verdict import Finding
+from pytest_msprobe.tools.stored import stored_results
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.options import Options
@@ -351,7 +352,7 @@ class Call:
 
     def on_baseline(self):
         if self._op.name in self._machine.opaque:
-            raise Opaque("it has no reference")
+            raise CannotReplay(Skip.TAKES_ADDRESSES)
         return self
 
     def arguments(self):

@@ -14,6 +14,7 @@ from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.reasons import Reason, Why, quoted
 from pytest_msprobe.judge.rules import Rule, RuleBook
+from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op, Trace
@@ -78,10 +79,12 @@ class AutogradCallChecks:
         try:
             attempt = self._judge_call(op, hidden)
         except CannotReplay as reason:
-            self._keep_if_worst(hidden, Outcome(None, f"of its kernel {hidden.op}: {reason}"))
+            self._keep_if_worst(
+                hidden, Outcome.skipped(SkipReason(Skip.KERNEL_SKIPPED, hidden.op, reason.reason))
+            )
             return
         if attempt.weak:
-            self._keep_if_worst(hidden, Outcome(None, f"its kernel {hidden.op} can only vouch for itself"))
+            self._keep_if_worst(hidden, Outcome.skipped(Skip.KERNEL_UNVERIFIED, hidden.op))
         for slot, outcome in attempt.outcomes.items():
             if outcome.failed:
                 self._blame(op, hidden, attempt, slot)
@@ -129,7 +132,7 @@ class AutogradCallChecks:
             ruling=outcome.ruling,
         )
         finding.outcome = outcome
-        finding.witness = attempt.call
+        finding.recorded_call = attempt.call
         finding.is_wrong = True
         if not hidden.kernel:
             finding.detail = ""
@@ -144,7 +147,10 @@ class AutogradCallChecks:
         worst = self._worst_kernel.pop(
             owner.name, Outcome(Ruling(True, 0.0, 0.0, "the checks of its kernels"))
         )
-        self._finished_backward = (f"{owner.name}.backward", Outcome(None, gap) if gap else worst)
+        self._finished_backward = (
+            f"{owner.name}.backward",
+            Outcome.skipped(Skip.OTHER, gap) if gap else worst,
+        )
 
     def outcome_of(self, op: Op) -> Outcome | None:
         """Return the outcome of a backward op, if it has just been judged by its kernels."""

@@ -30,7 +30,7 @@ class OpReceiver(ABC):
     seeks_nonfinite = False  # whether the faults that it looks for are NaN and infinity
 
     @abstractmethod
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, lazy_replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         """Take the op that has just joined the trace. ``arrays`` is valid only during this call."""
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Unwatched(OpReceiver):
         self._recorded = recorded
         self.builder.selection.switch_off()
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, lazy_replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         pass
 
     def conclude(self) -> Report:

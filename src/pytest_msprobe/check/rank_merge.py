@@ -17,18 +17,18 @@ from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import RankResult, Report, Repro
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.trace.shards import Piece
+from pytest_msprobe.trace.shards import ShardSummary
 
 T = TypeVar("T")
 # Judges the shards of all ranks, given by rank, against the golden of a single process.
-ShardedJudge = Callable[[Mapping[int, list[Piece]]], Report]
+ShardedJudge = Callable[[Mapping[int, list[ShardSummary]]], Report]
 
 
 class _FirstRoundMessage(msgspec.Struct):
     """What the other ranks need to know of one rank's run, to tell their own faults from inherited ones."""
 
     account: collectives.RankSummary
-    pieces: list[Piece] | None  # its shards, if the golden is that of a single process
+    pieces: list[ShardSummary] | None  # its shards, if the golden is that of a single process
     communicated: bool
 
 
@@ -106,7 +106,7 @@ class RankMerger:
 def _summarise(report: Report, builder: Builder) -> _FirstRoundMessage:
     verdict = report.verdict
     first_fault = verdict.findings[0].position if verdict.findings else None
-    shares = verdict.shares or collectives.untouched_shares(builder.trace)
+    shares = verdict.shares or collectives.exact_contributions(builder.trace)
     account = collectives.RankSummary(first_fault, builder.crossings, shares)
     return _FirstRoundMessage(account, builder.pieces, builder.communicates)
 
@@ -135,7 +135,7 @@ def attribute_faults(report: Report, rank: int, accounts: Mapping[int, collectiv
     """
     findings = report.verdict.findings
     first = findings[0] if findings else None
-    inherited_from = collectives.settle(report.verdict, rank, accounts)
+    inherited_from = collectives.judge_collectives(report.verdict, rank, accounts)
     report.word_findings()  # Faults of collectives may have been added.
     if findings and findings[0] is not first:
         _discard_repro(report)
@@ -146,7 +146,7 @@ def _discard_repro(report: Report) -> None:
     """Delete the repro of a finding that has turned out to depend on other ranks."""
     if report.repro is not None:
         shutil.rmtree(report.repro, ignore_errors=True)
-    report.reproduction = "it takes several ranks"
+    report.repro_or_reason = "it takes several ranks"
 
 
 def result_of(report: Report, rank: int, inherited_from: float) -> RankResult:
@@ -165,7 +165,7 @@ def result_of(report: Report, rank: int, inherited_from: float) -> RankResult:
         result.faults = report.faults()
         result.text = terminal.render(report)
         result.ways_to_accept = terminal.ways_to_accept(report)
-        if isinstance(repro := report.reproduction, Repro):
+        if isinstance(repro := report.repro_or_reason, Repro):
             result.repro = str(repro.folder), repro.shown, repro.command
     elif report.unverified:
         result.unverified = report.unverified

@@ -116,7 +116,7 @@ class Reproducer:
         for finding in findings:
             if finding is first and finding.op.op == COMPILED:
                 continue  # Its call is needed after the check, to find the graph's node at fault.
-            finding.witness = finding.outcome = None
+            finding.recorded_call = finding.outcome = None
 
     def outcome(self, findings: list[Finding]) -> Repro | str:
         """Return the repro, or else the reason that there is none."""
@@ -130,7 +130,7 @@ class Reproducer:
         golden = finding.golden
         if value is None or (golden is not None and golden.shape != value.shape):
             return None
-        call = finding.witness
+        call = finding.recorded_call
         ours = call.outputs().get(finding.slot) if call else self._trace.elements(value)
         theirs = self._golden.elements(golden) if self._golden and golden else None
         against = "the golden"
@@ -143,10 +143,10 @@ class Reproducer:
         """Write the finding's repro and try it. Return why there is none, or "" if there is one."""
         if finding.cause not in ("kernel", "non-finite"):
             return "no kernel is at fault"
-        if finding.witness is None:
+        if finding.recorded_call is None:
             return "this call cannot be run on its own"
         folder = self._context.repro
-        call = cast(CapturedCall, finding.witness)
+        call = cast(CapturedCall, finding.recorded_call)
 
         def fails() -> bool:
             case = call.case(finding.slot, self._context.root, self._baseline)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from pytest_msprobe.trace.records import Op
-from pytest_msprobe.trace.stopwatch import Activity, Charge, Stopwatch
+from pytest_msprobe.trace.stopwatch import Activity, OpTimeSpans, Stopwatch
 
 Span = tuple[int, int]  # a start and an end, in nanoseconds
 
@@ -113,7 +113,7 @@ class Timeline:
         """
         return stamp - self._removed.length_before(stamp) - self._origin
 
-    def _split(self, charge: Charge) -> list[_Part]:
+    def _split(self, charge: OpTimeSpans) -> list[_Part]:
         """Cut the overhead out of an op's time, and return the parts that remain."""
         timed = TimedOp(charge.op, charge.stretches[0].thread)
         parts = []

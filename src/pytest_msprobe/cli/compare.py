@@ -12,7 +12,7 @@ from pytest_msprobe.report import terminal
 from pytest_msprobe.store.msprobe.mappings import KINDS
 from pytest_msprobe.tools.stored import spreadsheet
 from pytest_msprobe.tools.stored.compare_runs import judge_runs
-from pytest_msprobe.tools.stored.compare_traces import Terms
+from pytest_msprobe.tools.stored.compare_traces import CompareSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,18 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Judge TARGET against BENCH under the project's rules, and print or write the report."""
     invocation = common.Invocation(args)
-    terms = Terms(
+    settings = CompareSettings(
         RuleBook(invocation.project.rules, ""), any_dtype=args.any_dtype, statistics=args.statistics
     )
     for kind in KINDS:
         if file := getattr(args, f"{kind}_mapping"):
-            terms.mappings.add(kind, file, invocation.context.show(file))
+            settings.mappings.add(kind, file, invocation.context.show(file))
     target = invocation.find_run(args.target)
     bench = invocation.find_run(args.bench)
     with ExitStack() as stack:
         with common.progress() as progress:
-            report, tables = judge_runs(target, bench, terms, invocation.context, stack, progress)
-        unused = (rule for rule in terms.rules.rules if rule not in terms.rules.used)
+            report, tables = judge_runs(target, bench, settings, invocation.context, stack, progress)
+        unused = (rule for rule in settings.rules.rules if rule not in settings.rules.used)
         report.verdict.notes += [
             f"a rule matches nothing: {rule.describe()}" for rule in unused if "test" not in rule.selectors
         ]

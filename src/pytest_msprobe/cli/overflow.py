@@ -6,7 +6,7 @@ import argparse
 
 from pytest_msprobe.cli import common
 from pytest_msprobe.report import terminal
-from pytest_msprobe.tools.stored.overflow import search
+from pytest_msprobe.tools.stored.overflow import find_first_nonfinite
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     invocation = common.Invocation(args)
     stored_run = invocation.find_run(args.path)
     with common.progress() as progress:
-        report = search(stored_run, invocation.context, progress)
+        report = find_first_nonfinite(stored_run, invocation.context, progress)
     clean = terminal.printable(
         f"{stored_run.shown} has no NaN or infinity but masks: {report.compared} tensors examined"
     )

@@ -14,7 +14,7 @@ from pytest_msprobe.store.location import file_stem
 from pytest_msprobe.store.output import free_name, holds_only_a_repro, mark_repros
 from pytest_msprobe.store.runs import describe_numbers
 from pytest_msprobe.tools.stored.open_run import open_rank
-from pytest_msprobe.tools.stored.repro import find_op, write_entry
+from pytest_msprobe.tools.stored.repro import find_op, write_stored_repro
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,9 @@ def run(args: argparse.Namespace) -> int:
         stem = file_stem(op.name, f"{stored_run.shown} {stored_run.ranks} {op.scope.step}")
         folder = args.out or free_name(context.repro / stem, holds_only_a_repro)
         try:
-            written = write_entry(trace, op, dataclasses.replace(context, repro=folder), args.device.lower())
+            written = write_stored_repro(
+                trace, op, dataclasses.replace(context, repro=folder), args.device.lower()
+            )
         except NoRepro as reason:
             raise MsprobeError(f"There is no repro of {op.name}: {reason}.") from None
     if not args.out:

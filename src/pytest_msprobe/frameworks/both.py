@@ -83,8 +83,8 @@ class BothFrameworks:
         self.training = torch.training
         self.array = torch.array
         self.tensor = torch.tensor
-        self.trainee = torch.trainee
-        self.follower = torch.follower
+        self.training_state = torch.training_state
+        self.observed_training = torch.observed_training
         self.stored_ops = torch.stored_ops
         self.name_of = torch.name_of
 

@@ -6,11 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_msprobe.frameworks.protocol import CapturedCall, Sink
+from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.judge.unverified import UnverifiedOps
-
-# The reasons, as reports give them, why rerunning an op by its own code does not verify it.
-NO_REFERENCE = "it has no reference, and its own kernel cannot vouch for it"
-NO_WIDER_KERNEL = "the baseline has no wider kernel for it, and its own cannot vouch for it"
 
 
 @dataclass
@@ -21,9 +18,9 @@ class Inspection:
     """
 
     unverified: UnverifiedOps
-    # Given a call that was rerun by its own code, it returns why that does not verify the call, or an empty
-    # string if it does. Call it with recording paused.
-    why_unproven: Callable[[CapturedCall], str] = lambda _: NO_REFERENCE
+    # Given a call that was rerun by its own code, it returns why that does not verify the call, or None
+    # if it does. Call it with recording paused.
+    why_unproven: Callable[[CapturedCall], SkipReason | None] = lambda _: SkipReason(Skip.NO_REFERENCE)
 
 
 def inspection_of(sink: Sink) -> Inspection | None:

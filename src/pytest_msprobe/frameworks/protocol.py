@@ -224,14 +224,14 @@ class UpdateListener(Protocol):
     def before_pass(self) -> None:
         """A module that can learn is about to be called for training, outside every other module."""
 
-    def before_update(self, trainee: Trainee, update: Update) -> None:
+    def before_update(self, training_state: TrainingState, update: Update) -> None:
         """An optimizer is about to step. Recording is paused during this call."""
 
     def after_update(self) -> None:
         """The optimizer has stepped."""
 
 
-class Trainee(Protocol):
+class TrainingState(Protocol):
     """Access to a model and its optimizers. Tensors are the framework's own, by their dotted names."""
 
     def parameters(self) -> dict[str, Any]:
@@ -295,7 +295,7 @@ class Observer(Protocol):
         """A collective of this name has been called on the tensor."""
 
 
-class Follower(Trainee, Protocol):
+class ObservedTraining(TrainingState, Protocol):
     """A ``TrainingState`` that also reports module calls, gradients and updates to an ``Observer``."""
 
     may_skip: bool  # gradients that overflow may be thrown away
@@ -305,7 +305,7 @@ class Follower(Trainee, Protocol):
     def modules(self) -> dict[str, str]:
         """Return the name of each module's class, by its path."""
 
-    def following(
+    def reporting_to(
         self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
     ) -> AbstractContextManager[object]:
         """Report to the observer during a block. The flags turn on the events that cost time."""
@@ -430,10 +430,12 @@ class Framework(Devices, Repeatability, Ranks, Models, Protocol):
     def recorder(self, model: object, builder: Builder, sink: Sink, context: RecorderContext, /) -> Recorder:
         """Return a recorder that adds ops to ``builder`` and hands them to ``sink``. It has not started."""
 
-    def trainee(self, model: object, optimizer: object) -> Trainee:
+    def training_state(self, model: object, optimizer: object) -> TrainingState:
         """Return access to a training run's state. ``optimizer`` is one, a list of them, or None."""
 
-    def follower(self, model: object, optimizer: object, context: RecorderContext, /) -> Follower:
+    def observed_training(
+        self, model: object, optimizer: object, context: RecorderContext, /
+    ) -> ObservedTraining:
         """Return access to a training run's state, with the hooks that the monitor needs."""
 
     @property

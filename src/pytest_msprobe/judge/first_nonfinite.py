@@ -28,8 +28,8 @@ def first_nonfinite_faults(trace: Trace) -> Iterator[Finding]:
     known_kinds = {"mask"}  # what earlier ops have made, and so is no news
     has_fault = False
     for index, op in enumerate(trace.ops):
-        given = holes_in(trace, op.inputs)
-        made = holes_in(trace, op.outputs)
+        given = nonfinite_tensors(trace, op.inputs)
+        made = nonfinite_tensors(trace, op.outputs)
         if not made and not given:
             continue
         if not has_fault:
@@ -42,10 +42,10 @@ def first_nonfinite_faults(trace: Trace) -> Iterator[Finding]:
             has_fault = True
             (slot, value, _), detail = fault
             yield Finding(op, "non-finite", detail, position=index, value=value, slot=slot)
-        known_kinds.update(sort_of(counts) for _, _, counts in made)
+        known_kinds.update(worst_kind(counts) for _, _, counts in made)
 
 
-def holes_in(trace: Trace, slots: Mapping[str, int]) -> list[NonFiniteTensor]:
+def nonfinite_tensors(trace: Trace, slots: Mapping[str, int]) -> list[NonFiniteTensor]:
     """Return those of an op's inputs or outputs that hold NaN or infinity."""
     found = []
     for slot, index in slots.items():
@@ -55,7 +55,7 @@ def holes_in(trace: Trace, slots: Mapping[str, int]) -> list[NonFiniteTensor]:
     return found
 
 
-def sort_of(counts: NonFinite) -> str:
+def worst_kind(counts: NonFinite) -> str:
     """Name the worst that a tensor holds: "NaN", then "infinity", and "mask" for only minus infinity."""
     if counts.nan:
         return "NaN"
@@ -69,11 +69,11 @@ def _from_outside(trace: Trace, given: list[NonFiniteTensor], known_kinds: set[s
     """
     for slot, value, counts in given:
         if trace.options.get("dump"):
-            is_new = sort_of(counts) not in known_kinds
+            is_new = worst_kind(counts) not in known_kinds
         else:
             is_new = bool(counts.nan) and value.origin != "op" and not value.parents
         if is_new:
-            detail = f"is given {sort_of(counts)} in {value.name or 'an input'}"
+            detail = f"is given {worst_kind(counts)} in {value.name or 'an input'}"
             return (f"input.{slot}", value, counts), detail
     return None
 
@@ -86,21 +86,21 @@ def _from_op(
     if op.kind != "op" or (is_dump and not op.inputs and not op.arguments):
         # The trace does not show what made this tensor, or from what.
         for slot, value, counts in made:
-            if sort_of(counts) not in known_kinds:
-                return (slot, value, counts), f"is the first to hold {sort_of(counts)}"
+            if worst_kind(counts) not in known_kinds:
+                return (slot, value, counts), f"is the first to hold {worst_kind(counts)}"
         return None
     if op.forward is not None:
-        given = given + holes_in(trace, trace.ops[op.forward].inputs)
+        given = given + nonfinite_tensors(trace, trace.ops[op.forward].inputs)
     masked = any(_has_mask(trace.values[index]) for index in op.inputs.values())
-    return made_by(op, given, made, masked=masked, counted=not is_dump)
+    return find_new_nonfinite(op, given, made, masked=masked, counted=not is_dump)
 
 
-def fills(op: Op) -> list[str]:
+def nonfinite_arguments(op: Op) -> list[str]:
     """Return those of "inf", "-inf" and "nan" that the op is given as Python numbers, as masked_fill is."""
     return [spelling for spelling in _NONFINITE_ARGUMENTS if spelling in op.arguments.values()]
 
 
-def made_by(
+def find_new_nonfinite(
     op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor], *, masked: bool, counted: bool = True
 ) -> _Fault | None:
     """Find an output whose NaN or infinity neither the op's inputs nor its arguments account for.
@@ -108,7 +108,7 @@ def made_by(
     ``masked`` says that the op takes a finite mask, and two of those may add up to minus infinity.
     ``counted`` says that the numbers of such elements are known, which they are not in a dump.
     """
-    arguments = fills(op)
+    arguments = nonfinite_arguments(op)
     is_given_nan = "nan" in arguments or any(counts.nan for _, _, counts in given)
     for tensor in made:
         _, _, counts = tensor
@@ -126,7 +126,7 @@ def made_by(
 
 def _misuse_of_mask(op: Op, given: list[NonFiniteTensor], output: NonFiniteTensor) -> str:
     """Say how an infinite output shows that the minus infinity in the inputs was no mask, or return ""."""
-    if any(sort_of(counts) != "mask" for _, _, counts in given):
+    if any(worst_kind(counts) != "mask" for _, _, counts in given):
         return ""
     _, result, counts = output
     traits = traits_of(op.op)

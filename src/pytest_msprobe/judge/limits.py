@@ -16,9 +16,9 @@ from pytest_msprobe.trace.records import Array, Op, Trace, Value
 GAIN = 4.0
 # The gain allowed to an op that cannot be rerun. It has to cover, unmeasured, a softmax of large scores or a
 # difference of close numbers.
-BLIND_GAIN = 32.0
+GAIN_WITHOUT_RERUN = 32.0
 # For a kernel that could be given a reference and has none, a gain over GAIN excuses at most this error.
-# Otherwise BLIND_GAIN would pass any result at all in bfloat16, where inputs are off by percents.
+# Otherwise GAIN_WITHOUT_RERUN would pass any result at all in bfloat16, where inputs are off by percents.
 MOST_UNEXPLAINED = 0.03
 # A measured error is multiplied by this to give a limit. A fingerprint can overstate a distance, and a
 # measurement of rounding is only one sample.
@@ -34,7 +34,7 @@ OUTLIERS = 6.0
 NEGLIGIBLE = 4 * EPS32
 # A mask at or below this absorbs what is added to it, since float32 numbers lie 8 apart there. So it is the
 # same on every machine, and its rounding excuses nothing.
-ABSORBING = -1e8
+ABSORBING_MASK = -1e8
 # How far each element of a bias may wander if its gradient is only noise, as before a norm. Adam moves it by
 # about the learning rate in each step, so this is 50 steps at 1e-3.
 NOISY_STEPS = 0.05
@@ -51,8 +51,8 @@ _ARITHMETIC_EPSILONS = 16
 _CANCELLING_EPSILONS = 2
 # An op that cannot be rerun may be a fused chain of ops, so it is allowed several times the rounding of one.
 # A half type gets less, because such a chain computes in float32 and rounds only its result.
-_BLIND_ROUNDINGS = 4
-_BLIND_ROUNDINGS_IN_HALF = 2
+_FUSED_ROUNDINGS = 4
+_FUSED_ROUNDINGS_IN_HALF = 2
 # One seed gives other bits on another instruction set, where the logarithm and cosine behind randn differ.
 _EXTERNAL_EPSILONS = 64
 # How far a model's output may drift. Correct kernels reach 1e-3 in a deep float32 network, and 10% in
@@ -72,6 +72,7 @@ class Ruling:
     limit: float
     rule: str  # where the limit comes from, as a report says it
     metric: str = "relative L2 error"
+    unexplained: bool = False  # beyond its limit in a stored run, where the op may not be the cause
 
 
 def _arithmetic_eps(dtype: str) -> float:
@@ -79,7 +80,7 @@ def _arithmetic_eps(dtype: str) -> float:
     return EPS64 if eps_of(dtype) == EPS64 else EPS32
 
 
-def gate(inherited: float, dtype: str) -> float:
+def suspect_threshold(inherited: float, dtype: str) -> float:
     """Return the error that passes without a closer look, in an op whose inputs are ``inherited`` off."""
     if dtype not in FLOATS:
         return 0.0
@@ -96,13 +97,13 @@ def partial_sums(terms: float) -> float:
     return _CANCELLING_EPSILONS + math.sqrt(math.sqrt(terms))
 
 
-def blind(inherited: float, eps: float, terms: float = 1) -> float:
+def without_rerun(inherited: float, eps: float, terms: float = 1) -> float:
     """Return the limit of an op that cannot be rerun, and whose inputs are ``inherited`` off."""
-    roundings = _BLIND_ROUNDINGS_IN_HALF if eps > EPS32 else _BLIND_ROUNDINGS
-    return BLIND_GAIN * inherited + rounding(eps, terms) * roundings
+    roundings = _FUSED_ROUNDINGS_IN_HALF if eps > EPS32 else _FUSED_ROUNDINGS
+    return GAIN_WITHOUT_RERUN * inherited + rounding(eps, terms) * roundings
 
 
-def drawn_as(actual: Value, golden: Value) -> str:
+def original_dtype(actual: Value, golden: Value) -> str:
     """Return the dtype in which an input or weight was made. ``model.double()`` only widens float32."""
     sides = [bool(value.summary and value.summary.widened) for value in (actual, golden)]
     # item() widens a float32 number too, so for a Python number one side is enough.
@@ -110,7 +111,7 @@ def drawn_as(actual: Value, golden: Value) -> str:
     return "float32" if widened else max(actual.dtype, golden.dtype, key=eps_of)
 
 
-def external(dtype: str) -> float:
+def for_inputs(dtype: str) -> float:
     """Return how far the inputs and weights of two runs may differ, and still count as the same."""
     if dtype not in FLOATS:
         return 0.0

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
-from pytest_msprobe.trace.fingerprint import is_mask, norm, spread, summarise
+from pytest_msprobe.trace.fingerprint import estimate_norm, is_mask, norm, summarise
 from pytest_msprobe.trace.records import Array, Summary, Value
 
 _CHUNK = 1 << 18
@@ -51,7 +51,7 @@ class Difference(Struct, frozen=True, gc=False):
     # It comes from msprobe's four statistics, which understate a difference and can be equal by chance.
     rough: bool = False
 
-    def gauge(self, delta: Array, like: Array) -> float:
+    def relative_size(self, delta: Array, like: Array) -> float:
         """Return the size of a change ``delta`` to the tensor ``like``, in the units of ``error``."""
         delta = np.where(np.isfinite(delta), delta, 0.0)
         if self.mask_scale == math.inf:
@@ -80,7 +80,7 @@ def measure(
         return IDENTICAL
     if actual.summary.sketch is None or golden.summary.sketch is None:
         return Difference(math.inf, mismatch="bits")
-    difference = between(actual.summary, golden.summary, golden)
+    difference = measure_fingerprints(actual.summary, golden.summary, golden)
     if ours is not None and theirs is not None and not difference.mismatch:
         difference = _with_elements(difference, ours, theirs, golden)
     if golden.dtype not in FLOATS and not difference.error:
@@ -88,7 +88,7 @@ def measure(
     return difference
 
 
-def exactly(ours: Array, theirs: Array, form: Value) -> Difference:
+def measure_elements(ours: Array, theirs: Array, form: Value) -> Difference:
     """Measure two flat float64 arrays by all their elements. ``form`` gives their dtype and shape."""
     finite = np.isfinite(theirs)
     if np.array_equal(ours, theirs, equal_nan=True):
@@ -104,7 +104,7 @@ def exactly(ours: Array, theirs: Array, form: Value) -> Difference:
     return _with_elements(scales, ours, theirs, form)
 
 
-def between(actual: Summary, golden: Summary, form: Value) -> Difference:
+def measure_fingerprints(actual: Summary, golden: Summary, form: Value) -> Difference:
     """Estimate a difference from two fingerprints. ``form`` gives the tensors' dtype and shape."""
     assert actual.sketch is not None and golden.sketch is not None
     # Below the smallest normal number, rounding is absolute and devices may flush to zero.
@@ -118,13 +118,13 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     ours = actual.masked
     theirs = golden.masked
     if ours and theirs and _may_be_same_places(ours.positions, theirs.positions):
-        distance = spread(delta)
-        mask_error = spread(ours.sketch - theirs.sketch) / theirs.norm
+        distance = estimate_norm(delta)
+        mask_error = estimate_norm(ours.sketch - theirs.sketch) / theirs.norm
         error = max(distance / scale, mask_error)
         return Difference(error, distance, scale, mask_error=mask_error, mask_scale=theirs.norm)
-    if ours and theirs and spread(ours.sketch - theirs.sketch) < _SAME_MASKS * theirs.norm:
+    if ours and theirs and estimate_norm(ours.sketch - theirs.sketch) < _SAME_MASKS * theirs.norm:
         # The masks agree, and are so large that they have swallowed the ordinary elements that joined them.
-        distance = spread(delta)
+        distance = estimate_norm(delta)
         return Difference(min(distance / scale, 1e300), distance, scale, mask_scale=theirs.norm)
     # Masks in different places are just values: a lost mask is a large error, and an
     # element that rounding moved across the threshold is a small one.
@@ -133,7 +133,7 @@ def between(actual: Summary, golden: Summary, form: Value) -> Difference:
     if theirs:
         delta = delta - theirs.sketch
         scale = max(math.hypot(golden.norm, theirs.norm), floor)
-    distance = spread(delta)
+    distance = estimate_norm(delta)
     return Difference(min(distance / scale, 1e300), distance, scale)
 
 
@@ -153,8 +153,8 @@ def _same_nonfinite_places(actual: Summary, golden: Summary) -> bool:
         return False
     if actual.holes is None or golden.holes is None:
         return True
-    limit = _SAME_PLACES + _SKETCH_EPSILONS * EPS32 * spread(golden.holes)
-    return spread(actual.holes - golden.holes) < limit
+    limit = _SAME_PLACES + _SKETCH_EPSILONS * EPS32 * estimate_norm(golden.holes)
+    return estimate_norm(actual.holes - golden.holes) < limit
 
 
 def _finite_chunks(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
@@ -224,10 +224,10 @@ def allclose_ratio(ours: Array, theirs: Array, rtol: float, atol: float) -> floa
     return float(worst)
 
 
-def distance(array: Array, golden: Value) -> float:
+def error_to_fingerprint(array: Array, golden: Value) -> float:
     """Return the relative error of a flat float64 array against a stored fingerprint."""
     if golden.summary is None or golden.summary.sketch is None:
         return math.inf
     if golden.dtype == "float16":
         array = np.where(np.abs(array) >= _FLOAT16_OVERFLOW, np.copysign(np.inf, array), array)
-    return between(summarise(array, golden.dtype), golden.summary, golden).error
+    return measure_fingerprints(summarise(array, golden.dtype), golden.summary, golden).error

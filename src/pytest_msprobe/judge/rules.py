@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pytest_msprobe.errors import MsprobeError, require_valid, suggest
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import PHASES
-from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, spell
+from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, pattern_text
 
 if TYPE_CHECKING:  # Rules are read at start-up, before NumPy is wanted.
     from pytest_msprobe.trace.records import Op
@@ -60,7 +60,7 @@ class Rule:
 
     def describe(self) -> str:
         """Quote the rule and its source, for a report."""
-        parts = [f"{key} = {quote(spell(value))}" for key, value in self.selectors.items()]
+        parts = [f"{key} = {quote(pattern_text(value))}" for key, value in self.selectors.items()]
         parts += [f"{key} = {_spell_limit(value)}" for key, value in self.limits.items()]
         return f"{self.source} ({', '.join(parts)})"
 
@@ -176,7 +176,7 @@ def _parse_selector(key: str, value: object, source: str) -> Pattern:
     if key == "dtype" and not isinstance(value, list | tuple):
         has_character_class = isinstance(value, str) and "[" in value
         if not has_character_class:
-            value = dtypes.canonical(value)
+            value = dtypes.canonical_dtype(value)
     if not isinstance(value, str):
         raise MsprobeError(f"{source}: {key} takes one glob in quotes, not {value!r}. Write a rule for each.")
     if key in ("phase", "device"):

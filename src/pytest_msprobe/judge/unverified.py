@@ -10,14 +10,10 @@ from msgspec import structs
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.skips import Skip, SkipReason
-from pytest_msprobe.judge.worded_skips import to_words
 from pytest_msprobe.trace.records import Op, Trace
 from pytest_msprobe.trace.slots import is_written_slot
 
 _PLACEHOLDER = "_nested_get_jagged_dummy"  # a kernel that gives a tensor with no elements, to dispatch on
-# worded: begin
-UNREADABLE = "its result cannot be read"
-# worded: end
 _MOST_FOLLOWED = 4096  # values; beyond that, whatever is still held counts as a result
 
 Key = tuple[str, str, SkipReason]  # an op's name, its phase, and why it was not judged
@@ -30,13 +26,6 @@ class Unverified:
     op: Op  # the call that a report shows
     skip_reason: SkipReason
     calls: int = 0
-
-    # worded: begin
-    @property
-    def reason(self) -> str:
-        return to_words(self.skip_reason)
-
-    # worded: end
 
 
 class UnverifiedOps:

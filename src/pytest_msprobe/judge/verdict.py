@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # That module imports the judge of a call, which needs this o
 
 COMPARED = ("passed", "failed", "downstream")  # the statuses of tensors that count as compared
 
-Note: TypeAlias = Any  # a tool's ready sentence, or a reason that the report will word
+Note = str | Reason  # a tool's ready sentence, or a reason that the report will word
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Finding:
     input_error: float | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # argument: (old, new)
     # These serve the repro, and all but ``golden`` are dropped once that is written.
-    witness: RecordedCall | None = None
+    recorded_call: RecordedCall | None = None
     golden: Value | None = None  # the golden's counterpart of ``value``
     outcome: Outcome | None = None
     # A shadow check has one finding for all the faulty calls of an op; the fields above are of the first.

@@ -66,8 +66,8 @@ def parse_side(checks: Checks, key: str, given: object, default_device: str, fra
     from pytest_msprobe.frameworks.protocol import Side
 
     parts = list(given) if isinstance(given, tuple | list) else [given]
-    dtype_names = [name for name in map(dtypes.canonical, parts) if name in dtypes.NAMES]
-    devices = [str(part) for part in parts if dtypes.canonical(part) not in dtypes.NAMES]
+    dtype_names = [name for name in map(dtypes.canonical_dtype, parts) if name in dtypes.NAMES]
+    devices = [str(part) for part in parts if dtypes.canonical_dtype(part) not in dtypes.NAMES]
     if not parts or len(dtype_names) > 1 or len(devices) > 1 or not set(dtype_names) <= set(_SIDE_DTYPES):
         raise MsprobeError(
             f"{key}= takes a device, a floating-point dtype or both, "

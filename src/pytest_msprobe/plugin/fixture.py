@@ -391,7 +391,7 @@ class Msprobe:
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline
 
-        if dtypes.canonical(given) in dtypes.NAMES or isinstance(given, tuple | list):
+        if dtypes.canonical_dtype(given) in dtypes.NAMES or isinstance(given, tuple | list):
             raise MsprobeError(
                 f"baseline= takes a device here, not {given!r}: ops are always redone in float64."
             )

@@ -88,7 +88,7 @@ class Report:
     recorded: bool = False  # the run was recorded as a golden, and not judged
     modules: dict[str, str] = field(default_factory=dict)  # the class of each module, by its path
     environment: Changes | None = field(default_factory=dict)  # None if one side's is unknown
-    reproduction: Repro | str = ""  # the repro, or else the reason that there is none
+    repro_or_reason: Repro | str = ""  # the repro, or else the reason that there is none
     baseline: str = ""  # the device, in a check that has no golden
     sides: str = ""  # which device and dtype a comparison has held against which
     rank: int | None = None
@@ -130,7 +130,7 @@ class Report:
         """The repro's folder, that folder as it is shown, and the command that runs it."""
         if self.rank_results:
             return self.rank_results[0].repro
-        own = self.reproduction
+        own = self.repro_or_reason
         return (str(own.folder), own.shown, own.command) if isinstance(own, Repro) else None
 
     @property

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import glob
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from pytest_msprobe.judge.rules import as_toml, quote
-from pytest_msprobe.judge.unverified import UNREADABLE, Unverified
+from pytest_msprobe.judge.skips import Skip
+from pytest_msprobe.judge.unverified import Unverified
+from pytest_msprobe.report import skip_reasons
 from pytest_msprobe.report.wording import labelled_lines, module_line
 from pytest_msprobe.trace.op_names import GRAPH_REPLAY, UNSEEN_WRITE
 from pytest_msprobe.trace.records import COMPILED
 
-_WANTS_REFERENCE = re.compile("reference|vouch|baseline raised")  # in a reason
 _SHOWN = 4  # ops
 
 
@@ -21,7 +21,11 @@ def describe(unverified: Unverified) -> dict[str, Any]:
     """Return an unverified op as an entry of ``Report.unverified``."""
     op = unverified.op
     place = {"name": op.name, "op": op.op, "module": op.scope.module, "phase": op.phase}
-    return place | {"location": op.location, "reason": unverified.reason, "calls": unverified.calls}
+    return place | {
+        "location": op.location,
+        "reason": skip_reasons.sentence(unverified.skip_reason),
+        "calls": unverified.calls,
+    }
 
 
 def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
@@ -35,10 +39,12 @@ def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
         ("op", f"{op.name}, and {first.calls - 1} more calls" if first.calls > 1 else op.name),
         ("module", module_line(op, modules)),
         ("source", op.location or "unknown"),
-        ("reason", first.reason),
+        ("reason", skip_reasons.sentence(first.skip_reason)),
     ]
     for other in found[1:_SHOWN]:
-        facts.append(("also", f"{other.op.name} at {other.op.location}: {other.reason}"))
+        facts.append(
+            ("also", f"{other.op.name} at {other.op.location}: " + skip_reasons.sentence(other.skip_reason))
+        )
     if len(found) > _SHOWN:
         facts.append(("also", f"{len(found) - _SHOWN} more ops, listed in the report"))
     headline = f"The check has no verdict: {op.op} ({op.phase}) was neither verified nor compared."
@@ -48,13 +54,16 @@ def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
 
 def _lacking_reference(one: Unverified) -> str:
     """Return the op that needs a reference. For compiled code, that is an op within it."""
-    inner = re.match(r"it calls (\w+),", one.reason)
-    return inner[1] if inner and one.op.op == COMPILED else one.op.op
+    if one.op.op == COMPILED and one.skip_reason.code is Skip.CALLS_UNVERIFIED_OP:
+        return one.skip_reason.data
+    return one.op.op
 
 
 def _how_to_verify(found: list[Unverified]) -> list[str]:
     """Return the lines that tell how to get these ops verified."""
-    names = dict.fromkeys(_lacking_reference(one) for one in found if _WANTS_REFERENCE.search(one.reason))
+    names = dict.fromkeys(
+        _lacking_reference(one) for one in found if skip_reasons.wants_reference(one.skip_reason)
+    )
     if names:
         text = [
             "To verify it, write it in plain code that takes the same arguments, and call before the check:"
@@ -68,7 +77,7 @@ def _how_to_verify(found: list[Unverified]) -> list[str]:
         ]
     elif found[0].op.op == GRAPH_REPLAY:
         text = ["msprobe.register_reference cannot help. Run the model without its graph, or use a golden."]
-    elif found[0].reason == UNREADABLE:
+    elif found[0].skip_reason.code is Skip.UNREADABLE_RESULT:
         text = ["msprobe.register_reference cannot help: make it return a tensor whose elements can be read."]
     else:
         text = ["msprobe.register_reference cannot help. Try level='kernel', or a golden."]

@@ -123,7 +123,7 @@ def _headline(finding: Finding) -> str:
 def _facts(finding: Finding, report: Report) -> list[tuple[str, str]]:
     """Return each label with its text, in the order in which they are shown. An empty text is left out."""
     op = finding.op
-    repro = report.reproduction
+    repro = report.repro_or_reason
     return [
         ("op", _op_line(finding)),
         ("group", _group(op)),
@@ -181,7 +181,7 @@ def _stage(finding: Finding, report: Report) -> str:
 
 def _repro(report: Report) -> str:
     """Return the command that runs the repro or would write one, or else why there is none."""
-    repro = report.reproduction
+    repro = report.repro_or_reason
     if isinstance(repro, Repro):
         return repro.command
     if report.suggestion:

@@ -76,8 +76,8 @@ class GoldenWriter:
             if failure := self._tensors.close():
                 raise failure
             self._write("", document, arrays)
-            if trace.course is not None:
-                self._write(_HISTORY, *manifest.encode(trace.course, ()))
+            if trace.history is not None:
+                self._write(_HISTORY, *manifest.encode(trace.history, ()))
             self._zip.close()
             self._file.flush()
             os.fsync(self._file.fileno())
@@ -182,8 +182,8 @@ def _read(archive: zipfile.ZipFile, shown: str, remote: RemoteStore | None) -> T
     members = set(archive.namelist())
     if any(name.startswith(_HISTORY) for name in members):
         numbers = safetensors.numpy.load(archive.read(_HISTORY + _NUMBERS))
-        trace.course = manifest.decode(archive.read(_HISTORY + _MANIFEST), numbers)[0]
-        history.require_whole(trace.course)
+        trace.history = manifest.decode(archive.read(_HISTORY + _MANIFEST), numbers)[0]
+        history.require_complete(trace.history)
     _verify_tensor_checksums(archive)
 
     def tensor(summary: Summary, dtype: str) -> Array | None:

@@ -11,12 +11,12 @@ from pytest_msprobe.trace.fingerprint import Figures, extremes_and_mean, summari
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, Op, Scope, Summary, Trace
 from pytest_msprobe.trace.selection import Selection
-from pytest_msprobe.trace.shards import Piece
+from pytest_msprobe.trace.shards import ShardSummary
 from pytest_msprobe.trace.stopwatch import Stopwatch
-from pytest_msprobe.trace.streaming import PassingTrace
+from pytest_msprobe.trace.streaming import StreamingTrace
 
 
-class Dropout(NamedTuple):
+class DropoutCall(NamedTuple):
     """A dropout call that was run with its rate set to zero, and the rate that it asked for."""
 
     op: Op
@@ -25,7 +25,7 @@ class Dropout(NamedTuple):
     content: str | None = None  # the digest of those elements
 
 
-class Unreadable(NamedTuple):
+class UnreadableTensor(NamedTuple):
     """An op's tensor whose elements cannot be read."""
 
     op: Op
@@ -44,7 +44,7 @@ class Builder:
         self.options = options
         self.golden = golden
         self.forgets = forgets
-        trace_class = PassingTrace if forgets else Trace
+        trace_class = StreamingTrace if forgets else Trace
         self.trace = trace_class(options=options.recorded())
         self.selection = Selection(options)
         self.step = options.first_step
@@ -52,11 +52,11 @@ class Builder:
         self.keeps_statistics = False  # set for a stored trace, which may be compared with a msprobe dump
         self.communicates = False  # whether the run is known to involve other ranks
         self.crossings: list[tuple[str, int]] = []  # each collective's key, and how many ops came before it
-        self.pieces: list[Piece] | None = (
+        self.pieces: list[ShardSummary] | None = (
             None  # set it to a list to collect parameters' and gradients' shards
         )
-        self.dropouts: list[Dropout] | None = None  # set it to a list to collect the dropout calls
-        self.unreadable: dict[tuple[str, str], Unreadable] = {}  # the first of each op in each module
+        self.dropouts: list[DropoutCall] | None = None  # set it to a list to collect the dropout calls
+        self.unreadable: dict[tuple[str, str], UnreadableTensor] = {}  # the first of each op in each module
         self.notes: dict[str, None] = {}  # an ordered set of remarks for the report
         self.stopwatch: Stopwatch | None = None  # set before the recorder is made, to have ops timed
         # Summaries by digest. A tensor with the same bytes as one in the golden only has to be hashed.

@@ -45,7 +45,7 @@ _SPELLINGS = {
 _ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
 
 
-def canonical(spelling: object) -> str:
+def canonical_dtype(spelling: object) -> str:
     """Return our name for a dtype: ``bf16``, ``BFloat16`` and ``torch.bfloat16`` become ``bfloat16``."""
     name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
     return _ALIASES.get(name, name)

@@ -90,7 +90,7 @@ def norm(flat: Array) -> float:
     return min(peak * float(np.sqrt(np.einsum("i,i", scaled, scaled))), float(np.finfo("float64").max))
 
 
-def spread(sketch: Array) -> float:
+def estimate_norm(sketch: Array) -> float:
     """Estimate a tensor's L2 norm from its sketch, or a distance from the difference of two sketches."""
     return norm(sketch.astype(np.float64)) / (VARIANCE * float(np.sqrt(sketch.size)))
 

@@ -136,7 +136,7 @@ class StepRecord:
         return math.hypot(*sizes) if found else None
 
 
-def moments(history: Trace) -> list[StepRecord]:
+def step_records(history: Trace) -> list[StepRecord]:
     """Group a history's records by step. The first group is the state before the first step."""
     by_step: dict[int, StepRecord] = {}
     for op in history.ops:
@@ -156,9 +156,9 @@ def has_named_optimizer(history: Trace | None) -> bool:
     return history is not None and not any(op.op == "start" for op in history.ops[:1])
 
 
-def require_whole(history: Trace) -> None:
+def require_complete(history: Trace) -> None:
     """Raise ValueError if a history that was read from a file is not one that a run can have left."""
-    steps = moments(history)
+    steps = step_records(history)
     is_consecutive = all(record.step == steps[0].step + number for number, record in enumerate(steps))
     if not steps or not is_consecutive or not all(record.of("optimizer") for record in steps[1:]):
         raise ValueError("its course lacks a step")

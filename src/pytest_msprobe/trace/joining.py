@@ -12,7 +12,7 @@ from pytest_msprobe.trace.ranges import Ranges
 from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Summary, Trace
 
 
-def joined(parts: Sequence[tuple[int, Trace]]) -> Trace:
+def join_traces(parts: Sequence[tuple[int, Trace]]) -> Trace:
     """Return one trace that holds all the parts. Each part comes with the number of its first step."""
     first = parts[0][1]
     if len(parts) == 1 and not parts[0][0]:
@@ -58,7 +58,7 @@ def only_steps(trace: Trace, steps: Ranges) -> Trace:
         for index, value in enumerate(trace.values)
     ]
     options = trace.options | {"steps": str(steps)}
-    return dataclasses.replace(trace, ops=ops, values=values, options=options, course=None)
+    return dataclasses.replace(trace, ops=ops, values=values, options=options, history=None)
 
 
 def _computed_values(ops: list[Op]) -> set[int]:

@@ -20,7 +20,7 @@ _DUNDERS = {
 }
 
 
-def plain(name: str) -> str:
+def canonical_op_name(name: str) -> str:
     """Return the function's name for an operator's: ``__radd__`` becomes ``add``. Others are unchanged."""
     dunder = name.startswith("__") and name.endswith("__")
     return _DUNDERS.get(name[2:-2], name[2:-2]) if dunder else name

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from pytest_msprobe.errors import MsprobeError, require_valid, suggest
-from pytest_msprobe.trace.patterns import Pattern, matches_module, spell
+from pytest_msprobe.trace.patterns import Pattern, matches_module, pattern_text
 from pytest_msprobe.trace.positions import Positions, parse_positions
 from pytest_msprobe.trace.ranges import Ranges
 
@@ -123,7 +123,10 @@ class Options:
             "first_step": self.first_step or None,
             "micro_batches": str(self.micro_batches) if self.micro_batches else None,
             "positions": str(self.positions) if isinstance(self.positions, Positions) else None,
-            **{key: [spell(pattern) for pattern in patterns] or None for key, patterns in lists.items()},
+            **{
+                key: [pattern_text(pattern) for pattern in patterns] or None
+                for key, patterns in lists.items()
+            },
         }
 
 

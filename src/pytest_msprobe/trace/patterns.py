@@ -22,6 +22,6 @@ def matches_module(pattern: Pattern, path: str) -> bool:
     return True
 
 
-def spell(pattern: Pattern) -> str:
+def pattern_text(pattern: Pattern) -> str:
     """Return a pattern as text, for messages and for a golden's options."""
     return pattern if isinstance(pattern, str) else f"re.compile({pattern.pattern!r})"

@@ -207,7 +207,7 @@ class Trace:
     # Maps a hash of a permuted tensor's layout and memory to the digest of its elements in logical order.
     aliases: dict[str, str] = field(default_factory=dict)
     tensor: Callable[[Summary, str], Array | None] = _no_tensor  # loads a full tensor, given its dtype
-    course: Trace | None = None  # the training history, if an optimizer was followed
+    history: Trace | None = None  # the training history, if an optimizer was followed
     version: int = VERSION  # of the format that it was stored in; older ones hold fewer results
 
     @property

@@ -74,7 +74,7 @@ class Renaming:
             ops.append(structs.replace(op, name=rename(op.name), scope=scope))
         return dataclasses.replace(
             reference,
-            course=self._rename_all(reference.course, rename) if reference.course else None,
+            history=self._rename_all(reference.history, rename) if reference.history else None,
             ops=ops,
             values=[structs.replace(value, name=rename(value.name)) for value in reference.values],
             modules={rename(path): kind for path, kind in reference.modules.items()},

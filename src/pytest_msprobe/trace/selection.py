@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pytest_msprobe.errors import MsprobeError, suggest
 from pytest_msprobe.trace.options import Options
-from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, spell
+from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, pattern_text
 from pytest_msprobe.trace.positions import Positions
 
 
@@ -97,8 +97,10 @@ class Selection:
             return
         for pattern in self._options.outputs:
             if not any(matches_module(pattern, key) for key in self._returned):
-                hint = suggest(spell(pattern), {key.partition(".")[0] for key in self._returned})
-                raise MsprobeError(f"outputs={spell(pattern)!r} matches nothing that was returned. {hint}")
+                hint = suggest(pattern_text(pattern), {key.partition(".")[0] for key in self._returned})
+                raise MsprobeError(
+                    f"outputs={pattern_text(pattern)!r} matches nothing that was returned. {hint}"
+                )
         if isinstance(positions := self._options.positions, Positions) and not self.positions_fit:
             raise MsprobeError(
                 f"positions= has the shape {list(positions.mask.shape)}, and no output's shape begins so."
@@ -117,8 +119,10 @@ class Selection:
             for position, pattern in enumerate(getattr(self._options, key)):
                 if (key, pattern) not in self._used:
                     where = " after the first name" if key == "between" and position else ""
-                    hint = suggest(spell(pattern), seen - {"", spell(pattern)})
-                    raise MsprobeError(f"{key}={spell(pattern)!r} matches nothing that ran{where}. {hint}")
+                    hint = suggest(pattern_text(pattern), seen - {"", pattern_text(pattern)})
+                    raise MsprobeError(
+                        f"{key}={pattern_text(pattern)!r} matches nothing that ran{where}. {hint}"
+                    )
 
     def _require_ranges_reached(self) -> None:
         """Raise if ``steps=``, ``micro_batches=`` or ``tokens=`` asks for more than has run."""

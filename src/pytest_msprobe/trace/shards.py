@@ -12,7 +12,7 @@ from pytest_msprobe.trace.records import Array, Summary
 Role = Literal["initial", "gradient", "parameter"]  # in the order that a step has them
 
 
-class Piece(Struct, gc=False):
+class ShardSummary(Struct, gc=False):
     """Summarises one rank's shard of a parameter or gradient, at one step.
 
     The sketch is that of the whole tensor with zeros outside the shard, so the shards' sketches add up to the

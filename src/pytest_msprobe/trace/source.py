@@ -10,7 +10,7 @@ _PACKAGE = Path(__file__).parent.parent
 _STDLIB = Path(os.__file__).parent
 
 
-def portable(path: Path, root: Path) -> str:
+def portable_path(path: Path, root: Path) -> str:
     """Return a path without the parts that depend on the machine.
 
     It is relative to site-packages, the project's root or an entry of ``sys.path``. Failing those, it is the
@@ -72,4 +72,4 @@ class Locator:
         standard = path.is_relative_to(_STDLIB) and "site-packages" not in path.parts
         if standard or path.name.startswith("<frozen") or any(map(path.is_relative_to, self._hidden)):
             return None
-        return portable(path, self._root)
+        return portable_path(path, self._root)

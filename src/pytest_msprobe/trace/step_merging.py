@@ -103,7 +103,7 @@ def drop_ops(ops: list[Op], unwanted: Collection[int]) -> list[Op]:
     return kept
 
 
-def counted_like(trace: Trace, other: Trace) -> Trace:
+def merge_steps_to_match(trace: Trace, other: Trace) -> Trace:
     """Return a stored trace with its steps merged into one, if that is needed to compare it with ``other``.
 
     It is needed if updates ended its steps, and the other is of a format in which only ``step()`` does.
@@ -132,7 +132,7 @@ def counted_like(trace: Trace, other: Trace) -> Trace:
     inner_ends = {index for step, records in end_records.items() if step < last_step for index in records}
     unwanted = set[int]()
     merger.merge(ops, inner_ends, unwanted)
-    return dataclasses.replace(trace, ops=drop_ops(ops, unwanted), course=None, version=other.version)
+    return dataclasses.replace(trace, ops=drop_ops(ops, unwanted), history=None, version=other.version)
 
 
 def _recover_counts(ops: list[Op]) -> dict[int, Counter[Hashable]]:

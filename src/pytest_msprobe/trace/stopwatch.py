@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pytest_msprobe.trace.records import Op
 
 
-class Stretch(NamedTuple):
+class TimeSpan(NamedTuple):
     """A span of time on one thread."""
 
     start: int
@@ -37,11 +37,11 @@ class Activity(NamedTuple):
 
 
 @dataclass
-class Charge:
+class OpTimeSpans:
     """An op, and the spans of time that are attributed to it."""
 
     op: Op
-    stretches: list[Stretch] = field(default_factory=list)
+    stretches: list[TimeSpan] = field(default_factory=list)
     whole: bool = False  # whether the time between its kernels counts too, as it does for the user's code
 
 
@@ -53,7 +53,7 @@ class _ThreadState(threading.local):
         self.depth = 0  # how many ``with stopwatch`` blocks are open
         self.resumed = time_ns()  # when our own work last ended
         # The model's latest span of time, which ended when our current work began.
-        self.latest = Stretch(self.resumed, self.resumed, self.id)
+        self.latest = TimeSpan(self.resumed, self.resumed, self.id)
 
 
 class Stopwatch:
@@ -66,13 +66,13 @@ class Stopwatch:
         self._running = running
         self._thread = _ThreadState()
         self.nested = bool(running)
-        self.ours: list[Stretch] = []  # the plugin's own work
-        self.charges: dict[int, Charge] = {}  # by the op's id()
+        self.ours: list[TimeSpan] = []  # the plugin's own work
+        self.charges: dict[int, OpTimeSpans] = {}  # by the op's id()
         self.activities: list[Activity] = []
         self.notes: dict[str, str] = {}  # maps each note to the one device that it concerns, or to ""
         # Waits for the device. It is set where only their times tell which op launched which kernels.
         self.wait: Callable[[], object] | None = None
-        self._held: dict[Hashable, list[Stretch]] = {}
+        self._held: dict[Hashable, list[TimeSpan]] = {}
 
     def __enter__(self) -> None:
         """Begin work of our own.
@@ -83,7 +83,7 @@ class Stopwatch:
         thread = self._thread
         thread.depth += 1
         if thread.depth == 1:
-            thread.latest = Stretch(thread.resumed, self._now(), thread.id)
+            thread.latest = TimeSpan(thread.resumed, self._now(), thread.id)
 
     def __exit__(self, *_: object) -> None:
         thread = self._thread
@@ -91,7 +91,7 @@ class Stopwatch:
         if not thread.depth:
             thread.resumed = self._now()
             for stopwatch in self._running:
-                stopwatch.ours.append(Stretch(thread.latest.end, thread.resumed, thread.id))
+                stopwatch.ours.append(TimeSpan(thread.latest.end, thread.resumed, thread.id))
 
     @property
     def busy(self) -> bool:
@@ -110,7 +110,7 @@ class Stopwatch:
 
     def charge(self, op: Op, *, whole: bool = False) -> None:
         """Attribute to an op the span of time that ended when our current work began."""
-        self.charges.setdefault(id(op), Charge(op, whole=whole)).stretches.append(self._thread.latest)
+        self.charges.setdefault(id(op), OpTimeSpans(op, whole=whole)).stretches.append(self._thread.latest)
 
     def hold(self, forward: Op) -> None:
         """Keep that same span for the backward op of this call, which has no record until it is over."""
@@ -119,7 +119,7 @@ class Stopwatch:
     def release(self, backward: Op) -> None:
         """Attribute to a backward op the spans that ``hold`` has kept for it."""
         if held := self._held.pop(backward.name.rpartition(".backward")[0], None):
-            self.charges[id(backward)] = Charge(backward, held)
+            self.charges[id(backward)] = OpTimeSpans(backward, held)
 
     def forget(self) -> None:
         """Drop the spans that ``hold`` has kept and no backward op has claimed."""

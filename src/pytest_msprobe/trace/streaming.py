@@ -24,7 +24,7 @@ class _ValuesInIndexes(list[Value]):
 
 
 @dataclass
-class PassingTrace(Trace):
+class StreamingTrace(Trace):
     """A trace of constant size: ``ops`` holds only the latest op, and unused values are freed."""
 
     _op_count: int = 0

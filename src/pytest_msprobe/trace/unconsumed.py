@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
-from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.fingerprint import estimate_norm
 from pytest_msprobe.trace.op_names import UNSEEN_WRITE
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import COMPILED, EXTERNAL, Op, Trace
@@ -18,7 +18,7 @@ RESULTS = ("output", "gradient", "state", "save")  # the kinds of record that ho
 _SOURCE_SEARCH_DEPTH = 256  # how many earlier values ``source_of`` looks at
 
 
-class End(NamedTuple):
+class OpOutput(NamedTuple):
     """One output of one op. ``op`` and ``value`` are indexes into the trace."""
 
     op: int
@@ -27,7 +27,7 @@ class End(NamedTuple):
     inner: bool  # whether it was made inside the model, so it may be dead code
 
 
-def taken_up(trace: Trace) -> set[int]:
+def consumed_values(trace: Trace) -> set[int]:
     """Return the values that a forward op reads, or that another value is derived from."""
     consumed = {parent for value in trace.values for parent in value.parents}
     for op in trace.ops:
@@ -43,14 +43,16 @@ def _result_values(trace: Trace) -> set[int]:
 
 def final_results(trace: Trace) -> set[int]:
     """Return the model outputs, gradients and other recorded results that nothing is computed from."""
-    return _result_values(trace) - taken_up(trace)
+    return _result_values(trace) - consumed_values(trace)
 
 
-def results(trace: Trace) -> list[End]:
+def results(trace: Trace) -> list[OpOutput]:
     """Return every output of every record of a result."""
     records = ((index, op) for index, op in enumerate(trace.ops) if op.kind in RESULTS)
     return [
-        End(index, slot, value, inner=False) for index, op in records for slot, value in op.outputs.items()
+        OpOutput(index, slot, value, inner=False)
+        for index, op in records
+        for slot, value in op.outputs.items()
     ]
 
 
@@ -74,16 +76,16 @@ def source_of(trace: Trace, index: int) -> int | None:
         sketch = other.summary.sketch if other.summary else None
         if other.origin != "op" or other.size != value.size or sketch is None:
             continue
-        if spread(sketch - value.summary.sketch) <= 4 * EPS32 * value.summary.norm:
+        if estimate_norm(sketch - value.summary.sketch) <= 4 * EPS32 * value.summary.norm:
             return earlier
     return None
 
 
-def loose_ends(trace: Trace) -> list[End]:
+def unconsumed_outputs(trace: Trace) -> list[OpOutput]:
     """Return the outputs that are neither consumed nor returned, such as a loss or a number to log."""
-    consumed = taken_up(trace) | _result_values(trace)
+    consumed = consumed_values(trace) | _result_values(trace)
     filtered = any(trace.options.get(key) for key in FILTERS)
-    ends: dict[int, End] = {}
+    ends: dict[int, OpOutput] = {}
     for index, op in enumerate(trace.ops):
         forward = op.phase == "forward" and "backward" not in op.scope.lane
         if op.kind != "op" or not (forward or filtered):
@@ -93,11 +95,11 @@ def loose_ends(trace: Trace) -> list[End]:
             inner = (op.scope.call >= 0 or bool(op.method)) and not filtered and not op.held
             for slot, value in op.outputs.items():
                 if trace.values[value].summary and value not in consumed:
-                    ends.setdefault(value, End(index, slot, value, inner))
+                    ends.setdefault(value, OpOutput(index, slot, value, inner))
     return list(ends.values())
 
 
-def tested_ends(trace: Trace) -> list[End]:
+def only_tested_outputs(trace: Trace) -> list[OpOutput]:
     """Return the floats, computed outside the model, from which only booleans or integers are made.
 
     Such a value goes only into an assertion or an argmax, say, which would hide its error.
@@ -111,7 +113,7 @@ def tested_ends(trace: Trace) -> list[End]:
         inputs = set(op.inputs.values()) - set(op.outputs.values())
         is_outside = op.scope.call < 0 and not op.method
         if is_outside:
-            outside += [End(index, slot, value, inner=False) for slot, value in op.outputs.items()]
+            outside += [OpOutput(index, slot, value, inner=False) for slot, value in op.outputs.items()]
         if is_outside and not any(trace.values[value].dtype in FLOATS for value in op.outputs.values()):
             tested |= inputs
         else:
@@ -124,7 +126,7 @@ def boundaries_only(trace: Trace) -> Trace:
     """Return the trace for ``level="module"``: only values at module and run boundaries keep summaries."""
     kept = {value for op in trace.ops if op.kind != "op" for value in op.outputs.values()}
     kept |= {value for op in trace.ops for value in op.counted.values()}
-    kept |= {end.value for end in loose_ends(trace) + tested_ends(trace)}
+    kept |= {end.value for end in unconsumed_outputs(trace) + only_tested_outputs(trace)}
     values = [
         value if index in kept or value.origin in EXTERNAL else structs.replace(value, summary=None)
         for index, value in enumerate(trace.values)

@@ -169,7 +169,7 @@ def test_one_element_in_a_golden_of_whole_tensors(error, healthy):
     trace.options["store"] = "tensor"
     trace.add(value)
     replay = FlatReplay(SimpleNamespace(inputs=call.arguments, outputs=call.answers), lambda: call)
-    assert replay.examination(op, trace).outcome("out").ruling.passed == healthy
+    assert replay.call_judge(op, trace).outcome("out").ruling.passed == healthy
 
 
 @pytest.mark.parametrize(("error", "healthy"), [(0.09, True), (0.4, False)])

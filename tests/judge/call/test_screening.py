@@ -97,7 +97,7 @@ def verdicts(monkeypatch):
     found = []
 
     def both(self):
-        if not screening.is_worthwhile(self.answers, self._subject.arguments()):
+        if not screening.is_worthwhile(self.answers, self._call.arguments()):
             return outcomes(self)
         found.extend((slot in self._cleared, self._judge(slot).failed) for slot in self.answers)
         return dict.fromkeys(self.answers, Outcome(Ruling(True, 0.0, 0.0, "")))  # spares writing a repro

@@ -8,7 +8,6 @@ from torch import nn
 
 from fixtures.faults import aten, plant
 from pytest_msprobe import MsprobeError, NumericalMismatch
-from pytest_msprobe.judge.unverified import UNREADABLE
 from tests.check.test_ranks import spawned, verdict
 
 
@@ -209,7 +208,9 @@ def test_a_golden_has_no_verdict_on_what_it_cannot_read(project):
         import sys
     """).record()
     report = project.check()
-    assert [(one["op"], one["reason"]) for one in report["unverified"]] == [("packed", UNREADABLE)]
+    assert [(one["op"], one["reason"]) for one in report["unverified"]] == [
+        ("packed", "its result cannot be read")
+    ]
     assert not report["passed"]
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from pytest_msprobe.tools.compiled.judge import CompiledJudge, Ties
+from pytest_msprobe.tools.compiled.judge import CompiledJudge, TieAllowance
 from pytest_msprobe.trace.records import Op, Scope
 
 FLOAT32_EPS = 2.0**-23
 BFLOAT16_EPS = 2.0**-7
 EXACT = np.random.default_rng(0).standard_normal(4096)
-NO_TIES = Ties()
+NO_TIES = TieAllowance()
 
 
 def off_by(error, seed=1):
@@ -24,7 +24,7 @@ def judge(ours, *, eager_error=0.0, slot="out", ties=NO_TIES, nudged=lambda seed
 
 
 def ties_of(name, size):
-    return Ties.of([(Op(name, name, Scope()), size)], FLOAT32_EPS)
+    return TieAllowance.of([(Op(name, name, Scope()), size)], FLOAT32_EPS)
 
 
 def test_a_model_may_have_the_rounding_of_long_sums():

@@ -4,7 +4,7 @@ import numpy as np
 
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
 from pytest_msprobe.tools.golden.history.judge import HistoryJudge
-from pytest_msprobe.trace.fingerprint import spread, summarise
+from pytest_msprobe.trace.fingerprint import estimate_norm, summarise
 from pytest_msprobe.trace.history import HistoryBuilder
 from pytest_msprobe.trace.records import Op, Scope, Trace, Value
 
@@ -16,7 +16,7 @@ def normal(seed, size=1024):
 def off(array, error, seed=99):
     """Add random noise to an array, so that its fingerprint shows exactly this relative L2 error."""
     noise = normal(seed, array.size)
-    return array + noise * error * np.linalg.norm(array) / spread(summarise(noise, "float64").sketch)
+    return array + noise * error * np.linalg.norm(array) / estimate_norm(summarise(noise, "float64").sketch)
 
 
 WEIGHT = normal(0)
@@ -35,7 +35,7 @@ class Run:
         self.dtype = dtype
         self.weights = by_name(weights)
         self.history = HistoryBuilder()
-        self.trace = Trace(course=self.history.trace)
+        self.trace = Trace(history=self.history.trace)
         self.steps = 0
         if watched:
             output = self.trace.add(Value(dtype, (relu or 1,)))

@@ -7,7 +7,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.golden.sharded import WholeTensorJudge
 from pytest_msprobe.trace.fingerprint import summarise
 from pytest_msprobe.trace.records import Op, Scope, Trace, Value
-from pytest_msprobe.trace.shards import Piece
+from pytest_msprobe.trace.shards import ShardSummary
 from tests.tools.golden.hand_built import GRADIENT, UPDATE, WEIGHT, by_name, culprit, normal, off, rule_book
 
 WRONG_GRADIENT = ("fc.weight.grad", 0)
@@ -48,7 +48,7 @@ def shards_of(replicas, dtype="float32", ways=1):
             own = np.where(np.arange(array.size) % ways == part, array, 0)
             sketch = summarise(own, dtype).sketch.tolist()
             nonfinite = int(np.count_nonzero(~np.isfinite(own)))
-            shards[rank].append(Piece(0, name, role, dtype, array.shape, sketch, nonfinite, sharers))
+            shards[rank].append(ShardSummary(0, name, role, dtype, array.shape, sketch, nonfinite, sharers))
     return shards
 
 

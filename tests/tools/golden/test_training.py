@@ -354,12 +354,12 @@ def test_updates_end_the_steps_that_step_would(tmp_path, name):
         return [(op.name, op.scope) for op in trace.ops if op.phase == "backward"]
 
     def parameters(trace):
-        ops = (op for op in trace.course.ops if op.op == "parameter")
-        return [(op.name, op.scope.step, trace.course.values[op.outputs["value"]].content) for op in ops]
+        ops = (op for op in trace.history.ops if op.op == "parameter")
+        return [(op.name, op.scope.step, trace.history.values[op.outputs["value"]].content) for op in ops]
 
     assert passes(by_updates) == passes(by_hand)
     assert parameters(by_updates) == parameters(by_hand)
-    updates = [op.scope.step for op in by_updates.course.ops if op.op == "update"]
+    updates = [op.scope.step for op in by_updates.history.ops if op.op == "update"]
     assert updates == {"adversarial": [0, 0, 1, 1, 2, 2, 3, 3], "scaled": [1, 2, 3]}.get(name, [0, 1, 2, 3])
 
 
@@ -387,8 +387,8 @@ def test_updates_before_the_first_step_are_one_step(tmp_path, monkeypatch, name,
     monkeypatch.setattr(StepCounter, "_end", lambda _: None)  # now nothing but step() ends one
     known = recording(tmp_path, name, every=2, **options)
     assert outline(late) == outline(known)
-    assert outline(late.course) == outline(known.course)
-    assert [op.arguments for op in late.course.ops] == [op.arguments for op in known.course.ops]
+    assert outline(late.history) == outline(known.history)
+    assert [op.arguments for op in late.history.ops] == [op.arguments for op in known.history.ops]
     assert late.options == known.options
 
 
@@ -523,7 +523,7 @@ def test_sparse_and_complex_parameters_are_followed(tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
     with open_golden(tmp_path / "run.msprobe", "") as trace:
-        taken = [(op.scope.step, op.name) for op in trace.course.ops if "grad" in op.outputs]
+        taken = [(op.scope.step, op.name) for op in trace.history.ops if "grad" in op.outputs]
     assert taken == [(0, "weight"), (0, "parameter0"), (1, "weight"), (1, "parameter0")]
 
 

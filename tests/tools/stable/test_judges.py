@@ -6,6 +6,7 @@ import pytest
 
 from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.tools.stable.cancellation import CancellationRuling, judge_cancellation
 from pytest_msprobe.tools.stable.disturb import perturb_inputs
 from pytest_msprobe.tools.stable.lineage import Lineage
@@ -55,7 +56,7 @@ class NumpyCall:
         if way in ("device", "again"):
             return self.answers()
         if way not in ("precise", "float64", "wide"):
-            raise CannotReplay("it has no such form")
+            raise CannotReplay(Skip.OTHER, "it has no such form")
         arrays = self.inputs | dict(inputs or {})
         return {"out": self.function(*(array.astype(np.float64) for array in arrays.values()))}
 

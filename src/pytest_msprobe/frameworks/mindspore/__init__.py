@@ -16,8 +16,8 @@ from pytest_msprobe.frameworks.mindspore import (
 from pytest_msprobe.frameworks.mindspore.capture import interpose
 from pytest_msprobe.frameworks.mindspore.capture.recorder import MindSporeRecorder
 from pytest_msprobe.frameworks.mindspore.environment import seeded
-from pytest_msprobe.frameworks.mindspore.training.follower import Follower
-from pytest_msprobe.frameworks.mindspore.training.state import Trainee
+from pytest_msprobe.frameworks.mindspore.training.observed import ObservedTraining
+from pytest_msprobe.frameworks.mindspore.training.state import TrainingState
 
 
 class MindSpore:
@@ -25,8 +25,8 @@ class MindSpore:
 
     seeded = staticmethod(seeded)
     recorder = MindSporeRecorder
-    trainee = Trainee
-    follower = Follower
+    training_state = TrainingState
+    observed_training = ObservedTraining
     stored_ops = stored_ops
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)

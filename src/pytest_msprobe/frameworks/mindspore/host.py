@@ -19,7 +19,7 @@ TENSOR: type = native.TensorPy
 
 @cache
 def dtype_name(dtype: Any) -> str:
-    return dtypes.canonical(str(dtype))
+    return dtypes.canonical_dtype(str(dtype))
 
 
 def dtype_of(name: str) -> Any:

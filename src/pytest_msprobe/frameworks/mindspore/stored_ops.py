@@ -10,8 +10,8 @@ import mindspore as ms
 from mindspore import mint, ops
 
 from pytest_msprobe.frameworks.mindspore import host, primitives
-from pytest_msprobe.trace.dtypes import NAMES, canonical
-from pytest_msprobe.trace.op_names import plain
+from pytest_msprobe.trace.dtypes import NAMES, canonical_dtype
+from pytest_msprobe.trace.op_names import canonical_op_name
 from pytest_msprobe.trace.records import Array
 
 _MODULES_BY_PREFIX = {"Functional": ops, "Mint": mint, "MintFunctional": mint.nn.functional}
@@ -56,7 +56,7 @@ def function(stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any
         kind = getattr(ops.auto_generate, name, None)
         return kind() if isinstance(kind, type) and issubclass(kind, ops.Primitive) else None
     for module in (_MODULES_BY_PREFIX.get(prefix), *_MODULES_BY_PREFIX.values()):
-        found = getattr(module, plain(name) or op, None)
+        found = getattr(module, canonical_op_name(name) or op, None)
         if (
             callable(found)
             and not isinstance(found, type)
@@ -68,7 +68,7 @@ def function(stem: str, op: str, arguments: dict[str, Any]) -> Callable[..., Any
 
 def constant(text: str) -> object:
     """Return the dtype that the text names. Raises LookupError."""
-    if (name := canonical(text)) not in NAMES:
+    if (name := canonical_dtype(text)) not in NAMES:
         raise LookupError(text)
     return getattr(ms, "bool_" if name == "bool" else name)
 

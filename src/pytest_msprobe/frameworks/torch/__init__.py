@@ -9,8 +9,8 @@ from pytest_msprobe.frameworks.torch.capture.recorder import TorchRecorder
 from pytest_msprobe.frameworks.torch.distributed import network
 from pytest_msprobe.frameworks.torch.environment import seeded
 from pytest_msprobe.frameworks.torch.replay.dropout import dropout_switched_off
-from pytest_msprobe.frameworks.torch.training.follower import TorchFollower
-from pytest_msprobe.frameworks.torch.training.state import TorchTrainee
+from pytest_msprobe.frameworks.torch.training.observed import TorchObservedTraining
+from pytest_msprobe.frameworks.torch.training.state import TorchTrainingState
 
 
 class Torch:
@@ -18,8 +18,8 @@ class Torch:
 
     seeded = staticmethod(seeded)
     recorder = TorchRecorder
-    trainee = TorchTrainee
-    follower = TorchFollower
+    training_state = TorchTrainingState
+    observed_training = TorchObservedTraining
     stored_ops = stored_ops
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)

@@ -12,7 +12,7 @@ from typing import Any
 from pytest_msprobe.frameworks.torch import environment, private
 from pytest_msprobe.frameworks.torch.distributed import communication
 from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
-from pytest_msprobe.trace.op_names import plain
+from pytest_msprobe.trace.op_names import canonical_op_name
 
 
 def _names(text: str) -> frozenset[str]:
@@ -201,7 +201,7 @@ def is_composite_extension(func: Any) -> bool:
 def _describe_extension(op: Any, kernel_level: bool) -> OpDescription:
     """Describe a custom op by its schema. Its name says nothing: it may be called ``split`` or ``size``."""
     schemas = _schemas(op)
-    name = plain(schemas[0].name.partition("::")[2])
+    name = canonical_op_name(schemas[0].name.partition("::")[2])
     writes = frozenset.intersection(*map(_written_arguments, schemas))
     if name in UPDATES_OUT:
         writes |= {"out"}
@@ -263,7 +263,7 @@ def describe(func: Any, kernel_level: bool = False) -> OpDescription:
         if name not in _TENSOR_PROPERTIES:
             return OpDescription(name, ignored=True)
     is_overload = isinstance(func, private.OpOverload)
-    name = plain(func.overloadpacket.__name__ if is_overload else name)
+    name = canonical_op_name(func.overloadpacket.__name__ if is_overload else name)
     native = _is_native(func)
     writes, unread = _written_and_unread(func, name)
     return OpDescription(

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import same, wide
+from pytest_msprobe.judge.call.distance import equal_or_nan, flat_float64
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.records import Array, Op
 
@@ -52,7 +52,7 @@ def _with_signs_aligned(op: Op, first: Array | None, ours: Array, exact: Array) 
 def _summed_over_ties(first: Array, ours: Array, exact: Array) -> tuple[Array, Array]:
     """Sum each gradient over the equal elements of ``first``, which may share it out in any way."""
     _, tie_groups = np.unique(first.astype(np.float64).reshape(-1), return_inverse=True)
-    return np.bincount(tie_groups, wide(ours)), np.bincount(tie_groups, wide(exact))
+    return np.bincount(tie_groups, flat_float64(ours)), np.bincount(tie_groups, flat_float64(exact))
 
 
 def _sorted_top_k(op: Op, array: Array) -> Array:
@@ -76,6 +76,6 @@ def _picks_equals(op: Op, first: Array, ours: Array, exact: Array) -> bool:
         if Trait.DISTINCT_INDICES in traits_of(op.op) and not np.diff(np.sort(sides[0], 1), axis=1).all():
             continue  # Our indices name one element twice.
         picked, expected = (np.take_along_axis(table, side, 1) for side in sides)
-        if same(picked, expected).all():
+        if equal_or_nan(picked, expected).all():
             return True
     return False

@@ -114,12 +114,12 @@ class AllowedRounding:
         return max(size, floor * math.sqrt(count), 1e-300)
 
 
-def wide(array: Array) -> Array:
+def flat_float64(array: Array) -> Array:
     """Return the elements as a flat float64 array. A complex number becomes two."""
     return flatten(array).astype(np.float64, copy=False)
 
 
-def gap(ours: Array, theirs: Array | float) -> Array:
+def abs_diff(ours: Array, theirs: Array | float) -> Array:
     """Return the absolute difference of each element, and 0 where that is not finite."""
     with np.errstate(all="ignore"):
         found: Array = np.abs(ours - theirs)
@@ -127,7 +127,7 @@ def gap(ours: Array, theirs: Array | float) -> Array:
     return found
 
 
-def same(ours: Array, theirs: Array) -> Array:
+def equal_or_nan(ours: Array, theirs: Array) -> Array:
     """Return, for each element, whether the two are equal or both NaN."""
     found: Array = (ours == theirs) | ((ours != ours) & (theirs != theirs))
     return found
@@ -174,8 +174,8 @@ def within_rounding(ours: Array, exact: Array, rounding: AllowedRounding) -> flo
         return None
     for number in np.flatnonzero(np.array(sums.peaks) > rounding.of_element * typical):
         chunk = slice(number * _CHUNK, (number + 1) * _CHUNK)
-        want = wide(exact[chunk])
-        if (np.abs(wide(ours[chunk]) - want) > rounding.of_element * (np.abs(want) + typical)).any():
+        want = flat_float64(exact[chunk])
+        if (np.abs(flat_float64(ours[chunk]) - want) > rounding.of_element * (np.abs(want) + typical)).any():
             return None
     return error
 
@@ -219,7 +219,7 @@ def _sum_errors(ours: Array, exact: Array, rounding: AllowedRounding) -> _ErrorS
     return sums
 
 
-def groups(exact: Array, usable: Array) -> list[Array]:
+def split_off_masks(exact: Array, usable: Array) -> list[Array]:
     """Split the ``usable`` elements into groups that are judged apart: the masks, and the others.
 
     Mask-sized elements that do not outweigh the rest stay with it. They are the tail of a tensor of large
@@ -231,7 +231,7 @@ def groups(exact: Array, usable: Array) -> list[Array]:
     return [group for group in (usable & ~masked, masked) if group.any()]
 
 
-def overflowed(exact: Array, ours: Array, dtype: str, saturates: bool) -> Array:
+def with_overflow(exact: Array, ours: Array, dtype: str, saturates: bool) -> Array:
     """Return the reference with the elements that the dtype cannot hold made infinite, or clamped.
 
     Right at the dtype's largest number either is right, so the reference follows ``ours`` there.

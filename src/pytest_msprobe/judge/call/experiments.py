@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.distance import HALF_SLACK, SLACK, AllowedRounding, abs_diff, flat_float64
 from pytest_msprobe.judge.call.output import AcceptableAnswer, Answers
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall, Way
 from pytest_msprobe.judge.op_traits import Trait, traits_of
@@ -82,7 +82,7 @@ class RoundingExperiments:
             self._repeatable = all(slot in again and _repeats(again[slot], exact[slot]) for slot in exact)
         return self._repeatable
 
-    def sound(self, slot: str, rounding: AllowedRounding, *, plain: bool = True) -> Answers:
+    def acceptable_answers(self, slot: str, rounding: AllowedRounding, *, plain: bool = True) -> Answers:
         """Yield the acceptable answers for one output, the likeliest explanations of an error first.
 
         With ``plain=False`` the op's plain form is left out, so a formula that loses digits is not excused.
@@ -178,7 +178,7 @@ class RoundingExperiments:
                 step = max(size, shortcut / 2)
             values = x.astype(np.result_type(x.dtype, np.float64))
             nudged = values * (1 + sign * step * random.uniform(-1, 1, x.shape))
-            inputs[slot] = np.where(values.real <= limits.ABSORBING, values, nudged)
+            inputs[slot] = np.where(values.real <= limits.ABSORBING_MASK, values, nudged)
         return inputs
 
     def _rerun(self, way: Way, key: Hashable = None, inputs: Arrays | None = None) -> Arrays:
@@ -216,4 +216,6 @@ def _repeats(again: Array, first: Array) -> bool:
     if again.shape != first.shape or first.dtype.name not in FLOATS:
         return False
     tolerance = max(_REPEAT_TOLERANCE, limits.rounding(eps_of(first.dtype.name), first.size))
-    return norm(gap(wide(again), wide(first))) <= tolerance * norm(gap(wide(first), 0.0))
+    return norm(abs_diff(flat_float64(again), flat_float64(first))) <= tolerance * norm(
+        abs_diff(flat_float64(first), 0.0)
+    )

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import SHORT_TAIL, TAIL, wide
+from pytest_msprobe.judge.call.distance import SHORT_TAIL, TAIL, flat_float64
 from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall, Way
 from pytest_msprobe.judge.rules import RuleBook
@@ -48,7 +48,7 @@ class FlatReplay:
     def _replayable(self) -> ReplayableCall:
         return self._on_baseline()
 
-    def is_opaque(self) -> bool:
+    def needs_reference(self) -> bool:
         """Whether the call hands its tensors to a kernel by address, and has no reference to rerun."""
         try:
             self._on_baseline()
@@ -68,7 +68,7 @@ class FlatReplay:
 
         return self.call.run_unwatched(guarded)
 
-    def examination(self, op: Op, trace: Trace) -> CallJudge:
+    def call_judge(self, op: Op, trace: Trace) -> CallJudge:
         """Return a judge of the call on its own inputs. Make it and use it within ``attempt``."""
         has_hashes = trace.options.get("summaries") != "device"
         tail = SHORT_TAIL if trace.options.get("store") == "tensor" else TAIL
@@ -96,7 +96,7 @@ class FlatReplay:
         for slot in self._replayable.undeclared_writes():
             if slot in originals:
                 found.setdefault(written_slot(slot), given.get(slot, originals[slot]))
-        return {slot: wide(array) for slot, array in found.items()}
+        return {slot: flat_float64(array) for slot, array in found.items()}
 
 
 def _shaped(flat: Array, like: Array) -> Array:

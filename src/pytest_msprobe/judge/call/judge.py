@@ -14,14 +14,14 @@ import numpy as np
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call import ambiguous_ops, distance, screening, updates
-from pytest_msprobe.judge.call.distance import AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.distance import AllowedRounding, abs_diff, flat_float64
 from pytest_msprobe.judge.call.expected_precision import ExpectedPrecision
 from pytest_msprobe.judge.call.experiments import RoundingExperiments
 from pytest_msprobe.judge.call.output import Answers, FloatOutput, judge_discrete
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Outcome, ReplayableCall, Way, WrongDraws
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.measure import measure_elements
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.skips import Skip
@@ -38,11 +38,7 @@ from pytest_msprobe.trace.slots import (
 
 Values = Sequence[Value] | Mapping[int, Value]
 
-# worded: begin
-IGNORED = "a rule says to ignore it"
-UNSPECIFIED = "its value is unspecified"
-# worded: end
-NOISY = "it gives another result each time it runs on the same inputs"
+NOT_REPEATABLE = "it gives another result each time it runs on the same inputs"
 # An op may write an argument back with this many epsilons of change, and not count as overwriting it.
 # instance_norm does so: it writes back the mean of several copies of its statistics.
 _REWRITE_EPSILONS = 4
@@ -72,13 +68,13 @@ class CallJudge:
     ) -> None:
         self._op = op
         self._values = values
-        self._subject = call
+        self._call = call
         self._rules = rules
         by_slot = {slot: values[index] for slot, index in (op.inputs | op.outputs).items()}
         self._precision = ExpectedPrecision(op, by_slot, call, tail)
         self._uninitialised = [slot for slot, index in op.outputs.items() if values[index].origin == "blank"]
         self._recorded = {slot: values[index] for slot, index in op.inputs.items()} if as_recorded else {}
-        self._margin = RoundingExperiments(op, call)
+        self._experiments = RoundingExperiments(op, call)
         self.answers = dict(call.answers())
 
     def outcomes(self) -> dict[str, Outcome]:
@@ -128,7 +124,7 @@ class CallJudge:
         if exact is None or exact.shape != ours.shape:
             return 0.0
         rounding = self._allowed_rounding(ours)
-        output = self._floats(ours, exact, rounding)
+        output = self._float_output(ours, exact, rounding)
         answers = self._acceptable_answers(slot, rounding)
         while output.limit < needed and (answer := next(answers, None)):
             # A fault that float64 shares may lie in a scalar's exact value, which rounding would hide.
@@ -139,18 +135,20 @@ class CallJudge:
     def is_confirmed(self, slot: str) -> bool:
         """Whether the float64 result is known to be right, since other code than the op's gives it too."""
         try:
-            other = self._subject.redo("other code").get(slot)
+            other = self._call.redo("other code").get(slot)
             exact = self._exact[slot]
         except CannotReplay:
             return False
         if other is None or other.shape != exact.shape:
             return False
-        return norm(gap(wide(other), wide(exact))) <= limits.NEGLIGIBLE * norm(gap(wide(exact), 0.0))
+        return norm(abs_diff(flat_float64(other), flat_float64(exact))) <= limits.NEGLIGIBLE * norm(
+            abs_diff(flat_float64(exact), 0.0)
+        )
 
     @cached_property
     def _exact(self) -> Arrays:
         """The reference for each output."""
-        return self._subject.redo("precise")
+        return self._call.redo("precise")
 
     def _rule(self, slot: str) -> Rule | None:
         return self._rules.for_op(self._op, self.answers[slot].dtype.name)
@@ -159,16 +157,16 @@ class CallJudge:
         return self._rules.ignores(self._op, self.answers[slot].dtype.name)
 
     def _first_argument(self) -> Array | None:
-        return next(iter(self._subject.arguments().values()), None)
+        return next(iter(self._call.arguments().values()), None)
 
     # ---- Passing a large call without rerunning it whole
 
     @cached_property
     def _cleared(self) -> Mapping[str, Outcome]:
         """The outputs that the screening shows to be right, which spares the rerun of a large call."""
-        if not screening.is_worthwhile(self.answers, self._subject.arguments()):
+        if not screening.is_worthwhile(self.answers, self._call.arguments()):
             return {}
-        if not all(self._subject.undeclared_writes().values()):
+        if not all(self._call.undeclared_writes().values()):
             return {}
         roundings = {
             slot: self._allowed_rounding(ours)
@@ -177,7 +175,7 @@ class CallJudge:
             and self._rule(slot) is None
             and not self._precision.is_too_coarse(ours)
         }
-        cleared = screening.clear(self._subject, roundings)
+        cleared = screening.clear(self._call, roundings)
         all_were_screened = len(roundings) == len(self.answers)
         if all_were_screened and len(cleared) < len(roundings):
             return self._cleared_in_parts() or cleared
@@ -187,7 +185,7 @@ class CallJudge:
         """Judge each part of a huge call as a call of its own. If all pass, return each output's worst."""
         worst: dict[str, Outcome] = {}
         try:
-            for part in self._subject.parts():
+            for part in self._call.parts():
                 found = type(self)(self._op, self._values, part, self._rules, as_recorded=False).outcomes()
                 if found.keys() != self.answers.keys():
                     return {}
@@ -213,7 +211,7 @@ class CallJudge:
     def _overwritten_arguments(self, wanted: list[str]) -> dict[str, Outcome]:
         """Return a failure for each argument that the op changes and the baseline leaves alone."""
         found = {}
-        for argument, has_old_values in self._subject.undeclared_writes().items():
+        for argument, has_old_values in self._call.undeclared_writes().items():
             slot = written_slot(argument)
             if slot not in wanted or slot in self._exact:
                 continue
@@ -224,19 +222,19 @@ class CallJudge:
     def _is_only_rounded(self, slot: str) -> bool:
         """Whether a written argument still holds its old values, but for their last bits."""
         ours = self.answers[slot]
-        before = self._subject.arguments().get(argument_slot(slot))
+        before = self._call.arguments().get(argument_slot(slot))
         if before is None:  # The baseline was given zeros for it, and so shows no write of zeros.
             return not ours.any()
         eps = eps_of(ours.dtype.name)
         if not eps or not np.isfinite(ours).all():
             return False
-        change = gap(wide(ours), wide(before))
-        return bool((change <= _REWRITE_EPSILONS * eps * np.abs(wide(before))).all())
+        change = abs_diff(flat_float64(ours), flat_float64(before))
+        return bool((change <= _REWRITE_EPSILONS * eps * np.abs(flat_float64(before))).all())
 
     @cached_property
     def _changed_inputs(self) -> set[str]:
         """The inputs of a backward op that have changed since its forward call was recorded."""
-        return self._subject.changed_since(self._recorded) if self._op.phase == "backward" else set()
+        return self._call.changed_since(self._recorded) if self._op.phase == "backward" else set()
 
     def _overwritten_by_backward(self) -> dict[str, Outcome]:
         """Return a failure for each input that this backward op overwrites.
@@ -247,9 +245,9 @@ class CallJudge:
         if self._op.kernel or not self._changed_inputs:
             return {}
         found = {}
-        for argument in self._subject.overwritten_by_backward():
+        for argument in self._call.overwritten_by_backward():
             slot = written_slot(argument)
-            self.answers[slot] = self._subject.arguments()[argument]
+            self.answers[slot] = self._call.arguments()[argument]
             if not self._ignores(slot):
                 found[slot] = _overwritten(slot)
         return found
@@ -280,16 +278,16 @@ class CallJudge:
         empty array, which fails by its shape.
         """
         if is_written_slot(slot):
-            return self._subject.arguments()[argument_slot(slot)]
+            return self._call.arguments()[argument_slot(slot)]
         if is_gradient_slot(slot):
-            if slot in self._subject.redo("device"):  # The op can give it. This backward pass did not ask.
+            if slot in self._call.redo("device"):  # The op can give it. This backward pass did not ask.
                 return None
-            return np.zeros_like(self._subject.arguments()[forward_slot(slot)])
+            return np.zeros_like(self._call.arguments()[forward_slot(slot)])
         # A kernel or private op need not give the baseline's workspace.
         if self._op.kernel or Trait.PRIVATE in traits_of(self._op.op):
             return None
         # An op that writes an argument may return that, and the trace then lists it only as written.
-        if any(map(is_written_slot, self.answers)) or not self._subject.independent:
+        if any(map(is_written_slot, self.answers)) or not self._call.independent:
             return None
         return np.zeros((0, 0), self._exact[slot].dtype)
 
@@ -297,7 +295,7 @@ class CallJudge:
 
     def _require_old_arguments(self) -> None:
         """Raise CannotReplay if the op has overwritten an argument of which there is no copy."""
-        if not all(self._subject.undeclared_writes().values()):
+        if not all(self._call.undeclared_writes().values()):
             raise CannotReplay(Skip.INPUT_NOT_COPIED)
 
     def _require_unchanged_inputs(self) -> None:
@@ -305,7 +303,7 @@ class CallJudge:
 
         A backward op is rerun from the forward call's large inputs, of which no copies are kept.
         """
-        for slot, array in self._subject.arguments().items():
+        for slot, array in self._call.arguments().items():
             if slot not in self._changed_inputs:
                 continue
             recorded = self._recorded[slot]
@@ -327,12 +325,12 @@ class CallJudge:
         return self._precision.allowed_rounding(ours, has_out_argument="after.out" in self.answers)
 
     def _is_repeatable(self) -> bool:
-        return self._margin.is_repeatable(self._exact, self._way)
+        return self._experiments.is_repeatable(self._exact, self._way)
 
     def _acceptable_answers(self, slot: str, rounding: AllowedRounding) -> Answers:
         """Yield other correct answers for an output. A call that is not repeatable has none."""
         if self._is_repeatable():
-            yield from self._margin.sound(slot, rounding)
+            yield from self._experiments.acceptable_answers(slot, rounding)
 
     def _judge(self, slot: str) -> Outcome:
         """Judge one output against its reference: by the user's rule, or else by the automatic limits."""
@@ -352,13 +350,13 @@ class CallJudge:
             if error is not None:
                 ruling = Ruling(passed=True, error=error, limit=rounding.limit(error), rule="rounding")
                 return Outcome(ruling, error=error)
-        outcome = self._closely(slot, ours, exact, rounding)
+        outcome = self._judge_closely(slot, ours, exact, rounding)
         if not outcome.failed:
             return outcome
         if passed := self._as_another_right_answer(ours, exact, rounding):
             return passed
         if not self._is_repeatable():  # Then the reference is no right answer either.
-            return dataclasses.replace(outcome, detail=NOISY, want=None)
+            return dataclasses.replace(outcome, detail=NOT_REPEATABLE, want=None)
         return outcome
 
     def _wrong_shape_or_dtype(self, ours: Array, exact: Array) -> str:
@@ -376,26 +374,26 @@ class CallJudge:
         """Return a failure if the output is an argument that was updated wrongly, or not at all."""
         if not is_written_slot(slot) or ours.dtype.name not in FLOATS:
             return None
-        before = self._subject.arguments().get(argument_slot(slot))
+        before = self._call.arguments().get(argument_slot(slot))
         if before is None or before.shape != ours.shape or Trait.OVERWRITES in traits_of(self._op.op):
             return None
         if np.array_equal(before, ours):
             return updates.lost_update(ours, exact)
-        answers = partial(self._margin.differently_rounded, slot)
+        answers = partial(self._experiments.differently_rounded, slot)
         failure = updates.wrong_update(before, ours, exact, rounding, answers)
         return failure if failure and self._is_repeatable() else None
 
-    def _closely(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
+    def _judge_closely(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
         """Give an output every test, with limits that widen as other correct answers are tried."""
         answers = self._acceptable_answers(slot, rounding)
         if rounding.dtype not in FLOATS:
             return judge_discrete(ours, exact, answers)
-        return self._floats(ours, exact, rounding).judge(answers)
+        return self._float_output(ours, exact, rounding).judge(answers)
 
-    def _floats(self, ours: Array, exact: Array, rounding: AllowedRounding) -> FloatOutput:
+    def _float_output(self, ours: Array, exact: Array, rounding: AllowedRounding) -> FloatOutput:
         """Pair a floating-point output with its reference, as far as the dtype can hold that."""
-        got = wide(ours)
-        want = distance.overflowed(wide(exact), got, rounding.dtype, self._subject.saturates)
+        got = flat_float64(ours)
+        want = distance.with_overflow(flat_float64(exact), got, rounding.dtype, self._call.saturates)
         return FloatOutput(got, want, ours.shape, rounding)
 
     def _as_another_right_answer(
@@ -414,26 +412,26 @@ class CallJudge:
             if holds_vectors and Trait.FREE_SIGN in traits_of(self._op.op):
                 # Rounding turns the vectors of nearly equal eigenvalues a long way.
                 rounding = dataclasses.replace(rounding, declared=limits.ceiling(rounding.eps))
-            outcome = self._floats(got, want, rounding).outcome()
+            outcome = self._float_output(got, want, rounding).outcome()
         return None if outcome.failed else outcome
 
     def _judge_by_rule(
         self, rule: Rule, slot: str, ours: Array, exact: Array, rounding: AllowedRounding
     ) -> Outcome:
         """Hold an output to a user's rule. A bitwise rule compares it with the baseline in its own dtype."""
-        got = wide(ours)
-        want = wide(exact)
+        got = flat_float64(ours)
+        want = flat_float64(exact)
         if rounding.dtype in FLOATS:
-            want = distance.overflowed(want, got, rounding.dtype, self._subject.saturates)
-        baseline = wide(want.astype(flatten(ours).dtype))
+            want = distance.with_overflow(want, got, rounding.dtype, self._call.saturates)
+        baseline = flat_float64(want.astype(flatten(ours).dtype))
         if rule.is_bitwise or rule.limits.get("standard") in ("ulp", "benchmark"):
-            answer = self._margin.baseline_answer(slot)
+            answer = self._experiments.baseline_answer(slot)
             if answer is not None and answer.shape == ours.shape:
-                baseline = wide(answer)
+                baseline = flat_float64(answer)
         if rule.is_bitwise:
             want = baseline
         form = Value(rounding.dtype, ours.shape)
-        difference = exactly(got, want, form)
+        difference = measure_elements(got, want, form)
         ruling = rule_on_elements(rule, difference, form, got, want, baseline=baseline)
         # A repro asserts on the L2 error. If the rule has no such limit, it gets one that this run fails.
         failing_limit = difference.error / 2 if math.isfinite(difference.error) else 1.0

@@ -14,10 +14,10 @@ from pytest_msprobe.judge.call.distance import (
     HALF_SLACK,
     SLACK,
     AllowedRounding,
-    groups,
+    equal_or_nan,
+    flat_float64,
     median_size,
-    same,
-    wide,
+    split_off_masks,
 )
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import OUTLIERS, Ruling
@@ -85,9 +85,9 @@ class FloatOutput:
         self._shape = shape
         self._rounding = rounding
         finite = np.isfinite(ours) & np.isfinite(exact)
-        self._wrong_nonfinite = ~finite & ~same(ours, exact)
+        self._wrong_nonfinite = ~finite & ~equal_or_nan(ours, exact)
         self._groups = [
-            _ElementGroup(ours, exact, members, shape, rounding) for members in groups(exact, finite)
+            _ElementGroup(ours, exact, members, shape, rounding) for members in split_off_masks(exact, finite)
         ]
         self._fewest_bits: int | None = None  # the fewest that an acceptable answer uses
         if rounding.is_half:
@@ -105,15 +105,15 @@ class FloatOutput:
         """Widen the limits to a multiple of this answer's error, and accept its NaN and infinities."""
         if acceptable.answer is None:
             return
-        answer = wide(acceptable.answer)
+        answer = flat_float64(acceptable.answer)
         has_our_inputs = acceptable.exact is None
-        exact = self.exact if acceptable.exact is None else wide(acceptable.exact)
+        exact = self.exact if acceptable.exact is None else flat_float64(acceptable.exact)
         if not answer.size == exact.size == self.ours.size:
             return
         if has_our_inputs and self._wrong_nonfinite.any():
             # Where float64 gives NaN and an acceptable answer gives a number, any number is right.
             undefined = np.isfinite(self.ours) & np.isfinite(answer) & np.isnan(self.exact)
-            self._wrong_nonfinite &= ~(same(self.ours, answer) | undefined)
+            self._wrong_nonfinite &= ~(equal_or_nan(self.ours, answer) | undefined)
         error = answer - exact
         error[~np.isfinite(error)] = 0
         for group in self._groups:

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.skips import Skip, SkipReason
-from pytest_msprobe.judge.worded_skips import from_words, to_words
 from pytest_msprobe.trace.records import Array, Value
 
 Arrays = Mapping[str, Array]
@@ -50,30 +49,11 @@ class CannotReplay(Exception):
     ``reason`` says why, and ``report.skip_reasons.sentence`` puts that into words.
     """
 
-    def __init__(self, reason: Skip | SkipReason | str, data: str = "") -> None:
-        # worded: begin
-        if isinstance(reason, str):
-            reason = from_words(reason)
-        # worded: end
+    def __init__(self, reason: Skip | SkipReason, data: str = "") -> None:
         self.reason = SkipReason(reason, data) if isinstance(reason, Skip) else reason
         super().__init__(self.reason)
 
-    # worded: begin
-    def __str__(self) -> str:
-        return to_words(self.reason)
 
-    # worded: end
-
-
-# worded: begin
-class Opaque(CannotReplay):
-    """The call hands its tensors to a kernel by address, and has no reference."""
-
-    def __init__(self, _: object) -> None:
-        super().__init__(Skip.TAKES_ADDRESSES)
-
-
-# worded: end
 class WrongDraws(CannotReplay):
     """Chance cannot explain the random numbers that the call has drawn. ``detail`` says how they are off."""
 
@@ -161,12 +141,6 @@ class Outcome:
 
     skip_reason: SkipReason | None = None
 
-    # worded: begin
-    def __post_init__(self) -> None:
-        if self.ruling is None and self.detail:
-            object.__setattr__(self, "skip_reason", from_words(self.detail))
-
-    # worded: end
     @classmethod
     def skipped(cls, reason: Skip | SkipReason, data: str = "") -> Outcome:
         """Return the outcome of an output that was not compared."""

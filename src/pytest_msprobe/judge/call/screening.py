@@ -16,7 +16,7 @@ from pytest_msprobe.judge.call.distance import (
     MISROUNDED,
     SMALLEST_SCALE,
     AllowedRounding,
-    gap,
+    abs_diff,
     median_size,
     sample_step,
 )
@@ -159,10 +159,10 @@ class _OutputSums:
         self._has_changed = self._has_changed or not np.array_equal(before, ours)
         if not (self._has_changed or self._had_to_change):
             last_bits = eps_of(self._rounding.dtype) * np.abs(exact)
-            self._had_to_change = bool((gap(exact, before.astype(np.float64)) > last_bits).any())
+            self._had_to_change = bool((abs_diff(exact, before.astype(np.float64)) > last_bits).any())
         want = self._rounding.rounded(exact)
-        self._squared_update += _sum_of_squares(gap(want, before.astype(np.float64)))
-        self._squared_update_error += _sum_of_squares(gap(want, ours.astype(np.float64)))
+        self._squared_update += _sum_of_squares(abs_diff(want, before.astype(np.float64)))
+        self._squared_update_error += _sum_of_squares(abs_diff(want, ours.astype(np.float64)))
 
     def _are_right_masks(self, ours: Array, exact: Array) -> bool:
         """Whether masks and infinities are right. They are judged apart, or they would hide other errors."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import HALF_SLACK, AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.distance import HALF_SLACK, AllowedRounding, abs_diff, flat_float64
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.trace.dtypes import FLOATS
@@ -27,9 +27,9 @@ _FEWEST_UPDATED = 32
 def lost_update(ours: Array, exact: Array) -> Outcome | None:
     """Fail an argument that the op left as it was, if any element should have moved by more than one eps."""
     eps, tiny = FLOATS[ours.dtype.name]
-    want = wide(exact)
+    want = flat_float64(exact)
     last_bit = eps * np.maximum(np.abs(want), tiny / eps)
-    update = np.nan_to_num(np.abs(want - wide(ours)))
+    update = np.nan_to_num(np.abs(want - flat_float64(ours)))
     due = update > last_bit
     if not due.any():
         return None
@@ -60,17 +60,17 @@ def wrong_update(
 
     ``acceptable_answers`` gives the results of other correct kernels. It is called only for a suspect.
     """
-    want = rounding.rounded(wide(exact))
-    update = gap(want, wide(before))
-    error = norm(gap(wide(ours), want))
+    want = rounding.rounded(flat_float64(exact))
+    update = abs_diff(want, flat_float64(before))
+    error = norm(abs_diff(flat_float64(ours), want))
     limit = UPDATE_TOLERANCE * norm(update)
     if error <= limit or np.count_nonzero(update) < _FEWEST_UPDATED:
         return None
     for answer in acceptable_answers():
-        limit = max(limit, HALF_SLACK * norm(gap(rounding.rounded(wide(answer)), want)))
+        limit = max(limit, HALF_SLACK * norm(abs_diff(rounding.rounded(flat_float64(answer)), want)))
     if error <= limit:
         return None
-    size = norm(gap(want, 0.0)) or 1.0
+    size = norm(abs_diff(want, 0.0)) or 1.0
     ruling = Ruling(passed=False, error=error / size, limit=limit / size, rule="half of its own update")
     detail = f"it should change its argument by {norm(update) / size:.1e}"
     return Outcome(ruling, detail, error=ruling.error, want=want, limit=ruling.limit)

@@ -85,7 +85,7 @@ class Agreement:
             )
         error = difference.error
         rule = "rounding and the error inherited from upstream"
-        limit = limits.gate(state.noise, value.dtype)
+        limit = limits.suspect_threshold(state.noise, value.dtype)
         judged_before = (ours, theirs) in tracker.paired and not state.padding_changes
         if difference.identical or (judged_before and not state.changes):
             return Ruling(passed=True, error=error, limit=max(limit, error), rule=rule)
@@ -131,16 +131,16 @@ class Agreement:
         """Return the limit for an input, a weight or a Python result, which no watched op has made."""
         tracker = self._tracker
         value = self._actual.values[ours]
-        dtype = limits.drawn_as(value, self._golden.values[theirs])
+        dtype = limits.original_dtype(value, self._golden.values[theirs])
         if value.origin in EXTERNAL and value.origin != "input":
-            return limits.external(dtype)
+            return limits.for_inputs(dtype)
         # Code that is not watched may have computed it from earlier values, and passed on their error.
         seen = (
             max(tracker.worst_error, tracker.worst_small_error)
             if value.origin == "python"
             else tracker.worst_error
         )
-        return max(limits.external(dtype), min(limits.GAIN * seen, limits.ceiling(tracker.coarsest_eps)))
+        return max(limits.for_inputs(dtype), min(limits.GAIN * seen, limits.ceiling(tracker.coarsest_eps)))
 
     def _coarsest_rounding(self, ours: int, theirs: int) -> float:
         """Return the epsilon of the coarsest arithmetic since the last measured values.
@@ -172,7 +172,7 @@ class Agreement:
             and not self.edits(ours, theirs)
             and self._actual.values[ours].dtype in FLOATS
         ):
-            limit = max(limit, limits.blind(state.noise, eps))  # This is the limit of one such op.
+            limit = max(limit, limits.without_rerun(state.noise, eps))  # This is the limit of one such op.
         # If a value is mostly rounding, as the gradient of a bias before a norm is, even its size is chance.
         only_noise = limit >= (NOISE if tracker.saw_backward else _ONLY_NOISE)
         return (

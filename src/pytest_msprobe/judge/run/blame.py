@@ -16,8 +16,6 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Scope, Trace
 
-LEFT_OVER = "it still holds the gradient of step {}, as it does when zero_grad is missing"
-
 
 class CauseFinder:
     """Chooses the edit, the wrong op or the input that a difference comes from."""

@@ -103,7 +103,7 @@ def _names(ops: Iterable[Op]) -> list[str]:
     return list(dict.fromkeys(op.name for op in forward or ops))
 
 
-def listed(ops: Iterable[Op]) -> str:
+def list_op_names(ops: Iterable[Op]) -> str:
     """List the first few names of these ops. Backward ops are left out if there are forward ones."""
     return first_few(_names(ops))
 
@@ -149,10 +149,10 @@ def _notes_on_errors(judge: RunJudge) -> list[Reason]:
     if judge.tracker.tie_flipped:
         skipped = sum(row.status in ("not compared", "missing") for row in rows)
         notes.append(Reason(Why.SKIPPED_AFTER_TIE, count=skipped))
-    return notes + bluntness(rows)
+    return notes + note_on_wide_limits(rows)
 
 
-def bluntness(rows: list[Row]) -> list[Reason]:
+def note_on_wide_limits(rows: list[Row]) -> list[Reason]:
     """Return a note if inherited error widens the limits of many ops that float64 has not verified."""
     total = 0
     wide = 0

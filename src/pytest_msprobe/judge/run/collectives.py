@@ -32,13 +32,13 @@ class RankSummary(Struct):
     shares: dict[str, RankContribution]  # what it has put into each collective
 
 
-def first_own(verdict: Verdict) -> int | None:
+def first_own_fault(verdict: Verdict) -> int | None:
     """Return the position of a rank's first fault, leaving out what collectives have delivered to it."""
     own = (f for f in verdict.findings if not (f.op.collective and f.slot.startswith(("out", "after"))))
     return next((finding.position for finding in own), None)
 
 
-def untouched_shares(trace: Trace) -> dict[str, RankContribution]:
+def exact_contributions(trace: Trace) -> dict[str, RankContribution]:
     """Return the contributions to collectives of a run that has the very bits of its golden."""
     return {
         op.collective.key: RankContribution(
@@ -76,7 +76,7 @@ def _first_affected_positions(summaries: Mapping[int, RankSummary]) -> dict[int,
     return reached
 
 
-def settle(verdict: Verdict, rank: int, summaries: Mapping[int, RankSummary]) -> float:
+def judge_collectives(verdict: Verdict, rank: int, summaries: Mapping[int, RankSummary]) -> float:
     """Judge this rank's collectives, and drop what follows from other ranks' faults.
 
     Returns the position from which those may have had an effect.
@@ -121,7 +121,7 @@ def _ruling(pending: PendingCollective, shares: list[RankContribution], *, compl
         cancelling = max(1.0, sum(share.norm for share in shares) / difference.scale)
         limit = cancelling * (_GAIN_OF_REDUCTION * inherited + limits.rounding(pending.eps, len(shares)))
     else:
-        limit = limits.blind(inherited, pending.eps, pending.terms * len(shares))
+        limit = limits.without_rerun(inherited, pending.eps, pending.terms * len(shares))
     rule = "rounding and the errors that the ranks brought along"
     if not complete and limit < (ceiling := limits.ceiling(pending.eps)):
         limit = ceiling

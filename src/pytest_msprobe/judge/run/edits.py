@@ -12,11 +12,11 @@ import numpy as np
 from rapidfuzz.distance import Indel
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.distance import gap
+from pytest_msprobe.judge.call.distance import abs_diff
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.judge.codes import Cause
-from pytest_msprobe.judge.measure import distance, measure
+from pytest_msprobe.judge.measure import error_to_fingerprint, measure
 from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.run.align import Aligner
 from pytest_msprobe.judge.run.error_tracker import ErrorTracker
@@ -244,7 +244,9 @@ class Edits:
                 continue
             dtype = self._actual.values[ours].dtype
             difference = tracker.difference(ours, theirs)
-            allowed = max(limits.gate(tracker.state_of(ours).noise, dtype), limits.external(dtype))
+            allowed = max(
+                limits.suspect_threshold(tracker.state_of(ours).noise, dtype), limits.for_inputs(dtype)
+            )
             if difference is None or difference.error > allowed or tracker.stands_for_another(ours, theirs):
                 slots.append(slot)
         return sorted(slots)
@@ -264,7 +266,7 @@ class Edits:
             kind = "weight" if trained else value.origin
             reasons = [Reason(Why.NAMED_TENSOR_DIFFERS, kind=kind, name=value.name)]
             after_first_step = op.scope.step > self._golden.first_step
-            if after_first_step and self._golden.options.get("steps") and self._golden.course is None:
+            if after_first_step and self._golden.options.get("steps") and self._golden.history is None:
                 reasons.append(Reason(Why.RECORD_AGAIN_TO_FIND_STEP))
         else:
             reasons = [Reason(Why.INPUT_DIFFERS)]
@@ -317,7 +319,8 @@ class Edits:
             if (
                 name
                 and slot in now
-                and distance(then[slot], form) > _NAMESAKE * distance(now[slot], form) + EPS32
+                and error_to_fingerprint(then[slot], form)
+                > _NAMESAKE * error_to_fingerprint(now[slot], form) + EPS32
             ):
                 return None
         effect = max(_relative_gap(now[slot], then[slot]) for slot in now)
@@ -361,7 +364,7 @@ def _relative_gap(now: Array, then: Array) -> float:
     """Return the relative L2 distance of two arrays, or infinity if they are finite in other places."""
     if not np.array_equal(np.isfinite(now), np.isfinite(then)):
         return math.inf
-    return norm(gap(now, then)) / (norm(gap(then, 0)) or 1e-300)
+    return norm(abs_diff(now, then)) / (norm(abs_diff(then, 0)) or 1e-300)
 
 
 def _effect_of_running(block: list[int], trace: Trace) -> float | None:
@@ -378,7 +381,7 @@ def _effect_of_running(block: list[int], trace: Trace) -> float | None:
     differences = [measure(trace.values[value], output) for value in inputs]
     effect = min((d.error for d in differences if d and not d.mismatch), default=0.0)
     # Several ops on one tensor may undo each other but for their rounding.
-    allowed = limits.gate(0.0, output.dtype)
+    allowed = limits.suspect_threshold(0.0, output.dtype)
     if len(ops) > 1 and len(inputs) == 1 and output.dtype in FLOATS:
         allowed += limits.rounding(FLOATS[output.dtype].eps)
     return effect if effect > allowed else None

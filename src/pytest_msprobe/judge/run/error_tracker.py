@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from pytest_msprobe.judge.codes import Status
-from pytest_msprobe.judge.limits import drawn_as, rounding
+from pytest_msprobe.judge.limits import original_dtype, rounding
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.trace.dtypes import FLOATS, canonical, eps_of
+from pytest_msprobe.trace.dtypes import FLOATS, canonical_dtype, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, WHOLE_FLOATS
 from pytest_msprobe.trace.records import Array, Op, Trace, Value
 
@@ -319,7 +319,7 @@ class ErrorTracker:
             self._states[ours] = ErrorState(eps=eps, measured=True)
             return
         difference = counted or difference
-        eps = max(eps, eps_of(drawn_as(value, self.golden.trace.values[theirs])))
+        eps = max(eps, eps_of(original_dtype(value, self.golden.trace.values[theirs])))
         discrete = value.dtype not in FLOATS and not difference.identical
         diverged = not state.wrong and (discrete or difference.error > _UNMEASURABLE)
         self.tie_flipped |= diverged
@@ -371,7 +371,7 @@ def _follows_dtype(argument: object) -> bool:
     """Return whether an argument must change with the dtype: it is a dtype, or a mask's value."""
     if isinstance(argument, float):
         return argument <= MASK_BELOW
-    return isinstance(argument, str) and canonical(argument.strip("<>")) in FLOATS
+    return isinstance(argument, str) and canonical_dtype(argument.strip("<>")) in FLOATS
 
 
 def _computed_gap(old: object, new: object) -> float:

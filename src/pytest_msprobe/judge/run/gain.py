@@ -13,7 +13,7 @@ import numpy as np
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
-from pytest_msprobe.judge.call.judge import NOISY
+from pytest_msprobe.judge.call.judge import NOT_REPEATABLE
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.judge.measure import Difference
@@ -121,7 +121,7 @@ class GainJudge:
         ``is_right`` says that the output has passed the check against float64.
         """
         if not self._sensitivity.repeatable:
-            return Examined(ruling, quoted(NOISY), ruling.limit)
+            return Examined(ruling, quoted(NOT_REPEATABLE), ruling.limit)
         if is_right and traits.is_compiled:
             return Examined(ruling, Reason(Why.COMPILED_CODE_CHANGED), ruling.limit)
         if not is_right or not self._own.is_confirmed(slot):

@@ -89,27 +89,27 @@ class RunJudge:
         self._reruns_downstream = 0
 
     def feed(
-        self, index: int, witness: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
+        self, index: int, replay: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
         """Judge the next op or record of the run.
 
-        ``witness`` can rerun the op, and ``arrays`` has the elements of its values, where they are at hand.
+        ``replay`` can rerun the op, and ``arrays`` has the elements of its values, where they are at hand.
         """
         op = self.actual.ops[index]
         tracker = self.tracker
         tracker.arrays = arrays or {}
         tracker.actual.add_op(index)
         tracker.saw_backward |= op.phase == "backward"
-        self.rounding.remember(index, witness)
-        partner = self._partners.pick(op, can_rerun=witness is not None)
+        self.rounding.remember(index, replay)
+        partner = self._partners.pick(op, can_rerun=replay is not None)
         if partner is not None:
             self.aligner.pair(index, op, partner)
         if op.kind != "op":
             self._judge_record(index, op, partner)
         elif partner is not None:
-            self._judge_paired_op(index, self.golden.ops[partner], witness)
+            self._judge_paired_op(index, self.golden.ops[partner], replay)
         else:
-            self._judge_unpaired_op(index, witness)
+            self._judge_unpaired_op(index, replay)
         if op.kind == "op" and all(tracker.state_of(value).measured for value in op.outputs.values()):
             self.rounding.release(index)
         if op.collective:
@@ -231,7 +231,7 @@ class RunJudge:
         skips_steps = bool(self.golden.options.get("steps"))
         unwatched = value.origin == "unwatched"
         after_first_step = op.scope.step > self.golden.first_step
-        has_history = self.golden.course is not None and self.actual.course is not None
+        has_history = self.golden.history is not None and self.actual.history is not None
         if has_history and after_first_step:  # The judge of the training history checks what they left.
             return (bool(value.name) or unwatched) and not difference.mismatch
         # Moments and biases are filled from gradients that may be nothing but rounding, and a running mean
@@ -286,8 +286,10 @@ class RunJudge:
             return
 
         # An output is a suspect if the errors of its inputs do not explain it at first sight.
-        gate = limits.gate(inherited.error, value.dtype)
-        peak_gate = limits.GAIN * max(inherited.peak, _PEAK_OF_ROUNDING * limits.gate(0, value.dtype))
+        gate = limits.suspect_threshold(inherited.error, value.dtype)
+        peak_gate = limits.GAIN * max(
+            inherited.peak, _PEAK_OF_ROUNDING * limits.suspect_threshold(0, value.dtype)
+        )
         suspect = difference.error > gate or difference.peak > peak_gate
         # Behind values that were not measured, the error may come from any op since the last that were.
         follows_unmeasured = (
@@ -366,7 +368,7 @@ class RunJudge:
         difference = self.tracker.difference(ours, theirs)
         inherited = call.inherited(slot)
         assert difference is not None
-        gate = limits.gate(inherited.error, self.actual.values[ours].dtype)
+        gate = limits.suspect_threshold(inherited.error, self.actual.values[ours].dtype)
         ruling = Ruling(passed=True, error=difference.error, limit=gate, rule=_INHERITED)
         examined = None
         ignored = rule is not None and rule.ignores

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import AllowedRounding, gap, wide
+from pytest_msprobe.judge.call.distance import AllowedRounding, abs_diff, flat_float64
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Outcome
-from pytest_msprobe.judge.measure import Difference, distance
+from pytest_msprobe.judge.measure import Difference, error_to_fingerprint
 from pytest_msprobe.judge.reasons import Reason, Why, quoted
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
@@ -39,7 +39,7 @@ class OwnInputsCheck:
 
     @cached_property
     def _call_judge(self) -> CallJudge:
-        return self._replay.examination(self._op, self._trace)
+        return self._replay.call_judge(self._op, self._trace)
 
     def outcome(self, slot: str) -> Outcome | None:
         """Check one output against float64. Returns None if it cannot be checked."""
@@ -72,7 +72,7 @@ class OwnInputsCheck:
             if name in op.inputs
         ]
         return all(
-            array is not None and distance(array, value) <= _INTACT
+            array is not None and error_to_fingerprint(array, value) <= _INTACT
             for value, array in tensors
             if value.summary
         )
@@ -107,7 +107,7 @@ class OwnInputsCheck:
             golden=golden,
             is_wrong=True,
         )
-        found.witness = self._replay.call
+        found.recorded_call = self._replay.call
         return found
 
     def _golden_shares_fault(
@@ -120,9 +120,9 @@ class OwnInputsCheck:
         ours = self._replay.outputs().get(slot)
         if ours is None or outcome.want is None or difference.mismatch:
             return False
-        right = wide(outcome.want)
+        right = flat_float64(outcome.want)
         if golden.dtype in FLOATS:
             right = AllowedRounding(golden.dtype, eps_of(golden.dtype), 1).rounded(right)
         if outcome.allowed is not None:  # A few wrong elements weigh less than the rounding of the others.
-            right = np.where(gap(ours, right) > outcome.allowed, right, ours)
-        return difference.error < distance(right, golden) * _MUCH_NEARER
+            right = np.where(abs_diff(ours, right) > outcome.allowed, right, ours)
+        return difference.error < error_to_fingerprint(right, golden) * _MUCH_NEARER

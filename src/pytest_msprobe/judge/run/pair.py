@@ -172,9 +172,9 @@ class OpPair:
         inherited = self.inherited(slot).error
         terms = self._terms(golden)
         reason = None
-        limit = limits.blind(inherited, self._eps, terms)
-        if self.op.op == UNSEEN_WRITE or (self.replay is not None and self.replay.is_opaque()):
-            ordinary = limits.GAIN * inherited + limits.blind(0.0, self._eps, terms)
+        limit = limits.without_rerun(inherited, self._eps, terms)
+        if self.op.op == UNSEEN_WRITE or (self.replay is not None and self.replay.needs_reference()):
+            ordinary = limits.GAIN * inherited + limits.without_rerun(0.0, self._eps, terms)
             limit = min(limit, max(ordinary, limits.MOST_UNEXPLAINED))
             if inherited:
                 reason = Reason(Why.CANNOT_RERUN)
@@ -190,7 +190,7 @@ class OpPair:
             for name, state in self._inputs.items()
             if name.startswith(("out", "after.")) and self.op.forward is not None
         ]
-        unseen = limits.BLIND_GAIN * self._argument_error + limits.GAIN * max(saved, default=0.0)
+        unseen = limits.GAIN_WITHOUT_RERUN * self._argument_error + limits.GAIN * max(saved, default=0.0)
         unseen += self._error_from_channel_offsets(slot, golden) / difference.scale
         own_eps = limits.eps_behind(self.op, self._tracker.actual.trace)
         coarser = bool(self.op.precision or self._golden.precision) or self._eps > own_eps
@@ -276,7 +276,7 @@ class OpPair:
             if examined is None:  # A rule has decided, but the repro needs a limit.
                 own = self.own_fault(slot, theirs, difference)
                 found.outcome = own.outcome if own else self.examine(slot, theirs, difference).for_repro()
-        found.witness = self.replay.call if self.replay else None
+        found.recorded_call = self.replay.call if self.replay else None
         found.is_wrong = found.outcome is not None and found.outcome.want is not None
         return found
 

@@ -12,11 +12,11 @@ import statistics
 import numpy as np
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.distance import gap
+from pytest_msprobe.judge.call.distance import abs_diff, median_size
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.judge.limits import OUTLIERS, SLACK
-from pytest_msprobe.judge.measure import between
+from pytest_msprobe.judge.measure import measure_fingerprints
 from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
 from pytest_msprobe.judge.run.sensitivity import REACH
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
@@ -166,8 +166,8 @@ class RoundingEstimator:
                 moved = _with_noise(moved, size * _draw(trial, output, moved.size))
             self._redone[trial, output] = exact[slot], moved
             if summary.sketch is not None:
-                units = between(summary, summary, value)
-                self._noise[trial, output] = units.gauge(gap(moved, exact[slot]), exact[slot])
+                units = measure_fingerprints(summary, summary, value)
+                self._noise[trial, output] = units.relative_size(abs_diff(moved, exact[slot]), exact[slot])
 
     def _rerun_twice(
         self, trial: int, op: Op, replay: FlatReplay, eps: float
@@ -232,7 +232,7 @@ def _with_noise(array: Array, relative: Array) -> Array:
     """Apply relative noise, but not to masks or to an array of whole numbers, which are always exact."""
     if np.array_equal(array, np.round(array)):
         return array
-    return np.where(array <= limits.ABSORBING, array, array * (1 + relative))
+    return np.where(array <= limits.ABSORBING_MASK, array, array * (1 + relative))
 
 
 def _median_and_rms(array: Array) -> tuple[float, float]:
@@ -240,4 +240,4 @@ def _median_and_rms(array: Array) -> tuple[float, float]:
     body = np.abs(array[np.isfinite(array) & ~is_mask(array) & (array != 0)])
     if not body.size:
         return 0.0, 0.0
-    return float(np.median(body[:: 1 + 2 * (body.size >> 16)])), norm(body) / math.sqrt(body.size)
+    return median_size(body, 1 << 16), norm(body) / math.sqrt(body.size)

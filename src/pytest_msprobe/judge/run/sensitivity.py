@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.call.distance import gap
+from pytest_msprobe.judge.call.distance import abs_diff
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Arrays, Way
 from pytest_msprobe.judge.measure import Difference
@@ -66,7 +66,8 @@ class InputSensitivity:
             return False
         allowed = _REPEATABLE if self._way == "float64" else limits.rounding(self._eps)
         return all(
-            norm(gap(again[slot], first[slot])) <= allowed * norm(gap(first[slot], 0)) for slot in first
+            norm(abs_diff(again[slot], first[slot])) <= allowed * norm(abs_diff(first[slot], 0))
+            for slot in first
         )
 
     def to_input_errors(self, slot: str, difference: Difference, needed: float) -> float:
@@ -84,7 +85,7 @@ class InputSensitivity:
         if not self.repeatable:
             return 0.0
         inputs = {
-            name: np.where(x <= limits.ABSORBING, x, x * (1 + eps * self._random.uniform(-1, 1, x.size)))
+            name: np.where(x <= limits.ABSORBING_MASK, x, x * (1 + eps * self._random.uniform(-1, 1, x.size)))
             for name, x in self._inputs.items()
         }
         return self._relative_error(self._movement_with(inputs), slot, difference)
@@ -93,7 +94,7 @@ class InputSensitivity:
         """Return an output's movement as an error in the same units as ``difference``."""
         if not self.undisturbed or slot not in moved:
             return 0.0
-        return difference.gauge(moved[slot], self.undisturbed[slot])
+        return difference.relative_size(moved[slot], self.undisturbed[slot])
 
     @property
     def _float_slots(self) -> list[str]:
@@ -109,7 +110,9 @@ class InputSensitivity:
         base = self.undisturbed
         if base is None or (result := self._replay.rerun(self._way, inputs)) is None:
             return {}
-        return {s: gap(result[s], base[s]) for s in base if s in result and result[s].size == base[s].size}
+        return {
+            s: abs_diff(result[s], base[s]) for s in base if s in result and result[s].size == base[s].size
+        }
 
     def _disturbance(self, reach: float, *, aligned: bool = False, ties: bool = False) -> Arrays:
         """Return errors to add to each input, of ``reach`` times its measured error.

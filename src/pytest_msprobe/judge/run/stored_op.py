@@ -18,7 +18,7 @@ from pytest_msprobe.trace.fingerprint import MASK_BELOW
 from pytest_msprobe.trace.records import Op, Value
 
 # What a report names as the source of a limit.
-GAIN = "rounding and the gain of its input error"
+BY_GAIN = "rounding and the gain of its input error"
 UNEXPLAINED = "nothing stored shows whether the op or its inputs made the error"
 _NO_TIE_EXPECTED = 1e-3  # If fewer near ties than this are to be expected in a tensor, there is none.
 # A dump's minimum is a mask only if it is this many times the maximum, unlike that of merely large numbers.
@@ -48,7 +48,14 @@ def ruling(difference: Difference, limit: float, why: str, possible: float = 0.0
     if difference.mismatch:
         return Ruling(passed=False, error=difference.error, limit=0.0, rule=why, metric=metric)
     if limit < difference.error <= possible:
-        return Ruling(passed=True, error=difference.error, limit=limit, rule=UNEXPLAINED, metric=metric)
+        return Ruling(
+            passed=True,
+            error=difference.error,
+            limit=limit,
+            rule=UNEXPLAINED,
+            unexplained=True,
+            metric=metric,
+        )
     return Ruling(
         passed=difference.error <= limit, error=difference.error, limit=limit, rule=why, metric=metric
     )
@@ -87,11 +94,11 @@ def judge(
     tie = math.inf if may_tie(op, inputs, output, at_ties) else 0.0
     if output.dtype not in FLOATS:
         return ruling(difference, 0.0, "exact match", tie)
-    limit = limits.blind(inherited, eps, limits.terms(inputs, output))
+    limit = limits.without_rerun(inherited, eps, limits.terms(inputs, output))
     is_unary = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
     if is_unary and Trait.UNARY_ELEMENTWISE in traits_of(op.op) and not difference.rough:
         if eps > EPS32:
-            limit = limits.BLIND_GAIN * inherited + eps  # Each element may be off by its last bit.
+            limit = limits.GAIN_WITHOUT_RERUN * inherited + eps  # Each element may be off by its last bit.
         if (
             inherited <= eps * _AS_GOOD_AS_EXACT
             and difference.error <= limit < difference.peak / _WORST_ELEMENT
@@ -100,12 +107,12 @@ def judge(
                 passed=False,
                 error=difference.peak,
                 limit=_WORST_ELEMENT * limit,
-                rule=GAIN,
+                rule=BY_GAIN,
                 metric="error of the worst element",
             )
-        return ruling(difference, limit, GAIN, limits.GAIN * level if inherited else 0.0)
+        return ruling(difference, limit, BY_GAIN, limits.GAIN * level if inherited else 0.0)
     if difference.error <= limit:
-        return ruling(difference, limit, GAIN)
+        return ruling(difference, limit, BY_GAIN)
     # A few huge elements can hide the error of all others, until a norm or a division brings it out.
     brought = max(inherited, level) if inherited else 0.0
     terms = inputs[:1] if op.phase == "backward" else inputs
@@ -115,7 +122,7 @@ def judge(
         limits.GAIN * (brought + eps) * cancellation(op, terms, output, difference),
         limit * _steepness(op, inputs) if inherited else 0.0,
     ]
-    return ruling(difference, limit, GAIN, max(possible))
+    return ruling(difference, limit, BY_GAIN, max(possible))
 
 
 def _steepness(op: Op, inputs: Sequence[Value]) -> float:
@@ -128,7 +135,7 @@ def _steepness(op: Op, inputs: Sequence[Value]) -> float:
         return 1.0
     divisor = inputs[-1].summary.statistics
     if divisor and divisor.max and divisor.min and divisor.min > 0:
-        return divisor.max / divisor.min / limits.BLIND_GAIN
+        return divisor.max / divisor.min / limits.GAIN_WITHOUT_RERUN
     return 1.0
 
 

@@ -27,8 +27,10 @@ def is_retuned(tracker: ErrorTracker, op: Op, golden: Op) -> bool:
         difference = tracker.difference(index, golden.outputs[slot])
         if difference is None or difference.mismatch:
             return False
-        own = limits.blind(0.0, eps_of(value.dtype), limits.terms(inputs, value))
-        if difference.error > (limits.gate(inherited, value.dtype) + own if value.dtype in FLOATS else 0.0):
+        own = limits.without_rerun(0.0, eps_of(value.dtype), limits.terms(inputs, value))
+        if difference.error > (
+            limits.suspect_threshold(inherited, value.dtype) + own if value.dtype in FLOATS else 0.0
+        ):
             return False
     return True
 

@@ -13,7 +13,7 @@ from pytest_msprobe.judge.run.unmatched_golden import UnmatchedValues, report_mi
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import COMPILED, VERSION, Op, Trace, Value
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot
-from pytest_msprobe.trace.unconsumed import End, final_results, loose_ends, tested_ends
+from pytest_msprobe.trace.unconsumed import OpOutput, final_results, only_tested_outputs, unconsumed_outputs
 
 
 class UnconsumedResults:
@@ -38,19 +38,21 @@ class UnconsumedResults:
                 found.update(op.outputs.values())
         return found
 
-    def compare(self, ends: list[End], outputs: UnmatchedValues) -> None:
+    def compare(self, ends: list[OpOutput], outputs: UnmatchedValues) -> None:
         """Compare the golden's ``ends`` with the run's, or with ``outputs`` that have no counterpart."""
         judge = self._judge
         tracker = self._tracker
         # Inside the model an unused value is dead code, unless its module keeps it, as in an attribute.
         held = {op.scope for op in self._golden.ops if op.held}
-        ours = [e for e in loose_ends(self._actual) if not e.inner or self._actual.ops[e.op].scope in held]
+        ours = [
+            e for e in unconsumed_outputs(self._actual) if not e.inner or self._actual.ops[e.op].scope in held
+        ]
         tested = UnmatchedValues(
-            judge, [e for e in tested_ends(self._actual) if not tracker.state_of(e.value).measured]
+            judge, [e for e in only_tested_outputs(self._actual) if not tracker.state_of(e.value).measured]
         )
         spare = UnmatchedValues(judge, [end for end in ours if not tracker.state_of(end.value).measured])
-        only_tested = dict.fromkeys(tested_ends(self._golden))
-        maybe_compiled: list[End] = []
+        only_tested = dict.fromkeys(only_tested_outputs(self._golden))
+        maybe_compiled: list[OpOutput] = []
         for end, required in self._ends_to_compare([*ends, *only_tested]):
             if end.value in tracker.counterpart:
                 self._judge_paired(end)
@@ -77,7 +79,7 @@ class UnconsumedResults:
             _take_any_alike(end.value, spare)
         self._compare_new_ends(spare, ends)
 
-    def _judge_paired(self, end: End) -> None:
+    def _judge_paired(self, end: OpOutput) -> None:
         """Judge a value of the golden's that has a counterpart, unless that is known to agree."""
         tracker = self._tracker
         ours = tracker.counterpart[end.value]
@@ -85,7 +87,7 @@ class UnconsumedResults:
             index = tracker.actual.producer.get(ours, len(self._actual.ops) - 1)
             self._judge.results.observe(index, end.slot, ours, end.value)
 
-    def _compare_new_ends(self, spare: UnmatchedValues, golden_ends: list[End]) -> None:
+    def _compare_new_ends(self, spare: UnmatchedValues, golden_ends: list[OpOutput]) -> None:
         """Judge the run's values that nothing has matched, in case they are built on a result."""
         finals = final_results(self._golden) | {end.value for end in golden_ends if not end.inner}
         for end in list(spare.left):
@@ -101,11 +103,11 @@ class UnconsumedResults:
         ours, theirs = ({op.name for op in t.ops if op.op == COMPILED} for t in (self._actual, self._golden))
         return bool(ours - theirs)
 
-    def may_be_compiled(self, end: End) -> bool:
+    def may_be_compiled(self, end: OpOutput) -> bool:
         """Return whether the golden's op or record may now be hidden within compiled code."""
         return self._has_new_compiled_code and end.op not in self._judge.aligner.taken
 
-    def _is_dispensable(self, end: End) -> bool:
+    def _is_dispensable(self, end: OpOutput) -> bool:
         """Return whether it is an assertion's truth value, or comes with an output that is still made."""
         value = self._golden.values[end.value]
         op = self._golden.ops[end.op]
@@ -114,7 +116,7 @@ class UnconsumedResults:
         others = (self._golden.values[v] for v in op.outputs.values() if v != end.value)
         return any(other.dtype != value.dtype and other.content in self._unpaired_outputs for other in others)
 
-    def _ends_to_compare(self, ends: list[End]) -> Iterator[tuple[End, bool]]:
+    def _ends_to_compare(self, ends: list[OpOutput]) -> Iterator[tuple[OpOutput, bool]]:
         """Yield the golden's values that are to be compared, and whether losing each is a fault."""
         for end in ends:
             op = self._golden.ops[end.op]
@@ -133,7 +135,7 @@ class UnconsumedResults:
                 if is_loss or value.size > 1:
                     yield end, False
 
-    def _is_bookkeeping(self, trace: Trace, end: End) -> bool:
+    def _is_bookkeeping(self, trace: Trace, end: OpOutput) -> bool:
         """Return whether a library that drives the model has made it, as generate() and trainers do."""
         op = trace.ops[end.op]
         if not self._has_model or op.kind != "op":
@@ -150,23 +152,25 @@ class UnconsumedResults:
         return {op.location.rpartition(":")[0] for op in self._actual.ops if op.method}
 
     @cached_property
-    def _unpaired_outputs(self) -> dict[object, End]:
+    def _unpaired_outputs(self) -> dict[object, OpOutput]:
         """The outputs of the run's ops that have no partner, by their content."""
-        found: dict[object, End] = {}
+        found: dict[object, OpOutput] = {}
         for index, op in enumerate(self._actual.ops):
             if op.kind == "op" and index not in self._judge.aligner.partner:
                 for slot, value in op.outputs.items():
-                    found.setdefault(self._actual.values[value].content, End(index, slot, value, False))
+                    found.setdefault(self._actual.values[value].content, OpOutput(index, slot, value, False))
         return found
 
-    def _same_content(self, end: End) -> End | None:
+    def _same_content(self, end: OpOutput) -> OpOutput | None:
         """Find an output of an unpaired op with the very bits of the golden's value.
 
         What ends in the golden may be a step on the way now, as a fused optimizer's counter is.
         """
         return self._unpaired_outputs.get(self._golden.values[end.value].content or ())
 
-    def _likeliest_replacement(self, end: End, spare: UnmatchedValues, required: bool) -> End | None:
+    def _likeliest_replacement(
+        self, end: OpOutput, spare: UnmatchedValues, required: bool
+    ) -> OpOutput | None:
         """Return the run's value that is likeliest to have taken the place of the golden's.
 
         If the golden's is not required, the run's must come from the same op.
@@ -186,7 +190,7 @@ class UnconsumedResults:
         reshaped = [candidate for candidate in own if self._actual.ops[candidate.op].op == name]
         return next(chain(namesakes, alike, reshaped, own), None)
 
-    def _compare_extension(self, end: End, finals: set[int]) -> None:
+    def _compare_extension(self, end: OpOutput, finals: set[int]) -> None:
         """Compare a new value with the golden's final result that it is computed from.
 
         New ops on top of what was a final result change it, unless they only reduce or test it.
@@ -206,7 +210,7 @@ class UnconsumedResults:
                 self._judge.results.observe(end.op, end.slot, end.value, tracker.partner[root])
                 return
 
-    def compare_unrecorded(self, end: End, unrecorded: list[End]) -> None:
+    def compare_unrecorded(self, end: OpOutput, unrecorded: list[OpOutput]) -> None:
         """Compare a result that an older golden has no record of, but may hold as an op's output."""
         tracker = self._tracker
         op = self._actual.ops[end.op]
@@ -220,7 +224,7 @@ class UnconsumedResults:
         if theirs is not None:
             self._judge.results.observe(end.op, end.slot, end.value, theirs)
 
-    def _likely_counterpart(self, producer: Op, value: Value, unrecorded: list[End]) -> int | None:
+    def _likely_counterpart(self, producer: Op, value: Value, unrecorded: list[OpOutput]) -> int | None:
         """Return the golden's last value of this form: unused in the module, or made from an output."""
         golden = self._golden
         if any(other.content == value.content for other in golden.values):

@@ -14,7 +14,14 @@ from pytest_msprobe.judge.run.unmatched_golden import UnmatchedValues, report_mi
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import VERSION, Op, Trace
 from pytest_msprobe.trace.slots import forward_slot
-from pytest_msprobe.trace.unconsumed import End, is_cache, is_step_of_method, loose_ends, results, taken_up
+from pytest_msprobe.trace.unconsumed import (
+    OpOutput,
+    consumed_values,
+    is_cache,
+    is_step_of_method,
+    results,
+    unconsumed_outputs,
+)
 
 
 class UnmatchedResults:
@@ -37,7 +44,7 @@ class UnmatchedResults:
             judge, [end for end in results(self._actual) if end[:2] not in judge.paired_slots]
         )
         lost = []
-        ends = loose_ends(self._golden)
+        ends = unconsumed_outputs(self._golden)
         for end in results(self._golden):
             op = self._golden.ops[end.op]
             value = self._golden.values[end.value]
@@ -62,7 +69,7 @@ class UnmatchedResults:
         self._judge_lost(lost)
         self._judge_added(added, ends)
 
-    def _is_output_of_part(self, end: End) -> bool:
+    def _is_output_of_part(self, end: OpOutput) -> bool:
         """Return whether the golden's result is from a part of a model, which this run has no record of.
 
         That is a submodule that was called by itself, or one that may now lie within compiled code.
@@ -114,7 +121,7 @@ class UnmatchedResults:
         paired = {theirs for ours, theirs in pairs if is_step_of_method(self._actual.ops[ours])}
         return paired | {index for index, op in enumerate(self._golden.ops) if is_step_of_method(op)}
 
-    def _may_vary(self, end: End) -> bool:
+    def _may_vary(self, end: OpOutput) -> bool:
         """Return whether a call that a method such as generate() has made may lack this result.
 
         A method need not ask the model for what it does not use. It may make fewer calls, too.
@@ -130,9 +137,9 @@ class UnmatchedResults:
     @cached_property
     def _used(self) -> set[int]:
         """The golden's values that a later op takes."""
-        return taken_up(self._golden)
+        return consumed_values(self._golden)
 
-    def _judge_lost(self, lost: list[End]) -> None:
+    def _judge_lost(self, lost: list[OpOutput]) -> None:
         """Fail for each result that only the golden has, or make a note if losing it does no harm."""
         noted = []
         for end in lost:
@@ -163,7 +170,7 @@ class UnmatchedResults:
         values = [*self._actual.values, *(self._golden.values[v] for v in self._tracker.counterpart)]
         return {value.summary.digest for value in values if value.summary}
 
-    def _judge_added(self, added: list[End], ends: list[End]) -> None:
+    def _judge_added(self, added: list[OpOutput], ends: list[OpOutput]) -> None:
         """Judge the results that only this run has.
 
         A new output does no harm. A new gradient, state or saved value cannot pass uncompared.
@@ -190,7 +197,7 @@ class UnmatchedResults:
         if noted:
             self.notes.append(Reason(Why.ONLY_IN_RUN, names=list(dict.fromkeys(noted))))
 
-    def _blame_added(self, end: End) -> None:
+    def _blame_added(self, end: OpOutput) -> None:
         """Blame a new result on the first op on the way to it that the golden lacks."""
         behind = self._tracker.unmeasured_ancestry(end.value)[0]
         first = next((index for index in behind if index not in self._judge.aligner.partner), end.op)
@@ -209,7 +216,7 @@ class UnmatchedResults:
         return any(value.name == gradient.rpartition(".grad")[0] for value in self._golden.values)
 
 
-def _is_inner_gradient(graph: Dataflow, end: End) -> bool:
+def _is_inner_gradient(graph: Dataflow, end: OpOutput) -> bool:
     """Return whether it is the gradient of a leaf that the model has made for itself.
 
     Activation checkpointing needs such a leaf.

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.trace.source import portable
+from pytest_msprobe.trace.source import portable_path
 
 _DATA = re.compile(r'"data"\s*:\s*\{')
 _KEY = re.compile(r'[\s,]*("(?:[^"\\]|\\.)*")\s*:\s*')
@@ -105,4 +105,4 @@ def _user_location(frame: str) -> str:
     path = PurePosixPath(match[1].replace("\\", "/"))
     if path.name.startswith("<") or _NOT_THE_USERS.search(str(path)):
         return ""
-    return f"{portable(Path(path), Path.cwd())}:{match[2]}"
+    return f"{portable_path(Path(path), Path.cwd())}:{match[2]}"

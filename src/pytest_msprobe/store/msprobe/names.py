@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from pytest_msprobe.trace.op_names import plain
+from pytest_msprobe.trace.op_names import canonical_op_name
 from pytest_msprobe.trace.records import Kind, Op
 
 _PHASES = ("forward", "backward")
@@ -54,7 +54,7 @@ def op_of(stem: str) -> str:
     prefix, _, api = stem.partition(".")
     if prefix == "Primitive":
         return api.rpartition(".")[2].lower()
-    return plain(api.removesuffix(".default").replace(".", "_") or prefix)
+    return canonical_op_name(api.removesuffix(".default").replace(".", "_") or prefix)
 
 
 def module_of(stem: str) -> tuple[str, str]:

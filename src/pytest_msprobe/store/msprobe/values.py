@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.trace.dtypes import canonical
+from pytest_msprobe.trace.dtypes import canonical_dtype
 from pytest_msprobe.trace.records import Array, NonFinite, Statistics, Summary, Trace, Value
 
 TENSOR_FOLDER = "dump_tensor_data"
@@ -71,7 +71,7 @@ class ValueReader:
             if nan or high == math.inf or low == -math.inf:  # statistics tell only whether, and not how many
                 nonfinite = NonFinite(int(nan), int(high == math.inf), int(low == -math.inf), positions="")
         if dtype not in self._dtypes:
-            self._dtypes[dtype] = canonical(dtype)
+            self._dtypes[dtype] = canonical_dtype(dtype)
         if shape not in self._shapes:
             if not all(type(size) is int and 0 <= size < 2**63 for size in shape) or len(shape) > 64:
                 raise ValueError(f"{list(shape)[:8]} is no shape")

@@ -61,7 +61,7 @@ def pair_names(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
     if target.megatron or bench.megatron:
         steps.append(_as_megatron_core)
     if target.mindspore or bench.mindspore:
-        steps.append(dialects.common)
+        steps.append(dialects.torch_style_name)
     # Each maps the name of an unpaired tensor to its simplified form.
     ours = {name: name for name in target.tensors}
     theirs = {name: name for name in bench.tensors}

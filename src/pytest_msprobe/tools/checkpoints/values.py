@@ -86,11 +86,11 @@ def _rule_by_dtype(difference: Difference, value: Value, golden: Value, ours: Ar
     if len(dtypes) == 2 and dtypes[0] in FLOATS:
         source = f"a cast to {dtypes[1]}"
         # Each cast moves an element by half a last place, and the float32 weights may differ before that.
-        rtol = sum(map(eps_of, dtypes)) / 2 + limits.external("float32")
+        rtol = sum(map(eps_of, dtypes)) / 2 + limits.for_inputs("float32")
         atol = sum(FLOATS[dtype].eps * FLOATS[dtype].tiny for dtype in dtypes) / 2
     elif 0 < eps_of(dtypes[0]) <= EPS32 and not _is_count(ours, theirs):
         source = f"the rounding of {dtypes[0]}"
-        rtol = limits.external(dtypes[0])
+        rtol = limits.for_inputs(dtypes[0])
         atol = rtol * _median_size(theirs)
     else:  # a whole training step can be less than the last place of a half type
         return Ruling(

@@ -22,11 +22,11 @@ from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.unverified import Unverified
 from pytest_msprobe.judge.verdict import COMPARED, Note, Verdict
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.tools.compare.dropout_rates import other_rates
-from pytest_msprobe.tools.compare.port import make_alike
-from pytest_msprobe.tools.golden.check import Judging, Recording
-from pytest_msprobe.tools.shadow.check import Shadowing
-from pytest_msprobe.trace.builder import Dropout
+from pytest_msprobe.tools.compare.dropout_rates import compare_dropout_rates
+from pytest_msprobe.tools.compare.port import copy_reference_state
+from pytest_msprobe.tools.golden.check import JudgingReceiver, RecordingReceiver
+from pytest_msprobe.tools.shadow.check import ShadowReceiver
+from pytest_msprobe.trace.builder import DropoutCall
 from pytest_msprobe.trace.records import Array, Trace
 from pytest_msprobe.trace.renaming import Renaming
 
@@ -63,7 +63,7 @@ class _Comparing(OpReceiver):
         setup: Setup,
         baseline: Baseline,
         found_before: Verdict,
-        dropouts: list[Dropout] | None,
+        dropouts: list[DropoutCall] | None,
     ) -> None:
         """Prepare to judge against the trace ``other``.
 
@@ -74,7 +74,7 @@ class _Comparing(OpReceiver):
         self._found_before = found_before
         self._dropouts = dropouts
         across = comparison.target != comparison.baseline
-        self._judging = Judging(
+        self._judging = JudgingReceiver(
             other,
             setup,
             "",
@@ -88,7 +88,7 @@ class _Comparing(OpReceiver):
         self.builder.dropouts = None if dropouts is None else []
         shadow_setup = dataclasses.replace(setup, context=setup.context.with_suffix("-op"))
         shadowed = across and setup.options.level != "module"
-        self._shadowing = Shadowing(self.builder, shadow_setup, baseline) if shadowed else None
+        self._shadowing = ShadowReceiver(self.builder, shadow_setup, baseline) if shadowed else None
         own = self._shadowing or self._judging
         self.hidden = own.hidden
         self.inspection = own.inspection
@@ -114,7 +114,9 @@ class _Comparing(OpReceiver):
         report.verdict.notes += self._found_before.notes
         report.verdict.findings += self._found_before.findings
         if self._dropouts is not None and self.builder.dropouts is not None:
-            report.verdict.findings += other_rates(self.builder.dropouts, self._dropouts, comparison.renaming)
+            report.verdict.findings += compare_dropout_rates(
+                self.builder.dropouts, self._dropouts, comparison.renaming
+            )
         if self._shadowing is not None:
             shadowed = self._shadowing.conclude()
             _merge_shadow_report(report, shadowed)
@@ -146,7 +148,7 @@ def _merge_shadow_report(report: Report, shadowed: Report) -> None:
     verdict.findings[:] = sorted([*own, *others], key=lambda finding: finding.position)
     if own and verdict.findings[0] is own[0]:
         # Keep the shadow's repro. The other goes to its report, and so is deleted below.
-        report.reproduction, shadowed.reproduction = shadowed.reproduction, report.reproduction
+        report.repro_or_reason, shadowed.repro_or_reason = shadowed.repro_or_reason, report.repro_or_reason
     if shadowed.repro is not None:
         shutil.rmtree(shadowed.repro, ignore_errors=True)
     failed = {(finding.op.name, finding.slot) for finding in own}
@@ -188,7 +190,7 @@ class _PreparedModel:
                 )
             self.model, self._step = self.framework.prepare(model, args, kwargs, side, comparison.backward)
 
-    def run(self, setup: Setup, run: Recording | _Comparing) -> Report:
+    def run(self, setup: Setup, run: RecordingReceiver | _Comparing) -> Report:
         """Run the model under a check with the test's seed, and restore the generators afterwards."""
         __tracebackhide__ = True
         framework = self.framework
@@ -203,7 +205,7 @@ class _PreparedModel:
             np.random.set_state(states[1])
         return check.report
 
-    def _run_step(self, check: OpCheck, run: Recording | _Comparing) -> None:
+    def _run_step(self, check: OpCheck, run: RecordingReceiver | _Comparing) -> None:
         """Run the step, and drop its exception if a fault came before it.
 
         A layer of the wrong size makes a later one raise, and it is the first that the user needs to hear of.
@@ -243,7 +245,9 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     found_before = Verdict()
     if port:
         copies = ((side.framework, side.model) for side in (port, theirs))
-        found_before = make_alike(*copies, renaming=comparison.renaming, backward=bool(comparison.backward))
+        found_before = copy_reference_state(
+            *copies, renaming=comparison.renaming, backward=bool(comparison.backward)
+        )
     traces = list[Trace]()
     tensors = dict[str, Array]()
 
@@ -254,8 +258,8 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     silent = dataclasses.replace(
         setup, on_report=lambda _: None, options=dataclasses.replace(setup.options, kernel_dump=())
     )
-    recording = Recording(silent, "", keep, traces.append)
-    dropouts: list[Dropout] | None = None if port or comparison.reference is None else []
+    recording = RecordingReceiver(silent, "", keep, traces.append)
+    dropouts: list[DropoutCall] | None = None if port or comparison.reference is None else []
     recording.builder.dropouts = dropouts
     theirs.run(silent, recording)
     del theirs, recording  # The two copies need not be in memory together.

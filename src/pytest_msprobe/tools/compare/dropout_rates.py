@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from pytest_msprobe.judge.verdict import Finding
-from pytest_msprobe.trace.builder import Dropout
+from pytest_msprobe.trace.builder import DropoutCall
 from pytest_msprobe.trace.renaming import Renaming
 
 
-def other_rates(ours: Sequence[Dropout], theirs: Sequence[Dropout], renaming: Renaming) -> list[Finding]:
+def compare_dropout_rates(
+    ours: Sequence[DropoutCall], theirs: Sequence[DropoutCall], renaming: Renaming
+) -> list[Finding]:
     """Return a finding for the first dropout rate that differs, or an empty list.
 
     A rewrite may move, split, reorder or fuse its dropout. So calls are paired by their input, then by their
@@ -28,13 +30,15 @@ def other_rates(ours: Sequence[Dropout], theirs: Sequence[Dropout], renaming: Re
     return [Finding(call.op, "arguments", detail, position=0, changes={"p": (their_rate, our_rate)})]
 
 
-def _module(call: Dropout) -> str:
+def _module(call: DropoutCall) -> str:
     return call.op.scope.module
 
 
-def _group_by(calls: Sequence[Dropout], key: Callable[[Dropout], Hashable]) -> dict[Hashable, list[Dropout]]:
+def _group_by(
+    calls: Sequence[DropoutCall], key: Callable[[DropoutCall], Hashable]
+) -> dict[Hashable, list[DropoutCall]]:
     """Group calls by a key, leaving out those with an empty key or a rate of zero."""
-    groups: dict[Hashable, list[Dropout]] = defaultdict(list)
+    groups: dict[Hashable, list[DropoutCall]] = defaultdict(list)
     for call in calls:
         if call.rate and (group := key(call)):
             groups[group].append(call)
@@ -42,11 +46,11 @@ def _group_by(calls: Sequence[Dropout], key: Callable[[Dropout], Hashable]) -> d
 
 
 def _differences_by_key(
-    ours: Sequence[Dropout],
-    theirs: Sequence[Dropout],
-    our_key: Callable[[Dropout], Hashable],
-    their_key: Callable[[Dropout], Hashable],
-) -> Iterator[tuple[Dropout, float, float]]:
+    ours: Sequence[DropoutCall],
+    theirs: Sequence[DropoutCall],
+    our_key: Callable[[DropoutCall], Hashable],
+    their_key: Callable[[DropoutCall], Hashable],
+) -> Iterator[tuple[DropoutCall, float, float]]:
     """Yield our call, their rate and our rate, where calls with the same key differ in rate.
 
     A key counts only if both sides have equally many calls with it.
@@ -61,8 +65,8 @@ def _differences_by_key(
 
 
 def _differences_in_totals(
-    ours: Sequence[Dropout], theirs: Sequence[Dropout]
-) -> Iterator[tuple[Dropout, float, float]]:
+    ours: Sequence[DropoutCall], theirs: Sequence[DropoutCall]
+) -> Iterator[tuple[DropoutCall, float, float]]:
     """Yield a call, their rate and our rate, if one side uses some rate more than the other."""
     new, old = (_group_by(calls, lambda call: call.rate) for calls in (ours, theirs))
     added = [call for rate, calls in new.items() for call in _surplus_calls(calls, old.get(rate, []))]
@@ -73,7 +77,7 @@ def _differences_in_totals(
         yield lost[0], lost[0].rate, 0.0
 
 
-def _surplus_calls(calls: list[Dropout], others: list[Dropout]) -> list[Dropout]:
+def _surplus_calls(calls: list[DropoutCall], others: list[DropoutCall]) -> list[DropoutCall]:
     """Return ``calls`` if they outnumber ``others``, and are not just the same dropout split up.
 
     Calls in modules in which the other side has none come first, as the likeliest to be the extra ones.

@@ -15,7 +15,7 @@ from pytest_msprobe.trace.renaming import Renaming
 ModelInFramework = tuple[Framework, object]
 
 
-def make_alike(
+def copy_reference_state(
     port: ModelInFramework, reference: ModelInFramework, *, renaming: Renaming, backward: bool
 ) -> Verdict:
     """Copy the reference's weights and training mode to the port.

@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.protocol import Weight
-from pytest_msprobe.judge.run.port.dialects import common
+from pytest_msprobe.judge.run.port.dialects import torch_style_name
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.renaming import Renaming
@@ -37,13 +37,13 @@ def pair_weights(
 ) -> dict[str, Array]:
     """Return the reference's arrays under the port's names. Raise if a required weight has no partner."""
     by_name = {renaming.renamed(name): weight for weight in theirs for name in weight.names}
-    by_common_name = {common(name): weight for name, weight in by_name.items()}
+    by_common_name = {torch_style_name(name): weight for name, weight in by_name.items()}
     arrays = {}
     taken_by: dict[int, Weight] = {}  # by the id() of a reference's weight, the first of ours that got it
     only_ours = []
     for weight in ours:
         candidates = [by_name.get(name) for name in weight.names]
-        candidates += [by_common_name.get(common(name)) for name in weight.names]
+        candidates += [by_common_name.get(torch_style_name(name)) for name in weight.names]
         partner = next(filter(None, candidates), None)
         if partner is None:
             only_ours.append(weight)
@@ -121,11 +121,11 @@ def _advice_for_unpaired(ours: Sequence[Weight], theirs: Sequence[Weight]) -> st
         if our_module and their_module and _have_same_role(our_name, their_name):
             return f"Pair them with mapping=, as in {{{our_module!r}: {their_module!r}}}."
         return f"Pair them with mapping=, as in {{{our_name!r}: {their_name!r}}}."
-    if any(common(weight.names[0]).endswith("bias") for weight in theirs):
+    if any(torch_style_name(weight.names[0]).endswith("bias") for weight in theirs):
         return "MindSpore's convolutions need has_bias=True to have a bias."
     return "Give both sides the same layers."
 
 
 def _have_same_role(our_name: str, their_name: str) -> bool:
     """Whether the last parts of two names mean the same, as ``gamma`` and ``weight`` do."""
-    return common(our_name.rpartition(".")[2]) == common(their_name.rpartition(".")[2])
+    return torch_style_name(our_name.rpartition(".")[2]) == torch_style_name(their_name.rpartition(".")[2])

@@ -34,7 +34,7 @@ class _StageSession(Session):
         report.stages = self._search.passed
         if fault is not None:
             report.verdict.findings.insert(0, fault.finding)
-            report.reproduction = fault.reproduction
+            report.repro_or_reason = fault.repro_or_reason
             report.advice = fault.advice
             self.mismatch_cause = fault.error
 

@@ -13,7 +13,7 @@ from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.reproduce import attempt_repro, describe_repro
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.judge.call.distance import wide
+from pytest_msprobe.judge.call.distance import flat_float64
 from pytest_msprobe.judge.error_map import error_map
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Repro
@@ -48,7 +48,7 @@ class StageFault:
     """The first fault that the search has found, with its repro and the error that was raised, if any."""
 
     finding: Finding
-    reproduction: Repro | str = ""  # or the reason that there is none
+    repro_or_reason: Repro | str = ""  # or the reason that there is none
     error: Exception | None = None
 
     @property
@@ -97,7 +97,7 @@ def mismatch_finding(op: Op, judged_run: JudgedRun, slot: str, stage: str, compi
     finding.headline = f"{op.op} ({op.phase}) computes another result {stage_phrase(stage, compiler)}"
     ours = judged_run.run.results.get(slot)
     if ours is not None and outcome.want is not None:
-        finding.error_map = error_map(wide(ours), outcome.want.reshape(-1), ours.shape, "float64")
+        finding.error_map = error_map(flat_float64(ours), outcome.want.reshape(-1), ours.shape, "float64")
     return finding
 
 

@@ -36,7 +36,7 @@ class _LocatedFault:
     """A fault in compiled code whose stage has been found, with its repro and advice."""
 
     finding: Finding
-    reproduction: Repro | str
+    repro_or_reason: Repro | str
     advice: str
     passed: list[str]  # the stages that have passed before the one at fault
 
@@ -53,7 +53,7 @@ def follow_up(report: Report, unverified: Iterable[tuple[Op, Region]], setup: Se
         finding = findings[0]
         if finding.op.op == COMPILED and not finding.has_reason(Why.COMPILED_CODE_CHANGED):
             _name_node(report, finding, setup, finite=finite)
-        finding.witness = None
+        finding.recorded_call = None
     for op, region in unverified:
         if not findings and not _is_waived(op, setup):
             _verify(report, op, region, setup)
@@ -66,7 +66,7 @@ def _is_waived(op: Op, setup: Setup) -> bool:
 
 def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) -> None:
     """Replace a fault of compiled code by one of a stage and a node. If that fails, the report stays."""
-    call = culprit.witness
+    call = culprit.recorded_call
     with suppress(Exception):
         region = from_region.region_of(call)
         if call is None or region is None:
@@ -113,8 +113,8 @@ def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _Loca
         fault = (search.first_nonfinite() if finite else None) or search.first_fault()
     if fault is None:
         return None
-    finding = dataclasses.replace(fault.finding, witness=None, outcome=None)
-    return _LocatedFault(finding, fault.reproduction, search.report.advice or fault.advice, search.passed)
+    finding = dataclasses.replace(fault.finding, recorded_call=None, outcome=None)
+    return _LocatedFault(finding, fault.repro_or_reason, search.report.advice or fault.advice, search.passed)
 
 
 def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup) -> _LocatedFault | None:
@@ -123,7 +123,7 @@ def _search_by_result(region: Region, culprit: Finding, got: Array, setup: Setup
         return None
     compiler = from_region.compiler_of(region)
     right = stale_numbers.eager_output(region, culprit.slot)
-    finding = dataclasses.replace(culprit, witness=None, outcome=None)
+    finding = dataclasses.replace(culprit, recorded_call=None, outcome=None)
 
     def first_stage(earlier: Sequence[Mapping[str, Any]]) -> tuple[str | None, list[str]]:
         """Return the first stage that gives the result after these earlier calls, and those before it."""
@@ -174,6 +174,6 @@ def _put_in_report(
         finding.calls = culprit.calls
         finding.worst = culprit.worst
     report.verdict.findings[:1] = [finding]
-    report.reproduction = located.reproduction
+    report.repro_or_reason = located.repro_or_reason
     report.advice = located.advice
     report.stages = located.passed

@@ -17,7 +17,7 @@ from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.snapshot import copy_storages
-from pytest_msprobe.judge.call.distance import wide
+from pytest_msprobe.judge.call.distance import flat_float64
 from pytest_msprobe.tools.compiled.program import Program
 from pytest_msprobe.tools.compiled.stages import Compiler
 from pytest_msprobe.trace.records import Array
@@ -40,7 +40,7 @@ def region_of(call: object) -> Region | None:
 
 def output_of(call: Any, slot: str) -> Array:
     """Return one result of a recorded call, flat and in float64."""
-    return wide(execute.read_arrays(call.results)[slot])
+    return flat_float64(execute.read_arrays(call.results)[slot])
 
 
 def compiler_of(region: Region) -> Compiler:

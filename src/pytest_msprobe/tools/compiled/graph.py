@@ -22,7 +22,7 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modules import modules_in
 from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.replay.dropout import without_dropout
-from pytest_msprobe.trace.op_names import plain
+from pytest_msprobe.trace.op_names import canonical_op_name
 from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.trace.source import Locator
 
@@ -158,7 +158,9 @@ class _NodeRecorder(fx.Interpreter):
         method = isinstance(n.target, str)
         function = catalog.describe(getattr(torch.Tensor, str(n.target), n.target) if method else n.target)
         if getattr(operator, function.name, None) is n.target:
-            function = dataclasses.replace(function, name=plain(f"__{function.name.rstrip('_')}__"))
+            function = dataclasses.replace(
+                function, name=canonical_op_name(f"__{function.name.rstrip('_')}__")
+            )
         args, kwargs = fx.node.map_arg((n.args, n.kwargs), self.nodes.__getitem__)  # type: ignore[arg-type]
         node.arguments = without_dropout(function.name, nests.by_name(tuple(args), kwargs))
         node.function = n.target

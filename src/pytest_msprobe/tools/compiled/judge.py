@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_msprobe.judge import limits, op_traits
-from pytest_msprobe.judge.call.distance import AllowedRounding, gap, overflowed, wide
-from pytest_msprobe.judge.call.judge import IGNORED
+from pytest_msprobe.judge.call.distance import AllowedRounding, abs_diff, flat_float64, with_overflow
 from pytest_msprobe.judge.call.output import AcceptableAnswer, Answers, FloatOutput, judge_discrete
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.measure import measure_elements
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import Rule
-from pytest_msprobe.tools.golden.sharded import NOISE
+from pytest_msprobe.judge.skips import Skip
+from pytest_msprobe.tools.golden.sharded import GRADIENT_NOISE_EPSILONS
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Value
@@ -45,14 +45,14 @@ _LEAST_TERMS = 1e3
 
 
 @dataclass(frozen=True)
-class Ties:
+class TieAllowance:
     """How far a near tie in one call can move what comes after it, as a relative error."""
 
     forward: float = 0.0
     backward: float = 0.0
 
     @classmethod
-    def of(cls, calls: Sequence[tuple[Op, int]], eps: float) -> Ties:
+    def of(cls, calls: Sequence[tuple[Op, int]], eps: float) -> TieAllowance:
         """Work out the allowance for these calls, each of which comes with the size of its result."""
         of_many_flips = _TIE_GAIN * math.sqrt(eps)
 
@@ -106,11 +106,16 @@ class CompiledJudge:
             if draw not in self._nudged_results:
                 self._nudged_results[draw] = self._run_nudged(draw) or {}
             yield AcceptableAnswer(
-                "the effect of rounding on these inputs", self._nudged_results[draw].get(slot)
+                "the effect of rounding on these inputs",
+                self._nudged_results[draw].get(slot),
+                slack=limits.SLACK,
             )
 
     def judge(
-        self, ours: Arrays, ties: Ties | None, rule_of: Callable[[str, str], Rule | None] = lambda *_: None
+        self,
+        ours: Arrays,
+        ties: TieAllowance | None,
+        rule_of: Callable[[str, str], Rule | None] = lambda *_: None,
     ) -> dict[str, JudgedResult]:
         """Judge each result that either compiled code or eager mode gives.
 
@@ -130,7 +135,7 @@ class CompiledJudge:
                 value = Value(form.dtype.name, form.shape)
                 rule = rule_of(slot, value.dtype)
                 if rule and rule.ignores:
-                    found[slot] = JudgedResult(value, Outcome(None, IGNORED))
+                    found[slot] = JudgedResult(value, Outcome.skipped(Skip.IGNORED))
                 elif wrong := _wrong_form(got, eager):
                     ruling = Ruling(passed=False, error=math.inf, limit=0.0, rule="its shape and dtype")
                     shape = () if eager is None else eager.shape
@@ -141,7 +146,7 @@ class CompiledJudge:
         return found
 
     def _compare(
-        self, slot: str, ours: Array, eager: Array, ties: Ties | None, rule: Rule | None
+        self, slot: str, ours: Array, eager: Array, ties: TieAllowance | None, rule: Rule | None
     ) -> tuple[Outcome, bool]:
         """Judge a result of the right shape and dtype. Also return whether a pass would be doubtful."""
         if ours.tobytes() == eager.tobytes():
@@ -168,7 +173,7 @@ class CompiledJudge:
         ours: Array,
         exact: Array,
         acceptable: Answers,
-        ties: Ties | None,
+        ties: TieAllowance | None,
         *,
         has_float64: bool,
     ) -> tuple[Outcome, bool]:
@@ -178,15 +183,15 @@ class CompiledJudge:
         if ties is not None or is_gradient_slot(slot):  # It may have been through the model's narrower dtype.
             eps = max(eps, self._eps)
         terms = max(_LEAST_TERMS, self._largest_size / max(ours.size, 1))
-        reference_error = eps if has_float64 else limits.blind(0.0, eps, terms)
+        reference_error = eps if has_float64 else limits.without_rerun(0.0, eps, terms)
         rounding = AllowedRounding(dtype, eps, terms, eps + reference_error)
-        got = wide(ours)
-        want = overflowed(wide(exact), got, dtype, saturates=False)
+        got = flat_float64(ours)
+        want = with_overflow(flat_float64(exact), got, dtype, saturates=False)
         outcome = FloatOutput(got, want, ours.shape, rounding).judge(acceptable)
         if ties is None or outcome.ruling is None or not math.isfinite(outcome.error):
             return outcome, False
 
-        noise = (NOISE if eps <= EPS32 else 1) * eps * self._largest_gradient
+        noise = (GRADIENT_NOISE_EPSILONS if eps <= EPS32 else 1) * eps * self._largest_gradient
         if is_gradient_slot(slot) and max(_rms(ours), _rms(exact)) <= noise:
             return _as_passed(outcome, outcome.error, "the noise of the largest gradient"), False
         if not outcome.failed:
@@ -203,11 +208,11 @@ class CompiledJudge:
 
 def _judge_by_rule(rule: Rule, ours: Array, eager: Array, exact: Array) -> Outcome:
     """Hold a result to a user's rule: against eager mode if it asks for exact bits, else against float64."""
-    got = wide(ours)
-    want = wide(eager if "exact" in rule.limits else exact)
+    got = flat_float64(ours)
+    want = flat_float64(eager if "exact" in rule.limits else exact)
     form = Value(ours.dtype.name, ours.shape)
-    difference = exactly(got, want, form)
-    ruling = rule_on_elements(rule, difference, form, got, want, baseline=wide(eager))
+    difference = measure_elements(got, want, form)
+    ruling = rule_on_elements(rule, difference, form, got, want, baseline=flat_float64(eager))
     # The repro asserts a relative L2 limit. If the rule has none, half of the error makes it fail.
     limit = rule.limits.get("rel_l2", min(difference.error / 2, 1.0))
     return Outcome(ruling, "", cause="kernel", error=difference.error, want=want, limit=limit)
@@ -220,7 +225,7 @@ def _as_passed(outcome: Outcome, limit: float, why: str) -> Outcome:
 
 
 def _rms(array: Array) -> float:
-    return norm(gap(wide(array), 0.0)) / math.sqrt(array.size or 1)
+    return norm(abs_diff(flat_float64(array), 0.0)) / math.sqrt(array.size or 1)
 
 
 def _wrong_form(ours: Array | None, eager: Array | None) -> str:

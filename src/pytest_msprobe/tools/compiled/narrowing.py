@@ -13,12 +13,12 @@ from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.tools.compiled import stages
 from pytest_msprobe.tools.compiled.graph import GraphNode
-from pytest_msprobe.tools.compiled.judge import Ties
+from pytest_msprobe.tools.compiled.judge import TieAllowance
 from pytest_msprobe.tools.compiled.program import Program
 from pytest_msprobe.tools.compiled.stage_runner import EagerReference, JudgedRun
 from pytest_msprobe.tools.compiled.stages import CompiledRun, Compiler, Stage
 from pytest_msprobe.tools.compiled.subgraph import Subgraph, is_separable
-from pytest_msprobe.trace.dtypes import canonical, eps_of
+from pytest_msprobe.trace.dtypes import canonical_dtype, eps_of
 from pytest_msprobe.trace.slots import is_gradient_slot
 
 _FREE_AT_TIES = re.compile(r"sort|topk|kthvalue|median|^mode$|^(arg|cum)?(max|min)$|max_pool|svd|eig|qr")
@@ -26,13 +26,15 @@ _FREE_AT_TIES = re.compile(r"sort|topk|kthvalue|median|^mode$|^(arg|cum)?(max|mi
 
 def coarsest_eps(nodes: Sequence[GraphNode]) -> float:
     """Return the machine epsilon of the least precise dtype that these calls produce."""
-    return max((eps_of(canonical(t.dtype)) for node in nodes for t in node.tensors.values()), default=0.0)
+    return max(
+        (eps_of(canonical_dtype(t.dtype)) for node in nodes for t in node.tensors.values()), default=0.0
+    )
 
 
-def ties_in(nodes: Sequence[GraphNode], eps: float) -> Ties:
+def ties_in(nodes: Sequence[GraphNode], eps: float) -> TieAllowance:
     """Describe the calls among these whose result can jump when two numbers are nearly equal."""
     sizes = (max((t.numel() for t in node.tensors.values()), default=1) for node in nodes)
-    return Ties.of([(node.op, size) for node, size in zip(nodes, sizes, strict=True)], eps)
+    return TieAllowance.of([(node.op, size) for node, size in zip(nodes, sizes, strict=True)], eps)
 
 
 class SubgraphSearch:
@@ -55,7 +57,7 @@ class SubgraphSearch:
 
     def has_rule(self, node: GraphNode) -> bool:
         """Whether a tolerance rule applies to the call, in either phase and for any of its results."""
-        dtypes = [canonical(tensor.dtype) for tensor in node.tensors.values()]
+        dtypes = [canonical_dtype(tensor.dtype) for tensor in node.tensors.values()]
         return any(self.rule(node, phase, dtype) for phase in ("forward", "backward") for dtype in dtypes)
 
     def _run(self, nodes: Sequence[GraphNode], *, independent: bool) -> JudgedRun:
@@ -124,7 +126,7 @@ class SubgraphSearch:
 
         Eager mode's choices then go in as inputs, so that no error can be put down to a tie.
         """
-        return self.failing_sequence(None, lambda node: ties_in([node], 0.0) == Ties())
+        return self.failing_sequence(None, lambda node: ties_in([node], 0.0) == TieAllowance())
 
     def failing_sequence(
         self, error: Exception | None, keep: Callable[[GraphNode], bool] = bool

@@ -13,7 +13,7 @@ from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError, NumericalMismatch
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import Torch
-from pytest_msprobe.judge.call.distance import gap, wide
+from pytest_msprobe.judge.call.distance import abs_diff, flat_float64
 from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro.write import write_call
@@ -24,8 +24,8 @@ from pytest_msprobe.tools.compiled.narrowing import SubgraphSearch, coarsest_eps
 from pytest_msprobe.tools.compiled.program import Program
 from pytest_msprobe.tools.compiled.stage_runner import EagerReference, JudgedRun
 from pytest_msprobe.tools.compiled.stages import CompiledRun, Compiler, Stage
-from pytest_msprobe.tools.finite.check import Search
-from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
+from pytest_msprobe.tools.finite.check import FiniteReceiver
+from pytest_msprobe.tools.shadow.check import ShadowReceiver, streaming_builder
 from pytest_msprobe.trace.dtypes import EPS32
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op
@@ -63,7 +63,7 @@ class StageSearch:
         except MsprobeError:
             raise
         except Exception as error:
-            return self._in_eager_mode(Search) or self._of_error(error, "eager", None)
+            return self._in_eager_mode(FiniteReceiver) or self._of_error(error, "eager", None)
         self._program.require_gradients(eager)
         self._random = instance.drew
         self._draws_from_numpy = instance.drew_from_numpy
@@ -84,7 +84,7 @@ class StageSearch:
 
     def first_nonfinite(self) -> StageFault | None:
         """Return the fault of the op that makes NaN or infinity in eager mode, if one does."""
-        return self._in_eager_mode(Search)
+        return self._in_eager_mode(FiniteReceiver)
 
     def first_stage_that_gives(self, got: Array, right: Array) -> str | None:
         """Return the first stage with a result that is much nearer to ``got`` than ``right`` is.
@@ -94,16 +94,16 @@ class StageSearch:
         self.passed.append("eager")
         for stage in self._compiler.stages(random=False):
             results = self._compiler.run(stage, self._program.instance(), cached=True).results
-            alike = (wide(array) for array in results.values() if array.size == got.size)
-            if any(norm(gap(array, got)) < norm(gap(right, got)) / 4 for array in alike):
+            alike = (flat_float64(array) for array in results.values() if array.size == got.size)
+            if any(norm(abs_diff(array, got)) < norm(abs_diff(right, got)) / 4 for array in alike):
                 return stage.name
             self.passed.append(stage.name)
         return None
 
-    def _shadowing(self, setup: Setup) -> Shadowing:
-        return Shadowing(passing_builder(setup), setup, self._baseline)
+    def _shadowing(self, setup: Setup) -> ShadowReceiver:
+        return ShadowReceiver(streaming_builder(setup), setup, self._baseline)
 
-    def _in_eager_mode(self, watch: Callable[[Setup], Shadowing | Search]) -> StageFault | None:
+    def _in_eager_mode(self, watch: Callable[[Setup], ShadowReceiver | FiniteReceiver]) -> StageFault | None:
         """Run the program uncompiled under another check, and return the fault that it finds.
 
         A shadow check holds every op to float64, and a finite check names an op that raises.
@@ -131,7 +131,7 @@ class StageSearch:
             return None
         self.report = own
         own.verdict.findings[0].stage = "eager"
-        return StageFault(own.verdict.findings.pop(0), own.reproduction, raised)
+        return StageFault(own.verdict.findings.pop(0), own.repro_or_reason, raised)
 
     def _of_custom_op(self, call: meta_kernels.CustomCall, stage: str, detail: str) -> StageFault:
         """Describe a custom op whose meta kernel or schema is wrong."""

@@ -9,7 +9,13 @@ from functools import cached_property
 
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.tools.compiled import stages
-from pytest_msprobe.tools.compiled.judge import NEAR_TIES, SAME_BITS, CompiledJudge, JudgedResult, Ties
+from pytest_msprobe.tools.compiled.judge import (
+    NEAR_TIES,
+    SAME_BITS,
+    CompiledJudge,
+    JudgedResult,
+    TieAllowance,
+)
 from pytest_msprobe.tools.compiled.program import Program, Results
 from pytest_msprobe.tools.compiled.stages import CompiledRun
 from pytest_msprobe.tools.compiled.subgraph import Subgraph
@@ -95,7 +101,7 @@ class EagerReference:
     def judge(
         self,
         run: CompiledRun,
-        ties: Ties | None,
+        ties: TieAllowance | None,
         rule_of: Callable[[str, str], Rule | None] = lambda *_: None,
     ) -> JudgedRun:
         """Judge each result of a run. ``rule_of`` gives the user's rule for a slot and a dtype."""

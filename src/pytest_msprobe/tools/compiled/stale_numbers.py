@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks.torch import catalog
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.replay import execute
-from pytest_msprobe.judge.call.distance import gap, wide
+from pytest_msprobe.judge.call.distance import abs_diff, flat_float64
 from pytest_msprobe.trace.fingerprint import norm
 from pytest_msprobe.trace.records import Array, Op, Scope
 
@@ -70,14 +70,14 @@ def _changes(region: Region) -> Iterator[tuple[float, float]]:
 def eager_output(region: Region, slot: str) -> Array:
     """Return one output of the region when it runs uncompiled, flat and in float64."""
     with region.with_grad_and_autocast():
-        return wide(execute.read_arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
+        return flat_float64(execute.read_arrays(region(**region.copied_inputs()))[slot.removeprefix("out.")])
 
 
 def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:
     """Find the op that, given an earlier call's number, makes eager mode give ``got`` at ``slot``."""
 
     def error() -> float:
-        return norm(gap(eager_output(region, slot), got))
+        return norm(abs_diff(eager_output(region, slot), got))
 
     whole = error()
     for new, old in dict.fromkeys(_changes(region)):

@@ -15,7 +15,7 @@ from pytest_msprobe.frameworks.torch.replay import dropout
 from pytest_msprobe.tools.compiled import stages
 from pytest_msprobe.tools.compiled.graph import GraphNode
 from pytest_msprobe.tools.compiled.program import ProgramCopy
-from pytest_msprobe.trace.dtypes import canonical, eps_of
+from pytest_msprobe.trace.dtypes import canonical_dtype, eps_of
 
 _Sums = tuple[float, float]
 
@@ -36,7 +36,7 @@ def first_divergent_call(nodes: Sequence[GraphNode], instance: ProgramCopy) -> G
 
     def is_known(tensor: torch.Tensor) -> bool:
         size, total = _sums(tensor)
-        tolerance = min(32 * eps_of(canonical(tensor.dtype)), 1e-3)
+        tolerance = min(32 * eps_of(canonical_dtype(tensor.dtype)), 1e-3)
         others = known.get((tensor.dtype, tensor.numel()), ())
         return any(math.hypot(size - a, total - b) <= tolerance * size for a, b in others)
 

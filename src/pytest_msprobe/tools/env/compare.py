@@ -250,7 +250,7 @@ def _describe_difference(target: Fingerprint, bench: Fingerprint) -> str | None:
             "bits": "other bits; a checksum cannot tell whether that is only rounding",
             "non-finite": "NaN or infinity in other places",
         }.get(difference.mismatch, f"another {difference.mismatch}")
-    within = difference.error <= limits.external(limits.drawn_as(ours, theirs))
+    within = difference.error <= limits.for_inputs(limits.original_dtype(ours, theirs))
     return "" if within else f"relative L2 error {difference.error:.1e}"
 
 

@@ -15,7 +15,7 @@ from pytest_msprobe.store.remote import RemoteStore
 from pytest_msprobe.tools.env import survey_file as saved
 from pytest_msprobe.tools.env.launch import read_launch
 from pytest_msprobe.tools.env.survey import EnvSurvey, Fingerprint, GoldenFacts, RandomCall
-from pytest_msprobe.trace.history import moments
+from pytest_msprobe.trace.history import step_records
 from pytest_msprobe.trace.records import Op, Trace
 
 Show = Callable[[Path], str]
@@ -91,7 +91,7 @@ def _golden_facts(trace: Trace) -> GoldenFacts:
             if name in golden.inputs:
                 name += f" ({len(golden.inputs)})"
             golden.inputs[name] = Fingerprint.of(value)
-    golden.optimizer = _optimizer_settings(trace.course) if trace.course else []
+    golden.optimizer = _optimizer_settings(trace.history) if trace.history else []
     return golden
 
 
@@ -99,7 +99,7 @@ def _optimizer_settings(course: Trace) -> list[dict[str, str]]:
     """Return, for each training step, the optimizers' settings that are new or changed."""
     steps = []
     before = dict[str, str]()
-    for moment in moments(course)[1:]:
+    for moment in step_records(course)[1:]:
         now = dict[str, str]()
         for number, op in enumerate(moment.of("optimizer").values(), 1):
             which = f" of optimizer {number}" if number > 1 else ""

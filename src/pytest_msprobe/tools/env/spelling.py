@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from decimal import Decimal, DecimalException
 
-from pytest_msprobe.trace.dtypes import canonical
+from pytest_msprobe.trace.dtypes import canonical_dtype
 
 _SPELLINGS = {
     "learningrate": "lr baselr",
@@ -70,7 +70,7 @@ def canonical_value(text: str) -> tuple[object, ...]:
 def _canonical_word(word: str) -> object:
     word = _WORDS.get(word, word)
     if re.fullmatch(r"((torch|ms|mindspore|mstype)\.)?[a-z]\w+", word):
-        return canonical(word)
+        return canonical_dtype(word)
     try:
         number = Decimal(word)
     except DecimalException:

@@ -46,7 +46,7 @@ class _SelectionWithScalers(Selection):
         )
 
 
-class Search(OpReceiver):
+class FiniteReceiver(OpReceiver):
     """Follows the ops of a run to find the first that makes NaN or infinity, or that raises."""
 
     replays = True
@@ -68,7 +68,7 @@ class Search(OpReceiver):
         self._fault: FiniteFault | None = None
         self._raised: RaisedError | None = None
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, lazy_replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         """Judge the op that has just been recorded, and count it in the table."""
         if self._raised is not None and sys.exc_info()[1] is None:
             self._raised = None  # The model has caught the exception, so its tensors must be let go.
@@ -92,7 +92,7 @@ class Search(OpReceiver):
             origin = self._find_origin(op, given, made)
             if origin and not ignored:
                 inputs = [values[place] for place in op.inputs.values()]
-                call = offer() if offer else None
+                call = lazy_replay() if lazy_replay else None
                 status = self._blame(NonFiniteCall(index, op, origin, inputs, call), made)
         self._count_rows(op, "ignored" if ignored else status)
 
@@ -189,10 +189,10 @@ class Search(OpReceiver):
                 )
             row.calls += 1
 
-    def raised(self, op: Op, error: Exception, offer: LazyReplay, slots: Sequence[str]) -> None:
+    def raised(self, op: Op, error: Exception, lazy_replay: LazyReplay, slots: Sequence[str]) -> None:
         """Remember the op that raised. Of nested ops, the innermost reports first, and is kept."""
         if self._raised is None or self._raised.error is not error:
-            self._raised = RaisedError(op, error, offer, slots)
+            self._raised = RaisedError(op, error, lazy_replay, slots)
 
     def _first_fault(self) -> FiniteFault | None:
         """Return the fault that came first, now that nothing more can excuse one that was held back."""
@@ -229,7 +229,7 @@ class Search(OpReceiver):
         report = self._report(faults[0])
         for fault in faults[1:]:
             Findings(report.verdict).blame(fault.finding)
-            if not isinstance(repro := fault.reproduction, str):
+            if not isinstance(repro := fault.repro_or_reason, str):
                 report.advice += f"\nThe exception has a repro of its own: {repro.command}"
         return report
 
@@ -242,7 +242,7 @@ class Search(OpReceiver):
         """Delete the repros of overflows that were held back and are not the fault."""
         context = self._setup.context
         for folder in (context.repro, context.with_suffix("-2").repro):
-            if fault is None or folder != getattr(fault.reproduction, "folder", None):
+            if fault is None or folder != getattr(fault.repro_or_reason, "folder", None):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _report(self, fault: FiniteFault | None) -> Report:
@@ -258,7 +258,7 @@ class Search(OpReceiver):
         return Report(
             findings.verdict,
             modules=self.builder.trace.modules,
-            reproduction=fault.reproduction if fault else "",
+            repro_or_reason=fault.repro_or_reason if fault else "",
             facts=self._setup.context.environment() | self.builder.trace.environment,
             advice=fault.advice() if fault else "",
         )
@@ -296,4 +296,4 @@ def _require_valid_options(setup: Setup) -> None:
 def finite(model: object, setup: Setup) -> OpCheck:
     """Return the check behind ``msprobe.finite``."""
     _require_valid_options(setup)
-    return OpCheck(model, setup, lambda _: Search(setup))
+    return OpCheck(model, setup, lambda _: FiniteReceiver(setup))

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, fills, holes_in, made_by, sort_of
+from pytest_msprobe.judge.first_nonfinite import (
+    NonFiniteTensor,
+    find_new_nonfinite,
+    nonfinite_arguments,
+    nonfinite_tensors,
+    worst_kind,
+)
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.range_trace import range_of
 from pytest_msprobe.trace.records import Op, Trace, Value
@@ -145,7 +151,7 @@ class NonFiniteDetector:
             for _, value, counts in _without_masks(given)
             if counts.nan or value.size > 1
         ]
-        if "nan" in fills(op):
+        if "nan" in nonfinite_arguments(op):
             sources.append(_Source(f"that was filled in by {op.op} at {op.location}", filled=True))
         if self._reads_unwritten_memory(op):
             sources.append(_Source("in memory that nothing has written"))
@@ -169,7 +175,7 @@ class NonFiniteDetector:
             else:
                 is_fault = bool(counts.posinf and _without_masks(made)) and value.origin != "unwatched"
             if is_fault:
-                sort = sort_of(counts) if counts.nan or counts.posinf else "minus infinity"
+                sort = worst_kind(counts) if counts.nan or counts.posinf else "minus infinity"
                 return NonFiniteOrigin(f"input.{slot}", value, f"is given {sort} {source.words}", "given")
         if _without_masks(made) and self._reads_unwritten_memory(op):
             slot, value, _ = made[0]
@@ -185,7 +191,7 @@ class NonFiniteDetector:
         masked = _takes_mask(op, inputs) or (
             Trait.LOGARITHM in traits and all(range_of(value).binary for value in inputs)
         )
-        if found := made_by(op, given, made, masked=masked):
+        if found := find_new_nonfinite(op, given, made, masked=masked):
             (slot, value, _), detail = found
             masks = bool(value.shape) and (masked or any(counts.neginf for _, _, counts in given))
             return NonFiniteOrigin(slot, value, detail, masks=masks)
@@ -199,7 +205,11 @@ class NonFiniteDetector:
         """Find a result with more infinities than its inputs have: a mask excuses only its own elements."""
         traits = traits_of(op.op)
         only_in_bias = Trait.ADDS_MATMUL in traits and [slot for slot, _, _ in given] == list(op.inputs)[:1]
-        if not given or fills(op) or not (only_in_bias or Trait.ELEMENTWISE_ARITHMETIC in traits):
+        if (
+            not given
+            or nonfinite_arguments(op)
+            or not (only_in_bias or Trait.ELEMENTWISE_ARITHMETIC in traits)
+        ):
             return None
         if _takes_mask(op, self._inputs(op)):
             return None
@@ -222,7 +232,12 @@ class NonFiniteDetector:
             above = range_of(value).high == HALF_MAX and HALF_MAX not in op.arguments.values()
             below = range_of(value).low == -HALF_MAX and not _takes_mask(op, inputs)
             inherited = any(HALF_MAX in (range_of(v).high, -range_of(v).low) for v in inputs)
-            if value.dtype == "float16" and (above or below) and not inherited and not fills(op):
+            if (
+                value.dtype == "float16"
+                and (above or below)
+                and not inherited
+                and not nonfinite_arguments(op)
+            ):
                 return NonFiniteOrigin(
                     slot, value, "overflows, and the npu clamps the result at 65504", "clamped"
                 )
@@ -230,7 +245,7 @@ class NonFiniteDetector:
 
     def nonfinite_tensors(self, op: Op) -> tuple[list[NonFiniteTensor], list[NonFiniteTensor]]:
         """Return the op's inputs that are not finite, and its outputs that are not."""
-        return holes_in(self._trace, op.inputs), holes_in(self._trace, op.outputs)
+        return nonfinite_tensors(self._trace, op.inputs), nonfinite_tensors(self._trace, op.outputs)
 
     def _inputs(self, op: Op) -> list[Value]:
         return [self._trace.values[index] for index in op.inputs.values()]
@@ -256,8 +271,10 @@ def _find_misused_fill(
     for slot, value, counts in _without_masks(made):
         # Infinity times a constant tensor is just another way to fill one.
         inputs_vary = any(range_of(operand).low != range_of(operand).high for operand in inputs)
-        if fills(op) and not given and (counts.nan or inputs_vary):
-            return NonFiniteOrigin(slot, value, f"is called with {fills(op)[0]} as an argument", "given")
+        if nonfinite_arguments(op) and not given and (counts.nan or inputs_vary):
+            return NonFiniteOrigin(
+                slot, value, f"is called with {nonfinite_arguments(op)[0]} as an argument", "given"
+            )
         reduces = not value.shape and any(operand.shape for _, operand, _ in given)
         if reduces and not counts.nan and Trait.PICKS_EXTREME not in traits_of(op.op):
             return NonFiniteOrigin(slot, value, "reduces infinity to a result, so that was no padding")
@@ -266,7 +283,7 @@ def _find_misused_fill(
 
 def _without_masks(tensors: list[NonFiniteTensor]) -> list[NonFiniteTensor]:
     """Return the tensors that hold NaN or plus infinity. Minus infinity alone may be a mask."""
-    return [(slot, value, counts) for slot, value, counts in tensors if sort_of(counts) != "mask"]
+    return [(slot, value, counts) for slot, value, counts in tensors if worst_kind(counts) != "mask"]
 
 
 def _overflowed_sum(slot: str, value: Value) -> NonFiniteOrigin:

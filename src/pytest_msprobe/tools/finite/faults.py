@@ -63,7 +63,7 @@ class FiniteFault:
     """A finding of the finite check, with its repro or the reason that it has none."""
 
     finding: Finding
-    reproduction: Repro | str
+    repro_or_reason: Repro | str
     remedies: list[str] = field(default_factory=list)
 
     def advice(self) -> str:
@@ -101,7 +101,7 @@ def fault_of_nonfinite(culprit: NonFiniteCall, context: Context) -> FiniteFault:
         finding.headline = f"{op.op} ({op.phase}) is the first to overflow"
     reason, remedy = diagnose(op, origin, inputs, as_flat_replay(call, Baseline()))
     if op.op == COMPILED:  # The call is kept, to find the graph's node at fault once the check is over.
-        finding.witness = call
+        finding.recorded_call = call
     finding.detail += f" in {origin.slot} {origin.value.describe()}; {reason}"
 
     def fails() -> bool:
@@ -110,8 +110,8 @@ def fault_of_nonfinite(culprit: NonFiniteCall, context: Context) -> FiniteFault:
         file = write_repro(context.repro, op, call.case(origin.slot, context.root), expectation)
         return repro_fails(file, op, call)
 
-    reproduction = _try_repro(context, fails) if call else _CANNOT_RUN_ALONE
-    return FiniteFault(finding, reproduction, [remedy] if remedy else [])
+    repro_or_reason = _try_repro(context, fails) if call else _CANNOT_RUN_ALONE
+    return FiniteFault(finding, repro_or_reason, [remedy] if remedy else [])
 
 
 def _error_signature(error: Exception) -> tuple[type, str]:
@@ -149,9 +149,11 @@ def fault_of_error(raised: RaisedError, context: Context) -> FiniteFault:
             op.device,
         )
 
-    reproduction = _try_repro(context, lambda: any(map(raises, raised.slots))) if call else _CANNOT_RUN_ALONE
-    if isinstance(reproduction, str):
-        return FiniteFault(finding, reproduction, ["The exception's own text says more."])
+    repro_or_reason = (
+        _try_repro(context, lambda: any(map(raises, raised.slots))) if call else _CANNOT_RUN_ALONE
+    )
+    if isinstance(repro_or_reason, str):
+        return FiniteFault(finding, repro_or_reason, ["The exception's own text says more."])
     return FiniteFault(
-        finding, reproduction, ["The repro makes the same call, and raises the same exception."]
+        finding, repro_or_reason, ["The repro makes the same call, and raises the same exception."]
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, sort_of
+from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, worst_kind
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.finite.detector import NonFiniteOrigin
 from pytest_msprobe.tools.finite.range_trace import range_of
@@ -48,7 +48,7 @@ class PendingLogarithms(Generic[CallT]):
             Trait.LOGARITHM in traits_of(op.op)
             and op.phase == "forward"
             and counts is not None
-            and sort_of(counts) == "mask"
+            and worst_kind(counts) == "mask"
         )
         return is_log_of_zero and origin.how == "computed" and len(self._pending) < _MAX_LOGARITHMS
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Generic, TypeVar
 
-from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, sort_of
+from pytest_msprobe.judge.first_nonfinite import NonFiniteTensor, worst_kind
 from pytest_msprobe.tools.finite.range_trace import range_of
 from pytest_msprobe.trace.records import Op
 from pytest_msprobe.trace.slots import is_gradient_slot
@@ -74,7 +74,7 @@ class LossScaling(Generic[FaultT]):
                 reached = [(slot, value, counts) for slot, value, counts in given if is_gradient_slot(slot)]
             else:
                 reached = [*given, *made]
-        elif any(sort_of(counts) != "mask" for _, _, counts in reached) and _is_in_the_model(op):
+        elif any(worst_kind(counts) != "mask" for _, _, counts in reached) and _is_in_the_model(op):
             self.pending = self.pending or self._excused
             self.escaped = True
             if self.pending is None:

@@ -11,7 +11,7 @@ from msgspec import structs
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.records import Array, NonFinite, Summary, Value
-from pytest_msprobe.trace.streaming import PassingTrace
+from pytest_msprobe.trace.streaming import StreamingTrace
 
 _REMEMBERED_SUMMARIES = 1024  # MindSpore shows a tensor anew to each op that takes it
 
@@ -60,7 +60,7 @@ def summarise(flat: Array, digest: str) -> RangeSummary:
     return RangeSummary(digest, nonfinite=nonfinite, low=low, high=high, binary=binary)
 
 
-class _RangeTrace(PassingTrace):
+class _RangeTrace(StreamingTrace):
     """A streaming trace in which "derived" means that a value was summed from finite parts."""
 
     def add(self, value: Value) -> int:

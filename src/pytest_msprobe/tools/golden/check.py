@@ -35,13 +35,13 @@ from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.spool import TensorSpool
 from pytest_msprobe.store.staged import StagedGolden
 from pytest_msprobe.tools.golden.history.curves import curves
-from pytest_msprobe.tools.golden.history.merge import add_changed_settings, with_course
+from pytest_msprobe.tools.golden.history.merge import add_changed_settings, with_history_verdict
 from pytest_msprobe.tools.golden.sharded import WholeTensorJudge
 from pytest_msprobe.tools.golden.training import training_check
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Array, Op, Trace
 from pytest_msprobe.trace.renaming import Renaming
-from pytest_msprobe.trace.shards import Piece
+from pytest_msprobe.trace.shards import ShardSummary
 from pytest_msprobe.trace.step_counting import DualStepCount
 from pytest_msprobe.trace.unconsumed import boundaries_only
 
@@ -75,7 +75,7 @@ class _GoldenReceiver(OpReceiver):
                 rule.require_store(store, store == "tensor" or index in arrays, op.name)
 
 
-class Recording(_GoldenReceiver):
+class RecordingReceiver(_GoldenReceiver):
     """Receives the ops of a run that is being recorded, and judges nothing.
 
     ``keep`` is called with the digest and the elements of each tensor that the options store in full.
@@ -136,11 +136,11 @@ class Recording(_GoldenReceiver):
             self.builder.note(message)
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=5)  # the user's block
         self._finish(boundaries_only(trace) if boundaries else trace)
-        verdict = Verdict(notes=list(self.builder.notes), _rows=rows)
+        verdict = Verdict(notes=[*self.builder.notes], _rows=rows)
         return Report(verdict, self._shown, True, trace.modules, curves=curves(trace, None))
 
 
-class Judging(_GoldenReceiver):
+class JudgingReceiver(_GoldenReceiver):
     """Receives the ops of a run, and judges them against a golden.
 
     While the run has the golden's ops and bits, a cheap ``Lockstep`` follows it. The full judge is made only
@@ -265,8 +265,8 @@ class Judging(_GoldenReceiver):
         micro_batches.locate(verdict.findings, self._trace)
         culprit = verdict.findings[0] if verdict.findings else None
         repro = self._reproducer.outcome(verdict.findings)
-        if self._golden.course or self._trace.course:
-            verdict = with_course(verdict, self._trace, self._golden, self._rules)
+        if self._golden.history or self._trace.history:
+            verdict = with_history_verdict(verdict, self._trace, self._golden, self._rules)
             # The history may have replaced the fault that the repro was written for.
             if isinstance(repro, Repro) and not any(finding is culprit for finding in verdict.findings):
                 shutil.rmtree(repro.folder, ignore_errors=True)
@@ -281,7 +281,7 @@ class Judging(_GoldenReceiver):
         return dataclasses.replace(report, curves=curves(self._trace, self._golden))
 
 
-class _JudgingAgainstSingleProcess(Judging):
+class _JudgingAgainstSingleProcess(JudgingReceiver):
     """Judges one of several ranks against the golden of a single process.
 
     If the ranks never communicate, each is judged op by op. Otherwise only whole parameters and gradients
@@ -309,7 +309,7 @@ class _JudgingAgainstSingleProcess(Judging):
     def sharded_judge(self) -> ShardedJudge:
         return self._judge_shards
 
-    def _judge_shards(self, pieces: Mapping[int, list[Piece]]) -> Report:
+    def _judge_shards(self, pieces: Mapping[int, list[ShardSummary]]) -> Report:
         """Join the ranks' shards of each parameter and gradient, and judge them against the golden."""
         options = self.builder.options
         if options.filtered or options.phase or options.store not in ("fingerprint", "tensor"):
@@ -353,7 +353,7 @@ def record(
         """Open the golden's writer, and see that an unfinished golden is discarded."""
         shown = setup.context.show(path)
         if hand_over is None:
-            return Recording(setup, shown, lambda *_: None, lambda _: None)
+            return RecordingReceiver(setup, shown, lambda *_: None, lambda _: None)
         writer = GoldenWriter(path, shown, setup.context.remote())
         unfinished = stack.enter_context(ExitStack())
         unfinished.callback(writer.discard)
@@ -362,7 +362,7 @@ def record(
             hand_over(writer.finish(trace))
             unfinished.pop_all()
 
-        recording = Recording(setup, shown, writer.add_tensor, finish)
+        recording = RecordingReceiver(setup, shown, writer.add_tensor, finish)
         recording.builder.keeps_statistics = True
         return recording
 
@@ -398,6 +398,6 @@ def judge(
         golden = stack.enter_context(open_golden(path, shown, setup.context.remote()))
         if single:
             return _JudgingAgainstSingleProcess(golden, setup, shown, baseline, strict=strict)
-        return Judging(golden, setup, shown, baseline, strict=strict, renaming=renaming)
+        return JudgingReceiver(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
     return training_check(model, setup, begin)

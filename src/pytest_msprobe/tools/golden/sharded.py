@@ -25,14 +25,14 @@ from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.golden import whole_tensors
 from pytest_msprobe.tools.golden.whole_tensors import Copies, TensorKey
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
-from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.fingerprint import estimate_norm
 from pytest_msprobe.trace.history import norm_of, sketch_of, summary_of
 from pytest_msprobe.trace.records import Op, Scope, Trace, Value
-from pytest_msprobe.trace.shards import Piece, Role
+from pytest_msprobe.trace.shards import Role, ShardSummary
 
 # A gradient that should be zero, as that of a bias before a normalisation, is what rounding leaves when large
 # terms cancel. Its elements may be this many epsilons of those of the step's largest gradient.
-NOISE = 64
+GRADIENT_NOISE_EPSILONS = 64
 # A gradient that is within this many times that noise is mostly noise, and so is Adam's update from it.
 _MOSTLY_NOISE = 4
 # Adam turns a gradient's noise into full steps, so a parameter may be off by this share of its path so far.
@@ -62,7 +62,9 @@ class _Failure(NamedTuple):
 class WholeTensorJudge:
     """Judges the ranks' reassembled parameters and gradients against a single process's golden."""
 
-    def __init__(self, golden: Trace, shards_by_rank: Mapping[int, Sequence[Piece]], rules: RuleBook) -> None:
+    def __init__(
+        self, golden: Trace, shards_by_rank: Mapping[int, Sequence[ShardSummary]], rules: RuleBook
+    ) -> None:
         self._expected = whole_tensors.from_golden(golden)
         self._actual = whole_tensors.from_shards(shards_by_rank)
         if not all(self._actual.values()):
@@ -179,12 +181,12 @@ class WholeTensorJudge:
             return ceiling * size + noise, "the ceiling for gradients of differing runs"
         before = self._last_values.get(key.name)
         self._last_values[key.name] = golden
-        rounding = limits.external(golden.dtype) * size
+        rounding = limits.for_inputs(golden.dtype) * size
         if key.role == "initial":
             return rounding, "the rounding of inputs and weights"
         if before is None or self._steps_skipped:
             return ceiling * size, "the ceiling for parameters of differing runs"
-        self._path_lengths[key.name] += spread(sketch_of(golden) - sketch_of(before))
+        self._path_lengths[key.name] += estimate_norm(sketch_of(golden) - sketch_of(before))
         return rounding + _PATH_SHARE * self._path_lengths[key.name], "a quarter of its updates so far"
 
     def _eps(self, golden: Value) -> float:
@@ -194,13 +196,13 @@ class WholeTensorJudge:
     def _gradient_noise(self, step: int, golden: Value) -> float:
         """Return the norm that rounding alone can give a gradient of this size."""
         eps = min(self._eps(golden), EPS32)
-        return NOISE * eps * self._largest_gradient_rms[step] * math.sqrt(golden.size)
+        return GRADIENT_NOISE_EPSILONS * eps * self._largest_gradient_rms[step] * math.sqrt(golden.size)
 
     def _check_replicas(self, key: TensorKey, golden: Value, copies: Copies) -> _Failure | None:
         """Fail a tensor whose copies differ from each other. An all-reduce gives each the same bits."""
         first, *others = (np.array(copy.sketch) for copy in copies.values())
-        distance = max((spread(other - first) for other in others), default=0.0)
-        size = spread(first) or 1.0
+        distance = max((estimate_norm(other - first) for other in others), default=0.0)
+        size = estimate_norm(first) or 1.0
         allowed = limits.rounding(self._eps(golden)) * size
         if self._is_sharded and key.role == "gradient":
             allowed = _OWN_REPLICA_ROUNDINGS * allowed + self._gradient_noise(key.step, golden)
@@ -213,16 +215,16 @@ class WholeTensorJudge:
         )
         return _Failure(ruling, "the ranks' copies differ from each other, as they do without an all-reduce")
 
-    def _check_scaling(self, key: TensorKey, golden: Value, copy: Piece) -> _Failure | None:
+    def _check_scaling(self, key: TensorKey, golden: Value, copy: ShardSummary) -> _Failure | None:
         """Fail a gradient that is a multiple of the golden's. That shows even where rounding is as large."""
         if key.role != "gradient":
             return None
         ours = np.array(copy.sketch)
         theirs = sketch_of(golden)
         factor = float(ours @ theirs / (theirs @ theirs or 1.0))
-        distance = spread(ours - theirs)
+        distance = estimate_norm(ours - theirs)
         is_scaled = factor > 0 and abs(factor - 1) > _MOST_SCALING
-        is_explained = spread(ours - factor * theirs) < _UNEXPLAINED_SHARE * distance
+        is_explained = estimate_norm(ours - factor * theirs) < _UNEXPLAINED_SHARE * distance
         if not (is_scaled and is_explained) or distance <= self._gradient_noise(key.step, golden):
             return None
         detail = f"it is {factor:.3g} times the golden"
@@ -240,7 +242,7 @@ class WholeTensorJudge:
         return self._findings.blame_if_like_first(finding, lambda f: (f.op.kind, f.op.scope.step))
 
 
-def _explain(role: Role, golden: Value, copy: Piece, known_detail: str) -> tuple[Cause, str]:
+def _explain(role: Role, golden: Value, copy: ShardSummary, known_detail: str) -> tuple[Cause, str]:
     """Return the cause and the detail of a finding."""
     if copy.shape != golden.shape:
         return "structure", "only a DTensor says where its piece lies in the whole"
@@ -251,11 +253,11 @@ def _explain(role: Role, golden: Value, copy: Piece, known_detail: str) -> tuple
     return "parallelism", known_detail or "the ranks agree with each other, but not with the single process"
 
 
-def _measure(copy: Piece, golden: Value, scale: float) -> Difference:
+def _measure(copy: ShardSummary, golden: Value, scale: float) -> Difference:
     """Estimate how far one whole copy is from the golden's tensor."""
     if copy.shape != golden.shape:
         return Difference(math.inf, math.inf, scale, mismatch="shape")
     if bool(copy.nonfinite) != bool(summary_of(golden).nonfinite):
         return Difference(math.inf, math.inf, scale, mismatch="non-finite")
-    distance = spread(np.array(copy.sketch) - sketch_of(golden))
+    distance = estimate_norm(np.array(copy.sketch) - sketch_of(golden))
     return Difference(distance / scale, distance, scale, identical=not distance)

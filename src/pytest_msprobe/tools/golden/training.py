@@ -11,7 +11,7 @@ from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.both import BothFrameworks
 from pytest_msprobe.frameworks.optimizers import Update
-from pytest_msprobe.frameworks.protocol import HasDeviceQueue, Recorder, Trainee
+from pytest_msprobe.frameworks.protocol import HasDeviceQueue, Recorder, TrainingState
 from pytest_msprobe.tools.golden.history.recorder import HistoryRecorder
 from pytest_msprobe.tools.golden.step_boundaries import ParameterNames, StepCounter
 from pytest_msprobe.trace.builder import Builder
@@ -19,21 +19,26 @@ from pytest_msprobe.trace.history import COUNTED_BY_UPDATES, FIRST_FORMAT_WITH_U
 from pytest_msprobe.trace.step_counting import DualStepCount
 
 
-def _trainees(model: object, optimizer: object) -> list[Trainee]:
+def _training_states(model: object, optimizer: object) -> list[TrainingState]:
     """Return an adapter to the model and its optimizers for each framework that the block may use."""
     framework = frameworks.require(optimizer, model)
     if not isinstance(framework, BothFrameworks):
-        return [framework.trainee(model, optimizer)]
+        return [framework.training_state(model, optimizer)]
     torch, mindspore = frameworks.installed()
-    return [torch.trainee(None if callable(model) else model, optimizer), mindspore.trainee(model, optimizer)]
+    return [
+        torch.training_state(None if callable(model) else model, optimizer),
+        mindspore.training_state(model, optimizer),
+    ]
 
 
 class _TrainingSteps(Steps):
     """Listens to the passes and optimizer updates of one run, keeps its history, and ends its steps."""
 
-    def __init__(self, builder: Builder, recorder: Recorder, setup: Setup, trainees: list[Trainee]) -> None:
+    def __init__(
+        self, builder: Builder, recorder: Recorder, setup: Setup, training_states: list[TrainingState]
+    ) -> None:
         super().__init__(builder, recorder)
-        self._trainees = trainees
+        self._training_states = training_states
         self._root = setup.context.root
         self._history: HistoryRecorder | None = None
         self._queue = recorder.device_queue() if isinstance(recorder, HasDeviceQueue) else None
@@ -44,7 +49,7 @@ class _TrainingSteps(Steps):
         self._counter = StepCounter(self._end_by_update, self._has_other_optimizer) if by_updates else None
         # With optimizer=, the loss goes only into the history. Without it, it is saved among the ops too.
         self._saves_loss = (
-            setup.optimizer is None if golden is None else not has_named_optimizer(golden.course)
+            setup.optimizer is None if golden is None else not has_named_optimizer(golden.history)
         )
         self._is_named = setup.optimizer is not None
 
@@ -52,23 +57,25 @@ class _TrainingSteps(Steps):
         """Listen to the optimizers, unless the golden comes from a release that did not follow them."""
         golden = self._builder.golden
         is_old_format = golden is not None and golden.version < FIRST_FORMAT_WITH_UPDATES
-        if golden is not None and is_old_format and golden.course is None:
+        if golden is not None and is_old_format and golden.history is None:
             return
         if self._is_named:
             self._history = HistoryRecorder(
-                self._trainees[0], self._builder, self._root, self._queue, late=False
+                self._training_states[0], self._builder, self._root, self._queue, late=False
             )
-        for trainee in self._trainees:
-            hooks.enter_context(trainee.listening(self, only_named=is_old_format and self._is_named))
+        for training_state in self._training_states:
+            hooks.enter_context(training_state.listening(self, only_named=is_old_format and self._is_named))
 
     def before_pass(self) -> None:
         if self._counter:
             self._counter.before_pass()
 
-    def before_update(self, trainee: Trainee, update: Update) -> None:
+    def before_update(self, training_state: TrainingState, update: Update) -> None:
         if self._history is None:
-            self._history = HistoryRecorder(trainee, self._builder, self._root, self._queue, late=True)
-        if trainee is not self._history.trainee:  # A history holds the optimizers of one framework.
+            self._history = HistoryRecorder(training_state, self._builder, self._root, self._queue, late=True)
+        if (
+            training_state is not self._history.training_state
+        ):  # A history holds the optimizers of one framework.
             return
         if self._counter and not update.nested:
             self._counter.before_update(update.optimizer, frozenset(update.groups))
@@ -80,7 +87,7 @@ class _TrainingSteps(Steps):
             self._counter.after_update()
 
     def _has_other_optimizer(self, updated: ParameterNames) -> bool:
-        return self._history is not None and self._history.trainee.has_other_optimizer(updated)
+        return self._history is not None and self._history.training_state.has_other_optimizer(updated)
 
     def _end_by_update(self) -> None:
         """End a step because its updates are complete."""
@@ -159,7 +166,7 @@ class _TrainingSteps(Steps):
                 after_last_step=not history.has_update and builder.step > builder.options.first_step
             )
         never_stepped = not self._counter and builder.step == builder.options.first_step
-        if never_stepped and golden and golden.course and golden.course.ops[-1].scope.step > builder.step:
+        if never_stepped and golden and golden.history and golden.history.ops[-1].scope.step > builder.step:
             builder.note("the golden's steps were ended with step(), which this run has not called")
 
     def after_recording(self) -> None:
@@ -170,16 +177,20 @@ class _TrainingSteps(Steps):
 def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitStack], OpReceiver]) -> OpCheck:
     """Return a check on ops that also follows the model's optimizers, and counts steps by their updates."""
     framework = None
-    named_trainees = None
+    named_training_states = None
     if setup.optimizer is not None:
         if setup.options.store == "structure":
             raise MsprobeError(
                 "optimizer= compares numbers, and store='structure' keeps none. Leave one out."
             )
-        named_trainees = _trainees(model, setup.optimizer)  # A wrong optimizer= raises here, at the call.
+        named_training_states = _training_states(
+            model, setup.optimizer
+        )  # A wrong optimizer= raises here, at the call.
         framework = frameworks.require(setup.optimizer, model)
 
     def make_steps(builder: Builder, recorder: Recorder) -> Steps:
-        return _TrainingSteps(builder, recorder, setup, named_trainees or _trainees(model, None))
+        return _TrainingSteps(
+            builder, recorder, setup, named_training_states or _training_states(model, None)
+        )
 
     return OpCheck(model, setup, make_receiver, framework, make_steps)

@@ -11,10 +11,12 @@ from msgspec import structs
 
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.records import Op, Trace, Value
-from pytest_msprobe.trace.shards import Piece, Role
+from pytest_msprobe.trace.shards import Role, ShardSummary
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot
 
-Copies = dict[tuple[int, ...], Piece]  # each whole copy of one tensor, by the ranks that hold its shards
+Copies = dict[
+    tuple[int, ...], ShardSummary
+]  # each whole copy of one tensor, by the ranks that hold its shards
 
 
 class TensorKey(NamedTuple):
@@ -82,9 +84,11 @@ class _Collector:
             self._gradient_keys[index] = gradient
 
 
-def from_shards(shards_by_rank: Mapping[int, Sequence[Piece]]) -> dict[TensorKey, Copies]:
+def from_shards(shards_by_rank: Mapping[int, Sequence[ShardSummary]]) -> dict[TensorKey, Copies]:
     """Add up the ranks' shards to whole copies of each tensor. A copy that lacks a shard is left out."""
-    groups: dict[TensorKey, dict[tuple[int, ...], list[Piece]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[TensorKey, dict[tuple[int, ...], list[ShardSummary]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for rank, shards in shards_by_rank.items():
         for shard in shards:
             groups[TensorKey(shard.step, shard.role, shard.name)][shard.sharers or (rank,)].append(shard)
@@ -94,7 +98,7 @@ def from_shards(shards_by_rank: Mapping[int, Sequence[Piece]]) -> dict[TensorKey
     }
 
 
-def _add_up(shards: list[Piece]) -> Piece:
+def _add_up(shards: list[ShardSummary]) -> ShardSummary:
     return structs.replace(
         shards[0],
         sketch=np.sum([shard.sketch for shard in shards], axis=0).tolist(),

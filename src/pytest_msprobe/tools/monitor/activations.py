@@ -34,7 +34,7 @@ class ActivationWatcher:
 
     def __init__(self, log: SampleLog, on_gradient: Callable[[BoundaryTensor, Any], None]) -> None:
         self._log = log
-        self._follower = log.follower
+        self._observed_training = log.observed_training
         self._on_gradient = on_gradient
         self._boundary_tensors: dict[int, BoundaryTensor] = {}
         self._forward_samples: list[TensorSample] = []
@@ -43,12 +43,12 @@ class ActivationWatcher:
 
     def enter_module(self, path: str, kind: str, inputs: object, learning: bool) -> None:
         """Note the start of a call. ``kind`` is the module's class, and ``learning`` means training."""
-        place = Place(path, kind, path, "forward", self._follower.location())
+        place = Place(path, kind, path, "forward", self._observed_training.location())
         self._log.locations[path] = place.location
         if not self.call_stack:
             self._learning = learning
         self.call_stack.append((place, inputs))
-        for tensor in self._follower.floats(inputs, "").values():
+        for tensor in self._observed_training.floats(inputs, "").values():
             self._hook_gradient(tensor, _part_of(place, "input").name, place)
 
     def leave_module(self, result: object) -> None:
@@ -60,9 +60,9 @@ class ActivationWatcher:
             if self.call_stack
             else Place("loss", "loss", "", "backward", place.location)
         )
-        for slot, tensor in self._follower.floats(result, "output").items():
+        for slot, tensor in self._observed_training.floats(result, "output").items():
             own = _part_of(place, slot)
-            if (array := self._follower.read(tensor)) is not None:
+            if (array := self._observed_training.read(tensor)) is not None:
                 stats = measure(array, masks=True)
                 source = own if stats.finite else self._find_nonfinite_source(inputs, own)
                 self._forward_samples.append(
@@ -89,12 +89,12 @@ class ActivationWatcher:
         return source if self._is_finite(given) else _part_of(source, "input")
 
     def _is_finite(self, nest: object) -> bool:
-        arrays = map(self._follower.read, self._follower.floats(nest, "").values())
+        arrays = map(self._observed_training.read, self._observed_training.floats(nest, "").values())
         return all(array is None or measure(array, masks=True).finite for array in arrays)
 
     def _hook_gradient(self, tensor: Any, name: str, last_user: Place) -> None:
         """Hook the tensor's gradient, or only update its last user if it is hooked already."""
-        if (version := self._follower.version(tensor)) is None:
+        if (version := self._observed_training.version(tensor)) is None:
             return
         if last_user.op != "loss":
             last_user = _part_of(last_user, "backward", "backward")
@@ -105,10 +105,10 @@ class ActivationWatcher:
         boundary = self._boundary_tensors[id(tensor)] = BoundaryTensor(
             name, last_user, weakref.ref(tensor), version
         )
-        self._follower.on_gradient(tensor, partial(self._on_gradient, boundary))
+        self._observed_training.on_gradient(tensor, partial(self._on_gradient, boundary))
 
     def sample_gradient(self, boundary: BoundaryTensor, gradient: Any) -> None:
-        if (array := self._follower.read(gradient)) is not None:
+        if (array := self._observed_training.read(gradient)) is not None:
             log = self._log
-            stats = measure(array, scale=self._follower.scale)
+            stats = measure(array, scale=self._observed_training.scale)
             log.add(log.make_sample("activation_gradient", boundary.name, boundary.last_user, array, stats))

@@ -41,7 +41,7 @@ class _MonitorSession(Session):
         """Measure the model as it is, and install the hooks that ``watch=`` needs."""
         run = self._run
         run.begin()
-        following = run.follower.following(
+        following = run.observed_training.reporting_to(
             run,
             calls="activations" in self._watch,
             passes="gradients" in self._watch,
@@ -170,5 +170,5 @@ def monitor(model: object, optimizer: object, setup: Setup, options: Mapping[str
     recorder_context = RecorderContext(
         (), context.root, context.dumps, setup.team.network if setup.team else None
     )
-    follower = frameworks.require(model).follower(model, optimizer, recorder_context)
-    return Monitor(setup, MonitoredRun(follower, alarms, watch), watch)
+    observed_training = frameworks.require(model).observed_training(model, optimizer, recorder_context)
+    return Monitor(setup, MonitoredRun(observed_training, alarms, watch), watch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import count
 
-from pytest_msprobe.frameworks.protocol import Follower
+from pytest_msprobe.frameworks.protocol import ObservedTraining
 from pytest_msprobe.tools.monitor.alarms import Alarms
 from pytest_msprobe.tools.monitor.samples import Kind, Place, TensorSample, TensorStats
 from pytest_msprobe.trace.records import Array
@@ -15,8 +15,8 @@ _KINDS_WITH_MICRO_BATCH = ("activation", "activation_gradient", "micro_gradient"
 class SampleLog:
     """Keeps every sample of a run, passes each to the alarms, and counts steps and micro-batches."""
 
-    def __init__(self, follower: Follower, alarms: Alarms) -> None:
-        self.follower = follower
+    def __init__(self, observed_training: ObservedTraining, alarms: Alarms) -> None:
+        self.observed_training = observed_training
         self.alarms = alarms
         self.samples: list[TensorSample] = []
         self.step = 0
@@ -46,7 +46,9 @@ class SampleLog:
     def add(self, sample: TensorSample) -> TensorSample:
         """Keep the sample, and check it for NaN, infinity and huge values."""
         self.samples.append(sample)
-        self.alarms.check_values(sample, skippable=self.follower.may_skip and sample.kind != "gradient")
+        self.alarms.check_values(
+            sample, skippable=self.observed_training.may_skip and sample.kind != "gradient"
+        )
         if sample.kind in ("activation_gradient", "micro_gradient"):
             self._backward_samples.append(sample)
         return sample
@@ -54,7 +56,7 @@ class SampleLog:
     def gradient_place(self, name: str) -> Place:
         """Return the place that is blamed for the gradient of the parameter ``name``."""
         module = name.rpartition(".")[0]
-        location = self.locations.get(module) or self.follower.location()
+        location = self.locations.get(module) or self.observed_training.location()
         return Place(f"{name}.grad", "grad", module, "backward", location)
 
     def note_gradient(self, name: str) -> None:

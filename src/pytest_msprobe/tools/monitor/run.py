@@ -12,7 +12,7 @@ import numpy as np
 
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.protocol import Follower
+from pytest_msprobe.frameworks.protocol import ObservedTraining
 from pytest_msprobe.judge.rules import quote
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report
@@ -46,7 +46,7 @@ def _guarded(
         with self.lock:
             if self.open and self.failure is None:
                 try:
-                    with self.follower.unseen():
+                    with self.observed_training.unseen():
                         method(self, *args, **kwargs)
                 except Exception as error:
                     self.failure = error
@@ -60,10 +60,10 @@ class MonitoredRun:
     The event handlers are those of the ``Observer`` protocol, which says when each is called.
     """
 
-    def __init__(self, follower: Follower, alarms: Alarms, watch: frozenset[str]) -> None:
-        self.follower = follower
+    def __init__(self, observed_training: ObservedTraining, alarms: Alarms, watch: frozenset[str]) -> None:
+        self.observed_training = observed_training
         self._alarms = alarms
-        self.log = SampleLog(follower, alarms)
+        self.log = SampleLog(observed_training, alarms)
         self._activations = ActivationWatcher(self.log, self._on_activation_gradient)
         self._updates = UpdateWatcher(self.log, watch)
         self._optimizers: set[str] = set()
@@ -76,7 +76,7 @@ class MonitoredRun:
     @_guarded
     def begin(self) -> None:
         """Note the optimizers, and measure the weights before any update."""
-        self._optimizers = set(self.follower.settings())
+        self._optimizers = set(self.observed_training.settings())
         self._updates.begin()
 
     def _start_step_if_due(self, *, force: bool = False) -> None:
@@ -111,9 +111,9 @@ class MonitoredRun:
     @_guarded
     def arrived(self, name: str, gradient: Any) -> None:
         self._start_step_if_due()
-        if (array := self.follower.read(gradient)) is not None:
+        if (array := self.observed_training.read(gradient)) is not None:
             log = self.log
-            stats = measure(array, scale=self.follower.scale)
+            stats = measure(array, scale=self.observed_training.scale)
             log.note_gradient(name)
             sample = log.make_sample("micro_gradient", name, log.gradient_place(name), array, stats)
             self._updates.note_micro_gradient(log.add(sample))
@@ -126,7 +126,7 @@ class MonitoredRun:
     def updating(self, gradients: dict[str, Any]) -> None:
         self._start_step_if_due(force=self._updates.was_updated_in_this_step(gradients))
         self.log.end_backward_pass()
-        if self.follower.unscaled_by:
+        if self.observed_training.unscaled_by:
             self._updates.before_update(gradients)
 
     @_guarded
@@ -140,8 +140,11 @@ class MonitoredRun:
 
     @_guarded
     def communicated(self, name: str, tensor: Any) -> None:
-        if self.follower.floats(tensor, "") and (array := self.follower.read(tensor)) is not None:
-            place = Place(name, name.partition(".")[0], "", "forward", self.follower.location())
+        if (
+            self.observed_training.floats(tensor, "")
+            and (array := self.observed_training.read(tensor)) is not None
+        ):
+            place = Place(name, name.partition(".")[0], "", "forward", self.observed_training.location())
             self.log.add(self.log.make_sample("collective", name, place, array, measure(array, masks=True)))
 
     @_guarded
@@ -156,17 +159,17 @@ class MonitoredRun:
 
     def save(self, value: object, name: str) -> None:
         """Log every tensor, array and number in ``value``. Raises MsprobeError if there is none."""
-        with self.lock, self.follower.unseen():
+        with self.lock, self.observed_training.unseen():
             arrays = {}
             for slot, leaf in nests.leaves(value, name):
                 is_plain = isinstance(leaf, int | float | np.generic | np.ndarray)
-                array = np.asarray(leaf) if is_plain else self.follower.read(leaf)
+                array = np.asarray(leaf) if is_plain else self.observed_training.read(leaf)
                 if array is not None and array.dtype.kind not in "OSUMm":  # objects, text and times
                     arrays[slot] = array
             if not arrays:
                 raise MsprobeError(f"{name!r} must be a tensor, array or number, not {type(value).__name__}.")
             for slot, array in arrays.items():
-                place = Place(slot, name, "", "forward", self.follower.location())
+                place = Place(slot, name, "", "forward", self.observed_training.location())
                 stats = measure(array, masks=array.size > 1)
                 self.log.add(self.log.make_sample("saved", slot, place, array, stats))
 
@@ -181,7 +184,7 @@ class MonitoredRun:
             ) from self.failure
         self.log.end_backward_pass()
         samples = self.log.samples
-        with self.follower.unseen():
+        with self.observed_training.unseen():
             moved, notes = self._updates.conclude(optimized=bool(self._optimizers))
         verdict = self._alarms.verdict(samples)
         ran_without_optimizer = not self._optimizers and any(
@@ -197,7 +200,7 @@ class MonitoredRun:
         culprit = next((sample for sample in samples if first and sample.position == first.position), None)
         return Report(
             verdict,
-            modules=self.follower.modules(),
+            modules=self.observed_training.modules(),
             facts=facts,
             curves=history.curves(samples, culprit),
             advice=_advice(first) if first else "",

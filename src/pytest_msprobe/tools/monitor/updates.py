@@ -47,7 +47,7 @@ class UpdateWatcher:
 
     def __init__(self, log: SampleLog, watch: frozenset[str]) -> None:
         self._log = log
-        self._follower = log.follower
+        self._observed_training = log.observed_training
         self._alarms = log.alarms
         self._watch = watch
         self._stalls = StallDetector()
@@ -73,7 +73,10 @@ class UpdateWatcher:
         self._undone: dict[str, list[TensorSample]] = {}
 
     def _read_weights(self) -> dict[str, Array]:
-        arrays = {name: self._follower.read(tensor) for name, tensor in self._follower.parameters().items()}
+        arrays = {
+            name: self._observed_training.read(tensor)
+            for name, tensor in self._observed_training.parameters().items()
+        }
         return {
             name: array for name, array in arrays.items() if array is not None and array.dtype.name in FLOATS
         }
@@ -84,11 +87,11 @@ class UpdateWatcher:
         self._initial_digests = {name: _digest(array) for name, array in weights.items()}
         # A single number, such as a temperature, may be clamped back to where it began on purpose.
         self._undone = {name: [] for name, array in weights.items() if array.size > 1}
-        first = self._measure_weights(weights, self._follower.location())
+        first = self._measure_weights(weights, self._observed_training.location())
         for sample in first:
             self._alarms.check_values(sample)
         self._alarms.check_growth(first)
-        if not self._follower.optimized():
+        if not self._observed_training.optimized():
             self._copy_weights(weights)
 
     def _copy_weights(self, weights: dict[str, Array]) -> None:
@@ -116,15 +119,15 @@ class UpdateWatcher:
     def before_update(self, gradients: dict[str, Any]) -> None:
         """Check the gradients that an optimizer is about to take, and copy rows that should then move."""
         weights = self._read_weights()
-        settings = self._follower.rates(gradients)
-        self._location = self._follower.location()
+        settings = self._observed_training.rates(gradients)
+        self._location = self._observed_training.location()
         self._being_updated = list(gradients)
         self._watched_rows = {}
         self._last_update_steps |= dict.fromkeys(gradients, self._log.step)
         self._copy_weights({name: weights[name] for name in gradients if name in weights})
         taken = []
         for name, gradient in reversed(gradients.items()):  # in the order of the backward pass
-            array = self._follower.read(gradient)
+            array = self._observed_training.read(gradient)
             if array is None:
                 continue
             sample = self._log_gradient(name, array)
@@ -163,7 +166,8 @@ class UpdateWatcher:
         self._watched_rows[sample.name] = _WatchedRows(
             sample=sample,
             rows=rows,
-            gradient=samples.as_fast_floats(np.atleast_1d(gradient)[rows]) / self._follower.unscaled_by,
+            gradient=samples.as_fast_floats(np.atleast_1d(gradient)[rows])
+            / self._observed_training.unscaled_by,
             weight=np.atleast_1d(weight)[rows].copy(),
             settings=settings,
         )
@@ -191,7 +195,7 @@ class UpdateWatcher:
             and samples.matches_stats(gradient, known)
         ):
             return known
-        return measure(gradient, scale=self._follower.unscaled_by)
+        return measure(gradient, scale=self._observed_training.unscaled_by)
 
     def after_skipped_update(self) -> None:
         """Note the first gradient that has overflowed, since a loss scaler has skipped the update.
@@ -199,8 +203,8 @@ class UpdateWatcher:
         It may be unknown so far: the overflow may have come after backward, or backward may not be watched.
         """
         log = self._log
-        for name, gradient in reversed(self._follower.gradients().items()):
-            array = self._follower.read(gradient)
+        for name, gradient in reversed(self._observed_training.gradients().items()):
+            array = self._observed_training.read(gradient)
             if array is None:
                 continue
             stats = measure(array)
@@ -237,10 +241,10 @@ class UpdateWatcher:
     def _read_moments(self, weights: dict[str, Array]) -> defaultdict[str, dict[str, Array]]:
         """Return the optimizer's float tensors that have their weight's shape, by parameter and key."""
         moments = defaultdict[str, dict[str, Array]](dict)
-        for (name, key), tensor in self._follower.state().items():
+        for (name, key), tensor in self._observed_training.state().items():
             if name not in weights or key == "step":
                 continue
-            array = self._follower.read(tensor)
+            array = self._observed_training.read(tensor)
             if array is not None and array.shape == weights[name].shape and array.dtype.name in FLOATS:
                 moments[name][key] = array
         return moments
@@ -258,7 +262,7 @@ class UpdateWatcher:
     def end_step_without_optimizer(self) -> None:
         """Log the weights after a step with no optimizer, as the user's or compiled code may update them."""
         weights = self._read_weights()
-        self._log_weights(weights, self._follower.location())
+        self._log_weights(weights, self._observed_training.location())
         if not self.count:
             self._copy_weights(weights)
 
@@ -313,7 +317,7 @@ class UpdateWatcher:
 
     def _blame_untouched(self, untouched: set[str], *, optimized: bool, others_moved: bool) -> None:
         """Blame the weights that got a gradient, which no update ever took."""
-        owned = self._follower.optimized()
+        owned = self._observed_training.optimized()
         largest = max((sample.stats.rms for sample in self._first_gradients.values()), default=0.0)
         for name, sample in self._first_gradients.items():
             # Its gradient may have come after the last update, or all updates may have been skipped.

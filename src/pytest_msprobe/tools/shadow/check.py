@@ -18,7 +18,6 @@ from pytest_msprobe.judge.call.tally import CallTally
 from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.judge.unverified import UnverifiedOps
 from pytest_msprobe.judge.verdict import Finding, Verdict
-from pytest_msprobe.judge.worded_skips import from_words
 from pytest_msprobe.report import skip_reasons
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.trace.builder import Builder
@@ -29,7 +28,7 @@ _REFUSED_UNLESS_PORTABLE = (Skip.NO_BASELINE_KERNEL, Skip.TAKES_ADDRESSES)
 _UNREADABLE = SkipReason(Skip.UNREADABLE_RESULT)
 
 
-class Shadowing(OpReceiver):
+class ShadowReceiver(OpReceiver):
     """Reruns each op on the baseline from the same inputs, and judges the op by that."""
 
     replays = True
@@ -54,7 +53,7 @@ class Shadowing(OpReceiver):
         self._tally.findings.append(finding)
         self._reproducer.follow(self._tally.findings)
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, lazy_replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         """Judge the op that has just been recorded, and write a repro if it is the first at fault."""
         trace = self.builder.trace
         op = trace.ops[-1]
@@ -64,12 +63,12 @@ class Shadowing(OpReceiver):
         self._seen_ops.add(op.op)
         if self.hidden and (by_kernels := self.hidden.outcome_of(op)):
             self._record_for_all_outputs(index, op, by_kernels)
-        elif offer is None or (call := offer()) is None:
+        elif lazy_replay is None or (call := lazy_replay()) is None:
             self._record_for_all_outputs(index, op, Outcome.skipped(Skip.NOT_REPLAYABLE))
         else:
             trial = Trial(op, trace, call, self._baseline, self._setup.rules)
             try:
-                call.run_unwatched(lambda: self._try(index, trial))
+                call.run_unwatched(lambda: self._judge_call(index, trial))
             except CannotReplay as refusal:
                 self._record_for_all_outputs(index, op, Outcome.skipped(refusal.reason))
         self._reproducer.follow(self._tally.findings)
@@ -81,11 +80,11 @@ class Shadowing(OpReceiver):
         if outcome.skip_reason is not None:
             self.inspection.unverified.add(op, values, outcome.skip_reason)
 
-    def _try(self, index: int, trial: Trial) -> None:
+    def _judge_call(self, index: int, trial: Trial) -> None:
         """Judge one call, and note the outputs that remain unverified. Raises CannotReplay."""
         op = trial.op
         result = self._judge_as_it_ran(trial)
-        if reason := self._count(index, op, result):
+        if reason := self._record(index, op, result):
             self.inspection.unverified.add(op, op.outputs, reason)
         else:
             values = self.builder.trace.values
@@ -112,11 +111,10 @@ class Shadowing(OpReceiver):
         dtypes = (self.builder.trace.values[value].dtype for value in op.outputs.values())
         key = op.op, op.phase, op.location, op.device, *dtypes
         if key not in self._unproven:
-            words = self.inspection.why_unproven(call)
-            self._unproven[key] = from_words(words) if words else None
+            self._unproven[key] = self.inspection.why_unproven(call)
         return self._unproven[key]
 
-    def _count(self, index: int, op: Op, result: TrialResult) -> SkipReason | None:
+    def _record(self, index: int, op: Op, result: TrialResult) -> SkipReason | None:
         """Count the outcomes of a rerun. Return why its passes prove nothing, if that is so.
 
         Such passes count as not compared. A failure counts in any case.
@@ -130,7 +128,7 @@ class Shadowing(OpReceiver):
         elif result.weak and op.op != COMPILED:  # The eager form of compiled code is other code.
             self._rerun_by_own_code[op.op] = None
         if finding := self._tally.add(index, op, result.values, outcomes):
-            finding.witness = result.call
+            finding.recorded_call = result.call
         return reason
 
     def conclude(self) -> Report:
@@ -147,7 +145,7 @@ class Shadowing(OpReceiver):
         return Report(
             verdict,
             modules=self.builder.trace.modules,
-            reproduction=self._reproducer.outcome(verdict.findings),
+            repro_or_reason=self._reproducer.outcome(verdict.findings),
             baseline=self._baseline.device,
             facts=self._setup.context.environment() | self.builder.trace.environment,
         )
@@ -184,7 +182,7 @@ class Shadowing(OpReceiver):
         return notes
 
 
-def passing_builder(setup: Setup) -> Builder:
+def streaming_builder(setup: Setup) -> Builder:
     """Return a trace builder that hashes tensors, to see which an op overwrites, and then forgets them."""
     if setup.options.level == "module":
         raise MsprobeError(
@@ -196,5 +194,5 @@ def passing_builder(setup: Setup) -> Builder:
 
 def shadow(model: object, setup: Setup, baseline: Baseline) -> OpCheck:
     """Return the context manager behind ``msprobe.shadow``."""
-    builder = passing_builder(setup)
-    return OpCheck(model, setup, lambda _: Shadowing(builder, setup, baseline))
+    builder = streaming_builder(setup)
+    return OpCheck(model, setup, lambda _: ShadowReceiver(builder, setup, baseline))

@@ -27,7 +27,7 @@ from pytest_msprobe.report.model import Report, Repro
 from pytest_msprobe.repro import search
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.repro.write import write_crash_search
-from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
+from pytest_msprobe.tools.shadow.check import ShadowReceiver, streaming_builder
 
 # A call counts as hung after this long, or after a multiple of the example's first call if that is longer.
 # The first call may have compiled its kernel, and a new shape may do so again.
@@ -37,18 +37,18 @@ _HANG_FACTOR = 3
 _ALWAYS_NOTED = (Skip.OP_RAISED, Skip.REFERENCE_CRASHED, Skip.ONLY_OWN_PRIMITIVE)
 
 
-class _FuzzReceiver(Shadowing):
+class _FuzzReceiver(ShadowReceiver):
     """Judges each call as a shadow check does, and then again on generated inputs."""
 
     def __init__(self, setup: Setup, baseline: Baseline, examples: int) -> None:
-        super().__init__(passing_builder(setup), setup, baseline)
+        super().__init__(streaming_builder(setup), setup, baseline)
         self._examples = examples
         self._crash_repro: Repro | str | None = None
         self._began = time.monotonic()
 
-    def _try(self, index: int, trial: Trial) -> None:
+    def _judge_call(self, index: int, trial: Trial) -> None:
         """Judge the example, and if it passes, search for inputs on which the op fails."""
-        super()._try(index, trial)
+        super()._judge_call(index, trial)
         # What hooks and kernels written in Python call during the backward pass is not the op in question.
         if self._tally.findings or "backward" in trial.op.scope.lane:
             return
@@ -89,7 +89,7 @@ class _FuzzReceiver(Shadowing):
                 self._blame_crash(index, trial, candidate, crash)
                 return True
             tried += 1
-            self._count(index, trial.op, attempt)
+            self._record(index, trial.op, attempt)
             return attempt.failed
 
         examples = self._examples
@@ -123,7 +123,7 @@ class _FuzzReceiver(Shadowing):
         report = super().conclude()
         if self._crash_repro is None:
             return report
-        return dataclasses.replace(report, reproduction=self._crash_repro)
+        return dataclasses.replace(report, repro_or_reason=self._crash_repro)
 
 
 def _attempt(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> TrialResult:

@@ -14,13 +14,14 @@ from functools import partial
 
 import numpy as np
 
-from pytest_msprobe.judge.call.distance import gap, wide
+from pytest_msprobe.judge.call.distance import abs_diff, flat_float64
 from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.measure import measure_elements
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real_float, with_rounding_noise
 from pytest_msprobe.tools.stable.lineage import (
     CallNode,
@@ -86,7 +87,7 @@ def judge_cancellation(
 
 def _judge_sum(call: CallNode, slot: str, ours: Array, rules: RuleBook) -> tuple[Outcome | None, bool]:
     """Return the outcome for one sum, if any, and whether its loss matters only if it is magnified."""
-    got = wide(ours)
+    got = flat_float64(ours)
     if _cancellation_factor(call, ours, _mixed_sizes(got)) > _MIN_CANCELLATION:
         formula = _Formula(call, slot)
         if outcome := formula.judge(ours, rules, _mixed_sizes):
@@ -124,7 +125,7 @@ def _follow_lost_digits(call: CallNode) -> None:
 
 
 def _peak(array: Array) -> float:
-    return float(gap(wide(array), 0.0).max())
+    return float(abs_diff(flat_float64(array), 0.0).max())
 
 
 def _shared_ancestors(terms: set[TensorNode]) -> set[TensorNode]:
@@ -161,14 +162,14 @@ def _mixed_sizes(flat: Array) -> Array:
 
     The own size alone would not do, since some elements are near zero by chance.
     """
-    size = gap(flat, 0.0)
+    size = abs_diff(flat, 0.0)
     found: Array = np.maximum((size + size.mean()) / 2, 1e-300)
     return found
 
 
 def _own_sizes(flat: Array) -> Array:
     """Return each element's own size, plus the epsilon that a norm would add to it."""
-    found: Array = gap(flat, 0.0) + _NORM_EPSILON
+    found: Array = abs_diff(flat, 0.0) + _NORM_EPSILON
     return found
 
 
@@ -179,7 +180,7 @@ def _cancellation_factor(call: CallNode, ours: Array, sizes: Array) -> float:
     if Trait.ADDS_PRODUCT in traits_of(call.op.op):
         slots = slots[:1]  # The other inputs are factors, not terms.
     for term in (call.replayable.arguments()[slot] for slot in slots):
-        size = gap(wide(term), 0.0)
+        size = abs_diff(flat_float64(term), 0.0)
         gains.append(float(((size if term.shape == ours.shape else size.mean()) / sizes).max()))
     return max(gains)
 
@@ -227,24 +228,26 @@ class _Formula:
         rule = rules.for_op(self._call.op, ours.dtype.name)
         if self._eps <= EPS64 or (rule and rule.ignores):
             return None
-        got = wide(ours)
+        got = flat_float64(ours)
         exact = self._rerun(lambda _, array: array.astype(np.float64))
         arguments = self._call.replayable.arguments()
-        noise = _FLOAT64_NOISE * max(norm(gap(wide(arguments[slot]), 0.0)) for slot in self._call.reads)
-        if exact.size != got.size or norm(gap(exact, 0.0)) <= noise:
+        noise = _FLOAT64_NOISE * max(
+            norm(abs_diff(flat_float64(arguments[slot]), 0.0)) for slot in self._call.reads
+        )
+        if exact.size != got.size or norm(abs_diff(exact, 0.0)) <= noise:
             return None  # The terms are one thing computed twice, and their difference is meant to be noise.
         sizes = size_of(exact)
         limit = half_the_digits(self._eps) * (_ONE_TERM_FACTOR if self.has_one_term else 1)
-        errors = gap(got, exact) / sizes
+        errors = abs_diff(got, exact) / sizes
         if size_of is _own_sizes:  # Single elements may be true zeros, as a point's distance from itself is.
-            errors[gap(exact, 0.0) <= noise] = 0.0
+            errors[abs_diff(exact, 0.0) <= noise] = 0.0
         lost = errors > limit
         if not lost.any() or not self._is_avoidable(exact, lost):
             return None
 
         form = Value(ours.dtype.name, ours.shape)
         worst = int(errors.argmax())
-        difference = exactly(got, exact, form)
+        difference = measure_elements(got, exact, form)
         ruling = Ruling(
             passed=False,
             error=float(errors[worst]),
@@ -273,15 +276,15 @@ class _Formula:
     def _is_avoidable(self, exact: Array, lost: Array) -> bool:
         """Whether rounding the terms harms the ``lost`` elements far more than rounding the data does."""
         of_terms = self._harm(self._error_from_rounding_terms, lost)
-        of_data = self._harm(lambda: gap(self._rerun(self._with_rounded_data), exact), lost)
+        of_data = self._harm(lambda: abs_diff(self._rerun(self._with_rounded_data), exact), lost)
         return not of_terms <= _AVOIDABLE_HARM * of_data
 
     def _rerun(self, source: Source, inner: set[TensorNode] | None = None) -> Array:
         """Rerun the formula in float64, or with ``inner`` empty only the sum, on what ``source`` gives."""
         results = replay_in_float64(self._inner if inner is None else inner, self._call, source)
         if self._slot not in results:
-            raise CannotReplay("its value is unspecified")
-        return wide(results[self._slot])
+            raise CannotReplay(Skip.UNSPECIFIED)
+        return flat_float64(results[self._slot])
 
     def _harm(self, draw_errors: Callable[[], Array], lost: Array) -> float:
         """Return the largest norm that the errors have in the ``lost`` elements, over a few draws."""
@@ -290,7 +293,7 @@ class _Formula:
     def _error_from_rounding_terms(self) -> Array:
         """Return how far the sum moves if its terms get the noise of rounding."""
         rounded = self._rerun(lambda _, array: with_rounding_noise(array, self._eps, self._random), set())
-        return gap(rounded, self._rerun(lambda _, array: array.astype(np.float64), set()))
+        return abs_diff(rounded, self._rerun(lambda _, array: array.astype(np.float64), set()))
 
     def _with_rounded_data(self, node: TensorNode, array: Array) -> Array:
         """Give an input the noise of rounding. Counts, masks and a common factor are exact, and get none."""

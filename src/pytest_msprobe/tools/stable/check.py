@@ -18,8 +18,10 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nonfinite_events
 from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall
 from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
+from pytest_msprobe.judge.skips import Skip
+from pytest_msprobe.report import skip_reasons
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.tools.shadow.check import Shadowing, passing_builder
+from pytest_msprobe.tools.shadow.check import ShadowReceiver, streaming_builder
 from pytest_msprobe.tools.stable.cancellation import judge_cancellation
 from pytest_msprobe.tools.stable.disturb import INPUT_CHANGES, parse_perturbations, perturb_inputs
 from pytest_msprobe.tools.stable.lineage import Lineage
@@ -44,7 +46,7 @@ class _ScalerNoticingSelection(Selection):
         return super().admits(name, op, module)
 
 
-class StabilityReceiver(Shadowing):
+class StabilityReceiver(ShadowReceiver):
     """Reruns each op under the chosen perturbations, and judges whether it is stable."""
 
     verifies = False
@@ -58,7 +60,7 @@ class StabilityReceiver(Shadowing):
         self._lineage = Lineage(builder.trace)
         self._reproducer = StableReproducer(builder.trace, setup, baseline)
 
-    def _try(self, index: int, trial: Trial) -> None:
+    def _judge_call(self, index: int, trial: Trial) -> None:
         """Run the experiments on one call. The first that fails counts, or else the one furthest off."""
         attempts = []
         refusals = []
@@ -73,8 +75,10 @@ class StabilityReceiver(Shadowing):
         if refusals and not any(o.ruling for attempt in attempts for o in attempt.outcomes.values()):
             raise refusals[0]
         if refusals:
-            self.builder.note(f"{trial.op.op} was not redone in every way: {refusals[0]}")
-        self._count(index, trial.op, dataclasses.replace(max(attempts, key=_severity), weak=False))
+            self.builder.note(
+                f"{trial.op.op} was not redone in every way: {skip_reasons.sentence(refusals[0].reason)}"
+            )
+        self._record(index, trial.op, dataclasses.replace(max(attempts, key=_severity), weak=False))
 
     def _experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], TrialResult]]:
         """Yield a function for each perturbation, and then one that looks for cancellation."""
@@ -92,7 +96,7 @@ class StabilityReceiver(Shadowing):
                 attempt = partial(TrialResult, call, self._outputs(op), weak=False)
 
                 def blame_later(outcomes: dict[str, Outcome]) -> None:
-                    self._count(index, op, attempt(outcomes))
+                    self._record(index, op, attempt(outcomes))
 
                 yield lambda: attempt(judge_cancellation(node, rules, blame_later))
 
@@ -145,7 +149,7 @@ def _forbid_foreign_random() -> Iterator[None]:
     if random.getstate() != python or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy):
         random.setstate(python)
         np.random.set_state(numpy)
-        raise CannotReplay("it draws random numbers from Python's or NumPy's generator")
+        raise CannotReplay(Skip.OTHER, "it draws random numbers from Python's or NumPy's generator")
 
 
 def _severity(attempt: TrialResult) -> tuple[bool, int, float]:
@@ -172,5 +176,5 @@ def stable(model: object, setup: Setup, baseline: Baseline, perturb: object) -> 
         raise MsprobeError(
             "A stability check judges ops, so level='module' has no meaning. Use modules= to choose."
         )
-    builder = passing_builder(setup)
+    builder = streaming_builder(setup)
     return OpCheck(model, setup, lambda _: StabilityReceiver(builder, setup, baseline, perturbations))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, ReplayableCall
 from pytest_msprobe.judge.op_traits import Trait, traits_of
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.tools.stable.disturb import is_real_float
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.fingerprint import digest, flatten
@@ -163,5 +164,5 @@ def replay_in_float64(
 def _require_unchanged(node: TensorNode, array: Array) -> Array:
     """Return the array if it still has the recorded elements, and else raise CannotReplay."""
     if node.value.summary and node.value.summary.digest != digest(flatten(array), node.value.dtype):
-        raise CannotReplay("one of its inputs has been overwritten since it was read")
+        raise CannotReplay(Skip.INPUT_OVERWRITTEN)
     return array

@@ -15,11 +15,12 @@ from functools import cached_property
 import numpy as np
 
 from pytest_msprobe.judge.call import distance
-from pytest_msprobe.judge.call.distance import AllowedRounding, gap, wide
-from pytest_msprobe.judge.call.judge import IGNORED, CallJudge
+from pytest_msprobe.judge.call.distance import AllowedRounding, abs_diff, flat_float64
+from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Outcome
 from pytest_msprobe.judge.limits import SLACK, Ruling
 from pytest_msprobe.judge.op_traits import Trait, traits_of
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.tools.finite.diagnosis import scaled_down
 from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real_float, with_rounding_noise
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
@@ -50,19 +51,19 @@ class PrecisionJudge(CallJudge):
 
     @cached_property
     def _exact(self) -> Arrays:
-        exact = self._subject.redo("precise")
-        if self._subject.weak:  # A user's op may begin with a cast to float32, which must be widened too.
+        exact = self._call.redo("precise")
+        if self._call.weak:  # A user's op may begin with a cast to float32, which must be widened too.
             with suppress(CannotReplay):
-                exact = self._subject.redo("wide")
+                exact = self._call.redo("wide")
                 self._way = "wide"
         return exact
 
-    def _closely(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
+    def _judge_closely(self, slot: str, ours: Array, exact: Array, rounding: AllowedRounding) -> Outcome:
         """Judge a result that is off by more than plain rounding, by the limit that fits the kind of op."""
-        outcome = super()._closely(slot, ours, exact, rounding)
+        outcome = super()._judge_closely(slot, ours, exact, rounding)
         if not is_real_float(ours) or not math.isfinite(outcome.error):
             return outcome
-        if self._subject.weak:
+        if self._call.weak:
             return self._judge_by_input_rounding(slot, ours, exact, rounding)
         doubtful = outcome.failed or outcome.error > half_the_digits(rounding.eps)
         doubtful &= Trait.LOG_PROBABILITY in traits_of(self._op.op)
@@ -72,8 +73,8 @@ class PrecisionJudge(CallJudge):
         if rounds_mean and not (excused := self._judge_by_input_rounding(slot, ours, exact, rounding)).failed:
             return excused
         if self._op.phase == "forward" and outcome.error > half_the_digits(rounding.eps):
-            strict_outcome = self._floats(ours, exact, rounding).judge(
-                self._margin.sound(slot, rounding, plain=False)
+            strict_outcome = self._float_output(ours, exact, rounding).judge(
+                self._experiments.acceptable_answers(slot, rounding, plain=False)
             )
             if strict_outcome.failed and not outcome.failed:
                 return strict_outcome
@@ -84,9 +85,9 @@ class PrecisionJudge(CallJudge):
 
         A loss that has converged is left with the rounding of a probability near 1.
         """
-        errors = gap(wide(ours), wide(exact))
+        errors = abs_diff(flat_float64(ours), flat_float64(exact))
         source = "the rounding of a probability"
-        given = self._subject.arguments()
+        given = self._call.arguments()
         scores = max(given.values(), key=np.size)
         if self._op.arguments.get("reduction") == "sum" and scores.ndim > 1:
             eps *= scores.size / scores.shape[1]
@@ -98,7 +99,9 @@ class PrecisionJudge(CallJudge):
                 rule=source,
                 metric="largest error",
             )
-        weight = sum(gap(wide(x), 0.0).sum() for name, x in given.items() if is_gradient_slot(name))
+        weight = sum(
+            abs_diff(flat_float64(x), 0.0).sum() for name, x in given.items() if is_gradient_slot(name)
+        )
         error = float(errors.sum())
         limit = float(_ROW_ROUNDINGS * eps * weight)
         return Ruling(
@@ -110,12 +113,12 @@ class PrecisionJudge(CallJudge):
     ) -> Outcome:
         """Judge an op of many steps, which should lose no more than the rounding of its inputs does."""
         eps = max(rounding.eps, eps_of(self._op.autocast))
-        got = wide(ours)
-        want = wide(exact)
+        got = flat_float64(ours)
+        want = flat_float64(exact)
         # The first group holds the finite elements that are no masks.
-        ordinary = next(iter(distance.groups(want, np.isfinite(want))), np.isfinite(want))
+        ordinary = next(iter(distance.split_off_masks(want, np.isfinite(want))), np.isfinite(want))
         scale = rounding.scale(norm(want[ordinary]), int(ordinary.sum()))
-        error = norm(gap(got, want)[ordinary]) / scale
+        error = norm(abs_diff(got, want)[ordinary]) / scale
         limit = _HALF_EPSILONS * eps if eps > EPS32 else half_the_digits(eps)
         source = "the rounding of a few steps"
         if error > limit:
@@ -125,8 +128,12 @@ class PrecisionJudge(CallJudge):
             )
             effects = [min(SLACK * of_own_dtype / scale, _MAX_EXCUSED_ERROR), SLACK * of_float32 / scale]
             if self._op.phase == "backward":  # A gradient may be nothing but the rounding of the one before.
-                given = self._subject.arguments()
-                incoming = [norm(gap(wide(x), 0.0)) for name, x in given.items() if is_gradient_slot(name)]
+                given = self._call.arguments()
+                incoming = [
+                    norm(abs_diff(flat_float64(x), 0.0))
+                    for name, x in given.items()
+                    if is_gradient_slot(name)
+                ]
                 effects.append(eps * max(incoming, default=0.0) / scale)
             if max(effects) > limit:
                 limit = max(effects)
@@ -143,13 +150,13 @@ class PrecisionJudge(CallJudge):
         for _ in range(_DRAWS):
             inputs = {
                 s: with_rounding_noise(x, eps, random)
-                for s, x in self._subject.arguments().items()
+                for s, x in self._call.arguments().items()
                 if is_real_float(x)
             }
             with suppress(CannotReplay):
-                moved = self._subject.redo(self._way, inputs).get(slot)
+                moved = self._call.redo(self._way, inputs).get(slot)
                 if moved is not None and moved.size == want.size:
-                    found.append(norm(gap(wide(moved), want)[ordinary]))
+                    found.append(norm(abs_diff(flat_float64(moved), want)[ordinary]))
         return max(found)
 
 
@@ -166,12 +173,12 @@ class PrecisionAndRangeJudge(PrecisionJudge):
         exact = self._exact.get(slot)
         if exact is None or not is_real_float(ours) or ours.shape != exact.shape:
             return outcome
-        if not self._subject.saturates and np.isfinite(ours).all():
+        if not self._call.saturates and np.isfinite(ours).all():
             return outcome
-        got = wide(ours)
-        want = wide(exact)
+        got = flat_float64(ours)
+        want = flat_float64(exact)
         dtype = ours.dtype.name
-        beyond = np.isinf(distance.overflowed(want, got, dtype, saturates=False))
+        beyond = np.isinf(distance.with_overflow(want, got, dtype, saturates=False))
         lost = np.isfinite(want) & (beyond | ~np.isfinite(got))
         if lost.any() and self._takes_mask():
             lost &= want > MASK_BELOW
@@ -192,7 +199,7 @@ class PrecisionAndRangeJudge(PrecisionJudge):
     def _takes_mask(self) -> bool:
         """Whether the op is given a mask. One that overflows to minus infinity still masks."""
         numbers = [value for value in self._op.arguments.values() if isinstance(value, int | float)]
-        arrays = [wide(array) for array in self._subject.arguments().values() if is_real_float(array)]
+        arrays = [flat_float64(array) for array in self._call.arguments().values() if is_real_float(array)]
         return any(abs(n) >= -MASK_BELOW for n in numbers) or any((x <= MASK_BELOW).any() for x in arrays)
 
 
@@ -205,9 +212,9 @@ class LossScaledJudge(PrecisionAndRangeJudge):
     def _judge(self, slot: str) -> Outcome:
         """Judge one gradient, but ignore an overflow that it inherits or that a lower scale would cure."""
         if is_real_float(ours := self.answers[slot]) and not np.isfinite(ours).all():
-            given = self._subject.arguments().items()
+            given = self._call.arguments().items()
             smaller = scaled_down({s: x.astype(np.float64) for s, x in given if is_real_float(x)})
             given_nonfinite = not all(np.isfinite(x).all() for x in smaller.values())
-            if given_nonfinite or np.isfinite(self._subject.redo("device", smaller).get(slot, ours)).all():
-                return Outcome(None, IGNORED)
+            if given_nonfinite or np.isfinite(self._call.redo("device", smaller).get(slot, ours)).all():
+                return Outcome.skipped(Skip.IGNORED)
         return super()._judge(slot)

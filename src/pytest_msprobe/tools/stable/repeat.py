@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from pytest_msprobe.judge.call.distance import same, wide
-from pytest_msprobe.judge.call.judge import IGNORED, UNSPECIFIED
+from pytest_msprobe.judge.call.distance import equal_or_nan, flat_float64
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Outcome, ReplayableCall
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.measure import measure_elements
 from pytest_msprobe.judge.rules import RuleBook
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.tools.stable.disturb import half_the_digits
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Op, Value
@@ -32,18 +32,18 @@ def judge_repeatability(
     for slot, ours in answers.items():
         rule = rules.for_op(op, ours.dtype.name)
         if slot in outputs and outputs[slot].origin == "blank":
-            found[slot] = Outcome(None, UNSPECIFIED)
+            found[slot] = Outcome.skipped(Skip.UNSPECIFIED)
         elif rule and rule.ignores:
-            found[slot] = Outcome(None, IGNORED)
+            found[slot] = Outcome.skipped(Skip.IGNORED)
     wanted = {slot: ours for slot, ours in answers.items() if slot not in found}
     if not wanted:
         return found
     if not all(call.undeclared_writes().values()):
-        raise CannotReplay("it overwrites a large input, of which no copy was kept")
+        raise CannotReplay(Skip.INPUT_NOT_COPIED)
     first = call.redo("again")
     found |= _find_differences(op, call, rules, wanted, first)
     passed = Outcome(Ruling(passed=True, error=0.0, limit=0.0, rule=_SAME_BITS))
-    absent = Outcome(None, UNSPECIFIED)
+    absent = Outcome.skipped(Skip.UNSPECIFIED)
     return {slot: found.get(slot, passed if slot in first else absent) for slot in answers}
 
 
@@ -68,7 +68,9 @@ def _find_differences(
 
 
 def _are_equal(one: Array, other: Array) -> bool:
-    return one.shape == other.shape and (one.tobytes() == other.tobytes() or bool(same(one, other).all()))
+    return one.shape == other.shape and (
+        one.tobytes() == other.tobytes() or bool(equal_or_nan(one, other).all())
+    )
 
 
 def _judge_difference(op: Op, rules: RuleBook, one: Array, other: Array) -> Outcome:
@@ -82,10 +84,10 @@ def _judge_difference(op: Op, rules: RuleBook, one: Array, other: Array) -> Outc
             cause="nondeterministic",
             error=math.inf,
         )
-    got = wide(one)
-    want = wide(other)
-    difference = exactly(got, want, form)
-    differ = int((~same(one, other)).sum())
+    got = flat_float64(one)
+    want = flat_float64(other)
+    difference = measure_elements(got, want, form)
+    differ = int((~equal_or_nan(one, other)).sum())
     ruling = Ruling(passed=False, error=difference.error, limit=0.0, rule=_SAME_BITS)
     if form.dtype not in FLOATS:
         ruling = Ruling(

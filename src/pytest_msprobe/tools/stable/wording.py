@@ -66,13 +66,13 @@ class StableReproducer(Reproducer):
     """Writes the repro of an unstable op. For a nondeterministic one, it runs the op many times."""
 
     def _write_repro(self, finding: Finding) -> str:
-        call: Any = finding.witness
+        call: Any = finding.recorded_call
         if call and finding.cause == "nondeterministic":
             call = _RepeatableCall(cast(CapturedCall, call))
-        return super()._write_repro(dataclasses.replace(finding, cause="kernel", witness=call))
+        return super()._write_repro(dataclasses.replace(finding, cause="kernel", recorded_call=call))
 
     def _expectation(self, finding: Finding, case: Case) -> expect.Expectation:
-        if isinstance(cast(object, finding.witness), _RepeatableCall):
+        if isinstance(cast(object, finding.recorded_call), _RepeatableCall):
             return _REPEAT_ASSERTION, {}
         lines, data = super()._expectation(finding, case)
         if _kind_of_instability(finding) == "cancels":

@@ -10,13 +10,18 @@ from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store.runs import StoredRun, describe_numbers
-from pytest_msprobe.tools.stored.compare_traces import RankComparison, Terms, judge_traces
+from pytest_msprobe.tools.stored.compare_traces import CompareSettings, RankComparison, judge_traces
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.tools.stored.rank_merge import merge_reports, repro_command
 
 
 def judge_runs(
-    target: StoredRun, golden: StoredRun, terms: Terms, context: Context, stack: ExitStack, progress: Progress
+    target: StoredRun,
+    golden: StoredRun,
+    settings: CompareSettings,
+    context: Context,
+    stack: ExitStack,
+    progress: Progress,
 ) -> tuple[Report, list[RankComparison]]:
     """Return the report of the rank at fault, and the comparison of each rank.
 
@@ -34,7 +39,7 @@ def judge_runs(
     for rank, golden_rank in pairs.items():
         our_side = open_rank(ours, rank, context, stack, progress)
         their_side = open_rank(theirs, golden_rank, context, stack, progress)
-        report, comparison = judge_traces(our_side, their_side, terms, progress)
+        report, comparison = judge_traces(our_side, their_side, settings, progress)
         if cut_short := our_side.broken_off or their_side.broken_off:  # the place where it ends is no fault
             findings = report.verdict.findings
             findings[:] = [finding for finding in findings if finding.cause != "structure"]
@@ -48,7 +53,7 @@ def judge_runs(
         reports[rank].suggestion = repro_command(reports[rank], whole_target)
         comparisons.append(dataclasses.replace(comparison, rank=rank))
     notes = [*target.notes, *golden.notes, *gaps, *_lacking(golden, target)]
-    notes += terms.mappings.check_names(
+    notes += settings.mappings.check_names(
         [comparison.actual for comparison in comparisons], [comparison.golden for comparison in comparisons]
     )
     if len(pairs) > 1 and golden.ranks == [None]:

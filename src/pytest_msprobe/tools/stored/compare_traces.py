@@ -12,7 +12,7 @@ from pytest_msprobe.check.progress import Progress, no_progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.error_map import error_map
 from pytest_msprobe.judge.rules import Rule, RuleBook
-from pytest_msprobe.judge.run import micro_batches, stored_results
+from pytest_msprobe.judge.run import micro_batches
 from pytest_msprobe.judge.run.closing import close
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port.dialects import framework_of
@@ -21,7 +21,8 @@ from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.report.model import Report, environment_changes
 from pytest_msprobe.store.msprobe.mappings import MappingFiles
 from pytest_msprobe.tools.golden.history.curves import curves
-from pytest_msprobe.tools.golden.history.merge import with_course
+from pytest_msprobe.tools.golden.history.merge import with_history_verdict
+from pytest_msprobe.tools.stored import stored_results
 from pytest_msprobe.tools.stored.dump_judge.judge import DumpJudge
 from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link
 from pytest_msprobe.tools.stored.open_run import OpenedRank
@@ -30,13 +31,13 @@ from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
 from pytest_msprobe.trace.slots import is_gradient_slot
-from pytest_msprobe.trace.step_merging import counted_like
+from pytest_msprobe.trace.step_merging import merge_steps_to_match
 
 _BY_STATISTICS = "judged by max, min, mean and norm, which cannot show elements that changed places"
 
 
 @dataclass(frozen=True)
-class Terms:
+class CompareSettings:
     """The user's settings for comparing two stored runs."""
 
     rules: RuleBook
@@ -64,15 +65,15 @@ class RankComparison:
 
 
 def judge_traces(
-    target: OpenedRank, golden: OpenedRank, terms: Terms, progress: Progress = no_progress
+    target: OpenedRank, golden: OpenedRank, settings: CompareSettings, progress: Progress = no_progress
 ) -> tuple[Report, RankComparison]:
     """Judge one rank against its golden: by dataflow if both are goldens, and otherwise as dumps."""
     has_dump = target.is_dump or golden.is_dump
-    judge = _judge_as_dumps if has_dump or terms.statistics else _judge_as_goldens
+    judge = _judge_as_dumps if has_dump or settings.statistics else _judge_as_goldens
     with np.errstate(all="ignore"):
-        comparison = judge(target.trace, golden.trace, terms, progress)
+        comparison = judge(target.trace, golden.trace, settings, progress)
     verdict = comparison.verdict
-    if verdict.findings and not terms.statistics:
+    if verdict.findings and not settings.statistics:
         first = verdict.findings[0]
         if first.value and first.golden and first.value.shape == first.golden.shape:
             arrays = comparison.actual.elements(first.value), comparison.golden.elements(first.golden)
@@ -81,25 +82,27 @@ def judge_traces(
     report = Report(verdict, modules=golden.trace.modules | target.trace.modules, rerecords=False)
     report.facts = {} if target.is_dump else target.trace.environment
     report.environment = None if has_dump else environment_changes(golden.trace, target.trace)
-    report.curves = curves(target.trace, golden.trace) if golden.trace.course else []
+    report.curves = curves(target.trace, golden.trace) if golden.trace.history else []
     return report, comparison
 
 
-def _judge_as_dumps(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> RankComparison:
+def _judge_as_dumps(
+    actual: Trace, golden: Trace, settings: CompareSettings, progress: Progress
+) -> RankComparison:
     """Judge without dataflow. A side that is a golden is first given the shape of a dump."""
     actual, golden = (trace if trace.options.get("dump") else as_entries(trace) for trace in (actual, golden))
     if golden.options.get("sorted"):
         golden = in_order_of(golden, actual)
     elif actual.options.get("sorted"):
         actual = in_order_of(actual, golden)
-    mappings = terms.mappings.between(actual, golden)
+    mappings = settings.mappings.between(actual, golden)
     judge = DumpJudge(
-        actual, golden, terms.rules, mappings, any_dtype=terms.any_dtype, statistics=terms.statistics
+        actual, golden, settings.rules, mappings, any_dtype=settings.any_dtype, statistics=settings.statistics
     )
     verdict = judge.judge(progress("judging", len(actual.ops)))
     if judge.measurer.used_statistics:
         verdict.notes.append(_BY_STATISTICS)
-    return RankComparison(actual, golden, verdict, judge.pairing.partners, judge.links, terms.statistics)
+    return RankComparison(actual, golden, verdict, judge.pairing.partners, judge.links, settings.statistics)
 
 
 def _blame_kernel(actual: Trace, row: Row) -> Finding:
@@ -125,12 +128,14 @@ def _require_comparable(actual: Trace, golden: Trace, mappings: MappingFiles) ->
             )
 
 
-def _judge_as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Progress) -> RankComparison:
+def _judge_as_goldens(
+    actual: Trace, golden: Trace, settings: CompareSettings, progress: Progress
+) -> RankComparison:
     """Judge by dataflow, as a test does, but without rerunning any op."""
-    _require_comparable(actual, golden, terms.mappings)
-    actual, golden = counted_like(actual, golden), counted_like(golden, actual)
-    rename = terms.mappings.between(actual, golden).module
-    rules = terms.rules
+    _require_comparable(actual, golden, settings.mappings)
+    actual, golden = merge_steps_to_match(actual, golden), merge_steps_to_match(golden, actual)
+    rename = settings.mappings.between(actual, golden).module
+    rules = settings.rules
     renamed = {
         path: new for path in actual.modules if (new := rename(path)) != path and new in golden.modules
     }
@@ -139,7 +144,7 @@ def _judge_as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Prog
         rules = RuleBook([Rule("summary_mode", {}, {"exact": True}), *rules.rules], "")
     ported = {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}
     judge_class = PortJudge if ported else RunJudge
-    judge = judge_class(actual, golden, rules, any_dtype=terms.any_dtype)
+    judge = judge_class(actual, golden, rules, any_dtype=settings.any_dtype)
     judge.tracker.stored = True
     advance = progress("judging", len(actual.ops))
     for index in range(len(actual.ops)):
@@ -149,8 +154,8 @@ def _judge_as_goldens(actual: Trace, golden: Trace, terms: Terms, progress: Prog
     verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
     stored_results.close(verdict, actual, rules, partial(_blame_kernel, actual))
     micro_batches.locate(verdict.findings, actual)
-    if actual.course or golden.course:
-        verdict = with_course(verdict, actual, golden, rules)
+    if actual.history or golden.history:
+        verdict = with_history_verdict(verdict, actual, golden, rules)
     partners = [judge.aligner.partner.get(index, -1) for index in range(len(actual.ops))]
 
     def links(index: int) -> Iterator[tuple[bool, Link]]:

@@ -19,15 +19,15 @@ from pytest_msprobe.store import runs
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.msprobe.names import by_index
 from pytest_msprobe.store.staged import StagedGolden
-from pytest_msprobe.tools.golden.check import Recording
-from pytest_msprobe.tools.stored.compare_traces import Terms, judge_traces
+from pytest_msprobe.tools.golden.check import RecordingReceiver
+from pytest_msprobe.tools.stored.compare_traces import CompareSettings, judge_traces
 from pytest_msprobe.tools.stored.open_run import OpenedRank, open_rank
-from pytest_msprobe.tools.stored.repro import write_entry
+from pytest_msprobe.tools.stored.repro import write_stored_repro
 from pytest_msprobe.trace.records import Trace
 from pytest_msprobe.trace.renaming import Renaming
 
 
-class _DumpComparison(Recording):
+class _DumpComparison(RecordingReceiver):
     """Records the run with what the dump has of each tensor, and judges it when it ends."""
 
     warns = False
@@ -58,7 +58,9 @@ class _DumpComparison(Recording):
         notes = super().conclude().notes
         run = self._stack.enter_context(open_golden(self._written[0].file, "of this run"))
         dump = dataclasses.replace(self._dump, trace=self._renaming.applied(self._dump.trace))
-        report, comparison = judge_traces(OpenedRank(run, dict.fromkeys(notes)), dump, Terms(self._rules))
+        report, comparison = judge_traces(
+            OpenedRank(run, dict.fromkeys(notes)), dump, CompareSettings(self._rules)
+        )
         findings = report.verdict.findings
         if not findings and (missing := comparison.unpaired_steps()):
             raise MsprobeError(
@@ -67,7 +69,7 @@ class _DumpComparison(Recording):
                 "folder of one step."
             )
         repro = self._reproduce(comparison.actual, findings[0]) if findings else ""
-        return dataclasses.replace(report, golden=self._shown, reproduction=repro)
+        return dataclasses.replace(report, golden=self._shown, repro_or_reason=repro)
 
     def _reproduce(self, trace: Trace, finding: Finding) -> Repro | str:
         """Write a repro of the op at fault and return it, or return why there is none."""
@@ -76,7 +78,7 @@ class _DumpComparison(Recording):
             return "no kernel is at fault"
         shutil.rmtree(context.repro, ignore_errors=True)
         try:
-            if write_entry(trace, finding.op, context, finding.op.device).fails:
+            if write_stored_repro(trace, finding.op, context, finding.op.device).fails:
                 return describe_repro(context)
         except (NoRepro, MsprobeError) as reason:
             return str(reason)

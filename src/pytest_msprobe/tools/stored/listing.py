@@ -36,7 +36,7 @@ class Listing:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the listing in the form of a report, with each tensor's statistics added."""
-        verdict = Verdict(notes=self.notes, _rows=self.rows)
+        verdict = Verdict(notes=[*self.notes], _rows=self.rows)
         document = Report(verdict, self.shown, True, self.trace.modules, rank=self.rank).to_dict()
         document["environment"] = self.trace.environment
         for cells, row in zip(document["ops"], self.rows, strict=True):

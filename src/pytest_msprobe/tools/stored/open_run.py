@@ -13,7 +13,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store.golden import open_golden
 from pytest_msprobe.store.msprobe.reader import DumpReader
 from pytest_msprobe.store.runs import StoredRun
-from pytest_msprobe.trace.joining import joined, only_steps
+from pytest_msprobe.trace.joining import join_traces, only_steps
 from pytest_msprobe.trace.records import Array, Trace
 
 
@@ -61,7 +61,7 @@ def open_rank(
         if trace.options.get("interrupted") and not broken_off:
             broken_off = shown
         advance(1)
-    whole = joined(traces)
+    whole = join_traces(traces)
     if run.within:
         whole = only_steps(whole, run.within)
         if not whole.ops:

@@ -20,7 +20,7 @@ from pytest_msprobe.trace.records import Summary, Trace
 _MOST_FINDINGS = 100
 
 
-def search(run: StoredRun, context: Context, progress: Progress) -> Report:
+def find_first_nonfinite(run: StoredRun, context: Context, progress: Progress) -> Report:
     """Report the op that first made a NaN or infinity, on any rank.
 
     A run that is cut short or holds no numbers cannot be called clean, and raises instead.

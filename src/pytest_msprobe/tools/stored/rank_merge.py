@@ -46,4 +46,4 @@ def merge_reports(reports: dict[int | None, Report], traces: dict[int | None, Tr
 
 def _summarise(verdict: Verdict, trace: Trace) -> collectives.RankSummary:
     positions = [(op.collective.key, index) for index, op in enumerate(trace.ops) if op.collective]
-    return collectives.RankSummary(collectives.first_own(verdict), positions, verdict.shares)
+    return collectives.RankSummary(collectives.first_own_fault(verdict), positions, verdict.shares)

@@ -25,10 +25,12 @@ from pytest_msprobe.frameworks.isolation import Crashed, run_in_worker
 from pytest_msprobe.frameworks.protocol import Baseline, CapturedCall, Framework, LazyReplay
 from pytest_msprobe.judge import limits, op_traits
 from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
-from pytest_msprobe.judge.measure import exactly
+from pytest_msprobe.judge.measure import measure_elements
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.port.dialects import framework_of
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.judge.verdict import Verdict
+from pytest_msprobe.report import skip_reasons
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.repro import expect
 from pytest_msprobe.repro.case import NoRepro
@@ -36,7 +38,7 @@ from pytest_msprobe.repro.write import try_repro, write_repro
 from pytest_msprobe.store.msprobe import names
 from pytest_msprobe.store.output import repro_files
 from pytest_msprobe.store.runs import describe_numbers
-from pytest_msprobe.tools.shadow.check import passing_builder
+from pytest_msprobe.tools.shadow.check import streaming_builder
 from pytest_msprobe.tools.stored import synthetic_values
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import flatten
@@ -154,7 +156,7 @@ class _ReproWriter(OpReceiver):
     replays = True
 
     def __init__(self, setup: Setup, op: Op, stored: Trace, written: WrittenRepro) -> None:
-        self.builder = passing_builder(setup)
+        self.builder = streaming_builder(setup)
         self._context = setup.context
         self._op = op
         self._stored = stored
@@ -162,17 +164,19 @@ class _ReproWriter(OpReceiver):
         # Why no repro was written, if none is.
         self.problem = "it has no backward pass" if op.phase == "backward" else "it gives no tensor"
 
-    def receive(self, index: int, offer: LazyReplay, arrays: Mapping[int, Array]) -> None:
+    def receive(self, index: int, lazy_replay: LazyReplay, arrays: Mapping[int, Array]) -> None:
         """Write the repro from the first op of the wanted phase that can be rerun on its own."""
         op = self.builder.trace.ops[-1]
         if op.kind == "op" and op.phase == self._op.phase and not self._written.files:
             try:
-                call = offer() if offer else None
+                call = lazy_replay() if lazy_replay else None
                 if call is None:
-                    raise CannotReplay("it cannot be run on its own")
+                    raise CannotReplay(Skip.OTHER, "it cannot be run on its own")
                 call.run_unwatched(lambda: self._write(op, call))
-            except (NoRepro, CannotReplay) as reason:
+            except NoRepro as reason:
                 self.problem = str(reason)
+            except CannotReplay as refusal:
+                self.problem = skip_reasons.sentence(refusal.reason)
             except OSError as error:
                 self.problem = f"its folder cannot be written ({error.strerror})"
 
@@ -192,7 +196,8 @@ class _ReproWriter(OpReceiver):
                 inputs = [self.builder.trace.values[index] for index in op.inputs.values()]
                 terms = limits.terms(inputs, value)
                 limit = max(
-                    limits.blind(0.0, eps_of(value.dtype), terms), _MEASURED_ERROR_MARGIN * outcome.error
+                    limits.without_rerun(0.0, eps_of(value.dtype), terms),
+                    _MEASURED_ERROR_MARGIN * outcome.error,
                 )
                 outcome = Outcome(None, want=exact[slot], limit=limit)
             case = call.case(slot, self._context.root)
@@ -216,13 +221,13 @@ class _ReproWriter(OpReceiver):
         if not self._written.drawn and not random and (flat := self._stored.elements(value)) is not None:
             with np.errstate(all="ignore"):
                 wide = flat.astype(np.float64), flatten(want).astype(np.float64)
-                self._written.stored_error = exactly(*wide, value).error
+                self._written.stored_error = measure_elements(*wide, value).error
 
     def conclude(self) -> Report:
         return Report(Verdict(), recorded=True)
 
 
-def write_entry(trace: Trace, op: Op, context: Context, device: str) -> WrittenRepro:
+def write_stored_repro(trace: Trace, op: Op, context: Context, device: str) -> WrittenRepro:
     """Write a test of one stored op against the same call in float64 on the CPU, or raise NoRepro.
 
     The op runs in another process, since numbers that were drawn for it may crash it.

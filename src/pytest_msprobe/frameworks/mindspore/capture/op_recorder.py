@@ -21,7 +21,7 @@ from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee, Snapshot
 from pytest_msprobe.frameworks.nonfinite_events import ErrorSink
 from pytest_msprobe.frameworks.protocol import LazyReplay, Sink
 from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, OuterCall
-from pytest_msprobe.trace.builder import Builder, Dropout
+from pytest_msprobe.trace.builder import Builder, DropoutCall
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.trace.slots import written_slot
@@ -155,7 +155,7 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
         if self.builder.dropouts is not None and rate and not self.passes:
             scope = self.scope()
             op = Op(f"{scope.module}/dropout".lstrip("/"), "dropout", scope, location=self.locator.here())
-            self.builder.dropouts.append(Dropout(op, round(float(rate), 6), tensor.size))
+            self.builder.dropouts.append(DropoutCall(op, round(float(rate), 6), tensor.size))
 
     def changed(self, call: OpCall, tensors: Mapping[str, Tensor]) -> HeldTensors:
         """Return the arguments that the call has written, whether or not it is meant to."""

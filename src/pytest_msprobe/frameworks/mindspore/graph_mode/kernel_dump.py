@@ -139,7 +139,7 @@ def _split_number(name: str) -> tuple[str, int]:
 def _load(file: Path, dtype_in_name: str | None) -> Array | None:
     """Load a dumped tensor in the dtype that its file's name gives. Returns None if it is not numeric."""
     array: Array = np.load(file, allow_pickle=False)
-    name = dtypes.canonical(dtype_in_name or array.dtype.name)
+    name = dtypes.canonical_dtype(dtype_in_name or array.dtype.name)
     if name not in dtypes.NAMES or array.dtype.kind not in "biufc":
         return None
     return array.astype(numpy_dtype(name), copy=False)

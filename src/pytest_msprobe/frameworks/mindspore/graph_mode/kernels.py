@@ -22,7 +22,7 @@ from pytest_msprobe.frameworks.mindspore.graph_mode.probes import separate_graph
 from pytest_msprobe.frameworks.mindspore.primitives import Primitive, kind_of, op_name
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee
 from pytest_msprobe.trace.records import Scope
-from pytest_msprobe.trace.source import portable
+from pytest_msprobe.trace.source import portable_path
 
 _CELL = re.compile(r"msprobe(\d+)cell")
 _GRADIENT_OF = re.compile(r"Grad_([A-Za-z0-9]+)")
@@ -193,7 +193,7 @@ class KernelRecorder:
     def _location(self, kernel: DumpedKernel) -> str:
         """Return the innermost line behind the kernel that is not MindSpore's own."""
         lines = [line for line in kernel.lines if not Path(line.file).is_relative_to(_MINDSPORE)]
-        return f"{portable(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
+        return f"{portable_path(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
 
     def _outputs(self, kernel: DumpedKernel) -> HeldTensors:
         """Return the outputs to record by slot, and remember the others as workspace."""

@@ -15,6 +15,7 @@ from pytest_msprobe.frameworks.mindspore.replay.rerun import BaselineRerun, with
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.repro.case import Case
 from pytest_msprobe.repro.sample import Sample, StridePattern
 from pytest_msprobe.trace.fingerprint import flatten
@@ -45,7 +46,7 @@ class Replay:
 
     def against(self, baseline: Baseline) -> BaselineRerun:
         if not self._snapshot.callee.exact:
-            raise CannotReplay("compiled code does not show all that went into it")
+            raise CannotReplay(Skip.INPUTS_HIDDEN_BY_COMPILER)
         return BaselineRerun(self._snapshot, self._results, baseline)
 
     def sample(self) -> Sample:
@@ -53,7 +54,7 @@ class Replay:
         arrays = self._snapshot.arrays
         callee = self._snapshot.callee
         if callee.cell is not None or callee.unread:
-            raise CannotReplay("its arguments are tied to their sizes")
+            raise CannotReplay(Skip.TIED_TO_SIZES)
         sizes = {
             slot: leaf
             for slot, leaf in nests.leaves(_resizable_arguments(self._snapshot), "")
@@ -83,7 +84,7 @@ class Replay:
                 snapshot = dataclasses.replace(snapshot, wanted=original.wanted, saved=results.get("out"))
                 results = run(snapshot)
         except Exception as error:
-            raise CannotReplay(f"the op raised {type(error).__name__}") from None
+            raise CannotReplay(Skip.OP_RAISED, type(error).__name__) from None
         return Replay(snapshot, results)
 
     def case(self, slot: str, root: Path, baseline: Baseline | None = None) -> Case:

@@ -16,10 +16,9 @@ from pytest_msprobe.frameworks.mindspore.references import built_in_references
 from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run, run_reference
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay, OutputPart, Way
+from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.trace.slots import argument_slot, gradient_slot, is_written_slot
-
-_NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
 
 class BaselineRerun:
@@ -105,11 +104,11 @@ class BaselineRerun:
             raise
         except Exception as error:
             raise CannotReplay(self._why_it_failed(error)) from None
-        raise CannotReplay("the op cannot vouch for itself")
+        raise CannotReplay(Skip.ONLY_OWN_PRIMITIVE)
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> BaselineRerun:
         if op:
-            raise CannotReplay("a primitive cannot be told from the name of its op")
+            raise CannotReplay(Skip.UNKNOWN_PRIMITIVE)
         return BaselineRerun(_with_arguments(self._snapshot, arguments), self._results, self._baseline)
 
     def _in_float64(self, inputs: Arrays) -> Arrays:
@@ -173,11 +172,13 @@ class BaselineRerun:
 
         return run_unwatched(with_mindspore)
 
-    def _why_it_failed(self, error: Exception) -> str:
+    def _why_it_failed(self, error: Exception) -> SkipReason:
         """Say why a rerun failed, without the error's text, which may hold a path or a user's data."""
         if self._user_reference is not None:
-            return f"its reference raised {type(error).__name__}"
-        return f"the baseline raised {type(error).__name__}" if self._built_in else _NEEDS_REFERENCE
+            return SkipReason(Skip.REFERENCE_RAISED, type(error).__name__)
+        if self._built_in:
+            return SkipReason(Skip.BASELINE_RAISED, type(error).__name__)
+        return SkipReason(Skip.NO_BASELINE_KERNEL)
 
 
 def _built_in_reference(snapshot: Snapshot) -> Callable[..., Any] | None:
@@ -268,7 +269,7 @@ def _with_arguments(snapshot: Snapshot, literals: Mapping[str, Any]) -> Snapshot
     Raises CannotReplay for any that it kept only in part.
     """
     if any(leaf is ... or str(leaf).startswith("<") for _, leaf in nests.leaves(dict(literals), "")):
-        raise CannotReplay("an argument of the golden's cannot be restored")
+        raise CannotReplay(Skip.GOLDEN_ARGUMENT_LOST)
     primitive = snapshot.callee.primitive
     slots = (
         {primitive.kind.argument_name(slot): slot for slot in snapshot.callee.arguments} if primitive else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_msprobe.frameworks.inspection import NO_REFERENCE, NO_WIDER_KERNEL, inspection_of
+from pytest_msprobe.frameworks.inspection import inspection_of
 from pytest_msprobe.frameworks.protocol import CapturedCall
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture import arguments
@@ -12,6 +12,7 @@ from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.replay.call import Replay
 from pytest_msprobe.frameworks.torch.replay.kernel_survey import KernelSurvey
 from pytest_msprobe.frameworks.torch.replay.snapshot import copy_storages
+from pytest_msprobe.judge.skips import Skip, SkipReason
 
 # These functions hand a tensor's elements to Python, and are not recorded.
 _PYTHON_READS = frozenset(
@@ -45,16 +46,16 @@ class Inspector:
             self._unverified.note_python_read(self._recorder.values.last_value(tensor))
 
 
-def why_unproven(call: CapturedCall) -> str:
-    """Return why rerunning the call by its own code does not verify it, or an empty string if it does.
+def why_unproven(call: CapturedCall) -> SkipReason | None:
+    """Return why rerunning the call by its own code does not verify it, or None if it does.
 
     A function written in torch's ops is the user's program, and its rerun verifies those ops.
     """
     if not isinstance(call, Replay):
-        return NO_REFERENCE
+        return SkipReason(Skip.NO_REFERENCE)
     snapshot = call.snapshot
     if snapshot.function.native:
-        return NO_WIDER_KERNEL
+        return SkipReason(Skip.NO_WIDER_KERNEL)
     if snapshot.function.takes_addresses or isinstance(snapshot.func, private.OpOverload | private.OpPacket):
-        return NO_REFERENCE
+        return SkipReason(Skip.NO_REFERENCE)
     return KernelSurvey().run(snapshot, copy_storages(snapshot))

@@ -30,7 +30,7 @@ from pytest_msprobe.frameworks.torch.replay.dropout import (
     without_dropout,
 )
 from pytest_msprobe.store.location import file_stem
-from pytest_msprobe.trace.builder import Dropout
+from pytest_msprobe.trace.builder import DropoutCall
 from pytest_msprobe.trace.records import Op
 
 Args = tuple[Any, ...]
@@ -172,7 +172,7 @@ class Router:
         if "dropout" in name and isinstance(tensor := named.get("0"), torch.Tensor):
             content = recorder.values.digest(recorder.values.locate(tensor))
         op = Op(f"{scope.module}/{name}".lstrip("/"), name, scope, location=recorder.locator.here())
-        calls.append(Dropout(op, rate, elements, content))
+        calls.append(DropoutCall(op, rate, elements, content))
 
     def run_pass(self, run: Any, args: Args, kwargs: Kwargs) -> Any:
         """Call ``autograd.backward`` or ``autograd.grad``, and record the backward pass."""

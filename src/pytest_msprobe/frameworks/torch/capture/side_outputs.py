@@ -18,7 +18,7 @@ from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.frameworks.torch.capture.reading import Memory, Reading
 from pytest_msprobe.trace.dtypes import FLOATS
-from pytest_msprobe.trace.unconsumed import loose_ends
+from pytest_msprobe.trace.unconsumed import unconsumed_outputs
 
 
 @dataclass(kw_only=True)
@@ -97,7 +97,9 @@ class SideOutputs(BaseSideOutputs[Reading, _Outside]):
     def mark_held(self) -> None:
         """Mark the ops whose output has left a module by another way: a hook, or a dict of the caller's."""
         trace = self._builder.trace
-        ends = [end for end in loose_ends(trace) if end.inner and trace.values[end.value].dtype in FLOATS]
+        ends = [
+            end for end in unconsumed_outputs(trace) if end.inner and trace.values[end.value].dtype in FLOATS
+        ]
         if not self._values.live_values().isdisjoint(end.value for end in ends):
             gc.collect()  # or it would be up to the collector's timing whether garbage counts as alive
             alive = self._values.live_values()

@@ -21,7 +21,8 @@ from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.capture import arguments, uninitialised
 from pytest_msprobe.frameworks.torch.capture.triton_stores import stored_parameters
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
-from pytest_msprobe.judge.call.replay import CannotReplay, Opaque
+from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.trace.op_names import TRITON
@@ -37,10 +38,6 @@ _LAUNCHERS = (
     ("triton.runtime.autotuner", "Autotuner"),
     ("triton.runtime.jit", "JITFunction"),
     ("triton.runtime.interpreter", "InterpretedFunction"),
-)
-NEEDS_REFERENCE = (
-    "it hands its tensors to a kernel by address, so it cannot be redone in another dtype; "
-    "give it plain code with msprobe.register_reference"
 )
 
 
@@ -76,7 +73,7 @@ class TritonLaunch:
     tuning: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise CannotReplay("a Triton kernel is never launched again")
+        raise CannotReplay(Skip.TRITON_LAUNCH)
 
     def note_bare_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Remember the grid and the added arguments with which the innermost kernel is launched."""
@@ -110,9 +107,9 @@ class TritonLaunch:
 
 
 def reference_for(snapshot: Snapshot, reference: Callable[..., Any] | None) -> Callable[..., Any]:
-    """Return the function that reruns an op which hands out addresses. Raises Opaque without a reference."""
+    """Return the function that reruns an op which hands out addresses. Raises CannotReplay if none."""
     if reference is None:
-        raise Opaque(NEEDS_REFERENCE)
+        raise CannotReplay(Skip.TAKES_ADDRESSES)
     if not isinstance(snapshot.func, TritonLaunch):
         return reference
     return functools.partial(_call_reference, reference, snapshot.func.positional, snapshot.written)
@@ -216,9 +213,12 @@ def recording_launches(recorder: OpRecorder, router: Router) -> Iterator[None]:
             for module, name in _LAUNCHERS:
                 try:
                     launcher = getattr(importlib.import_module(module), name)
-                except (ImportError, AttributeError):  # a vendor's fork may lack the interpreter
+                    run = launcher.run
+                except (ImportError, AttributeError):
+                    # A vendor's fork may lack the interpreter, and that of Triton 3.2 has no such method.
+                    # What it writes is then recorded as an unseen write.
                     continue
-                stack.enter_context(patched(launcher, "run", _wrap_run(recorder, router, launcher.run)))
+                stack.enter_context(patched(launcher, "run", _wrap_run(recorder, router, run)))
 
         if sys.modules.get("triton") is None:
             stack.enter_context(after_import("triton", patch))

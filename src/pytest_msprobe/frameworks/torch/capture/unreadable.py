@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pytest_msprobe.frameworks.torch import subclasses
 from pytest_msprobe.frameworks.torch.capture.reading import Reading
-from pytest_msprobe.trace.builder import Builder, Unreadable
+from pytest_msprobe.trace.builder import Builder, UnreadableTensor
 from pytest_msprobe.trace.records import Op
 
 
@@ -18,5 +18,5 @@ def note(builder: Builder, op: Op, readings: Mapping[str, Reading]) -> None:
         if reading.digest is not None or not subclasses.is_wrapper(tensor := reading.tensor):
             continue
         if builder.options.store != "structure" and not subclasses.is_placeholder(tensor):
-            found = Unreadable(op, slot, reading.form.dtype, type(tensor).__name__)
+            found = UnreadableTensor(op, slot, reading.form.dtype, type(tensor).__name__)
             builder.unreadable.setdefault((op.op, op.scope.module), found)

@@ -40,11 +40,11 @@ from pytest_msprobe.frameworks.torch.compiling.state import Items, ReachableStat
 from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.replay.execute import NARROW_FLOATS
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.trace.slots import written_slot
 
 Tensors = dict[str, torch.Tensor]
 
-OTHER_DRAWS = "compiled code draws other random numbers than its eager form"
 _OBJECT_DEPTH = 3  # how many levels of plain objects, such as a cache, are searched for returned tensors
 
 
@@ -179,9 +179,9 @@ class Region:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensors:
         """Run the eager form on these inputs. It writes to them as the code does, and to nothing else."""
         if self.is_lazy:
-            raise CannotReplay("it initialises a lazy module")
+            raise CannotReplay(Skip.LAZY_MODULE)
         if self.drew and self.has_own_generator:
-            raise CannotReplay(OTHER_DRAWS)
+            raise CannotReplay(Skip.COMPILER_DRAWS_OTHERS)
         named = dict(zip((key for key in self.inputs if key.isdigit()), args, strict=False)) | kwargs
         run = _EagerRun(self, named)
         differentiable = [named[slot] for slot in run.differentiable]
@@ -239,7 +239,7 @@ class Region:
             with self._collecting_gradients(leaves) as gradients, around:
                 result = function(*args, **kwargs)
             if self.drew and not all(map(torch.equal, environment.generator_states(), self._torch_rng_after)):
-                raise CannotReplay(OTHER_DRAWS)
+                raise CannotReplay(Skip.COMPILER_DRAWS_OTHERS)
             self.was_rerun = True
             return self._outputs(result, tensors, gradients), self.state.current()
 

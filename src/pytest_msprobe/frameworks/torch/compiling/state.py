@@ -26,6 +26,7 @@ from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.trace.source import is_library
 
 Items = list[tuple[Any, Any]]
@@ -150,7 +151,7 @@ class _RefusingIterator:
         return self
 
     def __next__(self) -> Any:
-        raise CannotReplay("it takes from an iterator, which cannot be turned back")
+        raise CannotReplay(Skip.CONSUMES_ITERATOR)
 
 
 class _DiscardingFile(io.StringIO):
@@ -160,7 +161,7 @@ class _DiscardingFile(io.StringIO):
         return len(data)
 
     def read(self, *_: Any) -> str:
-        raise CannotReplay("it reads from a file, which cannot be turned back")
+        raise CannotReplay(Skip.READS_FILE)
 
     readline = read  # type: ignore[assignment]
 

@@ -16,13 +16,13 @@ from pytest_msprobe.frameworks.torch.capture.modules import ModuleTree
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
 from pytest_msprobe.trace.fingerprint import flatten, summarise
 from pytest_msprobe.trace.records import Array
-from pytest_msprobe.trace.shards import Piece, Role, total_sketch
+from pytest_msprobe.trace.shards import Role, ShardSummary, total_sketch
 
 
 class ShardRecorder:
     """Appends to ``pieces`` a fingerprint of this rank's part of each parameter and gradient, by step."""
 
-    def __init__(self, recorder: OpRecorder, modules: ModuleTree, pieces: list[Piece]) -> None:
+    def __init__(self, recorder: OpRecorder, modules: ModuleTree, pieces: list[ShardSummary]) -> None:
         self._recorder = recorder
         self._modules = modules
         self._pieces = pieces
@@ -74,7 +74,9 @@ class ShardRecorder:
         summary = summarise(flatten(whole), dtype)
         nonfinite = sum(summary.nonfinite[:3]) if summary.nonfinite else 0
         sketch = total_sketch(summary).tolist()
-        self._pieces.append(Piece(builder.step, name, role, dtype, whole.shape, sketch, nonfinite, sharers))
+        self._pieces.append(
+            ShardSummary(builder.step, name, role, dtype, whole.shape, sketch, nonfinite, sharers)
+        )
 
 
 def _place_in_whole(tensor: Any, local: Array) -> tuple[Array, tuple[int, ...]]:

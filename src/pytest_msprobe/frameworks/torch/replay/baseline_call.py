@@ -21,6 +21,7 @@ from pytest_msprobe.frameworks.torch.replay.execute import NO_OVERRIDES, Overrid
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies
 from pytest_msprobe.frameworks.torch.replay.without_float64 import reference_of
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 
 
 def reference_for(snapshot: Snapshot, baseline: Baseline) -> Callable[..., Any] | None:
@@ -103,7 +104,7 @@ def with_golden_arguments(snapshot: Snapshot, arguments: Mapping[str, Any], op: 
     if op:
         function = _function_named(op)
         if function is None or snapshot.written:
-            raise CannotReplay("the golden's op cannot be told from its name")
+            raise CannotReplay(Skip.UNKNOWN_GOLDEN_OP)
         snapshot = structs.replace(snapshot, func=function, function=catalog.describe(function))
     named = dict(snapshot.arguments)
     for key, value in arguments.items():
@@ -113,7 +114,7 @@ def with_golden_arguments(snapshot: Snapshot, arguments: Mapping[str, Any], op: 
         try:
             named[key] = from_literal(value)
         except Exception:
-            raise CannotReplay("an argument of the golden's cannot be restored") from None
+            raise CannotReplay(Skip.GOLDEN_ARGUMENT_LOST) from None
     return structs.replace(snapshot, arguments=named)
 
 

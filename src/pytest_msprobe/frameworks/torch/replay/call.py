@@ -22,6 +22,7 @@ from pytest_msprobe.frameworks.torch.replay.snapshot import (
 )
 from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.repro.sample import Sample
 from pytest_msprobe.trace.fingerprint import flatten
@@ -99,7 +100,7 @@ class Replay:
 
     def against(self, baseline: Baseline) -> Rerunner:
         if not self._reruns_faithfully:
-            raise CannotReplay(_SHARDED)
+            raise CannotReplay(Skip.SHARDED)
         return Rerunner(self.snapshot, self.results, lambda: self._storage_copies, baseline)
 
     def sample(self) -> Sample:

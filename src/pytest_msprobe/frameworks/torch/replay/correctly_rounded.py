@@ -21,6 +21,7 @@ from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
 from pytest_msprobe.frameworks.torch.replay import layouts
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.trace.records import Array
 
 # What these ops compute depends on the dtype, so float64 gives another answer and not a better one.
@@ -51,7 +52,7 @@ def correctly_rounded(step: KernelStep) -> dict[str, Array]:
     Raises CannotReplay if the kernel computes floats and has no float64 form.
     """
     if step.exact is None and any(tensor.is_floating_point() for tensor in step.own.values()):
-        raise CannotReplay("one of its kernels would have to vouch for itself")
+        raise CannotReplay(Skip.KERNEL_LACKS_FLOAT64)
     return step.exact or {}
 
 

@@ -17,9 +17,8 @@ from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies
+from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.trace.fingerprint import digest_bytes
-
-_WRITES_BY_ADDRESS = "it writes memory by other means than torch's ops, and has no reference"
 
 
 class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
@@ -35,18 +34,18 @@ class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
         super().__init__()
         # Each storage, by its identity, with the digest of its bytes as the last kernel left them.
         self._storage_digests: dict[int, tuple[torch.UntypedStorage, str]] = {}
-        self._problem = ""
+        self._problem: SkipReason | None = None
         self._written_by_address = False  # whether the first problem was a write that no kernel made
 
-    def run(self, snapshot: Snapshot, storage_copies: StorageCopies) -> str:
-        """Run the call. Returns why torch's kernels do not account for it, or "" if they do."""
+    def run(self, snapshot: Snapshot, storage_copies: StorageCopies) -> SkipReason | None:
+        """Run the call. Returns why torch's kernels do not account for it, or None if they do."""
         tensors = execute.build_tensors(*storage_copies, {}, execute.NO_OVERRIDES)
         self._remember_digests(tensors)
         try:
             with self:
                 results = execute.run(snapshot, tensors, execute.NO_OVERRIDES)
         except Exception as error:
-            return self._problem or f"it raised {type(error).__name__} when it was run again"
+            return self._problem or SkipReason(Skip.RERUN_RAISED, type(error).__name__)
         self._check_digests(results)
         return self._problem
 
@@ -57,7 +56,7 @@ class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
         function = catalog.describe(func, True)
         named = nests.by_name(args, kwargs)
         if not (function.native or function.ignored or isinstance(func, private.HigherOrderOp)):
-            self._problem = self._problem or f"it calls {function.name}, which cannot vouch for itself"
+            self._problem = self._problem or SkipReason(Skip.CALLS_UNVERIFIED_OP, function.name)
         if self._problem:
             return func(*args, **kwargs)
         self._check_digests(named)
@@ -77,7 +76,7 @@ class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
         for tensor in _ordinary_tensors(nest):
             known = self._storage_digests.get(private.storage_id(tensor.untyped_storage()))
             if known is not None and known[1] != _storage_digest(tensor) and not self._problem:
-                self._problem = _WRITES_BY_ADDRESS
+                self._problem = SkipReason(Skip.WRITES_BY_ADDRESS)
                 self._written_by_address = True
 
 

@@ -15,6 +15,7 @@ import torch
 from pytest_msprobe.frameworks.torch import catalog, host, private
 from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.trace.records import Array
 
 # torch's decompositions of these ops use quite different kernels, and so count as other code.
@@ -63,6 +64,6 @@ def _run_in_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if _DECOMPOSED.search(function.name) and (decomposition := private.decompositions().get(func)):
         return decomposition(*args, **kwargs)
     if function.name not in _KERNELS or not function.native:
-        raise CannotReplay("there is no other code for it")
+        raise CannotReplay(Skip.NO_OTHER_CODE)
     given = [host.read(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
     return host.to_torch(np.array(_KERNELS[function.name](*given, **kwargs), order="C"))

@@ -14,7 +14,6 @@ from msgspec import structs
 
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.frameworks.torch import catalog, host, npu, private
-from pytest_msprobe.frameworks.torch.capture import triton_launches
 from pytest_msprobe.frameworks.torch.capture.modes import KernelMode
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.references import BUILT_IN
@@ -30,18 +29,17 @@ from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
 from pytest_msprobe.frameworks.torch.replay.screen.parts import parts
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies, copy_storages
 from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
-from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, Opaque, OutputPart, Way
+from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, OutputPart, Way
+from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.trace.fingerprint import digest, flatten
 from pytest_msprobe.trace.records import Array, Value
 from pytest_msprobe.trace.slots import written_slot
-
-_NEEDS_REFERENCE = "the baseline has no kernel for it; give it one with msprobe.register_reference"
 
 
 def _dispatch_in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one kernel with every narrower dtype argument replaced by float64, also inside custom ops."""
     if func is torch.ops.aten.view.dtype:
-        raise CannotReplay("it reads the bits of a tensor")
+        raise CannotReplay(Skip.READS_BITS)
     if private.is_custom_overload(func):
         # The op's kernel is written in Python, and torch turns a mode off inside an op, so enter it again.
         with KernelMode(_dispatch_in_float64):
@@ -93,7 +91,7 @@ class Rerunner:
         # The most precise device and dtype in which the call runs. The first precise rerun finds them.
         self._precise_overrides: Overrides | None = None
         if self._reference is None and self._takes_addresses():
-            raise Opaque(triton_launches.NEEDS_REFERENCE)
+            raise CannotReplay(Skip.TAKES_ADDRESSES)
 
     @property
     def independent(self) -> bool:
@@ -129,7 +127,7 @@ class Rerunner:
             elif (array := host.read(tensor)) is not None:
                 found[slot] = array
             else:
-                raise CannotReplay("one of its inputs has been freed, or has a dtype that cannot be read")
+                raise CannotReplay(Skip.UNREADABLE_INPUT)
         return found
 
     def arguments(self) -> Arrays:
@@ -243,14 +241,16 @@ class Rerunner:
         snapshot = baseline_call.with_golden_arguments(self._snapshot, arguments, op)
         return Rerunner(snapshot, self._results, self._storage_copies, self._baseline_settings)
 
-    def _failure_reason(self, error: Exception) -> str:
+    def _failure_reason(self, error: Exception) -> SkipReason:
         """Say why a rerun failed. Only our own errors are quoted: others may hold a path or user data."""
         if self._reference is None:
             absent = isinstance(error, NotImplementedError) and self._baseline_differs
-            return _NEEDS_REFERENCE if absent else f"the baseline raised {type(error).__name__}"
+            if absent:
+                return SkipReason(Skip.NO_BASELINE_KERNEL)
+            return SkipReason(Skip.BASELINE_RAISED, type(error).__name__)
         if isinstance(error, NotImplementedError) and self._reference in BUILT_IN.values():
-            return str(error).rstrip(".")
-        return f"its reference raised {type(error).__name__}"
+            return SkipReason(Skip.BUILT_IN_REFERENCE_REFUSED, str(error).rstrip("."))
+        return SkipReason(Skip.REFERENCE_RAISED, type(error).__name__)
 
     def _find_precise_run(self, inputs: Arrays) -> Arrays:
         """Run the call in the most precise dtype that works, and remember that dtype for later reruns."""
@@ -286,7 +286,7 @@ class Rerunner:
     def _run_without_narrowing(self, inputs: Arrays) -> Arrays:
         """Run the call in float64, and turn the casts inside it into casts to float64 too."""
         if self._baseline_snapshot.generator is not None:
-            raise CannotReplay("another dtype draws other numbers")
+            raise CannotReplay(Skip.DTYPE_DRAWS_OTHERS)
         with KernelMode(_dispatch_in_float64):
             return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, inputs)
 
@@ -297,14 +297,15 @@ class Rerunner:
         if snapshot.generator is not None and dropout.is_masking(snapshot.function):
             return baseline_call.with_recorded_dropout_mask(snapshot, self._storage_copies())
         if snapshot.generator is not None and self._baseline_differs:
-            hint = "; dropout=False turns that off" if dropout.has_rate(snapshot.function.name) else ""
-            raise CannotReplay(f"it draws random numbers, and the baseline draws others{hint}")
+            if dropout.has_rate(snapshot.function.name):
+                raise CannotReplay(Skip.BASELINE_DRAWS_OTHER_DROPOUT)
+            raise CannotReplay(Skip.BASELINE_DRAWS_OTHERS)
         if self._reference is not None:
             return structs.replace(snapshot, func=self._reference)
         dispatched = isinstance(snapshot.func, private.OpOverload | private.OpPacket)
         if self._baseline_differs and not snapshot.function.native and not (dispatched or self._portable):
             # The user's code might hand the baseline's memory to the device.
-            raise CannotReplay(_NEEDS_REFERENCE)
+            raise CannotReplay(Skip.NO_BASELINE_KERNEL)
         return baseline_call.with_explicit_epsilon(snapshot)
 
     def _takes_addresses(self) -> bool:
@@ -322,7 +323,7 @@ class Rerunner:
     def _run_other_code(self) -> Arrays:
         """Run the call in float64 by code that shares nothing with the op: NumPy, if there is no other."""
         if self._reference is None and not self._snapshot.function.native:
-            raise CannotReplay("a user's own code may have changed, and would agree with itself")
+            raise CannotReplay(Skip.ONLY_USER_CODE)
         with nullcontext() if self.independent else numpy_kernels():
             return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, {})
 

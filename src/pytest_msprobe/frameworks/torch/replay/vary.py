@@ -24,6 +24,7 @@ from pytest_msprobe.frameworks.torch.replay.snapshot import (
     view_of,
 )
 from pytest_msprobe.judge.call.replay import CannotReplay
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.repro.sample import Sample, StridePattern
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
@@ -38,7 +39,7 @@ _MOST_AXES = 8  # A lone integer argument up to this is more likely an axis than
 def sample_of(snapshot: Snapshot, memories: list[Array], layouts: dict[str, Layout]) -> Sample:
     """Return the parts of a call that a search may vary. Raises CannotReplay if it needs its exact layout."""
     if catalog.READS_STRIDES.search(snapshot.function.name) or any(s.startswith("base.") for s in layouts):
-        raise CannotReplay("its arguments are tied to one layout")
+        raise CannotReplay(Skip.TIED_TO_LAYOUT)
     values = {}
     arrangements = {}
     for slot, layout in layouts.items():
@@ -104,7 +105,7 @@ def run_sample(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[
             return _run_backward(forward, outputs, original, sample)
         return forward, outputs
     except Exception as error:
-        raise CannotReplay(f"the op raised {type(error).__name__}") from None
+        raise CannotReplay(Skip.OP_RAISED, type(error).__name__) from None
 
 
 def _run_forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:

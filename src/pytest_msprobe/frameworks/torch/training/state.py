@@ -28,7 +28,7 @@ def _group_numbers(optimizer: Optimizer) -> dict[int, int]:
     return {id(t): number for number, group in enumerate(optimizer.param_groups) for t in group["params"]}
 
 
-class TorchTrainee:
+class TorchTrainingState:
     """A torch model and its optimizers. The protocol in frameworks/protocol.py describes its methods."""
 
     def __init__(self, model: object, optimizer: object) -> None:

@@ -71,14 +71,14 @@ class PortCauseFinder(CauseFinder):
 
     def _port_skips_first(self, at: int, ours: list[int], theirs: list[int]) -> bool:
         """Return whether the port has left out the first of the golden's ops, which is then to blame."""
-        modules = [dialects.common(self._actual.ops[index].scope.module) for index in ours]
+        modules = [dialects.torch_style_name(self._actual.ops[index].scope.module) for index in ours]
         first = self._golden.ops[theirs[0]]
-        path = dialects.common(first.scope.module)
-        later = {dialects.common(self._golden.ops[index].scope.module) for index in theirs}
+        path = dialects.torch_style_name(first.scope.module)
+        later = {dialects.torch_style_name(self._golden.ops[index].scope.module) for index in theirs}
         # The golden does something first, and only then enters the layer that the port begins with.
         skipped = path not in modules and modules[0] in later
         elsewhere = not any(_is_within(module, path) for module in modules)
-        seen_in = dialects.common(self._actual.ops[at].scope.module)
+        seen_in = dialects.torch_style_name(self._actual.ops[at].scope.module)
         return (skipped or elsewhere) and (
             first.scope.module in self._actual.modules or {*modules} == {seen_in}
         )

@@ -46,14 +46,14 @@ def framework_of(trace: Trace) -> str:
     return found[0] if len(found) == 1 else ""
 
 
-def common(name: str) -> str:
+def torch_style_name(name: str) -> str:
     """Return the name of a module, a weight or a record of one, as torch would have it."""
     return re.sub(r"[^./#]+", lambda part: _PARTS.get(part[0], part[0]), _WRAPPED.sub("", name))
 
 
 def is_statistic(name: str) -> bool:
     """Return whether a name, in either framework, is that of a norm's running mean or variance."""
-    return common(name).endswith(("running_mean", "running_var"))
+    return torch_style_name(name).endswith(("running_mean", "running_var"))
 
 
 def settings(op: Op, framework: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import EXTERNAL, Array, Op, Trace
 from pytest_msprobe.trace.slots import is_written_slot
-from pytest_msprobe.trace.unconsumed import RESULTS, loose_ends
+from pytest_msprobe.trace.unconsumed import RESULTS, unconsumed_outputs
 
 # A permuted tensor keeps its norm, but for the rounding of another order of summation in float32.
 _SAME_NORM = 1e-5
@@ -51,11 +51,11 @@ class PortJudge(RunJudge):
         for index, op in enumerate(golden.ops):
             if op.kind != "op":
                 self._records[op.scope.step, op.name] = index
-                self._records.setdefault((op.scope.step, dialects.common(op.name)), index)
+                self._records.setdefault((op.scope.step, dialects.torch_style_name(op.name)), index)
             elif op.phase == "forward":
                 self._forward_ops[op.scope.step, op.op].append(index)
         # The golden's name of each weight, by the name that torch would give it.
-        self._by_common_name = {dialects.common(name): name for name in self._weights}
+        self._by_common_name = {dialects.torch_style_name(name): name for name in self._weights}
         # The paths of the modules that hold weights, directly or in a child.
         self._modules_with_weights = {
             name[:end]
@@ -65,7 +65,7 @@ class PortJudge(RunJudge):
         }
 
     def feed(
-        self, index: int, witness: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
+        self, index: int, replay: FlatReplay | None = None, arrays: Mapping[int, Array] | None = None
     ) -> None:
         """Judge the next op or record of the port."""
         op = self.actual.ops[index]
@@ -77,7 +77,7 @@ class PortJudge(RunJudge):
             for slot, value in op.inputs.items():
                 self._pair_input(index, slot, value)
             tracker.inherit(op, paired=False)
-            self.rounding.remember(index, witness)
+            self.rounding.remember(index, replay)
             wrong = op.phase == "forward" and self._has_other_settings(index, op)
             for slot, value in op.outputs.items():
                 self._pair_output(op, slot, value, wrong)
@@ -106,7 +106,7 @@ class PortJudge(RunJudge):
         name = (
             value.name
             if value.name in self._weights
-            else self._by_common_name.get(dialects.common(value.name), "")
+            else self._by_common_name.get(dialects.torch_style_name(value.name), "")
         )
         if value.name and (namesakes := self._weights.get(name)):
             self._their_names[value.name] = name
@@ -188,7 +188,7 @@ class PortJudge(RunJudge):
     def _take_record(self, op: Op) -> Op | None:
         """Return the golden's record of the same name, and mark it as taken."""
         weight, dot, rest = op.name.partition(".grad") if op.kind == "gradient" else (op.name, "", "")
-        for name in (self._their_names.get(weight, weight) + dot + rest, dialects.common(op.name)):
+        for name in (self._their_names.get(weight, weight) + dot + rest, dialects.torch_style_name(op.name)):
             index = self._records.get((op.scope.step, name))
             if (
                 index is not None
@@ -226,7 +226,7 @@ class PortJudge(RunJudge):
 
         Such modules need not be the same layer, and a layer may be given its data in another layout.
         """
-        path = dialects.common(op.scope.module)
+        path = dialects.torch_style_name(op.scope.module)
         if self.tracker.state_of(ours).measured:
             return self.agreement.assess(ours, theirs).passed
         if path not in self._modules_with_weights and op.op.lower() != old.op.lower():
@@ -237,7 +237,7 @@ class PortJudge(RunJudge):
             return in_run.shape == in_golden.shape and not self._may_be_permuted(ours, theirs)
         sides = zip((self.actual, self.golden), self.tracker.unmeasured_ops(ours, theirs), strict=True)
         return all(
-            f"{dialects.common(trace.ops[index].scope.module)}.".startswith(f"{path}.")
+            f"{dialects.torch_style_name(trace.ops[index].scope.module)}.".startswith(f"{path}.")
             for trace, indexes in sides
             for index in indexes
         )
@@ -277,7 +277,9 @@ class PortJudge(RunJudge):
 
         MindSpore's norms keep statistics even where they are told not to use them.
         """
-        unused = dialects.is_statistic(op.name) and dialects.common(op.name) not in self._by_common_name
+        unused = (
+            dialects.is_statistic(op.name) and dialects.torch_style_name(op.name) not in self._by_common_name
+        )
         return op.kind == "state" and (unused or op.name.endswith(("num_batches_tracked", "global_step")))
 
     def close(self) -> Verdict:
@@ -309,7 +311,7 @@ class PortJudge(RunJudge):
         Each side's libraries leave unused values too, so with a model only those that follow from it count.
         """
         ours, theirs = (
-            [e for e in loose_ends(t) if not e.inner and t.values[e.value].dtype in FLOATS]
+            [e for e in unconsumed_outputs(t) if not e.inner and t.values[e.value].dtype in FLOATS]
             for t in (self.actual, self.golden)
         )
         has_model = any(op.kind == "output" for op in self.golden.ops)

@@ -11,7 +11,7 @@ from typing import IO
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, checked_form, lazy_reader
-from pytest_msprobe.trace.dtypes import canonical
+from pytest_msprobe.trace.dtypes import canonical_dtype
 
 # The numbers of the fields of a saved value.
 _TAG = 1
@@ -45,7 +45,7 @@ def read(source: FileRange) -> Checkpoint:
             kind = "UInt8"
             dims = [stored]
         dtype, shape, size = checked_form(
-            canonical(kind), [] if dims == [0] and stored else dims, name, source
+            canonical_dtype(kind), [] if dims == [0] and stored else dims, name, source
         )
         if size != stored:
             raise source.damaged(f"{name} has {stored:,} of its {size:,} bytes")

@@ -6,7 +6,7 @@ import json
 
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, checked_form, lazy_reader
-from pytest_msprobe.trace.dtypes import canonical
+from pytest_msprobe.trace.dtypes import canonical_dtype
 
 _DTYPES = {
     "U16": "uint16", "U32": "uint32", "U64": "uint64",
@@ -28,7 +28,7 @@ def read(source: FileRange) -> Checkpoint:
             start, end = entry["data_offsets"]
             if entry["dtype"] in _PACKED:
                 entry = {"dtype": "U8", "shape": [end - start]}
-            spelled = _DTYPES.get(entry["dtype"]) or canonical(entry["dtype"])
+            spelled = _DTYPES.get(entry["dtype"]) or canonical_dtype(entry["dtype"])
             dtype, shape, size = checked_form(spelled, entry["shape"], name, source)
             if size != end - start or start < 0:
                 raise source.damaged(f"the bytes of {name} do not fit its shape")

@@ -18,7 +18,7 @@ from pytest_msprobe.tools.checkpoints.formats import pickles
 from pytest_msprobe.tools.checkpoints.formats.pickles import Persistent, PickledCall, members
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, checked_form, read_bytes
 from pytest_msprobe.trace import bounds
-from pytest_msprobe.trace.dtypes import NAMES, canonical
+from pytest_msprobe.trace.dtypes import NAMES, canonical_dtype
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -188,7 +188,7 @@ def _load_legacy(source: FileRange) -> TorchFile:
 
 def _dtype_of(storage: Sequence[Any]) -> str:
     name = storage[1].name.removesuffix("Storage")
-    return _STORAGES.get(name) or canonical(name)
+    return _STORAGES.get(name) or canonical_dtype(name)
 
 
 def _sizes(value: Any) -> Sequence[int]:

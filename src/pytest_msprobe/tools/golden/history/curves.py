@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pytest_msprobe.report.model import Curve
 from pytest_msprobe.tools.golden.history.limits import relative_error
-from pytest_msprobe.trace.history import GRADIENT, VALUE, StepRecord, moments
+from pytest_msprobe.trace.history import GRADIENT, VALUE, StepRecord, step_records
 from pytest_msprobe.trace.records import Trace
 
 _FIGURES: dict[str, Callable[[StepRecord], float | None]] = {
@@ -25,12 +25,12 @@ _ERROR_LINES = {
 
 def curves(actual: Trace, golden: Trace | None) -> list[Curve]:
     """Return the curves of a run, and of its golden if there is one. Curves without data are left out."""
-    if actual.course is None:
+    if actual.history is None:
         return []
     runs = {}
-    if golden and golden.course:
-        runs["golden"] = moments(golden.course)[1:]
-    runs["this run"] = moments(actual.course)[1:]
+    if golden and golden.history:
+        runs["golden"] = step_records(golden.history)[1:]
+    runs["this run"] = step_records(actual.history)[1:]
     steps = [record.step for record in min(runs.values(), key=len)]
     found = []
     for title, figure in _FIGURES.items():

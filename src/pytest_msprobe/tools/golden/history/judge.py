@@ -62,12 +62,12 @@ class HistoryJudge:
     def __init__(
         self, actual: Trace, golden: Trace, rules: RuleBook, *, judged_by_ops: Container[int]
     ) -> None:
-        assert actual.course is not None and golden.course is not None
-        self._ours, self._theirs, self._early_updates = align(actual.course, golden.course)
+        assert actual.history is not None and golden.history is not None
+        self._ours, self._theirs, self._early_updates = align(actual.history, golden.history)
         self._has_update_records = min(actual.version, golden.version) >= FIRST_FORMAT_WITH_UPDATES
-        self._ours_is_named = has_named_optimizer(actual.course)
-        self._theirs_is_named = has_named_optimizer(golden.course)
-        self._traits = ModelTraits.of(golden, golden.course)
+        self._ours_is_named = has_named_optimizer(actual.history)
+        self._theirs_is_named = has_named_optimizer(golden.history)
+        self._traits = ModelTraits.of(golden, golden.history)
         self._rules = rules
         self._limits = TrainingLimits(self._traits)
         self._bitwise = golden.options.get("store") == "checksum"
@@ -135,7 +135,7 @@ class HistoryJudge:
                     if ours and theirs:
                         op = self._op_for(start, category, name, slot)
                         op.name = f"{op.name}.initial"
-                        allowed = limits.external(limits.drawn_as(ours, theirs)) * norm_of(theirs)
+                        allowed = limits.for_inputs(limits.original_dtype(ours, theirs)) * norm_of(theirs)
                         self._judge(
                             _Comparison(op, ours, theirs, allowed, "it differs before the first step")
                         )
@@ -259,7 +259,7 @@ class HistoryJudge:
                 if gradient_agrees and not self._optimizer_differs:
                     symptom = symptoms.in_update(update.our_norm, update.golden_norm, theirs)
             else:
-                allowed = limits.external(theirs.dtype) * norm_of(theirs)
+                allowed = limits.for_inputs(theirs.dtype) * norm_of(theirs)
             if ours:
                 self._judge_optimizer_state(name, now)
             op = self._op_for(now, "parameter", name, VALUE)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from pytest_msprobe.judge import limits, op_traits
 from pytest_msprobe.judge.measure import Difference, measure
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.tools.golden.sharded import NOISE
+from pytest_msprobe.tools.golden.sharded import GRADIENT_NOISE_EPSILONS
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.history import GRADIENT, STATE, UPDATES, StepRecord, norm_of, summary_of
 from pytest_msprobe.trace.records import Trace, Value
@@ -185,7 +185,7 @@ class TrainingLimits:
         In the first step on other kernels it is the dtype's ceiling, because nothing is known yet of how much
         the model amplifies rounding.
         """
-        rounding = limits.blind(0.0, self._traits.eps, _GRADIENT_TERMS)
+        rounding = limits.without_rerun(0.0, self._traits.eps, _GRADIENT_TERMS)
         if self._finished_steps or self._same_kernels:
             return rounding
         return max(rounding, limits.ceiling(self._traits.eps))
@@ -222,11 +222,11 @@ class TrainingLimits:
             fresh = self._rounding + self._tie_error
         elif self._same_kernels:
             eps = min(eps, EPS32)
-            fresh = limits.blind(0.0, eps, _GRADIENT_TERMS)
+            fresh = limits.without_rerun(0.0, eps, _GRADIENT_TERMS)
         else:
             fresh = self._rounding
         # A gradient that should be zero holds the rounding of the largest one.
-        epsilons = NOISE if eps <= EPS32 else _HALF_TYPE_NOISE
+        epsilons = GRADIENT_NOISE_EPSILONS if eps <= EPS32 else _HALF_TYPE_NOISE
         noise = epsilons * eps * self._largest_gradient_rms * math.sqrt(golden.size)
         own_errors = (max(error.relative * size, error.absolute) for error in self._gradient_errors[name])
         return fresh * size + noise + GROWTH * max([self.inherited * size, *own_errors])
@@ -242,7 +242,9 @@ class TrainingLimits:
         """Return the limit for one tensor of a parameter's optimizer state."""
         earlier = self._before[1].get("parameter", name, slot)
         size = max(norm_of(golden), norm_of(earlier) if earlier else 0.0)
-        return (self._optimizer_error(name, [self._before]) + limits.blind(0.0, eps_of(golden.dtype))) * size
+        return (
+            self._optimizer_error(name, [self._before]) + limits.without_rerun(0.0, eps_of(golden.dtype))
+        ) * size
 
     def for_update(self, name: str, golden: Value, update: Difference) -> float:
         """Return the limit for a parameter's change in this step, and remember the error of that change.
@@ -253,7 +255,7 @@ class TrainingLimits:
         self._last_update_errors[name] = update.error
         eps = eps_of(golden.dtype)
         expected = self._optimizer_error(name, [self._before, self._now])
-        share = max(expected + limits.blind(0.0, eps), limits.GAIN * min(last_error, expected))
+        share = max(expected + limits.without_rerun(0.0, eps), limits.GAIN * min(last_error, expected))
         decayed = _DECAY_SHARE * distance(*(side.get("parameter", name) for side in self._before))
         return limits.rounding(eps) * norm_of(golden) + share * update.scale + decayed
 

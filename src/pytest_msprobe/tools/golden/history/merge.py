@@ -12,12 +12,12 @@ from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.tools.golden.history import updates
 from pytest_msprobe.tools.golden.history.judge import HistoryJudge
-from pytest_msprobe.trace.history import FIRST_FORMAT_WITH_UPDATES, has_named_optimizer, moments
+from pytest_msprobe.trace.history import FIRST_FORMAT_WITH_UPDATES, has_named_optimizer, step_records
 from pytest_msprobe.trace.options import FILTERS
 from pytest_msprobe.trace.records import Op, Trace
 
 
-def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> Verdict:
+def with_history_verdict(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> Verdict:
     """Judge the histories, and merge the result into the verdict on the ops.
 
     At least one of the two traces has a history.
@@ -25,7 +25,7 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
     if {framework_of(actual), framework_of(golden)} == {"torch", "mindspore"}:
         verdict.notes.append("the two frameworks' optimizers keep other state, so only ops were compared")
         return verdict
-    if actual.course is None or golden.course is None:
+    if actual.history is None or golden.history is None:
         _judge_one_sided_history(verdict, actual, golden, rules)
         return verdict
     watched_steps = {op.scope.step for op in golden.ops if op.kind == "op"}
@@ -37,7 +37,7 @@ def with_course(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook)
         return _join_passing(verdict, history)
 
     history_leads = bool(history.findings) and _comes_first(history.findings[0], verdict, judge)
-    if history_leads and verdict.findings and not has_named_optimizer(golden.course):
+    if history_leads and verdict.findings and not has_named_optimizer(golden.history):
         op_fault = verdict.findings[0]
         if _shows_same_setting(op_fault, history.findings[0]):
             _explain_by_setting(op_fault, history.findings[0])
@@ -83,18 +83,18 @@ def _end_of_step(trace: Trace, step: int) -> int:
 
 def _judge_one_sided_history(verdict: Verdict, actual: Trace, golden: Trace, rules: RuleBook) -> None:
     """Blame the optimizer that only one run has, unless the other's format could not have recorded it."""
-    history = actual.course or golden.course
+    history = actual.history or golden.history
     assert history is not None
-    without_history = golden if actual.course else actual
+    without_history = golden if actual.history else actual
     if without_history.version < FIRST_FORMAT_WITH_UPDATES:
         verdict.notes.append("only one side was recorded with its optimizer, so only ops were compared")
         return
-    steps = moments(history)[1:]
+    steps = step_records(history)[1:]
     records = [op for step in steps for op in step.updates]
     if not records:
         records = [op for step in steps for op in step.of("optimizer").values()]
     if records and not updates.is_ignored(records[0], rules):
-        finding = updates.one_sided_finding(records[0], in_golden=history is golden.course)
+        finding = updates.one_sided_finding(records[0], in_golden=history is golden.history)
         _add_optimizer_fault(finding, verdict, actual)
 
 
@@ -103,10 +103,10 @@ def add_changed_settings(verdict: Verdict, actual: Trace, golden: Trace, rules: 
 
     This is for one rank against the golden of a single process, whose tensors are not the same ones.
     """
-    if actual.course is None or golden.course is None:
+    if actual.history is None or golden.history is None:
         return
-    theirs = {record.step: record for record in moments(golden.course)}
-    for record in moments(actual.course):
+    theirs = {record.step: record for record in step_records(golden.history)}
+    for record in step_records(actual.history):
         if record.step not in theirs:
             continue
         for pair in updates.pair_by_parameter(record, theirs[record.step]):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from pytest_msprobe.trace.history import GROUPS, UPDATES, StepRecord, moments
+from pytest_msprobe.trace.history import GROUPS, UPDATES, StepRecord, step_records
 from pytest_msprobe.trace.records import Op, Trace, Value
 
 
@@ -22,8 +22,8 @@ def align(actual: Trace, golden: Trace) -> tuple[list[StepRecord], list[StepReco
 
     The golden's parameters and buffers get the names that they have in this run.
     """
-    ours = moments(actual)
-    theirs = moments(golden)
+    ours = step_records(actual)
+    theirs = step_records(golden)
     start = max(ours[0].step, theirs[0].step)
     early = [EarlyUpdate(op, in_golden=False) for op in _updates_until(ours, start)]
     early += [EarlyUpdate(op, in_golden=True) for op in _updates_until(theirs, start)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_msprobe.frameworks.both import FRAMEWORK_PACKAGES
 from pytest_msprobe.frameworks.optimizers import Update
-from pytest_msprobe.frameworks.protocol import DeviceQueue, Trainee
+from pytest_msprobe.frameworks.protocol import DeviceQueue, TrainingState
 from pytest_msprobe.tools.golden.history.values import HistoryValues
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.history import GRADIENT, GROUPS, STATE, UPDATES, VALUE, HistoryBuilder
@@ -24,14 +24,20 @@ class HistoryRecorder:
     """
 
     def __init__(
-        self, trainee: Trainee, builder: Builder, root: Path, queue: DeviceQueue | None, *, late: bool
+        self,
+        training_state: TrainingState,
+        builder: Builder,
+        root: Path,
+        queue: DeviceQueue | None,
+        *,
+        late: bool,
     ) -> None:
-        self.trainee = trainee
+        self.training_state = training_state
         self._builder = builder
         package_files = (sys.modules[name].__file__ for name in FRAMEWORK_PACKAGES if sys.modules.get(name))
         self._locator = Locator(root, [Path(file).parent for file in package_files if file])
-        self._history = HistoryBuilder(builder.golden and builder.golden.course)
-        self._reader = HistoryValues(self._history, trainee, queue)
+        self._history = HistoryBuilder(builder.golden and builder.golden.history)
+        self._reader = HistoryValues(self._history, training_state, queue)
         self._has_numbers = builder.options.store != "structure"
         self._known_parameters: set[str] = set()  # the parameters that the last step has left
         # What has been collected in the current step:
@@ -41,10 +47,10 @@ class HistoryRecorder:
         self._update_counts: Counter[str] = Counter()  # how often each parameter was updated
         self._location = ""
 
-        builder.trace.course = self._history.trace
+        builder.trace.history = self._history.trace
         step = builder.step - 1
         here = self._locator.here()
-        with trainee.unseen():
+        with training_state.unseen():
             if late:
                 self._history.add("start", "start", step, here, {}, {})
             else:
@@ -62,7 +68,7 @@ class HistoryRecorder:
         The end of the step is too late: by then a scheduler has changed the settings, and ``zero_grad`` the
         gradients.
         """
-        self._settings = self.trainee.settings()
+        self._settings = self.training_state.settings()
         self._location = self._locator.here()
         if not self._known_parameters.issuperset(update.gradients):  # as when a layer is unfrozen
             self._record_parameters(self._builder.step - 1, self._location, only_new=True)
@@ -82,7 +88,7 @@ class HistoryRecorder:
 
     def read_loss(self, loss: object) -> int | None:
         """Add the mean of a loss and return its index. None unless it is numbers or tensors."""
-        with self.trainee.unseen():
+        with self.training_state.unseen():
             return self._reader.mean(loss)
 
     def end_step(self, loss: int | None = None, *, after_last_step: bool = False) -> None:
@@ -92,18 +98,18 @@ class HistoryRecorder:
         """
         step = self._builder.step
         here = self._locator.here()
-        trainee = self.trainee
+        training_state = self.training_state
         history = self._history
         location = self._location or here
-        with trainee.unseen():
+        with training_state.unseen():
             if loss is not None and self._has_numbers:
                 history.add("loss", "loss", step, here, {VALUE: loss}, {})
             # With no update seen, gradients are accumulating, or a scaler skipped it, or it was compiled.
             if not self._settings:
-                self._read_gradients(trainee.gradients())
+                self._read_gradients(training_state.gradients())
             update_count = max(self._update_counts.values(), default=0)
             count = {UPDATES: update_count} if update_count > 1 or after_last_step else {}
-            for name, settings in (self._settings or trainee.settings()).items():
+            for name, settings in (self._settings or training_state.settings()).items():
                 history.add("optimizer", name, step, location, {}, settings | count)
             for name, place, arguments in self._updates:
                 history.add("update", name, step, place, {}, arguments)
@@ -143,9 +149,9 @@ class HistoryRecorder:
         if not self._has_numbers:
             return
         tensors_by_parameter = {
-            name: {VALUE: parameter} for name, parameter in self.trainee.parameters().items()
+            name: {VALUE: parameter} for name, parameter in self.training_state.parameters().items()
         }
-        for (name, key), tensor in self.trainee.state().items():
+        for (name, key), tensor in self.training_state.state().items():
             tensors_by_parameter[name][STATE + key] = tensor
         for name, tensors in tensors_by_parameter.items():
             if not (only_new and name in self._known_parameters):
@@ -159,5 +165,5 @@ class HistoryRecorder:
     def _record_buffers(self, step: int, location: str) -> None:
         if not self._has_numbers:
             return
-        for name, buffer in self.trainee.buffers().items():
+        for name, buffer in self.training_state.buffers().items():
             self._history.add("buffer", name, step, location, self._read_values({VALUE: buffer}), {})

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.run.blame import LEFT_OVER
+from pytest_msprobe.judge.reasons import Reason, Why
+from pytest_msprobe.report.reasons import sentence
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
-from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.fingerprint import estimate_norm
 from pytest_msprobe.trace.history import norm_of, sketch_of, summary_of
 from pytest_msprobe.trace.records import Value
 
@@ -55,8 +56,8 @@ def in_gradient(ours: Value, golden: Value, earlier: Value | None, earlier_step:
     actual = sketch_of(ours)
     expected = sketch_of(golden)
     factor = float(actual @ expected / (expected @ expected))
-    left_by_factor = spread(actual - factor * expected)
-    if left_by_factor < _UNEXPLAINED_SHARE * spread(actual - expected):
+    left_by_factor = estimate_norm(actual - factor * expected)
+    if left_by_factor < _UNEXPLAINED_SHARE * estimate_norm(actual - expected):
         detail = f"it is {factor:.4g} times the golden's" if norm_of(ours) else "it is all zeros"
         return Symptom(detail, names_the_mistake=False)
     if earlier is None or earlier.shape != golden.shape or summary_of(earlier).nonfinite:
@@ -64,8 +65,8 @@ def in_gradient(ours: Value, golden: Value, earlier: Value | None, earlier_step:
     # Clipping scales the sum of the two gradients, so each may have any positive factor.
     terms = np.stack([expected, sketch_of(earlier)], axis=1)
     factors = np.linalg.lstsq(terms, actual, rcond=None)[0]
-    if factors.min() > 0 and spread(actual - terms @ factors) < _UNEXPLAINED_SHARE * left_by_factor:
-        return Symptom(LEFT_OVER.format(earlier_step))
+    if factors.min() > 0 and estimate_norm(actual - terms @ factors) < _UNEXPLAINED_SHARE * left_by_factor:
+        return Symptom(sentence(Reason(Why.GRADIENT_LEFT_OVER, step=earlier_step)))
     return None
 
 
@@ -88,7 +89,7 @@ def find_clipping(pairs: Mapping[str, tuple[Value, Value]]) -> Clipping | None:
         return {
             name
             for name, (actual, expected) in sketches.items()
-            if spread(actual - factor * expected) < margin * spread(expected)
+            if estimate_norm(actual - factor * expected) < margin * estimate_norm(expected)
         }
 
     # A fault in the backward pass spares the layers after it. So one of the last two gradients is only

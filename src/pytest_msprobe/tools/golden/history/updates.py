@@ -13,7 +13,7 @@ from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.tools.golden.history.limits import GROWTH, Sides
-from pytest_msprobe.trace.fingerprint import spread
+from pytest_msprobe.trace.fingerprint import estimate_norm
 from pytest_msprobe.trace.history import GROUPS, UPDATES, StepRecord, sketch_of
 from pytest_msprobe.trace.records import Op
 
@@ -65,10 +65,10 @@ def measure_update(name: str, now: Sides, before: Sides) -> MeasuredUpdate | Non
         return None
     our_change = sketch_of(ours) - sketch_of(ours_before)
     golden_change = sketch_of(theirs) - sketch_of(theirs_before)
-    our_norm = spread(our_change)
-    golden_norm = spread(golden_change)
+    our_norm = estimate_norm(our_change)
+    golden_norm = estimate_norm(golden_change)
     scale = golden_norm or our_norm or 1.0
-    distance = spread(our_change - golden_change)
+    distance = estimate_norm(our_change - golden_change)
     return MeasuredUpdate(our_norm, golden_norm, Difference(distance / scale, distance, scale))
 
 

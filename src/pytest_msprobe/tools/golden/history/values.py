@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from pytest_msprobe.frameworks import nests
-from pytest_msprobe.frameworks.protocol import DeviceQueue, Trainee
+from pytest_msprobe.frameworks.protocol import DeviceQueue, TrainingState
 from pytest_msprobe.trace.history import FAINT, HistoryBuilder, near_zero_shares, near_zero_stride
 from pytest_msprobe.trace.records import Array, Summary, Value
 
@@ -21,9 +21,11 @@ class HistoryValues:
     a step.
     """
 
-    def __init__(self, history: HistoryBuilder, trainee: Trainee, queue: DeviceQueue | None) -> None:
+    def __init__(
+        self, history: HistoryBuilder, training_state: TrainingState, queue: DeviceQueue | None
+    ) -> None:
         self._history = history
-        self._trainee = trainee
+        self._training_state = training_state
         self._queue = queue
 
     def value(self, tensor: object) -> int | None:
@@ -32,7 +34,7 @@ class HistoryValues:
             index = self._history.trace.add(described)
             self._queue.summarise(tensor, partial(self._fill_in, index))
             return index
-        array = self._trainee.read(tensor)
+        array = self._training_state.read(tensor)
         return None if array is None else self._history.value(array)
 
     def _fill_in(self, index: int, summary: Summary) -> None:
@@ -58,7 +60,7 @@ class HistoryValues:
             index = self.value(tensor)
             assert index is not None
             return index, shares
-        if (array := self._trainee.read(tensor)) is None:
+        if (array := self._training_state.read(tensor)) is None:
             return None
         index = self._history.value(array)
         return index, self._history.measure_near_zeros(array, index)
@@ -75,7 +77,7 @@ class HistoryValues:
                 queued.append(leaf)
                 continue
             is_on_host = isinstance(leaf, int | float | np.generic | np.ndarray)
-            array = np.asarray(leaf) if is_on_host else self._trainee.read(leaf)
+            array = np.asarray(leaf) if is_on_host else self._training_state.read(leaf)
             if array is None or not array.size or array.dtype.kind in "OSUc":
                 return None
             parts.append(_mean(array))

@@ -10,10 +10,10 @@ from msgspec import structs
 
 from pytest_msprobe.judge import op_traits
 from pytest_msprobe.judge.codes import Cause
-from pytest_msprobe.judge.run.stored_results import numbers_of
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.tools.stored.dump_judge.measure import statistics_difference, statistics_of
 from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing, is_optional
+from pytest_msprobe.tools.stored.stored_results import content_key
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.records import Op, Trace, Value
 
@@ -21,7 +21,7 @@ _MOST_TRACED_OPS = 64  # how many uncompared ops a value is traced back through
 _OTHER_ARGUMENTS = "the call is not the one in the golden"
 _PARTLY_RECORDED = "the dump has only the last autograd node of each call"
 
-Producers = dict[Hashable, list[int]]  # by ``numbers_of`` a value, the ops that give those numbers
+Producers = dict[Hashable, list[int]]  # by ``content_key`` a value, the ops that give those numbers
 
 
 class DumpCauseFinder:
@@ -48,7 +48,7 @@ class DumpCauseFinder:
     @cached_property
     def _module_parameters(self) -> set[Hashable]:
         return {
-            numbers_of(self._actual.values[value])
+            content_key(self._actual.values[value])
             for op in self._actual.ops
             if op.kind == "module"
             for slot, value in op.inputs.items()
@@ -65,7 +65,11 @@ class DumpCauseFinder:
 
     def is_weight(self, slot: str, value: Value) -> bool:
         """Whether the input in this slot is a parameter of the model."""
-        if value.name or slot.startswith("input.parameters.") or numbers_of(value) in self._module_parameters:
+        if (
+            value.name
+            or slot.startswith("input.parameters.")
+            or content_key(value) in self._module_parameters
+        ):
             return True
         if self._module_parameters or not slot.startswith("input."):
             return False
@@ -75,7 +79,7 @@ class DumpCauseFinder:
         if argument in ("0", "input") or argument.startswith("grad") or len(value.shape) == 3:
             return False
         statistics = statistics_of(value)
-        return bool(statistics and statistics.requires_grad) and numbers_of(value) not in self._producers
+        return bool(statistics and statistics.requires_grad) and content_key(value) not in self._producers
 
     def blame_call(self, index: int, row: Row, golden: Value) -> Finding:
         """Return the finding for an op whose inputs agree, and whose output in ``row`` does not."""
@@ -118,7 +122,7 @@ class DumpCauseFinder:
             producers = [
                 producer
                 for value in op.inputs.values()
-                for producer in self._producers.get(numbers_of(self._actual.values[value]), ())
+                for producer in self._producers.get(content_key(self._actual.values[value]), ())
                 if producer < index
             ]
             if producers:
@@ -222,7 +226,7 @@ class DumpCauseFinder:
         while todo and len(found) < _MOST_TRACED_OPS:
             value, before = todo.pop()
             todo += [(trace.values[parent], before) for parent in value.parents[-2:]]
-            producer = next((i for i in reversed(producers.get(numbers_of(value), ())) if i < before), None)
+            producer = next((i for i in reversed(producers.get(content_key(value), ())) if i < before), None)
             if producer is None or producer in found:
                 continue
             op = trace.ops[producer]
@@ -261,7 +265,7 @@ class DumpCauseFinder:
         if seen_at.forward is not None:
             call = ops[seen_at.forward]
             slots = call.outputs if is_input else call.inputs
-            owners = {numbers_of(self._actual.values[value]) for value in slots.values()}
+            owners = {content_key(self._actual.values[value]) for value in slots.values()}
 
         def took_owner(op: Op) -> bool:
             if seen_at.kind == "gradient":
@@ -269,7 +273,7 @@ class DumpCauseFinder:
             if op.forward is None:
                 return False
             taken = (self._actual.values[value] for value in ops[op.forward].inputs.values())
-            return any(value.dtype in FLOATS and numbers_of(value) in owners for value in taken)
+            return any(value.dtype in FLOATS and content_key(value) in owners for value in taken)
 
         culprit = next((position for position in latest_first if took_owner(ops[position])), None)
         if culprit is None and latest_first:
@@ -286,7 +290,7 @@ def _find_producers(trace: Trace) -> Producers:
     for index, op in enumerate(trace.ops):
         if op.kind == "op":
             for value in op.outputs.values():
-                producers.setdefault(numbers_of(trace.values[value]), []).append(index)
+                producers.setdefault(content_key(trace.values[value]), []).append(index)
     return producers
 
 

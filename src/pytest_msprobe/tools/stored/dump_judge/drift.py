@@ -10,7 +10,7 @@ from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.run.stored_op import cancellation, may_tie, ruling
-from pytest_msprobe.judge.run.stored_results import agreement, numbers_of
+from pytest_msprobe.tools.stored.stored_results import content_key, result_limit
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Value
 
@@ -88,20 +88,22 @@ class DriftTracker:
         if may_understate(difference, value):
             error = max(error, hidden_error, floor, _HIDDEN_SHARE_OF_HEALTHY_ERROR * self.healthy_error)
         if error > self.healthy_error or (self.healthy_error > _REMEMBER_ERRORS_ABOVE and difference.rough):
-            self._error_by_numbers[numbers_of(value)] = error
+            self._error_by_numbers[content_key(value)] = error
         return error
 
     def expected_error(self, value: Value) -> float:
         """Guess the error of a value that no paired op has made, from a reshaped copy if one was seen."""
         if not self._error_by_numbers:
             return self.healthy_error
-        return self._error_by_numbers.get(numbers_of(value), self.healthy_error)
+        return self._error_by_numbers.get(content_key(value), self.healthy_error)
 
     def unlisted_input_error(self) -> float:
         """Guess the error of an input that the dump does not list."""
         of_weights = 0.0
         if self.may_be_trained and self.healthy_error:
-            of_weights = agreement(EPS32) / limits.BLIND_GAIN  # the op may then use the limit on results
+            of_weights = (
+                result_limit(EPS32) / limits.GAIN_WITHOUT_RERUN
+            )  # the op may then use the limit on results
         return max(self.healthy_error, self.unexplained_error, of_weights)
 
     def note_op_ties(self, op: Op, output: Value, forward_error: float) -> None:
@@ -112,25 +114,29 @@ class DriftTracker:
         if op.phase == "backward":
             self.gradient_may_have_jumped |= may_tie(op, [], output, forward_error)
         elif output.dtype not in FLOATS and Trait.RANKS_OR_GATES in traits_of(op.op):
-            self.may_have_tied |= limits.BLIND_GAIN * forward_error * output.size >= _CHANGED_INDEXES_OF_OP
+            self.may_have_tied |= (
+                limits.GAIN_WITHOUT_RERUN * forward_error * output.size >= _CHANGED_INDEXES_OF_OP
+            )
 
     def note_module_ties(self, output: Value) -> None:
         """Note that a module which returns indexes may have met a near tie, if its ops are not recorded."""
         if output.dtype not in FLOATS and not self._has_ops:
-            changed_indexes = limits.BLIND_GAIN * self.healthy_error * output.size
+            changed_indexes = limits.GAIN_WITHOUT_RERUN * self.healthy_error * output.size
             self.may_have_tied |= changed_indexes >= _CHANGED_INDEXES_OF_MODULE
 
     def limit(self, value: Value, terms: float = 1) -> float:
         """Return the error that the drift so far explains, for a value that sums ``terms`` numbers."""
         if value.dtype not in FLOATS:
             return 0.0
-        return limits.blind(self.healthy_error, max(self._coarsest_eps, FLOATS[value.dtype].eps), terms)
+        return limits.without_rerun(
+            self.healthy_error, max(self._coarsest_eps, FLOATS[value.dtype].eps), terms
+        )
 
     def judge_weight(self, value: Value, difference: Difference, moved: float | None) -> Ruling:
         """Rule on a weight. ``moved`` is how far training has moved the golden's, if that is known."""
         eps = max(self._coarsest_eps, FLOATS[value.dtype].eps)
         if not self.may_be_trained:
-            limit = max(limits.external(value.dtype), eps)
+            limit = max(limits.for_inputs(value.dtype), eps)
             return ruling(difference, limit, "the rounding of inputs and weights")
         limit = self.limit(value)
         why = "a share of how far training has moved it"
@@ -167,12 +173,12 @@ class DriftTracker:
         limit = self.limit(value, terms)
         if op.kind == "save" or (self._partial and not inputs):
             # Any stretch of the model may lie behind it. A float64 may be a float32 that came from item().
-            limit = max(limit, agreement(max(eps_of(value.dtype), EPS32)))
+            limit = max(limit, result_limit(max(eps_of(value.dtype), EPS32)))
         elif not (backward or self.may_be_trained or self.rule_accepted_error):
             limit = min(limit, limits.ceiling(max(self._coarsest_eps, FLOATS[value.dtype].eps)))
 
         earlier_error = max(self.expected_error(value), self.unexplained_error)
-        unexplained_up_to = max(limits.BLIND_GAIN * earlier_error, limits.GAIN * input_error)
+        unexplained_up_to = max(limits.GAIN_WITHOUT_RERUN * earlier_error, limits.GAIN * input_error)
         module_may_hide_tie = self.healthy_error and not self._has_ops
         if backward and (self.gradient_may_have_jumped or module_may_hide_tie):
             unexplained_up_to = math.inf

@@ -55,7 +55,7 @@ class DumpErrorTracker:
         assert row.difference is not None
         faulty = row.status in ("failed", "downstream")
         golden = self.golden.values[theirs]
-        unexplained = row.ruling is not None and row.ruling.rule == UNEXPLAINED
+        unexplained = row.ruling is not None and row.ruling.unexplained
         healthy = typical and not (faulty or unexplained)
         error = self.drift.record(row.value, golden, row.difference, hidden_error, healthy=healthy)
         if unexplained and row.op.phase == "forward" and len(row.value.shape) > 1:
@@ -80,10 +80,10 @@ class DumpErrorTracker:
         """Pass a value beyond its limit, as a near tie may have chosen other elements. The results decide."""
         assert row.ruling is not None
         self.drift.diverged_at_tie = True
-        row.ruling = dataclasses.replace(row.ruling, passed=True, rule=UNEXPLAINED)
+        row.ruling = dataclasses.replace(row.ruling, passed=True, rule=UNEXPLAINED, unexplained=True)
         return "passed"
 
-    def apply_rule(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
+    def ruling_by_rule(self, rule: Rule, row: Row, golden: Value) -> Ruling | None:
         """Hold a row to a user's rule. Returns None if the rule says to ignore it."""
         difference = row.difference
         assert difference is not None

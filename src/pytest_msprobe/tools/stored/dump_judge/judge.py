@@ -8,10 +8,10 @@ from functools import cached_property
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
-from pytest_msprobe.judge.run import stored_results
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.store.msprobe.mappings import Mappings
+from pytest_msprobe.tools.stored import stored_results
 from pytest_msprobe.tools.stored.dump_judge import unpaired_entries
 from pytest_msprobe.tools.stored.dump_judge.blame import DumpCauseFinder
 from pytest_msprobe.tools.stored.dump_judge.drift import DriftTracker

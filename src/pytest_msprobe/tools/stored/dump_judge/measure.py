@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 from msgspec import structs
 
-from pytest_msprobe.judge.measure import IDENTICAL, Difference, between, exactly
+from pytest_msprobe.judge.measure import IDENTICAL, Difference, measure_elements, measure_fingerprints
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array, Statistics, Summary, Trace, Value, numpy_dtype
@@ -111,13 +111,13 @@ class DumpMeasurer:
         assert ours.summary and theirs.summary
         new, old = self.elements(ours, theirs)
         if new is not None and old is not None:
-            return exactly(new.astype(np.float64), old.astype(np.float64), coarser)
+            return measure_elements(new.astype(np.float64), old.astype(np.float64), coarser)
         our_fingerprint = _fingerprint(ours, new, theirs.summary)
         their_fingerprint = _fingerprint(theirs, old, ours.summary)
         if our_fingerprint and their_fingerprint:
             if our_fingerprint.digest == their_fingerprint.digest:
                 return IDENTICAL
-            return between(our_fingerprint, their_fingerprint, coarser)
+            return measure_fingerprints(our_fingerprint, their_fingerprint, coarser)
         if ours.dtype == theirs.dtype and not self._ported:
             our_checksum = _checksum(ours, new, theirs.summary)
             their_checksum = _checksum(theirs, old, ours.summary)

@@ -61,8 +61,8 @@ class OpOutputs:
             input_error = row.input_error = max(input_error, drift.healthy_error)
 
         eps = max(eps_of(value.dtype), eps_of(golden.dtype))
-        general_limit = limits.blind(input_error, eps) if eps else 0.0
-        row.ruling = stored_op.ruling(difference, general_limit, stored_op.GAIN)
+        general_limit = limits.without_rerun(input_error, eps) if eps else 0.0
+        row.ruling = stored_op.ruling(difference, general_limit, stored_op.BY_GAIN)
         needs_closer_look = difference.error > _QUICK_PASS_SHARE * row.ruling.limit or difference.peak
         if needs_closer_look and not given.faulty:
             row.ruling = self._rule_by_inputs(op, golden, difference, eps, input_error, forward_error)
@@ -72,7 +72,7 @@ class OpOutputs:
         rule = self._rules.for_op(op, value.dtype)
         if rule is not None:
             drift.rule_accepted_error |= not difference.identical
-            row.ruling = tracker.apply_rule(rule, row, golden)
+            row.ruling = tracker.ruling_by_rule(rule, row, golden)
         if given.fault_if_read and row.ruling and not row.ruling.passed:
             tracker.findings.note(f"not compared, as it fills in a tensor that may be uninitialised: {op.op}")
             tracker.states[ours] = given._replace(partner=theirs)

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from rapidfuzz.distance import Indel, Levenshtein
 
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.judge.run.port.dialects import common
+from pytest_msprobe.judge.run.port.dialects import torch_style_name
 from pytest_msprobe.store.msprobe.mappings import Mappings
 from pytest_msprobe.store.msprobe.names import parameter_of
 from pytest_msprobe.trace.records import Op, Trace
@@ -120,7 +120,7 @@ class EntryPairing:
         if op.kind == "save":
             return step, op.phase, op.kind, op.op
         path = _canonical_path(self._mappings.module(op.scope.module) if ours else op.scope.module)
-        parameter = common(parameter_of(op)) if op.kind == "gradient" else None
+        parameter = torch_style_name(parameter_of(op)) if op.kind == "gradient" else None
         return step, op.phase, op.kind, path, parameter
 
     def _link(self, ours: int, theirs: int) -> None:
@@ -234,7 +234,7 @@ class EntryPairing:
 @lru_cache(maxsize=65536)
 def _canonical_path(module: str) -> str:
     """Return a module's path without wrappers such as DDP's, in the spelling that both frameworks share."""
-    return common(_WRAPPERS.sub("", module)).rstrip(".")
+    return torch_style_name(_WRAPPERS.sub("", module)).rstrip(".")
 
 
 @lru_cache(maxsize=4096)

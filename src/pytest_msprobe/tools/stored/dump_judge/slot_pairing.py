@@ -7,11 +7,11 @@ from itertools import product
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.judge.run.port.dialects import common
-from pytest_msprobe.judge.run.stored_results import numbers_of
+from pytest_msprobe.judge.run.port.dialects import torch_style_name
 from pytest_msprobe.store.msprobe.mappings import Mappings
 from pytest_msprobe.store.msprobe.names import position_of
 from pytest_msprobe.tools.stored.dump_judge.measure import DumpMeasurer
+from pytest_msprobe.tools.stored.stored_results import content_key
 from pytest_msprobe.trace.dtypes import eps_of
 from pytest_msprobe.trace.records import Op, Trace
 
@@ -71,13 +71,13 @@ class SlotPairing:
 
         Of a module that works in place, msprobe 8 lists the input as it was, and 26 as it is left.
         """
-        our_outputs = {numbers_of(self._ours[value]) for value in op.outputs.values()}
-        their_outputs = {numbers_of(self._theirs[value]) for value in partner.outputs.values()}
+        our_outputs = {content_key(self._ours[value]) for value in op.outputs.values()}
+        their_outputs = {content_key(self._theirs[value]) for value in partner.outputs.values()}
         kept = []
         for link in links:
             _, ours, _, theirs = link
-            if (numbers_of(self._ours[ours]) in our_outputs) == (
-                numbers_of(self._theirs[theirs]) in their_outputs
+            if (content_key(self._ours[ours]) in our_outputs) == (
+                content_key(self._theirs[theirs]) in their_outputs
             ):
                 kept.append(link)
         return kept
@@ -169,7 +169,7 @@ class SlotPairing:
 
 
 def _have_same_name(ours: str, theirs: str) -> bool:
-    return common(position_of(ours)) == common(position_of(theirs))
+    return torch_style_name(position_of(ours)) == torch_style_name(position_of(theirs))
 
 
 def _may_be_same_argument(ours: str, theirs: str) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pytest_msprobe.judge.findings import Findings
-from pytest_msprobe.judge.run.closing import bluntness, listed
-from pytest_msprobe.judge.run.stored_results import numbers_of, results_of
+from pytest_msprobe.judge.run.closing import list_op_names, note_on_wide_limits
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.store.msprobe.names import parameter_of
 from pytest_msprobe.tools.stored.dump_judge.pairing import EntryPairing, is_optional
+from pytest_msprobe.tools.stored.stored_results import content_key, result_test
 from pytest_msprobe.trace.records import Op, Trace
 
 # A pass must stand for most of the run. So it fails if more than this share of its tensors or entries could
@@ -39,8 +39,8 @@ def judge_unpaired_entries(
         return
     for side, ops in (("this run", added), ("the golden", removed)):
         if significant := [op for op in ops if _is_significant(op)]:
-            findings.notes.append(f"not compared, as only {side} has them: {listed(significant)}")
-    findings.notes += bluntness(findings.rows)
+            findings.notes.append(f"not compared, as only {side} has them: {list_op_names(significant)}")
+    findings.notes += note_on_wide_limits(findings.rows)
 
 
 def require_statistics(findings: Findings, actual: Trace, rows: list[Row]) -> None:
@@ -48,12 +48,14 @@ def require_statistics(findings: Findings, actual: Trace, rows: list[Row]) -> No
     if findings.faults or not rows or not findings.verdict.compared:
         return
     many = len(rows) > _MOST_UNCOMPARED * findings.verdict.compared
-    is_result = results_of(actual)
+    is_result = result_test(actual)
     if row := next((row for row in rows if many or is_result(row)), None):
         detail = f"only one side has figures for its {row.slot}, so it cannot be compared; dump again"
         findings.blame(Finding(row.op, "structure", detail, position=len(actual.ops)))
     else:
-        findings.notes.append(f"not compared, as one side has no figures: {listed(row.op for row in rows)}")
+        findings.notes.append(
+            f"not compared, as one side has no figures: {list_op_names(row.op for row in rows)}"
+        )
 
 
 def rank_without_order(findings: Findings) -> None:
@@ -204,12 +206,12 @@ class _UnpairedEntries:
         """
         trace = side.trace
         filled_gaps = {other.gap_of[index] for index in other.unpaired}
-        taken = {numbers_of(trace.values[value]) for op in trace.ops for value in op.inputs.values()}
+        taken = {content_key(trace.values[value]) for op in trace.ops for value in op.inputs.values()}
         lacking = []
         for index in side.unpaired:
             op = trace.ops[index]
             if op.phase == "forward":
-                is_used = any(numbers_of(trace.values[value]) in taken for value in op.outputs.values())
+                is_used = any(content_key(trace.values[value]) in taken for value in op.outputs.values())
                 if side.gap_of[index] not in filled_gaps or not is_used:
                     lacking.append(op)
             elif self._pairing.same_release and op.forward is not None and side.partners[op.forward] >= 0:

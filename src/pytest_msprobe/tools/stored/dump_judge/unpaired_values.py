@@ -99,7 +99,7 @@ class UnpairedValues:
         is_weight = (
             is_input
             and op.phase == "forward"
-            and difference.error > limits.external(value.dtype)
+            and difference.error > limits.for_inputs(value.dtype)
             and self._is_weight(row)
         )
         if is_weight and value.dtype in FLOATS:
@@ -152,7 +152,7 @@ class UnpairedValues:
         finding = self._causes.blame_value(index, row.slot, ours, theirs, is_weight=is_weight)
         rule = self._rules.for_op(finding.op, dtype) or self._rules.for_op(row.op, dtype)
         if rule:
-            row.ruling = tracker.apply_rule(rule, row, tracker.golden.values[theirs])
+            row.ruling = tracker.ruling_by_rule(rule, row, tracker.golden.values[theirs])
             if row.ruling is None or row.ruling.passed:
                 drift.rule_accepted_error = True
                 return "passed" if row.ruling else "ignored"

@@ -13,6 +13,7 @@ from pytest_msprobe.frameworks.torch.replay.screen import arithmetic, axes
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, OutputPart
+from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import argument_slot, is_written_slot, written_slot
 
@@ -48,7 +49,7 @@ def pieces(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
             elif exact.shape == ours.shape and exact.dtype == np.float64:
                 totals[slot] += exact
             else:
-                raise CannotReplay("one of its outputs is no sum over the blocks")
+                raise CannotReplay(Skip.NO_SUM_OF_BLOCKS)
     for slot, total in totals.items():
         yield OutputPart(
             slot,
@@ -66,9 +67,9 @@ def _rerun_block(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: li
         if written_slot(slot) in call.outputs:
             found[written_slot(slot)] = tensors[slot]
         elif not np.array_equal(tensors[slot].detach().numpy(), inputs[slot]):
-            raise CannotReplay("it left its statistics as they were")
+            raise CannotReplay(Skip.STATISTICS_UNCHANGED)
     if _call_lacks_an_output(call, found):
-        raise CannotReplay("it lacks an output")
+        raise CannotReplay(Skip.OUTPUT_MISSING)
     return {slot: tensor.detach().numpy() for slot, tensor in found.items()}
 
 

@@ -22,13 +22,13 @@ from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.distributed.network import CollectiveLaunch, TorchNetwork
 from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.frameworks.torch.training.hooks import innermost
-from pytest_msprobe.frameworks.torch.training.state import TorchTrainee
+from pytest_msprobe.frameworks.torch.training.state import TorchTrainingState
 
 # Marks a hook as one that is not saved. Otherwise saving a checkpoint would warn of our hooks.
 _mark_unserializable: Any = torch.utils.hooks.unserializable_hook
 
 
-class TorchFollower(TorchTrainee):
+class TorchObservedTraining(TorchTrainingState):
     """Hooks a torch model and its optimizers, and tells an observer what happens to them.
 
     It records no ops. The protocol in frameworks/protocol.py describes its public methods.
@@ -81,7 +81,7 @@ class TorchFollower(TorchTrainee):
         }
 
     @contextmanager
-    def following(
+    def reporting_to(
         self, observer: Observer, *, calls: bool, passes: bool, collectives: bool
     ) -> Iterator[None]:
         """Tell ``observer`` of updates within the block, and of whatever else the flags ask for.

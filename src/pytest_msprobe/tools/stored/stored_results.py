@@ -12,7 +12,7 @@ from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.rules import RuleBook
-from pytest_msprobe.judge.run.closing import WIDE_LIMIT_FLOAT32, WIDE_LIMIT_HALF, listed
+from pytest_msprobe.judge.run.closing import WIDE_LIMIT_FLOAT32, WIDE_LIMIT_HALF, list_op_names
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED, norm_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
@@ -20,12 +20,12 @@ from pytest_msprobe.trace.records import Trace, Value
 from pytest_msprobe.trace.slots import is_written_slot
 
 
-def agreement(eps: float) -> float:
+def result_limit(eps: float) -> float:
     """Return the error up to which two results agree, by the coarsest dtype behind them."""
     return min(limits.ceiling(eps), WIDE_LIMIT_FLOAT32 if eps <= EPS32 else WIDE_LIMIT_HALF)
 
 
-def numbers_of(value: Value) -> Hashable:
+def content_key(value: Value) -> Hashable:
     """Return a key that two tensors share if they hold the same numbers, in whatever shape."""
     figures = value.summary.statistics if value.summary else None
     if figures is None or figures.max is None:
@@ -49,12 +49,12 @@ def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row
         return
     # What a rule has accepted reaches the results too, so they can only confirm an unexplained error.
     if unexplained or not accepted:
-        limit = WIDE_LIMIT_HALF if accepted else agreement(eps)
+        limit = WIDE_LIMIT_HALF if accepted else result_limit(eps)
         if differing := next(_differing_results(findings.rows, unexplained, actual, eps, limit), None):
             findings.blame(_blame_for_result(findings.rows, unexplained, *differing, blame))
             return
     if unexplained or too_wide:
-        names = listed(row.op for row in (*unexplained, *too_wide))
+        names = list_op_names(row.op for row in (*unexplained, *too_wide))
         findings.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
 
 
@@ -69,12 +69,12 @@ def _sort_rows(rows: list[Row], rules: RuleBook, eps: float) -> tuple[bool, list
     too_wide: list[Row] = []  # within limits that say nothing
     for row in rows:
         if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(user_rules)):
-            accepted |= _error(row) > limits.blind(row.input_error or 0.0, eps)
-        elif row.status == "passed" and row.ruling and row.ruling.rule == UNEXPLAINED:
+            accepted |= _error(row) > limits.without_rerun(row.input_error or 0.0, eps)
+        elif row.status == "passed" and row.ruling and row.ruling.unexplained:
             unexplained.append(row)
         elif row.status == "passed" and row.ruling and row.ruling.limit > WIDE_LIMIT_HALF:
-            if row.ruling.error <= agreement(eps):
-                row.ruling = dataclasses.replace(row.ruling, limit=agreement(eps))
+            if row.ruling.error <= result_limit(eps):
+                row.ruling = dataclasses.replace(row.ruling, limit=result_limit(eps))
             else:
                 too_wide.append(row)
     return accepted, unexplained, too_wide
@@ -106,7 +106,7 @@ def _differing_results(
     )
     largest = max((norm_of(value) / math.sqrt(value.size) for value in gradients), default=0.0)
     forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in unexplained)
-    is_result = results_of(actual, forked=forked)
+    is_result = result_test(actual, forked=forked)
     midway = bool(actual.options.get("partial"))
     for row in rows:
         if row.difference is None or row.status == "ignored":
@@ -114,15 +114,15 @@ def _differing_results(
         if row.slot.startswith("input."):
             # After training, or midway, the model is one op whose weights and inputs are off already.
             if (row.op.scope.step or midway) and row.status == "passed":
-                limit = max(limit, min(limits.BLIND_GAIN * row.difference.error, WIDE_LIMIT_HALF))
+                limit = max(limit, min(limits.GAIN_WITHOUT_RERUN * row.difference.error, WIDE_LIMIT_HALF))
         elif row.difference.error > limit and is_result(row):
             # Some gradients are zero but for rounding, as that of a bias before a norm.
-            noise = limits.blind(0.0, eps) * largest * math.sqrt(row.value.size)
+            noise = limits.without_rerun(0.0, eps) * largest * math.sqrt(row.value.size)
             if row.op.phase == "forward" or row.difference.mismatch or row.difference.distance > noise:
                 yield row, limit
 
 
-def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
+def result_test(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
     """Return a test for what a run hands back: gradients, saved values, and what no later entry takes.
 
     ``forked`` means that indexes differ. Dumps leave out the indexing that takes their elements, so that many
@@ -130,7 +130,7 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
     """
     places = {id(op): index for index, op in enumerate(trace.ops)}
     taken = {
-        numbers_of(trace.values[v]): index for index, op in enumerate(trace.ops) for v in op.inputs.values()
+        content_key(trace.values[v]): index for index, op in enumerate(trace.ops) for v in op.inputs.values()
     }
     backward = {op.scope.step: index for index, op in enumerate(trace.ops) if op.phase == "backward"}
     last = {(op.scope.step, op.phase): index for index, op in enumerate(trace.ops) if op.outputs}
@@ -150,7 +150,7 @@ def results_of(trace: Trace, *, forked: bool = False) -> Callable[[Row], bool]:
             return False  # Adam moves a bias even on noise, and a running mean follows it.
         if forked or row.value.dtype not in FLOATS:
             return index == last[op.scope.step, op.phase]
-        return taken.get(numbers_of(row.value), -1) <= index
+        return taken.get(content_key(row.value), -1) <= index
 
     return is_result
 
@@ -160,7 +160,9 @@ def _blame_for_result(
 ) -> Finding:
     """Blame the first unexplained error that can account for the result's, or else the largest gain."""
     earlier = [*takewhile(lambda row: row is not result, rows), result]
-    large = {id(row) for row in unexplained if _error(row) >= min(_error(result), 1.0) / limits.BLIND_GAIN}
+    large = {
+        id(row) for row in unexplained if _error(row) >= min(_error(result), 1.0) / limits.GAIN_WITHOUT_RERUN
+    }
     evidence = f"the result {result.op.name} is {_error(result):.1e} off, and may be {limit:.1e}"
     for row in earlier:
         dead_end = row.op.phase == "backward" and len(row.value.shape) == 1 and row is not result
