@@ -44,6 +44,7 @@ class OutputTraits:
     coarser: bool  # the golden has a coarser dtype, or one of the two runs a shortcut such as TF32
     most_lost: float  # the most that the golden's kernel may be off, if this run's is shown to be right
     is_compiled: bool = False  # the rerun of compiled code shares any change to that code
+    is_foreign: bool = False  # a user or a library has defined the op, so its rerun may share any fault
 
 
 @dataclass(frozen=True)
@@ -103,15 +104,26 @@ class GainJudge:
         limit = rounding + traits.unseen_error
         if error > limit and traits.coarser:  # Rounding to nearest moves an input by up to half an epsilon.
             limit += SLACK * self._sensitivity.to_rounding(slot, difference, traits.eps / 2)
+        without_input_errors = limit
         if error > limit:
             limit += self._sensitivity.to_input_errors(slot, difference, error - limit)
         if own and error > limit:  # The golden's kernel may round as the op's plain form does.
             ours = 0.0 if own.failed else own.error
             measured = ours + self._own.limit(slot, error - limit + rounding - ours)
             limit += max(measured - rounding, 0.0)
-        if limit >= NOISE:  # The output is noise, so no error fails. It will count as not compared.
-            limit = max(limit, error)
-        return limit
+        if limit < NOISE:
+            return limit
+        # The reruns use the kernel under test. One that makes its output too large also moves it further.
+        growth = max(self._sensitivity.size_of_output(slot, difference), 1.0)
+        if own is None or traits.is_foreign:
+            # The search for ties pushes further than the inputs are off, which would hide a large fault.
+            movement = self._sensitivity.to_measured_errors(slot, difference)
+            limit = without_input_errors + SLACK * movement / growth
+            is_noise = limit >= NOISE
+        else:
+            is_noise = limit / growth >= NOISE
+        # No error fails an output that is noise. It will count as not compared.
+        return max(limit, error) if is_noise else limit
 
     def _explain_failure(
         self, slot: str, ruling: Ruling, traits: OutputTraits, *, is_right: bool

@@ -202,6 +202,7 @@ class OpPair:
             coarser=coarser,
             most_lost=1.0 if self.op.phase == "backward" else limits.ceiling(self._eps) * _SHARE_OF_CEILING,
             is_compiled=self.op.op == COMPILED,
+            is_foreign=self.op.foreign,
         )
 
     def _error_from_channel_offsets(self, slot: str, output: Value) -> float:

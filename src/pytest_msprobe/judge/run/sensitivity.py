@@ -80,6 +80,17 @@ class InputSensitivity:
                 return reach
             self._push()
 
+    def to_measured_errors(self, slot: str, difference: Difference) -> float:
+        """Return the relative error that errors no larger than the inputs' own cause, in three shapes."""
+        if not self.repeatable:
+            return 0.0
+        shapes = [self._disturbance(1), self._disturbance(1, aligned=True), self._concentrated_disturbance(1)]
+        return max(self._relative_error(self._movement_after(steps), slot, difference) for steps in shapes)
+
+    def size_of_output(self, slot: str, difference: Difference) -> float:
+        """Return the size of the op's undisturbed output, relative to the golden's."""
+        return self._relative_error(self.undisturbed or {}, slot, difference)
+
     def to_rounding(self, slot: str, difference: Difference, eps: float) -> float:
         """Return the relative error that changing each input element by up to ``eps`` of itself causes."""
         if not self.repeatable:
@@ -135,9 +146,9 @@ class InputSensitivity:
             steps[slot] = size * noise * (np.abs(body) + typical) / 2
         return steps
 
-    def _concentrated_disturbance(self) -> Arrays:
+    def _concentrated_disturbance(self, reach: float) -> Arrays:
         """Return errors that lie where another operand is large, which a product amplifies."""
-        steps = dict(self._disturbance(_CONCENTRATED_REACH))
+        steps = dict(self._disturbance(reach))
         for slot, step in steps.items():
             for other, x in self._inputs.items():
                 if other != slot and x.size == step.size:
@@ -158,7 +169,7 @@ class InputSensitivity:
         if turn == 1:  # Real errors are not spread evenly: they may all lean one way, and add up in a sum.
             return self._disturbance(1, aligned=True)
         if turn == 2:
-            return self._concentrated_disturbance()
+            return self._concentrated_disturbance(_CONCENTRATED_REACH)
         return self._disturbance(REACH, ties=True)
 
     def _push(self) -> None:
