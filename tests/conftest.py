@@ -52,7 +52,7 @@ import_shared_modules()
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "pytester" in item.fixturenames:
+        if {"pytester", "project"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

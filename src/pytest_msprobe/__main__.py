@@ -1,3 +1,5 @@
+"""Run the command as ``python -m pytest_msprobe``."""
+
 import sys
 
 from pytest_msprobe.cli import command

@@ -44,6 +44,8 @@ def require_valid(value: object, kind: object, message: str) -> None:
     """
     import msgspec  # this module loads in every pytest run
 
+    if isinstance(value, float):
+        value = float(value)  # NumPy's float64 is a subclass, which msgspec refuses
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError:

@@ -139,7 +139,7 @@ def check(program, golden=None, *, golden_errors=None, rules=None, strict=False,
             program(run)
         verdict = judge.close() if port else close(judge, strict=strict)
     if machine.stored:
-        stored_results.close(verdict, run.trace, book, _finding_for_row)
+        stored_results.close(verdict, run.trace, _finding_for_row)
     return verdict
 
 

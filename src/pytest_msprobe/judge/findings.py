@@ -9,6 +9,7 @@ already wrong. It comes here for two things:
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
@@ -151,6 +152,17 @@ def rule_on_stored(
 
 
 def _apply_rule(
+    rule: Rule,
+    difference: Difference,
+    form: Value,
+    arrays: tuple[Array, Array] | None,
+    baseline: Array | None,
+) -> Ruling:
+    """Judge a value by one of the user's rules."""
+    return dataclasses.replace(_deciding_ruling(rule, difference, form, arrays, baseline), by_user=True)
+
+
+def _deciding_ruling(
     rule: Rule,
     difference: Difference,
     form: Value,

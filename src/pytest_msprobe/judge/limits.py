@@ -73,6 +73,7 @@ class Ruling:
     rule: str  # where the limit comes from, as a report says it
     metric: str = "relative L2 error"
     unexplained: bool = False  # beyond its limit in a stored run, where the op may not be the cause
+    by_user: bool = False  # one of the user's rules has set the limit
 
 
 def _arithmetic_eps(dtype: str) -> float:

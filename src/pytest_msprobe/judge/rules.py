@@ -193,8 +193,10 @@ class RuleBook:
     The last rule that matches wins. If it sets no limit, the automatic limits hold again.
     """
 
-    def __init__(self, rules: Sequence[Rule], test: str) -> None:
-        self.rules = tuple(rules)
+    def __init__(self, rules: Sequence[Rule], test: str, passed_to_check: Sequence[Rule] = ()) -> None:
+        """``passed_to_check`` are the rules of the check's own ``tolerance=``, which follow the others."""
+        self.rules = (*rules, *passed_to_check)
+        self.passed_to_check = tuple(passed_to_check)
         self.used: set[Rule] = set()
         self._test = test
 

@@ -169,7 +169,7 @@ class Checks:
             )
         facts = self.facts
         given = parse_rules(tolerance, f"tolerance= in {facts.name}")
-        rules = RuleBook([*self.settings.project.rules, *facts.rules(), *given], facts.test)
+        rules = RuleBook([*self.settings.project.rules, *facts.rules()], facts.test, passed_to_check=given)
         team = self.join_team()
         has_other_ranks = team is not None and team.size > 1
         if across_ranks and team is not None:

@@ -211,6 +211,8 @@ def test_a_sparse_product_is_verified(shadow, layout, level):
 
 @contextmanager
 def off_by_a_tenth(op, key):
+    if not hasattr(torch.library, "get_kernel"):
+        pytest.skip("this torch cannot call the kernel that a planted fault replaces")
     sound = torch.library.get_kernel(op, key)
 
     def faulty(keys, *args, **kwargs):

@@ -16,6 +16,10 @@ from fixtures.kernel_sites import Survey
 from fixtures.other_hardware import Hardware
 from tests.support.project import ROOT
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.library, "get_kernel"), reason="this torch cannot call a kernel that has been replaced"
+)
+
 
 def convnet(precision="float32"):
     return Workload("development", "convnet", precision, seed=0)

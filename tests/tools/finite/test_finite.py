@@ -313,12 +313,12 @@ def test_bad_options(msprobe, options, text):
 def test_memory_does_not_grow(msprobe):
     model, blocks = nn.Linear(4, 4), []
     with msprobe.finite(model):
-        for _ in range(2):
+        for _ in range(3):  # Python 3.10 still fills caches of its own in the second round
             for _ in range(150):
                 model(torch.randn(4)).tanh().sum().backward()
             gc.collect(1)
             blocks.append(sys.getallocatedblocks())
-    assert blocks[1] - blocks[0] < 6000  # to keep the records of 150 steps takes over twice that
+    assert blocks[2] - blocks[1] < 6000  # to keep the records of 150 steps takes over twice that
 
 
 @pytest.mark.parametrize(("op", "phase"), [("tanh", "forward"), ("tanh_backward", "backward")])

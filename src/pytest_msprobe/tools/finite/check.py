@@ -285,8 +285,8 @@ def _require_valid_options(setup: Setup) -> None:
     """Raise MsprobeError for a level or a rule that means nothing to this check."""
     if setup.options.level == "module":
         raise MsprobeError("finite() judges ops, so level='module' has no meaning. Use modules= to choose.")
-    for rule in setup.rules.rules:
-        if rule.source.startswith("tolerance=") and (limits := rule.limits.keys() - {"ignore"}):
+    for rule in setup.rules.passed_to_check:
+        if limits := rule.limits.keys() - {"ignore"}:
             raise MsprobeError(
                 f"{rule.source}: finite() has no use for {min(limits)}. To let an op give NaN or infinity, "
                 "write ignore=True."

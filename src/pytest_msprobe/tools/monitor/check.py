@@ -155,8 +155,8 @@ def monitor(model: object, optimizer: object, setup: Setup, options: Mapping[str
         raise MsprobeError(
             f"Unknown option {key!r}. {suggest(key, ['watch', *_LIMITS, 'name', 'tolerance'])}"
         )
-    for rule in setup.rules.rules:
-        if rule.source.startswith("tolerance=") and rule.limits.keys() - {"ignore"}:
+    for rule in setup.rules.passed_to_check:
+        if rule.limits.keys() - {"ignore"}:
             raise MsprobeError(
                 f"{rule.describe()}: a monitor's rules can only ignore. Set huge= or jump= instead."
             )

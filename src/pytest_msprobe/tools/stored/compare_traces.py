@@ -152,7 +152,7 @@ def _judge_as_goldens(
         if index % 256 == 255:
             advance(256)
     verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
-    stored_results.close(verdict, actual, rules, partial(_blame_kernel, actual))
+    stored_results.close(verdict, actual, partial(_blame_kernel, actual))
     micro_batches.locate(verdict.findings, actual)
     if actual.history or golden.history:
         verdict = with_history_verdict(verdict, actual, golden, rules)

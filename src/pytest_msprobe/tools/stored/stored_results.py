@@ -11,7 +11,6 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.closing import WIDE_LIMIT_FLOAT32, WIDE_LIMIT_HALF, list_op_names
 from pytest_msprobe.judge.run.stored_op import UNEXPLAINED, norm_of
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
@@ -35,14 +34,14 @@ def content_key(value: Value) -> Hashable:
     return figures.max, figures.min, value.size
 
 
-def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row], Finding]) -> None:
+def close(verdict: Verdict, actual: Trace, blame: Callable[[Row], Finding]) -> None:
     """Mark the values that were not verified, and fail the run if its results differ.
 
     ``blame`` makes a finding for a row, which is then given its sentence here.
     """
     findings = Findings(verdict)
     eps = _coarsest_eps(findings.rows)
-    accepted, unexplained, too_wide = _sort_rows(findings.rows, rules, eps)
+    accepted, unexplained, too_wide = _sort_rows(findings.rows, eps)
     for row in (*unexplained, *too_wide):
         row.status = "not compared"
     if findings.faults:
@@ -58,17 +57,16 @@ def close(verdict: Verdict, actual: Trace, rules: RuleBook, blame: Callable[[Row
         findings.notes.append(f"not compared, as {UNEXPLAINED}: {names}")
 
 
-def _sort_rows(rows: list[Row], rules: RuleBook, eps: float) -> tuple[bool, list[Row], list[Row]]:
+def _sort_rows(rows: list[Row], eps: float) -> tuple[bool, list[Row], list[Row]]:
     """Return whether a rule has accepted a large error, the unexplained rows, and those with a wide limit.
 
     A row with such a limit that passes under a telling one too is given that limit instead.
     """
-    user_rules = tuple(rule.describe() for rule in rules.used)
     accepted = False
     unexplained: list[Row] = []  # beyond their limits, and not shown to be an op's fault
     too_wide: list[Row] = []  # within limits that say nothing
     for row in rows:
-        if row.status == "ignored" or (row.ruling and row.ruling.rule.startswith(user_rules)):
+        if row.status == "ignored" or (row.ruling and row.ruling.by_user):
             accepted |= _error(row) > limits.without_rerun(row.input_error or 0.0, eps)
         elif row.status == "passed" and row.ruling and row.ruling.unexplained:
             unexplained.append(row)

@@ -157,7 +157,7 @@ class RegionRecorder:
         if not self._options.dropout and random_draws.trial_run(region).drops:
             return "dropout cannot be turned off in compiled code"
         if self._golden_drew_eagerly and region.has_own_generator and random_draws.trial_run(region).draws:
-            return "the golden holds eager code's random numbers, and the backend draws others"
+            return "the other run has eager code's random numbers, and the backend draws others"
         return ""
 
     def _filter_that_looks_inside(self, region: Region) -> str:
