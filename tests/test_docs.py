@@ -141,3 +141,14 @@ def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     linked = {target for target, _ in links(readme)}
     assert [page_id(page) for page in others if page.resolve() not in linked] == []
+
+
+def test_the_architecture_names_what_exists():
+    page = (ROOT / "docs/internals/architecture.md").read_text("utf-8")
+    places = re.findall(r"`(\w+/[\w/.]*)(?::([\w.]+))?`", page)
+    assert len(places) > 50
+    for path, names in places:
+        file = ROOT / path if path.startswith("src/") else ROOT / "src/pytest_msprobe" / path
+        assert file.exists()
+        for name in filter(None, names.split(".")):
+            assert re.search(rf"(class|def) {name}\b", file.read_text("utf-8")), f"{path}:{name}"

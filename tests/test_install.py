@@ -1,6 +1,7 @@
 """A built wheel and a git URL each install, and work away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,3 +55,12 @@ def test_install(tmp_path, way):
     assert "linear" in run(
         sys.executable, target / "bin/pytest-msprobe", "show", "goldens/test_it", **options
     )
+
+
+def test_the_oldest_environment_pins_every_lower_bound():
+    required = re.search(r"(?s)dependencies = \[.*?\n\]", (ROOT / "pyproject.toml").read_text())[0]
+    bounds = re.findall(r'"([\w-]+)>=([\d.]+)', required)
+    assert len(bounds) > 10
+    oldest = (ROOT / "tox.ini").read_text().partition("[testenv:oldest]")[2]
+    pins = dict(re.findall(r"([\w-]+)==([\d.]+)", oldest))
+    assert [name for name, bound in bounds if not f"{pins.get(name)}.".startswith(f"{bound}.")] == []

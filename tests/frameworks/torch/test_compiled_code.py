@@ -137,8 +137,9 @@ def test_a_mismatch_names_the_stage_and_the_node(msprobe, way, phase, name):
     report = report_of(msprobe.shadow(model), step)
     assert culprit(report) == (f"{name}/gelu", phase, "backend")
     assert report.to_dict()["repro"]
-    with torch.compiler.set_stance("fail_on_recompile"):  # the search has left the caches alone
-        step()
+    compiled_frames = counters["frames"]["total"]
+    step()
+    assert counters["frames"]["total"] == compiled_frames > 0  # the search has left the caches alone
 
 
 def test_a_number_from_an_earlier_call(msprobe):

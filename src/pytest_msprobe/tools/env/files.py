@@ -95,11 +95,11 @@ def _golden_facts(trace: Trace) -> GoldenFacts:
     return golden
 
 
-def _optimizer_settings(course: Trace) -> list[dict[str, str]]:
+def _optimizer_settings(history: Trace) -> list[dict[str, str]]:
     """Return, for each training step, the optimizers' settings that are new or changed."""
     steps = []
     before = dict[str, str]()
-    for moment in step_records(course)[1:]:
+    for moment in step_records(history)[1:]:
         now = dict[str, str]()
         for number, op in enumerate(moment.of("optimizer").values(), 1):
             which = f" of optimizer {number}" if number > 1 else ""
