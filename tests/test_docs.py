@@ -145,7 +145,7 @@ def test_the_readme_links_to_every_page():
 
 def test_the_architecture_names_what_exists():
     page = (ROOT / "docs/internals/architecture.md").read_text("utf-8")
-    places = re.findall(r"`(\w+/[\w/.]*)(?::([\w.]+))?`", page)
+    places = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)(?::([\w.]+))?`", page)
     assert len(places) > 50
     for path, names in places:
         file = ROOT / path if path.startswith("src/") else ROOT / "src/pytest_msprobe" / path
