@@ -16,8 +16,8 @@ from pytest_msprobe.frameworks.mindspore import (
 from pytest_msprobe.frameworks.mindspore.capture import interpose
 from pytest_msprobe.frameworks.mindspore.capture.recorder import MindSporeRecorder
 from pytest_msprobe.frameworks.mindspore.environment import seeded
-from pytest_msprobe.frameworks.mindspore.training.observed import ObservedTraining
-from pytest_msprobe.frameworks.mindspore.training.state import TrainingState
+from pytest_msprobe.frameworks.mindspore.training.observed import MindSporeObservedTraining
+from pytest_msprobe.frameworks.mindspore.training.state import MindSporeTrainingState
 
 
 class MindSpore:
@@ -25,8 +25,8 @@ class MindSpore:
 
     seeded = staticmethod(seeded)
     recorder = MindSporeRecorder
-    training_state = TrainingState
-    observed_training = ObservedTraining
+    training_state = MindSporeTrainingState
+    observed_training = MindSporeObservedTraining
     stored_ops = stored_ops
     prepare = staticmethod(sides.prepare)
     unavailable = staticmethod(devices.unavailable)

@@ -16,14 +16,14 @@ from pytest_msprobe.frameworks.mindspore.capture.cells import is_optimizer
 from pytest_msprobe.frameworks.mindspore.copies import cells_in
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import executor
-from pytest_msprobe.frameworks.mindspore.training.state import TrainingState
+from pytest_msprobe.frameworks.mindspore.training.state import MindSporeTrainingState
 from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Observer, RecorderContext
 from pytest_msprobe.trace.source import Locator
 
 
-class ObservedTraining(TrainingState):
+class MindSporeObservedTraining(MindSporeTrainingState):
     """Patches a MindSpore model and its optimizers, and tells an observer what happens to them.
 
     The protocol in frameworks/protocol.py describes its public methods.

@@ -52,7 +52,7 @@ def _is_model(cell: Any) -> bool:
     return any(parameter.requires_grad for inner in cells for parameter in own_parameters(inner).values())
 
 
-class TrainingState:
+class MindSporeTrainingState:
     """A MindSpore model and its optimizers. ``frameworks/protocol.py`` describes the methods."""
 
     def __init__(self, model: object, optimizer: object) -> None:
