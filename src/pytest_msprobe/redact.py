@@ -98,12 +98,22 @@ def public_value(name: str, words: list[str]) -> str | None:
         return None
     if own.endswith("visible_devices"):  # which cards they are does not matter
         return f"{len(re.findall(r'[^, ]+', ' '.join(words)))} of them"
-    kept = [cleaned(word, allow_random=bool(_REVISION_NAME.search(own))) for word in words]
-    if not _HUB_NAME.search(_snake_case(name)):  # in a model hub's "owner/model", the slash makes no path
-        names_a_path = _PATH_NAME.search(own)
-        for index, word in enumerate(kept):
-            if (names_a_path or re.search(r"[^\d]/", word)) and not is_number(word):
-                kept[index] = PATH
+    kept = _cleaned_words(name, own, words)
     if kept and all(word in (HIDDEN, PATH) for word in kept):
         return PATH if _LOADS_NAME.search(own) else None  # that something is loaded at all does matter
     return " ".join(kept)
+
+
+def _cleaned_words(name: str, own: str, words: list[str]) -> list[str]:
+    """Put placeholders for the secrets, addresses and paths among a setting's words.
+
+    ``own`` is the last part of the dotted ``name``, in snake_case.
+    """
+    kept = [cleaned(word, allow_random=bool(_REVISION_NAME.search(own))) for word in words]
+    if _HUB_NAME.search(_snake_case(name)):  # in a model hub's "owner/model", the slash makes no path
+        return kept
+    names_a_path = _PATH_NAME.search(own)
+    for index, word in enumerate(kept):
+        if (names_a_path or re.search(r"[^\d]/", word)) and not is_number(word):
+            kept[index] = PATH
+    return kept

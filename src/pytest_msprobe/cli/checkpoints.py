@@ -10,6 +10,7 @@ _CHECKPOINT = "a file of safetensors, torch or MindSpore; or a Hugging Face, dis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the two checkpoints, the names to leave out and the report options."""
     parser.add_argument(
         "target", type=common.path, metavar="TARGET", help=f"the checkpoint in question: {_CHECKPOINT}"
     )

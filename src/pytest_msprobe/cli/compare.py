@@ -16,6 +16,7 @@ from pytest_msprobe.tools.stored.compare_traces import CompareSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the two runs, and the options for selecting, pairing, judging and reporting their tensors."""
     parser.add_argument(
         "target", type=common.path, metavar="TARGET", help=f"the run in question: {common.RUN_HELP}"
     )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the files to compare, and the options for saving and printing the facts."""
     parser.add_argument(
         "files",
         type=common.path,

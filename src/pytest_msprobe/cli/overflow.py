@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Search the stored run, report what was found, and return the exit code."""
     invocation = common.Invocation(args)
     stored_run = invocation.find_run(args.path)
     with common.progress() as progress:

@@ -101,6 +101,12 @@ def find(path: Path, show: Callable[[Path], str]) -> StoredRun:
         raise MsprobeError(f"Cannot read {show(path)}: {error.strerror}. {_REMEDY}") from None
 
 
+def _debugger_files(children: list[Path]) -> list[Path]:
+    """Return the files that our PrecisionDebugger wrote, in the order of their part numbers."""
+    files = [file for file in children if file.suffix == SUFFIX and _DEBUGGER_FILE.fullmatch(file.stem)]
+    return sorted(files, key=lambda file: int(file.stem.partition(".part")[2] or 0))
+
+
 def _number(pattern: re.Pattern[str], name: str) -> int | None:
     """Return the number in a name such as "step3", or None if the name does not match or has none."""
     found = pattern.fullmatch(name)
@@ -180,10 +186,7 @@ class _RunFinder:
     def _step_parts(self, folder: Path, step: int) -> list[RunFile]:
         """Return the files in a step's folder, which msprobe or our PrecisionDebugger wrote."""
         children = sorted(folder.iterdir())
-        recorded = [
-            file for file in children if file.suffix == SUFFIX and _DEBUGGER_FILE.fullmatch(file.stem)
-        ]
-        recorded.sort(key=lambda file: int(file.stem.partition(".part")[2] or 0))
+        recorded = _debugger_files(children)
         processes = [
             child
             for child in children

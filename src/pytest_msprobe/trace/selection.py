@@ -112,6 +112,7 @@ class Selection:
         self._require_ranges_reached()
 
     def _require_patterns_matched(self) -> None:
+        """Raise if a pattern for ops, modules or tensors has matched nothing, and suggest a similar name."""
         for key in ("ops", "modules", "between", "tensors", "kernel_dump"):
             seen = {"ops": self._seen_ops, "modules": self._seen_modules}.get(
                 key, self._seen_ops | self._seen_modules

@@ -105,19 +105,16 @@ class Changes:
         if not state.measured:
             tracker.link(ours, theirs)
 
-        # Try the cheap limit first, and measure the rounding by reruns only where that can help.
         edits = agreement.edits(ours, theirs)
-        ruling = agreement.assess(ours, theirs, may_rerun=False)
-        if not ruling.passed and (is_result or not _is_known_to_differ(op, state, counted or difference)):
-            if not state.changes and self.has_seen_enough(_COST_OF_TRACING_BACK):
-                tracker.record_pair(ours, theirs, structs.replace(state, faulty=True), op.phase)
-                return "not compared", None
-            ruling = agreement.assess(ours, theirs, counted=counted)
+        may_rerun = is_result or not _is_known_to_differ(op, state, counted or difference)
+        ruling = self._assess_within_budget(ours, theirs, state, counted, may_rerun=may_rerun)
+        if ruling is None:
+            tracker.record_pair(ours, theirs, structs.replace(state, faulty=True), op.phase)
+            return "not compared", None
         if counted and ruling.passed and difference.error > ruling.limit:
             return self._set_aside_for_padding(at, ours, theirs, ruling, counted, edits), ruling
 
-        undone = _are_changes_undone(state, ruling, edits)
-        if undone:
+        if _are_changes_undone(state, ruling, edits):
             edits = edits or [self.found[min(state.changes)]]  # From here on it counts as a rewrite.
             state = structs.replace(state, changes=frozenset())
         elif not ruling.passed or agreement.hidden_edit(ours, theirs, ruling):
@@ -125,12 +122,34 @@ class Changes:
                 return "not compared", None
             return self.blame_difference(at, ours, theirs, ruling, edits), ruling
 
-        in_doubt = agreement.compares_ops and (state.unpaired or edits or undone) and not is_result
-        if in_doubt and op.phase == "forward" and not agreement.is_conclusive(ours, ruling):
+        if not is_result and self._is_agreement_in_doubt(op, ours, state, ruling, edits):
             return "not compared", ruling  # The ops that take the value will tell.
         state = self._state_of_agreeing_value(state, edits, counted)
         tracker.record_pair(ours, theirs, state, op.phase, counted if state.padding_changes else None)
         return "downstream" if state.changes else status_of(ruling), ruling
+
+    def _assess_within_budget(
+        self, ours: int, theirs: int, state: ErrorState, counted: Difference | None, *, may_rerun: bool
+    ) -> Ruling | None:
+        """Hold two values to the cheap limit, and if they exceed it, to one that reruns have measured.
+
+        Returns None if that takes reruns, and the budget for them after the first fault is spent.
+        """
+        ruling = self._agreement.assess(ours, theirs, may_rerun=False)
+        if ruling.passed or not may_rerun:
+            return ruling
+        if not state.changes and self.has_seen_enough(_COST_OF_TRACING_BACK):
+            return None
+        return self._agreement.assess(ours, theirs, counted=counted)
+
+    def _is_agreement_in_doubt(
+        self, op: Op, ours: int, state: ErrorState, ruling: Ruling, edits: list[Edit]
+    ) -> bool:
+        """Return whether a forward value follows edited or unpaired ops, and its pass does not clear them."""
+        follows_other_ops = state.unpaired or edits
+        if not (self._agreement.compares_ops and follows_other_ops and op.phase == "forward"):
+            return False
+        return not self._agreement.is_conclusive(ours, ruling)
 
     def _state_of_agreeing_value(
         self, state: ErrorState, edits: list[Edit], counted: Difference | None
@@ -209,9 +228,8 @@ class Changes:
         finding = edit.finding = self._causes.as_arguments(edit.finding)
         if finding.op.name != seen_at.name and seen_at.kind != "op":
             finding.reasons = finding.reasons_with(Reason(Why.SEEN_AT, name=seen_at.name))
-        if (
-            ruling.passed
-        ):  # The values are within their limit, so the test of the edit itself is the evidence.
+        # If the values are within their limit, the test of the edit itself is the evidence.
+        if ruling.passed:
             ruling = Ruling(
                 passed=False, error=edit.effect or ruling.error, limit=limits.NEGLIGIBLE, rule=_TESTED
             )

@@ -314,21 +314,27 @@ class Edits:
         then = replay.rerun("float64", inputs, arguments, name)
         if not now or not then or _sizes(now) != _sizes(then):
             return None
-        for slot, value in old.outputs.items():  # torch may have several functions of one name
-            form = self._golden.values[value]
-            if (
-                name
-                and slot in now
-                and error_to_fingerprint(then[slot], form)
-                > _NAMESAKE * error_to_fingerprint(now[slot], form) + EPS32
-            ):
-                return None
+        if name and self._reran_namesake(old, now, then):
+            return None
         effect = max(_relative_gap(now[slot], then[slot]) for slot in now)
         rounded = replay.rerun("device", inputs, arguments, name) or {}
         if all(np.array_equal(rounded.get(slot, ()), array) for slot, array in replay.outputs().items()):
             self._same_bits.add(index)
             return 0.0
         return effect if effect > limits.NEGLIGIBLE else 0.0
+
+    def _reran_namesake(self, old: Op, now: Arrays, then: Arrays) -> bool:
+        """Return whether the rerun of the golden's op has called another torch function of the same name.
+
+        The sign is that its result, ``then``, is much further from the golden's than this run's, ``now``.
+        """
+        for slot, value in old.outputs.items():
+            if slot in now:
+                golden = self._golden.values[value]
+                limit = _NAMESAKE * error_to_fingerprint(now[slot], golden) + EPS32
+                if error_to_fingerprint(then[slot], golden) > limit:
+                    return True
+        return False
 
     def _operands_as_in_golden(
         self, op: Op, old: Op, rewired: list[str], replay: FlatReplay

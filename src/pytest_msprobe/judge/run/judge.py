@@ -285,21 +285,17 @@ class RunJudge:
             self._postpone_collective(call, slot, ours, theirs, difference)
             return
 
-        # An output is a suspect if the errors of its inputs do not explain it at first sight.
         gate = limits.suspect_threshold(inherited.error, value.dtype)
-        peak_gate = limits.GAIN * max(
-            inherited.peak, _PEAK_OF_ROUNDING * limits.suspect_threshold(0, value.dtype)
-        )
-        suspect = difference.error > gate or difference.peak > peak_gate
-        # Behind values that were not measured, the error may come from any op since the last that were.
+        suspect = _is_suspect(difference, inherited, gate, value.dtype)
         follows_unmeasured = (
             not inputs_paired
             or inherited.unpaired
             or bool(inherited.padding_changes)
             or (suspect and call.has_unmeasured_input)
         )
-        may_undo_change = inherited.changes and inherited.error > FAR_LARGER * difference.error
-        shares_blame = may_undo_change or (follows_unmeasured and (not rule or inherited.padding_changes))
+        shares_blame = _earlier_ops_share_blame(
+            difference, inherited, rule, follows_unmeasured=follows_unmeasured
+        )
 
         status: Status = "passed"
         ruling = None
@@ -378,10 +374,7 @@ class RunJudge:
             examined = call.examine(slot, theirs, difference)
             ruling = examined.ruling
 
-        # A leap in the error that is accounted for here must not fail at the ceiling on outputs later.
-        leaps = rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps)
-        state = structs.replace(inherited, excused=inherited.excused or (suspect and leaps))
-        self.tracker.rule_was_needed |= suspect and rule is not None
+        state = self._excuse_leap(inherited, difference, rule) if suspect else inherited
 
         status: Status
         if ignored:
@@ -404,6 +397,17 @@ class RunJudge:
             return status, ruling
         self.tracker.record_pair(ours, theirs, state, call.op.phase)
         return status, ruling
+
+    def _excuse_leap(self, inherited: ErrorState, difference: Difference, rule: Rule | None) -> ErrorState:
+        """Return the state of a suspect output, which is excused if its error has leapt at this op.
+
+        The leap is judged here, so it must not fail again later, at the ceiling on the model's outputs.
+        """
+        if rule is not None:
+            self.tracker.rule_was_needed = True
+        if rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps):
+            return structs.replace(inherited, excused=True)
+        return inherited
 
     def _postpone_collective(
         self, call: OpPair, slot: str, ours: int, theirs: int, difference: Difference
@@ -432,3 +436,20 @@ class RunJudge:
         self.tracker.record_pair(
             ours, theirs, structs.replace(inherited, faulty=faulty, excused=True), op.phase
         )
+
+
+def _is_suspect(difference: Difference, inherited: ErrorState, gate: float, dtype: str) -> bool:
+    """Return whether an output is further off, in all or in its worst element, than its inputs explain."""
+    peak_gate = limits.GAIN * max(inherited.peak, _PEAK_OF_ROUNDING * limits.suspect_threshold(0, dtype))
+    return difference.error > gate or difference.peak > peak_gate
+
+
+def _earlier_ops_share_blame(
+    difference: Difference, inherited: ErrorState, rule: Rule | None, *, follows_unmeasured: bool
+) -> bool:
+    """Return whether an output must be judged together with the ops before it, and not by its op alone."""
+    may_undo_change = inherited.changes and inherited.error > FAR_LARGER * difference.error
+    if may_undo_change:
+        return True
+    # Behind values that were not measured, the error may come from any op since the last that were.
+    return follows_unmeasured and (not rule or bool(inherited.padding_changes))

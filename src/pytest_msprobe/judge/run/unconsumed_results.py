@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -42,15 +42,8 @@ class UnconsumedResults:
         """Compare the golden's ``ends`` with the run's, or with ``outputs`` that have no counterpart."""
         judge = self._judge
         tracker = self._tracker
-        # Inside the model an unused value is dead code, unless its module keeps it, as in an attribute.
-        held = {op.scope for op in self._golden.ops if op.held}
-        ours = [
-            e for e in unconsumed_outputs(self._actual) if not e.inner or self._actual.ops[e.op].scope in held
-        ]
-        tested = UnmatchedValues(
-            judge, [e for e in only_tested_outputs(self._actual) if not tracker.state_of(e.value).measured]
-        )
-        spare = UnmatchedValues(judge, [end for end in ours if not tracker.state_of(end.value).measured])
+        tested = self._unmeasured(only_tested_outputs(self._actual))
+        spare = self._unmeasured(self._unconsumed_in_run())
         only_tested = dict.fromkeys(only_tested_outputs(self._golden))
         maybe_compiled: list[OpOutput] = []
         for end, required in self._ends_to_compare([*ends, *only_tested]):
@@ -73,11 +66,24 @@ class UnconsumedResults:
                 spare.take(match, end.value)
             elif required:
                 report_missing(judge, end)
-        for end in reversed(
-            maybe_compiled
-        ):  # Compiled code may have read it with item(), or have returned it.
+        # Compiled code may have read such a value with item(), or have returned it.
+        for end in reversed(maybe_compiled):
             _take_any_alike(end.value, spare)
         self._compare_new_ends(spare, ends)
+
+    def _unconsumed_in_run(self) -> list[OpOutput]:
+        """Return the run's values that nothing consumes, and that count as results.
+
+        Inside the model an unused value is dead code, unless its module keeps it, as in an attribute.
+        """
+        held = {op.scope for op in self._golden.ops if op.held}
+        ends = unconsumed_outputs(self._actual)
+        return [end for end in ends if not end.inner or self._actual.ops[end.op].scope in held]
+
+    def _unmeasured(self, ends: Iterable[OpOutput]) -> UnmatchedValues:
+        """Return those of the run's values that have not been measured against any of the golden's."""
+        left = [end for end in ends if not self._tracker.state_of(end.value).measured]
+        return UnmatchedValues(self._judge, left)
 
     def _judge_paired(self, end: OpOutput) -> None:
         """Judge a value of the golden's that has a counterpart, unless that is known to agree."""

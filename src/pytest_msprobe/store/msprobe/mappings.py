@@ -179,6 +179,7 @@ class MappingFiles:
 
         @cache
         def rename(path: str) -> str:
+            """Return the golden's path for a module: by the cell mapping, or below its renamed parent."""
             if path in cells or not path:
                 return cells.get(path, "")
             parent = path.rpartition(".")[0]

@@ -271,17 +271,21 @@ class _StepReader:
             for name, item in (content.get("parameters") or {}).items():
                 read(item, f"parameters.{name}", inputs)
             return
+        self._mark_meaningless_tensors(op, stem)
+        if stem.startswith("Distributed."):
+            op.collective = self._collective(op)
+
+    def _mark_meaningless_tensors(self, op: Op, stem: str) -> None:
+        """Mark as blank the inputs that an op does not read, and the results that hold arbitrary numbers."""
         unread = _unread_arguments(stem)
-        if op.op in _IGNORES_INPUT_AT_BETA_0 and arguments.get("beta") == 0:
+        if op.op in _IGNORES_INPUT_AT_BETA_0 and op.arguments.get("beta") == 0:
             unread |= {"0"}
         if unread:
-            self._mark_blank(inputs, [slot for slot in inputs if slot.partition(".")[0] in unread])
+            self._mark_blank(op.inputs, [slot for slot in op.inputs if slot.partition(".")[0] in unread])
         if _BLANK_RESULTS.search(op.op):
             self._mark_blank(op.outputs, list(op.outputs))
         elif op.op.startswith("npu_fusion_attention"):
             self._mark_blank(op.outputs, [slot for slot in _ATTENTION_SEED_AND_OFFSET if slot in op.outputs])
-        if stem.startswith("Distributed."):
-            op.collective = self._collective(op)
 
     def _mark_blank(self, tensors: dict[str, int], slots: list[str]) -> None:
         """Replace these tensors by ones without numbers, so that they are not compared."""

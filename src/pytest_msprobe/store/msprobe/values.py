@@ -61,20 +61,15 @@ class ValueReader:
         """Make a value from the fields of a description, which may be any JSON."""
         if not type(high) is type(low) is type(mean) is type(norm) is float:
             high, low, mean, norm = (None if x is None else float(x) for x in (high, low, mean, norm))
-        if high == _LARGEST_FLOAT or low == -_LARGEST_FLOAT:  # jq writes an infinity as the largest float
-            high, low, mean, norm = (
-                x * math.inf if x and abs(x) == _LARGEST_FLOAT else x for x in (high, low, mean, norm)
-            )
+        if high == _LARGEST_FLOAT or low == -_LARGEST_FLOAT:
+            high, low, mean, norm = map(_restore_infinity, (high, low, mean, norm))
         nonfinite = None
         if high is not None and low is not None and not math.isfinite(high - low):
-            nan = math.isnan(high) or math.isnan(low)
-            if nan or high == math.inf or low == -math.inf:  # statistics tell only whether, and not how many
-                nonfinite = NonFinite(int(nan), int(high == math.inf), int(low == -math.inf), positions="")
+            nonfinite = _nonfinite_from_extremes(high, low)
         if dtype not in self._dtypes:
             self._dtypes[dtype] = canonical_dtype(dtype)
         if shape not in self._shapes:
-            if not all(type(size) is int and 0 <= size < 2**63 for size in shape) or len(shape) > 64:
-                raise ValueError(f"{list(shape)[:8]} is no shape")
+            _require_valid_shape(shape)
             self._shapes[shape] = shape
         statistics = Statistics(
             high,
@@ -120,6 +115,26 @@ class ValueReader:
             statistics = dict.fromkeys(("Max", "Min"), value)
             tensors[slot] = self._index_of(statistics | {"dtype": _NUMBER_DTYPES[type(value)], "shape": []})
         return _literal(kind, value, item)
+
+
+def _restore_infinity(statistic: float | None) -> float | None:
+    """Turn the largest float back into the infinity that jq writes in this way."""
+    if statistic is not None and abs(statistic) == _LARGEST_FLOAT:
+        return math.copysign(math.inf, statistic)
+    return statistic
+
+
+def _nonfinite_from_extremes(high: float, low: float) -> NonFinite | None:
+    """Return the kinds of non-finite element that the extremes show. They tell whether, and not how many."""
+    nan = math.isnan(high) or math.isnan(low)
+    if nan or high == math.inf or low == -math.inf:
+        return NonFinite(int(nan), int(high == math.inf), int(low == -math.inf), positions="")
+    return None
+
+
+def _require_valid_shape(shape: tuple[Any, ...]) -> None:
+    if not all(type(size) is int and 0 <= size < 2**63 for size in shape) or len(shape) > 64:
+        raise ValueError(f"{list(shape)[:8]} is no shape")
 
 
 def _literal(kind: str, value: Any, item: dict[str, Any]) -> Any:

@@ -106,6 +106,7 @@ class _Copier:
         return new.requires_grad_(old.requires_grad or (self.differentiate and old.is_floating_point()))
 
     def _module(self, original: nn.Module) -> nn.Module:
+        """Copy a module, without its torch.compile wrapper. Its tensors are copied by ``copy_of``."""
         original = getattr(original, private.COMPILED_CHILD, original)
         for module in original.modules():
             for value in (

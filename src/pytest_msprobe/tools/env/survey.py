@@ -37,6 +37,7 @@ class Fingerprint(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, value: Value) -> Fingerprint:
+        """Make the fingerprint of a recorded value, in a form that JSON can hold."""
         if (summary := value.summary) is None:
             return cls(value.dtype, value.shape)
         mask = summary.masked

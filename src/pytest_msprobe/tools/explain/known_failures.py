@@ -121,6 +121,7 @@ class Explanation:
         return stages[0] if stages else "eager"
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the matches, the unknown errors and the versions as plain data for JSON."""
         matches = [
             {
                 **{
@@ -152,12 +153,10 @@ def explain(lines: Iterable[Line]) -> Explanation:
 
     For speed, each batch of lines is first searched as a whole, since few phrases occur in any one batch.
     """
-    phrases = [Phrase(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
-    phrases += [Phrase(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
+    phrases = _phrases()
     result = Explanation()
     rest = iter(lines)
-    exceptions = _Excerpts()
-    error_lines = _Excerpts()
+    unknown = _UnknownErrors()
     while batch := list(islice(rest, 2000)):
         text = "\n".join(line for _, line, _ in batch)
         _record_versions(text.lower(), result.versions)
@@ -166,16 +165,38 @@ def explain(lines: Iterable[Line]) -> Explanation:
         for number, line, raised in batch:
             if present and _record_matches(number, line, present, result.found):
                 continue
-            if exceptions.full:
+            if unknown.exceptions.full:
                 continue
-            if not raised and not (markers and any(marker in line for marker in markers)):
-                continue
-            if (error := _EXCEPTION.search(line)) or raised:
-                exceptions.add(number, line, error.start() if error else 0)
-            elif not error_lines.full and (error := _ERROR_LINE.search(line)):
-                error_lines.add(number, line, error.start())
-    result.unknown = dict(islice((exceptions.lines | error_lines.lines).items(), _MOST_UNKNOWN))
+            if raised or (markers and any(marker in line for marker in markers)):
+                unknown.add(number, line, raised=raised)
+    result.unknown = unknown.first_few()
     return result
+
+
+def _phrases() -> list[Phrase]:
+    """Return the phrases of all known failures, with the exact ones before the guesses."""
+    exact = [Phrase(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
+    guesses = [Phrase(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
+    return exact + guesses
+
+
+class _UnknownErrors:
+    """Collects the errors that match no known failure. Exceptions come before other lines about an error."""
+
+    def __init__(self) -> None:
+        self.exceptions = _Excerpts()
+        self._error_lines = _Excerpts()
+
+    def add(self, number: int, line: str, *, raised: bool) -> None:
+        """Keep the line if it shows an error. With ``raised``, it is known to be an exception's message."""
+        if (error := _EXCEPTION.search(line)) or raised:
+            self.exceptions.add(number, line, error.start() if error else 0)
+        elif not self._error_lines.full and (error := _ERROR_LINE.search(line)):
+            self._error_lines.add(number, line, error.start())
+
+    def first_few(self) -> dict[str, int]:
+        """Return the excerpts that are to be quoted, each with the number of its line."""
+        return dict(islice((self.exceptions.lines | self._error_lines.lines).items(), _MOST_UNKNOWN))
 
 
 class _Excerpts:

@@ -52,27 +52,42 @@ def judge_runs(
         )
         reports[rank].suggestion = repro_command(reports[rank], whole_target)
         comparisons.append(dataclasses.replace(comparison, rank=rank))
+    notes = _notes_for_all_ranks(target, golden, gaps, comparisons, settings)
+    for own in reports.values():
+        own.verdict.notes += notes
+    report = merge_reports(reports, {comparison.rank: comparison.actual for comparison in comparisons})
+    if report.culprit is None:
+        if not report.compared:
+            reason = _why_nothing_was_compared(comparisons[0], target, golden)
+            raise MsprobeError(f"Nothing was compared: {reason}")
+        _require_complete(report, broken_off, gaps)
+    return report, comparisons
+
+
+def _notes_for_all_ranks(
+    target: StoredRun,
+    golden: StoredRun,
+    gaps: list[str],
+    comparisons: list[RankComparison],
+    settings: CompareSettings,
+) -> list[str]:
+    """Return the notes on the two runs as a whole, which go into the report of every rank."""
     notes = [*target.notes, *golden.notes, *gaps, *_lacking(golden, target)]
     notes += settings.mappings.check_names(
         [comparison.actual for comparison in comparisons], [comparison.golden for comparison in comparisons]
     )
-    if len(pairs) > 1 and golden.ranks == [None]:
+    if len(comparisons) > 1 and golden.ranks == [None]:
         notes.append("the golden is that of a single process, and every rank was compared with it")
-    for own in reports.values():
-        own.verdict.notes += notes
-    report = merge_reports(reports, {comparison.rank: comparison.actual for comparison in comparisons})
-    if report.culprit is not None:
-        return report, comparisons
-    if not report.compared:
-        raise MsprobeError(
-            f"Nothing was compared: {_why_nothing_was_compared(comparisons[0], target, golden)}"
-        )
+    return notes
+
+
+def _require_complete(report: Report, broken_off: str, gaps: list[str]) -> None:
+    """Raise if runs that agree were compared only in part, since a file breaks off or there are gaps."""
     agree = f"The {report.compared} tensors that both have agree"
     if broken_off:
         raise MsprobeError(f"{agree}, but {broken_off} breaks off. Dump again.")
     if gaps:
         raise MsprobeError(f"{agree}, but {gaps[0]}. Choose with --step or --rank.")
-    return report, comparisons
 
 
 def _paired_ranks(target: StoredRun, golden: StoredRun) -> dict[int | None, int | None]:

@@ -92,6 +92,7 @@ def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpChec
     """Return the check for ``golden(dump=path)``. The dump is read when the check begins."""
 
     def begin(stack: ExitStack) -> OpReceiver:
+        """Open this rank's part of the dump, and return the receiver that judges the run against it."""
         run = runs.find(path, setup.context.show)
         if run.parts[0].file.suffix != ".json":
             raise MsprobeError(

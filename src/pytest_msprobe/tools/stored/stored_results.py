@@ -93,16 +93,21 @@ def _error(row: Row) -> float:
     return row.difference.error if row.difference else 0.0
 
 
+def _largest_gradient_rms(rows: list[Row]) -> float:
+    """Return the largest root mean square among the measured gradients that are more than a scalar."""
+    gradients = (
+        row.value for row in rows if row.op.phase == "backward" and row.value.size > 1 and row.difference
+    )
+    return max((norm_of(value) / math.sqrt(value.size) for value in gradients), default=0.0)
+
+
 def _differing_results(
     rows: list[Row], unexplained: list[Row], actual: Trace, eps: float, limit: float
 ) -> Iterator[tuple[Row, float]]:
     """Yield the results that do not agree, each with the limit that it exceeds."""
     if all(_error(row) <= limit for row in rows):
         return
-    gradients = (
-        row.value for row in rows if row.op.phase == "backward" and row.value.size > 1 and row.difference
-    )
-    largest = max((norm_of(value) / math.sqrt(value.size) for value in gradients), default=0.0)
+    largest = _largest_gradient_rms(rows)
     forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in unexplained)
     is_result = result_test(actual, forked=forked)
     midway = bool(actual.options.get("partial"))

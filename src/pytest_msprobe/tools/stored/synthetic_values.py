@@ -26,6 +26,14 @@ def draw(value: Value, random: np.random.Generator) -> Array:
     if high is None or low is None or math.isnan(high) or math.isnan(low):
         anything = random.standard_normal(size) if value.dtype in FLOATS else random.integers(0, 2, size)
         return np.asarray(anything, dtype).reshape(value.shape)
+    return np.asarray(_draw_between(value, statistics, high, low, random), dtype).reshape(value.shape)
+
+
+def _draw_between(
+    value: Value, statistics: Statistics, high: float, low: float, random: np.random.Generator
+) -> Array:
+    """Draw the flat elements of integers, a mask or other floats, with both extremes among them."""
+    size = value.size
     is_mask = value.dtype in FLOATS and low <= MASK_BELOW < high and (high == 0 or low < -1e30)
     if value.dtype not in FLOATS:
         high = min(int(high), 2**63 - 1)
@@ -41,7 +49,7 @@ def draw(value: Value, random: np.random.Generator) -> Array:
     flat[0] = high
     if (is_mask or value.dtype == "bool") and value.shape and value.shape[-1] > 1:
         flat.reshape(-1, value.shape[-1])[:, 0] = high  # no row of a mask hides everything
-    return np.asarray(flat, dtype).reshape(value.shape)
+    return flat
 
 
 def _draw_floats(

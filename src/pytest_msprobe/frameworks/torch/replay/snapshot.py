@@ -49,9 +49,8 @@ class Snapshot(Struct, gc=False):
     sharded: bool = False
     generator: torch.Tensor | None = None  # the generator's state before the call, if the call drew from it
     written: tuple[str, ...] = ()  # the arguments that the call wrote
-    undeclared_writes: tuple[
-        str, ...
-    ] = ()  # those of ``written`` that the op does not declare that it writes
+    # Those of ``written`` that the op does not declare that it writes.
+    undeclared_writes: tuple[str, ...] = ()
     # For a backward call, the outputs whose incoming gradients are in ``tensors``, as grad.<slot>.
     backward: tuple[str, ...] = ()
     spilled_from: dict[str, torch.device] = {}  # the device of each tensor that has been moved to disk
@@ -82,11 +81,7 @@ def take_snapshot(
     # No gradient goes back through a write to a stand-in.
     forward_only = not all(host.is_strided(host.unwrapped(tensors[slot])) for slot in declared)
     grad_enabled = torch.is_grad_enabled() and not function.kernel and not forward_only
-    bases = {}
-    if grad_enabled:
-        for slot in declared:  # The gradient of a written view goes through its base.
-            if (base := private.view_base(tensors[slot])) is not None and base.requires_grad:
-                bases[f"base.{slot}"] = base
+    bases = _bases_of_written_views(tensors, declared) if grad_enabled and declared else {}
     held = {}
     same = {}
     needs_grad = []
@@ -99,16 +94,12 @@ def take_snapshot(
         if was_read_in_place and type(tensor) in host.PLAIN:
             held[slot] = tensor.detach()
         else:
-            is_distributed = host.is_distributed(tensor)
-            sharded |= is_distributed
-            local = host.unwrapped(tensor) if is_distributed else tensor
-            has_no_values = local.is_meta and not local.is_nested
-            if has_no_values or private.is_wrapped(local) or (is_distributed and bases):
+            sharded |= host.is_distributed(tensor)
+            local = _local_part(tensor, writes_view=bool(bases))
+            if local is None:
                 return None
             if host.is_ordinary(local):
                 held[slot] = local.detach()
-            elif is_distributed:
-                return None
             else:
                 unusual[slot] = local
                 stand_in = stand_ins.stand_in_for(local)
@@ -121,9 +112,7 @@ def take_snapshot(
         held[slot] = base.detach()
         needs_grad.append(slot)
     if function.random:
-        template = nests.rebuild(
-            template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
-        )
+        template = _with_cloned_generators(template)
     snapshot = Snapshot(
         func=func,
         function=function,
@@ -140,6 +129,40 @@ def take_snapshot(
         forward_only=forward_only,
     )
     return stand_ins.complete_snapshot(snapshot, unusual, declared) if unusual else snapshot
+
+
+def _bases_of_written_views(tensors: dict[str, torch.Tensor], declared: list[str]) -> dict[str, torch.Tensor]:
+    """Return the base of each written view, as base.<slot>, if the view's gradient goes through it."""
+    bases = {}
+    for slot in declared:
+        base = private.view_base(tensors[slot])
+        if base is not None and base.requires_grad:
+            bases[f"base.{slot}"] = base
+    return bases
+
+
+def _local_part(tensor: torch.Tensor, *, writes_view: bool) -> torch.Tensor | None:
+    """Return this rank's part of a distributed tensor, or any other tensor itself.
+
+    Returns None if no rerun can use it. ``writes_view`` says that the call writes a view whose base needs a
+    gradient.
+    """
+    is_distributed = host.is_distributed(tensor)
+    local = host.unwrapped(tensor) if is_distributed else tensor
+    has_no_values = local.is_meta and not local.is_nested
+    if has_no_values or private.is_wrapped(local):
+        return None
+    if is_distributed and (writes_view or not host.is_ordinary(local)):
+        return None
+    return local
+
+
+def _with_cloned_generators(template: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with each generator replaced by a clone, which keeps the state that it has now."""
+    cloned: dict[str, Any] = nests.rebuild(
+        template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
+    )
+    return cloned
 
 
 def on_original_devices(snapshot: Snapshot) -> Snapshot:

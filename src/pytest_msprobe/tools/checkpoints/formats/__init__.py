@@ -70,6 +70,18 @@ def _read_folder(folder: Path, show: Show) -> Checkpoint:
     return _read_weight_files(folder, names, show)
 
 
+def _choose_checkpoint(folder: Path, names: list[str], checkpoints: list[str], show: Show) -> str:
+    """Return the checkpoint with a usual name, or else the only one. ``names`` lists the folder."""
+    usual = [stem + suffix for suffix in _SUFFIXES for stem in _USUAL_STEMS if stem + suffix in checkpoints]
+    if usual:
+        return usual[0]
+    if len(checkpoints) == 1:
+        return checkpoints[0]
+    inner = checkpoints or [name for name in names if (folder / name).is_dir() and not name.startswith(".")]
+    remedy = f"Name one, such as {show(folder / inner[-1])}" if inner else "Name a file or another folder"
+    raise MsprobeError(f"{show(folder)} has {len(checkpoints) or 'no'} checkpoints of its own. {remedy}.")
+
+
 def _read_weight_files(folder: Path, names: list[str], show: Show) -> Checkpoint:
     """Read the folder's only checkpoint or the one with a usual name, be it one file or shards."""
     sets: dict[str, list[str]] = {}  # the files of each checkpoint here, by the name it would have as one
@@ -77,12 +89,7 @@ def _read_weight_files(folder: Path, names: list[str], show: Show) -> Checkpoint
         whole = _SHARD.sub(r"\1\4", name.removesuffix(_INDEX))
         if whole.endswith(_SUFFIXES) and not name.startswith("."):
             sets.setdefault(whole, []).append(name)
-    usual = [stem + suffix for suffix in _SUFFIXES for stem in _USUAL_STEMS if stem + suffix in sets]
-    if not usual and len(sets) != 1:
-        inner = [*sets] or [name for name in names if (folder / name).is_dir() and not name.startswith(".")]
-        remedy = f"Name one, such as {show(folder / inner[-1])}" if inner else "Name a file or another folder"
-        raise MsprobeError(f"{show(folder)} has {len(sets) or 'no'} checkpoints of its own. {remedy}.")
-    chosen = (usual or [*sets])[0]
+    chosen = _choose_checkpoint(folder, names, [*sets], show)
     files = sets.pop(chosen)
     if chosen in files:  # as transformers does, if there are shards too
         found = _read_file(FileRange.of(folder / chosen, show))

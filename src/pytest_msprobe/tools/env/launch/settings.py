@@ -60,12 +60,11 @@ class LaunchSettings:
         values = list[str]()
         after_script = False
         for word in [*words, "--"]:
-            option = _OPTION.fullmatch(word)
-            override = _OVERRIDE.fullmatch(word)
-            is_secret_value = name and not values and redact.is_secret(name) and not word.startswith("--")
-            if is_secret_value or not (option or override or word == "--" or _PROGRAM.fullmatch(word)):
+            if _is_value(word, name, is_first=not values):
                 values.append(word)
                 continue
+            option = _OPTION.fullmatch(word)
+            override = _OVERRIDE.fullmatch(word)
             if values or not (override and name in _OVERRIDE_FLAGS):
                 self._add_option(name, values, after_script)
             name = ""
@@ -103,3 +102,15 @@ def _split_command_line(word: str) -> list[str]:
     if not word.lstrip().startswith("-"):
         words.append("--")  # the inner command ends here, so later words are not values of its last option
     return words
+
+
+def _is_value(word: str, option: str, *, is_first: bool) -> bool:
+    """Whether a word is a value of the option before it, and starts no new setting or program.
+
+    The first word after a secret's name may look like anything but a long option.
+    """
+    if option and is_first and redact.is_secret(option) and not word.startswith("--"):
+        return True
+    return not (
+        word == "--" or _OPTION.fullmatch(word) or _OVERRIDE.fullmatch(word) or _PROGRAM.fullmatch(word)
+    )

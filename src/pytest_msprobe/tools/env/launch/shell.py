@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from pytest_msprobe import redact
 from pytest_msprobe.tools.env.launch.nested import read_nested
@@ -34,6 +35,16 @@ _IGNORED_PROGRAMS = re.compile(
 def read_shell(text: str, settings: LaunchSettings) -> None:
     """Add the options and variables of a shell script to ``settings``."""
     _Script(text, settings).read()
+
+
+@dataclass
+class _Command:
+    """The parts of one simple command that have been read so far."""
+
+    keyword: str = ""  # the last keyword before it, such as "if"
+    declaration: str = ""  # such as "export" or "local"
+    assigned: list[str] = field(default_factory=list)  # the variables that are assigned before its words
+    words: list[str] = field(default_factory=list)
 
 
 class _Script:
@@ -67,10 +78,7 @@ class _Script:
     def _read_command(self) -> None:
         """Read one simple command, with its keywords, assignments and redirections."""
         reader = self._reader
-        words = list[str]()
-        keyword = ""
-        assigned = list[str]()
-        declares = ""
+        command = _Command()
         reader.used.clear()
         while reader.take(_GAP):
             if found := reader.take(_ARITHMETIC):
@@ -85,29 +93,42 @@ class _Script:
                 self._settings.notes.append(
                     f"a space after the backslash ends the command in line {reader.line}"
                 )
-            elif not words and (found := reader.take(_KEYWORD)):
-                keyword = found[1]
-                if keyword in ("if", "case"):
-                    self._branch_depth += 1
-                elif keyword in ("fi", "esac"):
-                    self._branch_depth -= 1
-            elif not words and (found := reader.take(_DECLARATION)):
-                declares = found[1]
-            elif not words and (found := reader.take(_ASSIGNMENT)):
-                assigned.append(found[1])
-                self._assign(*found.groups())
+            elif command.words:
+                command.words += reader.word()
             else:
-                words += reader.word()
-        if declares == "export" or (words and assigned):
-            self._always_listed.update(assigned)  # as in `export A=1` or `A=1 command`
-            if declares:
-                self._always_listed.update(words)
-        if keyword == "case" or (words and (words[0] in _TESTS or words[-1] == "]]")):
-            self._always_listed |= reader.used
-        elif words and not declares:
-            self._add_command(words)
+                self._read_start_of(command)
+        self._interpret(command)
         if end and end[0] == "\n":
             self._read_documents()
+
+    def _read_start_of(self, command: _Command) -> None:
+        """Read a keyword, a declaration or an assignment, or else the command's first word."""
+        reader = self._reader
+        if found := reader.take(_KEYWORD):
+            command.keyword = found[1]
+            if command.keyword in ("if", "case"):
+                self._branch_depth += 1
+            elif command.keyword in ("fi", "esac"):
+                self._branch_depth -= 1
+        elif found := reader.take(_DECLARATION):
+            command.declaration = found[1]
+        elif found := reader.take(_ASSIGNMENT):
+            command.assigned.append(found[1])
+            self._assign(*found.groups())
+        else:
+            command.words += reader.word()
+
+    def _interpret(self, command: _Command) -> None:
+        """Note the variables that a whole command exports or tests, and take its settings."""
+        words = command.words
+        if command.declaration == "export" or (words and command.assigned):
+            self._always_listed.update(command.assigned)  # as in `export A=1` or `A=1 command`
+            if command.declaration:
+                self._always_listed.update(words)
+        if command.keyword == "case" or (words and (words[0] in _TESTS or words[-1] == "]]")):
+            self._always_listed |= self._reader.used
+        elif words and not command.declaration:
+            self._add_command(words)
 
     def _add_command(self, words: list[str]) -> None:
         """Take the settings from a command's words, or the variable that it sets."""

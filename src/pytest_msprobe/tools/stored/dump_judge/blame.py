@@ -251,21 +251,9 @@ class DumpCauseFinder:
         seen_at = ops[index]
         if seen_at.phase != "backward" or not self._has_ops:
             return None
-        latest_first = [
-            position
-            for position in reversed(range(index))
-            if ops[position].phase == "backward"
-            and ops[position].kind == "op"
-            and ops[position].scope.step == seen_at.scope.step
-            and not is_optional(ops[position])
-        ]
+        latest_first = self._backward_ops_before(index)
         is_input = slot.startswith("input.")
-        # An incoming gradient belongs to an output of the forward call, and an outgoing one to an input.
-        owners: set[Hashable] = set()
-        if seen_at.forward is not None:
-            call = ops[seen_at.forward]
-            slots = call.outputs if is_input else call.inputs
-            owners = {content_key(self._actual.values[value]) for value in slots.values()}
+        owners = self._owners_of_gradient(seen_at, incoming=is_input)
 
         def took_owner(op: Op) -> bool:
             if seen_at.kind == "gradient":
@@ -283,6 +271,30 @@ class DumpCauseFinder:
         if culprit is None:
             return None
         return Finding(ops[culprit], "kernel", _PARTLY_RECORDED, position=culprit)
+
+    def _backward_ops_before(self, index: int) -> list[int]:
+        """Return the positions of the backward ops before this entry in its step, the latest first."""
+        ops = self._actual.ops
+        step = ops[index].scope.step
+        return [
+            position
+            for position in reversed(range(index))
+            if ops[position].phase == "backward"
+            and ops[position].kind == "op"
+            and ops[position].scope.step == step
+            and not is_optional(ops[position])
+        ]
+
+    def _owners_of_gradient(self, backward: Op, *, incoming: bool) -> set[Hashable]:
+        """Return the content keys of the tensors that a gradient of this backward entry may belong to.
+
+        An incoming gradient belongs to an output of the forward call, and an outgoing one to an input.
+        """
+        if backward.forward is None:
+            return set()
+        call = self._actual.ops[backward.forward]
+        slots = call.outputs if incoming else call.inputs
+        return {content_key(self._actual.values[value]) for value in slots.values()}
 
 
 def _find_producers(trace: Trace) -> Producers:

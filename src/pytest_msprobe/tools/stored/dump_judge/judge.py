@@ -26,6 +26,9 @@ from pytest_msprobe.trace.records import Op, Trace
 
 _PROGRESS_EVERY = 1024  # entries
 
+# An input's slot, the index of its value in the run and in the golden, and the difference of the two.
+_MeasuredInput = tuple[str, int, int, Difference | None]
+
 
 class DumpJudge:
     """Judges one msprobe dump against another, entry by entry, without rerunning anything."""
@@ -114,20 +117,9 @@ class DumpJudge:
         """Judge a paired entry: first the inputs that have not been seen yet, then its outputs."""
         op = self.actual.ops[index]
         partner = self.golden.ops[self.pairing.partners[index]]
-        states = self._tracker.states
-        drift = self._drift
-        faults = self._tracker.findings.faults
-        values = self.actual.values
         inputs = self._slots.inputs(op, partner)
-        new_inputs = [
-            (slot, ours, theirs, self.measurer.difference(values[ours], self.golden.values[theirs]))
-            for slot, ours, _, theirs in inputs
-            if ours not in states or states[ours].partner != theirs
-        ]
-        may_be_mispaired = (
-            may_change_partner and op.phase == "forward" and not (faults or drift.diverged_at_tie)
-        )
-        if new_inputs and may_be_mispaired and self._any_differs(new_inputs) and self._change_partner(index):
+        new_inputs = self._measure_new_inputs(inputs)
+        if may_change_partner and self._may_be_mispaired(op, new_inputs) and self._change_partner(index):
             if self.pairing.partners[index] >= 0:
                 self._judge_entry(index, may_change_partner=False)
             return
@@ -137,34 +129,74 @@ class DumpJudge:
         given = self._combine_inputs(op, partner, inputs)
         forward_error = given.error
         if op.phase == "backward":
-            call = None if op.forward is None else self._forward_calls.get(op.forward)
-            forward_error, forward_faulty = call or (drift.unlisted_input_error(), bool(faults))
+            forward_error, forward_faulty = self._state_of_forward_call(op)
             given = DumpErrorState(-1, max(given.error, forward_error), given.faulty or forward_faulty)
             if inputs:
-                drift.latest_gradient = [values[inputs[0][1]]]
+                self._drift.latest_gradient = [self.actual.values[inputs[0][1]]]
 
         outputs = self._slots.outputs(op, partner, self.measurer)
+        self._judge_outputs(index, outputs, given, forward_error)
+        if op.outputs.keys() != partner.outputs.keys() and not self._runs_have_diverged():
+            self._require_outputs(index, op, partner)
+        if op.phase == "forward":
+            self._remember_forward_call(index, given, outputs)
+
+    def _measure_new_inputs(self, inputs: list[Link]) -> list[_MeasuredInput]:
+        """Measure the inputs that have not been compared with the same value of the golden before."""
+        states = self._tracker.states
+        return [
+            (
+                slot,
+                ours,
+                theirs,
+                self.measurer.difference(self.actual.values[ours], self.golden.values[theirs]),
+            )
+            for slot, ours, _, theirs in inputs
+            if ours not in states or states[ours].partner != theirs
+        ]
+
+    def _runs_have_diverged(self) -> bool:
+        """Whether a fault or a near tie has already set the two runs apart."""
+        return bool(self._tracker.findings.faults) or self._drift.diverged_at_tie
+
+    def _state_of_forward_call(self, backward: Op) -> tuple[float, bool]:
+        """Return the input error of a backward entry's forward call, and whether that call was faulty.
+
+        If the call was not judged, the state of the run so far stands in for it.
+        """
+        if backward.forward is not None and backward.forward in self._forward_calls:
+            return self._forward_calls[backward.forward]
+        return self._drift.unlisted_input_error(), bool(self._tracker.findings.faults)
+
+    def _remember_forward_call(self, index: int, given: DumpErrorState, outputs: list[Link]) -> None:
+        """Keep what the backward entry of a forward call will inherit from it."""
+        states = self._tracker.states
+        faulty = given.faulty
+        if self._tracker.findings.faults and not faulty:
+            faulty = any(states[ours].faulty for _, ours, _, _ in outputs if ours in states)
+        self._forward_calls[index] = given.error, faulty
+
+    def _judge_outputs(
+        self, index: int, outputs: list[Link], given: DumpErrorState, forward_error: float
+    ) -> None:
+        """Judge the outputs that an entry shares with its partner, and list the others as not compared."""
+        op = self.actual.ops[index]
         for slot, ours, _, theirs in outputs:
             if op.kind == "op":
                 self._outputs.judge(index, slot, ours, theirs, given, forward_error)
             else:
-                difference = self.measurer.difference(values[ours], self.golden.values[theirs])
+                difference = self.measurer.difference(self.actual.values[ours], self.golden.values[theirs])
                 self._unpaired.judge(index, slot, ours, theirs, difference)
         if len(outputs) < len(op.outputs):
             linked = {slot for slot, *_ in outputs}
             self._add_uncompared(
                 op, {slot: value for slot, value in op.outputs.items() if slot not in linked}
             )
-        if op.outputs.keys() != partner.outputs.keys() and not faults and not drift.diverged_at_tie:
-            self._require_outputs(index, op, partner)
-        if op.phase == "forward":
-            faulty = given.faulty
-            if faults and not faulty:
-                faulty = any(states[ours].faulty for _, ours, _, _ in outputs if ours in states)
-            self._forward_calls[index] = given.error, faulty
 
-    def _any_differs(self, inputs: list[tuple[str, int, int, Difference | None]]) -> bool:
-        """Whether one of these measured inputs is further off than the drift so far explains."""
+    def _may_be_mispaired(self, op: Op, inputs: list[_MeasuredInput]) -> bool:
+        """Whether a forward entry has an input that is further off than anything so far explains."""
+        if not inputs or op.phase != "forward" or self._runs_have_diverged():
+            return False
         for _, ours, _, difference in inputs:
             if (
                 difference
@@ -239,22 +271,24 @@ class DumpJudge:
         """Fail an entry that gives None, or nothing, where its partner gives a tensor."""
         if op.kind != "save" and op.phase not in self._phases_with_outputs:
             return
-        same_tool = self.pairing.same_release or (op.phase == "backward" and not self._cross_tool)
-        if op.kind == "save" or (op.kind == "op" and op.op == partner.op and same_tool):
-            differs = len(op.outputs) != len(partner.outputs)
-        elif op.phase == "forward" and not op.collective and (op.kind == "op" or not self._cross_tool):
-            # Tools disagree on further results, and on numbers such as that of item(). So only a tensor
-            # against no result at all counts.
-            gives_tensor = _returns_tensor(self.actual, op) or _returns_tensor(self.golden, partner)
-            differs = gives_tensor and not (op.outputs and partner.outputs)
-        else:
-            differs = False
-        if differs:
+        if self._lacks_outputs(op, partner):
             slot = max(partner.outputs.keys() ^ op.outputs.keys())
             side = "the golden" if len(partner.outputs) > len(op.outputs) else "this run"
             advice = "; check for frozen weights and detach" if op.phase == "backward" else ""
             detail = f"only {side} gives its {slot}{advice}"
             self._tracker.report(Finding(op, "structure", detail, position=index))
+
+    def _lacks_outputs(self, op: Op, partner: Op) -> bool:
+        """Whether one of two entries lacks an output, for another reason than how its tool lists them."""
+        same_tool = self.pairing.same_release or (op.phase == "backward" and not self._cross_tool)
+        if op.kind == "save" or (op.kind == "op" and op.op == partner.op and same_tool):
+            return len(op.outputs) != len(partner.outputs)
+        if op.phase == "forward" and not op.collective and (op.kind == "op" or not self._cross_tool):
+            # Tools disagree on further results, and on numbers such as that of item(). So only a tensor
+            # against no result at all counts.
+            gives_tensor = _returns_tensor(self.actual, op) or _returns_tensor(self.golden, partner)
+            return gives_tensor and not (op.outputs and partner.outputs)
+        return False
 
     def _blame_row(self, row: Row) -> Finding:
         """Name the entry behind a row that the results have shown to matter."""

@@ -85,12 +85,21 @@ class DumpMeasurer:
             return IDENTICAL
         new = ours.summary.statistics
         old = theirs.summary.statistics
-        if not self._statistics_only and ours.shape == theirs.shape:
-            have_only_statistics = new and old and not (new.file or old.file or new.crc or old.crc)
-            if not have_only_statistics and (found := self._by_content(ours, theirs, coarser)):
-                return found
+        may_use_content = not self._statistics_only and ours.shape == theirs.shape
+        if (
+            may_use_content
+            and _may_have_content(new, old)
+            and (found := self._by_content(ours, theirs, coarser))
+        ):
+            return found
         if new is None or old is None:
             return None
+        return self._measure_statistics(new, old, coarser, dtypes_differ=dtypes_differ)
+
+    def _measure_statistics(
+        self, new: Statistics, old: Statistics, coarser: Value, *, dtypes_differ: bool
+    ) -> Difference | None:
+        """Measure by statistics, and note that they were used. Returns None if they tell nothing."""
         if self._cross_tool and coarser.dtype.startswith("complex"):
             found = _by_magnitudes(new, old)
         else:
@@ -141,6 +150,13 @@ def crc(flat: Array, dtype: str) -> str:
     """Return the CRC-32 of a tensor's bytes, which msprobe calls its md5."""
     own = flat if dtype.startswith("complex") else flat.astype(numpy_dtype(dtype), copy=False)
     return f"{zlib.crc32(own.view(np.uint8).data):08x}"
+
+
+def _may_have_content(new: Statistics | None, old: Statistics | None) -> bool:
+    """Whether either value may have more than statistics: elements, a fingerprint or a checksum."""
+    if new is None or old is None:
+        return True
+    return bool(new.file or old.file or new.crc or old.crc)
 
 
 def _elements(trace: Trace, value: Value) -> Array | None:
@@ -210,18 +226,28 @@ def _by_statistics(
     size = form.size
     if size == 1 and "max" in pairs:  # msprobe gives the number itself as its norm, sign and all
         pairs = {"max": pairs["max"]}
-    for name, (new, old) in pairs.items():
-        # As text, two NaNs are equal.
-        other_nonfinite = not (math.isfinite(new) and math.isfinite(old)) and str(new) != str(old)
-        if other_nonfinite and (name in _EXTREMES or not _sums_may_overflow(pairs, form)):
-            return _NON_FINITE
+    if _differ_in_nonfinite(pairs, form):
+        return _NON_FINITE
     pairs = {name: pair for name, pair in pairs.items() if math.isfinite(pair[0]) and math.isfinite(pair[1])}
-    masked = form.dtype in FLOATS and (_is_mask(theirs.min) or _is_mask(theirs.max))
-    if masked and dtypes_differ and (_is_mask(ours.min) or _is_mask(ours.max)):  # each dtype has its own mask
+    masked = form.dtype in FLOATS and _has_mask(theirs)
+    if masked and dtypes_differ and _has_mask(ours):  # each dtype has its own mask
         pairs = {name: pair for name, pair in pairs.items() if name in _EXTREMES and not _is_mask(pair[1])}
     if not pairs:
         return _SAME_STATISTICS
     return _largest_change(pairs, form.dtype, size, masked=masked)
+
+
+def _differ_in_nonfinite(pairs: dict[str, tuple[float, float]], form: Value) -> bool:
+    """Whether a statistic is NaN or infinite on one side and not the same on the other.
+
+    A mean or a norm does not count if it may only have overflowed.
+    """
+    for name, (new, old) in pairs.items():
+        # As text, two NaNs are equal.
+        differs = not (math.isfinite(new) and math.isfinite(old)) and str(new) != str(old)
+        if differs and (name in _EXTREMES or not _sums_may_overflow(pairs, form)):
+            return True
+    return False
 
 
 def _sums_may_overflow(pairs: dict[str, tuple[float, float]], form: Value) -> bool:
@@ -266,6 +292,10 @@ def _largest_change(
     return structs.replace(
         _SAME_STATISTICS, error=finite_error, distance=error * scale, scale=scale, identical=False
     )
+
+
+def _has_mask(statistics: Statistics) -> bool:
+    return _is_mask(statistics.min) or _is_mask(statistics.max)
 
 
 def _is_mask(extreme: float | None) -> bool:

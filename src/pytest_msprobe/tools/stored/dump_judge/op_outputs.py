@@ -60,15 +60,9 @@ class OpOutputs:
         if op.collective:  # the other ranks' inputs are as far off as ours have been
             input_error = row.input_error = max(input_error, drift.healthy_error)
 
-        eps = max(eps_of(value.dtype), eps_of(golden.dtype))
-        general_limit = limits.without_rerun(input_error, eps) if eps else 0.0
-        row.ruling = stored_op.ruling(difference, general_limit, stored_op.BY_GAIN)
-        needs_closer_look = difference.error > _QUICK_PASS_SHARE * row.ruling.limit or difference.peak
-        if needs_closer_look and not given.faulty:
-            row.ruling = self._rule_by_inputs(op, golden, difference, eps, input_error, forward_error)
-        may_hide_jump = backward and drift.gradient_may_have_jumped and difference.rough and input_error
-        if may_hide_jump and not row.ruling.passed:  # an error of any size is then unexplained
-            row.ruling = stored_op.ruling(difference, row.ruling.limit, row.ruling.rule, math.inf)
+        row.ruling = self._rule_on_error(
+            op, value, golden, difference, input_error, forward_error, inputs_faulty=given.faulty
+        )
         rule = self._rules.for_op(op, value.dtype)
         if rule is not None:
             drift.rule_accepted_error |= not difference.identical
@@ -80,15 +74,45 @@ class OpOutputs:
             return
 
         row.status = self._decide_status(index, row, golden, inputs_faulty=given.faulty)
-        if forward_error and (backward or (difference.rough and not eps)):
+        is_discrete = not (eps_of(value.dtype) or eps_of(golden.dtype))
+        if forward_error and (backward or (difference.rough and is_discrete)):
             drift.note_op_ties(op, value, forward_error)
+        is_bias_gradient = backward and len(value.shape) < 2  # it goes into no other op
+        typical = input_error <= drift.healthy_error and not is_bias_gradient
+        tracker.add_measured(row, ours, theirs, self._hidden_error(difference, input_error), typical=typical)
+
+    def _rule_on_error(
+        self,
+        op: Op,
+        value: Value,
+        golden: Value,
+        difference: Difference,
+        input_error: float,
+        forward_error: float,
+        *,
+        inputs_faulty: bool,
+    ) -> Ruling:
+        """Hold an output to the general limit, or to its op's own unless it is far within the general."""
+        eps = max(eps_of(value.dtype), eps_of(golden.dtype))
+        general_limit = limits.without_rerun(input_error, eps) if eps else 0.0
+        ruling = stored_op.ruling(difference, general_limit, stored_op.BY_GAIN)
+        needs_closer_look = difference.error > _QUICK_PASS_SHARE * ruling.limit or difference.peak
+        if needs_closer_look and not inputs_faulty:
+            ruling = self._rule_by_inputs(op, golden, difference, eps, input_error, forward_error)
+        may_have_jumped = op.phase == "backward" and self._drift.gradient_may_have_jumped
+        may_hide_jump = may_have_jumped and difference.rough and input_error
+        if may_hide_jump and not ruling.passed:  # an error of any size is then unexplained
+            ruling = stored_op.ruling(difference, ruling.limit, ruling.rule, math.inf)
+        return ruling
+
+    def _hidden_error(self, difference: Difference, input_error: float) -> float:
+        """Return the error that an output is taken to have, in case its statistics understate it."""
+        healthy_error = self._drift.healthy_error
         hidden_error = _HIDDEN_SHARE_OF_INPUT_ERROR * input_error
-        typical = input_error <= drift.healthy_error
-        if not typical:  # an error above the run's drift is noise, of which this op may have kept nothing
-            hidden_error = min(hidden_error, max(limits.GAIN * difference.error, drift.healthy_error))
-        if backward and len(value.shape) < 2:  # a bias's gradient goes into no other op
-            typical = False
-        tracker.add_measured(row, ours, theirs, hidden_error, typical=typical)
+        if input_error <= healthy_error:
+            return hidden_error
+        # An error above the run's drift is noise, of which this op may have kept nothing.
+        return min(hidden_error, max(limits.GAIN * difference.error, healthy_error))
 
     def _rule_by_inputs(
         self,

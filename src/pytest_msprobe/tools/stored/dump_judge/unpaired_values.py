@@ -49,18 +49,10 @@ class UnpairedValues:
             drift.note_module_ties(value)
 
         if difference is None:
-            row.status = "not compared"
-            if "blank" in (value.origin, golden.origin):  # memory that is only written to has no error
-                state = DumpErrorState(theirs, 0.0)
-            else:
-                state = DumpErrorState(theirs, drift.healthy_error, after_fault)
-            tracker.add_unmeasured(row, golden, ours, state)
+            self._add_unmeasured(row, ours, theirs)
         elif state is not None and state.partner == theirs and not difference.identical:
             # It has been judged before, as when a module returns the output of its last op.
-            if state.faulty:
-                row.status = "downstream"
-            elif state.fault_if_read or state.unexplained:
-                row.status = "not compared"
+            row.status = _status_when_seen_again(state)
             tracker.findings.rows.append(row)
         elif difference.identical or (after_fault and drift.may_be_trained):
             row.status = "passed" if difference.identical else "downstream"
@@ -68,6 +60,17 @@ class UnpairedValues:
             tracker.add_measured(row, ours, theirs, hidden_error, typical=difference.identical)
         else:
             self._judge_difference(index, row, ours, theirs, moved)
+
+    def _add_unmeasured(self, row: Row, ours: int, theirs: int) -> None:
+        """Add the row of a value that cannot be measured. It is taken to have the run's drift."""
+        tracker = self._tracker
+        golden = tracker.golden.values[theirs]
+        row.status = "not compared"
+        if "blank" in (row.value.origin, golden.origin):  # memory that is only written to has no error
+            state = DumpErrorState(theirs, 0.0)
+        else:
+            state = DumpErrorState(theirs, self._drift.healthy_error, faulty=bool(tracker.findings.faults))
+        tracker.add_unmeasured(row, golden, ours, state)
 
     def _track_movement(self, row: Row, golden: Value) -> float | None:
         """Return how far the golden's input has moved since step 0, or None if the dump does not show it.
@@ -158,3 +161,12 @@ class UnpairedValues:
                 return "passed" if row.ruling else "ignored"
         finding.ruling = row.ruling
         return tracker.report(finding)
+
+
+def _status_when_seen_again(state: DumpErrorState) -> Status:
+    """Return the status of a differing value that an earlier row has judged."""
+    if state.faulty:
+        return "downstream"
+    if state.fault_if_read or state.unexplained:
+        return "not compared"
+    return "passed"
