@@ -85,8 +85,8 @@ def faults(work, options):
 
 def count_alarms(options, results):
     false = [result for result in results if not result["passed"]]
-    for result in results if options.verbose else ():
-        if result["text"] or result["notes"]:
+    for result in results:
+        if options.verbose and (result["text"] or result["notes"]):
             print(result["job"], result["text"], *result["notes"], sep="\n", file=sys.stderr)
     calls, redone = (sum((r["coverage"] or {key: 0})[key] for r in results) for key in ("calls", "compared"))
     print(
@@ -105,8 +105,9 @@ def alarms(work, options):
     jobs = healthy(options, DTYPES)
     results = run(work, options, "shadow", jobs)
     small = [job for job in jobs if job[0] not in PRETRAINED]
-    for name in ("default", "avx2") if options.device == "cpu" and small else ():
-        results += run(work, options, "shadow", small, **OTHER_KERNELS[name])
+    if options.device == "cpu" and small:
+        for name in ("default", "avx2"):
+            results += run(work, options, "shadow", small, **OTHER_KERNELS[name])
     return count_alarms(options, results)
 
 

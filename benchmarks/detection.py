@@ -47,7 +47,9 @@ def pytest(*arguments, **environment):
 def run(work, jobs, *flags, suite="benchmarks/suite.py", reports=True, **environment):
     results = work / "results.jsonl"
     results.write_text("")
-    places = [f"--msprobe-dir={work / 'goldens'}"] + [f"--msprobe-out={work / 'out'}"] * reports
+    places = [f"--msprobe-dir={work / 'goldens'}"]
+    if reports:
+        places.append(f"--msprobe-out={work / 'out'}")
     environment |= {"BENCHMARK_JOBS": json.dumps(jobs), "BENCHMARK_RESULTS": str(results)}
     done = pytest(suite, *places, *flags, **environment)
     if done.returncode:
@@ -124,13 +126,9 @@ def alarms(work, options):
             ).replace("0e+00", "0"),
             "|",
         )
-        for result in results if options.verbose else ():
-            print(
-                *filter(None, [result["text"], *result["notes"]]),
-                sep="\n",
-                end="\n" * bool(result["text"] or result["notes"]),
-                file=sys.stderr,
-            )
+        for result in results:
+            if options.verbose and (result["text"] or result["notes"]):
+                print(*filter(None, [result["text"], *result["notes"]]), sep="\n", file=sys.stderr)
     false = sum(not result["passed"] for column in columns for result in column)
     print(f"\nFalse alarms: {false} in {len(jobs) * len(columns)} checks.")
     print(f"With + 0.0 after every layer, passed with a note: {noted} of {len(jobs)}.\n")

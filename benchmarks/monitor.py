@@ -51,7 +51,8 @@ def test_overhead(msprobe, watch):
         start = process_time()
         with msprobe.monitor(model, optimizer, **WATCHES[watch]) if watched else nullcontext():
             times[watched] += [step() for _ in range(STEPS)]
-        ends += [process_time() - start - sum(times[True][-STEPS:])] * watched
+        if watched:
+            ends.append(process_time() - start - sum(times[True][-STEPS:]))
     plain = median(times[False])
     print(f"\n{watch}: {median(times[True]) / plain - 1:+.1%} on {plain:.2f} s a step", end="")
     print(f" ({min(times[True]) / min(times[False]) - 1:+.1%} at best), and {median(ends):.2f} s a block")

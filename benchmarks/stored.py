@@ -130,9 +130,10 @@ def speed(work, options):
         f"| msprobe 26.2.0, which writes a CSV file | {its:.0f} | |"
     )
     for flag in ("", "--html", "--csv"):
-        output = [flag, work / f"report.{flag[2:]}"] * bool(flag)
+        output = [flag, work / f"report.{flag[2:]}"] if flag else []
         ours = seconds(sys.executable, "-m", "pytest_msprobe", "compare", target, bench, *output, code=1)
-        print(f"| `compare{' ' * bool(flag)}{flag}` | {ours:.1f} | {its / ours:.1f} |")
+        command = f"compare {flag}".rstrip()
+        print(f"| `{command}` | {ours:.1f} | {its / ours:.1f} |")
     page(work / "report.html")
 
 

@@ -184,7 +184,7 @@ class TestGoldens:
             net, step = net_step()
             with fault, record(path, net):
                 step()
-        options = ["--statistics"] * (name == "md5-L1")  # the sample has the bits of another CPU
+        options = ["--statistics"] if name == "md5-L1" else []  # the sample has the bits of another CPU
         for release in RELEASES:
             cli.agrees("sound.msprobe", sample(f"{name}/bench", release), *options)
             cli.agrees(sample(f"{name}/bench", release), "sound.msprobe", *options)

@@ -76,7 +76,8 @@ def test_pruning_keeps_the_goldens_of_a_nested_project(project):
 def test_goldens_of_a_release_are_pruned_where_their_place_shows_the_owner(project, folder, left):
     subproject(project, "one", "test_new")
     shutil.copytree(ROOT / "fixtures/formats/4/goldens", project.path / folder)
-    project.record("one", "--msprobe-prune", *[f"--msprobe-dir={folder}"] * (folder != "one/goldens"))
+    options = [] if folder == "one/goldens" else [f"--msprobe-dir={folder}"]
+    project.record("one", "--msprobe-prune", *options)
     assert len(names(project)) == 1 + left
 
 

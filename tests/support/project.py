@@ -87,7 +87,7 @@ class Project:
 
     def run(self, *arguments, changed=False, separately=False, **environment):
         with self._monkeypatch.context() as patch:
-            for key, value in {"CHANGED": "1" * changed, **environment}.items():
+            for key, value in {"CHANGED": "1" if changed else "", **environment}.items():
                 patch.setenv(key, value)
             if separately:
                 return self.pytester.runpytest_subprocess(*arguments, timeout=300)

@@ -109,7 +109,7 @@ def test_only_ops_on_the_way_to_a_result_count(msprobe, vendor, use, counts):
     with suppress(MsprobeError), msprobe.shadow(model) as check:
         for _ in range(3):
             model(torch.randn(4, 8))
-    assert [one["op"] for one in check.report.unverified] == ["double"] * counts
+    assert [one["op"] for one in check.report.unverified] == (["double"] if counts else [])
     assert check.report.passed != counts
 
 

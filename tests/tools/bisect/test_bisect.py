@@ -220,7 +220,8 @@ def test_a_signal_leaves_nothing(repo, temporary, tmp_path_factory, number):
         f"import time\npipe = open({str(pipe)!r}, 'w')\nprint(1, file=pipe, flush=True)\ntime.sleep(600)"
     )
     searching = number == signal.SIGINT  # or else it is still at GOOD
-    good, *_, bad = repo.history(*[GOOD] * searching, hanging, BAD)
+    commits = [GOOD, hanging, BAD] if searching else [hanging, BAD]
+    good, *_, bad = repo.history(*commits)
     before = repo.state()
     with (
         os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader,

@@ -107,8 +107,8 @@ def save(whole, root, tp, pp, virtual, folder="iter_0000010", legacy=False):
         state |= {"optimizer": {"state": {0: torch.ones(tp)}}, "rng_state": [np.random.get_state()]}
         for number in range(virtual):
             chunk = _chunk(shares, number * pp + stage, virtual * pp)
-            state["model" + str(number) * (virtual > 1)] = _as_legacy(chunk) if legacy else chunk
-        place = Path(root, folder, f"mp_rank_{rank:02d}" + f"_{stage:03d}" * (pp > 1))
+            state[f"model{number}" if virtual > 1 else "model"] = _as_legacy(chunk) if legacy else chunk
+        place = Path(root, folder, f"mp_rank_{rank:02d}_{stage:03d}" if pp > 1 else f"mp_rank_{rank:02d}")
         place.mkdir(parents=True)
         torch.save(state, place / "model_optim_rng.pt")
     Path(root, "latest_checkpointed_iteration.txt").write_text(folder.removeprefix("iter_00000"))
