@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import pytest_msprobe
-from pytest_msprobe.cli import main
+from pytest_msprobe.cli import SUBCOMMANDS, main
 from pytest_msprobe.config import Project, read_project
 from pytest_msprobe.report.table import COLUMNS
 from pytest_msprobe.trace.options import Options
@@ -87,19 +87,9 @@ def test_toml_example(tmp_path, code):
 def test_reference_names_everything(project, capsys):
     reference = "".join((ROOT / f"docs/reference/{name}.md").read_text("utf-8") for name in ("api", "cli"))
     flags = re.findall(r"--msprobe[\w-]+", project.run("--help").stdout.str())
-    for command in (
-        "compare",
-        "show",
-        "overflow",
-        "repro",
-        "export",
-        "env",
-        "checkpoints",
-        "bisect",
-        "explain",
-    ):
+    for module in SUBCOMMANDS:
         capsys.readouterr()
-        main([command, "--help"])
+        main([module.__name__.rpartition(".")[2], "--help"])
         flags += {*re.findall(r"--[\w-]+", capsys.readouterr().out)} - {"--help"}
     assert {"--msprobe-out", "--xlsx"} <= set(flags)
     for name in (*flags, *pytest_msprobe.__all__, *COLUMNS, *(field.name for field in fields(Options))):

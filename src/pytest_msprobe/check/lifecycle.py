@@ -138,8 +138,8 @@ class Check:
         __tracebackhide__ = True
         if not self.running:  # A fixture's check has been ended early if its test did not pass.
             return
-        if error is not None:
-            self._abort(error)
+        if kind is not None:
+            self._abort(kind() if error is None else error)
             return
         try:
             self._session.end_last_step()

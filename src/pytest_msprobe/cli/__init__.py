@@ -4,7 +4,9 @@ To add a subcommand, write a module in this folder and list it in ``SUBCOMMANDS`
 subcommand's name, and its one-line docstring is the help text. It has two functions:
 ``add_arguments(parser)`` declares the arguments, and ``run(args)`` calls the code under ``tools/`` that does
 the work and returns the exit status. An ``MsprobeError`` is printed for it, with status 2. ``overflow.py`` is
-the shortest example.
+a short example, and ``common.py`` has the shared arguments and output. Describe it in docs/reference/cli.md,
+where a test looks for every flag. A new folder under ``tools/`` must be listed in the import-linter contract
+in pyproject.toml.
 """
 
 from __future__ import annotations

@@ -13,7 +13,13 @@ To add a framework, make a package beside ``torch`` and ``mindspore``. Only it m
    device.
 5. Register the class in ``installed`` and ``named`` in ``frameworks/__init__.py``, and the name of the
    framework's package in ``both.FRAMEWORK_PACKAGES``. ``both.BothFrameworks`` watches several at once, and is
-   written for two. Give the adapter an import-linter contract in pyproject.toml, like the others'.
+   written for two, as are ``require`` and ``seeded`` beside ``installed``.
+6. Write the framework's version into ``Trace.environment`` under its name, and add that name to
+   ``framework_of`` in ``judge/run/port/dialects.py``. Its callers choose the judge of ports, which knows only
+   torch and MindSpore. ``recording/methods.py``, ``tools/golden/training.py`` and ``tools/env/machine.py``
+   list the frameworks too.
+7. In pyproject.toml, give it an extra, a mypy override and an import-linter contract like the others'. Give
+   its tests a folder and a tox environment.
 
 A sink may ask for more than ops: see ``autograd_calls``, ``inspection`` and ``nonfinite_events``.
 """

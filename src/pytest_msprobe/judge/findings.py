@@ -20,7 +20,7 @@ from pytest_msprobe.judge import standards
 from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, allclose_ratio
-from pytest_msprobe.judge.rules import Rule
+from pytest_msprobe.judge.rules import ELEMENT_METRICS, HIGHER_IS_BETTER, Rule
 from pytest_msprobe.judge.verdict import Finding, Note, Row, Verdict
 from pytest_msprobe.trace.records import Array, Value
 
@@ -192,7 +192,7 @@ def _deciding_ruling(
         )
     if "rtol" in limits or "atol" in limits:
         rulings.append(_apply_rtol_and_atol(rule, difference, form, arrays))
-    for metric in ("cosine", "ulp"):
+    for metric in ELEMENT_METRICS:
         if metric in limits:
             rulings.append(_apply_elementwise_metric(rule, metric, difference, form))
     return next((ruling for ruling in rulings if not ruling.passed), rulings[-1])
@@ -241,5 +241,5 @@ def _apply_elementwise_metric(rule: Rule, metric: str, difference: Difference, f
     rule.require_store("fingerprint", difference.elements is not None, form.name or form.describe())
     figure = getattr(difference.elements, metric)
     limit = rule.limits[metric]
-    passed = figure >= limit if metric == "cosine" else figure <= limit
+    passed = figure >= limit if metric in HIGHER_IS_BETTER else figure <= limit
     return Ruling(passed=passed, error=figure, limit=limit, rule=rule.describe(), metric=metric)

@@ -1,12 +1,13 @@
 """Read and match tolerance rules: the limits that a user sets in place of the automatic ones.
 
-The limits are evaluated in judge/findings.py. To add a metric, such as ``max_abs = 1e-3``:
+The limits are evaluated in judge/findings.py. To add a metric that compares elements, such as ``max_abs``:
 
-1. Add its key to ``NUMBERS``, so that rules accept it. If it needs every element of both tensors, add it to
-   ``_NEED_ELEMENTS`` too, so that a golden without them refuses the rule.
+1. Add its key to ``ELEMENT_METRICS``, and to ``HIGHER_IS_BETTER`` if it is a similarity from 0 to 1.
 2. Compute it in judge/measure.py, as a field of ``Elementwise`` with the same name, unless it is there.
-3. Have judge/findings.py hold it to its limit: add its key to the loop over ``cosine`` and ``ulp`` there.
-4. List it in docs/reference/config.md, and test it in tests/judge/test_rules.py.
+   Each such field is also a column of the report, to be listed in docs/reference/api.md.
+3. List it in docs/reference/config.md, and test it in tests/judge/test_rules.py.
+
+A metric that a fingerprint can answer goes in ``NUMBERS``, and is evaluated beside ``rel_l2``.
 """
 
 from __future__ import annotations
@@ -28,10 +29,12 @@ if TYPE_CHECKING:  # Rules are read at start-up, before NumPy is wanted.
 
 # The keys of a rule. Selectors say which tensors it is for, and the others are its limits.
 SELECTORS = ("op", "module", "phase", "dtype", "device", "test")
-NUMBERS = ("rtol", "atol", "rel_l2", "cosine", "ulp")
+ELEMENT_METRICS = ("cosine", "ulp")
+HIGHER_IS_BETTER = ("cosine",)
+NUMBERS = ("rtol", "atol", "rel_l2", *ELEMENT_METRICS)
 SWITCHES = ("exact", "ignore")
 LIMITS = (*NUMBERS, *SWITCHES, "standard")
-_NEED_ELEMENTS = ("cosine", "ulp", "standard")  # A fingerprint is not enough for these.
+NEED_ELEMENTS = (*ELEMENT_METRICS, "standard")  # A fingerprint is not enough for these.
 
 STANDARDS = ("binary", "absolute", "ulp", "thousandths", "benchmark")  # the values of "standard"
 
@@ -68,7 +71,7 @@ class Rule:
         """Raise MsprobeError if a golden with this store cannot evaluate a limit for the tensor ``name``."""
         for key, value in self.limits.items():
             key = "exact" if value == "binary" else key
-            if key in _NEED_ELEMENTS:
+            if key in NEED_ELEMENTS:
                 possible = has_tensors
                 remedy = "store='tensor', or name the op in tensors="
             elif key == "exact":
@@ -161,8 +164,8 @@ def _parse_number(key: str, value: Any, source: str) -> float:
     """Check the value of a numeric limit: none is negative, and a cosine is at most 1."""
     from msgspec import Meta  # It is not wanted at start-up unless a rule has a number.
 
-    bounds = Meta(ge=0, le=1) if key == "cosine" else Meta(ge=0)
-    span = "from 0 to 1" if key == "cosine" else "of 0 or more"
+    bounds = Meta(ge=0, le=1) if key in HIGHER_IS_BETTER else Meta(ge=0)
+    span = "from 0 to 1" if key in HIGHER_IS_BETTER else "of 0 or more"
     message = f"{source}: {key} takes a number {span}, without quotes, not {value!r}."
     # msgspec refuses subclasses of float, such as NumPy's float64.
     require_valid(float(value) if isinstance(value, float) else value, Annotated[float, bounds], message)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.rules import as_toml
+from pytest_msprobe.judge.rules import HIGHER_IS_BETTER, as_toml
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.report import no_verdict
 from pytest_msprobe.report.model import RankResult, Report, Repro
@@ -220,7 +220,7 @@ def _error(finding: Finding, report: Report) -> list[str]:
         inputs = f"; its inputs differ by {finding.input_error:.1e}"
     elif finding.input_error is not None:
         inputs = "; its inputs match"
-    if ruling.metric == "cosine":
+    if ruling.metric in HIGHER_IS_BETTER:
         figures = f"{ruling.error:.9g} < limit {ruling.limit:.9g}"
     else:
         figures = f"{ruling.error:.1e} > limit {ruling.limit:.1e}"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pytest_msprobe.judge.rules import HIGHER_IS_BETTER
 from pytest_msprobe.trace.records import Op
 
 Document = Mapping[str, Any]  # the result of ``Report.to_dict()``
@@ -84,7 +85,7 @@ def facts(document: Document) -> Iterator[tuple[str, str]]:
         ),
     ]
     if fault["error"] is not None and fault["limit"] is not None:
-        style = ".9g" if fault["metric"] == "cosine" else ".1e"
+        style = ".9g" if fault["metric"] in HIGHER_IS_BETTER else ".1e"
         figures = f"{fault['error']:{style}} against a limit of {fault['limit']:{style}}"
         found += [("Error", f"{figures} ({fault['metric']})"), ("Limit from", fault["rule"])]
     for other in others[:_OTHER_FAULTS_SHOWN]:

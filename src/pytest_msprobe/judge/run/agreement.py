@@ -9,7 +9,7 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.findings import rule_on_stored
 from pytest_msprobe.judge.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.rules import Rule
+from pytest_msprobe.judge.rules import ELEMENT_METRICS, Rule
 from pytest_msprobe.judge.run.edits import Edit, Edits, call_of
 from pytest_msprobe.judge.run.error_tracker import ErrorTracker
 from pytest_msprobe.judge.run.rounding import RoundingEstimator
@@ -189,7 +189,7 @@ class Agreement:
         difference = self._tracker.difference(ours, theirs)
         if rule is None or difference is None or rule.ignores:
             return rule is not None
-        if difference.elements is None and rule.limits.keys() & {"cosine", "ulp"}:
+        if difference.elements is None and rule.limits.keys() & ELEMENT_METRICS:
             return False
         return self.assess_by_rule(rule, ours, theirs, difference).passed
 

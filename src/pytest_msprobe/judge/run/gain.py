@@ -111,7 +111,7 @@ class GainJudge:
             ours = 0.0 if own.failed else own.error
             measured = ours + self._own.limit(slot, error - limit + rounding - ours)
             limit += max(measured - rounding, 0.0)
-        if limit < NOISE:
+        if limit < NOISE or math.isnan(limit):
             return limit
         # The reruns use the kernel under test. One that makes its output too large also moves it further.
         growth = max(self._sensitivity.size_of_output(slot, difference), 1.0)

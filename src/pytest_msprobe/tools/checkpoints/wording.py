@@ -6,7 +6,7 @@ import glob
 import math
 from dataclasses import asdict
 
-from pytest_msprobe.judge.rules import as_toml
+from pytest_msprobe.judge.rules import HIGHER_IS_BETTER, as_toml
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.report import wording
 from pytest_msprobe.report.model import Report
@@ -48,7 +48,7 @@ def _error(finding: Finding, row: Row) -> list[str]:
     elements = row.difference.elements if row.difference else None
     if ruling is None or not elements:
         return []
-    style, sign = (".9g", "<") if ruling.metric == "cosine" else (".1e", ">")
+    style, sign = (".9g", "<") if ruling.metric in HIGHER_IS_BETTER else (".1e", ">")
     return [
         f"{ruling.error:{style}} {sign} limit {ruling.limit:{style}} ({ruling.metric})",
         f"limit set by {ruling.rule}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import mindspore as ms
@@ -34,9 +35,12 @@ class BaselineRerun:
         self._baseline_device = baseline.device
         self._baseline = baseline
         self._user_reference = baseline.references.get(snapshot.name)
-        # Looked up here, since ``redo`` would turn the error for a missing ``autograd`` into "not compared".
-        self._built_in = None if self._user_reference else _built_in_reference(snapshot)
         self._lacks_float64 = False  # set once a rerun in float64 has failed
+
+    @cached_property
+    def _built_in(self) -> Any:
+        """Our own reference for the op, or None. Raises MsprobeError if ``autograd`` is not installed."""
+        return None if self._user_reference else _built_in_reference(self._snapshot)
 
     @property
     def independent(self) -> bool:
@@ -87,8 +91,11 @@ class BaselineRerun:
         """Run the call in that way, with ``inputs`` in place of some arguments. Raises CannotReplay."""
         snapshot = self._snapshot
         inputs = inputs or {}
+        on_device = way in ("device", "again")
+        # Looked up before the ``try``, which would turn the error for a missing package into "not compared".
+        reference = None if on_device else self._user_reference or self._built_in
         try:
-            if way in ("device", "again"):
+            if on_device:
                 return run_unwatched(lambda: run(_with_inputs(snapshot, inputs, None)))
             if way == "own" and self.independent:
                 return self._in_own_dtypes(inputs)
@@ -96,7 +103,7 @@ class BaselineRerun:
                 return self._on_baseline(_with_inputs(_with_rounded_scalars(snapshot), inputs, np.float64))
             if way == "precise":
                 return self._in_widest_dtype(inputs)
-            if way == "float64" or (way == "other code" and (self._user_reference or self._built_in)):
+            if way == "float64" or (way == "other code" and reference):
                 return self._in_float64(inputs)
             if way == "wide":
                 return self._in_float64_without_casts(inputs)

@@ -13,7 +13,7 @@ from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.findings import Findings, rule_on_summaries
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference, measure
-from pytest_msprobe.judge.rules import Rule, RuleBook
+from pytest_msprobe.judge.rules import NEED_ELEMENTS, Rule, RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.golden.history import symptoms, updates
 from pytest_msprobe.tools.golden.history.limits import ModelTraits, Sides, TrainingLimits
@@ -418,7 +418,7 @@ class HistoryJudge:
 
 def _replaces_automatic_limit(rule: Rule) -> bool:
     """Whether a user's rule selects this tensor by ``op``, and has limits that summaries can answer."""
-    return "op" in rule.selectors and not rule.limits.keys() & {"cosine", "ulp", "standard"}
+    return "op" in rule.selectors and not rule.limits.keys() & NEED_ELEMENTS
 
 
 def _automatic_ruling(
